@@ -1,0 +1,242 @@
+//! TCP's side of the boundary.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::net::Shutdown;
+use std::time::Duration;
+
+use crate::{Instant, Path, Readiness, RecvMode, TcpSnapshot};
+
+/// The TCP calls of a [`Stack`](crate::Stack). They behave as Linux's non-blocking calls do.
+pub trait TcpStack {
+    /// Takes over a connection from another stack. Raises no event and sends nothing by itself.
+    fn tcp_import(
+        &mut self,
+        now: Instant,
+        snapshot: &TcpSnapshot,
+        path: Path,
+        options: &TcpOptions,
+        token: u64,
+    ) -> Result<TcpId, OpenError>;
+
+    /// Describes a synchronized connection so that another stack can carry on; follow with
+    /// [`tcp_remove`](Self::tcp_remove). Out-of-order data is left out.
+    fn tcp_export(&self, now: Instant, id: TcpId) -> Option<TcpSnapshot>;
+
+    /// Forgets a connection and its pending events, silently. Nothing else ends an id.
+    fn tcp_remove(&mut self, id: TcpId);
+
+    /// Queues as much of `data` as fits. `more` holds back a partial segment, like `MSG_MORE`.
+    fn tcp_send(
+        &mut self,
+        now: Instant,
+        id: TcpId,
+        data: &[IoSlice<'_>],
+        more: bool,
+    ) -> Result<usize, TcpError>;
+
+    /// Takes received bytes. 0 is the end of the stream, unless `into` is empty.
+    fn tcp_recv(
+        &mut self,
+        now: Instant,
+        id: TcpId,
+        into: &mut [IoSliceMut<'_>],
+        mode: RecvMode,
+    ) -> Result<usize, TcpError>;
+
+    /// Ends one direction or both.
+    fn tcp_shutdown(&mut self, now: Instant, id: TcpId, how: Shutdown) -> Result<(), TcpError>;
+
+    /// The program has let go: resets if `abort` or if data is unread, else sends the rest and a FIN.
+    /// [`Readiness::FINISHED`] follows within a bounded time.
+    fn tcp_close(&mut self, now: Instant, id: TcpId, abort: bool);
+
+    /// What `poll` would report.
+    fn tcp_readiness(&self, id: TcpId) -> Readiness;
+
+    /// Returns and clears the pending error, like `SO_ERROR`.
+    fn tcp_take_error(&mut self, id: TcpId) -> Option<TcpError>;
+
+    /// State and counters.
+    fn tcp_info(&self, now: Instant, id: TcpId) -> Option<TcpInfo>;
+
+    /// Applies new options. Lifting Nagle or the cork sends what they held back.
+    fn tcp_set_options(&mut self, now: Instant, id: TcpId, options: &TcpOptions);
+
+    /// Follows a change of route, neighbour or MTU.
+    fn tcp_set_path(&mut self, now: Instant, id: TcpId, path: Path);
+}
+
+/// Names a connection. A stale id names nothing: calls on it fail with [`TcpError::NotConnected`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(dead_code)]
+pub struct TcpId(pub(crate) u64);
+
+/// Why a socket could not be made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OpenError {
+    /// Another socket has these addresses.
+    AddressInUse,
+    /// The addresses or the state contradict each other.
+    Invalid,
+    /// The pool cannot hold the queued bytes.
+    NoMemory,
+}
+
+/// Why a call on a connection failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TcpError {
+    /// `EAGAIN`.
+    WouldBlock,
+    /// `ECONNRESET`.
+    Reset,
+    /// `ECONNREFUSED`.
+    Refused,
+    /// `ETIMEDOUT`.
+    TimedOut,
+    /// `EHOSTUNREACH`.
+    Unreachable,
+    /// `EPIPE`.
+    BrokenPipe,
+    /// `ENOTCONN`.
+    NotConnected,
+}
+
+/// RFC 9293 section 3.3.2, numbered as in Linux's `TCP_INFO`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the RFC's names")]
+pub enum TcpState {
+    #[default]
+    Established = 1,
+    SynSent,
+    SynReceived,
+    FinWait1,
+    FinWait2,
+    TimeWait,
+    Closed,
+    CloseWait,
+    LastAck,
+    Listen,
+    Closing,
+}
+
+/// A congestion control algorithm.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Congestion {
+    /// RFC 9438.
+    #[default]
+    Cubic,
+    /// RFC 5681 and RFC 6582.
+    NewReno,
+    /// Only the peer's window limits sending.
+    None,
+}
+
+/// When to probe an idle connection (RFC 9293 section 3.8.4).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Keepalive {
+    /// Silence before the first probe.
+    pub idle: Duration,
+    /// Time between probes.
+    pub interval: Duration,
+    /// Unanswered probes that end the connection.
+    pub probes: u32,
+}
+
+/// A connection's settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TcpOptions {
+    /// `TCP_NODELAY`.
+    pub nodelay: bool,
+    /// `TCP_CORK`.
+    pub cork: bool,
+    /// Never delay an acknowledgment.
+    pub quickack: bool,
+    /// `SO_KEEPALIVE` and its timers.
+    pub keepalive: Option<Keepalive>,
+    /// `TCP_USER_TIMEOUT`.
+    pub user_timeout: Option<Duration>,
+    /// `TCP_CONGESTION`.
+    pub congestion: Congestion,
+    /// Most bytes written and not yet acknowledged.
+    pub send_buffer: u32,
+    /// Most bytes received and not yet read. The window tunes itself up to this.
+    pub recv_buffer: u32,
+    /// `SO_RCVLOWAT`: it decides readiness and events, not what `tcp_recv` returns.
+    pub recv_lowat: u32,
+    /// `TCP_NOTSENT_LOWAT`.
+    pub notsent_lowat: u32,
+    /// `SO_MAX_PACING_RATE`, in bytes a second.
+    pub max_pacing_rate: Option<u64>,
+}
+
+impl Default for TcpOptions {
+    fn default() -> Self {
+        Self {
+            nodelay: false,
+            cork: false,
+            quickack: false,
+            keepalive: None,
+            user_timeout: None,
+            congestion: Congestion::Cubic,
+            send_buffer: 1 << 20,
+            recv_buffer: 4 << 20,
+            recv_lowat: 1,
+            notsent_lowat: u32::MAX,
+            max_pacing_rate: None,
+        }
+    }
+}
+
+/// A connection's state and its counters since it came to this stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TcpInfo {
+    /// Where the state machine stands.
+    pub state: TcpState,
+    /// Bytes waiting to be read.
+    pub unread: u32,
+    /// Bytes written and not yet acknowledged, sent or not.
+    pub unacked: u32,
+    /// Bytes written and not yet sent.
+    pub unsent: u32,
+    /// Payload bytes in a full segment.
+    pub mss: u32,
+    /// Path MTU.
+    pub pmtu: u32,
+    /// Congestion window, in bytes.
+    pub cwnd: u32,
+    /// Slow-start threshold, in bytes.
+    pub ssthresh: u32,
+    /// The peer's window.
+    pub snd_wnd: u32,
+    /// Our window.
+    pub rcv_wnd: u32,
+    /// Smoothed round-trip time.
+    pub srtt: Duration,
+    /// Its variation.
+    pub rttvar: Duration,
+    /// The shortest round trip seen.
+    pub min_rtt: Duration,
+    /// Retransmission timeout.
+    pub rto: Duration,
+    /// Timeouts since the last progress.
+    pub backoff: u32,
+    /// Time since data was last sent.
+    pub last_data_sent: Duration,
+    /// Time since data last arrived.
+    pub last_data_received: Duration,
+    /// Segments received.
+    pub segments_in: u64,
+    /// Segments sent.
+    pub segments_out: u64,
+    /// Segments sent again.
+    pub retransmitted: u64,
+    /// Bytes that the peer has acknowledged.
+    pub bytes_acked: u64,
+    /// Bytes received in order.
+    pub bytes_received: u64,
+}

@@ -1,0 +1,116 @@
+//! UDP's side of the boundary.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+
+use crate::{Instant, OpenError, Path, RecvMode};
+
+/// The UDP calls of a [`Stack`](crate::Stack). Addresses are as on the wire, never IPv4-mapped.
+pub trait UdpStack {
+    /// Makes a receive queue of at most `buffer` bytes. It hears nothing until it is bound.
+    fn udp_open(&mut self, buffer: u32, token: u64) -> UdpId;
+
+    /// Adds an address to hear, from `remote` or from anyone. A queue may have several.
+    ///
+    /// A unicast datagram goes to the closest match; a multicast or broadcast one goes to all.
+    fn udp_bind(
+        &mut self,
+        id: UdpId,
+        local: SocketAddr,
+        remote: Option<SocketAddr>,
+    ) -> Result<(), OpenError>;
+
+    /// Removes an address. Queued datagrams stay.
+    fn udp_unbind(&mut self, id: UdpId, local: SocketAddr, remote: Option<SocketAddr>);
+
+    /// Changes the queue's limit.
+    fn udp_set_buffer(&mut self, id: UdpId, buffer: u32);
+
+    /// Drops the queue, its addresses and its pending events.
+    fn udp_remove(&mut self, id: UdpId);
+
+    /// Sends one datagram, in fragments if the path needs them. No queue is needed for this.
+    fn udp_send(
+        &mut self,
+        now: Instant,
+        header: &UdpHeader,
+        data: &[IoSlice<'_>],
+    ) -> Result<(), UdpError>;
+
+    /// Takes the oldest datagram. What does not fit `into` is cut off.
+    fn udp_recv(
+        &mut self,
+        id: UdpId,
+        into: &mut [IoSliceMut<'_>],
+        mode: RecvMode,
+    ) -> Option<Datagram>;
+
+    /// The length of the oldest datagram, if there is one.
+    fn udp_pending(&self, id: UdpId) -> Option<usize>;
+}
+
+/// Names a UDP receive queue. A stale id names nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(dead_code)]
+pub struct UdpId(pub(crate) u64);
+
+/// Where and how a datagram goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct UdpHeader {
+    /// Our address.
+    pub source: SocketAddr,
+    /// The receiver's.
+    pub destination: SocketAddr,
+    /// The first hop.
+    pub path: Path,
+    /// Cut the data into datagrams of this size, like `UDP_SEGMENT`. 0 sends one.
+    pub segment_size: u16,
+    /// Fail rather than fragment.
+    pub dont_fragment: bool,
+}
+
+impl UdpHeader {
+    /// One datagram, which may be fragmented.
+    pub const fn new(source: SocketAddr, destination: SocketAddr, path: Path) -> Self {
+        Self {
+            source,
+            destination,
+            path,
+            segment_size: 0,
+            dont_fragment: false,
+        }
+    }
+}
+
+/// What is known of a received datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Datagram {
+    /// Its whole length, even if it was cut off.
+    pub len: usize,
+    /// The sender.
+    pub source: SocketAddr,
+    /// The address that it was sent to.
+    pub destination: SocketAddr,
+    /// IPv4's TTL or IPv6's hop limit.
+    pub hop_limit: u8,
+    /// IPv4's TOS or IPv6's traffic class.
+    pub traffic_class: u8,
+    /// Arrival in nanoseconds of `CLOCK_REALTIME`, or 0 when the ring does not say.
+    pub timestamp: u64,
+    /// Datagrams that this queue had dropped for lack of room when this one arrived.
+    pub drops: u32,
+}
+
+/// Why a datagram was not sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum UdpError {
+    /// The ring or its pool is full.
+    WouldBlock,
+    /// `EMSGSIZE`.
+    TooLarge,
+    /// The addresses are of different families.
+    Invalid,
+}

@@ -1,0 +1,11 @@
+//! Batches of Ethernet frames in and out of a network interface.
+
+mod frame;
+mod pool;
+mod ring;
+mod steering;
+
+pub use frame::{Offload, RxPiece, Transport, TxFrame};
+pub use pool::{Buf, Pool, Span};
+pub use ring::{Capabilities, Ring, TxError};
+pub use steering::Flow;

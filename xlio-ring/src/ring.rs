@@ -1,0 +1,79 @@
+//! The boundary between a device and whatever sends and receives through it.
+
+use std::io;
+use std::os::fd::RawFd;
+
+use crate::{Flow, Pool, RxPiece, TxFrame};
+
+/// One interface's transmit and receive queues, and the memory they use.
+pub trait Ring {
+    /// What the device does for its caller. Constant for the life of the ring.
+    fn capabilities(&self) -> Capabilities;
+
+    /// The memory that frames live in.
+    fn pool(&self) -> &Pool;
+
+    /// The memory that frames live in, to allocate, write and release.
+    fn pool_mut(&mut self) -> &mut Pool;
+
+    /// Appends whole frames to `batch` without growing it, and reaps finished transmissions.
+    ///
+    /// Never blocks. `batch` needs room for [`Capabilities::max_rx_pieces`]. The caller releases
+    /// each piece to the pool, and may hold it meanwhile: the ring never stalls for a held piece.
+    fn receive(&mut self, batch: &mut Vec<RxPiece>);
+
+    /// Queues a frame. The ring keeps its own references to the payload until the device is done.
+    fn transmit(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError>;
+
+    /// Hands the queued frames to the device. Free when there are none.
+    fn flush(&mut self);
+
+    /// Starts receiving a flow. Frames of other flows may arrive too.
+    fn steer(&mut self, flow: &Flow) -> io::Result<()>;
+
+    /// Gives a flow back to the kernel.
+    fn unsteer(&mut self, flow: &Flow) -> io::Result<()>;
+
+    /// Prepares to sleep: the descriptor polls readable once a frame waits to be received.
+    ///
+    /// `None` means that there is work already, or that this ring cannot sleep.
+    fn arm(&mut self) -> Option<RawFd>;
+
+    /// Why the ring has stopped working, if it has. May cost a system call.
+    fn failure(&mut self) -> Option<io::Error>;
+}
+
+/// What a [`Ring`] can do. Every ring finishes transmit checksums, in software if it must.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Largest IP packet that it cuts into TCP segments, or 0 without segmentation offload.
+    pub max_tso: usize,
+    /// Most payload spans in one [`TxFrame`].
+    pub max_tx_spans: usize,
+    /// Most pieces in one received frame.
+    pub max_rx_pieces: usize,
+    /// Whether the kernel stops seeing a steered flow. If not, both get a copy.
+    pub exclusive: bool,
+}
+
+impl Default for Capabilities {
+    fn default() -> Self {
+        Self {
+            max_tso: 0,
+            max_tx_spans: 8,
+            max_rx_pieces: 1,
+            exclusive: false,
+        }
+    }
+}
+
+/// Why a frame was not queued.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TxError {
+    /// The queue is full. Flush, and try again later.
+    Full,
+    /// The frame exceeds the ring's capabilities.
+    TooLarge,
+}
