@@ -1,6 +1,9 @@
 //! Batches of Ethernet frames in and out of a network interface.
 
+pub mod checksum;
 mod frame;
+pub mod memory;
+mod offload;
 mod pool;
 mod ring;
 mod steering;

@@ -76,4 +76,6 @@ pub enum TxError {
     Full,
     /// The frame exceeds the ring's capabilities.
     TooLarge,
+    /// The head lacks the Ethernet header, or the headers that its offload describes.
+    Malformed,
 }
