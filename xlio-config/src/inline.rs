@@ -1,0 +1,70 @@
+//! `XLIO_INLINE_CONFIG`: `key=value` pairs, separated by `,` or `;`.
+
+use config::Value;
+
+use crate::error::quoted;
+use crate::layer::{self, Layer};
+use crate::{Error, Key};
+
+pub(crate) const VARIABLE: &str = "XLIO_INLINE_CONFIG";
+
+pub(crate) fn parse(keys: &[Key], text: &str) -> Result<Layer, Error> {
+    let mut layer = Layer::default();
+    for clause in text.split([';', '\n']) {
+        let mut pairs: Vec<(&str, String)> = Vec::new();
+        for piece in clause
+            .split(',')
+            .map(str::trim)
+            .filter(|piece| !piece.is_empty())
+        {
+            match (piece.split_once('='), pairs.last_mut()) {
+                (Some((name, value)), _) => pairs.push((name.trim(), value.trim().to_owned())),
+                // The comma was inside a list, as in `cpu_affinity=0,2`.
+                (None, Some((_, value))) => value.extend([",", piece]),
+                (None, None) => {
+                    return Err(Error::new(
+                        VARIABLE,
+                        format!("{} is not KEY=VALUE", quoted(piece)),
+                    ));
+                }
+            }
+        }
+        for (name, value) in pairs {
+            let raw = Value::new(Some(&VARIABLE.to_owned()), unquoted(&value));
+            layer.insert(resolve(keys, name)?, raw)?;
+        }
+    }
+    Ok(layer)
+}
+
+fn unquoted(value: &str) -> &str {
+    let inside = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
+    inside('"').or_else(|| inside('\'')).unwrap_or(value)
+}
+
+/// The key with this name, or the only one that ends in these whole segments.
+fn resolve<'a>(keys: &'a [Key], name: &str) -> Result<&'a Key, Error> {
+    if let Some(key) = layer::find(keys, name) {
+        return Ok(key);
+    }
+    let tail = format!(".{name}");
+    match keys
+        .iter()
+        .filter(|key| key.name().ends_with(&tail))
+        .collect::<Vec<_>>()[..]
+    {
+        [] => Err(layer::unknown(keys, name, false, VARIABLE)),
+        [key] => Ok(key),
+        ref several => {
+            let names = several
+                .iter()
+                .map(|key| key.name())
+                .collect::<Vec<_>>()
+                .join(", ");
+            Err(Error::new(
+                VARIABLE,
+                format!("{} is ambiguous; it could be {names}", quoted(name)),
+            ))
+        }
+    }
+}

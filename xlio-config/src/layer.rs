@@ -1,0 +1,89 @@
+//! One source of settings. Each value is checked as it is added, even if a later layer hides it.
+
+use config::{ConfigError, Map, Source, Value, ValueKind};
+
+use crate::error::{nearest, quoted};
+use crate::value::{Invalid, shown};
+use crate::{Error, Key, Settings};
+
+/// Keys of upstream's release 3.61 that have since been renamed.
+const RENAMED: [(&str, &str); 1] = [("monitor.exit_report", "monitor.report.mode")];
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Layer(Map<String, Value>);
+
+impl Layer {
+    pub fn insert(&mut self, key: &Key, raw: Value) -> Result<(), Error> {
+        let origin = raw.origin().unwrap_or_default();
+        if matches!(&raw.kind, ValueKind::String(text) if text.contains(['\u{fffd}', '\0'])) {
+            return Err(Error::new(
+                origin,
+                format!("{}: the value is not UTF-8 text", key.name()),
+            ));
+        }
+        if let Some(earlier) = self.0.get(key.name()).and_then(Value::origin) {
+            return Err(Error::new(
+                origin,
+                format!("{} is already set by {earlier}", key.name()),
+            ));
+        }
+        assign(key, &raw, &mut Settings::default())?;
+        self.0.insert(key.name().to_owned(), raw);
+        Ok(())
+    }
+}
+
+impl Source for Layer {
+    fn clone_into_box(&self) -> Box<dyn Source + Send + Sync> {
+        Box::new(self.clone())
+    }
+
+    fn collect(&self) -> Result<Map<String, Value>, ConfigError> {
+        Ok(self.0.clone())
+    }
+}
+
+/// Parses `raw` into the key's field.
+pub(crate) fn assign(key: &Key, raw: &Value, settings: &mut Settings) -> Result<(), Error> {
+    let field = key.value_mut(settings);
+    field.set(raw, key.spec).map_err(|invalid| {
+        let (origin, message) = match invalid {
+            Invalid::Part { origin, message } => (origin, message),
+            Invalid::NotAllowed => {
+                let allowed = field.shape(key.spec).describe(key.spec);
+                (
+                    None,
+                    format!("{} is not valid; allowed: {allowed}", shown(raw)),
+                )
+            }
+        };
+        let origin = origin.as_deref().or(raw.origin()).unwrap_or_default();
+        Error::new(origin, format!("{}: {message}", key.name()))
+    })
+}
+
+/// The key with this full name.
+pub(crate) fn find<'a>(keys: &'a [Key], name: &str) -> Option<&'a Key> {
+    let name = RENAMED
+        .iter()
+        .find(|(old, _)| *old == name)
+        .map_or(name, |(_, new)| new);
+    keys.iter().find(|key| key.name() == name)
+}
+
+/// The error for a name that is no key. It offers the nearest key, or the nearest section.
+pub(crate) fn unknown(keys: &[Key], name: &str, is_section: bool, origin: &str) -> Error {
+    let names = keys.iter().map(Key::name);
+    let nearest = if is_section {
+        nearest(
+            name,
+            names.flat_map(|key| key.match_indices('.').map(|(dot, _)| &key[..dot])),
+        )
+    } else {
+        nearest(name, names)
+    };
+    Error::new(
+        origin,
+        format!("unknown key {}; the nearest is {nearest}", quoted(name)),
+    )
+}

@@ -1,0 +1,67 @@
+use super::reasons::WORKERS;
+use crate::key::var;
+use crate::{Interface, RuleGroup};
+
+sections! {
+    /// Which traffic leaves the kernel.
+    AccelerationControl {
+        /// Interfaces to accelerate. Without a suffix, each gets the fastest back end that can be
+        /// opened. The library never attaches to an interface that is not named here.
+        interfaces: Vec<Interface> = Vec::new(), var("XLIO_INTERFACES");
+        /// Data calls on a TCP connection before it leaves the kernel. 0 adopts it before `connect`
+        /// or `accept` reports it.
+        adopt_after: u32 = 16, var("XLIO_ADOPT_AFTER");
+        /// Run the keeper, a small process that adopts connections for programs that have dropped
+        /// their privileges, and tells peers when a program is killed.
+        keeper: bool = true, var("XLIO_KEEPER");
+        /// Whether to accelerate a socket that no rule matches.
+        default_acceleration: bool = true, var("XLIO_OFFLOADED_SOCKETS");
+        /// This process's application id, which selects groups of rules.
+        app_id: String = "XLIO_DEFAULT_APPLICATION_ID".into(), var("XLIO_APPLICATION_ID");
+        /// Groups of rules that send sockets to the library or the kernel. The first match wins.
+        rules: Vec<RuleGroup> = Vec::new(), var("");
+    }
+
+    /// Presets.
+    Profiles {
+        /// A preset of other keys. Keys that are set explicitly win over it.
+        spec: Profile = Profile::None, var("XLIO_SPEC");
+    }
+
+    /// Handling for particular programs.
+    Applications {
+        => nginx: Nginx
+    }
+
+    /// Upstream's handling of nginx.
+    Nginx {
+        /// How many workers nginx runs.
+        workers_num: u32 = 0, var("XLIO_NGINX_WORKERS_NUM").no_effect(WORKERS);
+        /// Spacing of the client ports that are steered to one worker.
+        src_port_stride: u32 = 2, var("XLIO_SRC_PORT_STRIDE").min(2).no_effect(WORKERS);
+        /// Closed UDP sockets that a worker keeps for reuse.
+        udp_pool_size: u32 = 0, var("XLIO_NGINX_UDP_POOL_SIZE").no_effect(WORKERS);
+        /// Buffers that a pooled UDP socket returns at a time.
+        udp_socket_pool_reuse: u32 = 0, var("XLIO_NGINX_UDP_POOL_REUSE_BUFFS").no_effect(WORKERS);
+        /// Spread the workers over interrupt vectors.
+        distribute_cq: bool = false, var("XLIO_DISTRIBUTE_CQ").no_effect(WORKERS);
+    }
+}
+
+choices! {
+    /// A named preset.
+    Profile {
+        /// The defaults.
+        None = 0 "none",
+        /// As `latency`, with no periodic work.
+        UltraLatency = 1 "ultra_latency" | "ultra-latency",
+        /// Spin instead of sleeping, and send at once.
+        Latency = 2 "latency",
+        /// For nginx.
+        Nginx = 3 "nginx",
+        /// For nginx with less memory.
+        NginxDpu = 4 "nginx_dpu",
+        /// For NVMe over TCP.
+        NvmeBf3 = 5 "nvme_bf3",
+    }
+}

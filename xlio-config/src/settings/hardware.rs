@@ -1,0 +1,47 @@
+use super::reasons::{ADAPTER, OFFLOAD, TLS};
+use super::{KIB, Toggle};
+use crate::key::var;
+
+sections! {
+    /// Offloads of NVIDIA adapters.
+    HardwareFeatures {
+        => striding_rq: StridingRq, tcp: TcpOffloads
+    }
+
+    /// Multi-packet receive queues.
+    StridingRq {
+        /// Receive many packets into one descriptor.
+        enable: bool = true, var("XLIO_STRQ").legacy(&[("auto", "true")]).no_effect(ADAPTER);
+        /// Strides in a descriptor.
+        strides_num: u32 = 2048, var("XLIO_STRQ_NUM_STRIDES").range(512, 65_536).power_of_two().no_effect(ADAPTER);
+        /// Bytes in a stride.
+        stride_size: u32 = 64, var("XLIO_STRQ_STRIDE_SIZE_BYTES").range(64, 8192).power_of_two().no_effect(ADAPTER);
+    }
+
+    /// TCP offloads.
+    TcpOffloads {
+        /// Large receive offload.
+        lro: Toggle = Toggle::Auto, var("XLIO_LRO").no_effect(OFFLOAD);
+        => tso: Tso, tls_offload: TlsOffload
+    }
+
+    /// Segmentation offload.
+    Tso {
+        /// TCP segmentation offload.
+        enable: Toggle = Toggle::Auto, var("XLIO_TSO").no_effect(OFFLOAD);
+        /// Most payload in one offloaded send.
+        max_size: u64 = 256 * KIB, var("XLIO_MAX_TSO_SIZE").min(1).no_effect(OFFLOAD);
+    }
+
+    /// TLS in the adapter.
+    TlsOffload {
+        /// Encrypt in the adapter.
+        tx_enable: bool = true, var("XLIO_UTLS_TX").no_effect(TLS);
+        /// Decrypt in the adapter.
+        rx_enable: bool = false, var("XLIO_UTLS_RX").no_effect(TLS);
+        /// High-water mark of the key cache.
+        dek_cache_max_size: i32 = 1024, var("XLIO_UTLS_HIGH_WMARK_DEK_CACHE_SIZE").no_effect(TLS);
+        /// Low-water mark of the key cache.
+        dek_cache_min_size: i32 = 512, var("XLIO_UTLS_LOW_WMARK_DEK_CACHE_SIZE").no_effect(TLS);
+    }
+}

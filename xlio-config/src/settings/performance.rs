@@ -1,0 +1,125 @@
+use super::reasons::{ADAPTER, OFFLOAD, POLLING, RING_SIZE, TIMERS};
+use super::{Buffers, Rings, SteeringRules};
+use crate::CpuList;
+use crate::key::var;
+
+const MAX_SPIN: i64 = 100_000_000;
+
+sections! {
+    /// Waiting, threads, rings and buffers.
+    Performance {
+        /// Least receive buffer of an accelerated UDP socket, whatever `SO_RCVBUF` asks for.
+        override_rcvbuf_limit: u32 = 65_536, var("XLIO_RX_BYTES_MIN");
+        /// Flows whose segments are merged in software.
+        max_gro_streams: u32 = 32, var("XLIO_GRO_STREAMS_MAX").no_effect(OFFLOAD);
+        => polling: Polling, completion_queue: CompletionQueue, threading: Threading, rings: Rings,
+           steering_rules: SteeringRules, buffers: Buffers
+    }
+
+    /// Spinning.
+    Polling {
+        /// Microseconds that a blocking call spins before it sleeps. -1 spins forever.
+        blocking_rx_poll_usec: i32 = 200, var("XLIO_RX_POLL").range(-1, MAX_SPIN).upstream("100000 iterations");
+        /// A spinning UDP read looks at its kernel socket once in this many polls. 0 never does.
+        rx_kernel_fd_attention_level: u32 = 100, var("XLIO_RX_UDP_POLL_OS_RATIO");
+        /// Fail a non-blocking UDP send that finds no buffer.
+        nonblocking_eagain: bool = false, var("XLIO_TX_NONBLOCKED_EAGAINS").no_effect("sends report errors as Linux does");
+        /// Poll for input on each TCP send.
+        rx_poll_on_tx_tcp: bool = false, var("XLIO_RX_POLL_ON_TX_TCP").no_effect(POLLING);
+        /// Watch completion channels only while asleep.
+        rx_cq_wait_ctrl: bool = false, var("XLIO_RX_CQ_WAIT_CTRL").no_effect(ADAPTER);
+        /// Keep TCP reads from polling.
+        skip_cq_on_rx: SkipPoll = SkipPoll::Disable, var("XLIO_SKIP_POLL_IN_RX").no_effect(POLLING);
+        /// Yield the CPU while spinning.
+        yield_on_poll: i32 = 0, var("XLIO_RX_POLL_YIELD").no_effect(POLLING);
+        /// Polls by a UDP read that has no ring.
+        offload_transition_poll_count: i32 = 0, var("XLIO_RX_POLL_INIT").range(-1, MAX_SPIN).no_effect(POLLING);
+        /// Most packets taken in one poll.
+        max_rx_poll_batch: u32 = 16, var("XLIO_CQ_POLL_BATCH_MAX").no_effect(RING_SIZE);
+        => iomux: Iomux
+    }
+
+    /// `epoll`, `poll` and `select`.
+    Iomux {
+        /// Microseconds that `epoll_wait`, `poll` and `select` spin before they sleep. -1 spins
+        /// forever.
+        poll_usec: i32 = 200, var("XLIO_SELECT_POLL").range(-1, MAX_SPIN).upstream("100000");
+        /// Ring polls for each look at kernel descriptors.
+        poll_os_ratio: u32 = 10, var("XLIO_SELECT_POLL_OS_RATIO").no_effect(POLLING);
+        /// Calls between those that look at kernel descriptors first.
+        skip_os: u32 = 4, var("XLIO_SELECT_SKIP_OS").no_effect(POLLING);
+    }
+
+    /// Draining rings.
+    CompletionQueue {
+        /// Milliseconds between the housekeeping thread's visits to a ring that the program is not
+        /// polling.
+        periodic_drain_msec: u32 = 10, var("XLIO_PROGRESS_ENGINE_INTERVAL");
+        /// Most packets taken in one such visit.
+        periodic_drain_max_cqes: u32 = 10_000, var("XLIO_PROGRESS_ENGINE_WCE_MAX").no_effect(RING_SIZE);
+        /// Drop packets rather than let the receive queue run down.
+        keep_full: bool = true, var("XLIO_CQ_KEEP_QP_FULL").no_effect(ADAPTER);
+        /// Nanoseconds between polls by UDP reads that have data waiting.
+        rx_drain_rate_nsec: u32 = 0, var("XLIO_RX_CQ_DRAIN_RATE_NSEC").no_effect(POLLING);
+        => interrupt_moderation: InterruptModeration
+    }
+
+    /// Coalescing the adapter's interrupts.
+    InterruptModeration {
+        /// Coalesce interrupts.
+        enable: bool = true, var("XLIO_CQ_MODERATION_ENABLE").no_effect(ADAPTER);
+        /// Packets per interrupt.
+        packet_count: i32 = 48, var("XLIO_CQ_MODERATION_COUNT").no_effect(ADAPTER);
+        /// Microseconds that an interrupt may be held.
+        period_usec: i32 = 50, var("XLIO_CQ_MODERATION_PERIOD_USEC").no_effect(ADAPTER);
+        /// Ceiling on the tuned packet count.
+        adaptive_count: i32 = 500, var("XLIO_CQ_AIM_MAX_COUNT").no_effect(ADAPTER);
+        /// Ceiling on the tuned period.
+        adaptive_period_usec: i32 = 1000, var("XLIO_CQ_AIM_MAX_PERIOD_USEC").no_effect(ADAPTER);
+        /// Milliseconds between tunings.
+        adaptive_change_frequency_msec: i32 = 1000, var("XLIO_CQ_AIM_INTERVAL_MSEC").no_effect(ADAPTER);
+        /// The interrupt rate to tune for.
+        adaptive_interrupt_per_sec: i32 = 10_000, var("XLIO_CQ_AIM_INTERRUPTS_RATE_PER_SEC").no_effect(ADAPTER);
+    }
+
+    /// The library's threads.
+    Threading {
+        /// The CPUs on which the housekeeping thread may run. -1 leaves it unpinned.
+        cpu_affinity: CpuList = CpuList::default(), var("XLIO_INTERNAL_THREAD_AFFINITY");
+        /// A cpuset for the housekeeping thread.
+        cpuset: String = String::new(), var("XLIO_INTERNAL_THREAD_CPUSET").no_effect("the thread stays in the program's cpuset; use cpu_affinity");
+        /// Threads that run TCP for the program.
+        worker_threads: u32 = 0, var("XLIO_WORKER_THREADS").range(0, 512).no_effect("the stack runs inside the program's own calls");
+        /// Sleep on contended locks.
+        mutex_over_spinlock: bool = false, var("XLIO_MULTILOCK").no_effect("there is one kind of lock");
+        => internal_handler: InternalHandler
+    }
+
+    /// The housekeeping thread.
+    InternalHandler {
+        /// Milliseconds between the thread's ticks.
+        timer_msec: u32 = 10, var("XLIO_TIMER_RESOLUTION_MSEC").no_effect(TIMERS);
+        /// Leave TCP timers to the program's threads.
+        behavior: TimerOwner = TimerOwner::Disable, var("XLIO_TCP_CTL_THREAD").no_effect("whichever thread polls runs the timers");
+    }
+}
+
+choices! {
+    /// When a TCP read leaves the ring alone.
+    SkipPoll {
+        /// Never.
+        Disable = 0 "disable",
+        /// Always.
+        Enable = 1 "enable",
+        /// When the socket is in an epoll set.
+        EnableEpollOnly = 2 "enable_epoll_only",
+    }
+
+    /// Who runs TCP timers.
+    TimerOwner {
+        /// The housekeeping thread.
+        Disable = 0 "disable",
+        /// The program's threads.
+        Delegate = 1 "delegate",
+    }
+}
