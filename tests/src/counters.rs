@@ -1,0 +1,89 @@
+//! The kernel's count of what a host sent, which the library cannot forge.
+
+use anyhow::{Context, Result};
+
+use crate::host::table;
+
+/// What a host has sent. Subtract two readings to get a period's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Segments from the kernel's TCP, in both families (`TcpOutSegs`).
+    pub tcp_out_segs: u64,
+    /// Datagrams from the kernel's UDP (`UdpOutDatagrams` plus `Udp6OutDatagrams`).
+    pub udp_out_datagrams: u64,
+    /// Frames that left on the links, whoever made them. An offloaded frame counts once.
+    pub frames: u64,
+    /// The bytes of those frames.
+    pub bytes: u64,
+}
+
+impl Counters {
+    pub(crate) fn read(interfaces: &[String]) -> Result<Self> {
+        let snmp = table("snmp")?;
+        let snmp6 = table("snmp6").unwrap_or_default();
+        let udp6 = snmp6
+            .lines()
+            .find_map(|line| line.strip_prefix("Udp6OutDatagrams"));
+        let mut counters = Self {
+            tcp_out_segs: column(&snmp, "Tcp:", "OutSegs")?,
+            udp_out_datagrams: column(&snmp, "Udp:", "OutDatagrams")?
+                + udp6.unwrap_or("0").trim().parse::<u64>()?,
+            ..Self::default()
+        };
+        for (name, numbers) in table("dev")?
+            .lines()
+            .filter_map(|line| line.split_once(':'))
+        {
+            if interfaces.iter().any(|interface| interface == name.trim()) {
+                // Eight receive columns come first.
+                let mut sent = numbers.split_whitespace().skip(8).map(str::parse::<u64>);
+                counters.bytes += sent.next().context("no byte count")??;
+                counters.frames += sent.next().context("no frame count")??;
+            }
+        }
+        Ok(counters)
+    }
+
+    /// Segments and datagrams that the kernel's own TCP and UDP sent.
+    pub fn by_kernel(&self) -> u64 {
+        self.tcp_out_segs + self.udp_out_datagrams
+    }
+
+    /// Whether real traffic left, and the kernel made under a twentieth of it. Handshakes and
+    /// the exchanges before adoption are the kernel's, so its share is never quite zero.
+    pub fn bypassed(&self) -> bool {
+        // The kernel counts an offloaded frame as all its segments; do likewise for the total.
+        let segments = self.frames.max(self.bytes / 1500);
+        segments >= 100 && self.by_kernel() * 20 < segments
+    }
+}
+
+/// `/proc/net/snmp` has a line of names, then a line of values, for each protocol.
+fn column(snmp: &str, protocol: &str, name: &str) -> Result<u64> {
+    let mut lines = snmp
+        .lines()
+        .filter(|line| line.starts_with(protocol))
+        .map(str::split_whitespace);
+    let (names, values) = lines
+        .next()
+        .zip(lines.next())
+        .context("truncated /proc/net/snmp")?;
+    let (_, value) = names
+        .zip(values)
+        .find(|(column, _)| *column == name)
+        .context("no such counter")?;
+    Ok(value.parse()?)
+}
+
+impl std::ops::Sub for Counters {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        Self {
+            tcp_out_segs: self.tcp_out_segs - earlier.tcp_out_segs,
+            udp_out_datagrams: self.udp_out_datagrams - earlier.udp_out_datagrams,
+            frames: self.frames - earlier.frames,
+            bytes: self.bytes - earlier.bytes,
+        }
+    }
+}

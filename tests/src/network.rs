@@ -1,0 +1,141 @@
+//! Two hosts and the links between them.
+
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::Host;
+use crate::netlink::{End, Netlink};
+
+/// Two hosts joined by veth, with its offloads left on. Link N is `vethN` on both, in
+/// 198.18.N.0/24 and fd00:N::/64, where the client is host 1 and the server host 2.
+#[derive(Debug)]
+pub struct Network {
+    /// The host that by convention connects.
+    pub client: Host,
+    /// The host that by convention listens.
+    pub server: Host,
+    wire: Option<Host>,
+    links: u8,
+}
+
+/// The shape of a [`Network`].
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct NetworkBuilder {
+    links: u8,
+    queues: u32,
+    mtu: u32,
+    loss: Option<f64>,
+}
+
+impl NetworkBuilder {
+    /// How many links join the hosts, instead of one.
+    pub fn links(self, links: u8) -> Self {
+        Self { links, ..self }
+    }
+
+    /// How many queues each interface has, instead of one.
+    pub fn queues(self, queues: u32) -> Self {
+        Self { queues, ..self }
+    }
+
+    /// The MTU, instead of 1500.
+    pub fn mtu(self, mtu: u32) -> Self {
+        Self { mtu, ..self }
+    }
+
+    /// Passes the links through a third namespace that drops this percentage of TCP and UDP frames.
+    /// Only there is loss the same for every path and unseen by the sender. Needs `nft`.
+    pub fn loss(self, percent: f64) -> Self {
+        Self {
+            loss: Some(percent),
+            ..self
+        }
+    }
+
+    /// Makes the hosts, and returns once their links carry traffic.
+    pub fn build(self) -> Result<Network> {
+        let network = Network {
+            client: Host::new(1, self.links)?,
+            server: Host::new(2, self.links)?,
+            wire: self.loss.map(|_| Host::new(0, 0)).transpose()?,
+            links: self.links,
+        };
+        for link in 0..self.links {
+            let name = Host::interface(link);
+            match &network.wire {
+                None => self.join([(&network.client, &name), (&network.server, &name)])?,
+                Some(wire) => {
+                    self.join([(&network.client, &name), (wire, &format!("client{link}"))])?;
+                    self.join([(&network.server, &name), (wire, &format!("server{link}"))])?;
+                }
+            }
+        }
+        if let Some(percent) = self.loss {
+            network.set_loss(percent)?;
+        }
+        network.client.configure()?;
+        network.server.configure()?;
+        Ok(network)
+    }
+
+    fn join(&self, ends: [(&Host, &str); 2]) -> Result<()> {
+        let pair = ends.map(|(host, name)| End {
+            name,
+            namespace: host.as_fd(),
+        });
+        let added = ends[0]
+            .0
+            .enter(|| Netlink::open()?.add_veth(pair, self.queues, self.mtu));
+        added.context("cannot make a veth pair; is the veth module available?")?;
+        ends.iter()
+            .try_for_each(|(host, name)| host.enter(|| Netlink::open()?.set_up(name)))
+    }
+}
+
+impl Network {
+    /// Two hosts on one link.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts from one link with one queue and no loss.
+    pub fn builder() -> NetworkBuilder {
+        NetworkBuilder {
+            links: 1,
+            queues: 1,
+            mtu: 1500,
+            loss: None,
+        }
+    }
+
+    /// Changes the loss of a network built with [`NetworkBuilder::loss`]. 100 cuts it.
+    pub fn set_loss(&self, percent: f64) -> Result<()> {
+        ensure!(
+            (0.0..=100.0).contains(&percent),
+            "{percent} is not a percentage"
+        );
+        let wire = self
+            .wire
+            .as_ref()
+            .context("this network was built without loss")?;
+        let chance = match (percent * 10_000.0) as u32 {
+            1_000_000 => String::new(),
+            lost => format!("numgen random mod 1000000 < {lost}"),
+        };
+        let mut rules =
+            "add table netdev wire; delete table netdev wire; add table netdev wire;".to_owned();
+        for link in 0..self.links {
+            for (from, to) in [("client", "server"), ("server", "client")] {
+                let chain = format!("netdev wire {from}{link}");
+                rules += &format!(
+                    "add chain {chain} {{ type filter hook ingress device {from}{link} priority 0; }};
+                     add rule {chain} meta l4proto {{ tcp, udp }} {chance} drop;
+                     add rule {chain} fwd to {to}{link};"
+                );
+            }
+        }
+        wire.command("nft").arg(rules).run().map(drop)
+    }
+}

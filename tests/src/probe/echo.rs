@@ -1,0 +1,132 @@
+//! Small exchanges: an echo server and its clients.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+type Message = [u8; 64];
+
+/// Each address serves one connection at a time.
+pub fn serve(addresses: &[SocketAddr]) -> Result<()> {
+    let bind = |address| io::Result::Ok((UdpSocket::bind(address)?, TcpListener::bind(address)?));
+    let sockets = addresses.iter().map(bind).collect::<io::Result<Vec<_>>>()?;
+    println!("ready");
+    let fail = |error: io::Error| {
+        eprintln!("echo: {error}");
+        std::process::exit(1)
+    };
+    thread::scope(|scope| {
+        for (socket, listener) in &sockets {
+            scope.spawn(move || echo_udp(socket).unwrap_or_else(fail));
+            scope.spawn(move || echo_tcp(listener).unwrap_or_else(fail));
+        }
+    });
+    Ok(())
+}
+
+fn echo_udp(socket: &UdpSocket) -> io::Result<()> {
+    let mut buffer = vec![0; 1 << 16];
+    loop {
+        let (length, peer) = socket.recv_from(&mut buffer)?;
+        socket.send_to(&buffer[..length], peer)?;
+    }
+}
+
+fn echo_tcp(listener: &TcpListener) -> io::Result<()> {
+    let mut buffer = vec![0; 1 << 16];
+    loop {
+        let (mut stream, _) = listener.accept()?;
+        stream.set_nodelay(true)?;
+        while let Ok(length @ 1..) = stream.read(&mut buffer) {
+            stream.write_all(&buffer[..length])?;
+        }
+    }
+}
+
+fn exchange(mut stream: &TcpStream, request: &Message, reply: &mut Message) -> io::Result<()> {
+    stream.write_all(request)?;
+    stream.read_exact(reply)
+}
+
+pub fn ping_tcp(time: Duration, addresses: &[SocketAddr]) -> Result<()> {
+    let streams = addresses
+        .iter()
+        .map(TcpStream::connect)
+        .collect::<io::Result<Vec<_>>>()?;
+    streams
+        .iter()
+        .try_for_each(|stream| stream.set_nodelay(true))?;
+    measure(time, |request, reply| {
+        streams
+            .iter()
+            .try_for_each(|stream| exchange(stream, request, reply))
+    })
+}
+
+pub fn ping_udp(time: Duration, addresses: &[SocketAddr]) -> Result<()> {
+    let connect = |address: &SocketAddr| {
+        let socket = match address {
+            SocketAddr::V4(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)),
+            SocketAddr::V6(_) => UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)),
+        }?;
+        socket.connect(address).map(|()| socket)
+    };
+    let sockets = addresses
+        .iter()
+        .map(connect)
+        .collect::<io::Result<Vec<_>>>()?;
+    measure(time, |request, reply| {
+        sockets.iter().try_for_each(|socket| {
+            socket.send(request)?;
+            match socket.recv(reply)? {
+                length if length == reply.len() => Ok(()),
+                _ => Err(ErrorKind::UnexpectedEof.into()),
+            }
+        })
+    })
+}
+
+pub fn churn(time: Duration, address: SocketAddr) -> Result<()> {
+    measure(time, |request, reply| {
+        let stream = TcpStream::connect(address)?;
+        // A reset leaves no TIME-WAIT, so the search for a free port is not what gets measured.
+        rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
+        exchange(&stream, request, reply)
+    })
+}
+
+/// However slow the machine, there are enough rounds for the counters to show the path.
+const MIN_ROUNDS: usize = 2000;
+
+fn measure(
+    time: Duration,
+    mut round: impl FnMut(&Message, &mut Message) -> io::Result<()>,
+) -> Result<()> {
+    let (mut request, mut reply) = ([0; 64], [0; 64]);
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut samples = Vec::new();
+    let start = Instant::now();
+    while start.elapsed() < time || samples.len() < MIN_ROUNDS {
+        random.fill(&mut request);
+        let sent = Instant::now();
+        round(&request, &mut reply).with_context(|| format!("in round {}", samples.len()))?;
+        samples.push(sent.elapsed());
+        ensure!(
+            request == reply,
+            "the reply in round {} differs from the request",
+            samples.len()
+        );
+    }
+    let rate = samples.len() as f64 / start.elapsed().as_secs_f64();
+    samples.sort_unstable();
+    let [p50, p99, p999] =
+        [500, 990, 999].map(|mille| samples[samples.len() * mille / 1000].as_secs_f64() * 1e6);
+    println!(
+        "rounds={} per_second={rate:.0} p50_us={p50:.2} p99_us={p99:.2} p999_us={p999:.2}",
+        samples.len()
+    );
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! An ordinary blocking socket program, written on `std::net`, that knows nothing of the library.
+//!
+//! | Arguments | Does |
+//! |---|---|
+//! | `echo ADDRESS...` | Prints `ready`, then echoes TCP and UDP until it is killed |
+//! | `ping tcp\|udp SECONDS ADDRESS...` | Times 64-byte round trips to each address in turn |
+//! | `churn SECONDS ADDRESS` | Counts cycles of connect, one exchange and close |
+//! | `exchange listen\|connect BYTES ADDRESS` | Sends and receives at once, and prints both digests |
+//! | `http BYTES ADDRESS` | Answers each request with that many bytes, or a PUT with its digest |
+//!
+//! Results are printed as `name=value` words.
+
+mod bulk;
+mod echo;
+
+use anyhow::{Result, bail};
+
+pub use bulk::{digest, payload};
+
+/// Runs the program with these arguments.
+pub fn run(arguments: &[String]) -> Result<()> {
+    let addresses = |words: &[&str]| {
+        words
+            .iter()
+            .map(|word| word.parse())
+            .collect::<Result<Vec<_>, _>>()
+    };
+    let seconds = |word: &str| anyhow::Ok(std::time::Duration::try_from_secs_f64(word.parse()?)?);
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["echo", ref rest @ ..] => echo::serve(&addresses(rest)?),
+        ["ping", "tcp", time, ref rest @ ..] => echo::ping_tcp(seconds(time)?, &addresses(rest)?),
+        ["ping", "udp", time, ref rest @ ..] => echo::ping_udp(seconds(time)?, &addresses(rest)?),
+        ["churn", time, address] => echo::churn(seconds(time)?, address.parse()?),
+        ["exchange", "listen", bytes, address] => bulk::exchange(
+            &std::net::TcpListener::bind(address)?.accept()?.0,
+            bytes.parse()?,
+            1,
+        ),
+        ["exchange", "connect", bytes, address] => {
+            bulk::exchange(&std::net::TcpStream::connect(address)?, bytes.parse()?, 2)
+        }
+        ["http", bytes, address] => bulk::serve_http(bytes.parse()?, address.parse()?),
+        _ => bail!("unknown arguments {arguments:?}"),
+    }
+}

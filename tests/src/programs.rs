@@ -1,0 +1,30 @@
+//! The stock programs that the tests and the benchmark run.
+
+use std::env;
+use std::ffi::OsStr;
+use std::path::PathBuf;
+
+/// Each program, and the Debian package that has it.
+pub const PACKAGES: &[(&str, &str)] = &[
+    ("curl", "curl"),
+    ("ip", "iproute2"),
+    ("iperf3", "iperf3"),
+    ("nft", "nftables"),
+    ("python3", "python3"),
+    ("redis-benchmark", "redis-tools"),
+    ("redis-server", "redis-server"),
+    ("sockperf", "sockperf"),
+];
+
+/// Looks a program up on `PATH`, and in the `sbin` directories that ordinary users lack there.
+pub fn find(program: impl AsRef<OsStr>) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let directories = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    // A version manager's shim is a script, and all that it runs would be preloaded too.
+    let (shims, real): (Vec<_>, Vec<_>) =
+        directories.partition(|directory| directory.ends_with("shims"));
+    real.iter()
+        .chain(&shims)
+        .map(|directory| directory.join(program.as_ref()))
+        .find(|file| file.is_file())
+}

@@ -1,0 +1,199 @@
+//! `cargo xtask bench`: stock tools, pinned, on the kernel and the library in alternating runs.
+
+mod report;
+mod workloads;
+
+use std::path::PathBuf;
+use std::{fmt, fs};
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::PossibleValuesParser;
+use serde_json::json;
+use xlio_tests::{Counters, Network, Path, become_root, library};
+
+use crate::machine::{self, Cpus};
+use crate::packages;
+use workloads::{Figures, Setup, WORKLOADS, Workload};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The workloads to run [default: all]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name)))]
+    workloads: Vec<String>,
+    /// Of the library's variants, run only these
+    #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
+    only: Vec<String>,
+    /// One round of one second
+    #[arg(long, conflicts_with_all = ["rounds", "seconds"])]
+    quick: bool,
+    /// Runs of each variant
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=100))]
+    rounds: u32,
+    /// Length of each run
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=60))]
+    seconds: u32,
+    /// A setting for the preloaded programs, as in XLIO_INLINE_CONFIG
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Where to write the results [default: bench.json, beside the library]
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+/// One way to run a workload.
+#[derive(Clone, Copy, PartialEq)]
+enum Variant {
+    Kernel,
+    /// The kernel at its fastest: non-blocking sockets in a busy loop.
+    Spinning,
+    Both(Path),
+    ServerOnly(Path),
+}
+
+impl Variant {
+    /// The client's path and the server's.
+    fn paths(self) -> [Path; 2] {
+        match self {
+            Self::Kernel | Self::Spinning => [Path::Kernel; 2],
+            Self::Both(path) => [path; 2],
+            Self::ServerOnly(path) => [Path::Kernel, path],
+        }
+    }
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Kernel => f.write_str("kernel"),
+            Self::Spinning => f.write_str("kernel-spinning"),
+            Self::Both(path) => write!(f, "{path}"),
+            Self::ServerOnly(path) => write!(f, "{path}-server"),
+        }
+    }
+}
+
+struct Sample {
+    figures: Figures,
+    /// What the client's host and the server's sent.
+    sent: [Counters; 2],
+}
+
+/// All runs of one variant of a workload.
+struct Series {
+    variant: Variant,
+    samples: Vec<Sample>,
+    failures: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let is_chosen = |names: &[String], name: &str| {
+        names.is_empty() || names.iter().any(|chosen| chosen == name)
+    };
+    let workloads: Vec<_> = WORKLOADS
+        .iter()
+        .filter(|workload| is_chosen(&options.workloads, workload.name))
+        .collect();
+    let (rounds, seconds) = if options.quick {
+        (1, 1)
+    } else {
+        (options.rounds, options.seconds)
+    };
+    let settings = options.set.join(";");
+    xlio_config::load_from([("XLIO_INLINE_CONFIG", &settings)])?;
+    packages::install(
+        &workloads
+            .iter()
+            .flat_map(|workload| workload.programs)
+            .copied()
+            .collect::<Vec<_>>(),
+    )?;
+    let beside_library = library()?.with_file_name("bench.json");
+    let json_path = options.json.as_ref().unwrap_or(&beside_library);
+
+    let backends = machine::backends().iter().copied();
+    let preloaded = backends
+        .clone()
+        .map(Variant::Both)
+        .chain(backends.map(Variant::ServerOnly));
+    let preloaded: Vec<_> = preloaded
+        .filter(|variant| is_chosen(&options.only, &variant.to_string()))
+        .collect();
+    let variants = |workload: &Workload| {
+        let spinning = workload.can_spin.then_some(Variant::Spinning);
+        [Variant::Kernel]
+            .into_iter()
+            .chain(spinning)
+            .chain(preloaded.iter().copied())
+    };
+    become_root()?;
+    let cpus = Cpus::choose()?;
+    let machine = machine::describe();
+    println!(
+        "{machine}; veth; client on CPU {}, server on CPU {}; {rounds} x {seconds} s",
+        cpus.client, cpus.server
+    );
+
+    let total = rounds as usize
+        * workloads
+            .iter()
+            .map(|workload| variants(workload).count())
+            .sum::<usize>();
+    let (mut done, mut failed) = (0, 0);
+    let mut results = json!({
+        "machine": machine, "link": "veth", "rounds": rounds, "seconds": seconds, "settings": options.set, "workloads": {},
+    });
+    for workload in workloads {
+        let new_series = |variant| Series {
+            variant,
+            samples: Vec::new(),
+            failures: Vec::new(),
+        };
+        let mut all: Vec<_> = variants(workload).map(new_series).collect();
+        for _ in 0..rounds {
+            for series in &mut all {
+                done += 1;
+                eprint!("[{done}/{total}] {} {}: ", workload.name, series.variant);
+                let setup = Setup {
+                    net: Network::new()?,
+                    variant: series.variant,
+                    cpus,
+                    seconds,
+                    settings: &settings,
+                };
+                match sample(workload, &setup) {
+                    Ok(sample) => {
+                        eprintln!("{:.2} {}", sample.figures.value, workload.unit);
+                        series.samples.push(sample);
+                    }
+                    Err(error) => {
+                        eprintln!("failed: {error:#}");
+                        series.failures.push(format!("{error:#}"));
+                        failed += 1;
+                    }
+                }
+            }
+        }
+        report::print(workload, &all);
+        // Written after each workload, so that an interrupted run keeps what it measured.
+        results["workloads"][workload.name] = report::json(workload, &all);
+        fs::write(json_path, format!("{results:#}\n"))
+            .with_context(|| format!("cannot write {}", json_path.display()))?;
+    }
+    println!("Wrote {}", json_path.display());
+    ensure!(failed == 0, "{failed} of {total} runs failed");
+    Ok(())
+}
+
+/// Runs a workload once. A figure counts only if the traffic took the path that it is listed under.
+fn sample(workload: &Workload, setup: &Setup<'_>) -> Result<Sample> {
+    let (figures, log) = (workload.run)(setup)?;
+    let sent = [setup.net.client.counters()?, setup.net.server.counters()?];
+    ensure!(log.is_empty(), "a program complained: {log}");
+    for (path, sent) in setup.variant.paths().into_iter().zip(sent) {
+        ensure!(
+            path == Path::Kernel || workload.stays_on_kernel || sent.bypassed(),
+            "the traffic did not take the {path} path: {sent:?}"
+        );
+    }
+    Ok(Sample { figures, sent })
+}

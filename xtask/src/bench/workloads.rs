@@ -1,0 +1,258 @@
+//! What the benchmark runs, and how it reads each tool's result.
+
+use anyhow::{Context, Result};
+use xlio_tests::{Command, Family, Network, Output};
+
+use super::Variant;
+use crate::machine::Cpus;
+use crate::probe;
+
+const PORT: u16 = 5201;
+
+pub struct Workload {
+    pub name: &'static str,
+    pub title: &'static str,
+    pub unit: &'static str,
+    pub lower_is_better: bool,
+    pub programs: &'static [&'static str],
+    pub can_spin: bool,
+    /// The library leaves this traffic alone, so the figure is the cost of being preloaded.
+    pub stays_on_kernel: bool,
+    /// Returns the figures, and whatever the two programs logged.
+    pub run: fn(&Setup<'_>) -> Result<(Figures, String)>,
+}
+
+pub struct Figures {
+    pub value: f64,
+    /// The 99th and 99.9th percentiles of latency in microseconds, where the tool has them.
+    pub tail: Option<[f64; 2]>,
+}
+
+const TCP_ROUND_TRIP: Workload = Workload {
+    name: "tcp-rtt",
+    title: "sockperf TCP round trip, 64 bytes",
+    unit: "µs",
+    lower_is_better: true,
+    programs: &["sockperf"],
+    can_spin: true,
+    stays_on_kernel: false,
+    run: |setup| sockperf(setup, "ping-pong --full-rtt", "--tcp", round_trip),
+};
+
+pub const WORKLOADS: &[Workload] = &[
+    TCP_ROUND_TRIP,
+    Workload {
+        name: "udp-rtt",
+        title: "sockperf UDP round trip, 64 bytes",
+        run: |setup| sockperf(setup, "ping-pong --full-rtt", "", round_trip),
+        ..TCP_ROUND_TRIP
+    },
+    Workload {
+        name: "tcp-rate",
+        title: "sockperf TCP messages, 64 bytes",
+        unit: "k/s",
+        lower_is_better: false,
+        run: |setup| sockperf(setup, "throughput", "--tcp", message_rate),
+        ..TCP_ROUND_TRIP
+    },
+    Workload {
+        name: "redis",
+        title: "Redis GET, 50 clients",
+        unit: "k/s",
+        lower_is_better: false,
+        programs: &["redis-server", "redis-benchmark"],
+        can_spin: false,
+        stays_on_kernel: false,
+        run: redis,
+    },
+    Workload {
+        name: "iperf3",
+        title: "iperf3, one stream to the server",
+        unit: "Gb/s",
+        lower_is_better: false,
+        programs: &["iperf3"],
+        can_spin: false,
+        stays_on_kernel: false,
+        run: |setup| iperf3(setup, ""),
+    },
+    Workload {
+        name: "iperf3-reverse",
+        title: "iperf3, one stream from the server",
+        unit: "Gb/s",
+        lower_is_better: false,
+        programs: &["iperf3"],
+        can_spin: false,
+        stays_on_kernel: false,
+        run: |setup| iperf3(setup, "--reverse"),
+    },
+    Workload {
+        name: "short",
+        title: "Short connections (connect, one exchange, close), which stay on the kernel",
+        unit: "k/s",
+        lower_is_better: false,
+        programs: &[],
+        can_spin: false,
+        stays_on_kernel: true,
+        run: short_connections,
+    },
+];
+
+/// The conditions of one run.
+pub struct Setup<'a> {
+    pub net: Network,
+    pub variant: Variant,
+    pub cpus: Cpus,
+    pub seconds: u32,
+    pub settings: &'a str,
+}
+
+impl Setup<'_> {
+    /// Runs a client against a server, and reads the figures from the client's output.
+    fn measure(
+        &self,
+        server: Command<'_>,
+        client: Command<'_>,
+        read: fn(&Output) -> Result<Figures>,
+    ) -> Result<(Figures, String)> {
+        let [client_path, server_path] = self.variant.paths();
+        let server = server.path(server_path).cpu(self.cpus.server);
+        let client = client.path(client_path).cpu(self.cpus.client);
+        let [server, client] =
+            [server, client].map(|command| command.env("XLIO_INLINE_CONFIG", self.settings));
+        let mut server = server.spawn()?;
+        server.wait_for_port(PORT)?;
+        let output = client.run()?;
+        Ok((read(&output)?, server.stderr() + &output.stderr))
+    }
+
+    fn ip(&self) -> std::net::IpAddr {
+        self.net.server.ip(Family::V4)
+    }
+}
+
+fn sockperf(
+    setup: &Setup<'_>,
+    mode: &str,
+    protocol: &str,
+    read: fn(&Output) -> Result<Figures>,
+) -> Result<(Figures, String)> {
+    let spin = if setup.variant == Variant::Spinning {
+        "--nonblocked"
+    } else {
+        ""
+    };
+    let common = format!("{protocol} {spin} -i {} -p {PORT}", setup.ip());
+    setup.measure(
+        setup
+            .net
+            .server
+            .command("sockperf")
+            .words(format!("server {common}")),
+        setup
+            .net
+            .client
+            .command("sockperf")
+            .words(format!("{mode} {common} -m 64 -t {}", setup.seconds)),
+        read,
+    )
+}
+
+fn round_trip(output: &Output) -> Result<Figures> {
+    let percentile = |rank| output.number_after(&format!("percentile {rank} ="));
+    Ok(Figures {
+        value: percentile("50.000")?,
+        tail: Some([percentile("99.000")?, percentile("99.900")?]),
+    })
+}
+
+fn message_rate(output: &Output) -> Result<Figures> {
+    Ok(Figures {
+        value: output.number_after("Message Rate is")? / 1e3,
+        tail: None,
+    })
+}
+
+fn redis(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    // redis-benchmark runs for a number of requests, not a time.
+    let requests = 100_000 * setup.seconds;
+    let client = format!(
+        "-h {} -p {PORT} -t get -c 50 -n {requests} --precision 3",
+        setup.ip()
+    );
+    setup.measure(
+        setup
+            .net
+            .server
+            .command("redis-server")
+            .words(format!("--port {PORT} --protected-mode no --save"))
+            .arg(""),
+        setup.net.client.command("redis-benchmark").words(client),
+        |output| {
+            // Lines read "99.219% <= 0.871 milliseconds", in two lists with different steps.
+            let steps = output.stdout.lines().filter_map(|line| {
+                let (share, rest) = line.split_once("% <= ")?;
+                Some((
+                    share.parse::<f64>().ok()?,
+                    rest.split(' ').next()?.parse::<f64>().ok()? * 1e3,
+                ))
+            });
+            let percentile = |rank| {
+                let covering = steps.clone().filter(|&(share, _)| share >= rank);
+                covering
+                    .map(|(_, micros)| micros)
+                    .min_by(f64::total_cmp)
+                    .context("no latency distribution")
+            };
+            let value = output.number_after("throughput summary:")? / 1e3;
+            Ok(Figures {
+                value,
+                tail: Some([percentile(99.0)?, percentile(99.9)?]),
+            })
+        },
+    )
+}
+
+fn iperf3(setup: &Setup<'_>, direction: &str) -> Result<(Figures, String)> {
+    let client = format!(
+        "--client {} --port {PORT} --time {} --json {direction}",
+        setup.ip(),
+        setup.seconds
+    );
+    setup.measure(
+        setup
+            .net
+            .server
+            .command("iperf3")
+            .words(format!("--server --port {PORT}")),
+        setup.net.client.command("iperf3").words(client),
+        |output| {
+            let report: serde_json::Value = serde_json::from_str(&output.stdout)?;
+            let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
+            Ok(Figures {
+                value: rate.with_context(|| output.to_string())? / 1e9,
+                tail: None,
+            })
+        },
+    )
+}
+
+fn short_connections(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let address = setup.net.server.address(Family::V4, PORT);
+    setup.measure(
+        probe(&setup.net.server, &format!("echo {address}"))?,
+        probe(
+            &setup.net.client,
+            &format!("churn {} {address}", setup.seconds),
+        )?,
+        |output| {
+            let tail = [
+                output.number_after("p99_us=")?,
+                output.number_after("p999_us=")?,
+            ];
+            Ok(Figures {
+                value: output.number_after("per_second=")? / 1e3,
+                tail: Some(tail),
+            })
+        },
+    )
+}

@@ -1,0 +1,85 @@
+//! `cargo xtask`: the project's tasks, one file each.
+
+mod bench;
+mod demo;
+mod docs;
+mod machine;
+mod packages;
+mod table;
+mod test;
+
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+/// Builds, demonstrates, tests, measures and documents XLIO.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build libxlio.so in target/release
+    Build,
+    /// Run one socket program with and without the library, on two temporary hosts
+    Demo,
+    /// Run every test, after installing the Debian packages that they need
+    Test {
+        /// Arguments for `cargo test`, such as part of a test's name
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Measure the kernel and the library in alternating runs
+    Bench(bench::Options),
+    /// Generate the configuration reference and the JSON Schema
+    Docs {
+        /// Change nothing, and fail if either is stale
+        #[arg(long)]
+        check: bool,
+    },
+    /// The socket program of the demo and the benchmark
+    #[command(hide = true)]
+    Probe { arguments: Vec<String> },
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Build => xlio_tests::build_library().map(|library| println!("{}", library.display())),
+        Task::Demo => demo::run(),
+        Task::Test { arguments } => test::run(&arguments),
+        Task::Bench(options) => bench::run(&options),
+        Task::Docs { check } => docs::run(check),
+        Task::Probe { arguments } => xlio_tests::probe::run(&arguments),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// The workspace's root.
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("xtask is inside the workspace")
+}
+
+/// Runs a command on the terminal, and fails unless it succeeds.
+fn execute(command: &mut Command) -> Result<()> {
+    let program = command.get_program().to_owned();
+    let status = command
+        .status()
+        .with_context(|| format!("cannot run {}", program.display()))?;
+    ensure!(status.success(), "{} failed ({status})", program.display());
+    Ok(())
+}
+
+/// This executable as an ordinary socket program on `host`, so that nothing has to be installed.
+fn probe<'a>(host: &'a xlio_tests::Host, arguments: &str) -> Result<xlio_tests::Command<'a>> {
+    Ok(host
+        .command(std::env::current_exe()?)
+        .arg("probe")
+        .words(arguments))
+}
