@@ -1,14 +1,22 @@
 //! Batches of Ethernet frames in and out of a network interface.
+//!
+//! [`Ring`] is the boundary, and [`Pool`] the memory that frames live in. `AnyRing` opens a Linux
+//! interface through AF_PACKET (feature `packet`) or AF_XDP (feature `xdp`). [`memory`] has a ring
+//! with no device, for tests.
 
 pub mod checksum;
+mod flow;
 mod frame;
+#[cfg(feature = "packet")]
+mod linux;
 pub mod memory;
 mod offload;
 mod pool;
 mod ring;
-mod steering;
 
+pub use flow::Flow;
 pub use frame::{Offload, RxPiece, Transport, TxFrame};
+#[cfg(feature = "packet")]
+pub use linux::{AnyRing, Backend, OpenError, RingOptions, RingParts, RingStats, Steering};
 pub use pool::{Buf, Pool, Span};
 pub use ring::{Capabilities, Ring, TxError};
-pub use steering::Flow;

@@ -249,15 +249,15 @@ impl Ring for MemoryRing {
     }
 
     fn transmit(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
-        let len = frame.check(&self.capabilities)?;
+        frame.check(&self.capabilities)?;
         let mut queue = self.tx.lock();
         if queue.frames.len() >= self.options.queue_depth {
             return Err(TxError::Full);
         }
         let mut bytes = queue.buffer();
         frame.gather(&self.pool, &mut bytes);
-        let offload = frame.offload;
-        match offload.filter(|offload| offload.segments(len) > 1) {
+        let (offload, len) = (frame.offload, bytes.len());
+        match offload.filter(|offload| offload.is_cut(len)) {
             Some(cut) if !self.options.coalesce => {
                 for index in 0..cut.segments(len) {
                     let mut packet = queue.buffer();

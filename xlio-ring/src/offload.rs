@@ -34,6 +34,12 @@ impl Offload {
         }
     }
 
+    /// Whether a frame of `len` bytes becomes several packets.
+    #[inline]
+    pub(crate) fn is_cut(&self, len: usize) -> bool {
+        self.segment_size > 0 && len > usize::from(self.header_len) + usize::from(self.segment_size)
+    }
+
     /// How many packets a frame of `len` bytes becomes.
     pub(crate) fn segments(&self, len: usize) -> usize {
         match usize::from(self.segment_size) {
@@ -106,7 +112,7 @@ impl TxFrame<'_> {
         {
             return Err(TxError::Malformed);
         }
-        if offload.segments(len) > 1 && (!can_segment || len - ETHERNET > capabilities.max_tso) {
+        if offload.is_cut(len) && (!can_segment || len - ETHERNET > capabilities.max_tso) {
             return Err(TxError::TooLarge);
         }
         Ok(len)

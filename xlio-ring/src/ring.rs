@@ -29,9 +29,12 @@ pub trait Ring {
     fn flush(&mut self);
 
     /// Starts receiving a flow. Frames of other flows may arrive too.
+    ///
+    /// Calls are counted: a flow that was steered twice must be unsteered twice. The kernel always
+    /// keeps its copy of multicast and broadcast; a ring that cannot share gives `Unsupported`.
     fn steer(&mut self, flow: &Flow) -> io::Result<()>;
 
-    /// Gives a flow back to the kernel.
+    /// Gives a flow back to the kernel. One that is not steered gives `NotFound`.
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()>;
 
     /// Prepares to sleep: the descriptor polls readable once a frame waits to be received.
@@ -39,7 +42,9 @@ pub trait Ring {
     /// `None` means that there is work already, or that this ring cannot sleep.
     fn arm(&mut self) -> Option<RawFd>;
 
-    /// Why the ring has stopped working, if it has. May cost a system call.
+    /// Why the ring does not work now, if it does not. May cost a few system calls.
+    ///
+    /// Call it when the descriptor of [`Self::arm`] polls with an error, which this clears.
     fn failure(&mut self) -> Option<io::Error>;
 }
 

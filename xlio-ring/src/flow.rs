@@ -8,7 +8,8 @@ use crate::Transport;
 ///
 /// A TCP flow includes the ICMP errors that quote it. A ring that is not
 /// [exclusive](crate::Capabilities::exclusive) also takes the fragments sent to a UDP flow's
-/// address; an exclusive ring leaves all fragments to the kernel.
+/// address; an exclusive ring leaves them to the kernel, unless the address is multicast or
+/// broadcast, where both get a copy of everything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Flow {
     /// TCP or UDP.

@@ -1,0 +1,227 @@
+//! Rings on Linux interfaces, and the choice among them.
+
+mod error;
+mod interface;
+pub(crate) mod mapping;
+mod packet;
+mod steering;
+mod sys;
+#[cfg(feature = "xdp")]
+mod xdp;
+
+use std::os::fd::{OwnedFd, RawFd};
+use std::{fmt, io};
+
+use crate::{Capabilities, Flow, Pool, Ring, RxPiece, TxError, TxFrame};
+pub use error::OpenError;
+use interface::Interface;
+use packet::{PacketRing, Sockets};
+pub use steering::Steering;
+
+/// A way to reach an interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// A mapped AF_PACKET ring. Any number of processes can have one.
+    Packet,
+    /// AF_XDP sockets on all queues. One process can have them.
+    Xdp,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Packet => "packet",
+            Self::Xdp => "xdp",
+        })
+    }
+}
+
+/// Which ring to open.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RingOptions {
+    /// The interface, in the calling thread's network namespace.
+    pub ifindex: u32,
+    /// `None` takes the fastest that opens: `xdp` where the driver has zero-copy, else `packet`.
+    pub backend: Option<Backend>,
+    /// The limit of the ring's [`Pool`]. Default 256 MiB, of which only what is used costs memory.
+    pub pool_limit: usize,
+    /// The ring's descriptors move to this number or above, when possible. All are close-on-exec.
+    pub min_fd: RawFd,
+}
+
+impl RingOptions {
+    /// The defaults for an interface.
+    pub fn new(ifindex: u32) -> Self {
+        Self {
+            ifindex,
+            backend: None,
+            pool_limit: 256 << 20,
+            min_fd: 0,
+        }
+    }
+}
+
+/// Counts since a ring was opened. A frame that is coalesced or yet to be segmented counts once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RingStats {
+    /// Frames handed to the caller.
+    pub rx_frames: u64,
+    /// Frames lost because the ring or the pool was full.
+    pub rx_drops: u64,
+    /// Frames handed to the device.
+    pub tx_frames: u64,
+    /// Frames that the kernel refused: too large for the link, link down, or queue full.
+    pub tx_drops: u64,
+}
+
+/// A ring on its way to another process. Pass the descriptors in order.
+#[derive(Debug)]
+pub struct RingParts {
+    /// At most four sockets.
+    pub descriptors: Vec<OwnedFd>,
+    /// At most 64 opaque bytes.
+    pub description: Vec<u8>,
+}
+
+#[cfg_attr(
+    feature = "xdp",
+    expect(clippy::large_enum_variant, reason = "rings are few and hot")
+)]
+enum Inner {
+    Packet(PacketRing),
+    #[cfg(feature = "xdp")]
+    Xdp(xdp::XdpRing),
+}
+
+macro_rules! dispatch {
+    ($inner:expr, $ring:ident => $call:expr) => {
+        match $inner {
+            Inner::Packet($ring) => $call,
+            #[cfg(feature = "xdp")]
+            Inner::Xdp($ring) => $call,
+        }
+    };
+}
+
+/// A ring of any [`Backend`], with static dispatch.
+///
+/// A forked child inherits none of its memory. There, `mem::forget` the ring and close its
+/// [descriptors](Self::descriptors); the parent is not affected.
+pub struct AnyRing(Inner);
+
+impl AnyRing {
+    /// Opens a ring. It receives nothing until a flow is [steered](Ring::steer).
+    pub fn open(options: &RingOptions) -> Result<Self, OpenError> {
+        let interface = Interface::find(options.ifindex)?;
+        match options.backend {
+            #[cfg(feature = "xdp")]
+            Some(Backend::Xdp) => {
+                return xdp::XdpRing::open(&interface, options).map(|ring| Self(Inner::Xdp(ring)));
+            }
+            #[cfg(not(feature = "xdp"))]
+            Some(Backend::Xdp) => return Err(OpenError::Unsupported("xdp in this build")),
+            #[cfg(feature = "xdp")]
+            None if !interface.veth => {
+                if let Ok(ring) = xdp::XdpRing::open(&interface, options) {
+                    return Ok(Self(Inner::Xdp(ring)));
+                }
+            }
+            _ => {}
+        }
+        let (sockets, steering) = Sockets::open(&interface, options.min_fd)?;
+        PacketRing::new(sockets, Some(steering), options).map(|ring| Self(Inner::Packet(ring)))
+    }
+
+    /// Opens a ring for a process without privileges, and keeps the choice of flows here.
+    ///
+    /// The back end is always `packet`: the memory of an AF_XDP socket stays with its opener.
+    pub fn open_split(options: &RingOptions) -> Result<(RingParts, Steering), OpenError> {
+        let (sockets, steering) =
+            Sockets::open(&Interface::find(options.ifindex)?, options.min_fd)?;
+        Ok((sockets.into_parts(), steering))
+    }
+
+    /// Assembles what [`Self::open_split`] made, with the `pool_limit` and `min_fd` of `options`.
+    ///
+    /// Needs no privilege. The ring's `steer` and `unsteer` give [`io::ErrorKind::Unsupported`].
+    pub fn from_parts(parts: RingParts, options: &RingOptions) -> Result<Self, OpenError> {
+        let sockets = Sockets::from_parts(parts, options.min_fd)?;
+        PacketRing::new(sockets, None, options).map(|ring| Self(Inner::Packet(ring)))
+    }
+
+    /// The back end that was opened.
+    pub fn backend(&self) -> Backend {
+        match self.0 {
+            Inner::Packet(_) => Backend::Packet,
+            #[cfg(feature = "xdp")]
+            Inner::Xdp(_) => Backend::Xdp,
+        }
+    }
+
+    /// Every descriptor that the ring holds. Constant for its life.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        dispatch!(&self.0, ring => ring.descriptors())
+    }
+
+    /// Frames and drops so far. Costs a system call for each receive queue.
+    pub fn stats(&self) -> RingStats {
+        dispatch!(&self.0, ring => ring.stats())
+    }
+}
+
+impl fmt::Debug for AnyRing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AnyRing").field(&self.backend()).finish()
+    }
+}
+
+impl Ring for AnyRing {
+    #[inline]
+    fn capabilities(&self) -> Capabilities {
+        dispatch!(&self.0, ring => ring.capabilities())
+    }
+
+    #[inline]
+    fn pool(&self) -> &Pool {
+        dispatch!(&self.0, ring => ring.pool())
+    }
+
+    #[inline]
+    fn pool_mut(&mut self) -> &mut Pool {
+        dispatch!(&mut self.0, ring => ring.pool_mut())
+    }
+
+    #[inline]
+    fn receive(&mut self, batch: &mut Vec<RxPiece>) {
+        dispatch!(&mut self.0, ring => ring.receive(batch))
+    }
+
+    #[inline]
+    fn transmit(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
+        dispatch!(&mut self.0, ring => ring.transmit(frame))
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        dispatch!(&mut self.0, ring => ring.flush())
+    }
+
+    fn steer(&mut self, flow: &Flow) -> io::Result<()> {
+        dispatch!(&mut self.0, ring => ring.steer(flow))
+    }
+
+    fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
+        dispatch!(&mut self.0, ring => ring.unsteer(flow))
+    }
+
+    fn arm(&mut self) -> Option<RawFd> {
+        dispatch!(&mut self.0, ring => ring.arm())
+    }
+
+    fn failure(&mut self) -> Option<io::Error> {
+        dispatch!(&mut self.0, ring => ring.failure())
+    }
+}

@@ -1,0 +1,178 @@
+//! The `packet` back end: a mapped AF_PACKET ring in, `sendmmsg` out.
+
+mod loopback;
+mod receiver;
+pub(super) mod sender;
+mod sockets;
+mod vnet;
+
+use std::io;
+use std::os::fd::RawFd;
+
+use super::sys::{Fd, syscall};
+use super::{OpenError, RingOptions, RingStats, Steering, interface};
+use crate::{Capabilities, Flow, Pool, Ring, RxPiece, TxError, TxFrame};
+use loopback::Loopback;
+use receiver::Receiver;
+use sender::Sender;
+pub use sockets::Sockets;
+
+enum Transmitter {
+    Device(Sender),
+    Loopback(Loopback),
+}
+
+pub struct PacketRing {
+    /// `None` when another process steers. Dropped first, so that flows return to the kernel.
+    steering: Option<Steering>,
+    rx: Receiver,
+    tx: Transmitter,
+    pool: Pool,
+    capabilities: Capabilities,
+    stats: RingStats,
+    /// A flush left frames behind.
+    backlog: bool,
+    ifindex: u32,
+}
+
+impl PacketRing {
+    pub fn new(
+        mut sockets: Sockets,
+        steering: Option<Steering>,
+        options: &RingOptions,
+    ) -> Result<Self, OpenError> {
+        Ok(Self {
+            steering,
+            rx: Receiver::new(sockets.rx, sockets.loopback)?,
+            tx: match sockets.loopback {
+                true => Transmitter::Loopback(Loopback::new(sockets.tx, sockets.ifindex)),
+                false => Transmitter::Device(Sender::new(sockets.tx.remove(0))),
+            },
+            pool: Pool::new(options.pool_limit),
+            capabilities: Capabilities {
+                max_tso: if sockets.loopback { 0 } else { sender::MAX_TSO },
+                max_tx_spans: sender::MAX_SPANS,
+                max_rx_pieces: 1,
+                exclusive: sockets.exclusive,
+            },
+            stats: RingStats::default(),
+            backlog: false,
+            ifindex: sockets.ifindex,
+        })
+    }
+
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        let mut all = vec![self.rx.socket().raw()];
+        match &self.tx {
+            Transmitter::Device(sender) => all.push(sender.socket().raw()),
+            Transmitter::Loopback(loopback) => all.extend(loopback.sockets().iter().map(Fd::raw)),
+        }
+        all.extend(self.steering.iter().flat_map(Steering::descriptors));
+        all
+    }
+
+    pub fn stats(&self) -> RingStats {
+        RingStats {
+            rx_drops: self.stats.rx_drops + self.rx.kernel_drops(),
+            ..self.stats
+        }
+    }
+
+    fn steering(&mut self) -> io::Result<&mut Steering> {
+        let elsewhere =
+            || io::Error::new(io::ErrorKind::Unsupported, "the ring's opener steers it");
+        self.steering.as_mut().ok_or_else(elsewhere)
+    }
+
+    /// Whether the socket is still bound: a new interface may have taken a deleted one's index.
+    fn is_bound(&self) -> bool {
+        // `struct sockaddr_ll`, whose second word is the index.
+        let mut address = [0u32; 5];
+        let mut len = size_of_val(&address) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `len` bytes.
+        let _ = unsafe {
+            syscall!(
+                SYS_getsockname,
+                self.rx.socket().raw(),
+                &raw mut address,
+                &raw mut len
+            )
+        };
+        address[1] == self.ifindex
+    }
+}
+
+impl Ring for PacketRing {
+    #[inline]
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    #[inline]
+    fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    #[inline]
+    fn pool_mut(&mut self) -> &mut Pool {
+        &mut self.pool
+    }
+
+    #[inline]
+    fn receive(&mut self, batch: &mut Vec<RxPiece>) {
+        if self.backlog {
+            self.flush();
+        }
+        if self.rx.is_ready() {
+            self.rx.receive(&mut self.pool, batch, &mut self.stats);
+        }
+    }
+
+    fn transmit(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
+        let len = frame.check(&self.capabilities)?;
+        match &mut self.tx {
+            Transmitter::Device(sender) => sender.push(frame, len, &mut self.pool).or_else(|_| {
+                sender.flush(&mut self.pool, &mut self.stats);
+                self.backlog = !sender.is_empty();
+                sender.push(frame, len, &mut self.pool)
+            }),
+            Transmitter::Loopback(loopback) => {
+                loopback.send(frame, &self.pool, &mut self.stats);
+                Ok(())
+            }
+        }
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        if let Transmitter::Device(sender) = &mut self.tx
+            && !sender.is_empty()
+        {
+            sender.flush(&mut self.pool, &mut self.stats);
+            self.backlog = !sender.is_empty();
+        }
+    }
+
+    fn steer(&mut self, flow: &Flow) -> io::Result<()> {
+        self.steering()?.steer(flow)
+    }
+
+    fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
+        self.steering()?.unsteer(flow)
+    }
+
+    fn arm(&mut self) -> Option<RawFd> {
+        (!self.backlog && !self.rx.is_ready()).then(|| self.rx.socket().raw())
+    }
+
+    fn failure(&mut self) -> Option<io::Error> {
+        // Reading the pending error clears it. Until then the socket polls ready, or fails a send.
+        let clear = |socket: &Fd| socket.get::<u32, 1>(libc::SOL_SOCKET, libc::SO_ERROR).err();
+        if let Transmitter::Device(sender) = &self.tx {
+            clear(sender.socket());
+        }
+        clear(self.rx.socket())
+            .or_else(|| (!self.is_bound()).then(|| io::Error::from_raw_os_error(libc::ENODEV)))
+            .or_else(|| interface::check_up(self.rx.socket(), self.ifindex).err())
+    }
+}

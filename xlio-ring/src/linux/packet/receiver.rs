@@ -1,0 +1,224 @@
+//! The mapped receive ring (`TPACKET_V2`).
+//!
+//! A frame that fits a slot is copied into the pool, so the slot is free at once. For a larger one
+//! the kernel fills a slot with its start and queues the whole on the socket, in the same order;
+//! `recvmmsg` then writes it straight into a block.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{ptr, slice};
+
+use super::{sender, vnet};
+use crate::linux::error::{Context, OpenError};
+use crate::linux::mapping::Mapping;
+use crate::linux::sys::{self, Fd, errno, syscall};
+use crate::{Pool, RingStats, RxPiece};
+
+/// Holds a frame of the usual MTU.
+const SLOT: usize = 2048;
+const SLOTS: usize = 2048;
+/// A multiple of every page size, and small enough to find in fragmented memory.
+const BLOCK: usize = 64 << 10;
+/// Large frames in one batch: few enough to be still in the cache when the caller reads them.
+const MAX_LARGE: usize = 4;
+
+/// A large frame that waits on the socket.
+#[derive(Clone, Copy)]
+struct Large {
+    /// Its place in the batch, unless it is to be dropped.
+    piece: Option<usize>,
+    target: libc::iovec,
+}
+
+pub struct Receiver {
+    socket: Fd,
+    slots: Mapping,
+    next: usize,
+    loopback: bool,
+    /// The kernel clears its count when it is read.
+    kernel_drops: Cell<u64>,
+}
+
+impl Receiver {
+    /// A socket for [`Self::new`], still to be filtered and bound.
+    pub fn open() -> Result<Fd, OpenError> {
+        let socket = sender::socket()?;
+        let set = |name, value: i32| socket.set(libc::SOL_PACKET, name, &value);
+        set(
+            libc::PACKET_VERSION,
+            libc::tpacket_versions::TPACKET_V2 as i32,
+        )
+        .and_then(|()| set(libc::PACKET_COPY_THRESH, 1))
+        .and_then(|()| socket.set_buffer(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF, 8 << 20))
+        .to("configure the receive ring")?;
+        // Saves a clone of each outgoing frame since Linux 4.20. The filters refuse them anyway.
+        let _ = set(libc::PACKET_IGNORE_OUTGOING, 1);
+        let request = libc::tpacket_req {
+            tp_block_size: BLOCK as u32,
+            tp_block_nr: (SLOT * SLOTS / BLOCK) as u32,
+            tp_frame_size: SLOT as u32,
+            tp_frame_nr: SLOTS as u32,
+        };
+        (socket.set(libc::SOL_PACKET, libc::PACKET_RX_RING, &request))
+            .to("allocate the receive ring")?;
+        Ok(socket)
+    }
+
+    pub fn new(socket: Fd, loopback: bool) -> Result<Self, OpenError> {
+        let slots = Mapping::shared(&socket, 0, SLOT * SLOTS).to("map the receive ring")?;
+        Ok(Self {
+            socket,
+            slots,
+            next: 0,
+            loopback,
+            kernel_drops: Cell::new(0),
+        })
+    }
+
+    pub fn socket(&self) -> &Fd {
+        &self.socket
+    }
+
+    pub fn kernel_drops(&self) -> u64 {
+        let counts = self
+            .socket
+            .get::<u32, 2>(libc::SOL_PACKET, libc::PACKET_STATISTICS);
+        let [_, drops] = counts.unwrap_or_default();
+        self.kernel_drops.update(|total| total + u64::from(drops));
+        self.kernel_drops.get()
+    }
+
+    #[inline]
+    fn slot(&self) -> *mut u8 {
+        self.slots.start().wrapping_add(self.next * SLOT)
+    }
+
+    #[inline]
+    fn status(&self) -> &AtomicU32 {
+        // SAFETY: each slot starts with its aligned status word, which both sides access whole.
+        unsafe { AtomicU32::from_ptr(self.slot().cast()) }
+    }
+
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.status().load(Ordering::Acquire) & libc::TP_STATUS_USER != 0
+    }
+
+    pub fn receive(&mut self, pool: &mut Pool, batch: &mut Vec<RxPiece>, stats: &mut RingStats) {
+        let nowhere = libc::iovec {
+            iov_base: ptr::null_mut(),
+            iov_len: 0,
+        };
+        let mut large = [Large {
+            piece: None,
+            target: nowhere,
+        }; MAX_LARGE];
+        let mut waiting = 0;
+        let first = batch.len();
+        // Dropped frames use up the budget too, so that a flood cannot keep us here.
+        for _ in first..batch.capacity() {
+            if waiting == MAX_LARGE || !self.is_ready() {
+                break;
+            }
+            // SAFETY: the slot is ours until its status is written below.
+            let (header, slot) = unsafe {
+                let slot = self.slot();
+                (
+                    slot.cast::<libc::tpacket2_hdr>().read(),
+                    slice::from_raw_parts(slot, SLOT),
+                )
+            };
+            let len = header.tp_len as usize;
+            let queued = header.tp_status & libc::TP_STATUS_COPY != 0;
+            let (before, bytes) = slot.split_at(usize::from(header.tp_mac).min(SLOT));
+            let whole = len <= if queued { Pool::MAX_BLOCK } else { bytes.len() };
+
+            let mut entry = Large {
+                piece: None,
+                target: nowhere,
+            };
+            if let Some(offloads) = before.last_chunk().filter(|_| whole)
+                && let Some(mut buf) = pool.alloc(len)
+            {
+                if queued {
+                    let iov_base = pool.extend(&mut buf, len).as_mut_ptr().cast();
+                    let target = libc::iovec {
+                        iov_base,
+                        iov_len: len,
+                    };
+                    entry = Large {
+                        piece: Some(batch.len()),
+                        target,
+                    };
+                } else {
+                    pool.append(&mut buf, &bytes[..len]);
+                }
+                batch.push(RxPiece {
+                    buf,
+                    more: false,
+                    checksum_ok: self.loopback || vnet::checksum_ok(offloads),
+                    segment_size: vnet::segment_size(offloads),
+                    timestamp: u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec),
+                });
+            } else {
+                stats.rx_drops += 1;
+            }
+            if queued {
+                large[waiting] = entry;
+                waiting += 1;
+            }
+            self.status()
+                .store(libc::TP_STATUS_KERNEL, Ordering::Release);
+            self.next = (self.next + 1) % SLOTS;
+        }
+
+        if waiting > 0 {
+            let arrived = self.fetch(&large[..waiting]);
+            for (entry, arrived) in large[..waiting].iter().zip(arrived).rev() {
+                if let (Some(index), false) = (entry.piece, arrived) {
+                    pool.release(batch.remove(index).buf);
+                    stats.rx_drops += 1;
+                }
+            }
+        }
+        stats.rx_frames += (batch.len() - first) as u64;
+    }
+
+    /// Takes the large frames off the socket, and says which of them filled their targets.
+    fn fetch(&self, large: &[Large]) -> [bool; MAX_LARGE] {
+        let mut skipped = [0u8; vnet::LEN];
+        let skip = libc::iovec {
+            iov_base: skipped.as_mut_ptr().cast(),
+            iov_len: vnet::LEN,
+        };
+        let mut vectors = [[skip; 2]; MAX_LARGE];
+        for (pair, entry) in vectors.iter_mut().zip(large) {
+            pair[1] = entry.target;
+        }
+        let mut messages = vectors
+            .each_mut()
+            .map(|pair| sys::message(pair.as_mut_ptr(), 2));
+        let (socket, flags) = (self.socket.raw(), libc::MSG_DONTWAIT | libc::MSG_TRUNC);
+        let mut done = 0;
+        while done < large.len() {
+            let rest = &mut messages[done..large.len()];
+            // SAFETY: the targets are blocks that the batch holds and nobody has seen yet.
+            match unsafe {
+                syscall!(
+                    SYS_recvmmsg,
+                    socket,
+                    rest.as_mut_ptr(),
+                    rest.len(),
+                    flags,
+                    0
+                )
+            } {
+                Ok(count) => done += count,
+                // The interface went down at some time. That is reported once, ahead of the frames.
+                Err(error) if errno(&error) == libc::ENETDOWN => {}
+                Err(_) => break,
+            }
+        }
+        std::array::from_fn(|i| messages[i].msg_len as usize == vnet::LEN + vectors[i][1].iov_len)
+    }
+}

@@ -1,0 +1,98 @@
+//! The privileged half of opening a `packet` ring, and its passage to another process.
+
+use std::os::fd::RawFd;
+
+use super::loopback::Loopback;
+use super::receiver::Receiver;
+use super::sender::{self, Sender};
+use crate::linux::error::{Context, OpenError};
+use crate::linux::interface::Interface;
+use crate::linux::sys::Fd;
+use crate::{RingParts, Steering};
+
+/// Starts a description. The digit changes with the layout of the description or of the ring.
+const FORMAT: &[u8] = b"packet1";
+
+pub struct Sockets {
+    pub(super) rx: Fd,
+    /// One AF_PACKET socket, or raw IP sockets on the loopback device.
+    pub(super) tx: Vec<Fd>,
+    pub(super) ifindex: u32,
+    pub(super) loopback: bool,
+    pub(super) exclusive: bool,
+}
+
+impl Sockets {
+    pub fn open(interface: &Interface, min_fd: RawFd) -> Result<(Self, Steering), OpenError> {
+        let (ifindex, loopback) = (interface.index, interface.loopback);
+        let rx = Receiver::open()?.raised(min_fd);
+        let tx = match loopback {
+            true => Loopback::open(ifindex)?,
+            false => vec![Sender::open(ifindex)?],
+        };
+        let tx = tx.into_iter().map(|fd| fd.raised(min_fd)).collect();
+        let steering = Steering::for_packet(&rx, ifindex, min_fd)?;
+        // Only a socket for all protocols sees frames before the ingress hook drops them.
+        sender::bind(&rx, ifindex, libc::ETH_P_ALL as u16)?;
+        let exclusive = steering.is_exclusive();
+        Ok((
+            Self {
+                rx,
+                tx,
+                ifindex,
+                loopback,
+                exclusive,
+            },
+            steering,
+        ))
+    }
+
+    pub fn into_parts(self) -> RingParts {
+        let flags = [self.loopback, self.exclusive].map(u8::from);
+        RingParts {
+            descriptors: [self.rx]
+                .into_iter()
+                .chain(self.tx)
+                .map(Fd::into_owned)
+                .collect(),
+            description: [FORMAT, &flags, &self.ifindex.to_le_bytes()].concat(),
+        }
+    }
+
+    pub fn from_parts(parts: RingParts, min_fd: RawFd) -> Result<Self, OpenError> {
+        let take = |fd| {
+            Fd::from_owned(fd)
+                .map(|fd| fd.raised(min_fd))
+                .to("take a descriptor")
+        };
+        let mut tx: Vec<_> = parts
+            .descriptors
+            .into_iter()
+            .map(take)
+            .collect::<Result<_, _>>()?;
+        let Some(&[loopback @ 0..=1, exclusive @ 0..=1, a, b, c, d]) =
+            parts.description.strip_prefix(FORMAT)
+        else {
+            return Err(OpenError::InvalidParts);
+        };
+        let family = |fd: &Fd| fd.get::<u32, 1>(libc::SOL_SOCKET, libc::SO_DOMAIN);
+        let families = tx
+            .iter()
+            .map(|fd| family(fd).map_or(0, |[family]| family as i32));
+        match (loopback, &families.collect::<Vec<_>>()[..]) {
+            (0, [libc::AF_PACKET, libc::AF_PACKET])
+            | (
+                1,
+                [libc::AF_PACKET, libc::AF_INET] | [libc::AF_PACKET, libc::AF_INET, libc::AF_INET6],
+            ) => {}
+            _ => return Err(OpenError::InvalidParts),
+        }
+        Ok(Self {
+            rx: tx.remove(0),
+            tx,
+            ifindex: u32::from_le_bytes([a, b, c, d]),
+            loopback: loopback == 1,
+            exclusive: exclusive == 1,
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! The `bpf` system call. Its descriptors are close-on-exec from the start.
+
+use std::{io, ptr};
+
+use super::program::{self, Hook};
+use crate::linux::sys::{Fd, syscall};
+
+const MAP_CREATE: u32 = 0;
+const MAP_UPDATE_ELEM: u32 = 2;
+const MAP_DELETE_ELEM: u32 = 3;
+const PROG_LOAD: u32 = 5;
+const LINK_CREATE: u32 = 28;
+
+/// # Safety
+/// The pointers in `attributes` must be what `command` expects.
+unsafe fn bpf<T>(command: u32, attributes: &T) -> io::Result<usize> {
+    // SAFETY: none of our commands writes to the attributes.
+    unsafe { syscall!(SYS_bpf, command, ptr::from_ref(attributes), size_of::<T>()) }
+}
+
+/// A map from `K` to `u32`.
+pub struct Map<K>(pub Fd, std::marker::PhantomData<K>);
+
+#[repr(C)]
+struct Element {
+    map: u32,
+    padding: u32,
+    key: u64,
+    value: u64,
+}
+
+impl<K> Map<K> {
+    /// A hash table that allocates its entries as they are added.
+    pub fn hash(capacity: u32, min_fd: i32) -> io::Result<Self> {
+        const HASH: u32 = 1;
+        const NO_PREALLOC: u32 = 1;
+        Self::new(HASH, capacity, NO_PREALLOC, min_fd)
+    }
+
+    /// AF_XDP sockets by queue.
+    #[cfg(feature = "xdp")]
+    pub fn sockets(queues: u32, min_fd: i32) -> io::Result<Self> {
+        const XSKMAP: u32 = 17;
+        Self::new(XSKMAP, queues, 0, min_fd)
+    }
+
+    fn new(kind: u32, capacity: u32, flags: u32, min_fd: i32) -> io::Result<Self> {
+        let attributes = [kind, size_of::<K>() as u32, 4, capacity, flags];
+        // SAFETY: no pointers, and the result is a new descriptor.
+        let map = unsafe { Fd::new(bpf(MAP_CREATE, &attributes)?) };
+        Ok(Self(map.raised(min_fd), std::marker::PhantomData))
+    }
+
+    pub fn insert(&self, key: &K, value: u32) -> io::Result<()> {
+        self.change(MAP_UPDATE_ELEM, key, &raw const value)
+    }
+
+    pub fn remove(&self, key: &K) -> io::Result<()> {
+        self.change(MAP_DELETE_ELEM, key, ptr::null())
+    }
+
+    fn change(&self, command: u32, key: &K, value: *const u32) -> io::Result<()> {
+        let (map, key) = (self.0.raw() as u32, ptr::from_ref(key) as u64);
+        // SAFETY: the key and the value have the sizes that the map was made with.
+        unsafe {
+            bpf(
+                command,
+                &Element {
+                    map,
+                    padding: 0,
+                    key,
+                    value: value as u64,
+                },
+            )
+            .map(drop)
+        }
+    }
+}
+
+/// Loads the steering program for a hook.
+pub fn load(hook: Hook<'_>, flows: &Fd) -> io::Result<Fd> {
+    #[repr(C)]
+    struct Load {
+        kind: u32,
+        count: u32,
+        code: u64,
+        license: u64,
+        log_and_version: [u32; 5],
+        flags: u32,
+        name: [u8; 16],
+        ifindex: u32,
+        attach_type: u32,
+    }
+    const SOCKET_FILTER: u32 = 1;
+    const SCHED_CLS: u32 = 3;
+    const XDP: u32 = 6;
+    const XDP_HAS_FRAGS: u32 = 1 << 5;
+
+    let (kind, flags, attach_type) = match hook {
+        Hook::Socket => (SOCKET_FILTER, 0, 0),
+        Hook::Ingress => (SCHED_CLS, 0, 0),
+        Hook::Xdp { .. } => (XDP, XDP_HAS_FRAGS, ATTACH_XDP),
+    };
+    let code = program::assemble(hook, flows);
+    let attributes = Load {
+        kind,
+        count: code.len() as u32,
+        code: code.as_ptr() as u64,
+        license: c"MIT OR Apache-2.0".as_ptr() as u64,
+        log_and_version: [0; _],
+        flags,
+        name: *b"xlio_steering\0\0\0",
+        ifindex: 0,
+        attach_type,
+    };
+    let mut attempts = 0;
+    loop {
+        // SAFETY: the code and the license outlive the call, and the result is a new descriptor.
+        match unsafe { bpf(PROG_LOAD, &attributes).map(|fd| Fd::new(fd)) } {
+            // A signal interrupted the verifier.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && attempts < 8 => {
+                attempts += 1
+            }
+            result => return result,
+        }
+    }
+}
+
+pub const ATTACH_XDP: u32 = 37;
+pub const ATTACH_TCX_INGRESS: u32 = 46;
+
+/// Attaches a program to an interface for as long as the returned link is open.
+pub fn link(program: &Fd, ifindex: u32, attach_type: u32, flags: u32) -> io::Result<Fd> {
+    let attributes = [program.raw() as u32, ifindex, attach_type, flags];
+    // SAFETY: no pointers, and the result is a new descriptor.
+    unsafe { Ok(Fd::new(bpf(LINK_CREATE, &attributes)?)) }
+}

@@ -1,0 +1,234 @@
+//! The table of steered flows, and the filters that follow it.
+
+mod assembler;
+pub(super) mod bpf;
+mod classic;
+mod key;
+pub(super) mod program;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::os::fd::RawFd;
+use std::{fmt, io};
+
+use super::error::{Context, OpenError};
+use super::sys::{Fd, errno, socket_address};
+use crate::{Flow, Transport};
+use bpf::Map;
+use classic::Classic;
+use key::Key;
+use program::Hook;
+
+/// The kernel allocates 16 bytes for each at once.
+const MAX_FLOWS: u32 = 1 << 17;
+
+/// Whether the kernel keeps its copy of a flow.
+#[derive(Clone, Copy, PartialEq)]
+enum Claim {
+    Copy,
+    Take,
+}
+
+enum Filter {
+    /// `link` holds the program that keeps the flows from the kernel.
+    Programs {
+        link: Option<Fd>,
+        flows: Map<Key>,
+        can_copy: bool,
+    },
+    Classic(Classic),
+}
+
+struct Entry {
+    count: usize,
+    /// It also holds a count on the key for its address's fragments.
+    fragments: bool,
+}
+
+/// The choice of flows for one ring. Dropping it gives them all back to the kernel.
+pub struct Steering {
+    filter: Filter,
+    table: BTreeMap<Key, Entry>,
+}
+
+impl Steering {
+    /// Filters an AF_PACKET socket with the best means that the kernel allows us.
+    pub(super) fn for_packet(socket: &Fd, ifindex: u32, min_fd: RawFd) -> Result<Self, OpenError> {
+        let programs = || {
+            let flows = Self::flow_map(min_fd)?;
+            let program = bpf::load(Hook::Socket, &flows.0)?;
+            socket.set(libc::SOL_SOCKET, libc::SO_ATTACH_BPF, &program.raw())?;
+            io::Result::Ok(flows)
+        };
+        let filter = if let Ok(flows) = programs() {
+            (socket.set(libc::SOL_SOCKET, libc::SO_LOCK_FILTER, &1)).to("lock the filter")?;
+            // tcx needs Linux 6.6 and CAP_NET_ADMIN.
+            let link = bpf::load(Hook::Ingress, &flows.0)
+                .and_then(|program| bpf::link(&program, ifindex, bpf::ATTACH_TCX_INGRESS, 0));
+            let link = link.ok().map(|link| link.raised(min_fd));
+            Filter::Programs {
+                link,
+                flows,
+                can_copy: true,
+            }
+        } else {
+            let copy = socket.duplicate(min_fd).or_else(|_| socket.duplicate(0));
+            Filter::Classic(copy.and_then(Classic::new).to("attach a filter")?)
+        };
+        Ok(Self {
+            filter,
+            table: BTreeMap::new(),
+        })
+    }
+
+    pub(super) fn flow_map(min_fd: RawFd) -> io::Result<Map<Key>> {
+        Map::hash(MAX_FLOWS, min_fd)
+    }
+
+    /// Steering by the XDP program that `link` holds and that reads `flows`.
+    #[cfg(feature = "xdp")]
+    pub(super) fn for_xdp(flows: Map<Key>, link: Fd) -> Self {
+        Self {
+            filter: Filter::Programs {
+                link: Some(link),
+                flows,
+                can_copy: false,
+            },
+            table: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn is_exclusive(&self) -> bool {
+        matches!(self.filter, Filter::Programs { link: Some(_), .. })
+    }
+
+    /// Every descriptor that it holds.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        match &self.filter {
+            Filter::Programs { link, flows, .. } => {
+                link.iter().chain([&flows.0]).map(Fd::raw).collect()
+            }
+            Filter::Classic(classic) => vec![classic.socket.raw()],
+        }
+    }
+
+    /// As [`Ring::steer`](crate::Ring::steer).
+    pub fn steer(&mut self, flow: &Flow) -> io::Result<()> {
+        let key = Key::new(flow)?;
+        let udp = flow.transport == Transport::Udp;
+        let shared = udp && is_shared(flow.local.ip());
+        if shared
+            && matches!(
+                self.filter,
+                Filter::Programs {
+                    can_copy: false,
+                    ..
+                }
+            )
+        {
+            let cause = "xdp cannot share multicast or broadcast with the kernel";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
+        }
+        if let Some(entry) = self.table.get_mut(&key) {
+            entry.count += 1;
+            return Ok(());
+        }
+        let fragments = shared || udp && !self.is_exclusive();
+        self.hold(
+            key,
+            if shared { Claim::Copy } else { Claim::Take },
+            fragments,
+        )?;
+        if fragments && let Err(error) = self.hold(key.fragments(), Claim::Copy, false) {
+            let _ = self.let_go(&key);
+            return Err(error);
+        }
+        Ok(())
+    }
+
+    /// As [`Ring::unsteer`](crate::Ring::unsteer).
+    pub fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
+        let key = Key::new(flow)?;
+        let entry = self.table.get(&key).ok_or(io::ErrorKind::NotFound)?;
+        let fragments = match entry {
+            Entry {
+                count: 1,
+                fragments: true,
+            } => self.let_go(&key.fragments()),
+            _ => Ok(()),
+        };
+        self.let_go(&key).and(fragments)
+    }
+
+    fn hold(&mut self, key: Key, claim: Claim, fragments: bool) -> io::Result<()> {
+        if let Some(entry) = self.table.get_mut(&key) {
+            entry.count += 1;
+            return Ok(());
+        }
+        if self.table.len() >= MAX_FLOWS as usize {
+            return Err(io::Error::new(
+                io::ErrorKind::QuotaExceeded,
+                "the ring's flow table is full",
+            ));
+        }
+        self.table.insert(
+            key,
+            Entry {
+                count: 1,
+                fragments,
+            },
+        );
+        let result = match &mut self.filter {
+            Filter::Programs { flows, .. } => flows.insert(&key, claim as u32),
+            Filter::Classic(classic) => classic.update(&key, true, self.table.keys()),
+        };
+        result.inspect_err(|_| drop(self.let_go(&key)))
+    }
+
+    fn let_go(&mut self, key: &Key) -> io::Result<()> {
+        if let Some(entry) = self.table.get_mut(key).filter(|entry| entry.count > 1) {
+            entry.count -= 1;
+            return Ok(());
+        }
+        self.table.remove(key);
+        match &mut self.filter {
+            Filter::Programs { flows, .. } => flows.remove(key),
+            Filter::Classic(classic) => classic.update(key, false, self.table.keys()),
+        }
+    }
+}
+
+impl Drop for Steering {
+    /// The socket may live on in another process, and must then receive nothing more.
+    fn drop(&mut self) {
+        match &mut self.filter {
+            Filter::Programs { flows, .. } => {
+                self.table.keys().for_each(|key| drop(flows.remove(key)))
+            }
+            Filter::Classic(classic) => drop(classic.refuse_all()),
+        }
+    }
+}
+
+impl fmt::Debug for Steering {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Steering")
+            .field("exclusive", &self.is_exclusive())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Whether other sockets may want datagrams to `address` too.
+fn is_shared(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(ip) if !ip.is_multicast() && !ip.is_broadcast() => {
+            // Only the routing table knows a subnet's broadcast address. Connecting sends nothing,
+            // and is refused for such an address without SO_BROADCAST.
+            Fd::socket(libc::AF_INET, libc::SOCK_DGRAM, 0)
+                .and_then(|socket| socket.connect(&socket_address(&ip.octets(), 0)))
+                .is_err_and(|error| errno(&error) == libc::EACCES)
+        }
+        IpAddr::V4(_) => true,
+        IpAddr::V6(ip) => ip.is_multicast(),
+    }
+}

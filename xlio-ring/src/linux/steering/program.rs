@@ -1,0 +1,341 @@
+//! The eBPF program that looks a frame's flow up, for each of the hooks that run it.
+
+use std::mem::offset_of;
+
+use super::Claim;
+use super::assembler::Size::{Byte, Half, Word};
+use super::assembler::Test::{Above, AnyBit, Equal, NotEqual};
+use super::assembler::*;
+use super::key::{FRAGMENT, Key, TCP, UDP};
+#[cfg(feature = "xdp")]
+use crate::linux::interface::Interface;
+use crate::linux::sys::Fd;
+
+/// Where a program runs, and what it does with a steered frame.
+#[derive(Clone, Copy)]
+pub enum Hook<'a> {
+    /// Lets it into an AF_PACKET socket.
+    Socket,
+    /// Drops the kernel's copy, after the sockets have theirs.
+    Ingress,
+    /// Redirects it to the AF_XDP socket of its queue.
+    #[cfg_attr(not(feature = "xdp"), expect(dead_code))]
+    Xdp {
+        sockets: &'a Fd,
+        address: [u8; 6],
+        mtu: u32,
+    },
+}
+
+#[cfg(feature = "xdp")]
+impl<'a> Hook<'a> {
+    pub fn xdp(sockets: &'a Fd, interface: &Interface) -> Self {
+        Self::Xdp {
+            sockets,
+            address: interface.address,
+            mtu: interface.mtu,
+        }
+    }
+}
+
+// Helpers.
+const MAP_LOOKUP_ELEM: i32 = 1;
+const SKB_LOAD_BYTES: i32 = 26;
+const REDIRECT_MAP: i32 = 51;
+const XDP_GET_BUFF_LEN: i32 = 188;
+const XDP_LOAD_BYTES: i32 = 189;
+
+// Fields of `struct __sk_buff` and `struct xdp_md`.
+const PKT_TYPE: i16 = 4;
+const VLAN_PRESENT: i16 = 20;
+const VLAN_TCI: i16 = 24;
+const RX_QUEUE_INDEX: i16 = 16;
+
+// Verdicts.
+const TCX_NEXT: i32 = -1;
+const TCX_DROP: i32 = 2;
+const XDP_PASS: i32 = 2;
+
+// The stack.
+const KEY: i16 = -(size_of::<Key>() as i16);
+const LOCAL: i16 = KEY + offset_of!(Key, local) as i16;
+const REMOTE: i16 = KEY + offset_of!(Key, remote) as i16;
+const REMOTE_PORT: i16 = KEY + offset_of!(Key, remote_port) as i16;
+const LOCAL_PORT: i16 = KEY + offset_of!(Key, local_port) as i16;
+const KEY_PROTOCOL: i16 = KEY + offset_of!(Key, protocol) as i16;
+const VERSION: i16 = KEY + offset_of!(Key, version) as i16;
+const IP: i16 = KEY - 40;
+const LINK: i16 = IP - 14;
+const SCRATCH: i16 = IP - 24;
+
+const CONTEXT: Register = R6;
+/// Where in the frame the next header starts.
+const CURSOR: Register = R7;
+/// What that header is.
+const PROTOCOL: Register = R8;
+
+/// The 16-bit field `value`, as a load from the frame gives it.
+fn wire(value: u16) -> i32 {
+    value.to_be().into()
+}
+
+struct Program<'a> {
+    code: Assembler,
+    hook: Hook<'a>,
+    /// The addresses are in the key, and the cursor is on the transport header.
+    transport: Label,
+    /// The same for the packet that an ICMP error quotes.
+    quoted: Label,
+    /// The local address is in the key, and the frame is a fragment of `PROTOCOL`.
+    fragment: Label,
+    miss: Label,
+}
+
+/// The program for `hook`. `flows` maps a [`Key`] to a [`Claim`].
+pub fn assemble(hook: Hook<'_>, flows: &Fd) -> Vec<Instruction> {
+    let mut code = Assembler::default();
+    let [transport, quoted, fragment, miss, ipv6] = [(); 5].map(|()| code.label());
+    let mut program = Program {
+        code,
+        hook,
+        transport,
+        quoted,
+        fragment,
+        miss,
+    };
+    program.link(ipv6);
+    program.ipv4();
+    program.code.place(ipv6);
+    program.ipv6();
+    program.look_up(flows);
+    program.verdicts();
+    program.code.finish()
+}
+
+impl Program<'_> {
+    /// Copies bytes at the cursor to the stack. A frame that is too short is a miss.
+    fn read(&mut self, to: i16, len: i32) {
+        let code = &mut self.code;
+        code.copy(R1, CONTEXT);
+        code.copy(R2, CURSOR);
+        code.stack_address(R3, to);
+        code.set(R4, len);
+        code.call(match self.hook {
+            Hook::Xdp { .. } => XDP_LOAD_BYTES,
+            _ => SKB_LOAD_BYTES,
+        });
+        code.jump_if(R0, NotEqual, 0, self.miss);
+    }
+
+    fn copy_address(&mut self, to: i16, from: i16, len: i16) {
+        for offset in (0..len).step_by(4) {
+            self.code.load(Word, R1, FRAME, from + offset);
+            self.code.store(Word, to + offset, R1);
+        }
+    }
+
+    fn clear(&mut self, at: i16, len: i16) {
+        for offset in (0..len).step_by(4) {
+            self.code.store_value(Word, at + offset, 0);
+        }
+    }
+
+    /// Refuses other hosts' and VLANs' frames. Goes on for IPv4, whose header is then on the stack.
+    fn link(&mut self, ipv6: Label) {
+        let (code, miss) = (&mut self.code, self.miss);
+        code.copy(CONTEXT, R1);
+        if !matches!(self.hook, Hook::Xdp { .. }) {
+            let last = match self.hook {
+                Hook::Socket => libc::PACKET_MULTICAST,
+                _ => libc::PACKET_HOST,
+            };
+            code.load(Word, R1, CONTEXT, PKT_TYPE);
+            code.jump_if(R1, Above, last.into(), miss);
+            let untagged = code.label();
+            code.load(Word, R1, CONTEXT, VLAN_PRESENT);
+            code.jump_if(R1, Equal, 0, untagged);
+            // VLAN 0 only carries a priority.
+            code.load(Word, R1, CONTEXT, VLAN_TCI);
+            code.jump_if(R1, AnyBit, 0xfff, miss);
+            code.place(untagged);
+        }
+        code.set(CURSOR, 0);
+        self.read(LINK, 14 + 20);
+        self.clear(KEY, -KEY);
+
+        let code = &mut self.code;
+        if let Hook::Xdp { address, .. } = self.hook {
+            for (offset, pair) in (0..).step_by(2).zip(address.as_chunks().0) {
+                code.load(Half, R1, FRAME, LINK + offset);
+                code.jump_if(R1, NotEqual, u16::from_ne_bytes(*pair).into(), miss);
+            }
+        }
+        code.set(CURSOR, 14);
+        code.load(Half, R1, FRAME, LINK + 12);
+        code.jump_if(R1, Equal, wire(0x86dd), ipv6);
+        code.jump_if(R1, NotEqual, wire(0x0800), miss);
+    }
+
+    fn pass_ipv4_header(&mut self) {
+        let code = &mut self.code;
+        code.load(Byte, PROTOCOL, FRAME, IP + 9);
+        code.load(Byte, R1, FRAME, IP);
+        code.and(R1, 0xf);
+        code.shift_left(R1, 2);
+        code.add_register(CURSOR, R1);
+    }
+
+    fn ipv4(&mut self) {
+        self.code.store_value(Half, VERSION, 4);
+        self.copy_address(LOCAL, IP + 16, 4);
+        self.copy_address(REMOTE, IP + 12, 4);
+        self.pass_ipv4_header();
+        self.code.load(Half, R1, FRAME, IP + 6);
+        self.code.jump_if(R1, AnyBit, wire(0x3fff), self.fragment);
+        self.code
+            .jump_if(PROTOCOL, NotEqual, libc::IPPROTO_ICMP, self.transport);
+
+        // RFC 792: destination unreachable, time exceeded, parameter problem.
+        self.read_quote(&[3, 11, 12], 20);
+        self.copy_address(LOCAL, IP + 12, 4);
+        self.copy_address(REMOTE, IP + 16, 4);
+        self.pass_ipv4_header();
+        self.code.jump(self.quoted);
+    }
+
+    fn pass_ipv6_header(&mut self) {
+        self.code.load(Byte, PROTOCOL, FRAME, IP + 6);
+        self.code.add(CURSOR, 40);
+    }
+
+    fn ipv6(&mut self) {
+        self.read(IP, 40);
+        self.code.store_value(Half, VERSION, 6);
+        self.copy_address(LOCAL, IP + 24, 16);
+        self.copy_address(REMOTE, IP + 8, 16);
+        self.pass_ipv6_header();
+
+        // RFC 8200 section 4.1: hop-by-hop and destination options. Routed packets are the kernel's.
+        let [options_done, whole] = [(); 2].map(|()| self.code.label());
+        for _ in 0..2 {
+            let options = self.code.label();
+            self.code
+                .jump_if(PROTOCOL, Equal, libc::IPPROTO_HOPOPTS, options);
+            self.code
+                .jump_if(PROTOCOL, NotEqual, libc::IPPROTO_DSTOPTS, options_done);
+            self.code.place(options);
+            self.read(SCRATCH, 2);
+            self.code.load(Byte, PROTOCOL, FRAME, SCRATCH);
+            self.code.load(Byte, R1, FRAME, SCRATCH + 1);
+            self.code.add(R1, 1);
+            self.code.shift_left(R1, 3);
+            self.code.add_register(CURSOR, R1);
+        }
+        self.code.place(options_done);
+        self.code
+            .jump_if(PROTOCOL, NotEqual, FRAGMENT.into(), whole);
+        self.read(SCRATCH, 1);
+        self.code.load(Byte, PROTOCOL, FRAME, SCRATCH);
+        self.code.jump(self.fragment);
+        self.code.place(whole);
+        self.code
+            .jump_if(PROTOCOL, NotEqual, libc::IPPROTO_ICMPV6, self.transport);
+
+        // RFC 4443 section 3.
+        self.read_quote(&[1, 2, 3, 4], 40);
+        self.copy_address(LOCAL, IP + 8, 16);
+        self.copy_address(REMOTE, IP + 24, 16);
+        self.pass_ipv6_header();
+        self.code.jump(self.quoted);
+    }
+
+    /// Reads the IP header that an ICMP message quotes, if the message is one of `errors`.
+    fn read_quote(&mut self, errors: &[i32], len: i32) {
+        let error = self.code.label();
+        self.read(SCRATCH, 1);
+        self.code.load(Byte, R1, FRAME, SCRATCH);
+        for &kind in errors {
+            self.code.jump_if(R1, Equal, kind, error);
+        }
+        self.code.jump(self.miss);
+        self.code.place(error);
+        self.code.add(CURSOR, 8);
+        self.read(IP, len);
+    }
+
+    /// Goes on with the flow's claim behind R0.
+    fn look_up(&mut self, flows: &Fd) {
+        let [ports, exact, any_remote, hit] = [(); 4].map(|()| self.code.label());
+        let miss = self.miss;
+        let find = |code: &mut Assembler| {
+            code.store(Half, KEY_PROTOCOL, PROTOCOL);
+            code.map(R1, flows);
+            code.stack_address(R2, KEY);
+            code.call(MAP_LOOKUP_ELEM);
+        };
+
+        self.code.place(self.fragment);
+        self.code.jump_if(PROTOCOL, NotEqual, UDP.into(), miss);
+        self.code.set(PROTOCOL, FRAGMENT.into());
+        self.code.jump(any_remote);
+
+        // The quoted packet is one that we sent, so its source port is the local one.
+        self.code.place(self.quoted);
+        self.code.jump_if(PROTOCOL, NotEqual, TCP.into(), miss);
+        self.read(SCRATCH, 4);
+        for (to, from) in [(LOCAL_PORT, SCRATCH), (REMOTE_PORT, SCRATCH + 2)] {
+            self.code.load(Half, R1, FRAME, from);
+            self.code.store(Half, to, R1);
+        }
+        self.code.jump(exact);
+
+        self.code.place(self.transport);
+        self.code.jump_if(PROTOCOL, Equal, TCP.into(), ports);
+        self.code.jump_if(PROTOCOL, NotEqual, UDP.into(), miss);
+        if let Hook::Xdp { mtu, .. } = self.hook {
+            // These are several datagrams, and only the kernel knows where to cut them.
+            self.code.copy(R1, CONTEXT);
+            self.code.call(XDP_GET_BUFF_LEN);
+            self.code.jump_if(R0, Above, mtu as i32 + 14, miss);
+        }
+        self.code.place(ports);
+        self.read(REMOTE_PORT, 4);
+
+        self.code.place(exact);
+        find(&mut self.code);
+        self.code.jump_if(R0, NotEqual, 0, hit);
+        self.code.place(any_remote);
+        self.clear(REMOTE, 16);
+        self.code.store_value(Half, REMOTE_PORT, 0);
+        find(&mut self.code);
+        self.code.jump_if(R0, Equal, 0, miss);
+        self.code.place(hit);
+    }
+
+    fn verdicts(&mut self) {
+        let code = &mut self.code;
+        let not_ours = match self.hook {
+            Hook::Socket => {
+                code.set(R0, i32::MAX);
+                0
+            }
+            Hook::Ingress => {
+                code.load(Word, R1, R0, 0);
+                code.jump_if(R1, NotEqual, Claim::Take as i32, self.miss);
+                code.set(R0, TCX_DROP);
+                TCX_NEXT
+            }
+            Hook::Xdp { sockets, .. } => {
+                code.map(R1, sockets);
+                code.load(Word, R2, CONTEXT, RX_QUEUE_INDEX);
+                code.set(R3, XDP_PASS);
+                code.call(REDIRECT_MAP);
+                XDP_PASS
+            }
+        };
+        code.exit();
+        code.place(self.miss);
+        code.set(R0, not_ours);
+        code.exit();
+    }
+}

@@ -1,0 +1,222 @@
+//! The `xdp` back end: AF_XDP sockets on all queues of an interface, sharing one memory.
+
+mod queue;
+mod receiver;
+mod setup;
+mod transmitter;
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use super::interface::{self, Interface};
+use super::mapping::Mapping;
+use super::packet::sender::Sender;
+use super::sys::Fd;
+use super::{RingStats, Steering};
+use crate::{Capabilities, Flow, Pool, Ring, RxPiece, TxError, TxFrame};
+use receiver::Receiver;
+use transmitter::Transmitter;
+
+const CHUNK: usize = 4096;
+/// Chunks in a 64 kB frame.
+const MAX_PIECES: usize = 18;
+
+pub struct XdpRing {
+    /// Dropped first, so that flows return to the kernel.
+    steering: Steering,
+    /// An epoll set of the sockets, if there are several.
+    waiter: Option<Fd>,
+    receivers: Vec<Receiver>,
+    /// The receiver to read first. It rotates, so that none starves.
+    first: usize,
+    /// Chunks for each receiver.
+    share: usize,
+    tx: Transmitter,
+    /// The longest frame for `tx`.
+    max_frame: usize,
+    /// Without zero-copy, AF_XDP builds a kernel buffer for each frame just as AF_PACKET does, but
+    /// has no offloads. So this sends what needs them.
+    sender: Option<Sender>,
+    /// A flush left frames behind.
+    backlog: bool,
+    /// The interface was removed, which a socket reports only once.
+    unbound: bool,
+    pool: Pool,
+    umem: Arc<Mapping>,
+    capabilities: Capabilities,
+    stats: RingStats,
+    interface: Interface,
+    /// The program's map of sockets.
+    sockets: Fd,
+    /// Dropped last, so that the next holder finds the interface free.
+    lock: Fd,
+}
+
+impl XdpRing {
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        let own = (self.receivers.iter().map(Receiver::socket))
+            .chain(self.sender.as_ref().map(Sender::socket))
+            .chain(&self.waiter)
+            .chain([&self.sockets, &self.lock]);
+        self.steering
+            .descriptors()
+            .into_iter()
+            .chain(own.map(Fd::raw))
+            .collect()
+    }
+
+    pub fn stats(&self) -> RingStats {
+        let kernel: u64 = self.receivers.iter().map(Receiver::kernel_drops).sum();
+        RingStats {
+            rx_drops: self.stats.rx_drops + kernel,
+            ..self.stats
+        }
+    }
+
+    fn push(&mut self, frame: &TxFrame<'_>, len: usize) -> Result<(), TxError> {
+        let plain =
+            len <= self.max_frame && !frame.offload.is_some_and(|offload| offload.is_cut(len));
+        match &mut self.sender {
+            // Only veth keeps the two sockets' frames in order, and `flush` empties `tx` first.
+            Some(sender) if !(plain && self.interface.veth && sender.is_empty()) => {
+                sender.push(frame, len, &mut self.pool)
+            }
+            _ if plain => self.tx.push(frame, len, &self.pool),
+            _ => Err(TxError::TooLarge),
+        }
+    }
+
+    fn send_queued(&mut self) {
+        if !self.tx.is_empty() {
+            self.tx.flush(self.receivers[0].socket(), &mut self.stats);
+        }
+        self.backlog = !self.tx.is_empty();
+        if let Some(sender) = self.sender.as_mut().filter(|_| !self.backlog) {
+            sender.flush(&mut self.pool, &mut self.stats);
+            self.backlog = !sender.is_empty();
+        }
+    }
+
+    fn receive_ready(&mut self, batch: &mut Vec<RxPiece>) {
+        while let Some(chunk) = self.pool.reclaim() {
+            if let Some(receiver) = self.receivers.get_mut(chunk / self.share) {
+                receiver.take_back(chunk);
+            }
+        }
+        let (later, sooner) = self.receivers.split_at_mut(self.first);
+        for receiver in sooner
+            .iter_mut()
+            .chain(later)
+            .filter(|receiver| receiver.is_ready())
+        {
+            receiver.receive(
+                &self.umem,
+                self.interface.veth,
+                &mut self.pool,
+                batch,
+                &mut self.stats,
+            );
+        }
+        self.first = if self.first + 1 < self.receivers.len() {
+            self.first + 1
+        } else {
+            0
+        };
+    }
+
+    /// The program knows the interface's address, and each of its queues needs a socket.
+    fn check(&mut self) -> io::Result<()> {
+        let error = self.receivers[0]
+            .socket()
+            .get::<u32, 1>(libc::SOL_SOCKET, libc::SO_ERROR)?;
+        self.unbound |= error != [0];
+        if self.unbound {
+            return Err(io::Error::from_raw_os_error(libc::ENODEV));
+        }
+        interface::check_up(&self.lock, self.interface.index)?;
+        let same = |now: Interface| {
+            (now.address, now.queues) == (self.interface.address, self.interface.queues)
+        };
+        match Interface::query(&self.lock, self.interface.index)?.is_some_and(same) {
+            true => Ok(()),
+            false => Err(io::Error::other(
+                "the interface's address or queues have changed",
+            )),
+        }
+    }
+}
+
+impl Ring for XdpRing {
+    #[inline]
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    #[inline]
+    fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    #[inline]
+    fn pool_mut(&mut self) -> &mut Pool {
+        &mut self.pool
+    }
+
+    #[inline]
+    fn receive(&mut self, batch: &mut Vec<RxPiece>) {
+        if self.backlog {
+            self.send_queued();
+        }
+        if self.receivers.iter().any(Receiver::is_ready) {
+            self.receive_ready(batch);
+        }
+    }
+
+    fn transmit(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
+        let len = frame.check(&self.capabilities)?;
+        match self.push(frame, len) {
+            Err(TxError::Full) => {
+                self.send_queued();
+                self.push(frame, len)
+            }
+            result => result,
+        }
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        if !self.tx.is_empty()
+            || self
+                .sender
+                .as_ref()
+                .is_some_and(|sender| !sender.is_empty())
+        {
+            self.send_queued();
+        }
+    }
+
+    fn steer(&mut self, flow: &Flow) -> io::Result<()> {
+        self.steering.steer(flow)
+    }
+
+    fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
+        self.steering.unsteer(flow)
+    }
+
+    fn arm(&mut self) -> Option<RawFd> {
+        if self.backlog || self.receivers.iter().any(Receiver::is_ready) {
+            return None;
+        }
+        Some(
+            self.waiter
+                .as_ref()
+                .unwrap_or(self.receivers[0].socket())
+                .raw(),
+        )
+    }
+
+    fn failure(&mut self) -> Option<io::Error> {
+        self.check().err()
+    }
+}

@@ -1,0 +1,180 @@
+//! One receive queue: its socket, and the chunks that circle between the kernel and the pool.
+
+use std::ops::Range;
+use std::{io, slice};
+
+use libc::xdp_desc;
+
+use super::queue::{Kind, Queue};
+use super::{CHUNK, MAX_PIECES};
+use crate::checksum::Checksum;
+use crate::linux::mapping::Mapping;
+use crate::linux::sys::{Fd, syscall};
+use crate::offload::{ETHERNET, get};
+use crate::{Buf, Pool, RingStats, RxPiece};
+
+/// A frame up to this length is copied, because it would hold a whole chunk.
+const SMALL: usize = 256;
+
+pub struct Receiver {
+    rx: Queue<xdp_desc>,
+    fill: Queue<u64>,
+    /// How many more chunks may be lent before frames are copied instead.
+    lendable: usize,
+    socket: Fd,
+}
+
+impl Receiver {
+    pub fn new(socket: Fd, chunks: usize) -> io::Result<Self> {
+        Ok(Self {
+            rx: Queue::new(&socket, Kind::Rx, chunks)?,
+            fill: Queue::new(&socket, Kind::Fill, chunks)?,
+            lendable: 0,
+            socket,
+        })
+    }
+
+    pub fn socket(&self) -> &Fd {
+        &self.socket
+    }
+
+    /// Gives the queue its chunks.
+    pub fn provide(&mut self, chunks: Range<usize>) {
+        self.lendable = chunks.len() * 3 / 8;
+        chunks.for_each(|chunk| self.fill.push((chunk * CHUNK) as u64));
+        self.refill();
+    }
+
+    /// Takes back a chunk that was lent. The kernel gets it at the next [`Self::refill`].
+    pub fn take_back(&mut self, chunk: usize) {
+        self.lendable += 1;
+        self.fill.push((chunk * CHUNK) as u64);
+    }
+
+    fn refill(&mut self) {
+        self.fill.publish();
+        if self.fill.needs_wakeup() {
+            // SAFETY: no pointers.
+            let _ = unsafe { syscall!(SYS_recvfrom, self.socket.raw(), 0, 0, libc::MSG_DONTWAIT) };
+        }
+    }
+
+    pub fn kernel_drops(&self) -> u64 {
+        let counts = self
+            .socket
+            .get::<u64, 6>(libc::SOL_XDP, libc::XDP_STATISTICS);
+        let [dropped, _, _, ring_full, _, _] = counts.unwrap_or_default();
+        dropped + ring_full
+    }
+
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.rx.available() > 0
+    }
+
+    pub fn receive(
+        &mut self,
+        umem: &Mapping,
+        veth: bool,
+        pool: &mut Pool,
+        batch: &mut Vec<RxPiece>,
+        stats: &mut RingStats,
+    ) {
+        let available = self.rx.available();
+        let mut taken = 0;
+        while let Some(last) =
+            (taken..available).find(|&i| self.rx.peek(i).options & libc::XDP_PKT_CONTD == 0)
+        {
+            let pieces = taken..last + 1;
+            let room = batch.capacity() - batch.len();
+            if room < pieces.len().min(MAX_PIECES) {
+                break;
+            }
+            taken = pieces.end;
+            let len: usize = pieces.clone().map(|i| self.rx.peek(i).len as usize).sum();
+            let checksum_ok = veth && is_unfinished(bytes(umem, self.rx.peek(pieces.start)));
+            let piece = |buf: Buf, more| RxPiece {
+                buf,
+                more,
+                checksum_ok,
+                segment_size: 0,
+                timestamp: 0,
+            };
+
+            if len > SMALL
+                && pieces.len() <= self.lendable.min(MAX_PIECES)
+                && pool.has_room(pieces.len() * CHUNK)
+            {
+                self.lendable -= pieces.len();
+                batch.extend(pieces.filter_map(|i| {
+                    let entry = self.rx.peek(i);
+                    let address = entry.addr as usize;
+                    // SAFETY: the chunk goes on the fill queue only in `take_back`.
+                    let buf =
+                        unsafe { pool.lend(address / CHUNK, address % CHUNK, entry.len as usize) };
+                    Some(piece(buf?, i < last))
+                }));
+                stats.rx_frames += 1;
+                continue;
+            }
+
+            let mut copy = (len <= Pool::MAX_BLOCK).then(|| pool.alloc(len)).flatten();
+            for entry in pieces.map(|i| self.rx.peek(i)) {
+                if let Some(buf) = &mut copy {
+                    pool.append(buf, bytes(umem, entry));
+                }
+                self.fill.push(entry.addr & !(CHUNK as u64 - 1));
+            }
+            match copy {
+                Some(buf) => {
+                    batch.push(piece(buf, false));
+                    stats.rx_frames += 1;
+                }
+                None => stats.rx_drops += 1,
+            }
+        }
+        self.rx.consume(taken);
+        self.refill();
+    }
+}
+
+/// The bytes of an entry of the receive queue, until its chunk is refilled.
+fn bytes(umem: &Mapping, entry: xdp_desc) -> &[u8] {
+    // SAFETY: the kernel names bytes of the registered memory, and is done with them.
+    unsafe { slice::from_raw_parts(umem.start().add(entry.addr as usize), entry.len as usize) }
+}
+
+/// Whether the checksum field holds just the pseudo-header's sum, as a sender on this host leaves it
+/// for the device. XDP does not pass that fact on.
+fn is_unfinished(frame: &[u8]) -> bool {
+    let parse = || {
+        let ip = frame.get(ETHERNET..).filter(|ip| ip.len() >= 28)?;
+        let (addresses, mut protocol, mut start, end) = match get(frame, 12) {
+            0x0800 => (
+                &ip[12..20],
+                ip[9],
+                usize::from(ip[0] & 0xf) * 4,
+                usize::from(get(ip, 2)),
+            ),
+            _ => (ip.get(8..40)?, ip[6], 40, 40 + usize::from(get(ip, 4))),
+        };
+        while matches!(
+            protocol.into(),
+            libc::IPPROTO_HOPOPTS | libc::IPPROTO_DSTOPTS
+        ) {
+            protocol = *ip.get(start)?;
+            start += 8 + 8 * usize::from(*ip.get(start + 1)?);
+        }
+        let field = match protocol.into() {
+            libc::IPPROTO_TCP => start + 16,
+            libc::IPPROTO_UDP => start + 6,
+            _ => return None,
+        };
+        let mut sum = Checksum::new();
+        sum.add(addresses);
+        sum.add_u16(protocol.into());
+        sum.add_u32(end.checked_sub(start)? as u32);
+        Some(get(ip.get(field..field + 2)?, 0) == sum.fold())
+    };
+    parse() == Some(true)
+}

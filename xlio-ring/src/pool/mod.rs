@@ -1,0 +1,206 @@
+//! Packet memory: counted blocks in a few sizes, reached through move-only handles.
+//!
+//! Memory comes in regions that never move, so that a device can register each once. The pool cuts
+//! its own regions into slabs, and each slab into blocks of one size. A ring may add a region of its
+//! own, whose blocks go back to the ring when they are released.
+
+mod handle;
+#[cfg(not(feature = "packet"))]
+mod heap;
+#[cfg(feature = "xdp")]
+mod lending;
+mod slabs;
+
+use std::sync::Arc;
+use std::{ptr, slice};
+
+#[cfg(feature = "packet")]
+use crate::linux::mapping::Mapping;
+pub use handle::{Buf, Span};
+#[cfg(not(feature = "packet"))]
+use heap::Mapping;
+use slabs::Slabs;
+
+/// Block sizes. The largest holds a 64 kB frame with its link header.
+const CLASSES: [usize; 4] = [256, 2048, 16 << 10, 68 << 10];
+/// The class of blocks that belong to the ring.
+const LENT: usize = CLASSES.len();
+/// Ends a free list, and is the block of a handle that holds nothing.
+const NONE: u32 = u32::MAX;
+
+struct Block {
+    /// `size` initialised bytes of a region that lives as long as the pool.
+    start: *mut u8,
+    size: u32,
+    references: u32,
+    /// Bytes before this offset are written, and never change while the block is held. 0 when free.
+    filled: u32,
+    next_free: u32,
+    slab: u32,
+    class: u8,
+    /// Allocated since the last trim.
+    recent: bool,
+}
+
+/// Packet memory that grows on demand up to a limit.
+///
+/// Nothing here panics: a [`Span`] whose block is free reads as empty.
+pub struct Pool {
+    blocks: Vec<Block>,
+    /// Last in, first out, so that the warmest block is used next.
+    free: [u32; LENT + 1],
+    limit: usize,
+    in_use: usize,
+    slabs: Slabs,
+    regions: Vec<Arc<Mapping>>,
+}
+
+// SAFETY: the pointers lead into regions that the pool keeps, and are written only through `&mut`.
+unsafe impl Send for Pool {}
+// SAFETY: as above.
+unsafe impl Sync for Pool {}
+
+impl Pool {
+    /// The most bytes that one block holds.
+    pub const MAX_BLOCK: usize = CLASSES[CLASSES.len() - 1];
+
+    /// An empty pool that lends at most `limit` bytes.
+    pub fn new(limit: usize) -> Self {
+        Self {
+            blocks: Vec::new(),
+            free: [NONE; _],
+            limit,
+            in_use: 0,
+            slabs: Slabs::default(),
+            regions: Vec::new(),
+        }
+    }
+
+    /// An empty handle with room for `capacity` bytes, or for [`Self::MAX_BLOCK`] if that is less.
+    #[inline]
+    pub fn alloc(&mut self, capacity: usize) -> Option<Buf> {
+        let fits = CLASSES.iter().position(|&size| size >= capacity);
+        let class = fits.unwrap_or(CLASSES.len() - 1);
+        if self.in_use + CLASSES[class] > self.limit {
+            return None;
+        }
+        if self.free[class] == NONE {
+            self.grow(class)?;
+        }
+        let block = self.free[class];
+        let state = self.blocks.get_mut(block as usize)?;
+        self.free[class] = state.next_free;
+        (state.references, state.recent) = (1, true);
+        self.in_use += CLASSES[class];
+        Some(Buf(Span {
+            block,
+            start: 0,
+            end: 0,
+        }))
+    }
+
+    /// How many bytes [`Self::append`] would take: none unless `buf` ends where its block is filled.
+    #[inline]
+    pub fn room(&self, buf: &Buf) -> usize {
+        match self.blocks.get(buf.0.block as usize) {
+            Some(block) if block.filled == buf.0.end && block.references > 0 => {
+                (block.size - block.filled) as usize
+            }
+            _ => 0,
+        }
+    }
+
+    /// Grows `buf` by up to `len` bytes, and returns them for the caller to write.
+    #[inline]
+    pub(crate) fn extend(&mut self, buf: &mut Buf, len: usize) -> &mut [u8] {
+        let count = len.min(self.room(buf));
+        let Some(block) = self.blocks.get_mut(buf.0.block as usize) else {
+            return &mut [];
+        };
+        let offset = block.filled as usize;
+        block.filled += count as u32;
+        buf.0.end += count as u32;
+        // SAFETY: `room` keeps the range inside the block, and the pool is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(block.start.add(offset), count) }
+    }
+
+    /// Adds as much of `data` as there is room for, and says how much that was.
+    #[inline]
+    pub fn append(&mut self, buf: &mut Buf, data: &[u8]) -> usize {
+        let to = self.extend(buf, data.len());
+        to.copy_from_slice(&data[..to.len()]);
+        to.len()
+    }
+
+    /// Like [`Self::append`], from bytes of this pool.
+    pub fn append_span(&mut self, buf: &mut Buf, from: Span) -> usize {
+        let from = ptr::from_ref(self.bytes(from));
+        let to = self.extend(buf, from.len());
+        // SAFETY: the source was filled before and the target was not, so they do not overlap.
+        unsafe { ptr::copy_nonoverlapping(from.cast(), to.as_mut_ptr(), to.len()) };
+        to.len()
+    }
+
+    /// The bytes that `span` names.
+    #[inline]
+    pub fn bytes(&self, span: Span) -> &[u8] {
+        match self.blocks.get(span.block as usize) {
+            // SAFETY: filled bytes lie inside the block and do not change while the pool is borrowed.
+            Some(block) if span.end <= block.filled => unsafe {
+                slice::from_raw_parts(block.start.add(span.start as usize), span.len())
+            },
+            _ => &[],
+        }
+    }
+
+    /// Another reference to bytes that are already held.
+    #[inline]
+    pub fn retain(&mut self, span: Span) -> Buf {
+        match self.blocks.get_mut(span.block as usize) {
+            Some(block)
+                if (1..u32::MAX).contains(&block.references) && span.end <= block.filled =>
+            {
+                block.references += 1;
+                Buf(span)
+            }
+            _ => Buf(Span {
+                block: NONE,
+                start: 0,
+                end: 0,
+            }),
+        }
+    }
+
+    /// Gives a reference back. The last one frees the block.
+    #[inline]
+    pub fn release(&mut self, buf: Buf) {
+        let Some(block) = self.blocks.get_mut(buf.0.block as usize) else {
+            return;
+        };
+        if block.references == 1 {
+            let free = &mut self.free[usize::from(block.class).min(LENT)];
+            (block.filled, block.next_free) = (0, *free);
+            *free = buf.0.block;
+            self.in_use -= block.size as usize;
+        }
+        block.references = block.references.saturating_sub(1);
+    }
+
+    /// The size of the block that `buf` keeps from being reused.
+    #[inline]
+    pub fn footprint(&self, buf: &Buf) -> usize {
+        (self.blocks.get(buf.0.block as usize)).map_or(0, |block| block.size as usize)
+    }
+
+    /// Bytes in blocks that are held.
+    #[inline]
+    pub fn in_use(&self) -> usize {
+        self.in_use
+    }
+
+    /// Whether so little is left that holders should pack their bytes and take no more than they must.
+    #[inline]
+    pub fn is_low(&self) -> bool {
+        self.in_use > self.limit - self.limit / 4
+    }
+}

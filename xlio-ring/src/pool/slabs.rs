@@ -1,0 +1,114 @@
+//! How a pool takes memory from the system and gives it back.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Block, CLASSES, Mapping, NONE, Pool};
+
+const SLAB: usize = Pool::MAX_BLOCK;
+/// Below the size of a huge page, so that the first touch costs one small page.
+const SLABS_PER_REGION: usize = 16;
+
+struct Slab {
+    region: usize,
+    offset: usize,
+    blocks: Range<u32>,
+    /// Scratch for `trim`.
+    idle: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Slabs {
+    all: Vec<Slab>,
+    /// Slabs of each class whose memory was given back. Their blocks are on no free list.
+    cold: [Vec<u32>; CLASSES.len()],
+}
+
+impl Pool {
+    /// Puts one slab's blocks on the empty free list of `class`.
+    #[cold]
+    pub(super) fn grow(&mut self, class: usize) -> Option<()> {
+        let slab = self.slabs.cold[class].pop().or_else(|| self.carve(class))?;
+        for block in self.slabs.all[slab as usize].blocks.clone().rev() {
+            self.blocks[block as usize].next_free = self.free[class];
+            self.free[class] = block;
+        }
+        Some(())
+    }
+
+    fn carve(&mut self, class: usize) -> Option<u32> {
+        let size = CLASSES[class];
+        let first = u32::try_from(self.blocks.len()).ok()?;
+        let blocks = first..first.checked_add((SLAB / size) as u32)?;
+        self.blocks.try_reserve(blocks.len()).ok()?;
+        self.slabs.all.try_reserve(1).ok()?;
+
+        let slab = self.slabs.all.len();
+        let offset = slab % SLABS_PER_REGION * SLAB;
+        let region = match self.slabs.all.last() {
+            Some(last) if offset > 0 => last.region,
+            _ => {
+                let mapping = Mapping::anonymous(SLABS_PER_REGION * SLAB).ok()?;
+                self.regions.push(Arc::new(mapping));
+                self.regions.len() - 1
+            }
+        };
+        let start = self.regions[region].start();
+        self.blocks.extend((0..blocks.len()).map(|index| Block {
+            start: start.wrapping_add(offset + index * size),
+            size: size as u32,
+            references: 0,
+            filled: 0,
+            next_free: NONE,
+            slab: slab as u32,
+            class: class as u8,
+            recent: false,
+        }));
+        self.slabs.all.push(Slab {
+            region,
+            offset,
+            blocks,
+            idle: 0,
+        });
+        Some(slab as u32)
+    }
+
+    /// Gives the system the memory that was not used since the last call, and says how much that was.
+    ///
+    /// Call it about once a second. Without the `packet` feature, the memory is only set aside.
+    pub fn trim(&mut self) -> usize {
+        self.slabs.all.iter_mut().for_each(|slab| slab.idle = 0);
+        (0..CLASSES.len()).map(|class| self.trim_class(class)).sum()
+    }
+
+    fn trim_class(&mut self, class: usize) -> usize {
+        let mut trimmed = 0;
+        let mut next = self.free[class];
+        while let Some(block) = self.blocks.get_mut(next as usize) {
+            let slab = &mut self.slabs.all[block.slab as usize];
+            slab.idle += usize::from(!block.recent);
+            (next, block.recent) = (block.next_free, false);
+            if slab.idle == slab.blocks.len() {
+                // SAFETY: every block of the slab is free, so nothing reads it.
+                unsafe { self.regions[slab.region].discard(slab.offset, SLAB) };
+                self.slabs.cold[class].push(block.slab);
+                trimmed += SLAB;
+            }
+        }
+
+        let (mut kept, mut next) = (NONE, self.free[class]);
+        while let Some(block) = self.blocks.get(next as usize).filter(|_| trimmed > 0) {
+            let slab = &self.slabs.all[block.slab as usize];
+            let after = block.next_free;
+            if slab.idle < slab.blocks.len() {
+                kept = next;
+            } else if let Some(before) = self.blocks.get_mut(kept as usize) {
+                before.next_free = after;
+            } else {
+                self.free[class] = after;
+            }
+            next = after;
+        }
+        trimmed
+    }
+}

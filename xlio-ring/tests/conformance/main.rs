@@ -1,0 +1,217 @@
+//! One suite for every back end, on links that it makes itself.
+
+mod any_ring;
+mod kernel_peer;
+mod lifecycle;
+mod link;
+mod steering;
+mod support;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use link::{IFINDEX, Link};
+use support::{BPF, NET_ADMIN, SYS_ADMIN, without};
+use xlio_ring::memory::{MemoryOptions, MemoryRing};
+use xlio_ring::{AnyRing, Backend, RingOptions};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    /// `packet` with eBPF and tcx.
+    Packet,
+    /// `packet` with eBPF alone, as before Linux 6.6.
+    Shared,
+    /// `packet` with a classic filter.
+    Classic,
+    Xdp,
+    /// `xdp` on four queues.
+    XdpQueues,
+}
+
+/// A link, and the kind of ring to open on it.
+struct Rig {
+    link: Link,
+    kind: Kind,
+}
+
+impl Rig {
+    fn new(kind: Kind) -> Self {
+        Self {
+            link: Link::new(if kind == Kind::XdpQueues { 4 } else { 1 }),
+            kind,
+        }
+    }
+
+    fn is_xdp(&self) -> bool {
+        matches!(self.kind, Kind::Xdp | Kind::XdpQueues)
+    }
+
+    fn options(&self, ifindex: u32) -> RingOptions {
+        let mut options = RingOptions::new(ifindex);
+        options.backend = Some(if self.is_xdp() {
+            Backend::Xdp
+        } else {
+            Backend::Packet
+        });
+        options
+    }
+
+    /// Runs `open` with the capabilities that lead to this kind of ring.
+    fn privileged<T>(&self, open: impl FnOnce() -> T) -> T {
+        match self.kind {
+            Kind::Classic => without(&[BPF, SYS_ADMIN], open),
+            Kind::Shared => without(&[NET_ADMIN, SYS_ADMIN], open),
+            _ => open(),
+        }
+    }
+
+    fn open(&self, options: &RingOptions) -> AnyRing {
+        self.privileged(|| AnyRing::open(options)).unwrap()
+    }
+
+    fn near(&self) -> AnyRing {
+        self.open(&self.options(IFINDEX[0]))
+    }
+
+    fn far(&self) -> AnyRing {
+        self.link.far(|| self.open(&self.options(IFINDEX[1])))
+    }
+
+    /// Whether socket buffers can exceed the system's limit, which large bursts need on `packet`.
+    fn has_buffers(&self) -> bool {
+        let limit = std::fs::read_to_string("/proc/sys/net/core/rmem_max").unwrap_or_default();
+        let large = limit
+            .trim()
+            .parse()
+            .is_ok_and(|limit: usize| limit >= 4 << 20);
+        large || self.kind != Kind::Shared && bpf_refusal().is_none()
+    }
+}
+
+/// Why eBPF is out of reach, as it is in a user namespace.
+fn bpf_refusal() -> &'static Option<String> {
+    static REFUSAL: std::sync::LazyLock<Option<String>> = std::sync::LazyLock::new(|| {
+        on_own_thread(|| {
+            let rig = Rig::new(Kind::Xdp);
+            match AnyRing::open(&rig.options(IFINDEX[0])) {
+                Ok(_) => None,
+                Err(
+                    error @ (xlio_ring::OpenError::MissingCapability(_)
+                    | xlio_ring::OpenError::Unsupported(_)),
+                ) => Some(error.to_string()),
+                Err(error) => panic!("{error}"),
+            }
+        })
+    });
+    &REFUSAL
+}
+
+/// Namespaces and capabilities belong to a thread.
+fn on_own_thread<T: Send + 'static>(action: impl FnOnce() -> T + Send + 'static) -> T {
+    let result = std::thread::spawn(action).join();
+    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+macro_rules! named {
+    ($($case:path),* $(,)?) => { [$((stringify!($case), $case as fn(_))),*] };
+}
+
+fn pair_cases<R: xlio_ring::Ring>() -> [(&'static str, fn((R, R))); 6] {
+    named![
+        any_ring::frames_arrive_whole_and_in_order,
+        any_ring::checksums_are_finished,
+        any_ring::large_frames_are_segmented,
+        any_ring::held_pieces_do_not_stall,
+        any_ring::bad_frames_are_refused,
+        any_ring::steering_is_counted,
+    ]
+}
+
+fn main() {
+    let mut arguments = Arguments::from_args();
+    // A fork holds every thread's descriptors for a moment, which the other cases would notice.
+    arguments.test_threads = Some(1);
+    let no_namespaces = link::become_root()
+        .and_then(|()| on_own_thread(|| link::unshare(libc::CLONE_NEWNET)))
+        .err()
+        .map(|error| format!("cannot make a network namespace: {error}"));
+    let mut trials = Vec::new();
+
+    for (name, case) in pair_cases() {
+        for (variant, coalesce) in [("memory", false), ("memory_coalescing", true)] {
+            trials.push(Trial::test(format!("{variant}::{name}"), move || {
+                let mut options = MemoryOptions::default();
+                (options.max_tso, options.coalesce) = (0xffff, coalesce);
+                if coalesce {
+                    (options.piece_size, options.checksum_ok) = (3000, true);
+                }
+                case(MemoryRing::pair(&options));
+                Ok(())
+            }));
+        }
+    }
+
+    let anywhere = named![
+        kernel_peer::udp_both_ways,
+        kernel_peer::tcp_with_offloads_both_ways,
+        kernel_peer::bursts_are_not_dropped,
+        kernel_peer::overflow_is_counted_and_passes,
+        kernel_peer::an_empty_pool_drops_and_recovers,
+        kernel_peer::sleep_ends_with_a_frame,
+        kernel_peer::coalesced_datagrams_keep_their_bounds,
+        steering::only_steered_flows_arrive,
+        steering::other_hosts_and_vlans_are_left_alone,
+        steering::ip_options_are_skipped,
+        steering::icmp_errors_follow_their_flow,
+        steering::fragments_go_where_promised,
+        steering::multicast_and_broadcast_stay_with_the_kernel,
+        steering::ten_thousand_flows,
+        steering::a_packet_ring_works_beside_it,
+        lifecycle::errors_name_their_cause,
+        lifecycle::descriptors_are_listed_high_and_close_on_exec,
+        lifecycle::a_child_cannot_disturb_it,
+        lifecycle::a_lost_interface_is_a_failure,
+        lifecycle::split_needs_no_privilege,
+    ];
+    let packet_only = named![kernel_peer::loopback_reaches_rings_and_sockets];
+    let xdp_only = named![lifecycle::xdp_has_one_holder];
+    for kind in [
+        Kind::Packet,
+        Kind::Shared,
+        Kind::Classic,
+        Kind::Xdp,
+        Kind::XdpQueues,
+    ] {
+        let mut add = |name: &str, case: Box<dyn FnOnce(Rig) + Send>| {
+            let no_namespaces = no_namespaces.clone();
+            let name = format!("{kind:?}::{name}").to_lowercase();
+            trials.push(Trial::ignorable_test(name, move || {
+                let needs_bpf = || {
+                    (kind != Kind::Classic)
+                        .then(|| bpf_refusal().clone())
+                        .flatten()
+                };
+                match no_namespaces.or_else(needs_bpf) {
+                    Some(reason) if std::env::var("CI").is_ok_and(|ci| ci == "true") => {
+                        Err(reason.into())
+                    }
+                    Some(reason) => Ok(Completion::ignored_with(reason)),
+                    None => {
+                        on_own_thread(move || case(Rig::new(kind)));
+                        Ok(Completion::Completed)
+                    }
+                }
+            }));
+        };
+        for (name, case) in pair_cases() {
+            add(name, Box::new(move |rig| case((rig.far(), rig.near()))));
+        }
+        let special = if matches!(kind, Kind::Xdp | Kind::XdpQueues) {
+            xdp_only
+        } else {
+            packet_only
+        };
+        for (name, case) in anywhere.into_iter().chain(special) {
+            add(name, Box::new(case));
+        }
+    }
+    libtest_mimic::run(&arguments, trials).exit()
+}

@@ -1,0 +1,237 @@
+//! Which frames a ring takes, and which the kernel keeps.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+
+use etherparse::{Icmpv4Type, Icmpv6Type, icmpv4};
+use socket2::SockRef;
+use xlio_ring::{AnyRing, Backend, Ring};
+
+use crate::kernel_peer::set_option;
+use crate::link::{FAR, GHOST, IFINDEX, NEAR};
+use crate::support::*;
+use crate::{Kind, Rig};
+
+pub fn only_steered_flows_arrive(rig: Rig) {
+    let mut ring = rig.near();
+    let exclusive = ring.capabilities().exclusive;
+    assert_eq!(exclusive, !matches!(rig.kind, Kind::Shared | Kind::Classic));
+    for ipv6 in [false, true] {
+        let (local, remote) = (at(NEAR, ipv6, 7), at(FAR, ipv6, 8));
+        let own = kernel_socket(local);
+        let [peer, stranger] =
+            [8, 9].map(|port| rig.link.far(|| kernel_socket(at(FAR, ipv6, port))));
+        let flow = udp_flow(local, Some(remote));
+        ring.steer(&flow).unwrap();
+        ring.steer(&tcp_flow(local, at(FAR, ipv6, 9))).unwrap();
+
+        peer.send_to(b"other port", at(NEAR, ipv6, 6)).unwrap();
+        peer.send_to(b"other address", at(GHOST, ipv6, 7)).unwrap();
+        stranger.send_to(b"other source", local).unwrap();
+        assert_eq!(read(&own), b"other source");
+        peer.send_to(b"steered", local).unwrap();
+        expect_payloads(&mut ring, &[b"steered"]);
+        if !exclusive {
+            assert_eq!(read(&own), b"steered");
+        }
+        ring.unsteer(&flow).unwrap();
+        peer.send_to(b"given back", local).unwrap();
+        assert_eq!(read(&own), b"given back");
+        assert!(poll(&mut ring).is_empty());
+    }
+    for (local, remote) in [
+        ("0.0.0.0:1", "198.18.0.2:1"),
+        ("[::ffff:198.18.0.1]:1", "[fd00::2]:1"),
+        ("198.18.0.1:1", "[fd00::2]:1"),
+    ] {
+        let flow = tcp_flow(local.parse().unwrap(), remote.parse().unwrap());
+        assert_eq!(
+            ring.steer(&flow).unwrap_err().kind(),
+            ErrorKind::InvalidInput
+        );
+    }
+}
+
+pub fn other_hosts_and_vlans_are_left_alone(rig: Rig) {
+    let (mut far, mut ring) = (rig.far(), rig.near());
+    let (local, remote) = (at(NEAR, false, 7), at(FAR, false, 8));
+    ring.steer(&udp_flow(local, None)).unwrap();
+    ring.steer(&udp_flow(remote, None)).unwrap();
+    send(&mut ring, &udp(local, remote, b"outgoing"));
+
+    let frame = udp(remote, local, b"not ours");
+    send(&mut far, &[&[2, 0, 0, 0, 0, 9], &frame[6..]].concat());
+    send(
+        &mut far,
+        &[&frame[..12], &[0x81, 0, 0, 5], &frame[12..]].concat(),
+    );
+    (14..38).for_each(|len| send(&mut far, &frame[..len]));
+    send(&mut far, &udp(remote, local, b"ours"));
+    expect_payloads(&mut ring, &[b"ours"]);
+}
+
+pub fn ip_options_are_skipped(rig: Rig) {
+    let mut ring = rig.near();
+    for ipv6 in [false, true] {
+        let local = at(NEAR, ipv6, 7);
+        let peer = rig.link.far(|| kernel_socket(at(FAR, ipv6, 8)));
+        ring.steer(&udp_flow(local, None)).unwrap();
+        let padding = [0u8, 0, 1, 4, 0, 0, 0, 0];
+        assert!(match ipv6 {
+            true => [libc::IPV6_HOPOPTS, libc::IPV6_DSTOPTS]
+                .iter()
+                .all(|&name| set_option(&peer, libc::SOL_IPV6, name, &padding)),
+            false => set_option(&peer, libc::SOL_IP, libc::IP_OPTIONS, &[1u8; 8]),
+        });
+        peer.send_to(b"behind options", local).unwrap();
+        expect_payloads(&mut ring, &[b"behind options"]);
+    }
+}
+
+pub fn icmp_errors_follow_their_flow(rig: Rig) {
+    let (mut far, mut ring) = (rig.far(), rig.near());
+    for ipv6 in [false, true] {
+        // The error comes from a router, not from the flow's other end.
+        let (local, remote) = (at(GHOST, ipv6, 7), at(77, ipv6, 8));
+        ring.steer(&tcp_flow(local, remote)).unwrap();
+        let icmp = |error: bool, about| {
+            let (mut frame, quote) = (Vec::new(), &tcp(local, about, 1, 1, &[])[14..]);
+            let ip = network(at(FAR, ipv6, 0).ip(), local.ip());
+            let too_big = icmpv4::DestUnreachableHeader::FragmentationNeeded { next_hop_mtu: 1300 };
+            match (ipv6, error) {
+                (false, true) => ip
+                    .icmpv4(Icmpv4Type::DestinationUnreachable(too_big))
+                    .write(&mut frame, quote),
+                (true, true) => ip
+                    .icmpv6(Icmpv6Type::PacketTooBig { mtu: 1300 })
+                    .write(&mut frame, quote),
+                (false, false) => ip.icmpv4_echo_request(1, 1).write(&mut frame, quote),
+                (true, false) => ip.icmpv6_echo_request(1, 1).write(&mut frame, quote),
+            }
+            .unwrap();
+            frame
+        };
+        send(&mut far, &icmp(false, remote));
+        // A classic filter lets all errors in.
+        if rig.kind != Kind::Classic {
+            send(&mut far, &icmp(true, at(77, ipv6, 9)));
+        }
+        send(&mut far, &icmp(true, remote));
+        assert_eq!(expect(&mut ring, 1)[0].bytes, icmp(true, remote));
+    }
+}
+
+pub fn fragments_go_where_promised(rig: Rig) {
+    let mut ring = rig.near();
+    for ipv6 in [false, true] {
+        let local = at(NEAR, ipv6, 7);
+        let (own, peer) = (
+            kernel_socket(local),
+            rig.link.far(|| kernel_socket(at(FAR, ipv6, 8))),
+        );
+        let flows = [7, 6].map(|port| udp_flow(at(NEAR, ipv6, port), None));
+        flows.iter().for_each(|flow| ring.steer(flow).unwrap());
+        let copies = if ring.capabilities().exclusive { 0 } else { 3 };
+        // The address keeps its fragments until its last flow is gone.
+        for (flow, count) in [(flows[1], copies), (flows[0], 0)] {
+            ring.unsteer(&flow).unwrap();
+            peer.send_to(&noise(4000), local).unwrap();
+            assert_eq!(read(&own), noise(4000));
+            expect(&mut ring, count);
+        }
+    }
+}
+
+pub fn multicast_and_broadcast_stay_with_the_kernel(rig: Rig) {
+    let mut ring = rig.near();
+    for group in ["239.1.2.3", "ff05::123", "198.18.0.255", "255.255.255.255"] {
+        let group = SocketAddr::new(group.parse().unwrap(), 7);
+        let steered = ring.steer(&udp_flow(group, None));
+        if rig.is_xdp() {
+            assert_eq!(steered.unwrap_err().kind(), ErrorKind::Unsupported);
+        } else {
+            steered.unwrap();
+        }
+        let own = kernel_socket(group);
+        match group.ip() {
+            IpAddr::V4(ip) if ip.is_multicast() => {
+                own.join_multicast_v4(&ip, &[198, 18, 0, 1].into()).unwrap()
+            }
+            IpAddr::V6(ip) => own.join_multicast_v6(&ip, IFINDEX[0]).unwrap(),
+            IpAddr::V4(_) => {}
+        }
+        let peer = rig.link.far(|| kernel_socket(at(FAR, group.is_ipv6(), 8)));
+        peer.set_broadcast(true).unwrap();
+        SockRef::from(&peer).bind_device(Some(b"far")).unwrap();
+        for (payload, frames) in [(noise(100), 1), (noise(4000), 3)] {
+            peer.send_to(&payload, group).unwrap();
+            assert_eq!(read(&own), payload);
+            expect(&mut ring, if rig.is_xdp() { 0 } else { frames });
+        }
+    }
+}
+
+pub fn ten_thousand_flows(rig: Rig) {
+    let (mut far, mut ring) = (rig.far(), rig.near());
+    // A server's flows, a client's, and ones with no port in common.
+    let shapes: [fn(u16) -> (u16, u16); 3] = [
+        |n| (80, 20_000 + n),
+        |n| (20_000 + n, 80),
+        |n| (20_000 + n, 40_000 + n),
+    ];
+    for shape in shapes {
+        let flow = |n: u16| {
+            let ((local, remote), ipv6) = (shape(n), n % 2 == 1);
+            tcp_flow(at(GHOST, ipv6, local), at(FAR, ipv6, remote))
+        };
+        let frame = |n| {
+            tcp(
+                flow(n).remote.unwrap(),
+                flow(n).local,
+                1,
+                1,
+                &n.to_be_bytes(),
+            )
+        };
+        let mut check = |ring: &mut AnyRing, gone: Option<u16>, n: u16| {
+            gone.into_iter()
+                .chain([n])
+                .for_each(|n| send(&mut far, &frame(n)));
+            expect_payloads(ring, &[&n.to_be_bytes()]);
+        };
+        for n in 0..10_000 {
+            ring.steer(&flow(n)).unwrap();
+            if n < 50 || n % 500 == 0 {
+                check(&mut ring, None, n);
+                check(&mut ring, None, n / 2);
+            }
+        }
+        for n in (1..10_000).rev() {
+            ring.unsteer(&flow(n)).unwrap();
+            if n < 50 || n % 500 == 0 {
+                check(
+                    &mut ring,
+                    (n <= 16 || rig.kind != Kind::Classic).then_some(n),
+                    n - 1,
+                );
+            }
+        }
+        ring.unsteer(&flow(0)).unwrap();
+    }
+}
+
+pub fn a_packet_ring_works_beside_it(rig: Rig) {
+    let mut options = rig.options(IFINDEX[0]);
+    let first = rig.open(&options);
+    options.backend = None;
+    let mut rings = [first, rig.open(&options)];
+    assert_eq!(rings[1].backend(), Backend::Packet);
+    let peer = rig.link.far(|| kernel_socket(at(FAR, false, 8)));
+    for (port, ring) in (1..).zip(&mut rings) {
+        ring.steer(&udp_flow(at(NEAR, false, port), None)).unwrap();
+    }
+    peer.send_to(b"first", at(NEAR, false, 1)).unwrap();
+    peer.send_to(b"second", at(NEAR, false, 2)).unwrap();
+    expect_payloads(&mut rings[0], &[b"first"]);
+    expect_payloads(&mut rings[1], &[b"second"]);
+}
