@@ -114,7 +114,9 @@ macro_rules! named {
     ($($case:path),* $(,)?) => { [$((stringify!($case), $case as fn(_))),*] };
 }
 
-fn pair_cases<R: xlio_ring::Ring>() -> [(&'static str, fn((R, R))); 6] {
+type Case<T> = (&'static str, fn(T));
+
+fn pair_cases<R: xlio_ring::Ring>() -> [Case<(R, R)>; 6] {
     named![
         any_ring::frames_arrive_whole_and_in_order,
         any_ring::checksums_are_finished,

@@ -260,10 +260,8 @@ pub fn without<T>(capabilities: &[u32], action: impl FnOnce() -> T) -> T {
     // Effective, permitted and inheritable, for the low and the high 32.
     let mut before = [[0u32; 3]; 2];
     // SAFETY: version 3 of the call takes two sets.
-    assert_eq!(
-        unsafe { libc::syscall(libc::SYS_capget, &header, &mut before) },
-        0
-    );
+    let result = unsafe { libc::syscall(libc::SYS_capget, &header, &mut before) };
+    assert_eq!(result, 0);
     let set = |sets: &[[u32; 3]; 2]| {
         // SAFETY: as above.
         assert_eq!(unsafe { libc::syscall(libc::SYS_capset, &header, sets) }, 0);
