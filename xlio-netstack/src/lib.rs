@@ -1,9 +1,24 @@
 //! Ethernet to TCP and UDP, with no system calls, clock or `unsafe`.
+//!
+//! A [`NetStack`] runs on one [`Ring`](xlio_ring::Ring). Its owner passes the time to every call,
+//! calls [`Stack::poll`] when frames arrive or [`Stack::next_deadline`] passes, and learns from
+//! [`Stack::next_event`] which sockets to look at. See the `echo` example.
 
 #![forbid(unsafe_code)]
 
 mod api;
+mod counters;
+mod env;
+mod fragments;
+mod secret;
+mod stack;
+mod store;
+mod tcp;
 mod time;
+mod udp;
+mod wire;
 
 pub use api::*;
+pub use counters::Counters;
+pub use stack::{NetStack, StackOptions};
 pub use time::Instant;

@@ -1,9 +1,11 @@
 //! The boundary between the stack and the sockets above it.
 
+mod open;
 mod snapshot;
 mod tcp;
 mod udp;
 
+pub use open::*;
 pub use snapshot::*;
 pub use tcp::*;
 pub use udp::*;
@@ -14,7 +16,7 @@ use crate::Instant;
 ///
 /// Socket calls queue frames on the ring; [`flush`](Self::flush) or [`poll`](Self::poll) sends them.
 /// The caller steers flows to the ring. Packets of an unknown flow are dropped, never answered.
-pub trait Stack: TcpStack + UdpStack {
+pub trait Stack: TcpStack + TcpOpen + UdpStack {
     /// Receives one batch, runs due timers and flushes. Returns how many frames came in.
     fn poll(&mut self, now: Instant) -> usize;
 
@@ -56,6 +58,8 @@ bitflags::bitflags! {
         const FINISHED = 1 << 16;
         /// The peer sent urgent data, which this stack leaves unacknowledged: export the connection.
         const URGENT = 1 << 17;
+        /// Only in events: the peer has acknowledged bytes of a connection that sent without copying.
+        const ACKNOWLEDGED = 1 << 18;
     }
 }
 

@@ -4,11 +4,15 @@ use std::io::{IoSlice, IoSliceMut};
 use std::net::Shutdown;
 use std::time::Duration;
 
+use xlio_ring::{Buf, Span};
+
+use crate::store::Key;
 use crate::{Instant, Path, Readiness, RecvMode, TcpSnapshot};
 
 /// The TCP calls of a [`Stack`](crate::Stack). They behave as Linux's non-blocking calls do.
 pub trait TcpStack {
-    /// Takes over a connection from another stack. Raises no event and sends nothing by itself.
+    /// Takes over a connection from another stack. Raises no event. Unsent data leaves with the
+    /// next flush.
     fn tcp_import(
         &mut self,
         now: Instant,
@@ -22,7 +26,8 @@ pub trait TcpStack {
     /// [`tcp_remove`](Self::tcp_remove). Out-of-order data is left out.
     fn tcp_export(&self, now: Instant, id: TcpId) -> Option<TcpSnapshot>;
 
-    /// Forgets a connection and its pending events, silently. Nothing else ends an id.
+    /// Forgets a connection and its pending events, silently. An id stays valid, whatever
+    /// the state, until this call or [`tcp_release`](Self::tcp_release).
     fn tcp_remove(&mut self, id: TcpId);
 
     /// Queues as much of `data` as fits. `more` holds back a partial segment, like `MSG_MORE`.
@@ -43,12 +48,33 @@ pub trait TcpStack {
         mode: RecvMode,
     ) -> Result<usize, TcpError>;
 
+    /// Queues as much as fits of bytes that the caller holds in the ring's pool, without copying.
+    ///
+    /// The stack keeps its own reference until [`TcpInfo::bytes_acked`] has passed them, and then
+    /// raises [`Readiness::ACKNOWLEDGED`].
+    fn tcp_send_span(
+        &mut self,
+        now: Instant,
+        id: TcpId,
+        data: Span,
+        more: bool,
+    ) -> Result<usize, TcpError>;
+
+    /// Takes the next received bytes without copying. `None` is the end of the stream.
+    ///
+    /// The caller releases the handle to the ring's pool.
+    fn tcp_recv_buf(&mut self, now: Instant, id: TcpId) -> Result<Option<Buf>, TcpError>;
+
     /// Ends one direction or both.
     fn tcp_shutdown(&mut self, now: Instant, id: TcpId, how: Shutdown) -> Result<(), TcpError>;
 
     /// The program has let go: resets if `abort` or if data is unread, else sends the rest and a FIN.
     /// [`Readiness::FINISHED`] follows within a bounded time.
     fn tcp_close(&mut self, now: Instant, id: TcpId, abort: bool);
+
+    /// Like [`tcp_close`](Self::tcp_close), but ends the id at once. The stack finishes the close,
+    /// sits out TIME-WAIT and then forgets the connection.
+    fn tcp_release(&mut self, now: Instant, id: TcpId, abort: bool);
 
     /// What `poll` would report.
     fn tcp_readiness(&self, id: TcpId) -> Readiness;
@@ -68,8 +94,7 @@ pub trait TcpStack {
 
 /// Names a connection. A stale id names nothing: calls on it fail with [`TcpError::NotConnected`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(dead_code)]
-pub struct TcpId(pub(crate) u64);
+pub struct TcpId(pub(crate) Key);
 
 /// Why a socket could not be made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -159,6 +184,10 @@ pub struct TcpOptions {
     pub keepalive: Option<Keepalive>,
     /// `TCP_USER_TIMEOUT`.
     pub user_timeout: Option<Duration>,
+    /// Ask for ECN in [`tcp_connect`](crate::TcpOpen::tcp_connect). Listeners always agree to it.
+    pub ecn: bool,
+    /// Keep received bytes where the ring put them, however few, unless the pool is low.
+    pub zero_copy: bool,
     /// `TCP_CONGESTION`.
     pub congestion: Congestion,
     /// Most bytes written and not yet acknowledged.
@@ -181,6 +210,8 @@ impl Default for TcpOptions {
             quickack: false,
             keepalive: None,
             user_timeout: None,
+            ecn: false,
+            zero_copy: false,
             congestion: Congestion::Cubic,
             send_buffer: 1 << 20,
             recv_buffer: 4 << 20,

@@ -3,11 +3,14 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 
+use crate::store::Key;
 use crate::{Instant, OpenError, Path, RecvMode};
 
 /// The UDP calls of a [`Stack`](crate::Stack). Addresses are as on the wire, never IPv4-mapped.
 pub trait UdpStack {
     /// Makes a receive queue of at most `buffer` bytes. It hears nothing until it is bound.
+    ///
+    /// Each datagram counts 128 bytes more than its length. An empty queue takes any datagram.
     fn udp_open(&mut self, buffer: u32, token: u64) -> UdpId;
 
     /// Adds an address to hear, from `remote` or from anyone. A queue may have several.
@@ -51,8 +54,7 @@ pub trait UdpStack {
 
 /// Names a UDP receive queue. A stale id names nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(dead_code)]
-pub struct UdpId(pub(crate) u64);
+pub struct UdpId(pub(crate) Key);
 
 /// Where and how a datagram goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,10 +109,11 @@ pub struct Datagram {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum UdpError {
-    /// The ring or its pool is full.
+    /// The ring is full. Every queue gets a `WRITABLE` event when it is time to try again.
     WouldBlock,
     /// `EMSGSIZE`.
     TooLarge,
-    /// The addresses are of different families.
+    /// The addresses are of different families, or the segment size exceeds the MTU or makes
+    /// more than 128 datagrams.
     Invalid,
 }

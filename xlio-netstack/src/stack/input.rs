@@ -1,0 +1,364 @@
+//! Takes received frames apart, and finds their sockets.
+
+use xlio_ring::{Ring, RxPiece, Span};
+
+use super::NetStack;
+use crate::TcpState;
+use crate::counters::Discard::{self, Malformed, NoSocket, Unsupported};
+use crate::store::slice_spans;
+use crate::tcp::Custody;
+use crate::udp::Arrival;
+use crate::wire::ip::{self, CE, Packet};
+use crate::wire::tcp::{ACK, PSH, Segment};
+use crate::wire::{FlowKey, ICMP, ICMPV6, TCP, UDP, be16, icmp};
+
+/// Shorter segments are seldom part of a train, so nothing is merged into them.
+const MIN_COALESCED: u32 = 512;
+
+/// The pieces of one frame.
+#[derive(Clone, Copy)]
+struct Frame<'a> {
+    first: &'a RxPiece,
+    rest: &'a [RxPiece],
+}
+
+impl<'a> Frame<'a> {
+    /// Takes the first frame off `pieces`.
+    #[inline(always)]
+    fn take(pieces: &mut &'a [RxPiece]) -> Option<Self> {
+        let (first, others) = pieces.split_first()?;
+        let mut count = 0;
+        if first.more {
+            count = others
+                .iter()
+                .position(|piece| !piece.more)
+                .map_or(others.len(), |last| last + 1);
+        }
+        let rest;
+        (rest, *pieces) = others.split_at(count);
+        Some(Self { first, rest })
+    }
+
+    #[inline(always)]
+    fn len(self) -> usize {
+        self.rest
+            .iter()
+            .fold(self.first.buf.len(), |len, piece| len + piece.buf.len())
+    }
+
+    fn spans(self, skip: usize, len: usize) -> impl Iterator<Item = Span> {
+        slice_spans(
+            std::iter::once(self.first)
+                .chain(self.rest)
+                .map(|piece| piece.buf.span()),
+            skip,
+            len,
+        )
+    }
+}
+
+impl<R: Ring> NetStack<R> {
+    /// Returns how many frames the batch held.
+    #[inline(never)]
+    pub(super) fn receive_batch(&mut self) -> usize {
+        let mut batch = std::mem::take(&mut self.batch);
+        let before = self.env.counters.frames_in;
+        let mut pieces = &batch[..];
+        while let Some(frame) = Frame::take(&mut pieces) {
+            self.env.counters.frames_in += 1;
+            if let Err(reason) = self.receive_frame(frame, &mut pieces) {
+                self.env.counters.discard(reason);
+            }
+        }
+        while let Some(piece) = batch.pop() {
+            self.env.ring.pool_mut().release(piece.buf);
+        }
+        self.batch = batch;
+        (self.env.counters.frames_in - before) as usize
+    }
+
+    /// May take more frames off `following`.
+    #[inline(always)]
+    fn receive_frame(
+        &mut self,
+        frame: Frame<'_>,
+        following: &mut &[RxPiece],
+    ) -> Result<(), Discard> {
+        let head = self.env.pool().bytes(frame.first.buf.span());
+        let packet = ip::parse(head, frame.len())?;
+        if packet.protocol != TCP || packet.fragment.is_some() {
+            return self.receive_other(frame, packet);
+        }
+        let header = &head[packet.offset..];
+        let mut segment = Segment::parse(header, packet.len)?;
+        let flow = packet.flow(header);
+        self.finish_segment(frame, &packet, &mut segment)?;
+        let (skip, len) = (packet.offset + segment.header_len, segment.len as usize);
+        let alone = [frame.first.buf.span().slice(skip, len)];
+        let mut data = &alone[..usize::from(len > 0)];
+        let train = segment.len >= MIN_COALESCED && !following.is_empty();
+        let mut spans = Vec::new();
+        if train || !frame.rest.is_empty() {
+            spans = std::mem::take(&mut self.spans);
+            spans.clear();
+            spans.extend(frame.spans(skip, len));
+            while train
+                && self
+                    .coalesce(&flow, packet.vlan, &mut segment, following, &mut spans)
+                    .is_some()
+            {}
+            data = &spans;
+        }
+        let result = self.receive_segment(frame, &flow, packet.vlan, &segment, data);
+        if spans.capacity() > 0 {
+            self.spans = spans;
+        }
+        result
+    }
+
+    /// Verifies the checksum, and adds what the frame and the IP header say of a segment.
+    #[inline(always)]
+    fn finish_segment(
+        &self,
+        frame: Frame<'_>,
+        packet: &Packet,
+        segment: &mut Segment,
+    ) -> Result<(), Discard> {
+        if !frame.first.checksum_ok {
+            let packet = *packet;
+            packet.verify(self.env.pool(), frame.spans(packet.offset, packet.len))?;
+        }
+        if frame.first.segment_size != 0 {
+            segment.count = segment.len.div_ceil(frame.first.segment_size.into()).max(1);
+        }
+        segment.congested = packet.traffic_class & CE == CE;
+        Ok(())
+    }
+
+    /// Receive coalescing: merges the next frame into `segment` if only its data differs.
+    #[inline(never)]
+    fn coalesce(
+        &mut self,
+        flow: &FlowKey,
+        vlan: u16,
+        segment: &mut Segment,
+        following: &mut &[RxPiece],
+        spans: &mut Vec<Span>,
+    ) -> Option<()> {
+        let mut after = *following;
+        let frame =
+            Frame::take(&mut after).filter(|_| segment.flags == ACK && segment.sacks.is_empty())?;
+        let head = self.env.pool().bytes(frame.first.buf.span());
+        let packet = ip::parse(head, frame.len()).ok()?;
+        let header = &head[packet.offset..];
+        let mut next = Segment::parse(header, packet.len).ok()?;
+        let continues = (packet.protocol, packet.vlan) == (TCP, vlan)
+            && packet.fragment.is_none()
+            && packet.flow(header) == *flow
+            && (next.seq, next.ack, next.flags & !PSH) == (segment.end(), segment.ack, ACK)
+            && (next.window, next.timestamp) == (segment.window, segment.timestamp)
+            && (packet.traffic_class & CE == CE) == segment.congested
+            && next.len > 0
+            && next.sacks.is_empty()
+            && self
+                .connections
+                .find(&self.env, flow)
+                .is_some_and(|connection| connection.expects(segment));
+        if !continues {
+            return None;
+        }
+        self.finish_segment(frame, &packet, &mut next).ok()?;
+        spans.extend(frame.spans(packet.offset + next.header_len, next.len as usize));
+        segment.len += next.len;
+        segment.count += next.count;
+        segment.flags = next.flags;
+        self.env.counters.frames_in += 1;
+        self.env.counters.coalesced += 1;
+        *following = after;
+        Some(())
+    }
+
+    #[inline(always)]
+    fn receive_segment(
+        &mut self,
+        frame: Frame<'_>,
+        flow: &FlowKey,
+        vlan: u16,
+        segment: &Segment,
+        data: &[Span],
+    ) -> Result<(), Discard> {
+        let env = &mut self.env;
+        let Some(connection) = self.connections.find(env, flow) else {
+            return self.receive_unconnected(frame, flow, segment, data);
+        };
+        // A ring may strip the tag, so only a different one is wrong.
+        if vlan != 0 && vlan != connection.vlan {
+            return Err(NoSocket);
+        }
+        if connection.state != TcpState::Established {
+            if connection.yields_to(segment)
+                && (connection.state == TcpState::Closed || self.listeners.hears(env, flow))
+            {
+                return self.receive_unconnected(frame, flow, segment, data);
+            }
+            if self.listeners.blocks(connection, segment) {
+                env.counters.listen_overflows += 1;
+                return Ok(());
+            }
+        }
+        if connection.on_segment(env, segment, data) && connection.custody != Custody::Caller {
+            let key = connection.key;
+            self.listeners.review(env, &mut self.connections, key);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn receive_unconnected(
+        &mut self,
+        frame: Frame<'_>,
+        flow: &FlowKey,
+        segment: &Segment,
+        data: &[Span],
+    ) -> Result<(), Discard> {
+        let sender = ip::link_source(self.env.pool().bytes(frame.first.buf.span()));
+        self.listeners.on_segment(
+            &mut self.env,
+            &mut self.connections,
+            (flow, sender),
+            segment,
+            data,
+        )
+    }
+
+    /// Everything but unfragmented TCP.
+    #[inline(never)]
+    fn receive_other(&mut self, frame: Frame<'_>, packet: Packet) -> Result<(), Discard> {
+        if !matches!(packet.protocol, TCP | UDP | ICMP | ICMPV6) {
+            return Err(Unsupported);
+        }
+        let mut spans = std::mem::take(&mut self.spans);
+        spans.clear();
+        spans.extend(frame.spans(packet.offset, packet.len));
+        let result = match packet.fragment {
+            None => self.receive_payload(frame, &packet, &mut spans),
+            Some(_) if !matches!(packet.protocol, TCP | UDP) => Err(Unsupported),
+            Some(fragment) => match self
+                .fragments
+                .insert(&mut self.env, &packet, fragment, &spans)
+            {
+                None => Ok(()),
+                Some(mut whole) => {
+                    spans.clear();
+                    spans.extend(whole.spans(&self.env.chunks));
+                    let packet = Packet {
+                        len: whole.len() as usize,
+                        ..packet
+                    };
+                    let result = self.receive_payload(frame, &packet, &mut spans);
+                    whole.clear(&mut self.env.memory());
+                    result
+                }
+            },
+        };
+        self.spans = spans;
+        result
+    }
+
+    /// `spans` hold a whole IP payload. If it was reassembled, `frame` brought its last part.
+    fn receive_payload(
+        &mut self,
+        frame: Frame<'_>,
+        packet: &Packet,
+        spans: &mut [Span],
+    ) -> Result<(), Discard> {
+        if packet.protocol == UDP {
+            return self.receive_udp(frame, packet, spans);
+        }
+        let pool = self.env.pool();
+        let header = pool.bytes(*spans.first().ok_or(Malformed)?);
+        if packet.protocol == TCP {
+            let (mut segment, flow) = (Segment::parse(header, packet.len)?, packet.flow(header));
+            packet.verify(pool, spans.iter().copied())?;
+            segment.congested = packet.traffic_class & CE == CE;
+            spans[0] = spans[0].slice(segment.header_len, usize::MAX);
+            let data = &spans[usize::from(spans[0].is_empty())..];
+            return self.receive_reassembled(frame, &flow, packet.vlan, &segment, data);
+        }
+        let report = icmp::parse(packet, header)?;
+        packet.verify(pool, spans.iter().copied())?;
+        let connection = self
+            .connections
+            .find(&self.env, &report.flow)
+            .ok_or(NoSocket)?;
+        connection.on_icmp(&mut self.env, &report);
+        let key = connection.key;
+        self.listeners
+            .review(&mut self.env, &mut self.connections, key);
+        Ok(())
+    }
+
+    #[cold]
+    fn receive_reassembled(
+        &mut self,
+        frame: Frame<'_>,
+        flow: &FlowKey,
+        vlan: u16,
+        segment: &Segment,
+        data: &[Span],
+    ) -> Result<(), Discard> {
+        self.receive_segment(frame, flow, vlan, segment, data)
+    }
+
+    fn receive_udp(
+        &mut self,
+        frame: Frame<'_>,
+        packet: &Packet,
+        spans: &[Span],
+    ) -> Result<(), Discard> {
+        let pool = self.env.pool();
+        let header: &[u8; 8] = spans
+            .first()
+            .and_then(|&span| pool.bytes(span).first_chunk())
+            .ok_or(Malformed)?;
+        let len = usize::from(be16(header, 4));
+        if len < 8 || len > packet.len || packet.source.is_group() {
+            return Err(Malformed);
+        }
+        let whole = packet.fragment.is_none();
+        if !(whole && frame.first.checksum_ok) {
+            match be16(header, 6) {
+                0 if packet.source.is_v4() => {}
+                // RFC 8200 section 8.1.
+                0 => return Err(Discard::BadChecksum),
+                _ => Packet { len, ..*packet }
+                    .verify(pool, slice_spans(spans.iter().copied(), 0, len))?,
+            }
+        }
+        let arrival = Arrival {
+            flow: packet.flow(header),
+            hop_limit: packet.hop_limit,
+            traffic_class: packet.traffic_class,
+            timestamp: frame.first.timestamp,
+        };
+        // Only the link header tells a subnet's broadcast address from a host's.
+        let to_all =
+            packet.destination.is_group() || ip::link_is_group(pool.bytes(frame.first.buf.span()));
+        // A sender's UDP_SEGMENT reaches us uncut over a virtual link.
+        let size = if whole && frame.first.segment_size != 0 {
+            frame.first.segment_size.into()
+        } else {
+            len
+        };
+        let mut offset = 8;
+        loop {
+            let count = size.min(len - offset);
+            self.receivers
+                .deliver(&mut self.env, &arrival, (spans, offset, count), to_all)?;
+            offset += count;
+            if offset == len {
+                return Ok(());
+            }
+        }
+    }
+}

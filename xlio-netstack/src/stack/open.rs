@@ -1,0 +1,83 @@
+//! [`TcpOpen`].
+
+use std::net::SocketAddr;
+
+use xlio_ring::Ring;
+
+use super::NetStack;
+use super::tcp::held_mut;
+use crate::tcp::Custody;
+use crate::wire::FlowKey;
+use crate::{Instant, ListenerId, OpenError, Path, TcpId, TcpOpen, TcpOptions};
+
+/// Whether one host could be at that end of a connection.
+fn is_endpoint(address: SocketAddr) -> bool {
+    address.port() != 0 && !address.ip().is_unspecified() && !address.ip().is_multicast()
+}
+
+impl<R: Ring> TcpOpen for NetStack<R> {
+    fn tcp_connect(
+        &mut self,
+        now: Instant,
+        local: SocketAddr,
+        remote: SocketAddr,
+        path: Path,
+        options: &TcpOptions,
+        token: u64,
+    ) -> Result<TcpId, OpenError> {
+        self.env.advance(now);
+        let flow =
+            FlowKey::new(local, remote).filter(|_| is_endpoint(local) && is_endpoint(remote));
+        let connection = self.connections.insert(
+            &mut self.env,
+            flow.ok_or(OpenError::Invalid)?,
+            &path,
+            options,
+        )?;
+        connection.token = token;
+        connection.connect(&mut self.env);
+        Ok(TcpId(connection.key))
+    }
+
+    fn tcp_listen(
+        &mut self,
+        local: SocketAddr,
+        backlog: u32,
+        path: Path,
+        options: &TcpOptions,
+        token: u64,
+    ) -> Result<ListenerId, OpenError> {
+        let flow = FlowKey::bound(local, None)
+            .filter(|_| is_endpoint(local))
+            .ok_or(OpenError::Invalid)?;
+        self.listeners
+            .insert(&self.env, flow, backlog, (path, options), token)
+            .map(ListenerId)
+    }
+
+    fn tcp_accept(&mut self, listener: ListenerId, token: u64) -> Option<(TcpId, SocketAddr)> {
+        let connection = self
+            .connections
+            .slab
+            .get_mut(self.listeners.accept(listener.0)?)?;
+        (connection.custody, connection.token) = (Custody::Caller, token);
+        Some((TcpId(connection.key), connection.flow.remote()))
+    }
+
+    fn tcp_acceptable(&self, listener: ListenerId) -> usize {
+        self.listeners.waiting(listener.0).unwrap_or(0)
+    }
+
+    fn tcp_unlisten(&mut self, now: Instant, listener: ListenerId) {
+        self.env.advance(now);
+        self.listeners
+            .remove(&mut self.env, &mut self.connections, listener.0);
+        self.forget_stale_events();
+    }
+
+    fn tcp_set_token(&mut self, id: TcpId, token: u64) {
+        if let Some(connection) = held_mut(&mut self.connections, id.0) {
+            connection.token = token;
+        }
+    }
+}

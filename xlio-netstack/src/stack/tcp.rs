@@ -1,0 +1,172 @@
+//! [`TcpStack`]: finds the connection, and passes the call on.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::net::Shutdown;
+
+use xlio_ring::{Buf, Ring, Span};
+
+use super::NetStack;
+use crate::env::Env;
+use crate::store::Key;
+use crate::tcp::{Connection, Custody, Table};
+use crate::wire::FlowKey;
+use crate::{
+    Instant, OpenError, Path, Readiness, RecvMode, TcpError, TcpId, TcpInfo, TcpOptions,
+    TcpSnapshot, TcpStack,
+};
+
+/// The connection, unless the caller has released it.
+#[inline]
+pub(super) fn held_mut(table: &mut Table, key: Key) -> Option<&mut Connection> {
+    table
+        .slab
+        .get_mut(key)
+        .filter(|connection| connection.custody == Custody::Caller)
+}
+
+impl<R: Ring> NetStack<R> {
+    #[inline]
+    fn held(&self, id: TcpId) -> Option<&Connection> {
+        self.connections
+            .slab
+            .get(id.0)
+            .filter(|connection| connection.custody == Custody::Caller)
+    }
+
+    #[inline]
+    fn enter(
+        &mut self,
+        now: Instant,
+        id: TcpId,
+    ) -> Result<(&mut Connection, &mut Env<R>), TcpError> {
+        self.env.advance(now);
+        Ok((
+            held_mut(&mut self.connections, id.0).ok_or(TcpError::NotConnected)?,
+            &mut self.env,
+        ))
+    }
+}
+
+impl<R: Ring> TcpStack for NetStack<R> {
+    fn tcp_import(
+        &mut self,
+        now: Instant,
+        snapshot: &TcpSnapshot,
+        path: Path,
+        options: &TcpOptions,
+        token: u64,
+    ) -> Result<TcpId, OpenError> {
+        self.env.advance(now);
+        let flow = FlowKey::new(snapshot.local, snapshot.remote).ok_or(OpenError::Invalid)?;
+        let connection = self
+            .connections
+            .insert(&mut self.env, flow, &path, options)?;
+        connection.token = token;
+        let key = connection.key;
+        connection
+            .import(&mut self.env, snapshot)
+            .inspect_err(|_| self.connections.remove(&mut self.env, key))?;
+        Ok(TcpId(key))
+    }
+
+    fn tcp_export(&self, now: Instant, id: TcpId) -> Option<TcpSnapshot> {
+        self.held(id)?
+            .export(&self.env, self.env.now.max(now.as_nanos()))
+    }
+
+    fn tcp_remove(&mut self, id: TcpId) {
+        if self.held(id).is_some() {
+            self.connections.remove(&mut self.env, id.0);
+            self.forget_stale_events();
+        }
+    }
+
+    #[inline]
+    fn tcp_send(
+        &mut self,
+        now: Instant,
+        id: TcpId,
+        data: &[IoSlice<'_>],
+        more: bool,
+    ) -> Result<usize, TcpError> {
+        let (connection, env) = self.enter(now, id)?;
+        connection.send(env, data, more)
+    }
+
+    #[inline]
+    fn tcp_recv(
+        &mut self,
+        now: Instant,
+        id: TcpId,
+        into: &mut [IoSliceMut<'_>],
+        mode: RecvMode,
+    ) -> Result<usize, TcpError> {
+        let (connection, env) = self.enter(now, id)?;
+        connection.recv(env, into, mode)
+    }
+
+    fn tcp_send_span(
+        &mut self,
+        now: Instant,
+        id: TcpId,
+        data: Span,
+        more: bool,
+    ) -> Result<usize, TcpError> {
+        let (connection, env) = self.enter(now, id)?;
+        connection.send_span(env, data, more)
+    }
+
+    fn tcp_recv_buf(&mut self, now: Instant, id: TcpId) -> Result<Option<Buf>, TcpError> {
+        let (connection, env) = self.enter(now, id)?;
+        connection.recv_buf(env)
+    }
+
+    fn tcp_shutdown(&mut self, now: Instant, id: TcpId, how: Shutdown) -> Result<(), TcpError> {
+        let (connection, env) = self.enter(now, id)?;
+        connection.shutdown(env, how)
+    }
+
+    fn tcp_close(&mut self, now: Instant, id: TcpId, abort: bool) {
+        if let Ok((connection, env)) = self.enter(now, id) {
+            connection.close(env, abort);
+        }
+    }
+
+    fn tcp_release(&mut self, now: Instant, id: TcpId, abort: bool) {
+        if let Ok((connection, env)) = self.enter(now, id) {
+            connection.custody = Custody::Released;
+            connection.close(env, abort);
+            self.listeners
+                .review(&mut self.env, &mut self.connections, id.0);
+            self.forget_stale_events();
+        }
+    }
+
+    #[inline]
+    fn tcp_readiness(&self, id: TcpId) -> Readiness {
+        self.held(id).map_or(
+            Readiness::HANG_UP | Readiness::FINISHED,
+            Connection::readiness,
+        )
+    }
+
+    fn tcp_take_error(&mut self, id: TcpId) -> Option<TcpError> {
+        held_mut(&mut self.connections, id.0)?.take_error()
+    }
+
+    fn tcp_info(&self, now: Instant, id: TcpId) -> Option<TcpInfo> {
+        Some(self.held(id)?.info(self.env.now.max(now.as_nanos())))
+    }
+
+    fn tcp_set_options(&mut self, now: Instant, id: TcpId, options: &TcpOptions) {
+        if let Ok((connection, env)) = self.enter(now, id) {
+            connection.set_options(env, options);
+        }
+    }
+
+    fn tcp_set_path(&mut self, now: Instant, id: TcpId, path: Path) {
+        if let Ok((connection, env)) = self.enter(now, id) {
+            connection.set_path(env, &path);
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Containers that allocate only when they reach a new high-water mark.
+
+mod arena;
+mod bytes;
+mod slab;
+mod wheel;
+
+pub(crate) use arena::{Arena, List, NIL};
+pub(crate) use bytes::{ByteQueue, Chunks, Memory, Need, slice_spans};
+pub(crate) use slab::{Key, Slab};
+pub(crate) use wheel::Wheel;

@@ -1,0 +1,283 @@
+//! The program's side of a connection, with Linux's answers.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::time::Duration;
+
+use xlio_ring::{Buf, Ring, Span};
+
+use super::Connection;
+use super::connection::bounded;
+use super::timers::Timer;
+use crate::env::Env;
+use crate::store::Need;
+use crate::time::MILLISECOND;
+use crate::{Readiness, RecvMode, TcpError, TcpInfo, TcpOptions, TcpState};
+
+/// How often a connection that lacks pool memory looks again.
+const STARVED_RETRY: u64 = 5 * MILLISECOND;
+/// Below `TCP_NOTSENT_LOWAT`, a write may add this much even if it crosses the mark.
+const NOTSENT_QUANTUM: u32 = 64 << 10;
+
+impl Connection {
+    #[inline]
+    pub fn send(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        data: &[IoSlice<'_>],
+        more: bool,
+    ) -> Result<usize, TcpError> {
+        let offered = data
+            .iter()
+            .fold(0, |sum: usize, slice| sum.saturating_add(slice.len()));
+        let allowed = offered.min(self.send_room()?);
+        let mut left = allowed;
+        for slice in data {
+            let part = &slice[..slice.len().min(left)];
+            let written = self
+                .snd
+                .queue
+                .write(&mut env.memory(), part, left, Need::Optional);
+            left -= written;
+            if written < part.len() {
+                self.snd.starved = true;
+                self.arm_starved(env);
+                break;
+            }
+        }
+        self.finish_send(env, offered, allowed - left, more)
+    }
+
+    pub fn send_span(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        data: Span,
+        more: bool,
+    ) -> Result<usize, TcpError> {
+        let part = data.slice(0, self.send_room()?);
+        if !part.is_empty() {
+            let buf = env.ring.pool_mut().retain(part);
+            self.snd.queue.push(&mut env.memory(), buf);
+            self.snd.borrows = true;
+        }
+        self.finish_send(env, data.len(), part.len(), more)
+    }
+
+    #[inline]
+    fn send_room(&mut self) -> Result<usize, TcpError> {
+        if !matches!(self.state, TcpState::Established | TcpState::CloseWait) {
+            let otherwise = if self.is_opening() {
+                TcpError::WouldBlock
+            } else {
+                TcpError::BrokenPipe
+            };
+            return Err(self.error.take().unwrap_or(otherwise));
+        }
+        let below_mark = match self.options.notsent_lowat.saturating_sub(self.snd.unsent()) {
+            0 => 0,
+            room => room.max(NOTSENT_QUANTUM),
+        };
+        Ok(self
+            .options
+            .send_buffer
+            .saturating_sub(self.snd.queue.len())
+            .min(below_mark) as usize)
+    }
+
+    #[inline]
+    fn finish_send(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        offered: usize,
+        taken: usize,
+        more: bool,
+    ) -> Result<usize, TcpError> {
+        // A writer that has to wait cannot complete the segment that it announced.
+        self.snd.more = more && taken == offered;
+        self.snd.wants_room |= taken < offered || !self.is_writable();
+        self.wake(env);
+        if taken == 0 && offered > 0 {
+            Err(TcpError::WouldBlock)
+        } else {
+            Ok(taken)
+        }
+    }
+
+    /// Linux's threshold: a third of the buffer is free, and half of the unsent allowance.
+    #[inline]
+    pub(super) fn is_writable(&self) -> bool {
+        let queued = self.snd.queue.len();
+        queued + queued / 2 <= self.options.send_buffer
+            && queued < self.options.send_buffer
+            && 2 * self.snd.unsent() < self.options.notsent_lowat
+            && !self.snd.starved
+    }
+
+    /// Tells a waiting writer if there is room now.
+    pub(super) fn offer_room(&mut self, env: &mut Env<impl Ring>) {
+        if self.snd.starved {
+            let need = if self.snd.queue.is_empty() {
+                Need::Essential
+            } else {
+                Need::Optional
+            };
+            self.snd.starved = !env.memory().can_take(need);
+        }
+        if self.is_writable() {
+            self.snd.wants_room = false;
+            self.raise(env, Readiness::WRITABLE);
+        }
+    }
+
+    #[cold]
+    pub(super) fn arm_starved(&mut self, env: &mut Env<impl Ring>) {
+        if !self.timers.is_set(Timer::Starved) {
+            self.arm(env, Timer::Starved, env.now + STARVED_RETRY);
+        }
+    }
+
+    pub(super) fn retry_starved(&mut self, env: &mut Env<impl Ring>) {
+        if self.snd.starved {
+            self.offer_room(env);
+        }
+        let need = if self.rcv.queue.is_empty() {
+            Need::Essential
+        } else {
+            Need::Optional
+        };
+        if self.window.starved && env.memory().can_take(need) {
+            self.window.starved = false;
+            self.ack_soon(env);
+        }
+        if self.snd.starved || self.window.starved {
+            self.arm_starved(env);
+        }
+    }
+
+    #[inline]
+    pub fn recv(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        into: &mut [IoSliceMut<'_>],
+        mode: RecvMode,
+    ) -> Result<usize, TcpError> {
+        if self.rcv.queue.is_empty() {
+            return self.end_of_stream().map(|()| 0);
+        }
+        let len = if mode == RecvMode::Discard {
+            let room = into
+                .iter()
+                .fold(0, |sum: usize, slice| sum.saturating_add(slice.len()));
+            room.min(self.rcv.queue.len() as usize) as u32
+        } else {
+            self.rcv.queue.read(&env.memory(), into, u32::MAX)
+        };
+        if mode != RecvMode::Peek {
+            self.rcv.queue.advance(&mut env.memory(), len);
+            self.on_read(env, len);
+        }
+        Ok(len as usize)
+    }
+
+    pub fn recv_buf(&mut self, env: &mut Env<impl Ring>) -> Result<Option<Buf>, TcpError> {
+        let Some(buf) = self.rcv.queue.pop(&mut env.chunks) else {
+            return self.end_of_stream().map(|()| None);
+        };
+        self.on_read(env, buf.len() as u32);
+        Ok(Some(buf))
+    }
+
+    /// What a read of an empty queue finds. A FIN outranks a later error.
+    #[inline]
+    fn end_of_stream(&mut self) -> Result<(), TcpError> {
+        if !self.rcv.shutdown {
+            return Err(TcpError::WouldBlock);
+        }
+        self.error
+            .take_if(|_| !self.rcv.fin_received)
+            .map_or(Ok(()), Err)
+    }
+
+    pub fn take_error(&mut self) -> Option<TcpError> {
+        self.error.take().or_else(|| self.soft_error.take())
+    }
+
+    #[inline]
+    pub fn readiness(&self) -> Readiness {
+        let mut ready = Readiness::empty();
+        if self.is_opening() {
+            return ready;
+        }
+        ready.set(Readiness::READABLE, self.rcv.shutdown || self.is_readable());
+        ready.set(Readiness::WRITABLE, self.snd.shutdown || self.is_writable());
+        ready.set(Readiness::READ_HANG_UP, self.rcv.shutdown);
+        ready.set(Readiness::HANG_UP, self.rcv.shutdown && self.snd.shutdown);
+        ready.set(Readiness::ERROR, self.error.is_some());
+        ready.set(Readiness::FINISHED, self.is_finished());
+        ready.set(Readiness::URGENT, self.rcv.urgent);
+        ready
+    }
+
+    pub fn set_options(&mut self, env: &mut Env<impl Ring>, options: &TcpOptions) {
+        let (was_readable, old) = (
+            self.is_readable(),
+            std::mem::replace(&mut self.options, bounded(options)),
+        );
+        let new = self.options;
+        self.congestion.algorithm = new.congestion;
+        self.fit_low_water_mark();
+        if new.keepalive != old.keepalive {
+            self.arm_keepalive(env);
+        }
+        if self.is_opening() || self.is_finished() {
+            return;
+        }
+        if new.max_pacing_rate != old.max_pacing_rate {
+            self.snd.release_at = 0;
+        }
+        if (new.nodelay && !old.nodelay) || (old.cork && !new.cork) {
+            self.push(env);
+        }
+        if new.quickack && self.timers.is_set(Timer::Ack) {
+            self.ack_soon(env);
+        }
+        if !was_readable && self.is_readable() {
+            self.raise(env, Readiness::READABLE);
+        }
+        self.snd.wants_room |= !self.is_writable();
+        if self.snd.wants_room {
+            self.offer_room(env);
+        }
+        if new.recv_buffer > old.recv_buffer || new.recv_lowat > old.recv_lowat {
+            self.announce_window(env);
+        }
+        self.wake(env);
+    }
+
+    pub fn info(&self, now: u64) -> TcpInfo {
+        let time = Duration::from_nanos;
+        TcpInfo {
+            state: self.state,
+            unread: self.rcv.queue.len(),
+            unacked: self.snd.queue.len(),
+            unsent: self.snd.unsent(),
+            mss: self.snd.mss,
+            pmtu: self.path_mtu,
+            cwnd: self.congestion.window(),
+            ssthresh: self.congestion.ssthresh,
+            snd_wnd: self.snd.wnd,
+            rcv_wnd: self.open_window(),
+            srtt: time(self.rtt.smoothed),
+            rttvar: time(self.rtt.variation),
+            min_rtt: time(self.rtt.min),
+            rto: time(self.rtt.rto()),
+            backoff: self.rtt.backoff.into(),
+            last_data_sent: time(now - self.snd.last_sent),
+            last_data_received: time(now - self.rcv.last_data),
+            segments_in: self.totals.segments_in,
+            segments_out: self.totals.segments_out,
+            retransmitted: self.totals.retransmitted,
+            bytes_acked: self.totals.bytes_acked,
+            bytes_received: self.totals.bytes_received,
+        }
+    }
+}

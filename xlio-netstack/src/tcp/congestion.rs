@@ -1,0 +1,111 @@
+//! The congestion window, in bytes (RFC 5681).
+
+use super::connection::MAX_BUFFER;
+use super::cubic::Cubic;
+use super::hystart::HyStart;
+use crate::Congestion;
+use crate::wire::Seq;
+
+/// RFC 6928.
+pub(super) const INITIAL_SEGMENTS: u32 = 10;
+
+/// An acknowledgment of new data.
+pub(super) struct Progress {
+    pub now: u64,
+    pub bytes: u32,
+    pub mss: u32,
+    pub una: Seq,
+    pub nxt: Seq,
+    pub srtt: u64,
+    pub sample: Option<u64>,
+}
+
+pub(super) struct Controller {
+    pub algorithm: Congestion,
+    pub cwnd: u32,
+    pub ssthresh: u32,
+    /// The window grows only on acknowledgments of data that filled it (RFC 7661 section 4.4).
+    pub filled_until: Option<Seq>,
+    /// Bytes acknowledged towards NewReno's next increase.
+    credit: u32,
+    pub cubic: Cubic,
+    hystart: HyStart,
+}
+
+impl Controller {
+    pub fn new(algorithm: Congestion) -> Self {
+        Self {
+            algorithm,
+            cwnd: 0,
+            ssthresh: MAX_BUFFER,
+            filled_until: None,
+            credit: 0,
+            cubic: Cubic::default(),
+            hystart: HyStart::default(),
+        }
+    }
+
+    /// How many bytes may be in flight.
+    #[inline]
+    pub fn window(&self) -> u32 {
+        if self.algorithm == Congestion::None {
+            MAX_BUFFER
+        } else {
+            self.cwnd
+        }
+    }
+
+    #[inline]
+    pub fn on_sent(&mut self, in_flight: u32, nxt: Seq, mss: u32) {
+        // Slow start doubles the window, so half of it is enough to deserve that.
+        if 2 * in_flight > self.cwnd && (self.cwnd < self.ssthresh || in_flight + mss > self.cwnd) {
+            self.filled_until = Some(nxt);
+        }
+    }
+
+    pub fn grow(&mut self, progress: &Progress) {
+        let mut bytes = progress.bytes;
+        if self.cwnd < self.ssthresh {
+            if self.algorithm == Congestion::Cubic && self.ssthresh == MAX_BUFFER {
+                match self.hystart.growth(progress) {
+                    Some(growth) => bytes = growth,
+                    None => self.ssthresh = self.cwnd,
+                }
+            }
+            let growth = bytes.min(self.ssthresh - self.cwnd);
+            self.cwnd += growth;
+            bytes -= growth;
+        }
+        if bytes == 0 {
+            return;
+        }
+        let growth = if self.algorithm == Congestion::Cubic {
+            self.cubic.growth(self.cwnd, bytes, progress)
+        } else {
+            // RFC 3465 section 2.1: one segment for each window of acknowledged bytes.
+            self.credit += bytes;
+            let windows = self.credit / self.cwnd;
+            self.credit %= self.cwnd;
+            windows * progress.mss
+        };
+        self.cwnd = self.cwnd.saturating_add(growth).min(MAX_BUFFER);
+    }
+
+    /// Lowers the threshold for a loss or an ECN mark. The caller moves the window.
+    pub fn on_congestion(&mut self, mss: u32) {
+        let threshold = match self.algorithm {
+            Congestion::Cubic => self.cubic.on_congestion(self.cwnd),
+            _ => self.cwnd / 2,
+        };
+        self.ssthresh = threshold.max(2 * mss);
+        self.credit = 0;
+    }
+
+    /// RFC 5681 section 4.1, decaying as in RFC 2861: halves the window for each idle timeout.
+    #[cold]
+    pub fn on_idle(&mut self, timeouts: u64, mss: u32) {
+        self.ssthresh = self.ssthresh.max(self.cwnd / 4 * 3);
+        self.cwnd = (self.cwnd >> timeouts.min(31)).max(INITIAL_SEGMENTS * mss);
+        self.cubic.end_epoch();
+    }
+}

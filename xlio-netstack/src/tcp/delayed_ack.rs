@@ -1,0 +1,98 @@
+//! When to acknowledge (RFC 9293 section 3.8.6.3, RFC 5681 section 4.2).
+//!
+//! In a dialogue the acknowledgment waits for the reply. Otherwise it leaves when the program has
+//! read everything, because the sender's Nagle may be waiting for it.
+
+use xlio_ring::Ring;
+
+use super::Connection;
+use super::timers::Timer;
+use crate::env::Env;
+use crate::time::MILLISECOND;
+
+const DELAY: u64 = 40 * MILLISECOND;
+/// Linux counts its congestion window in packets, and starts with ten.
+const MAX_UNACKED_SEGMENTS: u32 = 8;
+/// Arrivals that are acknowledged without delay after a loss, while the peer's window is small.
+const HURRIED: u8 = 8;
+
+#[derive(Default)]
+pub(super) struct DelayedAck {
+    /// The next flush sends an acknowledgment, or during the handshake a SYN.
+    pub due: bool,
+    /// The next flush sends a window or keepalive probe.
+    pub probe_due: bool,
+    /// The program answers what it receives.
+    dialogue: bool,
+    hurried: u8,
+    unacked_segments: u32,
+}
+
+impl DelayedAck {
+    pub fn hurry(&mut self) {
+        self.hurried = HURRIED;
+    }
+}
+
+impl Connection {
+    /// Data has arrived in order.
+    #[inline(always)]
+    pub(super) fn schedule_ack(&mut self, env: &mut Env<impl Ring>, segments: u32) {
+        self.acks.unacked_segments = self.acks.unacked_segments.saturating_add(segments);
+        if self.rcv.nxt - self.window.acked > self.snd.mss
+            || self.acks.unacked_segments >= MAX_UNACKED_SEGMENTS
+            || self.acks.hurried > 0
+            || self.options.quickack
+            || self.open_window() < self.snd.mss
+        {
+            self.acks.hurried = self.acks.hurried.saturating_sub(1);
+            self.ack_soon(env);
+        } else if !self.timers.is_set(Timer::Ack) {
+            self.delay_ack(env);
+        }
+    }
+
+    #[inline]
+    pub(super) fn delay_ack(&mut self, env: &mut Env<impl Ring>) {
+        self.arm(env, Timer::Ack, env.now + DELAY);
+    }
+
+    /// Acknowledges at the next flush, so once for a whole batch.
+    #[inline]
+    pub(super) fn ack_soon(&mut self, env: &mut Env<impl Ring>) {
+        self.acks.due = true;
+        self.wake(env);
+    }
+
+    /// Acknowledges this very segment, because the peer counts such acknowledgments.
+    pub(super) fn ack_at_once(&mut self, env: &mut Env<impl Ring>) {
+        if self.send_ack(env).is_err() {
+            self.ack_soon(env);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn ack_after_read(&mut self, env: &mut Env<impl Ring>) {
+        if !self.acks.dialogue && self.rcv.queue.is_empty() && self.timers.is_set(Timer::Ack) {
+            self.ack_soon(env);
+        }
+    }
+
+    pub(super) fn on_ack_timeout(&mut self, env: &mut Env<impl Ring>) {
+        self.acks.dialogue = false;
+        self.ack_soon(env);
+    }
+
+    /// New data has left.
+    #[inline(always)]
+    pub(super) fn note_reply(&mut self, now: u64) {
+        self.acks.dialogue |= now - self.rcv.last_data < DELAY;
+    }
+
+    /// A segment has left with the current acknowledgment number.
+    #[inline(always)]
+    pub(super) fn on_ack_sent(&mut self) {
+        (self.acks.due, self.acks.unacked_segments) = (false, 0);
+        self.timers.clear(Timer::Ack);
+    }
+}

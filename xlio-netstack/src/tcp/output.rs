@@ -1,0 +1,221 @@
+//! Decides what to send (RFC 9293 sections 3.7.4 and 3.8.6.2.1).
+
+use xlio_ring::Ring;
+
+use super::Connection;
+use super::congestion::INITIAL_SEGMENTS;
+use super::recovery::Phase;
+use super::timers::Timer;
+use crate::TcpState;
+use crate::env::{Env, RingFull};
+use crate::time::MILLISECOND;
+use crate::wire::Seq;
+
+/// How long a cork holds a partial segment, as in Linux.
+const CORK_CEILING: u64 = 200 * MILLISECOND;
+
+impl Connection {
+    /// Sends all that may be sent. After an error the same call picks up where it stopped.
+    #[inline]
+    pub fn transmit(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
+        match self.state {
+            TcpState::Closed => return Ok(()),
+            TcpState::SynSent | TcpState::SynReceived => return self.send_syn(env),
+            _ => {}
+        }
+        if self.scoreboard.lost > 0 {
+            self.resend_lost(env)?;
+        }
+        if self.probe.due {
+            self.send_loss_probe(env)?;
+        }
+        if self.snd.has_unsent() {
+            self.send_unsent(env)?;
+        }
+        if self.acks.due {
+            self.send_ack(env)?;
+        }
+        if self.acks.probe_due {
+            self.send_probe(env)?;
+        }
+        Ok(())
+    }
+
+    /// What the peer's window leaves for new data.
+    #[inline]
+    pub(super) fn usable_window(&self) -> u32 {
+        self.snd.wnd.saturating_sub(self.snd.outstanding())
+    }
+
+    /// How much of `len` the congestion window, pacing and the ring allow in the next frame.
+    #[inline(always)]
+    fn allowance(&mut self, env: &mut Env<impl Ring>, len: u32) -> u32 {
+        let room = self.congestion.window().saturating_sub(self.in_flight());
+        let mut allowed = len.min(self.snd.max_frame);
+        if allowed > room {
+            allowed = allowed.min(room.next_multiple_of(self.snd.mss));
+        }
+        match self.options.max_pacing_rate {
+            Some(rate) if allowed > 0 => allowed.min(self.paced_burst(env, rate)),
+            _ => allowed,
+        }
+    }
+
+    #[inline(always)]
+    fn send_unsent(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
+        if self.congestion.cwnd > INITIAL_SEGMENTS * self.snd.mss && self.snd.outstanding() == 0 {
+            self.restart_after_idle(env.now);
+        }
+        loop {
+            let (unsent, usable) = (self.snd.unsent(), self.usable_window());
+            if usable == 0 {
+                // Only a probe will find out if the update that opens the window is lost.
+                if !self.timers.is_set(Timer::Retransmit) {
+                    self.start_waiting(env);
+                }
+                break;
+            }
+            let mut len = self.allowance(env, unsent.min(usable));
+            let partial = if len < self.snd.mss {
+                len
+            } else {
+                len % self.snd.mss
+            };
+            if partial > 0 && !self.may_send_partial(env, len, unsent) {
+                len -= partial;
+            }
+            if len == 0 && unsent > 0 {
+                break;
+            }
+            self.send_fresh(env, len, self.snd.shutdown && len == unsent && len < usable)?;
+            if !self.snd.has_unsent() {
+                self.snd.push = false;
+                self.timers.clear(Timer::Cork);
+                break;
+            }
+        }
+        if self.snd.wants_room {
+            self.offer_room(env);
+        }
+        Ok(())
+    }
+
+    /// Whether a frame of `len` bytes may end with less than a full segment.
+    #[inline(always)]
+    fn may_send_partial(&mut self, env: &mut Env<impl Ring>, len: u32, unsent: u32) -> bool {
+        if len < unsent {
+            // The peer's window is the limit. An ACK will widen it, if one is still to come.
+            return len < self.snd.mss
+                && (self.snd.outstanding() == 0 || len >= self.snd.max_wnd / 2);
+        }
+        if self.snd.push || self.snd.shutdown {
+            return true;
+        }
+        if self.options.cork || self.snd.more {
+            if !self.timers.is_set(Timer::Cork) {
+                self.arm(env, Timer::Cork, env.now + CORK_CEILING);
+            }
+            return false;
+        }
+        // Nagle with Minshall's change: only an earlier partial segment holds this one back.
+        self.options.nodelay || self.snd.small_end.is_none()
+    }
+
+    /// Sends what Nagle or the cork hold back.
+    pub(super) fn push(&mut self, env: &mut Env<impl Ring>) {
+        if self.snd.unsent() > 0 {
+            self.snd.push = true;
+            self.wake(env);
+        }
+    }
+
+    fn restart_after_idle(&mut self, now: u64) {
+        let (idle, rto) = (now - self.snd.last_sent, self.rtt.rto());
+        if idle > rto {
+            self.congestion.on_idle(idle / rto, self.snd.mss);
+            self.snd.last_sent = now;
+        }
+    }
+
+    /// Sends up to `len` bytes at SND.NXT, and the FIN if all of them leave.
+    #[inline(always)]
+    pub(super) fn send_fresh(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        len: u32,
+        fin: bool,
+    ) -> Result<(), RingFull> {
+        let start = self.snd.nxt;
+        let sent = self.send_data(env, start, len, fin, true)?;
+        if self.snd.outstanding() == 0 {
+            self.start_waiting(env);
+        }
+        self.snd.nxt = sent.end;
+        self.snd.fin_sent = sent.fin;
+        if sent.len < sent.segments * self.snd.mss {
+            self.snd.small_end = Some(sent.end);
+        }
+        self.scoreboard
+            .push(&mut env.sent, start, sent.end, env.now, false);
+        self.account(env, sent.len);
+        self.note_reply(env.now);
+        self.arm_loss_probe(env);
+        Ok(())
+    }
+
+    #[cold]
+    fn resend_lost(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
+        while let Some((start, end)) = self.scoreboard.next_lost(&env.sent) {
+            // If the window has shrunk to nothing, the first segment serves as its probe.
+            let window = if self.snd.wnd == 0 {
+                self.snd.mss
+            } else {
+                self.snd.wnd
+            };
+            let len = self.allowance(env, end.min(self.snd.una + window).beyond(start));
+            if len == 0 {
+                break;
+            }
+            // The FIN takes no room in a segment.
+            let with_fin =
+                self.snd.fin_sent && start + len + 1 == self.snd.nxt && end == self.snd.nxt;
+            self.resend(env, start, start + len + u32::from(with_fin))?;
+            if start == self.snd.una {
+                self.arm_retransmit(env);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the front of an outstanding range again, as much as one frame holds.
+    pub(super) fn resend(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        start: Seq,
+        end: Seq,
+    ) -> Result<(), RingFull> {
+        let fin = self.snd.fin_sent && end == self.snd.nxt;
+        let sent = self.send_data(env, start, end - start - u32::from(fin), fin, false)?;
+        self.scoreboard
+            .resend(&mut env.sent, start, sent.end, env.now);
+        self.undo
+            .on_resent(sent.end - start, self.timestamps.clock(env.now));
+        self.totals.retransmitted += u64::from(sent.segments);
+        env.counters.tcp_retransmitted += u64::from(sent.segments);
+        self.account(env, sent.len);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn account(&mut self, env: &Env<impl Ring>, len: u32) {
+        self.snd.last_sent = env.now;
+        self.congestion
+            .on_sent(self.in_flight(), self.snd.nxt, self.snd.mss);
+        if self.recovery.phase != Phase::Open {
+            self.recovery.sent = self.recovery.sent.saturating_add(len);
+        }
+        if let Some(rate) = self.options.max_pacing_rate {
+            self.pace(env.now, rate, len);
+        }
+    }
+}

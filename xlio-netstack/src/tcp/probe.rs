@@ -1,0 +1,92 @@
+//! Tail loss probes (RFC 8985 section 7).
+
+use xlio_ring::Ring;
+
+use super::Connection;
+use super::recovery::Phase;
+use super::timers::Timer;
+use crate::env::{Env, RingFull};
+use crate::time::MILLISECOND;
+use crate::wire::Seq;
+
+const MARGIN: u64 = 2 * MILLISECOND;
+/// Outlasts the 40 ms for which Linux and this stack delay the acknowledgment of a lone segment.
+const DELAYED_ACK_MARGIN: u64 = 50 * MILLISECOND;
+
+#[derive(Default)]
+pub(super) struct LossProbe {
+    /// The timer has fired, and the probe has yet to leave.
+    pub due: bool,
+    /// SND.NXT when the unanswered probe left.
+    pub end: Option<Seq>,
+    retransmitted: bool,
+}
+
+impl Connection {
+    /// Section 7.2.
+    #[inline]
+    pub(super) fn arm_loss_probe(&mut self, env: &mut Env<impl Ring>) {
+        if self.sack
+            && self.rtt.smoothed != 0
+            && self.probe.end.is_none()
+            && self.recovery.phase <= Phase::Reduced
+        {
+            let margin = if self.snd.outstanding() > self.snd.mss {
+                MARGIN
+            } else {
+                DELAYED_ACK_MARGIN
+            };
+            self.arm(
+                env,
+                Timer::LossProbe,
+                env.now + 2 * self.rtt.smoothed + margin,
+            );
+        } else {
+            self.timers.clear(Timer::LossProbe);
+        }
+    }
+
+    pub(super) fn on_probe_timeout(&mut self, env: &mut Env<impl Ring>) {
+        if self.recovery.phase <= Phase::Reduced && self.snd.outstanding() > 0 {
+            self.probe.due = true;
+            self.arm_retransmit(env);
+            self.wake(env);
+        }
+    }
+
+    /// Section 7.3: new data if the peer has room, or else the last segment again.
+    #[cold]
+    pub(super) fn send_loss_probe(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
+        if let Some(last) = self.scoreboard.last(&env.sent) {
+            let len = self.snd.unsent().min(self.snd.mss);
+            let fresh = len > 0 && len <= self.usable_window();
+            if fresh {
+                self.send_fresh(env, len, false)?;
+            } else {
+                let len = last.len().min(self.snd.mss + u32::from(self.snd.fin_sent));
+                self.resend(env, last.end - len, last.end)?;
+            }
+            env.counters.tcp_loss_probes += 1;
+            (self.probe.end, self.probe.retransmitted) = (Some(self.snd.nxt), !fresh);
+            self.timers.clear(Timer::LossProbe);
+        }
+        self.probe.due = false;
+        Ok(())
+    }
+
+    /// Section 7.4: a probe that repaired a loss calls for a congestion response.
+    pub(super) fn settle_loss_probe(&mut self, duplicate_reported: bool, repeated_ack: bool) {
+        let Some(end) = self.probe.end.filter(|&end| self.snd.una >= end) else {
+            return;
+        };
+        if self.probe.retransmitted && !duplicate_reported {
+            if self.snd.una > end && self.recovery.phase == Phase::Open {
+                self.reduce_threshold();
+                self.congestion.cwnd = self.congestion.ssthresh;
+            } else if self.snd.una == end && !repeated_ack {
+                return;
+            }
+        }
+        self.probe.end = None;
+    }
+}

@@ -1,0 +1,57 @@
+//! Round-trip time and the retransmission timeout (RFC 6298).
+
+use crate::time::{MILLISECOND, SECOND};
+
+const INITIAL_RTO: u64 = SECOND;
+/// As in Linux, the floor is 200 ms and applies to the variance term.
+const MIN_MARGIN: u64 = 200 * MILLISECOND;
+pub(super) const MAX_RTO: u64 = 120 * SECOND;
+/// The minimum is forgotten after this long, in case the route changed.
+const MIN_LIFETIME: u64 = 300 * SECOND;
+
+/// All times are 0 until they are measured.
+#[derive(Default)]
+pub(super) struct Rtt {
+    pub smoothed: u64,
+    pub variation: u64,
+    pub min: u64,
+    min_expires: u64,
+    /// Doublings of the timeout. Only a new sample clears them (RFC 6298 section 5).
+    pub backoff: u8,
+}
+
+impl Rtt {
+    #[inline]
+    pub fn sample(&mut self, rtt: u64, now: u64) {
+        let rtt = rtt.max(1);
+        if rtt < self.min || now >= self.min_expires {
+            (self.min, self.min_expires) = (rtt, now + MIN_LIFETIME);
+        }
+        self.smooth(rtt);
+    }
+
+    /// Takes a sample that is too coarse for the minimum.
+    #[inline]
+    pub fn smooth(&mut self, rtt: u64) {
+        self.backoff = 0;
+        if self.smoothed == 0 {
+            (self.smoothed, self.variation) = (rtt, rtt / 2);
+        } else {
+            self.variation = (3 * self.variation + self.smoothed.abs_diff(rtt)) / 4;
+            self.smoothed = (7 * self.smoothed + rtt) / 8;
+        }
+    }
+
+    #[inline]
+    pub fn rto(&self) -> u64 {
+        let base = match self.smoothed {
+            0 => INITIAL_RTO,
+            smoothed => smoothed + (4 * self.variation).max(MIN_MARGIN),
+        };
+        (base.min(MAX_RTO) << self.backoff).min(MAX_RTO)
+    }
+
+    pub fn back_off(&mut self) {
+        self.backoff = (self.backoff + 1).min(16);
+    }
+}

@@ -1,0 +1,80 @@
+//! Connections by id and by flow.
+
+use hashbrown::HashTable;
+use xlio_ring::Ring;
+
+use super::Connection;
+use crate::env::Env;
+use crate::store::{Key, Slab};
+use crate::wire::FlowKey;
+use crate::{OpenError, Path, TcpOptions, TcpState};
+
+#[derive(Default)]
+pub(crate) struct Table {
+    pub slab: Slab<Connection>,
+    /// Indices into the slab. A flow names its newest connection.
+    flows: HashTable<u32>,
+}
+
+impl Table {
+    /// The connection of that flow, which may be closed.
+    #[inline]
+    pub fn find(&mut self, env: &Env<impl Ring>, flow: &FlowKey) -> Option<&mut Connection> {
+        let same = |&index: &u32| self.slab.at(index).is_some_and(|found| found.flow == *flow);
+        let index = *self.flows.find(env.secret.hash(flow), same)?;
+        self.slab.at_mut(index)
+    }
+
+    /// Adds a closed connection. It may take over the flow of one that has finished.
+    pub fn insert(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        flow: FlowKey,
+        path: &Path,
+        options: &TcpOptions,
+    ) -> Result<&mut Connection, OpenError> {
+        if let Some(old) = self.find(env, &flow) {
+            if !old.is_finished() {
+                return Err(OpenError::AddressInUse);
+            }
+            if old.state == TcpState::TimeWait {
+                old.terminate(env, None);
+            }
+            let (key, custody) = (old.key, old.custody);
+            self.unhash(env, &flow, key);
+            if custody == super::Custody::Released {
+                self.remove(env, key);
+            }
+        }
+        let key = self
+            .slab
+            .insert(|key| Connection::new(key, flow, path, options, env.now))
+            .key;
+        env.wheel.reserve(key.index);
+        let rehash = |&index: &u32| {
+            self.slab
+                .at(index)
+                .map_or(0, |found| env.secret.hash(&found.flow))
+        };
+        self.flows
+            .insert_unique(env.secret.hash(&flow), key.index, rehash);
+        self.slab.get_mut(key).ok_or(OpenError::Invalid)
+    }
+
+    pub fn remove(&mut self, env: &mut Env<impl Ring>, key: Key) {
+        if let Some(mut connection) = self.slab.remove(key) {
+            connection.drop_transfers(env);
+            connection.rcv.queue.clear(&mut env.memory());
+            self.unhash(env, &connection.flow, key);
+        }
+    }
+
+    fn unhash(&mut self, env: &Env<impl Ring>, flow: &FlowKey, key: Key) {
+        if let Ok(entry) = self
+            .flows
+            .find_entry(env.secret.hash(flow), |&index| index == key.index)
+        {
+            entry.remove();
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The retransmission timer (RFC 6298 section 5), zero-window probes (RFC 9293 section 3.8.6.1)
+//! and giving up (section 3.8.3).
+
+use xlio_ring::Ring;
+
+use super::Connection;
+use super::recovery::Phase;
+use super::scoreboard::Fate;
+use super::timers::Timer;
+use crate::TcpError;
+use crate::env::Env;
+use crate::time::{NEVER, nanos};
+
+/// Linux's `tcp_retries2`: about 15 minutes on a fast path.
+const MAX_RETRIES: u8 = 15;
+
+impl Connection {
+    #[inline]
+    pub(super) fn arm_retransmit(&mut self, env: &mut Env<impl Ring>) {
+        let deadline = (env.now + self.rtt.rto()).min(self.patience_ends());
+        self.arm(env, Timer::Retransmit, deadline);
+    }
+
+    /// Begins to wait for the peer: for an acknowledgment, or for its window to open.
+    #[inline]
+    pub(super) fn start_waiting(&mut self, env: &mut Env<impl Ring>) {
+        (self.timers.waiting_since, self.timers.retries) = (env.now, 0);
+        self.arm_retransmit(env);
+    }
+
+    #[inline]
+    fn patience_ends(&self) -> u64 {
+        self.options
+            .user_timeout
+            .map_or(NEVER, |timeout| self.timers.waiting_since + nanos(timeout))
+    }
+
+    pub(super) fn give_up(&mut self, env: &mut Env<impl Ring>) {
+        self.terminate(env, Some(self.soft_error.unwrap_or(TcpError::TimedOut)));
+    }
+
+    pub(super) fn on_timeout(&mut self, env: &mut Env<impl Ring>) {
+        if self.snd.outstanding() == 0 && !(self.snd.has_unsent() && self.snd.wnd == 0) {
+            return;
+        }
+        let limit = if self.is_opening() {
+            self.handshake_retries()
+        } else {
+            MAX_RETRIES
+        };
+        let exhausted = self.options.user_timeout.is_none() && self.timers.retries >= limit;
+        if exhausted || env.now >= self.patience_ends() {
+            return self.give_up(env);
+        }
+        if self.is_opening() {
+            self.acks.due = true;
+        } else if self.snd.outstanding() == 0 {
+            self.acks.probe_due = true;
+        } else {
+            self.presume_all_lost(env);
+        }
+        self.timers.retries = self.timers.retries.saturating_add(1);
+        self.rtt.back_off();
+        self.arm_retransmit(env);
+        self.wake(env);
+    }
+
+    /// RFC 5681 section 3.1.
+    fn presume_all_lost(&mut self, env: &mut Env<impl Ring>) {
+        env.counters.tcp_timeouts += 1;
+        if self.recovery.phase == Phase::Open {
+            self.prepare_undo();
+        }
+        if self.recovery.phase == Phase::Open
+            || (self.recovery.phase == Phase::Loss && self.timers.retries == 0)
+        {
+            self.reduce_threshold();
+        }
+        // RFC 2018 section 8: the receiver may have thrown away what it had SACKed.
+        let reneged = self
+            .scoreboard
+            .first(&env.sent)
+            .is_some_and(|first| first.fate == Fate::Sacked);
+        if reneged {
+            self.scoreboard
+                .replace(&mut env.sent, Fate::Sacked, Fate::Lost);
+        }
+        self.scoreboard
+            .replace(&mut env.sent, Fate::InFlight, Fate::Lost);
+        self.congestion.cwnd = self.snd.mss;
+        // RFC 9438 section 4.8.
+        self.congestion.cubic.w_max = 0;
+        self.recovery.duplicates = 0;
+        self.timers.clear(Timer::Reorder);
+        self.enter(Phase::Loss);
+    }
+
+    /// The peer's window has changed to or from zero, or stays there.
+    #[cold]
+    pub(super) fn on_closed_window(&mut self, env: &mut Env<impl Ring>) {
+        // RFC 9293 section 3.8.6.1: a peer that answers may keep its window closed for ever.
+        self.timers.retries = 0;
+        if self.snd.wnd == 0 {
+            return;
+        }
+        self.rtt.backoff = 0;
+        if self.snd.outstanding() == 0 {
+            self.timers.clear(Timer::Retransmit);
+        } else {
+            // The window had shrunk, so what lay beyond it was thrown away.
+            self.start_waiting(env);
+            self.resend_all(env);
+        }
+    }
+
+    /// Sends everything in flight again, without taking its loss for congestion.
+    pub(super) fn resend_all(&mut self, env: &mut Env<impl Ring>) {
+        self.scoreboard
+            .replace(&mut env.sent, Fate::InFlight, Fate::Lost);
+        if self.recovery.phase == Phase::Open {
+            self.undo.forget();
+            self.enter(Phase::Loss);
+        }
+        self.wake(env);
+    }
+}

@@ -1,0 +1,258 @@
+//! Finds the queues that hear a datagram, and keeps it until it is read.
+
+use std::io::IoSliceMut;
+
+use hashbrown::HashTable;
+use xlio_ring::{Ring, Span};
+
+use crate::counters::Discard;
+use crate::env::{Env, Source};
+use crate::store::{Arena, ByteQueue, Key, List, Need, Slab, slice_spans};
+use crate::wire::FlowKey;
+use crate::{Datagram, Event, OpenError, Readiness, RecvMode};
+
+/// What a datagram is charged besides its bytes, so that empty ones fill a queue too.
+const OVERHEAD: u32 = 128;
+
+/// A datagram's particulars.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Arrival {
+    pub flow: FlowKey,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+    pub timestamp: u64,
+}
+
+#[derive(Default)]
+struct Queued {
+    arrival: Arrival,
+    bytes: ByteQueue,
+    drops: u32,
+}
+
+struct Queue {
+    key: Key,
+    token: u64,
+    events: Readiness,
+    datagrams: List,
+    charged: u32,
+    limit: u32,
+    drops: u32,
+    bound: Vec<FlowKey>,
+}
+
+impl Queue {
+    fn raise(&mut self, env: &mut Env<impl Ring>, what: Readiness) {
+        if self.events.is_empty() {
+            env.events.push_back(Source::Udp(self.key));
+        }
+        self.events |= what;
+    }
+}
+
+/// The queues bound to one address, oldest first.
+struct Binding {
+    flow: FlowKey,
+    queues: Vec<Key>,
+}
+
+#[derive(Default)]
+pub(crate) struct Receivers {
+    queues: Slab<Queue>,
+    bindings: HashTable<Binding>,
+    datagrams: Arena<Queued>,
+}
+
+impl Receivers {
+    pub fn open(&mut self, limit: u32, token: u64) -> Key {
+        let queue = self.queues.insert(|key| Queue {
+            key,
+            token,
+            events: Readiness::empty(),
+            datagrams: List::default(),
+            charged: 0,
+            limit,
+            drops: 0,
+            bound: Vec::new(),
+        });
+        queue.key
+    }
+
+    pub fn len(&self) -> usize {
+        self.queues.len()
+    }
+
+    pub fn contains(&self, key: Key) -> bool {
+        self.queues.get(key).is_some()
+    }
+
+    pub fn bind(&mut self, env: &Env<impl Ring>, key: Key, flow: FlowKey) -> Result<(), OpenError> {
+        let queue = self.queues.get_mut(key).ok_or(OpenError::Invalid)?;
+        if !queue.bound.contains(&flow) {
+            queue.bound.push(flow);
+            let rehash = |binding: &Binding| env.secret.hash(&binding.flow);
+            let entry = self.bindings.entry(
+                env.secret.hash(&flow),
+                |binding| binding.flow == flow,
+                rehash,
+            );
+            entry
+                .or_insert(Binding {
+                    flow,
+                    queues: Vec::new(),
+                })
+                .get_mut()
+                .queues
+                .push(key);
+        }
+        Ok(())
+    }
+
+    pub fn unbind(&mut self, env: &Env<impl Ring>, key: Key, flow: FlowKey) {
+        if let Some(queue) = self.queues.get_mut(key) {
+            queue.bound.retain(|bound| *bound != flow);
+        }
+        if let Ok(mut entry) = self
+            .bindings
+            .find_entry(env.secret.hash(&flow), |binding| binding.flow == flow)
+        {
+            entry.get_mut().queues.retain(|&queue| queue != key);
+            if entry.get().queues.is_empty() {
+                entry.remove();
+            }
+        }
+    }
+
+    pub fn set_limit(&mut self, key: Key, limit: u32) {
+        if let Some(queue) = self.queues.get_mut(key) {
+            queue.limit = limit;
+        }
+    }
+
+    pub fn remove(&mut self, env: &mut Env<impl Ring>, key: Key) {
+        let Some(mut queue) = self.queues.remove(key) else {
+            return;
+        };
+        while let Some(mut datagram) = self.datagrams.pop(&mut queue.datagrams) {
+            datagram.bytes.clear(&mut env.memory());
+        }
+        queue
+            .bound
+            .into_iter()
+            .for_each(|flow| self.unbind(env, key, flow));
+    }
+
+    /// Queues a datagram of `len` bytes, which start `skip` bytes into `spans`.
+    pub fn deliver(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        arrival: &Arrival,
+        (spans, skip, len): (&[Span], usize, usize),
+        to_all: bool,
+    ) -> Result<(), Discard> {
+        let find = |flow: FlowKey| {
+            let binding = self
+                .bindings
+                .find(env.secret.hash(&flow), |binding| binding.flow == flow);
+            binding.map_or(&[][..], |binding| &binding.queues)
+        };
+        let (connected, open) = (find(arrival.flow), find(arrival.flow.any_remote()));
+        if connected.is_empty() && open.is_empty() {
+            return Err(Discard::NoSocket);
+        }
+        // As in Linux, the socket that was bound last wins among equals.
+        let others = open.iter().rev().filter(|key| !connected.contains(key));
+        for &key in connected
+            .iter()
+            .rev()
+            .chain(others)
+            .take(if to_all { usize::MAX } else { 1 })
+        {
+            let Some(queue) = self.queues.get_mut(key) else {
+                continue;
+            };
+            let charged = queue.charged.saturating_add(len as u32 + OVERHEAD);
+            let need = if queue.datagrams.is_empty() {
+                Need::Promised
+            } else {
+                Need::Optional
+            };
+            if charged > queue.limit.min(1 << 31) && !queue.datagrams.is_empty() {
+                queue.drops = queue.drops.wrapping_add(1);
+                env.counters.udp_overflows += 1;
+                continue;
+            }
+            let mut bytes = ByteQueue::default();
+            let mut parts = slice_spans(spans.iter().copied(), skip, len);
+            if !parts.all(|span| bytes.take(&mut env.memory(), span, need, false) == span.len()) {
+                bytes.clear(&mut env.memory());
+                queue.drops = queue.drops.wrapping_add(1);
+                env.counters.no_memory += 1;
+                continue;
+            }
+            queue.charged = charged;
+            self.datagrams.push(
+                &mut queue.datagrams,
+                Queued {
+                    arrival: *arrival,
+                    bytes,
+                    drops: queue.drops,
+                },
+            );
+            queue.raise(env, Readiness::READABLE);
+        }
+        Ok(())
+    }
+
+    pub fn recv(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        key: Key,
+        into: &mut [IoSliceMut<'_>],
+        mode: RecvMode,
+    ) -> Option<Datagram> {
+        let queue = self.queues.get_mut(key)?;
+        let Queued {
+            arrival,
+            bytes,
+            drops,
+        } = self.datagrams.get_mut(queue.datagrams.head)?;
+        let datagram = Datagram {
+            len: bytes.len() as usize,
+            source: arrival.flow.remote(),
+            destination: arrival.flow.local(),
+            hop_limit: arrival.hop_limit,
+            traffic_class: arrival.traffic_class,
+            timestamp: arrival.timestamp,
+            drops: *drops,
+        };
+        if mode != RecvMode::Discard {
+            bytes.read(&env.memory(), into, u32::MAX);
+        }
+        if mode != RecvMode::Peek {
+            queue.charged -= bytes.len() + OVERHEAD;
+            bytes.clear(&mut env.memory());
+            self.datagrams.pop(&mut queue.datagrams);
+        }
+        Some(datagram)
+    }
+
+    pub fn pending(&self, key: Key) -> Option<usize> {
+        let datagram = self.datagrams.get(self.queues.get(key)?.datagrams.head)?;
+        Some(datagram.bytes.len() as usize)
+    }
+
+    pub fn raise_all(&mut self, env: &mut Env<impl Ring>, what: Readiness) {
+        self.queues
+            .iter_mut()
+            .for_each(|queue| queue.raise(env, what));
+    }
+
+    pub fn take_event(&mut self, key: Key) -> Option<Event> {
+        let queue = self.queues.get_mut(key)?;
+        Some(Event {
+            token: queue.token,
+            what: std::mem::take(&mut queue.events),
+        })
+    }
+}
