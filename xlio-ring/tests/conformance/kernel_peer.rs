@@ -5,10 +5,10 @@ use std::net::{SocketAddr, TcpListener};
 use std::os::fd::AsRawFd;
 
 use etherparse::TcpOptionElement::MaximumSegmentSize;
-use xlio_ring::{AnyRing, Ring};
+use xlio_ring::{AnyRing, Ring, TxError, TxFrame};
 
 use crate::Rig;
-use crate::link::{FAR, GHOST, IFINDEX, NEAR};
+use crate::link::{FAR, GHOST, IFINDEX, NEAR, batch, ip};
 use crate::support::*;
 
 pub fn udp_both_ways(rig: Rig) {
@@ -265,4 +265,51 @@ pub fn loopback_reaches_rings_and_sockets(rig: Rig) {
             expect_payloads(&mut a, &[&payload]);
         }
     }
+}
+
+pub fn jumbo_frames_both_ways(rig: Rig) {
+    ip("link set near mtu 9000");
+    rig.link.far(|| ip("link set far mtu 9000"));
+    let mut ring = rig.near();
+    let (local, remote) = (at(NEAR, false, 7), at(FAR, false, 8));
+    let peer = rig.link.far(|| kernel_socket(remote));
+    ring.steer(&udp_flow(local, None)).unwrap();
+    // Across the end of a slot, and of a received and a sent chunk.
+    for payload in (1900..2010)
+        .chain(3790..3810)
+        .chain(4050..4060)
+        .chain([8972])
+        .map(noise)
+    {
+        peer.send_to(&payload, local).unwrap();
+        expect_payloads(&mut ring, &[&payload]);
+        queue_offloaded(&mut ring, &udp(local, remote, &payload), 0);
+        ring.flush();
+        assert!(read(&peer) == payload);
+    }
+}
+
+pub fn a_slow_link_pushes_back(rig: Rig) {
+    ip("link set near mtu 9000");
+    rig.link.far(|| ip("link set far mtu 9000"));
+    batch(
+        "tc",
+        "qdisc add dev near root tbf rate 8bit burst 10k limit 50m",
+    );
+    let mut ring = rig.near();
+    let head = &udp(at(NEAR, false, 7), at(FAR, false, 8), &noise(8000));
+    let frame = TxFrame {
+        head,
+        payload: &[],
+        offload: None,
+    };
+    let queued = (0..5000)
+        .take_while(|_| ring.transmit(&frame).is_ok())
+        .count() as u64;
+    assert_eq!(ring.transmit(&frame), Err(TxError::Full));
+    assert_eq!(ring.arm(), None);
+
+    batch("tc", "qdisc delete dev near root");
+    until(|| poll(&mut ring).is_empty() && ring.arm().is_some());
+    assert_eq!((ring.stats().tx_frames, ring.stats().tx_drops), (queued, 0));
 }

@@ -47,16 +47,21 @@ pub fn unshare(what: i32) -> io::Result<()> {
 
 /// Runs lines of `ip` commands in this thread's namespace.
 pub fn ip(commands: &str) {
+    batch("ip", commands);
+}
+
+/// Runs lines of commands with `ip` or `tc`.
+pub fn batch(program: &str, commands: &str) {
     let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
-    let mut command = Command::new("ip");
+    let mut command = Command::new(program);
     command
         .env("PATH", path)
         .args(["-batch", "-"])
         .stdin(Stdio::piped())
         .stdout(Stdio::null());
-    let mut child = command.spawn().expect("ip, from the package iproute2");
+    let mut child = command.spawn().expect("the package iproute2");
     writeln!(child.stdin.take().unwrap(), "{commands}").unwrap();
-    assert!(child.wait().unwrap().success(), "ip {commands}");
+    assert!(child.wait().unwrap().success(), "{program} {commands}");
 }
 
 pub struct Link {

@@ -8,7 +8,7 @@ use socket2::SockRef;
 use xlio_ring::{AnyRing, Backend, Ring};
 
 use crate::kernel_peer::set_option;
-use crate::link::{FAR, GHOST, IFINDEX, NEAR};
+use crate::link::{FAR, GHOST, IFINDEX, NEAR, ip, settle};
 use crate::support::*;
 use crate::{Kind, Rig};
 
@@ -173,6 +173,8 @@ pub fn multicast_and_broadcast_stay_with_the_kernel(rig: Rig) {
 
 pub fn ten_thousand_flows(rig: Rig) {
     let (mut far, mut ring) = (rig.far(), rig.near());
+    // Little room for classic filters. Where the file is not this namespace's own, it is not there.
+    let _ = std::fs::write("/proc/sys/net/core/optmem_max", "20480");
     // A server's flows, a client's, and ones with no port in common.
     let shapes: [fn(u16) -> (u16, u16); 3] = [
         |n| (80, 20_000 + n),
@@ -211,7 +213,7 @@ pub fn ten_thousand_flows(rig: Rig) {
             if n < 50 || n % 500 == 0 {
                 check(
                     &mut ring,
-                    (n <= 16 || rig.kind != Kind::Classic).then_some(n),
+                    (n <= 4 || rig.kind != Kind::Classic).then_some(n),
                     n - 1,
                 );
             }
@@ -234,4 +236,25 @@ pub fn a_packet_ring_works_beside_it(rig: Rig) {
     peer.send_to(b"second", at(NEAR, false, 2)).unwrap();
     expect_payloads(&mut rings[0], &[b"first"]);
     expect_payloads(&mut rings[1], &[b"second"]);
+}
+
+pub fn a_stacked_device_has_its_own_frames(rig: Rig) {
+    ip("link add link near name upper index 20 address 02:00:00:00:00:04 up type macvlan");
+    settle("upper");
+    rig.link
+        .far(|| ip("neigh add 198.18.0.4 lladdr 02:00:00:00:00:04 dev far"));
+    let (local, remote) = (at(4, false, 7), at(FAR, false, 8));
+    let fastest = AnyRing::open(&xlio_ring::RingOptions::new(20)).unwrap();
+    assert_eq!(fastest.backend(), Backend::Packet);
+    let [mut lower, mut upper] = [IFINDEX[0], 20].map(|index| rig.open(&rig.options(index)));
+    lower.steer(&udp_flow(local, None)).unwrap();
+    upper.steer(&udp_flow(local, None)).unwrap();
+
+    let peer = rig.link.far(|| kernel_socket(remote));
+    peer.send_to(b"ping", local).unwrap();
+    expect_payloads(&mut upper, &[b"ping"]);
+    assert!(poll(&mut lower).is_empty());
+    queue_offloaded(&mut upper, &udp(local, remote, b"pong"), 0);
+    upper.flush();
+    assert_eq!(read(&peer), b"pong");
 }

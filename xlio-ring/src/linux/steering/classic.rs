@@ -75,18 +75,25 @@ impl Classic {
         if same_ports && keys.len() > MAX_EXACT + 1 {
             return Ok(());
         }
-        let exact = keys.len() <= MAX_EXACT;
-        self.attach(assemble(|version| match exact {
-            true => keys
-                .clone()
-                .filter(|key| key.version == version)
-                .flat_map(exact_rules)
-                .collect(),
-            false => self.coarse_rules(version),
-        }))
+        // Old and new filter must fit `net.core.optmem_max` together, and that may be only 20 kB.
+        let exact = |version| {
+            let keys = keys.clone().filter(|key| key.version == version);
+            keys.flat_map(exact_rules).collect()
+        };
+        if keys.len() <= MAX_EXACT && self.attach(assemble(exact)).is_ok() {
+            return Ok(());
+        }
+        if self.ports.len() <= MAX_PORTS
+            && self
+                .attach(assemble(|version| self.coarse_rules(version, true)))
+                .is_ok()
+        {
+            return Ok(());
+        }
+        self.attach(assemble(|version| self.coarse_rules(version, false)))
     }
 
-    fn coarse_rules(&self, version: u16) -> Vec<Rule> {
+    fn coarse_rules(&self, version: u16, by_port: bool) -> Vec<Rule> {
         let mut rules = Vec::new();
         for protocol in [TCP, UDP, FRAGMENT] {
             let mut ports = self
@@ -99,7 +106,7 @@ impl Classic {
             if protocol == TCP {
                 rules.push(vec![is_protocol(icmp(version))]);
             }
-            if protocol == FRAGMENT || self.ports.len() > MAX_PORTS {
+            if protocol == FRAGMENT || !by_port {
                 rules.push(vec![is_protocol(protocol)]);
                 continue;
             }

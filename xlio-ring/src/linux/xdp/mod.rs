@@ -47,6 +47,8 @@ pub struct XdpRing {
     capabilities: Capabilities,
     stats: RingStats,
     interface: Interface,
+    /// The program runs on the kernel's buffers, not in the driver.
+    generic: bool,
     /// The program's map of sockets.
     sockets: Fd,
     /// Dropped last, so that the next holder finds the interface free.
@@ -112,7 +114,7 @@ impl XdpRing {
         {
             receiver.receive(
                 &self.umem,
-                self.interface.veth,
+                self.generic,
                 &mut self.pool,
                 batch,
                 &mut self.stats,

@@ -75,7 +75,7 @@ impl Receiver {
     pub fn receive(
         &mut self,
         umem: &Mapping,
-        veth: bool,
+        generic: bool,
         pool: &mut Pool,
         batch: &mut Vec<RxPiece>,
         stats: &mut RingStats,
@@ -92,7 +92,7 @@ impl Receiver {
             }
             taken = pieces.end;
             let len: usize = pieces.clone().map(|i| self.rx.peek(i).len as usize).sum();
-            let checksum_ok = veth && is_unfinished(bytes(umem, self.rx.peek(pieces.start)));
+            let checksum_ok = generic && is_unfinished(bytes(umem, self.rx.peek(pieces.start)));
             let piece = |buf: Buf, more| RxPiece {
                 buf,
                 more,
@@ -145,7 +145,8 @@ fn bytes(umem: &Mapping, entry: xdp_desc) -> &[u8] {
 }
 
 /// Whether the checksum field holds just the pseudo-header's sum, as a sender on this host leaves it
-/// for the device. XDP does not pass that fact on.
+/// for the device, and as GRO leaves it in a frame that it has verified and coalesced. Generic XDP
+/// sees both kinds and marks neither.
 fn is_unfinished(frame: &[u8]) -> bool {
     let parse = || {
         let ip = frame.get(ETHERNET..).filter(|ip| ip.len() >= 28)?;

@@ -77,7 +77,7 @@ impl XdpRing {
                 .to("register an AF_XDP socket")?;
         }
         let zero_copy = mode & libc::XDP_ZEROCOPY != 0;
-        let link = attach(interface, &flows.0, &sockets.0, zero_copy)?.raised(min_fd);
+        let (link, generic) = attach(interface, &flows.0, &sockets.0, zero_copy)?;
         let sender = match zero_copy {
             true => None,
             false => Some(Sender::new(Sender::open(interface.index)?.raised(min_fd))),
@@ -86,7 +86,8 @@ impl XdpRing {
             .then(|| waiter(&receivers))
             .transpose();
         Ok(Self {
-            steering: Steering::for_xdp(flows, link),
+            steering: Steering::for_xdp(flows, link.raised(min_fd)),
+            generic,
             waiter: waiter
                 .to("create an epoll set")?
                 .map(|fd| fd.raised(min_fd)),
@@ -198,17 +199,18 @@ fn bind(socket: &Fd, ifindex: u32, queue: u32, flags: u16, owner: RawFd) -> io::
     patiently(Duration::from_secs(1), || socket.bind(&address))
 }
 
+/// The link, and whether the program runs in generic mode.
 fn attach(
     interface: &Interface,
     flows: &Fd,
     sockets: &Fd,
     zero_copy: bool,
-) -> Result<Fd, OpenError> {
+) -> Result<(Fd, bool), OpenError> {
     let program = bpf::load(Hook::xdp(sockets, interface), flows)
         .needing("CAP_NET_ADMIN", "load the XDP program")?;
     let link = |mode| {
         let attempt = || bpf::link(&program, interface.index, bpf::ATTACH_XDP, mode);
-        patiently(Duration::from_millis(100), attempt)
+        patiently(Duration::from_millis(100), attempt).map(|link| (link, mode == SKB_MODE))
     };
     // Native XDP on veth turns the peer's segmentation offload off.
     let result = match link(if interface.veth { SKB_MODE } else { DRV_MODE }) {
