@@ -8,7 +8,7 @@ use crate::{Error, Key};
 
 pub(crate) const VARIABLE: &str = "XLIO_INLINE_CONFIG";
 
-pub(crate) fn parse(keys: &[Key], text: &str) -> Result<Layer, Error> {
+pub(crate) fn parse(keys: &[Key], text: &str, origin: &str) -> Result<Layer, Error> {
     let mut layer = Layer::default();
     for clause in text.split([';', '\n']) {
         let mut pairs: Vec<(&str, String)> = Vec::new();
@@ -23,15 +23,15 @@ pub(crate) fn parse(keys: &[Key], text: &str) -> Result<Layer, Error> {
                 (None, Some((_, value))) => value.extend([",", piece]),
                 (None, None) => {
                     return Err(Error::new(
-                        VARIABLE,
+                        origin,
                         format!("{} is not KEY=VALUE", quoted(piece)),
                     ));
                 }
             }
         }
         for (name, value) in pairs {
-            let raw = Value::new(Some(&VARIABLE.to_owned()), unquoted(&value));
-            layer.insert(resolve(keys, name)?, raw)?;
+            let raw = Value::new(Some(&origin.to_owned()), unquoted(&value));
+            layer.insert(resolve(keys, name, origin)?, raw)?;
         }
     }
     Ok(layer)
@@ -43,7 +43,7 @@ fn unquoted(value: &str) -> &str {
 }
 
 /// The key with this name, or the only one that ends in these whole segments.
-fn resolve<'a>(keys: &'a [Key], name: &str) -> Result<&'a Key, Error> {
+fn resolve<'a>(keys: &'a [Key], name: &str, origin: &str) -> Result<&'a Key, Error> {
     if let Some(key) = layer::find(keys, name) {
         return Ok(key);
     }
@@ -53,7 +53,7 @@ fn resolve<'a>(keys: &'a [Key], name: &str) -> Result<&'a Key, Error> {
         .filter(|key| key.name().ends_with(&tail))
         .collect::<Vec<_>>()[..]
     {
-        [] => Err(layer::unknown(keys, name, false, VARIABLE)),
+        [] => Err(layer::unknown(keys, name, false, origin)),
         [key] => Ok(key),
         ref several => {
             let names = several
@@ -62,7 +62,7 @@ fn resolve<'a>(keys: &'a [Key], name: &str) -> Result<&'a Key, Error> {
                 .collect::<Vec<_>>()
                 .join(", ");
             Err(Error::new(
-                VARIABLE,
+                origin,
                 format!("{} is ambiguous; it could be {names}", quoted(name)),
             ))
         }

@@ -13,6 +13,10 @@ const RENAMED: [(&str, &str); 1] = [("monitor.exit_report", "monitor.report.mode
 pub(crate) struct Layer(Map<String, Value>);
 
 impl Layer {
+    pub fn get(&self, key: &Key) -> Option<&Value> {
+        self.0.get(key.name())
+    }
+
     pub fn insert(&mut self, key: &Key, raw: Value) -> Result<(), Error> {
         let origin = raw.origin().unwrap_or_default();
         if matches!(&raw.kind, ValueKind::String(text) if text.contains(['\u{fffd}', '\0'])) {
@@ -21,7 +25,7 @@ impl Layer {
                 format!("{}: the value is not UTF-8 text", key.name()),
             ));
         }
-        if let Some(earlier) = self.0.get(key.name()).and_then(Value::origin) {
+        if let Some(earlier) = self.get(key).and_then(Value::origin) {
             return Err(Error::new(
                 origin,
                 format!("{} is already set by {earlier}", key.name()),

@@ -29,8 +29,8 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    /// Where a key's value came from: `default`, `profile NAME`, `FILE:LINE` or a variable's name.
-    /// `None` when there is no such key.
+    /// Where a key's value came from: `default`, `profile NAME`, `FILE:LINE`, a variable's name, or
+    /// the key that implies it. `None` when there is no such key.
     pub fn origin(&self, key: &str) -> Option<&str> {
         self.settings.get(key)?;
         Some(self.origins.get(key).map_or("default", String::as_str))
@@ -97,7 +97,11 @@ fn load_environment(environment: &Environment) -> Result<Loaded, Error> {
     }
     layers.push(variables::parse(&keys, environment, &mut warnings)?);
     if let Some(text) = environment.get(inline::VARIABLE) {
-        layers.push(inline::parse(&keys, &text.to_string_lossy())?);
+        layers.push(inline::parse(
+            &keys,
+            &text.to_string_lossy(),
+            inline::VARIABLE,
+        )?);
     }
     resolve(&keys, layers, warnings)
 }
@@ -127,12 +131,8 @@ fn resolve(
     mut layers: Vec<Layer>,
     mut warnings: Vec<String>,
 ) -> Result<Loaded, Error> {
-    // The profile lies under the layers that name it, so they are merged once to learn its name.
+    // The profile lies under the user's layers, which are merged first to learn its name.
     let mut loaded = merge(keys, &layers)?;
-    if loaded.settings.profiles.spec != Profile::None {
-        layers.insert(0, profile::layer(keys, &loaded.settings)?);
-        loaded = merge(keys, &layers)?;
-    }
     for key in keys {
         if let (Some(reason), Some(origin)) = (key.no_effect(), loaded.origins.get(key.name())) {
             warnings.push(format!(
@@ -140,6 +140,24 @@ fn resolve(
                 key.name()
             ));
         }
+    }
+    let is_implied = loaded.settings.applications.nginx.workers_num > 0
+        && !loaded.origins.contains_key("profiles.spec");
+    let profile = if is_implied {
+        Profile::Nginx
+    } else {
+        loaded.settings.profiles.spec
+    };
+    if profile != Profile::None {
+        layers.insert(0, profile::layer(keys, profile)?);
+        loaded = merge(keys, &layers)?;
+    }
+    if is_implied {
+        loaded.settings.profiles.spec = profile;
+        loaded.origins.insert(
+            "profiles.spec".into(),
+            "applications.nginx.workers_num".into(),
+        );
     }
     loaded.warnings = warnings;
     adjust(&mut loaded);

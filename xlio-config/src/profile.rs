@@ -1,71 +1,38 @@
-//! Upstream's profiles, reduced to the keys that take effect here.
+//! Upstream's profiles, written as inline settings.
 
-use config::Value;
-
-use crate::layer::{self, Layer};
+use crate::layer::Layer;
 use crate::settings::Profile;
-use crate::{Error, Key, Settings};
+use crate::{Error, Key, inline};
 
-const MEMORY: &str = "core.resources.memory_limit";
-const NODELAY: &str = "network.protocols.tcp.nodelay.enable";
-const LINGER_0: &str = "network.protocols.tcp.linger_0";
-const WMEM: &str = "network.protocols.tcp.wmem";
-const READ_SPIN: &str = "performance.polling.blocking_rx_poll_usec";
-const WAIT_SPIN: &str = "performance.polling.iomux.poll_usec";
-const KERNEL_ATTENTION: &str = "performance.polling.rx_kernel_fd_attention_level";
-const DRAIN: &str = "performance.completion_queue.periodic_drain_msec";
-const CPUS: &str = "performance.threading.cpu_affinity";
+const LATENCY: &str =
+    "blocking_rx_poll_usec=-1; iomux.poll_usec=-1; nodelay.enable=true; cpu_affinity=0
+    tx.ring_elements_count=256; completion_batch_size=4; udp_buffer_batch=1; tcp_buffer_batch=1
+    rx.ring_elements_count=4; tso.enable=off; prefetch_before_poll=256; avoid_ctl_syscalls=true
+    max_gro_streams=0; keep_full=false; max_on_device_memory=16384";
 
-pub(crate) fn values(profile: Profile) -> &'static [(&'static str, &'static str)] {
-    match profile {
-        Profile::None => &[],
-        Profile::Latency => &[
-            (READ_SPIN, "-1"),
-            (WAIT_SPIN, "-1"),
-            (DRAIN, "100"),
-            (NODELAY, "true"),
-            (CPUS, "0"),
-        ],
-        Profile::UltraLatency => &[
-            (READ_SPIN, "-1"),
-            (WAIT_SPIN, "-1"),
-            (DRAIN, "0"),
-            (NODELAY, "true"),
-            (CPUS, "0"),
-            (MEMORY, "128 MiB"),
-            (KERNEL_ATTENTION, "0"),
-        ],
-        Profile::Nginx => &[
-            (DRAIN, "0"),
-            (WMEM, "2 MiB"),
-            (WAIT_SPIN, "0"),
-            (MEMORY, "4 GiB"),
-        ],
-        Profile::NginxDpu => &[
-            (DRAIN, "0"),
-            (WMEM, "2 MiB"),
-            (WAIT_SPIN, "0"),
-            (MEMORY, "1 GiB"),
-        ],
-        Profile::NvmeBf3 => &[
-            (DRAIN, "0"),
-            (LINGER_0, "true"),
-            (NODELAY, "true"),
-            (CPUS, "0"),
-            (MEMORY, "256 MiB"),
-        ],
-    }
-}
+const NGINX: &str = "periodic_drain_msec=0; wmem=2 MiB; iomux.poll_usec=0; skip_os=1000; push=false
+    tx.allocation_logic=per_interface; rx.allocation_logic=per_interface; max_rx_poll_batch=128
+    tso.enable=on; internal_handler.timer_msec=32; tcp.timer_msec=256; tcp.3t_rules=true
+    distribute_cq=true; rx_cq_wait_ctrl=true";
 
-/// The layer of the profile that the user's own settings select.
-pub(crate) fn layer(keys: &[Key], explicit: &Settings) -> Result<Layer, Error> {
-    let profile = explicit.profiles.spec;
-    let mut layer = Layer::default();
-    for &(name, value) in values(profile) {
-        let origin = format!("profile {profile}");
-        let key =
-            layer::find(keys, name).ok_or_else(|| layer::unknown(keys, name, false, &origin))?;
-        layer.insert(key, Value::new(Some(&origin), value))?;
-    }
-    Ok(layer)
+const NVME: &str = "periodic_drain_msec=0; linger_0=true; nodelay.enable=true; cpu_affinity=0
+    memory_limit=256 MiB; external_memory_limit=2 GiB; strides_num=8192; lro=on; tso.enable=on
+    fork_support=false; max_gro_streams=0; tx.ring_elements_count=1024; rx.ring_elements_count=32
+    prefetch_before_poll=256; max_on_device_memory=1024; keep_full=false
+    adaptive_change_frequency_msec=0; udp_buffer_batch=1; tcp_buffer_batch=1";
+
+pub(crate) fn layer(keys: &[Key], profile: Profile) -> Result<Layer, Error> {
+    let parts = match profile {
+        Profile::None => ["", ""],
+        Profile::Latency => [LATENCY, "periodic_drain_msec=100; poll_os_ratio=100"],
+        Profile::UltraLatency => [
+            LATENCY,
+            "periodic_drain_msec=0; poll_os_ratio=0; skip_os=0; rx_kernel_fd_attention_level=0
+             memory_limit=128 MiB",
+        ],
+        Profile::Nginx => [NGINX, "memory_limit=4 GiB; rx_poll_on_tx_tcp=true"],
+        Profile::NginxDpu => [NGINX, "memory_limit=1 GiB; batching_mode=disable"],
+        Profile::NvmeBf3 => [NVME, ""],
+    };
+    inline::parse(keys, &parts.join(";"), &format!("profile {profile}"))
 }

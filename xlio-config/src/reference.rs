@@ -9,14 +9,16 @@ pub fn reference() -> String {
     let keys = keys();
     let mut page = include_str!("reference.md").to_owned();
 
-    page += "\n## Profiles\n\n`profiles.spec` (`XLIO_SPEC`) selects one.\n\n| Profile | Sets |\n|---|---|\n";
+    page += "\n## Profiles\n\n`profiles.spec` (`XLIO_SPEC`) selects one. Profiles also set keys that have no effect, \
+             without a warning; those are left out here.\n\n| Profile | Sets |\n|---|---|\n";
     for &profile in Profile::VALUES
         .iter()
         .filter(|&&profile| profile != Profile::None)
     {
-        let values = profile::values(profile)
-            .iter()
-            .map(|(key, value)| format!("`{key}` = {value}"));
+        let layer = profile::layer(&keys, profile).expect("the tests load every profile");
+        let effective = keys.iter().filter(|key| key.no_effect().is_none());
+        let values =
+            effective.filter_map(|key| Some(format!("`{}` = {}", key.name(), layer.get(key)?)));
         page += &format!(
             "| `{profile}` | {} |\n",
             values.collect::<Vec<_>>().join("<br>")

@@ -214,7 +214,7 @@ numbers! {
 
 impl Setting for String {
     fn set(&mut self, raw: &Value, _: &Spec) -> Result<(), Invalid> {
-        text(raw)?.clone_into(self);
+        text(raw)?.trim().clone_into(self);
         Ok(())
     }
 

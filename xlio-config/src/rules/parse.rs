@@ -155,7 +155,13 @@ fn group(raw: &Value) -> Result<RuleGroup, Invalid> {
         );
         return Err(Invalid::part(value, message));
     }
-    let member = |name| members.get(name).map_or(Ok("*"), part_text).map(str::trim);
+    let member = |name| match members.get(name).map_or(Ok("*"), part_text)?.trim() {
+        "" => Err(Invalid::part(
+            raw,
+            format!("an empty {name} matches nothing; * matches all"),
+        )),
+        text => Ok(text),
+    };
     let program = glob::Pattern::new(member("name")?)
         .map_err(|error| Invalid::part(raw, format!("bad program pattern: {}", error.msg)))?;
     let Some(ValueKind::Array(actions)) = members.get("actions").map(|actions| &actions.kind)

@@ -35,8 +35,9 @@ sections! {
 
     /// Upstream's handling of nginx.
     Nginx {
-        /// How many workers nginx runs.
-        workers_num: u32 = 0, var("XLIO_NGINX_WORKERS_NUM").no_effect(WORKERS);
+        /// Above 0, selects the `nginx` profile unless another is named. It need not match nginx's
+        /// own number of workers.
+        workers_num: u32 = 0, var("XLIO_NGINX_WORKERS_NUM");
         /// Spacing of the client ports that are steered to one worker.
         src_port_stride: u32 = 2, var("XLIO_SRC_PORT_STRIDE").min(2).no_effect(WORKERS);
         /// Closed UDP sockets that a worker keeps for reuse.
