@@ -59,11 +59,12 @@ impl Offload {
         out.extend_from_slice(&payload[start..end]);
         let len = out.len();
 
-        let ip = &mut out[ETHERNET..tcp];
+        let network = network_offset(headers);
+        let ip = &mut out[network..tcp];
         if self.ipv6 {
-            put(ip, 4, (len - ETHERNET - 40) as u16);
+            put(ip, 4, (len - network - 40) as u16);
         } else {
-            put(ip, 2, (len - ETHERNET) as u16);
+            put(ip, 2, (len - network) as u16);
             put(ip, 4, get(ip, 4).wrapping_add(index as u16));
             put(ip, 10, 0);
             put(ip, 10, checksum::of(ip));
@@ -92,11 +93,12 @@ impl TxFrame<'_> {
     #[inline]
     pub(crate) fn check(&self, capabilities: &Capabilities) -> Result<usize, TxError> {
         let len = self.head.len() + self.payload.iter().map(|span| span.len()).sum::<usize>();
-        if self.payload.len() > capabilities.max_tx_spans || len > ETHERNET + 40 + 0xffff {
-            return Err(TxError::TooLarge);
-        }
         if self.head.len() < ETHERNET {
             return Err(TxError::Malformed);
+        }
+        let link = network_offset(self.head);
+        if self.payload.len() > capabilities.max_tx_spans || len > link + 40 + 0xffff {
+            return Err(TxError::TooLarge);
         }
         let Some(offload) = self.offload else {
             return Ok(len);
@@ -107,12 +109,12 @@ impl TxFrame<'_> {
             Transport::Udp => (8, false),
         };
         let start = usize::from(offload.transport_offset);
-        if start < ETHERNET + network
+        if start < link + network
             || !(start + transport..=self.head.len()).contains(&offload.header_len.into())
         {
             return Err(TxError::Malformed);
         }
-        if offload.is_cut(len) && (!can_segment || len - ETHERNET > capabilities.max_tso) {
+        if offload.is_cut(len) && (!can_segment || len - link > capabilities.max_tso) {
             return Err(TxError::TooLarge);
         }
         Ok(len)
@@ -126,6 +128,13 @@ impl TxFrame<'_> {
             out.extend_from_slice(pool.bytes(span));
         }
     }
+}
+
+/// Where the IP header starts: after the Ethernet header and up to two VLAN tags.
+#[inline]
+pub(crate) fn network_offset(head: &[u8]) -> usize {
+    let is_tag = |at: usize| matches!(head.get(at..at + 2), Some([0x81, 0x00] | [0x88, 0xa8]));
+    ETHERNET + 4 * [12, 16].into_iter().take_while(|&at| is_tag(at)).count()
 }
 
 pub(crate) fn get(bytes: &[u8], at: usize) -> u16 {

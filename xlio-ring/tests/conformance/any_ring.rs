@@ -46,7 +46,16 @@ pub fn checksums_are_finished<R: Ring>((mut far, mut near): (R, R)) {
     }
 }
 
-pub fn large_frames_are_segmented<R: Ring>((mut far, mut near): (R, R)) {
+pub fn large_frames_are_segmented<R: Ring>(rings: (R, R)) {
+    segment_behind(&[], rings);
+}
+
+/// With a priority tag, which leaves the frames on the link's own network.
+pub fn tagged_frames_are_segmented<R: Ring>(rings: (R, R)) {
+    segment_behind(&[0x81, 0x00, 0x20, 0x00], rings);
+}
+
+fn segment_behind<R: Ring>(tag: &[u8], (mut far, mut near): (R, R)) {
     for ipv6 in [false, true] {
         let (from, to) = (at(FAR, ipv6, 1), at(GHOST, ipv6, 2));
         near.steer(&tcp_flow(to, from)).unwrap();
@@ -55,7 +64,8 @@ pub fn large_frames_are_segmented<R: Ring>((mut far, mut near): (R, R)) {
         let (first, mut sent) = (u32::MAX - 70_000, Vec::new());
         for payload in [10, 1401, 20, largest, 2800, 30, 20_001, 40].map(noise) {
             let sequence = first.wrapping_add(sent.len() as u32);
-            queue_offloaded(&mut far, &tcp(from, to, sequence, 1, &payload), 1400);
+            let frame = tcp(from, to, sequence, 1, &payload);
+            queue_offloaded(&mut far, &[&frame[..12], tag, &frame[12..]].concat(), 1400);
             sent.extend(payload);
         }
         // The ring holds its own references: this must not land on a queued payload.

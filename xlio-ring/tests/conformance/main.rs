@@ -127,6 +127,11 @@ fn pair_cases<R: xlio_ring::Ring>() -> [Case<(R, R)>; 6] {
     ]
 }
 
+/// `xdp` leaves tagged frames to the kernel.
+fn tagged_frames_are_segmented(rig: Rig) {
+    any_ring::tagged_frames_are_segmented((rig.far(), rig.near()));
+}
+
 fn main() {
     let mut arguments = Arguments::from_args();
     // A fork holds every thread's descriptors for a moment, which the other cases would notice.
@@ -137,7 +142,8 @@ fn main() {
         .map(|error| format!("cannot make a network namespace: {error}"));
     let mut trials = Vec::new();
 
-    for (name, case) in pair_cases() {
+    let tagged = named![any_ring::tagged_frames_are_segmented];
+    for (name, case) in pair_cases().into_iter().chain(tagged) {
         for (variant, coalesce) in [("memory", false), ("memory_coalescing", true)] {
             trials.push(Trial::test(format!("{variant}::{name}"), move || {
                 let mut options = MemoryOptions::default();
@@ -176,7 +182,10 @@ fn main() {
         lifecycle::a_lost_interface_is_a_failure,
         lifecycle::split_needs_no_privilege,
     ];
-    let packet_only = named![kernel_peer::loopback_reaches_rings_and_sockets];
+    let packet_only = named![
+        kernel_peer::loopback_reaches_rings_and_sockets,
+        tagged_frames_are_segmented
+    ];
     let xdp_only = named![lifecycle::xdp_has_one_holder];
     for kind in [
         Kind::Packet,
@@ -210,11 +219,11 @@ fn main() {
             add(name, Box::new(move |rig| case((rig.far(), rig.near()))));
         }
         let special = if matches!(kind, Kind::Xdp | Kind::XdpQueues) {
-            xdp_only
+            &xdp_only[..]
         } else {
-            packet_only
+            &packet_only[..]
         };
-        for (name, case) in anywhere.into_iter().chain(special) {
+        for (name, case) in anywhere.into_iter().chain(special.iter().copied()) {
             add(name, Box::new(case));
         }
     }

@@ -94,6 +94,7 @@ pub fn queue_offloaded(ring: &mut impl Ring, frame: &[u8], segment_size: u16) {
         ),
         _ => panic!("not IP"),
     };
+    let start = start + 4 * packet.link_exts.len();
     let (transport, protocol, field, header) = match packet.transport.unwrap() {
         TransportSlice::Tcp(tcp) => (Transport::Tcp, 6, 16, tcp.header_len()),
         _ => (Transport::Udp, 17, 6, 8),
