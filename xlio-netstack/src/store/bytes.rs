@@ -17,9 +17,11 @@ pub(crate) type Chunks = Arena<Option<Buf>>;
 pub(crate) enum Need {
     /// Until the pool is low.
     Optional,
-    /// Bytes inside a window that we offered: until two large frames are left.
+    /// Bytes inside a window that we offered, and the first of a send queue: until two large
+    /// frames are left.
     Promised,
-    /// Without these bytes the socket cannot move: until one large frame is left.
+    /// Bytes that a reader waits for: until one jumbo frame is left. They outrank all that is sent,
+    /// or two hosts with full send queues would wait for each other for ever.
     Essential,
 }
 
@@ -46,8 +48,8 @@ impl Memory<'_> {
         let allowed = !self.pool.is_low()
             || match need {
                 Need::Optional => false,
-                Need::Promised => self.has_spare(2),
-                Need::Essential => self.has_spare(1),
+                Need::Promised => self.has_spare(2, Pool::MAX_BLOCK),
+                Need::Essential => self.has_spare(1, 16 << 10),
             };
         if allowed {
             return Some(buf);
@@ -56,11 +58,11 @@ impl Memory<'_> {
         None
     }
 
-    fn has_spare(&mut self, frames: u32) -> bool {
-        let Some(buf) = self.pool.alloc(Pool::MAX_BLOCK) else {
+    fn has_spare(&mut self, frames: u32, size: usize) -> bool {
+        let Some(buf) = self.pool.alloc(size) else {
             return false;
         };
-        let enough = frames == 1 || self.has_spare(frames - 1);
+        let enough = frames == 1 || self.has_spare(frames - 1, size);
         self.pool.release(buf);
         enough
     }
@@ -132,7 +134,7 @@ impl ByteQueue {
             // Blocks grow with the queue, so that a TSO frame needs few spans.
             let size = (expected - done).max(self.len as usize);
             let need = if self.is_empty() {
-                Need::Essential
+                Need::Promised
             } else {
                 need
             };

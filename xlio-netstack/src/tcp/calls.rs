@@ -13,8 +13,9 @@ use crate::store::Need;
 use crate::time::MILLISECOND;
 use crate::{Readiness, RecvMode, TcpError, TcpInfo, TcpOptions, TcpState};
 
-/// How often a connection that lacks pool memory looks again.
-const STARVED_RETRY: u64 = 5 * MILLISECOND;
+/// A connection that lacks pool memory looks again this soon, and less often as it falls silent.
+const MIN_STARVED_RETRY: u64 = MILLISECOND;
+const MAX_STARVED_RETRY: u64 = 200 * MILLISECOND;
 /// Below `TCP_NOTSENT_LOWAT`, a write may add this much even if it crosses the mark.
 const NOTSENT_QUANTUM: u32 = 64 << 10;
 
@@ -54,6 +55,8 @@ impl Connection {
         more: bool,
     ) -> Result<usize, TcpError> {
         let part = data.slice(0, self.send_room()?);
+        // A span that nobody holds reads as empty.
+        let part = part.slice(0, env.pool().bytes(part).len());
         if !part.is_empty() {
             let buf = env.ring.pool_mut().retain(part);
             self.snd.queue.push(&mut env.memory(), buf);
@@ -116,7 +119,7 @@ impl Connection {
     pub(super) fn offer_room(&mut self, env: &mut Env<impl Ring>) {
         if self.snd.starved {
             let need = if self.snd.queue.is_empty() {
-                Need::Essential
+                Need::Promised
             } else {
                 Need::Optional
             };
@@ -131,7 +134,9 @@ impl Connection {
     #[cold]
     pub(super) fn arm_starved(&mut self, env: &mut Env<impl Ring>) {
         if !self.timers.is_set(Timer::Starved) {
-            self.arm(env, Timer::Starved, env.now + STARVED_RETRY);
+            let wait =
+                ((env.now - self.last_heard) / 4).clamp(MIN_STARVED_RETRY, MAX_STARVED_RETRY);
+            self.arm(env, Timer::Starved, env.now + wait);
         }
     }
 
@@ -139,7 +144,7 @@ impl Connection {
         if self.snd.starved {
             self.offer_room(env);
         }
-        let need = if self.rcv.queue.is_empty() {
+        let need = if self.rcv.queue.len() < self.options.recv_lowat {
             Need::Essential
         } else {
             Need::Optional

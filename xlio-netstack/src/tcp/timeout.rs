@@ -103,11 +103,12 @@ impl Connection {
         if self.snd.wnd == 0 {
             return;
         }
-        self.rtt.backoff = 0;
+        let timed_out = std::mem::take(&mut self.rtt.backoff) > 0;
         if self.snd.outstanding() == 0 {
             self.timers.clear(Timer::Retransmit);
-        } else {
-            // The window had shrunk, so what lay beyond it was thrown away.
+        } else if timed_out {
+            // The window had shrunk, so what lay beyond it was thrown away. Without a timeout, the
+            // zero may only have been an old acknowledgment.
             self.start_waiting(env);
             self.resend_all(env);
         }
