@@ -4,6 +4,10 @@
 //! interface through AF_PACKET (feature `packet`) or AF_XDP (feature `xdp`). [`memory`] has a ring
 //! with no device, for tests.
 
+#[cfg(all(doctest, feature = "packet"))]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 pub mod checksum;
 mod flow;
 mod frame;

@@ -1,6 +1,6 @@
 //! Names for bytes in a pool.
 
-/// One reference to some bytes of a block. Give it back with [`Pool::release`].
+/// One reference to some bytes of a block. Give it back with [`crate::Pool::release`].
 #[derive(Debug)]
 #[must_use = "a handle that is dropped leaks its block"]
 pub struct Buf(pub(super) Span);

@@ -7,11 +7,13 @@ mod link;
 mod steering;
 mod support;
 
+use std::sync::LazyLock;
+
 use libtest_mimic::{Arguments, Completion, Trial};
 use link::{IFINDEX, Link};
 use support::{BPF, NET_ADMIN, SYS_ADMIN, without};
 use xlio_ring::memory::{MemoryOptions, MemoryRing};
-use xlio_ring::{AnyRing, Backend, RingOptions};
+use xlio_ring::{AnyRing, Backend, OpenError, RingOptions};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -82,26 +84,22 @@ impl Rig {
             .trim()
             .parse()
             .is_ok_and(|limit: usize| limit >= 4 << 20);
-        large || self.kind != Kind::Shared && bpf_refusal().is_none()
+        large || self.kind != Kind::Shared && refusal(Kind::Shared).is_none()
     }
 }
 
-/// Why eBPF is out of reach, as it is in a user namespace.
-fn bpf_refusal() -> &'static Option<String> {
-    static REFUSAL: std::sync::LazyLock<Option<String>> = std::sync::LazyLock::new(|| {
-        on_own_thread(|| {
-            let rig = Rig::new(Kind::Xdp);
-            match AnyRing::open(&rig.options(IFINDEX[0])) {
-                Ok(_) => None,
-                Err(
-                    error @ (xlio_ring::OpenError::MissingCapability(_)
-                    | xlio_ring::OpenError::Unsupported(_)),
-                ) => Some(error.to_string()),
-                Err(error) => panic!("{error}"),
-            }
-        })
+/// Why this kind of ring is out of reach, as in a user namespace or before Linux 6.6.
+fn refusal(kind: Kind) -> Option<String> {
+    static XDP: LazyLock<Option<OpenError>> = LazyLock::new(|| {
+        on_own_thread(|| AnyRing::open(&Rig::new(Kind::Xdp).options(IFINDEX[0])).err())
     });
-    &REFUSAL
+    match (kind, XDP.as_ref()?) {
+        (Kind::Classic, _) | (Kind::Shared, OpenError::Unsupported(_)) => None,
+        (_, error @ (OpenError::MissingCapability(_) | OpenError::Unsupported(_))) => {
+            Some(error.to_string())
+        }
+        (_, error) => panic!("{error}"),
+    }
 }
 
 /// Namespaces and capabilities belong to a thread.
@@ -198,12 +196,7 @@ fn main() {
             let no_namespaces = no_namespaces.clone();
             let name = format!("{kind:?}::{name}").to_lowercase();
             trials.push(Trial::ignorable_test(name, move || {
-                let needs_bpf = || {
-                    (kind != Kind::Classic)
-                        .then(|| bpf_refusal().clone())
-                        .flatten()
-                };
-                match no_namespaces.or_else(needs_bpf) {
+                match no_namespaces.or_else(|| refusal(kind)) {
                     Some(reason) if std::env::var("CI").is_ok_and(|ci| ci == "true") => {
                         Err(reason.into())
                     }

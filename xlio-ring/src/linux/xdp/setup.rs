@@ -212,9 +212,11 @@ fn attach(
         let attempt = || bpf::link(&program, interface.index, bpf::ATTACH_XDP, mode);
         patiently(Duration::from_millis(100), attempt).map(|link| (link, mode == SKB_MODE))
     };
-    // Native XDP on veth turns the peer's segmentation offload off.
-    let result = match link(if interface.veth { SKB_MODE } else { DRV_MODE }) {
-        Err(error) if !is_busy(&error) && !zero_copy && !interface.veth => link(SKB_MODE),
+    // Native XDP on veth turns the peer's segmentation offload off. On a bond, which reports no
+    // queues, it runs on the devices below, whose frames our sockets would refuse.
+    let native = zero_copy || !interface.veth && interface.queues.is_some();
+    let result = match link(if native { DRV_MODE } else { SKB_MODE }) {
+        Err(error) if native && !zero_copy && !is_busy(&error) => link(SKB_MODE),
         result => result,
     };
     or_busy(result, "attach the XDP program")
