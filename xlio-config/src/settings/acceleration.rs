@@ -8,7 +8,7 @@ sections! {
         /// Interfaces to accelerate. Without a suffix, each gets the fastest back end that can be
         /// opened. The library never attaches to an interface that is not named here.
         interfaces: Vec<Interface> = Vec::new(), var("XLIO_INTERFACES");
-        /// Data calls on a TCP connection before it leaves the kernel. 0 adopts it before `connect`
+        /// Data calls on a socket before it leaves the kernel. 0 adopts a connection before `connect`
         /// or `accept` reports it.
         adopt_after: u32 = 16, var("XLIO_ADOPT_AFTER");
         /// Run the keeper, a small process that adopts connections for programs that have dropped

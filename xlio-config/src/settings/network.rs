@@ -21,7 +21,8 @@ sections! {
 
     /// TCP on accelerated connections.
     Tcp {
-        /// Most bytes that one connection holds written but unacknowledged.
+        /// Most bytes that one connection holds written but unacknowledged, unless the program sets
+        /// `SO_SNDBUF`.
         wmem: u64 = 4 * MIB, var("XLIO_TCP_SEND_BUFFER_SIZE").upstream("1 MiB");
         /// Acknowledge every segment without delay.
         quickack: bool = false, var("XLIO_TCP_QUICKACK");
@@ -50,7 +51,8 @@ sections! {
 
     /// Neighbours.
     Neighbor {
-        /// Milliseconds between refreshes of the neighbours that accelerated sockets use.
+        /// Milliseconds between requests that the kernel confirm the neighbours in use, whose traffic
+        /// it no longer sees.
         update_interval_msec: u32 = 10_000, var("XLIO_NETLINK_TIMER");
         /// Times to restart a resolution that failed.
         errors_before_reset: u32 = 1, var("XLIO_NEIGH_NUM_ERR_RETRIES").no_effect(NEIGHBORS);

@@ -20,7 +20,8 @@ sections! {
     Polling {
         /// Microseconds that a blocking call spins before it sleeps. -1 spins forever.
         blocking_rx_poll_usec: i32 = 200, var("XLIO_RX_POLL").range(-1, MAX_SPIN).upstream("100000 iterations");
-        /// A spinning UDP read looks at its kernel socket once in this many polls. 0 never does.
+        /// A busy UDP socket looks for datagrams that came through the kernel once in this many reads.
+        /// 0 looks only when the ring has none.
         rx_kernel_fd_attention_level: u32 = 100, var("XLIO_RX_UDP_POLL_OS_RATIO");
         /// Fail a non-blocking UDP send that finds no buffer.
         nonblocking_eagain: bool = false, var("XLIO_TX_NONBLOCKED_EAGAINS").no_effect("sends report errors as Linux does");
@@ -52,8 +53,8 @@ sections! {
 
     /// Draining rings.
     CompletionQueue {
-        /// Milliseconds between the housekeeping thread's visits to a ring that the program is not
-        /// polling.
+        /// Milliseconds between the housekeeping thread's checks that the program still polls a ring.
+        /// When it does not, the thread serves the ring.
         periodic_drain_msec: u32 = 10, var("XLIO_PROGRESS_ENGINE_INTERVAL");
         /// Most packets taken in one such visit.
         periodic_drain_max_cqes: u32 = 10_000, var("XLIO_PROGRESS_ENGINE_WCE_MAX").no_effect(RING_SIZE);
