@@ -2,14 +2,13 @@
 
 use std::collections::VecDeque;
 
-use arrayvec::ArrayVec;
 use xlio_ring::{Offload, Pool, Ring, TxError, TxFrame};
 
 use crate::secret::Secret;
 use crate::store::{Arena, Chunks, Key, Memory, Wheel};
 use crate::tcp::{Run, Sent};
 use crate::time::MILLISECOND;
-use crate::wire::MAX_HEADERS;
+use crate::wire::Headers;
 use crate::{Counters, Instant};
 
 /// Most frames without a connection behind them that wait for room in the ring.
@@ -43,7 +42,7 @@ pub(crate) struct Env<R> {
     /// Connections that may have something to send.
     pub work: VecDeque<Key>,
     pub events: VecDeque<Source>,
-    pub postponed: VecDeque<(ArrayVec<u8, MAX_HEADERS>, Option<Offload>)>,
+    pub postponed: VecDeque<(Headers, Option<Offload>)>,
 }
 
 impl<R: Ring> Env<R> {
@@ -91,7 +90,7 @@ impl<R: Ring> Env<R> {
     }
 
     /// Queues a frame. One that the ring will never take is counted, and lost as on the wire.
-    #[inline]
+    #[inline(always)]
     pub fn transmit(&mut self, frame: &TxFrame<'_>) -> Result<(), RingFull> {
         match self.ring.transmit(frame) {
             Ok(()) => {
@@ -121,7 +120,7 @@ impl<R: Ring> Env<R> {
         if self.transmit(frame).is_ok() {
             return;
         }
-        match ArrayVec::try_from(frame.head) {
+        match Headers::try_from(frame.head) {
             Ok(head) if self.postponed.len() < MAX_POSTPONED => {
                 self.postponed.push_back((head, frame.offload));
             }

@@ -1,5 +1,6 @@
 //! The boundary between the stack and the sockets above it.
 
+mod errors;
 mod open;
 mod snapshot;
 mod tcp;

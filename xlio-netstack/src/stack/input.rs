@@ -5,7 +5,7 @@ use xlio_ring::{Ring, RxPiece, Span};
 use super::NetStack;
 use crate::TcpState;
 use crate::counters::Discard::{self, Malformed, NoSocket, Unsupported};
-use crate::store::slice_spans;
+use crate::store::{Need, slice_spans};
 use crate::tcp::Custody;
 use crate::udp::Arrival;
 use crate::wire::ip::{self, CE, Packet};
@@ -14,6 +14,12 @@ use crate::wire::{FlowKey, ICMP, ICMPV6, TCP, UDP, be16, icmp};
 
 /// Shorter segments are seldom part of a train, so nothing is merged into them.
 const MIN_COALESCED: u32 = 512;
+
+/// Whether more of the same write is likely to follow.
+#[inline(always)]
+fn starts_train(segment: &Segment) -> bool {
+    segment.len >= MIN_COALESCED && segment.flags == ACK && segment.sacks.is_empty()
+}
 
 /// The pieces of one frame.
 #[derive(Clone, Copy)]
@@ -63,12 +69,20 @@ impl<R: Ring> NetStack<R> {
     pub(super) fn receive_batch(&mut self) -> usize {
         let mut batch = std::mem::take(&mut self.batch);
         let before = self.env.counters.frames_in;
+        if self.env.pool().is_low() {
+            self.shed(&mut batch);
+        }
         let mut pieces = &batch[..];
-        while let Some(frame) = Frame::take(&mut pieces) {
+        while let [first, rest @ ..] = pieces {
             self.env.counters.frames_in += 1;
-            if let Err(reason) = self.receive_frame(frame, &mut pieces) {
-                self.env.counters.discard(reason);
-            }
+            let last = rest.is_empty();
+            pieces = if self.predict::<false>(first, last).is_some()
+                || self.predict::<true>(first, last).is_some()
+            {
+                rest
+            } else {
+                self.receive_next(pieces)
+            };
         }
         while let Some(piece) = batch.pop() {
             self.env.ring.pool_mut().release(piece.buf);
@@ -77,47 +91,85 @@ impl<R: Ring> NetStack<R> {
         (self.env.counters.frames_in - before) as usize
     }
 
-    /// May take more frames off `following`.
+    /// Drops the last frames of a batch that has filled the pool, so that the first can be stored.
+    #[cold]
+    fn shed(&mut self, batch: &mut Vec<RxPiece>) {
+        while !self.env.memory().can_take(Need::Essential)
+            && let Some(last_kept) = batch.iter().rev().skip(1).position(|piece| !piece.more)
+        {
+            let pool = self.env.ring.pool_mut();
+            batch
+                .drain(batch.len() - 1 - last_kept..)
+                .for_each(|piece| pool.release(piece.buf));
+            self.env.counters.frames_in += 1;
+            self.env.counters.no_memory += 1;
+        }
+    }
+
+    /// The short way for a frame that is plain in every respect. `None` has changed nothing.
     #[inline(always)]
+    fn predict<const V6: bool>(&mut self, piece: &RxPiece, last: bool) -> Option<()> {
+        let (env, whole) = (&mut self.env, piece.buf.span());
+        let frame = env.pool().bytes(whole);
+        let packet = ip::parse_plain_tcp::<V6>(frame)?;
+        let header = &frame[packet.offset..];
+        let segment = Segment::parse_plain(header, packet.len)?;
+        let train = !last && starts_train(&segment);
+        if piece.more || piece.segment_size != 0 || train || packet.traffic_class & CE == CE {
+            return None;
+        }
+        let connection = self.connections.find(env, &packet.flow(header))?;
+        if !piece.checksum_ok {
+            packet
+                .verify(
+                    env.pool(),
+                    std::iter::once(whole.slice(packet.offset, packet.len)),
+                )
+                .ok()?;
+        }
+        let data = whole.slice(packet.offset + segment.header_len, segment.len as usize);
+        connection.on_predicted(env, &segment, data).then_some(())
+    }
+
+    /// Handles the first frame, with any that coalesce with it, and returns the other pieces.
+    #[inline(never)]
+    fn receive_next<'a>(&mut self, mut pieces: &'a [RxPiece]) -> &'a [RxPiece] {
+        let mut spans = std::mem::take(&mut self.spans);
+        spans.clear();
+        if let Some(frame) = Frame::take(&mut pieces)
+            && let Err(reason) = self.receive_frame(frame, &mut pieces, &mut spans)
+        {
+            self.env.counters.discard(reason);
+        }
+        self.spans = spans;
+        pieces
+    }
+
     fn receive_frame(
         &mut self,
         frame: Frame<'_>,
         following: &mut &[RxPiece],
+        spans: &mut Vec<Span>,
     ) -> Result<(), Discard> {
         let head = self.env.pool().bytes(frame.first.buf.span());
         let packet = ip::parse(head, frame.len())?;
         if packet.protocol != TCP || packet.fragment.is_some() {
-            return self.receive_other(frame, packet);
+            return self.receive_other(frame, packet, spans);
         }
         let header = &head[packet.offset..];
         let mut segment = Segment::parse(header, packet.len)?;
         let flow = packet.flow(header);
         self.finish_segment(frame, &packet, &mut segment)?;
-        let (skip, len) = (packet.offset + segment.header_len, segment.len as usize);
-        let alone = [frame.first.buf.span().slice(skip, len)];
-        let mut data = &alone[..usize::from(len > 0)];
-        let train = segment.len >= MIN_COALESCED && !following.is_empty();
-        let mut spans = Vec::new();
-        if train || !frame.rest.is_empty() {
-            spans = std::mem::take(&mut self.spans);
-            spans.clear();
-            spans.extend(frame.spans(skip, len));
-            while train
-                && self
-                    .coalesce(&flow, packet.vlan, &mut segment, following, &mut spans)
-                    .is_some()
-            {}
-            data = &spans;
-        }
-        let result = self.receive_segment(frame, &flow, packet.vlan, &segment, data);
-        if spans.capacity() > 0 {
-            self.spans = spans;
-        }
-        result
+        spans.extend(frame.spans(packet.offset + segment.header_len, segment.len as usize));
+        while starts_train(&segment)
+            && self
+                .coalesce(&flow, packet.vlan, &mut segment, following, spans)
+                .is_some()
+        {}
+        self.receive_segment(frame, &flow, packet.vlan, &segment, spans)
     }
 
     /// Verifies the checksum, and adds what the frame and the IP header say of a segment.
-    #[inline(always)]
     fn finish_segment(
         &self,
         frame: Frame<'_>,
@@ -125,7 +177,6 @@ impl<R: Ring> NetStack<R> {
         segment: &mut Segment,
     ) -> Result<(), Discard> {
         if !frame.first.checksum_ok {
-            let packet = *packet;
             packet.verify(self.env.pool(), frame.spans(packet.offset, packet.len))?;
         }
         if frame.first.segment_size != 0 {
@@ -146,8 +197,7 @@ impl<R: Ring> NetStack<R> {
         spans: &mut Vec<Span>,
     ) -> Option<()> {
         let mut after = *following;
-        let frame =
-            Frame::take(&mut after).filter(|_| segment.flags == ACK && segment.sacks.is_empty())?;
+        let frame = Frame::take(&mut after)?;
         let head = self.env.pool().bytes(frame.first.buf.span());
         let packet = ip::parse(head, frame.len()).ok()?;
         let header = &head[packet.offset..];
@@ -178,7 +228,6 @@ impl<R: Ring> NetStack<R> {
         Some(())
     }
 
-    #[inline(always)]
     fn receive_segment(
         &mut self,
         frame: Frame<'_>,
@@ -206,7 +255,8 @@ impl<R: Ring> NetStack<R> {
                 return Ok(());
             }
         }
-        if connection.on_segment(env, segment, data) && connection.custody != Custody::Caller {
+        connection.on_segment(env, segment, data);
+        if connection.custody != Custody::Caller {
             let key = connection.key;
             self.listeners.review(env, &mut self.connections, key);
         }
@@ -232,36 +282,35 @@ impl<R: Ring> NetStack<R> {
     }
 
     /// Everything but unfragmented TCP.
-    #[inline(never)]
-    fn receive_other(&mut self, frame: Frame<'_>, packet: Packet) -> Result<(), Discard> {
-        if !matches!(packet.protocol, TCP | UDP | ICMP | ICMPV6) {
-            return Err(Unsupported);
-        }
-        let mut spans = std::mem::take(&mut self.spans);
-        spans.clear();
+    fn receive_other(
+        &mut self,
+        frame: Frame<'_>,
+        packet: Packet,
+        spans: &mut Vec<Span>,
+    ) -> Result<(), Discard> {
         spans.extend(frame.spans(packet.offset, packet.len));
-        let result = match packet.fragment {
-            None => self.receive_payload(frame, &packet, &mut spans),
-            Some(_) if !matches!(packet.protocol, TCP | UDP) => Err(Unsupported),
-            Some(fragment) => match self
-                .fragments
-                .insert(&mut self.env, &packet, fragment, &spans)
-            {
-                None => Ok(()),
-                Some(mut whole) => {
-                    spans.clear();
-                    spans.extend(whole.spans(&self.env.chunks));
-                    let packet = Packet {
-                        len: whole.len() as usize,
-                        ..packet
-                    };
-                    let result = self.receive_payload(frame, &packet, &mut spans);
-                    whole.clear(&mut self.env.memory());
-                    result
-                }
-            },
+        let fragment = match (packet.protocol, packet.fragment) {
+            (UDP | ICMP | ICMPV6, None) => return self.receive_payload(frame, &packet, spans),
+            (TCP | UDP, Some(fragment)) => fragment,
+            _ => return Err(Unsupported),
         };
-        self.spans = spans;
+        let Some(mut whole) = self
+            .fragments
+            .insert(&mut self.env, &packet, fragment, spans)
+        else {
+            return Ok(());
+        };
+        spans.clear();
+        spans.extend(whole.spans(&self.env.chunks));
+        let result = self.receive_payload(
+            frame,
+            &Packet {
+                len: whole.len() as usize,
+                ..packet
+            },
+            spans,
+        );
+        whole.clear(&mut self.env.memory());
         result
     }
 
@@ -283,7 +332,7 @@ impl<R: Ring> NetStack<R> {
             segment.congested = packet.traffic_class & CE == CE;
             spans[0] = spans[0].slice(segment.header_len, usize::MAX);
             let data = &spans[usize::from(spans[0].is_empty())..];
-            return self.receive_reassembled(frame, &flow, packet.vlan, &segment, data);
+            return self.receive_segment(frame, &flow, packet.vlan, &segment, data);
         }
         let report = icmp::parse(packet, header)?;
         packet.verify(pool, spans.iter().copied())?;
@@ -296,18 +345,6 @@ impl<R: Ring> NetStack<R> {
         self.listeners
             .review(&mut self.env, &mut self.connections, key);
         Ok(())
-    }
-
-    #[cold]
-    fn receive_reassembled(
-        &mut self,
-        frame: Frame<'_>,
-        flow: &FlowKey,
-        vlan: u16,
-        segment: &Segment,
-        data: &[Span],
-    ) -> Result<(), Discard> {
-        self.receive_segment(frame, flow, vlan, segment, data)
     }
 
     fn receive_udp(

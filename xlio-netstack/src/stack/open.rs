@@ -35,7 +35,7 @@ impl<R: Ring> TcpOpen for NetStack<R> {
             options,
         )?;
         connection.token = token;
-        connection.connect(&mut self.env);
+        connection.connect(&mut self.env, options.ecn);
         Ok(TcpId(connection.key))
     }
 

@@ -13,7 +13,7 @@ pub(crate) type Chunks = Arena<Option<Buf>>;
 
 /// How far a queue may draw the pool down. The ring must always be left room to receive, or no
 /// acknowledgment could ever free anything.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Need {
     /// Until the pool is low.
     Optional,
@@ -31,7 +31,7 @@ pub(crate) struct Memory<'a> {
 }
 
 impl Memory<'_> {
-    #[inline]
+    #[inline(always)]
     fn alloc(&mut self, size: usize, need: Need) -> Option<Buf> {
         if let Some(buf) = self.pool.alloc(size) {
             if !self.pool.is_low() {
@@ -99,9 +99,11 @@ pub(crate) fn slice_spans(
 
 #[derive(Default)]
 pub(crate) struct ByteQueue {
-    list: List,
+    /// The first chunk is kept here, because it is usually the only one. No chunk is empty.
+    first: Option<Buf>,
+    rest: List,
     len: u32,
-    /// Where the last [`Self::seek`] ended: a chunk and its offset. Void while the offset is 0.
+    /// Where the last [`Self::seek`] ended: a node of `rest` and its offset. Void while that is 0.
     cursor: (u32, u32),
 }
 
@@ -116,8 +118,22 @@ impl ByteQueue {
         self.len == 0
     }
 
-    /// Copies in as much of `data` as memory allows. `expected` bytes are about to be pushed in all.
+    /// The first chunk.
     #[inline]
+    pub fn front(&self) -> Span {
+        self.first.as_ref().map_or(Span::default(), Buf::span)
+    }
+
+    #[inline]
+    fn last<'a>(&'a mut self, chunks: &'a mut Chunks) -> Option<&'a mut Buf> {
+        chunks
+            .get_mut(self.rest.tail)
+            .unwrap_or(&mut self.first)
+            .as_mut()
+    }
+
+    /// Copies in as much of `data` as memory allows. `expected` bytes are about to be pushed in all.
+    #[inline(always)]
     pub fn write(
         &mut self,
         memory: &mut Memory<'_>,
@@ -125,11 +141,29 @@ impl ByteQueue {
         expected: usize,
         need: Need,
     ) -> usize {
-        let mut done = 0;
-        if let Some(Some(tail)) = memory.chunks.get_mut(self.list.tail) {
-            done = memory.pool.append(tail, data);
-            self.len += done as u32;
+        if !self.is_empty() || !(1..=PACKED).contains(&expected) || data.is_empty() {
+            return self.write_chunks(memory, data, expected, need);
         }
+        let Some(mut buf) = memory.alloc(expected, Need::Promised) else {
+            return 0;
+        };
+        let done = memory.pool.append(&mut buf, data);
+        (self.first, self.len) = (Some(buf), done as u32);
+        done
+    }
+
+    #[inline(never)]
+    fn write_chunks(
+        &mut self,
+        memory: &mut Memory<'_>,
+        data: &[u8],
+        expected: usize,
+        need: Need,
+    ) -> usize {
+        let mut done = self
+            .last(memory.chunks)
+            .map_or(0, |last| memory.pool.append(last, data));
+        self.len += done as u32;
         while done < data.len() {
             // Blocks grow with the queue, so that a TSO frame needs few spans.
             let size = (expected - done).max(self.len as usize);
@@ -148,12 +182,12 @@ impl ByteQueue {
     }
 
     /// Takes as much of a received span as memory allows: by reference if that pins little
-    /// besides, or if `lend` insists, and otherwise packed.
-    #[inline]
+    /// besides, or if `lend` insists, and otherwise packed. The span is not empty.
+    #[inline(always)]
     pub fn take(&mut self, memory: &mut Memory<'_>, span: Span, need: Need, lend: bool) -> usize {
         let buf = memory.pool.retain(span);
         let footprint = memory.pool.footprint(&buf);
-        let thrifty = footprint <= 4 * span.len() || (self.is_empty() && footprint <= PACKED);
+        let thrifty = (self.is_empty() && footprint <= PACKED) || footprint <= 4 * span.len();
         if (thrifty || lend) && !memory.pool.is_low() {
             self.push(memory, buf);
             return span.len();
@@ -162,12 +196,12 @@ impl ByteQueue {
         self.pack(memory, span, need)
     }
 
-    fn pack(&mut self, memory: &mut Memory<'_>, span: Span, need: Need) -> usize {
-        let mut done = 0;
-        if let Some(Some(tail)) = memory.chunks.get_mut(self.list.tail) {
-            done = memory.pool.append_span(tail, span);
-            self.len += done as u32;
-        }
+    #[inline(never)]
+    fn pack(&mut self, memory: &mut Memory<'_>, span: Span, mut need: Need) -> usize {
+        let mut done = self
+            .last(memory.chunks)
+            .map_or(0, |last| memory.pool.append_span(last, span));
+        self.len += done as u32;
         while done < span.len() {
             let rest = span.slice(done, usize::MAX);
             let size = match rest.len() {
@@ -180,56 +214,78 @@ impl ByteQueue {
             };
             done += memory.pool.append_span(&mut buf, rest);
             self.push(memory, buf);
+            // One block lets the reader move. The last reserve is kept for other readers.
+            need = need.min(Need::Promised);
         }
         done
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, memory: &mut Memory<'_>, buf: Buf) {
+        let was_empty = self.is_empty();
         self.len += buf.len() as u32;
-        memory.chunks.push(&mut self.list, Some(buf));
+        if was_empty {
+            self.first = Some(buf);
+        } else {
+            memory.chunks.push(&mut self.rest, Some(buf));
+        }
     }
 
     /// Moves all of `other` to the end. Short queues are packed, so that a sender cannot make
     /// each byte pin a block by leaving gaps.
     pub fn append(&mut self, memory: &mut Memory<'_>, mut other: Self, lend: bool) {
-        while !lend && other.len as usize <= PACKED / 2 {
-            let Some(span) = other.spans(memory.chunks).next() else {
-                break;
-            };
+        while !lend && (1..=PACKED / 2).contains(&(other.len as usize)) {
+            let span = other.front();
             let packed = self.pack(memory, span, Need::Essential);
             other.advance(memory, packed as u32);
             if packed < span.len() {
                 break;
             }
         }
-        self.len += other.len;
-        memory.chunks.append(&mut self.list, other.list);
+        if let Some(first) = other.first {
+            let rest_len = other.len - first.len() as u32;
+            self.push(memory, first);
+            self.len += rest_len;
+            memory.chunks.append(&mut self.rest, other.rest);
+        }
     }
 
     /// Takes the first chunk out.
+    #[inline(always)]
     pub fn pop(&mut self, chunks: &mut Chunks) -> Option<Buf> {
-        let buf = chunks.pop(&mut self.list)??;
+        let buf = self.first.take()?;
         self.len -= buf.len() as u32;
-        self.cursor.1 = 0;
+        if self.len > 0 {
+            self.first = chunks.pop(&mut self.rest).flatten();
+            self.cursor.1 = self.cursor.1.saturating_sub(buf.len() as u32);
+        }
         Some(buf)
     }
 
     /// Drops up to `count` bytes from the front.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, memory: &mut Memory<'_>, count: u32) {
-        let mut count = count.min(self.len);
-        self.len -= count;
-        self.cursor.1 = self.cursor.1.saturating_sub(count);
-        while count > 0 {
-            let Some(Some(head)) = memory.chunks.get_mut(self.list.head) else {
-                break;
+        if count >= self.len && self.rest.is_empty() {
+            self.len = 0;
+            if let Some(buf) = self.first.take() {
+                memory.pool.release(buf);
+            }
+        } else {
+            self.advance_chunks(memory, count);
+        }
+    }
+
+    #[inline(never)]
+    fn advance_chunks(&mut self, memory: &mut Memory<'_>, mut count: u32) {
+        while let Some(first) = &mut self.first {
+            let Some(left) = count.checked_sub(first.len() as u32) else {
+                first.advance(count as usize);
+                self.len -= count;
+                self.cursor.1 = self.cursor.1.saturating_sub(count);
+                return;
             };
-            let Some(rest) = count.checked_sub(head.len() as u32) else {
-                return head.advance(count as usize);
-            };
-            count = rest;
-            if let Some(Some(buf)) = memory.chunks.pop(&mut self.list) {
+            count = left;
+            if let Some(buf) = self.pop(memory.chunks) {
                 memory.pool.release(buf);
             }
         }
@@ -241,58 +297,69 @@ impl ByteQueue {
 
     #[inline]
     pub fn spans<'a>(&self, chunks: &'a Chunks) -> impl Iterator<Item = Span> + use<'a> {
-        spans_from(chunks, self.list.head)
+        self.first
+            .as_ref()
+            .map(Buf::span)
+            .into_iter()
+            .chain(spans_from(chunks, self.rest.head))
     }
 
     /// The `len` bytes at `offset`. Seeking forwards takes constant time.
-    #[inline]
     pub fn seek<'a>(
         &mut self,
         chunks: &'a Chunks,
         offset: u32,
         len: u32,
     ) -> impl Iterator<Item = Span> + use<'a> {
+        let front = self.front();
         let (mut node, mut start) = self.cursor;
         if start == 0 || start > offset {
-            (node, start) = (self.list.head, 0);
+            (node, start) = (self.rest.head, front.len() as u32);
         }
         while let Some(Some(buf)) = chunks.get(node)
-            && offset - start >= buf.len() as u32
+            && offset >= start + buf.len() as u32
             && chunks.next(node) != NIL
         {
             (node, start) = (chunks.next(node), start + buf.len() as u32);
         }
-        self.cursor = (node, start);
-        slice_spans(
-            spans_from(chunks, node),
-            (offset - start) as usize,
-            len as usize,
-        )
+        self.cursor = (node, if node == NIL { 0 } else { start });
+        let spans = std::iter::once(front.slice(offset as usize, usize::MAX))
+            .chain(spans_from(chunks, node));
+        slice_spans(spans, offset.saturating_sub(start) as usize, len as usize)
     }
 
-    /// Copies at most `limit` bytes from the front, and leaves them queued.
-    #[inline]
-    pub fn read(&self, memory: &Memory<'_>, into: &mut [IoSliceMut<'_>], limit: u32) -> u32 {
+    /// Copies from the front, and leaves the bytes queued.
+    #[inline(always)]
+    pub fn read(&self, memory: &Memory<'_>, into: &mut [IoSliceMut<'_>]) -> u32 {
+        let ([buffer], true) = (&mut *into, self.rest.is_empty()) else {
+            return self.read_chunks(memory, into);
+        };
+        let bytes = memory.pool.bytes(self.front());
+        let count = bytes.len().min(buffer.len());
+        buffer[..count].copy_from_slice(&bytes[..count]);
+        count as u32
+    }
+
+    #[inline(never)]
+    fn read_chunks(&self, memory: &Memory<'_>, into: &mut [IoSliceMut<'_>]) -> u32 {
         let mut spans = self.spans(memory.chunks);
-        let mut from: &[u8] = &[];
-        let mut left = limit.min(self.len) as usize;
-        let wanted = left;
+        let (mut from, mut done): (&[u8], _) = (&[], 0);
         for buffer in into {
-            let room = buffer.len().min(left);
-            left -= room;
-            let mut to = &mut buffer[..room];
+            let mut to = &mut buffer[..];
             while !to.is_empty() {
                 if from.is_empty() {
-                    let Some(span) = spans.next() else { break };
+                    let Some(span) = spans.next() else {
+                        return done;
+                    };
                     from = memory.pool.bytes(span);
                 }
                 let count = to.len().min(from.len());
                 let (now, later) = to.split_at_mut(count);
                 now.copy_from_slice(&from[..count]);
-                (to, from) = (later, &from[count..]);
+                (to, from, done) = (later, &from[count..], done + count as u32);
             }
         }
-        (wanted - left) as u32
+        done
     }
 
     pub fn to_vec(&self, pool: &Pool, chunks: &Chunks) -> Vec<u8> {
@@ -308,4 +375,57 @@ fn spans_from(chunks: &Chunks, node: u32) -> impl Iterator<Item = Span> {
     chunks
         .iter(node)
         .map_while(|(_, buf)| buf.as_ref().map(Buf::span))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_holds_what_a_vector_would() {
+        for seed in 0..100 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut pool, mut chunks) = (Pool::new(1 << 20), Chunks::default());
+            let memory = &mut Memory {
+                pool: &mut pool,
+                chunks: &mut chunks,
+            };
+            let (mut queue, mut model) = (ByteQueue::default(), Vec::<u8>::new());
+            for _ in 0..100 {
+                let mut data = vec![0; 1 + (rng.usize(..60_000) >> rng.u32(..14))];
+                rng.fill(&mut data);
+                match rng.u8(..3) {
+                    0 => model
+                        .extend(&data[..queue.write(memory, &data, data.len(), Need::Optional)]),
+                    1 => {
+                        let mut frame = memory.pool.alloc(data.len()).unwrap();
+                        memory.pool.append(&mut frame, &data);
+                        model.extend(
+                            &data[..queue.take(memory, frame.span(), Need::Optional, rng.bool())],
+                        );
+                        memory.pool.release(frame);
+                    }
+                    _ => {
+                        let len = queue.read(memory, &mut [IoSliceMut::new(&mut data)]);
+                        assert!(
+                            model
+                                .drain(..len as usize)
+                                .eq(data[..len as usize].iter().copied())
+                        );
+                        queue.advance(memory, len);
+                    }
+                }
+                let (offset, len) = (rng.usize(..=model.len()), rng.usize(..3000));
+                let found = queue.seek(memory.chunks, offset as u32, len as u32);
+                assert!(
+                    found
+                        .flat_map(|span| memory.pool.bytes(span))
+                        .eq(model[offset..].iter().take(len))
+                );
+            }
+            assert!(queue.to_vec(memory.pool, memory.chunks) == model);
+            queue.clear(memory);
+            assert_eq!(pool.in_use(), 0);
+        }
+    }
 }

@@ -9,3 +9,10 @@ pub(crate) use arena::{Arena, List, NIL};
 pub(crate) use bytes::{ByteQueue, Chunks, Memory, Need, slice_spans};
 pub(crate) use slab::{Key, Slab};
 pub(crate) use wheel::Wheel;
+
+/// Grows by a sixty-fourth instead of doubling, so that few sockets' worth of memory lies unused.
+fn reserve_one<T>(items: &mut Vec<T>) {
+    if items.len() == items.capacity() {
+        items.reserve_exact(items.len() / 64 + 1);
+    }
+}

@@ -28,6 +28,7 @@ impl<T> Default for Slab<T> {
 impl<T> Slab<T> {
     pub fn insert(&mut self, make: impl FnOnce(Key) -> T) -> &mut T {
         let index = self.free.pop().unwrap_or_else(|| {
+            super::reserve_one(&mut self.slots);
             self.slots.push(Slot {
                 generation: 0,
                 value: None,

@@ -53,11 +53,13 @@ impl Wheel {
 
     /// Makes room for `index`.
     pub fn reserve(&mut self, index: u32) {
-        if self.entries.len() <= index as usize {
-            self.entries.resize(index as usize + 1, IDLE);
+        while self.entries.len() <= index as usize {
+            super::reserve_one(&mut self.entries);
+            self.entries.push(IDLE);
         }
     }
 
+    #[cold]
     pub fn schedule(&mut self, index: u32, deadline: u64) {
         self.cancel(index);
         let tick = deadline
@@ -128,5 +130,41 @@ impl Wheel {
             slot: slot as u32,
         };
         self.occupied[level as usize] |= 1 << position;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_fires_what_a_list_of_deadlines_would() {
+        for seed in 0..200 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut now = rng.u64(..1 << 60);
+            let (mut wheel, mut model) = (Wheel::new(now), [None::<u64>; 40]);
+            wheel.reserve(39);
+            for _ in 0..500 {
+                let (index, distance) = (rng.usize(..40), rng.u64(..) >> rng.u32(12..60));
+                match rng.u8(..4) {
+                    0 => {
+                        wheel.cancel(index as u32);
+                        model[index] = None;
+                    }
+                    1 => {
+                        now += distance;
+                        while let Some(index) = wheel.pop(now) {
+                            assert!(model[index as usize].take().unwrap() <= now);
+                        }
+                        assert!(wheel.earliest() > now);
+                    }
+                    _ => {
+                        wheel.schedule(index as u32, now + distance);
+                        model[index] = Some((now + distance).next_multiple_of(1 << TICK_BITS));
+                    }
+                }
+                assert!(model.iter().flatten().all(|&due| wheel.earliest() <= due));
+            }
+        }
     }
 }

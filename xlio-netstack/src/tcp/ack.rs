@@ -49,8 +49,10 @@ impl Connection {
         let acked = segment.ack - self.snd.una;
         if acked > 0 {
             let mut sampler = Sampler::default();
-            self.scoreboard
-                .acknowledge(&mut env.sent, segment.ack, |record| sampler.see(record));
+            match self.scoreboard.take_lone(segment.ack) {
+                Some(record) => sampler.see(&record),
+                None => sampler = self.acknowledge_records(env, segment.ack),
+            }
             let sample = self.measure(env, segment, &sampler);
             self.advance(env, acked);
             self.grow(env, acked, sample);
@@ -60,6 +62,14 @@ impl Connection {
         if self.snd.has_unsent() {
             self.wake(env);
         }
+    }
+
+    #[inline(never)]
+    fn acknowledge_records(&mut self, env: &mut Env<impl Ring>, ack: Seq) -> Sampler {
+        let mut sampler = Sampler::default();
+        self.scoreboard
+            .acknowledge(&mut env.sent, ack, |record| sampler.see(record));
+        sampler
     }
 
     /// The long way, for any acknowledgment up to SND.NXT.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use xlio_ring::{Buf, Ring, Span};
 
 use super::Connection;
-use super::connection::bounded;
+use super::settings::Settings;
 use super::timers::Timer;
 use crate::env::Env;
 use crate::store::Need;
@@ -22,6 +22,20 @@ const NOTSENT_QUANTUM: u32 = 64 << 10;
 impl Connection {
     #[inline]
     pub fn send(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        data: &[IoSlice<'_>],
+        more: bool,
+    ) -> Result<usize, TcpError> {
+        // The first arm compiles without loops.
+        match data {
+            [one] => self.send_slices(env, &[*one], more),
+            _ => self.send_slices(env, data, more),
+        }
+    }
+
+    #[inline(always)]
+    fn send_slices(
         &mut self,
         env: &mut Env<impl Ring>,
         data: &[IoSlice<'_>],
@@ -65,7 +79,7 @@ impl Connection {
         self.finish_send(env, data.len(), part.len(), more)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_room(&mut self) -> Result<usize, TcpError> {
         if !matches!(self.state, TcpState::Established | TcpState::CloseWait) {
             let otherwise = if self.is_opening() {
@@ -86,7 +100,7 @@ impl Connection {
             .min(below_mark) as usize)
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish_send(
         &mut self,
         env: &mut Env<impl Ring>,
@@ -106,7 +120,7 @@ impl Connection {
     }
 
     /// Linux's threshold: a third of the buffer is free, and half of the unsent allowance.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_writable(&self) -> bool {
         let queued = self.snd.queue.len();
         queued + queued / 2 <= self.options.send_buffer
@@ -174,7 +188,7 @@ impl Connection {
                 .fold(0, |sum: usize, slice| sum.saturating_add(slice.len()));
             room.min(self.rcv.queue.len() as usize) as u32
         } else {
-            self.rcv.queue.read(&env.memory(), into, u32::MAX)
+            self.rcv.queue.read(&env.memory(), into)
         };
         if mode != RecvMode::Peek {
             self.rcv.queue.advance(&mut env.memory(), len);
@@ -225,10 +239,10 @@ impl Connection {
     pub fn set_options(&mut self, env: &mut Env<impl Ring>, options: &TcpOptions) {
         let (was_readable, old) = (
             self.is_readable(),
-            std::mem::replace(&mut self.options, bounded(options)),
+            std::mem::replace(&mut self.options, Settings::new(options)),
         );
         let new = self.options;
-        self.congestion.algorithm = new.congestion;
+        self.congestion.algorithm = options.congestion;
         self.fit_low_water_mark();
         if new.keepalive != old.keepalive {
             self.arm_keepalive(env);

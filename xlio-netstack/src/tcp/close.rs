@@ -104,13 +104,10 @@ impl Connection {
         self.raise_state(env);
     }
 
-    /// Also restarts the wait, when the peer repeats its FIN.
-    pub(super) fn enter_time_wait(&mut self, env: &mut Env<impl Ring>) {
-        if self.state != TcpState::TimeWait {
-            self.state = TcpState::TimeWait;
-            self.drop_transfers(env);
-            self.raise_state(env);
-        }
+    fn enter_time_wait(&mut self, env: &mut Env<impl Ring>) {
+        self.state = TcpState::TimeWait;
+        self.drop_transfers(env);
+        self.raise_state(env);
         self.arm_time_wait(env);
     }
 

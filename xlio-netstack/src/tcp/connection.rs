@@ -11,6 +11,7 @@ use super::reassembly::Reassembly;
 use super::recovery::Recovery;
 use super::rtt::Rtt;
 use super::scoreboard::Scoreboard;
+use super::settings::Settings;
 use super::timers::Timers;
 use super::timestamps::Timestamps;
 use super::undo::Undo;
@@ -144,7 +145,7 @@ pub(crate) struct Connection {
     pub awake: bool,
     /// The VLAN that its frames travel on, or 0.
     pub vlan: u16,
-    pub(super) options: TcpOptions,
+    pub(super) options: Settings,
     pub(super) error: Option<TcpError>,
     /// What ICMP last reported, to be blamed if the connection times out.
     pub(super) soft_error: Option<TcpError>,
@@ -190,7 +191,7 @@ impl Connection {
             custody: Custody::Caller,
             awake: false,
             vlan: path.vlan.unwrap_or(0) & 0xfff,
-            options: bounded(options),
+            options: Settings::new(options),
             error: None,
             soft_error: None,
             orphan: false,
@@ -239,7 +240,7 @@ impl Connection {
     }
 
     /// Has the next flush look for something to send.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wake(&mut self, env: &mut Env<impl Ring>) {
         if !self.awake {
             self.awake = true;
@@ -247,7 +248,7 @@ impl Connection {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn raise(&mut self, env: &mut Env<impl Ring>, what: Readiness) {
         if self.custody == Custody::Caller {
             if self.events.is_empty() {
@@ -263,18 +264,5 @@ impl Connection {
         if !what.is_empty() {
             self.raise(env, what);
         }
-    }
-}
-
-/// The options with their sizes brought into range.
-pub(super) fn bounded(options: &TcpOptions) -> TcpOptions {
-    let recv_buffer = options.recv_buffer.clamp(1, MAX_BUFFER);
-    TcpOptions {
-        send_buffer: options.send_buffer.clamp(1, MAX_BUFFER),
-        recv_buffer,
-        recv_lowat: options.recv_lowat.min(recv_buffer / 2).max(1),
-        notsent_lowat: options.notsent_lowat.max(1),
-        user_timeout: options.user_timeout.filter(|timeout| !timeout.is_zero()),
-        ..*options
     }
 }

@@ -11,7 +11,7 @@ use crate::env::Env;
 use crate::secret::Purpose;
 use crate::time::SECOND;
 use crate::wire::tcp::{ACK, Header, MAX_SCALE, SYN, Segment, SynOptions, Timestamp};
-use crate::wire::{Body, FlowKey, Seq, TCP, Template};
+use crate::wire::{FlowKey, Headers, Seq, TCP, Template};
 use crate::{Path, TcpOptions};
 
 /// A cookie is good in the period that it was made in, and in the next.
@@ -56,7 +56,7 @@ pub(super) fn send(
         seq: cookie(env, flow, syn.seq, env.now / PERIOD, size as u32),
         ack: syn.seq + 1,
         flags: SYN | ACK,
-        window: syn_window(options),
+        window: syn_window(options.recv_buffer),
         timestamp: syn.timestamp.map(|theirs| Timestamp {
             value: clock & !(SCALE_BITS | SACK_BIT) | bits,
             echo: theirs.value,
@@ -64,12 +64,16 @@ pub(super) fn send(
     };
     let ours = SynOptions {
         mss: Some(mss_for(path.mtu, flow.ip_header_len())),
-        scale: kept.scale.map(|_| scale_for(options)),
+        scale: kept.scale.map(|_| scale_for(options.recv_buffer)),
         sack: kept.sack,
     };
     // If the ring is full, the peer will ask again.
     if env
-        .transmit(&Template::new(flow, path, TCP).tcp(&header, &ours.encode(), Body::EMPTY))
+        .transmit(&Template::new(flow, path, TCP).tcp_with_options(
+            &header,
+            &ours.encode(),
+            &mut Headers::new(),
+        ))
         .is_ok()
     {
         env.counters.syn_cookies += 1;

@@ -1,5 +1,7 @@
 //! CUBIC's congestion avoidance (RFC 9438).
 
+use std::num::NonZeroU64;
+
 use super::congestion::Progress;
 use crate::time::{MILLISECOND, SECOND};
 
@@ -13,7 +15,7 @@ pub(super) struct Cubic {
     /// The window before the last reduction.
     pub w_max: u32,
     /// When the curve reaches `w_max`, once an epoch has begun.
-    plateau_at: Option<u64>,
+    plateau_at: Option<NonZeroU64>,
     last_ack: u64,
     /// What Reno's window would be.
     w_est: f64,
@@ -28,7 +30,8 @@ impl Cubic {
         let plateau_at = match self.plateau_at {
             // Section 5.8: time in which the window was not used does not count.
             Some(at) => {
-                at + (now - self.last_ack).saturating_sub(2 * progress.srtt + 10 * MILLISECOND)
+                at.get()
+                    + (now - self.last_ack).saturating_sub(2 * progress.srtt + 10 * MILLISECOND)
             }
             None => {
                 self.w_max = self.w_max.max(cwnd);
@@ -37,7 +40,7 @@ impl Cubic {
                 now + cube_root(cubed_millis as u64) * MILLISECOND
             }
         };
-        (self.plateau_at, self.last_ack) = (Some(plateau_at), now);
+        (self.plateau_at, self.last_ack) = (NonZeroU64::new(plateau_at), now);
 
         let share = f64::from(acked) / window;
         let w_max = f64::from(self.w_max);
@@ -73,4 +76,53 @@ fn cube_root(value: u64) -> u64 {
         let tried = root | 1 << bit;
         if tried.pow(3) <= value { tried } else { root }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::Seq;
+
+    /// The window in segments, each second after a loss at `segments`.
+    fn trajectory(segments: u32, rtt: u64) -> Vec<u32> {
+        let mut cubic = Cubic::default();
+        let mut cwnd = cubic.on_congestion(segments * 1000);
+        let mut each_second = Vec::new();
+        for now in (0..20 * SECOND).step_by(rtt as usize / 10) {
+            if now % SECOND == 0 {
+                each_second.push(cwnd / 1000);
+            }
+            let progress = Progress {
+                now,
+                bytes: 0,
+                mss: 1000,
+                una: Seq(0),
+                nxt: Seq(0),
+                srtt: rtt,
+                sample: None,
+            };
+            cwnd += cubic.growth(cwnd, cwnd / 10, &progress);
+        }
+        each_second
+    }
+
+    /// Section 4.2.
+    #[test]
+    fn it_follows_the_cubic_on_a_long_path() {
+        let k = (1000.0 * (1.0 - BETA) / C).cbrt();
+        for (t, window) in (0..).zip(trajectory(1000, 100 * MILLISECOND)) {
+            let expected = C * (f64::from(t) - k).powi(3) + 1000.0;
+            assert!(
+                (f64::from(window) - expected).abs() < 10.0,
+                "{window} at {t} s"
+            );
+        }
+    }
+
+    /// Section 4.3.
+    #[test]
+    fn it_keeps_up_with_reno_on_a_short_path() {
+        let after_1000_rounds = trajectory(10, MILLISECOND)[1];
+        assert!((990..1010).contains(&after_1000_rounds));
+    }
 }

@@ -7,7 +7,7 @@ use super::Connection;
 use crate::env::{Env, RingFull};
 use crate::wire::ip::ECT;
 use crate::wire::tcp::{ACK, CWR, ECE, FIN, Header, OptionBytes, PSH, RST, encode_sacks};
-use crate::wire::{Body, Seq};
+use crate::wire::{Body, Headers, Seq};
 
 const MAX_SPANS: usize = 32;
 
@@ -114,7 +114,7 @@ impl Connection {
             timestamp: self.timestamps.option(env.now),
         };
         self.totals.segments_out += 1;
-        env.transmit_or_postpone(&self.template.tcp(&header, &[], Body::EMPTY));
+        env.transmit_or_postpone(&self.template.tcp(&header, Body::EMPTY));
     }
 
     /// SND.NXT, unless the peer's window has shrunk below it by more than rounding explains.
@@ -128,7 +128,7 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn emit(
+    pub(super) fn emit(
         &mut self,
         env: &mut Env<impl Ring>,
         seq: Seq,
@@ -144,7 +144,15 @@ impl Connection {
             window: offer.field,
             timestamp: self.timestamps.option(env.now),
         };
-        env.transmit(&self.template.tcp(&header, options, body))?;
+        if options.is_empty() {
+            env.transmit(&self.template.tcp(&header, body))?;
+        } else {
+            env.transmit(
+                &self
+                    .template
+                    .tcp_with_options(&header, options, &mut Headers::new()),
+            )?;
+        }
         self.totals.segments_out += u64::from(body.segments);
         self.commit(offer);
         self.on_ack_sent();

@@ -9,17 +9,17 @@ use super::{Connection, Custody};
 use crate::env::{Env, RingFull};
 use crate::secret::Purpose;
 use crate::wire::tcp::{ACK, CWR, ECE, Header, MAX_SCALE, RST, SYN, Segment, SynOptions};
-use crate::wire::{Body, Seq};
-use crate::{Readiness, TcpOptions, TcpState};
+use crate::wire::{Headers, Seq};
+use crate::{Readiness, TcpState};
 
 /// The shift that lets the window reach the receive buffer.
-pub(super) fn scale_for(options: &TcpOptions) -> u8 {
-    ((u32::BITS - (options.recv_buffer >> 16).leading_zeros()) as u8).min(MAX_SCALE)
+pub(super) fn scale_for(recv_buffer: u32) -> u8 {
+    ((u32::BITS - (recv_buffer >> 16).leading_zeros()) as u8).min(MAX_SCALE)
 }
 
 /// The window of a SYN, which is never scaled.
-pub(super) fn syn_window(options: &TcpOptions) -> u16 {
-    options.recv_buffer.clamp(1, u16::MAX.into()) as u16
+pub(super) fn syn_window(recv_buffer: u32) -> u16 {
+    recv_buffer.clamp(1, u16::MAX.into()) as u16
 }
 
 impl Connection {
@@ -32,11 +32,11 @@ impl Connection {
         self.timestamps.offset = (secret >> 32) as u32;
     }
 
-    pub fn connect(&mut self, env: &mut Env<impl Ring>) {
+    pub fn connect(&mut self, env: &mut Env<impl Ring>, ecn: bool) {
         self.state = TcpState::SynSent;
         (self.sack, self.scaling, self.timestamps.enabled) = (true, true, true);
-        self.ecn.enabled = self.options.ecn;
-        self.window.scale = scale_for(&self.options);
+        self.ecn.enabled = ecn;
+        self.window.scale = scale_for(self.options.recv_buffer);
         self.snd.peer_mss = self.default_mss();
         self.update_mss(env);
         self.choose_iss(env);
@@ -74,17 +74,17 @@ impl Connection {
     ) {
         self.rcv.nxt = irs + 1;
         self.window.acked = self.rcv.nxt;
-        self.window.edge = self.rcv.nxt + u32::from(syn_window(&self.options));
+        self.window.edge = self.rcv.nxt + u32::from(syn_window(self.options.recv_buffer));
         self.fit_low_water_mark();
         (self.sack, self.scaling) = (options.sack, options.scale.is_some());
         let ours = if self.state == TcpState::SynSent {
             self.window.scale
         } else {
-            scale_for(&self.options)
+            scale_for(self.options.recv_buffer)
         };
         (self.snd.scale, self.window.scale) = options.scale.map_or((0, 0), |theirs| (theirs, ours));
         self.timestamps.enabled = segment.timestamp.is_some();
-        self.timestamps.record(segment, env.now);
+        self.timestamps.record(segment);
         self.snd.peer_mss = options.mss.unwrap_or(self.default_mss());
         self.update_mss(env);
     }
@@ -120,7 +120,7 @@ impl Connection {
             seq: self.snd.una,
             ack: self.rcv.nxt,
             flags,
-            window: syn_window(&self.options),
+            window: syn_window(self.options.recv_buffer),
             timestamp: self.timestamps.option(env.now),
         };
         let options = SynOptions {
@@ -128,7 +128,11 @@ impl Connection {
             scale: self.scaling.then_some(self.window.scale),
             sack: self.sack,
         };
-        env.transmit(&self.template.tcp(&header, &options.encode(), Body::EMPTY))?;
+        env.transmit(&self.template.tcp_with_options(
+            &header,
+            &options.encode(),
+            &mut Headers::new(),
+        ))?;
         self.acks.due = false;
         self.snd.last_sent = env.now;
         self.totals.segments_out += 1;
@@ -149,7 +153,9 @@ impl Connection {
             } {
                 self.on_reset(env);
             }
-        } else if !in_window || (!sent && self.timestamps.is_stale(segment, env.now)) {
+        } else if !in_window
+            || (!sent && self.timestamps.is_stale(segment, env.now - self.last_heard))
+        {
             self.challenge(env);
         } else if segment.has(ACK) && !acked {
             // The peer remembers an earlier connection.

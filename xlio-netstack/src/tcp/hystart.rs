@@ -1,5 +1,7 @@
 //! HyStart++ (RFC 9406): leaves the first slow start when delay rises, before anything is lost.
 
+use std::num::NonZeroU32;
+
 use super::congestion::Progress;
 use crate::time::MICROSECOND;
 use crate::wire::Seq;
@@ -15,11 +17,11 @@ const CSS_ROUNDS: u8 = 5;
 #[derive(Default)]
 pub(super) struct HyStart {
     round_end: Option<Seq>,
-    last_min: Option<u32>,
-    current_min: Option<u32>,
+    last_min: Option<NonZeroU32>,
+    current_min: Option<NonZeroU32>,
     samples: u8,
     /// The delay that began conservative slow start, while that lasts.
-    baseline: Option<u32>,
+    baseline: Option<NonZeroU32>,
     conservative_rounds: u8,
 }
 
@@ -35,7 +37,7 @@ impl HyStart {
             }
         }
         if let Some(sample) = progress.sample {
-            let sample = (sample / MICROSECOND).min(1 << 30) as u32;
+            let sample = NonZeroU32::MIN.saturating_add((sample / MICROSECOND).min(1 << 30) as u32);
             self.current_min = Some(self.current_min.map_or(sample, |min| min.min(sample)));
             self.samples = self.samples.saturating_add(1);
         }
@@ -43,7 +45,10 @@ impl HyStart {
             let threshold =
                 |last: u32| last + (last / MIN_RTT_DIVISOR).clamp(MIN_RTT_THRESH, MAX_RTT_THRESH);
             match self.baseline {
-                None if self.last_min.is_some_and(|last| current >= threshold(last)) => {
+                None if self
+                    .last_min
+                    .is_some_and(|last| current.get() >= threshold(last.get())) =>
+                {
                     self.baseline = Some(current)
                 }
                 Some(baseline) if current < baseline => {
@@ -60,5 +65,42 @@ impl HyStart {
                     1
                 },
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::time::MILLISECOND;
+
+    /// The growth for the last of ten acknowledgments in each round.
+    fn rounds(delays: &[u64]) -> Vec<Option<u32>> {
+        let mut hystart = HyStart::default();
+        let each = (0..).zip(delays).map(|(round, delay)| {
+            let (nxt, sample) = (Seq(round * 10 + 10), Some(delay * MILLISECOND));
+            let ack = |at| Progress {
+                now: 0,
+                bytes: 1000,
+                mss: 1000,
+                una: Seq(round * 10 + at),
+                nxt,
+                srtt: 0,
+                sample,
+            };
+            (1..=10).try_fold(0, |_, at| hystart.growth(&ack(at)))
+        });
+        each.collect()
+    }
+
+    /// Section 4.2.
+    #[test]
+    fn rising_delay_slows_growth_and_then_ends_it() {
+        let (full, quarter) = (Some(1000), Some(250));
+        assert_eq!(rounds(&[40, 44, 48]), [full; 3]);
+        assert_eq!(rounds(&[40, 45, 41, 41]), [full, quarter, full, full]);
+        assert_eq!(
+            rounds(&[40, 45, 45, 45, 45, 45, 45]),
+            [full, quarter, quarter, quarter, quarter, quarter, None]
+        );
     }
 }

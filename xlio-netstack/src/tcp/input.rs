@@ -7,7 +7,7 @@ use crate::TcpState;
 use crate::env::Env;
 use crate::time::MILLISECOND;
 use crate::wire::Seq;
-use crate::wire::tcp::{ACK, FIN, PSH, RST, SYN, Segment};
+use crate::wire::tcp::{ACK, FIN, RST, SYN, Segment};
 
 const REPLY_PERIOD: u64 = 500 * MILLISECOND;
 const REPLIES_PER_PERIOD: u8 = 16;
@@ -38,41 +38,38 @@ impl Connection {
         segment.seq == self.rcv.nxt && self.reassembly.is_empty()
     }
 
-    /// `data` is the segment's payload. Returns whether the state may have changed.
+    /// Header prediction: handles the next segment of a flow in good order, whose payload is `data`.
+    /// Returns false, having done nothing, for any other.
     #[inline(always)]
-    pub fn on_segment(
+    pub fn on_predicted(
         &mut self,
         env: &mut Env<impl Ring>,
         segment: &Segment,
-        data: &[Span],
+        data: Span,
     ) -> bool {
-        self.totals.segments_in += u64::from(segment.count);
-        // Header prediction: the next segment of a flow in good order.
         let predicted = self.state == TcpState::Established
-            && segment.flags & !PSH == ACK
             && segment.seq == self.rcv.nxt
             && segment.ack.within(self.snd.una, self.snd.nxt)
             && (segment.len > 0 || segment.ack != self.snd.una)
             && segment.len <= self.open_window()
-            && segment.sacks.is_empty()
-            && !segment.congested
             && !self.reassembly.has_blocks()
             && self.is_untroubled()
-            && !self.timestamps.is_stale(segment, env.now);
-        if !predicted {
-            self.on_unusual_segment(env, segment, data);
-            return true;
+            && !self.timestamps.is_stale(segment, env.now - self.last_heard);
+        if predicted {
+            self.totals.segments_in += u64::from(segment.count);
+            self.hear(env, segment);
+            self.on_plain_ack(env, segment);
+            if segment.len > 0 {
+                self.receive_in_order(env, segment, std::iter::once(data));
+            }
         }
-        self.hear(env, segment);
-        self.on_plain_ack(env, segment);
-        if segment.len > 0 {
-            self.receive_in_order(env, segment, data.iter().copied());
-        }
-        false
+        predicted
     }
 
+    /// Handles any segment, whose payload is `data`.
     #[inline(never)]
-    fn on_unusual_segment(&mut self, env: &mut Env<impl Ring>, segment: &Segment, data: &[Span]) {
+    pub fn on_segment(&mut self, env: &mut Env<impl Ring>, segment: &Segment, data: &[Span]) {
+        self.totals.segments_in += u64::from(segment.count);
         if self.is_opening() && !self.on_handshake(env, segment) {
             return;
         }
@@ -99,7 +96,7 @@ impl Connection {
         (self.last_heard, self.timers.keepalives) = (env.now, 0);
         // RFC 7323 section 4.3.
         if segment.seq <= self.window.acked {
-            self.timestamps.record(segment, env.now);
+            self.timestamps.record(segment);
         }
     }
 
@@ -129,7 +126,7 @@ impl Connection {
             self.challenge(env);
             return false;
         }
-        if self.timestamps.is_stale(segment, env.now) {
+        if self.timestamps.is_stale(segment, env.now - self.last_heard) {
             // A bare ACK that was overtaken needs no answer.
             if segment.end() != segment.seq || segment.seq != self.rcv.nxt {
                 self.reject(env, segment);
@@ -159,9 +156,14 @@ impl Connection {
         if segment.end() == segment.seq {
             return self.challenge(env);
         }
+        self.refuse_text(env, segment);
+    }
+
+    /// Answers text or a FIN of which we take nothing.
+    pub(super) fn refuse_text(&mut self, env: &mut Env<impl Ring>, segment: &Segment) {
         self.note_duplicate(segment.seq, segment.end());
         if self.state == TcpState::TimeWait && segment.has(FIN) && segment.end() == self.rcv.nxt {
-            self.enter_time_wait(env);
+            self.arm_time_wait(env);
         }
         self.ack_at_once(env);
     }

@@ -5,7 +5,6 @@ use xlio_ring::Ring;
 use super::Connection;
 use super::timers::Timer;
 use crate::env::Env;
-use crate::time::{MILLISECOND, nanos};
 
 impl Connection {
     pub(super) fn arm_keepalive(&mut self, env: &mut Env<impl Ring>) {
@@ -14,11 +13,7 @@ impl Connection {
             .keepalive
             .filter(|_| !self.is_opening() && !self.is_finished())
         {
-            Some(keepalive) => self.arm(
-                env,
-                Timer::Keepalive,
-                self.last_heard + nanos(keepalive.idle),
-            ),
+            Some(keepalive) => self.arm(env, Timer::Keepalive, self.last_heard + keepalive.idle()),
             None => self.timers.clear(Timer::Keepalive),
         }
     }
@@ -27,10 +22,7 @@ impl Connection {
         let Some(keepalive) = self.options.keepalive else {
             return;
         };
-        let (idle, silence) = (
-            nanos(keepalive.idle).max(MILLISECOND),
-            env.now - self.last_heard,
-        );
+        let (idle, silence) = (keepalive.idle(), env.now - self.last_heard);
         if self.snd.outstanding() > 0 || self.snd.has_unsent() {
             // The retransmission timer is watching the peer.
             return self.arm(env, Timer::Keepalive, env.now + idle);
@@ -39,8 +31,8 @@ impl Connection {
             return self.arm(env, Timer::Keepalive, self.last_heard + idle);
         }
         let dead = match self.options.user_timeout {
-            Some(timeout) => self.timers.keepalives > 0 && silence >= nanos(timeout),
-            None => u32::from(self.timers.keepalives) >= keepalive.probes.min(u8::MAX.into()),
+            Some(timeout) => self.timers.keepalives > 0 && silence >= timeout.get(),
+            None => self.timers.keepalives >= keepalive.probes,
         };
         if dead {
             self.send_reset(env);
@@ -49,10 +41,6 @@ impl Connection {
         self.timers.keepalives = self.timers.keepalives.saturating_add(1);
         self.acks.probe_due = true;
         self.wake(env);
-        self.arm(
-            env,
-            Timer::Keepalive,
-            env.now + nanos(keepalive.interval).max(MILLISECOND),
-        );
+        self.arm(env, Timer::Keepalive, env.now + keepalive.interval());
     }
 }

@@ -25,6 +25,7 @@ mod receive;
 mod recovery;
 mod rtt;
 mod scoreboard;
+mod settings;
 mod table;
 mod timeout;
 mod timers;

@@ -4,20 +4,65 @@ use xlio_ring::Ring;
 
 use super::Connection;
 use super::congestion::INITIAL_SEGMENTS;
+use super::emit::Emitted;
 use super::recovery::Phase;
+use super::rtt::MIN_RTO;
 use super::timers::Timer;
 use crate::TcpState;
 use crate::env::{Env, RingFull};
 use crate::time::MILLISECOND;
-use crate::wire::Seq;
+use crate::wire::tcp::PSH;
+use crate::wire::{Body, Seq};
 
 /// How long a cork holds a partial segment, as in Linux.
 const CORK_CEILING: u64 = 200 * MILLISECOND;
 
 impl Connection {
     /// Sends all that may be sent. After an error the same call picks up where it stopped.
-    #[inline]
+    #[inline(always)]
     pub fn transmit(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
+        if !self.is_plain_message(env.now) {
+            return self.transmit_all(env);
+        }
+        let (start, span) = (self.snd.nxt, self.snd.queue.front());
+        let body = Body {
+            spans: &[span],
+            len: self.snd.queue.len(),
+            ..Body::EMPTY
+        };
+        self.emit(env, start, PSH, &[], body)?;
+        self.on_fresh_sent(
+            env,
+            start,
+            &Emitted {
+                len: body.len,
+                segments: 1,
+                fin: false,
+                end: start + body.len,
+            },
+        );
+        Ok(())
+    }
+
+    /// Whether all there is to do is one segment from one block, with nothing else in flight and no
+    /// mechanism that has a say in it.
+    #[inline(always)]
+    fn is_plain_message(&self, now: u64) -> bool {
+        let (snd, len) = (&self.snd, self.snd.queue.len());
+        self.state == TcpState::Established
+            && snd.outstanding() == 0
+            && (1..=snd.mss.min(snd.wnd)).contains(&len)
+            && snd.queue.front().len() == len as usize
+            && self.recovery.phase == Phase::Open
+            && now - snd.last_sent < MIN_RTO
+            && self.options.max_pacing_rate.is_none()
+            && !self.timers.is_set(Timer::Cork)
+            && !(snd.more | snd.push | snd.wants_room | self.options.cork | self.ecn.enabled)
+            && !(self.acks.due | self.acks.probe_due | self.probe.due)
+    }
+
+    #[inline(never)]
+    fn transmit_all(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
         match self.state {
             TcpState::Closed => return Ok(()),
             TcpState::SynSent | TcpState::SynReceived => return self.send_syn(env),
@@ -50,13 +95,20 @@ impl Connection {
     /// How much of `len` the congestion window, pacing and the ring allow in the next frame.
     #[inline(always)]
     fn allowance(&mut self, env: &mut Env<impl Ring>, len: u32) -> u32 {
-        let room = self.congestion.window().saturating_sub(self.in_flight());
+        // Even without congestion control, a timeout sends one segment until the peer answers.
+        let silent = self.recovery.phase == Phase::Loss && self.timers.retries > 0;
+        let window = if silent {
+            self.snd.mss
+        } else {
+            self.congestion.window()
+        };
+        let room = window.saturating_sub(self.in_flight());
         let mut allowed = len.min(self.snd.max_frame);
         if allowed > room {
             allowed = allowed.min(room.next_multiple_of(self.snd.mss));
         }
         match self.options.max_pacing_rate {
-            Some(rate) if allowed > 0 => allowed.min(self.paced_burst(env, rate)),
+            Some(rate) if allowed > 0 => allowed.min(self.paced_burst(env, rate.get())),
             _ => allowed,
         }
     }
@@ -138,7 +190,6 @@ impl Connection {
     }
 
     /// Sends up to `len` bytes at SND.NXT, and the FIN if all of them leave.
-    #[inline(always)]
     pub(super) fn send_fresh(
         &mut self,
         env: &mut Env<impl Ring>,
@@ -147,6 +198,12 @@ impl Connection {
     ) -> Result<(), RingFull> {
         let start = self.snd.nxt;
         let sent = self.send_data(env, start, len, fin, true)?;
+        self.on_fresh_sent(env, start, &sent);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn on_fresh_sent(&mut self, env: &mut Env<impl Ring>, start: Seq, sent: &Emitted) {
         if self.snd.outstanding() == 0 {
             self.start_waiting(env);
         }
@@ -158,9 +215,10 @@ impl Connection {
         self.scoreboard
             .push(&mut env.sent, start, sent.end, env.now, false);
         self.account(env, sent.len);
-        self.note_reply(env.now);
+        if sent.len > 0 {
+            self.note_reply(env.now);
+        }
         self.arm_loss_probe(env);
-        Ok(())
     }
 
     #[cold]
@@ -215,7 +273,7 @@ impl Connection {
             self.recovery.sent = self.recovery.sent.saturating_add(len);
         }
         if let Some(rate) = self.options.max_pacing_rate {
-            self.pace(env.now, rate, len);
+            self.pace(env.now, rate.get(), len);
         }
     }
 }

@@ -23,6 +23,6 @@ impl Connection {
 
     pub(super) fn pace(&mut self, now: u64, rate: u64, len: u32) {
         let start = self.snd.release_at.max(now.saturating_sub(QUANTUM));
-        self.snd.release_at = start + u64::from(len) * SECOND / rate.max(1);
+        self.snd.release_at = start + u64::from(len) * SECOND / rate;
     }
 }

@@ -24,7 +24,7 @@ pub(super) struct LossProbe {
 
 impl Connection {
     /// Section 7.2.
-    #[inline]
+    #[inline(always)]
     pub(super) fn arm_loss_probe(&mut self, env: &mut Env<impl Ring>) {
         if self.sack
             && self.rtt.smoothed != 0

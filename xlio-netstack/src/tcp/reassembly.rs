@@ -181,3 +181,72 @@ impl Reassembly {
         self.fin = None;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use xlio_ring::Pool;
+
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_flag_for_each_byte() {
+        for seed in 0..300 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut pool, mut chunks, arena) =
+                (Pool::new(1 << 24), Arena::default(), &mut Arena::default());
+            let memory = &mut Memory {
+                pool: &mut pool,
+                chunks: &mut chunks,
+            };
+            let (mut reassembly, base) = (Reassembly::default(), Seq(u32::MAX - 999));
+            let stream: Vec<u8> = (0..4000).map(|_| rng.u8(..)).collect();
+            let (mut held, mut next) = ([false; 4001], 0);
+            while next < 3900 {
+                let start = rng.usize(next + 1..4000);
+                let end = (start + 1 + (rng.usize(..1500) >> rng.u32(..8))).min(4000);
+                let mut frame = memory.pool.alloc(end - start).unwrap();
+                memory.pool.append(&mut frame, &stream[start..end]);
+                let (span, cut) = (frame.span(), rng.usize(..=end - start));
+                let data = (
+                    &[span.slice(0, cut), span.slice(cut, usize::MAX)][..],
+                    span.len() as u32,
+                );
+                assert!(reassembly.insert(arena, memory, base + start as u32, data, rng.bool()));
+                memory.pool.release(frame);
+                assert_eq!(
+                    reassembly.duplicate.take().is_some(),
+                    held[start..end].contains(&true)
+                );
+                held[start..end].fill(true);
+
+                let blocks = reassembly.blocks(arena, 4);
+                let runs = held[next..]
+                    .split(|held| !held)
+                    .filter(|run| !run.is_empty());
+                assert_eq!(blocks.len(), runs.count().min(4));
+                assert!(blocks[0].0 <= base + start as u32 && base + end as u32 <= blocks[0].1);
+                for (from, to) in blocks
+                    .iter()
+                    .map(|&(from, to)| ((from - base) as usize, (to - base) as usize))
+                {
+                    assert!(!held[from - 1] && !held[from..to].contains(&false) && !held[to]);
+                }
+
+                next += rng.usize(..60);
+                while let Some(mut bytes) = reassembly.take(arena, memory, base + next as u32) {
+                    assert!(
+                        bytes.to_vec(memory.pool, memory.chunks)
+                            == stream[next..][..bytes.len() as usize]
+                    );
+                    next += bytes.len() as usize;
+                    bytes.clear(memory);
+                }
+                assert!(!held[next]);
+                held[..next].fill(false);
+                reassembly.duplicate = None;
+            }
+            reassembly.clear(arena, memory);
+            assert_eq!(pool.in_use(), 0);
+        }
+    }
+}

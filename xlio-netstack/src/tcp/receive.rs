@@ -58,10 +58,10 @@ impl Connection {
     /// Handles any admitted segment with text or a FIN.
     pub(super) fn receive(&mut self, env: &mut Env<impl Ring>, segment: &Segment, data: &[Span]) {
         let text_end = segment.seq + segment.len;
-        self.note_duplicate(segment.seq, segment.end());
         if self.rcv.fin_received || segment.end() <= self.rcv.nxt {
-            return self.ack_at_once(env);
+            return self.refuse_text(env, segment);
         }
+        self.note_duplicate(segment.seq, segment.end());
         if text_end > self.rcv.nxt && segment.len > 0 {
             // RFC 9293 section 3.6.1: nobody will read this, and the peer must know.
             if self.rcv.shutdown && matches!(self.state, TcpState::FinWait1 | TcpState::FinWait2) {

@@ -4,10 +4,10 @@ use crate::time::{MILLISECOND, SECOND};
 
 const INITIAL_RTO: u64 = SECOND;
 /// As in Linux, the floor is 200 ms and applies to the variance term.
-const MIN_MARGIN: u64 = 200 * MILLISECOND;
+pub(super) const MIN_RTO: u64 = 200 * MILLISECOND;
 pub(super) const MAX_RTO: u64 = 120 * SECOND;
-/// The minimum is forgotten after this long, in case the route changed.
-const MIN_LIFETIME: u64 = 300 * SECOND;
+/// The minimum is forgotten every 2^38 ns, about five minutes, in case the route has changed.
+const MIN_EPOCH_BITS: u32 = 38;
 
 /// All times are 0 until they are measured.
 #[derive(Default)]
@@ -15,23 +15,24 @@ pub(super) struct Rtt {
     pub smoothed: u64,
     pub variation: u64,
     pub min: u64,
-    min_expires: u64,
+    min_epoch: u32,
     /// Doublings of the timeout. Only a new sample clears them (RFC 6298 section 5).
     pub backoff: u8,
 }
 
 impl Rtt {
-    #[inline]
+    #[inline(always)]
     pub fn sample(&mut self, rtt: u64, now: u64) {
         let rtt = rtt.max(1);
-        if rtt < self.min || now >= self.min_expires {
-            (self.min, self.min_expires) = (rtt, now + MIN_LIFETIME);
+        let epoch = (now >> MIN_EPOCH_BITS) as u32 + 1;
+        if rtt < self.min || epoch != self.min_epoch {
+            (self.min, self.min_epoch) = (rtt, epoch);
         }
         self.smooth(rtt);
     }
 
     /// Takes a sample that is too coarse for the minimum.
-    #[inline]
+    #[inline(always)]
     pub fn smooth(&mut self, rtt: u64) {
         self.backoff = 0;
         if self.smoothed == 0 {
@@ -46,7 +47,7 @@ impl Rtt {
     pub fn rto(&self) -> u64 {
         let base = match self.smoothed {
             0 => INITIAL_RTO,
-            smoothed => smoothed + (4 * self.variation).max(MIN_MARGIN),
+            smoothed => smoothed + (4 * self.variation).max(MIN_RTO),
         };
         (base.min(MAX_RTO) << self.backoff).min(MAX_RTO)
     }

@@ -38,6 +38,8 @@ impl Sent {
 /// Records in sequence order, without gaps, from SND.UNA to SND.NXT.
 #[derive(Default)]
 pub(super) struct Scoreboard {
+    /// The only record, while it is the only one and nothing has happened to it.
+    lone: Option<Sent>,
     list: List,
     records: u32,
     pub sacked: u32,
@@ -47,8 +49,35 @@ pub(super) struct Scoreboard {
 }
 
 impl Scoreboard {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, arena: &mut Arena<Sent>, start: Seq, end: Seq, at: u64, repeated: bool) {
+        if self.records == 0 {
+            (self.lone, self.records) = (
+                Some(Sent {
+                    start,
+                    end,
+                    at,
+                    fate: Fate::InFlight,
+                    repeated,
+                }),
+                1,
+            );
+        } else {
+            self.append(arena, start, end, at, repeated);
+        }
+    }
+
+    /// The first node, once a lone record has been given one.
+    fn head(&mut self, arena: &mut Arena<Sent>) -> u32 {
+        if let Some(record) = self.lone.take() {
+            arena.push(&mut self.list, record);
+        }
+        self.list.head
+    }
+
+    #[inline(never)]
+    fn append(&mut self, arena: &mut Arena<Sent>, start: Seq, end: Seq, at: u64, repeated: bool) {
+        self.head(arena);
         if let Some(last) = arena.get_mut(self.list.tail)
             && last.fate == Fate::InFlight
             && ((last.at, last.repeated) == (at, repeated) || self.records >= MAX_APPENDED)
@@ -71,11 +100,19 @@ impl Scoreboard {
     }
 
     pub fn first(&self, arena: &Arena<Sent>) -> Option<Sent> {
-        arena.get(self.list.head).copied()
+        arena.get(self.list.head).copied().or(self.lone)
     }
 
     pub fn last(&self, arena: &Arena<Sent>) -> Option<Sent> {
-        arena.get(self.list.tail).copied()
+        arena.get(self.list.tail).copied().or(self.lone)
+    }
+
+    /// Drops and returns a lone record that ends at `ack`.
+    #[inline(always)]
+    pub fn take_lone(&mut self, ack: Seq) -> Option<Sent> {
+        self.lone
+            .take_if(|record| record.end == ack)
+            .inspect(|_| self.records = 0)
     }
 
     /// Drops everything before `ack`, and shows `delivered` what was not SACKed already.
@@ -86,6 +123,7 @@ impl Scoreboard {
         ack: Seq,
         mut delivered: impl FnMut(&Sent),
     ) {
+        self.head(arena);
         while let Some(first) = arena.get_mut(self.list.head)
             && first.start < ack
         {
@@ -116,7 +154,7 @@ impl Scoreboard {
         end: Seq,
         mut delivered: impl FnMut(&Sent),
     ) {
-        let (mut before, mut node) = (NIL, self.list.head);
+        let (mut before, mut node) = (NIL, self.head(arena));
         while let Some(&record) = arena.get(node)
             && record.start <= end
         {
@@ -153,7 +191,7 @@ impl Scoreboard {
         arena: &mut Arena<Sent>,
         mut judge: impl FnMut(&Sent) -> Option<bool>,
     ) {
-        let mut node = self.list.head;
+        let mut node = self.head(arena);
         while let Some(record) = arena.get_mut(node) {
             if record.fate == Fate::InFlight {
                 match judge(record) {
@@ -168,6 +206,7 @@ impl Scoreboard {
 
     /// Marks the first `len` bytes lost, or fewer if the first record is shorter.
     pub fn mark_first_lost(&mut self, arena: &mut Arena<Sent>, len: u32) {
+        self.head(arena);
         if let Some(first) = self
             .first(arena)
             .filter(|first| first.fate == Fate::InFlight)
@@ -181,7 +220,7 @@ impl Scoreboard {
 
     /// Gives every record of one fate another.
     pub fn replace(&mut self, arena: &mut Arena<Sent>, old: Fate, new: Fate) {
-        let mut node = self.list.head;
+        let mut node = self.head(arena);
         while let Some(record) = arena.get_mut(node) {
             if record.fate == old {
                 record.repeated |= old == Fate::Sacked;
@@ -204,7 +243,7 @@ impl Scoreboard {
 
     /// Notes that a range was sent again.
     pub fn resend(&mut self, arena: &mut Arena<Sent>, start: Seq, end: Seq, at: u64) {
-        let mut node = self.list.head;
+        let mut node = self.head(arena);
         while let Some(&record) = arena.get(node)
             && record.start < end
         {
@@ -258,5 +297,99 @@ impl Scoreboard {
             Fate::Sacked => self.sacked += record.len(),
             Fate::Lost => self.lost += record.len(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_fate_for_each_byte() {
+        for seed in 0..300 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (arena, mut board) = (&mut Arena::default(), Scoreboard::default());
+            let (mut una, mut model) = (Seq(u32::MAX - 300), Vec::<(Fate, u64)>::new());
+            for now in 0..200 {
+                let end = rng.usize(..=model.len());
+                let start = end.saturating_sub(rng.usize(1..30));
+                let (from, to, mut delivered) = (una + start as u32, una + end as u32, 0);
+                let unsacked = |part: &[(Fate, u64)]| {
+                    part.iter().filter(|byte| byte.0 != Fate::Sacked).count() as u32
+                };
+                match rng.u8(..8) {
+                    0 => {
+                        una += (end - start) as u32;
+                        board.acknowledge(arena, una, |record| delivered += record.len());
+                        assert_eq!(delivered, unsacked(model.drain(..end - start).as_slice()));
+                    }
+                    1 | 2 if start < end => {
+                        board.sack(arena, from, to, |record| delivered += record.len());
+                        assert_eq!(delivered, unsacked(&model[start..end]));
+                        model[start..end].fill((Fate::Sacked, 0));
+                    }
+                    3 => {
+                        let limit = rng.u64(..=now);
+                        board.mark_lost(arena, |record| Some(record.at < limit));
+                        let old = model
+                            .iter_mut()
+                            .filter(|byte| byte.0 == Fate::InFlight && byte.1 < limit);
+                        old.for_each(|byte| byte.0 = Fate::Lost);
+                    }
+                    4 if start < end => {
+                        board.resend(arena, from, to, now);
+                        let resent = model[start..end]
+                            .iter_mut()
+                            .filter(|byte| byte.0 != Fate::Sacked);
+                        resent.for_each(|byte| *byte = (Fate::InFlight, now));
+                    }
+                    _ => {
+                        let (nxt, len) = (una + model.len() as u32, rng.u32(1..20));
+                        board.push(arena, nxt, nxt + len, now, false);
+                        model.extend((0..len).map(|_| (Fate::InFlight, now)));
+                    }
+                }
+                let head = board.head(arena);
+                let bytes = arena.iter(head).flat_map(|(_, record)| {
+                    let at = if record.fate == Fate::Sacked {
+                        0
+                    } else {
+                        record.at
+                    };
+                    (0..record.len()).map(move |_| (record.fate, at))
+                });
+                assert!(bytes.eq(model.iter().copied()), "seed {seed}");
+                let with = |fate| {
+                    (0..model.len() as u32)
+                        .filter(|&at| model[at as usize].0 == fate)
+                        .collect::<Vec<_>>()
+                };
+                let (sacked, lost) = (with(Fate::Sacked), with(Fate::Lost));
+                assert_eq!(
+                    (board.sacked, board.lost),
+                    (sacked.len() as u32, lost.len() as u32)
+                );
+                assert!(
+                    sacked
+                        .last()
+                        .is_none_or(|&last| board.highest_sacked == una + last + 1)
+                );
+                let stretch = lost.chunk_by(|a, b| a + 1 == *b).next();
+                assert_eq!(
+                    board.next_lost(arena),
+                    stretch.map(|run| (una + run[0], una + run[0] + run.len() as u32))
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_peer_cannot_split_it_without_end() {
+        let (arena, mut board) = (&mut Arena::default(), Scoreboard::default());
+        board.push(arena, Seq(0), Seq(100_000), 0, false);
+        (1..10_000)
+            .rev()
+            .for_each(|at| board.sack(arena, Seq(2 * at), Seq(2 * at + 1), |_| {}));
+        assert_eq!(board.records, MAX_RECORDS);
     }
 }

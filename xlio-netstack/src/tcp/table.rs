@@ -18,7 +18,7 @@ pub(crate) struct Table {
 
 impl Table {
     /// The connection of that flow, which may be closed.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, env: &Env<impl Ring>, flow: &FlowKey) -> Option<&mut Connection> {
         let same = |&index: &u32| self.slab.at(index).is_some_and(|found| found.flow == *flow);
         let index = *self.flows.find(env.secret.hash(flow), same)?;

@@ -9,20 +9,20 @@ use super::scoreboard::Fate;
 use super::timers::Timer;
 use crate::TcpError;
 use crate::env::Env;
-use crate::time::{NEVER, nanos};
+use crate::time::NEVER;
 
 /// Linux's `tcp_retries2`: about 15 minutes on a fast path.
 const MAX_RETRIES: u8 = 15;
 
 impl Connection {
-    #[inline]
+    #[inline(always)]
     pub(super) fn arm_retransmit(&mut self, env: &mut Env<impl Ring>) {
         let deadline = (env.now + self.rtt.rto()).min(self.patience_ends());
         self.arm(env, Timer::Retransmit, deadline);
     }
 
     /// Begins to wait for the peer: for an acknowledgment, or for its window to open.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start_waiting(&mut self, env: &mut Env<impl Ring>) {
         (self.timers.waiting_since, self.timers.retries) = (env.now, 0);
         self.arm_retransmit(env);
@@ -32,7 +32,7 @@ impl Connection {
     fn patience_ends(&self) -> u64 {
         self.options
             .user_timeout
-            .map_or(NEVER, |timeout| self.timers.waiting_since + nanos(timeout))
+            .map_or(NEVER, |timeout| self.timers.waiting_since + timeout.get())
     }
 
     pub(super) fn give_up(&mut self, env: &mut Env<impl Ring>) {

@@ -72,7 +72,7 @@ impl Timers {
 }
 
 impl Connection {
-    #[inline]
+    #[inline(always)]
     pub(super) fn arm(&mut self, env: &mut Env<impl Ring>, timer: Timer, deadline: u64) {
         self.timers.deadlines[timer as usize] = deadline;
         if deadline < self.timers.in_wheel {

@@ -13,7 +13,6 @@ pub(super) struct Timestamps {
     pub offset: u32,
     /// TS.Recent. An import starts without it, and echoes 0.
     pub recent: Option<u32>,
-    recent_at: u64,
 }
 
 impl Timestamps {
@@ -30,27 +29,29 @@ impl Timestamps {
         })
     }
 
-    /// Whether PAWS rejects the segment. Like Linux, it forgives one tick and a missing option.
-    #[inline]
-    pub fn is_stale(&self, segment: &Segment, now: u64) -> bool {
+    /// Whether PAWS rejects a segment that ends this long a silence. Like Linux, it forgives one
+    /// tick and a missing option.
+    #[inline(always)]
+    pub fn is_stale(&self, segment: &Segment, silence: u64) -> bool {
         match (segment.timestamp, self.recent) {
             (Some(timestamp), Some(recent)) => {
-                recent.wrapping_sub(timestamp.value) as i32 > 1 && now - self.recent_at < VALID_FOR
+                recent.wrapping_sub(timestamp.value) as i32 > 1 && silence < VALID_FOR
             }
             _ => false,
         }
     }
 
-    #[inline]
-    pub fn record(&mut self, segment: &Segment, now: u64) {
+    #[inline(always)]
+    pub fn record(&mut self, segment: &Segment) {
         if let Some(timestamp) = segment.timestamp
             && self.enabled
         {
-            (self.recent, self.recent_at) = (Some(timestamp.value), now);
+            self.recent = Some(timestamp.value);
         }
     }
 
     /// The value of ours that the segment echoes.
+    #[inline(always)]
     pub fn echo(&self, segment: &Segment) -> Option<u32> {
         segment
             .timestamp
@@ -59,6 +60,7 @@ impl Timestamps {
     }
 
     /// How long ago we sent that value, to the next millisecond, if it is plausible.
+    #[inline(always)]
     pub fn echo_age(&self, segment: &Segment, now: u64) -> Option<u64> {
         let age = u64::from(self.clock(now).wrapping_sub(self.echo(segment)?).max(1)) * MILLISECOND;
         (age < 60 * SECOND).then_some(age)

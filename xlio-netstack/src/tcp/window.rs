@@ -142,6 +142,7 @@ impl Connection {
         (window.read, window.period_start) = (0, now);
     }
 
+    #[inline(always)]
     pub(super) fn time_receiver(&mut self, env: &Env<impl Ring>, segment: &Segment) {
         if let Some(age) = self.timestamps.echo_age(segment, env.now) {
             // An idle sender echoes old values, so the estimate falls at once and rises slowly.

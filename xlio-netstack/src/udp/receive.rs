@@ -227,7 +227,7 @@ impl Receivers {
             drops: *drops,
         };
         if mode != RecvMode::Discard {
-            bytes.read(&env.memory(), into, u32::MAX);
+            bytes.read(&env.memory(), into);
         }
         if mode != RecvMode::Peek {
             queue.charged -= bytes.len() + OVERHEAD;

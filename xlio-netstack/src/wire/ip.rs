@@ -4,8 +4,8 @@ use xlio_ring::checksum::{self, Checksum};
 use xlio_ring::{Pool, Span};
 
 use super::{
-    Address, ETHERTYPE_IPV4, ETHERTYPE_IPV6, ETHERTYPE_VLAN, FRAGMENT, FlowKey, be16, be32, field,
-    fold,
+    Address, ETHERTYPE_IPV4, ETHERTYPE_IPV6, ETHERTYPE_VLAN, FRAGMENT, FlowKey, TCP, be16, be32,
+    field, fold,
 };
 use crate::counters::Discard::{self, BadChecksum, Malformed, Unsupported};
 
@@ -55,6 +55,7 @@ impl Packet {
     }
 
     /// Checks a transport checksum that covers the pseudo-header and all of `spans`.
+    #[inline(always)]
     pub fn verify(&self, pool: &Pool, spans: impl Iterator<Item = Span>) -> Result<(), Discard> {
         let mut sum = Checksum::new();
         if self.protocol != super::ICMP {
@@ -83,7 +84,6 @@ pub(crate) fn link_is_group(frame: &[u8]) -> bool {
 }
 
 /// Parses a frame of `frame_len` bytes, of which `head` holds all headers.
-#[inline(always)]
 pub(crate) fn parse(head: &[u8], frame_len: usize) -> Result<Packet, Discard> {
     if head.len() < 18 {
         return Err(Malformed);
@@ -103,6 +103,20 @@ pub(crate) fn parse(head: &[u8], frame_len: usize) -> Result<Packet, Discard> {
         return Err(Malformed);
     }
     Ok(packet)
+}
+
+/// Parses a whole frame if it is TCP in that family, with no tag, option or fragment header.
+#[inline(always)]
+pub(crate) fn parse_plain_tcp<const V6: bool>(frame: &[u8]) -> Option<Packet> {
+    let (link, ip) = frame.split_first_chunk::<14>()?;
+    let start: &[u8; 20] = ip.first_chunk()?;
+    let mut packet = match (V6, be16(link, 12)) {
+        (false, ETHERTYPE_IPV4) if start[0] == 0x45 && start[9] == TCP => parse_v4(ip).ok()?,
+        (true, ETHERTYPE_IPV6) if start[6] == TCP => parse_v6(ip).ok()?,
+        _ => return None,
+    };
+    packet.offset += 14;
+    (packet.fragment.is_none() && packet.offset + packet.len <= frame.len()).then_some(packet)
 }
 
 #[inline(always)]

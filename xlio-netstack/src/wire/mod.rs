@@ -9,7 +9,7 @@ mod template;
 
 pub(crate) use address::{Address, FlowKey};
 pub(crate) use seq::Seq;
-pub(crate) use template::{Body, MAX_HEADERS, Template};
+pub(crate) use template::{Body, Headers, MAX_HEADERS, Template};
 
 pub(crate) const ICMP: u8 = 1;
 pub(crate) const TCP: u8 = 6;

@@ -69,12 +69,33 @@ pub(crate) struct Segment {
 
 impl Segment {
     /// Parses the front of a segment of `len` bytes.
-    #[inline(always)]
     pub fn parse(bytes: &[u8], len: usize) -> Result<Self, Discard> {
+        let (mut segment, options) = Self::parse_fixed(bytes, len)?;
+        segment.parse_options(options);
+        Ok(segment)
+    }
+
+    /// Parses a segment that has only ACK, PSH and a timestamp in the usual layout, or less.
+    #[inline(always)]
+    pub fn parse_plain(bytes: &[u8], len: usize) -> Option<Self> {
+        let (mut segment, options) = Self::parse_fixed(bytes, len).ok()?;
+        if options.len() == 12 && options[..4] == TIMESTAMP_PREFIX {
+            segment.timestamp = Some(Timestamp {
+                value: be32(options, 4),
+                echo: be32(options, 8),
+            });
+        } else if !options.is_empty() {
+            return None;
+        }
+        (segment.flags & !PSH == ACK).then_some(segment)
+    }
+
+    #[inline(always)]
+    fn parse_fixed(bytes: &[u8], len: usize) -> Result<(Self, &[u8]), Discard> {
         let header: &[u8; 20] = bytes.first_chunk().ok_or(Malformed)?;
         let header_len = usize::from(header[12] >> 4) * 4;
         let options = bytes.get(20..header_len).ok_or(Malformed)?;
-        let mut segment = Self {
+        let segment = Self {
             seq: Seq(be32(header, 4)),
             ack: Seq(be32(header, 8)),
             flags: header[13],
@@ -88,19 +109,10 @@ impl Segment {
             count: 1,
             congested: false,
         };
-        if options.len() == 12 && options[..4] == TIMESTAMP_PREFIX {
-            segment.timestamp = Some(Timestamp {
-                value: be32(options, 4),
-                echo: be32(options, 8),
-            });
-        } else if !options.is_empty() {
-            segment.parse_options(options);
-        }
-        Ok(segment)
+        Ok((segment, options))
     }
 
     /// As in Linux, a broken option ends the list but not the segment.
-    #[cold]
     fn parse_options(&mut self, mut options: &[u8]) {
         loop {
             let len = match *options {

@@ -1,5 +1,6 @@
 //! Prebuilt headers of one flow, of which each frame changes only a few fields.
 
+use arrayvec::ArrayVec;
 use xlio_ring::{Offload, Span, Transport, TxFrame};
 
 use super::ip::Fragment;
@@ -15,8 +16,11 @@ const DONT_FRAGMENT: u16 = 0x4000;
 
 pub(crate) const MAX_HEADERS: usize = TRANSPORT + 60;
 
+pub(crate) type Headers = ArrayVec<u8, MAX_HEADERS>;
+
+/// Has room for a TCP header with a timestamp. Frames with more options are rare, and use a copy.
 pub(crate) struct Template {
-    bytes: [u8; MAX_HEADERS],
+    bytes: [u8; TRANSPORT + 32],
     /// Where the Ethernet header starts.
     start: u8,
     ipv6: bool,
@@ -35,7 +39,7 @@ impl Template {
         let start = network - if path.vlan.is_some() { 18 } else { 14 };
         let pseudo_sum = flow.local.sum() + flow.remote.sum() + u64::from(protocol);
         let mut template = Self {
-            bytes: [0; MAX_HEADERS],
+            bytes: [0; _],
             start: start as u8,
             ipv6,
             traffic_class: path.traffic_class,
@@ -70,9 +74,36 @@ impl Template {
         template
     }
 
-    /// A TCP frame with `len` bytes in `payload`. `options` follow the timestamp, and must fit.
+    /// A TCP frame with `len` bytes in `payload`.
     #[inline(always)]
-    pub fn tcp<'a>(&'a mut self, header: &Header, options: &[u8], body: Body<'a>) -> TxFrame<'a> {
+    pub fn tcp<'a>(&'a mut self, header: &Header, body: Body<'a>) -> TxFrame<'a> {
+        self.tcp_before_options(header, 0, body)
+    }
+
+    /// A TCP frame without payload, built in `buffer`. `options` follow the timestamp, and must fit.
+    pub fn tcp_with_options<'a>(
+        &mut self,
+        header: &Header,
+        options: &[u8],
+        buffer: &'a mut Headers,
+    ) -> TxFrame<'a> {
+        let TxFrame { head, offload, .. } =
+            self.tcp_before_options(header, options.len(), Body::EMPTY);
+        buffer.extend(head.iter().chain(options).copied());
+        TxFrame {
+            head: buffer,
+            payload: &[],
+            offload,
+        }
+    }
+
+    #[inline(always)]
+    fn tcp_before_options<'a>(
+        &'a mut self,
+        header: &Header,
+        options_len: usize,
+        body: Body<'a>,
+    ) -> TxFrame<'a> {
         let mut end = TRANSPORT + 20;
         if let Some(timestamp) = header.timestamp {
             self.put(end, &TIMESTAMP_PREFIX);
@@ -80,10 +111,8 @@ impl Template {
             self.put(end + 8, &timestamp.echo.to_be_bytes());
             end += 12;
         }
-        if !options.is_empty() {
-            self.put(end, options);
-            end += options.len();
-        }
+        let built = end;
+        end += options_len;
         let len = (end - TRANSPORT) as u32 + body.len;
         self.put(TRANSPORT + 4, &header.seq.0.to_be_bytes());
         self.put(TRANSPORT + 8, &header.ack.0.to_be_bytes());
@@ -96,7 +125,7 @@ impl Template {
         self.finish_ip(len, body.ecn, DONT_FRAGMENT);
         self.id = self.id.wrapping_add(body.segments as u16);
         TxFrame {
-            head: &self.bytes[self.start.into()..end],
+            head: &self.bytes[self.start.into()..built],
             payload: body.spans,
             offload: Some(self.offload(Transport::Tcp, end, body.segment_size)),
         }

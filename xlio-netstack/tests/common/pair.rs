@@ -1,0 +1,94 @@
+//! Two stacks on a link in memory, with connections as Linux would negotiate them.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use xlio_netstack::*;
+use xlio_ring::memory::{MemoryOptions, MemoryRing};
+
+pub struct Pair {
+    pub stacks: [NetStack<MemoryRing>; 2],
+    pub ids: Vec<[TcpId; 2]>,
+    pub now: Instant,
+}
+
+pub const PATH: Path = Path::new([2; 6], [4; 6], 1500);
+
+impl Pair {
+    pub fn new(ring: &MemoryOptions, connections: u32) -> Self {
+        let (now, mut options) = (Instant::from_nanos(0), TcpOptions::default());
+        options.nodelay = true;
+        let rings = <[_; 2]>::from(MemoryRing::pair(ring));
+        let mut stacks = rings.map(|ring| NetStack::new(ring, StackOptions::new([7; 16]), now));
+        let ids = (0..connections).map(|index| {
+            let client = SocketAddr::from((
+                Ipv4Addr::from_bits(0xc612_0002 + index / 50_000),
+                (index % 50_000) as u16 + 1024,
+            ));
+            let ends = [client, ([198, 18, 0, 1], 80).into()];
+            [0, 1].map(|side| {
+                let mut snapshot = TcpSnapshot::new(ends[side], ends[1 - side], 0, 0);
+                (snapshot.sack, snapshot.timestamp, snapshot.window_scale) =
+                    (true, Some(1), Some((7, 7)));
+                stacks[side]
+                    .tcp_import(now, &snapshot, PATH, &options, index.into())
+                    .expect("a new flow")
+            })
+        });
+        Self {
+            ids: ids.collect(),
+            stacks,
+            now,
+        }
+    }
+
+    /// One message there and back: two sends and two receives, each found by its event.
+    #[inline(never)]
+    pub fn exchange(&mut self, connection: usize, message: &mut [u8]) {
+        // So short that even 100,000 connections reply before an acknowledgment falls due.
+        self.now = self.now + Duration::from_nanos(100);
+        for side in [0, 1] {
+            let (now, sender) = (self.now, &mut self.stacks[side]);
+            let sent = sender.tcp_send(
+                now,
+                self.ids[connection][side],
+                &[IoSlice::new(message)],
+                false,
+            );
+            sender.flush(now);
+            let receiver = &mut self.stacks[1 - side];
+            receiver.poll(now);
+            let event = loop {
+                match receiver.next_event() {
+                    Some(event) => break event,
+                    None => _ = receiver.poll(now),
+                }
+            };
+            let id = self.ids[event.token as usize][1 - side];
+            let received =
+                receiver.tcp_recv(now, id, &mut [IoSliceMut::new(message)], RecvMode::Consume);
+            assert!(sent == Ok(message.len()) && received == sent);
+        }
+    }
+
+    /// Has every connection carry a message and fall idle, a few at a time.
+    pub fn warm(&mut self) {
+        for connection in 0..self.ids.len() {
+            self.exchange(connection, &mut [0; 64]);
+            if connection % 100 == 0 {
+                self.settle();
+            }
+        }
+        self.settle();
+    }
+
+    /// Lets the last acknowledgments pass.
+    pub fn settle(&mut self) {
+        for _ in 0..2 {
+            self.now = self.now + Duration::from_millis(41);
+            let [a, b] = &mut self.stacks;
+            while a.poll(self.now) + b.poll(self.now) + a.poll(self.now) > 0 {}
+        }
+    }
+}
