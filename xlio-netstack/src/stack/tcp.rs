@@ -136,8 +136,7 @@ impl<R: Ring> TcpStack for NetStack<R> {
         if let Ok((connection, env)) = self.enter(now, id) {
             connection.custody = Custody::Released;
             connection.close(env, abort);
-            self.listeners
-                .review(&mut self.env, &mut self.connections, id.0);
+            self.connections.reap(&mut self.env, id.0);
             self.forget_stale_events();
         }
     }

@@ -91,7 +91,8 @@ impl Connection {
             && !segment.has(FIN)
             && self.snd.wnd == window_before;
 
-        if duplicate.is_some() {
+        // The copy that a probe made is no sign of reordering.
+        if duplicate.is_some() && self.probe.end.is_none() {
             self.rack.on_duplicate(self.snd.una, self.snd.nxt);
         }
         self.try_undo(

@@ -35,6 +35,8 @@ pub(crate) enum Custody {
     Waiting(Key),
     /// It is forgotten once closed.
     Released,
+    /// Released, and counted among those in TIME-WAIT.
+    Lingering,
 }
 
 #[derive(Default)]

@@ -188,9 +188,7 @@ impl Listeners {
                 }
             }
         }
-        if connection.custody == Custody::Released && connection.state == TcpState::Closed {
-            table.remove(env, key);
-        }
+        table.reap(env, key);
     }
 
     pub fn accept(&mut self, key: Key) -> Option<Key> {

@@ -241,6 +241,7 @@ impl Connection {
             if start == self.snd.una {
                 self.arm_retransmit(env);
             }
+            self.arm_loss_probe(env);
         }
         Ok(())
     }

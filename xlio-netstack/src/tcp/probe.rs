@@ -1,9 +1,13 @@
 //! Tail loss probes (RFC 8985 section 7).
+//!
+//! Unlike the RFC, this also probes during recovery. With TSO and one acknowledgment for a batch, a
+//! single frame is often all that is in flight there, and losing it would cost a timeout.
 
 use xlio_ring::Ring;
 
 use super::Connection;
 use super::recovery::Phase;
+use super::scoreboard::Fate;
 use super::timers::Timer;
 use crate::env::{Env, RingFull};
 use crate::time::MILLISECOND;
@@ -17,7 +21,7 @@ const DELAYED_ACK_MARGIN: u64 = 50 * MILLISECOND;
 pub(super) struct LossProbe {
     /// The timer has fired, and the probe has yet to leave.
     pub due: bool,
-    /// SND.NXT when the unanswered probe left.
+    /// The acknowledgment that answers the probe, while there is one.
     pub end: Option<Seq>,
     retransmitted: bool,
 }
@@ -29,25 +33,24 @@ impl Connection {
         if self.sack
             && self.rtt.smoothed != 0
             && self.probe.end.is_none()
-            && self.recovery.phase <= Phase::Reduced
+            && self.timers.retries == 0
         {
-            let margin = if self.snd.outstanding() > self.snd.mss {
+            // A receiver with a gap does not delay.
+            let margin = if self.snd.outstanding() > self.snd.mss || self.scoreboard.sacked > 0 {
                 MARGIN
             } else {
                 DELAYED_ACK_MARGIN
             };
-            self.arm(
-                env,
-                Timer::LossProbe,
-                env.now + 2 * self.rtt.smoothed + margin,
-            );
+            let deadline = (env.now + 2 * self.rtt.smoothed + margin)
+                .min(self.timers.deadline(Timer::Retransmit));
+            self.arm(env, Timer::LossProbe, deadline);
         } else {
             self.timers.clear(Timer::LossProbe);
         }
     }
 
     pub(super) fn on_probe_timeout(&mut self, env: &mut Env<impl Ring>) {
-        if self.recovery.phase <= Phase::Reduced && self.snd.outstanding() > 0 {
+        if self.snd.outstanding() > 0 {
             self.probe.due = true;
             self.arm_retransmit(env);
             self.wake(env);
@@ -57,7 +60,9 @@ impl Connection {
     /// Section 7.3: new data if the peer has room, or else the last segment again.
     #[cold]
     pub(super) fn send_loss_probe(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
-        if let Some(last) = self.scoreboard.last(&env.sent) {
+        if self.recovery.phase > Phase::Reduced {
+            self.probe_in_recovery(env)?;
+        } else if let Some(last) = self.scoreboard.last(&env.sent) {
             let len = self.snd.unsent().min(self.snd.mss);
             let fresh = len > 0 && len <= self.usable_window();
             if fresh {
@@ -66,12 +71,33 @@ impl Connection {
                 let len = last.len().min(self.snd.mss + u32::from(self.snd.fin_sent));
                 self.resend(env, last.end - len, last.end)?;
             }
-            env.counters.tcp_loss_probes += 1;
-            (self.probe.end, self.probe.retransmitted) = (Some(self.snd.nxt), !fresh);
-            self.timers.clear(Timer::LossProbe);
+            self.on_probe_sent(env, self.snd.nxt, !fresh);
         }
         self.probe.due = false;
         Ok(())
+    }
+
+    /// Repeats the first segment. The window has been reduced already, so no verdict follows.
+    fn probe_in_recovery(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
+        if let Some(first) = self
+            .scoreboard
+            .first(&env.sent)
+            .filter(|first| first.fate != Fate::Sacked)
+        {
+            self.resend(
+                env,
+                first.start,
+                first.start + first.len().min(self.snd.mss),
+            )?;
+            self.on_probe_sent(env, first.start + 1, false);
+        }
+        Ok(())
+    }
+
+    fn on_probe_sent(&mut self, env: &mut Env<impl Ring>, end: Seq, retransmitted: bool) {
+        env.counters.tcp_loss_probes += 1;
+        (self.probe.end, self.probe.retransmitted) = (Some(end), retransmitted);
+        self.timers.clear(Timer::LossProbe);
     }
 
     /// Section 7.4: a probe that repaired a loss calls for a congestion response.

@@ -3,17 +3,21 @@
 use hashbrown::HashTable;
 use xlio_ring::Ring;
 
-use super::Connection;
+use super::{Connection, Custody};
 use crate::env::Env;
 use crate::store::{Key, Slab};
 use crate::wire::FlowKey;
 use crate::{OpenError, Path, TcpOptions, TcpState};
+
+/// Most released connections in TIME-WAIT, like Linux's `tcp_max_tw_buckets`.
+const MAX_LINGERING: u32 = 32_768;
 
 #[derive(Default)]
 pub(crate) struct Table {
     pub slab: Slab<Connection>,
     /// Indices into the slab. A flow names its newest connection.
     flows: HashTable<u32>,
+    lingering: u32,
 }
 
 impl Table {
@@ -40,11 +44,9 @@ impl Table {
             if old.state == TcpState::TimeWait {
                 old.terminate(env, None);
             }
-            let (key, custody) = (old.key, old.custody);
+            let key = old.key;
             self.unhash(env, &flow, key);
-            if custody == super::Custody::Released {
-                self.remove(env, key);
-            }
+            self.reap(env, key);
         }
         let key = self
             .slab
@@ -61,8 +63,29 @@ impl Table {
         self.slab.get_mut(key).ok_or(OpenError::Invalid)
     }
 
+    /// Forgets a released connection that is closed, or for which TIME-WAIT has no room.
+    pub fn reap(&mut self, env: &mut Env<impl Ring>, key: Key) {
+        let Some(connection) = self.slab.get_mut(key) else {
+            return;
+        };
+        match (connection.custody, connection.state) {
+            (Custody::Released, TcpState::TimeWait) if self.lingering < MAX_LINGERING => {
+                connection.custody = Custody::Lingering;
+                self.lingering += 1;
+            }
+            (Custody::Released, TcpState::TimeWait)
+            | (Custody::Released | Custody::Lingering, TcpState::Closed) => {
+                // The last ACK may still be due. If the ring is full, it is lost as on the wire.
+                let _ = connection.transmit(env);
+                self.remove(env, key);
+            }
+            _ => {}
+        }
+    }
+
     pub fn remove(&mut self, env: &mut Env<impl Ring>, key: Key) {
         if let Some(mut connection) = self.slab.remove(key) {
+            self.lingering -= u32::from(connection.custody == Custody::Lingering);
             connection.drop_transfers(env);
             connection.rcv.queue.clear(&mut env.memory());
             self.unhash(env, &connection.flow, key);

@@ -66,8 +66,13 @@ impl Timers {
     }
 
     #[inline]
+    pub fn deadline(&self, timer: Timer) -> u64 {
+        self.deadlines[timer as usize]
+    }
+
+    #[inline]
     pub fn is_set(&self, timer: Timer) -> bool {
-        self.deadlines[timer as usize] != NEVER
+        self.deadline(timer) != NEVER
     }
 }
 

@@ -43,6 +43,22 @@ fn syns_take_no_more_than_the_backlog_and_keep_nobody_out() {
 }
 
 #[test]
+fn time_wait_holds_a_bounded_number_of_released_connections() {
+    let (mut host, mut wire) = (Host::default(), Wire::new(false));
+    for port in 1..=33_000 {
+        wire.ends.peer.set_port(port);
+        let id = import(&mut host, &wire, 1000);
+        host.stack.tcp_release(host.now, id, false);
+        host.sent();
+        host.receive(&wire.build("F. 0 ack=1"));
+        assert_eq!(host.sent().len(), 1, "the last ACK");
+    }
+    assert_eq!(host.stack.connections(), 32_768);
+    host.wait(Duration::from_secs(61));
+    assert_eq!(host.stack.connections(), 0);
+}
+
+#[test]
 fn fragments_are_held_for_64_packets_at_most() {
     for (size, count) in [(8, 200), (520, 120), (1480, 44)] {
         let (mut host, ends) = (Host::default(), Ends::new(false));

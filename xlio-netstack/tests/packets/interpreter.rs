@@ -358,7 +358,10 @@ impl Script {
         snapshot.mss =
             number("mss").unwrap_or(if named.contains_key("ts") { 1012 } else { 1000 }) as u16;
         snapshot.window_scale = number("scale").map(|shift| (shift as u8, shift as u8));
-        snapshot.rtt = Some((Duration::from_millis(100), Duration::ZERO));
+        snapshot.rtt = Some((
+            Duration::from_millis(number("rtt").unwrap_or(100).into()),
+            Duration::ZERO,
+        ));
         snapshot.cwnd = number("cwnd").unwrap_or(0);
         snapshot.snd_wnd = number("win").unwrap_or(65_535);
         snapshot.rcv_wnd = number("offered").unwrap_or(self.options.recv_buffer.min(65_535));
