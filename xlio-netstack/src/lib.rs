@@ -22,3 +22,7 @@ pub use api::*;
 pub use counters::Counters;
 pub use stack::{NetStack, StackOptions};
 pub use time::Instant;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -74,7 +74,8 @@ impl Connection {
             return;
         }
         if !self.admit(env, segment) {
-            env.counters.tcp_rejected += 1;
+            // A reset that took effect was not rejected.
+            env.counters.tcp_rejected += u64::from(self.state != TcpState::Closed);
             return;
         }
         self.hear(env, segment);
