@@ -1,0 +1,113 @@
+//! Socket options, `fcntl` and `ioctl`.
+
+use std::ffi::{c_int, c_ulong, c_void};
+
+use libc::socklen_t;
+use xlio_socket::{Queue, Reason};
+
+use super::{array, array_mut, descriptors, surrender};
+use crate::inside::with_socket;
+use crate::real::{self, check, fail, finish};
+use crate::table::{self, Tag};
+
+// From linux/sockios.h.
+const SIOCGSTAMP: c_ulong = 0x8906;
+const SIOCGSTAMPNS: c_ulong = 0x8907;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn setsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    len: socklen_t,
+) -> c_int {
+    let plausible = !value.is_null() && len <= c_int::MAX as socklen_t;
+    let ours = plausible.then(|| {
+        with_socket(fd, |inside, endpoint| {
+            endpoint
+                .lock(inside)
+                .set_option(level, name, array(value.cast(), len as usize))
+        })
+    });
+    match ours.flatten() {
+        Some(result) => finish(result.map(|()| 0).map_err(|errno| errno.raw_os_error())),
+        None => real::setsockopt(fd, level, name, value, len),
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    len: *mut socklen_t,
+) -> c_int {
+    if table::tag(fd) == Tag::Socket
+        && let Some(len) = len
+            .as_mut()
+            .filter(|len| !value.is_null() && **len <= c_int::MAX as socklen_t)
+        && let Some(Some(written)) = with_socket(fd, |inside, endpoint| {
+            endpoint
+                .lock(inside)
+                .get_option(level, name, array_mut(value.cast(), *len as usize))
+        })
+    {
+        *len = written as socklen_t;
+        return 0;
+    }
+    real::getsockopt(fd, level, name, value, len)
+}
+
+/// The third argument is variadic in C, and on our two architectures passed like any other.
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
+    let call = || real::fcntl(fd, command, argument);
+    match (table::tag(fd), command) {
+        (Tag::Ordinary, _) => call(),
+        (Tag::Private, _) if !crate::signals::is_shielded() => fail(libc::EBADF),
+        (_, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC) => descriptors::duplicate(fd, call),
+        (Tag::Socket, libc::F_SETFL) => change_flags(fd, call),
+        _ => call(),
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int {
+    fcntl(fd, command, argument)
+}
+
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int {
+    let call = || real::ioctl(fd, request, argument);
+    if table::tag(fd) != Tag::Socket {
+        return call();
+    }
+    // The kernel takes only the low half, and callers that pass an `int` leave the rest to chance.
+    let queue = match request & 0xffff_ffff {
+        libc::FIONBIO | libc::FIOASYNC => return change_flags(fd, call),
+        libc::FIONREAD => Queue::Unread,
+        libc::TIOCOUTQ => Queue::Unacknowledged,
+        libc::SIOCOUTQNSD => Queue::Unsent,
+        SIOCGSTAMP | SIOCGSTAMPNS => {
+            surrender(fd, Reason::lasting("it asks for SIOCGSTAMP"));
+            return call();
+        }
+        _ => return call(),
+    };
+    match with_socket(fd, |inside, endpoint| endpoint.lock(inside).queued(queue)).flatten() {
+        Some(len) if argument != 0 => {
+            (argument as *mut c_int).write_unaligned(len as c_int);
+            0
+        }
+        _ => call(),
+    }
+}
+
+fn change_flags(fd: c_int, call: impl Fn() -> c_int) -> c_int {
+    with_socket(fd, |inside, endpoint| {
+        endpoint.lock(inside).change_flags(|| check(call()))
+    })
+    .map_or_else(&call, finish)
+}

@@ -1,0 +1,107 @@
+//! The epoll calls.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use libc::{epoll_event, sigset_t, timespec};
+use xlio_socket::Reason;
+
+use super::{descriptors, milliseconds, surrender, time_limit};
+use crate::epoll::{Set, wait};
+use crate::inside::{Inside, with_socket};
+use crate::real::{self, check, finish};
+use crate::table::{self, Entry, Tag};
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn epoll_create(size: c_int) -> c_int {
+    created(real::epoll_create(size))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn epoll_create1(flags: c_int) -> c_int {
+    created(real::epoll_create1(flags))
+}
+
+fn created(fd: c_int) -> c_int {
+    if let Some(inside) = descriptors::is_trackable(fd).then(Inside::enter).flatten() {
+        let set = Arc::new(Set::default());
+        set.duplicated(fd);
+        descriptors::opened(&inside, fd, Entry::Epoll(set));
+    }
+    fd
+}
+
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn epoll_ctl(
+    set: c_int,
+    operation: c_int,
+    fd: c_int,
+    event: *mut epoll_event,
+) -> c_int {
+    let call = || real::epoll_ctl(set, operation, fd, event);
+    let deletes = operation == libc::EPOLL_CTL_DEL;
+    if table::tag(fd) == Tag::Socket && (deletes || !event.is_null()) {
+        let event = if deletes {
+            epoll_event { events: 0, u64: 0 }
+        } else {
+            event.read_unaligned()
+        };
+        let ours = with_socket(fd, |inside, endpoint| {
+            Some(
+                table::epoll(set)?
+                    .control(inside, endpoint, (operation, fd, event), || check(call())),
+            )
+        });
+        if let Some(result) = ours.flatten() {
+            return finish(result);
+        }
+    }
+    if !event.is_null() {
+        surrender(
+            fd,
+            Reason::lasting("it is in an epoll set that we did not see made"),
+        );
+    }
+    call()
+}
+
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn epoll_wait(
+    set: c_int,
+    events: *mut epoll_event,
+    count: c_int,
+    timeout: c_int,
+) -> c_int {
+    wait(
+        set,
+        (events, count),
+        milliseconds(timeout),
+        std::ptr::null(),
+        || real::epoll_wait(set, events, count, timeout),
+    )
+}
+
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn epoll_pwait(
+    set: c_int,
+    events: *mut epoll_event,
+    count: c_int,
+    timeout: c_int,
+    mask: *const sigset_t,
+) -> c_int {
+    wait(set, (events, count), milliseconds(timeout), mask, || {
+        real::epoll_pwait(set, events, count, timeout, mask)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn epoll_pwait2(
+    set: c_int,
+    events: *mut epoll_event,
+    count: c_int,
+    timeout: *const timespec,
+    mask: *const sigset_t,
+) -> c_int {
+    let call = || real::epoll_pwait2(set, events, count, timeout, mask);
+    time_limit(timeout).map_or_else(call, |limit| wait(set, (events, count), limit, mask, call))
+}

@@ -1,0 +1,109 @@
+//! New processes that keep the program's memory.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use xlio_socket::{Fork, Reason};
+
+use crate::inside::{self, Inside};
+use crate::real;
+use crate::table::{self, Tag};
+
+thread_local! {
+    static IN_PROGRESS: Cell<Option<ManuallyDrop<(Fork, Inside)>>> = const { Cell::new(None) };
+    static DAEMONIZING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Handlers also see the forks inside the C library, such as `daemon`'s and `forkpty`'s.
+pub(crate) fn install_handlers() {
+    // SAFETY: the handlers stay loaded.
+    unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
+}
+
+extern "C" fn prepare() {
+    let Some(inside) = Inside::enter_as_owner() else {
+        return;
+    };
+    let fork = inside
+        .runtime
+        .prepare_fork(&inside, !DAEMONIZING.get(), || {
+            let mut endpoints: Vec<_> = table::sockets().map(|(_, endpoint)| endpoint).collect();
+            endpoints.sort_unstable_by_key(Arc::as_ptr);
+            endpoints.dedup_by_key(|endpoint| Arc::as_ptr(endpoint));
+            endpoints
+        });
+    IN_PROGRESS.set(Some(ManuallyDrop::new((fork, inside))));
+}
+
+extern "C" fn in_parent() {
+    let errno = real::errno();
+    drop(IN_PROGRESS.take().map(ManuallyDrop::into_inner));
+    real::set_errno(errno);
+}
+
+extern "C" fn in_child() {
+    let Some((fork, _inside)) = IN_PROGRESS.take().map(ManuallyDrop::into_inner) else {
+        return;
+    };
+    inside::claim_process();
+    table::tagged(0)
+        .filter(|&(_, tag)| tag == Tag::Epoll)
+        .filter_map(|(fd, _)| table::epoll(fd))
+        .for_each(|set| set.forget_threads());
+    fork.in_child();
+}
+
+/// Its parent exits inside the C library, where we cannot hand anything back.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn daemon(keep_directory: c_int, keep_streams: c_int) -> c_int {
+    let _suspension = Inside::enter_as_owner().map(|inside| {
+        inside
+            .runtime
+            .stand_down(&inside, &Reason::passing("the process is daemonizing"))
+    });
+    DAEMONIZING.set(true);
+    let result = real::daemon(keep_directory, keep_streams);
+    DAEMONIZING.set(false);
+    result
+}
+
+/// Runs a call that makes a process without the handlers. That child accelerates nothing.
+pub(super) fn bare_fork<T>(flags: c_int, call: impl FnOnce() -> T) -> T {
+    let reason = Reason::lasting("a child made without fork holds it too");
+    // A thread shares everything, and a `vfork` child is recognised by its process id.
+    let separate = flags & (libc::CLONE_THREAD | libc::CLONE_VFORK) == 0;
+    let _suspension = separate
+        .then(Inside::enter_as_owner)
+        .flatten()
+        .map(|inside| {
+            let suspension = inside.runtime.stand_down(&inside, &reason);
+            table::sockets()
+                .for_each(|(_, endpoint)| endpoint.lock(&inside).hand_back(reason.clone()));
+            suspension
+        });
+    // The child's copy of this thread then checks who it is before it trusts the table.
+    inside::expect_stranger();
+    call()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _Fork() -> libc::pid_t {
+    bare_fork(0, || real::_Fork())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn clone(
+    start: *const c_void,
+    stack: *mut c_void,
+    flags: c_int,
+    argument: *mut c_void,
+    parent: usize,
+    tls: usize,
+    child: usize,
+) -> c_int {
+    bare_fork(flags, || {
+        real::clone(start, stack, flags, argument, parent, tls, child)
+    })
+}

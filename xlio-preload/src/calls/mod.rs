@@ -1,0 +1,83 @@
+//! The C library's names.
+//!
+//! Each function here has its namesake's contract, which is what makes its use of the program's
+//! pointers and descriptors sound.
+
+#![allow(
+    unsafe_op_in_unsafe_fn,
+    reason = "whole bodies rest on the C caller's contract"
+)]
+
+mod control;
+mod descriptors;
+mod epoll;
+mod exec;
+mod files;
+pub(crate) mod fork;
+mod open;
+pub(crate) mod poll;
+mod privileges;
+pub(crate) mod process;
+mod receive;
+mod select;
+mod signal;
+mod syscall;
+mod transfer;
+mod transmit;
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use xlio_socket::Reason;
+
+use crate::inside::{self, Inside};
+use crate::table::{self, Entry, Tag};
+
+/// Leaves a socket, or all in an epoll set, to the kernel for good.
+fn surrender(fd: RawFd, reason: Reason) {
+    if !matches!(table::tag(fd), Tag::Socket | Tag::Epoll) {
+        return;
+    }
+    let Some(inside) = Inside::enter_anyway() else {
+        return;
+    };
+    match (table::get(fd), inside::is_stranger()) {
+        (Some(Entry::Socket(endpoint)), false) => endpoint.lock(&inside).hand_back(reason),
+        (Some(Entry::Socket(endpoint)), true) => endpoint.hand_back_in_parent(&inside, reason),
+        (Some(Entry::Epoll(set)), false) => set.expose(&inside),
+        _ => {}
+    }
+}
+
+/// The caller's array, which may be null when it is empty.
+unsafe fn array<'a, T>(start: *const T, len: usize) -> &'a [T] {
+    if start.is_null() {
+        &[]
+    } else {
+        std::slice::from_raw_parts(start, len)
+    }
+}
+
+unsafe fn array_mut<'a, T>(start: *mut T, len: usize) -> &'a mut [T] {
+    if start.is_null() {
+        &mut []
+    } else {
+        std::slice::from_raw_parts_mut(start, len)
+    }
+}
+
+/// A limit in milliseconds, where a negative one is none.
+fn milliseconds(timeout: i32) -> Option<Duration> {
+    u64::try_from(timeout).ok().map(Duration::from_millis)
+}
+
+/// The outer `None` is a value that the kernel refuses.
+unsafe fn time_limit(timeout: *const libc::timespec) -> Option<Option<Duration>> {
+    let Some(time) = timeout.as_ref() else {
+        return Some(None);
+    };
+    let nanos = u32::try_from(time.tv_nsec)
+        .ok()
+        .filter(|&nanos| nanos < 1_000_000_000)?;
+    Some(Some(Duration::new(time.tv_sec.try_into().ok()?, nanos)))
+}

@@ -1,0 +1,134 @@
+//! Giving up privileges, entering sandboxes and changing namespaces.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::time::Duration;
+
+use libc::uid_t;
+use xlio_socket::Reason;
+
+use crate::inside::Inside;
+use crate::real::{self, check, finish};
+use crate::table;
+
+/// Runs a change of the effective user, which costs root its capabilities.
+fn becoming(effective: uid_t, call: impl FnOnce() -> c_int) -> c_int {
+    let stays_root = effective == 0 || effective == uid_t::MAX;
+    let _suspension = (!stays_root)
+        .then(Inside::enter_as_owner)
+        .flatten()
+        .and_then(|inside| inside.runtime.before_dropping_privileges(&inside));
+    call()
+}
+
+/// Runs a change that applies to the calling thread alone. Ours must not keep what the program drops.
+pub(super) fn dropping<T>(call: impl FnOnce() -> T) -> T {
+    let _suspension = Inside::enter_as_owner().map(|inside| {
+        let suspension = inside.runtime.stand_down(
+            &inside,
+            &Reason::passing("the process is changing its privileges"),
+        );
+        drop(inside.runtime.before_dropping_privileges(&inside));
+        suspension
+    });
+    call()
+}
+
+/// Leaves everything to the kernel from now on.
+pub(super) fn give_up(reason: &'static str) {
+    let Some(inside) = Inside::enter_as_owner() else {
+        return;
+    };
+    inside
+        .runtime
+        .stand_down(&inside, &Reason::lasting(reason))
+        .keep();
+    table::sockets()
+        .for_each(|(_, endpoint)| endpoint.lock(&inside).hand_back(Reason::lasting(reason)));
+}
+
+pub(super) const SECCOMP: &str =
+    "the process has a seccomp filter, which might forbid our system calls";
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn setuid(user: uid_t) -> c_int {
+    becoming(user, || real::setuid(user))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn seteuid(effective: uid_t) -> c_int {
+    becoming(effective, || real::seteuid(effective))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn setreuid(user: uid_t, effective: uid_t) -> c_int {
+    becoming(effective, || real::setreuid(user, effective))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn setresuid(user: uid_t, effective: uid_t, saved: uid_t) -> c_int {
+    becoming(effective, || real::setresuid(user, effective, saved))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn capset(header: *mut c_void, data: *const c_void) -> c_int {
+    dropping(|| real::capset(header, data))
+}
+
+/// The keeper's program cannot be found afterwards.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn chroot(path: *const c_char) -> c_int {
+    Inside::enter_as_owner()
+        .iter()
+        .for_each(|inside| inside.runtime.before_chroot(inside));
+    real::chroot(path)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int {
+    if option == libc::PR_SET_SECCOMP && (a == libc::SECCOMP_MODE_STRICT as usize || b != 0) {
+        give_up(SECCOMP);
+    }
+    real::prctl(option, a, b, c, d)
+}
+
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn unshare(flags: c_int) -> c_int {
+    moving(
+        flags & (libc::CLONE_NEWNET | libc::CLONE_NEWUSER | libc::CLONE_FILES) != 0,
+        || real::unshare(flags),
+    )
+}
+
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn setns(fd: c_int, kind: c_int) -> c_int {
+    moving(
+        kind == 0 || kind & (libc::CLONE_NEWNET | libc::CLONE_NEWUSER) != 0,
+        || real::setns(fd, kind),
+    )
+}
+
+/// Several of these calls fail in a process with a second thread, so ours ends first.
+unsafe fn moving(matters: bool, call: impl FnOnce() -> c_int) -> c_int {
+    let Some(inside) = Inside::enter_as_owner() else {
+        return call();
+    };
+    let suspension = inside.runtime.stand_down(
+        &inside,
+        &Reason::passing("the process is changing namespaces"),
+    );
+    // The kernel counts a thread for a moment after it has been joined. Unsharing this changes nothing.
+    let alone = (0..20).any(|attempt| {
+        std::thread::sleep(Duration::from_micros(20) * attempt);
+        real::unshare(libc::CLONE_THREAD) == 0
+    });
+    let result = check(call());
+    if result.is_ok() && matters {
+        inside.runtime.changed_namespace(&inside);
+        if !alone {
+            tracing::info!("path=kernel reason=the process's threads are in different namespaces");
+            suspension.keep();
+        }
+    }
+    drop(inside);
+    finish(result)
+}

@@ -1,0 +1,87 @@
+//! `syscall`, through which programs reach calls that their C library lacks or would make cancellable.
+
+use std::ffi::c_long;
+
+use xlio_socket::Reason;
+
+use super::{
+    control, descriptors, epoll, exec, fork, poll, privileges, process, receive, surrender,
+    transmit,
+};
+use crate::{real, setup, signals};
+
+const RAW: Reason = Reason::lasting("the program makes raw system calls on it");
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn syscall(
+    number: c_long,
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+) -> c_long {
+    use libc::*;
+    let call = || real::syscall(number, a, b, c, d, e, f);
+    if number == SYS_futex || setup::runtime().is_none() || signals::is_shielded() {
+        return call();
+    }
+    let fd = a as c_int;
+    let result = match number {
+        SYS_close => descriptors::close_with(fd, || call() as c_int),
+        SYS_close_range => descriptors::close_range(a as _, b as _, c as _),
+        SYS_dup => descriptors::dup(fd),
+        SYS_dup3 => descriptors::dup3(fd, b as _, c as _),
+        SYS_fcntl => control::fcntl(fd, b as _, c),
+        SYS_ioctl => control::ioctl(fd, b as _, c),
+        SYS_sendmsg => return transmit::sendmsg(fd, b as _, c as _) as c_long,
+        SYS_sendmmsg => transmit::sendmmsg(fd, b as _, c as _, d as _),
+        SYS_recvmmsg => receive::recvmmsg(fd, b as _, c as _, d as _, e as _),
+        SYS_ppoll => poll::ppoll(a as _, b as _, c as _, d as _),
+        SYS_epoll_ctl => epoll::epoll_ctl(fd, b as _, c as _, d as _),
+        SYS_epoll_pwait => epoll::epoll_pwait(fd, b as _, c as _, d as _, e as _),
+        SYS_unshare => privileges::unshare(fd),
+        SYS_setns => privileges::setns(fd, b as _),
+        #[cfg(target_arch = "x86_64")]
+        SYS_dup2 => descriptors::dup2(fd, b as _),
+        #[cfg(target_arch = "x86_64")]
+        SYS_poll => poll::poll(a as _, b as _, c as _),
+        #[cfg(target_arch = "x86_64")]
+        SYS_epoll_wait => epoll::epoll_wait(fd, b as _, c as _, d as _),
+        #[cfg(target_arch = "x86_64")]
+        SYS_fork => return fork::bare_fork(0, call),
+        SYS_clone => return fork::bare_fork(fd, call),
+        SYS_clone3 if a != 0 => {
+            return fork::bare_fork((a as *const u64).read_unaligned() as c_int, call);
+        }
+        SYS_execve | SYS_execveat => return exec::replacing(call),
+        SYS_capset | SYS_setuid | SYS_setreuid | SYS_setresuid => {
+            return privileges::dropping(call);
+        }
+        _ => {
+            match number {
+                SYS_exit_group => process::exiting(),
+                // With no program, or another operation, it only asks what the kernel supports.
+                SYS_seccomp if a <= SECCOMP_SET_MODE_FILTER as usize && (c != 0 || a + b == 0) => {
+                    privileges::give_up(privileges::SECCOMP)
+                }
+                SYS_io_uring_setup => privileges::give_up(
+                    "the process uses io_uring, where we cannot see its socket calls",
+                ),
+                SYS_read | SYS_readv | SYS_preadv2 | SYS_recvfrom | SYS_recvmsg | SYS_write
+                | SYS_writev | SYS_pwritev2 | SYS_sendto | SYS_shutdown | SYS_connect
+                | SYS_setsockopt | SYS_getsockopt | SYS_epoll_pwait2 => surrender(fd, RAW),
+                SYS_splice => [a, c]
+                    .into_iter()
+                    .for_each(|fd| surrender(fd as c_int, RAW)),
+                SYS_sendfile => [a, b]
+                    .into_iter()
+                    .for_each(|fd| surrender(fd as c_int, RAW)),
+                _ => {}
+            }
+            return call();
+        }
+    };
+    result.into()
+}

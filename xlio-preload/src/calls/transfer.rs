@@ -1,0 +1,224 @@
+//! What all the sends and receives have in common.
+
+use std::ffi::{c_int, c_void};
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use libc::{iovec, msghdr};
+use smallvec::SmallVec;
+use xlio_socket::{Endpoint, Incoming, Outcome, Outgoing, Transport};
+
+use super::{array, array_mut};
+use crate::inside::{Inside, outside};
+use crate::real::{self, fail};
+use crate::table;
+
+/// A message with no name and no control data.
+#[inline]
+pub(super) fn plain(vector: *const iovec, count: usize) -> msghdr {
+    let null = std::ptr::null_mut();
+    msghdr {
+        msg_name: null,
+        msg_namelen: 0,
+        msg_iov: vector.cast_mut(),
+        msg_iovlen: count,
+        msg_control: null,
+        msg_controllen: 0,
+        msg_flags: 0,
+    }
+}
+
+#[inline]
+pub(super) fn piece(start: *const c_void, len: usize) -> iovec {
+    iovec {
+        iov_base: start.cast_mut(),
+        iov_len: len,
+    }
+}
+
+/// The message's pieces, or `None` if the kernel would refuse them without looking at the socket.
+#[inline]
+pub(super) unsafe fn pieces<'a>(message: &msghdr) -> Option<&'a [iovec]> {
+    let count = message.msg_iovlen;
+    let pieces = (count <= libc::UIO_MAXIOV as usize && (count == 0 || !message.msg_iov.is_null()))
+        .then(|| array(message.msg_iov, count))?;
+    let sound = |piece: &iovec| piece.iov_len <= isize::MAX as usize;
+    (pieces.iter().all(sound) && message.msg_namelen <= c_int::MAX as u32).then_some(pieces)
+}
+
+/// Runs `attempt` until it ends the call. `kernel` is told how much was transferred before its turn.
+#[inline]
+pub(super) fn run(
+    fd: RawFd,
+    mut attempt: impl FnMut(&Inside, &Arc<Endpoint>) -> Outcome<usize>,
+    kernel: impl FnOnce(usize) -> isize,
+) -> isize {
+    real::pthread_testcancel();
+    loop {
+        let Some((endpoint, inside)) =
+            Inside::enter().and_then(|inside| Some((table::socket(fd)?, inside)))
+        else {
+            return kernel(0);
+        };
+        let outcome = attempt(&inside, &endpoint);
+        drop(endpoint);
+        match outcome {
+            Outcome::Done(Ok(len)) => return len as isize,
+            Outcome::Done(Err(errno)) => {
+                drop(inside);
+                return fail(errno.raw_os_error());
+            }
+            Outcome::Interrupted { restartable } => {
+                if !(inside.leave_interrupted() && restartable) {
+                    return fail(libc::EINTR);
+                }
+            }
+            Outcome::Kernel { done, call } => return outside(inside, call, || kernel(done)),
+        }
+    }
+}
+
+/// Finishes on the kernel what was begun in user space. `call` transfers one piece.
+unsafe fn remainder(
+    pieces: &[iovec],
+    done: usize,
+    call: impl Fn(*mut c_void, usize) -> isize,
+) -> isize {
+    let (mut skip, mut total) = (done, done);
+    for piece in pieces {
+        let skipped = skip.min(piece.iov_len);
+        skip -= skipped;
+        let len = piece.iov_len - skipped;
+        let moved = if len == 0 {
+            0
+        } else {
+            call(piece.iov_base.add(skipped), len).max(0) as usize
+        };
+        total += moved;
+        if moved < len {
+            break;
+        }
+    }
+    total as isize
+}
+
+/// `sendmsg` on a socket in the table. `kernel` makes the program's own call.
+#[inline]
+pub(super) unsafe fn send(
+    fd: RawFd,
+    message: &msghdr,
+    flags: c_int,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
+    let Some(pieces) = pieces(message) else {
+        return kernel();
+    };
+    if pieces
+        .iter()
+        .any(|piece| piece.iov_base.is_null() && piece.iov_len != 0)
+    {
+        return fail(libc::EFAULT);
+    }
+    let attempt = |inside: &Inside, endpoint: &Arc<Endpoint>| {
+        let mut data: SmallVec<[_; 8]> = pieces
+            .iter()
+            .map(|piece| IoSlice::new(array(piece.iov_base.cast(), piece.iov_len)))
+            .collect();
+        let name = array(message.msg_name.cast(), message.msg_namelen as usize);
+        let control = array(message.msg_control.cast(), message.msg_controllen);
+        let outcome = endpoint.send(
+            inside,
+            &mut Outgoing {
+                data: &mut data,
+                name,
+                control,
+                flags,
+            },
+        );
+        let broken = matches!(outcome, Outcome::Done(Err(xlio_socket::Errno::PIPE)));
+        if broken && flags & libc::MSG_NOSIGNAL == 0 && endpoint.transport() == Transport::Tcp {
+            libc::raise(libc::SIGPIPE);
+        }
+        outcome
+    };
+    run(fd, attempt, |done| match done {
+        0 => kernel(),
+        _ => remainder(pieces, done, |start, len| {
+            real::send(fd, start, len, flags | libc::MSG_NOSIGNAL)
+        }),
+    })
+}
+
+/// `recvmsg` on a socket in the table. `kernel` makes the program's own call.
+///
+/// Also says whether we filled the message in, as the kernel has not.
+#[inline]
+pub(super) unsafe fn receive(
+    fd: RawFd,
+    message: &mut msghdr,
+    flags: c_int,
+    kernel: impl FnOnce() -> isize,
+) -> (isize, bool) {
+    let Some(pieces) = pieces(message) else {
+        return (kernel(), false);
+    };
+    // TCP can discard data with no buffer, and with a bad one the kernel has its own order of errors.
+    if pieces
+        .iter()
+        .any(|piece| piece.iov_base.is_null() && piece.iov_len != 0)
+    {
+        super::surrender(
+            fd,
+            xlio_socket::Reason::lasting("it was read with a null buffer"),
+        );
+        return (kernel(), false);
+    }
+    let mut filled = false;
+    let attempt = |inside: &Inside, endpoint: &Arc<Endpoint>| {
+        let mut data: SmallVec<[_; 8]> = pieces
+            .iter()
+            .map(|piece| IoSliceMut::new(array_mut(piece.iov_base.cast(), piece.iov_len)))
+            .collect();
+        let name = array_mut(message.msg_name.cast(), message.msg_namelen as usize);
+        let control = array_mut(message.msg_control.cast(), message.msg_controllen);
+        match endpoint.recv(
+            inside,
+            &mut Incoming {
+                data: &mut data,
+                name,
+                control,
+                flags,
+            },
+        ) {
+            Outcome::Done(result) => Outcome::Done(result.map(|received| {
+                if !message.msg_name.is_null() {
+                    message.msg_namelen = received.name_len as _;
+                }
+                (message.msg_controllen, message.msg_flags, filled) =
+                    (received.control_len, received.flags, true);
+                received.len
+            })),
+            Outcome::Interrupted { restartable } => Outcome::Interrupted { restartable },
+            Outcome::Kernel { done, call } => {
+                if done > 0 {
+                    (
+                        message.msg_namelen,
+                        message.msg_controllen,
+                        message.msg_flags,
+                        filled,
+                    ) = (0, 0, 0, true);
+                }
+                Outcome::Kernel { done, call }
+            }
+        }
+    };
+    let result = run(fd, attempt, |done| match done {
+        0 => kernel(),
+        _ if flags & libc::MSG_WAITALL != 0 => {
+            remainder(pieces, done, |start, len| real::recv(fd, start, len, flags))
+        }
+        _ => done as isize,
+    });
+    (result, filled)
+}

@@ -1,0 +1,197 @@
+//! The write and send families.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
+use xlio_socket::Reason;
+
+use super::transfer::{self, piece, pieces, plain};
+use super::{array_mut, surrender};
+use crate::real;
+use crate::table::{self, Tag};
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize {
+    let call = || real::write(fd, buffer, len);
+    if table::tag(fd) != Tag::Socket {
+        return call();
+    }
+    transfer::send(fd, &plain(&piece(buffer, len), 1), 0, call)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn writev(fd: c_int, vector: *const iovec, count: c_int) -> isize {
+    write_vector(fd, vector, count, 0, || real::writev(fd, vector, count))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pwritev2(
+    fd: c_int,
+    vector: *const iovec,
+    count: c_int,
+    offset: off_t,
+    flags: c_int,
+) -> isize {
+    let call = || real::pwritev2(fd, vector, count, offset, flags);
+    let flags = if flags & libc::RWF_NOWAIT != 0 {
+        libc::MSG_DONTWAIT
+    } else {
+        0
+    };
+    if offset == -1 {
+        write_vector(fd, vector, count, flags, call)
+    } else {
+        call()
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pwritev64v2(
+    fd: c_int,
+    vector: *const iovec,
+    count: c_int,
+    offset: off_t,
+    flags: c_int,
+) -> isize {
+    pwritev2(fd, vector, count, offset, flags)
+}
+
+#[inline]
+unsafe fn write_vector(
+    fd: c_int,
+    vector: *const iovec,
+    count: c_int,
+    flags: c_int,
+    call: impl FnOnce() -> isize,
+) -> isize {
+    let message = plain(vector, count as usize);
+    // An empty vector returns before the kernel looks at the socket.
+    if table::tag(fd) != Tag::Socket
+        || pieces(&message).is_none_or(|pieces| pieces.iter().all(|piece| piece.iov_len == 0))
+    {
+        return call();
+    }
+    transfer::send(fd, &message, flags, call)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
+    let call = || real::send(fd, buffer, len, flags);
+    if table::tag(fd) != Tag::Socket {
+        return call();
+    }
+    transfer::send(
+        fd,
+        &plain(&piece(buffer, len.min(c_int::MAX as usize)), 1),
+        flags,
+        call,
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sendto(
+    fd: c_int,
+    buffer: *const c_void,
+    len: usize,
+    flags: c_int,
+    name: *const sockaddr,
+    name_len: socklen_t,
+) -> isize {
+    let call = || real::sendto(fd, buffer, len, flags, name, name_len);
+    if table::tag(fd) != Tag::Socket
+        || (!name.is_null() && name_len as usize > size_of::<libc::sockaddr_storage>())
+    {
+        return call();
+    }
+    let piece = piece(buffer, len.min(c_int::MAX as usize));
+    let name_len = if name.is_null() { 0 } else { name_len };
+    transfer::send(
+        fd,
+        &msghdr {
+            msg_name: name.cast_mut().cast(),
+            msg_namelen: name_len,
+            ..plain(&piece, 1)
+        },
+        flags,
+        call,
+    )
+}
+
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
+    let call = || real::sendmsg(fd, message, flags);
+    match message.as_ref() {
+        Some(message) if table::tag(fd) == Tag::Socket => transfer::send(fd, message, flags, call),
+        Some(message) => {
+            surrender_rights(message);
+            call()
+        }
+        None => call(),
+    }
+}
+
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn sendmmsg(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+) -> c_int {
+    let all = array_mut(messages, (count as usize).min(libc::UIO_MAXIOV as usize));
+    if table::tag(fd) != Tag::Socket || all.is_empty() {
+        all.iter()
+            .for_each(|message| surrender_rights(&message.msg_hdr));
+        return real::sendmmsg(fd, messages, count, flags);
+    }
+    let (count, errno) = (all.len(), real::errno());
+    for done in 0..count {
+        let (message, mut batch) = (messages.add(done), None);
+        let header = (*message).msg_hdr;
+        let len = transfer::send(fd, &header, flags, || {
+            *batch.insert(real::sendmmsg(fd, message, (count - done) as c_uint, flags)) as isize
+        });
+        if len < 0 && done > 0 {
+            real::set_errno(errno);
+            return done as c_int;
+        } else if len < 0 || batch.is_some() {
+            return done as c_int + len as c_int;
+        }
+        (*message).msg_len = len as c_uint;
+        if (len as usize)
+            < pieces(&header)
+                .unwrap_or_default()
+                .iter()
+                .map(|piece| piece.iov_len)
+                .sum()
+        {
+            return done as c_int + 1;
+        }
+    }
+    count as c_int
+}
+
+/// The receiver of `SCM_RIGHTS` must get an ordinary socket.
+unsafe fn surrender_rights(message: &msghdr) {
+    if message.msg_control.is_null() || crate::setup::runtime().is_none() {
+        return;
+    }
+    let end = message.msg_control as usize + message.msg_controllen;
+    let mut next = libc::CMSG_FIRSTHDR(message);
+    while !next.is_null() {
+        let header = next.read_unaligned();
+        if (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
+            let len = header
+                .cmsg_len
+                .min(end - next as usize)
+                .saturating_sub(libc::CMSG_LEN(0) as usize);
+            for index in 0..len / size_of::<c_int>() {
+                let fd = libc::CMSG_DATA(next)
+                    .cast::<c_int>()
+                    .add(index)
+                    .read_unaligned();
+                surrender(fd, Reason::lasting("it was passed to another process"));
+            }
+        }
+        next = libc::CMSG_NXTHDR(message, next);
+    }
+}

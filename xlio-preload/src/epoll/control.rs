@@ -1,0 +1,112 @@
+//! `epoll_ctl` for a socket that is or may be accelerated.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use xlio_socket::{Caller, Endpoint, Locked, Place, Reason, Watcher, lock};
+
+use super::{EXPOSED, Interest, Set};
+
+const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
+/// epoll_ctl(2): all that may go with `EPOLLEXCLUSIVE`.
+const WITH_EXCLUSIVE: u32 = (libc::EPOLLIN
+    | libc::EPOLLOUT
+    | libc::EPOLLERR
+    | libc::EPOLLHUP
+    | libc::EPOLLWAKEUP
+    | libc::EPOLLET) as u32
+    | EXCLUSIVE;
+
+impl Set {
+    /// `kernel` makes the same call on the real set.
+    pub(crate) fn control(
+        self: &Arc<Self>,
+        caller: &Caller,
+        endpoint: &Arc<Endpoint>,
+        (operation, fd, event): (c_int, RawFd, epoll_event),
+        kernel: impl FnOnce() -> Result<c_int, c_int>,
+    ) -> Result<c_int, c_int> {
+        let mut locked = endpoint.lock(caller);
+        let existing = lock(&self.interests)
+            .get(&fd)
+            .filter(|interest| Arc::ptr_eq(&interest.endpoint, endpoint))
+            .cloned();
+        existing
+            .iter()
+            .for_each(|interest| interest.rearming.store(operation == EPOLL_CTL_MOD, Relaxed));
+        locked.engage();
+        existing
+            .iter()
+            .for_each(|interest| interest.rearming.store(false, Relaxed));
+        if event.events & libc::EPOLLONESHOT as u32 != 0
+            && endpoint.transport() == xlio_socket::Transport::Udp
+        {
+            locked.hand_back(Reason::lasting(
+                "it is a UDP socket with a one-shot epoll entry",
+            ));
+        }
+
+        let exclusive = event.events & EXCLUSIVE != 0;
+        let verdict = match (operation, &existing) {
+            (EPOLL_CTL_MOD, _) if exclusive => Err(libc::EINVAL),
+            (EPOLL_CTL_ADD, _) if exclusive && event.events & !WITH_EXCLUSIVE != 0 => {
+                Err(libc::EINVAL)
+            }
+            (EPOLL_CTL_ADD, None) => {
+                return self.add(
+                    &mut locked,
+                    Interest::new(self, endpoint, fd, event),
+                    kernel,
+                );
+            }
+            (EPOLL_CTL_ADD, Some(_)) => Err(libc::EEXIST),
+            (EPOLL_CTL_MOD, Some(interest)) if interest.events() & EXCLUSIVE != 0 => {
+                Err(libc::EINVAL)
+            }
+            (EPOLL_CTL_MOD | EPOLL_CTL_DEL, Some(_)) => Ok(0),
+            (EPOLL_CTL_MOD | EPOLL_CTL_DEL, None) => Err(libc::ENOENT),
+            _ => Err(libc::EINVAL),
+        };
+        if locked.place() == Place::User {
+            verdict?
+        } else {
+            kernel()?
+        };
+        match existing {
+            Some(interest) if operation == EPOLL_CTL_DEL => locked.unwatch(&*interest),
+            Some(interest) => {
+                interest.arm(event);
+                interest.settle(locked.place());
+            }
+            None => locked.hand_back(Reason::lasting(
+                "it has an epoll entry that we did not see made",
+            )),
+        }
+        Ok(0)
+    }
+
+    fn add(
+        &self,
+        locked: &mut Locked<'_>,
+        interest: Arc<Interest>,
+        kernel: impl FnOnce() -> Result<c_int, c_int>,
+    ) -> Result<c_int, c_int> {
+        // In the list first, so that a set being exposed right now finds it.
+        lock(&self.interests).insert(interest.descriptor(), interest.clone());
+        if self.exposed.load(SeqCst) {
+            locked.hand_back(EXPOSED);
+        } else if locked.place() != Place::Kernel && !interest.prepare() {
+            locked.hand_back(Reason::BUSY);
+        }
+        interest.rearming.store(false, Relaxed);
+        if locked.place() != Place::User {
+            kernel().inspect_err(|_| interest.dropped())?;
+        }
+        interest.settle(locked.place());
+        locked.watch(interest);
+        Ok(0)
+    }
+}

@@ -1,0 +1,186 @@
+//! One socket's entry in one epoll set.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, Weak};
+
+use libc::{EPOLLERR, EPOLLET, EPOLLHUP, EPOLLONESHOT, epoll_event};
+use xlio_socket::{Endpoint, Place, Readiness, Transport, Watcher, lock};
+
+use super::Set;
+use crate::calls::poll::poll_bits;
+use crate::real;
+
+const ONESHOT: u32 = EPOLLONESHOT as u32;
+
+pub(super) struct Interest {
+    me: Weak<Self>,
+    set: Arc<Set>,
+    pub(super) endpoint: Arc<Endpoint>,
+    fd: RawFd,
+    /// The events to report, and the flags. A one-shot entry loses the events when it fires.
+    events: AtomicU32,
+    data: AtomicU64,
+    /// The kernel does not say whether a one-shot entry has fired, so one moves only when re-armed.
+    pub(super) rearming: AtomicBool,
+    pub(super) queued: AtomicBool,
+    /// Changed under the endpoint's lock.
+    standing: Mutex<Standing>,
+}
+
+#[derive(Clone, Copy)]
+struct Standing {
+    place: Place,
+    /// Whether the set counts it as outside the kernel.
+    counted: bool,
+}
+
+impl Interest {
+    pub(super) fn new(
+        set: &Arc<Set>,
+        endpoint: &Arc<Endpoint>,
+        fd: RawFd,
+        event: epoll_event,
+    ) -> Arc<Self> {
+        let interest = Arc::new_cyclic(|me| Self {
+            me: me.clone(),
+            set: set.clone(),
+            endpoint: endpoint.clone(),
+            fd,
+            events: AtomicU32::new(0),
+            data: AtomicU64::new(0),
+            rearming: AtomicBool::new(true),
+            queued: AtomicBool::new(false),
+            standing: Mutex::new(Standing {
+                place: Place::Kernel,
+                counted: false,
+            }),
+        });
+        interest.arm(event);
+        interest
+    }
+
+    pub(super) fn events(&self) -> u32 {
+        self.events.load(Relaxed)
+    }
+
+    pub(super) fn arm(&self, event: epoll_event) {
+        self.events
+            .store(event.events | (EPOLLERR | EPOLLHUP) as u32, Relaxed);
+        self.data.store(event.u64, Relaxed);
+    }
+
+    /// Records a place for which the kernel's set is already right, and has the entry looked at.
+    pub(super) fn settle(&self, place: Place) {
+        lock(&self.standing).place = place;
+        if place != Place::Kernel {
+            self.count(true);
+            self.enqueue();
+        }
+    }
+
+    pub(super) fn count(&self, outside: bool) {
+        if std::mem::replace(&mut lock(&self.standing).counted, outside) != outside {
+            if outside {
+                self.set.outside.fetch_add(1, SeqCst)
+            } else {
+                self.set.outside.fetch_sub(1, SeqCst)
+            };
+        }
+    }
+
+    #[inline]
+    pub(super) fn enqueue(&self) {
+        if !self.queued.swap(true, SeqCst) {
+            lock(&self.set.ready).extend(self.me.upgrade());
+            self.set.waiters.notify(Readiness::READABLE);
+        }
+    }
+
+    /// The event to report for this readiness, and whether to look again at the next wait.
+    #[inline]
+    pub(super) fn fire(&self, readiness: Readiness) -> Option<(epoll_event, bool)> {
+        let wanted = self.events();
+        let events = u32::from(poll_bits(readiness) as u16) & wanted;
+        if events != 0 && wanted & ONESHOT != 0 {
+            self.events.store(ONESHOT, Relaxed);
+        }
+        (events != 0).then(|| {
+            (
+                epoll_event {
+                    events,
+                    u64: self.data.load(Relaxed),
+                },
+                wanted & (EPOLLET as u32 | ONESHOT) == 0,
+            )
+        })
+    }
+
+    fn tell_kernel(&self, operation: c_int) {
+        let mut event = epoll_event {
+            events: self.events(),
+            u64: self.data.load(Relaxed),
+        };
+        if let Some(&set) = lock(&self.set.descriptors).first() {
+            // SAFETY: the event is valid. After `fork` the other process may have done this already.
+            unsafe { real::epoll_ctl(set, operation, self.fd, &raw mut event) };
+        }
+    }
+}
+
+impl Watcher for Interest {
+    fn descriptor(&self) -> RawFd {
+        self.fd
+    }
+
+    #[inline]
+    fn notify(&self, what: Readiness) {
+        if u32::from(poll_bits(what) as u16) & self.events() != 0 {
+            self.enqueue();
+        }
+    }
+
+    fn prepare(&self) -> bool {
+        // A UDP socket would fire once in each place.
+        let one_shot = self.events() & ONESHOT != 0;
+        if one_shot && (self.endpoint.transport() == Transport::Udp || !self.rearming.load(Relaxed))
+        {
+            return false;
+        }
+        // A waiter counts itself and then reads `outside`, so one of us sees the other.
+        self.count(true);
+        self.set.kernel_waiters.load(SeqCst) == 0
+    }
+
+    fn moved(&self, place: Place) {
+        let before = lock(&self.standing).place;
+        match (before == Place::User, place == Place::User) {
+            (false, true) => self.tell_kernel(libc::EPOLL_CTL_DEL),
+            (true, false) => self.tell_kernel(libc::EPOLL_CTL_ADD),
+            _ => {}
+        }
+        self.settle(place);
+        self.count(place != Place::Kernel);
+    }
+
+    fn dropped(&self) {
+        self.events.store(0, Relaxed);
+        self.count(false);
+        let mut interests = lock(&self.set.interests);
+        if interests
+            .get(&self.fd)
+            .is_some_and(|interest| std::ptr::eq(&**interest, self))
+        {
+            interests.remove(&self.fd);
+        }
+        let members = interests.len();
+        drop(interests);
+        // A set that nobody waits on must not collect the dead.
+        let mut ready = lock(&self.set.ready);
+        if ready.len() > 2 * members {
+            ready.retain(|interest| interest.events() != 0);
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! `epoll_wait`.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use libc::{epoll_event, pollfd, sigset_t};
+use smallvec::SmallVec;
+use xlio_socket::{Caller, Place, Readiness, Wait, Woken, lock};
+
+use super::Set;
+use crate::calls::poll::conclude;
+use crate::inside::{Inside, outside};
+use crate::real::{self, check};
+use crate::table::{self, Tag};
+
+struct KernelWaiter(Arc<Set>);
+
+impl Drop for KernelWaiter {
+    fn drop(&mut self) {
+        // A `fork` from a signal handler has reset the count.
+        let _ = self
+            .0
+            .kernel_waiters
+            .fetch_update(SeqCst, SeqCst, |waiters| waiters.checked_sub(1));
+    }
+}
+
+/// `kernel` makes the program's own call.
+///
+/// # Safety
+/// As for `epoll_pwait`.
+pub(crate) unsafe fn wait(
+    fd: RawFd,
+    (events, count): (*mut epoll_event, c_int),
+    timeout: Option<Duration>,
+    mask: *const sigset_t,
+    kernel: impl FnOnce() -> c_int,
+) -> c_int {
+    if table::tag(fd) != Tag::Epoll || count <= 0 || events.is_null() {
+        return kernel();
+    }
+    real::pthread_testcancel();
+    let Some((set, mut inside)) =
+        Inside::enter().and_then(|inside| Some((table::epoll(fd)?, inside)))
+    else {
+        return kernel();
+    };
+    if set.outside.load(SeqCst) == 0 {
+        set.kernel_waiters.fetch_add(1, SeqCst);
+        let waiter = KernelWaiter(set.clone());
+        if set.outside.load(SeqCst) == 0 {
+            return outside(inside, (waiter, set), kernel);
+        }
+    }
+
+    // SAFETY: the caller's array.
+    let events = unsafe { std::slice::from_raw_parts_mut(events, count as usize) };
+    inside.runtime.drive(&inside);
+    let mut result = set.collect(&inside, fd, events, true);
+    if result == Ok(0) && timeout != Some(Duration::ZERO) {
+        // SAFETY: the caller's mask.
+        unsafe { inside.shield.wait_with(mask) };
+        result = set.block(&inside, fd, events, timeout);
+    }
+    drop(set);
+    conclude(inside, result)
+}
+
+impl Set {
+    fn block(
+        &self,
+        inside: &Inside,
+        fd: RawFd,
+        events: &mut [epoll_event],
+        timeout: Option<Duration>,
+    ) -> Result<usize, c_int> {
+        self.waiters.subscribe(inside.thread(), Readiness::READABLE);
+        let mut wait = Wait::new(
+            inside.runtime,
+            inside,
+            timeout,
+            inside.runtime.options().multiplex_spin,
+        );
+        let result = loop {
+            let mut kernel = [pollfd {
+                fd,
+                events: libc::POLLIN,
+                revents: 0,
+            }];
+            let woken = wait.next(&mut kernel);
+            match (
+                self.collect(inside, fd, events, kernel[0].revents != 0),
+                woken,
+            ) {
+                (Ok(0), Woken::Retry) => {}
+                (Ok(0), Woken::Interrupted) => break Err(libc::EINTR),
+                (result, _) => break result,
+            }
+        };
+        self.waiters.unsubscribe(inside.thread());
+        result
+    }
+
+    /// Fills `events` from both places.
+    fn collect(
+        &self,
+        caller: &Caller,
+        fd: RawFd,
+        events: &mut [epoll_event],
+        ask_kernel: bool,
+    ) -> Result<usize, c_int> {
+        let from_kernel = |events: &mut [epoll_event]| match ask_kernel && !events.is_empty() {
+            // SAFETY: the array is valid.
+            true => check(unsafe {
+                real::epoll_wait(fd, events.as_mut_ptr(), events.len() as c_int, 0)
+            })
+            .map(|count| count as usize),
+            false => Ok(0),
+        };
+        let mut in_both = SmallVec::<[usize; 8]>::new();
+        let (ours, theirs) = if self.kernel_first.load(Relaxed) {
+            let theirs = from_kernel(events)?;
+            (
+                theirs..theirs + self.harvest(caller, &mut events[theirs..], &mut in_both),
+                0..theirs,
+            )
+        } else {
+            let ours = self.harvest(caller, events, &mut in_both);
+            let theirs = from_kernel(&mut events[ours..])
+                .or_else(|errno| if ours > 0 { Ok(0) } else { Err(errno) })?;
+            (0..ours, ours..ours + theirs)
+        };
+        let mut count = ours.len() + theirs.len();
+        if count == events.len() {
+            self.kernel_first.fetch_xor(true, Relaxed);
+        }
+        // A UDP socket that is ready in both places makes one event.
+        let mut merged = false;
+        for index in in_both.into_iter().map(|index| ours.start + index) {
+            let event = events[index];
+            if let Some(twin) = events[theirs.clone()]
+                .iter_mut()
+                .find(|other| { other.u64 } == { event.u64 })
+            {
+                twin.events |= event.events;
+                events[index].events = 0;
+                merged = true;
+            }
+        }
+        if merged {
+            let total = std::mem::take(&mut count);
+            for index in 0..total {
+                events[count] = events[index];
+                count += usize::from(events[count].events != 0);
+            }
+        }
+        Ok(count)
+    }
+
+    /// Looks at each queued entry once. A level-triggered one that is ready goes to the back.
+    fn harvest(
+        &self,
+        caller: &Caller,
+        events: &mut [epoll_event],
+        in_both: &mut SmallVec<[usize; 8]>,
+    ) -> usize {
+        let mut count = 0;
+        let queued = lock(&self.ready).len();
+        let mut again = SmallVec::<[_; 16]>::new();
+        for _ in 0..queued {
+            let Some(interest) = (count < events.len())
+                .then(|| lock(&self.ready).pop_front())
+                .flatten()
+            else {
+                break;
+            };
+            // Cleared first: an event from here on queues it again.
+            interest.queued.store(false, SeqCst);
+            let mut locked = interest.endpoint.lock(caller);
+            if interest.events() != 0 {
+                locked.engage();
+            }
+            let Some((event, level)) = interest.fire(locked.readiness()) else {
+                continue;
+            };
+            if locked.place() == Place::Both {
+                in_both.push(count);
+            }
+            drop(locked);
+            events[count] = event;
+            count += 1;
+            if level && !interest.queued.swap(true, SeqCst) {
+                again.push(interest);
+            }
+        }
+        if !again.is_empty() {
+            lock(&self.ready).extend(again);
+            self.waiters.notify(Readiness::READABLE);
+        }
+        count
+    }
+}

@@ -1,0 +1,28 @@
+//! `libxlio.so`: the C library's socket calls on a user-space stack.
+//!
+//! A call on a descriptor that is not in our [`table`] goes straight to the C library. Any other
+//! runs [`inside`], where signals and cancellation wait until we hold nothing.
+
+mod arch;
+mod calls;
+mod epoll;
+mod inside;
+mod keeper;
+mod log;
+mod real;
+mod setup;
+mod signals;
+mod table;
+
+/// A signal handler may call us while the program's own allocator is locked.
+#[global_allocator]
+static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static LOAD: extern "C" fn() = setup::load;
+
+/// Runs after the program's own exit handlers.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static UNLOAD: extern "C" fn() = calls::process::exiting;

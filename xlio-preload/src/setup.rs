@@ -1,0 +1,173 @@
+//! Start-up: from the user's settings to a runtime.
+
+use std::ffi::CStr;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use xlio_config::{CongestionControl, Rules, Settings};
+use xlio_socket::keeper::Launch;
+use xlio_socket::{Backend, Congestion, Frontend, InterfaceName, Options, Role, Runtime};
+
+use crate::signals::Shield;
+use crate::{calls, inside, keeper, log, real, table};
+
+/// Set once the library is loaded: `None` if there is nothing to accelerate.
+static RUNTIME: OnceLock<Option<&'static Runtime>> = OnceLock::new();
+
+unsafe extern "C" {
+    static program_invocation_short_name: *const std::ffi::c_char;
+}
+
+#[inline]
+pub(crate) fn runtime() -> Option<&'static Runtime> {
+    *RUNTIME.get()?
+}
+
+/// Whether we know that there will never be a runtime.
+pub(crate) fn is_inert() -> bool {
+    matches!(RUNTIME.get(), Some(None))
+}
+
+pub(crate) extern "C" fn load() {
+    let errno = real::errno();
+    real::resolve_all();
+    let loaded = xlio_config::load().unwrap_or_else(|error| {
+        log::fatal(&error);
+        // SAFETY: always safe.
+        unsafe { real::_exit(xlio_config::Error::EXIT_STATUS.into()) };
+        std::process::abort()
+    });
+    log::start(&loaded.settings);
+    loaded
+        .warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
+    if tracing::enabled!(tracing::Level::INFO) {
+        loaded
+            .summary()
+            .into_iter()
+            .for_each(|line| tracing::info!("{line}"));
+    }
+    let _ = RUNTIME.set(install(&loaded.settings));
+    real::set_errno(errno);
+}
+
+fn install(settings: &Settings) -> Option<&'static Runtime> {
+    let options = options(settings);
+    if options.interfaces.is_empty() {
+        return None;
+    }
+    // SAFETY: the C library sets it before any constructor runs.
+    let program = unsafe { CStr::from_ptr(program_invocation_short_name) }.to_string_lossy();
+    let keeper = settings
+        .acceleration_control
+        .keeper
+        .then(|| keeper::launch(&options.interfaces))
+        .flatten();
+    let preload = Box::leak(Box::new(Preload {
+        rules: settings.rules_for(&program),
+        keeper,
+    }));
+    inside::claim_process();
+    calls::fork::install_handlers();
+    Some(Runtime::install(options, preload))
+}
+
+fn options(settings: &Settings) -> Options {
+    let (protocols, performance) = (&settings.network.protocols, &settings.performance);
+    let spin = |micros: i32| u64::try_from(micros).map_or(Duration::MAX, Duration::from_micros);
+    let interface = |interface: &xlio_config::Interface| InterfaceName {
+        name: interface.name.clone(),
+        backend: interface.backend.map(|backend| {
+            if backend == xlio_config::Backend::Xdp {
+                Backend::Xdp
+            } else {
+                Backend::Packet
+            }
+        }),
+    };
+    let mut options = Options::default();
+    options.interfaces = settings
+        .acceleration_control
+        .interfaces
+        .iter()
+        .map(interface)
+        .collect();
+    options.adopt_after = settings.acceleration_control.adopt_after;
+    if settings.core.resources.memory_limit != 0 {
+        options.memory_limit = settings.core.resources.memory_limit as usize;
+    }
+    options.mtu = Some(protocols.ip.mtu).filter(|&mtu| mtu != 0);
+    options.mss = u16::try_from(protocols.tcp.mss)
+        .ok()
+        .filter(|&mss| mss != 0);
+    options.send_buffer = protocols.tcp.wmem.try_into().unwrap_or(u32::MAX);
+    options.min_datagram_buffer = performance
+        .override_rcvbuf_limit
+        .try_into()
+        .unwrap_or(u32::MAX);
+    options.nodelay = protocols.tcp.nodelay.enable;
+    options.quickack = protocols.tcp.quickack;
+    options.abort_on_close = protocols.tcp.linger_0;
+    options.congestion = match protocols.tcp.congestion_control {
+        CongestionControl::Reno => Congestion::NewReno,
+        CongestionControl::Disable => Congestion::None,
+        _ => Congestion::Cubic,
+    };
+    options.blocking_spin = spin(performance.polling.blocking_rx_poll_usec);
+    options.multiplex_spin = spin(performance.polling.iomux.poll_usec);
+    options.kernel_attention = performance.polling.rx_kernel_fd_attention_level;
+    // Turning it off would stall a connection whose program is elsewhere, so 0 only makes it slow.
+    let drain =
+        Some(performance.completion_queue.periodic_drain_msec).filter(|&millis| millis != 0);
+    options.drain_interval = Duration::from_millis(drain.unwrap_or(100).into());
+    options.neighbour_interval = Duration::from_millis(
+        settings
+            .network
+            .neighbor
+            .update_interval_msec
+            .max(100)
+            .into(),
+    );
+    options.housekeeping_cpus = performance.threading.cpu_affinity.to_vec();
+    options
+}
+
+struct Preload {
+    rules: Rules,
+    keeper: Option<Launch>,
+}
+
+impl Frontend for Preload {
+    fn allows(&self, role: Role, first: SocketAddr, second: Option<SocketAddr>) -> bool {
+        let role = match role {
+            Role::TcpServer => xlio_config::Role::TcpServer,
+            Role::TcpClient => xlio_config::Role::TcpClient,
+            Role::UdpReceiver => xlio_config::Role::UdpReceiver,
+            Role::UdpSender => xlio_config::Role::UdpSender,
+            Role::UdpConnect => xlio_config::Role::UdpConnect,
+        };
+        self.rules.allows(role, first, second)
+    }
+
+    fn keeper(&self) -> Option<Launch> {
+        self.keeper.clone()
+    }
+
+    fn reserve(&self, fd: RawFd, private: bool) {
+        table::reserve(fd, private);
+    }
+
+    fn housekeeping_started(&self) {
+        // All of its calls are our own.
+        std::mem::forget(Shield::raise());
+    }
+
+    fn last_thread_exited(&self) {
+        crate::signals::unshield();
+        // SAFETY: no other thread is left to race with.
+        unsafe { libc::exit(0) };
+    }
+}

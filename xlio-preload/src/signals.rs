@@ -1,0 +1,290 @@
+//! Holding signal handlers and cancellation back while a thread is inside the library.
+//!
+//! The kernel calls our trampoline in place of each handler. Inside, it blocks the signal and
+//! sends it again, and the kernel delivers it afresh when the thread leaves.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, compiler_fence};
+
+use libc::{
+    SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, sighandler_t, siginfo_t, sigset_t,
+};
+use xlio_socket::Thread;
+
+use crate::{inside, real, setup};
+
+const SIGNALS: usize = 65;
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
+
+/// The program's handlers, and whether it asked for `SA_SIGINFO`.
+static HANDLERS: [(AtomicUsize, AtomicBool); SIGNALS] =
+    [const { (AtomicUsize::new(SIG_DFL), AtomicBool::new(false)) }; SIGNALS];
+
+struct Local {
+    shielded: Cell<bool>,
+    /// Signals that the trampoline has blocked, as a kernel mask.
+    deferred: AtomicU64,
+    /// Whether any of them lacks `SA_RESTART`.
+    breaks_calls: Cell<bool>,
+}
+
+thread_local! {
+    static LOCAL: Local = const { Local { shielded: Cell::new(false), deferred: AtomicU64::new(0), breaks_calls: Cell::new(false) } };
+}
+
+#[inline]
+pub(crate) fn is_shielded() -> bool {
+    LOCAL.with(|local| local.shielded.get())
+}
+
+/// While this lives, the thread's handlers do not run and it cannot be cancelled.
+pub(crate) struct Shield {
+    cancel_state: c_int,
+    /// The mask to come back to, if the call brought its own.
+    mask: Option<u64>,
+    interrupted: bool,
+}
+
+impl Shield {
+    /// `None` if the thread has one already.
+    #[inline]
+    pub(crate) fn raise() -> Option<Self> {
+        if LOCAL.with(|local| local.shielded.replace(true)) {
+            return None;
+        }
+        compiler_fence(SeqCst);
+        let mut cancel_state = 0;
+        // SAFETY: the pointer is valid.
+        unsafe { real::pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut cancel_state) };
+        Some(Self {
+            cancel_state,
+            mask: None,
+            interrupted: false,
+        })
+    }
+
+    /// Waits under the mask of `ppoll` and its kin. Signals that it lets in interrupt the wait.
+    ///
+    /// # Safety
+    /// `mask` is null or readable.
+    pub(crate) unsafe fn wait_with(&mut self, mask: *const sigset_t) {
+        if !mask.is_null() {
+            let before = change_mask(libc::SIG_SETMASK, u64::MAX);
+            let deferred = LOCAL.with(|local| local.deferred.load(Relaxed));
+            self.mask = Some(before & !deferred);
+            // SAFETY: the kernel's mask is the start of the C library's.
+            change_mask(
+                libc::SIG_SETMASK,
+                unsafe { mask.cast::<u64>().read() } | deferred,
+            );
+        }
+    }
+
+    /// Notes that the call ends because of a signal, and says whether `SA_RESTART` holds.
+    pub(crate) fn interrupted(&mut self) -> bool {
+        self.interrupted = true;
+        LOCAL.with(|local| match local.deferred.load(Relaxed) {
+            0 => !(1..SIGNALS as c_int).any(breaks_calls_unseen),
+            _ => !local.breaks_calls.get(),
+        })
+    }
+
+    #[cold]
+    fn let_signals_in(&self) {
+        Thread::existing().map(Thread::take_interruption);
+        let deferred = LOCAL.with(|local| {
+            local.breaks_calls.set(false);
+            local.deferred.swap(0, SeqCst)
+        });
+        if self.mask.is_none() || self.interrupted {
+            change_mask(libc::SIG_UNBLOCK, deferred);
+        }
+        self.mask.map(|mask| change_mask(libc::SIG_SETMASK, mask));
+    }
+}
+
+impl Drop for Shield {
+    #[inline]
+    fn drop(&mut self) {
+        // Before any handler runs, since one may never return.
+        // SAFETY: this is the state that the thread had.
+        unsafe { real::pthread_setcancelstate(self.cancel_state, null_mut()) };
+        // A call that succeeds leaves pending what only its own mask let in.
+        if self.mask.is_some() && !self.interrupted {
+            change_mask(libc::SIG_SETMASK, u64::MAX);
+        }
+        let pending = LOCAL.with(|local| {
+            compiler_fence(SeqCst);
+            local.shielded.set(false);
+            compiler_fence(SeqCst);
+            local.deferred.load(Relaxed) != 0
+        });
+        if pending || self.mask.is_some() {
+            self.let_signals_in();
+        }
+    }
+}
+
+/// Returns the mask before.
+fn change_mask(how: c_int, mask: u64) -> u64 {
+    let mut before = 0u64;
+    // SAFETY: both masks are valid, and of the kernel's size.
+    unsafe {
+        real::syscall(
+            libc::SYS_rt_sigprocmask,
+            how as usize,
+            &raw const mask as usize,
+            &raw mut before as usize,
+            8,
+            0,
+            0,
+        )
+    };
+    before
+}
+
+fn installed(signal: c_int) -> sigaction {
+    // SAFETY: zeros are a valid action, and it is only read.
+    unsafe {
+        let mut action = std::mem::zeroed();
+        real::sigaction(signal, null(), &raw mut action);
+        action
+    }
+}
+
+/// A fault's handler must run at once.
+fn is_deferrable(signal: c_int) -> bool {
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+    (1..SIGNALS as c_int).contains(&signal)
+        && !matches!(
+            signal,
+            SIGSEGV | SIGBUS | SIGFPE | SIGILL | SIGTRAP | SIGSYS | SIGABRT
+        )
+}
+
+fn is_function(handler: sighandler_t) -> bool {
+    ![SIG_DFL, SIG_IGN, trampoline as Handler as sighandler_t].contains(&handler)
+}
+
+/// Whether a handler that was installed past us, as after `dlopen`, could have ended a call.
+fn breaks_calls_unseen(signal: c_int) -> bool {
+    let action = installed(signal);
+    is_deferrable(signal) && is_function(action.sa_sigaction) && action.sa_flags & SA_RESTART == 0
+}
+
+unsafe extern "C" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    // Signals that are deferred but not yet let in belong to the interrupted code's mask.
+    if LOCAL.with(|local| local.shielded.get() || local.deferred.load(Relaxed) != 0)
+        && !context.is_null()
+    {
+        // SAFETY: the kernel made both.
+        return unsafe { defer(signal, info, context.cast()) };
+    }
+    if let Some(handler) = HANDLERS
+        .get(signal as usize)
+        .map(|(handler, _)| handler.load(SeqCst))
+        .filter(|&handler| is_function(handler))
+    {
+        // SAFETY: the program installed it. One that takes a single argument ignores the others.
+        unsafe { std::mem::transmute::<sighandler_t, Handler>(handler)(signal, info, context) };
+    }
+}
+
+unsafe fn defer(signal: c_int, info: *mut siginfo_t, context: *mut libc::ucontext_t) {
+    let errno = real::errno();
+    let bit = 1 << (signal - 1);
+    change_mask(libc::SIG_BLOCK, bit);
+    let mut action = installed(signal);
+    // SAFETY: `info` and `context` are the kernel's, for this delivery.
+    unsafe {
+        if action.sa_flags & libc::SA_RESETHAND != 0 && action.sa_sigaction == SIG_DFL {
+            action.sa_sigaction = trampoline as Handler as sighandler_t;
+            real::sigaction(signal, &raw const action, null_mut());
+        }
+        libc::sigaddset(&raw mut (*context).uc_sigmask, signal);
+        real::syscall(
+            libc::SYS_rt_tgsigqueueinfo,
+            std::process::id() as usize,
+            libc::gettid() as usize,
+            signal as usize,
+            info as usize,
+            0,
+            0,
+        );
+    }
+    LOCAL.with(|local| {
+        local.deferred.fetch_or(bit, SeqCst);
+        if action.sa_flags & SA_RESTART == 0 {
+            local.breaks_calls.set(true);
+        }
+    });
+    Thread::existing().inspect(|thread| thread.interrupt());
+    real::set_errno(errno);
+}
+
+/// `sigaction`, with the trampoline put in and taken out.
+pub(crate) unsafe fn exchange(
+    signal: c_int,
+    action: *const sigaction,
+    before: *mut sigaction,
+) -> c_int {
+    // SAFETY: the pointers are the caller's, and may be the same.
+    unsafe {
+        if !is_deferrable(signal) || setup::is_inert() {
+            return real::sigaction(signal, action, before);
+        }
+        let (handler, wants_info) = &HANDLERS[signal as usize];
+        let old = (handler.load(SeqCst), wants_info.load(SeqCst));
+        let mut action = action.as_ref().copied();
+        if let Some(action) = action
+            .as_mut()
+            .filter(|action| is_function(action.sa_sigaction) && !inside::is_stranger())
+        {
+            handler.store(action.sa_sigaction, SeqCst);
+            wants_info.store(action.sa_flags & SA_SIGINFO != 0, SeqCst);
+            action.sa_sigaction = trampoline as Handler as sighandler_t;
+            action.sa_flags |= SA_SIGINFO;
+        }
+        let result = real::sigaction(
+            signal,
+            action.as_ref().map_or(null(), std::ptr::from_ref),
+            before,
+        );
+        if let Some(before) = before.as_mut().filter(|before| {
+            result == 0 && before.sa_sigaction == trampoline as Handler as sighandler_t
+        }) {
+            before.sa_sigaction = old.0;
+            before.sa_flags &= if old.1 { !0 } else { !SA_SIGINFO };
+        }
+        result
+    }
+}
+
+/// Runs `signal` or one of its kin, which choose the flags, and then puts the trampoline in.
+pub(crate) fn rewrap(signal: c_int, install: impl FnOnce() -> sighandler_t) -> sighandler_t {
+    if !is_deferrable(signal) || setup::is_inert() {
+        return install();
+    }
+    let old = HANDLERS[signal as usize].0.load(SeqCst);
+    let before = install();
+    let action = installed(signal);
+    if is_function(action.sa_sigaction) {
+        // SAFETY: the action is valid.
+        unsafe { exchange(signal, &raw const action, null_mut()) };
+    }
+    if before == trampoline as Handler as sighandler_t {
+        old
+    } else {
+        before
+    }
+}
+
+/// Undoes a [`Shield`] that was forgotten.
+pub(crate) fn unshield() {
+    LOCAL.with(|local| local.shielded.set(false));
+}

@@ -1,0 +1,135 @@
+//! What we know of each descriptor. Pages appear as their numbers come into use.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use xlio_socket::{Endpoint, lock};
+
+use crate::epoll::Set;
+
+const PAGE: usize = 1024;
+/// Descriptors from 4,194,304 up stay on the kernel.
+const PAGES: usize = 4096;
+
+static TABLE: [OnceLock<Box<Page>>; PAGES] = [const { OnceLock::new() }; PAGES];
+static PAGES_USED: AtomicUsize = AtomicUsize::new(0);
+
+/// Tags are apart from entries, so that an ordinary descriptor costs one byte's load.
+struct Page {
+    tags: [AtomicU8; PAGE],
+    entries: Box<[Mutex<Option<Entry>>]>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tag {
+    /// Not ours in any way.
+    Ordinary,
+    Socket,
+    /// A socket on the kernel for good. Only its options and its close concern us.
+    Pinned,
+    Epoll,
+    /// The runtime's own. To the program it is not open.
+    Private,
+}
+
+#[derive(Clone)]
+pub(crate) enum Entry {
+    Socket(Arc<Endpoint>),
+    Epoll(Arc<Set>),
+}
+
+#[inline]
+fn find(fd: RawFd) -> Option<(&'static Page, usize)> {
+    Some((TABLE.get(fd as usize / PAGE)?.get()?, fd as usize % PAGE))
+}
+
+fn make(fd: RawFd) -> Option<(&'static Page, usize)> {
+    let number = fd as usize / PAGE;
+    TABLE.get(number)?.get_or_init(|| {
+        PAGES_USED.fetch_max(number + 1, Ordering::Release);
+        Box::new(Page {
+            tags: [const { AtomicU8::new(0) }; PAGE],
+            entries: (0..PAGE).map(|_| Mutex::new(None)).collect(),
+        })
+    });
+    find(fd)
+}
+
+/// Whether the table has room for this number.
+pub(crate) fn covers(fd: RawFd) -> bool {
+    (fd as usize) < PAGE * PAGES
+}
+
+#[inline]
+pub(crate) fn tag(fd: RawFd) -> Tag {
+    match find(fd).map_or(0, |(page, index)| page.tags[index].load(Ordering::Acquire)) {
+        0 => Tag::Ordinary,
+        1 => Tag::Socket,
+        2 => Tag::Pinned,
+        3 => Tag::Epoll,
+        _ => Tag::Private,
+    }
+}
+
+#[inline]
+pub(crate) fn get(fd: RawFd) -> Option<Entry> {
+    let (page, index) = find(fd)?;
+    let entry = lock(&page.entries[index]);
+    if matches!(&*entry, Some(Entry::Socket(endpoint)) if endpoint.is_pinned()) {
+        page.tags[index].store(Tag::Pinned as u8, Ordering::Release);
+    }
+    entry.clone()
+}
+
+#[inline]
+pub(crate) fn socket(fd: RawFd) -> Option<Arc<Endpoint>> {
+    match get(fd)? {
+        Entry::Socket(endpoint) => Some(endpoint),
+        Entry::Epoll(_) => None,
+    }
+}
+
+pub(crate) fn epoll(fd: RawFd) -> Option<Arc<Set>> {
+    match get(fd)? {
+        Entry::Epoll(set) => Some(set),
+        Entry::Socket(_) => None,
+    }
+}
+
+/// Sets a descriptor's entry, and returns the one before.
+pub(crate) fn replace(fd: RawFd, entry: Option<Entry>) -> Option<Entry> {
+    let (page, index) = if entry.is_some() { make(fd) } else { find(fd) }?;
+    let mut slot = lock(&page.entries[index]);
+    let tag = match entry {
+        Some(Entry::Socket(_)) => Tag::Socket,
+        Some(Entry::Epoll(_)) => Tag::Epoll,
+        None => Tag::Ordinary,
+    };
+    page.tags[index].store(tag as u8, Ordering::Release);
+    std::mem::replace(&mut slot, entry)
+}
+
+pub(crate) fn reserve(fd: RawFd, private: bool) {
+    if let Some((page, index)) = make(fd) {
+        page.tags[index].store(
+            if private { Tag::Private } else { Tag::Ordinary } as u8,
+            Ordering::Release,
+        );
+    }
+}
+
+/// The descriptors from `first` on that are not ordinary, in order.
+pub(crate) fn tagged(first: RawFd) -> impl Iterator<Item = (RawFd, Tag)> {
+    let end = (PAGES_USED.load(Ordering::Acquire) * PAGE) as RawFd;
+    (first..end)
+        .map(|fd| (fd, tag(fd)))
+        .filter(|&(_, tag)| tag != Tag::Ordinary)
+}
+
+/// The sockets that are or may yet be accelerated, once for each descriptor.
+pub(crate) fn sockets() -> impl Iterator<Item = (RawFd, Arc<Endpoint>)> {
+    tagged(0)
+        .filter(|&(_, tag)| tag == Tag::Socket)
+        .filter_map(|(fd, _)| Some((fd, socket(fd)?)))
+}

@@ -1,0 +1,190 @@
+//! Privileged steps, taken by this process when it may and by the keeper when it may not.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
+
+use rustix::thread::CapabilitySet;
+use xlio_netstack::TcpSnapshot;
+use xlio_ring::{AnyRing, Flow, RingOptions, RingParts, Transport};
+
+use crate::error::Step;
+use crate::keeper::{Keeper, Launch, Request};
+use crate::netlink::{policy, solicit};
+use crate::{Error, Severity, Shadow, inject, repair};
+
+/// Does what needs CAP_NET_ADMIN and CAP_NET_RAW.
+#[derive(Debug, Default)]
+pub struct Agent {
+    keeper: Option<Keeper>,
+}
+
+impl Agent {
+    /// Whether the calling thread can do without a keeper.
+    pub fn is_privileged() -> bool {
+        let needed = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
+        rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(needed))
+    }
+
+    /// Starts a keeper, unless one is running already.
+    pub fn start_keeper(&mut self, launch: &Launch) -> io::Result<()> {
+        if self.keeper.is_none() {
+            self.keeper = Some(Keeper::start(launch)?);
+        }
+        Ok(())
+    }
+
+    /// Whether a keeper has been started.
+    pub fn has_keeper(&self) -> bool {
+        self.keeper.is_some()
+    }
+
+    /// Leaves the parent's line to the keeper, so that the parent's death is still noticed.
+    pub fn after_fork(&mut self) {
+        if let Some(keeper) = &mut self.keeper {
+            keeper.hang_up();
+        }
+    }
+
+    fn ask(&mut self, request: &Request, shadow: Option<Shadow<'_>>) -> Result<Vec<u8>, Error> {
+        let keeper = self
+            .keeper
+            .as_mut()
+            .ok_or_else(|| Error::new(Severity::Denied, "there is no keeper"))?;
+        keeper
+            .ask(request, shadow.as_ref().map(AsFd::as_fd))
+            .map(|(reply, _)| reply)
+    }
+
+    fn defers<T>(&self, own: &Result<T, Error>) -> bool {
+        self.has_keeper()
+            && own
+                .as_ref()
+                .is_err_and(|error| error.severity == Severity::Denied)
+    }
+
+    /// Has the keeper open a ring. Its flows are steered with [`steer`](Self::steer).
+    pub fn open_ring(&mut self, options: &RingOptions) -> Result<AnyRing, Error> {
+        let keeper = self
+            .keeper
+            .as_mut()
+            .ok_or_else(|| Error::new(Severity::Denied, "there is no keeper"))?;
+        let (description, descriptors) = keeper.ask(
+            &Request::OpenRing {
+                interface: options.ifindex,
+            },
+            None,
+        )?;
+        let ring = AnyRing::from_parts(
+            RingParts {
+                descriptors,
+                description,
+            },
+            options,
+        );
+        ring.map_err(|error| Error::new(Severity::Never, error.to_string()))
+    }
+
+    /// Steers one of `shadow`'s flows to a ring that the keeper opened.
+    pub fn steer(&mut self, shadow: Shadow<'_>, interface: u32, flow: Flow) -> Result<(), Error> {
+        self.ask(&Request::Steer { interface, flow }, Some(shadow))
+            .map(drop)
+    }
+
+    /// Undoes [`steer`](Self::steer).
+    pub fn unsteer(&mut self, interface: u32, flow: Flow) {
+        let _ = self.ask(&Request::Unsteer { interface, flow }, None);
+    }
+
+    /// Refuses a flow that the kernel would encrypt or translate.
+    pub fn vet(
+        &mut self,
+        transport: Transport,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<(), Error> {
+        if Self::is_privileged() || !self.has_keeper() {
+            return policy::vet(transport, local, remote);
+        }
+        self.ask(
+            &Request::Vet {
+                flow: Flow {
+                    transport,
+                    local,
+                    remote: Some(remote),
+                },
+            },
+            None,
+        )
+        .map(drop)
+    }
+
+    /// Has the kernel resolve or confirm a next hop.
+    pub fn solicit(&mut self, interface: u32, address: IpAddr) {
+        if self.defers(&solicit(interface, address).step("soliciting a neighbour")) {
+            let _ = self.ask(&Request::Solicit { interface, address }, None);
+        }
+    }
+
+    /// [`repair::park`]. The keeper holds the socket until it is restored or released.
+    pub fn park(&mut self, shadow: Shadow<'_>, interface: u32) -> Result<TcpSnapshot, Error> {
+        let own = repair::park(shadow, interface);
+        if self.defers(&own) {
+            let reply = self.ask(&Request::Park { interface }, Some(shadow))?;
+            return crate::keeper::decode(&reply)
+                .ok_or_else(|| Error::new(Severity::Lost, "the keeper's reply is malformed"));
+        }
+        if own.is_ok() {
+            let _ = self.ask(&Request::Hold {}, Some(shadow));
+        }
+        own
+    }
+
+    /// [`repair::restore`].
+    pub fn restore(
+        &mut self,
+        shadow: Shadow<'_>,
+        interface: u32,
+        snapshot: TcpSnapshot,
+    ) -> Result<(), Error> {
+        let mut result = repair::restore(shadow, interface, &snapshot);
+        if self.defers(&result) {
+            result = self
+                .ask(
+                    &Request::Restore {
+                        interface,
+                        snapshot,
+                    },
+                    Some(shadow),
+                )
+                .map(drop);
+        }
+        if let (Ok(()), Ok(cookie)) = (&result, shadow.cookie()) {
+            self.release(cookie, false);
+        }
+        result
+    }
+
+    /// Tells the keeper to let go of a socket, and with `reset` to make its peer notice.
+    pub fn release(&mut self, cookie: u64, reset: bool) {
+        let _ = self.ask(&Request::Release { cookie, reset }, None);
+    }
+
+    /// Puts a datagram that we received for `shadow` in its kernel queue.
+    pub fn redeliver(
+        &mut self,
+        shadow: Shadow<'_>,
+        from: SocketAddr,
+        to: SocketAddr,
+        payload: Vec<u8>,
+    ) {
+        if self.defers(&inject::datagram(from, to, &payload).step("injecting a datagram")) {
+            let flow = Flow {
+                transport: Transport::Udp,
+                local: to,
+                remote: Some(from),
+            };
+            let _ = self.ask(&Request::Redeliver { flow, payload }, Some(shadow));
+        }
+    }
+}

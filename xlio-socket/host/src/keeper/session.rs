@@ -1,0 +1,221 @@
+//! The keeper's dealings with one process, which it does not trust.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use libc::{IPPROTO_TCP, SOL_SOCKET};
+use xlio_ring::{AnyRing, Flow, RingOptions, Steering, Transport};
+
+use super::line;
+use super::protocol::{Request, decode, encode};
+use crate::error::Step;
+use crate::inject::{self, SYN, Segment};
+use crate::netlink::{policy, solicit};
+use crate::repair::{self, Ends};
+use crate::{Error, Routes, Severity, Shadow, canonical, filter};
+
+/// Pauses between the probes that a dead process's peers get, in case some are lost.
+const PROBE_PAUSES_MS: [u64; 4] = [0, 50, 250, 600];
+
+#[derive(Default)]
+struct Session<'a> {
+    interfaces: &'a [String],
+    rings: BTreeMap<u32, Steering>,
+    /// A flow's socket is held so that nobody else can come to own its addresses.
+    steered: BTreeMap<(u32, Flow), Vec<OwnedFd>>,
+    parked: BTreeMap<u64, OwnedFd>,
+}
+
+pub(super) fn run(line: &OwnedFd, interfaces: &[String]) {
+    let mut session = Session {
+        interfaces,
+        ..Session::default()
+    };
+    while let Ok((request, mut descriptors)) = line::receive(line.as_fd()) {
+        let mut attached = Vec::new();
+        let reply = decode(&request).ok_or_else(|| refusal("a malformed request"));
+        let reply =
+            reply.and_then(|request| session.serve(request, descriptors.pop(), &mut attached));
+        let attached: Vec<_> = attached.iter().map(AsFd::as_fd).collect();
+        if line::send(line.as_fd(), &encode(&reply), &attached).is_err() {
+            break;
+        }
+    }
+    // The kernel must see the peers' answers.
+    drop((session.rings, session.steered));
+    let orphans: Vec<_> = session.parked.into_values().filter_map(abandon).collect();
+    for pause in PROBE_PAUSES_MS.into_iter().filter(|_| !orphans.is_empty()) {
+        std::thread::sleep(Duration::from_millis(pause));
+        orphans.iter().for_each(probe);
+    }
+}
+
+fn abandon(socket: OwnedFd) -> Option<Ends> {
+    let shadow = Shadow(socket.as_fd());
+    let ends = Ends::of(shadow).ok().filter(|_| is_parked(shadow))?;
+    repair::abandon(shadow);
+    Some(ends)
+}
+
+/// Only the dead process knew the sequence numbers. A SYN draws a challenge ACK (RFC 5961
+/// section 4.2), which the kernel answers with a reset that carries the right one.
+fn probe(ends: &Ends) {
+    let _ = inject::segment(
+        ends.local,
+        ends.remote,
+        &Segment {
+            seq: 0,
+            ack: 0,
+            flags: SYN,
+            window: 0,
+        },
+    );
+}
+
+fn is_parked(shadow: Shadow<'_>) -> bool {
+    shadow.flag(IPPROTO_TCP, libc::TCP_REPAIR)
+}
+
+fn refusal(what: &str) -> Error {
+    Error::new(Severity::Never, format!("the keeper refuses {what}"))
+}
+
+impl Session<'_> {
+    fn serve(
+        &mut self,
+        request: Request,
+        socket: Option<OwnedFd>,
+        attached: &mut Vec<OwnedFd>,
+    ) -> Result<Vec<u8>, Error> {
+        let socket =
+            socket.ok_or_else(|| Error::new(Severity::Later, "the keeper got no descriptor"));
+        match request {
+            Request::OpenRing { interface } => {
+                self.allow(interface)?;
+                let opened = AnyRing::open_split(&RingOptions::new(interface));
+                let (parts, steering) =
+                    opened.map_err(|error| Error::new(Severity::Never, error.to_string()))?;
+                self.rings.insert(interface, steering);
+                *attached = parts.descriptors;
+                return Ok(parts.description);
+            }
+            Request::Steer { interface, flow } => {
+                let socket = socket?;
+                owns(Shadow(socket.as_fd()), &flow)?;
+                self.rings
+                    .get_mut(&interface)
+                    .ok_or_else(|| refusal("a ring that it did not open"))?
+                    .steer(&flow)
+                    .step("steering")?;
+                self.steered
+                    .entry((interface, flow))
+                    .or_default()
+                    .push(socket);
+            }
+            Request::Unsteer { interface, flow } => {
+                if let (Some(ring), Some(sockets)) = (
+                    self.rings.get_mut(&interface),
+                    self.steered.get_mut(&(interface, flow)),
+                ) {
+                    ring.unsteer(&flow).step("unsteering")?;
+                    sockets.pop();
+                    if sockets.is_empty() {
+                        self.steered.remove(&(interface, flow));
+                    }
+                }
+            }
+            Request::Vet { flow } => policy::vet(
+                flow.transport,
+                flow.local,
+                flow.remote.unwrap_or(flow.local),
+            )?,
+            Request::Solicit { interface, address } => {
+                self.allow(interface)?;
+                solicit(interface, address).step("soliciting a neighbour")?;
+            }
+            Request::Park { interface } => {
+                let socket = socket?;
+                let shadow = Shadow(socket.as_fd());
+                if shadow.int(SOL_SOCKET, libc::SO_PROTOCOL).ok() != Some(IPPROTO_TCP)
+                    || filter::is_attached(shadow)
+                {
+                    return Err(refusal("anything but a plain TCP socket"));
+                }
+                let cookie = shadow.cookie().step("SO_COOKIE")?;
+                let snapshot = repair::park(shadow, interface)?;
+                self.parked.insert(cookie, socket);
+                return Ok(encode(&snapshot));
+            }
+            Request::Hold {} => {
+                let socket = socket?;
+                self.parked
+                    .insert(Shadow(socket.as_fd()).cookie().step("SO_COOKIE")?, socket);
+            }
+            Request::Restore {
+                interface,
+                snapshot,
+            } => {
+                let socket = socket?;
+                let shadow = Some(Shadow(socket.as_fd())).filter(|&shadow| is_parked(shadow));
+                repair::restore(
+                    shadow.ok_or_else(|| refusal("a socket that is not parked"))?,
+                    interface,
+                    &snapshot,
+                )?;
+            }
+            Request::Release { cookie, reset } => {
+                let socket = self.parked.remove(&cookie).filter(|_| reset);
+                socket.and_then(abandon).iter().for_each(probe);
+            }
+            Request::Redeliver { flow, payload } => {
+                owns(Shadow(socket?.as_fd()), &flow)?;
+                let local = Routes::open()
+                    .and_then(|routes| routes.addresses())
+                    .step("listing addresses")?;
+                if !local.iter().any(|&(_, address)| address == flow.local.ip()) {
+                    return Err(refusal("a datagram for another host"));
+                }
+                inject::datagram(flow.remote.unwrap_or(flow.local), flow.local, &payload)
+                    .step("injecting a datagram")?;
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    fn allow(&self, interface: u32) -> Result<(), Error> {
+        let routes = Routes::open().step("netlink")?;
+        let named = self
+            .interfaces
+            .iter()
+            .any(|name| routes.link(name).is_ok_and(|link| link.index == interface));
+        named
+            .then_some(())
+            .ok_or_else(|| refusal("an interface that was not named"))
+    }
+}
+
+/// Whether the kernel would give the flow's packets to this socket.
+fn owns(shadow: Shadow<'_>, flow: &Flow) -> Result<(), Error> {
+    let local = canonical(shadow.local().step("getsockname")?);
+    let remote = shadow.remote().ok().map(canonical);
+    let (kind, protocol) = match flow.transport {
+        Transport::Tcp => (libc::SOCK_STREAM, IPPROTO_TCP),
+        Transport::Udp => (libc::SOCK_DGRAM, libc::IPPROTO_UDP),
+    };
+    let family = local.is_ipv4() == flow.local.is_ipv4()
+        || (local.is_ipv6() && !shadow.flag(libc::IPPROTO_IPV6, libc::IPV6_V6ONLY));
+    let shared =
+        shadow.flag(SOL_SOCKET, libc::SO_REUSEADDR) || shadow.flag(SOL_SOCKET, libc::SO_REUSEPORT);
+    let owned = shadow.int(SOL_SOCKET, libc::SO_TYPE).ok() == Some(kind)
+        && shadow.int(SOL_SOCKET, libc::SO_PROTOCOL).ok() == Some(protocol)
+        && local.port() == flow.local.port()
+        && (local.ip() == flow.local.ip() || (local.ip().is_unspecified() && family))
+        && match remote {
+            Some(_) => remote == flow.remote,
+            None => flow.transport == Transport::Udp && (!shared || flow.local.ip().is_multicast()),
+        };
+    owned
+        .then_some(())
+        .ok_or_else(|| refusal("a flow that is not this socket's"))
+}

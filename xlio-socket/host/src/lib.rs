@@ -1,0 +1,22 @@
+//! What a user-space stack needs from Linux: routes, neighbours, and moving TCP connections in and
+//! out of the kernel.
+
+mod agent;
+mod error;
+pub mod filter;
+mod inject;
+pub mod keeper;
+mod link;
+mod netlink;
+mod private;
+pub mod repair;
+mod shadow;
+mod tcp_info;
+
+pub use agent::Agent;
+pub use error::{Error, Severity};
+pub use link::Link;
+pub use netlink::{Change, Monitor, Neighbour, Route, RouteKey, Routes};
+pub use private::{PrivateFd, Reservations};
+pub use shadow::{Shadow, canonical};
+pub use tcp_info::KernelTcpInfo;

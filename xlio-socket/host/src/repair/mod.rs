@@ -1,0 +1,89 @@
+//! Moving a TCP connection out of the kernel and back with `TCP_REPAIR`.
+//!
+//! Both need CAP_NET_ADMIN and CAP_NET_RAW. In between the kernel's socket is *parked*: connected,
+//! so that it holds the addresses, and filtered and empty, so that it says nothing.
+
+mod guard;
+mod park;
+mod restore;
+mod room;
+
+use std::io;
+use std::net::SocketAddr;
+
+use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub use park::park;
+pub use restore::restore;
+pub use room::Limits;
+
+use crate::error::Step;
+use crate::{Error, Shadow, filter};
+
+// From linux/tcp.h.
+const REPAIR_ON: c_int = 1;
+const REPAIR_OFF: c_int = 0;
+const REPAIR_OFF_WITHOUT_PROBE: c_int = -1;
+const NO_QUEUE: c_int = 0;
+const RECV_QUEUE: c_int = 1;
+const SEND_QUEUE: c_int = 2;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct RepairWindow {
+    snd_wl1: u32,
+    snd_wnd: u32,
+    max_window: u32,
+    rcv_wnd: u32,
+    rcv_wup: u32,
+}
+
+/// A connection's two addresses, in its socket's own family.
+#[derive(Clone, Copy)]
+pub(crate) struct Ends {
+    pub(crate) local: SocketAddr,
+    pub(crate) remote: SocketAddr,
+}
+
+impl Ends {
+    pub(crate) fn of(shadow: Shadow<'_>) -> Result<Self, Error> {
+        Ok(Self {
+            local: shadow.local().step("getsockname")?,
+            remote: shadow.remote().step("getpeername")?,
+        })
+    }
+}
+
+fn select(shadow: Shadow<'_>, queue: c_int) -> io::Result<()> {
+    shadow.set(IPPROTO_TCP, libc::TCP_REPAIR_QUEUE, &queue)
+}
+
+/// Empties a parked socket and connects it again, silently, at these sequence numbers.
+fn reconnect(shadow: Shadow<'_>, ends: Ends, send_seq: u32, recv_seq: u32) -> Result<(), Error> {
+    rustix::net::connect_unspec(shadow).step("disconnect")?;
+    let _ = shadow.int(SOL_SOCKET, libc::SO_ERROR);
+    // Entering repair mode lets it share its port, which `SO_REUSEADDR` may have undone since.
+    shadow
+        .set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)
+        .step("TCP_REPAIR")?;
+    for (queue, seq) in [(SEND_QUEUE, send_seq), (RECV_QUEUE, recv_seq)] {
+        select(shadow, queue)
+            .and_then(|()| shadow.set(IPPROTO_TCP, libc::TCP_QUEUE_SEQ, &seq))
+            .step("TCP_QUEUE_SEQ")?;
+    }
+    select(shadow, NO_QUEUE).step("TCP_REPAIR_QUEUE")?;
+    match rustix::net::bind(shadow, &ends.local) {
+        // A port that the program chose itself stays bound.
+        Ok(()) | Err(rustix::io::Errno::INVAL) => {}
+        Err(error) => return Err(error).step("bind"),
+    }
+    rustix::net::connect(shadow, &ends.remote).step("connect")
+}
+
+/// Ends a parked connection that cannot be restored, so that calls on it fail with an error.
+pub fn abandon(shadow: Shadow<'_>) {
+    let _ = rustix::net::connect_unspec(shadow);
+    let _ = shadow.set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_OFF_WITHOUT_PROBE);
+    filter::detach(shadow);
+}

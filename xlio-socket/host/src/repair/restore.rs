@@ -1,0 +1,203 @@
+//! Giving a connection back to the kernel.
+
+use std::io;
+
+use libc::{IPPROTO_TCP, SOL_SOCKET};
+use rustix::net::{SendFlags, Shutdown};
+use xlio_netstack::{TcpSnapshot, TcpState};
+
+use super::guard::Guard;
+use super::room::Room;
+use super::{
+    Ends, NO_QUEUE, RECV_QUEUE, REPAIR_OFF, REPAIR_OFF_WITHOUT_PROBE, RepairWindow, SEND_QUEUE,
+    abandon, reconnect, select,
+};
+use crate::error::Step;
+use crate::inject::{self, ACK, FIN, RST, Segment};
+use crate::{Error, Severity, Shadow, filter};
+
+// TCP option kinds (RFC 9293 section 3.2, RFC 7323, RFC 2018).
+const MSS: u32 = 2;
+const WINDOW_SCALE: u32 = 3;
+const SACK_PERMITTED: u32 = 4;
+const TIMESTAMPS: u32 = 8;
+
+/// The largest `TCP_MAXSEG` that the kernel accepts.
+const MAX_USER_MSS: i32 = 32_767;
+
+/// Makes a parked socket the live connection that `snapshot` describes.
+///
+/// The addresses are the socket's own, whatever the snapshot says. Unless the error is
+/// [`Severity::Lost`], a failure leaves the socket parked.
+pub fn restore(shadow: Shadow<'_>, interface: u32, snapshot: &TcpSnapshot) -> Result<(), Error> {
+    let ends = Ends::of(shadow).map_err(|error| error.graded(Severity::Lost))?;
+    let guard = Guard::raise(shadow, ends, interface)?;
+    let room = Room::make(
+        shadow,
+        snapshot.send_queue.len(),
+        snapshot.recv_queue.len() + snapshot.rcv_wnd as usize,
+    );
+    let restored = rebuild(shadow, ends, snapshot).and_then(|()| {
+        drop(guard);
+        resume(shadow, ends, snapshot).step("resuming")
+    });
+    drop(room);
+    restored.map_err(|error| {
+        abandon(shadow);
+        error.graded(Severity::Lost)
+    })
+}
+
+fn rebuild(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> Result<(), Error> {
+    // The kernel sizes its segments when it connects, before it hears of the peer's option.
+    let _ = shadow.set(
+        IPPROTO_TCP,
+        libc::TCP_MAXSEG,
+        &i32::from(snapshot.mss).min(MAX_USER_MSS),
+    );
+    reconnect(shadow, ends, snapshot.send_seq, snapshot.recv_seq)?;
+    let _ = shadow.set(IPPROTO_TCP, libc::TCP_MAXSEG, &0);
+
+    let (peer_shift, our_shift) = snapshot.window_scale.unwrap_or_default();
+    let mut options = vec![
+        [MSS, snapshot.mss.into()],
+        [
+            WINDOW_SCALE,
+            u32::from(our_shift) << 16 | u32::from(peer_shift),
+        ],
+    ];
+    options.extend(snapshot.sack.then_some([SACK_PERMITTED, 0]));
+    options.extend(snapshot.timestamp.map(|_| [TIMESTAMPS, 0]));
+    shadow
+        .set(IPPROTO_TCP, libc::TCP_REPAIR_OPTIONS, &options[..])
+        .step("TCP_REPAIR_OPTIONS")?;
+    if let Some(timestamp) = snapshot.timestamp {
+        // An odd value would switch the clock to microseconds.
+        shadow
+            .set(
+                IPPROTO_TCP,
+                libc::TCP_TIMESTAMP,
+                &(timestamp.wrapping_add(1) & !1),
+            )
+            .step("TCP_TIMESTAMP")?;
+    }
+
+    select(shadow, RECV_QUEUE)
+        .and_then(|()| write(shadow, &snapshot.recv_queue))
+        .step("restoring unread data")?;
+    // The kernel has yet to see the peer's FIN, and refuses numbers beyond what it has received.
+    let rcv_nxt = received_end(snapshot);
+    let not_after = |seq: u32| {
+        if (seq.wrapping_sub(rcv_nxt) as i32) > 0 {
+            rcv_nxt
+        } else {
+            seq
+        }
+    };
+    let window = RepairWindow {
+        snd_wl1: not_after(snapshot.snd_wl1),
+        snd_wnd: snapshot.snd_wnd,
+        max_window: snapshot.max_window.max(snapshot.snd_wnd),
+        rcv_wnd: snapshot.rcv_wnd,
+        rcv_wup: not_after(snapshot.rcv_wup),
+    };
+    shadow
+        .set(IPPROTO_TCP, libc::TCP_REPAIR_WINDOW, &window)
+        .step("TCP_REPAIR_WINDOW")?;
+
+    // With the send queue selected, the kernel counts what is written as sent.
+    let (sent, _) = outgoing(snapshot);
+    select(shadow, SEND_QUEUE)
+        .and_then(|()| write(shadow, sent))
+        .step("restoring unacknowledged data")?;
+    if snapshot.fin_sent {
+        rustix::net::shutdown(shadow, Shutdown::Write).step("restoring the FIN")?;
+    }
+    select(shadow, NO_QUEUE).step("TCP_REPAIR_QUEUE")
+}
+
+fn resume(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> io::Result<()> {
+    use TcpState::{CloseWait, Closed, Closing, FinWait1, FinWait2, LastAck, TimeWait};
+    let (_, unsent) = outgoing(snapshot);
+    filter::detach(shadow);
+    // A probe carries any ACK that we owe, and draws any that was lost in the move.
+    let off = if snapshot.fin_received || snapshot.state == Closed {
+        REPAIR_OFF_WITHOUT_PROBE
+    } else {
+        REPAIR_OFF
+    };
+    shadow.set(IPPROTO_TCP, libc::TCP_REPAIR, &off)?;
+    let write_shut = matches!(snapshot.state, FinWait1 | Closing | LastAck);
+    let queued = write(shadow, unsent).and_then(|()| match write_shut && !snapshot.fin_sent {
+        true => Ok(rustix::net::shutdown(shadow, Shutdown::Write)?),
+        false => Ok(()),
+    });
+    // The connection is live, so the peer may have reset it already; that is not our failure.
+    if queued.is_err() && shadow.tcp_info()?.state != Closed as u8 {
+        return queued;
+    }
+
+    // Repair can only build ESTABLISHED. What the peer did since is played to the kernel again.
+    let fin_acked = snapshot.fin_sent && matches!(snapshot.state, FinWait2 | TimeWait);
+    let mut segment = Segment {
+        seq: received_end(snapshot),
+        ack: snapshot.send_seq.wrapping_add(fin_acked.into()),
+        flags: if snapshot.fin_received {
+            ACK | FIN
+        } else {
+            ACK
+        },
+        window: (snapshot.snd_wnd >> snapshot.window_scale.map_or(0, |(peer, _)| peer.min(14)))
+            .min(65_535) as u16,
+    };
+    if snapshot.fin_received || fin_acked {
+        let _ = inject::segment(ends.remote, ends.local, &segment);
+    }
+    if snapshot.state == Closed {
+        segment.seq = segment.seq.wrapping_add(snapshot.fin_received.into());
+        segment.flags = RST;
+        let _ = inject::segment(ends.remote, ends.local, &segment);
+    }
+
+    // With loopback down or firewalled, nothing arrived.
+    let state = shadow.tcp_info()?.state;
+    if snapshot.state == Closed && state != Closed as u8 {
+        return Err(io::Error::other(
+            "the kernel did not take the reset; is the loopback interface up?",
+        ));
+    }
+    let fin_taken = [CloseWait, Closing, LastAck, Closed]
+        .iter()
+        .any(|&after| after as u8 == state);
+    if snapshot.read_shutdown || (snapshot.fin_received && !fin_taken) {
+        let _ = rustix::net::shutdown(shadow, Shutdown::Read);
+    }
+    if snapshot.state == Closed && snapshot.error.is_none() {
+        let _ = shadow.int(SOL_SOCKET, libc::SO_ERROR);
+    }
+    Ok(())
+}
+
+/// The send queue's bytes that have been sent, and the rest.
+fn outgoing(snapshot: &TcpSnapshot) -> (&[u8], &[u8]) {
+    match snapshot.state {
+        TcpState::Closed => (&[], &[]),
+        _ => snapshot
+            .send_queue
+            .split_at(snapshot.sent.min(snapshot.send_queue.len())),
+    }
+}
+
+fn received_end(snapshot: &TcpSnapshot) -> u32 {
+    snapshot
+        .recv_seq
+        .wrapping_add(snapshot.recv_queue.len() as u32)
+}
+
+fn write(shadow: Shadow<'_>, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        bytes =
+            &bytes[rustix::net::send(shadow, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?..];
+    }
+    Ok(())
+}

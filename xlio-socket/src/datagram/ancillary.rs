@@ -1,0 +1,185 @@
+//! Control messages (cmsg(3), ip(7), RFC 3542).
+
+use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, c_int};
+use xlio_host::Shadow;
+use xlio_netstack::Datagram;
+use zerocopy::IntoBytes;
+
+use crate::address::{field, mapped};
+
+const WORD: usize = size_of::<usize>();
+const HEADER: usize = size_of::<libc::cmsghdr>();
+
+/// The messages that we can make, in the order in which Linux delivers them.
+const KINDS: [(c_int, c_int); 9] = [
+    (SOL_SOCKET, libc::SO_TIMESTAMP),
+    (SOL_SOCKET, libc::SO_TIMESTAMPNS),
+    (SOL_SOCKET, libc::SO_RXQ_OVFL),
+    (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
+    (IPPROTO_IP, libc::IP_PKTINFO),
+    (IPPROTO_IP, libc::IP_RECVTTL),
+    (IPPROTO_IP, libc::IP_RECVTOS),
+    (IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT),
+    (IPPROTO_IPV6, libc::IPV6_RECVTCLASS),
+];
+
+/// Which of them the program has asked for.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted([bool; KINDS.len()]);
+
+impl Wanted {
+    pub(super) fn read(shadow: Shadow<'_>) -> Self {
+        Self(KINDS.map(|(level, name)| shadow.flag(level, name)))
+    }
+
+    /// Writes a datagram's messages. Says how long they are, and whether any were cut off.
+    #[inline]
+    pub(super) fn write(
+        self,
+        datagram: &Datagram,
+        interface: u32,
+        primary: Option<IpAddr>,
+        buffer: &mut [u8],
+    ) -> (usize, bool) {
+        let mut out = Writer {
+            buffer,
+            used: 0,
+            truncated: false,
+        };
+        let to = datagram.destination.ip();
+        let arrival = || match datagram.timestamp {
+            0 => SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+            nanos => Duration::from_nanos(nanos),
+        };
+        for (&(level, name), _) in KINDS.iter().zip(self.0).filter(|&(_, wanted)| wanted) {
+            match (level, name, to) {
+                (SOL_SOCKET, libc::SO_TIMESTAMP | libc::SO_TIMESTAMPNS, _) => {
+                    let time = arrival();
+                    let fraction = if name == libc::SO_TIMESTAMP {
+                        time.subsec_micros()
+                    } else {
+                        time.subsec_nanos()
+                    };
+                    out.put(level, name, &[[time.as_secs(), fraction.into()].as_bytes()]);
+                }
+                (SOL_SOCKET, libc::SO_RXQ_OVFL, _) if datagram.drops != 0 => {
+                    out.put(level, name, &[datagram.drops.as_bytes()])
+                }
+                (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, _) => out.put(
+                    level,
+                    libc::IPV6_PKTINFO,
+                    &[&mapped(to).octets(), interface.as_bytes()],
+                ),
+                (IPPROTO_IP, libc::IP_PKTINFO, IpAddr::V4(to)) => {
+                    let local = if let (true, Some(IpAddr::V4(own))) = (to.is_multicast(), primary)
+                    {
+                        own
+                    } else {
+                        to
+                    };
+                    out.put(
+                        level,
+                        name,
+                        &[interface.as_bytes(), &local.octets(), &to.octets()],
+                    );
+                }
+                (IPPROTO_IP, libc::IP_RECVTTL, IpAddr::V4(_)) => out.put(
+                    level,
+                    libc::IP_TTL,
+                    &[c_int::from(datagram.hop_limit).as_bytes()],
+                ),
+                (IPPROTO_IP, libc::IP_RECVTOS, IpAddr::V4(_)) => {
+                    out.put(level, libc::IP_TOS, &[&[datagram.traffic_class]])
+                }
+                (IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT, IpAddr::V6(_)) => out.put(
+                    level,
+                    libc::IPV6_HOPLIMIT,
+                    &[c_int::from(datagram.hop_limit).as_bytes()],
+                ),
+                (IPPROTO_IPV6, libc::IPV6_RECVTCLASS, IpAddr::V6(_)) => out.put(
+                    level,
+                    libc::IPV6_TCLASS,
+                    &[c_int::from(datagram.traffic_class).as_bytes()],
+                ),
+                _ => {}
+            }
+        }
+        (out.used, out.truncated)
+    }
+}
+
+struct Writer<'a> {
+    buffer: &'a mut [u8],
+    used: usize,
+    truncated: bool,
+}
+
+impl Writer<'_> {
+    /// Like Linux, writes as much of a message as fits, provided that its header does.
+    fn put(&mut self, level: c_int, kind: c_int, parts: &[&[u8]]) {
+        let room = &mut self.buffer[self.used..];
+        let whole = HEADER + parts.iter().map(|part| part.len()).sum::<usize>();
+        self.truncated |= whole > room.len();
+        if room.len() >= HEADER {
+            let len = whole.min(room.len());
+            let header = [len.as_bytes(), level.as_bytes(), kind.as_bytes()];
+            self.used += whole.next_multiple_of(WORD).min(room.len());
+            room.iter_mut()
+                .zip(header.iter().chain(parts).copied().flatten())
+                .for_each(|(to, from)| *to = *from);
+        }
+    }
+}
+
+/// What a send's control messages ask for.
+#[derive(Default)]
+pub(super) struct Asked {
+    pub(super) source: Option<IpAddr>,
+    pub(super) interface: u32,
+    pub(super) segment_size: Option<u16>,
+    pub(super) traffic_class: Option<u8>,
+}
+
+impl Asked {
+    /// `None` if any message is one for the kernel to judge.
+    pub(super) fn parse(mut control: &[u8], ipv4: bool) -> Option<Self> {
+        let mut asked = Self::default();
+        while control.len() >= HEADER {
+            let len = usize::from_ne_bytes(field(control, 0)?);
+            let [level, kind] = [WORD, WORD + 4]
+                .map(|offset| field(control, offset).map_or(0, c_int::from_ne_bytes));
+            let data = control.get(HEADER..len)?;
+            match (level, kind, data.len(), ipv4) {
+                (libc::SOL_UDP, libc::UDP_SEGMENT, 2, _) => {
+                    asked.segment_size = field(data, 0).map(u16::from_ne_bytes)
+                }
+                (IPPROTO_IP, libc::IP_PKTINFO, 12, true) => {
+                    (asked.interface, asked.source) = (
+                        u32::from_ne_bytes(field(data, 0)?),
+                        field::<4>(data, 4).map(IpAddr::from),
+                    );
+                }
+                (IPPROTO_IPV6, libc::IPV6_PKTINFO, 20, false) => {
+                    (asked.interface, asked.source) = (
+                        u32::from_ne_bytes(field(data, 16)?),
+                        field::<16>(data, 0).map(IpAddr::from),
+                    );
+                }
+                (IPPROTO_IP, libc::IP_TOS, 4, true)
+                | (IPPROTO_IPV6, libc::IPV6_TCLASS, 4, false) => {
+                    asked.traffic_class =
+                        Some(c_int::from_ne_bytes(field(data, 0)?).try_into().ok()?);
+                }
+                _ => return None,
+            }
+            control = control
+                .get(len.next_multiple_of(WORD)..)
+                .unwrap_or_default();
+        }
+        asked.source = asked.source.filter(|source| !source.is_unspecified());
+        Some(asked)
+    }
+}

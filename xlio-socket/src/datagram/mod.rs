@@ -1,0 +1,123 @@
+//! A UDP socket with a part on the engines. Its shadow stays live and serves everything else.
+
+mod ancillary;
+mod bindings;
+mod options;
+mod receive;
+mod transmit;
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use xlio_host::Shadow;
+use xlio_netstack::{Instant, Readiness};
+
+use bindings::Attachment;
+use options::Settings;
+pub(crate) use options::{note_choice, supports};
+use transmit::Destination;
+
+use crate::endpoint::Choices;
+use crate::{Endpoint, Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop};
+
+pub(crate) struct Datagrams {
+    runtime: &'static Runtime,
+    settings: Settings,
+    attachments: Vec<Attachment>,
+    /// By source address, if the call chose one, and destination.
+    destinations: BTreeMap<(Option<IpAddr>, SocketAddr), Destination>,
+    /// Datagrams to take from the engines before the shadow has a turn. At 0 it is read dry.
+    shadow_turn: u32,
+    /// Whether the shadow may still hold datagrams from before the adoption.
+    backlog: bool,
+    /// When a send next asks the shadow for an ICMP error.
+    error_check: Instant,
+}
+
+impl Datagrams {
+    /// Attaches a bound socket to the engines. `commit` has the last word before that.
+    pub(crate) fn adopt(
+        runtime: &'static Runtime,
+        owner: &Arc<Endpoint>,
+        shadow: Shadow<'_>,
+        choices: &Choices,
+        commit: impl FnOnce() -> Result<(), Reason>,
+    ) -> Result<Self, Reason> {
+        let mut datagrams = Self {
+            runtime,
+            settings: Settings::read(runtime, shadow, choices)?,
+            attachments: Vec::new(),
+            destinations: BTreeMap::new(),
+            shadow_turn: 0,
+            backlog: true,
+            error_check: Instant::default(),
+        };
+        let plan = datagrams.plan(shadow, choices)?;
+        commit()?;
+        datagrams
+            .attach(owner, shadow, plan)
+            .inspect_err(|_| datagrams.hand_back(shadow))?;
+        Ok(datagrams)
+    }
+
+    /// Follows a change to the shadow's options or addresses, or to the network.
+    pub(crate) fn follow(
+        &mut self,
+        owner: &Arc<Endpoint>,
+        shadow: Shadow<'_>,
+        choices: &Choices,
+    ) -> Result<(), Reason> {
+        self.settings = Settings::read(self.runtime, shadow, choices)?;
+        self.destinations.values_mut().for_each(Destination::expire);
+        let plan = self.plan(shadow, choices)?;
+        self.attach(owner, shadow, plan)
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        self.attachments
+            .iter()
+            .map(|attachment| attachment.interface.describe())
+            .collect::<Vec<_>>()
+            .join(" and ")
+    }
+}
+
+impl Socket for Datagrams {
+    #[inline]
+    fn send(&mut self, shadow: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
+        if message.flags & libc::MSG_MORE != 0 {
+            return Err(Stop::HandBack(Reason::lasting(
+                "it builds datagrams with MSG_MORE",
+            )));
+        }
+        Ok(self.transmit(Shadow(shadow), message)?)
+    }
+
+    #[inline]
+    fn recv(
+        &mut self,
+        shadow: BorrowedFd<'_>,
+        message: &mut Incoming<'_, '_>,
+    ) -> Result<Received, Stop> {
+        Ok(self.receive(Shadow(shadow), message)?)
+    }
+
+    fn readiness(&mut self) -> Readiness {
+        if self.pending().is_some() {
+            Readiness::READABLE
+        } else {
+            Readiness::empty()
+        }
+    }
+
+    fn shutdown(&mut self, _: Shutdown) -> Result<(), Stop> {
+        Err(Stop::HandBack(Reason::lasting("it was shut down")))
+    }
+
+    fn queued(&mut self, queue: Queue) -> Option<usize> {
+        self.runtime.drive_at(crate::clock::now());
+        (queue == Queue::Unread).then(|| self.pending())?
+    }
+}

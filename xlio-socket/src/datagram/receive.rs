@@ -1,0 +1,158 @@
+//! Taking datagrams from the engines and from the shadow.
+
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+
+use rustix::io::Errno;
+use xlio_host::Shadow;
+use xlio_netstack::{RecvMode, UdpStack};
+
+use super::Datagrams;
+use super::bindings::Attachment;
+use crate::engine::Engine;
+use crate::{Incoming, Received, address, clock};
+
+impl Attachment {
+    /// Drops what the source filters refuse from the front of the queue.
+    #[inline]
+    fn skip_refused(&self, engine: &mut Engine) {
+        while !self.filters.is_empty()
+            && let Some(next) = engine.stack.udp_recv(self.id, &mut [], RecvMode::Peek)
+            && self
+                .filters
+                .iter()
+                .any(|filter| filter.refuses(next.destination.ip(), next.source.ip()))
+        {
+            engine.stack.udp_recv(self.id, &mut [], RecvMode::Discard);
+        }
+    }
+}
+
+impl Datagrams {
+    /// The length of the next datagram on the engines.
+    pub(super) fn pending(&self) -> Option<usize> {
+        self.attachments.iter().find_map(|attachment| {
+            let mut engine = attachment.interface.engine()?;
+            attachment.skip_refused(&mut engine);
+            engine.stack.udp_pending(attachment.id)
+        })
+    }
+
+    #[inline]
+    pub(super) fn receive(
+        &mut self,
+        shadow: Shadow<'_>,
+        message: &mut Incoming<'_, '_>,
+    ) -> Result<Received, Errno> {
+        if message.flags & libc::MSG_ERRQUEUE != 0 {
+            return from_shadow(shadow, message);
+        }
+        let attention = self.runtime.options.kernel_attention;
+        let consumes = message.flags & libc::MSG_PEEK == 0;
+        if !self.backlog
+            && (self.shadow_turn > 0 || attention == 0)
+            && let Some(received) = self.take(message)
+        {
+            self.shadow_turn = self.shadow_turn.saturating_sub(consumes.into());
+            // The next call must find what this one saw.
+            self.attachments.rotate_left(consumes.into());
+            return Ok(received);
+        }
+        let first = self.backlog || self.shadow_turn == 0;
+        let result = from_shadow(shadow, message);
+        if consumes || result.is_err() {
+            self.shadow_turn = attention;
+        } else {
+            self.backlog = true;
+        }
+        if result != Err(Errno::AGAIN) {
+            return result;
+        }
+        self.backlog = false;
+        first
+            .then(|| self.take(message))
+            .flatten()
+            .ok_or(Errno::AGAIN)
+    }
+
+    #[inline]
+    fn take(&self, message: &mut Incoming<'_, '_>) -> Option<Received> {
+        let mode = if message.flags & libc::MSG_PEEK == 0 {
+            RecvMode::Consume
+        } else {
+            RecvMode::Peek
+        };
+        let (attachment, datagram) = self.attachments.iter().find_map(|attachment| {
+            let mut engine = attachment.interface.engine()?;
+            // While there is a queue the ring is the better buffer.
+            if engine.stack.udp_pending(attachment.id).is_none() {
+                engine.poll(clock::now());
+            }
+            attachment.skip_refused(&mut engine);
+            Some((
+                attachment,
+                engine.stack.udp_recv(attachment.id, message.data, mode)?,
+            ))
+        })?;
+
+        let mut source = address::scoped(datagram.source, attachment.index);
+        if self.settings.inet6 && source.is_ipv4() {
+            source = SocketAddr::from((address::mapped(source.ip()), source.port()));
+        }
+        let name = address::encode(source);
+        message
+            .name
+            .iter_mut()
+            .zip(&name)
+            .for_each(|(to, from)| *to = *from);
+        let (control_len, cut) = self.settings.wanted.write(
+            &datagram,
+            attachment.index,
+            attachment.primary,
+            message.control,
+        );
+        let room: usize = message.data.iter().map(|slice| slice.len()).sum();
+        Some(Received {
+            len: if message.flags & libc::MSG_TRUNC == 0 {
+                datagram.len.min(room)
+            } else {
+                datagram.len
+            },
+            name_len: name.len(),
+            control_len,
+            flags: if datagram.len > room {
+                libc::MSG_TRUNC
+            } else {
+                0
+            } | if cut { libc::MSG_CTRUNC } else { 0 },
+        })
+    }
+}
+
+fn from_shadow(shadow: Shadow<'_>, message: &mut Incoming<'_, '_>) -> Result<Received, Errno> {
+    let mut header = libc::msghdr {
+        msg_name: message.name.as_mut_ptr().cast(),
+        msg_namelen: message.name.len() as _,
+        msg_iov: message.data.as_mut_ptr().cast(),
+        msg_iovlen: message.data.len(),
+        msg_control: message.control.as_mut_ptr().cast(),
+        msg_controllen: message.control.len(),
+        msg_flags: 0,
+    };
+    // SAFETY: the header names the message's own buffers, and `IoSliceMut` is an `iovec`.
+    let len = unsafe {
+        libc::syscall(
+            libc::SYS_recvmsg,
+            shadow.0.as_raw_fd(),
+            &raw mut header,
+            message.flags | libc::MSG_DONTWAIT,
+        )
+    };
+    let len = super::transmit::length(len)?;
+    Ok(Received {
+        len,
+        name_len: header.msg_namelen as usize,
+        control_len: header.msg_controllen,
+        flags: header.msg_flags,
+    })
+}

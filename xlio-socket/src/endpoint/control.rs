@@ -1,0 +1,168 @@
+//! Options, flags and the calls that change a socket's addresses.
+
+use std::net::{IpAddr, Shutdown};
+use std::time::Duration;
+
+use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::io::Errno;
+use rustix::net::sockopt::{Timeout, socket_timeout};
+use xlio_host::Shadow;
+use xlio_ring::Transport;
+
+use super::{Held, Locked, Path};
+use crate::{Queue, Reason, Socket, Stop, datagram, stream};
+
+pub(super) const UNSUPPORTED: Reason =
+    Reason::lasting("it has an option that only the kernel implements");
+
+/// What the program has asked for that cannot be read back from the shadow.
+#[derive(Clone, Default)]
+pub(crate) struct Choices {
+    pub(crate) accepted: bool,
+    pub(crate) unsupported: bool,
+    /// Otherwise the kernel's default gives way to ours.
+    pub(crate) congestion: bool,
+    /// `IP_MULTICAST_IF` by index.
+    pub(crate) multicast_interface: u32,
+    /// Every group that it has tried to join.
+    pub(crate) groups: Vec<IpAddr>,
+}
+
+/// How long calls may block.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Patience {
+    pub(super) nonblocking: bool,
+    pub(super) send: Option<Duration>,
+    pub(super) recv: Option<Duration>,
+    pub(super) recv_lowat: usize,
+}
+
+impl Patience {
+    pub(super) fn read(shadow: Shadow<'_>) -> Self {
+        Self {
+            nonblocking: fcntl_getfl(shadow).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK)),
+            send: socket_timeout(shadow, Timeout::Send).ok().flatten(),
+            recv: socket_timeout(shadow, Timeout::Recv).ok().flatten(),
+            recv_lowat: shadow.int(SOL_SOCKET, libc::SO_RCVLOWAT).unwrap_or(1) as usize,
+        }
+    }
+}
+
+impl Held<'_> {
+    pub(super) fn apply_defaults(&mut self) {
+        if self.endpoint.runtime.options.nodelay && self.endpoint.transport == Transport::Tcp {
+            self.shadow()
+                .map(|shadow| shadow.set(IPPROTO_TCP, libc::TCP_NODELAY, &1));
+        }
+    }
+
+    /// Has the path follow a change that the shadow has accepted.
+    fn follow(&mut self, option: Option<(c_int, c_int)>) {
+        let endpoint = self.endpoint;
+        let followed = match self.split() {
+            Some((shadow, Path::Stream(stream), choices)) => option
+                .map_or(Ok(()), |(level, name)| {
+                    stream.follow_option(shadow, choices, level, name)
+                }),
+            Some((shadow, Path::Datagrams(datagrams), choices)) => {
+                datagrams.follow(endpoint, shadow, choices)
+            }
+            _ => return,
+        };
+        if option.is_some_and(|(level, _)| level == SOL_SOCKET) {
+            self.patience = self.shadow().map(Patience::read).unwrap_or_default();
+        }
+        if let Err(reason) = followed {
+            self.hand_back(reason, true);
+        }
+    }
+}
+
+impl Locked<'_> {
+    /// `setsockopt`. The shadow checks and stores every value.
+    pub fn set_option(&mut self, level: c_int, name: c_int, value: &[u8]) -> Result<(), Errno> {
+        self.recall();
+        let supported = match self.held.endpoint.transport {
+            Transport::Tcp => stream::supports(level, name, value),
+            Transport::Udp => datagram::supports(level, name, value),
+        };
+        if !supported {
+            self.hand_back(Reason::passing(
+                "it was asked for an option that only the kernel implements",
+            ));
+        }
+        let held = &mut self.held;
+        let result = held.shadow().ok_or(Errno::BADF)?.set(level, name, value);
+        result.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::INVAL))?;
+        held.choices.congestion |= (level, name) == (IPPROTO_TCP, libc::TCP_CONGESTION);
+        datagram::note_choice(&mut held.choices, level, name, value);
+        if supported {
+            held.follow(Some((level, name)));
+        } else {
+            held.choices.unsupported = true;
+            held.stay(UNSUPPORTED);
+        }
+        Ok(())
+    }
+
+    /// `getsockopt`: the length written, or `None` if the shadow has the answer.
+    pub fn get_option(&mut self, level: c_int, name: c_int, value: &mut [u8]) -> Option<usize> {
+        // Only these differ on a parked shadow, and a child may ask for the rest at no cost.
+        if !stream::answers(level, name) {
+            return None;
+        }
+        self.engage();
+        if (level, name) == (IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE) {
+            self.hand_back(UNSUPPORTED);
+        }
+        match self.held.split()? {
+            (shadow, Path::Stream(stream), _) => stream.get_option(shadow, level, name, value),
+            _ => None,
+        }
+    }
+
+    /// Runs a change of `O_NONBLOCK` or `O_ASYNC`.
+    pub fn change_flags<T>(&mut self, change: impl FnOnce() -> T) -> T {
+        self.recall();
+        let result = change();
+        if let (true, Some(Ok(flags))) = (
+            self.held.path.is_ours(),
+            self.held.shadow().map(fcntl_getfl),
+        ) {
+            self.held.patience.nonblocking = flags.contains(OFlags::NONBLOCK);
+            if flags.contains(OFlags::ASYNC) {
+                self.hand_back(UNSUPPORTED);
+            }
+        }
+        result
+    }
+
+    /// After `bind`, `connect` or `accept` has succeeded.
+    pub fn addresses_changed(&mut self) {
+        self.held.follow(None);
+        if self.held.endpoint.runtime.options.adopt_after == 0 {
+            self.held.countdown = 0;
+        }
+        self.engage();
+    }
+
+    /// `shutdown`, or `None` if the caller is to ask the kernel.
+    pub fn shutdown(&mut self, how: Shutdown) -> Option<Result<(), Errno>> {
+        self.engage();
+        match self.held.path.shutdown(how) {
+            Ok(()) => Some(Ok(())),
+            Err(Stop::Failed(errno)) => Some(Err(errno)),
+            Err(Stop::HandBack(reason)) => {
+                self.hand_back(reason);
+                None
+            }
+        }
+    }
+
+    /// The length of a queue, or `None` if the shadow has the answer.
+    pub fn queued(&mut self, queue: Queue) -> Option<usize> {
+        self.recall();
+        self.held.path.queued(queue)
+    }
+}

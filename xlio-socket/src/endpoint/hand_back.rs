@@ -1,0 +1,98 @@
+//! When a socket returns to the kernel.
+
+use std::sync::Arc;
+
+use xlio_host::Severity;
+use xlio_netstack::Readiness;
+
+use super::{Endpoint, Held, Locked, Path};
+use crate::{Reason, Socket};
+
+impl Locked<'_> {
+    /// Makes the shadow the live socket. A connection that the kernel will not take is reset.
+    pub fn hand_back(&mut self, reason: Reason) {
+        self.recall();
+        self.held.hand_back(reason, true);
+    }
+}
+
+impl Held<'_> {
+    pub(super) fn hand_back(&mut self, reason: Reason, must: bool) {
+        let was_ours = self.path.is_ours();
+        let mut reason = reason;
+        match self.split() {
+            Some((shadow, Path::Stream(stream), _)) => match stream.hand_back(shadow) {
+                Ok(()) => {}
+                Err(error) if !must && error.severity != Severity::Lost => return,
+                Err(error) => {
+                    tracing::error!(
+                        "{stream} is lost: {reason}, and the kernel would not take it back: {error}"
+                    );
+                    stream.abort(shadow);
+                    reason = Reason::lasting("it was lost");
+                }
+            },
+            Some((shadow, Path::Datagrams(datagrams), _)) => datagrams.hand_back(shadow),
+            Some((_, Path::Foreign(..), _)) => return,
+            _ => {}
+        }
+        if was_ours {
+            self.countdown = self.endpoint.runtime.options.adopt_after;
+        }
+        if was_ours || reason.is_lasting() {
+            self.stay(reason);
+        }
+        if was_ours {
+            self.holders
+                .iter()
+                .for_each(|holders| holders.set_adopted(false));
+            // The kernel finishes a close that we had begun.
+            if self.blocked == 0 {
+                self.finish_close();
+            }
+        }
+    }
+}
+
+/// Housekeeping's calls.
+impl Endpoint {
+    pub(crate) fn try_hand_back(self: &Arc<Self>, reason: &Reason) {
+        self.hold().hand_back(reason.clone(), false);
+    }
+
+    /// Acts on an event that no call of the program may be there to see.
+    pub(crate) fn attend(self: &Arc<Self>) {
+        let mut held = self.hold();
+        let readiness = held.path.readiness();
+        if self.is_closed() && readiness.contains(Readiness::FINISHED) {
+            held.finish_close();
+        } else if !self.is_closed() {
+            held.hand_back(Reason::lasting("its peer sent urgent data"), true);
+        }
+    }
+
+    /// Looks for signs that it is better off on the kernel.
+    pub(crate) fn examine(self: &Arc<Self>) {
+        let mut held = self.hold();
+        if let Some((shadow, Path::Stream(stream), _)) = held.split()
+            && let Err(reason) = stream.examine(shadow)
+        {
+            held.hand_back(reason, false);
+        }
+    }
+
+    /// Follows a change of routes, addresses, links or neighbours.
+    pub(crate) fn follow_network(self: &Arc<Self>) {
+        let mut held = self.hold();
+        let followed = match held.split() {
+            Some((shadow, Path::Stream(stream), _)) => stream.reroute(shadow),
+            Some((shadow, Path::Datagrams(datagrams), choices)) => {
+                datagrams.follow(self, shadow, choices)
+            }
+            _ => Ok(()),
+        };
+        if let Err(reason) = followed {
+            held.hand_back(reason, false);
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! Sending and receiving, blocking where the program asked for that.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use libc::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_WAITALL, c_int, pollfd};
+use rustix::io::Errno;
+use xlio_netstack::Readiness;
+use xlio_ring::Transport;
+
+use super::{Endpoint, Locked, Path, Patience};
+use crate::{
+    Caller, Incoming, Outgoing, Place, Queue, Reason, Received, Socket, Stop, Wait, Woken,
+};
+
+/// How a send or a receive ended.
+pub enum Outcome<T> {
+    /// As the system call would have.
+    Done(Result<T, Errno>),
+    /// A signal came before anything was transferred.
+    Interrupted {
+        /// Whether `SA_RESTART` applies: it does not to a call with a time limit.
+        restartable: bool,
+    },
+    /// The socket is on the kernel: make the call there for what is left of the message.
+    Kernel {
+        /// Bytes transferred before it moved.
+        done: usize,
+        /// To be held until that call returns.
+        call: KernelCall,
+    },
+}
+
+/// Keeps a socket on the kernel while a call is waiting there. Drop it with a [`Caller`] at hand.
+pub struct KernelCall(Arc<Endpoint>);
+
+impl Drop for KernelCall {
+    fn drop(&mut self) {
+        // A `fork` from a signal handler has reset the count.
+        let _ = self
+            .0
+            .in_kernel
+            .fetch_update(SeqCst, SeqCst, |calls| calls.checked_sub(1));
+    }
+}
+
+impl Locked<'_> {
+    /// [`engage`](Self::engage)s it for a call that counts towards adoption.
+    #[inline]
+    pub fn begin_data_call(&mut self) {
+        self.engage();
+        self.held.countdown = self.held.countdown.saturating_sub(1);
+    }
+
+    /// Announces a call to the kernel, if that is where the socket is.
+    pub fn kernel_call(&self) -> Option<KernelCall> {
+        (self.place() == Place::Kernel).then(|| {
+            self.held.endpoint.in_kernel.fetch_add(1, SeqCst);
+            KernelCall(self.held.endpoint.clone())
+        })
+    }
+
+    /// One try, or the call to make instead.
+    #[inline]
+    fn attempt<T>(
+        &mut self,
+        attempt: &mut impl FnMut(&mut Path, BorrowedFd<'_>, &Patience) -> Result<T, Stop>,
+    ) -> Outcome<T> {
+        loop {
+            if let Some(call) = self.kernel_call() {
+                return Outcome::Kernel { done: 0, call };
+            }
+            let patience = self.held.patience;
+            let Some((shadow, path, _)) = self.held.split() else {
+                return Outcome::Done(Err(Errno::BADF));
+            };
+            match attempt(path, shadow.0, &patience) {
+                Ok(result) => return Outcome::Done(Ok(result)),
+                Err(Stop::Failed(errno)) => return Outcome::Done(Err(errno)),
+                Err(Stop::HandBack(reason)) => self.hand_back(reason),
+            }
+        }
+    }
+}
+
+impl Endpoint {
+    /// `sendmsg`. It raises no `SIGPIPE`.
+    #[inline]
+    pub fn send(
+        self: &Arc<Self>,
+        caller: &Caller,
+        message: &mut Outgoing<'_, '_>,
+    ) -> Outcome<usize> {
+        let total: usize = message.data.iter().map(|slice| slice.len()).sum();
+        let mut done = 0;
+        let outcome = self.transfer(
+            caller,
+            Readiness::WRITABLE,
+            message.flags,
+            |path, shadow, _| {
+                // The error is for the next call, as in Linux.
+                if done > 0
+                    && path
+                        .readiness()
+                        .intersects(Readiness::ERROR | Readiness::HANG_UP)
+                {
+                    return Ok(done);
+                }
+                let sent = path.send(shadow, message)?;
+                done += sent;
+                if done >= total {
+                    return Ok(done);
+                }
+                IoSlice::advance_slices(&mut message.data, sent);
+                Err(Errno::AGAIN.into())
+            },
+        );
+        outcome.after(done, |done| done)
+    }
+
+    /// `recvmsg`.
+    #[inline]
+    pub fn recv(
+        self: &Arc<Self>,
+        caller: &Caller,
+        message: &mut Incoming<'_, '_>,
+    ) -> Outcome<Received> {
+        let flags = message.flags;
+        let total: usize = message.data.iter().map(|slice| slice.len()).sum();
+        let (mut done, mut peeked) = (0, 0);
+        let outcome = self.transfer(
+            caller,
+            Readiness::READABLE,
+            flags,
+            |path, shadow, patience| {
+                if done > 0
+                    && path.queued(Queue::Unread) == Some(0)
+                    && path.readiness().contains(Readiness::ERROR)
+                {
+                    return Ok(Received::bytes(done));
+                }
+                let received = path.recv(shadow, message)?;
+                let wanted = if flags & MSG_WAITALL != 0 {
+                    total
+                } else {
+                    patience.recv_lowat.min(total)
+                };
+                if self.transport == Transport::Udp
+                    || received.len == 0
+                    || done + received.len >= wanted
+                {
+                    return Ok(Received {
+                        len: done + received.len,
+                        ..received
+                    });
+                }
+                if flags & MSG_PEEK == 0 {
+                    done += received.len;
+                    IoSliceMut::advance_slices(&mut message.data, received.len);
+                } else {
+                    peeked = received.len;
+                }
+                if path.readiness().contains(Readiness::READ_HANG_UP) {
+                    return Ok(Received::bytes(done + peeked));
+                }
+                Err(Errno::AGAIN.into())
+            },
+        );
+        match outcome {
+            Outcome::Kernel { call, .. } => Outcome::Kernel { done, call },
+            outcome => outcome.after(done + peeked, Received::bytes),
+        }
+    }
+
+    #[inline]
+    fn transfer<T>(
+        self: &Arc<Self>,
+        caller: &Caller,
+        wanted: Readiness,
+        flags: c_int,
+        mut attempt: impl FnMut(&mut Path, BorrowedFd<'_>, &Patience) -> Result<T, Stop>,
+    ) -> Outcome<T> {
+        let mut locked = self.lock(caller);
+        if flags & MSG_OOB != 0 {
+            locked.hand_back(Reason::lasting("it carries urgent data"));
+        }
+        locked.begin_data_call();
+        let outcome = locked.attempt(&mut attempt);
+        let patience = locked.held.patience;
+        let blocks = !patience.nonblocking && flags & (MSG_DONTWAIT | libc::MSG_ERRQUEUE) == 0;
+        if !(blocks && matches!(outcome, Outcome::Done(Err(Errno::AGAIN)))) {
+            return outcome;
+        }
+
+        locked.held.blocked += 1;
+        self.watchers.subscribe(caller.thread(), wanted);
+        drop(locked);
+        let timeout = if wanted == Readiness::READABLE {
+            patience.recv
+        } else {
+            patience.send
+        };
+        let mut wait = Wait::new(
+            self.runtime,
+            caller,
+            timeout,
+            self.runtime.options.blocking_spin,
+        );
+        let mut kernel = None;
+        let (outcome, mut locked) = loop {
+            let woken = wait.next(kernel.as_mut_slice());
+            let mut locked = self.lock(caller);
+            match (locked.attempt(&mut attempt), woken) {
+                (Outcome::Done(Err(Errno::AGAIN)), Woken::Retry) => {}
+                (Outcome::Done(Err(Errno::AGAIN)) | Outcome::Kernel { .. }, Woken::Interrupted) => {
+                    break (
+                        Outcome::Interrupted {
+                            restartable: timeout.is_none(),
+                        },
+                        locked,
+                    );
+                }
+                (outcome, _) => break (outcome, locked),
+            }
+            let shadow = (locked.place() == Place::Both)
+                .then(|| locked.held.shadow())
+                .flatten();
+            kernel = shadow.map(|shadow| pollfd {
+                fd: shadow.0.as_raw_fd(),
+                events: wanted.bits() as i16,
+                revents: 0,
+            });
+        };
+        self.watchers.unsubscribe(caller.thread());
+        locked.held.blocked = locked.held.blocked.saturating_sub(1);
+        if locked.held.descriptors.is_empty() {
+            if locked.held.blocked == 0 {
+                locked.held.begin_close();
+            }
+            // The number may name another file by now.
+            if matches!(outcome, Outcome::Kernel { .. }) {
+                return Outcome::Done(Err(Errno::BADF));
+            }
+        }
+        outcome
+    }
+}
+
+impl<T> Outcome<T> {
+    /// A call that has transferred something reports that, whatever stopped it.
+    #[inline]
+    fn after(self, done: usize, partial: impl FnOnce(usize) -> T) -> Self {
+        match self {
+            Self::Kernel { call, .. } => Self::Kernel { done, call },
+            Self::Done(Err(_)) | Self::Interrupted { .. } if done > 0 => {
+                Self::Done(Ok(partial(done)))
+            }
+            other => other,
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! A ring, its stack and the sockets on them.
+
+use std::sync::Arc;
+
+use slab::Slab;
+use xlio_host::{Link, Reservations, Shadow};
+use xlio_netstack::{Instant, NetStack, Readiness, Stack, StackOptions};
+use xlio_ring::{AnyRing, Flow, Ring};
+
+use crate::{Endpoint, Reason, Runtime, Thread, clock, lock};
+
+pub(crate) struct Engine {
+    runtime: &'static Runtime,
+    pub(crate) stack: NetStack<AnyRing>,
+    pub(crate) link: Link,
+    /// The keeper opened the ring, and steers for it.
+    delegated: bool,
+    /// Indexed by the stack's tokens.
+    pub(crate) owners: Slab<Arc<Endpoint>>,
+    /// Whether the program has polled since housekeeping last looked.
+    pub(crate) driven: bool,
+    /// When housekeeping will next look by itself.
+    pub(crate) next_visit: Instant,
+    /// Sleeping threads, and whether each watches the ring.
+    pub(crate) sleepers: Vec<(&'static Thread, bool)>,
+    /// Why it takes no more sockets and gives back those that it has.
+    pub(crate) retiring: Option<Reason>,
+}
+
+impl Engine {
+    pub(crate) fn new(
+        runtime: &'static Runtime,
+        ring: AnyRing,
+        link: Link,
+        delegated: bool,
+    ) -> Self {
+        ring.descriptors()
+            .into_iter()
+            .for_each(|fd| Reservations::report(fd, true));
+        let mut secret = [0; 16];
+        let _ = rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty());
+        Self {
+            runtime,
+            stack: NetStack::new(ring, StackOptions::new(secret), clock::now()),
+            link,
+            delegated,
+            owners: Slab::new(),
+            driven: true,
+            next_visit: Instant::default(),
+            sleepers: Vec::new(),
+            retiring: None,
+        }
+    }
+
+    /// Receives, runs timers and sends, on the program's behalf.
+    #[inline]
+    pub(crate) fn poll(&mut self, now: Instant) -> usize {
+        self.driven = true;
+        let frames = self.stack.poll(now);
+        self.settle();
+        frames
+    }
+
+    /// Ends a socket call.
+    #[inline]
+    pub(crate) fn flush(&mut self, now: Instant) {
+        self.stack.flush(now);
+        self.settle();
+    }
+
+    /// Passes on the stack's events, and makes sure that someone will run its next timer.
+    #[inline]
+    pub(crate) fn settle(&mut self) {
+        while let Some(event) = self.stack.next_event() {
+            let Some(owner) = self.owners.get(event.token as usize) else {
+                continue;
+            };
+            owner.watchers.notify(event.what);
+            if event.what.contains(Readiness::URGENT)
+                || (event.what.contains(Readiness::FINISHED) && owner.is_closed())
+            {
+                self.runtime.attend_to(owner.clone(), None);
+            }
+        }
+        if self.stack.next_deadline().is_some_and(|due| {
+            clock::after(due, self.runtime.options.drain_interval) < self.next_visit
+        }) {
+            self.next_visit = Instant::default();
+            self.runtime.kick();
+        }
+    }
+
+    pub(crate) fn steer(&mut self, shadow: Shadow<'_>, flow: Flow) -> Result<(), Reason> {
+        if self.delegated {
+            return Ok(lock(&self.runtime.agent).steer(shadow, self.link.index, flow)?);
+        }
+        self.stack
+            .ring_mut()
+            .steer(&flow)
+            .map_err(|error| Reason::new(format!("steering: {error}"), false))
+    }
+
+    pub(crate) fn unsteer(&mut self, flow: Flow) {
+        if self.delegated {
+            lock(&self.runtime.agent).unsteer(self.link.index, flow);
+        } else if let Err(error) = self.stack.ring_mut().unsteer(&flow) {
+            // The kernel would never hear this flow again.
+            self.retire(Reason::new(format!("its ring failed: {error}"), true));
+        }
+    }
+
+    /// Takes in what the ring has now, within a bound.
+    pub(crate) fn drain(&mut self, now: Instant) {
+        for _ in 0..64 {
+            if self.stack.poll(now) == 0 {
+                break;
+            }
+        }
+        self.settle();
+    }
+
+    pub(crate) fn check_ring(&mut self) {
+        if let Some(error) = self.stack.ring_mut().failure() {
+            let link_gone = matches!(
+                error.raw_os_error(),
+                Some(libc::ENETDOWN | libc::ENODEV | libc::ENXIO)
+            );
+            self.retire(Reason::new(format!("its ring failed: {error}"), !link_gone));
+        }
+    }
+
+    pub(crate) fn retire(&mut self, reason: Reason) {
+        if self.retiring.is_none() {
+            self.retiring = Some(reason);
+            self.runtime.kick();
+        }
+    }
+
+    /// In a new process, where the ring's memory is not even mapped.
+    pub(crate) fn disown(self) {
+        for fd in self.stack.ring().descriptors() {
+            // SAFETY: the ring owns it, and is never used or dropped.
+            unsafe { Reservations::close(fd) };
+        }
+        std::mem::forget(self);
+    }
+
+    pub(crate) fn close(self) {
+        self.sleepers.iter().for_each(|(thread, _)| thread.wake());
+        self.stack
+            .ring()
+            .descriptors()
+            .into_iter()
+            .for_each(|fd| Reservations::report(fd, false));
+    }
+}

@@ -1,0 +1,43 @@
+//! The boundary between the sockets and what presents them to a program.
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use xlio_host::keeper::Launch;
+
+/// What a [`Runtime`](crate::Runtime) asks of the code that embeds it.
+pub trait Frontend: Sync {
+    /// Whether the user wants this use accelerated. [`Role`] says what the addresses are.
+    fn allows(&self, _role: Role, _first: SocketAddr, _second: Option<SocketAddr>) -> bool {
+        true
+    }
+
+    /// How to start the keeper, if there is to be one.
+    fn keeper(&self) -> Option<Launch> {
+        None
+    }
+
+    /// A descriptor became the runtime's own, or stopped being so. The program must not close it.
+    fn reserve(&self, _fd: RawFd, _private: bool) {}
+
+    /// Runs first on the housekeeping thread.
+    fn housekeeping_started(&self) {}
+
+    /// Runs on the housekeeping thread if it is the last: the process should now exit.
+    fn last_thread_exited(&self) {}
+}
+
+/// A use of a socket that the user may keep on the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// An accepted connection: the local address.
+    TcpServer,
+    /// An outgoing connection: the remote address, then the local one.
+    TcpClient,
+    /// Receiving datagrams: the local address or the group.
+    UdpReceiver,
+    /// Sending datagrams: the remote address.
+    UdpSender,
+    /// A connected UDP socket: the remote address, then the local one.
+    UdpConnect,
+}

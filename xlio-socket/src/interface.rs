@@ -1,0 +1,242 @@
+//! A named interface, and its engine while it has one.
+
+use std::ops::{Deref, DerefMut};
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use xlio_host::{Agent, Link, Reservations};
+use xlio_netstack::{Instant, Stack};
+use xlio_ring::{AnyRing, Backend, OpenError, Ring, RingOptions};
+
+use crate::clock::{self, NEVER};
+use crate::engine::Engine;
+use crate::wait::BLIND_SLEEP;
+use crate::{Endpoint, InterfaceName, Reason, Runtime, Thread, lock};
+
+/// Sleeping threads that a frame wakes. They pass the news on, so the others sleep through it.
+const WATCHERS: usize = 2;
+
+pub(crate) struct Interface {
+    pub(crate) name: InterfaceName,
+    /// The engine's interface index, or 0 without an engine.
+    index: AtomicU32,
+    engine: Mutex<Option<Engine>>,
+    /// Why it will never have an engine again.
+    refusal: Mutex<Option<Reason>>,
+    warned: AtomicBool,
+}
+
+/// An engine, locked.
+pub(crate) struct Driving<'a>(MutexGuard<'a, Option<Engine>>);
+
+impl<'a> Driving<'a> {
+    #[inline]
+    fn new(guard: MutexGuard<'a, Option<Engine>>) -> Option<Self> {
+        guard.is_some().then_some(Self(guard))
+    }
+}
+
+impl Deref for Driving<'_> {
+    type Target = Engine;
+
+    #[inline]
+    fn deref(&self) -> &Engine {
+        self.0.as_ref().expect("checked when locked")
+    }
+}
+
+impl DerefMut for Driving<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Engine {
+        self.0.as_mut().expect("checked when locked")
+    }
+}
+
+impl Interface {
+    pub(crate) fn new(name: InterfaceName) -> Self {
+        Self {
+            name,
+            index: AtomicU32::new(0),
+            engine: Mutex::new(None),
+            refusal: Mutex::new(None),
+            warned: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn index(&self) -> u32 {
+        self.index.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn engine(&self) -> Option<Driving<'_>> {
+        Driving::new(lock(&self.engine))
+    }
+
+    /// The engine, unless another thread is driving it.
+    #[inline]
+    pub(crate) fn try_engine(&self) -> Option<Driving<'_>> {
+        (self.index() != 0).then(|| self.engine.try_lock().ok().and_then(Driving::new))?
+    }
+
+    /// The back end and the name, for the log.
+    pub(crate) fn describe(&self) -> String {
+        self.engine().map_or_else(String::new, |engine| {
+            format!(
+                "{} interface={}",
+                engine.stack.ring().backend(),
+                self.name.name
+            )
+        })
+    }
+
+    /// Says why the interface is not used. Only the first complaint is heard.
+    pub(crate) fn warn(&self, cause: impl std::fmt::Display) {
+        if !self.warned.swap(true, Relaxed) {
+            tracing::warn!("{}: {cause}", self.name.name);
+        }
+    }
+
+    /// The engine for a new socket, opened if need be.
+    pub(crate) fn open(
+        &self,
+        runtime: &'static Runtime,
+        link: &Link,
+    ) -> Result<Driving<'_>, Reason> {
+        let mut slot = lock(&self.engine);
+        if slot.is_none() {
+            if let Some(reason) = &*lock(&self.refusal) {
+                return Err(reason.clone());
+            }
+            if !link.running {
+                return Err(Reason::passing("its interface is down"));
+            }
+            let engine = self.start(runtime, link).map_err(|cause| {
+                self.warn(format_args!("{cause}; its traffic stays on the kernel"));
+                lock(&self.refusal).insert(Reason::new(cause, true)).clone()
+            })?;
+            *slot = Some(engine);
+            self.index.store(link.index, Relaxed);
+            runtime.kick();
+        }
+        let engine = Driving(slot);
+        match &engine.retiring {
+            Some(reason) => Err(reason.clone()),
+            None if engine.link.index != link.index => {
+                Err(Reason::passing("its interface has been replaced"))
+            }
+            None => Ok(engine),
+        }
+    }
+
+    fn start(&self, runtime: &'static Runtime, link: &Link) -> Result<Engine, String> {
+        runtime.start_keeper();
+        let mut options = RingOptions::new(link.index);
+        options.backend = self.name.backend;
+        options.pool_limit = runtime.options.memory_limit;
+        options.min_fd = Reservations::floor();
+        let mut agent = lock(&runtime.agent);
+        let delegated = agent.has_keeper() && !Agent::is_privileged();
+        let ring = if delegated {
+            agent.open_ring(&options).map_err(|error| error.message)?
+        } else {
+            self.open_ring(options).map_err(|error| error.to_string())?
+        };
+        tracing::debug!("{}: opened a {} ring", self.name.name, ring.backend());
+        Ok(Engine::new(runtime, ring, link.clone(), delegated))
+    }
+
+    fn open_ring(&self, mut options: RingOptions) -> Result<AnyRing, OpenError> {
+        match AnyRing::open(&options) {
+            Err(OpenError::Held { .. }) => {
+                options.backend = Some(Backend::Packet);
+                let ring = AnyRing::open(&options)?;
+                let name = &self.name.name;
+                self.warn(format_args!("another process holds its xdp queues, so this one uses packet; name it {name}:packet to choose that"));
+                Ok(ring)
+            }
+            other => other,
+        }
+    }
+
+    pub(crate) fn owners(&self) -> Vec<Arc<Endpoint>> {
+        self.engine().map_or_else(Vec::new, |engine| {
+            engine
+                .owners
+                .iter()
+                .map(|(_, owner)| owner.clone())
+                .collect()
+        })
+    }
+
+    /// Closes the engine if it has no sockets. After a lasting failure none is opened again.
+    pub(crate) fn close_if_unused(&self) {
+        let mut slot = lock(&self.engine);
+        if let Some(engine) = slot.take_if(|engine| engine.owners.is_empty()) {
+            self.index.store(0, Relaxed);
+            if let Some(reason) = engine.retiring.clone().filter(Reason::is_lasting) {
+                self.warn(format_args!("{reason}; its traffic stays on the kernel"));
+                *lock(&self.refusal) = Some(reason);
+            }
+            engine.close();
+        }
+    }
+
+    /// In a new process.
+    pub(crate) fn disown(&self) {
+        self.index.store(0, Relaxed);
+        lock(&self.engine).take().map(Engine::disown);
+    }
+
+    /// In a new network namespace.
+    pub(crate) fn forgive(&self) {
+        *lock(&self.refusal) = None;
+    }
+
+    /// What a thread that is about to sleep must watch, and when it must wake.
+    pub(crate) fn begin_sleep(
+        &self,
+        thread: &'static Thread,
+        now: Instant,
+    ) -> (Option<RawFd>, Instant) {
+        let Some(mut engine) = (self.index() != 0).then(|| self.engine()).flatten() else {
+            return (None, NEVER);
+        };
+        let watches = engine.retiring.is_none()
+            && engine
+                .sleepers
+                .iter()
+                .filter(|(_, watches)| *watches)
+                .count()
+                < WATCHERS;
+        engine.sleepers.push((thread, watches));
+        if !watches {
+            return (None, NEVER);
+        }
+        let due = engine.stack.next_deadline().unwrap_or(NEVER);
+        match engine.stack.ring_mut().arm() {
+            Some(fd) => (Some(fd), due),
+            None if engine.poll(now) > 0 => (None, now),
+            None => (None, due.min(clock::after(now, BLIND_SLEEP))),
+        }
+    }
+
+    pub(crate) fn end_sleep(&self, thread: &'static Thread, revents: i16) {
+        let Some(mut engine) = (self.index() != 0).then(|| self.engine()).flatten() else {
+            return;
+        };
+        engine
+            .sleepers
+            .retain(|&(other, _)| !std::ptr::eq(other, thread));
+        if revents & !libc::POLLIN != 0 {
+            engine.check_ring();
+        }
+        // Someone must take over the watch.
+        if engine.retiring.is_none()
+            && !engine.sleepers.iter().any(|(_, watches)| *watches)
+            && let Some((heir, _)) = engine.sleepers.first()
+        {
+            heir.wake();
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Kernel sockets whose data moves to a user-space stack and back.
+//!
+//! A [`Runtime`] has an engine for each named interface. An [`Endpoint`] stands beside one kernel
+//! socket, its *shadow*, and chooses the path that its data takes: the kernel at first, a
+//! [`Socket`] on an engine once it has seen some use, and the kernel again whenever we cannot do
+//! what the program asks. A [`Frontend`] presents all this to programs.
+
+mod address;
+mod clock;
+mod datagram;
+mod endpoint;
+mod engine;
+mod frontend;
+mod holders;
+mod interface;
+mod network;
+mod options;
+mod reason;
+mod runtime;
+mod socket;
+mod stream;
+mod thread;
+mod wait;
+mod watch;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use endpoint::{Endpoint, KernelCall, Locked, Outcome};
+pub use frontend::{Frontend, Role};
+pub use options::{InterfaceName, Options};
+pub use reason::Reason;
+pub use runtime::{Fork, Runtime, Suspension};
+pub use rustix::io::Errno;
+pub use socket::{Incoming, Outgoing, Queue, Received, Socket, Stop};
+pub use thread::{Caller, Thread};
+pub use wait::{Wait, Woken, poll};
+pub use watch::{Place, Watcher, Watchers};
+pub use xlio_host::keeper;
+pub use xlio_netstack::{Congestion, Readiness};
+pub use xlio_ring::{Backend, Transport};
+
+/// Locks a mutex whose data stays valid at every step, so that poison means nothing.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

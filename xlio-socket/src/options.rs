@@ -1,0 +1,79 @@
+//! A runtime's settings.
+
+use std::time::Duration;
+
+use xlio_netstack::Congestion;
+use xlio_ring::Backend;
+
+/// An interface to accelerate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct InterfaceName {
+    /// The kernel's name for it.
+    pub name: String,
+    /// `None` asks for the fastest back end that can be opened.
+    pub backend: Option<Backend>,
+}
+
+/// A [`Runtime`](crate::Runtime)'s settings.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// No other interface is ever touched.
+    pub interfaces: Vec<InterfaceName>,
+    /// Data calls on a socket before it leaves the kernel.
+    pub adopt_after: u32,
+    /// Most packet memory for one engine.
+    pub memory_limit: usize,
+    /// A ceiling on every path's MTU.
+    pub mtu: Option<u32>,
+    /// A ceiling on TCP's segment size.
+    pub mss: Option<u16>,
+    /// A connection's send buffer, unless the program sets `SO_SNDBUF`.
+    pub send_buffer: u32,
+    /// The least receive buffer of a UDP socket.
+    pub min_datagram_buffer: u32,
+    /// New TCP sockets start with `TCP_NODELAY`.
+    pub nodelay: bool,
+    /// Acknowledgments are never delayed.
+    pub quickack: bool,
+    /// Closing an accelerated connection resets it.
+    pub abort_on_close: bool,
+    /// Congestion control, unless the program sets `TCP_CONGESTION`.
+    pub congestion: Congestion,
+    /// How long a blocked send or receive spins before it sleeps.
+    pub blocking_spin: Duration,
+    /// The same for a wait on many descriptors.
+    pub multiplex_spin: Duration,
+    /// A busy UDP socket looks at the kernel's queue once in this many datagrams; 0 for only when idle.
+    pub kernel_attention: u32,
+    /// How soon housekeeping takes over a ring that the program has stopped polling.
+    pub drain_interval: Duration,
+    /// How often next hops are confirmed.
+    pub neighbour_interval: Duration,
+    /// The processors that housekeeping may run on, or none to leave it unpinned.
+    pub housekeeping_cpus: Vec<usize>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            interfaces: Vec::new(),
+            adopt_after: 16,
+            memory_limit: 256 << 20,
+            mtu: None,
+            mss: None,
+            send_buffer: 4 << 20,
+            min_datagram_buffer: 64 << 10,
+            nodelay: false,
+            quickack: false,
+            abort_on_close: false,
+            congestion: Congestion::Cubic,
+            blocking_spin: Duration::from_micros(200),
+            multiplex_spin: Duration::from_micros(200),
+            kernel_attention: 100,
+            drain_interval: Duration::from_millis(10),
+            neighbour_interval: Duration::from_secs(10),
+            housekeeping_cpus: Vec::new(),
+        }
+    }
+}

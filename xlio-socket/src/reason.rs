@@ -1,0 +1,68 @@
+//! Why a socket is on the kernel.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use xlio_host::Severity;
+
+/// Why a socket's data goes through the kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reason {
+    text: Cow<'static, str>,
+    lasting: bool,
+}
+
+impl Reason {
+    pub(crate) const YOUNG: Self = Self::passing("it has carried too little so far");
+    pub(crate) const SHARED: Self = Self::passing("another process holds it too");
+    /// The socket cannot leave the kernel while a call is blocked on it there.
+    pub const BUSY: Self = Self::passing("another thread is waiting for it in the kernel");
+    pub(crate) const RULE: Self = Self::lasting("an acceleration rule says so");
+    pub(crate) const NOT_NAMED: Self = Self::lasting("its interface is not in XLIO_INTERFACES");
+
+    /// A reason that may go away, after which the socket may be adopted.
+    pub const fn passing(text: &'static str) -> Self {
+        Self {
+            text: Cow::Borrowed(text),
+            lasting: false,
+        }
+    }
+
+    /// A reason that keeps the socket on the kernel for good.
+    pub const fn lasting(text: &'static str) -> Self {
+        Self {
+            text: Cow::Borrowed(text),
+            lasting: true,
+        }
+    }
+
+    pub(crate) fn new(text: String, lasting: bool) -> Self {
+        Self {
+            text: text.into(),
+            lasting,
+        }
+    }
+
+    /// Whether it holds for good.
+    pub fn is_lasting(&self) -> bool {
+        self.lasting
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl From<xlio_host::Error> for Reason {
+    fn from(error: xlio_host::Error) -> Self {
+        Self::new(error.message, error.severity != Severity::Later)
+    }
+}
+
+impl From<std::io::Error> for Reason {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(error.to_string(), false)
+    }
+}

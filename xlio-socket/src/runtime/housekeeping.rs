@@ -1,0 +1,283 @@
+//! The housekeeping thread's rounds: rings and timers while the program is elsewhere, changes to
+//! the network, final closes, and requests from children.
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use rustix::thread::{CpuSet, sched_setaffinity};
+use xlio_host::Change;
+use xlio_netstack::{Instant, Stack};
+use xlio_ring::Ring;
+
+use super::Runtime;
+use crate::clock::{self, NEVER};
+use crate::interface::Interface;
+use crate::wait::{BLIND_SLEEP, readable};
+use crate::{Caller, Reason, lock};
+
+/// How often connections are checked for signs that they need the kernel.
+const SWEEP: Duration = Duration::from_millis(500);
+/// Changes come in bursts, and each one means looking up every socket's route.
+const REFRESH_PAUSE: Duration = Duration::from_millis(20);
+/// Next hops that nobody uses any more are forgotten after this many confirmations.
+const CONFIRMATIONS_PER_REFRESH: u32 = 6;
+
+struct Rounds {
+    runtime: &'static Runtime,
+    caller: Caller,
+    sweep: Instant,
+    refresh: Instant,
+    confirm: Instant,
+    confirmations: u32,
+}
+
+pub(super) fn run(runtime: &'static Runtime) {
+    runtime.frontend.housekeeping_started();
+    let _ = rustix::thread::set_name(c"xlio");
+    let caller = Caller::enter();
+    pin(&runtime.options.housekeeping_cpus);
+    *lock(&runtime.housekeeper.thread) = Some(caller.thread());
+    let now = clock::now();
+    let confirm = clock::after(now, runtime.options.neighbour_interval);
+    let mut rounds = Rounds {
+        runtime,
+        caller,
+        sweep: clock::after(now, SWEEP),
+        refresh: NEVER,
+        confirm,
+        confirmations: 0,
+    };
+    while !runtime.housekeeper.stopping.load(SeqCst) {
+        rounds.work();
+        rounds.sleep();
+    }
+}
+
+fn pin(cpus: &[usize]) {
+    let mut set = CpuSet::new();
+    cpus.iter()
+        .filter(|&&cpu| cpu < CpuSet::MAX_CPU)
+        .for_each(|&cpu| set.set(cpu));
+    if !cpus.is_empty()
+        && let Err(error) = sched_setaffinity(None, &set)
+    {
+        tracing::warn!("cannot pin the housekeeping thread to processors {cpus:?}: {error}");
+    }
+}
+
+impl Rounds {
+    fn work(&mut self) {
+        let runtime = self.runtime;
+        let jobs = std::mem::take(&mut *lock(&runtime.jobs));
+        for (endpoint, hand_back) in jobs {
+            match hand_back {
+                Some(reason) => endpoint.lock(&self.caller).hand_back(reason),
+                None => endpoint.attend(),
+            }
+        }
+        let now = clock::now();
+        if now >= self.confirm {
+            self.confirm_neighbours(now);
+        }
+        if now >= self.refresh {
+            self.refresh = NEVER;
+            self.follow_network();
+        }
+        if now >= self.sweep {
+            self.sweep(now);
+        }
+    }
+
+    fn sleep(&mut self) {
+        let (runtime, thread) = (self.runtime, self.caller.thread());
+        let alarm = thread.alarm();
+        let monitor = lock(&runtime.housekeeper.monitor)
+            .as_ref()
+            .map(|monitor| monitor.as_fd().as_raw_fd());
+        let recall = lock(&runtime.housekeeper.recall)
+            .as_ref()
+            .map(|line| line.ours.as_fd().as_raw_fd());
+        let mut set = Vec::from([alarm, monitor, recall].map(|fd| readable(fd.unwrap_or(-1))));
+        let mut until = self.sweep.min(self.refresh).min(self.confirm);
+        for interface in &runtime.interfaces {
+            let (fd, due) = self.visit(interface, until);
+            set.push(readable(fd.unwrap_or(-1)));
+            until = until.min(due);
+        }
+        let timeout = clock::between(clock::now(), until);
+        let _ = self.caller.sleep(
+            &mut set,
+            Some(if alarm.is_some() {
+                timeout
+            } else {
+                timeout.min(BLIND_SLEEP)
+            }),
+        );
+        thread.bell.take();
+        if set[0].revents != 0 {
+            thread.silence_alarm();
+        }
+        if set[1].revents != 0 {
+            self.read_changes();
+        }
+        if set[2].revents != 0 {
+            lock(&runtime.housekeeper.recall)
+                .iter()
+                .for_each(|line| _ = rustix::io::read(&line.ours, &mut [0; 256]));
+            runtime
+                .adopted()
+                .iter()
+                .for_each(|endpoint| endpoint.answer_recall());
+        }
+        for (interface, _) in runtime
+            .interfaces
+            .iter()
+            .zip(&set[3..])
+            .filter(|(_, ring)| ring.revents & !libc::POLLIN != 0)
+        {
+            interface
+                .engine()
+                .iter_mut()
+                .for_each(|engine| engine.check_ring());
+        }
+    }
+
+    /// Serves an engine unless the program does. Says what to watch, and when to come back.
+    fn visit(&self, interface: &Interface, latest: Instant) -> (Option<RawFd>, Instant) {
+        let now = clock::now();
+        let soon = clock::after(now, self.runtime.options.drain_interval);
+        let Some(mut engine) = interface.engine() else {
+            return (None, NEVER);
+        };
+        if let Some(reason) = engine.retiring.clone() {
+            engine.drain(now);
+            engine.next_visit = Instant::default();
+            drop(engine);
+            let reason = Reason::new(reason.to_string(), false);
+            interface
+                .owners()
+                .iter()
+                .for_each(|endpoint| endpoint.try_hand_back(&reason));
+            interface.close_if_unused();
+            return (None, clock::after(now, SWEEP));
+        }
+        // Watching a ring that the program polls would cost every packet a wake-up.
+        if std::mem::take(&mut engine.driven) {
+            engine.next_visit = Instant::default();
+            return (None, soon);
+        }
+        engine.next_visit = Instant::default();
+        engine.drain(now);
+        let due = engine.stack.next_deadline().unwrap_or(NEVER).min(latest);
+        let (fd, due) = match engine.stack.ring_mut().arm() {
+            Some(fd) => (Some(fd), due),
+            None if engine.stack.poll(now) > 0 => (None, now),
+            None => (None, due.min(clock::after(now, BLIND_SLEEP))),
+        };
+        engine.settle();
+        engine.next_visit = due;
+        (fd, due)
+    }
+
+    fn read_changes(&mut self) {
+        let mut changes = Vec::new();
+        lock(&self.runtime.housekeeper.monitor)
+            .iter()
+            .for_each(|monitor| monitor.drain(|change| changes.push(change)));
+        let network = lock(&self.runtime.network);
+        let matters = changes.iter().any(|change| match *change {
+            Change::Neighbour {
+                interface,
+                ip,
+                address,
+            } => {
+                let used = network
+                    .as_ref()
+                    .and_then(|network| network.neighbours.get(&(interface, ip)));
+                used.is_some_and(|&used| Some(used) != address)
+            }
+            _ => true,
+        });
+        if matters {
+            self.refresh = self.refresh.min(clock::after(clock::now(), REFRESH_PAUSE));
+        }
+    }
+
+    fn follow_network(&self) {
+        let runtime = self.runtime;
+        let _ = runtime.network(|network| {
+            network.neighbours.clear();
+            for interface in &runtime.interfaces {
+                let Some(mut engine) = interface.engine() else {
+                    continue;
+                };
+                match network.routes.link(&interface.name.name) {
+                    Ok(link) if link.index == engine.link.index && link.running => {
+                        // A ring's buffers are sized by the MTU that it found.
+                        if link.mtu > engine.link.mtu {
+                            engine.retire(Reason::passing("its interface's MTU grew"));
+                        }
+                        engine.link = link;
+                    }
+                    _ => engine.retire(Reason::passing("its interface went down or away")),
+                }
+            }
+            Ok(())
+        });
+        runtime
+            .adopted()
+            .iter()
+            .for_each(|endpoint| endpoint.follow_network());
+    }
+
+    /// The kernel no longer sees the traffic, so it would let these entries lapse.
+    fn confirm_neighbours(&mut self, now: Instant) {
+        let runtime = self.runtime;
+        self.confirm = clock::after(now, runtime.options.neighbour_interval);
+        self.confirmations += 1;
+        if self.confirmations.is_multiple_of(CONFIRMATIONS_PER_REFRESH) {
+            self.refresh = now;
+        }
+        let used = lock(&runtime.network)
+            .as_ref()
+            .map(|network| network.neighbours.clone())
+            .unwrap_or_default();
+        for (interface, ip) in used.into_keys() {
+            lock(&runtime.agent).solicit(interface, ip);
+        }
+    }
+
+    fn sweep(&mut self, now: Instant) {
+        let runtime = self.runtime;
+        for mut engine in runtime.interfaces.iter().filter_map(Interface::engine) {
+            engine.check_ring();
+            if !engine.driven {
+                engine.stack.ring_mut().pool_mut().trim();
+            }
+        }
+        runtime
+            .adopted()
+            .iter()
+            .for_each(|endpoint| endpoint.examine());
+        // With very many sockets, keep the sweeps to a small share of one core.
+        let end = clock::now();
+        self.sweep = clock::after(
+            end,
+            SWEEP.max(clock::between(now, end) * 300).min(SWEEP * 20),
+        );
+        if is_last_thread() {
+            self.caller
+                .outside(|| runtime.frontend.last_thread_exited());
+        }
+    }
+}
+
+/// After `pthread_exit` in `main`, a process lives until its last thread ends.
+fn is_last_thread() -> bool {
+    let stat = std::fs::read("/proc/self/stat").unwrap_or_default();
+    let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
+    let mut fields = after_name.split(|&byte| byte == b' ').skip(1);
+    // proc_pid_stat(5): the state is field 3, and the count of threads field 20.
+    fields.next() == Some(b"Z") && fields.nth(16) == Some(b"2")
+}

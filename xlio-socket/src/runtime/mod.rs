@@ -1,0 +1,183 @@
+//! One process's engines, and what they share.
+
+mod fork;
+mod housekeeper;
+mod housekeeping;
+mod process;
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use rustix::thread::CapabilitySet;
+use xlio_host::repair::Limits;
+use xlio_host::{Agent, Reservations};
+use xlio_netstack::Instant;
+use xlio_ring::Transport;
+
+pub use fork::Fork;
+use housekeeper::Housekeeper;
+pub use process::Suspension;
+
+use crate::interface::Interface;
+use crate::network::Network;
+use crate::{Caller, Endpoint, Frontend, Options, Reason, clock, lock};
+
+/// An endpoint for housekeeping to look at, and why to hand it back if it must.
+type Job = (Arc<Endpoint>, Option<Reason>);
+
+/// A process's engines. It opens nothing and starts no thread until a socket is adopted.
+///
+/// Locks nest in this order: endpoint, network, engine, agent, and then any one of the rest.
+pub struct Runtime {
+    pub(crate) options: Options,
+    pub(crate) frontend: &'static dyn Frontend,
+    pub(crate) interfaces: Vec<Interface>,
+    pub(crate) network: Mutex<Option<Network>>,
+    pub(crate) agent: Mutex<Agent>,
+    housekeeper: Housekeeper,
+    jobs: Mutex<Vec<Job>>,
+    /// While this is not zero, nothing is adopted.
+    suspensions: AtomicU32,
+    limits: Mutex<Option<Limits>>,
+    keeper_tried: AtomicBool,
+    introduced: AtomicBool,
+    warned_of_capabilities: AtomicBool,
+}
+
+impl Runtime {
+    /// The process's runtime. Only the first call's arguments count.
+    pub fn install(options: Options, frontend: &'static dyn Frontend) -> &'static Self {
+        static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+        RUNTIME.get_or_init(|| {
+            Reservations::observe(|fd, private| {
+                RUNTIME
+                    .get()
+                    .into_iter()
+                    .for_each(|runtime| runtime.frontend.reserve(fd, private))
+            });
+            Self {
+                interfaces: options
+                    .interfaces
+                    .iter()
+                    .cloned()
+                    .map(Interface::new)
+                    .collect(),
+                options,
+                frontend,
+                network: Mutex::default(),
+                agent: Mutex::default(),
+                housekeeper: Housekeeper::default(),
+                jobs: Mutex::default(),
+                suspensions: AtomicU32::new(0),
+                limits: Mutex::default(),
+                keeper_tried: AtomicBool::new(false),
+                introduced: AtomicBool::new(false),
+                warned_of_capabilities: AtomicBool::new(false),
+            }
+        })
+    }
+
+    /// Its settings.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// Polls each engine that no other thread is driving.
+    pub fn drive(&self, _caller: &Caller) {
+        self.drive_at(clock::now());
+    }
+
+    #[inline]
+    pub(crate) fn drive_at(&self, now: Instant) {
+        for mut engine in self.interfaces.iter().filter_map(Interface::try_engine) {
+            engine.poll(now);
+        }
+    }
+
+    pub(crate) fn drivers(&self) -> impl Iterator<Item = &Interface> {
+        self.interfaces.iter()
+    }
+
+    /// Every endpoint that is outside the kernel, those that are closing too.
+    fn adopted(&self) -> Vec<Arc<Endpoint>> {
+        self.interfaces.iter().flat_map(Interface::owners).collect()
+    }
+
+    pub(crate) fn attend_to(&self, endpoint: Arc<Endpoint>, hand_back: Option<Reason>) {
+        lock(&self.jobs).push((endpoint, hand_back));
+        self.kick();
+    }
+
+    /// The longest queues that could be handed back.
+    pub(crate) fn limits(&self) -> Limits {
+        *lock(&self.limits).get_or_insert_with(Limits::probe)
+    }
+
+    pub(crate) fn is_suspended(&self) -> bool {
+        self.suspensions.load(Ordering::SeqCst) != 0
+    }
+
+    /// At the first socket: says what stands in the way, since a short program never gets further.
+    pub(crate) fn introduce(&self, transport: Transport) {
+        if self.introduced.load(Ordering::Relaxed) || self.introduced.swap(true, Ordering::Relaxed)
+        {
+            return;
+        }
+        let Ok(routes) = xlio_host::Routes::open() else {
+            return;
+        };
+        let (known, unknown): (Vec<_>, Vec<_>) = self
+            .interfaces
+            .iter()
+            .partition(|interface| routes.link(&interface.name.name).is_ok());
+        for interface in unknown {
+            interface.warn("no such interface, so its traffic stays on the kernel; set XLIO_INTERFACES to a name that `ip link` shows");
+        }
+        if !known.is_empty() {
+            let _ = self.check_capabilities(transport);
+        }
+    }
+
+    pub(crate) fn check_capabilities(&self, transport: Transport) -> Result<(), Reason> {
+        let held = rustix::thread::capabilities(None)
+            .map_or(CapabilitySet::empty(), |sets| sets.effective);
+        let missing = match (
+            held.contains(CapabilitySet::NET_RAW),
+            held.contains(CapabilitySet::NET_ADMIN),
+        ) {
+            (false, false) => "CAP_NET_RAW and CAP_NET_ADMIN",
+            (false, true) => "CAP_NET_RAW",
+            (true, false) if transport == Transport::Tcp => "CAP_NET_ADMIN",
+            (true, _) => return Ok(()),
+        };
+        if lock(&self.agent).has_keeper() {
+            return Ok(());
+        }
+        if !self.warned_of_capabilities.swap(true, Ordering::Relaxed) {
+            tracing::warn!(
+                "the process lacks {missing}, so its traffic stays on the kernel; run it as root, or grant \
+                 CAP_NET_RAW and CAP_NET_ADMIN (and CAP_BPF for xdp) as ambient capabilities"
+            );
+        }
+        Err(Reason::new(format!("the process lacks {missing}"), true))
+    }
+
+    /// Starts the keeper once, while the process still has something to give it.
+    pub(crate) fn start_keeper(&self) {
+        if self.interfaces.is_empty()
+            || !Agent::is_privileged()
+            || self.keeper_tried.swap(true, Ordering::Relaxed)
+        {
+            return;
+        }
+        if let Some(Err(error)) = self
+            .frontend
+            .keeper()
+            .map(|launch| lock(&self.agent).start_keeper(&launch))
+        {
+            tracing::warn!(
+                "cannot start the keeper: {error}; peers will be slow to notice if this process is killed. XLIO_KEEPER=0 silences this"
+            );
+        }
+    }
+}

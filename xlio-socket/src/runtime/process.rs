@@ -1,0 +1,97 @@
+//! Turns in a process's life that the engines cannot follow.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use xlio_host::{Agent, Reservations};
+
+use super::Runtime;
+use crate::{Caller, Reason, lock};
+
+/// Keeps every socket on the kernel until it is dropped.
+#[must_use]
+pub struct Suspension(&'static Runtime);
+
+impl Suspension {
+    /// Makes it last for the life of the process.
+    pub fn keep(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Suspension {
+    fn drop(&mut self) {
+        self.0.suspensions.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Runtime {
+    /// Hands every socket back, with whatever it has queued. For `exit` and `exec`.
+    pub fn suspend(&'static self, caller: &Caller, reason: &Reason) -> Suspension {
+        self.suspensions.fetch_add(1, SeqCst);
+        // An adoption that began before now is over once everyone has stepped out.
+        drop(caller.close_gate());
+        for endpoint in self.adopted() {
+            endpoint.lock(caller).hand_back(reason.clone());
+        }
+        Suspension(self)
+    }
+
+    /// Like [`suspend`](Self::suspend), and also closes the rings and ends the housekeeping thread.
+    pub fn stand_down(&'static self, caller: &Caller, reason: &Reason) -> Suspension {
+        let suspension = self.suspend(caller, reason);
+        self.stop_housekeeping(caller);
+        self.interfaces
+            .iter()
+            .for_each(|interface| interface.close_if_unused());
+        *lock(&self.network) = None;
+        suspension
+    }
+
+    /// After [`stand_down`](Self::stand_down), when the process has moved to another network or user namespace.
+    pub fn changed_namespace(&self, _caller: &Caller) {
+        *lock(&self.agent) = Agent::default();
+        *lock(&self.limits) = None;
+        self.keeper_tried.store(false, Relaxed);
+        self.interfaces
+            .iter()
+            .for_each(|interface| interface.forgive());
+    }
+
+    /// Call before the process gives up privileges, and hold the result until it has.
+    pub fn before_dropping_privileges(&'static self, caller: &Caller) -> Option<Suspension> {
+        if !Agent::is_privileged() {
+            return None;
+        }
+        self.start_keeper();
+        // The keeper will have what the process has now.
+        self.limits();
+        let kept = lock(&self.agent).has_keeper();
+        (!kept).then(|| {
+            self.stand_down(
+                caller,
+                &Reason::passing("the process is dropping its privileges, and has no keeper"),
+            )
+        })
+    }
+
+    /// Call before the process changes its root directory.
+    pub fn before_chroot(&self, _caller: &Caller) {
+        self.start_keeper();
+    }
+
+    /// Frees a number that [`Frontend::reserve`](crate::Frontend::reserve) reported, for the program's use.
+    pub fn vacate(&'static self, caller: &Caller, fd: RawFd) {
+        let quiet = caller.close_gate();
+        quiet.wake_all();
+        // SAFETY: every other thread is at the gate, and looks numbers up afresh.
+        let moved = unsafe { Reservations::vacate(fd) };
+        drop(quiet);
+        if !moved {
+            drop(self.stand_down(
+                caller,
+                &Reason::passing("the program took its ring's descriptor"),
+            ));
+        }
+    }
+}

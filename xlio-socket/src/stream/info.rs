@@ -1,0 +1,145 @@
+//! The answers to `getsockopt` that a parked shadow would get wrong.
+
+use std::time::Duration;
+
+use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
+use xlio_host::{KernelTcpInfo, Shadow};
+use xlio_netstack::{Congestion, TcpInfo, TcpStack, TcpState};
+use zerocopy::IntoBytes;
+
+use super::{Stream, errno};
+use crate::clock;
+
+/// What Linux reports as the threshold before the first loss.
+const INFINITE_SSTHRESH: u32 = 0x7fff_ffff;
+
+/// Whether reading this option needs the live connection.
+pub(crate) fn answers(level: c_int, name: c_int) -> bool {
+    matches!(
+        (level, name),
+        (
+            SOL_SOCKET,
+            libc::SO_ERROR | libc::SO_KEEPALIVE | libc::SO_REUSEADDR
+        ) | (
+            IPPROTO_TCP,
+            libc::TCP_INFO
+                | libc::TCP_MAXSEG
+                | libc::TCP_CONGESTION
+                | libc::TCP_REPAIR
+                | libc::TCP_ZEROCOPY_RECEIVE
+        )
+    )
+}
+
+impl Stream {
+    pub(super) fn info(&self) -> Option<TcpInfo> {
+        let (mut engine, now) = (self.engine().ok()?, clock::now());
+        engine.poll(now);
+        engine.stack.tcp_info(now, self.id)
+    }
+
+    pub(crate) fn get_option(
+        &mut self,
+        shadow: Shadow<'_>,
+        level: c_int,
+        name: c_int,
+        value: &mut [u8],
+    ) -> Option<usize> {
+        let number: c_int = match (level, name) {
+            (SOL_SOCKET, libc::SO_ERROR) => {
+                let mut engine = self.engine().ok()?;
+                engine.poll(clock::now());
+                engine
+                    .stack
+                    .tcp_take_error(self.id)
+                    .map_or(0, |error| errno(error).raw_os_error())
+            }
+            (SOL_SOCKET, libc::SO_KEEPALIVE) => self.settings.options.keepalive.is_some().into(),
+            (SOL_SOCKET, libc::SO_REUSEADDR) => self.settings.reuse_address.into(),
+            (IPPROTO_TCP, libc::TCP_REPAIR) => 0,
+            (IPPROTO_TCP, libc::TCP_MAXSEG) => self.info()?.mss as c_int,
+            (IPPROTO_TCP, libc::TCP_CONGESTION) => {
+                let name: &[u8] = match self.settings.options.congestion {
+                    Congestion::NewReno => b"reno",
+                    Congestion::None => b"none",
+                    _ => b"cubic",
+                };
+                let mut padded = [0; 16];
+                copy(name, &mut padded);
+                return Some(copy(&padded, value));
+            }
+            (IPPROTO_TCP, libc::TCP_INFO) => {
+                // Newer kernels know more fields, and the caller may count on their length.
+                let len = shadow.get_bytes(level, name, value).ok()?;
+                copy(
+                    overlay(self.before, &self.info()?).as_bytes(),
+                    &mut value[..len],
+                );
+                return Some(len);
+            }
+            _ => return None,
+        };
+        Some(copy(number.as_bytes(), value))
+    }
+}
+
+fn copy(from: &[u8], to: &mut [u8]) -> usize {
+    let len = from.len().min(to.len());
+    to[..len].copy_from_slice(&from[..len]);
+    len
+}
+
+fn overlay(before: KernelTcpInfo, ours: &TcpInfo) -> KernelTcpInfo {
+    let micros = |time: Duration| time.as_micros().try_into().unwrap_or(u32::MAX);
+    let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u32::MAX);
+    let segments = |bytes: u32| bytes.div_ceil(ours.mss.max(1));
+    let in_flight = ours.unacked.saturating_sub(ours.unsent);
+    let bytes_retrans = ours.retransmitted * u64::from(ours.mss);
+    KernelTcpInfo {
+        // A socket never shows TIME-WAIT in Linux.
+        state: if ours.state == TcpState::TimeWait {
+            TcpState::Closed
+        } else {
+            ours.state
+        } as u8,
+        retransmits: ours.backoff.min(255) as u8,
+        backoff: ours.backoff.min(255) as u8,
+        rto: micros(ours.rto),
+        snd_mss: ours.mss,
+        unacked: segments(in_flight),
+        last_data_sent: millis(ours.last_data_sent),
+        last_data_recv: millis(ours.last_data_received),
+        pmtu: ours.pmtu,
+        rcv_ssthresh: ours.rcv_wnd,
+        rtt: micros(ours.srtt),
+        rttvar: micros(ours.rttvar),
+        snd_ssthresh: if ours.ssthresh >= INFINITE_SSTHRESH {
+            INFINITE_SSTHRESH
+        } else {
+            segments(ours.ssthresh)
+        },
+        snd_cwnd: segments(ours.cwnd),
+        total_retrans: before.total_retrans.wrapping_add(ours.retransmitted as u32),
+        bytes_acked: before.bytes_acked + ours.bytes_acked,
+        bytes_received: before.bytes_received + ours.bytes_received,
+        segs_out: before.segs_out.wrapping_add(ours.segments_out as u32),
+        segs_in: before.segs_in.wrapping_add(ours.segments_in as u32),
+        notsent_bytes: ours.unsent,
+        min_rtt: if ours.min_rtt.is_zero() {
+            before.min_rtt
+        } else {
+            micros(ours.min_rtt)
+        },
+        bytes_sent: before.bytes_sent + ours.bytes_acked + u64::from(in_flight) + bytes_retrans,
+        bytes_retrans: before.bytes_retrans + bytes_retrans,
+        snd_wnd: ours.snd_wnd,
+        // These were true at adoption only, and we do not measure them.
+        ca_state: 0,
+        sacked: 0,
+        lost: 0,
+        retrans: 0,
+        pacing_rate: 0,
+        delivery_rate: 0,
+        ..before
+    }
+}

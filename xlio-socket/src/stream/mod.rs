@@ -1,0 +1,141 @@
+//! A TCP connection on an engine.
+
+mod info;
+mod moves;
+mod options;
+
+use std::fmt;
+use std::net::Shutdown;
+use std::os::fd::BorrowedFd;
+
+use rustix::io::Errno;
+use xlio_host::{KernelTcpInfo, RouteKey};
+use xlio_netstack::{Path, Readiness, RecvMode, TcpError, TcpId, TcpStack};
+use xlio_ring::Flow;
+
+pub(crate) use info::answers;
+use options::Settings;
+pub(crate) use options::supports;
+
+use crate::interface::{Driving, Interface};
+use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop, clock};
+
+pub(crate) struct Stream {
+    runtime: &'static Runtime,
+    interface: &'static Interface,
+    id: TcpId,
+    token: usize,
+    /// Names the shadow to the keeper.
+    cookie: u64,
+    flow: Flow,
+    key: RouteKey,
+    path: Path,
+    settings: Settings,
+    /// The kernel's counters at adoption, to which ours are added.
+    before: KernelTcpInfo,
+    silence: moves::Silence,
+}
+
+impl Stream {
+    pub(crate) fn interface(&self) -> &'static Interface {
+        self.interface
+    }
+
+    /// An engine outlives its sockets.
+    #[inline]
+    fn engine(&self) -> Result<Driving<'static>, Errno> {
+        self.interface.engine().ok_or(Errno::CONNABORTED)
+    }
+}
+
+impl fmt::Display for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "the connection from {} to {}",
+            self.key.local, self.key.remote
+        )
+    }
+}
+
+fn errno(error: TcpError) -> Errno {
+    match error {
+        TcpError::WouldBlock => Errno::AGAIN,
+        TcpError::Reset => Errno::CONNRESET,
+        TcpError::Refused => Errno::CONNREFUSED,
+        TcpError::TimedOut => Errno::TIMEDOUT,
+        TcpError::Unreachable => Errno::HOSTUNREACH,
+        TcpError::BrokenPipe => Errno::PIPE,
+        _ => Errno::NOTCONN,
+    }
+}
+
+const KERNEL_ONLY: Stop = Stop::HandBack(Reason::lasting(
+    "a call used a flag or a control message that only the kernel implements",
+));
+
+impl Socket for Stream {
+    #[inline]
+    fn send(&mut self, _: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
+        if !message.control.is_empty() || message.flags & libc::MSG_FASTOPEN != 0 {
+            return Err(KERNEL_ONLY);
+        }
+        let (mut engine, now) = (self.engine()?, clock::now());
+        let more = message.flags & libc::MSG_MORE != 0;
+        let mut result = engine.stack.tcp_send(now, self.id, message.data, more);
+        if result == Err(TcpError::WouldBlock) && engine.poll(now) > 0 {
+            result = engine.stack.tcp_send(now, self.id, message.data, more);
+        }
+        // A program that only sends must still take in its acknowledgments.
+        engine.poll(now);
+        Ok(result.map_err(errno)?)
+    }
+
+    #[inline]
+    fn recv(
+        &mut self,
+        _: BorrowedFd<'_>,
+        message: &mut Incoming<'_, '_>,
+    ) -> Result<Received, Stop> {
+        let mode = match (
+            message.flags & libc::MSG_PEEK != 0,
+            message.flags & libc::MSG_TRUNC != 0,
+        ) {
+            _ if message.flags & libc::MSG_ERRQUEUE != 0 => return Err(Errno::AGAIN.into()),
+            (false, false) => RecvMode::Consume,
+            (true, false) => RecvMode::Peek,
+            (false, true) => RecvMode::Discard,
+            (true, true) => return Err(KERNEL_ONLY),
+        };
+        let (mut engine, now) = (self.engine()?, clock::now());
+        engine.poll(now);
+        let result = engine.stack.tcp_recv(now, self.id, message.data, mode);
+        engine.flush(now);
+        Ok(Received::bytes(result.map_err(errno)?))
+    }
+
+    #[inline]
+    fn readiness(&mut self) -> Readiness {
+        self.engine()
+            .map_or(Readiness::ERROR | Readiness::HANG_UP, |engine| {
+                engine.stack.tcp_readiness(self.id)
+            })
+    }
+
+    fn shutdown(&mut self, how: Shutdown) -> Result<(), Stop> {
+        let (mut engine, now) = (self.engine()?, clock::now());
+        engine.poll(now);
+        let result = engine.stack.tcp_shutdown(now, self.id, how);
+        engine.flush(now);
+        Ok(result.map_err(errno)?)
+    }
+
+    fn queued(&mut self, queue: Queue) -> Option<usize> {
+        let info = self.info()?;
+        Some(match queue {
+            Queue::Unread => info.unread,
+            Queue::Unacknowledged => info.unacked,
+            Queue::Unsent => info.unsent,
+        } as usize)
+    }
+}

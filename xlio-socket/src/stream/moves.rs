@@ -1,0 +1,258 @@
+//! A connection's way onto an engine, and its ways off.
+
+use std::sync::Arc;
+
+use libc::SOL_SOCKET;
+use xlio_host::{Error, Severity, Shadow, repair};
+use xlio_netstack::{Readiness, TcpStack};
+use xlio_ring::{Flow, Transport};
+
+use super::Stream;
+use super::options::Settings;
+use crate::endpoint::Choices;
+use crate::engine::Engine;
+use crate::network::{hop_limit, route_key};
+use crate::{Endpoint, Reason, Role, Runtime, clock, lock};
+
+/// Timeouts after which a connection that has heard nothing since adoption gives up on us.
+const DEAF_BACKOFF: u32 = 2;
+
+/// Evidence that the peer's packets reach the shadow but not the ring.
+#[derive(Default)]
+pub(super) struct Silence {
+    segments: u64,
+    drops: u32,
+    strikes: u32,
+}
+
+impl Stream {
+    /// Takes an established connection from the kernel. `commit` has the last word before that.
+    pub(crate) fn adopt(
+        runtime: &'static Runtime,
+        owner: &Arc<Endpoint>,
+        shadow: Shadow<'_>,
+        choices: &Choices,
+        commit: impl FnOnce() -> Result<(), Reason>,
+    ) -> Result<Self, Reason> {
+        let remote = shadow
+            .remote()
+            .map_err(|_| Reason::passing("it is not connected"))?;
+        let key = route_key(shadow, Transport::Tcp, shadow.local()?, remote);
+        let allowed = match choices.accepted {
+            true => runtime.frontend.allows(Role::TcpServer, key.local, None),
+            false => runtime
+                .frontend
+                .allows(Role::TcpClient, key.remote, Some(key.local)),
+        };
+        allowed.then_some(()).ok_or(Reason::RULE)?;
+        let hop = runtime.hop(&key)?;
+        let settings = Settings::read(runtime, shadow, choices)?;
+        let path = runtime.path(&hop, &key, hop_limit(shadow, key.remote.ip()), None)?;
+        commit()?;
+        lock(&runtime.agent).vet(Transport::Tcp, key.local, key.remote)?;
+
+        // Frames wait in the ring while we hold its lock, so none is lost between the two stacks.
+        let mut engine = hop.interface.open(runtime, &hop.link)?;
+        let flow = Flow {
+            transport: Transport::Tcp,
+            local: key.local,
+            remote: Some(key.remote),
+        };
+        let (before, cookie) = (shadow.tcp_info()?, shadow.cookie()?);
+        engine.drain(clock::now());
+        engine.steer(shadow, flow)?;
+        // The parked shadow must not probe, hear nothing and give up.
+        let _ = shadow.set(SOL_SOCKET, libc::SO_KEEPALIVE, &0);
+        let mut agent = lock(&runtime.agent);
+        let adopted = agent.park(shadow, hop.link.index).and_then(|mut snapshot| {
+            snapshot.mss = snapshot.mss.min(runtime.options.mss.unwrap_or(u16::MAX));
+            let token = engine.owners.vacant_key();
+            let imported = engine.stack.tcp_import(
+                clock::now(),
+                &snapshot,
+                path,
+                &settings.options,
+                token as u64,
+            );
+            imported.map(|id| (id, token)).or_else(|error| {
+                agent.restore(shadow, hop.link.index, snapshot)?;
+                Err(Error::new(
+                    Severity::Later,
+                    format!("the stack did not take it: {error:?}"),
+                ))
+            })
+        });
+        drop(agent);
+        let (id, token) = adopted.inspect_err(|error| {
+            engine.unsteer(flow);
+            settings.put_back(shadow);
+            if error.severity == Severity::Lost {
+                tracing::error!(
+                    "the connection from {} to {} is lost: {error}",
+                    key.local,
+                    key.remote
+                );
+            }
+        })?;
+        engine.owners.insert(owner.clone());
+        engine.poll(clock::now());
+        let silence = Silence {
+            drops: shadow.drops(),
+            ..Silence::default()
+        };
+        Ok(Self {
+            runtime,
+            interface: hop.interface,
+            id,
+            token,
+            cookie,
+            flow,
+            key,
+            path,
+            settings,
+            before,
+            silence,
+        })
+    }
+
+    /// After a failure the stream is still on its engine.
+    pub(crate) fn hand_back(&mut self, shadow: Shadow<'_>) -> Result<(), Error> {
+        let gone = || Error::new(Severity::Lost, "the stack no longer has it");
+        let mut engine = self.engine().map_err(|_| gone())?;
+        engine.unsteer(self.flow);
+        engine.drain(clock::now());
+        let restored = engine
+            .stack
+            .tcp_export(clock::now(), self.id)
+            .ok_or_else(gone)
+            .and_then(|snapshot| {
+                lock(&self.runtime.agent).restore(shadow, engine.link.index, snapshot)
+            });
+        if restored.is_ok() {
+            self.forget(&mut engine);
+            self.settings.put_back(shadow);
+        } else {
+            let _ = engine.steer(shadow, self.flow);
+        }
+        restored
+    }
+
+    /// Resets a connection that can go nowhere. Calls on its shadow then fail.
+    pub(crate) fn abort(&mut self, shadow: Shadow<'_>) {
+        if let Ok(mut engine) = self.engine() {
+            let now = clock::now();
+            engine.stack.tcp_close(now, self.id, true);
+            engine.flush(now);
+            engine.unsteer(self.flow);
+            self.forget(&mut engine);
+        }
+        lock(&self.runtime.agent).release(self.cookie, true);
+        if shadow.remote().is_ok() {
+            repair::abandon(shadow);
+        }
+    }
+
+    /// Whether `close` must wait, which the kernel does for us.
+    pub(crate) fn lingers(&self) -> bool {
+        self.settings.linger.is_some_and(|seconds| seconds != 0)
+    }
+
+    /// Begins our own close, and says whether it is complete already.
+    pub(crate) fn close(&mut self) -> bool {
+        let Ok(mut engine) = self.engine() else {
+            return true;
+        };
+        let now = clock::now();
+        // Data that has arrived unread makes the close a reset.
+        engine.poll(now);
+        engine.stack.tcp_close(
+            now,
+            self.id,
+            self.settings.linger == Some(0) || self.runtime.options.abort_on_close,
+        );
+        engine.flush(now);
+        engine
+            .stack
+            .tcp_readiness(self.id)
+            .contains(Readiness::FINISHED)
+    }
+
+    /// Our close is complete. A parked shadow closes silently.
+    pub(crate) fn finish(&mut self) {
+        if let Ok(mut engine) = self.engine() {
+            engine.unsteer(self.flow);
+            self.forget(&mut engine);
+        }
+        lock(&self.runtime.agent).release(self.cookie, false);
+    }
+
+    fn forget(&self, engine: &mut Engine) {
+        engine.stack.tcp_remove(self.id);
+        engine.owners.try_remove(self.token);
+    }
+
+    /// Follows the kernel's routes. With no route at all it waits, as the kernel would.
+    pub(crate) fn reroute(&mut self, shadow: Shadow<'_>) -> Result<(), Reason> {
+        let moved = Reason::passing("its route has moved");
+        let hop = match self.runtime.hop(&self.key) {
+            Ok(hop) if std::ptr::eq(hop.interface, self.interface) => hop,
+            Err(reason) if !reason.is_lasting() => return Ok(()),
+            _ => return Err(moved),
+        };
+        let path = self.runtime.path(
+            &hop,
+            &self.key,
+            hop_limit(shadow, self.key.remote.ip()),
+            Some(self.path.destination),
+        )?;
+        if let (true, Ok(mut engine)) = (path != self.path, self.engine()) {
+            let now = clock::now();
+            self.path = path;
+            engine.stack.tcp_set_path(now, self.id, path);
+            engine.flush(now);
+        }
+        Ok(())
+    }
+
+    /// Finds a connection that has ended, or whose packets take a way that the ring cannot see.
+    pub(crate) fn examine(&mut self, shadow: Shadow<'_>) -> Result<(), Reason> {
+        let deaf = Reason::lasting("its packets do not reach our ring");
+        let Ok(mut engine) = self.engine() else {
+            return Ok(());
+        };
+        let now = clock::now();
+        // A parked shadow would swallow a new connection between the same ports.
+        if engine
+            .stack
+            .tcp_readiness(self.id)
+            .contains(Readiness::FINISHED)
+        {
+            return Err(Reason::lasting("it has ended"));
+        }
+        let Some(info) = engine.stack.tcp_info(now, self.id) else {
+            return Ok(());
+        };
+        if info.segments_in != self.silence.segments {
+            (self.silence.segments, self.silence.strikes) = (info.segments_in, 0);
+            return Ok(());
+        }
+        if info.segments_in == 0 && info.backoff >= DEAF_BACKOFF {
+            return Err(deaf);
+        }
+        // The first rise may be old: the shadow also drops its copies of what we do receive.
+        let drops = shadow.drops();
+        if std::mem::replace(&mut self.silence.drops, drops) != drops {
+            engine.drain(now);
+            let heard = engine
+                .stack
+                .tcp_info(now, self.id)
+                .is_some_and(|after| after.segments_in != info.segments_in);
+            self.silence.strikes += u32::from(!heard);
+        }
+        if self.silence.strikes > u32::from(info.segments_in != 0) {
+            Err(deaf)
+        } else {
+            Ok(())
+        }
+    }
+}

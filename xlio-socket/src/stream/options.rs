@@ -1,0 +1,264 @@
+//! TCP's options: which we implement, and reading them from the shadow.
+
+use std::time::Duration;
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, c_int};
+use xlio_host::Shadow;
+use xlio_netstack::{Congestion, Keepalive, TcpOptions, TcpStack};
+use xlio_ring::Transport;
+
+use super::Stream;
+use crate::endpoint::Choices;
+use crate::network::route_key;
+use crate::{Reason, Runtime, clock};
+
+/// The most that a receive window tunes itself to.
+const RECV_BUFFER: u32 = 6 << 20;
+/// Below this a buffer could not hold one offloaded frame.
+const MIN_SEND_BUFFER: u32 = 4608;
+
+/// Options that only the kernel implements, and that a listener of unknown origin may have passed on.
+const KERNEL_ONLY: [(c_int, c_int); 5] = [
+    (SOL_SOCKET, libc::SO_OOBINLINE),
+    (SOL_SOCKET, libc::SO_TIMESTAMP),
+    (SOL_SOCKET, libc::SO_TIMESTAMPING),
+    (SOL_SOCKET, libc::SO_ZEROCOPY),
+    (IPPROTO_TCP, libc::TCP_INQ),
+];
+
+/// Whether a connection with this option may be on an engine: we follow it, or it only concerns
+/// the handshake, the kernel's bookkeeping or UDP.
+pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
+    use libc::*;
+    let listed = match level {
+        SOL_SOCKET => matches!(
+            name,
+            SO_REUSEADDR
+                | SO_REUSEPORT
+                | SO_KEEPALIVE
+                | SO_LINGER
+                | SO_SNDBUF
+                | SO_RCVBUF
+                | SO_SNDBUFFORCE
+                | SO_RCVBUFFORCE
+                | SO_RCVLOWAT
+                | SO_RCVTIMEO
+                | SO_SNDTIMEO
+                | SO_BINDTODEVICE
+                | SO_BINDTOIFINDEX
+                | SO_MARK
+                | SO_PRIORITY
+                | SO_MAX_PACING_RATE
+                | SO_BROADCAST
+                | SO_BUSY_POLL
+                | SO_INCOMING_CPU
+                | SO_DEBUG
+                | SO_ATTACH_REUSEPORT_CBPF
+                | SO_ATTACH_REUSEPORT_EBPF
+        ),
+        IPPROTO_TCP => matches!(
+            name,
+            TCP_NODELAY
+                | TCP_CORK
+                | TCP_QUICKACK
+                | TCP_KEEPIDLE
+                | TCP_KEEPINTVL
+                | TCP_KEEPCNT
+                | TCP_USER_TIMEOUT
+                | TCP_CONGESTION
+                | TCP_NOTSENT_LOWAT
+                | TCP_MAXSEG
+                | TCP_DEFER_ACCEPT
+                | TCP_SYNCNT
+                | TCP_FASTOPEN
+        ),
+        IPPROTO_IP => matches!(
+            name,
+            IP_TOS | IP_TTL | IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT | IP_MULTICAST_ALL
+        ),
+        IPPROTO_IPV6 => matches!(
+            name,
+            IPV6_V6ONLY | IPV6_TCLASS | IPV6_UNICAST_HOPS | IPV6_FREEBIND | IPV6_MULTICAST_ALL
+        ),
+        _ => false,
+    };
+    // Turning off what is off changes nothing.
+    listed || (KERNEL_ONLY.contains(&(level, name)) && value.iter().all(|&byte| byte == 0))
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Settings {
+    pub(super) options: TcpOptions,
+    /// `SO_LINGER`'s seconds, if it is on.
+    pub(super) linger: Option<c_int>,
+    /// Parking overwrites this on the shadow, and `SO_KEEPALIVE` too.
+    pub(super) reuse_address: bool,
+}
+
+impl Settings {
+    pub(super) fn read(
+        runtime: &Runtime,
+        shadow: Shadow<'_>,
+        choices: &Choices,
+    ) -> Result<Self, Reason> {
+        let has_bytes = |level, name| {
+            shadow
+                .get_bytes(level, name, &mut [0; 40])
+                .is_ok_and(|len| len > 0)
+        };
+        if KERNEL_ONLY
+            .iter()
+            .any(|&(level, name)| shadow.flag(level, name))
+            || has_bytes(IPPROTO_TCP, libc::TCP_ULP)
+            || has_bytes(IPPROTO_IP, libc::IP_OPTIONS)
+        {
+            return Err(Reason::lasting(
+                "it has an option that only the kernel implements",
+            ));
+        }
+        Self::read_with(
+            runtime,
+            shadow,
+            choices,
+            shadow.flag(SOL_SOCKET, libc::SO_KEEPALIVE),
+            shadow.flag(SOL_SOCKET, libc::SO_REUSEADDR),
+        )
+    }
+
+    fn read_with(
+        runtime: &Runtime,
+        shadow: Shadow<'_>,
+        choices: &Choices,
+        keepalive: bool,
+        reuse_address: bool,
+    ) -> Result<Self, Reason> {
+        let tcp = |name| shadow.get::<u32>(IPPROTO_TCP, name).unwrap_or(0);
+        let socket = |name| shadow.get::<u32>(SOL_SOCKET, name).unwrap_or(0);
+        let seconds = |name| Duration::from_secs(tcp(name).into());
+        let mut options = TcpOptions::default();
+        options.nodelay = tcp(libc::TCP_NODELAY) != 0;
+        options.cork = tcp(libc::TCP_CORK) != 0;
+        options.quickack = runtime.options.quickack;
+        options.keepalive = keepalive.then(|| Keepalive {
+            idle: seconds(libc::TCP_KEEPIDLE),
+            interval: seconds(libc::TCP_KEEPINTVL),
+            probes: tcp(libc::TCP_KEEPCNT),
+        });
+        options.user_timeout = Some(Duration::from_millis(tcp(libc::TCP_USER_TIMEOUT).into()))
+            .filter(|timeout| !timeout.is_zero());
+        options.congestion = if choices.congestion {
+            congestion(shadow)?
+        } else {
+            runtime.options.congestion
+        };
+        options.recv_lowat = socket(libc::SO_RCVLOWAT);
+        options.notsent_lowat = Some(tcp(libc::TCP_NOTSENT_LOWAT))
+            .filter(|&bytes| bytes != 0)
+            .unwrap_or(u32::MAX);
+        let rate = shadow.get::<u64>(SOL_SOCKET, libc::SO_MAX_PACING_RATE).ok();
+        options.max_pacing_rate = rate.filter(|&rate| rate != u64::MAX && rate != u32::MAX.into());
+
+        // We queue no more than the kernel would take back.
+        let (chosen, limits) = (socket(libc::SO_BUF_LOCK), runtime.limits());
+        let send_buffer = if chosen & 1 != 0 {
+            socket(libc::SO_SNDBUF)
+        } else {
+            runtime.options.send_buffer
+        };
+        options.send_buffer = send_buffer.min(limits.send).max(MIN_SEND_BUFFER);
+        options.recv_buffer = if chosen & 2 != 0 {
+            socket(libc::SO_RCVBUF)
+        } else {
+            RECV_BUFFER
+        }
+        .min(limits.recv);
+
+        let [lingers, linger] = shadow
+            .get::<[c_int; 2]>(SOL_SOCKET, libc::SO_LINGER)
+            .unwrap_or_default();
+        Ok(Self {
+            options,
+            linger: (lingers != 0).then_some(linger),
+            reuse_address,
+        })
+    }
+
+    /// Undoes what parking did to the shadow's options.
+    pub(super) fn put_back(&self, shadow: Shadow<'_>) {
+        let _ = shadow.set(
+            SOL_SOCKET,
+            libc::SO_KEEPALIVE,
+            &c_int::from(self.options.keepalive.is_some()),
+        );
+        let _ = shadow.set(
+            SOL_SOCKET,
+            libc::SO_REUSEADDR,
+            &c_int::from(self.reuse_address),
+        );
+    }
+}
+
+fn congestion(shadow: Shadow<'_>) -> Result<Congestion, Reason> {
+    let name = shadow.get::<[u8; 16]>(IPPROTO_TCP, libc::TCP_CONGESTION)?;
+    match name.split(|&byte| byte == 0).next() {
+        Some(b"cubic") => Ok(Congestion::Cubic),
+        Some(b"reno") => Ok(Congestion::NewReno),
+        _ => Err(Reason::lasting(
+            "it has a congestion control that only the kernel implements",
+        )),
+    }
+}
+
+impl Stream {
+    /// Follows an option that the shadow has just accepted.
+    pub(crate) fn follow_option(
+        &mut self,
+        shadow: Shadow<'_>,
+        choices: &Choices,
+        level: c_int,
+        name: c_int,
+    ) -> Result<(), Reason> {
+        let settings = &mut self.settings;
+        let mut keepalive = settings.options.keepalive.is_some();
+        match (level, name) {
+            // Servers set these for every request.
+            (IPPROTO_TCP, libc::TCP_NODELAY) => settings.options.nodelay = shadow.flag(level, name),
+            (IPPROTO_TCP, libc::TCP_CORK) => settings.options.cork = shadow.flag(level, name),
+            (IPPROTO_TCP, libc::TCP_QUICKACK | libc::TCP_MAXSEG) => {}
+            (SOL_SOCKET, libc::SO_REUSEADDR) => settings.reuse_address = shadow.flag(level, name),
+            (SOL_SOCKET, libc::SO_MARK | libc::SO_BINDTODEVICE | libc::SO_BINDTOIFINDEX)
+            | (IPPROTO_IP | IPPROTO_IPV6, _) => {
+                self.key = route_key(shadow, Transport::Tcp, self.key.local, self.key.remote);
+                return self.reroute(shadow);
+            }
+            _ => {
+                if (level, name) == (SOL_SOCKET, libc::SO_KEEPALIVE) {
+                    keepalive = shadow.flag(level, name);
+                    let _ = shadow.set(level, name, &0);
+                }
+                *settings = Settings::read_with(
+                    self.runtime,
+                    shadow,
+                    choices,
+                    keepalive,
+                    settings.reuse_address,
+                )?;
+            }
+        }
+        if let Ok(mut engine) = self.engine() {
+            let now = clock::now();
+            if (level, name) == (IPPROTO_TCP, libc::TCP_QUICKACK) && shadow.flag(level, name) {
+                // It is not a lasting option: it sends the acknowledgment that is due.
+                let mut prompt = self.settings.options;
+                prompt.quickack = true;
+                engine.stack.tcp_set_options(now, self.id, &prompt);
+                engine.flush(now);
+            }
+            engine
+                .stack
+                .tcp_set_options(now, self.id, &self.settings.options);
+            engine.flush(now);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,139 @@
+//! Stopping all other threads outside our locks, so that `fork` copies a consistent state.
+
+use std::marker::PhantomData;
+use std::sync::MutexGuard;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use super::{THREADS, Thread};
+use crate::lock;
+
+static CLOSED: AtomicBool = AtomicBool::new(false);
+
+/// Shows that this thread has passed the gate. Our locks are taken only while one exists.
+#[derive(Debug)]
+pub struct Caller(&'static Thread, PhantomData<*const ()>);
+
+impl Caller {
+    /// Passes the gate, after any `fork` in progress. A thread has at most one at a time.
+    #[inline]
+    pub fn enter() -> Self {
+        let thread = Thread::current();
+        pass(thread);
+        Self(thread, PhantomData)
+    }
+
+    /// The calling thread's record.
+    pub fn thread(&self) -> &'static Thread {
+        self.0
+    }
+
+    /// Runs something slow outside the gate. The caller holds none of our locks.
+    pub(crate) fn outside<T>(&self, slow: impl FnOnce() -> T) -> T {
+        self.0.inside.store(false, Ordering::Release);
+        let result = slow();
+        pass(self.0);
+        result
+    }
+
+    /// Sleeps in `ppoll` unless the bell has rung.
+    pub(crate) fn sleep(
+        &self,
+        set: &mut [libc::pollfd],
+        timeout: Option<Duration>,
+    ) -> Result<usize, i32> {
+        if !self.0.bell.doze() {
+            return Ok(0);
+        }
+        self.0.polling.store(true, Ordering::Relaxed);
+        self.outside(|| {
+            let result = crate::wait::poll(set, timeout);
+            self.0.polling.store(false, Ordering::Release);
+            result
+        })
+    }
+
+    /// Steps out if someone is waiting to close the gate.
+    #[inline]
+    pub(crate) fn give_way(&self) {
+        if CLOSED.load(Ordering::Relaxed) {
+            self.outside(|| ());
+        }
+    }
+
+    /// Waits until no other thread is inside, and keeps them out.
+    pub(crate) fn close_gate(&self) -> Quiet {
+        self.0.inside.store(false, Ordering::Release);
+        let threads = lock(&THREADS);
+        CLOSED.store(true, Ordering::SeqCst);
+        threads.iter().for_each(|thread| wait_out(&thread.inside));
+        self.0.inside.store(true, Ordering::Relaxed);
+        Quiet {
+            threads,
+            closer: self.0,
+        }
+    }
+}
+
+impl Drop for Caller {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.inside.store(false, Ordering::Release);
+    }
+}
+
+#[inline]
+fn pass(thread: &Thread) {
+    thread.inside.store(true, Ordering::SeqCst);
+    if CLOSED.load(Ordering::SeqCst) {
+        thread.inside.store(false, Ordering::Release);
+        // Nobody can close the gate while we hold the list.
+        let _open = lock(&THREADS);
+        thread.inside.store(true, Ordering::SeqCst);
+    }
+}
+
+fn wait_out(flag: &AtomicBool) {
+    while flag.load(Ordering::SeqCst) {
+        // Yielding would not let a thread of lower priority run.
+        let _ = rustix::thread::nanosleep(&rustix::thread::Timespec {
+            tv_sec: 0,
+            tv_nsec: 1000,
+        });
+    }
+}
+
+/// Keeps the gate closed.
+pub(crate) struct Quiet {
+    threads: MutexGuard<'static, Vec<&'static Thread>>,
+    closer: &'static Thread,
+}
+
+impl Quiet {
+    /// Brings every sleeper to the gate, where it holds no descriptor number.
+    pub(crate) fn wake_all(&self) {
+        self.threads.iter().for_each(|thread| thread.wake());
+        self.threads
+            .iter()
+            .for_each(|thread| wait_out(&thread.polling));
+    }
+
+    /// In a new process: the other threads are gone, and the alarms are the parent's.
+    pub(crate) fn forget_others(&self) {
+        for &thread in self.threads.iter() {
+            *lock(&thread.alarm) = None;
+            thread.bell.take();
+            if !std::ptr::eq(thread, self.closer) {
+                thread.inside.store(false, Ordering::Relaxed);
+                thread.polling.store(false, Ordering::Relaxed);
+                thread.owner.store(0, Ordering::Relaxed);
+            }
+        }
+    }
+}
+
+impl Drop for Quiet {
+    fn drop(&mut self) {
+        CLOSED.store(false, Ordering::SeqCst);
+    }
+}

@@ -1,0 +1,177 @@
+//! What we keep for each thread that calls in.
+
+mod gate;
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use rustix::event::{EventfdFlags, eventfd};
+use xlio_host::PrivateFd;
+
+pub use gate::Caller;
+pub(crate) use gate::Quiet;
+
+use crate::lock;
+
+include!("bell.rs");
+
+/// Every record ever made. Whoever closes the gate holds this lock.
+static THREADS: Mutex<Vec<&'static Thread>> = Mutex::new(Vec::new());
+
+thread_local! {
+    // No destructor: calls arrive from other destructors and from exit handlers.
+    static CURRENT: Cell<Option<&'static Thread>> = const { Cell::new(None) };
+}
+
+/// A thread's record. It passes to a new thread when its own exits.
+#[derive(Debug, Default)]
+#[repr(align(64))]
+pub struct Thread {
+    /// Its `pthread_t`, or 0 when the record is free.
+    owner: AtomicUsize,
+    inside: AtomicBool,
+    /// Whether it is outside the gate with descriptor numbers of ours in hand.
+    polling: AtomicBool,
+    pub(crate) bell: Bell,
+    interrupted: AtomicBool,
+    alarm: Mutex<Option<PrivateFd>>,
+    /// Recent spins that ended with nothing.
+    pub(crate) futile_spins: AtomicU32,
+    /// Waits left that go straight to sleep.
+    pub(crate) spin_holiday: AtomicU32,
+}
+
+impl Thread {
+    /// The calling thread's record, if it has called in before. Safe in a signal handler.
+    pub fn existing() -> Option<&'static Self> {
+        CURRENT.get()
+    }
+
+    /// Interrupts the waits of another thread.
+    pub fn interrupt_other(caller: &Caller, thread: libc::pthread_t) {
+        // Whoever holds the list may be waiting for us to leave the gate.
+        let found = caller.outside(|| {
+            lock(&THREADS)
+                .iter()
+                .copied()
+                .find(|record| record.owner.load(Ordering::Relaxed) == thread as usize)
+        });
+        found.inspect(|record| record.interrupt());
+    }
+
+    /// Makes the thread's present or next wait end as interrupted. Safe in its own signal handlers.
+    pub fn interrupt(&self) {
+        self.interrupted.store(true, Ordering::Relaxed);
+        self.wake();
+    }
+
+    /// Forgets an interruption, and says whether there was one.
+    pub fn take_interruption(&self) -> bool {
+        self.interrupted.load(Ordering::Relaxed) && self.interrupted.swap(false, Ordering::AcqRel)
+    }
+
+    #[inline]
+    pub(crate) fn wake(&self) {
+        if self.bell.ring()
+            && let Some(alarm) = &*lock(&self.alarm)
+        {
+            let _ = rustix::io::write(alarm, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// The descriptor that [`wake`](Self::wake) makes readable. `None` if none is to be had.
+    pub(crate) fn alarm(&self) -> Option<RawFd> {
+        let mut alarm = lock(&self.alarm);
+        if alarm.is_none() {
+            *alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+                .ok()
+                .and_then(|fd| PrivateFd::copy_of(fd).ok());
+        }
+        alarm.as_ref().map(|alarm| alarm.as_fd().as_raw_fd())
+    }
+
+    pub(crate) fn silence_alarm(&self) {
+        if let Some(alarm) = &*lock(&self.alarm) {
+            let _ = rustix::io::read(alarm, &mut [0; 8]);
+        }
+    }
+
+    #[inline]
+    fn current() -> &'static Self {
+        CURRENT.get().unwrap_or_else(Self::enrol)
+    }
+
+    #[cold]
+    fn enrol() -> &'static Self {
+        static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
+        let mut threads = lock(&THREADS);
+        let free = threads
+            .iter()
+            .copied()
+            .find(|record| record.owner.load(Ordering::Acquire) == 0);
+        let record = free.unwrap_or_else(|| {
+            let record = &*Box::leak(Box::default());
+            threads.push(record);
+            record
+        });
+        // SAFETY: always safe.
+        record
+            .owner
+            .store(unsafe { libc::pthread_self() } as usize, Ordering::Relaxed);
+        record.interrupted.store(false, Ordering::Relaxed);
+        let key = *KEY.get_or_init(|| {
+            let mut key = 0;
+            // SAFETY: `key` is valid, and `retire` suits any value.
+            (unsafe { libc::pthread_key_create(&raw mut key, Some(retire)) } == 0).then_some(key)
+        });
+        drop(threads);
+        CURRENT.set(Some(record));
+        if let Some(key) = key {
+            // SAFETY: the key is ours. Any value but null has the destructor called.
+            unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
+        }
+        record
+    }
+}
+
+extern "C" fn retire(_: *mut c_void) {
+    if let Some(record) = CURRENT.take() {
+        record.owner.store(0, Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use loom::sync::Arc;
+    use loom::sync::atomic::{AtomicU8, Ordering};
+
+    include!("bell.rs");
+
+    // A lost wake-up leaves the owner parked, which loom reports as a deadlock.
+    #[test]
+    fn a_sleeper_hears_every_ring() {
+        loom::model(|| {
+            let shared = Arc::new((Bell::default(), AtomicU8::new(0)));
+            for _ in 0..2 {
+                let (shared, owner) = (shared.clone(), loom::thread::current());
+                loom::thread::spawn(move || {
+                    shared.1.fetch_add(1, Ordering::Relaxed);
+                    if shared.0.ring() {
+                        owner.unpark();
+                    }
+                });
+            }
+            let (bell, news) = &*shared;
+            while news.load(Ordering::Relaxed) < 2 {
+                if bell.doze() {
+                    loom::thread::park();
+                }
+                bell.take();
+            }
+            assert_eq!(news.load(Ordering::Relaxed), 2);
+        });
+    }
+}

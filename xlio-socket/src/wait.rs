@@ -1,0 +1,219 @@
+//! Waiting: spin on the rings for a moment, then sleep on them.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use libc::{POLLIN, pollfd};
+use smallvec::SmallVec;
+use xlio_netstack::Instant;
+
+use crate::clock::{self, NEVER};
+use crate::{Caller, Runtime};
+
+/// How often a spin spends a system call on the kernel's descriptors.
+const KERNEL_GLANCE: Duration = Duration::from_micros(4);
+/// The longest sleep of a thread that nothing could wake.
+pub(crate) const BLIND_SLEEP: Duration = Duration::from_millis(1);
+/// Futile spins that are put down to chance.
+const FORGIVEN: u32 = 3;
+/// At worst one wait in two to this power spins.
+const MAX_HOLIDAY_SHIFT: u32 = 9;
+
+/// Why [`Wait::next`] returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Woken {
+    /// Something may have changed: look again.
+    Retry,
+    /// The time is up.
+    TimedOut,
+    /// A signal or a cancellation is due.
+    Interrupted,
+}
+
+/// One blocking call's wait. The caller subscribes to its [`Watchers`](crate::Watchers) first.
+pub struct Wait<'a> {
+    runtime: &'static Runtime,
+    caller: &'a Caller,
+    deadline: Instant,
+    spin_end: Instant,
+    /// Whether the spin is still to be judged.
+    spinning: bool,
+    /// When the spin last looked at the clock.
+    seen: Instant,
+    fresh: bool,
+}
+
+impl<'a> Wait<'a> {
+    /// Starts the clock.
+    ///
+    /// Spinning pays only when the answer comes soon and from another core. A thread whose spins
+    /// keep ending with nothing, because traffic is sparse or cores are scarce, seldom spins.
+    pub fn new(
+        runtime: &'static Runtime,
+        caller: &'a Caller,
+        timeout: Option<Duration>,
+        spin: Duration,
+    ) -> Self {
+        let now = clock::now();
+        let holiday = &caller.thread().spin_holiday;
+        let left = if spin.is_zero() {
+            0
+        } else {
+            holiday.load(Relaxed)
+        };
+        let spinning = !spin.is_zero() && left == 0;
+        if left > 0 {
+            holiday.store(left - 1, Relaxed);
+        }
+        Self {
+            runtime,
+            caller,
+            deadline: timeout.map_or(NEVER, |timeout| clock::after(now, timeout)),
+            spin_end: if spinning {
+                clock::after(now, spin)
+            } else {
+                now
+            },
+            spinning,
+            seen: now,
+            fresh: true,
+        }
+    }
+
+    /// The time left, if there is a limit.
+    pub fn remaining(&self) -> Option<Duration> {
+        (self.deadline != NEVER).then(|| clock::between(clock::now(), self.deadline))
+    }
+
+    /// Drives the engines until the thread is woken or one of `kernel` is ready.
+    pub fn next(&mut self, kernel: &mut [pollfd]) -> Woken {
+        // Whatever happened before the subscription rang no bell.
+        if std::mem::take(&mut self.fresh) {
+            self.caller.thread().bell.take();
+            return Woken::Retry;
+        }
+        let thread = self.caller.thread();
+        let mut glance = clock::after(self.seen, KERNEL_GLANCE);
+        loop {
+            let now = clock::now();
+            self.seen = now;
+            self.runtime.drive_at(now);
+            let rung = thread.bell.take();
+            if thread.take_interruption() {
+                return Woken::Interrupted;
+            }
+            if rung {
+                return Woken::Retry;
+            }
+            if now >= self.deadline {
+                self.spinning = false;
+                return Woken::TimedOut;
+            }
+            if now >= self.spin_end {
+                self.judge(false);
+                match self.sleep(kernel, now) {
+                    Some(woken) => return woken,
+                    None => continue,
+                }
+            }
+            if now >= glance && !kernel.is_empty() {
+                if poll(kernel, Some(Duration::ZERO)).is_ok_and(|ready| ready > 0) {
+                    return Woken::Retry;
+                }
+                glance = clock::after(now, KERNEL_GLANCE);
+            }
+            self.caller.give_way();
+            std::hint::spin_loop();
+        }
+    }
+
+    fn sleep(&self, kernel: &mut [pollfd], now: Instant) -> Option<Woken> {
+        let thread = self.caller.thread();
+        let mut set: SmallVec<[pollfd; 8]> = SmallVec::from_slice(kernel);
+        let alarm = thread.alarm();
+        set.push(readable(alarm.unwrap_or(-1)));
+        let mut until = if alarm.is_some() {
+            self.deadline
+        } else {
+            self.deadline.min(clock::after(now, BLIND_SLEEP))
+        };
+        for driver in self.runtime.drivers() {
+            let (fd, due) = driver.begin_sleep(thread, now);
+            set.push(readable(fd.unwrap_or(-1)));
+            until = until.min(due);
+        }
+        let timeout = (until != NEVER).then(|| clock::between(now, until));
+        let result = self.caller.sleep(&mut set, timeout);
+
+        // From here on nobody needs the alarm to wake us, not even ourselves.
+        let rung = thread.bell.take();
+        let (theirs, ours) = set.split_at(kernel.len());
+        kernel.copy_from_slice(theirs);
+        if ours[0].revents != 0 {
+            thread.silence_alarm();
+        }
+        for (driver, ring) in self.runtime.drivers().zip(&ours[1..]) {
+            driver.end_sleep(thread, ring.revents);
+        }
+        if thread.take_interruption() || result == Err(libc::EINTR) {
+            return Some(Woken::Interrupted);
+        }
+        (rung || kernel.iter().any(|entry| entry.revents != 0)).then_some(Woken::Retry)
+    }
+
+    fn judge(&mut self, paid: bool) {
+        if !std::mem::take(&mut self.spinning) {
+            return;
+        }
+        let thread = self.caller.thread();
+        let futile = thread.futile_spins.load(Relaxed);
+        let futile = if paid {
+            futile / 2
+        } else {
+            (futile + 1).min(FORGIVEN + MAX_HOLIDAY_SHIFT)
+        };
+        thread.futile_spins.store(futile, Relaxed);
+        if !paid && futile > FORGIVEN {
+            thread.spin_holiday.store(1 << (futile - FORGIVEN), Relaxed);
+        }
+    }
+}
+
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        // An answer that came after the spin's end came because we lost the core.
+        self.judge(self.seen < self.spin_end);
+    }
+}
+
+pub(crate) fn readable(fd: RawFd) -> pollfd {
+    pollfd {
+        fd,
+        events: POLLIN,
+        revents: 0,
+    }
+}
+
+/// `ppoll`, without being a cancellation point. The error is an `errno`.
+pub fn poll(set: &mut [pollfd], timeout: Option<Duration>) -> Result<usize, i32> {
+    let mut time = timeout.map(|time| libc::timespec {
+        tv_sec: time.as_secs() as _,
+        tv_nsec: time.subsec_nanos().into(),
+    });
+    let time = time
+        .as_mut()
+        .map_or(std::ptr::null_mut(), std::ptr::from_mut);
+    // SAFETY: the set and the time are valid and writable.
+    let ready = unsafe {
+        libc::syscall(
+            libc::SYS_ppoll,
+            set.as_mut_ptr(),
+            set.len(),
+            time,
+            0usize,
+            8usize,
+        )
+    };
+    usize::try_from(ready).map_err(|_| std::io::Error::last_os_error().raw_os_error().unwrap_or(0))
+}

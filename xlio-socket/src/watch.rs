@@ -1,0 +1,119 @@
+//! Telling threads and epoll sets that something happened to a socket.
+
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex};
+
+use smallvec::SmallVec;
+use xlio_netstack::Readiness;
+
+use crate::{Thread, lock};
+
+/// Where a socket's readiness is to be found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// In the shadow alone.
+    Kernel,
+    /// In user space alone. The shadow must not be polled.
+    User,
+    /// In both: a UDP socket also hears the kernel's interfaces.
+    Both,
+}
+
+/// A lasting interest in an endpoint, such as its entry in an epoll set.
+///
+/// Its methods run under the endpoint's or an engine's lock, and must not call back into either.
+pub trait Watcher: Send + Sync {
+    /// The descriptor through which it watches.
+    fn descriptor(&self) -> RawFd;
+
+    /// Something happened in user space.
+    fn notify(&self, what: Readiness);
+
+    /// Whether it can follow the socket out of the kernel now. [`moved`](Self::moved) follows a yes.
+    fn prepare(&self) -> bool;
+
+    /// The socket is now in this place, which may be where it was.
+    fn moved(&self, place: Place);
+
+    /// The endpoint has dropped this watcher.
+    fn dropped(&self);
+}
+
+/// Those who wait for one thing.
+#[derive(Default)]
+pub struct Watchers(Mutex<Lists>);
+
+#[derive(Default)]
+struct Lists {
+    threads: SmallVec<[(&'static Thread, Readiness); 1]>,
+    lasting: SmallVec<[Arc<dyn Watcher>; 1]>,
+}
+
+impl Watchers {
+    /// Wakes `thread` for these events, and for errors and hang-ups.
+    pub fn subscribe(&self, thread: &'static Thread, interest: Readiness) {
+        lock(&self.0)
+            .threads
+            .push((thread, interest | Readiness::ERROR | Readiness::HANG_UP));
+    }
+
+    /// Undoes one [`subscribe`](Self::subscribe).
+    pub fn unsubscribe(&self, thread: &'static Thread) {
+        let threads = &mut lock(&self.0).threads;
+        if let Some(index) = threads
+            .iter()
+            .position(|&(other, _)| std::ptr::eq(other, thread))
+        {
+            threads.swap_remove(index);
+        }
+    }
+
+    /// Tells everyone who cares.
+    #[inline]
+    pub fn notify(&self, what: Readiness) {
+        let lists = lock(&self.0);
+        lists
+            .lasting
+            .iter()
+            .for_each(|watcher| watcher.notify(what));
+        for (thread, _) in lists
+            .threads
+            .iter()
+            .filter(|(_, interest)| interest.intersects(what))
+        {
+            thread.wake();
+        }
+    }
+
+    /// In a new process, where no thread is waiting.
+    pub fn forget_threads(&self) {
+        lock(&self.0).threads.clear();
+    }
+
+    pub(crate) fn add(&self, watcher: Arc<dyn Watcher>) {
+        lock(&self.0).lasting.push(watcher);
+    }
+
+    pub(crate) fn any(&self, test: impl Fn(&dyn Watcher) -> bool) -> bool {
+        lock(&self.0).lasting.iter().any(|watcher| test(&**watcher))
+    }
+
+    pub(crate) fn remove(&self, test: impl Fn(&dyn Watcher) -> bool) {
+        lock(&self.0).lasting.retain(|watcher| {
+            let leaves = test(&**watcher);
+            if leaves {
+                watcher.dropped();
+            }
+            !leaves
+        });
+    }
+
+    pub(crate) fn moved(&self, place: Place) {
+        let lists = lock(&self.0);
+        lists
+            .lasting
+            .iter()
+            .for_each(|watcher| watcher.moved(place));
+        lists.threads.iter().for_each(|(thread, _)| thread.wake());
+    }
+}
