@@ -1,5 +1,7 @@
 //! `syscall`, through which programs reach calls that their C library lacks or would make cancellable.
 
+#![allow(non_upper_case_globals, reason = "libc's names")]
+
 use std::ffi::c_long;
 
 use xlio_socket::Reason;
