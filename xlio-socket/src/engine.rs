@@ -109,6 +109,11 @@ impl Engine {
         }
     }
 
+    /// Whether the kernel sees nothing of a steered flow.
+    pub(crate) fn shields(&self) -> bool {
+        self.stack.ring().capabilities().exclusive && self.retiring.is_none()
+    }
+
     /// Takes in what the ring has now, within a bound.
     pub(crate) fn drain(&mut self, now: Instant) {
         for _ in 0..64 {

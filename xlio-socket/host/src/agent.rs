@@ -127,10 +127,10 @@ impl Agent {
     }
 
     /// [`repair::park`]. The keeper holds the socket until it is restored or released.
-    pub fn park(&mut self, shadow: Shadow<'_>, interface: u32) -> Result<TcpSnapshot, Error> {
-        let own = repair::park(shadow, interface);
+    pub fn park(&mut self, shadow: Shadow<'_>) -> Result<TcpSnapshot, Error> {
+        let own = repair::park(shadow);
         if self.defers(&own) {
-            let reply = self.ask(&Request::Park { interface }, Some(shadow))?;
+            let reply = self.ask(&Request::Park {}, Some(shadow))?;
             return crate::keeper::decode(&reply)
                 .ok_or_else(|| Error::new(Severity::Lost, "the keeper's reply is malformed"));
         }
@@ -141,22 +141,11 @@ impl Agent {
     }
 
     /// [`repair::restore`].
-    pub fn restore(
-        &mut self,
-        shadow: Shadow<'_>,
-        interface: u32,
-        snapshot: TcpSnapshot,
-    ) -> Result<(), Error> {
-        let mut result = repair::restore(shadow, interface, &snapshot);
+    pub fn restore(&mut self, shadow: Shadow<'_>, snapshot: TcpSnapshot) -> Result<(), Error> {
+        let mut result = repair::restore(shadow, &snapshot);
         if self.defers(&result) {
             result = self
-                .ask(
-                    &Request::Restore {
-                        interface,
-                        snapshot,
-                    },
-                    Some(shadow),
-                )
+                .ask(&Request::Restore { snapshot }, Some(shadow))
                 .map(drop);
         }
         if let (Ok(()), Ok(cookie)) = (&result, shadow.cookie()) {

@@ -97,6 +97,11 @@ impl Shadow<'_> {
         meminfo.map_or(0, |fields| fields[libc::SK_MEMINFO_DROPS as usize])
     }
 
+    /// Bytes written and not yet acknowledged.
+    pub fn unacknowledged(self) -> io::Result<usize> {
+        self.queue_len(libc::TIOCOUTQ)
+    }
+
     /// The answer to an `ioctl` that reports the length of a queue.
     pub(crate) fn queue_len(self, request: libc::c_ulong) -> io::Result<usize> {
         let mut len: c_int = 0;

@@ -14,6 +14,7 @@ use crate::{Place, Reason};
 
 /// Most data calls between two tries.
 const MAX_BACKOFF: u32 = 4096;
+const PATIENT_TRIES: u32 = 4;
 
 impl Locked<'_> {
     /// Readies it for use: recalls it from the parent process, or adopts it if that is due.
@@ -54,6 +55,16 @@ impl Held<'_> {
         if self.endpoint.transport == Transport::Tcp
             && self.shadow().is_none_or(|shadow| shadow.remote().is_err())
         {
+            return;
+        }
+        // Moving unacknowledged data may cost the port's listener a SYN, so wait a little for a better moment.
+        if self.choices.accepted
+            && self.backoff < PATIENT_TRIES
+            && self
+                .shadow()
+                .is_some_and(|shadow| shadow.unacknowledged().is_ok_and(|len| len > 0))
+        {
+            self.backoff += 1;
             return;
         }
         match self.adopt() {

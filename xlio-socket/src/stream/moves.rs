@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use libc::SOL_SOCKET;
-use xlio_host::{Error, Severity, Shadow, repair};
+use xlio_host::{Agent, Error, Severity, Shadow, repair};
 use xlio_netstack::{Readiness, TcpStack};
 use xlio_ring::{Flow, Transport};
 
@@ -64,7 +64,7 @@ impl Stream {
         // The parked shadow must not probe, hear nothing and give up.
         let _ = shadow.set(SOL_SOCKET, libc::SO_KEEPALIVE, &0);
         let mut agent = lock(&runtime.agent);
-        let adopted = agent.park(shadow, hop.link.index).and_then(|mut snapshot| {
+        let adopted = agent.park(shadow).and_then(|mut snapshot| {
             snapshot.mss = snapshot.mss.min(runtime.options.mss.unwrap_or(u16::MAX));
             let token = engine.owners.vacant_key();
             let imported = engine.stack.tcp_import(
@@ -75,7 +75,7 @@ impl Stream {
                 token as u64,
             );
             imported.map(|id| (id, token)).or_else(|error| {
-                agent.restore(shadow, hop.link.index, snapshot)?;
+                agent.restore(shadow, snapshot)?;
                 Err(Error::new(
                     Severity::Later,
                     format!("the stack did not take it: {error:?}"),
@@ -119,19 +119,35 @@ impl Stream {
     pub(crate) fn hand_back(&mut self, shadow: Shadow<'_>) -> Result<(), Error> {
         let gone = || Error::new(Severity::Lost, "the stack no longer has it");
         let mut engine = self.engine().map_err(|_| gone())?;
-        engine.unsteer(self.flow);
+        let heard = engine
+            .stack
+            .tcp_info(clock::now(), self.id)
+            .is_some_and(|info| info.segments_in > 0);
+        let mut steered =
+            engine.shields() && heard && self.silence.strikes == 0 && Agent::is_privileged();
+        if !steered {
+            engine.unsteer(self.flow);
+        }
         engine.drain(clock::now());
-        let restored = engine
+        let snapshot = engine
             .stack
             .tcp_export(clock::now(), self.id)
-            .ok_or_else(gone)
-            .and_then(|snapshot| {
-                lock(&self.runtime.agent).restore(shadow, engine.link.index, snapshot)
-            });
+            .ok_or_else(gone);
+        let restored = snapshot.and_then(|snapshot| {
+            if !steered {
+                return lock(&self.runtime.agent).restore(shadow, snapshot);
+            }
+            repair::restore_shielded(shadow, &snapshot, || {
+                engine.unsteer(self.flow);
+                steered = false;
+            })?;
+            lock(&self.runtime.agent).release(self.cookie, false);
+            Ok(())
+        });
         if restored.is_ok() {
             self.forget(&mut engine);
             self.settings.put_back(shadow);
-        } else {
+        } else if !steered {
             let _ = engine.steer(shadow, self.flow);
         }
         restored

@@ -53,9 +53,9 @@ requests! {
     2 Unsteer { interface: u32, flow: Flow }
     3 Vet { flow: Flow }
     4 Solicit { interface: u32, address: IpAddr }
-    5 Park { interface: u32 }
+    5 Park {}
     6 Hold {}
-    7 Restore { interface: u32, snapshot: TcpSnapshot }
+    7 Restore { snapshot: TcpSnapshot }
     8 Release { cookie: u64, reset: bool }
     9 Redeliver { flow: Flow, payload: Vec<u8> }
 }
@@ -238,10 +238,7 @@ mod tests {
         snapshot.window_scale = Some((7, 9));
         snapshot.timestamp = Some(12);
         snapshot.rtt = Some((Duration::from_micros(30), Duration::from_micros(4)));
-        Request::Restore {
-            interface: 3,
-            snapshot,
-        }
+        Request::Restore { snapshot }
     }
 
     #[test]

@@ -134,7 +134,7 @@ impl Session<'_> {
                 self.allow(interface)?;
                 solicit(interface, address).step("soliciting a neighbour")?;
             }
-            Request::Park { interface } => {
+            Request::Park {} => {
                 let socket = socket?;
                 let shadow = Shadow(socket.as_fd());
                 if shadow.int(SOL_SOCKET, libc::SO_PROTOCOL).ok() != Some(IPPROTO_TCP)
@@ -143,7 +143,7 @@ impl Session<'_> {
                     return Err(refusal("anything but a plain TCP socket"));
                 }
                 let cookie = shadow.cookie().step("SO_COOKIE")?;
-                let snapshot = repair::park(shadow, interface)?;
+                let snapshot = repair::park(shadow)?;
                 self.parked.insert(cookie, socket);
                 return Ok(encode(&snapshot));
             }
@@ -152,15 +152,11 @@ impl Session<'_> {
                 self.parked
                     .insert(Shadow(socket.as_fd()).cookie().step("SO_COOKIE")?, socket);
             }
-            Request::Restore {
-                interface,
-                snapshot,
-            } => {
+            Request::Restore { snapshot } => {
                 let socket = socket?;
                 let shadow = Some(Shadow(socket.as_fd())).filter(|&shadow| is_parked(shadow));
                 repair::restore(
                     shadow.ok_or_else(|| refusal("a socket that is not parked"))?,
-                    interface,
                     &snapshot,
                 )?;
             }

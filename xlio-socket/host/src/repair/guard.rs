@@ -1,85 +1,73 @@
-//! A stand-in that swallows a connection's segments while its socket is disconnected.
+//! A filtered listener that swallows a connection's segments while its socket is disconnected.
 //!
-//! Without one the kernel would answer them with a reset.
+//! Without one the kernel would answer them with a reset. It swallows SYNs for the port too, so it
+//! stands for microseconds, and only where it is needed.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
-use libc::{IPPROTO_TCP, SO_BINDTOIFINDEX, SOL_SOCKET};
+use libc::{IPPROTO_IP, SO_BINDTOIFINDEX, SOL_SOCKET};
 use rustix::net::SocketType;
 
 use super::{Ends, REPAIR_ON};
 use crate::error::Step;
 use crate::shadow::socket_for;
-use crate::{Error, Shadow, filter};
+use crate::{Error, Shadow, canonical, filter};
 
-/// Swallows segments until it is dropped.
-pub(super) struct Guard {
-    _socket: Option<OwnedFd>,
-}
+/// Bound, and not yet listening.
+pub(super) struct Guard(Option<OwnedFd>);
 
 impl Guard {
-    /// Takes the same steps that the shadow will, so a failure here leaves the shadow as it was.
-    pub(super) fn raise(shadow: Shadow<'_>, ends: Ends, interface: u32) -> Result<Self, Error> {
-        let socket = match socket_for(ends.local, SocketType::STREAM, None) {
-            Ok(socket) => socket,
-            // The small risk of a reset is better than losing the connection for certain.
-            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
-                return Ok(Self { _socket: None });
+    /// Binds and routes as the shadow will have to, so a failure here leaves the shadow as it was.
+    pub(super) fn prepare(shadow: Shadow<'_>, ends: Ends) -> Result<Self, Error> {
+        // An IPv4 listener wins the kernel's lookup over a dual-stack one.
+        let Ends { local, remote } = if canonical(ends.local).is_ipv4() {
+            Ends {
+                local: canonical(ends.local),
+                remote: canonical(ends.remote),
             }
-            Err(error) => return Err(error).step("socket"),
-        };
-        let guard = Shadow(socket.as_fd());
-        let device = shadow
-            .int(SOL_SOCKET, SO_BINDTOIFINDEX)
-            .step("SO_BINDTOIFINDEX")?;
-        prepare(guard, shadow, ends, device).step("binding its address")?;
-        if device == 0 {
-            twin(guard, shadow, ends, interface).step("routing to its peer")?;
         } else {
-            listener(guard, ends, device).step("routing to its peer")?;
+            ends
+        };
+        let like_shadow = |kind| {
+            let socket = socket_for(local, kind, None)?;
+            for (level, name) in [
+                (SOL_SOCKET, SO_BINDTOIFINDEX),
+                (SOL_SOCKET, libc::SO_MARK),
+                (IPPROTO_IP, libc::IP_TRANSPARENT),
+                (IPPROTO_IP, libc::IP_FREEBIND),
+            ] {
+                if let Ok(value @ 1..) = shadow.get::<u32>(level, name) {
+                    Shadow(socket.as_fd()).set(level, name, &value)?;
+                }
+            }
+            io::Result::Ok(socket)
+        };
+        let probe = match like_shadow(SocketType::DGRAM) {
+            // The small risk of a reset is better than losing the connection for certain.
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Ok(Self(None)),
+            probe => probe.step("socket")?,
+        };
+        let mut any_port = local;
+        any_port.set_port(0);
+        rustix::net::bind(&probe, &any_port).step("binding its address")?;
+        rustix::net::connect(probe, &remote).step("routing to its peer")?;
+
+        let socket = like_shadow(SocketType::STREAM).step("socket")?;
+        let guard = Shadow(socket.as_fd());
+        filter::drop_all(guard).step("attaching a filter")?;
+        guard
+            .set(libc::IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)
+            .step("TCP_REPAIR")?;
+        rustix::net::bind(guard, &local).step("binding its port")?;
+        Ok(Self(Some(socket)))
+    }
+
+    /// Swallows segments while `task` runs, if any could reach the kernel.
+    pub(super) fn during<T>(self, exposed: bool, task: impl FnOnce() -> T) -> T {
+        if let (true, Some(socket)) = (exposed, &self.0) {
+            let _ = rustix::net::listen(socket, 1);
         }
-        Ok(Self {
-            _socket: Some(socket),
-        })
+        task()
     }
-}
-
-fn prepare(guard: Shadow<'_>, shadow: Shadow<'_>, ends: Ends, device: i32) -> io::Result<()> {
-    filter::drop_all(guard)?;
-    guard.set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)?;
-    guard.set(SOL_SOCKET, SO_BINDTOIFINDEX, &device)?;
-    if ends.local.is_ipv6() {
-        guard.set(libc::IPPROTO_IPV6, libc::IPV6_V6ONLY, &0)?;
-    }
-    for (level, name) in [
-        (SOL_SOCKET, libc::SO_MARK),
-        (libc::IPPROTO_IP, libc::IP_TRANSPARENT),
-        (libc::IPPROTO_IP, libc::IP_FREEBIND),
-    ] {
-        if let Ok(value @ 1..) = shadow.get::<u32>(level, name) {
-            guard.set(level, name, &value)?;
-        }
-    }
-    Ok(rustix::net::bind(guard, &ends.local)?)
-}
-
-/// A second connection with the same addresses, which disturbs no other flow.
-///
-/// The kernel lets a socket with no device connect beside one that is bound to a device, so the
-/// two take turns at being bound.
-fn twin(guard: Shadow<'_>, shadow: Shadow<'_>, ends: Ends, interface: u32) -> io::Result<()> {
-    shadow.set(SOL_SOCKET, SO_BINDTOIFINDEX, &interface)?;
-    let connected = rustix::net::connect(guard, &ends.remote);
-    shadow.set(SOL_SOCKET, SO_BINDTOIFINDEX, &0)?;
-    connected?;
-    guard.set(SOL_SOCKET, SO_BINDTOIFINDEX, &interface)
-}
-
-/// For a socket that has a device of its own. While it stands it also drops SYNs for the port.
-fn listener(guard: Shadow<'_>, ends: Ends, device: i32) -> io::Result<()> {
-    let probe = socket_for(ends.local, SocketType::DGRAM, None)?;
-    Shadow(probe.as_fd()).set(SOL_SOCKET, SO_BINDTOIFINDEX, &device)?;
-    rustix::net::connect(probe, &ends.remote)?;
-    Ok(rustix::net::listen(guard, 1)?)
 }

@@ -1,7 +1,7 @@
 //! Moving a TCP connection out of the kernel and back with `TCP_REPAIR`.
 //!
 //! Both need CAP_NET_ADMIN and CAP_NET_RAW. In between the kernel's socket is *parked*: connected,
-//! so that it holds the addresses, and filtered and empty, so that it says nothing.
+//! so that it holds the addresses, and filtered, with nothing to send, so that it says nothing.
 
 mod guard;
 mod park;
@@ -15,7 +15,7 @@ use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use park::park;
-pub use restore::restore;
+pub use restore::{restore, restore_shielded};
 pub use room::Limits;
 
 use crate::error::Step;

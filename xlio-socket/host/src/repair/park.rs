@@ -26,10 +26,13 @@ const MICROSECOND_TIMESTAMPS: u8 = 64;
 /// The kernel's first buffer may start this far before the first unacknowledged byte.
 const LARGEST_BUFFER: usize = 512 << 10;
 
-/// Parks an established connection whose packets arrive on `interface`, and describes it.
+/// Unread data does nothing in a parked socket but hold memory.
+const MAX_LEFT_UNREAD: usize = 16 << 10;
+
+/// Parks an established connection and describes it.
 ///
 /// The caller turns `SO_KEEPALIVE` off first. Repair mode overwrites `SO_REUSEADDR`.
-pub fn park(shadow: Shadow<'_>, interface: u32) -> Result<TcpSnapshot, Error> {
+pub fn park(shadow: Shadow<'_>) -> Result<TcpSnapshot, Error> {
     let ends = Ends::of(shadow)?;
     filter::drop_all(shadow).step("attaching a filter")?;
     // A delayed ACK must not go out once we have moved on.
@@ -40,7 +43,7 @@ pub fn park(shadow: Shadow<'_>, interface: u32) -> Result<TcpSnapshot, Error> {
                 .set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)
                 .step("TCP_REPAIR")
         })
-        .and_then(|()| silence(shadow, ends, interface));
+        .and_then(|()| silence(shadow, ends));
     if parked.is_err() {
         let _ = select(shadow, NO_QUEUE);
         let _ = shadow.set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_OFF_WITHOUT_PROBE);
@@ -60,13 +63,16 @@ fn refuse_urgent(shadow: Shadow<'_>) -> Result<(), Error> {
     }
 }
 
-fn silence(shadow: Shadow<'_>, ends: Ends, interface: u32) -> Result<TcpSnapshot, Error> {
-    // Raising the guard also shows that the way back is open.
-    let _guard = Guard::raise(shadow, ends, interface)?;
+fn silence(shadow: Shadow<'_>, ends: Ends) -> Result<TcpSnapshot, Error> {
+    // Preparing the guard also shows that the way back is open.
+    let guard = Guard::prepare(shadow, ends)?;
     let snapshot = describe(shadow, ends)?;
-    // Queued data would be sent again until the kernel timed out, and holds memory.
-    if !snapshot.send_queue.is_empty() || !snapshot.recv_queue.is_empty() {
-        reconnect(shadow, ends, snapshot.send_seq, snapshot.recv_seq)
+    // Unacknowledged data would be sent again until the kernel timed out.
+    if !snapshot.send_queue.is_empty() || snapshot.recv_queue.len() > MAX_LEFT_UNREAD {
+        guard
+            .during(true, || {
+                reconnect(shadow, ends, snapshot.send_seq, snapshot.recv_seq)
+            })
             .map_err(|error| error.graded(Severity::Lost))?;
     }
     select(shadow, NO_QUEUE).step("TCP_REPAIR_QUEUE")?;
@@ -138,7 +144,7 @@ fn queues(shadow: Shadow<'_>, ends: Ends) -> io::Result<TcpSnapshot> {
     // While the send queue is selected the kernel's timers send no new data.
     select(shadow, SEND_QUEUE)?;
     let unsent = shadow.queue_len(libc::SIOCOUTQNSD)?;
-    let (send_seq, send_queue) = peek(shadow, shadow.queue_len(libc::TIOCOUTQ)?, LARGEST_BUFFER)?;
+    let (send_seq, send_queue) = peek(shadow, shadow.unacknowledged()?, LARGEST_BUFFER)?;
     select(shadow, RECV_QUEUE)?;
     let received = peek(shadow, shadow.queue_len(libc::FIONREAD)?, 0);
     select(shadow, SEND_QUEUE)?;

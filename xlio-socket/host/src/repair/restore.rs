@@ -29,18 +29,49 @@ const MAX_USER_MSS: i32 = 32_767;
 ///
 /// The addresses are the socket's own, whatever the snapshot says. Unless the error is
 /// [`Severity::Lost`], a failure leaves the socket parked.
-pub fn restore(shadow: Shadow<'_>, interface: u32, snapshot: &TcpSnapshot) -> Result<(), Error> {
+pub fn restore(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
+    run(shadow, snapshot, None::<fn()>)
+}
+
+/// [`restore`] for a caller who keeps every segment from the kernel until `release` is called.
+///
+/// This cannot cost other clients of the same port a SYN.
+pub fn restore_shielded(
+    shadow: Shadow<'_>,
+    snapshot: &TcpSnapshot,
+    release: impl FnOnce(),
+) -> Result<(), Error> {
+    run(shadow, snapshot, Some(release))
+}
+
+fn run(
+    shadow: Shadow<'_>,
+    snapshot: &TcpSnapshot,
+    release: Option<impl FnOnce()>,
+) -> Result<(), Error> {
     let ends = Ends::of(shadow).map_err(|error| error.graded(Severity::Lost))?;
-    let guard = Guard::raise(shadow, ends, interface)?;
+    let guard = Guard::prepare(shadow, ends)?;
     let room = Room::make(
         shadow,
         snapshot.send_queue.len(),
         snapshot.recv_queue.len() + snapshot.rcv_wnd as usize,
     );
-    let restored = rebuild(shadow, ends, snapshot).and_then(|()| {
-        drop(guard);
-        resume(shadow, ends, snapshot).step("resuming")
+    // The kernel sizes its segments when it connects, before it hears of the peer's option.
+    let _ = shadow.set(
+        IPPROTO_TCP,
+        libc::TCP_MAXSEG,
+        &i32::from(snapshot.mss).min(MAX_USER_MSS),
+    );
+    let connected = guard.during(release.is_none(), || {
+        reconnect(shadow, ends, snapshot.send_seq, snapshot.recv_seq)
     });
+    let _ = shadow.set(IPPROTO_TCP, libc::TCP_MAXSEG, &0);
+    let restored = connected
+        .and_then(|()| rebuild(shadow, snapshot))
+        .and_then(|()| {
+            release.into_iter().for_each(|release| release());
+            resume(shadow, ends, snapshot).step("resuming")
+        });
     drop(room);
     restored.map_err(|error| {
         abandon(shadow);
@@ -48,16 +79,7 @@ pub fn restore(shadow: Shadow<'_>, interface: u32, snapshot: &TcpSnapshot) -> Re
     })
 }
 
-fn rebuild(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> Result<(), Error> {
-    // The kernel sizes its segments when it connects, before it hears of the peer's option.
-    let _ = shadow.set(
-        IPPROTO_TCP,
-        libc::TCP_MAXSEG,
-        &i32::from(snapshot.mss).min(MAX_USER_MSS),
-    );
-    reconnect(shadow, ends, snapshot.send_seq, snapshot.recv_seq)?;
-    let _ = shadow.set(IPPROTO_TCP, libc::TCP_MAXSEG, &0);
-
+fn rebuild(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
     let (peer_shift, our_shift) = snapshot.window_scale.unwrap_or_default();
     let mut options = vec![
         [MSS, snapshot.mss.into()],
