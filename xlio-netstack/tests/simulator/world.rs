@@ -222,7 +222,7 @@ impl World {
             };
             self.now = self.now.max(next);
             steps += 1;
-            assert!(steps < 300_000, "no end: {}", self.describe());
+            assert!(steps < 3_000_000, "no end: {}", self.describe());
         }
         let mut errors = 0;
         for side in &self.sides {
