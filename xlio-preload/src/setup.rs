@@ -36,7 +36,7 @@ pub(crate) extern "C" fn load() {
     let loaded = xlio_config::load().unwrap_or_else(|error| {
         log::fatal(&error);
         // SAFETY: always safe.
-        unsafe { real::_exit(xlio_config::Error::EXIT_STATUS.into()) };
+        unsafe { real::_exit(xlio_config::Error::EXIT_STATUS) };
         std::process::abort()
     });
     log::start(&loaded.settings);
@@ -104,10 +104,7 @@ fn options(settings: &Settings) -> Options {
         .ok()
         .filter(|&mss| mss != 0);
     options.send_buffer = protocols.tcp.wmem.try_into().unwrap_or(u32::MAX);
-    options.min_datagram_buffer = performance
-        .override_rcvbuf_limit
-        .try_into()
-        .unwrap_or(u32::MAX);
+    options.min_datagram_buffer = performance.override_rcvbuf_limit;
     options.nodelay = protocols.tcp.nodelay.enable;
     options.quickack = protocols.tcp.quickack;
     options.abort_on_close = protocols.tcp.linger_0;

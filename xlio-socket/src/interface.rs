@@ -148,7 +148,7 @@ impl Interface {
 
     fn open_ring(&self, mut options: RingOptions) -> Result<AnyRing, OpenError> {
         match AnyRing::open(&options) {
-            Err(OpenError::Held { .. }) => {
+            Err(OpenError::Held) => {
                 options.backend = Some(Backend::Packet);
                 let ring = AnyRing::open(&options)?;
                 let name = &self.name.name;
@@ -185,7 +185,9 @@ impl Interface {
     /// In a new process.
     pub(crate) fn disown(&self) {
         self.index.store(0, Relaxed);
-        lock(&self.engine).take().map(Engine::disown);
+        if let Some(engine) = lock(&self.engine).take() {
+            engine.disown();
+        }
     }
 
     /// In a new network namespace.

@@ -17,9 +17,8 @@ const INHERITED: Reason = Reason::lasting("another program inherits it");
 fn surrender_inheritable() {
     for (fd, tag) in table::tagged(0) {
         // SAFETY: it takes no pointer.
-        if matches!(tag, Tag::Socket | Tag::Epoll)
-            && unsafe { real::fcntl(fd, libc::F_GETFD, 0) } == 0
-        {
+        let inheritable = || unsafe { real::fcntl(fd, libc::F_GETFD, 0) } == 0;
+        if matches!(tag, Tag::Socket | Tag::Epoll) && inheritable() {
             surrender(fd, INHERITED);
         }
     }
