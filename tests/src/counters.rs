@@ -11,6 +11,8 @@ pub struct Counters {
     pub tcp_out_segs: u64,
     /// Datagrams from the kernel's UDP (`UdpOutDatagrams` plus `Udp6OutDatagrams`).
     pub udp_out_datagrams: u64,
+    /// Datagrams that programs read from the kernel's UDP. Receiving is accelerated separately.
+    pub udp_in_datagrams: u64,
     /// Frames that left on the links, whoever made them. An offloaded frame counts once.
     pub frames: u64,
     /// The bytes of those frames.
@@ -21,13 +23,16 @@ impl Counters {
     pub(crate) fn read(interfaces: &[String]) -> Result<Self> {
         let snmp = table("snmp")?;
         let snmp6 = table("snmp6").unwrap_or_default();
-        let udp6 = snmp6
-            .lines()
-            .find_map(|line| line.strip_prefix("Udp6OutDatagrams"));
+        let udp = |name: &str| {
+            let udp6 = snmp6
+                .lines()
+                .find_map(|line| line.strip_prefix("Udp6")?.strip_prefix(name));
+            anyhow::Ok(column(&snmp, "Udp:", name)? + udp6.unwrap_or("0").trim().parse::<u64>()?)
+        };
         let mut counters = Self {
             tcp_out_segs: column(&snmp, "Tcp:", "OutSegs")?,
-            udp_out_datagrams: column(&snmp, "Udp:", "OutDatagrams")?
-                + udp6.unwrap_or("0").trim().parse::<u64>()?,
+            udp_out_datagrams: udp("OutDatagrams")?,
+            udp_in_datagrams: udp("InDatagrams")?,
             ..Self::default()
         };
         for (name, numbers) in table("dev")?
@@ -49,12 +54,12 @@ impl Counters {
         self.tcp_out_segs + self.udp_out_datagrams
     }
 
-    /// Whether real traffic left, and the kernel made under a twentieth of it. Handshakes and
+    /// Whether real traffic left, and the kernel handled under a twentieth of it. Handshakes and
     /// the exchanges before adoption are the kernel's, so its share is never quite zero.
     pub fn bypassed(&self) -> bool {
         // The kernel counts an offloaded frame as all its segments; do likewise for the total.
         let segments = self.frames.max(self.bytes / 1500);
-        segments >= 100 && self.by_kernel() * 20 < segments
+        segments >= 100 && self.by_kernel().max(self.udp_in_datagrams) * 20 < segments
     }
 }
 
@@ -82,6 +87,7 @@ impl std::ops::Sub for Counters {
         Self {
             tcp_out_segs: self.tcp_out_segs - earlier.tcp_out_segs,
             udp_out_datagrams: self.udp_out_datagrams - earlier.udp_out_datagrams,
+            udp_in_datagrams: self.udp_in_datagrams - earlier.udp_in_datagrams,
             frames: self.frames - earlier.frames,
             bytes: self.bytes - earlier.bytes,
         }

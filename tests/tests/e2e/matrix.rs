@@ -1,0 +1,118 @@
+//! Runs a scenario on each back end and family, with either or both of its ends preloaded.
+
+use anyhow::{Result, ensure};
+use xlio_tests::{Command, Family, Host, Network, Path};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Preloaded {
+    Client,
+    Server,
+    Both,
+}
+
+pub struct Case {
+    pub net: Network,
+    pub family: Family,
+    client: Path,
+    server: Path,
+}
+
+impl Case {
+    pub fn run(
+        scenario: fn(&Self) -> Result<()>,
+        path: Path,
+        family: Family,
+        preloaded: Preloaded,
+    ) -> Result<()> {
+        if !path.is_testable() {
+            return Ok(());
+        }
+        scenario(&Self::on(Network::new()?, path, family, preloaded))
+    }
+
+    pub fn on(net: Network, path: Path, family: Family, preloaded: Preloaded) -> Self {
+        let unless = |only| {
+            if preloaded == only {
+                Path::Kernel
+            } else {
+                path
+            }
+        };
+        Self {
+            net,
+            family,
+            client: unless(Preloaded::Server),
+            server: unless(Preloaded::Client),
+        }
+    }
+
+    pub fn client<'a>(&self, command: Command<'a>) -> Command<'a> {
+        logged(command.path(self.client))
+    }
+
+    pub fn server<'a>(&self, command: Command<'a>) -> Command<'a> {
+        logged(command.path(self.server))
+    }
+
+    pub fn address(&self) -> std::net::SocketAddr {
+        self.net.server.address(self.family, crate::PORT)
+    }
+
+    /// Fails unless each end's traffic so far took that end's path.
+    pub fn prove(&self) -> Result<()> {
+        prove(&self.net.client, self.client)?;
+        prove(&self.net.server, self.server)
+    }
+}
+
+const LOG: &str = "xlio.log";
+
+pub fn logged(command: Command<'_>) -> Command<'_> {
+    command
+        .env("XLIO_TRACELEVEL", "details")
+        .env("XLIO_LOG_FILE", LOG)
+}
+
+/// The counters show that the kernel was bypassed, and the log tells the back ends apart.
+pub fn prove(host: &Host, path: Path) -> Result<()> {
+    let sent = host.counters()?;
+    let log = std::fs::read_to_string(host.dir().join(LOG)).unwrap_or_default();
+    ensure!(
+        sent.bypassed() == (path != Path::Kernel),
+        "expected the {path} path: {sent:?}\n{log}"
+    );
+    for backend in [Path::Packet, Path::Xdp] {
+        ensure!(
+            log.contains(&format!("path={backend}")) == (backend == path),
+            "expected path={path}:\n{log}"
+        );
+    }
+    Ok(())
+}
+
+/// Makes tests named like `scenario::xdp::v6::server`.
+macro_rules! matrix {
+    ($($scenario:ident: $families:tt;)+) => {$(
+        mod $scenario {
+            use super::$scenario as scenario;
+            matrix!(@backend packet Packet $families);
+            matrix!(@backend xdp Xdp $families);
+        }
+    )+};
+    (@backend $name:ident $path:ident [$($family_name:ident $family:ident),+]) => {
+        mod $name {$(
+            mod $family_name {
+                matrix!(@test client $path $family Client);
+                matrix!(@test server $path $family Server);
+                matrix!(@test both $path $family Both);
+            }
+        )+}
+    };
+    (@test $name:ident $path:ident $family:ident $preloaded:ident) => {
+        #[test]
+        fn $name() -> anyhow::Result<()> {
+            use $crate::matrix::{Case, Preloaded};
+            Case::run(super::super::scenario, xlio_tests::Path::$path, xlio_tests::Family::$family, Preloaded::$preloaded)
+        }
+    };
+}

@@ -1,0 +1,159 @@
+//! Keys that change what is sent, and how much is held.
+
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use anyhow::Result;
+use xlio_tests::Counters;
+
+use super::Program;
+
+/// Writes until the socket has stayed full for a while, and gives the total.
+const FILL: &str = "s.setblocking(False)|result = 0|while select.select([], [s], [], 0.3)[1]:| try: result += s.send(bytes(16384))| except BlockingIOError: break";
+
+/// How much a connection takes when nothing is acknowledged.
+fn held(settings: &str) -> Result<u64> {
+    let mut program = Program::start(settings)?;
+    let _peer = program.connect()?;
+    program.net.set_loss(100.0)?;
+    Ok(program.run(FILL)?.parse()?)
+}
+
+/// What `code` puts on the wire when nothing is acknowledged.
+fn sent_unacknowledged(settings: &str, code: &str) -> Result<Counters> {
+    let mut program = Program::start(settings)?;
+    let _peer = program.connect()?;
+    program.net.set_loss(100.0)?;
+    let before = program.net.client.counters()?;
+    program.run(code)?;
+    Ok(program.net.client.counters()? - before)
+}
+
+#[test]
+fn wmem() -> Result<()> {
+    for limit in [256 << 10, 1 << 20] {
+        let held = held(&format!("wmem={limit}"))?;
+        assert!((limit / 2..=limit).contains(&held), "{held} of {limit}");
+    }
+    Ok(())
+}
+
+#[test]
+fn memory_limit() -> Result<()> {
+    let (limited, free) = (held("wmem=64M, memory_limit=16M")?, held("wmem=64M")?);
+    assert!(
+        limited <= 16 << 20 && free > 32 << 20,
+        "{limited} and {free}"
+    );
+    Ok(())
+}
+
+#[test]
+fn mtu_and_mss() -> Result<()> {
+    // Timestamps take 12 bytes of each segment.
+    for (settings, payload) in [
+        ("", 1448..=1460),
+        ("mtu=1000", 948..=960),
+        ("mss=700", 688..=700),
+    ] {
+        let mut program = Program::start(settings)?;
+        let mut peer = program.connect()?;
+        program.run("s.sendall(bytes(8000))")?;
+        peer.read_exact(&mut [0; 8000])?;
+        // SAFETY: the struct is plain numbers, and the kernel writes at most `length` bytes of it.
+        let info = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let mut length = size_of_val(&info) as u32;
+            libc::getsockopt(
+                peer.as_raw_fd(),
+                libc::SOL_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut length,
+            );
+            info
+        };
+        assert!(
+            payload.contains(&info.tcpi_rcv_mss),
+            "{settings:?}: segments of {}",
+            info.tcpi_rcv_mss
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn nodelay() -> Result<()> {
+    let writes = "for _ in range(8): s.send(b'x'); select.select([s], [], [], 0.002)";
+    let nagle = sent_unacknowledged("", writes)?.frames;
+    let nodelay = sent_unacknowledged("nodelay.enable=on", writes)?.frames;
+    assert!(nagle < 8 && nodelay >= 8, "{nagle} and {nodelay} frames");
+    Ok(())
+}
+
+#[test]
+fn congestion_control() -> Result<()> {
+    let burst = "s.send(bytes(60000))|select.select([s], [], [], 0.02)";
+    for (algorithm, expected) in [
+        ("cubic", 14_000..30_000),
+        ("lwip", 14_000..30_000),
+        ("disable", 55_000..90_000),
+    ] {
+        let sent = sent_unacknowledged(&format!("congestion_control={algorithm}"), burst)?.bytes;
+        assert!(expected.contains(&sent), "{algorithm}: {sent} bytes");
+    }
+    Ok(())
+}
+
+#[test]
+fn quickack() -> Result<()> {
+    // In a conversation, acknowledgements otherwise ride on the replies.
+    for (settings, expected) in [("quickack=off", 200..300), ("quickack=on", 380..450)] {
+        let mut program = Program::start(settings)?;
+        let mut peer = program.connect()?;
+        let before = program.net.client.counters()?;
+        program.begin("for _ in range(200): s.recv(1); s.send(b'x')")?;
+        for _ in 0..200 {
+            peer.write_all(b"x")?;
+            peer.read_exact(&mut [0])?;
+        }
+        let frames = (program.net.client.counters()? - before).frames;
+        assert!(expected.contains(&frames), "{settings}: {frames} frames");
+    }
+    Ok(())
+}
+
+#[test]
+fn linger_0() -> Result<()> {
+    for (settings, expected) in [
+        ("linger_0=off", Ok(0)),
+        ("linger_0=on", Err(ErrorKind::ConnectionReset)),
+    ] {
+        let mut program = Program::start(settings)?;
+        let mut peer = program.connect()?;
+        peer.set_read_timeout(Some(Duration::from_secs(30)))?;
+        program.run("s.close()")?;
+        assert_eq!(peer.read(&mut [0]).map_err(|error| error.kind()), expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn override_rcvbuf_limit() -> Result<()> {
+    for (floor, expected) in [("0", 1..20), ("200000", 40..41)] {
+        let mut program = Program::start(&format!("override_rcvbuf_limit={floor}"))?;
+        let peer = program.bind_udp()?;
+        program.run("s.setsockopt(SOL_SOCKET, SO_RCVBUF, 4096)")?;
+        for _ in 0..40 {
+            peer.send(&[0; 1000])?;
+        }
+        let drain = "time.sleep(0.2)|result = 0|while select.select([s], [], [], 0.2)[0]: s.recv(2000); result += 1";
+        let kept: u32 = program.run(drain)?.parse()?;
+        assert!(
+            expected.contains(&kept),
+            "{kept} datagrams with a floor of {floor}"
+        );
+    }
+    Ok(())
+}

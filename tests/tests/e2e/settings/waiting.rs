@@ -1,0 +1,149 @@
+//! Keys that change how the program and the housekeeping thread wait.
+
+use std::fs;
+use std::io::Write;
+use std::net::UdpSocket;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use xlio_tests::{Family, wait_until};
+
+use super::Program;
+use crate::PORT;
+
+/// Long enough for something to happen if it were going to.
+const A_WHILE: Duration = Duration::from_millis(300);
+
+fn status(task: impl AsRef<std::path::Path>, field: &str) -> Result<String> {
+    let status = fs::read_to_string(task.as_ref().join("status"))?;
+    Ok(status
+        .lines()
+        .find_map(|line| line.strip_prefix(field))
+        .unwrap_or_default()
+        .trim()
+        .to_owned())
+}
+
+/// Whether the program is still running, not sleeping, a while into `wait`.
+fn spins(settings: &str, wait: &str) -> Result<bool> {
+    let mut program = Program::start(settings)?;
+    let mut peer = program.connect()?;
+    program.begin(wait)?;
+    sleep(A_WHILE);
+    let mut running = 0;
+    for _ in 0..20 {
+        running += u32::from(
+            status(format!("/proc/{}", program.process.id()), "State:")?.starts_with('R'),
+        );
+        sleep(Duration::from_millis(10));
+    }
+    peer.write_all(b"x")?;
+    program.finish()?;
+    Ok(running == 20)
+}
+
+const READ: &str = "s.recv(1)";
+const SELECT: &str = "select.select([s], [], [])";
+
+#[test]
+fn blocking_rx_poll_usec() -> Result<()> {
+    assert!(!spins("iomux.poll_usec=-1", READ)?);
+    assert!(spins("blocking_rx_poll_usec=-1", READ)?);
+    Ok(())
+}
+
+#[test]
+fn iomux_poll_usec() -> Result<()> {
+    assert!(!spins("blocking_rx_poll_usec=-1", SELECT)?);
+    assert!(spins("iomux.poll_usec=-1", SELECT)?);
+    Ok(())
+}
+
+#[test]
+fn profiles() -> Result<()> {
+    assert!(spins("spec=latency", READ)?);
+    Ok(())
+}
+
+#[test]
+fn rx_kernel_fd_attention_level() -> Result<()> {
+    for (level, expected) in [(5, 0..=5), (0, 30..=30)] {
+        let mut program = Program::start(&format!("rx_kernel_fd_attention_level={level}"))?;
+        let peer = program.bind_udp()?;
+        for _ in 0..30 {
+            peer.send(b"ring")?;
+        }
+        program
+            .net
+            .client
+            .enter(|| UdpSocket::bind("127.0.0.1:0")?.send_to(b"kernel", ("127.0.0.1", PORT)))?;
+        sleep(A_WHILE);
+        let position: u32 = program
+            .run("result = [s.recv(9) for _ in range(31)].index(b'kernel')")?
+            .parse()?;
+        assert!(
+            expected.contains(&position),
+            "at level {level}, the kernel's datagram came after {position}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn periodic_drain_msec() -> Result<()> {
+    let visits = |period: u32| {
+        let mut program = Program::start(&format!(
+            "blocking_rx_poll_usec=-1, periodic_drain_msec={period}"
+        ))?;
+        let _peer = program.connect()?;
+        program.begin(READ)?;
+        sleep(3 * A_WHILE);
+        let tasks = fs::read_dir(format!("/proc/{}/task", program.process.id()))?;
+        let housekeeping = tasks.last().context("no threads")??.path();
+        anyhow::Ok(status(housekeeping, "voluntary_ctxt_switches:")?.parse::<u32>()?)
+    };
+    let (often, seldom) = (visits(2)?, visits(10_000)?);
+    assert!(often > 2 * seldom, "{often} and {seldom} wake-ups");
+    Ok(())
+}
+
+#[test]
+fn neighbor_update_interval_msec() -> Result<()> {
+    for (interval, refreshed) in [(20, true), (3_600_000, false)] {
+        let mut program = Program::start(&format!("update_interval_msec={interval}"))?;
+        let _peer = program.connect()?;
+        let entry = format!("{} dev veth0", program.net.server.ip(Family::V4));
+        let ip = |arguments: String| program.net.client.command("ip").words(arguments).run();
+        let is_refreshed = || {
+            Ok(!ip(format!("neighbour show {entry}"))?
+                .stdout
+                .contains("STALE"))
+        };
+        ip(format!("neighbour change {entry} nud stale"))?;
+        sleep(A_WHILE);
+        wait_until("the neighbour is as expected", || {
+            is_refreshed().map(|actual| actual == refreshed)
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn cpu_affinity() -> Result<()> {
+    let ours = status("/proc/self", "Cpus_allowed_list:")?;
+    let last = ours.rsplit([',', '-']).next().unwrap_or_default();
+    for (cpus, expected) in [("-1", &*ours), (last, last)] {
+        let mut program = Program::start(&format!("cpu_affinity={cpus}"))?;
+        let _peer = program.connect()?;
+        let id = program.process.id();
+        wait_until("only the housekeeping thread is pinned", || {
+            let tasks = fs::read_dir(format!("/proc/{id}/task"))?;
+            let allowed = tasks
+                .map(|task| status(task?.path(), "Cpus_allowed_list:"))
+                .collect::<Result<Vec<_>>>()?;
+            Ok(allowed == [&*ours, expected])
+        })?;
+    }
+    Ok(())
+}

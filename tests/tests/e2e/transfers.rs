@@ -1,0 +1,81 @@
+//! Large transfers in both directions at once, compared by digest.
+
+use anyhow::Result;
+use xlio_tests::probe::payload;
+use xlio_tests::{Family, Network, NetworkBuilder, Path};
+
+use crate::matrix::{Case, Preloaded};
+use crate::{PORT, probe};
+
+matrix! {
+    gibibyte_each_way: [v4 V4, v6 V6];
+}
+
+fn exchange(case: &Case, bytes: u64, settings: &str) -> Result<()> {
+    let arguments = |side| format!("exchange {side} {bytes} {}", case.address());
+    // Adopting at once puts every byte of the digests through the library.
+    let mut server = case
+        .server(probe(&case.net.server, arguments("listen")))
+        .env("XLIO_ADOPT_AFTER", "0")
+        .env("XLIO_INLINE_CONFIG", settings)
+        .spawn()?;
+    server.wait_for_port(PORT)?;
+    let client = case
+        .client(probe(&case.net.client, arguments("connect")))
+        .env("XLIO_ADOPT_AFTER", "0")
+        .env("XLIO_INLINE_CONFIG", settings)
+        .run()?;
+    let server = server.wait()?.success()?;
+    let [down, up] = [
+        payload(std::io::sink(), bytes, 1)?,
+        payload(std::io::sink(), bytes, 2)?,
+    ];
+    assert!(
+        client.stdout.contains(&format!("received={down} ")),
+        "{client}\n{server}"
+    );
+    assert!(
+        server.stdout.contains(&format!("received={up} ")),
+        "{client}\n{server}"
+    );
+    case.prove()
+}
+
+fn gibibyte_each_way(case: &Case) -> Result<()> {
+    exchange(case, 1 << 30, "")
+}
+
+/// The kernel sends what is still queued at exit, so the queue is kept small beside the total.
+fn exchange_on(network: NetworkBuilder) -> Result<()> {
+    for path in [Path::Packet, Path::Xdp]
+        .into_iter()
+        .filter(|path| path.is_testable())
+    {
+        for (family, preloaded) in [
+            (Family::V4, Preloaded::Server),
+            (Family::V6, Preloaded::Both),
+        ] {
+            exchange(
+                &Case::on(network.build()?, path, family, preloaded),
+                128 << 20,
+                "wmem=1M",
+            )?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn with_loss() -> Result<()> {
+    exchange_on(Network::builder().loss(0.5))
+}
+
+#[test]
+fn with_several_queues() -> Result<()> {
+    exchange_on(Network::builder().queues(4))
+}
+
+#[test]
+fn with_jumbo_frames() -> Result<()> {
+    exchange_on(Network::builder().mtu(9000))
+}
