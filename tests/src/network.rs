@@ -129,10 +129,11 @@ impl Network {
         for link in 0..self.links {
             for (from, to) in [("client", "server"), ("server", "client")] {
                 let chain = format!("netdev wire {from}{link}");
+                // `fwd` would mark frames as redirected, and generic XDP skips those.
                 rules += &format!(
                     "add chain {chain} {{ type filter hook ingress device {from}{link} priority 0; }};
                      add rule {chain} meta l4proto {{ tcp, udp }} {chance} drop;
-                     add rule {chain} fwd to {to}{link};"
+                     add rule {chain} dup to {to}{link} drop;"
                 );
             }
         }

@@ -7,12 +7,19 @@ use std::path::PathBuf;
 /// Each program, and the Debian package that has it.
 pub const PACKAGES: &[(&str, &str)] = &[
     ("curl", "curl"),
+    ("git", "git"),
+    ("haproxy", "haproxy"),
     ("ip", "iproute2"),
     ("iperf3", "iperf3"),
+    ("javac", "default-jdk-headless"),
+    ("memcached", "memcached"),
     ("nft", "nftables"),
+    ("nginx", "nginx"),
+    ("node", "nodejs"),
     ("python3", "python3"),
     ("redis-benchmark", "redis-tools"),
     ("redis-server", "redis-server"),
+    ("socat", "socat"),
     ("sockperf", "sockperf"),
 ];
 

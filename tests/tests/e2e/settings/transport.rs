@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use anyhow::Result;
-use xlio_tests::Counters;
+use xlio_tests::{Counters, require_root};
 
 use super::Program;
 
@@ -41,6 +41,9 @@ fn wmem() -> Result<()> {
 
 #[test]
 fn memory_limit() -> Result<()> {
+    if !require_root("a send queue beyond the kernel's limit") {
+        return Ok(());
+    }
     let (limited, free) = (held("wmem=64M, memory_limit=16M")?, held("wmem=64M")?);
     assert!(
         limited <= 16 << 20 && free > 32 << 20,
