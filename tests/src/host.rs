@@ -135,6 +135,22 @@ impl Host {
         Command::new(self, program.as_ref())
     }
 
+    /// The ids of the processes that run here.
+    pub fn processes(&self) -> Vec<u32> {
+        let ours = rustix::fs::fstat(self)
+            .ok()
+            .map(|namespace| namespace.st_ino);
+        let is_here = |id: &u32| {
+            rustix::fs::stat(format!("/proc/{id}/ns/net"))
+                .is_ok_and(|theirs| Some(theirs.st_ino) == ours)
+        };
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .filter(is_here)
+            .collect()
+    }
+
     /// What this host has sent since it was made.
     pub fn counters(&self) -> Result<Counters> {
         self.enter(|| Counters::read(&self.interfaces()))

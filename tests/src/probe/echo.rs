@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 type Message = [u8; 64];
 
@@ -89,12 +89,46 @@ pub fn ping_udp(time: Duration, addresses: &[SocketAddr]) -> Result<()> {
     })
 }
 
+fn cycle(address: SocketAddr, request: &Message, reply: &mut Message) -> io::Result<()> {
+    let stream = TcpStream::connect(address)?;
+    // A reset leaves no TIME-WAIT, so the search for a free port is not what gets measured.
+    rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
+    exchange(&stream, request, reply)
+}
+
 pub fn churn(time: Duration, address: SocketAddr) -> Result<()> {
+    measure(time, |request, reply| cycle(address, request, reply))
+}
+
+/// Connections made for `exchange` stay open.
+pub fn obey(address: SocketAddr) -> Result<()> {
+    let (request, mut reply) = ([1; 64], [0; 64]);
+    let mut open = Vec::new();
+    for order in io::stdin().lines() {
+        match order?.split_once(' ') {
+            Some(("cycle", count)) => {
+                (0..count.parse::<u32>()?).try_for_each(|_| cycle(address, &request, &mut reply))?
+            }
+            Some(("exchange", count)) => {
+                let stream = TcpStream::connect(address)?;
+                (0..count.parse::<u32>()?)
+                    .try_for_each(|_| exchange(&stream, &request, &mut reply))?;
+                open.push(stream);
+            }
+            other => bail!("unknown order {other:?}"),
+        }
+        println!("done");
+    }
+    Ok(())
+}
+
+pub fn spawn(time: Duration, program: &str) -> Result<()> {
+    let program = crate::programs::find(program).context("no such program")?;
     measure(time, |request, reply| {
-        let stream = TcpStream::connect(address)?;
-        // A reset leaves no TIME-WAIT, so the search for a free port is not what gets measured.
-        rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
-        exchange(&stream, request, reply)
+        if std::process::Command::new(&program).status()?.success() {
+            *reply = *request;
+        }
+        Ok(())
     })
 }
 

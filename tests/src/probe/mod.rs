@@ -5,6 +5,8 @@
 //! | `echo ADDRESS...` | Prints `ready`, then echoes TCP and UDP until it is killed |
 //! | `ping tcp\|udp SECONDS ADDRESS...` | Times 64-byte round trips to each address in turn |
 //! | `churn SECONDS ADDRESS` | Counts cycles of connect, one exchange and close |
+//! | `obey ADDRESS` | For each input line, `cycle N` or `exchange N`, does that and prints `done` |
+//! | `spawn SECONDS PROGRAM` | Times runs of a program |
 //! | `exchange listen\|connect BYTES ADDRESS` | Sends and receives at once, and prints both digests |
 //! | `http BYTES ADDRESS` | Answers each request with that many bytes, or a PUT with its digest |
 //!
@@ -31,6 +33,8 @@ pub fn run(arguments: &[String]) -> Result<()> {
         ["ping", "tcp", time, ref rest @ ..] => echo::ping_tcp(seconds(time)?, &addresses(rest)?),
         ["ping", "udp", time, ref rest @ ..] => echo::ping_udp(seconds(time)?, &addresses(rest)?),
         ["churn", time, address] => echo::churn(seconds(time)?, address.parse()?),
+        ["obey", address] => echo::obey(address.parse()?),
+        ["spawn", time, program] => echo::spawn(seconds(time)?, program),
         ["exchange", "listen", bytes, address] => bulk::exchange(
             &std::net::TcpListener::bind(address)?.accept()?.0,
             bytes.parse()?,

@@ -1,5 +1,8 @@
 //! Runs a scenario on each back end and family, with either or both of its ends preloaded.
 
+use std::fs::{File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
 use anyhow::{Result, ensure};
 use xlio_tests::{Command, Family, Host, Network, Path};
 
@@ -27,7 +30,11 @@ impl Case {
         if !path.is_testable() {
             return Ok(());
         }
-        scenario(&Self::on(Network::new()?, path, family, preloaded))
+        let case = Self::on(Network::new()?, path, family, preloaded);
+        // Servers that give up root have to be able to write it.
+        File::create(case.net.server.dir().join(LOG))?
+            .set_permissions(Permissions::from_mode(0o666))?;
+        scenario(&case)
     }
 
     pub fn on(net: Network, path: Path, family: Family, preloaded: Preloaded) -> Self {
@@ -58,6 +65,20 @@ impl Case {
         self.net.server.address(self.family, crate::PORT)
     }
 
+    pub fn server_log(&self) -> String {
+        log(&self.net.server)
+    }
+
+    pub fn server_logged_its_path(&self) -> Result<()> {
+        let log = self.server_log();
+        ensure!(
+            log.contains(&format!("path={}", self.server)),
+            "expected path={}:\n{log}",
+            self.server
+        );
+        Ok(())
+    }
+
     /// Fails unless each end's traffic so far took that end's path.
     pub fn prove(&self) -> Result<()> {
         prove(&self.net.client, self.client)?;
@@ -66,6 +87,10 @@ impl Case {
 }
 
 const LOG: &str = "xlio.log";
+
+fn log(host: &Host) -> String {
+    std::fs::read_to_string(host.dir().join(LOG)).unwrap_or_default()
+}
 
 pub fn logged(command: Command<'_>) -> Command<'_> {
     command
@@ -76,7 +101,7 @@ pub fn logged(command: Command<'_>) -> Command<'_> {
 /// The counters show that the kernel was bypassed, and the log tells the back ends apart.
 pub fn prove(host: &Host, path: Path) -> Result<()> {
     let sent = host.counters()?;
-    let log = std::fs::read_to_string(host.dir().join(LOG)).unwrap_or_default();
+    let log = log(host);
     ensure!(
         sent.bypassed() == (path != Path::Kernel),
         "expected the {path} path: {sent:?}\n{log}"
@@ -113,6 +138,23 @@ macro_rules! matrix {
         fn $name() -> anyhow::Result<()> {
             use $crate::matrix::{Case, Preloaded};
             Case::run(super::super::scenario, xlio_tests::Path::$path, xlio_tests::Family::$family, Preloaded::$preloaded)
+        }
+    };
+}
+
+/// Makes tests named like `scenario::xdp`, with an IPv4 kernel client.
+macro_rules! servers {
+    ($($scenario:ident)+) => {$(
+        mod $scenario {
+            servers!(@test $scenario packet Packet);
+            servers!(@test $scenario xdp Xdp);
+        }
+    )+};
+    (@test $scenario:ident $name:ident $path:ident) => {
+        #[test]
+        fn $name() -> anyhow::Result<()> {
+            use $crate::matrix::{Case, Preloaded};
+            Case::run(super::$scenario, xlio_tests::Path::$path, xlio_tests::Family::V4, Preloaded::Server)
         }
     };
 }

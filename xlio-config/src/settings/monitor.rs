@@ -19,6 +19,7 @@ sections! {
         /// path. In the variable, 4, 5 and 6 mean `debug`, `fine` and `finer`.
         level: LogLevel = LogLevel::Info, var("XLIO_TRACELEVEL").legacy(LEGACY_LEVELS);
         /// The file to log to instead of standard error. The first `%d` becomes the process id.
+        /// A process that may not write it, as after `setuid`, uses standard error.
         file_path: String = String::new(), var("XLIO_LOG_FILE");
         /// What starts each line: 1 the thread id, 2 also the process id, 3 also the elapsed time.
         /// From level `debug` up, the default is 2.

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: stock tools, pinned, on the kernel and the library in alternating runs.
 
+mod footprint;
 mod report;
 mod workloads;
 
@@ -13,11 +14,11 @@ use xlio_tests::{Counters, Network, Path, become_root, library};
 
 use crate::machine::{self, Cpus};
 use crate::packages;
-use workloads::{Figures, Setup, WORKLOADS, Workload};
+use workloads::{CYCLES, Figures, Kind, Setup, WORKLOADS, Workload};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The workloads to run [default: all]
+    /// The workloads to run [default: all but cycles]
     #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name)))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
@@ -32,6 +33,9 @@ pub struct Options {
     /// Length of each run
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=60))]
     seconds: u32,
+    /// Connections in the cycles workload
+    #[arg(long, default_value_t = 1_000_000)]
+    cycles: u32,
     /// A setting for the preloaded programs, as in XLIO_INLINE_CONFIG
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
@@ -92,6 +96,7 @@ pub fn run(options: &Options) -> Result<()> {
     let workloads: Vec<_> = WORKLOADS
         .iter()
         .filter(|workload| is_chosen(&options.workloads, workload.name))
+        .filter(|workload| workload.name != CYCLES || !options.workloads.is_empty())
         .collect();
     let (rounds, seconds) = if options.quick {
         (1, 1)
@@ -119,11 +124,14 @@ pub fn run(options: &Options) -> Result<()> {
         .filter(|variant| is_chosen(&options.only, &variant.to_string()))
         .collect();
     let variants = |workload: &Workload| {
+        let one_sided = workload.kind != Kind::Overhead;
         let spinning = workload.can_spin.then_some(Variant::Spinning);
-        [Variant::Kernel]
-            .into_iter()
-            .chain(spinning)
-            .chain(preloaded.iter().copied())
+        [Variant::Kernel].into_iter().chain(spinning).chain(
+            preloaded
+                .iter()
+                .copied()
+                .filter(move |variant| one_sided || matches!(variant, Variant::Both(_))),
+        )
     };
     become_root()?;
     let cpus = Cpus::choose()?;
@@ -133,14 +141,20 @@ pub fn run(options: &Options) -> Result<()> {
         cpus.client, cpus.server
     );
 
-    let total = rounds as usize
-        * workloads
-            .iter()
-            .map(|workload| variants(workload).count())
-            .sum::<usize>();
+    let rounds_of = |workload: &Workload| {
+        if workload.name == CYCLES {
+            1
+        } else {
+            rounds as usize
+        }
+    };
+    let total: usize = workloads
+        .iter()
+        .map(|workload| rounds_of(workload) * variants(workload).count())
+        .sum();
     let (mut done, mut failed) = (0, 0);
     let mut results = json!({
-        "machine": machine, "link": "veth", "rounds": rounds, "seconds": seconds, "settings": options.set, "workloads": {},
+        "machine": machine, "link": "veth", "rounds": rounds, "seconds": seconds, "cycles": options.cycles, "settings": options.set, "workloads": {},
     });
     for workload in workloads {
         let new_series = |variant| Series {
@@ -149,7 +163,7 @@ pub fn run(options: &Options) -> Result<()> {
             failures: Vec::new(),
         };
         let mut all: Vec<_> = variants(workload).map(new_series).collect();
-        for _ in 0..rounds {
+        for _ in 0..rounds_of(workload) {
             for series in &mut all {
                 done += 1;
                 eprint!("[{done}/{total}] {} {}: ", workload.name, series.variant);
@@ -158,6 +172,7 @@ pub fn run(options: &Options) -> Result<()> {
                     variant: series.variant,
                     cpus,
                     seconds,
+                    cycles: options.cycles,
                     settings: &settings,
                 };
                 match sample(workload, &setup) {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use xlio_tests::Path;
 
-use super::workloads::Workload;
+use super::workloads::{Kind, Workload};
 use super::{Series, Variant};
 use crate::table;
 
@@ -37,17 +37,18 @@ impl Series {
     }
 
     /// How many times better than `baseline` this is. Above 1 is better, whatever the unit.
+    /// For an overhead it is how much more this costs.
     fn gain(&self, workload: &Workload, all: &[Series], baseline: Variant) -> Option<f64> {
         let baseline = median(
             all.iter()
                 .find(|series| series.variant == baseline)?
                 .values(),
         )?;
-        let ratio = median(self.values())? / baseline;
-        Some(if workload.lower_is_better {
-            ratio.recip()
-        } else {
-            ratio
+        let value = median(self.values())?;
+        Some(match workload.kind {
+            Kind::Latency => baseline / value,
+            Kind::Rate => value / baseline,
+            Kind::Overhead => value - baseline,
         })
     }
 
@@ -79,9 +80,13 @@ pub fn print(workload: &Workload, all: &[Series]) {
     let mut rows = vec![heading.map(str::to_owned).to_vec()];
     for series in all {
         let gain = |baseline| {
-            series
-                .gain(workload, all, baseline)
-                .map(|gain| format!("{gain:.2}x"))
+            series.gain(workload, all, baseline).map(|gain| {
+                if workload.kind == Kind::Overhead {
+                    format!("{gain:+.2}")
+                } else {
+                    format!("{gain:.2}x")
+                }
+            })
         };
         let tail = |index| series.tail(index).map(|micros| format!("{micros:.1}"));
         let cells = [
@@ -135,7 +140,8 @@ pub fn json(workload: &Workload, all: &[Series]) -> Value {
     json!({
         "title": workload.title,
         "unit": workload.unit,
-        "lower_is_better": workload.lower_is_better,
+        "lower_is_better": workload.kind != Kind::Rate,
+        "comparison": if workload.kind == Kind::Overhead { "difference" } else { "gain" },
         "variants": all.iter().map(variant).collect::<Value>(),
     })
 }
@@ -170,7 +176,11 @@ mod tests {
             assert_eq!(variants[1]["median"], 7.5);
             assert_eq!(
                 variants[1]["vs_kernel"],
-                if workload.unit == "µs" { 4.0 } else { 0.25 }
+                match workload.kind {
+                    Kind::Latency => 4.0,
+                    Kind::Rate => 0.25,
+                    Kind::Overhead => -22.5,
+                }
             );
             assert!(variants[2]["vs_kernel"].is_null());
         }

@@ -3,23 +3,32 @@
 use anyhow::{Context, Result};
 use xlio_tests::{Command, Family, Network, Output};
 
-use super::Variant;
+use super::{Variant, footprint};
 use crate::machine::Cpus;
 use crate::probe;
 
-const PORT: u16 = 5201;
+pub const PORT: u16 = 5201;
 
 pub struct Workload {
     pub name: &'static str,
     pub title: &'static str,
     pub unit: &'static str,
-    pub lower_is_better: bool,
+    pub kind: Kind,
     pub programs: &'static [&'static str],
     pub can_spin: bool,
     /// The library leaves this traffic alone, so the figure is the cost of being preloaded.
     pub stays_on_kernel: bool,
     /// Returns the figures, and whatever the two programs logged.
     pub run: fn(&Setup<'_>) -> Result<(Figures, String)>,
+}
+
+/// How a figure is compared with the kernel's.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Latency,
+    Rate,
+    /// A cost, shown as a difference. It is measured with both ends preloaded.
+    Overhead,
 }
 
 pub struct Figures {
@@ -32,12 +41,26 @@ const TCP_ROUND_TRIP: Workload = Workload {
     name: "tcp-rtt",
     title: "sockperf TCP round trip, 64 bytes",
     unit: "µs",
-    lower_is_better: true,
+    kind: Kind::Latency,
     programs: &["sockperf"],
     can_spin: true,
     stays_on_kernel: false,
     run: |setup| sockperf(setup, "ping-pong --full-rtt", "--tcp", round_trip),
 };
+
+const IDLE_CPU: Workload = Workload {
+    name: "idle-cpu",
+    title: "CPU of a server and its keeper, with one idle connection",
+    unit: "% of a core",
+    kind: Kind::Overhead,
+    programs: &[],
+    can_spin: false,
+    stays_on_kernel: false,
+    run: footprint::idle_cpu,
+};
+
+/// It takes minutes, so it runs only when named, and only once.
+pub const CYCLES: &str = "cycles";
 
 pub const WORKLOADS: &[Workload] = &[
     TCP_ROUND_TRIP,
@@ -51,7 +74,7 @@ pub const WORKLOADS: &[Workload] = &[
         name: "tcp-rate",
         title: "sockperf TCP messages, 64 bytes",
         unit: "k/s",
-        lower_is_better: false,
+        kind: Kind::Rate,
         run: |setup| sockperf(setup, "throughput", "--tcp", message_rate),
         ..TCP_ROUND_TRIP
     },
@@ -59,7 +82,7 @@ pub const WORKLOADS: &[Workload] = &[
         name: "redis",
         title: "Redis GET, 50 clients",
         unit: "k/s",
-        lower_is_better: false,
+        kind: Kind::Rate,
         programs: &["redis-server", "redis-benchmark"],
         can_spin: false,
         stays_on_kernel: false,
@@ -69,7 +92,7 @@ pub const WORKLOADS: &[Workload] = &[
         name: "iperf3",
         title: "iperf3, one stream to the server",
         unit: "Gb/s",
-        lower_is_better: false,
+        kind: Kind::Rate,
         programs: &["iperf3"],
         can_spin: false,
         stays_on_kernel: false,
@@ -79,7 +102,7 @@ pub const WORKLOADS: &[Workload] = &[
         name: "iperf3-reverse",
         title: "iperf3, one stream from the server",
         unit: "Gb/s",
-        lower_is_better: false,
+        kind: Kind::Rate,
         programs: &["iperf3"],
         can_spin: false,
         stays_on_kernel: false,
@@ -89,11 +112,35 @@ pub const WORKLOADS: &[Workload] = &[
         name: "short",
         title: "Short connections (connect, one exchange, close), which stay on the kernel",
         unit: "k/s",
-        lower_is_better: false,
+        kind: Kind::Rate,
         programs: &[],
         can_spin: false,
         stays_on_kernel: true,
         run: short_connections,
+    },
+    IDLE_CPU,
+    Workload {
+        name: "idle-memory",
+        title: "Resident memory of a server and its keeper, with one idle connection",
+        unit: "MiB",
+        run: footprint::idle_memory,
+        ..IDLE_CPU
+    },
+    Workload {
+        name: "start-up",
+        title: "Running `true`, which opens no socket",
+        unit: "µs",
+        stays_on_kernel: true,
+        run: footprint::start_up,
+        ..IDLE_CPU
+    },
+    Workload {
+        name: CYCLES,
+        title: "Memory growth over cycles of connect, one exchange and close, with no descriptor gained",
+        unit: "KiB",
+        stays_on_kernel: true,
+        run: footprint::cycles,
+        ..IDLE_CPU
     },
 ];
 
@@ -103,10 +150,25 @@ pub struct Setup<'a> {
     pub variant: Variant,
     pub cpus: Cpus,
     pub seconds: u32,
+    pub cycles: u32,
     pub settings: &'a str,
 }
 
 impl Setup<'_> {
+    pub fn client<'a>(&self, command: Command<'a>) -> Command<'a> {
+        command
+            .path(self.variant.paths()[0])
+            .cpu(self.cpus.client)
+            .env("XLIO_INLINE_CONFIG", self.settings)
+    }
+
+    pub fn server<'a>(&self, command: Command<'a>) -> Command<'a> {
+        command
+            .path(self.variant.paths()[1])
+            .cpu(self.cpus.server)
+            .env("XLIO_INLINE_CONFIG", self.settings)
+    }
+
     /// Runs a client against a server, and reads the figures from the client's output.
     fn measure(
         &self,
@@ -114,14 +176,9 @@ impl Setup<'_> {
         client: Command<'_>,
         read: fn(&Output) -> Result<Figures>,
     ) -> Result<(Figures, String)> {
-        let [client_path, server_path] = self.variant.paths();
-        let server = server.path(server_path).cpu(self.cpus.server);
-        let client = client.path(client_path).cpu(self.cpus.client);
-        let [server, client] =
-            [server, client].map(|command| command.env("XLIO_INLINE_CONFIG", self.settings));
-        let mut server = server.spawn()?;
+        let mut server = self.server(server).spawn()?;
         server.wait_for_port(PORT)?;
-        let output = client.run()?;
+        let output = self.client(client).run()?;
         Ok((read(&output)?, server.stderr() + &output.stderr))
     }
 

@@ -1,0 +1,140 @@
+//! Echo servers in Python, Node and Java, each in its runtime's usual style.
+
+use anyhow::Result;
+
+use super::{ask, close, echo};
+use crate::matrix::Case;
+
+servers! { python_asyncio python_forking python_subprocess node_cluster node_cluster_round_robin java_nio }
+
+fn serves_echoes(case: &Case, runtime: &str, file: &str, source: &str) -> Result<()> {
+    case.write(file, source)?;
+    let mut server = case.serve(runtime, file)?;
+    server.wait_for_stdout("ready")?;
+    case.accelerated(|| case.echoes())
+}
+
+fn python_asyncio(case: &Case) -> Result<()> {
+    let source = "
+import asyncio
+async def echo(reader, writer):
+    while data := await reader.read(65536):
+        writer.write(data)
+        await writer.drain()
+    writer.close()
+async def main():
+    server = await asyncio.start_server(echo, port=5201)
+    print('ready', flush=True)
+    await server.serve_forever()
+asyncio.run(main())
+";
+    serves_echoes(case, "python3", "echo.py", source)
+}
+
+fn python_forking(case: &Case) -> Result<()> {
+    let source = "
+import socketserver
+class Echo(socketserver.BaseRequestHandler):
+    def handle(self):
+        while data := self.request.recv(65536):
+            self.request.sendall(data)
+server = socketserver.ForkingTCPServer(('', 5201), Echo)
+print('ready', flush=True)
+server.serve_forever()
+";
+    serves_echoes(case, "python3", "echo.py", source)
+}
+
+/// One child leaves the connection alone, one takes it over, and then the parent carries on.
+fn python_subprocess(case: &Case) -> Result<()> {
+    let source = "
+import socket, subprocess
+connection, _ = socket.create_server(('', 5201)).accept()
+while data := connection.recv(65536):
+    if data == b'bystander':
+        subprocess.run('true', check=True)
+    connection.sendall(data)
+    if data == b'take over':
+        subprocess.run(['sed', '-u', 's/a/A/;q'], stdin=connection, stdout=connection, check=True)
+";
+    case.write("echo.py", source)?;
+    let server = case.serve("python3", "echo.py")?;
+    let mut stream = case.connect()?;
+    case.accelerated(|| echo(&mut stream))?;
+    case.accelerated(|| {
+        ask(&mut stream, "bystander", "bystander").and_then(|()| echo(&mut stream))
+    })?;
+    ask(&mut stream, "take over", "take over")?;
+    ask(&mut stream, "a line\n", "A line\n")?;
+    echo(&mut stream)?;
+    close(stream)?;
+    server.wait()?.success().map(drop)
+}
+
+const CLUSTER: &str = "
+if (cluster.isPrimary) {
+    let listening = 0;
+    for (const _ of [1, 2]) cluster.fork().on('listening', () => ++listening == 2 && console.log('ready'));
+} else {
+    require('net').createServer(socket => socket.pipe(socket)).listen(5201);
+}";
+
+/// The workers accept for themselves, on a dual-stack listener that the primary passed to them.
+fn node_cluster(case: &Case) -> Result<()> {
+    let source = format!(
+        "const cluster = require('cluster'); cluster.schedulingPolicy = cluster.SCHED_NONE; {CLUSTER}"
+    );
+    serves_echoes(case, "node", "echo.cjs", &source)
+}
+
+/// By default the primary passes each connection on. The worker cannot know who else holds it,
+/// so it stays on the kernel.
+fn node_cluster_round_robin(case: &Case) -> Result<()> {
+    case.write(
+        "echo.cjs",
+        format!("const cluster = require('cluster'); {CLUSTER}"),
+    )?;
+    let node = case.server(case.net.server.command("node").arg("echo.cjs"));
+    let mut node = node.env("XLIO_ADOPT_AFTER", "0").spawn()?;
+    node.wait_for_stdout("ready")?;
+    case.echoes()?;
+    assert_eq!(
+        case.server_log()
+            .matches("passed to another process")
+            .count(),
+        4,
+        "{}",
+        case.server_log()
+    );
+    case.server_logged_its_path()
+}
+
+fn java_nio(case: &Case) -> Result<()> {
+    let source = r#"
+import java.net.InetSocketAddress;
+import java.nio.ByteBuffer;
+import java.nio.channels.*;
+
+class Echo {
+    public static void main(String[] arguments) throws Exception {
+        var selector = Selector.open();
+        var listener = ServerSocketChannel.open().bind(new InetSocketAddress(5201));
+        listener.configureBlocking(false).register(selector, SelectionKey.OP_ACCEPT);
+        System.out.println("ready");
+        var buffer = ByteBuffer.allocateDirect(65536);
+        while (selector.select() >= 0) {
+            for (var key : selector.selectedKeys()) {
+                if (!(key.channel() instanceof SocketChannel channel)) {
+                    listener.accept().configureBlocking(false).register(selector, SelectionKey.OP_READ);
+                } else if (channel.read(buffer.clear()) < 0) {
+                    channel.close();
+                } else {
+                    for (buffer.flip(); buffer.hasRemaining(); ) channel.write(buffer);
+                }
+            }
+            selector.selectedKeys().clear();
+        }
+    }
+}"#;
+    serves_echoes(case, "java", "Echo.java", source)
+}

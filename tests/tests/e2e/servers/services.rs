@@ -1,0 +1,175 @@
+//! HAProxy, Redis, memcached, socat and git.
+
+use std::fs;
+use std::net::TcpListener;
+
+use anyhow::Result;
+use xlio_tests::{Signal, require_root, wait_until};
+
+use super::{ask, close, echo, in_parallel};
+use crate::matrix::Case;
+use crate::{PORT, probe, start_echo};
+
+servers! { haproxy_reload redis_bgsave memcached socat_exec git_daemon }
+
+/// Both legs cross the link. The master re-executes itself and hands its listeners on.
+fn haproxy_reload(case: &Case) -> Result<()> {
+    let [old, new] = [PORT + 1, PORT + 2].map(|port| case.net.client.address(case.family, port));
+    let _backends = start_echo(probe(&case.net.client, format!("echo {old} {new}")))?;
+    let configure = |backend| {
+        let timeouts = "timeout connect 30s\n timeout client 60s\n timeout server 60s";
+        case.write(
+            "haproxy.cfg",
+            format!("listen echo\n bind :{PORT}\n mode tcp\n {timeouts}\n server one {backend}\n"),
+        )
+    };
+    configure(old)?;
+    let mut haproxy = case.serve("haproxy", "-W -f haproxy.cfg")?;
+    let loaded = |times| {
+        move |haproxy: &xlio_tests::Process| {
+            haproxy.stderr().matches("Loading success").count() == times
+        }
+    };
+    haproxy.wait_for("it has loaded", loaded(1))?;
+    let mut before = case.connect()?;
+    case.accelerated(|| echo(&mut before))?;
+
+    configure(new)?;
+    haproxy.signal(Signal::USR2)?;
+    haproxy.wait_for("it has reloaded", loaded(2))?;
+    haproxy.wait_for("the old worker stops accepting", |haproxy| {
+        haproxy.stderr().contains("Proxy echo stopped")
+    })?;
+    let mut after = case.connect()?;
+    case.accelerated(|| echo(&mut before))?;
+    case.accelerated(|| echo(&mut after))?;
+    close(before).and(close(after))
+}
+
+/// The snapshot's child holds the connection but never uses it, so it stays accelerated.
+fn redis_bgsave(case: &Case) -> Result<()> {
+    let mut redis = case.serve(
+        "redis-server",
+        &format!("--port {PORT} --protected-mode no"),
+    )?;
+    let mut stream = case.connect()?;
+    for snapshot in 0..3 {
+        case.accelerated(|| {
+            (1..=1000).try_for_each(|count| {
+                if count == 100 {
+                    ask(&mut stream, "BGSAVE\r\n", "+Background saving started\r\n")?;
+                }
+                ask(
+                    &mut stream,
+                    "INCR n\r\n",
+                    format!(":{}\r\n", snapshot * 1000 + count),
+                )
+            })
+        })?;
+        redis.wait_for("the snapshot is saved", |redis| {
+            redis.stdout().matches("terminated with success").count() > snapshot
+        })?;
+    }
+    assert!(fs::read(case.net.server.dir().join("dump.rdb"))?.starts_with(b"REDIS"));
+    assert!(
+        !case
+            .server_log()
+            .lines()
+            .any(|line| line.contains("path=kernel") && !line.contains("remote=*")),
+        "{}",
+        case.server_log()
+    );
+    close(stream)
+}
+
+/// It gives up root before its first socket, and accepts on one thread for four others.
+fn memcached(case: &Case) -> Result<()> {
+    if !require_root("memcached -u") {
+        return Ok(());
+    }
+    let _memcached = case.serve("memcached", &format!("-u nobody -t 4 -p {PORT}"))?;
+    case.accelerated_by_keeper(|| {
+        in_parallel(8, |client| {
+            let mut stream = case.connect()?;
+            for round in 0..300 {
+                let value = format!("{client}.{round} ").repeat(round + 1);
+                let length = value.len();
+                ask(
+                    &mut stream,
+                    format!("set k{client} 0 0 {length}\r\n{value}\r\n"),
+                    "STORED\r\n",
+                )?;
+                ask(
+                    &mut stream,
+                    format!("get k{client}\r\n"),
+                    format!("VALUE k{client} 0 {length}\r\n{value}\r\nEND\r\n"),
+                )?;
+            }
+            close(stream)
+        })
+    })
+}
+
+fn socat_exec(case: &Case) -> Result<()> {
+    let listen = format!("TCP-LISTEN:{PORT},fork,reuseaddr");
+    let relay = case.serve("socat", &format!("{listen} EXEC:cat"))?;
+    case.accelerated(|| case.echoes())?;
+    relay.stop(Signal::TERM)?;
+    wait_until("the port is free", || {
+        Ok(case
+            .net
+            .server
+            .enter(|| TcpListener::bind(case.address()))
+            .is_ok())
+    })?;
+
+    // Here the connection is sed's standard input and output, where stdio needs the kernel.
+    case.write("upper.sh", "exec sed -u s/a/A/")?;
+    let socat = case
+        .net
+        .server
+        .command("socat")
+        .args([&listen, "EXEC:sh upper.sh,nofork"]);
+    let mut socat = case.server(socat).env("XLIO_ADOPT_AFTER", "0").spawn()?;
+    socat.wait_for_port(PORT)?;
+    let mut stream = case.connect()?;
+    (0..200).try_for_each(|line| ask(&mut stream, format!("a{line}\n"), format!("A{line}\n")))?;
+    close(stream)
+}
+
+/// The connection is adopted, and then passes through two execs as standard input and output.
+fn git_daemon(case: &Case) -> Result<()> {
+    let git = |host: &xlio_tests::Host, arguments: &str| {
+        let git = host
+            .command("git")
+            .env("GIT_CONFIG_GLOBAL", "/dev/null")
+            .env("GIT_CONFIG_NOSYSTEM", "1");
+        git.words("-c user.name=test -c user.email=test@localhost")
+            .words(arguments)
+            .run()
+    };
+    let server = &case.net.server;
+    git(server, "init repository")?;
+    let digest = xlio_tests::probe::payload(
+        fs::File::create(server.dir().join("repository/data"))?,
+        4 << 20,
+        0,
+    )?;
+    git(server, "-C repository add data")?;
+    git(server, "-C repository commit -m data")?;
+
+    let daemon = server
+        .command("git")
+        .words(format!("daemon --export-all --base-path=. --port={PORT}"));
+    let mut daemon = case.server(daemon).env("XLIO_ADOPT_AFTER", "0").spawn()?;
+    daemon.wait_for_port(PORT)?;
+    for clone in ["first", "second"] {
+        git(
+            &case.net.client,
+            &format!("clone git://{}/repository {clone}", case.address()),
+        )?;
+        let data = fs::File::open(case.net.client.dir().join(clone).join("data"))?;
+        assert_eq!(xlio_tests::probe::digest(data)?, digest);
+    }
+    case.server_logged_its_path()
+}

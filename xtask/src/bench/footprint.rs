@@ -1,0 +1,156 @@
+//! What being preloaded costs: start-up time, and a connection's CPU, memory and descriptors.
+
+use std::fs;
+use std::io::Write;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use xlio_tests::{Family, Host, Process};
+
+use super::workloads::{Figures, PORT, Setup};
+use crate::probe;
+
+/// Long enough for closes to finish and spinning to stop.
+const SETTLE: Duration = Duration::from_secs(2);
+const BATCH: u32 = 10_000;
+
+/// The total over a host's processes, so that the keeper counts too.
+#[derive(Default)]
+struct Usage {
+    cpu: Duration,
+    resident_kib: f64,
+    descriptors: usize,
+}
+
+impl Usage {
+    fn of(host: &Host) -> Result<Self> {
+        let mut usage = Self::default();
+        for id in host.processes() {
+            for task in fs::read_dir(format!("/proc/{id}/task"))? {
+                usage.cpu += Duration::from_nanos(first_number(&fs::read_to_string(
+                    task?.path().join("schedstat"),
+                )?)?);
+            }
+            let memory = fs::read_to_string(format!("/proc/{id}/smaps_rollup"))?;
+            usage.resident_kib +=
+                first_number(memory.split_once("Rss:").context("no Rss")?.1)? as f64;
+            usage.descriptors += fs::read_dir(format!("/proc/{id}/fd"))?.count();
+        }
+        Ok(usage)
+    }
+}
+
+fn first_number(text: &str) -> Result<u64> {
+    Ok(text
+        .split_whitespace()
+        .next()
+        .context("no number")?
+        .parse()?)
+}
+
+/// An echo server, and a client that works only when told to.
+struct Pair {
+    server: Process,
+    client: Process,
+    orders: std::io::PipeWriter,
+    given: usize,
+}
+
+impl Pair {
+    fn start(setup: &Setup<'_>) -> Result<Self> {
+        let address = setup.net.server.address(Family::V4, PORT);
+        let mut server = setup
+            .server(probe(&setup.net.server, &format!("echo {address}"))?)
+            .spawn()?;
+        server.wait_for_stdout("ready")?;
+        let (input, orders) = std::io::pipe()?;
+        let client = setup
+            .client(probe(&setup.net.client, &format!("obey {address}"))?)
+            .stdin(input)
+            .spawn()?;
+        Ok(Self {
+            server,
+            client,
+            orders,
+            given: 0,
+        })
+    }
+
+    fn order(&mut self, order: &str) -> Result<()> {
+        writeln!(self.orders, "{order}")?;
+        self.given += 1;
+        self.client.wait_for("the order is done", |client| {
+            client.stdout().lines().count() == self.given
+        })
+    }
+
+    fn result(&self, value: f64) -> (Figures, String) {
+        (
+            Figures { value, tail: None },
+            self.server.stderr() + &self.client.stderr(),
+        )
+    }
+}
+
+pub fn start_up(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let output = setup
+        .client(probe(
+            &setup.net.client,
+            &format!("spawn {} true", setup.seconds),
+        )?)
+        .run()?;
+    let tail = [
+        output.number_after("p99_us=")?,
+        output.number_after("p999_us=")?,
+    ];
+    Ok((
+        Figures {
+            value: output.number_after("p50_us=")?,
+            tail: Some(tail),
+        },
+        output.stderr,
+    ))
+}
+
+fn idle_connection(setup: &Setup<'_>) -> Result<Pair> {
+    let mut pair = Pair::start(setup)?;
+    pair.order("exchange 2000")?;
+    sleep(SETTLE);
+    Ok(pair)
+}
+
+pub fn idle_cpu(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let pair = idle_connection(setup)?;
+    let (before, start) = (Usage::of(&setup.net.server)?, Instant::now());
+    sleep(Duration::from_secs(setup.seconds.into()));
+    let used = Usage::of(&setup.net.server)?.cpu - before.cpu;
+    Ok(pair.result(100.0 * used.div_duration_f64(start.elapsed())))
+}
+
+pub fn idle_memory(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let pair = idle_connection(setup)?;
+    Ok(pair.result(Usage::of(&setup.net.server)?.resident_kib / 1024.0))
+}
+
+/// The growth of both hosts' memory after a first batch. A leaked descriptor fails the run.
+pub fn cycles(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let mut pair = Pair::start(setup)?;
+    let mut usage_after = |batches: u32| {
+        (0..batches).try_for_each(|_| pair.order(&format!("cycle {BATCH}")))?;
+        sleep(SETTLE);
+        let (client, server) = (Usage::of(&setup.net.client)?, Usage::of(&setup.net.server)?);
+        anyhow::Ok((
+            client.resident_kib + server.resident_kib,
+            client.descriptors + server.descriptors,
+        ))
+    };
+    let (before, after) = (usage_after(1)?, usage_after(setup.cycles.div_ceil(BATCH))?);
+    ensure!(
+        after.1 <= before.1,
+        "descriptors grew from {} to {}",
+        before.1,
+        after.1
+    );
+    Ok(pair.result(after.0 - before.0))
+}
