@@ -80,10 +80,12 @@ impl Inside {
         let runtime = setup::runtime()?;
         let errno = real::errno();
         let shield = Shield::raise()?;
+        let caller = Caller::enter();
+        caller.thread().set_cancellable(shield.was_cancellable());
         Some(Self {
             runtime,
             shield,
-            caller: Caller::enter(),
+            caller,
             _restore: Restore { errno },
         })
     }

@@ -68,6 +68,11 @@ impl Shield {
         })
     }
 
+    #[inline]
+    pub(crate) fn was_cancellable(&self) -> bool {
+        self.cancel_state != PTHREAD_CANCEL_DISABLE
+    }
+
     /// Waits under the mask of `ppoll` and its kin. Signals that it lets in interrupt the wait.
     ///
     /// # Safety

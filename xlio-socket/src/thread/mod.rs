@@ -37,6 +37,9 @@ pub struct Thread {
     polling: AtomicBool,
     pub(crate) bell: Bell,
     interrupted: AtomicBool,
+    cancelled: AtomicBool,
+    /// Whether the program lets its present call be cancelled.
+    cancellable: AtomicBool,
     alarm: Mutex<Option<PrivateFd>>,
     /// Recent spins that ended with nothing.
     pub(crate) futile_spins: AtomicU32,
@@ -50,7 +53,7 @@ impl Thread {
         CURRENT.get()
     }
 
-    /// Interrupts the waits of another thread.
+    /// Interrupts the wait of a thread that has been cancelled, if that wait can be.
     pub fn interrupt_other(caller: &Caller, thread: libc::pthread_t) {
         // Whoever holds the list may be waiting for us to leave the gate.
         let found = caller.outside(|| {
@@ -59,7 +62,16 @@ impl Thread {
                 .copied()
                 .find(|record| record.owner.load(Ordering::Relaxed) == thread as usize)
         });
-        found.inspect(|record| record.interrupt());
+        if let Some(record) = found {
+            record.cancelled.store(true, Ordering::Relaxed);
+            record.wake();
+        }
+    }
+
+    /// Says whether cancellation ends the waits of the call that this thread is entering.
+    #[inline]
+    pub fn set_cancellable(&self, cancellable: bool) {
+        self.cancellable.store(cancellable, Ordering::Relaxed);
     }
 
     /// Makes the thread's present or next wait end as interrupted. Safe in its own signal handlers.
@@ -70,7 +82,10 @@ impl Thread {
 
     /// Forgets an interruption, and says whether there was one.
     pub fn take_interruption(&self) -> bool {
-        self.interrupted.load(Ordering::Relaxed) && self.interrupted.swap(false, Ordering::AcqRel)
+        let take =
+            |flag: &AtomicBool| flag.load(Ordering::Relaxed) && flag.swap(false, Ordering::AcqRel);
+        take(&self.interrupted)
+            || (self.cancellable.load(Ordering::Relaxed) && take(&self.cancelled))
     }
 
     #[inline]
@@ -122,6 +137,7 @@ impl Thread {
             .owner
             .store(unsafe { libc::pthread_self() } as usize, Ordering::Relaxed);
         record.interrupted.store(false, Ordering::Relaxed);
+        record.cancelled.store(false, Ordering::Relaxed);
         let key = *KEY.get_or_init(|| {
             let mut key = 0;
             // SAFETY: `key` is valid, and `retire` suits any value.
