@@ -134,6 +134,7 @@ real! {
     fn accept4(fd: c_int, name: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int;
     fn bind(fd: c_int, name: *const sockaddr, len: socklen_t) -> c_int;
     fn connect(fd: c_int, name: *const sockaddr, len: socklen_t) -> c_int;
+    fn getpeername(fd: c_int, name: *mut sockaddr, len: *mut socklen_t) -> c_int;
     fn listen(fd: c_int, backlog: c_int) -> c_int;
     fn shutdown(fd: c_int, how: c_int) -> c_int;
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int;

@@ -106,6 +106,14 @@ fn addressed(fd: RawFd, result: c_int) -> c_int {
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn getpeername(fd: c_int, name: *mut sockaddr, len: *mut socklen_t) -> c_int {
+    match with_socket(fd, |inside, endpoint| endpoint.lock(inside).has_ended()) {
+        Some(true) => real::fail(libc::ENOTCONN),
+        _ => real::getpeername(fd, name, len),
+    }
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn listen(fd: c_int, backlog: c_int) -> c_int {
     let result = real::listen(fd, backlog);
     if result == 0 {

@@ -117,7 +117,6 @@ impl Socket for Datagrams {
     }
 
     fn queued(&mut self, queue: Queue) -> Option<usize> {
-        self.runtime.drive_at(crate::clock::now());
         (queue == Queue::Unread).then(|| self.pending())?
     }
 }

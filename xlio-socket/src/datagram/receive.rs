@@ -38,6 +38,19 @@ impl Datagrams {
         })
     }
 
+    /// `FIONREAD`, or `None` if the shadow has the answer. The next receive takes that datagram.
+    pub(crate) fn next_len(&mut self, shadow: Shadow<'_>) -> Option<usize> {
+        self.runtime.drive_at(clock::now());
+        let ours = self.pending();
+        if ours.is_none() || self.backlog || self.shadow_turn == 0 {
+            let mut entry = [crate::wait::readable(shadow.0.as_raw_fd())];
+            let _ = crate::wait::poll(&mut entry, Some(std::time::Duration::ZERO));
+            self.backlog = entry[0].revents & libc::POLLIN != 0;
+            self.shadow_turn = self.runtime.options.kernel_attention;
+        }
+        (!self.backlog).then(|| ours.unwrap_or(0))
+    }
+
     #[inline]
     pub(super) fn receive(
         &mut self,

@@ -160,9 +160,19 @@ impl Locked<'_> {
         }
     }
 
+    /// Whether the connection is over, although its parked shadow still has a peer.
+    pub fn has_ended(&self) -> bool {
+        matches!(&self.held.path, Path::Stream(stream) if stream.has_ended())
+    }
+
     /// The length of a queue, or `None` if the shadow has the answer.
     pub fn queued(&mut self, queue: Queue) -> Option<usize> {
         self.recall();
-        self.held.path.queued(queue)
+        match self.held.split()? {
+            (shadow, Path::Datagrams(datagrams), _) if queue == Queue::Unread => {
+                datagrams.next_len(shadow)
+            }
+            (_, path, _) => path.queued(queue),
+        }
     }
 }

@@ -38,6 +38,11 @@ impl Stream {
         engine.stack.tcp_info(now, self.id)
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.info()
+            .is_none_or(|info| matches!(info.state, TcpState::Closed | TcpState::TimeWait))
+    }
+
     pub(crate) fn get_option(
         &mut self,
         shadow: Shadow<'_>,
