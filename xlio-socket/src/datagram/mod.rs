@@ -4,6 +4,7 @@ mod ancillary;
 mod bindings;
 mod options;
 mod receive;
+mod senders;
 mod transmit;
 
 use std::collections::BTreeMap;
@@ -11,12 +12,14 @@ use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use rustix::io::Errno;
 use xlio_host::Shadow;
 use xlio_netstack::{Instant, Readiness};
 
 use bindings::Attachment;
 use options::Settings;
 pub(crate) use options::{note_choice, supports};
+use senders::Senders;
 use transmit::Destination;
 
 use crate::endpoint::Choices;
@@ -28,6 +31,7 @@ pub(crate) struct Datagrams {
     attachments: Vec<Attachment>,
     /// By source address, if the call chose one, and destination.
     destinations: BTreeMap<(Option<IpAddr>, SocketAddr), Destination>,
+    senders: Senders,
     /// Datagrams to take from the engines before the shadow has a turn. At 0 it is read dry.
     shadow_turn: u32,
     /// Whether the shadow may still hold datagrams from before the adoption.
@@ -50,6 +54,7 @@ impl Datagrams {
             settings: Settings::read(runtime, shadow, choices)?,
             attachments: Vec::new(),
             destinations: BTreeMap::new(),
+            senders: Senders::default(),
             shadow_turn: 0,
             backlog: true,
             error_check: Instant::default(),
@@ -101,7 +106,10 @@ impl Socket for Datagrams {
         shadow: BorrowedFd<'_>,
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Stop> {
-        Ok(self.receive(Shadow(shadow), message)?)
+        match (self.receive(Shadow(shadow), message), &self.senders.refusal) {
+            (Err(Errno::AGAIN), Some(reason)) => Err(Stop::HandBack(reason.clone())),
+            (result, _) => Ok(result?),
+        }
     }
 
     fn readiness(&mut self) -> Readiness {

@@ -89,7 +89,7 @@ impl Datagrams {
     }
 
     #[inline]
-    fn take(&self, message: &mut Incoming<'_, '_>) -> Option<Received> {
+    fn take(&mut self, message: &mut Incoming<'_, '_>) -> Option<Received> {
         let mode = if message.flags & libc::MSG_PEEK == 0 {
             RecvMode::Consume
         } else {
@@ -102,6 +102,15 @@ impl Datagrams {
                 engine.poll(clock::now());
             }
             attachment.skip_refused(&mut engine);
+            // A connected socket hears only the address that it asked for.
+            if self.settings.remote.is_none() {
+                let next = engine
+                    .stack
+                    .udp_recv(attachment.id, &mut [], RecvMode::Peek)?;
+                self.senders
+                    .admit(self.runtime, next.source, next.destination)
+                    .then_some(())?;
+            }
             Some((
                 attachment,
                 engine.stack.udp_recv(attachment.id, message.data, mode)?,
