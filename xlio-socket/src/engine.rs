@@ -126,9 +126,10 @@ impl Engine {
 
     pub(crate) fn check_ring(&mut self) {
         if let Some(error) = self.stack.ring_mut().failure() {
+            // An error without a number says that the interface has changed, which a new ring mends.
             let link_gone = matches!(
                 error.raw_os_error(),
-                Some(libc::ENETDOWN | libc::ENODEV | libc::ENXIO)
+                None | Some(libc::ENETDOWN | libc::ENODEV | libc::ENXIO)
             );
             self.retire(Reason::new(format!("its ring failed: {error}"), !link_gone));
         }
