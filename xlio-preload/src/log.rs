@@ -28,8 +28,16 @@ pub(crate) fn start(settings: &Settings) {
         LogLevel::Debug => LevelFilter::DEBUG,
         _ => LevelFilter::TRACE,
     };
+    let mut settings = settings.monitor.log.clone();
+    // Daemons change their directory.
+    if let Some(path) = std::path::absolute(&settings.file_path)
+        .ok()
+        .and_then(|path| path.into_os_string().into_string().ok())
+    {
+        settings.file_path = path;
+    }
     let _ = tracing::subscriber::set_global_default(Log {
-        settings: settings.monitor.log.clone(),
+        settings,
         filter,
         start: Instant::now(),
     });

@@ -14,6 +14,23 @@ use crate::{real, setup, signals};
 
 const RAW: Reason = Reason::lasting("the program makes raw system calls on it");
 
+/// Whether this asks for one of libuv's two rings: for batching `epoll_ctl`, or for files.
+///
+/// libuv does without them when refused, as it must in most containers. Granting them would send
+/// all of a Node program's sockets to the kernel.
+unsafe fn is_for_libuv(entries: usize, parameters: *const [u32; 3]) -> bool {
+    const SQPOLL: u32 = 1 << 1;
+    const NO_SQARRAY: u32 = 1 << 16;
+    if parameters.is_null() {
+        return false;
+    }
+    let [_, _, flags] = parameters.read_unaligned();
+    matches!(
+        (entries as u32, flags & !NO_SQARRAY),
+        (256, 0) | (64, SQPOLL)
+    ) && !libc::dlsym(libc::RTLD_DEFAULT, c"uv_version".as_ptr()).is_null()
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn syscall(
     number: c_long,
@@ -60,6 +77,10 @@ unsafe extern "C" fn syscall(
         SYS_execve | SYS_execveat => return exec::replacing(call),
         SYS_capset | SYS_setuid | SYS_setreuid | SYS_setresuid => {
             return privileges::dropping(call);
+        }
+        SYS_io_uring_setup if is_for_libuv(a, b as _) => {
+            *__errno_location() = ENOSYS;
+            -1
         }
         _ => {
             match number {

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{ask, close, echo};
 use crate::matrix::Case;
 
-servers! { python_asyncio python_forking python_subprocess node_cluster node_cluster_round_robin java_nio }
+servers! { python_asyncio python_forking python_subprocess node_cluster node_cluster_round_robin node_with_io_uring java_nio }
 
 fn serves_echoes(case: &Case, runtime: &str, file: &str, source: &str) -> Result<()> {
     case.write(file, source)?;
@@ -107,6 +107,15 @@ fn node_cluster_round_robin(case: &Case) -> Result<()> {
         case.server_log()
     );
     case.server_logged_its_path()
+}
+
+/// Newer versions of libuv ask for an io_uring without being told to.
+fn node_with_io_uring(case: &Case) -> Result<()> {
+    let source = "require('net').createServer(socket => socket.pipe(socket)).listen(5201)";
+    let node = case.server(case.net.server.command("node").args(["-e", source]));
+    let mut node = node.env("UV_USE_IO_URING", "1").spawn()?;
+    node.wait_for_port(crate::PORT)?;
+    case.accelerated(|| case.echoes())
 }
 
 fn java_nio(case: &Case) -> Result<()> {

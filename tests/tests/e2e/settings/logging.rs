@@ -51,6 +51,20 @@ fn file_path() -> Result<()> {
 }
 
 #[test]
+fn a_relative_file_path_ignores_chdir() -> Result<()> {
+    let host = Host::alone()?;
+    let script = "import os, socket; os.mkdir('away'); os.chdir('away'); socket.create_server(('127.0.0.1', 80))";
+    crate::matrix::logged(
+        host.command("python3")
+            .args(["-c", script])
+            .path(Path::Packet),
+    )
+    .run()?;
+    assert!(std::fs::read_to_string(host.dir().join("xlio.log"))?.contains("127.0.0.1:80"));
+    Ok(())
+}
+
+#[test]
 fn details() -> Result<()> {
     let host = Host::alone()?;
     for details in 0..=3 {
