@@ -134,6 +134,9 @@ impl Stream {
             .tcp_export(clock::now(), self.id)
             .ok_or_else(gone);
         let restored = snapshot.and_then(|snapshot| {
+            if self.settings.reuse_address {
+                let _ = shadow.set(SOL_SOCKET, libc::SO_REUSEADDR, &1);
+            }
             if !steered {
                 return lock(&self.runtime.agent).restore(shadow, snapshot);
             }

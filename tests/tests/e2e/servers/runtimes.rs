@@ -1,11 +1,13 @@
 //! Echo servers in Python, Node and Java, each in its runtime's usual style.
 
+use std::io::{Read, Write};
+
 use anyhow::Result;
 
 use super::{ask, close, echo};
 use crate::matrix::Case;
 
-servers! { python_asyncio python_forking python_subprocess node_cluster node_cluster_round_robin node_with_io_uring java_nio }
+servers! { python_asyncio python_forking python_subprocess python_restart node_cluster node_cluster_round_robin node_with_io_uring java_nio }
 
 fn serves_echoes(case: &Case, runtime: &str, file: &str, source: &str) -> Result<()> {
     case.write(file, source)?;
@@ -69,6 +71,33 @@ while data := connection.recv(65536):
     echo(&mut stream)?;
     close(stream)?;
     server.wait()?.success().map(drop)
+}
+
+/// The server closes first and exits with the descriptor open, which leaves a TIME-WAIT on its port.
+fn python_restart(case: &Case) -> Result<()> {
+    let source = "
+import os, socket
+connection, _ = socket.create_server(('', 5201)).accept()
+while (data := connection.recv(65536)) != b'end':
+    connection.sendall(data)
+connection.shutdown(socket.SHUT_WR)
+connection.recv(1)
+os._exit(0)
+";
+    case.write("echo.py", source)?;
+    // The closed peer's reset, which many firewalls drop, would end TIME-WAIT early.
+    let no_resets = "add table ip t; add chain ip t c { type filter hook output priority 0; }; add rule ip t c tcp flags rst drop";
+    case.net.client.command("nft").arg(no_resets).run()?;
+    for _ in 0..2 {
+        let server = case.serve("python3", "echo.py")?;
+        let mut stream = case.connect()?;
+        case.accelerated(|| echo(&mut stream))?;
+        stream.write_all(b"end")?;
+        assert_eq!(stream.read(&mut [0])?, 0);
+        drop(stream);
+        server.wait()?.success()?;
+    }
+    Ok(())
 }
 
 const CLUSTER: &str = "

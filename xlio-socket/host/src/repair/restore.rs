@@ -28,7 +28,8 @@ const MAX_USER_MSS: i32 = 32_767;
 /// Makes a parked socket the live connection that `snapshot` describes.
 ///
 /// The addresses are the socket's own, whatever the snapshot says. Unless the error is
-/// [`Severity::Lost`], a failure leaves the socket parked.
+/// [`Severity::Lost`], a failure leaves the socket parked. `SO_REUSEADDR` is kept if it was set
+/// after parking.
 pub fn restore(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
     run(shadow, snapshot, None::<fn()>)
 }
@@ -50,6 +51,8 @@ fn run(
     release: Option<impl FnOnce()>,
 ) -> Result<(), Error> {
     let ends = Ends::of(shadow).map_err(|error| error.graded(Severity::Lost))?;
+    // Repair mode's own value is 2.
+    let reuse = shadow.int(SOL_SOCKET, libc::SO_REUSEADDR).ok() == Some(1);
     let guard = Guard::prepare(shadow, ends)?;
     let room = Room::make(
         shadow,
@@ -70,7 +73,7 @@ fn run(
         .and_then(|()| rebuild(shadow, snapshot))
         .and_then(|()| {
             release.into_iter().for_each(|release| release());
-            resume(shadow, ends, snapshot).step("resuming")
+            resume(shadow, ends, snapshot, reuse).step("resuming")
         });
     drop(room);
     restored.map_err(|error| {
@@ -138,7 +141,7 @@ fn rebuild(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
     select(shadow, NO_QUEUE).step("TCP_REPAIR_QUEUE")
 }
 
-fn resume(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> io::Result<()> {
+fn resume(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot, reuse: bool) -> io::Result<()> {
     use TcpState::{CloseWait, Closed, Closing, FinWait1, FinWait2, LastAck, TimeWait};
     let (_, unsent) = outgoing(snapshot);
     filter::detach(shadow);
@@ -149,6 +152,8 @@ fn resume(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> io::Result<
         REPAIR_OFF
     };
     shadow.set(IPPROTO_TCP, libc::TCP_REPAIR, &off)?;
+    // The segments below may start TIME-WAIT, which copies this option and holds the port by it.
+    let _ = shadow.set(SOL_SOCKET, libc::SO_REUSEADDR, &i32::from(reuse));
     let write_shut = matches!(snapshot.state, FinWait1 | Closing | LastAck);
     let queued = write(shadow, unsent).and_then(|()| match write_shut && !snapshot.fin_sent {
         true => Ok(rustix::net::shutdown(shadow, Shutdown::Write)?),
