@@ -59,6 +59,9 @@ pub struct TcpSnapshot {
     pub rtt: Option<(Duration, Duration)>,
     /// Congestion window in bytes, or 0 to start afresh.
     pub cwnd: u32,
+    /// Segments with data received so far, of which the first 16 are acknowledged at once. The
+    /// count may stop there.
+    pub data_segments_in: u32,
 }
 
 impl TcpSnapshot {
@@ -89,6 +92,7 @@ impl TcpSnapshot {
             timestamp: None,
             rtt: None,
             cwnd: 0,
+            data_segments_in: 16,
         }
     }
 }

@@ -159,6 +159,23 @@ pub enum Congestion {
     None,
 }
 
+/// How the sender is responding to the network, numbered as in Linux's `tcpi_ca_state`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CongestionState {
+    /// Nothing is amiss.
+    #[default]
+    Open,
+    /// Data has arrived out of order, and none is taken for lost yet.
+    Disorder,
+    /// Slowing down for an ECN mark.
+    Reduced,
+    /// Fast recovery.
+    Recovery,
+    /// Slow start after a timeout.
+    Loss,
+}
+
 /// When to probe an idle connection (RFC 9293 section 3.8.4).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Keepalive {
@@ -190,6 +207,8 @@ pub struct TcpOptions {
     pub zero_copy: bool,
     /// `TCP_CONGESTION`.
     pub congestion: Congestion,
+    /// Let the congestion window decay while nothing is sent, like `tcp_slow_start_after_idle`.
+    pub slow_start_after_idle: bool,
     /// Most bytes written and not yet acknowledged.
     pub send_buffer: u32,
     /// Most bytes received and not yet read. The window tunes itself up to this.
@@ -213,6 +232,7 @@ impl Default for TcpOptions {
             ecn: false,
             zero_copy: false,
             congestion: Congestion::Cubic,
+            slow_start_after_idle: true,
             send_buffer: 1 << 20,
             recv_buffer: 4 << 20,
             recv_lowat: 1,
@@ -242,6 +262,14 @@ pub struct TcpInfo {
     pub cwnd: u32,
     /// Slow-start threshold, in bytes.
     pub ssthresh: u32,
+    /// The response to loss or marks.
+    pub congestion: CongestionState,
+    /// Outstanding bytes that the peer has selectively acknowledged.
+    pub sacked: u32,
+    /// Outstanding bytes that are taken for lost, and wait to be sent again.
+    pub lost: u32,
+    /// Outstanding bytes that have been sent again.
+    pub resent: u32,
     /// The peer's window.
     pub snd_wnd: u32,
     /// Our window.

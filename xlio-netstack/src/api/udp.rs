@@ -48,6 +48,16 @@ pub trait UdpStack {
         mode: RecvMode,
     ) -> Option<Datagram>;
 
+    /// Like [`udp_recv`](Self::udp_recv), and appends the datagrams that came with the oldest, as
+    /// `UDP_GRO` does: up to 64 of one flow and size, of which the last may be shorter. Only those
+    /// that fit `into` whole are appended.
+    fn udp_recv_coalesced(
+        &mut self,
+        id: UdpId,
+        into: &mut [IoSliceMut<'_>],
+        mode: RecvMode,
+    ) -> Option<Datagram>;
+
     /// The length of the oldest datagram, if there is one.
     fn udp_pending(&self, id: UdpId) -> Option<usize>;
 }
@@ -91,6 +101,8 @@ impl UdpHeader {
 pub struct Datagram {
     /// Its whole length, even if it was cut off.
     pub len: usize,
+    /// If several datagrams were coalesced, the length of each but the last. Otherwise 0.
+    pub segment_size: u16,
     /// The sender.
     pub source: SocketAddr,
     /// The address that it was sent to.

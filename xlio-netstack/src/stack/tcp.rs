@@ -154,7 +154,10 @@ impl<R: Ring> TcpStack for NetStack<R> {
     }
 
     fn tcp_info(&self, now: Instant, id: TcpId) -> Option<TcpInfo> {
-        Some(self.held(id)?.info(self.env.now.max(now.as_nanos())))
+        Some(
+            self.held(id)?
+                .info(&self.env, self.env.now.max(now.as_nanos())),
+        )
     }
 
     fn tcp_set_options(&mut self, now: Instant, id: TcpId, options: &TcpOptions) {

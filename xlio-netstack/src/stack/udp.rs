@@ -65,6 +65,15 @@ impl<R: Ring> UdpStack for NetStack<R> {
         self.receivers.recv(&mut self.env, id.0, into, mode)
     }
 
+    fn udp_recv_coalesced(
+        &mut self,
+        id: UdpId,
+        into: &mut [IoSliceMut<'_>],
+        mode: RecvMode,
+    ) -> Option<Datagram> {
+        self.receivers.recv_train(&mut self.env, id.0, into, mode)
+    }
+
     fn udp_pending(&self, id: UdpId) -> Option<usize> {
         self.receivers.pending(id.0)
     }

@@ -97,6 +97,31 @@ pub(crate) fn slice_spans(
     })
 }
 
+/// Copies as much of `spans` as fits, and says how much that was.
+pub(crate) fn scatter(
+    pool: &Pool,
+    mut spans: impl Iterator<Item = Span>,
+    into: &mut [IoSliceMut<'_>],
+) -> u32 {
+    let (mut from, mut done): (&[u8], _) = (&[], 0);
+    for buffer in into {
+        let mut to = &mut buffer[..];
+        while !to.is_empty() {
+            if from.is_empty() {
+                let Some(span) = spans.next() else {
+                    return done;
+                };
+                from = pool.bytes(span);
+            }
+            let count = to.len().min(from.len());
+            let (now, later) = to.split_at_mut(count);
+            now.copy_from_slice(&from[..count]);
+            (to, from, done) = (later, &from[count..], done + count as u32);
+        }
+    }
+    done
+}
+
 #[derive(Default)]
 pub(crate) struct ByteQueue {
     /// The first chunk is kept here, because it is usually the only one. No chunk is empty.
@@ -342,24 +367,7 @@ impl ByteQueue {
 
     #[inline(never)]
     fn read_chunks(&self, memory: &Memory<'_>, into: &mut [IoSliceMut<'_>]) -> u32 {
-        let mut spans = self.spans(memory.chunks);
-        let (mut from, mut done): (&[u8], _) = (&[], 0);
-        for buffer in into {
-            let mut to = &mut buffer[..];
-            while !to.is_empty() {
-                if from.is_empty() {
-                    let Some(span) = spans.next() else {
-                        return done;
-                    };
-                    from = memory.pool.bytes(span);
-                }
-                let count = to.len().min(from.len());
-                let (now, later) = to.split_at_mut(count);
-                now.copy_from_slice(&from[..count]);
-                (to, from, done) = (later, &from[count..], done + count as u32);
-            }
-        }
-        done
+        scatter(memory.pool, self.spans(memory.chunks), into)
     }
 
     pub fn to_vec(&self, pool: &Pool, chunks: &Chunks) -> Vec<u8> {

@@ -6,7 +6,7 @@ mod slab;
 mod wheel;
 
 pub(crate) use arena::{Arena, List, NIL};
-pub(crate) use bytes::{ByteQueue, Chunks, Memory, Need, slice_spans};
+pub(crate) use bytes::{ByteQueue, Chunks, Memory, Need, scatter, slice_spans};
 pub(crate) use slab::{Key, Slab};
 pub(crate) use wheel::Wheel;
 

@@ -190,6 +190,8 @@ impl Connection {
         self.snd.queue.advance(&mut env.memory(), acked);
         self.snd.small_end.take_if(|end| *end <= self.snd.una);
         self.soft_error = None;
+        // As in Linux, MSG_MORE holds a partial segment only until the next acknowledgment.
+        self.snd.more = false;
         if self.snd.wants_room {
             self.offer_room(env);
         }
@@ -200,11 +202,8 @@ impl Connection {
 
     #[inline(always)]
     fn grow(&mut self, env: &Env<impl Ring>, bytes: u32, sample: Option<u64>) {
-        let Some(until) = self.congestion.filled_until else {
+        if !self.congestion.may_grow() {
             return;
-        };
-        if self.snd.una >= until {
-            self.congestion.filled_until = None;
         }
         self.congestion.grow(&Progress {
             now: env.now,

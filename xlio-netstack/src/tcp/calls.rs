@@ -16,7 +16,7 @@ use crate::{Readiness, RecvMode, TcpError, TcpInfo, TcpOptions, TcpState};
 /// A connection that lacks pool memory looks again this soon, and less often as it falls silent.
 const MIN_STARVED_RETRY: u64 = MILLISECOND;
 const MAX_STARVED_RETRY: u64 = 200 * MILLISECOND;
-/// Below `TCP_NOTSENT_LOWAT`, a write may add this much even if it crosses the mark.
+/// Below `TCP_NOTSENT_LOWAT`, a write may cross the mark by this or by half the peer's window.
 const NOTSENT_QUANTUM: u32 = 64 << 10;
 
 impl Connection {
@@ -91,7 +91,7 @@ impl Connection {
         }
         let below_mark = match self.options.notsent_lowat.saturating_sub(self.snd.unsent()) {
             0 => 0,
-            room => room.max(NOTSENT_QUANTUM),
+            room => room.max(NOTSENT_QUANTUM.min(self.snd.max_wnd / 2)),
         };
         Ok(self
             .options
@@ -272,7 +272,7 @@ impl Connection {
         self.wake(env);
     }
 
-    pub fn info(&self, now: u64) -> TcpInfo {
+    pub fn info(&self, env: &Env<impl Ring>, now: u64) -> TcpInfo {
         let time = Duration::from_nanos;
         TcpInfo {
             state: self.state,
@@ -283,6 +283,14 @@ impl Connection {
             pmtu: self.path_mtu,
             cwnd: self.congestion.window(),
             ssthresh: self.congestion.ssthresh,
+            congestion: self.congestion_state(),
+            sacked: self.scoreboard.sacked + self.recovery.duplicates * self.snd.mss,
+            lost: self.scoreboard.lost,
+            resent: if self.is_untroubled() {
+                0
+            } else {
+                self.scoreboard.resent(&env.sent)
+            },
             snd_wnd: self.snd.wnd,
             rcv_wnd: self.open_window(),
             srtt: time(self.rtt.smoothed),

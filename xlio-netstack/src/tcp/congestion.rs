@@ -9,6 +9,9 @@ use crate::wire::Seq;
 /// RFC 6928.
 pub(super) const INITIAL_SEGMENTS: u32 = 10;
 
+/// The window itself was the limit.
+const FILLED: u32 = u32::MAX;
+
 /// An acknowledgment of new data.
 pub(super) struct Progress {
     pub now: u64,
@@ -24,8 +27,9 @@ pub(super) struct Controller {
     pub algorithm: Congestion,
     pub cwnd: u32,
     pub ssthresh: u32,
-    /// The window grows only on acknowledgments of data that filled it (RFC 7661 section 4.4).
-    pub filled_until: Option<Seq>,
+    /// The most that was in flight lately, or `FILLED`. It stands until `used_until` is acknowledged.
+    used: u32,
+    used_until: Seq,
     /// Bytes acknowledged towards NewReno's next increase.
     credit: u32,
     pub cubic: Cubic,
@@ -38,7 +42,8 @@ impl Controller {
             algorithm,
             cwnd: 0,
             ssthresh: MAX_BUFFER,
-            filled_until: None,
+            used: 0,
+            used_until: Seq(0),
             credit: 0,
             cubic: Cubic::default(),
             hystart: HyStart::default(),
@@ -56,11 +61,21 @@ impl Controller {
     }
 
     #[inline]
-    pub fn on_sent(&mut self, in_flight: u32, nxt: Seq, mss: u32) {
-        // Slow start doubles the window, so half of it is enough to deserve that.
-        if 2 * in_flight > self.cwnd && (self.cwnd < self.ssthresh || in_flight + mss > self.cwnd) {
-            self.filled_until = Some(nxt);
+    pub fn on_sent(&mut self, in_flight: u32, una: Seq, nxt: Seq, mss: u32) {
+        let used = if in_flight + mss > self.cwnd {
+            FILLED
+        } else {
+            in_flight
+        };
+        if used >= self.used || una >= self.used_until {
+            (self.used, self.used_until) = (used, nxt);
         }
+    }
+
+    /// Only a window that is used grows (RFC 7661 section 4.4). Slow start may reach twice the use.
+    #[inline]
+    pub fn may_grow(&self) -> bool {
+        self.used > self.cwnd / 2 && (self.used == FILLED || self.cwnd < self.ssthresh)
     }
 
     pub fn grow(&mut self, progress: &Progress) {

@@ -1,7 +1,8 @@
 //! When to acknowledge (RFC 9293 section 3.8.6.3, RFC 5681 section 4.2).
 //!
 //! In a dialogue the acknowledgment waits for the reply. Otherwise it leaves when the program has
-//! read everything, because the sender's Nagle may be waiting for it.
+//! read everything, because the sender's Nagle may be waiting for it, and at once while the sender
+//! is starting.
 
 use xlio_ring::Ring;
 
@@ -12,9 +13,12 @@ use crate::time::MILLISECOND;
 
 const DELAY: u64 = 40 * MILLISECOND;
 /// Linux counts its congestion window in packets, and starts with ten.
-const MAX_UNACKED_SEGMENTS: u32 = 8;
+const MAX_UNACKED_SEGMENTS: u8 = 8;
 /// Arrivals that are acknowledged without delay after a loss, while the peer's window is small.
 const HURRIED: u8 = 8;
+
+/// As in Linux, so that a slow reader does not hold up the peer's slow start.
+pub(super) const OPENING_ARRIVALS: u8 = 16;
 
 #[derive(Default)]
 pub(super) struct DelayedAck {
@@ -25,7 +29,9 @@ pub(super) struct DelayedAck {
     /// The program answers what it receives.
     dialogue: bool,
     hurried: u8,
-    unacked_segments: u32,
+    /// How many of the opening arrivals are still to come.
+    pub opening: u8,
+    unacked_segments: u8,
 }
 
 impl DelayedAck {
@@ -38,10 +44,16 @@ impl Connection {
     /// Data has arrived in order.
     #[inline(always)]
     pub(super) fn schedule_ack(&mut self, env: &mut Env<impl Ring>, segments: u32) {
-        self.acks.unacked_segments = self.acks.unacked_segments.saturating_add(segments);
+        self.acks.unacked_segments = self
+            .acks
+            .unacked_segments
+            .saturating_add(segments.min(255) as u8);
+        let opening = self.acks.opening > 0;
+        self.acks.opening -= u8::from(opening);
         if self.rcv.nxt - self.window.acked > self.snd.mss
             || self.acks.unacked_segments >= MAX_UNACKED_SEGMENTS
             || self.acks.hurried > 0
+            || (opening && !self.acks.dialogue)
             || self.options.quickack
             || self.open_window() < self.snd.mss
         {
@@ -86,7 +98,9 @@ impl Connection {
     /// New data has left.
     #[inline(always)]
     pub(super) fn note_reply(&mut self, now: u64) {
-        self.acks.dialogue |= now - self.rcv.last_data < DELAY;
+        // Before the first arrival there is nothing to reply to.
+        self.acks.dialogue |=
+            now - self.rcv.last_data < DELAY && self.acks.opening < OPENING_ARRIVALS;
     }
 
     /// A segment has left with the current acknowledgment number.

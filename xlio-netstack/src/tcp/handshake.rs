@@ -3,6 +3,7 @@
 use xlio_ring::Ring;
 
 use super::congestion::INITIAL_SEGMENTS;
+use super::delayed_ack::OPENING_ARRIVALS;
 use super::path::mss_for;
 use super::timers::Timer;
 use super::{Connection, Custody};
@@ -186,6 +187,7 @@ impl Connection {
 
     fn establish(&mut self, env: &mut Env<impl Ring>, segment: &Segment, window: u32) {
         self.state = TcpState::Established;
+        self.acks.opening = OPENING_ARRIVALS;
         self.snd.una = self.snd.nxt;
         (self.snd.wnd, self.snd.max_wnd, self.snd.wl1) = (window, window, segment.seq);
         // RFC 6928 section 2: start with one segment if the handshake needed several tries.

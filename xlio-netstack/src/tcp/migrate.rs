@@ -8,6 +8,7 @@ use xlio_ring::Ring;
 use super::Connection;
 use super::congestion::INITIAL_SEGMENTS;
 use super::connection::MAX_BUFFER;
+use super::delayed_ack::OPENING_ARRIVALS;
 use super::rtt::MAX_RTO;
 use super::timers::Timer;
 use crate::TcpState::{
@@ -89,6 +90,8 @@ impl Connection {
         snapshot: &TcpSnapshot,
     ) -> Result<(), OpenError> {
         fill(&mut self.rcv.queue, env, &snapshot.recv_queue)?;
+        self.acks.opening =
+            u32::from(OPENING_ARRIVALS).saturating_sub(snapshot.data_segments_in) as u8;
         self.rcv.fin_received = snapshot.fin_received;
         self.rcv.stopped = snapshot.read_shutdown;
         self.rcv.shutdown = snapshot.read_shutdown || snapshot.fin_received || self.state == Closed;
@@ -206,6 +209,7 @@ impl Connection {
             timestamp: self.timestamps.enabled.then(|| self.timestamps.clock(now)),
             rtt: (self.rtt.smoothed != 0).then_some(rtt.into()),
             cwnd: self.congestion.cwnd.max(snd.mss),
+            data_segments_in: (OPENING_ARRIVALS - self.acks.opening).into(),
         })
     }
 }

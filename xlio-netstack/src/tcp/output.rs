@@ -183,7 +183,7 @@ impl Connection {
 
     fn restart_after_idle(&mut self, now: u64) {
         let (idle, rto) = (now - self.snd.last_sent, self.rtt.rto());
-        if idle > rto {
+        if idle > rto && self.options.slow_start_after_idle {
             self.congestion.on_idle(idle / rto, self.snd.mss);
             self.snd.last_sent = now;
         }
@@ -269,7 +269,7 @@ impl Connection {
     fn account(&mut self, env: &Env<impl Ring>, len: u32) {
         self.snd.last_sent = env.now;
         self.congestion
-            .on_sent(self.in_flight(), self.snd.nxt, self.snd.mss);
+            .on_sent(self.in_flight(), self.snd.una, self.snd.nxt, self.snd.mss);
         if self.recovery.phase != Phase::Open {
             self.recovery.sent = self.recovery.sent.saturating_add(len);
         }

@@ -38,14 +38,14 @@ impl Connection {
     }
 
     pub(super) fn set_path_mtu(&mut self, env: &mut Env<impl Ring>, mtu: u32) {
-        self.path_mtu = mtu;
+        (self.path_mtu, self.template.fragmentable) = (mtu, false);
         self.update_mss(env);
     }
 
     pub fn set_path(&mut self, env: &mut Env<impl Ring>, path: &Path) {
-        let id = self.template.id;
+        let kept = (self.template.id, self.template.fragmentable);
         self.template = Template::new(&self.flow, path, TCP);
-        self.template.id = id;
+        (self.template.id, self.template.fragmentable) = kept;
         self.vlan = path.vlan.unwrap_or(0) & 0xfff;
         if path.mtu != self.link_mtu {
             self.link_mtu = path.mtu;
@@ -68,14 +68,22 @@ impl Connection {
 
     fn on_too_big(&mut self, env: &mut Env<impl Ring>, mtu: u32) {
         // Linux's `min_pmtu`, and RFC 8201 section 4.
-        let mtu = mtu.max(if self.flow.local.is_v4() { 552 } else { 1280 });
-        if mtu >= self.path_mtu {
+        let is_v4 = self.flow.local.is_v4();
+        let floor = if is_v4 { 552 } else { 1280 };
+        // Below the floor, segments only get through if routers may fragment them.
+        let must_fragment = is_v4 && mtu < floor && !self.template.fragmentable;
+        let mtu = mtu.max(floor).min(self.path_mtu);
+        if mtu == self.path_mtu && !must_fragment {
             return;
         }
         let old_mss = self.snd.mss;
         self.set_path_mtu(env, mtu);
+        self.template.fragmentable = must_fragment;
         self.arm(env, Timer::PathMtu, env.now + PATH_MTU_LIFETIME);
-        if self.snd.mss < old_mss && !self.is_opening() && self.snd.outstanding() > 0 {
+        if (self.snd.mss < old_mss || must_fragment)
+            && !self.is_opening()
+            && self.snd.outstanding() > 0
+        {
             // The segments were too large, which is no sign of congestion.
             self.resend_all(env);
         }

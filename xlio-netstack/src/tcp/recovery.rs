@@ -6,6 +6,7 @@ use xlio_ring::Ring;
 use super::Connection;
 use super::probe::LossProbe;
 use super::timers::Timer;
+use crate::CongestionState;
 use crate::env::Env;
 use crate::wire::Seq;
 
@@ -42,6 +43,18 @@ impl Connection {
     pub(super) fn in_flight(&self) -> u32 {
         let known = self.snd.outstanding() - self.scoreboard.sacked - self.scoreboard.lost;
         known.saturating_sub(self.recovery.duplicates * self.snd.mss)
+    }
+
+    pub(super) fn congestion_state(&self) -> CongestionState {
+        match self.recovery.phase {
+            Phase::Open if self.scoreboard.sacked | self.recovery.duplicates == 0 => {
+                CongestionState::Open
+            }
+            Phase::Open => CongestionState::Disorder,
+            Phase::Reduced => CongestionState::Reduced,
+            Phase::Recovery => CongestionState::Recovery,
+            Phase::Loss => CongestionState::Loss,
+        }
     }
 
     /// Finds losses without SACK. Returns how many bytes the acknowledgment stands for.

@@ -230,6 +230,13 @@ impl Scoreboard {
         }
     }
 
+    /// Bytes in flight that are not the first copy.
+    pub fn resent(&self, arena: &Arena<Sent>) -> u32 {
+        let records = arena.iter(self.list.head).map(|(_, record)| record);
+        let copies = records.filter(|record| record.repeated && record.fate == Fate::InFlight);
+        copies.map(Sent::len).sum()
+    }
+
     /// The first stretch of lost records.
     pub fn next_lost(&self, arena: &Arena<Sent>) -> Option<(Seq, Seq)> {
         let records = arena.iter(self.list.head).map(|(_, record)| record);

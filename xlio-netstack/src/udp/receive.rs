@@ -7,12 +7,19 @@ use xlio_ring::{Ring, Span};
 
 use crate::counters::Discard;
 use crate::env::{Env, Source};
-use crate::store::{Arena, ByteQueue, Key, List, Need, Slab, slice_spans};
+use crate::store::{Arena, ByteQueue, Key, List, Need, Slab, scatter, slice_spans};
+use crate::time::MILLISECOND;
 use crate::wire::FlowKey;
 use crate::{Datagram, Event, OpenError, Readiness, RecvMode};
 
 /// What a datagram is charged besides its bytes, so that empty ones fill a queue too.
 const OVERHEAD: u32 = 128;
+
+/// Linux's limits on a coalesced train, which programs size their buffers and tables by.
+const MAX_TRAIN_DATAGRAMS: usize = 64;
+const MAX_TRAIN_BYTES: usize = 65_507;
+/// A train has one timestamp, so it must not have taken long to arrive.
+const MAX_TRAIN_SPREAD: u64 = MILLISECOND;
 
 /// A datagram's particulars.
 #[derive(Clone, Copy, Default)]
@@ -28,6 +35,23 @@ struct Queued {
     arrival: Arrival,
     bytes: ByteQueue,
     drops: u32,
+    /// When it came, by the ring's clock if it has one.
+    at: u64,
+}
+
+impl Queued {
+    /// Whether all that a reader is told of `first` is also true of this.
+    fn came_with(&self, first: &Self) -> bool {
+        let particulars = |Self { arrival, drops, .. }: &Self| {
+            (
+                arrival.flow,
+                arrival.hop_limit,
+                arrival.traffic_class,
+                *drops,
+            )
+        };
+        particulars(self) == particulars(first) && self.at.abs_diff(first.at) <= MAX_TRAIN_SPREAD
+    }
 }
 
 struct Queue {
@@ -197,6 +221,11 @@ impl Receivers {
                     arrival: *arrival,
                     bytes,
                     drops: queue.drops,
+                    at: if arrival.timestamp == 0 {
+                        env.now
+                    } else {
+                        arrival.timestamp
+                    },
                 },
             );
             queue.raise(env, Readiness::READABLE);
@@ -216,9 +245,11 @@ impl Receivers {
             arrival,
             bytes,
             drops,
+            ..
         } = self.datagrams.get_mut(queue.datagrams.head)?;
         let datagram = Datagram {
             len: bytes.len() as usize,
+            segment_size: 0,
             source: arrival.flow.remote(),
             destination: arrival.flow.local(),
             hop_limit: arrival.hop_limit,
@@ -235,6 +266,57 @@ impl Receivers {
             self.datagrams.pop(&mut queue.datagrams);
         }
         Some(datagram)
+    }
+
+    /// Coalescing waits for the read, when the room is known, so it never causes truncation.
+    pub fn recv_train(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        key: Key,
+        into: &mut [IoSliceMut<'_>],
+        mode: RecvMode,
+    ) -> Option<Datagram> {
+        let head = self.queues.get(key)?.datagrams.head;
+        let room = into.iter().map(|slice| slice.len()).sum::<usize>();
+        let (count, len) = self.measure_train(head, room.min(MAX_TRAIN_BYTES))?;
+        if count == 1 {
+            return self.recv(env, key, into, mode);
+        }
+        if mode != RecvMode::Discard {
+            let train = self.datagrams.iter(head).take(count);
+            let spans = train.flat_map(|(_, queued)| queued.bytes.spans(&env.chunks));
+            scatter(env.pool(), spans, into);
+        }
+        let first = self.recv(env, key, &mut [], mode)?;
+        if mode != RecvMode::Peek {
+            for _ in 1..count {
+                self.recv(env, key, &mut [], RecvMode::Discard);
+            }
+        }
+        Some(Datagram {
+            len,
+            segment_size: first.len as u16,
+            ..first
+        })
+    }
+
+    /// How many datagrams from `head` on make a train within `room`, and their length.
+    fn measure_train(&self, head: u32, room: usize) -> Option<(usize, usize)> {
+        let mut queued = self.datagrams.iter(head).map(|(_, queued)| queued);
+        let first = queued.next()?;
+        let size = first.bytes.len() as usize;
+        let (mut count, mut total) = (1, size);
+        for next in queued.take(MAX_TRAIN_DATAGRAMS - 1) {
+            let len = next.bytes.len() as usize;
+            if !(1..=size).contains(&len) || total + len > room || !next.came_with(first) {
+                break;
+            }
+            (count, total) = (count + 1, total + len);
+            if len < size {
+                break;
+            }
+        }
+        Some((count, total))
     }
 
     pub fn pending(&self, key: Key) -> Option<usize> {

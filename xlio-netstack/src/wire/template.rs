@@ -30,6 +30,8 @@ pub(crate) struct Template {
     ipv4_sum: u16,
     /// The next IPv4 identification.
     pub id: u16,
+    /// Routers may fragment its IPv4 segments.
+    pub fragmentable: bool,
 }
 
 impl Template {
@@ -46,6 +48,7 @@ impl Template {
             pseudo_sum: fold(pseudo_sum),
             ipv4_sum: fold(pseudo_sum + 0x4500 + (u64::from(path.hop_limit) << 8)),
             id: 0,
+            fragmentable: false,
         };
         template.put(start, &path.destination);
         template.put(start + 6, &path.source);
@@ -122,7 +125,11 @@ impl Template {
         );
         self.put16(TRANSPORT + 14, header.window);
         self.put16(TRANSPORT + 16, self.pseudo_sum(len));
-        self.finish_ip(len, body.ecn, DONT_FRAGMENT);
+        self.finish_ip(
+            len,
+            body.ecn,
+            if self.fragmentable { 0 } else { DONT_FRAGMENT },
+        );
         self.id = self.id.wrapping_add(body.segments as u16);
         TxFrame {
             head: &self.bytes[self.start.into()..built],

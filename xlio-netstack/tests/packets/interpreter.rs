@@ -6,7 +6,7 @@
 //! | Command | Meaning |
 //! |---|---|
 //! | `< SEGMENT`, `<< SEGMENT` | It arrives; with `<<`, in one batch with the next |
-//! | `> SEGMENT` | The stack has sent it. Fields left out may be anything, except SACK blocks. `!name` forbids one |
+//! | `> SEGMENT` | The stack has sent it. Fields left out may be anything, except SACK blocks and `df=0`. `!name` forbids one |
 //! | `>> FROM:TO` | The stack has sent these bytes, in any segments |
 //! | `+N` | N milliseconds pass |
 //! | `import`, `connect`, `listen N`, `accept` | Opens. An import has an MSS of 1000 and a round trip of 100 ms |
@@ -165,7 +165,9 @@ impl Script {
         };
         assert!(
             actual[..2] == words[..2]
-                && wanted.get("sack") == found.get("sack")
+                && ["sack", "df"]
+                    .iter()
+                    .all(|name| wanted.get(name) == found.get(name))
                 && wanted.iter().all(agrees),
             "sent {sent}"
         );
@@ -328,6 +330,7 @@ impl Script {
                 "cork" => options.cork = value != 0,
                 "quickack" => options.quickack = value != 0,
                 "ecn" => options.ecn = value != 0,
+                "restart" => options.slow_start_after_idle = value != 0,
                 "sndbuf" => options.send_buffer = value,
                 "rcvbuf" => options.recv_buffer = value,
                 "rcvlowat" => options.recv_lowat = value,
@@ -362,6 +365,7 @@ impl Script {
             Duration::from_millis(number("rtt").unwrap_or(100).into()),
             Duration::ZERO,
         ));
+        snapshot.data_segments_in = number("heard").unwrap_or(16);
         snapshot.cwnd = number("cwnd").unwrap_or(0);
         snapshot.snd_wnd = number("win").unwrap_or(65_535);
         snapshot.rcv_wnd = number("offered").unwrap_or(self.options.recv_buffer.min(65_535));

@@ -128,12 +128,12 @@ impl Wire {
         let Some(TransportSlice::Tcp(tcp)) = &packet.transport else {
             panic!("not TCP")
         };
+        let mut fragmentable = false;
         let (source, class, hops) = match packet.net.as_ref().unwrap() {
             NetSlice::Ipv4(ip) => {
                 let header = ip.header().to_header();
-                assert!(
-                    header.dont_fragment && header.header_checksum == header.calc_header_checksum()
-                );
+                assert_eq!(header.header_checksum, header.calc_header_checksum());
+                fragmentable = !header.dont_fragment;
                 (
                     header.source.into(),
                     ip.header().slice()[1],
@@ -185,6 +185,9 @@ impl Wire {
             tcp.destination_port(),
             frame[5]
         );
+        if fragmentable {
+            text += " df=0";
+        }
         if frame[12..14] == [0x81, 0] {
             text += &format!(" vlan={}", u16::from_be_bytes([frame[14], frame[15]]));
         }

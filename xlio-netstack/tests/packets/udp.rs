@@ -279,3 +279,60 @@ fn fragments_that_overlap_or_linger_are_dropped() {
         );
     });
 }
+
+/// The length and the segment size of each coalesced read into `room` bytes, and all the bytes.
+fn drain_trains(host: &mut Host, id: UdpId, room: usize) -> (Vec<(usize, u16)>, Vec<u8>) {
+    let (mut trains, mut all, mut bytes) = (Vec::new(), Vec::new(), vec![0; room]);
+    loop {
+        let (front, back) = bytes.split_at_mut(room / 3);
+        let into = &mut [front, back].map(IoSliceMut::new);
+        let [seen, taken] = [RecvMode::Peek, RecvMode::Consume]
+            .map(|mode| host.stack.udp_recv_coalesced(id, into, mode));
+        assert_eq!(seen, taken);
+        let Some(train) = taken else {
+            return (trains, all);
+        };
+        trains.push((train.len, train.segment_size));
+        all.extend(&bytes[..train.len]);
+    }
+}
+
+#[test]
+fn a_train_ends_at_another_size_or_a_limit() {
+    type Case = (&'static [usize], usize, &'static [(usize, u16)]);
+    const CASES: [Case; 6] = [
+        (&[100, 100, 40, 40], 1000, &[(240, 100), (40, 0)]),
+        (&[100, 200, 200], 1000, &[(100, 0), (400, 200)]),
+        (&[100, 0, 0], 1000, &[(100, 0), (0, 0), (0, 0)]),
+        (&[100; 3], 299, &[(200, 100), (100, 0)]),
+        (&[10; 66], 1000, &[(640, 10), (20, 10)]),
+        (&[1400; 48], 99_999, &[(64_400, 1400), (2800, 1400)]),
+    ];
+    both(|host, ends| {
+        let id = bound(host, ends, 1 << 20);
+        for (sizes, room, trains) in CASES {
+            let mut sent = Vec::new();
+            for &size in sizes {
+                let payload = pattern(sent.len() as i64, size);
+                host.receive(&ends.udp(&payload));
+                sent.extend(payload);
+            }
+            assert_eq!(drain_trains(host, id, room), (trains.to_vec(), sent));
+        }
+    });
+}
+
+#[test]
+fn a_train_has_one_sender_class_and_time() {
+    both(|host, ends| {
+        let (id, mut stranger) = (bound(host, ends, 10_000), ends);
+        stranger.peer.set_port(9);
+        host.receive(&stranger.udp(b"a"));
+        host.receive(&ends.udp(b"b"));
+        let marked = ends.ip(17, 3, &ends.datagram(b"c"));
+        host.receive(&marked);
+        host.wait(Duration::from_millis(2));
+        host.receive(&marked);
+        assert_eq!(drain_trains(host, id, 100).0, [(1, 0); 4]);
+    });
+}

@@ -218,6 +218,7 @@ macro_rules! snapshot {
 snapshot!(
     local remote state error send_seq send_queue sent fin_sent recv_seq recv_queue fin_received read_shutdown
     snd_wl1 snd_wnd max_window rcv_wnd rcv_wup mss window_scale sack ecn timestamp rtt cwnd
+    data_segments_in
 );
 
 #[cfg(test)]
