@@ -12,6 +12,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
+use xlio_netstack::TcpSnapshot;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use park::park;
@@ -60,14 +61,19 @@ fn select(shadow: Shadow<'_>, queue: c_int) -> io::Result<()> {
 }
 
 /// Empties a parked socket and connects it again, silently, at these sequence numbers.
-fn reconnect(shadow: Shadow<'_>, ends: Ends, send_seq: u32, recv_seq: u32) -> Result<(), Error> {
+fn reconnect(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> Result<(), Error> {
+    /// The largest `TCP_MAXSEG` that the kernel accepts.
+    const MAX_USER_MSS: i32 = 32_767;
     rustix::net::connect_unspec(shadow).step("disconnect")?;
     let _ = shadow.int(SOL_SOCKET, libc::SO_ERROR);
     // Entering repair mode lets it share its port, which `SO_REUSEADDR` may have undone since.
     shadow
         .set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)
         .step("TCP_REPAIR")?;
-    for (queue, seq) in [(SEND_QUEUE, send_seq), (RECV_QUEUE, recv_seq)] {
+    for (queue, seq) in [
+        (SEND_QUEUE, snapshot.send_seq),
+        (RECV_QUEUE, snapshot.recv_seq),
+    ] {
         select(shadow, queue)
             .and_then(|()| shadow.set(IPPROTO_TCP, libc::TCP_QUEUE_SEQ, &seq))
             .step("TCP_QUEUE_SEQ")?;
@@ -78,7 +84,13 @@ fn reconnect(shadow: Shadow<'_>, ends: Ends, send_seq: u32, recv_seq: u32) -> Re
         Ok(()) | Err(rustix::io::Errno::INVAL) => {}
         Err(error) => return Err(error).step("bind"),
     }
-    rustix::net::connect(shadow, &ends.remote).step("connect")
+    // The kernel sizes its segments when it connects, before it hears of the peer's option.
+    // Disconnecting clears this, so it cannot be set earlier.
+    let mss = i32::from(snapshot.mss).min(MAX_USER_MSS);
+    let _ = shadow.set(IPPROTO_TCP, libc::TCP_MAXSEG, &mss);
+    let connected = rustix::net::connect(shadow, &ends.remote).step("connect");
+    let _ = shadow.set(IPPROTO_TCP, libc::TCP_MAXSEG, &0);
+    connected
 }
 
 /// Ends a parked connection that cannot be restored, so that calls on it fail with an error.

@@ -70,9 +70,7 @@ fn silence(shadow: Shadow<'_>, ends: Ends) -> Result<TcpSnapshot, Error> {
     // Unacknowledged data would be sent again until the kernel timed out.
     if !snapshot.send_queue.is_empty() || snapshot.recv_queue.len() > MAX_LEFT_UNREAD {
         guard
-            .during(true, || {
-                reconnect(shadow, ends, snapshot.send_seq, snapshot.recv_seq)
-            })
+            .during(true, || reconnect(shadow, ends, &snapshot))
             .map_err(|error| error.graded(Severity::Lost))?;
     }
     select(shadow, NO_QUEUE).step("TCP_REPAIR_QUEUE")?;
@@ -91,6 +89,9 @@ fn describe(shadow: Shadow<'_>, ends: Ends) -> Result<TcpSnapshot, Error> {
                 Severity::Never,
                 "it uses microsecond timestamps",
             ));
+        }
+        if before.options & ECN != 0 && has_accurate_ecn(shadow) {
+            return Err(Error::new(Severity::Never, "it uses Accurate ECN"));
         }
         let mut snapshot = queues(shadow, ends).step("reading its queues")?;
         let window: RepairWindow = shadow
@@ -135,9 +136,19 @@ fn describe(shadow: Shadow<'_>, ends: Ends) -> Result<TcpSnapshot, Error> {
         let micros = |value: u32| Duration::from_micros(value.into());
         snapshot.rtt = (info.rtt != 0).then(|| (micros(info.rtt), micros(info.rttvar)));
         snapshot.cwnd = info.snd_cwnd.saturating_mul(info.snd_mss);
+        snapshot.data_segments_in = info.data_segs_in;
         return Ok(snapshot);
     }
     Err(Error::new(Severity::Later, "it did not come to rest"))
+}
+
+/// Accurate ECN counts marks in the flags that RFC 3168 reads as a call to slow down.
+fn has_accurate_ecn(shadow: Shadow<'_>) -> bool {
+    // The word at byte 276 of `tcp_info` has `tcpi_ecn_mode`, where 1 is RFC 3168, and fields that
+    // only Accurate ECN sets. Kernels without it leave the word 0.
+    shadow
+        .get::<[u32; 70]>(IPPROTO_TCP, libc::TCP_INFO)
+        .is_ok_and(|words| words[69] > 1)
 }
 
 fn queues(shadow: Shadow<'_>, ends: Ends) -> io::Result<TcpSnapshot> {

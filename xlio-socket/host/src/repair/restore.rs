@@ -22,9 +22,6 @@ const WINDOW_SCALE: u32 = 3;
 const SACK_PERMITTED: u32 = 4;
 const TIMESTAMPS: u32 = 8;
 
-/// The largest `TCP_MAXSEG` that the kernel accepts.
-const MAX_USER_MSS: i32 = 32_767;
-
 /// Makes a parked socket the live connection that `snapshot` describes.
 ///
 /// The addresses are the socket's own, whatever the snapshot says. Unless the error is
@@ -59,16 +56,7 @@ fn run(
         snapshot.send_queue.len(),
         snapshot.recv_queue.len() + snapshot.rcv_wnd as usize,
     );
-    // The kernel sizes its segments when it connects, before it hears of the peer's option.
-    let _ = shadow.set(
-        IPPROTO_TCP,
-        libc::TCP_MAXSEG,
-        &i32::from(snapshot.mss).min(MAX_USER_MSS),
-    );
-    let connected = guard.during(release.is_none(), || {
-        reconnect(shadow, ends, snapshot.send_seq, snapshot.recv_seq)
-    });
-    let _ = shadow.set(IPPROTO_TCP, libc::TCP_MAXSEG, &0);
+    let connected = guard.during(release.is_none(), || reconnect(shadow, ends, snapshot));
     let restored = connected
         .and_then(|()| rebuild(shadow, snapshot))
         .and_then(|()| {
