@@ -138,11 +138,12 @@ fn overlay(before: KernelTcpInfo, ours: &TcpInfo) -> KernelTcpInfo {
         bytes_sent: before.bytes_sent + ours.bytes_acked + u64::from(in_flight) + bytes_retrans,
         bytes_retrans: before.bytes_retrans + bytes_retrans,
         snd_wnd: ours.snd_wnd,
+        ca_state: ours.congestion as u8,
+        sacked: ours.sacked / ours.mss.max(1),
+        // Linux counts a segment as lost until its copy is acknowledged.
+        lost: segments(ours.lost + ours.resent),
+        retrans: segments(ours.resent),
         // These were true at adoption only, and we do not measure them.
-        ca_state: 0,
-        sacked: 0,
-        lost: 0,
-        retrans: 0,
         pacing_rate: 0,
         delivery_rate: 0,
         ..before

@@ -1,5 +1,6 @@
 //! TCP's options: which we implement, and reading them from the shadow.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, c_int};
@@ -16,6 +17,23 @@ use crate::{Reason, Runtime, clock};
 const RECV_BUFFER: u32 = 6 << 20;
 /// Below this a buffer could not hold one offloaded frame.
 const MIN_SEND_BUFFER: u32 = 4608;
+
+/// The host's defaults that no option of the shadow shows, as they were at the first adoption.
+struct Sysctls {
+    notsent_lowat: u32,
+    slow_start_after_idle: bool,
+}
+
+static SYSCTLS: LazyLock<Sysctls> = LazyLock::new(|| {
+    let read = |name| {
+        let text = std::fs::read_to_string(format!("/proc/sys/net/ipv4/{name}"));
+        text.ok()?.trim().parse::<u32>().ok()
+    };
+    Sysctls {
+        notsent_lowat: read("tcp_notsent_lowat").unwrap_or(u32::MAX),
+        slow_start_after_idle: read("tcp_slow_start_after_idle") != Some(0),
+    }
+});
 
 /// Options that only the kernel implements, and that a listener of unknown origin may have passed on.
 const KERNEL_ONLY: [(c_int, c_int); 5] = [
@@ -154,7 +172,8 @@ impl Settings {
         options.recv_lowat = socket(libc::SO_RCVLOWAT);
         options.notsent_lowat = Some(tcp(libc::TCP_NOTSENT_LOWAT))
             .filter(|&bytes| bytes != 0)
-            .unwrap_or(u32::MAX);
+            .unwrap_or(SYSCTLS.notsent_lowat);
+        options.slow_start_after_idle = SYSCTLS.slow_start_after_idle;
         let rate = shadow.get::<u64>(SOL_SOCKET, libc::SO_MAX_PACING_RATE).ok();
         options.max_pacing_rate = rate.filter(|&rate| rate != u64::MAX && rate != u32::MAX.into());
 
@@ -219,6 +238,7 @@ impl Stream {
         name: c_int,
     ) -> Result<(), Reason> {
         let settings = &mut self.settings;
+        let had_nodelay = settings.options.nodelay;
         let mut keepalive = settings.options.keepalive.is_some();
         match (level, name) {
             // Servers set these for every request.
@@ -247,6 +267,12 @@ impl Stream {
         }
         if let Ok(mut engine) = self.engine() {
             let now = clock::now();
+            if (level, name) == (IPPROTO_TCP, libc::TCP_NODELAY) && had_nodelay {
+                // Setting it sends what is held back even if it was set, so it has to rise again.
+                let mut lowered = self.settings.options;
+                lowered.nodelay = false;
+                engine.stack.tcp_set_options(now, self.id, &lowered);
+            }
             if (level, name) == (IPPROTO_TCP, libc::TCP_QUICKACK) && shadow.flag(level, name) {
                 // It is not a lasting option: it sends the acknowledgment that is due.
                 let mut prompt = self.settings.options;
