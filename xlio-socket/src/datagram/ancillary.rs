@@ -14,10 +14,11 @@ const WORD: usize = size_of::<usize>();
 const HEADER: usize = size_of::<libc::cmsghdr>();
 
 /// The messages that we can make, in the order in which Linux delivers them.
-const KINDS: [(c_int, c_int); 9] = [
+const KINDS: [(c_int, c_int); 10] = [
     (SOL_SOCKET, libc::SO_TIMESTAMP),
     (SOL_SOCKET, libc::SO_TIMESTAMPNS),
     (SOL_SOCKET, libc::SO_RXQ_OVFL),
+    (libc::SOL_UDP, libc::UDP_GRO),
     (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
     (IPPROTO_IP, libc::IP_PKTINFO),
     (IPPROTO_IP, libc::IP_RECVTTL),
@@ -26,6 +27,9 @@ const KINDS: [(c_int, c_int); 9] = [
     (IPPROTO_IPV6, libc::IPV6_RECVTCLASS),
 ];
 
+/// The place of `UDP_GRO` among them.
+const GRO: usize = 3;
+
 /// Which of them the program has asked for.
 #[derive(Clone, Copy)]
 pub(super) struct Wanted([bool; KINDS.len()]);
@@ -33,6 +37,14 @@ pub(super) struct Wanted([bool; KINDS.len()]);
 impl Wanted {
     pub(super) fn read(shadow: Shadow<'_>) -> Self {
         Self(KINDS.map(|(level, name)| shadow.flag(level, name)))
+    }
+
+    /// Whether a read with this much room for messages would learn where coalesced datagrams end.
+    #[inline]
+    pub(super) fn allows_coalescing(self, room: usize) -> bool {
+        const SIZES: [usize; GRO + 1] = [2 * WORD, 2 * WORD, WORD, size_of::<c_int>()];
+        let wanted = SIZES.iter().zip(self.0).filter(|&(_, wanted)| wanted);
+        self.0[GRO] && wanted.map(|(size, _)| HEADER + size).sum::<usize>() <= room
     }
 
     /// Writes a datagram's messages. Says how long they are, and whether any were cut off.
@@ -68,6 +80,11 @@ impl Wanted {
                 (SOL_SOCKET, libc::SO_RXQ_OVFL, _) if datagram.drops != 0 => {
                     out.put(level, name, &[datagram.drops.as_bytes()])
                 }
+                (libc::SOL_UDP, libc::UDP_GRO, _) if datagram.segment_size != 0 => out.put(
+                    level,
+                    name,
+                    &[c_int::from(datagram.segment_size).as_bytes()],
+                ),
                 (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, _) => out.put(
                     level,
                     libc::IPV6_PKTINFO,

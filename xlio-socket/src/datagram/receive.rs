@@ -111,10 +111,18 @@ impl Datagrams {
                     .admit(self.runtime, next.source, next.destination)
                     .then_some(())?;
             }
-            Some((
-                attachment,
-                engine.stack.udp_recv(attachment.id, message.data, mode)?,
-            ))
+            let datagram = if self
+                .settings
+                .wanted
+                .allows_coalescing(message.control.len())
+            {
+                engine
+                    .stack
+                    .udp_recv_coalesced(attachment.id, message.data, mode)
+            } else {
+                engine.stack.udp_recv(attachment.id, message.data, mode)
+            };
+            Some((attachment, datagram?))
         })?;
 
         let mut source = address::scoped(datagram.source, attachment.index);
