@@ -19,6 +19,7 @@
 mod command;
 mod counters;
 mod host;
+mod impairment;
 mod library;
 mod namespace;
 mod netlink;
@@ -27,10 +28,12 @@ mod privilege;
 pub mod probe;
 mod process;
 pub mod programs;
+mod relay;
 
 pub use command::{Command, Path};
 pub use counters::Counters;
 pub use host::{Family, Host};
+pub use impairment::{Impairment, Tally};
 pub use library::{LIBRARY_VARIABLE, build_library, cargo, library};
 pub use network::{Network, NetworkBuilder};
 pub use privilege::{become_root, is_real_root, require_root};

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::Host;
 use crate::netlink::{End, Netlink};
+use crate::relay::Relay;
 
 /// Two hosts joined by veth, with its offloads left on. Link N is `vethN` on both, in
 /// 198.18.N.0/24 and fd00:N::/64, where the client is host 1 and the server host 2.
@@ -16,6 +17,7 @@ pub struct Network {
     /// The host that by convention listens.
     pub server: Host,
     wire: Option<Host>,
+    pub(crate) relay: Option<Relay>,
     links: u8,
 }
 
@@ -60,6 +62,7 @@ impl NetworkBuilder {
             client: Host::new(1, self.links)?,
             server: Host::new(2, self.links)?,
             wire: self.loss.map(|_| Host::new(0, 0)).transpose()?,
+            relay: None,
             links: self.links,
         };
         for link in 0..self.links {
@@ -110,16 +113,21 @@ impl Network {
         }
     }
 
+    /// The third namespace of a network built with [`NetworkBuilder::loss`]. Its end of link N is
+    /// `clientN` or `serverN`.
+    pub fn wire(&self) -> Result<&Host> {
+        self.wire
+            .as_ref()
+            .context("this network was built without loss")
+    }
+
     /// Changes the loss of a network built with [`NetworkBuilder::loss`]. 100 cuts it.
     pub fn set_loss(&self, percent: f64) -> Result<()> {
         ensure!(
             (0.0..=100.0).contains(&percent),
             "{percent} is not a percentage"
         );
-        let wire = self
-            .wire
-            .as_ref()
-            .context("this network was built without loss")?;
+        let wire = self.wire()?;
         let chance = match (percent * 10_000.0) as u32 {
             1_000_000 => String::new(),
             lost => format!("numgen random mod 1000000 < {lost}"),
