@@ -119,6 +119,24 @@ sys.exit(f'{info}')
 }
 
 #[test]
+fn tcp_info_counts_a_silence_from_before_the_adoption() -> Result<()> {
+    let script = "
+s = socket()
+s.setblocking(False)
+s.connect_ex(peer)
+time.sleep(0.5)
+sent, _, received = struct.unpack_from('3I', s.getsockopt(SOL_TCP, TCP_INFO, 56), 44)
+assert min(sent, received) > 100, (sent, received)
+";
+    PATHS.into_iter().try_for_each(|path| {
+        let net = Network::new()?;
+        let address = net.server.address(Family::V4, PORT);
+        let _listener = net.server.enter(|| TcpListener::bind(address))?;
+        python(&net, path, Family::V4, script).map(drop)
+    })
+}
+
+#[test]
 fn udp_gro_delivers_a_batch_whole_with_its_segment_size() -> Result<()> {
     let script = "
 s = socket(AF_INET6 if ':' in peer[0] else AF_INET, SOCK_DGRAM)

@@ -97,6 +97,10 @@ fn copy(from: &[u8], to: &mut [u8]) -> usize {
 fn overlay(before: KernelTcpInfo, ours: &TcpInfo) -> KernelTcpInfo {
     let micros = |time: Duration| time.as_micros().try_into().unwrap_or(u32::MAX);
     let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u32::MAX);
+    // A silence that began before the adoption counts from then.
+    let since = |time, earlier: u32, bytes| {
+        millis(time).saturating_add(if bytes == 0 { earlier } else { 0 })
+    };
     let segments = |bytes: u32| bytes.div_ceil(ours.mss.max(1));
     let in_flight = ours.unacked.saturating_sub(ours.unsent);
     let bytes_retrans = ours.retransmitted * u64::from(ours.mss);
@@ -112,8 +116,16 @@ fn overlay(before: KernelTcpInfo, ours: &TcpInfo) -> KernelTcpInfo {
         rto: micros(ours.rto),
         snd_mss: ours.mss,
         unacked: segments(in_flight),
-        last_data_sent: millis(ours.last_data_sent),
-        last_data_recv: millis(ours.last_data_received),
+        last_data_sent: since(
+            ours.last_data_sent,
+            before.last_data_sent,
+            ours.bytes_acked + u64::from(in_flight),
+        ),
+        last_data_recv: since(
+            ours.last_data_received,
+            before.last_data_recv,
+            ours.bytes_received,
+        ),
         pmtu: ours.pmtu,
         rcv_ssthresh: ours.rcv_wnd,
         rtt: micros(ours.srtt),
