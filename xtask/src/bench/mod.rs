@@ -2,6 +2,7 @@
 
 mod footprint;
 mod report;
+mod stack;
 mod workloads;
 
 use std::path::PathBuf;
@@ -19,7 +20,7 @@ use workloads::{CYCLES, Figures, Kind, Setup, WORKLOADS, Workload};
 #[derive(clap::Args)]
 pub struct Options {
     /// The workloads to run [default: all but cycles]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name)))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([stack::NAME])))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
     #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
@@ -156,6 +157,12 @@ pub fn run(options: &Options) -> Result<()> {
     let mut results = json!({
         "machine": machine, "link": "veth", "rounds": rounds, "seconds": seconds, "cycles": options.cycles, "settings": options.set, "workloads": {},
     });
+    // Written after each workload, so that an interrupted run keeps what it measured.
+    let mut save = |name: &str, figures| {
+        results["workloads"][name] = figures;
+        fs::write(json_path, format!("{results:#}\n"))
+            .with_context(|| format!("cannot write {}", json_path.display()))
+    };
     for workload in workloads {
         let new_series = |variant| Series {
             variant,
@@ -168,7 +175,9 @@ pub fn run(options: &Options) -> Result<()> {
                 done += 1;
                 eprint!("[{done}/{total}] {} {}: ", workload.name, series.variant);
                 let setup = Setup {
-                    net: Network::new()?,
+                    net: workload
+                        .impairment
+                        .map_or_else(Network::new, Network::impaired)?,
                     variant: series.variant,
                     cpus,
                     seconds,
@@ -189,10 +198,10 @@ pub fn run(options: &Options) -> Result<()> {
             }
         }
         report::print(workload, &all);
-        // Written after each workload, so that an interrupted run keeps what it measured.
-        results["workloads"][workload.name] = report::json(workload, &all);
-        fs::write(json_path, format!("{results:#}\n"))
-            .with_context(|| format!("cannot write {}", json_path.display()))?;
+        save(workload.name, report::json(workload, &all))?;
+    }
+    if is_chosen(&options.workloads, stack::NAME) {
+        save(stack::NAME, stack::run()?)?;
     }
     println!("Wrote {}", json_path.display());
     ensure!(failed == 0, "{failed} of {total} runs failed");

@@ -1,7 +1,7 @@
 //! What the benchmark runs, and how it reads each tool's result.
 
 use anyhow::{Context, Result};
-use xlio_tests::{Command, Family, Network, Output};
+use xlio_tests::{Command, Family, Impairment, Network, Output};
 
 use super::{Variant, footprint};
 use crate::machine::Cpus;
@@ -16,6 +16,8 @@ pub struct Workload {
     pub kind: Kind,
     pub programs: &'static [&'static str],
     pub can_spin: bool,
+    /// What the wire between the hosts does to the traffic.
+    pub impairment: Option<Impairment>,
     /// The library leaves this traffic alone, so the figure is the cost of being preloaded.
     pub stays_on_kernel: bool,
     /// Returns the figures, and whatever the two programs logged.
@@ -44,8 +46,21 @@ const TCP_ROUND_TRIP: Workload = Workload {
     kind: Kind::Latency,
     programs: &["sockperf"],
     can_spin: true,
+    impairment: None,
     stays_on_kernel: false,
     run: |setup| sockperf(setup, "ping-pong --full-rtt", "--tcp", round_trip),
+};
+
+const LOSS: Workload = Workload {
+    name: "loss",
+    title: "iperf3 to the server, with 2% of segments lost each way",
+    unit: "Mb/s",
+    kind: Kind::Rate,
+    programs: &["iperf3", "ip", "nft"],
+    can_spin: false,
+    impairment: Some(Impairment::Loss(2.0)),
+    stays_on_kernel: false,
+    run: |setup| iperf3(setup, "", 1e6),
 };
 
 const IDLE_CPU: Workload = Workload {
@@ -55,6 +70,7 @@ const IDLE_CPU: Workload = Workload {
     kind: Kind::Overhead,
     programs: &[],
     can_spin: false,
+    impairment: None,
     stays_on_kernel: false,
     run: footprint::idle_cpu,
 };
@@ -85,6 +101,7 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Rate,
         programs: &["redis-server", "redis-benchmark"],
         can_spin: false,
+        impairment: None,
         stays_on_kernel: false,
         run: redis,
     },
@@ -95,8 +112,9 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Rate,
         programs: &["iperf3"],
         can_spin: false,
+        impairment: None,
         stays_on_kernel: false,
-        run: |setup| iperf3(setup, ""),
+        run: |setup| iperf3(setup, "", 1e9),
     },
     Workload {
         name: "iperf3-reverse",
@@ -105,8 +123,29 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Rate,
         programs: &["iperf3"],
         can_spin: false,
+        impairment: None,
         stays_on_kernel: false,
-        run: |setup| iperf3(setup, "--reverse"),
+        run: |setup| iperf3(setup, "--reverse", 1e9),
+    },
+    LOSS,
+    Workload {
+        name: "loss-reverse",
+        title: "iperf3 from the server, with 2% of segments lost each way",
+        run: |setup| iperf3(setup, "--reverse", 1e6),
+        ..LOSS
+    },
+    Workload {
+        name: "reordering",
+        title: "iperf3 to the server, at 200 Mb/s with 10 ms of round trip and 5% reordered",
+        impairment: Some(Impairment::Reordering),
+        ..LOSS
+    },
+    Workload {
+        name: "reordering-reverse",
+        title: "iperf3 from the server, at 200 Mb/s with 10 ms of round trip and 5% reordered",
+        impairment: Some(Impairment::Reordering),
+        run: |setup| iperf3(setup, "--reverse", 1e6),
+        ..LOSS
     },
     Workload {
         name: "short",
@@ -115,6 +154,7 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Rate,
         programs: &[],
         can_spin: false,
+        impairment: None,
         stays_on_kernel: true,
         run: short_connections,
     },
@@ -174,7 +214,7 @@ impl Setup<'_> {
         &self,
         server: Command<'_>,
         client: Command<'_>,
-        read: fn(&Output) -> Result<Figures>,
+        read: impl Fn(&Output) -> Result<Figures>,
     ) -> Result<(Figures, String)> {
         let mut server = self.server(server).spawn()?;
         server.wait_for_port(PORT)?;
@@ -269,7 +309,7 @@ fn redis(setup: &Setup<'_>) -> Result<(Figures, String)> {
     )
 }
 
-fn iperf3(setup: &Setup<'_>, direction: &str) -> Result<(Figures, String)> {
+fn iperf3(setup: &Setup<'_>, direction: &str, bits_per_unit: f64) -> Result<(Figures, String)> {
     let client = format!(
         "--client {} --port {PORT} --time {} --json {direction}",
         setup.ip(),
@@ -286,7 +326,7 @@ fn iperf3(setup: &Setup<'_>, direction: &str) -> Result<(Figures, String)> {
             let report: serde_json::Value = serde_json::from_str(&output.stdout)?;
             let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
             Ok(Figures {
-                value: rate.with_context(|| output.to_string())? / 1e9,
+                value: rate.with_context(|| output.to_string())? / bits_per_unit,
                 tail: None,
             })
         },
