@@ -58,9 +58,10 @@ impl Stream {
             local: key.local,
             remote: Some(key.remote),
         };
-        let (before, cookie) = (shadow.tcp_info()?, shadow.cookie()?);
+        let cookie = shadow.cookie()?;
         engine.drain(clock::now());
         engine.steer(shadow, flow)?;
+        let before = shadow.tcp_info().inspect_err(|_| engine.unsteer(flow))?;
         // The parked shadow must not probe, hear nothing and give up.
         let _ = shadow.set(SOL_SOCKET, libc::SO_KEEPALIVE, &0);
         let mut agent = lock(&runtime.agent);
@@ -95,6 +96,11 @@ impl Stream {
             }
         })?;
         engine.owners.insert(owner.clone());
+        // Segments may have come since. Parking clears the counters if it has to reconnect.
+        let since = shadow.tcp_info().ok();
+        let before = since
+            .filter(|since| since.segs_in > before.segs_in)
+            .unwrap_or(before);
         engine.poll(clock::now());
         let silence = Silence {
             drops: shadow.drops(),
