@@ -1,0 +1,150 @@
+/* What only the kernel implements hands the socket back, and then works. */
+#include "case.h"
+#include <linux/errqueue.h>
+#include <linux/io_uring.h>
+
+/* A connection with something unread, which has to survive the move. */
+static int in_use(void) {
+    int fd = stream();
+    deliver(fd, "unread\n");
+    return fd;
+}
+
+static void still_works(int fd) {
+    SELF READ(read(fd, buffer, 60));
+    exchange(fd, 10);
+}
+
+CASE(stdio_on_a_socket, RETURNS) {
+    int fd = in_use();
+    SELF {
+        FILE *file = fdopen(fd, "r+");
+        say("%s", fgets(buffer, 60, file));
+        fprintf(file, "printed %d", 42);
+        SHOW(fclose(file));
+        CHECK(open("/dev/null", O_RDONLY) <= fd);
+    }
+    PEER READ(recv(fd, buffer, 60, MSG_WAITALL));
+}
+
+CASE(dprintf_on_a_socket, RETURNS) {
+    int fd = in_use();
+    SELF SHOW(dprintf(fd, "%d %s %.1f %d %d %d", 1, "two", 3.0, 4, 5, 6));
+    PEER READ(recv(fd, buffer, 15, MSG_WAITALL));
+    still_works(fd);
+}
+
+CASE(standard_input, RETURNS | ALONE) {
+    int fd = in_use();
+    SELF dup2(fd, 0), say("%s", fgets(buffer, 60, stdin));
+    exchange(fd, 10);
+}
+
+CASE(splice_both_ways, RETURNS) {
+    int fd = in_use(), ends[2];
+    OK(pipe(ends));
+    SELF
+        SHOW(splice(fd, NULL, ends[1], NULL, 60, 0)), SHOW(splice(ends[0], NULL, fd, NULL, 60, 0));
+    PEER READ(recv(fd, buffer, 7, MSG_WAITALL));
+    exchange(fd, 10);
+}
+
+CASE(urgent_data_sent, RETURNS) {
+    int fd = stream();
+    SELF SHOW(send(fd, "ab!", 3, MSG_OOB));
+    PEER await(fd, POLLPRI), READ(recv(fd, buffer, 1, MSG_OOB)), READ(read(fd, buffer, 9));
+    exchange(fd, 10);
+}
+
+CASE(urgent_data_received, RETURNS) {
+    int fd = in_use();
+    PEER SHOW(send(fd, "ab!", 3, MSG_OOB));
+    SELF
+        await(fd, POLLPRI), READ(recv(fd, buffer, 1, MSG_OOB)), READ(read(fd, buffer, 60)),
+            SHOW(sockatmark(fd));
+    exchange(fd, 10);
+}
+
+CASE(error_queue, RETURNS) {
+    int fd = in_use();
+    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), SHOW(send(fd, "zero", 4, MSG_ZEROCOPY));
+    PEER READ(read(fd, buffer, 9));
+    SELF {
+        struct msghdr message = {.msg_control = buffer, .msg_controllen = 256};
+        await(fd, POLLERR);
+        SHOW(recvmsg(fd, &message, MSG_ERRQUEUE));
+        SHOW(((struct sock_extended_err *)CMSG_DATA(CMSG_FIRSTHDR(&message)))->ee_origin);
+    }
+    still_works(fd);
+}
+
+CASE(kernel_tls, RETURNS) {
+    int fd = in_use();
+    SELF SHOW(setsockopt(fd, IPPROTO_TCP, TCP_ULP, "tls", 3));
+    still_works(fd);
+}
+
+CASE(unknown_option, RETURNS) {
+    int fd = in_use();
+    SELF
+        set(fd, IPPROTO_TCP, TCP_THIN_LINEAR_TIMEOUTS, 1),
+            SHOW(get(fd, IPPROTO_TCP, TCP_THIN_LINEAR_TIMEOUTS));
+    still_works(fd);
+}
+
+CASE(refused_option_is_passing, RETURNS) {
+    int fd = in_use();
+    SELF hand_back(fd);
+    still_works(fd);
+    prove(fd);
+}
+
+CASE(hand_back_with_full_queues, RETURNS | LATE) {
+    int fd = stream();
+    long theirs = swap(fill(fd));
+    SELF hand_back(fd);
+    SHOW(get_pattern(fd, 0, theirs) == theirs);
+    prove(fd);
+}
+
+CASE(signal_driven_io, RETURNS) {
+    int fd = stream();
+    sigset_t io = {0};
+    sigaddset(&io, SIGIO);
+    SELF
+        sigprocmask(SIG_BLOCK, &io, NULL), fcntl(fd, F_SETOWN, getpid()),
+            fcntl(fd, F_SETFL, O_ASYNC);
+    PEER put(fd, "x");
+    SELF
+        SHOW(sigwaitinfo(&io, NULL)), fcntl(fd, F_SETFL, 0), signal(SIGIO, SIG_IGN),
+            sigprocmask(SIG_UNBLOCK, &io, NULL);
+    still_works(fd);
+}
+
+CASE(raw_system_calls, RETURNS) {
+    int fd = in_use();
+    SELF READ(syscall(SYS_read, fd, buffer, 3)), SHOW(syscall(SYS_write, fd, "raw", 3));
+    PEER READ(read(fd, buffer, 9));
+    still_works(fd);
+}
+
+CASE(io_uring, RETURNS | ALONE) {
+    int fd = in_use();
+    SELF {
+        struct io_uring_params p = {0};
+        int ring = syscall(SYS_io_uring_setup, 1, &p);
+        /* Many machines turn io_uring off; asking for it is enough to hand the socket back. */
+        if (SHOW(ring >= 0)) {
+            char *queues =
+                mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, ring, IORING_OFF_SQ_RING);
+            struct io_uring_sqe *entry =
+                mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, ring, IORING_OFF_SQES);
+            *entry = (struct io_uring_sqe){
+                .opcode = IORING_OP_RECV, .fd = fd, .addr = (long)buffer, .len = 3};
+            *(unsigned *)(queues + p.sq_off.tail) = 1;
+            SHOW(syscall(SYS_io_uring_enter, ring, 1, 1, IORING_ENTER_GETEVENTS, NULL, 0));
+            say("%d %.3s", ((struct io_uring_cqe *)(queues + p.cq_off.cqes))->res, buffer);
+        }
+    }
+    still_works(fd);
+}

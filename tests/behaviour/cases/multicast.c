@@ -1,0 +1,170 @@
+/* Multicast in both families. Each socket here also carries unicast, which marks the end of what
+ * the peer has sent and proves the path. */
+#include "case.h"
+
+static int level(int f) { return f == AF_INET ? IPPROTO_IP : IPPROTO_IPV6; }
+
+static address group(int f, int number, int port) {
+    char ip[32];
+    sprintf(ip, f == AF_INET ? "239.1.1.%d" : "ff15::%d", number);
+    return parse(ip, port);
+}
+
+static int membership(int fd, int operation, address group, const address *source) {
+    struct group_source_req request = {if_nametoindex(interface)};
+    memcpy(&request.gsr_group, &group, sizeof group);
+    if (source) memcpy(&request.gsr_source, source, sizeof *source);
+    return setsockopt(fd, level(group.any.sa_family), operation, &request,
+                      source ? sizeof request : sizeof(struct group_req));
+}
+
+static int sending(int fd, int f, bool loop) {
+    struct ip_mreqn way = {.imr_ifindex = if_nametoindex(interface)};
+    if (f == AF_INET)
+        OK(setsockopt(fd, IPPROTO_IP, IP_MULTICAST_IF, &way, sizeof way));
+    else
+        set(fd, IPPROTO_IPV6, IPV6_MULTICAST_IF, way.imr_ifindex);
+    set(fd, level(f), f == AF_INET ? IP_MULTICAST_LOOP : IPV6_MULTICAST_LOOP, loop);
+    return fd;
+}
+
+/* The port that the subject's socket has. */
+static int subject_port(int fd) {
+    address local;
+    OK(getsockname(fd, &local.any, &(socklen_t){sizeof local}));
+    return port_of(subject ? &local : &other);
+}
+
+static int subscriber(int f, int port, address joined) {
+    int fd = socket(f, SOCK_DGRAM, 0);
+    address local = wildcard(f, port);
+    set(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    OK(bind(fd, NAME(local)));
+    OK(membership(fd, MCAST_JOIN_GROUP, joined, NULL));
+    return fd;
+}
+
+/* Shows the datagram that `text` makes if one is due, and then that nothing else has come. */
+static void publish(int fd, int sender, const char *text, address to, bool due) {
+    PEER send_to(sender, text, to);
+    SELF
+        if (due) show_datagram(fd, 512);
+    exchange(fd, 2);
+    SELF SHOW(events(fd));
+}
+
+CASE(any_source, STAYS | VETH) {
+    EACH_FAMILY (f) {
+        int fd = sending(datagrams(f, false), f, false), port = subject_port(fd);
+        address joined = group(f, 1, port);
+        set(fd, level(f), f == AF_INET ? IP_PKTINFO : IPV6_RECVPKTINFO, 1);
+        publish(fd, fd, "too early", joined, false);
+        SELF
+            SHOW(membership(fd, MCAST_JOIN_GROUP, joined, NULL)),
+                SHOW(membership(fd, MCAST_JOIN_GROUP, joined, NULL));
+        for (int i = 0; i < 3; i++) publish(fd, fd, "joined", joined, true);
+        publish(fd, fd, "another group", group(f, 2, port), false);
+        PEER SHOW(sendto(fd, buffer, 9000, 0, NAME(joined)));
+        SELF SHOW(read(fd, buffer, sizeof buffer));
+        SELF SHOW(membership(fd, MCAST_LEAVE_GROUP, joined, NULL));
+        publish(fd, fd, "too late", joined, false);
+        prove(fd);
+    }
+}
+
+CASE(source_specific, STAYS | VETH | ALONE) {
+    PEER
+        shell("ip address add 198.18.0.3/24 dev veth0; ip address add fd00::3/64 dev veth0 nodad "
+              "preferred_lft 0");
+    EACH_FAMILY (f) {
+        int fd = datagrams(f, false), senders[2] = {-1, -1};
+        address to = group(f, 3, subject_port(fd));
+        address sources[] = {of_side(false, f, 0),
+                             parse(f == AF_INET ? "198.18.0.3" : "fd00::3", 0)};
+        PEER
+            for (int i = 0; i < 2; i++)
+                senders[i] = sending(bound(SOCK_DGRAM, sources[i]), f, false);
+        const struct {
+            int operation, source, hears[2];
+        } steps[] = {
+            {MCAST_JOIN_SOURCE_GROUP, 0, {1, 0}},  {MCAST_JOIN_SOURCE_GROUP, 1, {1, 1}},
+            {MCAST_LEAVE_SOURCE_GROUP, 0, {0, 1}}, {MCAST_LEAVE_SOURCE_GROUP, 1, {0, 0}},
+            {MCAST_JOIN_GROUP, -1, {1, 1}},        {MCAST_BLOCK_SOURCE, 1, {1, 0}},
+            {MCAST_UNBLOCK_SOURCE, 1, {1, 1}},
+        };
+        for (int s = 0; s < COUNT(steps); s++) {
+            SELF
+                SHOW(membership(fd, steps[s].operation, to,
+                                steps[s].source < 0 ? NULL : &sources[steps[s].source]));
+            for (int i = 0; i < 2; i++) publish(fd, senders[i], "news", to, steps[s].hears[i]);
+        }
+        prove(fd);
+    }
+}
+
+CASE(several_subscribers, STAYS | VETH | ALONE) {
+    EACH_FAMILY (f) {
+        int fd = sending(datagrams(f, false), f, false), fds[3], ends[2];
+        address to = group(f, 4, fresh_port());
+        pid_t child = 0;
+        SELF {
+            OK(pipe(ends));
+            if ((child = fork()) == 0) {
+                int own = subscriber(f, port_of(&to), to);
+                put(ends[1], "x");
+                for (int i = 0; i < 6; i++)
+                    CHECK(read(own, buffer, 9) == 1 && buffer[0] == 'a' + i);
+                _exit(0);
+            }
+            CHECK(read(ends[0], buffer, 1) == 1);
+            for (int i = 0; i < 3; i++) fds[i] = subscriber(f, port_of(&to), to);
+        }
+        for (int round = 0; round < 6; round++) {
+            PEER send_to(fd, (char[]){'a' + round, 0}, to);
+            SELF {
+                for (int i = round > 2; i < 3; i++)
+                    READ(read(fds[i], buffer, 9)), SHOW(events(fds[i]));
+                if (round == 2) close(fds[0]);
+            }
+        }
+        SELF SHOW(reap(child));
+    }
+}
+
+CASE(sending_hops_and_loop, STAYS | VETH) {
+    EACH_FAMILY (f)
+        for (int loop = 0; loop < 2; loop++) {
+            int fd = sending(datagrams(f, false), f, loop);
+            address to = group(f, 5, fresh_port());
+            int member = subscriber(f, port_of(&to), to);
+            set(member, level(f), f == AF_INET ? IP_RECVTTL : IPV6_RECVHOPLIMIT, 1);
+            meet();
+            long before = kernel_count(f == AF_INET ? "Udp" : "Udp6", "OutDatagrams");
+            for (int i = 0; i < 12; i++) {
+                SELF {
+                    if (i == 6)
+                        set(fd, level(f), f == AF_INET ? IP_MULTICAST_TTL : IPV6_MULTICAST_HOPS, 5);
+                    send_to(fd, "published", to);
+                    if (loop) show_datagram(member, 512);
+                }
+                PEER show_datagram(member, 512);
+            }
+            if (subject && !loop)
+                note("bypass %ld 12",
+                     kernel_count(f == AF_INET ? "Udp" : "Udp6", "OutDatagrams") - before);
+            SHOW(events(member));
+            meet();
+        }
+}
+
+/* What is unread at that moment is dropped, as the manual says. */
+CASE(membership_outlives_hand_back, RETURNS | VETH) {
+    EACH_FAMILY (f) {
+        int fd = sending(datagrams(f, false), f, false);
+        address to = group(f, 6, subject_port(fd));
+        SELF OK(membership(fd, MCAST_JOIN_GROUP, to, NULL));
+        publish(fd, fd, "before", to, true);
+        SELF hand_back(fd);
+        publish(fd, fd, "after", to, true);
+    }
+}

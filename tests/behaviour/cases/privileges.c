@@ -1,0 +1,91 @@
+/* Dropping privileges, and changing namespaces. */
+#include "case.h"
+#include <grp.h>
+#include <linux/capability.h>
+#include <sched.h>
+#include <sys/prctl.h>
+
+enum { NOBODY = 65534 };
+
+static void become_nobody(void) {
+    SHOW(setgroups(0, NULL)), SHOW(setgid(NOBODY)), SHOW(setuid(NOBODY));
+    /* Lets the case read its own entries in /proc. */
+    prctl(PR_SET_DUMPABLE, 1);
+}
+
+static void round_trip(int fd) {
+    prove(fd);
+    deliver(fd, "unread");
+    SELF hand_back(fd), READ(read(fd, buffer, 60));
+    prove(fd);
+}
+
+CASE(setuid_before_the_first_socket, RETURNS | ALONE | SETUID | LATE) {
+    SELF become_nobody();
+    round_trip(stream());
+    round_trip(datagrams(family, true));
+}
+
+CASE(setuid_after_the_first_socket, RETURNS | ALONE | SETUID | LATE) {
+    int tcp = stream(), udp = datagrams(family, true);
+    SELF become_nobody();
+    round_trip(tcp), round_trip(udp), round_trip(stream());
+}
+
+CASE(unprivileged_worker, RETURNS | ALONE | SETUID) {
+    address server = of_side(true, family, fresh_port());
+    int fd = subject ? bound(SOCK_STREAM, server) : socket(family, SOCK_STREAM, 0);
+    SELF {
+        OK(listen(fd, 1));
+        pid_t worker = fork();
+        if (worker) exit(reap(worker) != 0);
+        become_nobody();
+    }
+    PEER OK(connect(fd, NAME(server)));
+    SELF fd = OK(accept(fd, NULL, NULL));
+    round_trip(fd);
+    long total = swap(subject ? fill(fd) : 0);
+    part();
+    if (subject) exit(0);
+    SHOW(get_pattern(fd, 0, total + 1) == total);
+}
+
+CASE(unprivileged_and_killed, STAYS | ALONE | SETUID) {
+    SELF become_nobody();
+    int fd = stream();
+    part();
+    if (subject) raise(SIGKILL);
+    SHOW(read(fd, buffer, 1) == 0 || errno == ECONNRESET);
+}
+
+CASE(capabilities_dropped, RETURNS | ALONE) {
+    int fd = stream();
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[2] = {0};
+    deliver(fd, "unread");
+    SELF SHOW(syscall(SYS_capset, &header, none)), READ(read(fd, buffer, 60));
+    exchange(fd, 10);
+    SELF hand_back(fd);
+    exchange(fd, 10);
+}
+
+CASE(new_user_namespace, RETURNS | ALONE) {
+    int fd = stream();
+    deliver(fd, "unread");
+    SELF SHOW(unshare(CLONE_NEWUSER)), READ(read(fd, buffer, 60));
+    exchange(fd, 10);
+}
+
+CASE(network_namespace_and_back, RETURNS | ALONE) {
+    int fd = stream(), home = OK(open("/proc/self/ns/net", O_RDONLY));
+    deliver(fd, "unread");
+    SELF {
+        SHOW(unshare(CLONE_NEWNET));
+        READ(read(fd, buffer, 60));
+        SHOW(if_nametoindex("veth0"));
+    }
+    exchange(fd, 10);
+    SELF SHOW(setns(home, CLONE_NEWNET));
+    exchange(fd, 10);
+    stream();
+}

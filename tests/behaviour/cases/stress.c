@@ -1,0 +1,80 @@
+/* Adoption and hand-back, over and over, under traffic in both directions. */
+#include "case.h"
+
+enum { STRIDE = 4096, MOST_AHEAD = 16 * STRIDE, MOST_AT_ONCE = 3000 };
+
+struct flow {
+    int fd;
+    long len, sent, received;
+    uint64_t digest, sizes[2];
+};
+
+static struct flow open_flow(int moves) {
+    struct flow flow = {stream(), (long)moves * STRIDE, .digest = 0xcbf29ce484222325,
+                        .sizes = {subject, 2 + subject}};
+    set(flow.fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    return flow;
+}
+
+static void send_some(struct flow *flow, int flags) {
+    char bytes[MOST_AT_ONCE];
+    long len = 1 + draw(&flow->sizes[0], sizeof bytes), before = flow->sent;
+    pattern(bytes, before + subject, len = MIN(len, flow->len - before));
+    long sent = send(flow->fd, bytes, len, flags);
+    CHECK(sent > 0 || errno == EAGAIN);
+    flow->sent += sent > 0 ? sent : 0;
+    if (before / STRIDE != flow->sent / STRIDE) hand_back(flow->fd), renew_patience();
+}
+
+static void receive_some(struct flow *flow, int flags) {
+    char bytes[MOST_AT_ONCE];
+    long got = recv(flow->fd, bytes, 1 + draw(&flow->sizes[1], sizeof bytes), flags);
+    CHECK(got > 0 || (got < 0 && errno == EAGAIN));
+    CHECK(is_pattern(bytes, flow->received + !subject, got));
+    /* FNV-1a. */
+    for (long i = 0; i < got; i++)
+        flow->digest = (flow->digest ^ (unsigned char)bytes[i]) * 0x100000001b3;
+    if (got > 0) flow->received += got, renew_patience();
+}
+
+static void close_flow(struct flow *flow) {
+    meet();
+    OK(shutdown(flow->fd, SHUT_WR));
+    SHOW(read(flow->fd, buffer, 1));
+    say("%ld bytes, digest %016lx", flow->received, flow->digest);
+}
+
+/* A lost edge stalls this loop. Neither side runs far ahead, so both directions stay busy. */
+static void in_one_thread(int moves) {
+    struct flow flow = open_flow(moves);
+    int set_fd = watch(flow.fd, EPOLLIN | EPOLLOUT | EPOLLET);
+    while (flow.sent < flow.len || flow.received < flow.len) {
+        long before = flow.sent + flow.received;
+        if (flow.sent < MIN(flow.len, flow.received + MOST_AHEAD)) send_some(&flow, MSG_DONTWAIT);
+        if (flow.received < flow.len) receive_some(&flow, MSG_DONTWAIT);
+        if (flow.sent + flow.received == before)
+            CHECK(!(harvest(set_fd, -1) & (EPOLLHUP | EPOLLERR)));
+    }
+    close_flow(&flow);
+    note("returns %d", moves / 2);
+}
+
+CASE(moves_under_traffic, RETURNS | ALONE) { in_one_thread(1000); }
+CASE(moves_with_calls_between, RETURNS | LATE | ALONE) { in_one_thread(200); }
+CASE(moves_under_loss, RETURNS | LOSSY) { in_one_thread(500); }
+
+static void *receive_all(void *argument) {
+    struct flow *flow = argument;
+    while (flow->received < flow->len) receive_some(flow, 0);
+    return NULL;
+}
+
+/* A call that blocks in the kernel holds the socket there, so the count of moves is open. */
+CASE(moves_under_blocking_threads, RETURNS | ALONE) {
+    struct flow flow = open_flow(500);
+    pthread_t reader;
+    CHECK(pthread_create(&reader, NULL, receive_all, &flow) == 0);
+    while (flow.sent < flow.len) send_some(&flow, 0);
+    pthread_join(reader, NULL);
+    close_flow(&flow);
+}

@@ -1,0 +1,93 @@
+//! Whether a case took the path that it declared.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, ensure};
+use xlio_tests::Path;
+
+use crate::catalogue::Case;
+
+/// Reasons for a return to the kernel that come after a case has had its use of the socket.
+const ENDINGS: [&str; 2] = ["it has ended", "the process is exiting"];
+
+fn notes<'a>(log: &'a str, label: &'a str) -> impl Iterator<Item = Vec<u64>> + 'a {
+    log.lines().filter_map(move |line| {
+        let numbers = line
+            .strip_prefix("## ")?
+            .strip_prefix(label)?
+            .split_whitespace();
+        Some(numbers.map(|number| number.parse().unwrap()).collect())
+    })
+}
+
+/// The kernel's own count of what it sent or received while the case made a known number of
+/// exchanges. Without the library it must be at least that number, which tests the proof itself.
+pub fn check_counters(log: &str, path: Path) -> Result<()> {
+    for note in notes(log, "bypass") {
+        let (by_kernel, total) = (note[0], note[1]);
+        let holds = if path == Path::Kernel {
+            by_kernel >= total
+        } else {
+            by_kernel * 2 < total
+        };
+        ensure!(
+            holds,
+            "the kernel carried {by_kernel} packets during {total} exchanges"
+        );
+    }
+    Ok(())
+}
+
+/// The library's account of the subject's sockets.
+pub fn check_log(case: &Case, log: &str, path: Path, late: bool) -> Result<()> {
+    ensure!(!log.contains("xlio: error"), "the library logged an error");
+    let mut accelerated = HashSet::new();
+    let (mut adoptions, mut returns, mut endings) = (0, 0, 0);
+    for line in log.lines() {
+        let Some((socket, taken)) = line.split_once(" path=") else {
+            continue;
+        };
+        // Its descriptor and its local address may change, but not its port.
+        let port = socket
+            .split(" remote=")
+            .next()
+            .and_then(|front| front.rsplit(':').next());
+        let local = (socket.contains(" tcp "), port);
+        match taken.strip_prefix("kernel reason=") {
+            Some(_) if !accelerated.remove(&local) => {}
+            Some(reason) if ENDINGS.contains(&reason) => endings += 1,
+            Some(_) => returns += 1,
+            None => {
+                accelerated.insert(local);
+                let takes = |path| taken.starts_with(&format!("{path} "));
+                adoptions += u64::from(takes(path) || (case.is("SETUID") && takes(Path::Packet)));
+            }
+        }
+    }
+    if case.is("UNTOUCHED") {
+        ensure!(adoptions == 0, "a socket was accelerated");
+        return Ok(());
+    }
+    ensure!(adoptions > 0, "no socket took the {path} path");
+    ensure!(
+        !case.is("STAYS") || returns == 0,
+        "a socket was handed back"
+    );
+    ensure!(
+        !case.is("RETURNS") || returns + endings > 0,
+        "no socket was handed back"
+    );
+    let counted = notes(log, "bypass").next().is_some();
+    ensure!(
+        !case.is("STAYS") || late || counted,
+        "the case never read the kernel's counters"
+    );
+    for note in notes(log, "returns") {
+        ensure!(
+            returns >= note[0],
+            "{returns} hand-backs are fewer than {}",
+            note[0]
+        );
+    }
+    Ok(())
+}

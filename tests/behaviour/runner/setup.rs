@@ -1,0 +1,70 @@
+//! The paths that every case runs on.
+
+use xlio_tests::Path;
+
+use crate::catalogue::Case;
+
+/// Where the two sides of a case run, and on what.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Setup {
+    pub name: &'static str,
+    /// Both sides share a host, instead of having veth between them.
+    pub loopback: bool,
+    pub subject: Path,
+    pub peer: Path,
+    /// `XLIO_ADOPT_AFTER`. Unless it is 0, only `LATE` cases run.
+    pub adopt_after: u32,
+}
+
+/// A new path needs only a line here.
+pub const ALL: &[Setup] = &[
+    Setup::veth("packet-kernel", Path::Packet, Path::Kernel),
+    Setup::veth("packet-packet", Path::Packet, Path::Packet),
+    Setup::veth("xdp-kernel", Path::Xdp, Path::Kernel),
+    Setup::veth("xdp-xdp", Path::Xdp, Path::Xdp),
+    Setup::lo("lo", Path::Packet),
+    Setup::veth("late-packet", Path::Packet, Path::Packet).after(2),
+    Setup::veth("late-xdp", Path::Xdp, Path::Kernel).after(3),
+    Setup::lo("late-lo", Path::Packet).after(2),
+];
+
+impl Setup {
+    const fn veth(name: &'static str, subject: Path, peer: Path) -> Self {
+        Self {
+            name,
+            loopback: false,
+            subject,
+            peer,
+            adopt_after: 0,
+        }
+    }
+
+    const fn lo(name: &'static str, path: Path) -> Self {
+        Self {
+            loopback: true,
+            ..Self::veth(name, path, path)
+        }
+    }
+
+    const fn after(self, adopt_after: u32) -> Self {
+        Self {
+            adopt_after,
+            ..self
+        }
+    }
+
+    /// The same hosts without the library.
+    pub fn reference(self) -> Self {
+        match self.loopback {
+            true => Self::lo("kernel-lo", Path::Kernel),
+            false => Self::veth("kernel", Path::Kernel, Path::Kernel),
+        }
+    }
+
+    pub fn suits(&self, case: &Case) -> bool {
+        let needs_veth = ["VETH", "TWO_LINKS", "LOSSY"]
+            .iter()
+            .any(|name| case.is(name));
+        !(self.loopback && needs_veth) && (self.adopt_after == 0 || case.is("LATE"))
+    }
+}
