@@ -56,14 +56,12 @@ pub(crate) extern "C" fn load() {
 
 fn install(settings: &Settings) -> Option<&'static Runtime> {
     let options = options(settings);
-    if options.interfaces.is_empty() {
+    if options.interfaces.is_empty() && !options.local {
         return None;
     }
     // SAFETY: the C library sets it before any constructor runs.
     let program = unsafe { CStr::from_ptr(program_invocation_short_name) }.to_string_lossy();
-    let keeper = settings
-        .acceleration_control
-        .keeper
+    let keeper = (settings.acceleration_control.keeper && !options.interfaces.is_empty())
         .then(|| keeper::launch(&options.interfaces))
         .flatten();
     let preload = Box::leak(Box::new(Preload {
@@ -95,6 +93,7 @@ fn options(settings: &Settings) -> Options {
         .iter()
         .map(interface)
         .collect();
+    options.local = settings.acceleration_control.local;
     options.adopt_after = settings.acceleration_control.adopt_after;
     if settings.core.resources.memory_limit != 0 {
         options.memory_limit = settings.core.resources.memory_limit as usize;

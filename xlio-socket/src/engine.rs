@@ -7,7 +7,8 @@ use xlio_host::{Link, Reservations, Shadow};
 use xlio_netstack::{Instant, NetStack, Readiness, Stack, StackOptions};
 use xlio_ring::{AnyRing, Flow, Ring};
 
-use crate::{Endpoint, Reason, Runtime, Thread, clock, lock};
+use crate::sleepers::Sleepers;
+use crate::{Endpoint, Reason, Runtime, clock, lock};
 
 pub(crate) struct Engine {
     runtime: &'static Runtime,
@@ -21,8 +22,7 @@ pub(crate) struct Engine {
     pub(crate) driven: bool,
     /// When housekeeping will next look by itself.
     pub(crate) next_visit: Instant,
-    /// Sleeping threads, and whether each watches the ring.
-    pub(crate) sleepers: Vec<(&'static Thread, bool)>,
+    pub(crate) sleepers: Sleepers,
     /// Why it takes no more sockets and gives back those that it has.
     pub(crate) retiring: Option<Reason>,
 }
@@ -47,7 +47,7 @@ impl Engine {
             owners: Slab::new(),
             driven: true,
             next_visit: Instant::default(),
-            sleepers: Vec::new(),
+            sleepers: Sleepers::default(),
             retiring: None,
         }
     }
@@ -152,7 +152,7 @@ impl Engine {
     }
 
     pub(crate) fn close(self) {
-        self.sleepers.iter().for_each(|(thread, _)| thread.wake());
+        self.sleepers.wake_all();
         self.stack
             .ring()
             .descriptors()

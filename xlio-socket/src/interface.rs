@@ -14,7 +14,7 @@ use crate::engine::Engine;
 use crate::wait::BLIND_SLEEP;
 use crate::{Endpoint, InterfaceName, Reason, Runtime, Thread, lock};
 
-/// Sleeping threads that a frame wakes. They pass the news on, so the others sleep through it.
+/// Sleeping threads that a frame wakes.
 const WATCHERS: usize = 2;
 
 pub(crate) struct Interface {
@@ -204,15 +204,12 @@ impl Interface {
         let Some(mut engine) = (self.index() != 0).then(|| self.engine()).flatten() else {
             return (None, NEVER);
         };
-        let watches = engine.retiring.is_none()
-            && engine
-                .sleepers
-                .iter()
-                .filter(|(_, watches)| *watches)
-                .count()
-                < WATCHERS;
-        engine.sleepers.push((thread, watches));
-        if !watches {
+        let watchers = if engine.retiring.is_none() {
+            WATCHERS
+        } else {
+            0
+        };
+        if !engine.sleepers.join(thread, watchers) {
             return (None, NEVER);
         }
         let due = engine.stack.next_deadline().unwrap_or(NEVER);
@@ -227,18 +224,11 @@ impl Interface {
         let Some(mut engine) = (self.index() != 0).then(|| self.engine()).flatten() else {
             return;
         };
-        engine
-            .sleepers
-            .retain(|&(other, _)| !std::ptr::eq(other, thread));
+
         if revents & !libc::POLLIN != 0 {
             engine.check_ring();
         }
-        // Someone must take over the watch.
-        if engine.retiring.is_none()
-            && !engine.sleepers.iter().any(|(_, watches)| *watches)
-            && let Some((heir, _)) = engine.sleepers.first()
-        {
-            heir.wake();
-        }
+        let relieve = engine.retiring.is_none();
+        engine.sleepers.leave(thread, relieve);
     }
 }

@@ -20,6 +20,8 @@ pub struct InterfaceName {
 pub struct Options {
     /// No other interface is ever touched.
     pub interfaces: Vec<InterfaceName>,
+    /// Whether connections within this host move to shared memory.
+    pub local: bool,
     /// Data calls on a socket before it leaves the kernel.
     pub adopt_after: u32,
     /// Most packet memory for one engine.
@@ -58,6 +60,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             interfaces: Vec::new(),
+            local: true,
             adopt_after: 16,
             memory_limit: 256 << 20,
             mtu: None,

@@ -22,14 +22,14 @@ pub trait Socket {
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Stop>;
 
-    /// What `poll` would report, leaving out whatever the shadow itself reports.
-    fn readiness(&mut self) -> Readiness;
+    /// What `poll` would report, leaving out whatever a live UDP shadow reports.
+    fn readiness(&mut self, shadow: BorrowedFd<'_>) -> Readiness;
 
     /// `shutdown`.
     fn shutdown(&mut self, how: Shutdown) -> Result<(), Stop>;
 
     /// The length of a queue, or `None` if the shadow has the answer.
-    fn queued(&mut self, queue: Queue) -> Option<usize>;
+    fn queued(&mut self, shadow: BorrowedFd<'_>, queue: Queue) -> Option<usize>;
 }
 
 /// Why a call on a [`Socket`] did not complete.

@@ -132,7 +132,8 @@ impl<'a> Wait<'a> {
         let thread = self.caller.thread();
         let mut set: SmallVec<[pollfd; 8]> = SmallVec::from_slice(kernel);
         let alarm = thread.alarm();
-        set.push(readable(alarm.unwrap_or(-1)));
+        let doorbell = self.runtime.same_host.begin_sleep(thread);
+        set.extend([alarm, doorbell].map(|fd| readable(fd.unwrap_or(-1))));
         let mut until = if alarm.is_some() {
             self.deadline
         } else {
@@ -153,7 +154,10 @@ impl<'a> Wait<'a> {
         if ours[0].revents != 0 {
             thread.silence_alarm();
         }
-        for (driver, ring) in self.runtime.drivers().zip(&ours[1..]) {
+        self.runtime
+            .same_host
+            .end_sleep(thread, doorbell.is_some(), ours[1].revents != 0);
+        for (driver, ring) in self.runtime.drivers().zip(&ours[2..]) {
             driver.end_sleep(thread, ring.revents);
         }
         if thread.take_interruption() || result == Err(libc::EINTR) {

@@ -11,6 +11,8 @@ sections! {
         /// Data calls on a socket before it leaves the kernel. 0 adopts a connection before `connect`
         /// or `accept` reports it.
         adopt_after: u32 = 16, var("XLIO_ADOPT_AFTER");
+        /// Move TCP connections between preloaded programs of one user on this host to shared memory.
+        local: bool = true, var("XLIO_LOCAL");
         /// Run the keeper, a small process that adopts connections for programs that have dropped
         /// their privileges, and tells peers when a program is killed.
         keeper: bool = true, var("XLIO_KEEPER");

@@ -16,7 +16,7 @@ mod tcp_info;
 pub use agent::Agent;
 pub use error::{Error, Severity};
 pub use link::Link;
-pub use netlink::{Change, Monitor, Neighbour, Route, RouteKey, Routes};
+pub use netlink::{Change, LocalPeer, Monitor, Neighbour, Route, RouteKey, Routes};
 pub use private::{PrivateFd, Reservations};
 pub use shadow::{Shadow, canonical};
 pub use tcp_info::KernelTcpInfo;

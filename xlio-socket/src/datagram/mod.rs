@@ -112,7 +112,7 @@ impl Socket for Datagrams {
         }
     }
 
-    fn readiness(&mut self) -> Readiness {
+    fn readiness(&mut self, _: BorrowedFd<'_>) -> Readiness {
         if self.pending().is_some() {
             Readiness::READABLE
         } else {
@@ -124,7 +124,7 @@ impl Socket for Datagrams {
         Err(Stop::HandBack(Reason::lasting("it was shut down")))
     }
 
-    fn queued(&mut self, queue: Queue) -> Option<usize> {
+    fn queued(&mut self, _: BorrowedFd<'_>, queue: Queue) -> Option<usize> {
         (queue == Queue::Unread).then(|| self.pending())?
     }
 }

@@ -1,7 +1,6 @@
 //! Taking datagrams from the engines and from the shadow.
 
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
 
 use rustix::io::Errno;
 use xlio_host::Shadow;
@@ -10,7 +9,7 @@ use xlio_netstack::{RecvMode, UdpStack};
 use super::Datagrams;
 use super::bindings::Attachment;
 use crate::engine::Engine;
-use crate::{Incoming, Received, address, clock};
+use crate::{Incoming, Received, address, clock, kernel};
 
 impl Attachment {
     /// Drops what the source filters refuse from the front of the queue.
@@ -58,7 +57,7 @@ impl Datagrams {
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Errno> {
         if message.flags & libc::MSG_ERRQUEUE != 0 {
-            return from_shadow(shadow, message);
+            return kernel::recv(shadow.0, message);
         }
         let attention = self.runtime.options.kernel_attention;
         let consumes = message.flags & libc::MSG_PEEK == 0;
@@ -72,7 +71,7 @@ impl Datagrams {
             return Ok(received);
         }
         let first = self.backlog || self.shadow_turn == 0;
-        let result = from_shadow(shadow, message);
+        let result = kernel::recv(shadow.0, message);
         if consumes || result.is_err() {
             self.shadow_turn = attention;
         } else {
@@ -157,32 +156,4 @@ impl Datagrams {
             } | if cut { libc::MSG_CTRUNC } else { 0 },
         })
     }
-}
-
-fn from_shadow(shadow: Shadow<'_>, message: &mut Incoming<'_, '_>) -> Result<Received, Errno> {
-    let mut header = libc::msghdr {
-        msg_name: message.name.as_mut_ptr().cast(),
-        msg_namelen: message.name.len() as _,
-        msg_iov: message.data.as_mut_ptr().cast(),
-        msg_iovlen: message.data.len(),
-        msg_control: message.control.as_mut_ptr().cast(),
-        msg_controllen: message.control.len(),
-        msg_flags: 0,
-    };
-    // SAFETY: the header names the message's own buffers, and `IoSliceMut` is an `iovec`.
-    let len = unsafe {
-        libc::syscall(
-            libc::SYS_recvmsg,
-            shadow.0.as_raw_fd(),
-            &raw mut header,
-            message.flags | libc::MSG_DONTWAIT,
-        )
-    };
-    let len = super::transmit::length(len)?;
-    Ok(Received {
-        len,
-        name_len: header.msg_namelen as usize,
-        control_len: header.msg_controllen,
-        flags: header.msg_flags,
-    })
 }

@@ -1,7 +1,6 @@
 //! Sending datagrams through an engine when we know the way, and through the shadow when not.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
@@ -14,7 +13,7 @@ use super::Datagrams;
 use super::ancillary::Asked;
 use crate::interface::Interface;
 use crate::network::{hop_limit, route_key};
-use crate::{Outgoing, Role, address, clock, lock};
+use crate::{Outgoing, Role, address, clock, kernel, lock};
 
 /// Destinations remembered for one socket.
 const MAX_DESTINATIONS: usize = 4096;
@@ -55,7 +54,7 @@ impl Datagrams {
         }
         match self.bypass(shadow, message, now) {
             Some(()) => Ok(message.data.iter().map(|slice| slice.len()).sum()),
-            None => through_shadow(shadow, message),
+            None => kernel::send(shadow.0, message),
         }
     }
 
@@ -227,35 +226,4 @@ impl Datagrams {
             || (remote.is_ipv6() && shadow.flag(level, libc::IPV6_DONTFRAG));
         Some((hop.interface, hop.link.index, header))
     }
-}
-
-fn through_shadow(shadow: Shadow<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Errno> {
-    let header = libc::msghdr {
-        msg_name: if message.name.is_empty() {
-            std::ptr::null_mut()
-        } else {
-            message.name.as_ptr().cast_mut().cast()
-        },
-        msg_namelen: message.name.len() as _,
-        msg_iov: message.data.as_ptr().cast_mut().cast(),
-        msg_iovlen: message.data.len(),
-        msg_control: message.control.as_ptr().cast_mut().cast(),
-        msg_controllen: message.control.len(),
-        msg_flags: 0,
-    };
-    let flags = message.flags | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-    // SAFETY: the header names the message's own buffers, which are only read. `IoSlice` is an `iovec`.
-    length(unsafe {
-        libc::syscall(
-            libc::SYS_sendmsg,
-            shadow.0.as_raw_fd(),
-            &raw const header,
-            flags,
-        )
-    })
-}
-
-pub(super) fn length(result: libc::c_long) -> Result<usize, Errno> {
-    usize::try_from(result)
-        .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
 }

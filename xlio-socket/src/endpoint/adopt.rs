@@ -4,34 +4,45 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use rustix::fs::{OFlags, fcntl_getfl};
-use xlio_host::filter;
+use xlio_host::{Shadow, canonical, filter};
+use xlio_local::Offer;
 use xlio_ring::Transport;
 
 use super::{Held, Locked, Path, Patience};
 use crate::datagram::Datagrams;
+use crate::local::{self, LocalStream};
 use crate::stream::Stream;
-use crate::{Place, Reason};
+use crate::{Place, Reason, Role};
 
 /// Most data calls between two tries.
-const MAX_BACKOFF: u32 = 4096;
+const MAX_BACKOFF: u32 = 2048;
 const PATIENT_TRIES: u32 = 4;
+const YIELDING_CALLS: u32 = 64;
+const UNSETTLED: Reason = Reason::passing("it has unacknowledged data");
 
 impl Locked<'_> {
     /// Readies it for use: recalls it from the parent process, or adopts it if that is due.
     #[inline]
     pub fn engage(&mut self) {
-        match self.held.path {
+        match &self.held.path {
             Path::Kernel(_) | Path::Foreign(..) if !self.held.endpoint.is_pinned() => {
                 self.engage_slowly()
             }
+            Path::Local(stream) if stream.is_over() => self.hand_back(local::WITHDRAWN),
             _ => {}
         }
     }
 
     fn engage_slowly(&mut self) {
         self.recall();
-        if self.held.countdown == 0 && matches!(self.held.path, Path::Kernel(_)) {
-            self.held.try_adopt();
+        let held = &mut self.held;
+        let due = if held.yielding > 0 {
+            held.endpoint.in_kernel.load(SeqCst) == 0
+        } else {
+            held.countdown == 0
+        };
+        if due && matches!(held.path, Path::Kernel(_)) {
+            held.try_adopt();
         }
     }
 }
@@ -46,9 +57,6 @@ impl Held<'_> {
         {
             return self.stay(Reason::SHARED);
         }
-        if self.endpoint.in_kernel.load(SeqCst) != 0 {
-            return self.stay(Reason::BUSY);
-        }
         if self.endpoint.runtime.is_suspended() || self.endpoint.is_pinned() {
             return;
         }
@@ -57,17 +65,11 @@ impl Held<'_> {
         {
             return;
         }
-        // Moving unacknowledged data may cost the port's listener a SYN, so wait a little for a better moment.
-        if self.choices.accepted
-            && self.backoff < PATIENT_TRIES
-            && self
-                .shadow()
-                .is_some_and(|shadow| shadow.unacknowledged().is_ok_and(|len| len > 0))
-        {
-            self.backoff += 1;
-            return;
-        }
-        match self.adopt() {
+        self.yielding = 0;
+        let mut offer = std::mem::take(&mut self.offer);
+        let adopted = self.adopt(&mut offer);
+        self.offer = offer;
+        match adopted {
             Ok(path) => {
                 self.path = path;
                 self.backoff = 0;
@@ -77,62 +79,97 @@ impl Held<'_> {
                 self.endpoint.watchers.moved(self.path.place());
                 self.report();
             }
+            Err(reason) if reason == UNSETTLED => self.backoff += 1,
             // Watchers that were asked to prepare stay prepared for the next try.
             Err(reason) if reason == Reason::BUSY => {
-                self.countdown = self.backoff.min(16);
-                self.backoff += 1;
+                self.countdown = (self.backoff * self.backoff).min(MAX_BACKOFF);
+                self.backoff = (self.backoff + 1).min(MAX_BACKOFF);
+                // A reader and a writer that each block in the kernel might never both be out of it.
+                self.yielding = if self.endpoint.in_kernel.load(SeqCst) == 0 {
+                    0
+                } else {
+                    YIELDING_CALLS
+                };
+                self.countdown += self.yielding;
                 self.stay(reason);
             }
             Err(reason) => {
                 self.backoff = (self.backoff * 2).clamp(1, MAX_BACKOFF);
-                self.countdown = self.backoff - 1;
+                self.countdown = self.backoff / 2;
                 self.endpoint.watchers.moved(Place::Kernel);
                 self.stay(reason);
             }
         }
     }
 
-    fn adopt(&mut self) -> Result<Path, Reason> {
-        let endpoint = self.endpoint;
+    fn adopt(&mut self, offer: &mut Offer) -> Result<Path, Reason> {
+        let (endpoint, runtime, tries) = (self.endpoint, self.endpoint.runtime, self.backoff);
         let (shadow, _, choices) = self.split().ok_or(Reason::lasting("it is closed"))?;
-        let flags = fcntl_getfl(shadow).map_err(|_| Reason::lasting("it is closed"))?;
-        let protocol = if endpoint.transport == Transport::Tcp {
-            libc::IPPROTO_TCP
-        } else {
-            libc::IPPROTO_UDP
-        };
-        if shadow.int(libc::SOL_SOCKET, libc::SO_PROTOCOL).ok() != Some(protocol) {
-            return Err(Reason::lasting("it is neither TCP nor UDP"));
-        }
-        if flags.contains(OFlags::ASYNC) || filter::is_attached(shadow) {
-            return Err(super::control::UNSUPPORTED);
-        }
-        endpoint.runtime.check_namespace(shadow)?;
-        let patience = Patience::read(shadow);
-        let commit = || {
-            endpoint.runtime.check_capabilities(endpoint.transport)?;
-            if endpoint.watchers.any(|watcher| !watcher.prepare()) {
+        check_plain(shadow, endpoint.transport)?;
+        let commit = |wire: bool| {
+            if wire {
+                runtime.check_capabilities(endpoint.transport)?;
+            }
+            if endpoint.in_kernel.load(SeqCst) != 0
+                || endpoint.watchers.any(|watcher| !watcher.prepare())
+            {
                 return Err(Reason::BUSY);
             }
-            Ok(endpoint.runtime.need_housekeeping()?)
+            Ok(runtime.need_housekeeping(wire)?)
         };
-        let path = match endpoint.transport {
-            Transport::Tcp => Path::Stream(Box::new(Stream::adopt(
-                endpoint.runtime,
+        let mut same_host = None;
+        if endpoint.transport == Transport::Tcp {
+            let (local, remote) = (canonical(shadow.local()?), canonical(shadow.remote()?));
+            let (role, first, second) = if choices.accepted {
+                (Role::TcpServer, local, None)
+            } else {
+                (Role::TcpClient, remote, Some(local))
+            };
+            runtime
+                .frontend
+                .allows(role, first, second)
+                .then_some(())
+                .ok_or(Reason::RULE)?;
+            if runtime.shares_memory() {
+                same_host = LocalStream::adopt(
+                    runtime,
+                    endpoint,
+                    (shadow, choices.accepted),
+                    offer,
+                    || commit(false),
+                )?;
+            }
+        }
+        if same_host.is_none() {
+            (!runtime.interfaces.is_empty())
+                .then_some(())
+                .ok_or(Reason::NOT_NAMED)?;
+            runtime.check_namespace(shadow)?;
+        }
+        let path = match (same_host, endpoint.transport) {
+            (Some(stream), _) => Path::Local(stream),
+            // Moving unacknowledged data may cost the port's listener a SYN, so wait a little for a better moment.
+            (None, Transport::Tcp)
+                if choices.accepted && tries < PATIENT_TRIES && shadow.unacknowledged()? > 0 =>
+            {
+                return Err(UNSETTLED);
+            }
+            (None, Transport::Tcp) => Path::Stream(Box::new(Stream::adopt(
+                runtime,
                 endpoint,
                 shadow,
                 choices,
-                commit,
+                || commit(true),
             )?)),
-            Transport::Udp => Path::Datagrams(Box::new(Datagrams::adopt(
-                endpoint.runtime,
+            (None, Transport::Udp) => Path::Datagrams(Box::new(Datagrams::adopt(
+                runtime,
                 endpoint,
                 shadow,
                 choices,
-                commit,
+                || commit(true),
             )?)),
         };
-        self.patience = patience;
+        self.patience = Patience::read(shadow);
         Ok(path)
     }
 
@@ -144,6 +181,9 @@ impl Held<'_> {
         let was_elsewhere = !matches!(self.path, Path::Kernel(_));
         let lasting = reason.is_lasting();
         self.path = Path::Kernel(reason);
+        if lasting {
+            self.offer = Offer::default();
+        }
         if was_elsewhere || lasting {
             self.endpoint.watchers.moved(Place::Kernel);
         }
@@ -173,6 +213,7 @@ impl Held<'_> {
             Path::Kernel(reason) => format!("kernel reason={reason}"),
             Path::Stream(stream) => stream.interface().describe(),
             Path::Datagrams(datagrams) => datagrams.describe(),
+            Path::Local(_) => "local".into(),
             Path::Foreign(..) => return,
         };
         tracing::info!(
@@ -180,4 +221,21 @@ impl Held<'_> {
             shadow.0.as_raw_fd()
         );
     }
+}
+
+/// Refuses a socket that is not what we took it for, or that does what only the kernel can.
+fn check_plain(shadow: Shadow<'_>, transport: Transport) -> Result<(), Reason> {
+    let flags = fcntl_getfl(shadow).map_err(|_| Reason::lasting("it is closed"))?;
+    let protocol = if transport == Transport::Tcp {
+        libc::IPPROTO_TCP
+    } else {
+        libc::IPPROTO_UDP
+    };
+    if shadow.int(libc::SOL_SOCKET, libc::SO_PROTOCOL).ok() != Some(protocol) {
+        return Err(Reason::lasting("it is neither TCP nor UDP"));
+    }
+    if flags.contains(OFlags::ASYNC) || filter::is_attached(shadow) {
+        return Err(super::control::UNSUPPORTED);
+    }
+    Ok(())
 }

@@ -98,6 +98,12 @@ impl Held<'_> {
         if !self.endpoint.is_closed() {
             return;
         }
+        if let Some((shadow, Path::Local(stream), _)) = self.split() {
+            stream.hand_back(shadow, true);
+        } else if let Path::Local(stream) = &self.path {
+            stream.abandon();
+        }
+        self.offer = Default::default();
         match &mut self.path {
             Path::Stream(stream) => stream.finish(),
             Path::Datagrams(datagrams) => drop(datagrams.detach(false)),

@@ -11,7 +11,7 @@ use xlio_host::Shadow;
 use xlio_ring::Transport;
 
 use super::{Held, Locked, Path};
-use crate::{Queue, Reason, Socket, Stop, datagram, stream};
+use crate::{Queue, Reason, Socket, Stop, datagram, local, stream};
 
 pub(super) const UNSUPPORTED: Reason =
     Reason::lasting("it has an option that only the kernel implements");
@@ -68,6 +68,9 @@ impl Held<'_> {
             Some((shadow, Path::Datagrams(datagrams), choices)) => {
                 datagrams.follow(endpoint, shadow, choices)
             }
+            Some((shadow, Path::Local(_), _)) => option.map_or(Ok(()), |(level, name)| {
+                local::follow_option(shadow, level, name)
+            }),
             _ => return,
         };
         if option.is_some_and(|(level, _)| level == SOL_SOCKET) {
@@ -118,6 +121,9 @@ impl Locked<'_> {
         }
         match self.held.split()? {
             (shadow, Path::Stream(stream), _) => stream.get_option(shadow, level, name, value),
+            (shadow, Path::Local(stream), _) if (level, name) == (IPPROTO_TCP, libc::TCP_INFO) => {
+                stream.tcp_info(shadow, value)
+            }
             _ => None,
         }
     }
@@ -167,12 +173,12 @@ impl Locked<'_> {
 
     /// The length of a queue, or `None` if the shadow has the answer.
     pub fn queued(&mut self, queue: Queue) -> Option<usize> {
-        self.recall();
+        self.engage();
         match self.held.split()? {
             (shadow, Path::Datagrams(datagrams), _) if queue == Queue::Unread => {
                 datagrams.next_len(shadow)
             }
-            (_, path, _) => path.queued(queue),
+            (shadow, path, _) => path.queued(shadow.0, queue),
         }
     }
 }

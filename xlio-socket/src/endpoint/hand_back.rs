@@ -6,7 +6,7 @@ use xlio_host::Severity;
 use xlio_netstack::Readiness;
 
 use super::{Endpoint, Held, Locked, Path};
-use crate::{Reason, Socket};
+use crate::{Reason, local};
 
 impl Locked<'_> {
     /// Makes the shadow the live socket. A connection that the kernel will not take is reset.
@@ -33,6 +33,13 @@ impl Held<'_> {
                 }
             },
             Some((shadow, Path::Datagrams(datagrams), _)) => datagrams.hand_back(shadow),
+            Some((shadow, Path::Local(stream), _)) => {
+                if !stream.hand_back(shadow, false) {
+                    reason = Reason::lasting(
+                        "it was reset, since its peer died or misbehaved with bytes under way",
+                    );
+                }
+            }
             Some((_, Path::Foreign(..), _)) => return,
             _ => {}
         }
@@ -63,12 +70,36 @@ impl Endpoint {
     /// Acts on an event that no call of the program may be there to see.
     pub(crate) fn attend(self: &Arc<Self>) {
         let mut held = self.hold();
-        let readiness = held.path.readiness();
-        if self.is_closed() && readiness.contains(Readiness::FINISHED) {
+        let readiness = held.readiness();
+        if self.is_closed() && (held.shadow().is_none() || readiness.contains(Readiness::FINISHED))
+        {
             held.finish_close();
         } else if !self.is_closed() {
             held.hand_back(Reason::lasting("its peer sent urgent data"), true);
         }
+    }
+
+    /// Acts on news from a same-host stream's peer or shadow.
+    pub(crate) fn attend_local(self: &Arc<Self>) {
+        let mut held = self.hold();
+        if let Some((shadow, Path::Local(stream), _)) = held.split() {
+            match stream.attend(shadow) {
+                Some(news) => self.watchers.notify(news),
+                None => held.hand_back(local::WITHDRAWN, true),
+            }
+        }
+    }
+
+    /// Says whether a same-host stream is to be examined again.
+    pub(crate) fn examine_local(self: &Arc<Self>) -> bool {
+        let mut held = self.hold();
+        let Some((shadow, Path::Local(stream), _)) = held.split() else {
+            return false;
+        };
+        stream.examine(shadow).unwrap_or_else(|reason| {
+            held.hand_back(reason, true);
+            false
+        })
     }
 
     /// Looks for signs that it is better off on the kernel.

@@ -45,6 +45,7 @@ impl Endpoint {
         self.watchers.forget_threads();
         held.blocked = 0;
         held.orphan = None;
+        held.offer = Default::default();
         if held.path.is_ours() {
             held.path = Path::Foreign(held.path.place(), line.cloned());
             // An epoll set that the child waits on must look at it, and so recall it.

@@ -18,6 +18,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use smallvec::{SmallVec, smallvec};
 use xlio_host::{PrivateFd, Shadow};
+use xlio_local::Offer;
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 
@@ -52,6 +53,9 @@ struct State {
     backoff: u32,
     /// Calls that are blocked in user space. As in Linux, they outlive `close`.
     blocked: u32,
+    /// Data calls left that wait in user space while it is on the kernel, to open a gap for adoption.
+    yielding: u32,
+    offer: Offer,
     holders: Option<Holders>,
     /// Whether this process has stopped counting itself among the holders.
     left: bool,
@@ -68,6 +72,15 @@ impl State {
             None => self.orphan.as_ref()?.as_fd(),
         };
         Some((Shadow(fd), &mut self.path, &self.choices))
+    }
+
+    /// The user-space part.
+    #[inline]
+    fn readiness(&mut self) -> Readiness {
+        match self.split() {
+            Some((shadow, path, _)) if path.is_ours() => path.readiness(shadow.0),
+            _ => Readiness::empty(),
+        }
     }
 
     fn shadow(&mut self) -> Option<Shadow<'_>> {
@@ -124,7 +137,12 @@ impl Endpoint {
     ) -> Arc<Self> {
         runtime.introduce(transport);
         let endpoint = Self::with(runtime, fd, transport, Choices::default());
-        endpoint.hold().apply_defaults();
+        let mut held = endpoint.hold();
+        held.apply_defaults();
+        if transport == Transport::Udp && runtime.interfaces.is_empty() {
+            held.stay(Reason::NOT_NAMED);
+        }
+        drop(held);
         endpoint
     }
 
@@ -172,6 +190,8 @@ impl Endpoint {
             countdown: runtime.options.adopt_after,
             backoff: 0,
             blocked: 0,
+            yielding: 0,
+            offer: Offer::default(),
             holders: None,
             left: false,
             patience: Patience::default(),
@@ -242,7 +262,7 @@ impl Locked<'_> {
     /// The user-space part of what `poll` would report.
     #[inline]
     pub fn readiness(&mut self) -> Readiness {
-        self.held.path.readiness()
+        self.held.readiness()
     }
 
     /// Adds a watcher, which has set itself up for the present [`place`](Self::place).

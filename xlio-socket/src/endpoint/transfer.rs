@@ -52,6 +52,7 @@ impl Locked<'_> {
     pub fn begin_data_call(&mut self) {
         self.engage();
         self.held.countdown = self.held.countdown.saturating_sub(1);
+        self.held.yielding = self.held.yielding.saturating_sub(1);
     }
 
     /// Announces a call to the kernel, if that is where the socket is.
@@ -66,10 +67,14 @@ impl Locked<'_> {
     #[inline]
     fn attempt<T>(
         &mut self,
+        yields: bool,
         attempt: &mut impl FnMut(&mut Path, BorrowedFd<'_>, &Patience) -> Result<T, Stop>,
     ) -> Outcome<T> {
         loop {
-            if let Some(call) = self.kernel_call() {
+            if let Some(call) = (!yields || self.held.endpoint.is_pinned())
+                .then(|| self.kernel_call())
+                .flatten()
+            {
                 return Outcome::Kernel { done: 0, call };
             }
             let patience = self.held.patience;
@@ -103,7 +108,7 @@ impl Endpoint {
                 // The error is for the next call, as in Linux.
                 if done > 0
                     && path
-                        .readiness()
+                        .readiness(shadow)
                         .intersects(Readiness::ERROR | Readiness::HANG_UP)
                 {
                     return Ok(done);
@@ -136,8 +141,8 @@ impl Endpoint {
             flags,
             |path, shadow, patience| {
                 if done > 0
-                    && path.queued(Queue::Unread) == Some(0)
-                    && path.readiness().contains(Readiness::ERROR)
+                    && path.queued(shadow, Queue::Unread).unwrap_or(0) == 0
+                    && path.readiness(shadow).contains(Readiness::ERROR)
                 {
                     return Ok(Received::bytes(done));
                 }
@@ -162,7 +167,10 @@ impl Endpoint {
                 } else {
                     peeked = received.len;
                 }
-                if path.readiness().contains(Readiness::READ_HANG_UP) {
+                if flags & MSG_PEEK != 0
+                    && path.readiness(shadow).contains(Readiness::READ_HANG_UP)
+                    && path.queued(shadow, Queue::Unread) == Some(peeked)
+                {
                     return Ok(Received::bytes(done + peeked));
                 }
                 Err(Errno::AGAIN.into())
@@ -187,7 +195,11 @@ impl Endpoint {
             locked.hand_back(Reason::lasting("it carries urgent data"));
         }
         locked.begin_data_call();
-        let outcome = locked.attempt(&mut attempt);
+        let yields = locked.held.yielding > 0 && flags & MSG_PEEK == 0;
+        if yields {
+            locked.held.patience = locked.held.shadow().map(Patience::read).unwrap_or_default();
+        }
+        let outcome = locked.attempt(yields, &mut attempt);
         let patience = locked.held.patience;
         let blocks = !patience.nonblocking && flags & (MSG_DONTWAIT | libc::MSG_ERRQUEUE) == 0;
         if !(blocks && matches!(outcome, Outcome::Done(Err(Errno::AGAIN)))) {
@@ -212,7 +224,7 @@ impl Endpoint {
         let (outcome, mut locked) = loop {
             let woken = wait.next(kernel.as_mut_slice());
             let mut locked = self.lock(caller);
-            match (locked.attempt(&mut attempt), woken) {
+            match (locked.attempt(yields, &mut attempt), woken) {
                 (Outcome::Done(Err(Errno::AGAIN)), Woken::Retry) => {}
                 (Outcome::Done(Err(Errno::AGAIN)) | Outcome::Kernel { .. }, Woken::Interrupted) => {
                     break (
@@ -224,7 +236,7 @@ impl Endpoint {
                 }
                 (outcome, _) => break (outcome, locked),
             }
-            let shadow = (locked.place() == Place::Both)
+            let shadow = (locked.place() != Place::User)
                 .then(|| locked.held.shadow())
                 .flatten();
             kernel = shadow.map(|shadow| pollfd {

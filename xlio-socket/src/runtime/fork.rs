@@ -42,10 +42,11 @@ impl Runtime {
     }
 
     fn share(&self, endpoints: &[Arc<Endpoint>]) -> std::io::Result<()> {
-        if self
-            .interfaces
-            .iter()
-            .any(|interface| interface.index() != 0)
+        if self.same_host.is_used()
+            || self
+                .interfaces
+                .iter()
+                .any(|interface| interface.index() != 0)
         {
             let mut recall = lock(&self.housekeeper.recall);
             if recall.is_none() {
@@ -84,6 +85,7 @@ impl Fork {
             .interfaces
             .iter()
             .for_each(|interface| interface.disown());
+        runtime.same_host.disown();
         *lock(&runtime.network) = None;
         lock(&runtime.agent).after_fork();
         runtime.forget_housekeeping();

@@ -57,10 +57,11 @@ impl Runtime {
     }
 
     /// Before an adoption. Subscribing first means that no change after its lookups is missed.
-    pub(crate) fn need_housekeeping(&self) -> io::Result<()> {
+    pub(crate) fn need_housekeeping(&self, wire: bool) -> io::Result<()> {
         let mut monitor = lock(&self.housekeeper.monitor);
-        if monitor.is_none() {
+        if wire && monitor.is_none() {
             *monitor = Some(Monitor::open()?);
+            self.kick();
         }
         self.housekeeper.wanted.store(true, SeqCst);
         Ok(())

@@ -18,6 +18,8 @@ use crate::{Caller, Reason, lock};
 
 /// How often connections are checked for signs that they need the kernel.
 const SWEEP: Duration = Duration::from_millis(500);
+/// How often same-host streams that were written to are checked for a stall.
+const EXAMINE: Duration = Duration::from_millis(40);
 /// Changes come in bursts, and each one means looking up every socket's route.
 const REFRESH_PAUSE: Duration = Duration::from_millis(20);
 /// Next hops that nobody uses any more are forgotten after this many confirmations.
@@ -29,6 +31,8 @@ struct Rounds {
     sweep: Instant,
     refresh: Instant,
     confirm: Instant,
+    /// Of same-host streams.
+    examine: Instant,
     confirmations: u32,
 }
 
@@ -45,6 +49,7 @@ pub(super) fn run(runtime: &'static Runtime) {
         caller,
         sweep: clock::after(now, SWEEP),
         refresh: NEVER,
+        examine: NEVER,
         confirm,
         confirmations: 0,
     };
@@ -87,6 +92,14 @@ impl Rounds {
         if now >= self.sweep {
             self.sweep(now);
         }
+        if now >= self.examine {
+            self.examine = NEVER;
+            runtime.same_host.examine();
+        }
+        if self.examine == NEVER && runtime.same_host.needs_examining() {
+            let end = clock::now();
+            self.examine = clock::after(end, EXAMINE.max(clock::between(now, end) * 20).min(SWEEP));
+        }
     }
 
     fn sleep(&mut self) {
@@ -98,8 +111,13 @@ impl Rounds {
         let recall = lock(&runtime.housekeeper.recall)
             .as_ref()
             .map(|line| line.ours.as_fd().as_raw_fd());
-        let mut set = Vec::from([alarm, monitor, recall].map(|fd| readable(fd.unwrap_or(-1))));
-        let mut until = self.sweep.min(self.refresh).min(self.confirm);
+        let hub = runtime.same_host.lock().hub.alarm();
+        let mut set = Vec::from([alarm, monitor, recall, hub].map(|fd| readable(fd.unwrap_or(-1))));
+        let mut until = self
+            .sweep
+            .min(self.refresh)
+            .min(self.confirm)
+            .min(self.examine);
         for interface in &runtime.interfaces {
             let (fd, due) = self.visit(interface, until);
             set.push(readable(fd.unwrap_or(-1)));
@@ -130,10 +148,19 @@ impl Rounds {
                 .iter()
                 .for_each(|endpoint| endpoint.answer_recall());
         }
+        if set[3].revents != 0 {
+            let mut due = Vec::new();
+            runtime
+                .same_host
+                .lock()
+                .hub
+                .housekeeping(|endpoint| due.push(endpoint.clone()));
+            due.iter().for_each(|endpoint| endpoint.attend_local());
+        }
         for (interface, _) in runtime
             .interfaces
             .iter()
-            .zip(&set[3..])
+            .zip(&set[4..])
             .filter(|(_, ring)| ring.revents & !libc::POLLIN != 0)
         {
             interface
@@ -226,7 +253,7 @@ impl Rounds {
             Ok(())
         });
         runtime
-            .adopted()
+            .on_engines()
             .iter()
             .for_each(|endpoint| endpoint.follow_network());
     }
@@ -236,7 +263,9 @@ impl Rounds {
         let runtime = self.runtime;
         self.confirm = clock::after(now, runtime.options.neighbour_interval);
         self.confirmations += 1;
-        if self.confirmations.is_multiple_of(CONFIRMATIONS_PER_REFRESH) {
+        if lock(&runtime.network).is_some()
+            && self.confirmations.is_multiple_of(CONFIRMATIONS_PER_REFRESH)
+        {
             self.refresh = now;
         }
         let used = lock(&runtime.network)
@@ -257,9 +286,10 @@ impl Rounds {
             }
         }
         runtime
-            .adopted()
+            .on_engines()
             .iter()
             .for_each(|endpoint| endpoint.examine());
+        runtime.same_host.lock().hub.prune();
         // With very many sockets, keep the sweeps to a small share of one core.
         let end = clock::now();
         self.sweep = clock::after(

@@ -20,6 +20,7 @@ pub use process::Suspension;
 
 use crate::interface::Interface;
 use crate::network::Network;
+use crate::same_host::SameHost;
 use crate::{Caller, Endpoint, Frontend, Options, Reason, clock, lock};
 
 /// An endpoint for housekeeping to look at, and why to hand it back if it must.
@@ -27,11 +28,12 @@ type Job = (Arc<Endpoint>, Option<Reason>);
 
 /// A process's engines. It opens nothing and starts no thread until a socket is adopted.
 ///
-/// Locks nest in this order: endpoint, network, engine, agent, and then any one of the rest.
+/// Locks nest in this order: endpoint, network, engine or hub, agent, and then any one of the rest.
 pub struct Runtime {
     pub(crate) options: Options,
     pub(crate) frontend: &'static dyn Frontend,
     pub(crate) interfaces: Vec<Interface>,
+    pub(crate) same_host: SameHost,
     pub(crate) network: Mutex<Option<Network>>,
     pub(crate) agent: Mutex<Agent>,
     housekeeper: Housekeeper,
@@ -64,6 +66,7 @@ impl Runtime {
                     .collect(),
                 options,
                 frontend,
+                same_host: SameHost::default(),
                 network: Mutex::default(),
                 agent: Mutex::default(),
                 housekeeper: Housekeeper::default(),
@@ -89,6 +92,7 @@ impl Runtime {
 
     #[inline]
     pub(crate) fn drive_at(&self, now: Instant) {
+        self.same_host.drive();
         for mut engine in self.interfaces.iter().filter_map(Interface::try_engine) {
             engine.poll(now);
         }
@@ -100,6 +104,10 @@ impl Runtime {
 
     /// Every endpoint that is outside the kernel, those that are closing too.
     fn adopted(&self) -> Vec<Arc<Endpoint>> {
+        [self.on_engines(), self.same_host.owners()].concat()
+    }
+
+    fn on_engines(&self) -> Vec<Arc<Endpoint>> {
         self.interfaces.iter().flat_map(Interface::owners).collect()
     }
 
@@ -113,13 +121,24 @@ impl Runtime {
         *lock(&self.limits).get_or_insert_with(Limits::probe)
     }
 
+    /// Naming the loopback interface asks for its traffic to go through the stack instead.
+    pub(crate) fn shares_memory(&self) -> bool {
+        self.options.local
+            && self
+                .interfaces
+                .iter()
+                .all(|interface| interface.name.name != "lo")
+    }
+
     pub(crate) fn is_suspended(&self) -> bool {
         self.suspensions.load(Ordering::SeqCst) != 0
     }
 
     /// At the first socket: says what stands in the way, since a short program never gets further.
     pub(crate) fn introduce(&self, transport: Transport) {
-        if self.introduced.load(Ordering::Relaxed) || self.introduced.swap(true, Ordering::Relaxed)
+        if self.interfaces.is_empty()
+            || self.introduced.load(Ordering::Relaxed)
+            || self.introduced.swap(true, Ordering::Relaxed)
         {
             return;
         }

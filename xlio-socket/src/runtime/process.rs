@@ -44,6 +44,7 @@ impl Runtime {
         self.interfaces
             .iter()
             .for_each(|interface| interface.close_if_unused());
+        self.same_host.lock().hub.prune();
         *lock(&self.network) = None;
         suspension
     }
@@ -60,7 +61,7 @@ impl Runtime {
 
     /// Call before the process gives up privileges, and hold the result until it has.
     pub fn before_dropping_privileges(&'static self, caller: &Caller) -> Option<Suspension> {
-        if !Agent::is_privileged() {
+        if self.interfaces.is_empty() || !Agent::is_privileged() {
             return None;
         }
         self.start_keeper();

@@ -15,7 +15,7 @@ use xlio_ring::Flow;
 
 pub(crate) use info::answers;
 use options::Settings;
-pub(crate) use options::supports;
+pub(crate) use options::{has_kernel_only_option, supports};
 
 use crate::interface::{Driving, Interface};
 use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop, clock};
@@ -74,12 +74,30 @@ const KERNEL_ONLY: Stop = Stop::HandBack(Reason::lasting(
     "a call used a flag or a control message that only the kernel implements",
 ));
 
+#[inline]
+pub(crate) fn check_call(message: &Outgoing<'_, '_>) -> Result<(), Stop> {
+    if message.control.is_empty() && message.flags & libc::MSG_FASTOPEN == 0 {
+        Ok(())
+    } else {
+        Err(KERNEL_ONLY)
+    }
+}
+
+#[inline]
+pub(crate) fn recv_mode(flags: libc::c_int) -> Result<RecvMode, Stop> {
+    match (flags & libc::MSG_PEEK != 0, flags & libc::MSG_TRUNC != 0) {
+        _ if flags & libc::MSG_ERRQUEUE != 0 => Err(Errno::AGAIN.into()),
+        (false, false) => Ok(RecvMode::Consume),
+        (true, false) => Ok(RecvMode::Peek),
+        (false, true) => Ok(RecvMode::Discard),
+        (true, true) => Err(KERNEL_ONLY),
+    }
+}
+
 impl Socket for Stream {
     #[inline]
     fn send(&mut self, _: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
-        if !message.control.is_empty() || message.flags & libc::MSG_FASTOPEN != 0 {
-            return Err(KERNEL_ONLY);
-        }
+        check_call(message)?;
         let (mut engine, now) = (self.engine()?, clock::now());
         let more = message.flags & libc::MSG_MORE != 0;
         let mut result = engine.stack.tcp_send(now, self.id, message.data, more);
@@ -97,16 +115,7 @@ impl Socket for Stream {
         _: BorrowedFd<'_>,
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Stop> {
-        let mode = match (
-            message.flags & libc::MSG_PEEK != 0,
-            message.flags & libc::MSG_TRUNC != 0,
-        ) {
-            _ if message.flags & libc::MSG_ERRQUEUE != 0 => return Err(Errno::AGAIN.into()),
-            (false, false) => RecvMode::Consume,
-            (true, false) => RecvMode::Peek,
-            (false, true) => RecvMode::Discard,
-            (true, true) => return Err(KERNEL_ONLY),
-        };
+        let mode = recv_mode(message.flags)?;
         let (mut engine, now) = (self.engine()?, clock::now());
         engine.poll(now);
         let result = engine.stack.tcp_recv(now, self.id, message.data, mode);
@@ -115,7 +124,7 @@ impl Socket for Stream {
     }
 
     #[inline]
-    fn readiness(&mut self) -> Readiness {
+    fn readiness(&mut self, _: BorrowedFd<'_>) -> Readiness {
         self.engine()
             .map_or(Readiness::ERROR | Readiness::HANG_UP, |engine| {
                 engine.stack.tcp_readiness(self.id)
@@ -130,7 +139,7 @@ impl Socket for Stream {
         Ok(result.map_err(errno)?)
     }
 
-    fn queued(&mut self, queue: Queue) -> Option<usize> {
+    fn queued(&mut self, _: BorrowedFd<'_>, queue: Queue) -> Option<usize> {
         let info = self.info()?;
         Some(match queue {
             Queue::Unread => info.unread,

@@ -12,7 +12,7 @@ use super::options::Settings;
 use crate::endpoint::Choices;
 use crate::engine::Engine;
 use crate::network::{hop_limit, route_key};
-use crate::{Endpoint, Reason, Role, Runtime, clock, lock};
+use crate::{Endpoint, Reason, Runtime, clock, lock};
 
 /// Timeouts after which a connection that has heard nothing since adoption gives up on us.
 const DEAF_BACKOFF: u32 = 2;
@@ -38,13 +38,6 @@ impl Stream {
             .remote()
             .map_err(|_| Reason::passing("it is not connected"))?;
         let key = route_key(shadow, Transport::Tcp, shadow.local()?, remote);
-        let allowed = match choices.accepted {
-            true => runtime.frontend.allows(Role::TcpServer, key.local, None),
-            false => runtime
-                .frontend
-                .allows(Role::TcpClient, key.remote, Some(key.local)),
-        };
-        allowed.then_some(()).ok_or(Reason::RULE)?;
         let hop = runtime.hop(&key)?;
         let settings = Settings::read(runtime, shadow, choices)?;
         let path = runtime.path(&hop, &key, hop_limit(shadow, key.remote.ip()), None)?;

@@ -104,6 +104,19 @@ pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
     listed || (KERNEL_ONLY.contains(&(level, name)) && value.iter().all(|&byte| byte == 0))
 }
 
+pub(crate) fn has_kernel_only_option(shadow: Shadow<'_>) -> bool {
+    let has_bytes = |level, name| {
+        shadow
+            .get_bytes(level, name, &mut [0; 40])
+            .is_ok_and(|len| len > 0)
+    };
+    KERNEL_ONLY
+        .iter()
+        .any(|&(level, name)| shadow.flag(level, name))
+        || has_bytes(IPPROTO_TCP, libc::TCP_ULP)
+        || has_bytes(IPPROTO_IP, libc::IP_OPTIONS)
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Settings {
     pub(super) options: TcpOptions,
@@ -119,17 +132,7 @@ impl Settings {
         shadow: Shadow<'_>,
         choices: &Choices,
     ) -> Result<Self, Reason> {
-        let has_bytes = |level, name| {
-            shadow
-                .get_bytes(level, name, &mut [0; 40])
-                .is_ok_and(|len| len > 0)
-        };
-        if KERNEL_ONLY
-            .iter()
-            .any(|&(level, name)| shadow.flag(level, name))
-            || has_bytes(IPPROTO_TCP, libc::TCP_ULP)
-            || has_bytes(IPPROTO_IP, libc::IP_OPTIONS)
-        {
+        if has_kernel_only_option(shadow) {
             return Err(Reason::lasting(
                 "it has an option that only the kernel implements",
             ));

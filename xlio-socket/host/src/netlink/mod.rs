@@ -1,5 +1,6 @@
 //! Questions to the kernel over netlink.
 
+mod diag;
 mod monitor;
 mod neighbour;
 pub(crate) mod policy;
@@ -13,6 +14,7 @@ use netlink_packet_core::{NLM_F_REQUEST, NetlinkBuffer, NlasIterator};
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+pub use diag::LocalPeer;
 pub use monitor::{Change, Monitor};
 pub use neighbour::Neighbour;
 pub(crate) use neighbour::solicit;

@@ -17,7 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use park::park;
 pub use restore::{restore, restore_shielded};
-pub use room::Limits;
+pub use room::{Limits, Room};
 
 use crate::error::Step;
 use crate::{Error, Shadow, filter};

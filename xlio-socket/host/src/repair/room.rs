@@ -53,7 +53,7 @@ fn resize(shadow: Shadow<'_>, plain: c_int, forced: c_int, bytes: c_int) {
 }
 
 /// Lifts the limits on writing to a socket's queues, until it is dropped.
-pub(super) struct Room<'a> {
+pub struct Room<'a> {
     shadow: Shadow<'a>,
     sizes: [c_int; 2],
     locks: Option<c_int>,
@@ -61,7 +61,8 @@ pub(super) struct Room<'a> {
 }
 
 impl<'a> Room<'a> {
-    pub(super) fn make(shadow: Shadow<'a>, send: usize, recv: usize) -> Self {
+    /// Makes room for this many bytes in each queue.
+    pub fn make(shadow: Shadow<'a>, send: usize, recv: usize) -> Self {
         let room = Self {
             shadow,
             sizes: BUFFERS.map(|(plain, ..)| shadow.int(SOL_SOCKET, plain).unwrap_or(0)),

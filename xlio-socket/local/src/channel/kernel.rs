@@ -1,0 +1,88 @@
+//! The kernel's part of a connection.
+
+use std::io::{self, IoSlice, IoSliceMut};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, ioctl_fionread};
+use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags};
+use xlio_host::Shadow;
+use xlio_netstack::{Readiness, RecvMode, TcpState};
+
+const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+/// Two calls give one consistent picture only if no segment came between them.
+const TRIES: usize = 16;
+
+/// How many bytes the program has read since the connection began.
+pub(super) fn bytes_read(shadow: Shadow<'_>) -> io::Result<u64> {
+    for _ in 0..TRIES {
+        let (before, unread, after) = (
+            shadow.tcp_info()?,
+            ioctl_fionread(shadow)?,
+            shadow.tcp_info()?,
+        );
+        if after.state != TcpState::Established as u8 {
+            break;
+        } else if before.bytes_received == after.bytes_received {
+            return after
+                .bytes_received
+                .checked_sub(unread)
+                .ok_or_else(|| io::ErrorKind::InvalidData.into());
+        }
+    }
+    Err(io::Error::other("it is closing, or never at rest"))
+}
+
+/// How many bytes the program has written since the connection began, and how many are still queued.
+pub(super) fn bytes_written(shadow: Shadow<'_>, accepted: bool) -> Option<(u64, usize)> {
+    (0..TRIES).find_map(|_| {
+        let (info, queued) = (shadow.tcp_info().ok()?, shadow.unacknowledged().ok()?);
+        // Two independent counts must agree. The active opener's acknowledged bytes include its SYN.
+        let written =
+            info.bytes_sent.checked_sub(info.bytes_retrans)? + u64::from(info.notsent_bytes);
+        (info.bytes_acked + queued as u64 == written + u64::from(!accepted))
+            .then_some((written, queued))
+    })
+}
+
+pub(super) fn send(shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, Errno> {
+    rustix::net::sendmsg(shadow, data, &mut SendAncillaryBuffer::default(), SEND)
+}
+
+/// Sends what it can of `data` from `skip` on.
+pub(super) fn send_rest(shadow: Shadow<'_>, data: &[IoSlice<'_>], skip: usize) -> usize {
+    let mut data = data.to_vec();
+    let mut rest = &mut data[..];
+    IoSlice::advance_slices(&mut rest, skip);
+    send(shadow, rest).unwrap_or(0)
+}
+
+pub(super) fn recv(
+    shadow: Shadow<'_>,
+    into: &mut [IoSliceMut<'_>],
+    mode: RecvMode,
+) -> Result<usize, Errno> {
+    let flags = match mode {
+        RecvMode::Consume => RecvFlags::empty(),
+        RecvMode::Peek => RecvFlags::PEEK,
+        RecvMode::Discard => RecvFlags::TRUNC,
+    };
+    rustix::net::recvmsg(
+        shadow,
+        into,
+        &mut RecvAncillaryBuffer::default(),
+        flags | RecvFlags::DONTWAIT,
+    )
+    .map(|message| message.bytes)
+}
+
+/// `POLLPRI` shows as [`Readiness::URGENT`].
+pub(super) fn readiness(shadow: Shadow<'_>) -> Readiness {
+    let mut set = [PollFd::new(
+        &shadow,
+        PollFlags::IN | PollFlags::OUT | PollFlags::RDHUP | PollFlags::PRI,
+    )];
+    let _ = poll(&mut set, Some(&Timespec::default()));
+    let mut readiness = Readiness::from_bits_truncate(set[0].revents().bits().into());
+    readiness.set(Readiness::URGENT, set[0].revents().contains(PollFlags::PRI));
+    readiness
+}

@@ -1,0 +1,311 @@
+//! One end of a connection: the kernel's bytes first, then the ring's.
+
+mod kernel;
+mod retire;
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::io::Errno;
+use xlio_host::Shadow;
+use xlio_netstack::{Readiness, RecvMode};
+
+pub use retire::Verdict;
+
+use crate::link::Link;
+use crate::ring::{CAPACITY, Corrupt, Memory, ROOM, Reader, Writer};
+
+/// A long write is published in pieces, so that the reader copies while the writer does.
+const PIECE: usize = 32 << 10;
+/// Calls through the kernel after which a peer that has not attached is given up.
+const PATIENCE: u32 = 4096;
+/// With more than this still in the kernel's queue, the ring's bytes might not fit behind it.
+const BACKLOG: usize = 64 << 10;
+
+/// Why a call on a [`Channel`] did nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Halt {
+    /// It failed, or with [`Errno::AGAIN`] would block.
+    Failed(Errno),
+    /// Call [`Channel::retire`], and use the kernel.
+    Over,
+}
+
+impl From<Corrupt> for Halt {
+    fn from(_: Corrupt) -> Self {
+        Self::Over
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sending {
+    /// The peer has not attached yet.
+    Kernel,
+    /// Nothing may be written until the reader has caught up.
+    Paused,
+    Ring,
+    /// Through the kernel again, while there is still something to read from the ring.
+    Retreated,
+}
+
+/// One end of a connection on shared memory. No call blocks, and each is given the kernel's socket.
+pub struct Channel {
+    pub(crate) memory: Memory,
+    pub(crate) link: Arc<Link>,
+    pub(crate) slot: usize,
+    writer: Writer,
+    reader: Reader,
+    sending: Sending,
+    /// Bytes read from the kernel, until the ring's turn comes.
+    kernel_read: Option<u64>,
+    accepted: bool,
+    kernel_calls: u32,
+    fate: retire::Fate,
+}
+
+impl Channel {
+    pub(crate) fn new(memory: Memory, link: Arc<Link>) -> Self {
+        Self {
+            writer: Writer::new(memory.clone(), link.side),
+            reader: Reader::new(memory.clone(), 1 - link.side),
+            memory,
+            link,
+            slot: 0,
+            sending: Sending::Kernel,
+            kernel_read: None,
+            accepted: false,
+            kernel_calls: 0,
+            fate: retire::Fate::default(),
+        }
+    }
+
+    pub(crate) fn attach(
+        &mut self,
+        shadow: Shadow<'_>,
+        slot: usize,
+        accepted: bool,
+    ) -> io::Result<()> {
+        if self.writer.cursors().is_retired() {
+            return Err(io::Error::other("its peer has withdrawn"));
+        }
+        (self.kernel_read, self.slot, self.accepted) =
+            (Some(kernel::bytes_read(shadow)?), slot, accepted);
+        self.reader.cursors().arm();
+        self.memory.slots[self.link.side].store(slot as u32 + 1, SeqCst);
+        self.advance(shadow);
+        self.peer_slot()
+            .into_iter()
+            .for_each(|slot| self.link.announce(slot));
+        Ok(())
+    }
+
+    #[inline]
+    fn peer_slot(&self) -> Option<usize> {
+        (self.memory.slots[(self.link.side + 1) % 2].load(SeqCst) as usize).checked_sub(1)
+    }
+
+    #[inline]
+    fn signal(&self) {
+        self.peer_slot()
+            .into_iter()
+            .for_each(|slot| self.link.signal(slot));
+    }
+
+    /// Whether both ends have attached.
+    pub fn is_shared(&self) -> bool {
+        self.peer_slot().is_some()
+    }
+
+    /// Bytes sent and received through the rings.
+    pub fn totals(&self) -> (u64, u64) {
+        (self.writer.written(), self.reader.taken())
+    }
+
+    /// Moves each direction to its ring when its time has come.
+    #[inline]
+    fn advance(&mut self, shadow: Shadow<'_>) {
+        if self.sending != Sending::Ring || self.kernel_read.is_some() {
+            self.advance_slowly(shadow);
+        }
+    }
+
+    #[cold]
+    fn advance_slowly(&mut self, shadow: Shadow<'_>) {
+        if self.sending == Sending::Kernel
+            && self.is_shared()
+            && let Some((written, queued)) = kernel::bytes_written(shadow, self.accepted)
+        {
+            self.writer.cursors().set_switch(written);
+            self.sending = if queued > BACKLOG {
+                Sending::Paused
+            } else {
+                Sending::Ring
+            };
+        }
+        if self.sending == Sending::Paused {
+            self.writer.cursors().want_room();
+            if self.writer.cursors().is_caught_up() {
+                self.sending = Sending::Ring;
+            }
+        }
+        if self.kernel_read.is_some() && self.kernel_read == self.reader.cursors().switch() {
+            self.kernel_read = None;
+            self.reader.cursors().set_caught_up();
+            self.grant_room();
+        }
+    }
+
+    #[inline]
+    fn grant_room(&self) {
+        if self.reader.cursors().grant_room() {
+            self.signal();
+        }
+    }
+
+    /// Free bytes in the ring. If there are fewer than `wanted`, the reader will tell us of more.
+    #[inline]
+    fn room(&mut self, wanted: usize) -> Result<usize, Corrupt> {
+        match self.writer.room(wanted)? {
+            room if room >= wanted => Ok(room),
+            _ => {
+                self.writer.cursors().want_room();
+                self.writer.room(wanted)
+            }
+        }
+    }
+
+    /// Sends as much as fits.
+    #[inline]
+    pub fn send(&mut self, shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, Halt> {
+        self.advance(shadow);
+        match self.sending {
+            _ if self.is_over() => return Err(Halt::Over),
+            Sending::Ring => {}
+            Sending::Paused => return Err(Halt::Failed(Errno::AGAIN)),
+            Sending::Kernel | Sending::Retreated => {
+                self.kernel_calls += u32::from(self.sending == Sending::Kernel);
+                return kernel::send(shadow, data).map_err(Halt::Failed);
+            }
+        }
+        let (total, mut sent) = (data.iter().map(|slice| slice.len()).sum::<usize>(), 0);
+        while sent < total {
+            let wanted = (total - sent).min(PIECE);
+            let len = match self.room(wanted) {
+                Ok(room) => room.min(wanted),
+                Err(Corrupt) if sent == 0 => return Err(Halt::Over),
+                Err(Corrupt) => 0,
+            };
+            if len == 0 {
+                return if sent > 0 {
+                    Ok(sent)
+                } else {
+                    Err(Halt::Failed(Errno::AGAIN))
+                };
+            }
+            let published = self.writer.write(data, sent, len);
+            sent += len;
+            if published.retired {
+                // The reader is not waiting for these, so they must be with the kernel before we return.
+                self.retreat(shadow);
+                return Ok(sent
+                    + if sent < total {
+                        kernel::send_rest(shadow, data, sent)
+                    } else {
+                        0
+                    });
+            } else if published.signal {
+                self.signal();
+            }
+        }
+        Ok(sent)
+    }
+
+    /// Takes what has arrived. 0 is the end of the stream, unless `into` is empty.
+    #[inline]
+    pub fn recv(
+        &mut self,
+        shadow: Shadow<'_>,
+        into: &mut [IoSliceMut<'_>],
+        mode: RecvMode,
+    ) -> Result<usize, Halt> {
+        self.advance(shadow);
+        if self.is_over() {
+            return Err(Halt::Over);
+        }
+        let Some(before) = self.kernel_read else {
+            return self.take(into, 0, mode);
+        };
+        // Looking past the kernel's bytes without taking them is not worth a mechanism.
+        if mode == RecvMode::Peek && self.reader.available()? > 0 {
+            return Err(Halt::Over);
+        }
+        self.kernel_calls += u32::from(!self.is_shared());
+        let len = kernel::recv(shadow, into, mode).map_err(Halt::Failed)?;
+        if mode != RecvMode::Peek {
+            self.kernel_read = Some(before + len as u64);
+            self.advance(shadow);
+        }
+        // Programs take a short read to mean that there is no more.
+        Ok(len
+            + if self.kernel_read.is_none() {
+                self.take(into, len, mode).unwrap_or(0)
+            } else {
+                0
+            })
+    }
+
+    #[inline]
+    fn take(
+        &mut self,
+        into: &mut [IoSliceMut<'_>],
+        skip: usize,
+        mode: RecvMode,
+    ) -> Result<usize, Halt> {
+        let available = self.reader.available()?;
+        if available == 0 {
+            return Err(Halt::Failed(Errno::AGAIN));
+        }
+        let len = available.min(into.iter().map(|slice| slice.len()).sum::<usize>() - skip);
+        if mode != RecvMode::Discard {
+            self.reader.copy(into, skip, len);
+        }
+        if mode != RecvMode::Peek {
+            self.reader.take(len).then_some(()).ok_or(Halt::Over)?;
+            // If the writer has added more since, there is another take to come.
+            if CAPACITY - (available - len) >= ROOM {
+                self.grant_room();
+            }
+        }
+        Ok(len)
+    }
+
+    /// What `poll` would report.
+    #[inline]
+    pub fn readiness(&mut self, shadow: Shadow<'_>) -> Readiness {
+        self.advance(shadow);
+        let ring_sends = matches!(self.sending, Sending::Ring | Sending::Paused);
+        let mut readiness = if ring_sends && self.kernel_read.is_none() {
+            Readiness::empty()
+        } else {
+            kernel::readiness(shadow)
+        };
+        if ring_sends {
+            readiness.set(
+                Readiness::WRITABLE,
+                self.sending == Sending::Ring && !matches!(self.room(ROOM), Ok(..ROOM)),
+            );
+        }
+        if self.kernel_read.is_none() && self.reader.available() != Ok(0) {
+            readiness |= Readiness::READABLE;
+        }
+        readiness
+    }
+
+    /// Bytes waiting to be read.
+    pub fn unread(&mut self, shadow: Shadow<'_>) -> usize {
+        self.reader.available().unwrap_or(0)
+            + rustix::io::ioctl_fionread(shadow).unwrap_or(0) as usize
+    }
+}

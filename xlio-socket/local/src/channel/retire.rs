@@ -1,0 +1,173 @@
+//! The way back to the kernel, and the signs that it is time.
+
+use std::io::IoSlice;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use xlio_host::{Shadow, repair};
+use xlio_netstack::Readiness;
+
+use super::{Channel, PATIENCE, Sending, kernel};
+use crate::ring::{CAPACITY, ROOM};
+
+/// How long a reader waits for the writer to give the kernel what was in the ring.
+const RESEND_WAIT: Duration = Duration::from_millis(500);
+/// A writer that is held up this long may count on the kernel's far larger buffers.
+const FULL_STALL: Duration = Duration::from_millis(50);
+/// A reader that takes nothing for this long may be reading past the library.
+const STALL: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Fate {
+    /// The peer ended without retiring. What it left in the ring is still to be read.
+    orphaned: bool,
+    /// Bytes were lost, so the connection must end with a reset.
+    lost: bool,
+    /// How far the reader has come, and since when it has stood there.
+    progress: Option<([u64; 2], Instant)>,
+}
+
+/// What housekeeping should do with a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// Go on examining it.
+    Busy,
+    /// It needs no examining until it is next written to.
+    Idle,
+    /// Retire it: its reader has stopped.
+    Stalled,
+}
+
+impl Channel {
+    /// Whether there is nothing more for the rings to do.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.reader.cursors().is_retired()
+            || self.kernel_calls > PATIENCE
+            || (self.fate.orphaned && !matches!(self.reader.available(), Ok(1..)))
+    }
+
+    /// Acts on news from [`Hub::housekeeping`](crate::Hub::housekeeping).
+    ///
+    /// Returns what to tell those who wait for it, or `None` if it is to be retired.
+    pub fn attend(&mut self, shadow: Shadow<'_>) -> Option<Readiness> {
+        let sent_by_kernel = self.sending == Sending::Kernel;
+        // The peer retires before it closes or resends, so look at the flag last.
+        let mut news = kernel::readiness(shadow);
+        self.advance(shadow);
+        let ended = news
+            .intersects(Readiness::READ_HANG_UP | Readiness::HANG_UP | Readiness::ERROR)
+            || self.link.is_broken();
+        if self.is_over() || news.contains(Readiness::URGENT) || (ended && !self.is_shared()) {
+            return None;
+        }
+        if ended && !std::mem::replace(&mut self.fate.orphaned, true) {
+            // Had they been in its kernel queue, the peer's end would have been a reset.
+            self.fate.lost = self.writer.pending() != Ok(0);
+            self.sending = Sending::Retreated;
+        } else if !ended && self.kernel_read.is_none() && news.contains(Readiness::READABLE) {
+            // The peer has written past the library.
+            return None;
+        }
+        news.set(
+            Readiness::WRITABLE,
+            ended || (sent_by_kernel && self.readiness(shadow).contains(Readiness::WRITABLE)),
+        );
+        (!self.is_over()).then_some(news)
+    }
+
+    /// Call every few tens of milliseconds after a send, until the verdict is not `Busy`.
+    pub fn examine(&mut self, shadow: Shadow<'_>) -> Verdict {
+        self.advance(shadow);
+        let (pending, position) = match (self.sending, self.writer.pending()) {
+            (Sending::Kernel | Sending::Retreated, _) => return Verdict::Idle,
+            (Sending::Paused, _) => (CAPACITY, [0, shadow.unacknowledged().unwrap_or(0) as u64]),
+            (Sending::Ring, Ok(pending)) => (pending, [1, self.writer.written() - pending as u64]),
+            (Sending::Ring, Err(_)) => return Verdict::Stalled,
+        };
+        // A stall is timed from when there was something to take.
+        let position = [position[0] << 1 | u64::from(pending > 0), position[1]];
+        let since = self
+            .fate
+            .progress
+            .filter(|&(before, _)| before == position)
+            .map_or_else(Instant::now, |(_, since)| since);
+        self.fate.progress = Some((position, since));
+        match since.elapsed() {
+            still if still >= FULL_STALL && CAPACITY - pending < ROOM => Verdict::Stalled,
+            still if still < STALL => Verdict::Busy,
+            _ if pending > 0 => Verdict::Stalled,
+            _ => {
+                self.fate.progress = None;
+                self.writer.trim();
+                Verdict::Idle
+            }
+        }
+    }
+
+    /// Gives the kernel what the reader has not taken. From here on we send through it.
+    pub(super) fn retreat(&mut self, shadow: Shadow<'_>) {
+        if std::mem::replace(&mut self.sending, Sending::Retreated) == Sending::Retreated {
+            return;
+        }
+        match self.writer.revoke() {
+            Ok(left) if resend(shadow, &left) => self.writer.cursors().set_resent(),
+            _ => self.fate.lost = true,
+        }
+    }
+
+    /// Makes the kernel's socket the whole connection again. If bytes were lost on the way it is
+    /// reset instead, and the result is false.
+    ///
+    /// With `closing` the caller is about to close it, and nobody will read from it again.
+    pub fn retire(&mut self, shadow: Shadow<'_>, closing: bool) -> bool {
+        let peer_knows = self.reader.cursors().is_retired();
+        self.reader.cursors().revoke();
+        self.retreat(shadow);
+        if let (false, Some(slot)) = (peer_knows, self.peer_slot()) {
+            self.link.announce(slot);
+        }
+        match self.reader.available() {
+            Ok(0) => {}
+            // Closing with unread data is a reset (RFC 2525 section 2.17).
+            Ok(_) if closing => {
+                _ = rustix::net::sockopt::set_socket_linger(shadow, Some(Duration::ZERO))
+            }
+            Ok(_) => self.fate.lost |= !self.await_resend(),
+            Err(_) => self.fate.lost = true,
+        }
+        if self.fate.lost {
+            let _ = rustix::net::connect_unspec(shadow);
+        }
+        !self.fate.lost
+    }
+
+    /// False if the writer died first. One that is only stopped will resend when it goes on.
+    fn await_resend(&self) -> bool {
+        let (start, mut pause) = (Instant::now(), 10_000);
+        while !self.reader.cursors().is_resent() && start.elapsed() < RESEND_WAIT {
+            if self.fate.orphaned || self.link.pause(pause) {
+                return self.reader.cursors().is_resent();
+            }
+            pause = (pause * 2).min(2_000_000);
+        }
+        true
+    }
+}
+
+/// False if the kernel has no room. A connection that is already broken reports that by itself.
+fn resend(shadow: Shadow<'_>, mut left: &[u8]) -> bool {
+    let _room = (!left.is_empty())
+        .then(|| repair::Room::make(shadow, left.len() + shadow.unacknowledged().unwrap_or(0), 0));
+    // A send would take the pending error that the program is owed.
+    while !left.is_empty()
+        && !kernel::readiness(shadow).intersects(Readiness::ERROR | Readiness::HANG_UP)
+    {
+        match kernel::send(shadow, &[IoSlice::new(left)]) {
+            Ok(sent) => left = &left[sent..],
+            Err(errno) => return errno != Errno::AGAIN,
+        }
+    }
+    true
+}

@@ -1,0 +1,302 @@
+//! One process's streams: which have news, and how its threads sleep on them.
+//!
+//! An idle stream is *armed*, and its writer signals the inbox. A busy one is *hot*: we look at its
+//! ring directly, and the writer does nothing but write.
+
+use std::collections::VecDeque;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::{Arc, Mutex, Weak};
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use slab::Slab;
+use xlio_host::{PrivateFd, Shadow};
+use xlio_netstack::Readiness;
+
+use crate::Channel;
+use crate::link::{Link, SLOTS};
+use crate::meeting::Standing;
+use crate::ring::Memory;
+
+/// Processes that one process shares memory with. Each costs two descriptors.
+const MAX_LINKS: usize = 64;
+const MAX_HOT: usize = 64;
+/// Polls without news after which a stream is armed again.
+const COOL_AFTER: u32 = 4096;
+/// Marks a link among the housekeeping set's events, which are otherwise slots.
+const LINK: u64 = 1 << 63;
+
+/// The streams of one process, each with an owner of type `T`.
+pub struct Hub<T> {
+    pub(crate) links: Vec<Arc<Link>>,
+    pub(crate) offers: VecDeque<Weak<Mutex<Standing>>>,
+    streams: Slab<Entry<T>>,
+    hot: Vec<usize>,
+    sets: Option<Sets>,
+    asleep: bool,
+}
+
+/// Two epoll sets, made with the first link.
+struct Sets {
+    doorbells: PrivateFd,
+    housekeeping: PrivateFd,
+}
+
+struct Entry<T> {
+    owner: T,
+    memory: Memory,
+    link: Arc<Link>,
+    /// How far the peer had written when we last looked.
+    seen: u64,
+    /// Polls without news, while it is hot.
+    idle: Option<u32>,
+}
+
+impl<T> Entry<T> {
+    #[inline]
+    fn incoming(&self) -> &crate::protocol::Cursors {
+        &self.memory.cursors[(self.link.side + 1) % 2]
+    }
+
+    /// Whether there are new bytes that the owner has not found by itself.
+    #[inline]
+    fn note(&mut self, written: u64) -> bool {
+        std::mem::replace(&mut self.seen, written) != written && written != self.incoming().taken()
+    }
+}
+
+impl<T> Default for Hub<T> {
+    fn default() -> Self {
+        Self {
+            links: Vec::new(),
+            offers: VecDeque::new(),
+            streams: Slab::new(),
+            hot: Vec::new(),
+            sets: None,
+            asleep: false,
+        }
+    }
+}
+
+impl<T> Hub<T> {
+    pub(crate) fn add_link(&mut self, link: Link) -> io::Result<Arc<Link>> {
+        if self.links.len() >= MAX_LINKS {
+            self.prune();
+        }
+        if self.links.len() >= MAX_LINKS {
+            return Err(io::Error::other(
+                "too many processes share memory with this one",
+            ));
+        }
+        let sets = match &mut self.sets {
+            Some(sets) => sets,
+            empty => {
+                let set = || PrivateFd::copy_of(epoll::create(CreateFlags::CLOEXEC)?);
+                self.hot.reserve(MAX_HOT);
+                empty.insert(Sets {
+                    doorbells: set()?,
+                    housekeeping: set()?,
+                })
+            }
+        };
+        let link = Arc::new(link);
+        let data = EventData::new_u64(LINK | Arc::as_ptr(&link) as u64);
+        epoll::add(
+            &sets.doorbells,
+            &link.doorbell,
+            data,
+            EventFlags::IN | EventFlags::ET,
+        )?;
+        epoll::add(
+            &sets.housekeeping,
+            &link.control,
+            data,
+            EventFlags::IN | EventFlags::ET,
+        )?;
+        link.inbox().set_asleep(self.asleep);
+        self.links.push(link.clone());
+        Ok(link)
+    }
+
+    /// Drops the links that carry no stream.
+    pub fn prune(&mut self) {
+        self.links.retain(|link| Arc::strong_count(link) > 1);
+    }
+
+    /// Starts to use a channel. `accepted` says whether `shadow` came from `accept`.
+    pub fn attach(
+        &mut self,
+        channel: &mut Channel,
+        shadow: Shadow<'_>,
+        accepted: bool,
+        owner: T,
+    ) -> io::Result<()> {
+        let slot = self.streams.vacant_key();
+        let sets = self
+            .sets
+            .as_ref()
+            .filter(|_| slot < SLOTS)
+            .ok_or_else(|| io::Error::other("too many same-host streams"))?;
+        let (data, flags) = (
+            EventData::new_u64(slot as u64),
+            EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET,
+        );
+        epoll::add(&sets.housekeeping, shadow, data, flags)
+            .or_else(|_| epoll::modify(&sets.housekeeping, shadow, data, flags))?;
+        channel
+            .attach(shadow, slot, accepted)
+            .inspect_err(|_| _ = epoll::delete(&sets.housekeeping, shadow))?;
+        self.streams.insert(Entry {
+            owner,
+            memory: channel.memory.clone(),
+            link: channel.link.clone(),
+            seen: 0,
+            idle: None,
+        });
+        Ok(())
+    }
+
+    /// Forgets an attached channel.
+    pub fn detach(&mut self, channel: &Channel, shadow: Option<Shadow<'_>>) {
+        self.streams.try_remove(channel.slot);
+        self.hot.retain(|&slot| slot != channel.slot);
+        if let (Some(sets), Some(shadow)) = (&self.sets, shadow) {
+            let _ = epoll::delete(&sets.housekeeping, shadow);
+        }
+    }
+
+    /// The owners of all attached channels.
+    pub fn owners(&self) -> impl ExactSizeIterator<Item = &T> {
+        self.streams.iter().map(|(_, entry)| &entry.owner)
+    }
+
+    /// Reports what has happened since the last poll. It makes no system call.
+    #[inline]
+    pub fn poll(&mut self, mut notify: impl FnMut(&T, Readiness)) {
+        let (streams, hot, asleep) = (&mut self.streams, &mut self.hot, self.asleep);
+        for link in &self.links {
+            link.inbox().drain(|slot| {
+                let Some(entry) = streams
+                    .get_mut(slot)
+                    .filter(|entry| Arc::ptr_eq(&entry.link, link))
+                else {
+                    return;
+                };
+                // A sleeper would never learn of a hot stream's news.
+                if entry.idle.is_none() && !asleep && hot.len() < MAX_HOT {
+                    entry.idle = Some(0);
+                    hot.push(slot);
+                }
+                let written = if entry.idle.is_some() {
+                    entry.incoming().written()
+                } else {
+                    entry.incoming().arm()
+                };
+                let mut what = Readiness::empty();
+                what.set(Readiness::READABLE, entry.note(written));
+                what.set(
+                    Readiness::WRITABLE,
+                    entry.memory.cursors[link.side % 2].take_room(),
+                );
+                notify(&entry.owner, what);
+            });
+        }
+        hot.retain(|&slot| {
+            let Some(entry) = streams.get_mut(slot) else {
+                return false;
+            };
+            let cools = asleep || entry.idle > Some(COOL_AFTER);
+            let written = if cools {
+                entry.incoming().arm()
+            } else {
+                entry.incoming().written()
+            };
+            entry.idle = entry
+                .idle
+                .filter(|_| !cools)
+                .map(|idle| if written == entry.seen { idle + 1 } else { 0 });
+            if entry.note(written) {
+                notify(&entry.owner, Readiness::READABLE);
+            }
+            !cools
+        });
+    }
+
+    /// Says whether any thread sleeps on [`doorbell`](Self::doorbell). Poll before sleeping.
+    pub fn set_asleep(&mut self, asleep: bool) {
+        self.asleep = asleep;
+        self.links
+            .iter()
+            .for_each(|link| link.inbox().set_asleep(asleep));
+    }
+
+    /// Polls readable when a sleeper should call [`silence`](Self::silence) and poll.
+    pub fn doorbell(&self) -> Option<RawFd> {
+        self.sets
+            .as_ref()
+            .map(|sets| sets.doorbells.as_fd().as_raw_fd())
+    }
+
+    /// Takes the rings of the doorbell. Follow with [`set_asleep`](Self::set_asleep).
+    pub fn silence(&self) {
+        let Some(sets) = &self.sets else { return };
+        // There is at most one message for each time that we went to sleep, and a wake-up can be missed.
+        events(&sets.doorbells, |data| {
+            self.link(data).into_iter().for_each(|link| {
+                _ = std::iter::from_fn(|| link.receive(&link.doorbell))
+                    .take(8)
+                    .count()
+            });
+        });
+    }
+
+    /// Polls readable when [`housekeeping`](Self::housekeeping) has something to report.
+    pub fn alarm(&self) -> Option<RawFd> {
+        self.sets
+            .as_ref()
+            .map(|sets| sets.housekeeping.as_fd().as_raw_fd())
+    }
+
+    /// Reports the streams that need [`Channel::attend`]: their peer or their shadow has news.
+    pub fn housekeeping(&self, mut attend: impl FnMut(&T)) {
+        let Some(sets) = &self.sets else { return };
+        events(&sets.housekeeping, |data| {
+            let Some(link) = self.link(data) else {
+                return self
+                    .streams
+                    .get(data as usize)
+                    .into_iter()
+                    .for_each(|entry| attend(&entry.owner));
+            };
+            let on_link = |entry: &&Entry<T>| Arc::ptr_eq(&entry.link, link);
+            let announced = std::iter::from_fn(|| link.receive(&link.control)).take(SLOTS);
+            announced
+                .filter_map(|slot| self.streams.get(slot).filter(on_link))
+                .for_each(|entry| attend(&entry.owner));
+            if link.is_broken() {
+                self.streams
+                    .iter()
+                    .map(|(_, entry)| entry)
+                    .filter(on_link)
+                    .for_each(|entry| attend(&entry.owner));
+            }
+        });
+    }
+
+    fn link(&self, data: u64) -> Option<&Arc<Link>> {
+        (data & LINK != 0).then(|| {
+            self.links
+                .iter()
+                .find(|link| LINK | Arc::as_ptr(link) as u64 == data)
+        })?
+    }
+}
+
+fn events(set: &PrivateFd, mut each: impl FnMut(u64)) {
+    let mut space = [MaybeUninit::uninit(); 64];
+    if let Ok((events, _)) = epoll::wait(set, &mut space, Some(&Timespec::default())) {
+        events.iter().for_each(|event| each({ event.data }.u64()));
+    }
+}

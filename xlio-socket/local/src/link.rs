@@ -1,0 +1,126 @@
+//! What two processes share for all the streams between them: inboxes and doorbells.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{RecvFlags, SendFlags};
+use xlio_host::PrivateFd;
+
+use crate::mapping::{Mapping, Shareable};
+use crate::protocol::Inbox;
+
+/// Streams in one process.
+pub(crate) const SLOTS: usize = 32_768;
+
+#[repr(C)]
+pub(crate) struct Inboxes {
+    /// By the side that owns them.
+    inboxes: [Inbox<{ SLOTS / 64 }>; 2],
+    joined: AtomicU32,
+}
+
+// SAFETY: only atomics.
+unsafe impl Shareable for Inboxes {
+    const TAIL: usize = 0;
+}
+
+pub(crate) struct Link {
+    pub(crate) id: u64,
+    /// The process at the other end, where the kernel can name it to us.
+    pub(crate) process: Option<u64>,
+    /// 0 for the side that made it.
+    pub(crate) side: usize,
+    memory: Mapping<Inboxes>,
+    /// Wakes threads that sleep for data. Sockets, because a send to one can be told not to block.
+    pub(crate) doorbell: PrivateFd,
+    /// Carries the slots that the peer's housekeeping should look at. It ends when the peer does.
+    pub(crate) control: PrivateFd,
+    broken: AtomicBool,
+}
+
+impl Link {
+    pub(crate) fn new(
+        id: u64,
+        process: Option<u64>,
+        side: usize,
+        memory: Mapping<Inboxes>,
+        doorbell: &OwnedFd,
+        control: &OwnedFd,
+    ) -> io::Result<Self> {
+        let (doorbell, control) = (PrivateFd::copy_of(doorbell)?, PrivateFd::copy_of(control)?);
+        memory.joined.fetch_or(side as u32, Relaxed);
+        Ok(Self {
+            id,
+            process,
+            side,
+            memory,
+            doorbell,
+            control,
+            broken: AtomicBool::new(false),
+        })
+    }
+
+    /// Whether the invited side has taken it up.
+    pub(crate) fn is_joined(&self) -> bool {
+        self.memory.joined.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub(crate) fn inbox(&self) -> &Inbox<{ SLOTS / 64 }> {
+        &self.memory.inboxes[self.side % 2]
+    }
+
+    /// Tells the peer's threads to look at a stream.
+    #[inline]
+    pub(crate) fn signal(&self, slot: usize) {
+        if self.memory.inboxes[(self.side + 1) % 2].post(slot) {
+            let _ = rustix::net::send(
+                &self.doorbell,
+                &[0],
+                SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+            );
+        }
+    }
+
+    /// Tells the peer's housekeeping to look at a stream. If it is far behind, a stall tells it later.
+    pub(crate) fn announce(&self, slot: usize) {
+        let _ = rustix::net::send(
+            &self.control,
+            &(slot as u32).to_ne_bytes(),
+            SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+        );
+    }
+
+    /// Takes one message from one of its sockets, and notes if that has ended.
+    pub(crate) fn receive(&self, socket: &PrivateFd) -> Option<usize> {
+        let mut message = [0; 4];
+        match rustix::net::recv(socket, &mut message, RecvFlags::DONTWAIT) {
+            Ok((1.., _)) => return Some(u32::from_ne_bytes(message) as usize),
+            Err(rustix::io::Errno::AGAIN) => {}
+            _ => self.broken.store(true, Relaxed),
+        }
+        None
+    }
+
+    pub(crate) fn is_broken(&self) -> bool {
+        self.broken.load(Relaxed)
+    }
+
+    /// Waits a little, and says whether the peer is gone.
+    pub(crate) fn pause(&self, nanos: i64) -> bool {
+        let mut set = [PollFd::from_borrowed_fd(
+            self.control.as_fd(),
+            PollFlags::RDHUP,
+        )];
+        self.is_broken()
+            || poll(
+                &mut set,
+                Some(&Timespec {
+                    tv_sec: 0,
+                    tv_nsec: nanos,
+                }),
+            ) == Ok(1)
+    }
+}

@@ -1,0 +1,287 @@
+//! How a connection's two ends find and recognise each other, with no byte on the connection.
+//!
+//! Both derive one abstract socket name from the two sockets' cookies. The first to come listens
+//! there; the second connects and sends the memory.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use xlio_host::{LocalPeer, PrivateFd, Shadow};
+
+use crate::link::Link;
+use crate::mapping::Mapping;
+use crate::ring::Header;
+use crate::{Channel, Hub};
+
+/// Open offers in one process. Each holds a descriptor, and most peers never come.
+const MAX_OFFERS: usize = 32;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const CONTROL: usize = rustix::cmsg_space!(ScmRights(3));
+/// What a user with no name in our user namespace shows as.
+const OVERFLOW_UID: u32 = 65_534;
+const SO_PEERPIDFD: libc::c_int = 77;
+const PIDFS_MAGIC: u64 = 0x5049_4446;
+
+/// How far two ends have come.
+#[non_exhaustive]
+pub enum Meeting {
+    /// The peer is on another host.
+    Remote,
+    /// It never will work, for this reason.
+    Never(&'static str),
+    /// The peer has not come yet. Keep the offer, and try again.
+    Waiting,
+    /// Both have the memory. [`Hub::attach`] starts to use it.
+    Ready(Box<Channel>),
+}
+
+/// One connection's standing offer to its peer. Dropping it withdraws it.
+#[derive(Default)]
+pub struct Offer(Option<Arc<Mutex<Standing>>>);
+
+impl Offer {
+    /// Keeps a channel that cannot be attached just now for the next [`Hub::meet`].
+    pub fn keep(&mut self, channel: Box<Channel>) {
+        self.0 = Some(Arc::new(Mutex::new(Standing::Answered(channel))));
+    }
+}
+
+pub(crate) enum Standing {
+    /// The listener, and a caller whose message is still to come.
+    Open(PrivateFd, Option<PrivateFd>),
+    Answered(Box<Channel>),
+    Lapsed,
+}
+
+fn lock(standing: &Mutex<Standing>) -> MutexGuard<'_, Standing> {
+    standing.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<T> Hub<T> {
+    /// Takes the next step towards sharing memory with the peer of a connected socket. Never blocks.
+    pub fn meet(&mut self, shadow: Shadow<'_>, offer: &mut Offer) -> io::Result<Meeting> {
+        if let Some(shared) = offer.0.take() {
+            let mut standing = lock(&shared);
+            self.answer(&mut standing);
+            match std::mem::replace(&mut *standing, Standing::Lapsed) {
+                Standing::Answered(channel) => {
+                    // It may have been accepted, or given away, since we made the offer.
+                    let ours = shadow
+                        .local_peer()?
+                        .is_some_and(|peer| peer.uid.is_some_and(is_our_user));
+                    return Ok(if ours {
+                        Meeting::Ready(channel)
+                    } else {
+                        Meeting::Waiting
+                    });
+                }
+                open @ Standing::Open(..) => {
+                    *standing = open;
+                    offer.0 = Some(shared.clone());
+                    return Ok(Meeting::Waiting);
+                }
+                Standing::Lapsed => {}
+            }
+        }
+        let Some(peer) = shadow.local_peer()? else {
+            return Ok(Meeting::Remote);
+        };
+        if peer.uid.is_some_and(|uid| !is_our_user(uid)) {
+            return Ok(Meeting::Never("its peer belongs to another user"));
+        }
+        if !peer.established {
+            return Ok(Meeting::Waiting);
+        }
+        let (ours, theirs) = (shadow.cookie()?, peer.cookie);
+        // The 1 is the version of everything in this crate that the two ends share.
+        let name = SocketAddrUnix::new_abstract_name(
+            format!("xlio-local-1-{:x}-{:x}", ours.min(theirs), ours.max(theirs)).as_bytes(),
+        )?;
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+        match net::bind(&socket, &name) {
+            Ok(()) => {
+                net::listen(&socket, 2)?;
+                let standing = Arc::new(Mutex::new(Standing::Open(
+                    PrivateFd::copy_of(socket)?,
+                    None,
+                )));
+                self.remember(&standing);
+                offer.0 = Some(standing);
+                Ok(Meeting::Waiting)
+            }
+            Err(Errno::ADDRINUSE) if net::connect(&socket, &name).is_ok() => {
+                self.invite(&socket, peer)
+            }
+            Err(Errno::ADDRINUSE) => Ok(Meeting::Waiting),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn remember(&mut self, standing: &Arc<Mutex<Standing>>) {
+        self.offers.retain(|offer| offer.strong_count() > 0);
+        self.offers.push_back(Arc::downgrade(standing));
+        if let Some(oldest) = (self.offers.len() > MAX_OFFERS)
+            .then(|| self.offers.pop_front()?.upgrade())
+            .flatten()
+        {
+            let mut oldest = lock(&oldest);
+            self.answer(&mut oldest);
+            if matches!(*oldest, Standing::Open(..)) {
+                *oldest = Standing::Lapsed;
+            }
+        }
+    }
+
+    fn invite(&mut self, socket: &OwnedFd, peer: LocalPeer) -> io::Result<Meeting> {
+        let (uid, process) = identify(socket.as_fd())?;
+        if peer.uid != Some(uid) || !is_our_user(uid) {
+            return Ok(Meeting::Waiting);
+        }
+        let (memory, file) = Mapping::<Header>::create()?;
+        let known = self.links.iter().find(|link| {
+            link.side == 0 && process.is_some() && link.process == process && !link.is_broken()
+        });
+        let link = match known.filter(|link| link.is_joined()).cloned() {
+            Some(link) => {
+                send(socket, link.id, &[file.as_fd()])?;
+                link
+            }
+            None => {
+                let mut id = [0; 8];
+                rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
+                let (inboxes, inbox_file) = Mapping::create()?;
+                let (ours, theirs) =
+                    net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+                let link = self.add_link(Link::new(
+                    u64::from_ne_bytes(id),
+                    process,
+                    0,
+                    inboxes,
+                    &ours,
+                    socket,
+                )?)?;
+                send(
+                    socket,
+                    link.id,
+                    &[file.as_fd(), inbox_file.as_fd(), theirs.as_fd()],
+                )?;
+                link
+            }
+        };
+        Ok(Meeting::Ready(Box::new(Channel::new(memory.into(), link))))
+    }
+
+    /// Takes an invitation, if a good one has come. Anything else is dropped.
+    fn answer(&mut self, standing: &mut Standing) {
+        let Standing::Open(listener, waiting) = standing else {
+            return;
+        };
+        let caller = match waiting.take() {
+            Some(caller) => caller.as_fd().try_clone_to_owned().ok(),
+            None => net::accept_with(&*listener, FLAGS).ok(),
+        };
+        let Some(caller) = caller else { return };
+        match self.accept_invitation(&caller) {
+            Ok(channel) => *standing = Standing::Answered(Box::new(channel)),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                *waiting = PrivateFd::copy_of(caller).ok()
+            }
+            Err(_) => {}
+        }
+    }
+
+    fn accept_invitation(&mut self, caller: &OwnedFd) -> io::Result<Channel> {
+        let (uid, process) = identify(caller.as_fd())?;
+        if !is_our_user(uid) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        let (id, files) = receive(caller)?;
+        let (memory, link): (Mapping<Header>, _) = match &files[..] {
+            [memory] => {
+                let link = self
+                    .links
+                    .iter()
+                    .find(|link| link.side == 1 && link.id == id && link.process == process);
+                (
+                    Mapping::open(memory)?,
+                    link.cloned().ok_or(io::ErrorKind::NotFound)?,
+                )
+            }
+            [memory, inboxes, doorbell] => (
+                Mapping::open(memory)?,
+                self.add_link(Link::new(
+                    id,
+                    process,
+                    1,
+                    Mapping::open(inboxes)?,
+                    doorbell,
+                    caller,
+                )?)?,
+            ),
+            _ => return Err(io::ErrorKind::InvalidData.into()),
+        };
+        Ok(Channel::new(memory.into(), link))
+    }
+}
+
+fn is_our_user(uid: u32) -> bool {
+    let maps_everyone = || {
+        std::fs::read_to_string("/proc/self/uid_map")
+            .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
+    };
+    uid == rustix::process::geteuid().as_raw() && (uid != OVERFLOW_UID || maps_everyone())
+}
+
+/// The user at the other end of a Unix socket, and a name for its process.
+fn identify(socket: BorrowedFd<'_>) -> io::Result<(u32, Option<u64>)> {
+    let [pid, uid, _gid] = Shadow(socket).get::<[u32; 3]>(libc::SOL_SOCKET, libc::SO_PEERCRED)?;
+    // A process in another PID namespace has no number here, but since Linux 6.9 it has an inode.
+    let inode = || {
+        // SAFETY: the option makes a new descriptor.
+        let pidfd = unsafe {
+            OwnedFd::from_raw_fd(Shadow(socket).int(libc::SOL_SOCKET, SO_PEERPIDFD).ok()?)
+        };
+        (rustix::fs::fstatfs(&pidfd).ok()?.f_type as u64 == PIDFS_MAGIC)
+            .then_some(rustix::fs::fstat(&pidfd).ok()?.st_ino | 1 << 63)
+    };
+    Ok((uid, if pid == 0 { inode() } else { Some(pid.into()) }))
+}
+
+fn send(socket: &OwnedFd, link: u64, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); CONTROL];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(files));
+    net::sendmsg(
+        socket,
+        &[IoSlice::new(&link.to_ne_bytes())],
+        &mut control,
+        SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+    )?;
+    Ok(())
+}
+
+fn receive(socket: &OwnedFd) -> io::Result<(u64, Vec<OwnedFd>)> {
+    let (mut link, mut space) = ([0; 8], [MaybeUninit::uninit(); CONTROL]);
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    net::recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut link)],
+        &mut control,
+        RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC,
+    )?;
+    let files = control.drain().filter_map(|message| {
+        if let RecvAncillaryMessage::ScmRights(files) = message {
+            Some(files)
+        } else {
+            None
+        }
+    });
+    Ok((u64::from_ne_bytes(link), files.flatten().collect()))
+}

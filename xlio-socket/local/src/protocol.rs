@@ -1,0 +1,231 @@
+//! The words in shared memory, and the order in which the two processes touch them.
+//!
+//! Each hand-over is a store, a full fence and a load on both sides, so at least one side sees the
+//! other. All zeros is the starting state. Loom checks this same file.
+
+use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use crate::atomic::{AtomicU32, AtomicU64, fence};
+
+/// The reader wants to be told of the next bytes.
+const ARMED: u32 = 1;
+/// The writer wants to be told of room.
+const WANTS_ROOM: u32 = 2;
+/// The ring is out of use.
+const RETIRED: u32 = 4;
+/// The reader has had everything that came through the kernel before the ring.
+const CAUGHT_UP: u32 = 8;
+/// The writer has given the kernel what was left in the ring.
+const RESENT: u32 = 16;
+/// The writer has been signalled for room, and not for data.
+const ROOM_GRANTED: u32 = 32;
+/// In `taken`: no more may be taken.
+const REVOKED: u64 = 1 << 63;
+
+/// Two cache lines, since processors fetch them in pairs.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+/// One direction's positions, in bytes since its ring came into use.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Cursors {
+    /// How much is written, and the position that lies at the ring's start.
+    written: Apart<[AtomicU64; 2]>,
+    taken: Apart<AtomicU64>,
+    /// Rarely changed, so both sides read it from their own cache.
+    flags: Apart<AtomicU32>,
+    /// One more than the count of bytes that went through the kernel first, or 0 until that is known.
+    switch: Apart<AtomicU64>,
+}
+
+/// What a writer must do after publishing.
+pub(crate) struct Published {
+    pub(crate) signal: bool,
+    pub(crate) retired: bool,
+}
+
+impl Cursors {
+    #[inline]
+    pub(crate) fn publish(&self, written: u64) -> Published {
+        self.written.0[0].store(written, Release);
+        fence(SeqCst);
+        let flags = self.flags.0.load(Relaxed);
+        Published {
+            signal: flags & ARMED != 0 && self.clear(ARMED),
+            retired: flags & RETIRED != 0,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn written(&self) -> u64 {
+        self.written.0[0].load(Acquire)
+    }
+
+    /// Writer, only while the ring is empty. The next `publish` makes it visible.
+    pub(crate) fn set_origin(&self, origin: u64) {
+        self.written.0[1].store(origin, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn origin(&self) -> u64 {
+        self.written.0[1].load(Relaxed)
+    }
+
+    /// Reader: asks for a signal. Bytes beyond the result will bring one.
+    pub(crate) fn arm(&self) -> u64 {
+        self.raise(ARMED);
+        self.written()
+    }
+
+    /// Reader: claims bytes that it has copied. False if they were revoked, and will come again.
+    #[inline]
+    pub(crate) fn take(&self, from: u64, to: u64) -> bool {
+        self.taken
+            .0
+            .compare_exchange(from, to, AcqRel, Relaxed)
+            .is_ok()
+    }
+
+    #[inline]
+    pub(crate) fn taken(&self) -> u64 {
+        self.taken.0.load(Acquire) & !REVOKED
+    }
+
+    /// Writer: asks for a signal. Look at `taken` afterwards.
+    pub(crate) fn want_room(&self) {
+        self.raise(WANTS_ROOM);
+    }
+
+    /// Reader, after making enough room: whether to signal the writer.
+    #[inline]
+    pub(crate) fn grant_room(&self) -> bool {
+        fence(SeqCst);
+        let granted = self.flags.0.load(Relaxed) & WANTS_ROOM != 0 && self.clear(WANTS_ROOM);
+        if granted {
+            self.raise(ROOM_GRANTED);
+        }
+        granted
+    }
+
+    /// Writer, after a signal: whether it was for room.
+    pub(crate) fn take_room(&self) -> bool {
+        self.has(ROOM_GRANTED) && self.clear(ROOM_GRANTED)
+    }
+
+    /// Either side: ends the use of the ring, and says how much of it was taken.
+    pub(crate) fn revoke(&self) -> u64 {
+        self.raise(RETIRED);
+        self.taken.0.fetch_or(REVOKED, AcqRel) & !REVOKED
+    }
+
+    #[inline]
+    pub(crate) fn is_retired(&self) -> bool {
+        self.has(RETIRED)
+    }
+
+    pub(crate) fn set_resent(&self) {
+        self.raise(RESENT);
+    }
+
+    pub(crate) fn is_resent(&self) -> bool {
+        self.has(RESENT)
+    }
+
+    pub(crate) fn set_caught_up(&self) {
+        self.raise(CAUGHT_UP);
+    }
+
+    pub(crate) fn is_caught_up(&self) -> bool {
+        self.has(CAUGHT_UP)
+    }
+
+    pub(crate) fn set_switch(&self, kernel_bytes: u64) {
+        self.switch.0.store(kernel_bytes + 1, Release);
+    }
+
+    pub(crate) fn switch(&self) -> Option<u64> {
+        self.switch.0.load(Acquire).checked_sub(1)
+    }
+
+    #[inline]
+    fn has(&self, flag: u32) -> bool {
+        self.flags.0.load(Acquire) & flag != 0
+    }
+
+    fn raise(&self, flag: u32) {
+        self.flags.0.fetch_or(flag, AcqRel);
+        fence(SeqCst);
+    }
+
+    fn clear(&self, flag: u32) -> bool {
+        self.flags.0.fetch_and(!flag, AcqRel) & flag != 0
+    }
+}
+
+/// Which of a process's streams one peer has signalled. `WORDS` is at most 512.
+#[repr(C, align(128))]
+pub(crate) struct Inbox<const WORDS: usize> {
+    /// A bit for each group of words that may have a bit set.
+    summary: AtomicU64,
+    asleep: AtomicU32,
+    words: [AtomicU64; WORDS],
+}
+
+const GROUP: usize = 8;
+
+impl<const WORDS: usize> Default for Inbox<WORDS> {
+    fn default() -> Self {
+        Self {
+            summary: AtomicU64::new(0),
+            asleep: AtomicU32::new(0),
+            words: std::array::from_fn(|_| AtomicU64::new(0)),
+        }
+    }
+}
+
+impl<const WORDS: usize> Inbox<WORDS> {
+    /// Peer: signals a stream. True if the owner must be woken.
+    pub(crate) fn post(&self, slot: usize) -> bool {
+        let word = slot / 64 % WORDS;
+        self.words[word].fetch_or(1 << (slot % 64), AcqRel);
+        self.summary.fetch_or(1 << (word / GROUP), AcqRel);
+        fence(SeqCst);
+        self.asleep.load(Relaxed) != 0 && self.asleep.swap(0, AcqRel) != 0
+    }
+
+    /// Owner: takes the signals.
+    #[inline]
+    pub(crate) fn drain(&self, mut each: impl FnMut(usize)) {
+        if self.summary.load(Relaxed) == 0 {
+            return;
+        }
+        for group in bits(self.summary.swap(0, AcqRel)) {
+            for (index, word) in self
+                .words
+                .iter()
+                .enumerate()
+                .skip(group * GROUP)
+                .take(GROUP)
+            {
+                if word.load(Relaxed) != 0 {
+                    bits(word.swap(0, AcqRel)).for_each(|bit| each(index * 64 + bit));
+                }
+            }
+        }
+    }
+
+    /// Owner: asks to be woken, or stops asking. Drain before sleeping.
+    pub(crate) fn set_asleep(&self, asleep: bool) {
+        self.asleep.swap(asleep.into(), AcqRel);
+        fence(SeqCst);
+    }
+}
+
+fn bits(mut word: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let bit = (word != 0).then(|| word.trailing_zeros() as usize)?;
+        word &= word - 1;
+        Some(bit)
+    })
+}

@@ -1,0 +1,263 @@
+//! A stream's two byte rings. Each end keeps its own position, and checks the other's.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use crate::mapping::{Mapping, Shareable};
+use crate::protocol::{Cursors, Published};
+
+/// What is left in a ring must fit the kernel's send buffer, whose default ceiling is 416 kB.
+pub(crate) const CAPACITY: usize = 256 << 10;
+/// A writer is told of room only once there is this much, as with the kernel.
+pub(crate) const ROOM: usize = CAPACITY / 3;
+const PAGE: usize = 4096;
+
+#[repr(C)]
+pub(crate) struct Header {
+    /// By the side that writes.
+    pub(crate) cursors: [Cursors; 2],
+    /// One more than each side's slot in its inbox, or 0 until that side has attached.
+    pub(crate) slots: [AtomicU32; 2],
+}
+
+// SAFETY: only atomics.
+unsafe impl Shareable for Header {
+    const TAIL: usize = 2 * CAPACITY;
+}
+
+pub(crate) type Memory = Arc<Mapping<Header>>;
+
+/// The peer's position is impossible.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Corrupt;
+
+/// Where `len` bytes at a position lie: an offset, and how many come before the wrap.
+#[inline]
+fn locate(position: u64, origin: u64, len: usize) -> (usize, usize) {
+    let offset = position.wrapping_sub(origin) as usize % CAPACITY;
+    (offset, len.min(CAPACITY - offset))
+}
+
+#[inline]
+fn read(memory: &Memory, side: usize, position: u64, origin: u64, bytes: &mut [u8]) {
+    let (offset, first) = locate(position, origin, bytes.len());
+    let (head, tail) = bytes.split_at_mut(first);
+    memory.read(side * CAPACITY + offset, head);
+    if !tail.is_empty() {
+        memory.read(side * CAPACITY, tail);
+    }
+}
+
+pub(crate) struct Writer {
+    memory: Memory,
+    side: usize,
+    written: u64,
+    origin: u64,
+    /// The reader's position when we last looked.
+    taken: u64,
+    /// Whether pages beyond the first hold memory.
+    spread: bool,
+}
+
+impl Writer {
+    pub(crate) fn new(memory: Memory, side: usize) -> Self {
+        Self {
+            memory,
+            side,
+            written: 0,
+            origin: 0,
+            taken: 0,
+            spread: false,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn cursors(&self) -> &Cursors {
+        &self.memory.cursors[self.side % 2]
+    }
+
+    pub(crate) fn written(&self) -> u64 {
+        self.written
+    }
+
+    /// Bytes that the reader has yet to take.
+    pub(crate) fn pending(&mut self) -> Result<usize, Corrupt> {
+        self.accept(self.cursors().taken())
+    }
+
+    fn accept(&mut self, taken: u64) -> Result<usize, Corrupt> {
+        self.taken = Some(taken)
+            .filter(|taken| (self.taken..=self.written).contains(taken))
+            .ok_or(Corrupt)?;
+        Ok((self.written - taken) as usize)
+    }
+
+    /// Free bytes. It costs a cache miss only if fewer than `wanted` are known to be free.
+    #[inline]
+    pub(crate) fn room(&mut self, wanted: usize) -> Result<usize, Corrupt> {
+        let known = CAPACITY - (self.written - self.taken) as usize;
+        if known >= wanted {
+            Ok(known)
+        } else {
+            Ok(CAPACITY - self.pending()?)
+        }
+    }
+
+    /// Copies `len` bytes of `data` from `skip` on, for which there is room, and publishes them.
+    #[inline]
+    pub(crate) fn write(
+        &mut self,
+        data: &[IoSlice<'_>],
+        mut skip: usize,
+        mut len: usize,
+    ) -> Published {
+        // Starting afresh whenever the ring is empty keeps light traffic on one warm page.
+        let offset = locate(self.written, self.origin, 0).0;
+        if offset % PAGE + len >= PAGE {
+            if offset != 0 && self.pending() == Ok(0) {
+                self.rewind();
+            }
+            self.spread |= locate(self.written, self.origin, 0).0 + len >= PAGE;
+        }
+        for slice in data {
+            let bytes = slice.get(skip..).unwrap_or_default();
+            skip = skip.saturating_sub(slice.len());
+            let bytes = &bytes[..bytes.len().min(len)];
+            let (offset, first) = locate(self.written, self.origin, bytes.len());
+            self.memory
+                .write(self.side * CAPACITY + offset, &bytes[..first]);
+            if first < bytes.len() {
+                self.memory.write(self.side * CAPACITY, &bytes[first..]);
+            }
+            self.written += bytes.len() as u64;
+            len -= bytes.len();
+        }
+        self.cursors().publish(self.written)
+    }
+
+    fn rewind(&mut self) {
+        self.origin = self.written;
+        self.cursors().set_origin(self.origin);
+    }
+
+    /// Gives back the memory of an empty ring.
+    pub(crate) fn trim(&mut self) {
+        if self.spread && self.pending() == Ok(0) {
+            self.spread = false;
+            self.rewind();
+            self.memory
+                .discard(self.side * CAPACITY + PAGE..(self.side + 1) * CAPACITY);
+        }
+    }
+
+    /// Ends the ring's use, and returns what the reader had not taken.
+    pub(crate) fn revoke(&mut self) -> Result<Vec<u8>, Corrupt> {
+        let mut left = vec![0; self.accept(self.cursors().revoke())?];
+        read(&self.memory, self.side, self.taken, self.origin, &mut left);
+        Ok(left)
+    }
+}
+
+pub(crate) struct Reader {
+    memory: Memory,
+    /// The writer's side.
+    side: usize,
+    taken: u64,
+}
+
+impl Reader {
+    pub(crate) fn new(memory: Memory, side: usize) -> Self {
+        Self {
+            memory,
+            side,
+            taken: 0,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn cursors(&self) -> &Cursors {
+        &self.memory.cursors[self.side % 2]
+    }
+
+    pub(crate) fn taken(&self) -> u64 {
+        self.taken
+    }
+
+    #[inline]
+    pub(crate) fn available(&self) -> Result<usize, Corrupt> {
+        usize::try_from(self.cursors().written().wrapping_sub(self.taken))
+            .ok()
+            .filter(|&len| len <= CAPACITY)
+            .ok_or(Corrupt)
+    }
+
+    /// Copies `len` available bytes to `into` from `skip` on, and leaves them in the ring.
+    #[inline]
+    pub(crate) fn copy(&self, into: &mut [IoSliceMut<'_>], mut skip: usize, mut len: usize) {
+        let (mut position, origin) = (self.taken, self.cursors().origin());
+        for slice in into {
+            let start = skip.min(slice.len());
+            skip -= start;
+            let count = (slice.len() - start).min(len);
+            read(
+                &self.memory,
+                self.side,
+                position,
+                origin,
+                &mut slice[start..start + count],
+            );
+            position += count as u64;
+            len -= count;
+        }
+    }
+
+    /// Claims bytes. False if the ring was retired first.
+    #[inline]
+    pub(crate) fn take(&mut self, len: usize) -> bool {
+        let claimed = self.cursors().take(self.taken, self.taken + len as u64);
+        self.taken += if claimed { len as u64 } else { 0 };
+        claimed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_arrive_in_order_across_wraps_rewinds_trims_and_revocation() {
+        for seed in 0..40 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let memory = Arc::new(Mapping::create().unwrap().0);
+            let (mut writer, mut reader) = (Writer::new(memory.clone(), 1), Reader::new(memory, 1));
+            let (mut sent, mut received) = (Vec::new(), Vec::new());
+            for _ in 0..200 {
+                let len = random.usize(..1 << random.clone().usize(..18));
+                if random.bool() {
+                    let len = len.min(writer.room(len).unwrap());
+                    let mut bytes = vec![0; len + 3];
+                    random.fill(&mut bytes);
+                    let (first, second) = bytes.split_at(random.usize(..=len));
+                    writer.write(&[IoSlice::new(first), IoSlice::new(second)], 3, len);
+                    sent.extend_from_slice(&bytes[3..]);
+                } else {
+                    let len = len.min(reader.available().unwrap());
+                    let mut bytes = vec![0; len + 2];
+                    let (first, second) = bytes.split_at_mut(random.usize(..=len));
+                    reader.copy(
+                        &mut [IoSliceMut::new(first), IoSliceMut::new(second)],
+                        2,
+                        len,
+                    );
+                    assert!(reader.take(len));
+                    received.extend_from_slice(&bytes[2..]);
+                    writer.trim();
+                }
+            }
+            received.extend(writer.revoke().unwrap());
+            assert!(sent == received, "seed {seed}");
+            assert!(!reader.take(0));
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Calls on the shadow that never block.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use xlio_netstack::Readiness;
+
+use crate::{Incoming, Outgoing, Received};
+
+pub(crate) fn send(shadow: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Errno> {
+    let header = libc::msghdr {
+        msg_name: if message.name.is_empty() {
+            std::ptr::null_mut()
+        } else {
+            message.name.as_ptr().cast_mut().cast()
+        },
+        msg_namelen: message.name.len() as _,
+        msg_iov: message.data.as_ptr().cast_mut().cast(),
+        msg_iovlen: message.data.len(),
+        msg_control: message.control.as_ptr().cast_mut().cast(),
+        msg_controllen: message.control.len(),
+        msg_flags: 0,
+    };
+    let flags = message.flags | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+    // SAFETY: the header names the message's own buffers, which are only read. `IoSlice` is an `iovec`.
+    length(unsafe {
+        libc::syscall(
+            libc::SYS_sendmsg,
+            shadow.as_raw_fd(),
+            &raw const header,
+            flags,
+        )
+    })
+}
+
+pub(crate) fn recv(
+    shadow: BorrowedFd<'_>,
+    message: &mut Incoming<'_, '_>,
+) -> Result<Received, Errno> {
+    let mut header = libc::msghdr {
+        msg_name: message.name.as_mut_ptr().cast(),
+        msg_namelen: message.name.len() as _,
+        msg_iov: message.data.as_mut_ptr().cast(),
+        msg_iovlen: message.data.len(),
+        msg_control: message.control.as_mut_ptr().cast(),
+        msg_controllen: message.control.len(),
+        msg_flags: 0,
+    };
+    let flags = message.flags | libc::MSG_DONTWAIT;
+    // SAFETY: the header names the message's own buffers, and `IoSliceMut` is an `iovec`.
+    let len = length(unsafe {
+        libc::syscall(
+            libc::SYS_recvmsg,
+            shadow.as_raw_fd(),
+            &raw mut header,
+            flags,
+        )
+    })?;
+    Ok(Received {
+        len,
+        name_len: header.msg_namelen as usize,
+        control_len: header.msg_controllen,
+        flags: header.msg_flags,
+    })
+}
+
+pub(crate) fn readiness(shadow: BorrowedFd<'_>) -> Readiness {
+    let mut set = [libc::pollfd {
+        fd: shadow.as_raw_fd(),
+        events: libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP,
+        revents: 0,
+    }];
+    let _ = crate::wait::poll(&mut set, Some(Duration::ZERO));
+    Readiness::from_bits_truncate(set[0].revents as u32)
+}
+
+fn length(result: libc::c_long) -> Result<usize, Errno> {
+    usize::try_from(result)
+        .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
+}

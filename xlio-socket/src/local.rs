@@ -1,0 +1,190 @@
+//! A TCP connection on shared memory.
+
+use std::net::Shutdown;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
+
+use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
+use xlio_host::{KernelTcpInfo, Shadow};
+use xlio_local::{Channel, Halt, Meeting, Offer, Verdict};
+use xlio_netstack::Readiness;
+use zerocopy::IntoBytes;
+
+use crate::stream::{check_call, has_kernel_only_option, recv_mode};
+use crate::{Endpoint, Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop};
+
+pub(crate) const WITHDRAWN: Reason = Reason::passing("its peer has left shared memory");
+pub(crate) const ALONE: Reason =
+    Reason::passing("its peer on this host is not preloaded, or has not come yet");
+const LOW_WATER_MARK: Reason =
+    Reason::lasting("it has a receive low-water mark, which same-host streams lack");
+
+pub(crate) struct LocalStream {
+    runtime: &'static Runtime,
+    owner: Weak<Endpoint>,
+    channel: Box<Channel>,
+    /// Whether it is on housekeeping's list.
+    examined: bool,
+}
+
+impl LocalStream {
+    /// `None` if the peer is on another host. `commit` has the last word before the move.
+    pub(crate) fn adopt(
+        runtime: &'static Runtime,
+        owner: &Arc<Endpoint>,
+        (shadow, accepted): (Shadow<'_>, bool),
+        offer: &mut Offer,
+        commit: impl FnOnce() -> Result<(), Reason>,
+    ) -> Result<Option<Self>, Reason> {
+        let meeting = runtime.same_host.lock().hub.meet(shadow, offer);
+        let mut channel = match meeting {
+            Ok(Meeting::Ready(channel)) => channel,
+            Ok(Meeting::Never(reason)) => return Err(Reason::lasting(reason)),
+            Ok(Meeting::Waiting) => return Err(ALONE),
+            Ok(_) => return Ok(None),
+            // The wire does not need what has failed.
+            Err(_) if !runtime.interfaces.is_empty() => return Ok(None),
+            Err(error) => return Err(error.into()),
+        };
+        if has_kernel_only_option(shadow) {
+            return Err(Reason::lasting(
+                "it has an option that only the kernel implements",
+            ));
+        }
+        follow_option(shadow, SOL_SOCKET, libc::SO_RCVLOWAT)?;
+        if let Err(reason) = commit() {
+            offer.keep(channel);
+            return Err(reason);
+        }
+        runtime.same_host.mark_used();
+        runtime
+            .same_host
+            .lock()
+            .hub
+            .attach(&mut channel, shadow, accepted, owner.clone())?;
+        runtime.kick();
+        Ok(Some(Self {
+            runtime,
+            owner: Arc::downgrade(owner),
+            channel,
+            examined: false,
+        }))
+    }
+
+    /// False if bytes were lost, and the connection reset.
+    pub(crate) fn hand_back(&mut self, shadow: Shadow<'_>, closing: bool) -> bool {
+        self.runtime
+            .same_host
+            .lock()
+            .hub
+            .detach(&self.channel, Some(shadow));
+        self.channel.retire(shadow, closing)
+    }
+
+    /// Its shadow is gone.
+    pub(crate) fn abandon(&self) {
+        self.runtime
+            .same_host
+            .lock()
+            .hub
+            .detach(&self.channel, None);
+    }
+
+    #[inline]
+    pub(crate) fn is_over(&self) -> bool {
+        self.channel.is_over()
+    }
+
+    /// What to tell its watchers, or `None` to hand it back.
+    pub(crate) fn attend(&mut self, shadow: Shadow<'_>) -> Option<Readiness> {
+        // Its writer may have been paused just now.
+        self.examine_soon();
+        self.channel.attend(shadow)
+    }
+
+    /// Whether to examine it again.
+    pub(crate) fn examine(&mut self, shadow: Shadow<'_>) -> Result<bool, Reason> {
+        match self.channel.examine(shadow) {
+            _ if self.is_over() => return Err(WITHDRAWN),
+            Verdict::Stalled => return Err(Reason::passing("its peer has stopped reading")),
+            verdict => self.examined = verdict == Verdict::Busy,
+        }
+        Ok(self.examined)
+    }
+
+    #[inline]
+    fn examine_soon(&mut self) {
+        if !std::mem::replace(&mut self.examined, true)
+            && self.runtime.same_host.examine_soon(self.owner.clone())
+        {
+            self.runtime.kick();
+        }
+    }
+
+    /// The shadow's `TCP_INFO`, with the bytes that went round it.
+    pub(crate) fn tcp_info(&self, shadow: Shadow<'_>, value: &mut [u8]) -> Option<usize> {
+        let len = shadow.get_bytes(IPPROTO_TCP, libc::TCP_INFO, value).ok()?;
+        let (info, (sent, received)) = (shadow.tcp_info().ok()?, self.channel.totals());
+        let info = KernelTcpInfo {
+            bytes_sent: info.bytes_sent + sent,
+            bytes_acked: info.bytes_acked + sent,
+            bytes_received: info.bytes_received + received,
+            ..info
+        };
+        value[..len]
+            .iter_mut()
+            .zip(info.as_bytes())
+            .for_each(|(to, from)| *to = *from);
+        Some(len)
+    }
+}
+
+/// The shadow stays live, so it alone follows every option but this one.
+pub(crate) fn follow_option(shadow: Shadow<'_>, level: c_int, name: c_int) -> Result<(), Reason> {
+    let raised = (level, name) == (SOL_SOCKET, libc::SO_RCVLOWAT)
+        && shadow.int(level, name).is_ok_and(|bytes| bytes > 1);
+    if raised { Err(LOW_WATER_MARK) } else { Ok(()) }
+}
+
+#[inline]
+fn stop(halt: Halt) -> Stop {
+    match halt {
+        Halt::Failed(errno) => Stop::Failed(errno),
+        _ => Stop::HandBack(WITHDRAWN),
+    }
+}
+
+impl Socket for LocalStream {
+    #[inline]
+    fn send(&mut self, shadow: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
+        check_call(message)?;
+        let result = self.channel.send(Shadow(shadow), message.data);
+        self.examine_soon();
+        result.map_err(stop)
+    }
+
+    #[inline]
+    fn recv(
+        &mut self,
+        shadow: BorrowedFd<'_>,
+        message: &mut Incoming<'_, '_>,
+    ) -> Result<Received, Stop> {
+        self.channel
+            .recv(Shadow(shadow), message.data, recv_mode(message.flags)?)
+            .map(Received::bytes)
+            .map_err(stop)
+    }
+
+    #[inline]
+    fn readiness(&mut self, shadow: BorrowedFd<'_>) -> Readiness {
+        self.channel.readiness(Shadow(shadow))
+    }
+
+    fn shutdown(&mut self, _: Shutdown) -> Result<(), Stop> {
+        Err(Stop::HandBack(Reason::lasting("it was shut down")))
+    }
+
+    fn queued(&mut self, shadow: BorrowedFd<'_>, queue: Queue) -> Option<usize> {
+        (queue == Queue::Unread).then(|| self.channel.unread(Shadow(shadow)))
+    }
+}

@@ -1,0 +1,113 @@
+//! The process's hub of same-host streams, driven like an engine.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use xlio_local::Hub;
+
+use crate::sleepers::Sleepers;
+use crate::{Endpoint, Thread, lock};
+
+#[derive(Default)]
+pub(crate) struct SameHost {
+    shared: Mutex<Shared>,
+    /// Whether there has ever been a stream.
+    used: AtomicBool,
+    /// Streams that were written to lately. Housekeeping looks at no others.
+    examined: Mutex<Vec<Weak<Endpoint>>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Shared {
+    pub(crate) hub: Hub<Arc<Endpoint>>,
+    sleepers: Sleepers,
+}
+
+impl Shared {
+    #[inline]
+    fn poll(&mut self) {
+        self.hub.poll(|owner, what| owner.watchers.notify(what));
+    }
+}
+
+impl SameHost {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Shared> {
+        lock(&self.shared)
+    }
+
+    pub(crate) fn mark_used(&self) {
+        self.used.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_used(&self) -> bool {
+        self.used.load(Relaxed)
+    }
+
+    pub(crate) fn owners(&self) -> Vec<Arc<Endpoint>> {
+        self.lock().hub.owners().cloned().collect()
+    }
+
+    /// Polls, unless another thread is doing so.
+    #[inline]
+    pub(crate) fn drive(&self) {
+        if let Some(Ok(mut shared)) = self.is_used().then(|| self.shared.try_lock()) {
+            shared.poll();
+        }
+    }
+
+    /// What a thread that is about to sleep must watch.
+    pub(crate) fn begin_sleep(&self, thread: &'static Thread) -> Option<RawFd> {
+        let mut shared = self.is_used().then(|| self.lock())?;
+        let watches = shared.sleepers.join(thread, 1);
+        if watches {
+            shared.hub.set_asleep(true);
+            shared.poll();
+        }
+        shared.hub.doorbell().filter(|_| watches)
+    }
+
+    pub(crate) fn end_sleep(&self, thread: &'static Thread, watched: bool, rung: bool) {
+        let Some(mut shared) = self.is_used().then(|| self.lock()) else {
+            return;
+        };
+        if rung {
+            shared.hub.silence();
+        }
+        shared.sleepers.leave(thread, true);
+        // A thread that takes over the watch sets this again, and polls.
+        if watched || shared.sleepers.is_empty() {
+            shared.hub.set_asleep(false);
+        }
+    }
+
+    /// Has housekeeping examine a stream. True if it must be woken for that.
+    pub(crate) fn examine_soon(&self, endpoint: Weak<Endpoint>) -> bool {
+        let mut examined = lock(&self.examined);
+        examined.push(endpoint);
+        examined.len() == 1
+    }
+
+    pub(crate) fn needs_examining(&self) -> bool {
+        !lock(&self.examined).is_empty()
+    }
+
+    pub(crate) fn examine(&self) {
+        let mut due = std::mem::take(&mut *lock(&self.examined));
+        due.sort_unstable_by_key(Weak::as_ptr);
+        due.dedup_by_key(|endpoint| endpoint.as_ptr());
+        due.retain(|endpoint| {
+            endpoint
+                .upgrade()
+                .is_some_and(|endpoint| endpoint.examine_local())
+        });
+        lock(&self.examined).append(&mut due);
+    }
+
+    /// In a new process, whose parent keeps the streams.
+    pub(crate) fn disown(&self) {
+        *self.lock() = Shared::default();
+        lock(&self.examined).clear();
+        self.used.store(false, Relaxed);
+    }
+}
