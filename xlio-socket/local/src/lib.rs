@@ -12,6 +12,8 @@ mod mapping;
 mod meeting;
 mod protocol;
 mod ring;
+#[cfg(test)]
+mod tests;
 
 use std::sync::atomic;
 

@@ -92,6 +92,14 @@ impl<T: Shareable> Mapping<T> {
         }
     }
 
+    /// Overwrites one word of the head, as a faulty peer might.
+    #[cfg(test)]
+    pub(crate) fn scribble(&self, index: usize, word: u64) {
+        assert!(index < Self::HEAD / 8);
+        // SAFETY: in bounds, aligned, and only this thread is running.
+        unsafe { self.0.cast::<u64>().add(index).write_volatile(word) };
+    }
+
     /// Gives pages of the tail back to the system. They read as zeros afterwards.
     pub(crate) fn discard(&self, range: Range<usize>) {
         if let Some(start) = self.tail(range.start, range.len()) {

@@ -1,6 +1,7 @@
 //! Taking datagrams from the engines and from the shadow.
 
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 
 use rustix::io::Errno;
 use xlio_host::Shadow;

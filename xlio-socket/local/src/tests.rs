@@ -1,0 +1,176 @@
+//! Two hubs in one process, joined by loopback connections.
+
+use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsFd;
+
+use xlio_host::Shadow;
+use xlio_netstack::{Readiness, RecvMode};
+
+use crate::mapping::Mapping;
+use crate::ring::{CAPACITY, Header};
+use crate::{Channel, Halt, Hub, Meeting, Offer};
+
+struct End {
+    stream: TcpStream,
+    channel: Box<Channel>,
+}
+
+impl End {
+    fn send(&mut self, bytes: &[u8]) -> Result<usize, Halt> {
+        self.channel
+            .send(Shadow(self.stream.as_fd()), &[IoSlice::new(bytes)])
+    }
+
+    fn recv(&mut self, len: usize) -> Result<Vec<u8>, Halt> {
+        let mut bytes = vec![0; len];
+        let len = self.channel.recv(
+            Shadow(self.stream.as_fd()),
+            &mut [IoSliceMut::new(&mut bytes)],
+            RecvMode::Consume,
+        )?;
+        Ok(bytes[..len].to_vec())
+    }
+
+    fn retire(&mut self) -> bool {
+        self.channel.retire(Shadow(self.stream.as_fd()), false)
+    }
+}
+
+fn connection() -> (TcpStream, TcpStream) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    (client, listener.accept().unwrap().0)
+}
+
+fn share(
+    hubs: &mut [Hub<u32>; 2],
+    (client, server): (TcpStream, TcpStream),
+    owner: u32,
+) -> [End; 2] {
+    let mut offer = Offer::default();
+    assert!(matches!(
+        hubs[0].meet(Shadow(client.as_fd()), &mut offer),
+        Ok(Meeting::Waiting)
+    ));
+    let mut join = |side: usize, stream: TcpStream, offer: &mut Offer| {
+        let Ok(Meeting::Ready(mut channel)) = hubs[side].meet(Shadow(stream.as_fd()), offer) else {
+            panic!("no meeting")
+        };
+        hubs[side]
+            .attach(&mut channel, Shadow(stream.as_fd()), side == 1, owner)
+            .unwrap();
+        End { stream, channel }
+    };
+    let server = join(1, server, &mut Offer::default());
+    [join(0, client, &mut offer), server]
+}
+
+#[test]
+fn the_kernels_bytes_come_before_the_rings_and_after_them() {
+    let (mut client, mut server) = connection();
+    client.write_all(b"one two ").unwrap();
+    server.read_exact(&mut [0; 4]).unwrap();
+    let [mut client, mut server] = share(&mut Default::default(), (client, server), 0);
+    assert_eq!(client.send(b"three four "), Ok(11));
+    assert_eq!(client.channel.totals(), (11, 0));
+    assert_eq!(server.recv(10).unwrap(), b"two three ");
+
+    assert!(client.retire());
+    client.stream.write_all(b"five").unwrap();
+    drop(client.stream);
+    assert_eq!(server.recv(10), Err(Halt::Over));
+    assert!(server.retire());
+    let mut rest = String::new();
+    server.stream.read_to_string(&mut rest).unwrap();
+    assert_eq!(rest, "four five");
+}
+
+#[test]
+fn a_full_ring_fits_the_smallest_kernel_buffer() {
+    let [mut client, mut server] = share(&mut Default::default(), connection(), 0);
+    rustix::net::sockopt::set_socket_send_buffer_size(&client.stream, 1).unwrap();
+    assert_eq!(client.send(&vec![7; 2 * CAPACITY]), Ok(CAPACITY));
+    assert!(client.retire() && server.retire());
+    drop(client.stream);
+    let mut all = Vec::new();
+    server.stream.read_to_end(&mut all).unwrap();
+    assert!(all == vec![7; CAPACITY]);
+}
+
+#[test]
+fn bytes_that_a_dead_writer_cannot_resend_show_as_a_reset() {
+    let mut hubs = Default::default();
+    let [mut client, mut server] = share(&mut hubs, connection(), 0);
+    client.send(b"unread").unwrap();
+    hubs[0] = Hub::default();
+    drop(client);
+    assert!(!server.retire());
+    assert_eq!(
+        server.stream.read(&mut [0; 8]).unwrap_err().kind(),
+        std::io::ErrorKind::ConnectionReset
+    );
+}
+
+#[test]
+fn only_streams_with_news_are_reported_and_they_share_one_link() {
+    let mut hubs = Default::default();
+    let mut pairs: Vec<_> = (0..100)
+        .map(|owner| share(&mut hubs, connection(), owner))
+        .collect();
+    assert_eq!(hubs.each_ref().map(|hub| hub.links.len()), [1, 1]);
+    for _ in 0..2 {
+        pairs[77][0].send(b"x").unwrap();
+        let mut news = Vec::new();
+        hubs[1].poll(|&owner, what| news.push((owner, what)));
+        assert_eq!(news, [(77, Readiness::READABLE)]);
+    }
+}
+
+#[test]
+fn a_peer_that_scribbles_ends_that_connection_and_no_other() {
+    for seed in 0..200 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut hubs = Default::default();
+        let [peer, mut victim] = share(&mut hubs, connection(), 0);
+        let [mut client, mut server] = share(&mut hubs, connection(), 1);
+        for _ in 0..30 {
+            let memory = &peer.channel.memory;
+            let word = [
+                random.u64(..),
+                random.u64(..64),
+                random.u64(..1 << 20),
+                u64::MAX - random.u64(..9),
+            ][random.usize(..4)];
+            // Each field starts a block of 128 bytes, or follows one that does.
+            memory.scribble(
+                random.usize(..size_of::<Header>() / 128) * 16 + random.usize(..2),
+                word,
+            );
+            let shadow = Shadow(victim.stream.as_fd());
+            match random.u8(..5) {
+                0 => _ = victim.channel.readiness(shadow),
+                1 => _ = victim.channel.examine(shadow),
+                2 => _ = victim.channel.attend(shadow),
+                3 => assert!(victim.send(&vec![1; 1 << random.u8(..20)]).unwrap_or(0) <= CAPACITY),
+                _ => assert!(victim.recv(1 << 19).unwrap_or_default().len() <= CAPACITY),
+            }
+            hubs[1].poll(|_, _| ());
+        }
+        victim.channel.retire(Shadow(victim.stream.as_fd()), true);
+        client.send(b"intact").unwrap();
+        assert_eq!(server.recv(10).unwrap(), b"intact", "seed {seed}");
+    }
+}
+
+#[test]
+fn memory_that_could_shrink_is_refused_and_ours_cannot() {
+    let (_, sealed) = Mapping::<Header>::create().unwrap();
+    assert_eq!(
+        rustix::fs::ftruncate(&sealed, 0),
+        Err(rustix::io::Errno::PERM)
+    );
+    let loose = rustix::fs::memfd_create("loose", rustix::fs::MemfdFlags::ALLOW_SEALING).unwrap();
+    rustix::fs::ftruncate(&loose, rustix::fs::fstat(&sealed).unwrap().st_size as u64).unwrap();
+    assert!(Mapping::<Header>::open(&loose).is_err());
+}
