@@ -49,8 +49,7 @@ impl Connection {
         echo: Option<u32>,
     ) {
         let undo = &mut self.undo;
-        let (Some([cwnd, ssthresh, w_max]), Some(first_resent)) = (undo.saved, undo.first_resent)
-        else {
+        let Some([cwnd, ssthresh, w_max]) = undo.saved else {
             return;
         };
         if let Some((start, end)) = duplicate {
@@ -58,9 +57,17 @@ impl Connection {
                 .unexplained
                 .saturating_sub(end.beyond(start.max(undo.start)));
         }
-        let original_arrived = self.recovery.phase > Phase::Reduced
-            && echo.is_some_and(|echo| (echo.wrapping_sub(first_resent) as i32) < 0);
-        if !original_arrived && undo.unexplained > 0 {
+        let recovering = self.recovery.phase > Phase::Reduced;
+        let needless = match undo.first_resent {
+            Some(first_resent) => {
+                let original_arrived =
+                    echo.is_some_and(|echo| (echo.wrapping_sub(first_resent) as i32) < 0);
+                (recovering && original_arrived) || undo.unexplained == 0
+            }
+            // One batch can bring both the signs of a loss and the late acknowledgment.
+            None => recovering && self.scoreboard.lost == 0,
+        };
+        if !needless {
             return;
         }
         undo.forget();

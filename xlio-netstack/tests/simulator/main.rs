@@ -4,6 +4,7 @@
 //! exact bytes, or with a reported error if the link was cut or a program aborted, and with no
 //! buffer held. `SEEDS=17` replays one run and prints its frames; `SEEDS=0..100000` runs more.
 
+mod goodput;
 mod link;
 mod program;
 #[path = "../common/seeds.rs"]
