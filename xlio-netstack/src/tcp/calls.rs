@@ -18,6 +18,8 @@ const MIN_STARVED_RETRY: u64 = MILLISECOND;
 const MAX_STARVED_RETRY: u64 = 200 * MILLISECOND;
 /// Below `TCP_NOTSENT_LOWAT`, a write may cross the mark by this or by half the peer's window.
 const NOTSENT_QUANTUM: u32 = 64 << 10;
+/// Behind a shorter send queue, a write does not spend time on asking the pool about the next.
+const LONG_QUEUE: u32 = 64 << 10;
 
 impl Connection {
     #[inline]
@@ -58,6 +60,11 @@ impl Connection {
                 self.arm_starved(env);
                 break;
             }
+        }
+        // Whoever fills the pool learns it now, and is not told that the socket is writable.
+        if self.snd.queue.len() >= LONG_QUEUE && !env.memory().can_take(Need::Optional) {
+            self.snd.starved = true;
+            self.arm_starved(env);
         }
         self.finish_send(env, offered, allowed - left, more)
     }

@@ -155,3 +155,20 @@ fn unread_connections_leave_the_ring_room_to_receive() {
             .contains(Readiness::READABLE)
     );
 }
+
+#[test]
+fn a_writer_that_fills_the_pool_is_not_called_writable() {
+    let mut ring = MemoryOptions::default();
+    ring.pool_limit = 4 << 20;
+    let (mut host, ends, mut options) = (Host::new(&ring), Ends::new(false), TcpOptions::default());
+    options.send_buffer = 64 << 20;
+    let (stack, now) = (&mut host.stack, host.now);
+    let snapshot = TcpSnapshot::new(ends.ours, ends.peer, 0, 0);
+    let id = stack.tcp_import(now, &snapshot, PATH, &options, 1).unwrap();
+    let mut queued = 0;
+    while stack.tcp_readiness(id).contains(Readiness::WRITABLE) {
+        let data = [std::io::IoSlice::new(&[0; 512])];
+        queued += stack.tcp_send(now, id, &data, false).unwrap();
+    }
+    assert!((2 << 20..4 << 20).contains(&queued), "{queued}");
+}

@@ -10,7 +10,7 @@ use xlio_tests::{Counters, require_root};
 use super::Program;
 
 /// Writes until the socket has stayed full for a while, and gives the total.
-const FILL: &str = "s.setblocking(False)|result = 0|while select.select([], [s], [], 0.3)[1]:| try: result += s.send(bytes(16384))| except BlockingIOError: break";
+const FILL: &str = "s.setblocking(False)|result = 0|while select.select([], [s], [], 0.3)[1]:| result += s.send(bytes(16384))";
 
 /// How much a connection takes when nothing is acknowledged.
 fn held(settings: &str) -> Result<u64> {
