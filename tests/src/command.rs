@@ -23,6 +23,8 @@ pub enum Path {
     Packet,
     /// Preloaded, on the `xdp` back end.
     Xdp,
+    /// Preloaded with no setting, so that connections within the host share memory.
+    Local,
 }
 
 impl Path {
@@ -39,6 +41,7 @@ impl fmt::Display for Path {
             Self::Kernel => "kernel",
             Self::Packet => "packet",
             Self::Xdp => "xdp",
+            Self::Local => "local",
         })
     }
 }
@@ -101,8 +104,10 @@ impl<'a> Command<'a> {
 
     /// Preloads the library on all of the host's interfaces, unless `path` is the kernel.
     pub fn path(self, path: Path) -> Self {
-        if path == Path::Kernel {
-            return self;
+        match path {
+            Path::Kernel => return self,
+            Path::Local => return self.preload(),
+            Path::Packet | Path::Xdp => {}
         }
         let interfaces: Vec<_> = self
             .host

@@ -6,6 +6,7 @@
 //! | `ping tcp\|udp SECONDS ADDRESS...` | Times 64-byte round trips to each address in turn |
 //! | `churn SECONDS ADDRESS` | Counts cycles of connect, one exchange and close |
 //! | `obey ADDRESS` | For each input line, `cycle N` or `exchange N`, does that and prints `done` |
+//! | `crowd listen\|connect COUNT ADDRESS` | Uses many connections briefly, prints `idle`, and keeps them |
 //! | `spawn SECONDS PROGRAM` | Times runs of a program |
 //! | `exchange listen\|connect BYTES ADDRESS` | Sends and receives at once, and prints both digests |
 //! | `http BYTES ADDRESS` | Answers each request with that many bytes, or a PUT with its digest |
@@ -13,11 +14,13 @@
 //! Results are printed as `name=value` words.
 
 mod bulk;
+mod crowd;
 mod echo;
 
 use anyhow::{Result, bail};
 
 pub use bulk::{digest, payload};
+pub use crowd::EXCHANGES as CROWD_EXCHANGES;
 
 /// Runs the program with these arguments.
 pub fn run(arguments: &[String]) -> Result<()> {
@@ -34,6 +37,9 @@ pub fn run(arguments: &[String]) -> Result<()> {
         ["ping", "udp", time, ref rest @ ..] => echo::ping_udp(seconds(time)?, &addresses(rest)?),
         ["churn", time, address] => echo::churn(seconds(time)?, address.parse()?),
         ["obey", address] => echo::obey(address.parse()?),
+        ["crowd", side, count, address] => {
+            crowd::hold(side == "listen", count.parse()?, address.parse()?)
+        }
         ["spawn", time, program] => echo::spawn(seconds(time)?, program),
         ["exchange", "listen", bytes, address] => bulk::exchange(
             &std::net::TcpListener::bind(address)?.accept()?.0,

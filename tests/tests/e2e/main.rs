@@ -6,6 +6,7 @@ mod matrix;
 mod fallback;
 mod foreign;
 mod interfaces;
+mod same_host;
 mod servers;
 mod settings;
 mod stock;

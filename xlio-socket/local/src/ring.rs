@@ -229,7 +229,7 @@ mod tests {
     fn bytes_arrive_in_order_across_wraps_rewinds_trims_and_revocation() {
         for seed in 0..40 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let memory = Arc::new(Mapping::create().unwrap().0);
+            let memory: Memory = Arc::new(Mapping::create().unwrap().0);
             let (mut writer, mut reader) = (Writer::new(memory.clone(), 1), Reader::new(memory, 1));
             let (mut sent, mut received) = (Vec::new(), Vec::new());
             for _ in 0..200 {

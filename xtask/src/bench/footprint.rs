@@ -6,6 +6,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use xlio_tests::probe::CROWD_EXCHANGES;
 use xlio_tests::{Family, Host, Process};
 
 use super::workloads::{Figures, PORT, Setup};
@@ -131,6 +132,30 @@ pub fn idle_cpu(setup: &Setup<'_>) -> Result<(Figures, String)> {
 pub fn idle_memory(setup: &Setup<'_>) -> Result<(Figures, String)> {
     let pair = idle_connection(setup)?;
     Ok(pair.result(Usage::of(&setup.net.server)?.resident_kib / 1024.0))
+}
+
+pub fn idle_crowd(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    const COUNT: u64 = 10_000;
+    let host = &setup.net.server;
+    let end = |side| probe(host, &format!("crowd {side} {COUNT} 127.0.0.1:{PORT}"));
+    let mut server = setup.server(end("listen")?).spawn()?;
+    server.wait_for_port(PORT)?;
+    let mut client = setup.client(end("connect")?).spawn()?;
+    // The kernel may need longer than one wait allows.
+    (0..4)
+        .find_map(|_| client.wait_for_stdout("idle").ok())
+        .context("the connections were not made")?;
+    sleep(SETTLE);
+    let by_kernel = host.counters()?.tcp_out_segs;
+    ensure!(
+        setup.variant == super::Variant::Kernel || by_kernel < COUNT * CROWD_EXCHANGES,
+        "the kernel sent {by_kernel} segments"
+    );
+    let value = Usage::of(host)?.resident_kib * 1.024 / (2 * COUNT) as f64;
+    Ok((
+        Figures { value, tail: None },
+        server.stderr() + &client.stderr(),
+    ))
 }
 
 /// The growth of both hosts' memory after a first batch. A leaked descriptor fails the run.

@@ -1,8 +1,8 @@
 //! `cargo xtask bench`: stock tools, pinned, on the kernel and the library in alternating runs.
 
 mod footprint;
+mod parts;
 mod report;
-mod stack;
 mod workloads;
 
 use std::path::PathBuf;
@@ -17,10 +17,13 @@ use crate::machine::{self, Cpus};
 use crate::packages;
 use workloads::{CYCLES, Figures, Kind, Setup, WORKLOADS, Workload};
 
+/// Segments that fifty connections may send before they move. The kernel sends ten times more in a second.
+const FIRST_EXCHANGES: u64 = 5000;
+
 #[derive(clap::Args)]
 pub struct Options {
     /// The workloads to run [default: all but cycles]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([stack::NAME])))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([parts::STACK])))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
     #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
@@ -127,12 +130,16 @@ pub fn run(options: &Options) -> Result<()> {
     let variants = |workload: &Workload| {
         let one_sided = workload.kind != Kind::Overhead;
         let spinning = workload.can_spin.then_some(Variant::Spinning);
-        [Variant::Kernel].into_iter().chain(spinning).chain(
-            preloaded
-                .iter()
-                .copied()
-                .filter(move |variant| one_sided || matches!(variant, Variant::Both(_))),
-        )
+        let wire = preloaded
+            .iter()
+            .copied()
+            .filter(|variant| one_sided || matches!(variant, Variant::Both(_)));
+        let library = if workload.same_host {
+            vec![Variant::Both(Path::Local)]
+        } else {
+            wire.collect()
+        };
+        [Variant::Kernel].into_iter().chain(spinning).chain(library)
     };
     become_root()?;
     let cpus = Cpus::choose()?;
@@ -178,6 +185,7 @@ pub fn run(options: &Options) -> Result<()> {
                     net: workload
                         .impairment
                         .map_or_else(Network::new, Network::impaired)?,
+                    same_host: workload.same_host,
                     variant: series.variant,
                     cpus,
                     seconds,
@@ -199,9 +207,12 @@ pub fn run(options: &Options) -> Result<()> {
         }
         report::print(workload, &all);
         save(workload.name, report::json(workload, &all))?;
+        if workload.name == "local-rtt" && cpus.client != cpus.server {
+            save("local-floor", parts::bare_ring(cpus)?)?;
+        }
     }
-    if is_chosen(&options.workloads, stack::NAME) {
-        save(stack::NAME, stack::run()?)?;
+    if is_chosen(&options.workloads, parts::STACK) {
+        save(parts::STACK, parts::stack()?)?;
     }
     println!("Wrote {}", json_path.display());
     ensure!(failed == 0, "{failed} of {total} runs failed");
@@ -215,7 +226,13 @@ fn sample(workload: &Workload, setup: &Setup<'_>) -> Result<Sample> {
     ensure!(log.is_empty(), "a program complained: {log}");
     for (path, sent) in setup.variant.paths().into_iter().zip(sent) {
         ensure!(
-            path == Path::Kernel || workload.stays_on_kernel || sent.bypassed(),
+            match path {
+                Path::Kernel => true,
+                _ if workload.stays_on_kernel => true,
+                // No frame is made, so there is nothing to compare with but the first exchanges.
+                Path::Local => sent.by_kernel() < FIRST_EXCHANGES,
+                _ => sent.bypassed(),
+            },
             "the traffic did not take the {path} path: {sent:?}"
         );
     }

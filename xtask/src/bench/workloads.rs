@@ -1,7 +1,9 @@
 //! What the benchmark runs, and how it reads each tool's result.
 
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
 use anyhow::{Context, Result};
-use xlio_tests::{Command, Family, Impairment, Network, Output};
+use xlio_tests::{Command, Family, Host, Impairment, Network, Output};
 
 use super::{Variant, footprint};
 use crate::machine::Cpus;
@@ -18,6 +20,8 @@ pub struct Workload {
     pub can_spin: bool,
     /// What the wire between the hosts does to the traffic.
     pub impairment: Option<Impairment>,
+    /// Both ends run on the server's host, and talk over loopback.
+    pub same_host: bool,
     /// The library leaves this traffic alone, so the figure is the cost of being preloaded.
     pub stays_on_kernel: bool,
     /// Returns the figures, and whatever the two programs logged.
@@ -47,6 +51,7 @@ const TCP_ROUND_TRIP: Workload = Workload {
     programs: &["sockperf"],
     can_spin: true,
     impairment: None,
+    same_host: false,
     stays_on_kernel: false,
     run: |setup| sockperf(setup, "ping-pong --full-rtt", "--tcp", round_trip),
 };
@@ -59,6 +64,7 @@ const LOSS: Workload = Workload {
     programs: &["iperf3", "ip", "nft"],
     can_spin: false,
     impairment: Some(Impairment::Loss(2.0)),
+    same_host: false,
     stays_on_kernel: false,
     run: |setup| iperf3(setup, "", 1e6),
 };
@@ -71,12 +77,24 @@ const IDLE_CPU: Workload = Workload {
     programs: &[],
     can_spin: false,
     impairment: None,
+    same_host: false,
     stays_on_kernel: false,
     run: footprint::idle_cpu,
 };
 
 /// It takes minutes, so it runs only when named, and only once.
 pub const CYCLES: &str = "cycles";
+
+const LOCAL_RATE: Workload = Workload {
+    name: "local-rate",
+    title: "Same host: sockperf TCP messages, 64 bytes",
+    unit: "k/s",
+    kind: Kind::Rate,
+    same_host: true,
+    can_spin: false,
+    run: |setup| sockperf(setup, "throughput", "--tcp", message_rate),
+    ..TCP_ROUND_TRIP
+};
 
 pub const WORKLOADS: &[Workload] = &[
     TCP_ROUND_TRIP,
@@ -102,6 +120,7 @@ pub const WORKLOADS: &[Workload] = &[
         programs: &["redis-server", "redis-benchmark"],
         can_spin: false,
         impairment: None,
+        same_host: false,
         stays_on_kernel: false,
         run: redis,
     },
@@ -113,6 +132,7 @@ pub const WORKLOADS: &[Workload] = &[
         programs: &["iperf3"],
         can_spin: false,
         impairment: None,
+        same_host: false,
         stays_on_kernel: false,
         run: |setup| iperf3(setup, "", 1e9),
     },
@@ -124,6 +144,7 @@ pub const WORKLOADS: &[Workload] = &[
         programs: &["iperf3"],
         can_spin: false,
         impairment: None,
+        same_host: false,
         stays_on_kernel: false,
         run: |setup| iperf3(setup, "--reverse", 1e9),
     },
@@ -155,6 +176,7 @@ pub const WORKLOADS: &[Workload] = &[
         programs: &[],
         can_spin: false,
         impairment: None,
+        same_host: false,
         stays_on_kernel: true,
         run: short_connections,
     },
@@ -170,6 +192,7 @@ pub const WORKLOADS: &[Workload] = &[
         name: "start-up",
         title: "Running `true`, which opens no socket",
         unit: "µs",
+        same_host: false,
         stays_on_kernel: true,
         run: footprint::start_up,
         ..IDLE_CPU
@@ -178,15 +201,67 @@ pub const WORKLOADS: &[Workload] = &[
         name: CYCLES,
         title: "Memory growth over cycles of connect, one exchange and close, with no descriptor gained",
         unit: "KiB",
+        same_host: false,
         stays_on_kernel: true,
         run: footprint::cycles,
         ..IDLE_CPU
+    },
+    Workload {
+        name: "local-rtt",
+        title: "Same host: sockperf TCP round trip, 64 bytes",
+        same_host: true,
+        // sockperf sizes its table of samples by this ceiling, which is otherwise 600,000.
+        run: |setup| {
+            sockperf(
+                setup,
+                "ping-pong --full-rtt --mps 3000000",
+                "--tcp",
+                round_trip,
+            )
+        },
+        ..TCP_ROUND_TRIP
+    },
+    LOCAL_RATE,
+    Workload {
+        name: "local-redis",
+        title: "Same host: Redis GET, 50 clients",
+        programs: &["redis-server", "redis-benchmark"],
+        run: redis,
+        ..LOCAL_RATE
+    },
+    Workload {
+        name: "local-iperf3",
+        title: "Same host: iperf3, one stream",
+        unit: "Gb/s",
+        programs: &["iperf3"],
+        run: |setup| iperf3(setup, "--congestion cubic", 1e9),
+        ..LOCAL_RATE
+    },
+    Workload {
+        name: "local-short",
+        title: "Same host: short connections, which stay on the kernel",
+        programs: &[],
+        stays_on_kernel: true,
+        run: short_connections,
+        ..LOCAL_RATE
+    },
+    Workload {
+        name: "local-idle",
+        title: "Same host: resident memory at each end of 10,000 idle connections, for each",
+        unit: "kB",
+        kind: Kind::Overhead,
+        programs: &[],
+        // Its first exchanges are many in all, so it checks the path itself.
+        stays_on_kernel: true,
+        run: footprint::idle_crowd,
+        ..LOCAL_RATE
     },
 ];
 
 /// The conditions of one run.
 pub struct Setup<'a> {
     pub net: Network,
+    pub same_host: bool,
     pub variant: Variant,
     pub cpus: Cpus,
     pub seconds: u32,
@@ -222,8 +297,20 @@ impl Setup<'_> {
         Ok((read(&output)?, server.stderr() + &output.stderr))
     }
 
-    fn ip(&self) -> std::net::IpAddr {
-        self.net.server.ip(Family::V4)
+    fn client_host(&self) -> &Host {
+        if self.same_host {
+            &self.net.server
+        } else {
+            &self.net.client
+        }
+    }
+
+    fn ip(&self) -> IpAddr {
+        if self.same_host {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            self.net.server.ip(Family::V4)
+        }
     }
 }
 
@@ -246,8 +333,7 @@ fn sockperf(
             .command("sockperf")
             .words(format!("server {common}")),
         setup
-            .net
-            .client
+            .client_host()
             .command("sockperf")
             .words(format!("{mode} {common} -m 64 -t {}", setup.seconds)),
         read,
@@ -283,7 +369,7 @@ fn redis(setup: &Setup<'_>) -> Result<(Figures, String)> {
             .command("redis-server")
             .words(format!("--port {PORT} --protected-mode no --save"))
             .arg(""),
-        setup.net.client.command("redis-benchmark").words(client),
+        setup.client_host().command("redis-benchmark").words(client),
         |output| {
             // Lines read "99.219% <= 0.871 milliseconds", in two lists with different steps.
             let steps = output.stdout.lines().filter_map(|line| {
@@ -321,7 +407,7 @@ fn iperf3(setup: &Setup<'_>, direction: &str, bits_per_unit: f64) -> Result<(Fig
             .server
             .command("iperf3")
             .words(format!("--server --port {PORT}")),
-        setup.net.client.command("iperf3").words(client),
+        setup.client_host().command("iperf3").words(client),
         |output| {
             let report: serde_json::Value = serde_json::from_str(&output.stdout)?;
             let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
@@ -334,11 +420,11 @@ fn iperf3(setup: &Setup<'_>, direction: &str, bits_per_unit: f64) -> Result<(Fig
 }
 
 fn short_connections(setup: &Setup<'_>) -> Result<(Figures, String)> {
-    let address = setup.net.server.address(Family::V4, PORT);
+    let address = SocketAddr::new(setup.ip(), PORT);
     setup.measure(
         probe(&setup.net.server, &format!("echo {address}"))?,
         probe(
-            &setup.net.client,
+            setup.client_host(),
             &format!("churn {} {address}", setup.seconds),
         )?,
         |output| {

@@ -1,13 +1,10 @@
-//! `cargo xtask demo`: one program, with and without the library.
+//! Two hosts, with each back end.
 
 use anyhow::{Result, ensure};
-use xlio_tests::{Counters, Family, Network, Output, Path, become_root, library};
+use xlio_tests::{Counters, Family, Network, Output, Path};
 
-use crate::machine::{self, Cpus};
+use crate::machine::Cpus;
 use crate::{probe, table};
-
-/// The median of a few alternating runs withstands a noisy moment.
-const ROUNDS: usize = 3;
 
 struct Run {
     round_trip: f64,
@@ -51,31 +48,14 @@ impl Run {
     }
 }
 
-pub fn run() -> Result<()> {
-    let library = library()?;
-    let paths = [&[Path::Kernel], machine::backends()].concat();
-    become_root()?;
-    let cpus = Cpus::choose()?;
-    println!(
-        "An ordinary TCP client and echo server exchange 64-byte messages between two temporary"
-    );
-    println!(
-        "hosts (network namespaces joined by veth), on {}.\n",
-        machine::describe()
-    );
-
-    let mut runs: Vec<Vec<Run>> = paths.iter().map(|_| Vec::new()).collect();
-    for _ in 0..ROUNDS {
-        for (&path, runs) in paths.iter().zip(&mut runs) {
-            runs.push(Run::measure(path, cpus)?);
-        }
-    }
-    let median = |mut runs: Vec<Run>| {
-        runs.sort_by(|a, b| a.round_trip.total_cmp(&b.round_trip));
-        runs.swap_remove(ROUNDS / 2)
-    };
-    let runs: Vec<_> = runs.into_iter().map(median).collect();
-
+pub fn show(backends: &[Path], cpus: Cpus) -> Result<()> {
+    let paths = [&[Path::Kernel], backends].concat();
+    println!("Between two temporary hosts (network namespaces joined by veth):\n");
+    let runs = super::alternate(
+        &paths,
+        |path| Run::measure(path, cpus),
+        |run| run.round_trip,
+    )?;
     let row = |label: &str, cell: &dyn Fn(&Run) -> Result<String>| {
         [Ok(label.to_owned())]
             .into_iter()
@@ -119,10 +99,5 @@ pub fn run() -> Result<()> {
             run.client
         );
     }
-    println!("\nThe last row is the kernel's own counter. To run your program this way:\n");
-    println!(
-        "  XLIO_INTERFACES=eth0 LD_PRELOAD={} PROGRAM",
-        library.display()
-    );
     Ok(())
 }

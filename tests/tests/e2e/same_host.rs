@@ -1,0 +1,181 @@
+//! Connections within one host, which need no privilege and no setting.
+
+use std::fs;
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use rustix::thread::CapabilitySet;
+use xlio_tests::probe::payload;
+use xlio_tests::{Command, Family, Host, Network, Path, require_root};
+
+use crate::{PORT, probe, start_echo};
+
+/// A ping makes at least 2000 round trips, which on the kernel is twice as many segments.
+const FEW_SEGMENTS: u64 = 400;
+
+/// Runs a ping, and says whether it bypassed the kernel.
+fn ping(
+    host: &Host,
+    address: SocketAddr,
+    server: impl Fn(Command<'_>) -> Command<'_>,
+    client: impl Fn(Command<'_>) -> Command<'_>,
+) -> Result<bool> {
+    let before = host.counters()?;
+    let server = start_echo(server(probe(host, format!("echo {address}"))))?;
+    let output = client(probe(host, format!("ping tcp 0 {address}"))).run()?;
+    assert_eq!(server.stderr() + &output.stderr, "");
+    Ok((host.counters()? - before).tcp_out_segs < FEW_SEGMENTS)
+}
+
+fn preloaded(command: Command<'_>) -> Command<'_> {
+    command
+        .path(Path::Local)
+        .without(CapabilitySet::NET_RAW | CapabilitySet::NET_ADMIN | CapabilitySet::BPF)
+}
+
+fn plain(command: Command<'_>) -> Command<'_> {
+    command
+}
+
+#[test]
+fn loopback_and_the_hosts_own_addresses_in_both_families() -> Result<()> {
+    let (alone, net) = (Host::alone()?, Network::new()?);
+    for host in [&alone, &net.server] {
+        for family in Family::ALL {
+            assert!(
+                ping(host, host.address(family, PORT), preloaded, preloaded)?,
+                "{family:?}"
+            );
+        }
+        assert!(
+            !host
+                .enter(|| fs::read_to_string("/proc/thread-self/net/unix"))?
+                .contains("xlio-local")
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_peer_that_is_not_preloaded_gets_plain_tcp() -> Result<()> {
+    let host = Host::alone()?;
+    assert!(!ping(
+        &host,
+        host.address(Family::V4, PORT),
+        preloaded,
+        plain
+    )?);
+    assert!(!ping(
+        &host,
+        host.address(Family::V6, PORT),
+        plain,
+        preloaded
+    )?);
+    Ok(())
+}
+
+#[test]
+fn it_can_be_turned_off() -> Result<()> {
+    let host = Host::alone()?;
+    assert!(!ping(
+        &host,
+        host.address(Family::V4, PORT),
+        preloaded,
+        |command| preloaded(command).env("XLIO_LOCAL", "0")
+    )?);
+    Ok(())
+}
+
+#[test]
+fn only_a_peer_of_the_same_user_shares_memory() -> Result<()> {
+    if !require_root("changing users") {
+        return Ok(());
+    }
+    const CLIENT: &str = "
+import os, socket, sys
+os.setuid(int(sys.argv[1]))
+s = socket.create_connection(('127.0.0.1', 5201))
+for i in range(2000):
+    s.sendall(b'%64d' % i)
+    assert s.recv(64, socket.MSG_WAITALL) == b'%64d' % i
+";
+    const SERVER: &str = "
+import os, socket
+os.setuid(1000)
+l = socket.create_server(('127.0.0.1', 5201))
+while True:
+    s = l.accept()[0]
+    while data := s.recv(64):
+        s.sendall(data)
+";
+    let host = Host::alone()?;
+    let python = |script| {
+        host.command("/usr/bin/python3")
+            .args(["-c", &format!("import encodings.idna\n{script}")])
+            .path(Path::Local)
+    };
+    let mut server = python(SERVER).spawn()?;
+    server.wait_for_port(PORT)?;
+    for (user, shares) in [("1001", false), ("1000", true), ("0", false)] {
+        let before = host.counters()?;
+        python(CLIENT).arg(user).run()?;
+        assert_eq!(
+            (host.counters()? - before).tcp_out_segs < FEW_SEGMENTS,
+            shares,
+            "user {user}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_gibibyte_each_way() -> Result<()> {
+    const BYTES: u64 = 1 << 30;
+    let host = Host::alone()?;
+    let end = |side| {
+        preloaded(probe(
+            &host,
+            format!("exchange {side} {BYTES} {}", host.address(Family::V4, PORT)),
+        ))
+    };
+    let mut server = end("listen").spawn()?;
+    server.wait_for_port(PORT)?;
+    let (client, server) = (end("connect").run()?, server.wait()?.success()?);
+    for (output, seed) in [(client, 1), (server, 2)] {
+        let digest = payload(std::io::sink(), BYTES, seed)?;
+        assert!(
+            output.stdout.contains(&format!("received={digest} ")),
+            "{output}"
+        );
+    }
+    // On a loaded machine a reader can stall, and the kernel then carries a stretch.
+    let by_kernel = host.counters()?.bytes;
+    assert!(by_kernel < BYTES, "the kernel carried {by_kernel} bytes");
+    Ok(())
+}
+
+#[test]
+fn redis_with_fifty_clients() -> Result<()> {
+    let host = Host::alone()?;
+    let mut server = preloaded(
+        host.command("redis-server")
+            .words(format!("--port {PORT} --save"))
+            .arg(""),
+    )
+    .spawn()?;
+    server.wait_for_port(PORT)?;
+    preloaded(
+        host.command("redis-benchmark")
+            .words(format!("-p {PORT} -t incr -c 50 -n 100000 -q")),
+    )
+    .run()?;
+    let by_kernel = host.counters()?.tcp_out_segs;
+    assert!(by_kernel < 20_000, "the kernel sent {by_kernel} segments");
+    let count = preloaded(
+        host.command("redis-cli")
+            .words(format!("-p {PORT} get counter:__rand_int__")),
+    )
+    .run()?;
+    assert_eq!(count.stdout.trim(), "100000");
+    Ok(())
+}
