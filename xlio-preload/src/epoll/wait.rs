@@ -183,10 +183,12 @@ impl Set {
             if interest.events() != 0 {
                 locked.engage();
             }
-            let Some((event, level)) = interest.fire(locked.readiness()) else {
+            let Some((mut event, level)) = interest.fire(locked.readiness()) else {
                 continue;
             };
             if locked.place() == Place::Both {
+                // An edge reports all that holds, and only the shadow says that there is room.
+                event.events |= interest.events() & (libc::EPOLLOUT | libc::EPOLLWRNORM) as u32;
                 in_both.push(count);
             }
             drop(locked);
