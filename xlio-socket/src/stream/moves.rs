@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use libc::SOL_SOCKET;
 use xlio_host::{Agent, Error, Severity, Shadow, repair};
-use xlio_netstack::{Readiness, TcpStack};
+use xlio_netstack::{Readiness, TcpError, TcpStack};
 use xlio_ring::{Flow, Transport};
 
 use super::Stream;
@@ -245,7 +245,15 @@ impl Stream {
             .tcp_readiness(self.id)
             .contains(Readiness::FINISHED)
         {
-            return Err(Reason::lasting("it has ended"));
+            // The kernel can be told only of a reset, so any other error waits here to be read.
+            let error = engine
+                .stack
+                .tcp_export(now, self.id)
+                .and_then(|snapshot| snapshot.error);
+            return match error {
+                Some(TcpError::TimedOut | TcpError::Unreachable) => Ok(()),
+                _ => Err(Reason::lasting("it has ended")),
+            };
         }
         let Some(info) = engine.stack.tcp_info(now, self.id) else {
             return Ok(());
