@@ -1,5 +1,6 @@
 //! Sending and receiving, blocking where the program asked for that.
 
+use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
@@ -99,11 +100,11 @@ impl Endpoint {
         message: &mut Outgoing<'_, '_>,
     ) -> Outcome<usize> {
         let total: usize = message.data.iter().map(|slice| slice.len()).sum();
-        let mut done = 0;
+        let (mut done, begun) = (0, Cell::new(false));
         let outcome = self.transfer(
             caller,
             Readiness::WRITABLE,
-            message.flags,
+            (message.flags, &begun),
             |path, shadow, _| {
                 // The error is for the next call, as in Linux.
                 if done > 0
@@ -118,6 +119,7 @@ impl Endpoint {
                 if done >= total {
                     return Ok(done);
                 }
+                begun.set(done > 0);
                 IoSlice::advance_slices(&mut message.data, sent);
                 Err(Errno::AGAIN.into())
             },
@@ -138,7 +140,7 @@ impl Endpoint {
         let outcome = self.transfer(
             caller,
             Readiness::READABLE,
-            flags,
+            (flags, &Cell::new(false)),
             |path, shadow, patience| {
                 if done > 0
                     && path.queued(shadow, Queue::Unread).unwrap_or(0) == 0
@@ -187,7 +189,7 @@ impl Endpoint {
         self: &Arc<Self>,
         caller: &Caller,
         wanted: Readiness,
-        flags: c_int,
+        (flags, begun): (c_int, &Cell<bool>),
         mut attempt: impl FnMut(&mut Path, BorrowedFd<'_>, &Patience) -> Result<T, Stop>,
     ) -> Outcome<T> {
         let mut locked = self.lock(caller);
@@ -224,7 +226,8 @@ impl Endpoint {
         let (outcome, mut locked) = loop {
             let woken = wait.next(kernel.as_mut_slice());
             let mut locked = self.lock(caller);
-            match (locked.attempt(yields, &mut attempt), woken) {
+            // A second call to the kernel would take the error that the program's next call is owed.
+            match (locked.attempt(yields || begun.get(), &mut attempt), woken) {
                 (Outcome::Done(Err(Errno::AGAIN)), Woken::Retry) => {}
                 (Outcome::Done(Err(Errno::AGAIN)) | Outcome::Kernel { .. }, Woken::Interrupted) => {
                     break (
