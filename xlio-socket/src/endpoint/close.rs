@@ -4,6 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use xlio_host::PrivateFd;
+use xlio_netstack::Readiness;
 
 use super::{Held, Locked, Path};
 use crate::Reason;
@@ -112,5 +113,7 @@ impl Held<'_> {
         self.path = Path::Kernel(Reason::lasting("it is closed"));
         self.endpoint.pinned.store(true, Relaxed);
         self.orphan = None;
+        // A thread that polls its number would hear of it no more.
+        self.endpoint.watchers.notify(Readiness::HANG_UP);
     }
 }
