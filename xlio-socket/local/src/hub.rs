@@ -18,7 +18,7 @@ use xlio_netstack::Readiness;
 use crate::Channel;
 use crate::link::{Link, SLOTS};
 use crate::meeting::Standing;
-use crate::ring::Memory;
+use crate::ring::{self, Memory};
 
 /// Processes that one process shares memory with. Each costs two descriptors.
 const MAX_LINKS: usize = 64;
@@ -203,10 +203,14 @@ impl<T> Hub<T> {
                 notify(&entry.owner, what);
             });
         }
+        let watches_data = hot.len() == 1;
         hot.retain(|&slot| {
             let Some(entry) = streams.get_mut(slot) else {
                 return false;
             };
+            if watches_data {
+                ring::prefetch(&entry.memory, (entry.link.side + 1) % 2, entry.seen);
+            }
             let cools = asleep || entry.idle > Some(COOL_AFTER);
             let written = if cools {
                 entry.incoming().arm()

@@ -92,6 +92,15 @@ impl<T: Shareable> Mapping<T> {
         }
     }
 
+    /// Brings a byte of the tail into the cache.
+    #[inline]
+    pub(crate) fn prefetch(&self, offset: usize) {
+        if let Some(byte) = self.tail(offset, 1) {
+            // SAFETY: in bounds, and the value is not used.
+            unsafe { byte.read_volatile() };
+        }
+    }
+
     /// Overwrites one word of the head, as a faulty peer might.
     #[cfg(test)]
     pub(crate) fn scribble(&self, index: usize, word: u64) {

@@ -49,6 +49,12 @@ fn read(memory: &Memory, side: usize, position: u64, origin: u64, bytes: &mut [u
     }
 }
 
+/// Fetches where the next message will be, so that it comes with the news of it and not after.
+#[inline]
+pub(crate) fn prefetch(memory: &Memory, side: usize, position: u64) {
+    memory.prefetch(side * CAPACITY + locate(position, memory.cursors[side % 2].origin(), 0).0);
+}
+
 pub(crate) struct Writer {
     memory: Memory,
     side: usize,

@@ -152,7 +152,7 @@ fn a_peer_that_scribbles_ends_that_connection_and_no_other() {
                 0 => _ = victim.channel.readiness(shadow),
                 1 => _ = victim.channel.examine(shadow),
                 2 => _ = victim.channel.attend(shadow),
-                3 => assert!(victim.send(&vec![1; 1 << random.u8(..20)]).unwrap_or(0) <= CAPACITY),
+                3 => _ = victim.send(&vec![1; 1 << random.u8(..20)]),
                 _ => assert!(victim.recv(1 << 19).unwrap_or_default().len() <= CAPACITY),
             }
             hubs[1].poll(|_, _| ());

@@ -1,6 +1,7 @@
 //! One end of a connection: the kernel's bytes first, then the ring's.
 
 mod kernel;
+mod pace;
 mod retire;
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -62,6 +63,7 @@ pub struct Channel {
     kernel_read: Option<u64>,
     accepted: bool,
     kernel_calls: u32,
+    pace: pace::Pace,
     fate: retire::Fate,
 }
 
@@ -77,6 +79,7 @@ impl Channel {
             kernel_read: None,
             accepted: false,
             kernel_calls: 0,
+            pace: pace::Pace::default(),
             fate: retire::Fate::default(),
         }
     }
@@ -189,6 +192,7 @@ impl Channel {
                 return kernel::send(shadow, data).map_err(Halt::Failed);
             }
         }
+        self.pace.sent();
         let (total, mut sent) = (data.iter().map(|slice| slice.len()).sum::<usize>(), 0);
         while sent < total {
             let wanted = (total - sent).min(PIECE);
@@ -263,6 +267,7 @@ impl Channel {
         skip: usize,
         mode: RecvMode,
     ) -> Result<usize, Halt> {
+        self.pace.before_read();
         let available = self.reader.available()?;
         if available == 0 {
             return Err(Halt::Failed(Errno::AGAIN));
@@ -273,6 +278,9 @@ impl Channel {
         }
         if mode != RecvMode::Peek {
             self.reader.take(len).then_some(()).ok_or(Halt::Over)?;
+            if len == available {
+                self.pace.emptied(len);
+            }
             // If the writer has added more since, there is another take to come.
             if CAPACITY - (available - len) >= ROOM {
                 self.grant_room();
