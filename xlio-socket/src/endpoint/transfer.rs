@@ -169,8 +169,8 @@ impl Endpoint {
                 } else {
                     peeked = received.len;
                 }
-                if flags & MSG_PEEK != 0
-                    && path.readiness(shadow).contains(Readiness::READ_HANG_UP)
+                // An end that came with these bytes brings no further event.
+                if path.readiness(shadow).contains(Readiness::READ_HANG_UP)
                     && path.queued(shadow, Queue::Unread) == Some(peeked)
                 {
                     return Ok(Received::bytes(done + peeked));
