@@ -186,6 +186,7 @@ CASE(more_and_cork, STAYS | LATE) {
         set(fd, IPPROTO_TCP, TCP_CORK, 1), put(fd, "c"), put(fd, "d"),
             set(fd, IPPROTO_TCP, TCP_CORK, 0);
     PEER READ(recv(fd, buffer, 2, MSG_WAITALL));
+    prove(fd);
     /* tcp(7): held data leaves by itself after 200 ms. */
     SELF
         set(fd, IPPROTO_TCP, TCP_CORK, 1), put(fd, "e");
@@ -194,7 +195,7 @@ CASE(more_and_cork, STAYS | LATE) {
     PEER READ(recv(fd, buffer, 9, MSG_WAITALL));
 }
 
-CASE(low_water_mark, STAYS | LATE) {
+CASE(low_water_mark, STAYS | LATE | LEAVES_LOCAL) {
     int fd = stream();
     struct task task;
     SELF set(fd, SOL_SOCKET, SO_RCVLOWAT, 4);
@@ -328,6 +329,7 @@ static struct full_info settled_info(int fd) {
 }
 
 CASE(tcp_info_is_truthful, STAYS | LATE) {
+    rounds_exchanged = 0;
     int fd = stream();
     for (int turn = 0; turn < 2; turn++) {
         if (subject == turn)
@@ -337,13 +339,40 @@ CASE(tcp_info_is_truthful, STAYS | LATE) {
     }
     prove(fd);
     struct full_info info = settled_info(fd);
-    int before = late ? 0 : 30;
     SHOW(info.head.tcpi_state);
     SHOW(info.head.tcpi_unacked);
     SHOW(info.head.tcpi_options);
-    SHOW(info.bytes_acked - before);
-    SHOW(info.bytes_received - before);
-    SHOW(info.head.tcpi_rtt > 0 && info.head.tcpi_snd_cwnd > 0 && info.segs_in >= 30 &&
-         info.segs_out >= 30);
+    SHOW(info.bytes_acked - rounds_exchanged);
+    SHOW(info.bytes_received - rounds_exchanged);
+    SHOW(info.head.tcpi_rtt > 0 && info.head.tcpi_snd_cwnd > 0);
+    /* Shared memory has no segments. */
+    SHOW(same_host || (info.segs_in >= 30 && info.segs_out >= 30));
     if (!loopback) SHOW(info.head.tcpi_snd_mss), SHOW(info.head.tcpi_pmtu);
+}
+
+CASE(options_come_from_the_listener, STAYS | LATE) {
+    address server = of_side(true, family, fresh_port());
+    int fd = subject ? bound(SOCK_STREAM, server) : socket(family, SOCK_STREAM, 0);
+    SELF {
+        set(fd, SOL_SOCKET, SO_KEEPALIVE, 1), set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+        set_timeout(fd, SO_RCVTIMEO, 5), OK(listen(fd, 1));
+    }
+    PEER OK(connect(fd, NAME(server)));
+    SELF {
+        await(fd, POLLIN), fd = OK(accept4(fd, NULL, NULL, SOCK_NONBLOCK));
+        for (int i = 0; i < 4; i++) SHOW(read(fd, buffer, 1));
+        fcntl(fd, F_SETFL, 0), SHOW(read(fd, buffer, 1)), set_timeout(fd, SO_RCVTIMEO, 0);
+        SHOW(get(fd, SOL_SOCKET, SO_KEEPALIVE)), SHOW(get(fd, IPPROTO_TCP, TCP_NODELAY));
+    }
+    prove(fd);
+}
+
+CASE(many_connections, STAYS | ALONE) {
+    int fds[200];
+    for (int i = 0; i < COUNT(fds); i++) {
+        address server = of_side(true, family, fresh_port());
+        fds[i] = connection(server, server, subject);
+        renew_patience();
+    }
+    for (int i = 0; i < COUNT(fds); i++) i % 50 == 49 ? prove(fds[i]) : exchange(fds[i], 1);
 }

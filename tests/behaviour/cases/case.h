@@ -33,12 +33,14 @@ enum trait {
     STARTS = 1 << 2,    /* One is accelerated. What follows depends on the back end. */
     UNTOUCHED = 1 << 3, /* None is accelerated. */
 
-    LATE = 1 << 4,      /* Also runs with sockets that are adopted after a few calls. */
-    ALONE = 1 << 5,     /* Changes its process or its host for good. */
-    VETH = 1 << 6,      /* Needs two hosts. */
-    TWO_LINKS = 1 << 7, /* Needs two hosts of its own, with veth0 and veth1. */
-    LOSSY = 1 << 8,     /* Needs two hosts of its own, on a link that loses frames. */
-    SETUID = 1 << 9,    /* Needs real root. A ring that the keeper opens is always packet. */
+    LATE = 1 << 4,          /* Also runs with sockets that are adopted after a few calls. */
+    ALONE = 1 << 5,         /* Changes its process or its host for good. */
+    VETH = 1 << 6,          /* Needs two hosts. */
+    TWO_LINKS = 1 << 7,     /* Needs two hosts of its own, with veth0 and veth1. */
+    LOSSY = 1 << 8,         /* Needs two hosts of its own, on a link that loses frames. */
+    SETUID = 1 << 9,        /* Needs real root. A ring that the keeper opens is always packet. */
+    UDP = 1 << 10,          /* Has no TCP connection, so the same-host path does not apply. */
+    LEAVES_LOCAL = 1 << 11, /* On the same-host path it only STARTS. */
 };
 
 #define CASE(name, traits)                                                                         \
@@ -54,7 +56,7 @@ enum trait {
 
 /* main.c: taking turns, and the transcript. */
 
-extern bool subject, loopback, late;
+extern bool subject, loopback, same_host, late;
 extern const char *interface;
 extern char buffer[1 << 17];
 /* The Unix socket between the sides. Descriptors after it are closed when a case ends. */
@@ -140,6 +142,7 @@ void hand_back(int fd);
 
 /* Both sides exchange messages on a connected socket. */
 void exchange(int fd, int rounds);
+extern _Atomic long rounds_exchanged;
 /* The same, counting the packets that the subject's kernel carries. */
 long kernel_share(int fd);
 /* The same, and the runner checks that they are few. */

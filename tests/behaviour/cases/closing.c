@@ -111,13 +111,13 @@ CASE(write_to_closed_end, STAYS) {
 CASE(close_delivers_the_queue, STAYS | LATE) {
     int fd = stream();
     long total = 0;
-    exchange(fd, 4);
+    prove(fd);
     SELF total = fill(fd), close(fd);
     total = swap(total);
     PEER SHOW(get_pattern(fd, 0, total + 1) == total);
 }
 
-CASE(linger_waits, RETURNS) {
+CASE(linger_waits, RETURNS | LEAVES_LOCAL) {
     int fd = stream();
     if (subject) {
         OK(setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 20}, sizeof(struct linger)));
@@ -178,5 +178,25 @@ CASE(same_ports_again, STAYS) {
         prove(fd);
         PEER reset(fd);
         SELF SHOW(read(fd, buffer, 1)), close(fd);
+    }
+}
+
+CASE(listening_again_beside_a_connection, RETURNS) {
+    address server = of_side(true, family, fresh_port());
+    int fd = socket(family, SOCK_STREAM, 0), listener = -1;
+    SELF
+        set(fd, SOL_SOCKET, SO_REUSEADDR, 1), OK(bind(fd, NAME(server))),
+            OK(listen(listener = fd, 1));
+    PEER OK(connect(fd, NAME(server)));
+    SELF fd = OK(accept(listener, NULL, NULL)), close(listener);
+    for (int round = 0; round < 2; round++) {
+        prove(fd);
+        SELF {
+            listener = socket(family, SOCK_STREAM, 0);
+            SHOW(bind(listener, NAME(server)));
+            set(listener, SOL_SOCKET, SO_REUSEADDR, 1);
+            SHOW(bind(listener, NAME(server))), SHOW(listen(listener, 1));
+            hand_back(fd), close(listener);
+        }
     }
 }

@@ -208,3 +208,8 @@ CASE(fortified_overflow_aborts, STAYS | ALONE) {
     part();
     if (subject) prctl(PR_SET_DUMPABLE, 0), SHOW(__read_chk(fd, buffer, 3, 2));
 }
+
+CASE(low_descriptor_limit, STAYS | ALONE) {
+    OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){128, 128}));
+    SHOW(stream()), SHOW(datagrams(family, true)), SHOW(dup(0));
+}

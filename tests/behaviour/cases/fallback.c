@@ -148,3 +148,17 @@ CASE(io_uring, RETURNS | ALONE) {
     }
     still_works(fd);
 }
+
+CASE(segment_size_outlives_hand_back, RETURNS | LATE | VETH) {
+    EACH_FAMILY (f)
+        for (int accepts = 0; accepts < 2; accepts++) {
+            family = f, subject_accepts = accepts;
+            int fd = stream();
+            exchange(fd, 4);
+            SELF
+                set(fd, IPPROTO_TCP, TCP_THIN_LINEAR_TIMEOUTS, 1),
+                    SHOW(get(fd, IPPROTO_TCP, TCP_MAXSEG));
+            exchange(fd, 4);
+            SHOW(get(fd, IPPROTO_TCP, TCP_MAXSEG));
+        }
+}

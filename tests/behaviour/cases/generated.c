@@ -152,4 +152,4 @@ static void each_seed(void (*sequence)(void)) {
 }
 
 CASE(stream_sequences, RETURNS | LATE) { each_seed(stream_sequence); }
-CASE(datagram_sequences, RETURNS | LATE) { each_seed(datagram_sequence); }
+CASE(datagram_sequences, RETURNS | UDP | LATE) { each_seed(datagram_sequence); }

@@ -6,7 +6,8 @@ CASE(no_thread_without_an_accelerated_socket, UNTOUCHED | ALONE | VETH) {
     int listener = bound(SOCK_STREAM, local), client = socket(AF_INET, SOCK_STREAM, 0),
         udp = bound(SOCK_DGRAM, local);
     OK(listen(listener, 1)), OK(connect(client, NAME(local))), OK(connect(udp, NAME(local)));
-    int server = OK(accept(listener, NULL, NULL)), set = watch(server, EPOLLIN);
+    /* The library does not see this end, as if its program were not preloaded. */
+    int server = OK(syscall(SYS_accept4, listener, NULL, NULL, 0)), set = watch(server, EPOLLIN);
     for (int i = 0; i < 40; i++) {
         put(client, "x"), put(udp, "y");
         CHECK(harvest(set, -1) == EPOLLIN && read(server, buffer, 1) == 1 &&

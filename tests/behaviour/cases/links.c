@@ -302,3 +302,26 @@ CASE(destination_nat, STARTS | VETH | ALONE) {
                "198.18.0.9 dnat to 198.18.0.2",
                "198.18.0.9");
 }
+
+/* Frames for another station are heard by nobody, whatever path the peer is on. */
+static void cut_off(void) {
+    shell("for ip in 198.18.0.2 fd00::2; do ip neighbour replace $ip lladdr 02:00:00:00:00:99 dev "
+          "veth0; done; sleep 0.1");
+}
+
+CASE(silent_peer_times_out, STARTS | VETH | ALONE) {
+    int sending = stream(), idle = stream();
+    SELF {
+        cut_off();
+        set(idle, IPPROTO_TCP, TCP_KEEPIDLE, 1), set(idle, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+        set(idle, IPPROTO_TCP, TCP_KEEPCNT, 1), set(idle, SOL_SOCKET, SO_KEEPALIVE, 1);
+        set(sending, IPPROTO_TCP, TCP_USER_TIMEOUT, 300);
+        /* The library takes a moment to follow the neighbour. */
+        while (write(sending, "x", 1) == 1) usleep(20000);
+        say("%s", strerrorname_np(errno));
+        SHOW(events(sending)), SHOW(write(sending, "x", 1));
+        /* The error is the same for a program that looks late. */
+        await(idle, POLLERR), usleep(600000);
+        SHOW(read(idle, buffer, 1)), SHOW(read(idle, buffer, 1)), SHOW(events(idle));
+    }
+}

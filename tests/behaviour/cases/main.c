@@ -5,7 +5,7 @@
 
 enum { PATIENCE_SECONDS = 30 };
 
-bool subject, loopback, late;
+bool subject, loopback, same_host, late;
 const char *interface;
 char buffer[1 << 17];
 
@@ -112,6 +112,7 @@ int main(int count, char **arguments) {
     subject = !strcmp(arguments[1], "subject");
     interface = arguments[2];
     loopback = !strcmp(interface, "lo");
+    same_host = getenv("LD_PRELOAD") && !getenv("XLIO_INTERFACES");
     late = atoi(getenv("XLIO_ADOPT_AFTER")) != 0;
 
     OK(dup3(0, LINE, O_CLOEXEC));

@@ -150,7 +150,7 @@ CASE(sending_hops_and_loop, STAYS | VETH) {
                 PEER show_datagram(member, 512);
             }
             if (subject && !loop)
-                note("bypass %ld 12",
+                note("udp-bypass %ld 12",
                      kernel_count(f == AF_INET ? "Udp" : "Udp6", "OutDatagrams") - before);
             SHOW(events(member));
             meet();

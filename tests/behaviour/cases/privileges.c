@@ -2,11 +2,15 @@
 #include "case.h"
 #include <grp.h>
 #include <linux/capability.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <sched.h>
+#include <stddef.h>
 #include <sys/prctl.h>
 
 enum { NOBODY = 65534 };
 
+/* On one host both sides do this, since only one user's processes share memory. */
 static void become_nobody(void) {
     SHOW(setgroups(0, NULL)), SHOW(setgid(NOBODY)), SHOW(setuid(NOBODY));
     /* Lets the case read its own entries in /proc. */
@@ -21,14 +25,14 @@ static void round_trip(int fd) {
 }
 
 CASE(setuid_before_the_first_socket, RETURNS | ALONE | SETUID | LATE) {
-    SELF become_nobody();
+    TURN (subject || loopback) become_nobody();
     round_trip(stream());
     round_trip(datagrams(family, true));
 }
 
-CASE(setuid_after_the_first_socket, RETURNS | ALONE | SETUID | LATE) {
+CASE(setuid_after_the_first_socket, RETURNS | ALONE | SETUID | LATE | LEAVES_LOCAL) {
     int tcp = stream(), udp = datagrams(family, true);
-    SELF become_nobody();
+    TURN (subject || loopback) become_nobody();
     round_trip(tcp), round_trip(udp), round_trip(stream());
 }
 
@@ -41,7 +45,10 @@ CASE(unprivileged_worker, RETURNS | ALONE | SETUID) {
         if (worker) exit(reap(worker) != 0);
         become_nobody();
     }
-    PEER OK(connect(fd, NAME(server)));
+    PEER {
+        if (loopback) become_nobody(), close(fd), fd = socket(family, SOCK_STREAM, 0);
+        OK(connect(fd, NAME(server)));
+    }
     SELF fd = OK(accept(fd, NULL, NULL));
     round_trip(fd);
     long total = swap(subject ? fill(fd) : 0);
@@ -51,7 +58,7 @@ CASE(unprivileged_worker, RETURNS | ALONE | SETUID) {
 }
 
 CASE(unprivileged_and_killed, STAYS | ALONE | SETUID) {
-    SELF become_nobody();
+    TURN (subject || loopback) become_nobody();
     int fd = stream();
     part();
     if (subject) raise(SIGKILL);
@@ -88,4 +95,28 @@ CASE(network_namespace_and_back, RETURNS | ALONE) {
     SELF SHOW(setns(home, CLONE_NEWNET));
     exchange(fd, 10);
     stream();
+}
+
+CASE(new_root_directory, RETURNS | ALONE) {
+    SELF SHOW(chroot("."));
+    address server = of_side(true, family, fresh_port());
+    int fd = connection(server, server, subject);
+    exchange(fd, 10);
+    deliver(fd, "unread");
+    SELF hand_back(fd), READ(read(fd, buffer, 60));
+    exchange(fd, 10);
+}
+
+CASE(seccomp_filter, RETURNS | ALONE) {
+    struct sock_filter no_new_sockets[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_socket, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog program = {COUNT(no_new_sockets), no_new_sockets};
+    int fd = stream();
+    deliver(fd, "unread");
+    SELF SHOW(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program)), READ(read(fd, buffer, 60));
+    exchange(fd, 10);
 }

@@ -33,7 +33,7 @@ CASE(child_that_leaves_it_alone, STAYS) {
 
 CASE(child_serves_parent_closes, RETURNS | LATE) {
     int fd = stream();
-    exchange(fd, 4);
+    prove(fd);
     deliver(fd, "unread");
     pid_t child = subject ? fork() : 1;
     if (child == 0) READ(read(fd, buffer, 60)), put(fd, "served"), exit(0);
@@ -229,7 +229,9 @@ static void end_with_data_queued(void (*end)(int), bool closes) {
 static void end_main_thread(int status) { pthread_exit(NULL); }
 
 CASE(exit_with_data_queued, RETURNS | ALONE) { end_with_data_queued(exit, false); }
-CASE(close_and_exit_with_data_queued, RETURNS | ALONE) { end_with_data_queued(exit, true); }
+CASE(close_and_exit_with_data_queued, RETURNS | ALONE | LEAVES_LOCAL) {
+    end_with_data_queued(exit, true);
+}
 CASE(underscore_exit_with_data_queued, RETURNS | ALONE) { end_with_data_queued(_exit, false); }
 CASE(last_thread_ends_with_data_queued, RETURNS | ALONE) {
     end_with_data_queued(end_main_thread, false);
@@ -276,4 +278,63 @@ CASE(killed_while_a_child_lives, STAYS | ALONE) {
     if (subject) raise(SIGKILL);
     SHOW(read(fd, buffer, 1) == 0 || errno == ECONNRESET);
     put(LINE, "x");
+}
+
+CASE(child_made_without_fork_handlers, RETURNS | ALONE) {
+    int fd = stream();
+    deliver(fd, "unread");
+    SELF {
+        pid_t child = syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0);
+        if (child == 0) READ(read(fd, buffer, 60)), put(fd, "child"), _exit(0);
+        SHOW(reap(child));
+    }
+    PEER READ(read(fd, buffer, 60));
+    exchange(fd, 4);
+}
+
+CASE(child_is_killed, STARTS) {
+    int fd = stream();
+    SELF {
+        pid_t child = fork();
+        if (child == 0) pause();
+        kill(child, SIGKILL), SHOW(reap(child));
+    }
+    prove(fd);
+    SELF close(fd);
+    PEER SHOW(read(fd, buffer, 1));
+}
+
+CASE(child_shuts_it_down, RETURNS) {
+    int fd = stream();
+    SELF {
+        pid_t child = fork();
+        if (child == 0) fcntl(fd, F_SETFL, O_NONBLOCK), shutdown(fd, SHUT_WR), _exit(0);
+        SHOW(reap(child)), SHOW(read(fd, buffer, 1)), SHOW(write(fd, "x", 1));
+    }
+    PEER SHOW(read(fd, buffer, 1));
+}
+
+CASE(grandchild_uses_it, RETURNS) {
+    int fd = stream();
+    deliver(fd, "unread");
+    SELF {
+        pid_t child = fork();
+        if (child == 0 && (child = fork())) _exit(reap(child));
+        if (child == 0) READ(read(fd, buffer, 60)), _exit(0);
+        SHOW(reap(child));
+    }
+    prove(fd);
+}
+
+CASE(two_processes_on_one_interface, STAYS | ALONE) {
+    int ends[2];
+    OK(pipe(ends));
+    pid_t child = subject ? fork() : 1;
+    if (child == 0) CHECK(read(ends[0], buffer, 1) == 1), fresh_port(), stream(), _exit(0);
+    int fd = stream();
+    if (subject)
+        put(ends[1], "x"), SHOW(reap(child));
+    else
+        stream();
+    prove(fd);
 }

@@ -251,3 +251,46 @@ CASE(handlers_read_back, UNTOUCHED) {
     raise(SIGUSR2);
     SHOW(handled), SHOW(signal(SIGUSR2, jump) == SIG_DFL), SHOW(signal(SIGUSR2, SIG_DFL) == jump);
 }
+
+static _Atomic int values;
+static void record(int number, siginfo_t *info, void *context) {
+    values += info->si_value.sival_int;
+    handled++;
+}
+
+CASE(queued_signals_keep_their_values, STAYS) {
+    int fd = stream();
+    struct task task;
+    handled = 0;
+    OK(sigaction(SIGRTMIN,
+                 &(struct sigaction){.sa_sigaction = record, .sa_flags = SA_SIGINFO | SA_RESTART},
+                 NULL));
+    SELF {
+        start(&task, waits[0], fd);
+        for (int i = 0; i < 8; i++) pthread_sigqueue(task.thread, SIGRTMIN, (union sigval){1 << i});
+        UNTIL(handled == 8);
+        SHOW(values);
+    }
+    PEER put(fd, "x");
+    SELF finish(&task);
+}
+
+CASE(one_time_handler_in_a_wait, STAYS) {
+    int fd = stream();
+    struct task task;
+    SELF {
+        handle(SIGUSR1, count, SA_RESETHAND);
+        start(&task, waits[0], fd), pthread_kill(task.thread, SIGUSR1), finish(&task);
+        SHOW(handled), SHOW(signal(SIGUSR1, SIG_IGN) == SIG_DFL);
+    }
+}
+
+CASE(stopped_and_continued, STAYS | ALONE) {
+    int fd = stream();
+    struct task task;
+    SELF start(&task, waits[0], fd);
+    pid_t other_side = swap(getpid());
+    PEER kill(other_side, SIGSTOP), usleep(20000), put(fd, "x"), kill(other_side, SIGCONT);
+    SELF finish(&task);
+    prove(fd);
+}

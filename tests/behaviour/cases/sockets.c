@@ -1,11 +1,12 @@
 /* Addresses, connected sockets, and proof of their path. */
 #include "case.h"
 
-enum { WARM_UP = 6, PROOF = 24 };
+enum { WARM_UP = 6, PROOF = 24, MEETING_TRIES = 100 };
 
 int family;
 bool subject_accepts;
 address other;
+_Atomic long rounds_exchanged;
 
 int fresh_port(void) {
     static int port = 10000;
@@ -141,6 +142,7 @@ void hand_back(int fd) {
 void exchange(int fd, int rounds) {
     address remote;
     bool named = getpeername(fd, &remote.any, &(socklen_t){sizeof remote}) != 0;
+    rounds_exchanged += rounds;
     for (char round = 0, heard; round < rounds; round++) {
         if (!subject) CHECK(read(fd, &heard, 1) == 1 && heard == round);
         CHECK((named ? sendto(fd, &round, 1, 0, NAME(other)) : write(fd, &round, 1)) == 1);
@@ -190,8 +192,12 @@ long kernel_share(int fd) {
 }
 
 void prove(int fd) {
+    bool is_stream = get(fd, SOL_SOCKET, SO_TYPE) == SOCK_STREAM;
     long packets = kernel_share(fd);
-    if (subject) note("bypass %ld %d", packets, PROOF);
+    /* Ends that have missed each other try again after up to a thousand calls. */
+    for (int i = 0; same_host && is_stream && i < MEETING_TRIES && swap(packets) + packets > 1; i++)
+        packets = kernel_share(fd);
+    if (subject) note("%s-bypass %ld %d", is_stream ? "tcp" : "udp", packets, PROOF);
     meet();
 }
 

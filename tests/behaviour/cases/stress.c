@@ -56,7 +56,8 @@ static void in_one_thread(int moves) {
             CHECK(!(harvest(set_fd, -1) & (EPOLLHUP | EPOLLERR)));
     }
     close_flow(&flow);
-    note("returns %d", moves / 2);
+    /* Same-host ends seldom meet again between two of these moves. */
+    if (!same_host) note("returns %d", moves / 2);
 }
 
 CASE(moves_under_traffic, RETURNS | ALONE) { in_one_thread(1000); }
@@ -77,4 +78,31 @@ CASE(moves_under_blocking_threads, RETURNS | ALONE) {
     while (flow.sent < flow.len) send_some(&flow, 0);
     pthread_join(reader, NULL);
     close_flow(&flow);
+}
+
+static void until_memory_is_shared(int fd) {
+    for (long packets = 1; packets; packets += swap(packets)) {
+        long before = subject ? kernel_count("Tcp", "OutSegs") : 0;
+        exchange(fd, 2);
+        packets = subject ? kernel_count("Tcp", "OutSegs") - before : 0;
+    }
+}
+
+/* Each move starts off the kernel, with bytes under way in both directions. */
+CASE(moves_in_step, RETURNS | ALONE) {
+    struct flow flow = open_flow(0);
+    int moves = same_host ? 1000 : 100;
+    uint64_t state = 1;
+    for (int move = 0; move < moves; move++) {
+        long lens[] = {draw(&state, 20000), 0}, movers = 1 + draw(&state, 3), split;
+        lens[1] = draw(&state, 20000), split = draw(&state, lens[!subject] + 1);
+        if (same_host) until_memory_is_shared(flow.fd);
+        put_pattern(flow.fd, move, lens[subject]);
+        CHECK(get_pattern(flow.fd, move, split) == split);
+        if (movers & 1 << subject) hand_back(flow.fd);
+        CHECK(get_pattern(flow.fd, move + split, lens[!subject] - split) == lens[!subject] - split);
+        renew_patience();
+    }
+    close_flow(&flow);
+    note("returns %d", moves / 4);
 }

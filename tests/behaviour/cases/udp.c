@@ -41,7 +41,7 @@ static void send_with(int fd, int len, int level, int type, const void *value, s
     SHOW(sendmsg(fd, &message, 0));
 }
 
-CASE(datagram_boundaries, STAYS | LATE) {
+CASE(datagram_boundaries, STAYS | UDP | LATE) {
     EACH_FAMILY (f)
         for (int connected = 0; connected < 2; connected++) {
             int fd = datagrams(f, connected);
@@ -65,7 +65,7 @@ CASE(datagram_boundaries, STAYS | LATE) {
         }
 }
 
-CASE(datagram_errors, STAYS) {
+CASE(datagram_errors, STAYS | UDP) {
     EACH_FAMILY (f) {
         int fd = datagrams(f, false);
         address no_port = other, no_route = parse(f == AF_INET ? "198.19.9.9" : "fd00:99::9", 9);
@@ -85,7 +85,7 @@ CASE(datagram_errors, STAYS) {
     }
 }
 
-CASE(fragments, STAYS) {
+CASE(fragments, STAYS | UDP) {
     const int sizes[] = {1452, 1453, 1472, 1473, 2960, 9001, 32768, 65507};
     EACH_FAMILY (f) {
         int fd = datagrams(f, true);
@@ -99,7 +99,7 @@ CASE(fragments, STAYS) {
     }
 }
 
-CASE(dont_fragment, STAYS | VETH) {
+CASE(dont_fragment, STAYS | UDP | VETH) {
     EACH_FAMILY (f) {
         int fd = datagrams(f, true), most = f == AF_INET ? 1472 : 1452;
         if (f == AF_INET)
@@ -112,7 +112,7 @@ CASE(dont_fragment, STAYS | VETH) {
     }
 }
 
-CASE(port_unreachable, STAYS) {
+CASE(port_unreachable, STAYS | UDP) {
     EACH_FAMILY (f) {
         int fd = datagrams(f, true);
         struct task task;
@@ -127,7 +127,7 @@ CASE(port_unreachable, STAYS) {
     }
 }
 
-CASE(icmp_error_queue, STAYS) {
+CASE(icmp_error_queue, STAYS | UDP) {
     EACH_FAMILY (f) {
         int fd = datagrams(f, false);
         PEER close(fd);
@@ -148,7 +148,7 @@ CASE(icmp_error_queue, STAYS) {
     }
 }
 
-CASE(message_batches, STAYS | LATE) {
+CASE(message_batches, STAYS | UDP | LATE) {
     int fd = datagrams(family, false);
     struct iovec pieces[8];
     struct mmsghdr batch[8];
@@ -172,7 +172,7 @@ CASE(message_batches, STAYS | LATE) {
     prove(fd);
 }
 
-CASE(control_messages, STAYS) {
+CASE(control_messages, STAYS | UDP) {
     EACH_FAMILY (f) {
         int fd = datagrams(f, false);
         set(fd, SOL_SOCKET, f == AF_INET ? SO_TIMESTAMP : SO_TIMESTAMPNS, 1);
@@ -206,7 +206,7 @@ CASE(control_messages, STAYS) {
     }
 }
 
-CASE(dual_stack_socket, STAYS) {
+CASE(dual_stack_socket, STAYS | UDP) {
     int port = fresh_port(), peer_port = fresh_port();
     int fd = bound(SOCK_DGRAM, subject ? wildcard(AF_INET6, port) : wildcard(AF_INET, peer_port));
     other = subject ? parse(loopback ? "::ffff:127.0.0.1" : "::ffff:198.18.0.2", peer_port)
@@ -224,7 +224,7 @@ static void show_segments(int fd, long total) {
     }
 }
 
-CASE(segments_sent, STAYS) {
+CASE(segments_sent, STAYS | UDP) {
     EACH_FAMILY (f) {
         int fd = datagrams(f, true);
         SELF {
@@ -239,7 +239,7 @@ CASE(segments_sent, STAYS) {
     }
 }
 
-CASE(segments_received, STAYS) {
+CASE(segments_received, STAYS | UDP) {
     EACH_FAMILY (f) {
         int fd = datagrams(f, true);
         PEER set(fd, SOL_UDP, UDP_SEGMENT, 1000), put_pattern(fd, 0, 2500);
@@ -249,7 +249,7 @@ CASE(segments_received, STAYS) {
 }
 
 /* udp(7) leaves it open which datagrams are merged, so the case splits them again. */
-CASE(receive_offload, STAYS) {
+CASE(receive_offload, STAYS | UDP) {
     int fd = datagrams(family, true);
     SELF set(fd, SOL_UDP, UDP_GRO, 1);
     PEER set(fd, SOL_UDP, UDP_SEGMENT, 1000), put_pattern(fd, 0, 3500);
@@ -265,7 +265,7 @@ CASE(receive_offload, STAYS) {
     prove(fd);
 }
 
-CASE(overflow_is_counted, STAYS) {
+CASE(overflow_is_counted, STAYS | UDP) {
     enum { SENT = 200 };
     int fd = datagrams(family, true), kept = 0;
     SELF set(fd, SOL_SOCKET, SO_RCVBUF, 32768), set(fd, SOL_SOCKET, SO_RXQ_OVFL, 1);
@@ -287,7 +287,7 @@ CASE(overflow_is_counted, STAYS) {
     }
 }
 
-CASE(wildcard_hears_loopback, STAYS) {
+CASE(wildcard_hears_loopback, STAYS | UDP) {
     EACH_FAMILY (f) {
         int fd = datagrams(f, false);
         struct task task;
@@ -305,7 +305,7 @@ CASE(wildcard_hears_loopback, STAYS) {
     }
 }
 
-CASE(connect_filters_and_lets_go, RETURNS) {
+CASE(connect_filters_and_lets_go, RETURNS | UDP) {
     int fd = datagrams(family, true), stranger = socket(family, SOCK_DGRAM, 0);
     PEER
         send_to(stranger, "refused", other), send_to(stranger, "refused", other),
@@ -317,7 +317,7 @@ CASE(connect_filters_and_lets_go, RETURNS) {
     SELF show_datagram(fd, 0);
 }
 
-CASE(most_specific_socket_receives, STARTS) {
+CASE(most_specific_socket_receives, STARTS | UDP) {
     int port = fresh_port(), fds[2];
     address peer = of_side(false, family, fresh_port());
     for (int i = 0; i < 2; i++) {
@@ -335,7 +335,7 @@ CASE(most_specific_socket_receives, STARTS) {
     }
 }
 
-CASE(hand_back_keeps_datagrams, RETURNS | LATE) {
+CASE(hand_back_keeps_datagrams, RETURNS | UDP | LATE) {
     EACH_FAMILY (f) {
         int fd = datagrams(f, false);
         exchange(fd, 4);
@@ -349,13 +349,13 @@ CASE(hand_back_keeps_datagrams, RETURNS | LATE) {
     }
 }
 
-CASE(corked_datagram, RETURNS) {
+CASE(corked_datagram, RETURNS | UDP) {
     int fd = datagrams(family, true);
     SELF SHOW(send(fd, "ab", 2, MSG_MORE)), SHOW(send(fd, "cd", 2, 0));
     PEER show_datagram(fd, 0);
 }
 
-CASE(broadcast, STAYS | VETH) {
+CASE(broadcast, STAYS | UDP | VETH) {
     int fd = datagrams(AF_INET, false);
     address all = parse("198.18.0.255", port_of(&other));
     SHOW(sendto(fd, "x", 1, 0, NAME(all))), SHOW(sendto(fd, "x", 1, 0, NAME(all)));
@@ -364,4 +364,71 @@ CASE(broadcast, STAYS | VETH) {
     for (int i = 0; i < 3; i++) send_to(fd, "everyone", all), show_datagram(fd, 512);
     meet();
     prove(fd);
+}
+
+CASE(bound_by_the_first_send, STAYS | UDP | LATE) {
+    address server = of_side(false, family, fresh_port());
+    int fd = subject ? socket(family, SOCK_DGRAM, 0) : bound(SOCK_DGRAM, server);
+    other = server;
+    meet();
+    SELF send_to(fd, "hello", other);
+    PEER READ(recvfrom(fd, buffer, 60, 0, &other.any, &(socklen_t){sizeof other}));
+    prove(fd);
+}
+
+CASE(port_is_free_at_once, STAYS | UDP) {
+    int ports[] = {fresh_port(), 0};
+    ports[1] = fresh_port();
+    other = of_side(!subject, family, ports[!subject]);
+    for (int round = 0; round < 3; round++) {
+        int fd = bound(SOCK_DGRAM, wildcard(family, ports[subject]));
+        meet();
+        SHOW(events(fd));
+        meet();
+        prove(fd);
+        PEER send_to(fd, "unread", other);
+        SELF await(fd, POLLIN);
+        close(fd);
+    }
+}
+
+CASE(datagrams_to_itself, STAYS | UDP) {
+    int fd = datagrams(family, false);
+    address own;
+    OK(getsockname(fd, &own.any, &(socklen_t){sizeof own}));
+    own = of_side(subject, family, port_of(&own));
+    for (int i = 0; i < 4; i++) send_to(fd, "own", own), show_datagram(fd, 0);
+    meet();
+    prove(fd);
+}
+
+CASE(connects_elsewhere, STAYS | UDP) {
+    int fd = datagrams(family, true), second = -1;
+    address elsewhere = of_side(false, family, fresh_port());
+    PEER second = bound(SOCK_DGRAM, elsewhere), OK(connect(second, NAME(other)));
+    SELF SHOW(connect(fd, NAME(elsewhere)));
+    PEER put(fd, "refused"), put(second, "accepted");
+    SELF show_datagram(fd, 0), SHOW(events(fd));
+    prove(subject ? fd : second);
+}
+
+CASE(shared_port_loses_nothing, STARTS | UDP) {
+    int port = fresh_port(), set_fd = epoll_create1(0);
+    address local = wildcard(family, port);
+    SELF
+        for (int i = 0; i < 3; i++) {
+            int fd = socket(family, SOCK_DGRAM, 0);
+            set(fd, SOL_SOCKET, SO_REUSEPORT, 1), OK(bind(fd, NAME(local))),
+                change(set_fd, EPOLL_CTL_ADD, fd, EPOLLIN);
+        }
+    unsigned long receivers = 0;
+    for (int i = 0; i < 40; i++) {
+        struct epoll_event event;
+        PEER send_to(socket(family, SOCK_DGRAM, 0), "x", of_side(true, family, port));
+        SELF {
+            CHECK(epoll_wait(set_fd, &event, 1, -1) == 1 && read(event.data.fd, buffer, 9) == 1);
+            receivers |= 1ul << event.data.fd;
+        }
+    }
+    SELF SHOW(__builtin_popcountl(receivers) > 1), SHOW(harvest(set_fd, 0));
 }

@@ -261,3 +261,31 @@ CASE(nested_sets, RETURNS) {
         SELF finish(&task), SHOW(harvest(inner, 0));
     }
 }
+
+CASE(several_entries_for_one_socket, RETURNS | LATE) {
+    int fd = stream(), copy = dup(fd), sets[] = {watch(fd, EPOLLIN), watch(fd, EPOLLIN)};
+    struct epoll_event ready[4];
+    change(sets[0], EPOLL_CTL_ADD, copy, EPOLLIN);
+    sets[1] = dup(sets[1]);
+    for (int round = 0; round < 6; round++) {
+        deliver(fd, "x");
+        SELF {
+            if (round == 4) hand_back(fd);
+            for (int i = 0; i < 2; i++) SHOW(epoll_wait(sets[i], ready, 4, 0));
+            drain(copy);
+            for (int i = 0; i < 2; i++) SHOW(epoll_wait(sets[i], ready, 4, 0));
+        }
+    }
+}
+
+CASE(datagram_edges, STAYS | UDP) {
+    int fd = datagrams(family, true), set = watch(fd, EPOLLIN | EPOLLOUT | EPOLLET);
+    SELF SHOW(harvest(set, 0)), SHOW(harvest(set, 0));
+    for (int round = 0; round < 3; round++) {
+        PEER put(fd, "x");
+        SELF SHOW(harvest(set, -1)), SHOW(harvest(set, 0));
+    }
+    SELF
+        change(set, EPOLL_CTL_MOD, fd, EPOLLIN | EPOLLOUT), SHOW(harvest(set, 0)), drain(fd),
+            SHOW(harvest(set, 0));
+}

@@ -90,11 +90,11 @@ fn run_all<'a>(setups: &[Setup], cases: &[&'a Case]) -> HashMap<(&'static str, &
 
 fn judge(case: &Case, setup: Setup, expected: &Record, actual: &Record) -> Result<()> {
     ensure!(expected.is_complete(), "the case fails on the kernel");
-    evidence::check_counters(&expected.subject.log, setup.reference().subject)?;
+    evidence::check_counters(case, &expected.subject.log, setup.reference().subject)?;
     same("subject", &expected.subject, &actual.subject)?;
     same("peer", &expected.peer, &actual.peer)?;
     ensure!(actual.is_complete(), "the case did not complete");
-    evidence::check_counters(&actual.subject.log, setup.subject)?;
+    evidence::check_counters(case, &actual.subject.log, setup.subject)?;
     evidence::check_log(
         case,
         &actual.subject.log,

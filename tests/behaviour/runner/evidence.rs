@@ -10,6 +10,15 @@ use crate::catalogue::Case;
 /// Reasons for a return to the kernel that come after a case has had its use of the socket.
 const ENDINGS: [&str; 2] = ["it has ended", "the process is exiting"];
 
+/// What the same-host path leaves to the kernel by design, and a ring does not.
+const LOCAL_LIMITS: [&str; 5] = [
+    "it was shut down",
+    "its peer has left shared memory",
+    "its peer has stopped reading",
+    "it has a receive low-water mark",
+    "it was reset, since its peer died",
+];
+
 fn notes<'a>(log: &'a str, label: &'a str) -> impl Iterator<Item = Vec<u64>> + 'a {
     log.lines().filter_map(move |line| {
         let numbers = line
@@ -22,8 +31,12 @@ fn notes<'a>(log: &'a str, label: &'a str) -> impl Iterator<Item = Vec<u64>> + '
 
 /// The kernel's own count of what it sent or received while the case made a known number of
 /// exchanges. Without the library it must be at least that number, which tests the proof itself.
-pub fn check_counters(log: &str, path: Path) -> Result<()> {
-    for note in notes(log, "bypass") {
+pub fn check_counters(case: &Case, log: &str, path: Path) -> Result<()> {
+    if path == Path::Local && case.is("LEAVES_LOCAL") {
+        return Ok(());
+    }
+    let datagrams = notes(log, "udp-bypass").filter(|_| path != Path::Local);
+    for note in notes(log, "tcp-bypass").chain(datagrams) {
         let (by_kernel, total) = (note[0], note[1]);
         let holds = if path == Path::Kernel {
             by_kernel >= total
@@ -42,7 +55,7 @@ pub fn check_counters(log: &str, path: Path) -> Result<()> {
 pub fn check_log(case: &Case, log: &str, path: Path, late: bool) -> Result<()> {
     ensure!(!log.contains("xlio: error"), "the library logged an error");
     let mut accelerated = HashSet::new();
-    let (mut adoptions, mut returns, mut endings) = (0, 0, 0);
+    let (mut adoptions, mut returns, mut endings, mut surprises) = (0, 0, 0, 0);
     for line in log.lines() {
         let Some((socket, taken)) = line.split_once(" path=") else {
             continue;
@@ -56,10 +69,15 @@ pub fn check_log(case: &Case, log: &str, path: Path, late: bool) -> Result<()> {
         match taken.strip_prefix("kernel reason=") {
             Some(_) if !accelerated.remove(&local) => {}
             Some(reason) if ENDINGS.contains(&reason) => endings += 1,
-            Some(_) => returns += 1,
+            Some(reason) => {
+                returns += 1;
+                let allowed = path == Path::Local
+                    && LOCAL_LIMITS.iter().any(|limit| reason.starts_with(limit));
+                surprises += u64::from(!allowed);
+            }
             None => {
                 accelerated.insert(local);
-                let takes = |path| taken.starts_with(&format!("{path} "));
+                let takes = |path| taken.split(' ').next() == Some(&format!("{path}"));
                 adoptions += u64::from(takes(path) || (case.is("SETUID") && takes(Path::Packet)));
             }
         }
@@ -69,15 +87,18 @@ pub fn check_log(case: &Case, log: &str, path: Path, late: bool) -> Result<()> {
         return Ok(());
     }
     ensure!(adoptions > 0, "no socket took the {path} path");
+    if path == Path::Local && case.is("LEAVES_LOCAL") {
+        return Ok(());
+    }
     ensure!(
-        !case.is("STAYS") || returns == 0,
+        !case.is("STAYS") || surprises == 0,
         "a socket was handed back"
     );
     ensure!(
         !case.is("RETURNS") || returns + endings > 0,
         "no socket was handed back"
     );
-    let counted = notes(log, "bypass").next().is_some();
+    let counted = log.contains("-bypass ");
     ensure!(
         !case.is("STAYS") || late || counted,
         "the case never read the kernel's counters"

@@ -37,6 +37,7 @@ topics!(
     processes,
     signals,
     stress,
+    threads,
     udp,
     waiting
 );

@@ -23,9 +23,11 @@ pub const ALL: &[Setup] = &[
     Setup::veth("xdp-kernel", Path::Xdp, Path::Kernel),
     Setup::veth("xdp-xdp", Path::Xdp, Path::Xdp),
     Setup::lo("lo", Path::Packet),
+    Setup::lo("local", Path::Local),
     Setup::veth("late-packet", Path::Packet, Path::Packet).after(2),
     Setup::veth("late-xdp", Path::Xdp, Path::Kernel).after(3),
     Setup::lo("late-lo", Path::Packet).after(2),
+    Setup::lo("late-local", Path::Local).after(2),
 ];
 
 impl Setup {
@@ -65,6 +67,9 @@ impl Setup {
         let needs_veth = ["VETH", "TWO_LINKS", "LOSSY"]
             .iter()
             .any(|name| case.is(name));
-        !(self.loopback && needs_veth) && (self.adopt_after == 0 || case.is("LATE"))
+        let reaches_local = !case.is("UDP") && (self.adopt_after == 0 || !case.is("LEAVES_LOCAL"));
+        !(self.loopback && needs_veth)
+            && (self.subject != Path::Local || reaches_local)
+            && (self.adopt_after == 0 || case.is("LATE"))
     }
 }
