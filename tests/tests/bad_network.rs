@@ -7,7 +7,7 @@ use xlio_tests::probe::payload;
 use xlio_tests::{Family, Host, Impairment, Network, Path};
 
 const PORT: u16 = 5201;
-const BYTES: u64 = 4 << 20;
+const BYTES: u64 = 8 << 20;
 
 /// One end is preloaded: the client over IPv4, and the server over IPv6.
 #[derive(Clone, Copy, Debug)]
@@ -93,8 +93,9 @@ fn delay_and_reordering() -> Result<()> {
     survives(Impairment::Reordering, 0.5..8.0)
 }
 
-/// Hosts whose links have an MTU of 1500, with a router between them that forwards only `mtu`.
-fn routed(case: Case, mtu: u32) -> Result<Network> {
+/// Hosts whose links have an MTU of 1500, with a router between them that forwards less: `mtus`
+/// are from the preloaded host, and to it.
+fn routed(case: Case, mtus: [u32; 2]) -> Result<Network> {
     let net = Network::builder().loss(0.0).build()?;
     let router = net.wire()?;
     let (gateway, flags, forwarding, protocol) = match case.family {
@@ -109,6 +110,7 @@ fn routed(case: Case, mtu: u32) -> Result<Network> {
     ] {
         let [own, peer] = [host, peer].map(|host| host.ip(case.family));
         ip(router, format!("address add {gateway} dev {port} {flags}"))?;
+        let mtu = mtus[usize::from(std::ptr::eq(host, case.preloaded(&net)))];
         ip(router, format!("route add {own} dev {port} mtu lock {mtu}"))?;
         ip(host, format!("route add {peer} via {gateway}"))?;
     }
@@ -128,8 +130,8 @@ fn routed(case: Case, mtu: u32) -> Result<Network> {
     Ok(net)
 }
 
-fn discovers(case: Case, mtu: u32) -> Result<()> {
-    let net = routed(case, mtu)?;
+fn discovers(case: Case, mtus: [u32; 2]) -> Result<()> {
+    let net = routed(case, mtus)?;
     case.exchange_in_user_space(&net)?;
     let listing = net.wire()?.command("nft").words("list counters").run()?;
     assert!(listing.number_after("packets")? > 0.0, "{listing}");
@@ -139,14 +141,15 @@ fn discovers(case: Case, mtu: u32) -> Result<()> {
 /// RFC 1191 and RFC 8201.
 #[test]
 fn a_smaller_mtu_in_mid_path() -> Result<()> {
-    each_case(|case| discovers(case, 1300))
+    each_case(|case| discovers(case, [1300; 2]))
 }
 
-/// Segments stay at 552 bytes, and the router has to be allowed to fragment them.
+/// Segments stay at 552 bytes, and the router has to be allowed to fragment them. The way back is
+/// wide, because fragments of TCP do not reach a ring, and would send the connection to the kernel.
 #[test]
 fn an_mtu_below_the_floor() -> Result<()> {
     let (path, family) = (Path::Packet, Family::V4);
-    discovers(Case { path, family }, 400)
+    discovers(Case { path, family }, [400, 1500])
 }
 
 /// RFC 3168's ECN is adopted. Accurate ECN gives the same flags another meaning, so it is not.
