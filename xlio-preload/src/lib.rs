@@ -13,6 +13,7 @@ mod real;
 mod setup;
 mod signals;
 mod table;
+mod unseen;
 
 /// A signal handler may call us while the program's own allocator is locked.
 #[global_allocator]

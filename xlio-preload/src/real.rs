@@ -14,6 +14,8 @@ use libc::{sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t
 /// An array of strings that ends with null.
 pub(crate) type Strings = *const *const c_char;
 
+pub(crate) type Hook = Option<extern "C" fn()>;
+
 pub(crate) fn errno() -> c_int {
     // SAFETY: every thread has one.
     unsafe { *libc::__errno_location() }
@@ -180,6 +182,7 @@ real! {
     fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int;
 
     fn daemon(keep_directory: c_int, keep_streams: c_int) -> c_int;
+    fn __register_atfork(before: Hook, parent: Hook, child: Hook, owner: *mut c_void) -> c_int;
     fn _Fork() -> pid_t;
     fn clone(start: *const c_void, stack: *mut c_void, flags: c_int, argument: *mut c_void; parent: usize, tls: usize, child: usize) -> c_int;
     fn _exit(status: c_int) -> ();

@@ -148,6 +148,10 @@ impl Frontend for Preload {
         self.rules.allows(role, first, second)
     }
 
+    fn has_unseen_event_loop(&self) -> bool {
+        crate::unseen::exists()
+    }
+
     fn keeper(&self) -> Option<Launch> {
         self.keeper.clone()
     }

@@ -133,3 +133,11 @@ pub(crate) fn sockets() -> impl Iterator<Item = (RawFd, Arc<Endpoint>)> {
         .filter(|&(_, tag)| tag == Tag::Socket)
         .filter_map(|(fd, _)| Some((fd, socket(fd)?)))
 }
+
+/// How many descriptors the kernel's own table has room for.
+pub(crate) fn kernel_size() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok())
+}

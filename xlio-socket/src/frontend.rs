@@ -12,6 +12,11 @@ pub trait Frontend: Sync {
         true
     }
 
+    /// Whether the program may wait for sockets in a way that the frontend cannot answer.
+    fn has_unseen_event_loop(&self) -> bool {
+        false
+    }
+
     /// How to start the keeper, if there is to be one.
     fn keeper(&self) -> Option<Launch> {
         None

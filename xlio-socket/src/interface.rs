@@ -130,7 +130,10 @@ impl Interface {
     }
 
     fn start(&self, runtime: &'static Runtime, link: &Link) -> Result<Engine, String> {
-        runtime.start_keeper();
+        // As a namespace's init the program would have the keeper for a child, and its death ends both.
+        if !rustix::process::getpid().is_init() {
+            runtime.start_keeper();
+        }
         let mut options = RingOptions::new(link.index);
         options.backend = self.name.backend;
         options.pool_limit = runtime.options.memory_limit;

@@ -143,7 +143,7 @@ impl Runtime {
             }
             let found = network.routes.neighbour(interface, ip).address;
             if found.is_none() && known.is_some() {
-                lock(&self.agent).solicit(interface, ip);
+                lock(&self.agent).solicit(&network.routes, interface, ip);
             }
             let address = found
                 .or(known)

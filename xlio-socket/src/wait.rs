@@ -81,11 +81,6 @@ impl<'a> Wait<'a> {
         }
     }
 
-    /// The time left, if there is a limit.
-    pub fn remaining(&self) -> Option<Duration> {
-        (self.deadline != NEVER).then(|| clock::between(clock::now(), self.deadline))
-    }
-
     /// Drives the engines until the thread is woken or one of `kernel` is ready.
     pub fn next(&mut self, kernel: &mut [pollfd]) -> Woken {
         // Whatever happened before the subscription rang no bell.
@@ -131,21 +126,27 @@ impl<'a> Wait<'a> {
     fn sleep(&self, kernel: &mut [pollfd], now: Instant) -> Option<Woken> {
         let thread = self.caller.thread();
         let mut set: SmallVec<[pollfd; 8]> = SmallVec::from_slice(kernel);
-        let alarm = thread.alarm();
         let doorbell = self.runtime.same_host.begin_sleep(thread);
-        set.extend([alarm, doorbell].map(|fd| readable(fd.unwrap_or(-1))));
-        let mut until = if alarm.is_some() {
-            self.deadline
-        } else {
-            self.deadline.min(clock::after(now, BLIND_SLEEP))
-        };
+        set.extend([None, doorbell].map(|fd| readable(fd.unwrap_or(-1))));
+        let mut until = self.deadline;
         for driver in self.runtime.drivers() {
             let (fd, due) = driver.begin_sleep(thread, now);
             set.push(readable(fd.unwrap_or(-1)));
             until = until.min(due);
         }
         let timeout = (until != NEVER).then(|| clock::between(now, until));
-        let result = self.caller.sleep(&mut set, timeout);
+        let watches = set.iter().any(|entry| entry.fd >= 0);
+        let result = match watches.then(|| thread.alarm()) {
+            None => self.caller.park(timeout),
+            Some(None) => self.caller.sleep(
+                &mut set,
+                Some(timeout.unwrap_or(BLIND_SLEEP).min(BLIND_SLEEP)),
+            ),
+            Some(Some(alarm)) => {
+                set[kernel.len()].fd = alarm;
+                self.caller.sleep(&mut set, timeout)
+            }
+        };
 
         // From here on nobody needs the alarm to wake us, not even ourselves.
         let rung = thread.bell.take();
@@ -154,6 +155,7 @@ impl<'a> Wait<'a> {
         if ours[0].revents != 0 {
             thread.silence_alarm();
         }
+        thread.return_alarm();
         self.runtime
             .same_host
             .end_sleep(thread, doorbell.is_some(), ours[1].revents != 0);

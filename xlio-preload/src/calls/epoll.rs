@@ -40,7 +40,7 @@ pub(super) unsafe extern "C" fn epoll_ctl(
 ) -> c_int {
     let call = || real::epoll_ctl(set, operation, fd, event);
     let deletes = operation == libc::EPOLL_CTL_DEL;
-    if table::tag(fd) == Tag::Socket && (deletes || !event.is_null()) {
+    if matches!(table::tag(fd), Tag::Socket | Tag::Pinned) && (deletes || !event.is_null()) {
         let event = if deletes {
             epoll_event { events: 0, u64: 0 }
         } else {

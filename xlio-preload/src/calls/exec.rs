@@ -37,7 +37,11 @@ pub(super) fn replacing<T>(call: impl FnOnce() -> T) -> T {
             .for_each(|(_, endpoint)| endpoint.lock(&inside).leave());
         suspension
     });
-    call()
+    let result = call();
+    if let Some(inside) = Inside::enter_as_owner() {
+        table::sockets().for_each(|(_, endpoint)| endpoint.lock(&inside).rejoin());
+    }
+    result
 }
 
 #[unsafe(no_mangle)]

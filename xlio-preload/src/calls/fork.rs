@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use xlio_socket::{Fork, Reason};
 
@@ -18,8 +18,31 @@ thread_local! {
 
 /// Handlers also see the forks inside the C library, such as `daemon`'s and `forkpty`'s.
 pub(crate) fn install_handlers() {
+    static ONCE: Once = Once::new();
     // SAFETY: the handlers stay loaded.
-    unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
+    ONCE.call_once(|| {
+        _ = unsafe {
+            real::__register_atfork(
+                Some(prepare),
+                Some(in_parent),
+                Some(in_child),
+                std::ptr::null_mut(),
+            )
+        }
+    });
+}
+
+/// What `pthread_atfork` calls. Ours must be first, so that they close the gate only after every
+/// other has its locks: a thread that waits at the gate may hold one of those.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __register_atfork(
+    before: real::Hook,
+    parent: real::Hook,
+    child: real::Hook,
+    owner: *mut c_void,
+) -> c_int {
+    install_handlers();
+    real::__register_atfork(before, parent, child, owner)
 }
 
 extern "C" fn prepare() {

@@ -49,6 +49,7 @@ impl Members {
         {
             if let Some(Entry::Socket(endpoint)) = table::get(entry.fd) {
                 let mut locked = endpoint.lock(inside);
+                locked.note_polled();
                 locked.engage();
                 calls.extend(locked.kernel_call());
                 drop(locked);

@@ -84,11 +84,7 @@ fn bits_in_use(count: usize) -> usize {
     if count > TABLE_SIZE.load(Relaxed)
         && let Some(_inside) = Inside::enter()
     {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let size = status
-            .lines()
-            .find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok());
-        TABLE_SIZE.fetch_max(size.unwrap_or(count), Relaxed);
+        TABLE_SIZE.fetch_max(crate::table::kernel_size().unwrap_or(count), Relaxed);
     }
     count.min(TABLE_SIZE.load(Relaxed))
 }
@@ -127,7 +123,7 @@ unsafe fn wait(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn select(
+pub(super) unsafe extern "C" fn select(
     count: c_int,
     read: *mut fd_set,
     write: *mut fd_set,
@@ -168,7 +164,7 @@ unsafe extern "C" fn select(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn pselect(
+pub(super) unsafe extern "C" fn pselect(
     count: c_int,
     read: *mut fd_set,
     write: *mut fd_set,

@@ -58,6 +58,15 @@ unsafe extern "C" fn syscall(
         SYS_sendmmsg => transmit::sendmmsg(fd, b as _, c as _, d as _),
         SYS_recvmmsg => receive::recvmmsg(fd, b as _, c as _, d as _, e as _),
         SYS_ppoll => poll::ppoll(a as _, b as _, c as _, d as _),
+        SYS_pselect6 => {
+            // Its last argument holds the mask's address and size.
+            let mask = (f as *const *const sigset_t)
+                .as_ref()
+                .map_or(std::ptr::null(), |&mask| mask);
+            super::select::pselect(fd, b as _, c as _, d as _, e as _, mask)
+        }
+        #[cfg(target_arch = "x86_64")]
+        SYS_select => super::select::select(fd, b as _, c as _, d as _, e as _),
         SYS_epoll_ctl => epoll::epoll_ctl(fd, b as _, c as _, d as _),
         SYS_epoll_pwait => epoll::epoll_pwait(fd, b as _, c as _, d as _, e as _),
         SYS_unshare => privileges::unshare(fd),

@@ -70,7 +70,10 @@ impl Set {
             (EPOLL_CTL_MOD | EPOLL_CTL_DEL, None) => Err(libc::ENOENT),
             _ => Err(libc::EINVAL),
         };
-        if locked.place() == Place::User {
+        let absent = existing
+            .as_ref()
+            .is_some_and(|interest| interest.absent.load(Relaxed));
+        if locked.place() == Place::User || absent {
             verdict?
         } else {
             kernel()?
@@ -79,6 +82,9 @@ impl Set {
             Some(interest) if operation == EPOLL_CTL_DEL => locked.unwatch(&*interest),
             Some(interest) => {
                 interest.arm(event);
+                if interest.absent.swap(false, Relaxed) {
+                    interest.tell_kernel(EPOLL_CTL_ADD);
+                }
                 interest.settle(locked.place());
             }
             None => locked.hand_back(Reason::lasting(

@@ -26,6 +26,8 @@ pub(super) struct Interest {
     /// The kernel does not say whether a one-shot entry has fired, so one moves only when re-armed.
     pub(super) rearming: AtomicBool,
     pub(super) queued: AtomicBool,
+    /// It had fired when its socket went back. The kernel cannot be given such an entry, so it has none.
+    pub(super) absent: AtomicBool,
     /// Changed under the endpoint's lock.
     standing: Mutex<Standing>,
 }
@@ -53,6 +55,7 @@ impl Interest {
             data: AtomicU64::new(0),
             rearming: AtomicBool::new(true),
             queued: AtomicBool::new(false),
+            absent: AtomicBool::new(false),
             standing: Mutex::new(Standing {
                 place: Place::Kernel,
                 counted: false,
@@ -118,7 +121,7 @@ impl Interest {
         })
     }
 
-    fn tell_kernel(&self, operation: c_int) {
+    pub(super) fn tell_kernel(&self, operation: c_int) {
         let mut event = epoll_event {
             events: self.events(),
             u64: self.data.load(Relaxed),
@@ -157,7 +160,9 @@ impl Watcher for Interest {
     fn moved(&self, place: Place) {
         let before = lock(&self.standing).place;
         match (before == Place::User, place == Place::User) {
+            (false, true) if self.absent.swap(false, Relaxed) => {}
             (false, true) => self.tell_kernel(libc::EPOLL_CTL_DEL),
+            (true, false) if self.events() == ONESHOT => self.absent.store(true, Relaxed),
             (true, false) => self.tell_kernel(libc::EPOLL_CTL_ADD),
             _ => {}
         }

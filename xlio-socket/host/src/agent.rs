@@ -10,7 +10,7 @@ use xlio_ring::{AnyRing, Flow, RingOptions, RingParts, Transport};
 
 use crate::error::Step;
 use crate::keeper::{Keeper, Launch, Request};
-use crate::netlink::{policy, solicit};
+use crate::netlink::{Routes, policy};
 use crate::{Error, Severity, Shadow, inject, repair};
 
 /// Does what needs CAP_NET_ADMIN and CAP_NET_RAW.
@@ -120,8 +120,12 @@ impl Agent {
     }
 
     /// Has the kernel resolve or confirm a next hop.
-    pub fn solicit(&mut self, interface: u32, address: IpAddr) {
-        if self.defers(&solicit(interface, address).step("soliciting a neighbour")) {
+    pub fn solicit(&mut self, routes: &Routes, interface: u32, address: IpAddr) {
+        if self.defers(
+            &routes
+                .solicit(interface, address)
+                .step("soliciting a neighbour"),
+        ) {
             let _ = self.ask(&Request::Solicit { interface, address }, None);
         }
     }

@@ -105,7 +105,12 @@ impl Held<'_> {
     fn adopt(&mut self, offer: &mut Offer) -> Result<Path, Reason> {
         let (endpoint, runtime, tries) = (self.endpoint, self.endpoint.runtime, self.backoff);
         let (shadow, _, choices) = self.split().ok_or(Reason::lasting("it is closed"))?;
-        check_plain(shadow, endpoint.transport)?;
+        let nonblocking = check_plain(shadow, endpoint.transport)?;
+        if nonblocking && !choices.polled && runtime.frontend.has_unseen_event_loop() {
+            return Err(Reason::passing(
+                "the program may wait for it with inline system calls or io_uring",
+            ));
+        }
         let commit = |wire: bool| {
             if wire {
                 runtime.check_capabilities(endpoint.transport)?;
@@ -224,7 +229,8 @@ impl Held<'_> {
 }
 
 /// Refuses a socket that is not what we took it for, or that does what only the kernel can.
-fn check_plain(shadow: Shadow<'_>, transport: Transport) -> Result<(), Reason> {
+/// Otherwise says whether it is non-blocking.
+fn check_plain(shadow: Shadow<'_>, transport: Transport) -> Result<bool, Reason> {
     let flags = fcntl_getfl(shadow).map_err(|_| Reason::lasting("it is closed"))?;
     let protocol = if transport == Transport::Tcp {
         libc::IPPROTO_TCP
@@ -237,5 +243,5 @@ fn check_plain(shadow: Shadow<'_>, transport: Transport) -> Result<(), Reason> {
     if flags.contains(OFlags::ASYNC) || filter::is_attached(shadow) {
         return Err(super::control::UNSUPPORTED);
     }
-    Ok(())
+    Ok(flags.contains(OFlags::NONBLOCK))
 }

@@ -105,6 +105,11 @@ impl Held<'_> {
             stream.abandon();
         }
         self.offer = Default::default();
+        if self.path.is_ours() {
+            self.holders
+                .iter()
+                .for_each(|holders| holders.set_adopted(false));
+        }
         match &mut self.path {
             Path::Stream(stream) => stream.finish(),
             Path::Datagrams(datagrams) => drop(datagrams.detach(false)),

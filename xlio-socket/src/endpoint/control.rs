@@ -21,6 +21,8 @@ pub(super) const UNSUPPORTED: Reason =
 pub(crate) struct Choices {
     pub(crate) accepted: bool,
     pub(crate) unsupported: bool,
+    /// The program has waited for it through us.
+    pub(crate) polled: bool,
     /// Otherwise the kernel's default gives way to ours.
     pub(crate) congestion: bool,
     /// `IP_MULTICAST_IF` by index.

@@ -83,9 +83,7 @@ impl Locked<'_> {
     /// Has the process that adopted it hand it back, if that is another.
     pub(super) fn recall(&mut self) {
         let held = &mut self.held;
-        if held.left {
-            held.rejoin();
-        }
+        held.rejoin();
         let (Path::Foreign(_, line), Some(holders)) = (&held.path, &held.holders) else {
             return;
         };
@@ -108,11 +106,17 @@ impl Locked<'_> {
     pub fn leave(&mut self) {
         self.held.leave();
     }
+
+    /// Undoes [`leave`](Self::leave), after `exec` has failed.
+    pub fn rejoin(&mut self) {
+        self.held.rejoin();
+    }
 }
 
 impl Held<'_> {
     pub(super) fn leave(&mut self) {
-        if let (Some(holders), false) = (&self.holders, self.left) {
+        // A pinned socket may live on where we cannot see it: on descriptor 1, say, or in another program.
+        if let (Some(holders), false) = (&self.holders, self.left || self.endpoint.is_pinned()) {
             holders.leave();
             self.left = true;
         }
@@ -120,7 +124,8 @@ impl Held<'_> {
 
     /// `exec` failed, or a destructor runs late. Another holder may have adopted it meanwhile.
     fn rejoin(&mut self) {
-        self.left = false;
-        self.holders.iter().for_each(Holders::join);
+        if std::mem::take(&mut self.left) {
+            self.holders.iter().for_each(Holders::join);
+        }
     }
 }

@@ -163,6 +163,7 @@ impl Endpoint {
             Transport::Tcp,
             Choices {
                 accepted: true,
+                polled: false,
                 ..inherited.unwrap_or_default()
             },
         );
@@ -267,7 +268,13 @@ impl Locked<'_> {
 
     /// Adds a watcher, which has set itself up for the present [`place`](Self::place).
     pub fn watch(&mut self, watcher: Arc<dyn Watcher>) {
+        self.note_polled();
         self.held.endpoint.watchers.add(watcher);
+    }
+
+    /// The program waits for it through the frontend, so it will hear of readiness in user space.
+    pub fn note_polled(&mut self) {
+        self.held.choices.polled = true;
     }
 
     /// Removes a watcher.

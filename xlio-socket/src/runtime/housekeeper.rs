@@ -88,12 +88,25 @@ impl Runtime {
                 tracing::warn!("cannot start a thread: {error}; all traffic stays on the kernel");
                 self.suspend(caller, &Reason::lasting("there is no housekeeping thread"))
                     .keep();
+                self.forget_housekeeping();
             }
         }
     }
 
     pub(super) fn stop_housekeeping(&self, caller: &Caller) {
-        let handle = lock(&self.housekeeper.handle).take();
+        let handle = loop {
+            let handle = lock(&self.housekeeper.handle).take();
+            if handle.is_some() || !self.housekeeper.started.load(SeqCst) {
+                break handle;
+            }
+            // Another thread is starting or stopping it.
+            let _ = caller.outside(|| {
+                rustix::thread::nanosleep(&rustix::thread::Timespec {
+                    tv_sec: 0,
+                    tv_nsec: 50_000,
+                })
+            });
+        };
         if let Some(handle) = handle {
             self.housekeeper.stopping.store(true, SeqCst);
             self.kick();

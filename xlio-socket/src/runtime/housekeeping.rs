@@ -57,6 +57,7 @@ pub(super) fn run(runtime: &'static Runtime) {
         rounds.work();
         rounds.sleep();
     }
+    rounds.caller.thread().return_alarm();
 }
 
 fn pin(cpus: &[usize]) {
@@ -268,12 +269,10 @@ impl Rounds {
         {
             self.refresh = now;
         }
-        let used = lock(&runtime.network)
-            .as_ref()
-            .map(|network| network.neighbours.clone())
-            .unwrap_or_default();
-        for (interface, ip) in used.into_keys() {
-            lock(&runtime.agent).solicit(interface, ip);
+        if let Some(network) = &*lock(&runtime.network) {
+            for &(interface, ip) in network.neighbours.keys() {
+                lock(&runtime.agent).solicit(&network.routes, interface, ip);
+            }
         }
     }
 
@@ -304,10 +303,12 @@ impl Rounds {
 }
 
 /// After `pthread_exit` in `main`, a process lives until its last thread ends.
+///
+/// This opens nothing: the lowest free descriptor is the program's to count on.
 fn is_last_thread() -> bool {
-    let stat = std::fs::read("/proc/self/stat").unwrap_or_default();
-    let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
-    let mut fields = after_name.split(|&byte| byte == b' ').skip(1);
-    // proc_pid_stat(5): the state is field 3, and the count of threads field 20.
-    fields.next() == Some(b"Z") && fields.nth(16) == Some(b"2")
+    // The directory has a link for each thread, and two more. A dead first thread has no program.
+    std::fs::metadata("/proc/self/task")
+        .is_ok_and(|tasks| std::os::unix::fs::MetadataExt::nlink(&tasks) == 4)
+        && std::fs::read_link("/proc/self/exe")
+            .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
 }

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::thread::CapabilitySet;
+use xlio_host::keeper::Launch;
 use xlio_host::repair::Limits;
 use xlio_host::{Agent, Reservations};
 use xlio_netstack::Instant;
@@ -185,6 +186,7 @@ impl Runtime {
     pub(crate) fn start_keeper(&self) {
         if self.interfaces.is_empty()
             || !Agent::is_privileged()
+            || !Launch::is_harmless()
             || self.keeper_tried.swap(true, Ordering::Relaxed)
         {
             return;

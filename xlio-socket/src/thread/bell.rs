@@ -1,13 +1,13 @@
-// The sleep and wake protocol. `AtomicU8` and `Ordering` come from the including module, so that
+// The sleep and wake protocol. `AtomicU32` and `Ordering` come from the including module, so that
 // loom can check this same text.
 
-const AWAKE: u8 = 0;
-const RUNG: u8 = 1;
-const ASLEEP: u8 = 2;
+const AWAKE: u32 = 0;
+const RUNG: u32 = 1;
+const ASLEEP: u32 = 2;
 
 /// Lets any thread wake its one owner, with a system call only if the owner really sleeps.
 #[derive(Debug, Default)]
-pub(crate) struct Bell(AtomicU8);
+pub(crate) struct Bell(AtomicU32);
 
 impl Bell {
     /// Call after making the news visible. True if the caller must now wake the owner.

@@ -5,7 +5,9 @@ use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::{THREADS, Thread};
+use rustix::thread::futex;
+
+use super::{ASLEEP, SPARE_ALARMS, THREADS, Thread};
 use crate::lock;
 
 static CLOSED: AtomicBool = AtomicBool::new(false);
@@ -51,6 +53,25 @@ impl Caller {
             self.0.polling.store(false, Ordering::Release);
             result
         })
+    }
+
+    /// Sleeps on the bell alone, for a thread that has no descriptor to watch and no alarm.
+    pub(crate) fn park(&self, timeout: Option<Duration>) -> Result<usize, i32> {
+        if !self.0.bell.doze() {
+            return Ok(0);
+        }
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+        match self.outside(|| {
+            futex::wait(
+                &self.0.bell.0,
+                futex::Flags::PRIVATE,
+                ASLEEP,
+                timeout.as_ref(),
+            )
+        }) {
+            Err(rustix::io::Errno::INTR) => Err(libc::EINTR),
+            _ => Ok(0),
+        }
     }
 
     /// Steps out if someone is waiting to close the gate.
@@ -120,6 +141,7 @@ impl Quiet {
 
     /// In a new process: the other threads are gone, and the alarms are the parent's.
     pub(crate) fn forget_others(&self) {
+        lock(&SPARE_ALARMS).clear();
         for &thread in self.threads.iter() {
             *lock(&thread.alarm) = None;
             thread.bell.take();

@@ -5,10 +5,11 @@ mod gate;
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::thread::futex;
 use xlio_host::PrivateFd;
 
 pub use gate::Caller;
@@ -20,6 +21,9 @@ include!("bell.rs");
 
 /// Every record ever made. Whoever closes the gate holds this lock.
 static THREADS: Mutex<Vec<&'static Thread>> = Mutex::new(Vec::new());
+
+/// Descriptors count against the program's limit, so a thread has one only while it sleeps on others.
+static SPARE_ALARMS: Mutex<Vec<PrivateFd>> = Mutex::new(Vec::new());
 
 thread_local! {
     // No destructor: calls arrive from other destructors and from exit handlers.
@@ -90,10 +94,11 @@ impl Thread {
 
     #[inline]
     pub(crate) fn wake(&self) {
-        if self.bell.ring()
-            && let Some(alarm) = &*lock(&self.alarm)
-        {
-            let _ = rustix::io::write(alarm, &1u64.to_ne_bytes());
+        if self.bell.ring() {
+            let _ = match &*lock(&self.alarm) {
+                Some(alarm) => rustix::io::write(alarm, &1u64.to_ne_bytes()),
+                None => futex::wake(&self.bell.0, futex::Flags::PRIVATE, 1),
+            };
         }
     }
 
@@ -101,11 +106,18 @@ impl Thread {
     pub(crate) fn alarm(&self) -> Option<RawFd> {
         let mut alarm = lock(&self.alarm);
         if alarm.is_none() {
-            *alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-                .ok()
-                .and_then(|fd| PrivateFd::copy_of(fd).ok());
+            let make = || {
+                PrivateFd::copy_of(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?)
+                    .ok()
+            };
+            *alarm = lock(&SPARE_ALARMS).pop().or_else(make);
         }
         alarm.as_ref().map(|alarm| alarm.as_fd().as_raw_fd())
+    }
+
+    pub(crate) fn return_alarm(&self) {
+        let alarm = lock(&self.alarm).take();
+        lock(&SPARE_ALARMS).extend(alarm);
     }
 
     pub(crate) fn silence_alarm(&self) {
@@ -162,7 +174,7 @@ extern "C" fn retire(_: *mut c_void) {
 #[cfg(test)]
 mod tests {
     use loom::sync::Arc;
-    use loom::sync::atomic::{AtomicU8, Ordering};
+    use loom::sync::atomic::{AtomicU32, Ordering};
 
     include!("bell.rs");
 
@@ -170,7 +182,7 @@ mod tests {
     #[test]
     fn a_sleeper_hears_every_ring() {
         loom::model(|| {
-            let shared = Arc::new((Bell::default(), AtomicU8::new(0)));
+            let shared = Arc::new((Bell::default(), AtomicU32::new(0)));
             for _ in 0..2 {
                 let (shared, owner) = (shared.clone(), loom::thread::current());
                 loom::thread::spawn(move || {

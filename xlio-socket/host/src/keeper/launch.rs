@@ -36,7 +36,23 @@ impl Launch {
         Self { program, arguments }
     }
 
+    /// False after `unshare` or `setns` for processes: our child would be, or live in, another's init.
+    pub fn is_harmless() -> bool {
+        let [ours, theirs] = ["pid", "pid_for_children"]
+            .map(|name| std::fs::read_link(format!("/proc/thread-self/ns/{name}")).ok());
+        ours == theirs
+    }
+
     pub(super) fn spawn(&self, door: BorrowedFd<'_>) -> io::Result<()> {
+        // An orphan would come back to a subreaper, which may wait for all of its children.
+        let subreaper = rustix::process::child_subreaper().unwrap_or(None);
+        subreaper.map(|_| rustix::process::set_child_subreaper(None));
+        let spawned = self.spawn_orphan(door);
+        subreaper.map(|_| rustix::process::set_child_subreaper(subreaper));
+        spawned
+    }
+
+    fn spawn_orphan(&self, door: BorrowedFd<'_>) -> io::Result<()> {
         let arguments: Vec<_> = self
             .arguments
             .iter()

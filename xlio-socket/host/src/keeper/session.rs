@@ -11,7 +11,7 @@ use super::line;
 use super::protocol::{Request, decode, encode};
 use crate::error::Step;
 use crate::inject::{self, SYN, Segment};
-use crate::netlink::{policy, solicit};
+use crate::netlink::policy;
 use crate::repair::{self, Ends};
 use crate::{Error, Routes, Severity, Shadow, canonical, filter};
 
@@ -132,7 +132,9 @@ impl Session<'_> {
             )?,
             Request::Solicit { interface, address } => {
                 self.allow(interface)?;
-                solicit(interface, address).step("soliciting a neighbour")?;
+                Routes::open()
+                    .and_then(|routes| routes.solicit(interface, address))
+                    .step("soliciting a neighbour")?;
             }
             Request::Park {} => {
                 let socket = socket?;

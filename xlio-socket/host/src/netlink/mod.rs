@@ -17,7 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub use diag::LocalPeer;
 pub use monitor::{Change, Monitor};
 pub use neighbour::Neighbour;
-pub(crate) use neighbour::solicit;
+
 pub use route::{Route, RouteKey, Routes};
 
 /// The kernel sizes the parts of a dump to fit the reader's buffer, up to this.

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{Request, Routes, family, find, ip, octets, open, read};
+use super::{Request, Routes, family, find, ip, octets, read};
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -42,22 +42,22 @@ impl Routes {
         });
         neighbour
     }
-}
 
-/// Has the kernel resolve or confirm a next hop as if it had a packet for it. Needs CAP_NET_ADMIN.
-pub(crate) fn solicit(interface: u32, address: IpAddr) -> io::Result<()> {
-    // The request would turn a permanent entry into an ordinary one.
-    if !Routes::open()?.neighbour(interface, address).idle {
-        return Ok(());
+    /// Has the kernel resolve or confirm a next hop as if it had a packet for it. Needs CAP_NET_ADMIN.
+    pub(crate) fn solicit(&self, interface: u32, address: IpAddr) -> io::Result<()> {
+        // The request would turn a permanent entry into an ordinary one.
+        if !self.neighbour(interface, address).idle {
+            return Ok(());
+        }
+        request(
+            libc::RTM_NEWNEIGH,
+            NLM_F_CREATE | NLM_F_ACK,
+            libc::NTF_USE,
+            interface,
+            address,
+        )
+        .ask(&self.0, |_| ())
     }
-    request(
-        libc::RTM_NEWNEIGH,
-        NLM_F_CREATE | NLM_F_ACK,
-        libc::NTF_USE,
-        interface,
-        address,
-    )
-    .ask(open(None)?, |_| ())
 }
 
 fn request(kind: u16, message_flags: u16, flags: u8, index: u32, address: IpAddr) -> Request {

@@ -67,7 +67,9 @@ impl Channel {
             self.fate.lost = self.writer.pending() != Ok(0);
             self.sending = Sending::Retreated;
         } else if !ended && self.kernel_read.is_none() && news.contains(Readiness::READABLE) {
-            // The peer has written past the library.
+            // The peer has written past the library. If the ring has bytes too, their order is unknown.
+            self.fate.lost |=
+                self.reader.available() != Ok(0) && !self.reader.cursors().is_retired();
             return None;
         }
         news.set(
