@@ -64,13 +64,23 @@ static void *run_task(void *argument) {
     return NULL;
 }
 
+static void read_about(int thread_id, const char *name, char text[static 64]) {
+    char path[64];
+    sprintf(path, "/proc/%d/%s", thread_id, name);
+    int fd = OK(open(path, O_RDONLY | O_CLOEXEC));
+    text[OK(read(fd, text, 63))] = 0;
+    close(fd);
+}
+
 /* A thread that waits for a lock, or for the keeper, has not reached its wait yet. */
 static bool is_asleep(int thread_id) {
-    char path[64], text[64] = "";
-    sprintf(path, "/proc/%d/wchan", thread_id);
-    int fd = OK(open(path, O_RDONLY | O_CLOEXEC));
-    OK(read(fd, text, sizeof text - 1));
-    close(fd);
+    char text[64];
+    long number, operation;
+    /* The library's own sleep is a plain private FUTEX_WAIT. Its locks use FUTEX_WAIT_BITSET. */
+    read_about(thread_id, "syscall", text);
+    if (sscanf(text, "%ld %*x %lx", &number, &operation) == 2 && number == SYS_futex)
+        return operation == 128;
+    read_about(thread_id, "wchan", text);
     const char *places[] = {"poll",           "select",       "wait_woken", "sk_wait",
                             "sk_stream_wait", "more_packets", "csk_accept"};
     for (int i = 0; i < COUNT(places); i++)

@@ -27,6 +27,7 @@ macro_rules! topics {
 topics!(
     calls,
     closing,
+    corners,
     descriptors,
     fallback,
     generated,

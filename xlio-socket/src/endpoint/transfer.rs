@@ -228,6 +228,13 @@ impl Endpoint {
             let mut locked = self.lock(caller);
             // A second call to the kernel would take the error that the program's next call is owed.
             match (locked.attempt(yields || begun.get(), &mut attempt), woken) {
+                // An entry in the error queue would end every sleep at once. The kernel waits past it.
+                (Outcome::Done(Err(Errno::AGAIN)), Woken::Retry)
+                    if kernel.is_some_and(|entry: pollfd| entry.revents & libc::POLLERR != 0) =>
+                {
+                    locked.hand_back(Reason::passing("its error queue is not empty"));
+                    break (locked.attempt(false, &mut attempt), locked);
+                }
                 (Outcome::Done(Err(Errno::AGAIN)), Woken::Retry) => {}
                 (Outcome::Done(Err(Errno::AGAIN)) | Outcome::Kernel { .. }, Woken::Interrupted) => {
                     break (
