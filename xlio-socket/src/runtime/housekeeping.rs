@@ -18,6 +18,8 @@ use crate::{Caller, Reason, lock};
 
 /// How often connections are checked for signs that they need the kernel.
 const SWEEP: Duration = Duration::from_millis(500);
+/// About 300 times what a check costs. Timing the sweep would also count being preempted.
+const SWEEP_PER_SOCKET: Duration = Duration::from_micros(500);
 /// How often same-host streams that were written to are checked for a stall.
 const EXAMINE: Duration = Duration::from_millis(40);
 /// Changes come in bursts, and each one means looking up every socket's route.
@@ -284,17 +286,12 @@ impl Rounds {
                 engine.stack.ring_mut().pool_mut().trim();
             }
         }
-        runtime
-            .on_engines()
-            .iter()
-            .for_each(|endpoint| endpoint.examine());
+        let endpoints = runtime.on_engines();
+        endpoints.iter().for_each(|endpoint| endpoint.examine());
         runtime.same_host.lock().hub.prune();
         // With very many sockets, keep the sweeps to a small share of one core.
-        let end = clock::now();
-        self.sweep = clock::after(
-            end,
-            SWEEP.max(clock::between(now, end) * 300).min(SWEEP * 20),
-        );
+        let pause = SWEEP_PER_SOCKET * endpoints.len() as u32;
+        self.sweep = clock::after(now, pause.clamp(SWEEP, SWEEP * 20));
         if is_last_thread() {
             self.caller
                 .outside(|| runtime.frontend.last_thread_exited());
