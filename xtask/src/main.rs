@@ -18,7 +18,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Build libxlio.so in target/release
+    /// Build libxlio.so and xlio in target/release
     Build,
     /// Run one socket program with and without the library, on two temporary hosts
     Demo,
@@ -43,7 +43,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
-        Task::Build => xlio_tests::build_library().map(|library| println!("{}", library.display())),
+        Task::Build => build(),
         Task::Demo => demo::run(),
         Task::Test { arguments } => test::run(&arguments),
         Task::Bench(options) => bench::run(&options),
@@ -57,6 +57,18 @@ fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+fn build() -> Result<()> {
+    let library = xlio_tests::build_library()?;
+    // Built apart, so that the command's features stay out of the library.
+    execute(xlio_tests::cargo().args(["build", "--release", "--package", "xlio-cli"]))?;
+    println!(
+        "{}\n{}",
+        library.display(),
+        library.with_file_name("xlio").display()
+    );
+    Ok(())
 }
 
 /// The workspace's root.

@@ -34,7 +34,8 @@ impl Held<'_> {
             },
             Some((shadow, Path::Datagrams(datagrams), _)) => datagrams.hand_back(shadow),
             Some((shadow, Path::Local(stream), _)) => {
-                if !stream.hand_back(shadow, false) {
+                let intact = stream.hand_back(shadow, false);
+                if !intact {
                     reason = Reason::lasting(
                         "it was reset, since its peer died or misbehaved with bytes under way",
                     );

@@ -1,0 +1,118 @@
+//! The command as a user runs it.
+
+use std::fs;
+
+use anyhow::Result;
+use xlio_tests::{Command, Host, library};
+
+fn xlio<'a>(host: &'a Host, words: &str) -> Command<'a> {
+    host.command(env!("CARGO_BIN_EXE_xlio")).words(words)
+}
+
+fn run<'a>(host: &'a Host, words: &str) -> Result<Command<'a>> {
+    Ok(xlio(host, "run --library").arg(library()?).words(words))
+}
+
+#[test]
+fn run_accelerates_a_program() -> Result<()> {
+    let host = Host::alone()?;
+    let mut server = run(&host, "-i lo:packet -- redis-server --port 5201")?.spawn()?;
+    server.wait_for_port(5201)?;
+    let client = run(
+        &host,
+        "-i lo:packet --set log.level=details -- redis-cli -p 5201 -r 2000 ping",
+    )?
+    .run()?;
+    assert!(
+        client.stderr.contains("path=packet interface=lo"),
+        "{client}"
+    );
+    assert!(host.counters()?.tcp_out_segs < 400);
+    Ok(())
+}
+
+#[test]
+fn run_stops_at_a_mistake_and_keeps_a_shells_statuses() -> Result<()> {
+    let host = Host::alone()?;
+    let mistake = run(&host, "--set wmen=1M -- echo started")?.output()?;
+    assert!(
+        mistake.stdout.is_empty() && mistake.stderr.contains("wmem"),
+        "{mistake}"
+    );
+    assert_eq!(
+        run(&host, "-- /nonexistent")?.output()?.status.code(),
+        Some(127)
+    );
+    assert_eq!(
+        run(&host, "-- sh -c")?
+            .arg("exit 3")
+            .output()?
+            .status
+            .code(),
+        Some(3)
+    );
+    Ok(())
+}
+
+#[test]
+fn run_warns_of_static_and_go_programs_only() -> Result<()> {
+    let host = Host::alone()?;
+    let go = r#"__attribute__((used, section(".go.buildinfo"))) char info[32] = "x";"#;
+    for (name, extra, flag, warning) in [
+        ("a", "", "-static", "statically linked"),
+        ("b", go, "-O", "a Go program"),
+        ("c", "", "-O", ""),
+    ] {
+        fs::write(
+            host.dir().join("main.c"),
+            format!("{extra} int main(void) {{ return 0; }}"),
+        )?;
+        host.command("cc")
+            .args(["main.c", flag, "-o", name])
+            .run()?;
+        let output = run(&host, &format!("-- ./{name}"))?.run()?;
+        assert!(
+            output.stderr.contains(warning) && output.stderr.is_empty() == warning.is_empty(),
+            "{output}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn config_shows_origins_and_its_json_loads_again() -> Result<()> {
+    let host = Host::alone()?;
+    let show = |words| {
+        xlio(&host, words)
+            .env("XLIO_TCP_SEND_BUFFER_SIZE", "2 MiB")
+            .run()
+    };
+    assert!(
+        show("config show")?
+            .stdout
+            .contains("network.protocols.tcp.wmem = 2097152 (XLIO_TCP_SEND_BUFFER_SIZE)\n")
+    );
+    fs::write(
+        host.dir().join("all.json"),
+        show("config show --json")?.stdout,
+    )?;
+    let checked = xlio(&host, "config check all.json").run()?.stdout;
+    assert!(
+        checked.starts_with("network.protocols.tcp.wmem = 2097152 (all.json:")
+            && checked.ends_with(")\nall.json is valid\n"),
+        "{checked}"
+    );
+
+    fs::write(
+        host.dir().join("bad.json"),
+        "{\n\"core\": {\"quick_int\": true}}",
+    )?;
+    let refused = xlio(&host, "config check bad.json").output()?;
+    assert!(
+        !refused.status.success()
+            && refused.stderr.contains("bad.json:2")
+            && refused.stderr.contains("quick_init"),
+        "{refused}"
+    );
+    Ok(())
+}
