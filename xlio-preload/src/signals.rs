@@ -212,15 +212,7 @@ unsafe fn defer(signal: c_int, info: *mut siginfo_t, context: *mut libc::ucontex
             real::sigaction(signal, &raw const action, null_mut());
         }
         libc::sigaddset(&raw mut (*context).uc_sigmask, signal);
-        real::syscall(
-            libc::SYS_rt_tgsigqueueinfo,
-            std::process::id() as usize,
-            libc::gettid() as usize,
-            signal as usize,
-            info as usize,
-            0,
-            0,
-        );
+        requeue(signal, info);
     }
     LOCAL.with(|local| {
         local.deferred.fetch_or(bit, SeqCst);
@@ -230,6 +222,46 @@ unsafe fn defer(signal: c_int, info: *mut siginfo_t, context: *mut libc::ucontex
     });
     Thread::existing().inspect(|thread| thread.interrupt());
     real::set_errno(errno);
+}
+
+/// Makes a blocked signal pending again, ahead of any of its number that came after it.
+unsafe fn requeue(signal: c_int, info: *mut siginfo_t) {
+    /// A `si_code` that no sender uses.
+    const MARKER: c_int = -0x786c;
+    // SAFETY: each `siginfo_t` is valid, as zeros are, and so are the mask and the time.
+    unsafe {
+        let queue = |info: *const siginfo_t| {
+            real::syscall(
+                libc::SYS_rt_tgsigqueueinfo,
+                std::process::id() as usize,
+                libc::gettid() as usize,
+                signal as usize,
+                info as usize,
+                0,
+                0,
+            ) == 0
+        };
+        let mut other: siginfo_t = std::mem::zeroed();
+        other.si_code = MARKER;
+        let marked = signal >= libc::SIGRTMIN() && queue(&raw const other);
+        queue(info);
+        // Real-time signals queue. Those in front of the marker go round to the back.
+        let (set, no_wait) = (1u64 << (signal - 1), [0u64; 2]);
+        while marked
+            && real::syscall(
+                libc::SYS_rt_sigtimedwait,
+                &raw const set as usize,
+                &raw mut other as usize,
+                no_wait.as_ptr() as usize,
+                8,
+                0,
+                0,
+            ) > 0
+            && other.si_code != MARKER
+        {
+            queue(&raw const other);
+        }
+    }
 }
 
 /// `sigaction`, with the trampoline put in and taken out.

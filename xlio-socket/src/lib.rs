@@ -39,7 +39,7 @@ pub use socket::{Incoming, Outgoing, Queue, Received, Socket, Stop};
 pub use thread::{Caller, Thread};
 pub use wait::{Wait, Woken, poll};
 pub use watch::{Place, Watcher, Watchers};
-pub use xlio_host::keeper;
+pub use xlio_host::{PrivateFd, keeper};
 pub use xlio_netstack::{Congestion, Readiness};
 pub use xlio_ring::{Backend, Transport};
 

@@ -145,3 +145,48 @@ CASE(waiting_with_a_queued_error_is_left_to_the_kernel, RETURNS | UDP) {
         READ(recv(fd, buffer, 1, 0)), READ(recv(fd, buffer, 1, 0));
     }
 }
+
+static long wait_on_set(int set) { return harvest(set, -1); }
+
+CASE(set_closed_under_a_waiter, STARTS) {
+    int fd = stream(), set = watch(fd, EPOLLIN);
+    struct task task;
+    SELF start(&task, (struct call){"epoll_wait", wait_on_set}, set), close(set);
+    PEER put(fd, "x");
+    SELF finish(&task);
+}
+
+CASE(set_passed_to_a_child_that_changes_it, RETURNS) {
+    int fd = stream(), set = watch(fd, EPOLLOUT);
+    SELF {
+        pid_t child = fork();
+        if (child == 0) change(set, EPOLL_CTL_DEL, fd, 0), _exit(0);
+        SHOW(reap(child)), SHOW(harvest(set, 0));
+    }
+    exchange(fd, 4);
+    SELF SHOW(harvest(set, 0)), change(set, EPOLL_CTL_ADD, fd, EPOLLOUT), SHOW(harvest(set, 0));
+}
+
+static int values[8];
+static _Atomic int handled;
+static void record(int number, siginfo_t *info, void *context) {
+    values[handled] = info->si_value.sival_int;
+    handled++;
+}
+
+CASE(queued_signals_keep_their_order, STAYS) {
+    int fd = stream();
+    struct task task;
+    handled = 0;
+    struct sigaction action = {.sa_sigaction = record, .sa_flags = SA_SIGINFO | SA_RESTART};
+    OK(sigaction(SIGRTMIN, &action, NULL));
+    SELF {
+        start(&task, waits[0], fd);
+        for (int i = 0; i < COUNT(values); i++)
+            pthread_sigqueue(task.thread, SIGRTMIN, (union sigval){i});
+        UNTIL(handled == COUNT(values));
+        for (int i = 0; i < COUNT(values); i++) SHOW(values[i]);
+    }
+    PEER put(fd, "x");
+    SELF finish(&task);
+}

@@ -13,16 +13,13 @@ matrix! {
 
 fn exchange(case: &Case, bytes: u64, settings: &str) -> Result<()> {
     let arguments = |side| format!("exchange {side} {bytes} {}", case.address());
-    // Adopting at once puts every byte of the digests through the library.
     let mut server = case
         .server(probe(&case.net.server, arguments("listen")))
-        .env("XLIO_ADOPT_AFTER", "0")
         .env("XLIO_INLINE_CONFIG", settings)
         .spawn()?;
     server.wait_for_port(PORT)?;
     let client = case
         .client(probe(&case.net.client, arguments("connect")))
-        .env("XLIO_ADOPT_AFTER", "0")
         .env("XLIO_INLINE_CONFIG", settings)
         .run()?;
     let server = server.wait()?.success()?;

@@ -38,6 +38,11 @@ impl Set {
             .iter()
             .for_each(|interest| interest.rearming.store(operation == EPOLL_CTL_MOD, Relaxed));
         locked.engage();
+        if self.inherited.load(SeqCst) && locked.is_shared() {
+            locked.hand_back(Reason::lasting(
+                "two processes use its entry in one epoll set",
+            ));
+        }
         existing
             .iter()
             .for_each(|interest| interest.rearming.store(false, Relaxed));

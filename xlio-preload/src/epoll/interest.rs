@@ -126,7 +126,7 @@ impl Interest {
             events: self.events(),
             u64: self.data.load(Relaxed),
         };
-        if let Some(&set) = lock(&self.set.descriptors).first() {
+        if let set @ 0.. = self.set.descriptor() {
             // SAFETY: the event is valid. After `fork` the other process may have done this already.
             unsafe { real::epoll_ctl(set, operation, self.fd, &raw mut event) };
         }

@@ -8,12 +8,12 @@ mod interest;
 mod wait;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use xlio_socket::{Caller, Reason, Watchers, lock};
+use xlio_socket::{Caller, PrivateFd, Readiness, Reason, Watchers, lock};
 
 use interest::Interest;
 pub(crate) use wait::wait;
@@ -22,7 +22,7 @@ const EXPOSED: Reason = Reason::lasting("its epoll set is itself polled or passe
 
 #[derive(Default)]
 pub(crate) struct Set {
-    descriptors: Mutex<Vec<RawFd>>,
+    names: Mutex<Names>,
     interests: Mutex<BTreeMap<RawFd, Arc<Interest>>>,
     /// Entries that may have something to report.
     ready: Mutex<VecDeque<Arc<Interest>>>,
@@ -33,20 +33,55 @@ pub(crate) struct Set {
     kernel_waiters: AtomicUsize,
     /// Someone waits on it in a way that only the kernel can answer.
     exposed: AtomicBool,
+    /// It came through `fork`, so another process has its own picture of it.
+    inherited: AtomicBool,
     /// Whose events come first takes turns, so that a short array starves neither.
     kernel_first: AtomicBool,
 }
 
+/// The ways to reach the kernel's set.
+#[derive(Default)]
+struct Names {
+    descriptors: Vec<RawFd>,
+    /// Threads blocked in user space. As in Linux, they outlive `close`.
+    blocked: usize,
+    /// Our own descriptor, for those threads.
+    orphan: Option<PrivateFd>,
+}
+
 impl Set {
     pub(crate) fn duplicated(&self, fd: RawFd) {
-        lock(&self.descriptors).push(fd);
+        lock(&self.names).descriptors.push(fd);
+    }
+
+    fn descriptor(&self) -> RawFd {
+        let names = lock(&self.names);
+        let orphan = names
+            .orphan
+            .as_ref()
+            .map(|orphan| orphan.as_fd().as_raw_fd());
+        names.descriptors.first().copied().or(orphan).unwrap_or(-1)
     }
 
     pub(crate) fn closing(&self, caller: &Caller, fd: RawFd) {
-        let mut descriptors = lock(&self.descriptors);
-        descriptors.retain(|&other| other != fd);
-        if descriptors.is_empty() {
-            drop(descriptors);
+        let mut names = lock(&self.names);
+        names.descriptors.retain(|&other| other != fd);
+        if names.blocked > 0 {
+            // SAFETY: it is closed only after this call.
+            names.orphan = names
+                .descriptors
+                .is_empty()
+                .then(|| PrivateFd::copy_of(unsafe { BorrowedFd::borrow_raw(fd) }).ok())
+                .flatten();
+            self.waiters.notify(Readiness::READABLE);
+        }
+        self.end_if_unused(caller, names);
+    }
+
+    fn end_if_unused(&self, caller: &Caller, mut names: MutexGuard<'_, Names>) {
+        if names.descriptors.is_empty() && names.blocked == 0 {
+            names.orphan = None;
+            drop(names);
             for interest in self.members() {
                 interest.endpoint.lock(caller).unwatch(&*interest);
             }
@@ -67,6 +102,8 @@ impl Set {
     pub(crate) fn forget_threads(&self) {
         self.kernel_waiters.store(0, SeqCst);
         self.waiters.forget_threads();
+        lock(&self.names).blocked = 0;
+        self.inherited.store(true, SeqCst);
     }
 
     fn members(&self) -> Vec<Arc<Interest>> {

@@ -63,7 +63,7 @@ pub(crate) unsafe fn wait(
     if result == Ok(0) && timeout != Some(Duration::ZERO) {
         // SAFETY: the caller's mask.
         unsafe { inside.shield.wait_with(mask) };
-        result = set.block(&inside, fd, events, timeout);
+        result = set.block(&inside, events, timeout);
     }
     drop(set);
     conclude(inside, result)
@@ -73,10 +73,10 @@ impl Set {
     fn block(
         &self,
         inside: &Inside,
-        fd: RawFd,
         events: &mut [epoll_event],
         timeout: Option<Duration>,
     ) -> Result<usize, c_int> {
+        lock(&self.names).blocked += 1;
         self.waiters.subscribe(inside.thread(), Readiness::READABLE);
         let mut wait = Wait::new(
             inside.runtime,
@@ -86,13 +86,13 @@ impl Set {
         );
         let result = loop {
             let mut kernel = [pollfd {
-                fd,
+                fd: self.descriptor(),
                 events: libc::POLLIN,
                 revents: 0,
             }];
             let woken = wait.next(&mut kernel);
             match (
-                self.collect(inside, fd, events, kernel[0].revents != 0),
+                self.collect(inside, self.descriptor(), events, kernel[0].revents != 0),
                 woken,
             ) {
                 (Ok(0), Woken::Retry) => {}
@@ -101,6 +101,9 @@ impl Set {
             }
         };
         self.waiters.unsubscribe(inside.thread());
+        let mut names = lock(&self.names);
+        names.blocked = names.blocked.saturating_sub(1);
+        self.end_if_unused(inside, names);
         result
     }
 

@@ -107,6 +107,11 @@ impl Locked<'_> {
         self.held.leave();
     }
 
+    /// Whether another process holds it too.
+    pub fn is_shared(&self) -> bool {
+        self.held.holders.as_ref().is_some_and(Holders::is_shared)
+    }
+
     /// Undoes [`leave`](Self::leave), after `exec` has failed.
     pub fn rejoin(&mut self) {
         self.held.rejoin();
