@@ -19,16 +19,16 @@ thread_local! {
 /// Handlers also see the forks inside the C library, such as `daemon`'s and `forkpty`'s.
 pub(crate) fn install_handlers() {
     static ONCE: Once = Once::new();
-    // SAFETY: the handlers stay loaded.
     ONCE.call_once(|| {
-        _ = unsafe {
+        // SAFETY: the handlers stay loaded.
+        unsafe {
             real::__register_atfork(
                 Some(prepare),
                 Some(in_parent),
                 Some(in_child),
                 std::ptr::null_mut(),
             )
-        }
+        };
     });
 }
 
