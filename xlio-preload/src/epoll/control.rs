@@ -30,7 +30,7 @@ impl Set {
         kernel: impl FnOnce() -> Result<c_int, c_int>,
     ) -> Result<c_int, c_int> {
         let mut locked = endpoint.lock(caller);
-        let existing = lock(&self.interests)
+        let mut existing = lock(&self.interests)
             .get(&fd)
             .filter(|interest| Arc::ptr_eq(&interest.endpoint, endpoint))
             .cloned();
@@ -54,6 +54,14 @@ impl Set {
             ));
         }
 
+        let ours = locked.place() == Place::User;
+        let dormant = existing.take_if(|interest| interest.is_dormant());
+        let dormant = dormant.filter(|interest| {
+            if !ours {
+                locked.unwatch(&**interest);
+            }
+            ours
+        });
         let exclusive = event.events & EXCLUSIVE != 0;
         let verdict = match (operation, &existing) {
             (EPOLL_CTL_MOD, _) if exclusive => Err(libc::EINVAL),
@@ -61,6 +69,14 @@ impl Set {
                 Err(libc::EINVAL)
             }
             (EPOLL_CTL_ADD, None) => {
+                if let Some(interest) = dormant {
+                    interest.arm(event);
+                    interest.enqueue();
+                    if self.exposed.load(SeqCst) {
+                        locked.hand_back(EXPOSED);
+                    }
+                    return Ok(0);
+                }
                 return self.add(
                     &mut locked,
                     Interest::new(self, endpoint, fd, event),
@@ -78,13 +94,18 @@ impl Set {
         let absent = existing
             .as_ref()
             .is_some_and(|interest| interest.absent.load(Relaxed));
-        if locked.place() == Place::User || absent {
+        if ours || absent {
             verdict?
         } else {
             kernel()?
         };
         match existing {
+            Some(interest) if operation == EPOLL_CTL_DEL && ours => interest.make_dormant(),
             Some(interest) if operation == EPOLL_CTL_DEL => locked.unwatch(&*interest),
+            Some(interest) if ours => {
+                interest.arm(event);
+                interest.enqueue();
+            }
             Some(interest) => {
                 interest.arm(event);
                 if interest.absent.swap(false, Relaxed) {

@@ -26,7 +26,7 @@ pub(super) struct Interest {
     /// The kernel does not say whether a one-shot entry has fired, so one moves only when re-armed.
     pub(super) rearming: AtomicBool,
     pub(super) queued: AtomicBool,
-    /// It had fired when its socket went back. The kernel cannot be given such an entry, so it has none.
+    /// It had fired or was dormant when its socket went back. The kernel cannot be given such an entry, so it has none.
     pub(super) absent: AtomicBool,
     /// Changed under the endpoint's lock.
     standing: Mutex<Standing>,
@@ -73,6 +73,15 @@ impl Interest {
         self.events
             .store(event.events | (EPOLLERR | EPOLLHUP) as u32, Relaxed);
         self.data.store(event.u64, Relaxed);
+    }
+
+    /// Deletes it as far as the program can tell. Event loops add it again at the next request.
+    pub(super) fn make_dormant(&self) {
+        self.events.store(0, Relaxed);
+    }
+
+    pub(super) fn is_dormant(&self) -> bool {
+        self.events() == 0
     }
 
     /// Records a place for which the kernel's set is already right, and has the entry looked at.
@@ -162,7 +171,7 @@ impl Watcher for Interest {
         match (before == Place::User, place == Place::User) {
             (false, true) if self.absent.swap(false, Relaxed) => {}
             (false, true) => self.tell_kernel(libc::EPOLL_CTL_DEL),
-            (true, false) if self.events() == ONESHOT => self.absent.store(true, Relaxed),
+            (true, false) if self.events() & !ONESHOT == 0 => self.absent.store(true, Relaxed),
             (true, false) => self.tell_kernel(libc::EPOLL_CTL_ADD),
             _ => {}
         }
@@ -185,7 +194,11 @@ impl Watcher for Interest {
         // A set that nobody waits on must not collect the dead.
         let mut ready = lock(&self.set.ready);
         if ready.len() > 2 * members {
-            ready.retain(|interest| interest.events() != 0);
+            ready.retain(|interest| {
+                // Whoever arms a dormant entry queues it afterwards.
+                interest.queued.store(false, SeqCst);
+                !interest.is_dormant() && !interest.queued.swap(true, SeqCst)
+            });
         }
     }
 }

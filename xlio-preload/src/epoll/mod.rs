@@ -92,9 +92,12 @@ impl Set {
     /// Puts all its sockets on the kernel, now and from now on.
     pub(crate) fn expose(&self, caller: &Caller) {
         if !self.exposed.swap(true, SeqCst) {
-            self.members()
-                .iter()
-                .for_each(|interest| interest.endpoint.lock(caller).hand_back(EXPOSED));
+            for interest in self.members() {
+                let mut locked = interest.endpoint.lock(caller);
+                if !interest.is_dormant() {
+                    locked.hand_back(EXPOSED);
+                }
+            }
         }
     }
 
