@@ -107,8 +107,8 @@ fn a_higher_layer_replaces_a_list() {
 #[test]
 fn every_key_loads_from_every_source() {
     let keys = keys();
-    let ours =
-        ["interfaces", "adopt_after", "keeper"].map(|name| format!("acceleration_control.{name}"));
+    let ours = ["interfaces", "adopt_after", "local", "keeper"]
+        .map(|name| format!("acceleration_control.{name}"));
     assert_eq!(
         keys.iter()
             .filter(|key| !ours.iter().any(|name| name == key.name()))

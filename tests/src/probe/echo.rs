@@ -11,7 +11,7 @@ type Message = [u8; 64];
 
 /// Each address serves one connection at a time.
 pub fn serve(addresses: &[SocketAddr]) -> Result<()> {
-    let bind = |address| io::Result::Ok((UdpSocket::bind(address)?, TcpListener::bind(address)?));
+    let bind = |address| io::Result::Ok((TcpListener::bind(address)?, UdpSocket::bind(address)?));
     let sockets = addresses.iter().map(bind).collect::<io::Result<Vec<_>>>()?;
     println!("ready");
     let fail = |error: io::Error| {
@@ -19,7 +19,7 @@ pub fn serve(addresses: &[SocketAddr]) -> Result<()> {
         std::process::exit(1)
     };
     thread::scope(|scope| {
-        for (socket, listener) in &sockets {
+        for (listener, socket) in &sockets {
             scope.spawn(move || echo_udp(socket).unwrap_or_else(fail));
             scope.spawn(move || echo_tcp(listener).unwrap_or_else(fail));
         }

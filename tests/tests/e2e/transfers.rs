@@ -42,7 +42,8 @@ fn gibibyte_each_way(case: &Case) -> Result<()> {
     exchange(case, 1 << 30, "")
 }
 
-/// The kernel sends what is still queued at exit, so the queue is kept small beside the total.
+/// The kernel sends the first writes and what is still queued at exit, so both are kept small
+/// beside the total.
 fn exchange_on(network: NetworkBuilder) -> Result<()> {
     for path in [Path::Packet, Path::Xdp]
         .into_iter()
@@ -55,7 +56,7 @@ fn exchange_on(network: NetworkBuilder) -> Result<()> {
             exchange(
                 &Case::on(network.build()?, path, family, preloaded),
                 128 << 20,
-                "wmem=1M",
+                "wmem=1M;adopt_after=0",
             )?;
         }
     }
