@@ -61,7 +61,7 @@ impl Default for Options {
         Self {
             interfaces: Vec::new(),
             local: true,
-            adopt_after: 16,
+            adopt_after: 32,
             memory_limit: 256 << 20,
             mtu: None,
             mss: None,

@@ -39,7 +39,8 @@ fn exchange(case: &Case, bytes: u64, settings: &str) -> Result<()> {
 }
 
 fn gibibyte_each_way(case: &Case) -> Result<()> {
-    exchange(case, 1 << 30, "")
+    // Adoption comes in mid-flight, with a reader and a writer thread both busy.
+    exchange(case, 1 << 30, "adopt_after=8")
 }
 
 /// The kernel sends the first writes and what is still queued at exit, so both are kept small

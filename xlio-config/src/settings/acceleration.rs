@@ -10,7 +10,7 @@ sections! {
         interfaces: Vec<Interface> = Vec::new(), var("XLIO_INTERFACES");
         /// Data calls on a socket before it leaves the kernel. 0 adopts a connection before `connect`
         /// or `accept` reports it.
-        adopt_after: u32 = 16, var("XLIO_ADOPT_AFTER");
+        adopt_after: u32 = 32, var("XLIO_ADOPT_AFTER");
         /// Move TCP connections between preloaded programs of one user on this host to shared memory.
         local: bool = true, var("XLIO_LOCAL");
         /// Run the keeper, a small process that adopts connections for programs that have dropped

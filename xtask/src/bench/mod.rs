@@ -18,7 +18,7 @@ use crate::packages;
 use workloads::{CYCLES, Figures, Kind, Setup, WORKLOADS, Workload};
 
 /// Segments that fifty connections may send before they move. The kernel sends ten times more in a second.
-const FIRST_EXCHANGES: u64 = 5000;
+const FIRST_EXCHANGES: u64 = 6000;
 
 #[derive(clap::Args)]
 pub struct Options {
