@@ -13,6 +13,10 @@ use crate::keeper::{Keeper, Launch, Request};
 use crate::netlink::{Routes, policy};
 use crate::{Error, Severity, Shadow, inject, repair};
 
+thread_local! {
+    static IN_BACKGROUND: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
 /// Does what needs CAP_NET_ADMIN and CAP_NET_RAW.
 #[derive(Debug, Default)]
 pub struct Agent {
@@ -24,6 +28,38 @@ impl Agent {
     pub fn is_privileged() -> bool {
         let needed = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
         rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(needed))
+    }
+
+    /// Has the calling thread leave to the keeper, where there is one, whatever opens a descriptor.
+    ///
+    /// The program counts on getting the lowest free number, and does not know of this thread.
+    pub fn work_in_background() {
+        IN_BACKGROUND.set(true);
+    }
+
+    /// Whether the calling thread takes privileged steps itself, rather than through the keeper.
+    pub fn acts_itself(&self) -> bool {
+        !self.has_keeper() || (!IN_BACKGROUND.get() && Self::is_privileged())
+    }
+
+    /// Runs a step here or in the keeper, and in the other place if the first may not.
+    fn either(
+        &mut self,
+        request: impl Fn() -> Request,
+        shadow: Option<Shadow<'_>>,
+        own: impl Fn() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let itself = self.acts_itself();
+        let first = if itself {
+            own()
+        } else {
+            self.ask(&request(), shadow).map(drop)
+        };
+        match self.defers(&first) {
+            true if itself => self.ask(&request(), shadow).map(drop),
+            true => own(),
+            false => first,
+        }
     }
 
     /// Starts a keeper, unless one is running already.
@@ -103,20 +139,14 @@ impl Agent {
         local: SocketAddr,
         remote: SocketAddr,
     ) -> Result<(), Error> {
-        if Self::is_privileged() || !self.has_keeper() {
-            return policy::vet(transport, local, remote);
-        }
-        self.ask(
-            &Request::Vet {
-                flow: Flow {
-                    transport,
-                    local,
-                    remote: Some(remote),
-                },
+        let request = || Request::Vet {
+            flow: Flow {
+                transport,
+                local,
+                remote: Some(remote),
             },
-            None,
-        )
-        .map(drop)
+        };
+        self.either(request, None, || policy::vet(transport, local, remote))
     }
 
     /// Has the kernel resolve or confirm a next hop.
@@ -146,12 +176,10 @@ impl Agent {
 
     /// [`repair::restore`].
     pub fn restore(&mut self, shadow: Shadow<'_>, snapshot: TcpSnapshot) -> Result<(), Error> {
-        let mut result = repair::restore(shadow, &snapshot);
-        if self.defers(&result) {
-            result = self
-                .ask(&Request::Restore { snapshot }, Some(shadow))
-                .map(drop);
-        }
+        let request = || Request::Restore {
+            snapshot: snapshot.clone(),
+        };
+        let result = self.either(request, Some(shadow), || repair::restore(shadow, &snapshot));
         if let (Ok(()), Ok(cookie)) = (&result, shadow.cookie()) {
             self.release(cookie, false);
         }
@@ -171,13 +199,17 @@ impl Agent {
         to: SocketAddr,
         payload: Vec<u8>,
     ) {
-        if self.defers(&inject::datagram(from, to, &payload).step("injecting a datagram")) {
-            let flow = Flow {
-                transport: Transport::Udp,
-                local: to,
-                remote: Some(from),
-            };
-            let _ = self.ask(&Request::Redeliver { flow, payload }, Some(shadow));
-        }
+        let flow = Flow {
+            transport: Transport::Udp,
+            local: to,
+            remote: Some(from),
+        };
+        let request = || Request::Redeliver {
+            flow,
+            payload: payload.clone(),
+        };
+        let _ = self.either(request, Some(shadow), || {
+            inject::datagram(from, to, &payload).step("injecting a datagram")
+        });
     }
 }

@@ -19,6 +19,8 @@ pub(super) struct Housekeeper {
     pub(super) stopping: AtomicBool,
     handle: Mutex<Option<libc::pthread_t>>,
     pub(super) thread: Mutex<Option<&'static Thread>>,
+    /// Made beforehand, since the thread itself must not take the lowest free descriptor.
+    pub(super) alarm: Mutex<Option<PrivateFd>>,
     pub(super) monitor: Mutex<Option<Monitor>>,
     pub(super) recall: Mutex<Option<RecallLine>>,
 }
@@ -63,7 +65,10 @@ impl Runtime {
             *monitor = Some(Monitor::open()?);
             self.kick();
         }
-        self.housekeeper.wanted.store(true, SeqCst);
+        if !self.housekeeper.wanted.load(SeqCst) {
+            *lock(&self.housekeeper.alarm) = Some(Thread::make_alarm()?);
+            self.housekeeper.wanted.store(true, SeqCst);
+        }
         Ok(())
     }
 
@@ -120,6 +125,7 @@ impl Runtime {
         let housekeeper = &self.housekeeper;
         *lock(&housekeeper.handle) = None;
         *lock(&housekeeper.thread) = None;
+        *lock(&housekeeper.alarm) = None;
         *lock(&housekeeper.monitor) = None;
         *lock(&housekeeper.recall) = None;
         lock(&self.jobs).clear();

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
-use xlio_host::Change;
+use xlio_host::{Agent, Change};
 use xlio_netstack::{Instant, Stack};
 use xlio_ring::Ring;
 
@@ -42,6 +42,10 @@ pub(super) fn run(runtime: &'static Runtime) {
     runtime.frontend.housekeeping_started();
     let _ = rustix::thread::set_name(c"xlio");
     let caller = Caller::enter();
+    Agent::work_in_background();
+    caller
+        .thread()
+        .set_alarm(lock(&runtime.housekeeper.alarm).take());
     pin(&runtime.options.housekeeping_cpus);
     *lock(&runtime.housekeeper.thread) = Some(caller.thread());
     let now = clock::now();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use libc::SOL_SOCKET;
-use xlio_host::{Agent, Error, Severity, Shadow, repair};
+use xlio_host::{Error, Severity, Shadow, repair};
 use xlio_netstack::{Readiness, TcpError, TcpStack};
 use xlio_ring::{Flow, Transport};
 
@@ -122,8 +122,10 @@ impl Stream {
             .stack
             .tcp_info(clock::now(), self.id)
             .is_some_and(|info| info.segments_in > 0);
-        let mut steered =
-            engine.shields() && heard && self.silence.strikes == 0 && Agent::is_privileged();
+        let mut steered = engine.shields()
+            && heard
+            && self.silence.strikes == 0
+            && lock(&self.runtime.agent).acts_itself();
         if !steered {
             engine.unsteer(self.flow);
         }

@@ -106,13 +106,19 @@ impl Thread {
     pub(crate) fn alarm(&self) -> Option<RawFd> {
         let mut alarm = lock(&self.alarm);
         if alarm.is_none() {
-            let make = || {
-                PrivateFd::copy_of(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?)
-                    .ok()
-            };
-            *alarm = lock(&SPARE_ALARMS).pop().or_else(make);
+            *alarm = lock(&SPARE_ALARMS)
+                .pop()
+                .or_else(|| Self::make_alarm().ok());
         }
         alarm.as_ref().map(|alarm| alarm.as_fd().as_raw_fd())
+    }
+
+    pub(crate) fn make_alarm() -> std::io::Result<PrivateFd> {
+        PrivateFd::copy_of(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)
+    }
+
+    pub(crate) fn set_alarm(&self, alarm: Option<PrivateFd>) {
+        *lock(&self.alarm) = alarm;
     }
 
     pub(crate) fn return_alarm(&self) {
