@@ -47,9 +47,7 @@ impl LocalStream {
             Err(error) => return Err(error.into()),
         };
         if has_kernel_only_option(shadow) {
-            return Err(Reason::lasting(
-                "it has an option that only the kernel implements",
-            ));
+            return Err(Reason::UNSUPPORTED);
         }
         follow_option(shadow, SOL_SOCKET, libc::SO_RCVLOWAT)?;
         if let Err(reason) = commit() {

@@ -17,6 +17,8 @@ impl Reason {
     pub(crate) const SHARED: Self = Self::passing("another process holds it too");
     /// The socket cannot leave the kernel while a call is blocked on it there.
     pub const BUSY: Self = Self::passing("another thread is waiting for it in the kernel");
+    pub(crate) const UNSUPPORTED: Self =
+        Self::lasting("it has an option that only the kernel implements");
     pub(crate) const RULE: Self = Self::lasting("an acceleration rule says so");
     pub(crate) const NOT_NAMED: Self = Self::lasting("its interface is not in XLIO_INTERFACES");
 
@@ -40,6 +42,14 @@ impl Reason {
         Self {
             text: text.into(),
             lasting,
+        }
+    }
+
+    /// The same cause, for a socket whose circumstances may still change.
+    pub(crate) fn for_now(self) -> Self {
+        Self {
+            lasting: false,
+            ..self
         }
     }
 

@@ -107,3 +107,32 @@ impl Received {
         }
     }
 }
+
+/// The `SOL_SOCKET` options that TCP and UDP alike may have outside the kernel.
+pub(crate) fn supports(name: c_int) -> bool {
+    use libc::*;
+    matches!(
+        name,
+        SO_REUSEADDR
+            | SO_REUSEPORT
+            | SO_KEEPALIVE
+            | SO_LINGER
+            | SO_SNDBUF
+            | SO_RCVBUF
+            | SO_SNDBUFFORCE
+            | SO_RCVBUFFORCE
+            | SO_RCVLOWAT
+            | SO_RCVTIMEO
+            | SO_SNDTIMEO
+            | SO_BINDTODEVICE
+            | SO_BINDTOIFINDEX
+            | SO_MARK
+            | SO_PRIORITY
+            | SO_BROADCAST
+            | SO_BUSY_POLL
+            | SO_INCOMING_CPU
+            | SO_DEBUG
+            | SO_ATTACH_REUSEPORT_CBPF
+            | SO_ATTACH_REUSEPORT_EBPF
+    )
+}

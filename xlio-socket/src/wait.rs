@@ -129,8 +129,8 @@ impl<'a> Wait<'a> {
         let doorbell = self.runtime.same_host.begin_sleep(thread);
         set.extend([None, doorbell].map(|fd| readable(fd.unwrap_or(-1))));
         let mut until = self.deadline;
-        for driver in self.runtime.drivers() {
-            let (fd, due) = driver.begin_sleep(thread, now);
+        for interface in &self.runtime.interfaces {
+            let (fd, due) = interface.begin_sleep(thread, now);
             set.push(readable(fd.unwrap_or(-1)));
             until = until.min(due);
         }
@@ -159,8 +159,8 @@ impl<'a> Wait<'a> {
         self.runtime
             .same_host
             .end_sleep(thread, doorbell.is_some(), ours[1].revents != 0);
-        for (driver, ring) in self.runtime.drivers().zip(&ours[2..]) {
-            driver.end_sleep(thread, ring.revents);
+        for (interface, ring) in self.runtime.interfaces.iter().zip(&ours[2..]) {
+            interface.end_sleep(thread, ring.revents);
         }
         if thread.take_interruption() || result == Err(libc::EINTR) {
             return Some(Woken::Interrupted);

@@ -107,10 +107,7 @@ impl Datagrams {
         if let Some(remote) = settings.remote.filter(|remote| !remote.ip().is_multicast()) {
             // It may connect elsewhere later, so nothing here is for good.
             let hop = runtime.hop(&route_key(shadow, Transport::Udp, settings.local, remote));
-            let index = hop
-                .map_err(|reason| Reason::new(reason.to_string(), false))?
-                .link
-                .index;
+            let index = hop.map_err(Reason::for_now)?.link.index;
             links.retain(|(_, link)| link.index == index);
         } else if !local.is_unspecified() && !local.is_multicast() {
             links.retain(|(_, link)| {
@@ -118,7 +115,7 @@ impl Datagrams {
             });
         }
         if links.is_empty() {
-            return Err(Reason::new(Reason::NOT_NAMED.to_string(), false));
+            return Err(Reason::NOT_NAMED.for_now());
         }
         let share = |(interface, link): (&'static Interface, Link)| {
             let own = || {
@@ -171,7 +168,7 @@ impl Datagrams {
         if plan.iter().all(|share| share.flows.is_empty())
             && !runtime.frontend.allows(Role::UdpSender, anywhere, None)
         {
-            return Err(Reason::new(Reason::RULE.to_string(), false));
+            return Err(Reason::RULE.for_now());
         }
         Ok(plan)
     }

@@ -20,33 +20,10 @@ pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
     use libc::*;
     let membership = (MCAST_JOIN_GROUP..=MCAST_MSFILTER).contains(&name);
     let listed = match level {
-        SOL_SOCKET => matches!(
-            name,
-            SO_REUSEADDR
-                | SO_REUSEPORT
-                | SO_KEEPALIVE
-                | SO_LINGER
-                | SO_SNDBUF
-                | SO_RCVBUF
-                | SO_SNDBUFFORCE
-                | SO_RCVBUFFORCE
-                | SO_RCVLOWAT
-                | SO_RCVTIMEO
-                | SO_SNDTIMEO
-                | SO_BINDTODEVICE
-                | SO_BINDTOIFINDEX
-                | SO_MARK
-                | SO_PRIORITY
-                | SO_BROADCAST
-                | SO_BUSY_POLL
-                | SO_INCOMING_CPU
-                | SO_DEBUG
-                | SO_TIMESTAMP
-                | SO_TIMESTAMPNS
-                | SO_RXQ_OVFL
-                | SO_ATTACH_REUSEPORT_CBPF
-                | SO_ATTACH_REUSEPORT_EBPF
-        ),
+        SOL_SOCKET => {
+            crate::socket::supports(name)
+                || matches!(name, SO_TIMESTAMP | SO_TIMESTAMPNS | SO_RXQ_OVFL)
+        }
         SOL_UDP => matches!(name, UDP_SEGMENT | UDP_GRO),
         IPPROTO_IP => {
             membership

@@ -50,11 +50,7 @@ impl Locked<'_> {
 impl Held<'_> {
     fn try_adopt(&mut self) {
         // These cost little to find, so they need no backoff.
-        if self
-            .holders
-            .as_ref()
-            .is_some_and(|holders| holders.is_shared())
-        {
+        if self.is_shared() {
             return self.stay(Reason::SHARED);
         }
         if self.endpoint.runtime.is_suspended() || self.endpoint.is_pinned() {
@@ -241,7 +237,7 @@ fn check_plain(shadow: Shadow<'_>, transport: Transport) -> Result<bool, Reason>
         return Err(Reason::lasting("it is neither TCP nor UDP"));
     }
     if flags.contains(OFlags::ASYNC) || filter::is_attached(shadow) {
-        return Err(super::control::UNSUPPORTED);
+        return Err(Reason::UNSUPPORTED);
     }
     Ok(flags.contains(OFlags::NONBLOCK))
 }

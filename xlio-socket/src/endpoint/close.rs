@@ -54,11 +54,7 @@ impl Locked<'_> {
 
 impl Held<'_> {
     fn last_close(&mut self) {
-        if self
-            .holders
-            .as_ref()
-            .is_some_and(|holders| holders.is_shared())
-        {
+        if self.is_shared() {
             self.hand_back(Reason::SHARED, true);
         }
         let lingers = matches!(&self.path, Path::Stream(stream) if stream.lingers());

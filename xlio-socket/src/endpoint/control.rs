@@ -13,9 +13,6 @@ use xlio_ring::Transport;
 use super::{Held, Locked, Path};
 use crate::{Queue, Reason, Socket, Stop, datagram, local, stream};
 
-pub(super) const UNSUPPORTED: Reason =
-    Reason::lasting("it has an option that only the kernel implements");
-
 /// What the program has asked for that cannot be read back from the shadow.
 #[derive(Clone, Default)]
 pub(crate) struct Choices {
@@ -106,7 +103,7 @@ impl Locked<'_> {
             held.follow(Some((level, name)));
         } else {
             held.choices.unsupported = true;
-            held.stay(UNSUPPORTED);
+            held.stay(Reason::UNSUPPORTED);
         }
         Ok(())
     }
@@ -119,7 +116,7 @@ impl Locked<'_> {
         }
         self.engage();
         if (level, name) == (IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE) {
-            self.hand_back(UNSUPPORTED);
+            self.hand_back(Reason::UNSUPPORTED);
         }
         match self.held.split()? {
             (shadow, Path::Stream(stream), _) => stream.get_option(shadow, level, name, value),
@@ -140,7 +137,7 @@ impl Locked<'_> {
         ) {
             self.held.patience.nonblocking = flags.contains(OFlags::NONBLOCK);
             if flags.contains(OFlags::ASYNC) {
-                self.hand_back(UNSUPPORTED);
+                self.hand_back(Reason::UNSUPPORTED);
             }
         }
         result

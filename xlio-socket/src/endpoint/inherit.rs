@@ -109,7 +109,7 @@ impl Locked<'_> {
 
     /// Whether another process holds it too.
     pub fn is_shared(&self) -> bool {
-        self.held.holders.as_ref().is_some_and(Holders::is_shared)
+        self.held.is_shared()
     }
 
     /// Undoes [`leave`](Self::leave), after `exec` has failed.
@@ -119,6 +119,10 @@ impl Locked<'_> {
 }
 
 impl Held<'_> {
+    pub(super) fn is_shared(&self) -> bool {
+        self.holders.as_ref().is_some_and(Holders::is_shared)
+    }
+
     pub(super) fn leave(&mut self) {
         // A pinned socket may live on where we cannot see it: on descriptor 1, say, or in another program.
         if let (Some(holders), false) = (&self.holders, self.left || self.endpoint.is_pinned()) {

@@ -172,7 +172,7 @@ impl Endpoint {
             held.apply_defaults();
         }
         if held.choices.unsupported {
-            held.stay(control::UNSUPPORTED);
+            held.stay(Reason::UNSUPPORTED);
         }
         drop(held);
         endpoint

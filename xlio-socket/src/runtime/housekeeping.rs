@@ -188,7 +188,7 @@ impl Rounds {
             engine.drain(now);
             engine.next_visit = Instant::default();
             drop(engine);
-            let reason = Reason::new(reason.to_string(), false);
+            let reason = reason.for_now();
             interface
                 .owners()
                 .iter()

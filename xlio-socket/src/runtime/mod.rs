@@ -99,10 +99,6 @@ impl Runtime {
         }
     }
 
-    pub(crate) fn drivers(&self) -> impl Iterator<Item = &Interface> {
-        self.interfaces.iter()
-    }
-
     /// Every endpoint that is outside the kernel, those that are closing too.
     fn adopted(&self) -> Vec<Arc<Endpoint>> {
         [self.on_engines(), self.same_host.owners()].concat()

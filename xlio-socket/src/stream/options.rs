@@ -49,31 +49,7 @@ const KERNEL_ONLY: [(c_int, c_int); 5] = [
 pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
     use libc::*;
     let listed = match level {
-        SOL_SOCKET => matches!(
-            name,
-            SO_REUSEADDR
-                | SO_REUSEPORT
-                | SO_KEEPALIVE
-                | SO_LINGER
-                | SO_SNDBUF
-                | SO_RCVBUF
-                | SO_SNDBUFFORCE
-                | SO_RCVBUFFORCE
-                | SO_RCVLOWAT
-                | SO_RCVTIMEO
-                | SO_SNDTIMEO
-                | SO_BINDTODEVICE
-                | SO_BINDTOIFINDEX
-                | SO_MARK
-                | SO_PRIORITY
-                | SO_MAX_PACING_RATE
-                | SO_BROADCAST
-                | SO_BUSY_POLL
-                | SO_INCOMING_CPU
-                | SO_DEBUG
-                | SO_ATTACH_REUSEPORT_CBPF
-                | SO_ATTACH_REUSEPORT_EBPF
-        ),
+        SOL_SOCKET => crate::socket::supports(name) || matches!(name, SO_MAX_PACING_RATE),
         IPPROTO_TCP => matches!(
             name,
             TCP_NODELAY
@@ -133,9 +109,7 @@ impl Settings {
         choices: &Choices,
     ) -> Result<Self, Reason> {
         if has_kernel_only_option(shadow) {
-            return Err(Reason::lasting(
-                "it has an option that only the kernel implements",
-            ));
+            return Err(Reason::UNSUPPORTED);
         }
         Self::read_with(
             runtime,
