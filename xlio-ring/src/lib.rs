@@ -22,5 +22,5 @@ pub use flow::Flow;
 pub use frame::{Offload, RxPiece, Transport, TxFrame};
 #[cfg(feature = "packet")]
 pub use linux::{AnyRing, Backend, OpenError, RingOptions, RingParts, RingStats, Steering};
-pub use pool::{Buf, Pool, Span};
+pub use pool::{Buf, Pool, Span, Supply};
 pub use ring::{Capabilities, Ring, TxError};

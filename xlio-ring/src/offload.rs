@@ -89,6 +89,13 @@ impl Offload {
 }
 
 impl TxFrame<'_> {
+    /// Whether its payload is the caller's own memory, which was lent so as not to be copied.
+    #[cfg(feature = "packet")]
+    #[inline]
+    pub(crate) fn borrows(&self, pool: &Pool) -> bool {
+        (self.payload.iter()).any(|&span| pool.foreign_key(span).is_some())
+    }
+
     /// The frame's length, if a ring with these capabilities can send it.
     #[inline]
     pub(crate) fn check(&self, capabilities: &Capabilities) -> Result<usize, TxError> {

@@ -1,7 +1,9 @@
 //! The boundary between a device and whatever sends and receives through it.
 
+use std::ffi::c_void;
 use std::io;
 use std::os::fd::RawFd;
+use std::ptr::NonNull;
 
 use crate::{Flow, Pool, RxPiece, TxFrame};
 
@@ -36,6 +38,31 @@ pub trait Ring {
 
     /// Gives a flow back to the kernel. One that is not steered gives `NotFound`.
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()>;
+
+    /// Leaves one connection to another ring although a wider flow is steered here, or stops that.
+    ///
+    /// A ring on which the narrowest flow of any ring wins anyway has nothing to do.
+    fn cede(&mut self, _flow: &Flow, _ceded: bool) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Lets the device read the caller's memory, and gives the key for [`Pool::borrow`].
+    ///
+    /// A ring without a [protection domain](Self::protection_domain) reads any memory, and gives 0.
+    ///
+    /// # Safety
+    /// `memory` is mapped and readable.
+    unsafe fn register(&mut self, _memory: NonNull<[u8]>) -> io::Result<u32> {
+        Ok(0)
+    }
+
+    /// Undoes [`Self::register`], once no borrowed bytes with this key are held.
+    fn deregister(&mut self, _key: u32) {}
+
+    /// The `struct ibv_pd` in which the caller may register memory itself, if there is one.
+    fn protection_domain(&self) -> Option<NonNull<c_void>> {
+        None
+    }
 
     /// Prepares to sleep: the descriptor polls readable once a frame waits to be received.
     ///

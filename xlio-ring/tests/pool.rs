@@ -155,3 +155,40 @@ fn memory_is_resident_only_while_it_is_used() {
         );
     }
 }
+
+#[test]
+fn borrowed_bytes_keep_their_address_and_cost_no_room() {
+    let (mut pool, own) = (Pool::new(0), [7u8; 100]);
+    // SAFETY: `own` outlives the pool's references.
+    let mut buf = unsafe { pool.borrow(own.as_slice().into(), 42) }.unwrap();
+    assert_eq!(pool.bytes(buf.span()).as_ptr_range(), own.as_ptr_range());
+    assert_eq!(pool.foreign_key(buf.span()), Some(42));
+    assert_eq!((pool.append(&mut buf, b"x"), pool.in_use()), (0, 0));
+    let other = pool.retain(buf.span().slice(10, 10));
+    assert!(!pool.is_sole(&buf));
+    pool.release(other);
+    assert!(pool.is_sole(&buf));
+    let span = buf.span();
+    pool.release(buf);
+    assert!(pool.bytes(span).is_empty());
+}
+
+#[test]
+fn a_supplied_pool_stays_inside_its_supply_and_gives_it_back() {
+    let mut memory = vec![0u8; xlio_ring::Supply::UNIT];
+    let range = memory.as_ptr_range();
+    // SAFETY: `memory` outlives the pools, and is not touched meanwhile.
+    let supply =
+        std::sync::Arc::new(unsafe { xlio_ring::Supply::new(memory.as_mut_slice().into()) });
+    for _ in 0..2 {
+        let mut pool = Pool::new(usize::MAX);
+        pool.set_supply(supply.clone());
+        let mut count = 0;
+        while let Some(mut buf) = pool.alloc(Pool::MAX_BLOCK) {
+            pool.append(&mut buf, b"x");
+            assert!(range.contains(&pool.bytes(buf.span()).as_ptr()));
+            count += 1;
+        }
+        assert_eq!(count, memory.len() / Pool::MAX_BLOCK);
+    }
+}

@@ -41,7 +41,6 @@ impl Mapping {
         self.start
     }
 
-    #[cfg(feature = "xdp")]
     pub fn len(&self) -> usize {
         self.len
     }

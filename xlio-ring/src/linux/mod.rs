@@ -9,7 +9,9 @@ mod sys;
 #[cfg(feature = "xdp")]
 mod xdp;
 
+use std::ffi::c_void;
 use std::os::fd::{OwnedFd, RawFd};
+use std::ptr::NonNull;
 use std::{fmt, io};
 
 use crate::{Capabilities, Flow, Pool, Ring, RxPiece, TxError, TxFrame};
@@ -215,6 +217,23 @@ impl Ring for AnyRing {
 
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
         dispatch!(&mut self.0, ring => ring.unsteer(flow))
+    }
+
+    fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
+        dispatch!(&mut self.0, ring => ring.cede(flow, ceded))
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> io::Result<u32> {
+        // SAFETY: passed on to the caller.
+        dispatch!(&mut self.0, ring => unsafe { ring.register(memory) })
+    }
+
+    fn deregister(&mut self, key: u32) {
+        dispatch!(&mut self.0, ring => ring.deregister(key))
+    }
+
+    fn protection_domain(&self) -> Option<NonNull<c_void>> {
+        dispatch!(&self.0, ring => ring.protection_domain())
     }
 
     fn arm(&mut self) -> Option<RawFd> {

@@ -22,6 +22,10 @@ impl Mapping {
         self.0.as_ptr()
     }
 
+    pub fn len(&self) -> usize {
+        self.1.size()
+    }
+
     /// The allocator cannot take back part of an allocation.
     pub unsafe fn discard(&self, _offset: usize, _len: usize) {}
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Block, Buf, LENT, Mapping, NONE, Pool, Span};
+use super::{Block, Buf, LENT, Mapping, NONE, Pool, Region, Span};
 
 impl Pool {
     /// A pool whose first blocks are the first `count` chunks of `region`, all with the ring.
@@ -24,7 +24,7 @@ impl Pool {
                 class: LENT as u8,
                 recent: false,
             }));
-        pool.regions.push(region);
+        pool.regions.push(Region::Mapped(region));
         pool
     }
 

@@ -4,11 +4,13 @@
 //! its own regions into slabs, and each slab into blocks of one size. A ring may add a region of its
 //! own, whose blocks go back to the ring when they are released.
 
+mod foreign;
 mod handle;
 #[cfg(not(feature = "packet"))]
 mod heap;
 #[cfg(feature = "xdp")]
 mod lending;
+mod region;
 mod slabs;
 
 use std::sync::Arc;
@@ -19,12 +21,16 @@ use crate::linux::mapping::Mapping;
 pub use handle::{Buf, Span};
 #[cfg(not(feature = "packet"))]
 use heap::Mapping;
+use region::Region;
+pub use region::Supply;
 use slabs::Slabs;
 
 /// Block sizes. The largest holds a 64 kB frame with its link header.
 const CLASSES: [usize; 4] = [256, 2048, 16 << 10, 68 << 10];
 /// The class of blocks that belong to the ring.
 const LENT: usize = CLASSES.len();
+/// The class of blocks that stand for the caller's memory. Their size is 0, and `slab` is their key.
+const FOREIGN: usize = LENT + 1;
 /// Ends a free list, and is the block of a handle that holds nothing.
 const NONE: u32 = u32::MAX;
 
@@ -48,11 +54,12 @@ struct Block {
 pub struct Pool {
     blocks: Vec<Block>,
     /// Last in, first out, so that the warmest block is used next.
-    free: [u32; LENT + 1],
+    free: [u32; FOREIGN + 1],
     limit: usize,
     in_use: usize,
     slabs: Slabs,
-    regions: Vec<Arc<Mapping>>,
+    regions: Vec<Region>,
+    supply: Option<Arc<Supply>>,
 }
 
 // SAFETY: the pointers lead into regions that the pool keeps, and are written only through `&mut`.
@@ -73,6 +80,7 @@ impl Pool {
             in_use: 0,
             slabs: Slabs::default(),
             regions: Vec::new(),
+            supply: None,
         }
     }
 
@@ -104,7 +112,7 @@ impl Pool {
     pub fn room(&self, buf: &Buf) -> usize {
         match self.blocks.get(buf.0.block as usize) {
             Some(block) if block.filled == buf.0.end && block.references > 0 => {
-                (block.size - block.filled) as usize
+                block.size.saturating_sub(block.filled) as usize
             }
             _ => 0,
         }
@@ -178,7 +186,7 @@ impl Pool {
             return;
         };
         if block.references == 1 {
-            let free = &mut self.free[usize::from(block.class).min(LENT)];
+            let free = &mut self.free[usize::from(block.class).min(FOREIGN)];
             (block.filled, block.next_free) = (0, *free);
             *free = buf.0.block;
             self.in_use -= block.size as usize;

@@ -1,13 +1,14 @@
 //! How a pool takes memory from the system and gives it back.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use super::{Block, CLASSES, Mapping, NONE, Pool};
+use super::{Block, CLASSES, NONE, Pool, Region};
 
 const SLAB: usize = Pool::MAX_BLOCK;
 /// Below the size of a huge page, so that the first touch costs one small page.
 const SLABS_PER_REGION: usize = 16;
+
+pub(super) const REGION: usize = SLABS_PER_REGION * SLAB;
 
 struct Slab {
     region: usize,
@@ -48,12 +49,11 @@ impl Pool {
         let region = match self.slabs.all.last() {
             Some(last) if offset > 0 => last.region,
             _ => {
-                let mapping = Mapping::anonymous(SLABS_PER_REGION * SLAB).ok()?;
-                self.regions.push(Arc::new(mapping));
+                self.regions.push(self.new_region()?);
                 self.regions.len() - 1
             }
         };
-        let start = self.regions[region].start();
+        let start = self.regions[region].memory().cast::<u8>();
         self.blocks.extend((0..blocks.len()).map(|index| Block {
             start: start.wrapping_add(offset + index * size),
             size: size as u32,
@@ -89,8 +89,10 @@ impl Pool {
             slab.idle += usize::from(!block.recent);
             (next, block.recent) = (block.next_free, false);
             if slab.idle == slab.blocks.len() {
-                // SAFETY: every block of the slab is free, so nothing reads it.
-                unsafe { self.regions[slab.region].discard(slab.offset, SLAB) };
+                if let Region::Mapped(mapping) = &self.regions[slab.region] {
+                    // SAFETY: every block of the slab is free, so nothing reads it.
+                    unsafe { mapping.discard(slab.offset, SLAB) };
+                }
                 self.slabs.cold[class].push(block.slab);
                 trimmed += SLAB;
             }

@@ -22,7 +22,7 @@ const DROP: sock_filter = statement(BPF_RET, 0);
 const ACCEPT: sock_filter = statement(BPF_RET, u32::MAX);
 
 /// Drops everything.
-pub(crate) fn drop_all(shadow: Shadow<'_>) -> io::Result<()> {
+pub fn drop_all(shadow: Shadow<'_>) -> io::Result<()> {
     attach(shadow, &[DROP])
 }
 

@@ -161,6 +161,10 @@ impl Ring for PacketRing {
         self.steering()?.unsteer(flow)
     }
 
+    fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
+        self.steering()?.cede(flow, ceded)
+    }
+
     fn arm(&mut self) -> Option<RawFd> {
         (!self.backlog && !self.rx.is_ready()).then(|| self.rx.socket().raw())
     }

@@ -105,7 +105,7 @@ impl Sender {
             return Err(TxError::Full);
         }
         self.staging.extend_from_slice(&vnet::header(frame, len));
-        if len <= INLINE {
+        if len <= INLINE && !frame.borrows(pool) {
             frame.gather(pool, &mut self.staging);
         } else {
             self.staging.extend_from_slice(frame.head);

@@ -6,7 +6,7 @@ mod classic;
 mod key;
 pub(super) mod program;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::{fmt, io};
@@ -27,6 +27,8 @@ const MAX_FLOWS: u32 = 1 << 17;
 enum Claim {
     Copy,
     Take,
+    /// Not ours, although a wider flow is.
+    Cede,
 }
 
 enum Filter {
@@ -49,6 +51,7 @@ struct Entry {
 pub struct Steering {
     filter: Filter,
     table: BTreeMap<Key, Entry>,
+    ceded: BTreeSet<Key>,
 }
 
 impl Steering {
@@ -78,6 +81,7 @@ impl Steering {
         Ok(Self {
             filter,
             table: BTreeMap::new(),
+            ceded: BTreeSet::new(),
         })
     }
 
@@ -95,6 +99,7 @@ impl Steering {
                 can_copy: false,
             },
             table: BTreeMap::new(),
+            ceded: BTreeSet::new(),
         }
     }
 
@@ -160,6 +165,23 @@ impl Steering {
         self.let_go(&key).and(fragments)
     }
 
+    /// As [`Ring::cede`](crate::Ring::cede). A classic filter takes nothing from other rings.
+    pub fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
+        let key = Key::new(flow)?;
+        let Filter::Programs { flows, .. } = &self.filter else {
+            return Ok(());
+        };
+        let changed = match ceded {
+            true => self.ceded.insert(key),
+            false => self.ceded.remove(&key),
+        };
+        match (changed && !self.table.contains_key(&key), ceded) {
+            (false, _) => Ok(()),
+            (true, true) => flows.insert(&key, Claim::Cede as u32),
+            (true, false) => flows.remove(&key),
+        }
+    }
+
     fn hold(&mut self, key: Key, claim: Claim, fragments: bool) -> io::Result<()> {
         if let Some(entry) = self.table.get_mut(&key) {
             entry.count += 1;
@@ -192,6 +214,9 @@ impl Steering {
         }
         self.table.remove(key);
         match &mut self.filter {
+            Filter::Programs { flows, .. } if self.ceded.contains(key) => {
+                flows.insert(key, Claim::Cede as u32)
+            }
             Filter::Programs { flows, .. } => flows.remove(key),
             Filter::Classic(classic) => classic.update(key, false, self.table.keys()),
         }

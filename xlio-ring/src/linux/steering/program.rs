@@ -310,6 +310,8 @@ impl Program<'_> {
         find(&mut self.code);
         self.code.jump_if(R0, Equal, 0, miss);
         self.code.place(hit);
+        self.code.load(Word, R1, R0, 0);
+        self.code.jump_if(R1, Equal, Claim::Cede as i32, miss);
     }
 
     fn verdicts(&mut self) {

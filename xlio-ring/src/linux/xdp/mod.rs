@@ -81,7 +81,10 @@ impl XdpRing {
             len <= self.max_frame && !frame.offload.is_some_and(|offload| offload.is_cut(len));
         match &mut self.sender {
             // Only veth keeps the two sockets' frames in order, and `flush` empties `tx` first.
-            Some(sender) if !(plain && self.interface.veth && sender.is_empty()) => {
+            Some(sender)
+                if !(plain && self.interface.veth && sender.is_empty())
+                    || frame.borrows(&self.pool) =>
+            {
                 sender.push(frame, len, &mut self.pool)
             }
             _ if plain => self.tx.push(frame, len, &self.pool),
@@ -204,6 +207,10 @@ impl Ring for XdpRing {
 
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
         self.steering.unsteer(flow)
+    }
+
+    fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
+        self.steering.cede(flow, ceded)
     }
 
     fn arm(&mut self) -> Option<RawFd> {

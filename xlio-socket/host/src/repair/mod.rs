@@ -93,6 +93,13 @@ fn reconnect(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> Result<(
     connected
 }
 
+/// Parks a bound socket at once, for a connection whose handshake another stack will make.
+pub fn park_unconnected(shadow: Shadow<'_>, remote: SocketAddr) -> io::Result<()> {
+    filter::drop_all(shadow)?;
+    shadow.set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)?;
+    Ok(rustix::net::connect(shadow, &remote)?)
+}
+
 /// Ends a parked connection that cannot be restored, so that calls on it fail with an error.
 pub fn abandon(shadow: Shadow<'_>) {
     let _ = rustix::net::connect_unspec(shadow);

@@ -1,0 +1,57 @@
+//! Blocks that stand for the caller's own memory, so that it is sent without a copy.
+
+use std::ptr::NonNull;
+
+use super::{Block, Buf, FOREIGN, NONE, Pool, Span};
+
+impl Pool {
+    /// A handle to the caller's own bytes. They do not count against the limit.
+    ///
+    /// `key` is what [`Ring::register`](crate::Ring::register) gave for memory that holds them.
+    ///
+    /// # Safety
+    /// The bytes stay valid and unchanged while any reference to them is held: release this one
+    /// last, once [`Self::is_sole`] says so.
+    #[inline]
+    pub unsafe fn borrow(&mut self, bytes: NonNull<[u8]>, key: u32) -> Option<Buf> {
+        let len = u32::try_from(bytes.len()).ok()?;
+        let state = Block {
+            start: bytes.as_ptr().cast(),
+            size: 0,
+            references: 1,
+            filled: len,
+            next_free: NONE,
+            slab: key,
+            class: FOREIGN as u8,
+            recent: false,
+        };
+        let mut block = self.free[FOREIGN];
+        if let Some(free) = self.blocks.get_mut(block as usize) {
+            self.free[FOREIGN] = std::mem::replace(free, state).next_free;
+        } else {
+            block = u32::try_from(self.blocks.len())
+                .ok()
+                .filter(|&n| n != NONE)?;
+            self.blocks.try_reserve(1).ok()?;
+            self.blocks.push(state);
+        }
+        Some(Buf(Span {
+            block,
+            start: 0,
+            end: len,
+        }))
+    }
+
+    /// The key of bytes that were [borrowed](Self::borrow), or `None` for the pool's own.
+    #[inline]
+    pub fn foreign_key(&self, span: Span) -> Option<u32> {
+        let block = self.blocks.get(span.block as usize)?;
+        (usize::from(block.class) == FOREIGN).then_some(block.slab)
+    }
+
+    /// Whether `buf` is the only reference to its block.
+    #[inline]
+    pub fn is_sole(&self, buf: &Buf) -> bool {
+        (self.blocks.get(buf.0.block as usize)).is_none_or(|block| block.references <= 1)
+    }
+}

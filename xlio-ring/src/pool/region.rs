@@ -1,0 +1,86 @@
+//! Where a pool's memory comes from: the system, or a block that the caller supplies.
+
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::slabs::REGION;
+use super::{Mapping, Pool};
+
+/// The caller's memory, which any number of pools cut their regions from.
+#[derive(Debug)]
+pub struct Supply {
+    start: NonNull<u8>,
+    /// Offsets of the regions that no pool has.
+    free: Mutex<Vec<usize>>,
+}
+
+// SAFETY: `new` makes the memory ours, and each region goes to one pool at a time.
+unsafe impl Send for Supply {}
+// SAFETY: as above.
+unsafe impl Sync for Supply {}
+
+impl Supply {
+    /// Pools take this many bytes at a time.
+    pub const UNIT: usize = REGION;
+
+    /// Takes charge of `memory`.
+    ///
+    /// # Safety
+    /// It is writable, outlives this value, and is not written by anything else meanwhile.
+    pub unsafe fn new(memory: NonNull<[u8]>) -> Self {
+        let offsets = (0..memory.len() / REGION).rev().map(|index| index * REGION);
+        Self {
+            start: memory.cast(),
+            free: Mutex::new(offsets.collect()),
+        }
+    }
+
+    fn free(&self) -> MutexGuard<'_, Vec<usize>> {
+        self.free.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(super) enum Region {
+    Mapped(Arc<Mapping>),
+    Supplied(Arc<Supply>, usize),
+}
+
+impl Region {
+    pub(super) fn memory(&self) -> *mut [u8] {
+        let (start, len) = match self {
+            Self::Mapped(mapping) => (mapping.start(), mapping.len()),
+            Self::Supplied(supply, offset) => (supply.start.as_ptr().wrapping_add(*offset), REGION),
+        };
+        std::ptr::slice_from_raw_parts_mut(start, len)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if let Self::Supplied(supply, offset) = self {
+            supply.free().push(*offset);
+        }
+    }
+}
+
+impl Pool {
+    /// From now on the pool grows into `supply` alone.
+    pub fn set_supply(&mut self, supply: Arc<Supply>) {
+        self.supply = Some(supply);
+    }
+
+    /// The memory that its blocks lie in, oldest first. A region lasts as long as the pool.
+    pub fn regions(&self) -> impl ExactSizeIterator<Item = *mut [u8]> {
+        self.regions.iter().map(Region::memory)
+    }
+
+    pub(super) fn new_region(&self) -> Option<Region> {
+        let Some(supply) = &self.supply else {
+            return Some(Region::Mapped(Arc::new(Mapping::anonymous(REGION).ok()?)));
+        };
+        let offset = supply.free().pop()?;
+        // SAFETY: the region is writable and nobody else's. Blocks must be initialised.
+        unsafe { supply.start.add(offset).write_bytes(0, REGION) };
+        Some(Region::Supplied(supply.clone(), offset))
+    }
+}
