@@ -65,6 +65,13 @@ pub trait TcpStack {
     /// The caller releases the handle to the ring's pool.
     fn tcp_recv_buf(&mut self, now: Instant, id: TcpId) -> Result<Option<Buf>, TcpError>;
 
+    /// Names the received bytes from `offset` on that lie together, and leaves them unread. Empty
+    /// at the end of the queue. Seeking forwards takes constant time.
+    fn tcp_peek_span(&mut self, id: TcpId, offset: u32) -> Span;
+
+    /// Reads and throws away up to `len` bytes.
+    fn tcp_discard(&mut self, now: Instant, id: TcpId, len: u32);
+
     /// Ends one direction or both.
     fn tcp_shutdown(&mut self, now: Instant, id: TcpId, how: Shutdown) -> Result<(), TcpError>;
 
@@ -87,6 +94,9 @@ pub trait TcpStack {
 
     /// Applies new options. Lifting Nagle or the cork sends what they held back.
     fn tcp_set_options(&mut self, now: Instant, id: TcpId, options: &TcpOptions);
+
+    /// The first hop that its frames take.
+    fn tcp_path(&self, id: TcpId) -> Option<Path>;
 
     /// Follows a change of route, neighbour or MTU.
     fn tcp_set_path(&mut self, now: Instant, id: TcpId, path: Path);

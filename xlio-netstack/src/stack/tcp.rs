@@ -121,6 +121,20 @@ impl<R: Ring> TcpStack for NetStack<R> {
         connection.recv_buf(env)
     }
 
+    #[inline]
+    fn tcp_peek_span(&mut self, id: TcpId, offset: u32) -> Span {
+        held_mut(&mut self.connections, id.0).map_or(Span::default(), |connection| {
+            connection.peek_span(&self.env, offset)
+        })
+    }
+
+    #[inline]
+    fn tcp_discard(&mut self, now: Instant, id: TcpId, len: u32) {
+        if let Ok((connection, env)) = self.enter(now, id) {
+            connection.discard(env, len);
+        }
+    }
+
     fn tcp_shutdown(&mut self, now: Instant, id: TcpId, how: Shutdown) -> Result<(), TcpError> {
         let (connection, env) = self.enter(now, id)?;
         connection.shutdown(env, how)
@@ -164,6 +178,10 @@ impl<R: Ring> TcpStack for NetStack<R> {
         if let Ok((connection, env)) = self.enter(now, id) {
             connection.set_options(env, options);
         }
+    }
+
+    fn tcp_path(&self, id: TcpId) -> Option<Path> {
+        self.held(id).map(Connection::path)
     }
 
     fn tcp_set_path(&mut self, now: Instant, id: TcpId, path: Path) {

@@ -212,6 +212,21 @@ impl Connection {
         Ok(Some(buf))
     }
 
+    #[inline]
+    pub fn peek_span(&mut self, env: &Env<impl Ring>, offset: u32) -> Span {
+        let left = self.rcv.queue.len().saturating_sub(offset);
+        (self.rcv.queue.seek(&env.chunks, offset, left).next()).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn discard(&mut self, env: &mut Env<impl Ring>, len: u32) {
+        let len = len.min(self.rcv.queue.len());
+        if len > 0 {
+            self.rcv.queue.advance(&mut env.memory(), len);
+            self.on_read(env, len);
+        }
+    }
+
     /// What a read of an empty queue finds. A FIN outranks a later error.
     #[inline]
     fn end_of_stream(&mut self) -> Result<(), TcpError> {

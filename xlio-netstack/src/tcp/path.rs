@@ -42,6 +42,10 @@ impl Connection {
         self.update_mss(env);
     }
 
+    pub fn path(&self) -> Path {
+        self.template.path(self.link_mtu)
+    }
+
     pub fn set_path(&mut self, env: &mut Env<impl Ring>, path: &Path) {
         let kept = (self.template.id, self.template.fragmentable);
         self.template = Template::new(&self.flow, path, TCP);

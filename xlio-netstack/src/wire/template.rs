@@ -77,6 +77,20 @@ impl Template {
         template
     }
 
+    /// What it was made from.
+    pub fn path(&self, mtu: u32) -> Path {
+        let start = usize::from(self.start);
+        let address = |at: usize| std::array::from_fn(|index| self.bytes[at + index]);
+        let (network, hop_limit) = if self.ipv6 { (IPV6, 7) } else { (IPV4, 8) };
+        let tag = u16::from_be_bytes([self.bytes[start + 14], self.bytes[start + 15]]);
+        Path {
+            hop_limit: self.bytes[network + hop_limit],
+            traffic_class: self.traffic_class,
+            vlan: (network - start > 14).then_some(tag),
+            ..Path::new(address(start + 6), address(start), mtu)
+        }
+    }
+
     /// A TCP frame with `len` bytes in `payload`.
     #[inline(always)]
     pub fn tcp<'a>(&'a mut self, header: &Header, body: Body<'a>) -> TxFrame<'a> {

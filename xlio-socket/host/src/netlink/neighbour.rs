@@ -44,7 +44,7 @@ impl Routes {
     }
 
     /// Has the kernel resolve or confirm a next hop as if it had a packet for it. Needs CAP_NET_ADMIN.
-    pub(crate) fn solicit(&self, interface: u32, address: IpAddr) -> io::Result<()> {
+    pub fn solicit(&self, interface: u32, address: IpAddr) -> io::Result<()> {
         // The request would turn a permanent entry into an ordinary one.
         if !self.neighbour(interface, address).idle {
             return Ok(());

@@ -93,10 +93,17 @@ fn reconnect(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> Result<(
     connected
 }
 
-/// Parks a bound socket at once, for a connection whose handshake another stack will make.
-pub fn park_unconnected(shadow: Shadow<'_>, remote: SocketAddr) -> io::Result<()> {
+/// Parks a socket that was never connected, for a connection that lives in another stack.
+///
+/// `local` is for one that is not bound yet, and may be a listener's address.
+pub fn park_unconnected(
+    shadow: Shadow<'_>,
+    local: Option<SocketAddr>,
+    remote: SocketAddr,
+) -> io::Result<()> {
     filter::drop_all(shadow)?;
     shadow.set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)?;
+    local.map_or(Ok(()), |local| rustix::net::bind(shadow, &local))?;
     Ok(rustix::net::connect(shadow, &remote)?)
 }
 
