@@ -18,6 +18,7 @@
 
 mod command;
 mod counters;
+pub mod guest;
 mod host;
 mod impairment;
 mod library;

@@ -146,7 +146,7 @@ pub struct Output {
     pub stdout: String,
     /// Its standard error, where the library logs.
     pub stderr: String,
-    description: String,
+    pub(crate) description: String,
 }
 
 impl Output {

@@ -4,9 +4,14 @@ use std::env;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 
-/// Each program, and the Debian package that has it.
+/// Each program, or file by its whole path, and the Debian package that has it.
 pub const PACKAGES: &[(&str, &str)] = &[
+    ("/etc/libibverbs.d/mlx5.driver", "ibverbs-providers"),
+    ("/usr/include/infiniband/verbs.h", "libibverbs-dev"),
+    ("/usr/include/rdma/rdma_cma.h", "librdmacm-dev"),
+    ("/usr/share/doc/busybox-static/copyright", "busybox-static"),
     ("curl", "curl"),
+    ("depmod", "kmod"),
     ("git", "git"),
     ("haproxy", "haproxy"),
     ("ip", "iproute2"),
@@ -17,6 +22,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ("nginx", "nginx"),
     ("node", "nodejs"),
     ("python3", "python3"),
+    ("qemu-system-x86_64", "qemu-system-x86"),
     ("redis-benchmark", "redis-tools"),
     ("redis-server", "redis-server"),
     ("socat", "socat"),
