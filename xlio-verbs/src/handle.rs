@@ -1,0 +1,115 @@
+//! Ownership of the libraries' objects and descriptors.
+
+use std::ffi::c_int;
+use std::fmt;
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+
+use crate::{Error, Result};
+
+enum Destructor<T> {
+    Checked(unsafe extern "C" fn(*mut T) -> c_int),
+    Plain(unsafe extern "C" fn(*mut T)),
+    Nobody,
+}
+
+/// An object that is destroyed on drop, but only by the process that made it. A child shares its
+/// parent's descriptor, so destroying its copy would destroy the parent's object.
+pub struct Handle<T> {
+    object: NonNull<T>,
+    destructor: Destructor<T>,
+    process: u32,
+}
+
+// SAFETY: the libraries lock their objects.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    /// Takes what a call has just returned: null means that `action` failed with `errno`.
+    ///
+    /// # Safety
+    /// `destroy` is the object's destructor, and the object's parents outlive the handle.
+    pub unsafe fn new(
+        action: &'static str,
+        object: *mut T,
+        destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    ) -> Result<Self> {
+        Self::with(action, object, Destructor::Checked(destroy))
+    }
+
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn plain(
+        action: &'static str,
+        object: *mut T,
+        destroy: unsafe extern "C" fn(*mut T),
+    ) -> Result<Self> {
+        Self::with(action, object, Destructor::Plain(destroy))
+    }
+
+    /// # Safety
+    /// Its owner outlives the handle.
+    pub unsafe fn borrowed(action: &'static str, object: *mut T) -> Result<Self> {
+        Self::with(action, object, Destructor::Nobody)
+    }
+
+    fn with(action: &'static str, object: *mut T, destructor: Destructor<T>) -> Result<Self> {
+        Ok(Self {
+            object: NonNull::new(object).ok_or_else(|| Error::last(action))?,
+            destructor,
+            process: std::process::id(),
+        })
+    }
+
+    #[inline]
+    pub fn ptr(&self) -> *mut T {
+        self.object.as_ptr()
+    }
+
+    pub fn is_ours(&self) -> bool {
+        self.process == std::process::id()
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        if self.is_ours() {
+            // SAFETY: the constructor's promise. A failure leaves the object to the kernel, which
+            // destroys it when the device is closed.
+            unsafe {
+                match self.destructor {
+                    Destructor::Checked(destroy) => drop(destroy(self.ptr())),
+                    Destructor::Plain(destroy) => destroy(self.ptr()),
+                    Destructor::Nobody => {}
+                }
+            }
+        }
+    }
+}
+
+impl<T> fmt::Debug for Handle<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.object.fmt(f)
+    }
+}
+
+/// Moves a library's descriptor to `min_fd` or above, if the limit on descriptors allows.
+pub fn raise(fd: &mut RawFd, min_fd: RawFd) {
+    if (0..min_fd).contains(fd) {
+        // SAFETY: no pointers. The copy takes the place of the original, which only `fd` names.
+        unsafe {
+            let copy = libc::syscall(libc::SYS_fcntl, *fd, libc::F_DUPFD_CLOEXEC, min_fd);
+            if copy >= 0 {
+                libc::syscall(libc::SYS_close, std::mem::replace(fd, copy as RawFd));
+            }
+        }
+    }
+}
+
+pub fn set_nonblocking(fd: RawFd) -> Result<()> {
+    // SAFETY: no pointers.
+    let status = unsafe { libc::syscall(libc::SYS_fcntl, fd, libc::F_SETFL, libc::O_NONBLOCK) };
+    crate::error::check("make a descriptor nonblocking", status as c_int)
+}
