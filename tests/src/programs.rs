@@ -12,6 +12,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ("/usr/share/doc/busybox-static/copyright", "busybox-static"),
     ("curl", "curl"),
     ("depmod", "kmod"),
+    ("dpkg-deb", "dpkg"),
     ("git", "git"),
     ("haproxy", "haproxy"),
     ("ip", "iproute2"),
@@ -21,12 +22,14 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ("nft", "nftables"),
     ("nginx", "nginx"),
     ("node", "nodejs"),
+    ("pkg-config", "pkgconf"),
     ("python3", "python3"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("redis-benchmark", "redis-tools"),
     ("redis-server", "redis-server"),
     ("socat", "socat"),
     ("sockperf", "sockperf"),
+    ("tshark", "tshark"),
 ];
 
 /// Looks a program up on `PATH`, and in the `sbin` directories that ordinary users lack there.

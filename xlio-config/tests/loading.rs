@@ -109,6 +109,7 @@ fn every_key_loads_from_every_source() {
     let keys = keys();
     let ours = ["interfaces", "adopt_after", "local", "keeper"]
         .map(|name| format!("acceleration_control.{name}"));
+    let ours = [&ours[..], &["monitor.capture.file_path".into()]].concat();
     assert_eq!(
         keys.iter()
             .filter(|key| !ours.iter().any(|name| name == key.name()))

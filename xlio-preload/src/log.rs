@@ -4,6 +4,7 @@ use std::fmt::{self, Write as _};
 use std::fs::OpenOptions;
 use std::io::{IsTerminal, Write as _};
 use std::os::unix::fs::OpenOptionsExt;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use tracing::field::Field;
@@ -12,22 +13,54 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 use xlio_config::{LogLevel, Settings};
 
+/// From least to most. `LEVEL` is an index.
+const FILTERS: [LevelFilter; 6] = [
+    LevelFilter::OFF,
+    LevelFilter::ERROR,
+    LevelFilter::WARN,
+    LevelFilter::INFO,
+    LevelFilter::DEBUG,
+    LevelFilter::TRACE,
+];
+static LEVEL: AtomicUsize = AtomicUsize::new(0);
+static DETAILS: AtomicU32 = AtomicU32::new(0);
+
 struct Log {
     settings: xlio_config::settings::Log,
-    filter: LevelFilter,
     start: Instant,
 }
 
-pub(crate) fn start(settings: &Settings) {
+fn set_level(level: LogLevel) {
     // Upstream's default is `info`, at which a healthy run prints nothing.
-    let filter = match settings.monitor.log.level {
-        level if level < LogLevel::Error => LevelFilter::OFF,
-        LogLevel::Error => LevelFilter::ERROR,
-        LogLevel::Warn | LogLevel::Info => LevelFilter::WARN,
-        LogLevel::Details => LevelFilter::INFO,
-        LogLevel::Debug => LevelFilter::DEBUG,
-        _ => LevelFilter::TRACE,
+    let index = match level {
+        level if level < LogLevel::Error => 0,
+        LogLevel::Error => 1,
+        LogLevel::Warn | LogLevel::Info => 2,
+        LogLevel::Details => 3,
+        LogLevel::Debug => 4,
+        _ => 5,
     };
+    LEVEL.store(index, Relaxed);
+}
+
+fn filter() -> LevelFilter {
+    FILTERS[LEVEL.load(Relaxed)]
+}
+
+/// While the program runs.
+pub(crate) fn change(level: Option<&str>, details: Option<u32>) {
+    if let Some(level) = level.and_then(LogLevel::parse) {
+        set_level(level);
+        tracing::callsite::rebuild_interest_cache();
+    }
+    if let Some(details) = details {
+        DETAILS.store(details, Relaxed);
+    }
+}
+
+pub(crate) fn start(settings: &Settings) {
+    set_level(settings.monitor.log.level);
+    DETAILS.store(settings.monitor.log.details, Relaxed);
     let mut settings = settings.monitor.log.clone();
     // Daemons change their directory.
     if let Some(path) = std::path::absolute(&settings.file_path)
@@ -38,7 +71,6 @@ pub(crate) fn start(settings: &Settings) {
     }
     let _ = tracing::subscriber::set_global_default(Log {
         settings,
-        filter,
         start: Instant::now(),
     });
 }
@@ -65,11 +97,11 @@ fn to_stderr(line: &str) {
 
 impl Subscriber for Log {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        !metadata.is_span() && self.filter >= *metadata.level()
+        !metadata.is_span() && filter() >= *metadata.level()
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(self.filter)
+        Some(filter())
     }
 
     fn event(&self, event: &Event<'_>) {
@@ -104,7 +136,7 @@ impl Subscriber for Log {
             ("pid", pid.into()),
             ("ms", self.start.elapsed().as_millis()),
         ];
-        for (name, value) in details.iter().take(self.settings.details as usize).rev() {
+        for (name, value) in details.iter().take(DETAILS.load(Relaxed) as usize).rev() {
             let _ = write!(line, "{name}={value} ");
         }
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| {

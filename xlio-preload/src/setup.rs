@@ -6,9 +6,12 @@ use std::os::fd::RawFd;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use xlio_config::settings::Toggle;
 use xlio_config::{CongestionControl, Rules, Settings};
 use xlio_socket::keeper::Launch;
-use xlio_socket::{Backend, Congestion, Frontend, InterfaceName, Options, Role, Runtime};
+use xlio_socket::{
+    Backend, Congestion, Frontend, InterfaceName, Monitoring, Options, Report, Role, Runtime,
+};
 
 use crate::signals::Shield;
 use crate::{calls, inside, keeper, log, real, table};
@@ -102,6 +105,13 @@ fn options(settings: &Settings) -> Options {
     options.mss = u16::try_from(protocols.tcp.mss)
         .ok()
         .filter(|&mss| mss != 0);
+    let tso = &settings.hardware_features.tcp.tso;
+    options.max_tso = match tso.enable {
+        Toggle::Disable => 0,
+        _ => tso.max_size.try_into().unwrap_or(usize::MAX),
+    };
+    options.multicast_loop = settings.network.multicast.mc_loopback;
+    options.yield_interval = performance.polling.yield_on_poll.try_into().unwrap_or(0);
     options.send_buffer = protocols.tcp.wmem.try_into().unwrap_or(u32::MAX);
     options.min_datagram_buffer = performance.override_rcvbuf_limit;
     options.nodelay = protocols.tcp.nodelay.enable;
@@ -128,6 +138,26 @@ fn options(settings: &Settings) -> Options {
             .into(),
     );
     options.housekeeping_cpus = performance.threading.cpu_affinity.to_vec();
+    options.monitoring = monitoring(&settings.monitor);
+    options
+}
+
+fn monitoring(settings: &xlio_config::settings::Monitor) -> Monitoring {
+    // Daemons change their directory. An empty path gives `None`.
+    let path = |path: &str| std::path::absolute(path).ok();
+    let (stats, mut options) = (&settings.stats, Monitoring::default());
+    options.group = Some(stats.shmem_dir.clone()).filter(|group| !group.is_empty());
+    if stats.fd_num != 0 {
+        options.max_sockets = stats.fd_num as usize;
+    }
+    options.count_spinning = stats.cpu_usage;
+    options.socket_file = path(&stats.file_path);
+    options.capture = path(&settings.capture.file_path);
+    options.report = match (settings.report.mode, path(&settings.report.file_path)) {
+        (Toggle::Auto, Some(path)) => Report::OnShortage(path),
+        (Toggle::Enable, Some(path)) => Report::Always(path),
+        _ => Report::Never,
+    };
     options
 }
 
@@ -158,6 +188,10 @@ impl Frontend for Preload {
 
     fn reserve(&self, fd: RawFd, private: bool) {
         table::reserve(fd, private);
+    }
+
+    fn change_log(&self, level: Option<&str>, details: Option<u32>) {
+        log::change(level, details);
     }
 
     fn housekeeping_started(&self) {

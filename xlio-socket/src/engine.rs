@@ -7,12 +7,13 @@ use xlio_host::{Link, Reservations, Shadow};
 use xlio_netstack::{Instant, NetStack, Readiness, Stack, StackOptions};
 use xlio_ring::{AnyRing, Flow, Ring};
 
+use crate::monitor::Tap;
 use crate::sleepers::Sleepers;
 use crate::{Endpoint, Reason, Runtime, clock, lock};
 
 pub(crate) struct Engine {
     runtime: &'static Runtime,
-    pub(crate) stack: NetStack<AnyRing>,
+    pub(crate) stack: NetStack<Tap>,
     pub(crate) link: Link,
     /// The keeper opened the ring, and steers for it.
     delegated: bool,
@@ -37,6 +38,7 @@ impl Engine {
         ring.descriptors()
             .into_iter()
             .for_each(|fd| Reservations::report(fd, true));
+        let ring = Tap::new(ring, runtime);
         let mut secret = [0; 16];
         let _ = rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty());
         Self {

@@ -25,6 +25,9 @@ pub trait Frontend: Sync {
     /// A descriptor became the runtime's own, or stopped being so. The program must not close it.
     fn reserve(&self, _fd: RawFd, _private: bool) {}
 
+    /// `xlio stats` asks for another log level, or for other details on each line.
+    fn change_log(&self, _level: Option<&str>, _details: Option<u32>) {}
+
     /// Runs first on the housekeeping thread.
     fn housekeeping_started(&self) {}
 

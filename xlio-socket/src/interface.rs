@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use xlio_host::{Agent, Link, Reservations};
 use xlio_netstack::{Instant, Stack};
 use xlio_ring::{AnyRing, Backend, OpenError, Ring, RingOptions};
+use xlio_stats::Record;
 
 use crate::clock::{self, NEVER};
 use crate::engine::Engine;
@@ -88,6 +89,16 @@ impl Interface {
                 self.name.name
             )
         })
+    }
+
+    /// Adds the back end and the name to a socket's record.
+    pub(crate) fn label(&self, record: Record) -> Record {
+        match self.engine() {
+            Some(engine) => record
+                .text("path", engine.stack.ring().backend())
+                .text("interface", &self.name.name),
+            None => record,
+        }
     }
 
     /// Says why the interface is not used. Only the first complaint is heard.

@@ -15,6 +15,7 @@ mod holders;
 mod interface;
 mod kernel;
 mod local;
+mod monitor;
 mod network;
 mod options;
 mod reason;
@@ -31,7 +32,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use endpoint::{Endpoint, KernelCall, Locked, Outcome};
 pub use frontend::{Frontend, Role};
-pub use options::{InterfaceName, Options};
+pub use options::{InterfaceName, Monitoring, Options, Report};
 pub use reason::Reason;
 pub use runtime::{Fork, Runtime, Suspension};
 pub use rustix::io::Errno;

@@ -8,6 +8,7 @@ use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
 use xlio_host::{KernelTcpInfo, Shadow};
 use xlio_local::{Channel, Halt, Meeting, Offer, Verdict};
 use xlio_netstack::Readiness;
+use xlio_stats::Record;
 use zerocopy::IntoBytes;
 
 use crate::stream::{check_call, has_kernel_only_option, recv_mode};
@@ -119,6 +120,14 @@ impl LocalStream {
         }
     }
 
+    pub(crate) fn record(&self, record: Record) -> Record {
+        let (sent, received) = self.channel.totals();
+        record
+            .text("path", "local")
+            .number("rx_bytes", received)
+            .number("tx_bytes", sent)
+    }
+
     /// The shadow's `TCP_INFO`, with the bytes that went round it.
     pub(crate) fn tcp_info(&self, shadow: Shadow<'_>, value: &mut [u8]) -> Option<usize> {
         let len = shadow.get_bytes(IPPROTO_TCP, libc::TCP_INFO, value).ok()?;
@@ -179,7 +188,7 @@ impl Socket for LocalStream {
     }
 
     fn shutdown(&mut self, _: Shutdown) -> Result<(), Stop> {
-        Err(Stop::HandBack(Reason::lasting("it was shut down")))
+        Err(Stop::HandBack(Reason::SHUT_DOWN))
     }
 
     fn queued(&mut self, shadow: BorrowedFd<'_>, queue: Queue) -> Option<usize> {

@@ -1,5 +1,6 @@
 //! A runtime's settings.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use xlio_netstack::Congestion;
@@ -30,6 +31,12 @@ pub struct Options {
     pub mtu: Option<u32>,
     /// A ceiling on TCP's segment size.
     pub mss: Option<u16>,
+    /// A ceiling on the packets that a ring is given to cut into segments. 0 turns that off.
+    pub max_tso: usize,
+    /// New UDP sockets hear the multicast that this host sends through them.
+    pub multicast_loop: bool,
+    /// A spinning wait yields the processor once in this many polls; 0 for never.
+    pub yield_interval: u32,
     /// A connection's send buffer, unless the program sets `SO_SNDBUF`.
     pub send_buffer: u32,
     /// The least receive buffer of a UDP socket.
@@ -54,6 +61,51 @@ pub struct Options {
     pub neighbour_interval: Duration,
     /// The processors that housekeeping may run on, or none to leave it unpinned.
     pub housekeeping_cpus: Vec<usize>,
+    /// Statistics and capture.
+    pub monitoring: Monitoring,
+}
+
+/// What a process tells of itself. In each path, the first `%d` becomes the process id.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Monitoring {
+    /// A label by which readers can choose processes, or `None` to publish no statistics.
+    pub group: Option<String>,
+    /// Most sockets whose counters are published.
+    pub max_sockets: usize,
+    /// Whether to measure the time that waits spend spinning.
+    pub count_spinning: bool,
+    /// Gets each accelerated socket's counters when it is closed or handed back.
+    pub socket_file: Option<PathBuf>,
+    /// Gets the engines' frames, as pcapng.
+    pub capture: Option<PathBuf>,
+    /// The report at exit.
+    pub report: Report,
+}
+
+impl Default for Monitoring {
+    fn default() -> Self {
+        Self {
+            group: Some(String::new()),
+            max_sockets: usize::MAX,
+            count_spinning: false,
+            socket_file: None,
+            capture: None,
+            report: Report::Never,
+        }
+    }
+}
+
+/// When and where to write counters and advice at exit.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Report {
+    /// Not at all.
+    Never,
+    /// If frames were dropped for lack of room.
+    OnShortage(PathBuf),
+    /// In any case.
+    Always(PathBuf),
 }
 
 impl Default for Options {
@@ -65,6 +117,9 @@ impl Default for Options {
             memory_limit: 256 << 20,
             mtu: None,
             mss: None,
+            max_tso: usize::MAX,
+            multicast_loop: true,
+            yield_interval: 0,
             send_buffer: 4 << 20,
             min_datagram_buffer: 64 << 10,
             nodelay: false,
@@ -77,6 +132,7 @@ impl Default for Options {
             drain_interval: Duration::from_millis(10),
             neighbour_interval: Duration::from_secs(10),
             housekeeping_cpus: Vec::new(),
+            monitoring: Monitoring::default(),
         }
     }
 }

@@ -19,6 +19,7 @@ impl Reason {
     pub const BUSY: Self = Self::passing("another thread is waiting for it in the kernel");
     pub(crate) const UNSUPPORTED: Self =
         Self::lasting("it has an option that only the kernel implements");
+    pub(crate) const SHUT_DOWN: Self = Self::lasting("it was shut down");
     pub(crate) const RULE: Self = Self::lasting("an acceleration rule says so");
     pub(crate) const NOT_NAMED: Self = Self::lasting("its interface is not in XLIO_INTERFACES");
 

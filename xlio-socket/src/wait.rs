@@ -36,6 +36,7 @@ pub struct Wait<'a> {
     runtime: &'static Runtime,
     caller: &'a Caller,
     deadline: Instant,
+    start: Instant,
     spin_end: Instant,
     /// Whether the spin is still to be judged.
     spinning: bool,
@@ -75,6 +76,7 @@ impl<'a> Wait<'a> {
             } else {
                 now
             },
+            start: now,
             spinning,
             seen: now,
             fresh: true,
@@ -90,6 +92,7 @@ impl<'a> Wait<'a> {
         }
         let thread = self.caller.thread();
         let mut glance = clock::after(self.seen, KERNEL_GLANCE);
+        let mut polls = 0u32;
         loop {
             let now = clock::now();
             self.seen = now;
@@ -117,6 +120,11 @@ impl<'a> Wait<'a> {
                     return Woken::Retry;
                 }
                 glance = clock::after(now, KERNEL_GLANCE);
+            }
+            polls = polls.wrapping_add(1);
+            if polls == self.runtime.options.yield_interval {
+                polls = 0;
+                rustix::thread::sched_yield();
             }
             self.caller.give_way();
             std::hint::spin_loop();
@@ -188,6 +196,10 @@ impl<'a> Wait<'a> {
 
 impl Drop for Wait<'_> {
     fn drop(&mut self) {
+        if self.runtime.options.monitoring.count_spinning {
+            let spun = clock::between(self.start, self.seen.min(self.spin_end));
+            self.runtime.monitor.count_spin(spun);
+        }
         // An answer that came after the spin's end came because we lost the core.
         self.judge(self.seen < self.spin_end);
     }

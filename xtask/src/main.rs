@@ -2,13 +2,14 @@
 
 mod bench;
 mod demo;
+mod dist;
 mod docs;
 mod machine;
 mod packages;
 mod table;
 mod test;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
@@ -20,6 +21,8 @@ use clap::Parser;
 enum Task {
     /// Build libxlio.so and xlio in target/release
     Build,
+    /// Make a tarball and a Debian package in target/dist
+    Dist(dist::Options),
     /// Run one socket program with and without the library, on two temporary hosts
     Demo,
     /// Run every test, after installing the Debian packages that they need
@@ -43,7 +46,8 @@ enum Task {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
-        Task::Build => build(),
+        Task::Build => build().map(drop),
+        Task::Dist(options) => dist::run(&options),
         Task::Demo => demo::run(),
         Task::Test { arguments } => test::run(&arguments),
         Task::Bench(options) => bench::run(&options),
@@ -59,16 +63,21 @@ fn main() -> ExitCode {
     )
 }
 
-fn build() -> Result<()> {
+/// Returns the library, which the other products are beside.
+fn build() -> Result<PathBuf> {
     let library = xlio_tests::build_library()?;
     // Built apart, so that the command's features stay out of the library.
-    execute(xlio_tests::cargo().args(["build", "--release", "--package", "xlio-cli"]))?;
+    execute(
+        xlio_tests::cargo()
+            .args(["build", "--release", "--package", "xlio-cli"])
+            .env("LIBXLIO_EMBED", "0"),
+    )?;
     println!(
         "{}\n{}",
         library.display(),
         library.with_file_name("xlio").display()
     );
-    Ok(())
+    Ok(library)
 }
 
 /// The workspace's root.

@@ -27,10 +27,10 @@ sections! {
 
     /// Segmentation offload.
     Tso {
-        /// TCP segmentation offload.
-        enable: Toggle = Toggle::Auto, var("XLIO_TSO").no_effect(OFFLOAD);
-        /// Most payload in one offloaded send.
-        max_size: u64 = 256 * KIB, var("XLIO_MAX_TSO_SIZE").min(1).no_effect(OFFLOAD);
+        /// Give the ring large packets to cut into segments, where it can do so.
+        enable: Toggle = Toggle::Auto, var("XLIO_TSO");
+        /// Most bytes in one such packet. The stack sends at most 64 KiB at a time.
+        max_size: u64 = 256 * KIB, var("XLIO_MAX_TSO_SIZE").min(1);
     }
 
     /// TLS in the adapter.

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
 use super::Toggle;
-use super::reasons::STATISTICS;
 use crate::key::var;
+use crate::value::Choice;
 
 /// The variable's numbers predate the `details` level.
 const LEGACY_LEVELS: &[(&str, &str)] = &[("4", "debug"), ("5", "fine"), ("6", "finer")];
@@ -10,7 +10,7 @@ const LEGACY_LEVELS: &[(&str, &str)] = &[("4", "debug"), ("5", "fine"), ("6", "f
 sections! {
     /// Logs and statistics.
     Monitor {
-        => log: Log, stats: Stats, report: Report
+        => log: Log, stats: Stats, report: Report, capture: Capture
     }
 
     /// The log.
@@ -30,22 +30,43 @@ sections! {
 
     /// Statistics.
     Stats {
-        /// File for the counters of closed sockets.
-        file_path: String = String::new(), var("XLIO_STATS_FILE").no_effect(STATISTICS);
-        /// Most sockets with published counters.
-        fd_num: u32 = 0, var("XLIO_STATS_FD_NUM").range(0, 1024).no_effect(STATISTICS);
-        /// Directory in which counters are published.
-        shmem_dir: String = "/tmp/xlio".into(), var("XLIO_STATS_SHMEM_DIR").no_effect(STATISTICS);
-        /// Account for time spent spinning.
-        cpu_usage: bool = false, var("XLIO_CPU_USAGE_STATS").no_effect(STATISTICS);
+        /// The file that gets a line of counters when an accelerated socket is closed or returns to
+        /// the kernel. The first `%d` becomes the process id.
+        file_path: String = String::new(), var("XLIO_STATS_FILE");
+        /// Most sockets whose counters are published, lowest descriptors first. 0 means all.
+        fd_num: u32 = 0, var("XLIO_STATS_FD_NUM").range(0, 1024).upstream("0, which means none");
+        /// A label by which `xlio stats -k` chooses processes; nothing is written there. Empty
+        /// publishes no statistics.
+        shmem_dir: String = "/tmp/xlio".into(), var("XLIO_STATS_SHMEM_DIR");
+        /// Measure the time that waits spend spinning.
+        cpu_usage: bool = false, var("XLIO_CPU_USAGE_STATS");
     }
 
     /// The report at exit.
     Report {
-        /// Whether to write a tuning report at exit.
-        mode: Toggle = Toggle::Auto, var("XLIO_PRINT_REPORT").no_effect(STATISTICS);
-        /// File for that report.
-        file_path: String = "/tmp/xlio_report_%d.txt".into(), var("XLIO_REPORT_FILE").no_effect(STATISTICS);
+        /// Write counters and tuning advice at exit. `auto` does so only if frames were dropped for
+        /// lack of room.
+        mode: Toggle = Toggle::Disable, var("XLIO_PRINT_REPORT").upstream("auto");
+        /// The file for that report. The first `%d` becomes the process id.
+        file_path: String = "/tmp/xlio_report_%d.txt".into(), var("XLIO_REPORT_FILE");
+    }
+
+    /// Capturing frames.
+    Capture {
+        /// The file to which accelerated frames are added, as pcapng. The first `%d` becomes the
+        /// process id.
+        file_path: String = String::new(), var("XLIO_CAPTURE");
+    }
+}
+
+impl LogLevel {
+    /// A level by its name or number, as a file would give it.
+    pub fn parse(text: &str) -> Option<Self> {
+        let found = Self::SPELLINGS.iter().position(|spelling| {
+            let mut names = spelling.aliases.iter().chain([&spelling.name]);
+            names.any(|name| name.eq_ignore_ascii_case(text)) || text.parse() == Ok(spelling.number)
+        });
+        found.map(|index| Self::VALUES[index])
     }
 }
 

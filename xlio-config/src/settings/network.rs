@@ -69,8 +69,8 @@ sections! {
 
     /// Multicast.
     Multicast {
-        /// Initial `IP_MULTICAST_LOOP`.
-        mc_loopback: bool = true, var("XLIO_TX_MC_LOOPBACK").no_effect(SHADOW);
+        /// A new UDP socket's `IP_MULTICAST_LOOP` and `IPV6_MULTICAST_LOOP`.
+        mc_loopback: bool = true, var("XLIO_TX_MC_LOOPBACK");
         /// Use flow tags on shared multicast ports.
         mc_flowtag_acceleration: bool = false, var("XLIO_MC_FORCE_FLOWTAG").no_effect(STEERING);
         /// Milliseconds to hold the first send after a join.

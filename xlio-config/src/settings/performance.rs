@@ -26,13 +26,13 @@ sections! {
         /// Fail a non-blocking UDP send that finds no buffer.
         nonblocking_eagain: bool = false, var("XLIO_TX_NONBLOCKED_EAGAINS").no_effect("sends report errors as Linux does");
         /// Poll for input on each TCP send.
-        rx_poll_on_tx_tcp: bool = false, var("XLIO_RX_POLL_ON_TX_TCP").no_effect(POLLING);
+        rx_poll_on_tx_tcp: bool = false, var("XLIO_RX_POLL_ON_TX_TCP").no_effect("sends take in acknowledgments by themselves");
         /// Watch completion channels only while asleep.
         rx_cq_wait_ctrl: bool = false, var("XLIO_RX_CQ_WAIT_CTRL").no_effect(ADAPTER);
         /// Keep TCP reads from polling.
         skip_cq_on_rx: SkipPoll = SkipPoll::Disable, var("XLIO_SKIP_POLL_IN_RX").no_effect(POLLING);
-        /// Yield the CPU while spinning.
-        yield_on_poll: i32 = 0, var("XLIO_RX_POLL_YIELD").no_effect(POLLING);
+        /// A spinning wait yields the CPU once in this many polls. 0 never does.
+        yield_on_poll: i32 = 0, var("XLIO_RX_POLL_YIELD");
         /// Polls by a UDP read that has no ring.
         offload_transition_poll_count: i32 = 0, var("XLIO_RX_POLL_INIT").range(-1, MAX_SPIN).no_effect(POLLING);
         /// Most packets taken in one poll.

@@ -18,5 +18,4 @@ pub const KEEPER: &str = "the keeper (acceleration_control.keeper) replaces xlio
 pub const WORKERS: &str =
     "the kernel accepts connections, so nginx's workers need no special handling";
 pub const TLS: &str = "sockets that use kernel TLS stay on the kernel";
-pub const STATISTICS: &str = "the library publishes no statistics";
 pub const OFFLOAD: &str = "each back end uses the offloads that it has";

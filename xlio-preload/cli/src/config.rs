@@ -4,6 +4,7 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::Result;
+use serde_json::json;
 use xlio_config::Loaded;
 
 #[derive(clap::Subcommand)]
@@ -18,6 +19,9 @@ pub enum Command {
     Check {
         /// The file
         file: PathBuf,
+        /// Print the verdict as JSON
+        #[arg(long)]
+        json: bool,
     },
     /// Print the JSON Schema of a configuration file
     Schema,
@@ -45,7 +49,18 @@ pub fn run(command: &Command) -> Result<()> {
                 )?;
             }
         }
-        Command::Check { file } => {
+        Command::Check { file, json: true } => {
+            let result = xlio_config::load_file(file);
+            let verdict = match &result {
+                Ok(loaded) => {
+                    json!({"valid": true, "changed": loaded.summary(), "warnings": loaded.warnings})
+                }
+                Err(error) => json!({"valid": false, "error": error.to_string()}),
+            };
+            writeln!(out, "{verdict:#}")?;
+            result?;
+        }
+        Command::Check { file, .. } => {
             let changed = warn(xlio_config::load_file(file)?).summary();
             changed
                 .iter()

@@ -1,35 +1,62 @@
 //! The `xlio` command.
 
 mod config;
+mod doctor;
+mod library;
+mod manual;
 mod run;
+mod stats;
+mod table;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Runs programs on the user-space stack, and checks their settings.
+/// Runs programs on the user-space stack, and shows what it does for them.
 #[derive(Parser)]
 #[command(
     name = "xlio",
     version,
+    propagate_version = true,
     after_help = "Examples:
+  xlio doctor                                what would work on this machine
   xlio run -- redis-server                   same-host clients only
   xlio run -i eth0 -- redis-server           also the network
   xlio run -i eth0:xdp --set wmem=8M -- iperf3 -s
+  xlio stats                                 each socket's path, and why
   xlio config show"
 )]
 enum Command {
     /// Run a program with libxlio.so preloaded
     Run(run::Options),
+    /// Say which back ends would work on each interface, and how to fix the rest
+    Doctor(doctor::Options),
+    /// Show the sockets and counters of running programs
+    Stats(stats::Options),
+    /// Watch running programs, busiest sockets first
+    Top(stats::top::Options),
     /// Show or check settings
     #[command(subcommand)]
     Config(config::Command),
+    /// Print a script that completes this command in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page, as roff
+    Man,
 }
 
 fn main() -> ExitCode {
+    let succeed = |()| ExitCode::SUCCESS;
     let result = match Command::parse() {
         Command::Run(options) => run::run(&options),
-        Command::Config(command) => config::run(&command).map(|()| ExitCode::SUCCESS),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Stats(options) => stats::run(&options).map(succeed),
+        Command::Top(options) => stats::top::run(&options).map(succeed),
+        Command::Config(command) => config::run(&command).map(succeed),
+        Command::Completions { shell } => manual::completions(shell).map(succeed),
+        Command::Man => manual::page().map(succeed),
     };
     result.unwrap_or_else(|error| {
         // A reader such as `head` has had enough.

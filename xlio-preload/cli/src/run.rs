@@ -19,7 +19,7 @@ pub struct Options {
     /// A setting, by its key or a unique tail of it
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<String>,
-    /// The library [default: libxlio.so beside this command, or in ../lib]
+    /// The library [default: libxlio.so beside this command or in ../lib, or else the copy inside it]
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
     /// The program and its arguments
@@ -30,7 +30,10 @@ pub struct Options {
 /// Returns only if the program cannot be started.
 pub fn run(options: &Options) -> Result<ExitCode> {
     let (program, arguments) = options.command.split_first().context("no program")?;
-    let library = options.library.clone().map_or_else(installed_library, Ok)?;
+    let library = options
+        .library
+        .clone()
+        .map_or_else(crate::library::find, Ok)?;
     let library = fs::canonicalize(&library).with_context(|| library.display().to_string())?;
     ensure!(
         !library.to_string_lossy().contains([':', ' ']),
@@ -82,20 +85,6 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             126
         },
     ))
-}
-
-fn installed_library() -> Result<PathBuf> {
-    let command = env::current_exe()?;
-    let places = ["libxlio.so", "../lib/libxlio.so"].map(|name| command.with_file_name(name));
-    places
-        .into_iter()
-        .find(|place| place.exists())
-        .with_context(|| {
-            format!(
-                "there is no libxlio.so beside {}; name it with --library",
-                command.display()
-            )
-        })
 }
 
 fn joined(parts: [Option<OsString>; 2], separator: &str) -> OsString {

@@ -12,6 +12,7 @@ pub(crate) extern "C" fn exiting() {
     let Some(inside) = Inside::enter_as_owner() else {
         return;
     };
+    inside.runtime.write_report(&inside);
     inside
         .runtime
         .suspend(&inside, &Reason::passing("the process is exiting"))

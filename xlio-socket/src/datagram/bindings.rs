@@ -34,6 +34,16 @@ pub(super) struct Attachment {
     pub(super) primary: Option<IpAddr>,
 }
 
+impl Attachment {
+    /// The multicast groups that it hears.
+    pub(super) fn groups(&self) -> impl Iterator<Item = String> {
+        let addresses = self.flows.iter().map(|flow| flow.local.ip());
+        addresses
+            .filter(IpAddr::is_multicast)
+            .map(|ip| ip.to_string())
+    }
+}
+
 /// RFC 3678 section 3.
 pub(super) struct SourceFilter {
     group: IpAddr,

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use xlio_host::Shadow;
 use xlio_netstack::{Instant, Readiness};
+use xlio_stats::Record;
 
 use bindings::Attachment;
 use options::Settings;
@@ -23,6 +24,7 @@ use senders::Senders;
 use transmit::Destination;
 
 use crate::endpoint::Choices;
+use crate::monitor::Traffic;
 use crate::{Endpoint, Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop};
 
 pub(crate) struct Datagrams {
@@ -38,6 +40,7 @@ pub(crate) struct Datagrams {
     backlog: bool,
     /// When a send next asks the shadow for an ICMP error.
     error_check: Instant,
+    traffic: Traffic,
 }
 
 impl Datagrams {
@@ -58,6 +61,7 @@ impl Datagrams {
             shadow_turn: 0,
             backlog: true,
             error_check: Instant::default(),
+            traffic: Traffic::default(),
         };
         let plan = datagrams.plan(shadow, choices)?;
         commit()?;
@@ -80,6 +84,26 @@ impl Datagrams {
         self.attach(owner, shadow, plan)
     }
 
+    pub(crate) fn record(&self, record: Record) -> Record {
+        let first = self.attachments.iter().min_by_key(|it| it.index);
+        let record = first
+            .iter()
+            .fold(record, |record, it| it.interface.label(record));
+        let mut groups: Vec<_> = self
+            .attachments
+            .iter()
+            .flat_map(Attachment::groups)
+            .collect();
+        groups.sort();
+        groups.dedup();
+        let record = self.traffic.record(record);
+        if groups.is_empty() {
+            record
+        } else {
+            record.text("groups", groups.join(","))
+        }
+    }
+
     pub(crate) fn describe(&self) -> String {
         self.attachments
             .iter()
@@ -97,7 +121,10 @@ impl Socket for Datagrams {
                 "it builds datagrams with MSG_MORE",
             )));
         }
-        Ok(self.transmit(Shadow(shadow), message)?)
+        let sent = self.transmit(Shadow(shadow), message)?;
+        self.traffic.tx_packets += 1;
+        self.traffic.tx_bytes += sent as u64;
+        Ok(sent)
     }
 
     #[inline]
@@ -121,7 +148,7 @@ impl Socket for Datagrams {
     }
 
     fn shutdown(&mut self, _: Shutdown) -> Result<(), Stop> {
-        Err(Stop::HandBack(Reason::lasting("it was shut down")))
+        Err(Stop::HandBack(Reason::SHUT_DOWN))
     }
 
     fn queued(&mut self, _: BorrowedFd<'_>, queue: Queue) -> Option<usize> {

@@ -125,6 +125,11 @@ impl Datagrams {
             Some((attachment, datagram?))
         })?;
 
+        if mode == RecvMode::Consume {
+            self.traffic.rx_packets += 1;
+            self.traffic.rx_bytes += datagram.len as u64;
+            self.traffic.drops = datagram.drops;
+        }
         let mut source = address::scoped(datagram.source, attachment.index);
         if self.settings.inet6 && source.is_ipv4() {
             source = SocketAddr::from((address::mapped(source.ip()), source.port()));

@@ -61,6 +61,7 @@ impl Held<'_> {
         {
             return;
         }
+        self.endpoint.runtime.open_board();
         self.yielding = 0;
         let mut offer = std::mem::take(&mut self.offer);
         let adopted = self.adopt(&mut offer);
@@ -181,6 +182,14 @@ impl Held<'_> {
         }
         let was_elsewhere = !matches!(self.path, Path::Kernel(_));
         let lasting = reason.is_lasting();
+        // Many short connections end so, and their state shows it.
+        if let (true, runtime, Some(shadow)) = (
+            was_elsewhere || reason != Reason::SHUT_DOWN,
+            self.endpoint.runtime,
+            self.shadow(),
+        ) {
+            runtime.monitor.note(shadow.0, &reason);
+        }
         self.path = Path::Kernel(reason);
         if lasting {
             self.offer = Offer::default();

@@ -78,9 +78,11 @@ impl Held<'_> {
 
     /// Nobody can use it any more.
     pub(super) fn begin_close(&mut self) {
+        let record = self.final_record();
         if self.endpoint.closed.swap(true, Relaxed) {
             return;
         }
+        self.endpoint.runtime.file_socket(record);
         let finished = match &mut self.path {
             Path::Stream(stream) => stream.close(),
             _ => true,

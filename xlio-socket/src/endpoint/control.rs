@@ -54,6 +54,13 @@ impl Held<'_> {
             self.shadow()
                 .map(|shadow| shadow.set(IPPROTO_TCP, libc::TCP_NODELAY, &1));
         }
+        if !self.endpoint.runtime.options.multicast_loop
+            && self.endpoint.transport == Transport::Udp
+            && let Some(shadow) = self.shadow()
+        {
+            let _ = shadow.set(libc::IPPROTO_IP, libc::IP_MULTICAST_LOOP, &0);
+            let _ = shadow.set(libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_LOOP, &0);
+        }
     }
 
     /// Has the path follow a change that the shadow has accepted.

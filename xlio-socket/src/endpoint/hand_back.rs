@@ -19,7 +19,7 @@ impl Locked<'_> {
 impl Held<'_> {
     pub(super) fn hand_back(&mut self, reason: Reason, must: bool) {
         let was_ours = self.path.is_ours();
-        let mut reason = reason;
+        let (mut reason, record) = (reason, self.final_record());
         match self.split() {
             Some((shadow, Path::Stream(stream), _)) => match stream.hand_back(shadow) {
                 Ok(()) => {}
@@ -45,6 +45,7 @@ impl Held<'_> {
             _ => {}
         }
         if was_ours {
+            self.endpoint.runtime.file_socket(record);
             self.countdown = self.endpoint.runtime.options.adopt_after;
         }
         if was_ours || reason.is_lasting() {

@@ -6,6 +6,7 @@ mod control;
 mod hand_back;
 mod inherit;
 mod path;
+mod record;
 mod transfer;
 
 use std::ops::{Deref, DerefMut};

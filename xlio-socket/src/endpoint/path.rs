@@ -70,7 +70,7 @@ impl Socket for Path {
     }
 
     fn shutdown(&mut self, how: Shutdown) -> Result<(), Stop> {
-        dispatch!(self, socket => socket.shutdown(how), Err(Stop::HandBack(Reason::lasting("it was shut down"))))
+        dispatch!(self, socket => socket.shutdown(how), Err(Stop::HandBack(Reason::SHUT_DOWN)))
     }
 
     fn queued(&mut self, shadow: BorrowedFd<'_>, queue: Queue) -> Option<usize> {

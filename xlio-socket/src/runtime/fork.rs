@@ -86,6 +86,7 @@ impl Fork {
             .iter()
             .for_each(|interface| interface.disown());
         runtime.same_host.disown();
+        runtime.monitor.disown();
         *lock(&runtime.network) = None;
         lock(&runtime.agent).after_fork();
         runtime.forget_housekeeping();

@@ -26,6 +26,10 @@ const EXAMINE: Duration = Duration::from_millis(40);
 const REFRESH_PAUSE: Duration = Duration::from_millis(20);
 /// Next hops that nobody uses any more are forgotten after this many confirmations.
 const CONFIRMATIONS_PER_REFRESH: u32 = 6;
+/// How often to look for a reader's request: at first, and for a while after one.
+const READER_PAUSE: Duration = Duration::from_millis(500);
+const WATCHED_PAUSE: Duration = Duration::from_millis(25);
+const WATCHED_FOR: Duration = Duration::from_secs(3);
 
 struct Rounds {
     runtime: &'static Runtime,
@@ -36,6 +40,9 @@ struct Rounds {
     /// Of same-host streams.
     examine: Instant,
     confirmations: u32,
+    serve: Instant,
+    /// Until when a reader is likely to ask again.
+    watched: Instant,
 }
 
 pub(super) fn run(runtime: &'static Runtime) {
@@ -58,11 +65,15 @@ pub(super) fn run(runtime: &'static Runtime) {
         examine: NEVER,
         confirm,
         confirmations: 0,
+        serve: clock::after(now, READER_PAUSE),
+        watched: now,
     };
+    runtime.set_answering(true);
     while !runtime.housekeeper.stopping.load(SeqCst) {
         rounds.work();
         rounds.sleep();
     }
+    runtime.set_answering(false);
     rounds.caller.thread().return_alarm();
 }
 
@@ -99,6 +110,9 @@ impl Rounds {
         if now >= self.sweep {
             self.sweep(now);
         }
+        if now >= self.serve {
+            self.serve_reader(now);
+        }
         if now >= self.examine {
             self.examine = NEVER;
             runtime.same_host.examine();
@@ -107,6 +121,20 @@ impl Rounds {
             let end = clock::now();
             self.examine = clock::after(end, EXAMINE.max(clock::between(now, end) * 20).min(SWEEP));
         }
+    }
+
+    fn serve_reader(&mut self, now: Instant) {
+        if self.runtime.serve_reader() {
+            self.watched = clock::after(now, WATCHED_FOR);
+        }
+        let pause = if now < self.watched {
+            WATCHED_PAUSE
+        } else {
+            READER_PAUSE
+        };
+        // However fast a reader asks, answers take a small share of one core.
+        let end = clock::now();
+        self.serve = clock::after(now, pause.max(clock::between(now, end) * 4));
     }
 
     fn sleep(&mut self) {
@@ -124,6 +152,7 @@ impl Rounds {
             .sweep
             .min(self.refresh)
             .min(self.confirm)
+            .min(self.serve)
             .min(self.examine);
         for interface in &runtime.interfaces {
             let (fd, due) = self.visit(interface, until);

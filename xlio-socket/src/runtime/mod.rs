@@ -20,6 +20,7 @@ use housekeeper::Housekeeper;
 pub use process::Suspension;
 
 use crate::interface::Interface;
+use crate::monitor::Monitor;
 use crate::network::Network;
 use crate::same_host::SameHost;
 use crate::{Caller, Endpoint, Frontend, Options, Reason, clock, lock};
@@ -37,6 +38,7 @@ pub struct Runtime {
     pub(crate) same_host: SameHost,
     pub(crate) network: Mutex<Option<Network>>,
     pub(crate) agent: Mutex<Agent>,
+    pub(crate) monitor: Monitor,
     housekeeper: Housekeeper,
     jobs: Mutex<Vec<Job>>,
     /// While this is not zero, nothing is adopted.
@@ -70,6 +72,7 @@ impl Runtime {
                 same_host: SameHost::default(),
                 network: Mutex::default(),
                 agent: Mutex::default(),
+                monitor: Monitor::default(),
                 housekeeper: Housekeeper::default(),
                 jobs: Mutex::default(),
                 suspensions: AtomicU32::new(0),
@@ -100,7 +103,7 @@ impl Runtime {
     }
 
     /// Every endpoint that is outside the kernel, those that are closing too.
-    fn adopted(&self) -> Vec<Arc<Endpoint>> {
+    pub(crate) fn adopted(&self) -> Vec<Arc<Endpoint>> {
         [self.on_engines(), self.same_host.owners()].concat()
     }
 
@@ -139,6 +142,9 @@ impl Runtime {
         {
             return;
         }
+        // A server may not be allowed to make the file once it has dropped its privileges.
+        self.capture();
+        self.open_board();
         let Ok(routes) = xlio_host::Routes::open() else {
             return;
         };

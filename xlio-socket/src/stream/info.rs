@@ -5,10 +5,12 @@ use std::time::Duration;
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
 use xlio_host::{KernelTcpInfo, Shadow};
 use xlio_netstack::{Congestion, TcpInfo, TcpStack, TcpState};
+use xlio_stats::Record;
 use zerocopy::IntoBytes;
 
 use super::{Stream, errno};
 use crate::clock;
+use crate::monitor::tcp_record;
 
 /// What Linux reports as the threshold before the first loss.
 const INFINITE_SSTHRESH: u32 = 0x7fff_ffff;
@@ -36,6 +38,16 @@ impl Stream {
         let (mut engine, now) = (self.engine().ok()?, clock::now());
         engine.poll(now);
         engine.stack.tcp_info(now, self.id)
+    }
+
+    pub(crate) fn record(&self, record: Record) -> Option<Record> {
+        let info = self.engine().ok()?.stack.tcp_info(clock::now(), self.id)?;
+        let next_hop = self.path.destination.map(|byte| format!("{byte:02x}"));
+        let record = self
+            .interface
+            .label(record)
+            .text("next_hop", next_hop.join(":"));
+        Some(tcp_record(record.number("state", info.state as u8), &info))
     }
 
     pub(crate) fn has_ended(&self) -> bool {

@@ -3,6 +3,7 @@
 mod choice;
 mod loading;
 mod logging;
+mod monitoring;
 mod transport;
 mod waiting;
 

@@ -1,5 +1,8 @@
 //! The command as a user runs it.
 
+mod doctor;
+mod stats;
+
 use std::fs;
 
 use anyhow::Result;
@@ -114,5 +117,19 @@ fn config_shows_origins_and_its_json_loads_again() -> Result<()> {
             && refused.stderr.contains("quick_init"),
         "{refused}"
     );
+    Ok(())
+}
+
+#[test]
+fn the_manual_and_completions_cover_the_subcommands() -> Result<()> {
+    let host = Host::alone()?;
+    let page = xlio(&host, "man").run()?.stdout;
+    for part in [".TH xlio 1", "XLIO CONFIG CHECK", r"\-\-prometheus"] {
+        assert!(page.contains(part), "{part}");
+    }
+    let script = xlio(&host, "completions bash").run()?.stdout
+        + "\nCOMP_WORDS=(xlio do); COMP_CWORD=1; _xlio xlio do xlio; echo $COMPREPLY";
+    fs::write(host.dir().join("script"), script)?;
+    assert_eq!(host.command("bash").arg("script").run()?.stdout, "doctor\n");
     Ok(())
 }

@@ -1,0 +1,204 @@
+//! What each back end needs, checked without opening it.
+
+use std::fs;
+
+use anyhow::Result;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::links::Link;
+
+/// What `xdp` locks for up to four queues.
+const XDP_MEMORY: u64 = 9 << 20;
+
+pub struct Machine {
+    pub release: String,
+    version: (u32, u32),
+    capabilities: CapabilitySet,
+    in_user_namespace: bool,
+}
+
+/// Something that stands in a back end's way.
+pub struct Problem {
+    pub missing: String,
+    /// A command, where one would help.
+    pub fix: Option<String>,
+}
+
+pub struct Verdict {
+    pub backend: &'static str,
+    pub problems: Vec<Problem>,
+}
+
+impl Verdict {
+    fn new(backend: &'static str) -> Self {
+        Self {
+            backend,
+            problems: Vec::new(),
+        }
+    }
+
+    fn need(&mut self, met: bool, missing: &str, fix: Option<String>) {
+        self.problems.extend((!met).then(|| Problem {
+            missing: missing.into(),
+            fix,
+        }));
+    }
+}
+
+impl Machine {
+    pub fn examine() -> Result<Self> {
+        let release = rustix::system::uname()
+            .release()
+            .to_string_lossy()
+            .into_owned();
+        let mut numbers = release
+            .split(|it: char| !it.is_ascii_digit())
+            .map(|it| it.parse().unwrap_or(0));
+        let users = fs::read_to_string("/proc/self/uid_map");
+        Ok(Self {
+            version: (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)),
+            capabilities: capabilities(None)?.effective,
+            in_user_namespace: users
+                .is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"])),
+            release,
+        })
+    }
+
+    /// For connections within this host.
+    pub fn local(&self) -> Verdict {
+        self.any("local")
+    }
+
+    /// Each back end that an interface could be named with.
+    pub fn backends(&self, link: &Link) -> Vec<Verdict> {
+        vec![self.packet(link), self.xdp(link)]
+    }
+
+    fn any(&self, backend: &'static str) -> Verdict {
+        let mut verdict = Verdict::new(backend);
+        verdict.need(self.version >= (5, 14), "Linux is older than 5.14", None);
+        verdict
+    }
+
+    /// What any back end on an interface needs, with these capabilities.
+    fn wire(&self, backend: &'static str, link: &Link, wanted: CapabilitySet) -> Verdict {
+        let mut verdict = self.any(backend);
+        if !link.ethernet && !link.loopback {
+            verdict.need(false, "it is not Ethernet", None);
+            return verdict;
+        }
+        let name = quoted(&link.name);
+        verdict.need(
+            link.up,
+            "it is down",
+            Some(format!("sudo ip link set {name} up")),
+        );
+        verdict.need(!link.up || link.carrier, "it has no carrier", None);
+        let names = |set: CapabilitySet| set.iter_names().map(|(name, _)| name);
+        let lacking: Vec<_> = names(wanted - self.capabilities)
+            .map(|name| format!("CAP_{name}"))
+            .collect();
+        let grant: Vec<_> = names(wanted)
+            .map(|name| format!("+{}", name.to_lowercase()))
+            .collect();
+        let (grant, uid, gid) = (
+            grant.join(","),
+            rustix::process::getuid().as_raw(),
+            rustix::process::getgid().as_raw(),
+        );
+        let fix = match uid {
+            0 => format!(
+                "docker run --cap-add {} ...  # or whatever withholds them from root",
+                names(wanted).collect::<Vec<_>>().join(" --cap-add ")
+            ),
+            _ => format!(
+                "sudo setpriv --reuid {uid} --regid {gid} --init-groups --inh-caps {grant} --ambient-caps {grant} {} run -i {name}:{backend} -- PROGRAM",
+                this_command()
+            ),
+        };
+        verdict.need(
+            lacking.is_empty(),
+            &format!("this process lacks {}", lacking.join(", ")),
+            Some(fix),
+        );
+        verdict
+    }
+
+    fn packet(&self, link: &Link) -> Verdict {
+        self.wire(
+            "packet",
+            link,
+            CapabilitySet::NET_RAW | CapabilitySet::NET_ADMIN,
+        )
+    }
+
+    fn xdp(&self, link: &Link) -> Verdict {
+        if !link.ethernet {
+            let mut verdict = Verdict::new("xdp");
+            verdict.need(false, "it is not Ethernet", None);
+            return verdict;
+        }
+        // CAP_SYS_ADMIN includes CAP_BPF.
+        let mut wanted = CapabilitySet::NET_RAW | CapabilitySet::NET_ADMIN;
+        wanted.set(
+            CapabilitySet::BPF,
+            !self.capabilities.contains(CapabilitySet::SYS_ADMIN),
+        );
+        let mut verdict = self.wire("xdp", link, wanted);
+        verdict.need(
+            !self.in_user_namespace,
+            "a user namespace may not load XDP programs",
+            None,
+        );
+        verdict.need(
+            self.version >= (6, 6),
+            "before Linux 6.6 it needs a driver with zero-copy",
+            None,
+        );
+        let protocols = fs::read_to_string("/proc/net/protocols").ok();
+        let built_in =
+            protocols.is_none_or(|list| list.lines().any(|line| line.starts_with("XDP ")));
+        verdict.need(
+            built_in,
+            "the kernel was built without CONFIG_XDP_SOCKETS",
+            None,
+        );
+        let may_lock = self.capabilities.contains(CapabilitySet::IPC_LOCK)
+            || getrlimit(Resource::Memlock)
+                .current
+                .is_none_or(|limit| limit >= XDP_MEMORY);
+        verdict.need(
+            may_lock,
+            "it may lock too little memory",
+            Some("sudo prlimit --pid $$ --memlock=unlimited".into()),
+        );
+        let owner = format!(
+            "ip -details link show {}  # stop its owner, or use packet",
+            quoted(&link.name)
+        );
+        verdict.need(
+            !link.has_xdp_program,
+            "an XDP program is attached already",
+            Some(owner),
+        );
+        verdict
+    }
+}
+
+/// By its path, since `sudo` has a `PATH` of its own.
+fn this_command() -> String {
+    std::env::current_exe().map_or("xlio".into(), |path| quoted(&path.to_string_lossy()))
+}
+
+/// One word for a shell.
+pub fn quoted(word: &str) -> String {
+    if word
+        .chars()
+        .all(|it| it.is_ascii_alphanumeric() || "._-/".contains(it))
+    {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}

@@ -1,0 +1,273 @@
+//! Finding preloaded processes, and putting together what they and the kernel say of their sockets.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use anyhow::{Result, bail, ensure};
+use xlio_stats::{Reader, Record, Request};
+
+/// For all processes together. Each looks for requests twice a second.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Linux's `TCP_*` states, from 1.
+const STATES: [&str; 11] = [
+    "established",
+    "syn-sent",
+    "syn-received",
+    "fin-wait-1",
+    "fin-wait-2",
+    "time-wait",
+    "closed",
+    "close-wait",
+    "last-ack",
+    "listen",
+    "closing",
+];
+
+/// Which processes to look at. The default is all that this user may read.
+#[derive(clap::Args)]
+pub struct Choice {
+    /// Only the process with this id
+    #[arg(short, long)]
+    pid: Option<u32>,
+    /// Only programs with this name
+    #[arg(short, long, value_name = "PROGRAM")]
+    name: Option<String>,
+    /// Only processes whose monitor.stats.shmem_dir is this
+    #[arg(short = 'k', long, value_name = "DIR")]
+    directory: Option<String>,
+}
+
+/// One process at one moment.
+#[derive(Clone)]
+pub struct Sample {
+    pub pid: u32,
+    pub program: String,
+    /// Whether the process gave counters.
+    pub answered: bool,
+    /// A `process` record if it answered, then `engine` and `socket` records.
+    pub records: Vec<Record>,
+}
+
+impl Sample {
+    pub fn all<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Record> {
+        self.records.iter().filter(move |it| it.kind() == kind)
+    }
+}
+
+/// A field as text, or nothing.
+pub fn text(record: &Record, name: &str) -> String {
+    record
+        .get(name)
+        .map(ToString::to_string)
+        .unwrap_or_default()
+}
+
+impl Choice {
+    pub fn sample(&self, request: &Request) -> Result<Vec<Sample>> {
+        let mut asked = Vec::new();
+        for pid in self.pid.map_or_else(all_processes, |pid| Ok(vec![pid]))? {
+            match self.ask(pid, request) {
+                Ok(process) => asked.extend(process),
+                Err(error) if self.pid.is_some() => return Err(error),
+                Err(_) => {}
+            }
+        }
+        let deadline = Instant::now() + PATIENCE;
+        let samples = asked.into_iter().map(|asked| asked.finish(deadline));
+        Ok(samples
+            .filter(|sample| self.pid.is_some() || !sample.records.is_empty())
+            .collect())
+    }
+
+    fn ask(&self, pid: u32, request: &Request) -> Result<Option<Asked>> {
+        let mut reader = match Reader::open(pid) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                bail!("process {pid} is another user's, or has changed its user; try as root")
+            }
+            opened => opened.ok(),
+        };
+        let Ok(program) = fs::read(format!("/proc/{pid}/comm")) else {
+            bail!("there is no process {pid}");
+        };
+        let program =
+            String::from_utf8_lossy(program.trim_ascii_end()).replace(char::is_control, " ");
+        let maps = || fs::read(format!("/proc/{pid}/maps"));
+        ensure!(
+            reader.is_some()
+                || (program != "xlio-keeper"
+                    && String::from_utf8_lossy(&maps()?).contains("/libxlio")),
+            "process {pid} does not use libxlio.so; start it with `xlio run`"
+        );
+        let group = reader.as_ref().and_then(Reader::about);
+        let group = group.map(|about| text(&about, "group"));
+        // The kernel keeps 15 bytes of a name.
+        let is_named = |name: &String| name[..name.floor_char_boundary(15)] == program;
+        if !self.name.as_ref().is_none_or(is_named)
+            || (self.directory.is_some() && self.directory != group)
+        {
+            return Ok(None);
+        }
+        reader.iter_mut().try_for_each(|it| it.ask(request))?;
+        Ok(Some(Asked {
+            pid,
+            program,
+            reader,
+        }))
+    }
+}
+
+fn all_processes() -> io::Result<Vec<u32>> {
+    let entries = fs::read_dir("/proc")?.flatten();
+    Ok(entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect())
+}
+
+struct Asked {
+    pid: u32,
+    program: String,
+    reader: Option<Reader>,
+}
+
+impl Asked {
+    fn finish(self, deadline: Instant) -> Sample {
+        let patience = deadline.saturating_duration_since(Instant::now());
+        let (answer, silence) = match self.reader.as_ref().map(|it| it.answer(patience)) {
+            Some(Ok(answer)) => (answer, None),
+            Some(Err(_)) => (None, Some("the process does not answer; it may be stopped")),
+            None => (
+                None,
+                self.has_housekeeping()
+                    .then_some("the process publishes no statistics"),
+            ),
+        };
+        let answered = answer.is_some();
+        let mut records = answer.unwrap_or_default();
+        let adopted: HashSet<_> = records.iter().filter_map(|it| it.count("inode")).collect();
+        let others = kernel_sockets(self.pid).into_iter();
+        let others = others.filter(|socket| {
+            socket
+                .count("inode")
+                .is_some_and(|it| !adopted.contains(&it))
+        });
+        records.extend(others.map(|socket| match silence {
+            Some(why) => socket.text("path", "unknown").text("reason", why),
+            None => {
+                let reason = self.reason(&socket);
+                socket.text("path", "kernel").text("reason", reason)
+            }
+        }));
+        let mut records: Vec<_> = records.into_iter().map(name_state).collect();
+        records.sort_by_key(|it| (it.kind() == "socket", it.count("fd").unwrap_or(u64::MAX)));
+        Sample {
+            pid: self.pid,
+            program: self.program,
+            answered,
+            records,
+        }
+    }
+
+    fn reason(&self, socket: &Record) -> String {
+        let noted = || {
+            self.reader
+                .as_ref()?
+                .reason(socket.count("fd")? as u32, socket.count("inode")?)
+        };
+        match (text(&name_state(socket.clone()), "state").as_str(), noted()) {
+            ("listen", _) => "the kernel listens and shakes hands",
+            (_, Some(reason)) => return reason,
+            ("", _) if self.reader.is_none() => {
+                "XLIO_INTERFACES is empty, or this process has not used it"
+            }
+            ("" | "established" | "syn-sent" | "close-wait", _) => {
+                "it has carried too little in this process so far"
+            }
+            _ => "it is closing",
+        }
+        .into()
+    }
+
+    fn has_housekeeping(&self) -> bool {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.pid));
+        let mut tasks = tasks.into_iter().flatten().flatten();
+        tasks.any(|task| fs::read(task.path().join("comm")).is_ok_and(|name| name == b"xlio\n"))
+    }
+}
+
+fn name_state(record: Record) -> Record {
+    match record
+        .count("state")
+        .and_then(|state| STATES.get(state.checked_sub(1)? as usize))
+    {
+        Some(name) => record.text("state", name),
+        None => record,
+    }
+}
+
+/// The process's TCP and UDP sockets as `netstat` would find them, each under its lowest number.
+fn kernel_sockets(pid: u32) -> Vec<Record> {
+    let mut descriptors = BTreeMap::new();
+    for entry in fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
+        let found = || {
+            let link = fs::read_link(entry.path()).ok()?;
+            let inode = link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?;
+            Some((
+                inode.parse::<u64>().ok()?,
+                entry.file_name().to_str()?.parse::<u32>().ok()?,
+            ))
+        };
+        if let Some((inode, fd)) = found() {
+            descriptors.entry(inode).or_insert(fd);
+        }
+    }
+    let mut sockets = Vec::new();
+    for table in ["tcp", "tcp6", "udp", "udp6"] {
+        if descriptors.is_empty() {
+            break;
+        }
+        let lines = fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default();
+        sockets.extend(lines.lines().skip(1).filter_map(|line| {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            let inode = fields.get(9)?.parse().ok()?;
+            let fd = descriptors.remove(&inode)?;
+            let remote = Some(address(fields[2])?).filter(|remote| remote.port() != 0);
+            let socket = Record::new("socket")
+                .number("fd", fd)
+                .number("inode", inode)
+                .text("protocol", &table[..3])
+                .text("local", address(fields[1])?)
+                .text("remote", remote.map_or("*".into(), |it| it.to_string()));
+            Some(match &table[..3] {
+                "tcp" => socket.number("state", u8::from_str_radix(fields[3], 16).ok()?),
+                _ => socket,
+            })
+        }));
+    }
+    sockets
+}
+
+/// Hexadecimal words in the host's byte order, and a port.
+fn address(text: &str) -> Option<SocketAddr> {
+    let (words, port) = text.split_once(':')?;
+    let word = |at| {
+        Some(
+            u32::from_str_radix(words.get(at..at + 8)?, 16)
+                .ok()?
+                .to_ne_bytes(),
+        )
+    };
+    let ip = match words.len() {
+        8 => IpAddr::from(word(0)?),
+        _ => IpAddr::from(
+            <[u8; 16]>::try_from([word(0)?, word(8)?, word(16)?, word(24)?].concat()).ok()?,
+        ),
+    };
+    Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
+}

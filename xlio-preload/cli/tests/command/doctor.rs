@@ -1,0 +1,61 @@
+//! `xlio doctor`.
+
+use anyhow::Result;
+use rustix::thread::CapabilitySet;
+use serde_json::Value;
+use xlio_tests::{Command, Network, Path, is_real_root, require_root};
+
+use crate::xlio;
+
+fn backend(command: Command<'_>, name: &str) -> Result<Value> {
+    let findings: Value = serde_json::from_str(&command.output()?.stdout)?;
+    Ok(findings["interfaces"][0]["backends"][name].clone())
+}
+
+#[test]
+fn it_names_what_is_missing_and_its_fix_works() -> Result<()> {
+    let net = Network::new()?;
+    let doctor = || xlio(&net.client, "doctor --json veth0");
+    assert_eq!(backend(doctor(), "packet")?["ready"], true);
+    assert_eq!(backend(doctor(), "xdp")?["ready"], is_real_root());
+    let lacking = backend(doctor().without(CapabilitySet::NET_RAW), "packet")?;
+    assert_eq!(
+        lacking["problems"][0]["missing"],
+        "this process lacks CAP_NET_RAW"
+    );
+
+    net.client
+        .command("ip")
+        .words("link set veth0 down")
+        .run()?;
+    let text = xlio(&net.client, "doctor veth0").output()?;
+    assert!(
+        !text.status.success() && text.stdout.contains("packet  no: it is down"),
+        "{text}"
+    );
+    let down = backend(doctor(), "packet")?;
+    let fix = down["problems"][0]["fix"].as_str().unwrap_or_default();
+    net.client
+        .command("env")
+        .words(fix.trim_start_matches("sudo "))
+        .run()?;
+    assert_eq!(backend(doctor(), "packet")?["ready"], true);
+
+    let unknown = xlio(&net.client, "doctor eth9").output()?;
+    assert!(unknown.stderr.contains("there are lo, veth0"), "{unknown}");
+    Ok(())
+}
+
+#[test]
+fn it_sees_that_xdp_is_taken() -> Result<()> {
+    if !require_root("xdp") {
+        return Ok(());
+    }
+    let talker = crate::stats::Talker::start(Path::Xdp, "")?;
+    let taken = backend(xlio(&talker.net.client, "doctor --json veth0"), "xdp")?;
+    assert_eq!(
+        taken["problems"][0]["missing"],
+        "an XDP program is attached already"
+    );
+    Ok(())
+}

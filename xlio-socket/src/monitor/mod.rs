@@ -1,0 +1,110 @@
+//! What the process tells of itself: statistics for `xlio stats`, files of counters, and captures.
+//!
+//! Counters stay where they are counted. Housekeeping copies them out when a reader asks.
+
+mod capture;
+mod files;
+mod records;
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+
+use xlio_host::PrivateFd;
+use xlio_stats::{Board, Record, Request};
+
+use capture::Capture;
+pub(crate) use capture::Tap;
+pub(crate) use records::{Traffic, tcp_record};
+
+use crate::{Reason, Runtime, lock};
+
+#[derive(Default)]
+pub(crate) struct Monitor {
+    /// With the process that made it, since a `vfork` child may have another file at that number.
+    board: Mutex<Option<(u32, Board<PrivateFd>)>>,
+    capture: OnceLock<Option<Capture>>,
+    spun_nanos: AtomicU64,
+}
+
+impl Monitor {
+    pub(crate) fn count_spin(&self, time: Duration) {
+        self.spun_nanos.fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+
+    /// Says why a socket is on the kernel.
+    pub(crate) fn note(&self, shadow: BorrowedFd<'_>, reason: &Reason) {
+        if let Some((pid, board)) = &*lock(&self.board)
+            && *pid == std::process::id()
+        {
+            let _ = board.note(shadow, &reason.to_string());
+        }
+    }
+
+    /// In a new process. The capture file stays shared.
+    pub(crate) fn disown(&self) {
+        *lock(&self.board) = None;
+        self.spun_nanos.store(0, Relaxed);
+    }
+}
+
+impl Runtime {
+    /// Starts to publish. It takes a descriptor, so only the program's own threads call it.
+    pub(crate) fn open_board(&self) {
+        let mut board = lock(&self.monitor.board);
+        if board.is_none() && self.options.monitoring.group.is_some() {
+            *board = Board::create(PrivateFd::copy_of)
+                .ok()
+                .map(|board| (std::process::id(), board));
+            drop(board);
+            self.set_answering(false);
+        }
+    }
+
+    /// Tells readers whether there is a thread to answer them.
+    pub(crate) fn set_answering(&self, answering: bool) {
+        if let (Some((_, board)), Some(group)) =
+            (&*lock(&self.monitor.board), &self.options.monitoring.group)
+        {
+            let _ = board.describe(Record::new("process").text("group", group), answering);
+        }
+    }
+
+    /// The capture file, opened at first use.
+    pub(crate) fn capture(&self) -> Option<&Capture> {
+        let open = || Capture::open(self.options.monitoring.capture.as_ref()?);
+        self.monitor.capture.get_or_init(open).as_ref()
+    }
+
+    /// Housekeeping's turn. Says whether a reader had asked.
+    pub(crate) fn serve_reader(&self) -> bool {
+        let request = lock(&self.monitor.board)
+            .as_mut()
+            .and_then(|(_, board)| board.take_request());
+        let Some(request) = request else {
+            return false;
+        };
+        let records = self.records();
+        self.obey(&request, &records);
+        if let Some((_, board)) = &*lock(&self.monitor.board) {
+            let _ = board.answer(&records);
+        }
+        true
+    }
+
+    fn obey(&self, request: &Request, records: &[Record]) {
+        if request.log_level.is_some() || request.log_details.is_some() {
+            self.frontend
+                .change_log(request.log_level.as_deref(), request.log_details);
+        }
+        let Some(kind) = &request.dump else { return };
+        let fd = request.dump_fd.map(u64::from);
+        for record in records.iter().chain(&self.network_records()) {
+            if record.kind() == kind && (fd.is_none() || record.count("fd") == fd) {
+                // The one level that the default shows.
+                tracing::warn!("asked for: {record}");
+            }
+        }
+    }
+}

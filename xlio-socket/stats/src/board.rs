@@ -1,0 +1,104 @@
+//! The publishing side.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Resource, getrlimit};
+
+use crate::Record;
+use crate::layout::{ABOUT, ANSWER, NAME, Place, REQUEST};
+
+/// What a reader asks for besides fresh counters.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Request {
+    /// A new `monitor.log.level`, by name or number.
+    pub log_level: Option<String>,
+    /// A new `monitor.log.details`.
+    pub log_details: Option<u32>,
+    /// The kind of record to write to the log.
+    pub dump: Option<String>,
+    /// The one descriptor to which `dump` applies.
+    pub dump_fd: Option<u32>,
+}
+
+impl Request {
+    pub(crate) fn encode(&self, id: u64) -> String {
+        let mut record = Record::new("request").number("id", id);
+        for (name, text) in [("log_level", &self.log_level), ("dump", &self.dump)] {
+            record = text.iter().fold(record, |to, text| to.text(name, text));
+        }
+        for (name, count) in [("log_details", self.log_details), ("fd", self.dump_fd)] {
+            record = count.iter().fold(record, |to, &n| to.number(name, n));
+        }
+        record.encode()
+    }
+
+    pub(crate) fn read(file: BorrowedFd<'_>) -> Option<(u64, Self)> {
+        let record = Record::decode(&REQUEST.read(file)?)?;
+        let small = |name| record.count(name)?.try_into().ok();
+        let request = Self {
+            log_level: record.get("log_level").map(ToString::to_string),
+            log_details: small("log_details"),
+            dump: record.get("dump").map(ToString::to_string),
+            dump_fd: small("fd"),
+        };
+        Some((record.count("id")?, request))
+    }
+}
+
+/// A memory file in which a process says what it is doing.
+#[derive(Debug)]
+pub struct Board<F> {
+    file: F,
+    /// The last request that was taken.
+    taken: u64,
+}
+
+impl<F: AsFd> Board<F> {
+    /// Makes the file, and has `keep` choose how to hold its descriptor.
+    pub fn create(keep: impl FnOnce(OwnedFd) -> io::Result<F>) -> io::Result<Self> {
+        let file = keep(memfd_create(NAME, MemfdFlags::CLOEXEC)?)?;
+        Ok(Self { file, taken: 0 })
+    }
+
+    /// Describes the process. `answering` says whether a reader should wait for [`answer`](Self::answer).
+    pub fn describe(&self, about: Record, answering: bool) -> io::Result<()> {
+        let about = about.number("answering", answering);
+        ABOUT.write(self.file.as_fd(), &about.encode())
+    }
+
+    /// Says why a socket is on the kernel. The note lapses when the number names another file.
+    pub fn note(&self, socket: BorrowedFd<'_>, reason: &str) -> io::Result<()> {
+        let note = Record::new("note")
+            .number("inode", rustix::fs::fstat(socket)?.st_ino)
+            .text("reason", reason);
+        Place::note(socket.as_raw_fd() as u32)
+            .map_or(Ok(()), |at| at.write(self.file.as_fd(), &note.encode()))
+    }
+
+    /// A request that has come since the last one. Costs one system call until a reader has come.
+    pub fn take_request(&mut self) -> Option<Request> {
+        let (id, request) = Request::read(self.file.as_fd())?;
+        (std::mem::replace(&mut self.taken, id) != id).then_some(request)
+    }
+
+    /// Answers the request that was taken last.
+    pub fn answer(&self, records: &[Record]) -> io::Result<()> {
+        let first = Record::new("answer").number("id", self.taken);
+        let text: String = [&first]
+            .into_iter()
+            .chain(records)
+            .map(Record::encode)
+            .collect();
+        ANSWER.write(self.file.as_fd(), &text)
+    }
+}
+
+/// Whether this process may write a file up to that size. Beyond it, `SIGXFSZ` would end the process.
+pub fn may_grow_to(size: impl FnOnce() -> u64) -> bool {
+    getrlimit(Resource::Fsize)
+        .current
+        .is_none_or(|limit| size() <= limit)
+}

@@ -1,0 +1,70 @@
+//! Where things are in a board. The file is sparse, so only what is written takes memory.
+//!
+//! Each place holds a length, a hash and then text. Nobody takes a lock: a reader that catches a
+//! write halfway finds the hash wrong, and reads again.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+/// The 1 is the version of this layout.
+pub(crate) const NAME: &str = "xlio-stats-1";
+
+const PREFIX: usize = 12;
+const NOTE: usize = 256;
+const MAX_DESCRIPTORS: u64 = 1 << 22;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    offset: u64,
+    capacity: usize,
+}
+
+pub(crate) const ABOUT: Place = Place::new(0, 4096);
+pub(crate) const REQUEST: Place = Place::new(4096, 4096);
+const NOTES: u64 = 8192;
+pub(crate) const ANSWER: Place = Place::new(NOTES + MAX_DESCRIPTORS * NOTE as u64, 256 << 20);
+
+impl Place {
+    const fn new(offset: u64, size: usize) -> Self {
+        Self {
+            offset,
+            capacity: size - PREFIX,
+        }
+    }
+
+    /// Why the socket with this descriptor is on the kernel.
+    pub(crate) fn note(fd: u32) -> Option<Self> {
+        let fd = u64::from(fd);
+        (fd < MAX_DESCRIPTORS).then(|| Self::new(NOTES + fd * NOTE as u64, NOTE))
+    }
+
+    /// Text beyond the capacity is cut off.
+    pub(crate) fn write(self, file: BorrowedFd<'_>, text: &str) -> io::Result<()> {
+        let text = &text.as_bytes()[..text.floor_char_boundary(self.capacity)];
+        let len = (text.len() as u32).to_le_bytes();
+        let bytes = [&len[..], &hash(text).to_le_bytes(), text].concat();
+        if !crate::may_grow_to(|| self.offset + bytes.len() as u64) {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        rustix::io::pwrite(file, &bytes, self.offset)?;
+        Ok(())
+    }
+
+    /// `None` if nothing whole is there.
+    pub(crate) fn read(self, file: BorrowedFd<'_>) -> Option<String> {
+        let mut prefix = [0; PREFIX];
+        rustix::io::pread(file, &mut prefix, self.offset).ok()?;
+        let (len, sum) = prefix.split_first_chunk()?;
+        let len = u32::from_le_bytes(*len) as usize;
+        let mut text = (1..=self.capacity).contains(&len).then(|| vec![0; len])?;
+        rustix::io::pread(file, &mut text[..], self.offset + PREFIX as u64).ok()?;
+        (hash(&text).to_le_bytes() == sum).then(|| String::from_utf8(text).ok())?
+    }
+}
+
+/// FNV-1a.
+fn hash(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
+    })
+}

@@ -1,0 +1,123 @@
+//! The reading side.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Mode, OFlags};
+
+use crate::layout::{ABOUT, ANSWER, NAME, Place, REQUEST};
+use crate::{Record, Request};
+
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// Another process's [`Board`](crate::Board).
+#[derive(Debug)]
+pub struct Reader {
+    file: File,
+    asked: u64,
+}
+
+impl Reader {
+    /// Fails with `PermissionDenied` for another user's process, and `NotFound` if it has no board.
+    pub fn open(pid: u32) -> io::Result<Self> {
+        let target = format!("/memfd:{NAME} (deleted)");
+        let is_board = |link: &Path| fs::read_link(link).is_ok_and(|to| to.as_os_str() == &*target);
+        for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
+            let link = entry?.path();
+            if !is_board(&link) {
+                continue;
+            }
+            // The process could put another file there meanwhile, so look again before writing.
+            let held = rustix::fs::open(&link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            let ours = format!("/proc/self/fd/{}", held.as_raw_fd());
+            if is_board(ours.as_ref()) {
+                let file = OpenOptions::new().read(true).write(true).open(ours)?;
+                rustix::fs::fcntl_get_seals(&file)?;
+                return Ok(Self { file, asked: 0 });
+            }
+        }
+        Err(io::ErrorKind::NotFound.into())
+    }
+
+    /// What the process says of itself.
+    pub fn about(&self) -> Option<Record> {
+        self.record(ABOUT)
+    }
+
+    /// Why the socket with this descriptor and inode is on the kernel, if the process has said.
+    pub fn reason(&self, fd: u32, inode: u64) -> Option<String> {
+        let note = self.record(Place::note(fd)?)?;
+        (note.count("inode")? == inode).then(|| Some(note.get("reason")?.to_string()))?
+    }
+
+    fn record(&self, place: Place) -> Option<Record> {
+        (0..3).find_map(|_| Record::decode(&place.read(self.file.as_fd())?))
+    }
+
+    /// Asks for fresh counters. The process looks for requests twice a second, and oftener after one.
+    pub fn ask(&mut self, request: &Request) -> io::Result<()> {
+        let last = Request::read(self.file.as_fd()).map_or(0, |(id, _)| id);
+        self.asked = last.max(self.asked).saturating_add(1);
+        REQUEST.write(self.file.as_fd(), &request.encode(self.asked))
+    }
+
+    /// The answer, or `None` from a process that has no thread to give one.
+    ///
+    /// Fails with `TimedOut` if it takes longer than `patience`, as when the process is stopped.
+    pub fn answer(&self, patience: Duration) -> io::Result<Option<Vec<Record>>> {
+        let start = Instant::now();
+        loop {
+            let text = ANSWER.read(self.file.as_fd()).unwrap_or_default();
+            let mut records = text.lines().filter_map(Record::decode);
+            if records.next().and_then(|first| first.count("id")) >= Some(self.asked) {
+                return Ok(Some(records.collect()));
+            }
+            if self.about().and_then(|about| about.count("answering")) != Some(1) {
+                return Ok(None);
+            }
+            if start.elapsed() >= patience {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            std::thread::sleep(PAUSE);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Board;
+
+    #[test]
+    fn a_reader_gets_notes_and_fresh_answers_only() -> io::Result<()> {
+        let mut board = Board::create(Ok)?;
+        let mut reader = Reader::open(std::process::id())?;
+        let file = File::open("/proc/self/status")?;
+        let (fd, inode) = (file.as_raw_fd() as u32, rustix::fs::fstat(&file)?.st_ino);
+        board.note(file.as_fd(), &"é".repeat(300))?;
+        assert!(reader.reason(fd, inode).unwrap().starts_with("éé"));
+        assert_eq!(reader.reason(fd, inode + 1), None);
+
+        let request = Request {
+            log_level: Some("debug".into()),
+            dump_fd: Some(4),
+            ..Request::default()
+        };
+        reader.ask(&request)?;
+        assert_eq!(reader.answer(Duration::ZERO)?, None);
+        board.describe(Record::new("process"), true)?;
+        assert_eq!(board.take_request(), Some(request));
+        assert_eq!(board.take_request(), None);
+        let records = vec![Record::new("engine").number("rx_frames", 7u64)];
+        board.answer(&records)?;
+        assert_eq!(reader.answer(Duration::ZERO)?, Some(records));
+
+        reader.ask(&Request::default())?;
+        let stale = reader.answer(Duration::ZERO).unwrap_err();
+        assert_eq!(stale.kind(), io::ErrorKind::TimedOut);
+        Ok(())
+    }
+}

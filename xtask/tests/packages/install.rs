@@ -1,0 +1,123 @@
+//! `cargo install` and `cargo xtask dist`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use xlio_tests::{Host, cargo, library};
+
+use crate::outside::{Outside, output};
+
+/// Runs a server and a client with the command in `prefix`. Returns the library that it preloaded.
+fn accelerates(prefix: &Path, cache: &Path) -> Result<PathBuf> {
+    let host = Host::alone()?;
+    let run = |words| {
+        host.command(prefix.join("bin/xlio"))
+            .env("XDG_CACHE_HOME", cache)
+            .words("run -i lo:packet --")
+            .words(words)
+    };
+    let mut server = run("redis-server --port 5201").spawn()?;
+    server.wait_for_port(5201)?;
+    let client = run("redis-cli -p 5201 -r 1000 ping").run()?;
+    assert_eq!((client.stdout.lines().count(), &*client.stderr), (1000, ""));
+    assert!(host.counters()?.tcp_out_segs < 400);
+    let stats = host
+        .command(prefix.join("bin/xlio_stats"))
+        .words(format!("-c 1 -v 3 -p {}", server.id()))
+        .run()?;
+    assert!(stats.stdout.contains("interface=lo path=packet"), "{stats}");
+    Ok(run("printenv LD_PRELOAD").run()?.stdout.trim().into())
+}
+
+/// One test, so that the command is built once.
+#[test]
+fn cargo_install_the_tarball_and_the_debian_package_each_accelerate() -> Result<()> {
+    let outside = Outside::new("install")?;
+    let [installed, cache, dist] = ["installed", "cache", "dist"].map(|it| outside.dir.join(it));
+    output(
+        cargo()
+            .current_dir(&outside.dir)
+            .args([
+                "install",
+                "--debug",
+                "--locked",
+                "--git",
+                &outside.url(),
+                "xlio-cli",
+                "--root",
+            ])
+            .arg(&installed)
+            .env("CARGO_INCREMENTAL", "0")
+            .env("CARGO_TARGET_DIR", outside.target("command")?)
+            .env("LIBXLIO_TARGET_DIR", outside.target("library")?),
+    )?;
+    outside.forget_sources();
+    let unpacked = accelerates(&installed, &cache)?;
+    assert!(unpacked.starts_with(&cache), "{unpacked:?}");
+    fs::write(&unpacked, "damaged")?;
+    assert_eq!(accelerates(&installed, &cache)?, unpacked);
+
+    let products = installed.join("bin");
+    fs::copy(library()?, products.join("libxlio.so"))?;
+    let mut xtask = Command::new(env!("CARGO_BIN_EXE_xtask"));
+    let made = output(
+        xtask
+            .args(["dist", "--from"])
+            .arg(products)
+            .arg("--out")
+            .arg(&dist),
+    )?;
+    let (tarball, package) = made.trim().split_once('\n').context("not two packages")?;
+    let [from_tarball, from_package] = ["tarball", "package"].map(|it| outside.dir.join(it));
+    fs::create_dir(&from_tarball)?;
+    output(
+        Command::new("tar")
+            .args(["--strip-components=1", "-xf", tarball, "-C"])
+            .arg(&from_tarball),
+    )?;
+    output(
+        Command::new("dpkg-deb")
+            .args(["--extract", package])
+            .arg(&from_package),
+    )?;
+    assert_eq!(
+        output(Command::new("dpkg-deb").args(["--field", package, "Package"]))?,
+        "xlio\n"
+    );
+    for prefix in [from_tarball, from_package.join("usr")] {
+        assert_eq!(
+            accelerates(&prefix, &cache)?,
+            prefix.canonicalize()?.join("lib/libxlio.so.3")
+        );
+        for file in [
+            "share/man/man1/xlio.1",
+            "share/xlio/xlio_config_schema.json",
+        ] {
+            assert!(prefix.join(file).is_file(), "{file}");
+        }
+        links_by_soname(&prefix)?;
+    }
+    Ok(())
+}
+
+fn links_by_soname(prefix: &Path) -> Result<()> {
+    let mut query = Command::new("pkg-config");
+    query.env("PKG_CONFIG_PATH", prefix.join("lib/pkgconfig"));
+    let flags = output(query.args(["--cflags", "--libs", "libxlio"]))?;
+    let source =
+        "#include <sys/socket.h>\nint main(void) { return socket(AF_INET, SOCK_STREAM, 0) < 0; }";
+    fs::write(prefix.join("main.c"), source)?;
+    output(
+        Command::new("cc")
+            .current_dir(prefix)
+            .arg("main.c")
+            .args(flags.split_whitespace()),
+    )?;
+    let mut program = Command::new(prefix.join("a.out"));
+    output(program.env("LD_LIBRARY_PATH", prefix.join("lib")))?;
+    let loaded = output(program.env("LD_TRACE_LOADED_OBJECTS", "1"))?;
+    assert!(loaded.contains("libxlio.so.3 => "), "{loaded}");
+    Ok(())
+}
