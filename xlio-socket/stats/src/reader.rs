@@ -3,6 +3,7 @@
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,9 @@ const PAUSE: Duration = Duration::from_millis(10);
 /// Another process's [`Board`](crate::Board).
 #[derive(Debug)]
 pub struct Reader {
+    /// One for each direction: only the owner has a descriptor for both, which is how it is told.
     file: File,
+    requests: File,
     asked: u64,
 }
 
@@ -27,16 +30,25 @@ impl Reader {
         let is_board = |link: &Path| fs::read_link(link).is_ok_and(|to| to.as_os_str() == &*target);
         for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
             let link = entry?.path();
-            if !is_board(&link) {
+            let is_owned = || {
+                link.symlink_metadata()
+                    .is_ok_and(|it| it.mode() & 0o600 == 0o600)
+            };
+            if !is_board(&link) || !is_owned() {
                 continue;
             }
             // The process could put another file there meanwhile, so look again before writing.
             let held = rustix::fs::open(&link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
             let ours = format!("/proc/self/fd/{}", held.as_raw_fd());
             if is_board(ours.as_ref()) {
-                let file = OpenOptions::new().read(true).write(true).open(ours)?;
+                let file = File::open(&ours)?;
                 rustix::fs::fcntl_get_seals(&file)?;
-                return Ok(Self { file, asked: 0 });
+                let requests = OpenOptions::new().write(true).open(ours)?;
+                return Ok(Self {
+                    file,
+                    requests,
+                    asked: 0,
+                });
             }
         }
         Err(io::ErrorKind::NotFound.into())
@@ -61,7 +73,7 @@ impl Reader {
     pub fn ask(&mut self, request: &Request) -> io::Result<()> {
         let last = Request::read(self.file.as_fd()).map_or(0, |(id, _)| id);
         self.asked = last.max(self.asked).saturating_add(1);
-        REQUEST.write(self.file.as_fd(), &request.encode(self.asked))
+        REQUEST.write(self.requests.as_fd(), &request.encode(self.asked))
     }
 
     /// The answer, or `None` from a process that has no thread to give one.
