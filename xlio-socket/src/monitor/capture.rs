@@ -1,9 +1,11 @@
 //! A copy of a ring's frames as pcapng (draft-ietf-opsawg-pcapng), since tcpdump cannot see them.
 
+use std::ffi::c_void;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
 use std::path::Path;
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -181,6 +183,8 @@ impl DerefMut for Tap {
     }
 }
 
+// A method left to its default would hide the ring's own.
+#[deny(clippy::missing_trait_methods)]
 impl Ring for Tap {
     #[inline]
     fn capabilities(&self) -> Capabilities {
@@ -227,6 +231,23 @@ impl Ring for Tap {
 
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
         self.ring.unsteer(flow)
+    }
+
+    fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
+        self.ring.cede(flow, ceded)
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> io::Result<u32> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.ring.register(memory) }
+    }
+
+    fn deregister(&mut self, key: u32) {
+        self.ring.deregister(key);
+    }
+
+    fn protection_domain(&self) -> Option<NonNull<c_void>> {
+        self.ring.protection_domain()
     }
 
     fn arm(&mut self) -> Option<RawFd> {
