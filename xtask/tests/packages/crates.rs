@@ -30,6 +30,7 @@ fn each_library_has_metadata_a_readme_rustdoc_and_an_example() -> Result<()> {
         let dependencies = package["dependencies"]
             .as_array()
             .context("no dependencies")?;
+        let source = fs::read_to_string(path(&library["src_path"]))?;
         let is_unversioned = |it: &Value| it["kind"] != "dev" && it["req"] == "*";
         for (what, present) in [
             ("a description", package["description"].is_string()),
@@ -42,7 +43,7 @@ fn each_library_has_metadata_a_readme_rustdoc_and_an_example() -> Result<()> {
             ("a README", readme.is_file()),
             (
                 "crate documentation",
-                fs::read_to_string(path(&library["src_path"]))?.starts_with("//!"),
+                source.starts_with("//!") || source.contains("#![doc"),
             ),
             ("an example", target("example").is_some()),
         ] {
