@@ -240,6 +240,23 @@ impl Id {
         })
     }
 
+    /// Sets the IP traffic class of its connections on RoCEv2. Call it before connecting or
+    /// listening.
+    pub fn set_traffic_class(&self, mut class: u8) -> Result<()> {
+        const RDMA_OPTION_ID: i32 = 0;
+        const RDMA_OPTION_ID_TOS: i32 = 0;
+        // SAFETY: the id is alive, and this option is one byte.
+        self.call("set the traffic class", |cm, id| unsafe {
+            (cm.rdma_set_option)(
+                id,
+                RDMA_OPTION_ID,
+                RDMA_OPTION_ID_TOS,
+                (&raw mut class).cast(),
+                1,
+            )
+        })
+    }
+
     /// Starts to take requests, after [`Self::bind`].
     pub fn listen(&self, backlog: u16) -> Result<()> {
         // SAFETY: the id is alive.

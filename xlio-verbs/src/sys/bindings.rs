@@ -4249,6 +4249,7 @@ unsafe extern "C" {
     pub fn rdma_destroy_qp(id: *mut rdma_cm_id);
     pub fn rdma_connect(id: *mut rdma_cm_id, conn_param: *mut rdma_conn_param) -> ::core::ffi::c_int;
     pub fn rdma_listen(id: *mut rdma_cm_id, backlog: ::core::ffi::c_int) -> ::core::ffi::c_int;
+    pub fn rdma_set_option(id: *mut rdma_cm_id, level: ::core::ffi::c_int, optname: ::core::ffi::c_int, optval: *mut ::core::ffi::c_void, optlen: usize) -> ::core::ffi::c_int;
     pub fn rdma_accept(id: *mut rdma_cm_id, conn_param: *mut rdma_conn_param) -> ::core::ffi::c_int;
     pub fn rdma_reject(id: *mut rdma_cm_id, private_data: *const ::core::ffi::c_void, private_data_len: u8) -> ::core::ffi::c_int;
     pub fn rdma_disconnect(id: *mut rdma_cm_id) -> ::core::ffi::c_int;

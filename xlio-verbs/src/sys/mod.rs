@@ -155,6 +155,7 @@ library! {
         rdma_create_id @ c"RDMACM_1.0" (*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, rdma_port_space) -> c_int;
         rdma_destroy_id @ c"RDMACM_1.0" (*mut rdma_cm_id) -> c_int;
         rdma_bind_addr @ c"RDMACM_1.0" (*mut rdma_cm_id, *mut libc::sockaddr) -> c_int;
+        rdma_set_option @ c"RDMACM_1.0" (*mut rdma_cm_id, c_int, c_int, *mut c_void, usize) -> c_int;
         rdma_listen @ c"RDMACM_1.0" (*mut rdma_cm_id, c_int) -> c_int;
         rdma_resolve_addr @ c"RDMACM_1.0" (*mut rdma_cm_id, *mut libc::sockaddr, *mut libc::sockaddr, c_int) -> c_int;
         rdma_resolve_route @ c"RDMACM_1.0" (*mut rdma_cm_id, c_int) -> c_int;
