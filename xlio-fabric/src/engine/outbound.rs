@@ -1,0 +1,266 @@
+//! Turning operations into frames, and frames into bytes.
+
+use std::io::IoSlice;
+
+use zerocopy::IntoBytes;
+
+use super::Context;
+use super::connection::Connection;
+use crate::wire::{CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HEADER, Header, MAX_EAGER, TAGGED};
+use crate::{Buffer, Fault, Level, Remote, Transmit};
+
+/// How many frames go to the link in one call.
+const BATCH: usize = 8;
+/// How many bytes one link may send before the others get their turn.
+const BUDGET: usize = 4 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Send,
+    Write(Remote),
+    Read(Remote),
+}
+
+pub struct Request {
+    pub action: Action,
+    pub buffer: Buffer,
+    pub how: Transmit,
+    /// The buffer is only borrowed for the call that posts it.
+    pub injected: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Backlog,
+    /// Ends when its frame has gone.
+    Leaving,
+    /// Ends with the peer's `Done`.
+    Framed,
+    /// A read whose reply has come.
+    Answered,
+    /// Serves requests, and ends with the peer's `Done`.
+    Offered,
+    /// Ends when the provider says so.
+    Direct,
+}
+
+pub struct Operation {
+    pub request: Request,
+    pub stage: Stage,
+    pub order: u64,
+    /// How many outgoing frames point into its buffer.
+    pub frames: usize,
+}
+
+impl Operation {
+    pub fn has_left(&self) -> bool {
+        self.stage == Stage::Framed && self.frames == 0
+    }
+}
+
+pub enum Body {
+    None,
+    /// `len` bytes of an operation's buffer, from `offset`.
+    Operation {
+        id: usize,
+        offset: usize,
+        len: usize,
+    },
+    Buffer(Buffer),
+    /// Stands in for a region that was withdrawn while it was being read.
+    Zeros(usize),
+}
+
+pub struct Outgoing {
+    pub header: Header,
+    pub body: Body,
+    /// The region that it answers for.
+    pub key: Option<u64>,
+    pub sent: usize,
+}
+
+impl Outgoing {
+    pub fn new(header: Header, body: Body) -> Self {
+        Self {
+            header,
+            body,
+            key: None,
+            sent: 0,
+        }
+    }
+
+    fn len(&self) -> usize {
+        HEADER
+            + match &self.body {
+                Body::None => 0,
+                Body::Operation { len, .. } | Body::Zeros(len) => *len,
+                Body::Buffer(buffer) => buffer.len(),
+            }
+    }
+}
+
+impl Connection {
+    pub fn post(&mut self, request: Request, context: &mut Context<'_>) {
+        let injected = request.injected;
+        let id = self.operations.insert(Operation {
+            request,
+            stage: Stage::Backlog,
+            order: context.mailbox.posts,
+            frames: 0,
+        });
+        self.backlog.push_back(id);
+        self.transmit(context);
+        if injected && let Some(operation) = self.operations.get_mut(id) {
+            operation.request.buffer = Buffer::copy_of(operation.request.buffer.bytes());
+        }
+    }
+
+    pub fn cancel(&mut self, wanted: u64, context: &mut Context<'_>) -> bool {
+        let position = self
+            .backlog
+            .iter()
+            .position(|&id| self.operations[id].request.how.context == wanted);
+        let id = position.and_then(|position| self.backlog.remove(position));
+        id.map(|id| self.finish(id, Some(Fault::Cancelled), context))
+            .is_some()
+    }
+
+    pub fn finish(&mut self, id: usize, fault: Option<Fault>, context: &mut Context<'_>) {
+        let operation = self.operations.remove(id);
+        context
+            .mailbox
+            .end(&operation.request, self.peer, fault, context.shared);
+    }
+
+    /// Starts what may start and sends what fits. Says whether anything moved.
+    pub fn transmit(&mut self, context: &mut Context<'_>) -> bool {
+        let (mut moved, mut sent) = (false, 0);
+        while self.fault.is_none() && !self.is_mute && sent < BUDGET {
+            while self.outgoing.len() < BATCH
+                && let Some(&id) = self.backlog.front()
+                && self.start(id, context)
+            {
+                self.backlog.pop_front();
+                moved = true;
+            }
+            match self.flush(context) {
+                0 => break,
+                len => sent += len,
+            }
+        }
+        moved || sent != 0
+    }
+
+    /// False if the operation has to wait, and with it all later ones.
+    fn start(&mut self, id: usize, context: &mut Context<'_>) -> bool {
+        match self.operations[id].request.action {
+            Action::Send => self.grants.is_idle() && self.start_message(id),
+            Action::Write(at) => self.start_access(id, at, true, context),
+            Action::Read(at) => self.start_access(id, at, false, context),
+        }
+    }
+
+    fn start_message(&mut self, id: usize) -> bool {
+        let operation = &mut self.operations[id];
+        let Request {
+            buffer,
+            how,
+            injected,
+            ..
+        } = &operation.request;
+        let len = buffer.len();
+        let mut header = Header {
+            len: (len as u64).into(),
+            ..Header::new(Frame::Message, id as u32)
+        }
+        .with_data(how.data);
+        if let Some(tag) = how.tag {
+            header.flags |= TAGGED;
+            header.key = tag.into();
+        }
+        if len <= MAX_EAGER && self.credit.spend(len as u64).is_some() {
+            let (stage, flag) = match how.level {
+                Level::Inject => (Stage::Leaving, 0),
+                Level::Transmit => (Stage::Framed, CONFIRM_ARRIVAL),
+                Level::Delivery => (Stage::Framed, CONFIRM_DELIVERY),
+            };
+            header.flags |= flag;
+            operation.stage = stage;
+            self.queue_part(header, id, 0, len);
+        } else if self.credit.spend(0).is_some() {
+            header.kind = Frame::Offer as u8;
+            // An injected buffer is about to move.
+            if !injected
+                && self
+                    .link
+                    .direct()
+                    .is_some_and(|direct| direct.reaches_any_memory())
+            {
+                header.address = (buffer.start().addr() as u64).into();
+            }
+            operation.stage = Stage::Offered;
+            self.queue(header);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    pub fn queue_part(&mut self, header: Header, id: usize, offset: usize, len: usize) {
+        self.operations[id].frames += 1;
+        self.outgoing
+            .push_back(Outgoing::new(header, Body::Operation { id, offset, len }));
+    }
+
+    /// Offers the link one batch of frames, and says how many bytes it took.
+    pub fn flush(&mut self, context: &mut Context<'_>) -> usize {
+        static ZEROS: [u8; 4096] = [0; 4096];
+        if self.outgoing.is_empty() {
+            return 0;
+        }
+        let mut parts = [IoSlice::new(&[]); 2 * BATCH];
+        let mut count = 0;
+        for frame in self.outgoing.iter().take(BATCH) {
+            let skip = frame.sent.saturating_sub(HEADER);
+            let body = match &frame.body {
+                Body::None => &[],
+                Body::Operation { id, offset, len } => {
+                    &self.operations[*id].request.buffer.bytes()[offset + skip..offset + len]
+                }
+                Body::Buffer(buffer) => &buffer.bytes()[skip..],
+                Body::Zeros(len) => &ZEROS[..(len - skip).min(ZEROS.len())],
+            };
+            parts[count] = IoSlice::new(&frame.header.as_bytes()[frame.sent - skip..]);
+            parts[count + 1] = IoSlice::new(body);
+            count += 2;
+            if matches!(frame.body, Body::Zeros(_)) {
+                break;
+            }
+        }
+        let sent = self.link.send(&parts[..count]).unwrap_or_else(|error| {
+            tracing::debug!(peer = ?self.address, %error, "cannot send");
+            self.is_mute = true;
+            0
+        });
+        let mut left = sent;
+        while let Some(frame) = self.outgoing.front_mut() {
+            let taken = left.min(frame.len() - frame.sent);
+            frame.sent += taken;
+            left -= taken;
+            if frame.sent < frame.len() {
+                break;
+            }
+            if let Some(Outgoing {
+                body: Body::Operation { id, .. },
+                ..
+            }) = self.outgoing.pop_front()
+            {
+                self.operations[id].frames -= 1;
+                if self.operations[id].stage == Stage::Leaving {
+                    self.finish(id, None, context);
+                }
+            }
+        }
+        sent
+    }
+}

@@ -1,0 +1,176 @@
+//! Everything behind a domain's lock.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::Engine;
+use crate::error::{Error, Result};
+use crate::memory::Memory;
+use crate::provider::Transport;
+use crate::queue::Queue;
+use crate::region::{Exposed, check};
+use crate::vector::Table;
+use crate::{Access, Buffer, Counters, Fault, Options};
+
+/// How long a closing endpoint tries to send what it has promised.
+const LINGER: Duration = Duration::from_secs(1);
+/// How many reads in a row may hand out a waiting completion without making progress.
+const LAZY_READS: u8 = 16;
+
+/// What the endpoints of a domain share.
+pub struct Shared {
+    pub options: Options,
+    pub regions: HashMap<u64, Exposed>,
+    pub queues: Slab<Queue>,
+    pub vectors: Slab<Table>,
+    pub counters: Counters,
+}
+
+impl Shared {
+    /// The one gate through which a peer's key, offset and length become memory.
+    pub fn resolve(
+        &self,
+        key: u64,
+        offset: u64,
+        len: u64,
+        wanted: Access,
+    ) -> std::result::Result<Buffer, Fault> {
+        let region = self.regions.get(&key).ok_or(Fault::BadKey)?;
+        check(region.memory.len as u64, region.access, offset, len, wanted)?;
+        Ok(Buffer::whole(&region.memory).part(offset as usize, len as usize))
+    }
+}
+
+pub struct State {
+    pub engines: Slab<Engine>,
+    pub shared: Shared,
+    /// `None` once the domain is closed.
+    pub transport: Option<Box<dyn Transport>>,
+    /// An eventfd for each sleeping thread.
+    pub sleepers: Vec<Arc<OwnedFd>>,
+    pub spare_bells: Vec<Arc<OwnedFd>>,
+    lazy_reads: u8,
+}
+
+impl State {
+    pub fn new(transport: Box<dyn Transport>, options: Options) -> Self {
+        Self {
+            engines: Slab::new(),
+            shared: Shared {
+                options,
+                regions: HashMap::new(),
+                queues: Slab::new(),
+                vectors: Slab::new(),
+                counters: Counters::default(),
+            },
+            transport: Some(transport),
+            sleepers: Vec::new(),
+            spare_bells: Vec::new(),
+            lazy_reads: 0,
+        }
+    }
+
+    /// Makes sleeping threads look again, since what they wait for or on may have changed.
+    pub fn wake(&mut self) {
+        while let Some(bell) = self.sleepers.pop() {
+            let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+        }
+    }
+
+    pub fn act<T>(
+        &mut self,
+        endpoint: usize,
+        action: impl FnOnce(&mut Engine, &mut Shared) -> T,
+    ) -> T {
+        let result = action(&mut self.engines[endpoint], &mut self.shared);
+        self.wake();
+        result
+    }
+
+    /// Says whether anything moved.
+    pub fn progress(&mut self) -> bool {
+        let mut moved = false;
+        for (_, engine) in &mut self.engines {
+            moved |= engine.progress(&mut self.shared);
+        }
+        if moved {
+            self.wake();
+        }
+        moved
+    }
+
+    pub fn progress_for(&mut self, queue: usize) -> bool {
+        if self.lazy_reads < LAZY_READS && !self.shared.queues[queue].is_empty() {
+            self.lazy_reads += 1;
+            return false;
+        }
+        self.lazy_reads = 0;
+        self.progress()
+    }
+
+    /// Ends a key. False if a peer may still be copying.
+    pub fn withdraw(&mut self, key: u64, memory: &Arc<Memory>) -> bool {
+        if !self
+            .shared
+            .regions
+            .get(&key)
+            .is_some_and(|region| Arc::ptr_eq(&region.memory, memory))
+        {
+            return true;
+        }
+        self.shared.regions.remove(&key);
+        let mut is_quiet = true;
+        for (_, engine) in &mut self.engines {
+            is_quiet &= engine.withdraw(key, &mut self.shared);
+        }
+        self.wake();
+        is_quiet
+    }
+
+    pub fn close_endpoint(&mut self, index: usize) {
+        if !self.engines.contains(index) {
+            return;
+        }
+        self.engines[index].begin_closing(&mut self.shared);
+        let start = Instant::now();
+        while !self.engines[index].is_flushed() && start.elapsed() < LINGER {
+            if !self.progress() {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        }
+        self.engines.remove(index).close(&mut self.shared);
+        self.wake();
+    }
+
+    pub fn close(&mut self) -> Result<()> {
+        let Shared {
+            options,
+            regions,
+            queues,
+            vectors,
+            ..
+        } = &self.shared;
+        // An endpoint holds its queues, so it is counted with them.
+        if !(options.domain_cleanup
+            || (regions.is_empty() && queues.is_empty() && vectors.is_empty()))
+        {
+            return Err(Error::Busy);
+        }
+        for index in self
+            .engines
+            .iter()
+            .map(|(index, _)| index)
+            .collect::<Vec<_>>()
+        {
+            self.close_endpoint(index);
+        }
+        self.shared.regions.clear();
+        self.transport = None;
+        self.wake();
+        Ok(())
+    }
+}

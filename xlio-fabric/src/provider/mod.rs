@@ -1,0 +1,279 @@
+//! The boundary between the protocol and what carries it.
+//!
+//! A provider supplies ordered, reliable byte streams between endpoints, and may supply a way to
+//! reach a peer's memory directly. Matching, credit, keys and completions are the engine's, so
+//! they are the same everywhere.
+
+pub mod ofi;
+mod shm;
+mod tcp;
+pub mod verbs;
+
+use std::any::Any;
+use std::io::{self, IoSlice};
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use crate::error::{Result, invalid};
+use crate::memory::Memory;
+use crate::region::Exposed;
+use crate::{Access, Address, Buffer, Counters, Fault, Interface, Options, Provider};
+
+pub fn open(interface: &Interface, options: &Options) -> Result<Box<dyn Transport>> {
+    Ok(match interface.provider {
+        Provider::Shm => Box::new(shm::Shm::new(options)),
+        Provider::Tcp => Box::new(tcp::Tcp::new(interface, options)?),
+        Provider::Verbs => Box::new(verbs::Verbs::open(interface, options)?),
+        Provider::Ofi => Box::new(ofi::Ofi::open(interface)?),
+    })
+}
+
+/// An endpoint's address, and its ports in the order in which to try them.
+pub type Listening = (Address, Vec<Box<dyn Port>>);
+
+/// A provider, opened for one domain.
+pub trait Transport: Send {
+    fn listen(&mut self, service: Option<&str>) -> Result<Listening>;
+
+    /// Makes memory known to the adapter, if there is one.
+    fn register(&mut self, _memory: &Memory, _access: Access) -> Result<Option<Registration>> {
+        Ok(None)
+    }
+}
+
+/// Memory as an adapter knows it.
+pub struct Registration {
+    pub local: u64,
+    pub remote: u64,
+    /// What peers add to an offset.
+    pub base: u64,
+    pub _handle: Box<dyn Any + Send + Sync>,
+}
+
+/// Where an endpoint makes and takes links.
+pub trait Port: Send {
+    /// Starts a link without waiting. An error passes the turn to the next port.
+    fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>>;
+
+    fn accept(&mut self) -> Option<Box<dyn Link>>;
+
+    /// A descriptor that is readable when `accept` is worth calling.
+    fn descriptor(&self) -> Option<RawFd> {
+        None
+    }
+
+    /// Does the work that its links share. True if `accept` is worth calling.
+    fn drive(&mut self) -> bool {
+        false
+    }
+
+    /// Prepares to sleep. `descriptor` is watched anyway.
+    fn arm(&mut self, _watch: &mut Watch) {}
+}
+
+/// An ordered, reliable byte stream to one peer. Nothing here blocks, unless it says so.
+pub trait Link: Send {
+    /// Takes as many bytes as fit now, perhaps none.
+    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// Gives the bytes that are there now, perhaps none. The end of the stream is an error.
+    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize>;
+
+    /// A descriptor that is readable when `notice` is worth calling.
+    fn descriptor(&self) -> Option<RawFd> {
+        None
+    }
+
+    fn notice(&mut self) {}
+
+    /// Whether `receive` is a system call that finds nothing unless the descriptor is readable.
+    fn is_socket(&self) -> bool {
+        false
+    }
+
+    /// Prepares to sleep until there are bytes, or room if `sending`. `descriptor` is watched for
+    /// reading anyway.
+    fn arm(&mut self, _sending: bool, _watch: &mut Watch) {}
+
+    /// Whether what was sent would arrive even if the link were dropped now.
+    fn is_flushed(&mut self) -> bool {
+        true
+    }
+
+    /// Whether the peer is there, if the provider can tell without the peer making progress.
+    fn is_alive(&mut self) -> Option<bool> {
+        None
+    }
+
+    /// Whether the peer may well be at the address it claims, so that we can answer on this link.
+    fn vouches_for(&self, _address: &Address) -> bool {
+        true
+    }
+
+    /// The way to the peer's memory.
+    fn direct(&mut self) -> Option<&mut dyn Direct> {
+        None
+    }
+}
+
+/// A peer's permission to reach some of its memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    pub address: u64,
+    /// The provider's key or lease.
+    pub token: u64,
+    pub mappable: bool,
+}
+
+/// One read or write, already checked against the region.
+pub struct Transfer<'a> {
+    pub write: bool,
+    pub local: &'a Buffer,
+    pub window: Window,
+    pub offset: u64,
+    pub prefer: Mechanism,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mechanism {
+    /// The mapping, or else frames.
+    Mapping,
+    /// The bulk mechanism, or else the mapping, or else frames.
+    Bulk,
+    /// The bulk mechanism, or else frames.
+    BulkOnly,
+    /// The mapping, or else the bulk mechanism, or else frames.
+    Any,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Started {
+    Done,
+    /// `finished` will report it.
+    Pending,
+    /// Try again when something has finished.
+    Busy,
+    /// The window has been withdrawn: ask again.
+    Stale,
+    /// Use frames.
+    Unable,
+}
+
+/// Reads and writes that do not involve the peer's engine.
+pub trait Direct {
+    /// Opens a region to the peer.
+    fn grant(&mut self, region: &Exposed) -> Option<Window> {
+        let registration = region.registration.as_ref()?;
+        Some(Window {
+            address: registration.base,
+            token: registration.remote,
+            mappable: false,
+        })
+    }
+
+    /// Takes up the peer's grant of `size` bytes.
+    fn admit(&mut self, _window: Window, _size: u64, _access: Access) {}
+
+    /// Lets go of a window that was admitted.
+    fn release(&mut self, _window: Window) {}
+
+    /// Closes a granted window, or all of them, and waits for a copy that the peer's CPU has
+    /// begun. False if that did not end in time.
+    fn revoke(&mut self, _window: Option<Window>) -> bool {
+        true
+    }
+
+    /// Whether the peer can reach unregistered memory, through a window with token 0.
+    fn reaches_any_memory(&self) -> bool {
+        false
+    }
+
+    fn start(&mut self, transfer: Transfer<'_>, counters: &mut Counters) -> io::Result<Started>;
+
+    /// The end of the oldest pending transfer.
+    fn finished(&mut self) -> Option<std::result::Result<(), Fault>> {
+        None
+    }
+}
+
+/// The descriptors to look at or sleep on, and for how long.
+pub struct Watch {
+    pub descriptors: Vec<libc::pollfd>,
+    limit: Duration,
+}
+
+impl Watch {
+    pub fn new(limit: Duration) -> Self {
+        Self {
+            descriptors: Vec::new(),
+            limit,
+        }
+    }
+
+    pub fn read(&mut self, fd: RawFd) {
+        self.descriptors.push(libc::pollfd {
+            fd,
+            events: libc::POLLIN,
+            revents: 0,
+        });
+    }
+
+    pub fn write(&mut self, fd: RawFd) {
+        self.descriptors.push(libc::pollfd {
+            fd,
+            events: libc::POLLOUT,
+            revents: 0,
+        });
+    }
+
+    pub fn at_most(&mut self, limit: Duration) {
+        self.limit = self.limit.min(limit);
+    }
+
+    /// False if a signal handler ran. Another thread may close a descriptor meanwhile, which
+    /// costs at most a needless wake-up; that is why they are not borrowed.
+    pub fn wait(&mut self) -> bool {
+        let limit = libc::timespec {
+            tv_sec: self.limit.as_secs().min(3600) as _,
+            tv_nsec: self.limit.subsec_nanos() as _,
+        };
+        let (list, len) = (self.descriptors.as_mut_ptr(), self.descriptors.len());
+        // SAFETY: the list has `len` entries.
+        unsafe { libc::ppoll(list, len as _, &limit, std::ptr::null()) >= 0 }
+    }
+}
+
+pub fn random() -> u64 {
+    let mut bytes = [0; 8];
+    while rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        == Err(rustix::io::Errno::INTR)
+    {}
+    u64::from_ne_bytes(bytes)
+}
+
+fn port_number(service: Option<&str>) -> Result<u16> {
+    service.map_or(Ok(0), |service| {
+        (service.parse())
+            .map_err(|_| invalid(format!("the service {service:?} is not a port number")))
+    })
+}
+
+/// Copies from `parts`, leaving out their first `skip` bytes, until `into` is full.
+fn gather(parts: &[IoSlice<'_>], mut skip: usize, into: &mut [u8]) -> usize {
+    let mut filled = 0;
+    for part in parts {
+        let rest = &part[skip.min(part.len())..];
+        skip -= part.len() - rest.len();
+        let len = rest.len().min(into.len() - filled);
+        into[filled..filled + len].copy_from_slice(&rest[..len]);
+        filled += len;
+        if filled == into.len() {
+            break;
+        }
+    }
+    filled
+}
+
+fn total(parts: &[IoSlice<'_>]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
+}

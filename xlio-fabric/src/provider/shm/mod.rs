@@ -1,0 +1,306 @@
+//! The `shm` provider. A Unix socket proves who the peer is, passes files, wakes a sleeper and
+//! shows the peer's death; everything else goes through shared memory.
+
+mod direct;
+mod protocol;
+mod segment;
+
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::Release;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use self::segment::Segment;
+use super::{Direct, Link, Listening, Port, Transport, Watch, random};
+use crate::address::Place;
+use crate::error::{Doing, Result};
+use crate::memory::{Mapping, sealed_file};
+use crate::{Address, Options};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// Each packet on the socket is one number: one of these, or the lease that its file belongs to.
+const BELL: u64 = 0;
+/// The last byte is the version of the segment's layout.
+const SEGMENT: u64 = u64::from_be_bytes(*b"XLIOSHM\x01");
+
+#[derive(Clone, Copy)]
+pub struct Shm {
+    timeout: Duration,
+    system_memcpy: bool,
+}
+
+impl Shm {
+    pub fn new(options: &Options) -> Self {
+        Self {
+            timeout: options.peer_timeout,
+            system_memcpy: options.system_memcpy,
+        }
+    }
+
+    /// Listens for peers that know us as `address`.
+    pub fn port(self, address: &Address) -> io::Result<Box<dyn Port>> {
+        let socket = socket()?;
+        net::bind(&socket, &meeting_place(address)?)?;
+        net::listen(&socket, 4096)?;
+        Ok(Box::new(ShmPort {
+            socket,
+            settings: self,
+        }))
+    }
+}
+
+impl Transport for Shm {
+    fn listen(&mut self, service: Option<&str>) -> Result<Listening> {
+        let address =
+            Address::shm(&service.map_or_else(|| format!("{:016x}", random()), Into::into))?;
+        let port = self
+            .port(&address)
+            .doing(format_args!("listen at {address}"))?;
+        Ok((address, vec![port]))
+    }
+}
+
+fn socket() -> io::Result<OwnedFd> {
+    Ok(net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        FLAGS,
+        None,
+    )?)
+}
+
+/// An abstract name, which leaves nothing behind and is private to the network namespace.
+fn meeting_place(address: &Address) -> io::Result<SocketAddrUnix> {
+    Ok(SocketAddrUnix::new_abstract_name(
+        format!("xlio-fabric/{address}").as_bytes(),
+    )?)
+}
+
+struct ShmPort {
+    socket: OwnedFd,
+    settings: Shm,
+}
+
+impl Port for ShmPort {
+    fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>> {
+        let socket = socket()?;
+        if let Err(error) = net::connect(&socket, &meeting_place(to)?) {
+            // A tcp endpoint on this host may listen on every address.
+            let Place::Tcp(at) = to.0 else {
+                return Err(error.into());
+            };
+            net::connect(
+                &socket,
+                &meeting_place(&super::tcp::wildcard_for(at).ok_or(error)?)?,
+            )?;
+        }
+        let mut link = ShmLink::new(socket, self.settings)?;
+        let file = sealed_file(segment::SIZE)?;
+        link.attach(Segment::map(&file, true)?);
+        link.pass(SEGMENT, Some(file.as_fd()))?;
+        Ok(Box::new(link))
+    }
+
+    fn accept(&mut self) -> Option<Box<dyn Link>> {
+        loop {
+            match ShmLink::new(net::accept_with(&self.socket, FLAGS).ok()?, self.settings) {
+                Ok(mut link) => {
+                    link.notice();
+                    return Some(Box::new(link));
+                }
+                Err(error) => tracing::debug!(%error, "refused a shm peer"),
+            }
+        }
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        Some(self.socket.as_raw_fd())
+    }
+}
+
+struct ShmLink {
+    socket: OwnedFd,
+    settings: Shm,
+    /// `None` until the dialler's first packet has been read.
+    segment: Option<Segment>,
+    ended: Option<io::ErrorKind>,
+    /// The peer's process, unless its memory has proved to be out of reach.
+    process: Option<libc::pid_t>,
+    /// Files whose grants have not been read yet.
+    files: VecDeque<(u64, OwnedFd)>,
+    mappings: HashMap<u64, Mapping>,
+    tickets: u64,
+}
+
+impl ShmLink {
+    fn new(socket: OwnedFd, settings: Shm) -> io::Result<Self> {
+        let mut peer = libc::ucred {
+            pid: 0,
+            uid: u32::MAX,
+            gid: 0,
+        };
+        let mut len = size_of_val(&peer) as libc::socklen_t;
+        // SAFETY: `peer` has `len` bytes. (rustix cannot express the id 0 of a foreign process.)
+        unsafe {
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut len,
+            )
+        };
+        if peer.uid != rustix::process::geteuid().as_raw() {
+            return Err(io::Error::new(
+                io::ErrorKind::PermissionDenied,
+                "the peer is another user",
+            ));
+        }
+        let process = (peer.pid > 0).then_some(peer.pid);
+        Ok(Self {
+            socket,
+            settings,
+            segment: None,
+            ended: None,
+            process,
+            files: VecDeque::new(),
+            mappings: HashMap::new(),
+            tickets: 0,
+        })
+    }
+
+    fn attach(&mut self, segment: Segment) {
+        segment
+            .ours()
+            .process
+            .0
+            .store(std::process::id().into(), Release);
+        segment.ours().leases[0].store(direct::WHOLE_LINK, Release);
+        self.segment = Some(segment);
+    }
+
+    fn pass(&self, number: u64, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if file.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        net::sendmsg(
+            &self.socket,
+            &[IoSlice::new(&number.to_ne_bytes())],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )?;
+        Ok(())
+    }
+
+    /// Reads one packet. False if there was none.
+    fn read_packet(&mut self) -> io::Result<bool> {
+        let mut number = [0; 8];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        match net::recvmsg(
+            &self.socket,
+            &mut [IoSliceMut::new(&mut number)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        ) {
+            Err(Errno::AGAIN) => return Ok(false),
+            // A peer that left with a bell unread shows as a reset, ahead of its last packets.
+            Err(Errno::INTR | Errno::CONNRESET) => return Ok(true),
+            Ok(packet) if packet.bytes != 0 => {}
+            _ => return Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        match (u64::from_ne_bytes(number), file, self.segment.is_some()) {
+            (SEGMENT, Some(file), false) => self.attach(Segment::map(file, false)?),
+            (lease, Some(file), true) if self.files.len() < 8 => {
+                self.files.push_back((lease, file))
+            }
+            (_, None, true) => {}
+            _ => return Err(io::ErrorKind::InvalidData.into()),
+        }
+        Ok(true)
+    }
+
+    fn ring(&mut self) {
+        if self
+            .segment
+            .as_mut()
+            .is_some_and(|segment| std::mem::take(&mut segment.must_ring))
+        {
+            // A full socket wakes the peer as well, and a closed one shows when it is read.
+            let _ = self.pass(BELL, None);
+        }
+    }
+}
+
+impl Link for ShmLink {
+    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        if let Some(kind) = self.ended {
+            return Err(kind.into());
+        }
+        let sent = self
+            .segment
+            .as_mut()
+            .map_or(0, |segment| segment.send(parts));
+        self.ring();
+        Ok(sent)
+    }
+
+    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let received = self
+            .segment
+            .as_mut()
+            .map_or(Ok(0), |segment| segment.receive(into))?;
+        self.ring();
+        match self.ended {
+            Some(kind) if received == 0 => Err(kind.into()),
+            _ => Ok(received),
+        }
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        Some(self.socket.as_raw_fd())
+    }
+
+    fn notice(&mut self) {
+        for _ in 0..1024 {
+            match self.read_packet() {
+                Ok(true) => {}
+                Ok(false) => return,
+                Err(error) => return self.ended = Some(error.kind()),
+            }
+        }
+    }
+
+    fn arm(&mut self, sending: bool, watch: &mut Watch) {
+        if self
+            .segment
+            .as_mut()
+            .is_some_and(|segment| !segment.arm(sending))
+        {
+            watch.at_most(Duration::ZERO);
+        }
+    }
+
+    fn is_alive(&mut self) -> Option<bool> {
+        // Its death would close the socket.
+        Some(true)
+    }
+
+    fn direct(&mut self) -> Option<&mut dyn Direct> {
+        Some(self)
+    }
+}

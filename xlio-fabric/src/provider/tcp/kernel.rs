@@ -1,0 +1,240 @@
+//! Links on kernel sockets.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+use crate::provider::{Link, Port, Watch, gather, total};
+use crate::{Address, Options};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// Small frames are read many at a time through a buffer of this size. Large ones go around it.
+const STAGE: usize = 16 << 10;
+
+#[derive(Clone, Copy)]
+struct Settings {
+    timeout: Duration,
+    traffic_class: Option<u8>,
+}
+
+fn socket(ip: IpAddr, settings: Settings) -> io::Result<OwnedFd> {
+    let family = if ip.is_ipv4() {
+        AddressFamily::INET
+    } else {
+        AddressFamily::INET6
+    };
+    let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
+    // Accepted sockets inherit all of this.
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    let probe = (settings.timeout / 5).clamp(Duration::from_secs(1), Duration::from_secs(32767));
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, probe)?;
+    sockopt::set_tcp_keepintvl(&socket, probe)?;
+    sockopt::set_tcp_keepcnt(&socket, 4)?;
+    match settings.traffic_class {
+        Some(class) if ip.is_ipv4() => sockopt::set_ip_tos(&socket, class)?,
+        Some(class) => sockopt::set_ipv6_tclass(&socket, class.into())?,
+        None => {}
+    }
+    Ok(socket)
+}
+
+/// Listens `at`, and dials from `source`.
+pub fn listen(
+    at: SocketAddr,
+    source: IpAddr,
+    options: &Options,
+) -> io::Result<(SocketAddr, Box<dyn Port>)> {
+    let settings = Settings {
+        timeout: options.peer_timeout,
+        traffic_class: options.traffic_class,
+    };
+    let socket = socket(at.ip(), settings)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    net::bind(&socket, &at)?;
+    net::listen(&socket, 4096)?;
+    Ok((
+        net::getsockname(&socket)?.try_into()?,
+        Box::new(Listener {
+            socket,
+            source,
+            settings,
+        }),
+    ))
+}
+
+struct Listener {
+    socket: OwnedFd,
+    source: IpAddr,
+    settings: Settings,
+}
+
+impl Port for Listener {
+    fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>> {
+        let to = to.socket_address().ok_or(io::ErrorKind::InvalidInput)?;
+        let socket = socket(to.ip(), self.settings)?;
+        if to.is_ipv4() == self.source.is_ipv4()
+            && (to.ip().is_loopback() || !self.source.is_loopback())
+        {
+            net::bind(&socket, &SocketAddr::new(self.source, 0))?;
+        }
+        match net::connect(&socket, &to) {
+            Ok(()) | Err(Errno::INPROGRESS) => Ok(Stream::boxed(socket, to.ip(), self.settings)),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn accept(&mut self) -> Option<Box<dyn Link>> {
+        let (socket, from) = net::acceptfrom_with(&self.socket, FLAGS).ok()?;
+        Some(Stream::boxed(
+            socket,
+            SocketAddr::try_from(from?).ok()?.ip().to_canonical(),
+            self.settings,
+        ))
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        Some(self.socket.as_raw_fd())
+    }
+}
+
+struct Stream {
+    socket: OwnedFd,
+    peer: IpAddr,
+    timeout: Duration,
+    opened: Instant,
+    stage: Box<[u8]>,
+    staged: Range<usize>,
+    /// The last read emptied the socket, so the next would be wasted.
+    drained: bool,
+}
+
+impl Stream {
+    fn boxed(socket: OwnedFd, peer: IpAddr, settings: Settings) -> Box<dyn Link> {
+        let stage = vec![0; STAGE].into();
+        Box::new(Self {
+            socket,
+            peer,
+            timeout: settings.timeout,
+            opened: Instant::now(),
+            stage,
+            staged: 0..0,
+            drained: false,
+        })
+    }
+}
+
+impl Link for Stream {
+    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        // The kernel takes one small piece faster than a list.
+        let result = if total(parts) <= 512 {
+            let mut flat = [0; 512];
+            let len = gather(parts, 0, &mut flat);
+            net::send(&self.socket, &flat[..len], SendFlags::NOSIGNAL)
+        } else {
+            net::sendmsg(
+                &self.socket,
+                parts,
+                &mut Default::default(),
+                SendFlags::NOSIGNAL,
+            )
+        };
+        match result {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            result => Ok(result?),
+        }
+    }
+
+    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if self.staged.is_empty() {
+            if std::mem::take(&mut self.drained) {
+                return Ok(0);
+            }
+            let direct = if into.len() < 1024 { 0 } else { into.len() };
+            let result = match direct {
+                0 => net::recv(&self.socket, &mut self.stage[..], RecvFlags::empty())
+                    .map(|(len, _)| len),
+                _ => rustix::io::readv(
+                    &self.socket,
+                    &mut [IoSliceMut::new(into), IoSliceMut::new(&mut self.stage)],
+                ),
+            };
+            let len = match result {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(0),
+                result => result?,
+            };
+            self.drained = len < direct + STAGE;
+            self.staged = 0..len.saturating_sub(direct);
+            if direct != 0 {
+                return Ok(len.min(direct));
+            }
+        }
+        let len = into.len().min(self.staged.len());
+        into[..len].copy_from_slice(&self.stage[self.staged.start..][..len]);
+        self.staged.start += len;
+        Ok(len)
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        Some(self.socket.as_raw_fd())
+    }
+
+    fn notice(&mut self) {
+        self.drained = false;
+    }
+
+    fn is_socket(&self) -> bool {
+        true
+    }
+
+    fn arm(&mut self, sending: bool, watch: &mut Watch) {
+        if sending {
+            watch.write(self.socket.as_raw_fd());
+        }
+    }
+
+    fn is_flushed(&mut self) -> bool {
+        // Closing with unread bytes resets the connection, and drops what has not left.
+        let mut unsent: libc::c_int = 0;
+        // SAFETY: this request stores one integer.
+        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &mut unsent) };
+        unsent == 0
+    }
+
+    /// The peer's kernel answers for it, so a peer that is only busy is never given up.
+    fn is_alive(&mut self) -> Option<bool> {
+        // SAFETY: the structure is plain numbers, and the kernel writes at most `len` bytes.
+        let info = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let mut len = size_of_val(&info) as libc::socklen_t;
+            libc::getsockopt(
+                self.socket.as_raw_fd(),
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut len,
+            );
+            info
+        };
+        const SYN_SENT: u8 = 2;
+        let is_asking =
+            info.tcpi_state == SYN_SENT || info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+        let silence = match info.tcpi_state {
+            SYN_SENT => self.opened.elapsed(),
+            _ => Duration::from_millis(info.tcpi_last_ack_recv.into()),
+        };
+        Some(!is_asking || silence < self.timeout)
+    }
+
+    fn vouches_for(&self, address: &Address) -> bool {
+        address
+            .socket_address()
+            .is_some_and(|address| address.ip() == self.peer)
+    }
+}

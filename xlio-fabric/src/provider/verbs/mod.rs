@@ -1,0 +1,182 @@
+//! The `verbs` provider: a reliable queue pair for each link, connected by rdmacm.
+
+mod link;
+mod pair;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::mpsc::{Sender, channel};
+use std::time::Duration;
+
+use xlio_verbs::cm::{EventChannel, EventKind, Id};
+use xlio_verbs::{Device, ProtectionDomain};
+
+use self::link::VerbsLink;
+use super::{Link, Listening, Port, Registration, Transport, port_number};
+use crate::address::Place;
+use crate::error::{Doing, Result};
+use crate::memory::Memory;
+use crate::{Access, Address, Interface, Options, Provider};
+
+/// The device that rdmacm uses for a local address.
+fn device_at(ip: IpAddr) -> io::Result<Device> {
+    let id = Id::new(&EventChannel::new()?)?;
+    id.bind((ip, 0).into())?;
+    Ok(id.device()?)
+}
+
+pub fn interfaces(addresses: &[(IpAddr, String)]) -> Vec<Interface> {
+    if Device::names().is_ok_and(|names| !names.is_empty()) {
+        let describe = |ip: &IpAddr| {
+            Some(Interface::new(
+                Provider::Verbs,
+                ip,
+                Some(device_at(*ip).ok()?.name().into()),
+            ))
+        };
+        return addresses
+            .iter()
+            .map(|(ip, _)| ip)
+            .filter(|ip| !ip.is_loopback())
+            .filter_map(describe)
+            .collect();
+    }
+    Vec::new()
+}
+
+#[derive(Clone)]
+pub struct Verbs {
+    ip: IpAddr,
+    domain: ProtectionDomain,
+    traffic_class: Option<u8>,
+    timeout: Duration,
+}
+
+impl Verbs {
+    pub fn open(interface: &Interface, options: &Options) -> Result<Self> {
+        let ip = interface.ip()?;
+        let device = device_at(ip).doing(format_args!("find the RDMA device at {ip}"))?;
+        let domain = ProtectionDomain::new(&device).doing("make a protection domain")?;
+        Ok(Self {
+            ip,
+            domain,
+            traffic_class: options.traffic_class,
+            timeout: options.peer_timeout,
+        })
+    }
+
+    fn bind(&self, events: &EventChannel, port: u16) -> io::Result<Id> {
+        let id = Id::new(events)?;
+        if let Some(class) = self.traffic_class {
+            id.set_traffic_class(class)?;
+        }
+        id.bind((self.ip, port).into())?;
+        Ok(id)
+    }
+}
+
+impl Transport for Verbs {
+    fn listen(&mut self, service: Option<&str>) -> Result<Listening> {
+        let wanted = SocketAddr::new(self.ip, port_number(service)?);
+        let listen = || -> io::Result<Listening> {
+            let events = EventChannel::new()?;
+            let id = self.bind(&events, wanted.port())?;
+            id.listen(1024)?;
+            let address = Address(Place::Verbs(
+                id.local_address().ok_or(io::ErrorKind::AddrNotAvailable)?,
+            ));
+            Ok((
+                address,
+                vec![Box::new(Listener {
+                    _id: id,
+                    events,
+                    verbs: self.clone(),
+                    links: HashMap::new(),
+                })],
+            ))
+        };
+        listen().doing(format_args!("listen for RDMA at {wanted}"))
+    }
+
+    fn register(&mut self, memory: &Memory, access: Access) -> Result<Option<Registration>> {
+        use xlio_verbs::Access as Rights;
+        if memory.len == 0 {
+            return Ok(None);
+        }
+        let mut rights = Rights::empty();
+        rights.set(Rights::LOCAL_WRITE, memory.writable);
+        rights.set(Rights::REMOTE_READ, access.contains(Access::REMOTE_READ));
+        rights.set(Rights::REMOTE_WRITE, access.contains(Access::REMOTE_WRITE));
+        // SAFETY: registrations are stored so that they are dropped before their memory.
+        let region = unsafe {
+            self.domain.register(
+                std::ptr::with_exposed_provenance_mut(memory.address),
+                memory.len,
+                rights,
+            )
+        }
+        .doing(format_args!(
+            "register {} bytes with the RDMA device (see `ulimit -l`)",
+            memory.len
+        ))?;
+        Ok(Some(Registration {
+            local: region.local_key().into(),
+            remote: region.remote_key().into(),
+            base: region.address(),
+            _handle: Box::new(region),
+        }))
+    }
+}
+
+struct Listener {
+    _id: Id,
+    events: EventChannel,
+    verbs: Verbs,
+    /// Where each id's events go.
+    links: HashMap<u64, (Sender<EventKind>, std::sync::Weak<()>)>,
+}
+
+impl Listener {
+    fn link(&mut self, id: Id, is_dialler: bool) -> io::Result<Box<dyn Link>> {
+        let (sender, receiver) = channel();
+        let token = id.token();
+        let link = VerbsLink::new(id, receiver, &self.verbs, is_dialler)?;
+        self.links.retain(|_, (_, life)| life.strong_count() != 0);
+        self.links.insert(token, (sender, link.life()));
+        Ok(Box::new(link))
+    }
+}
+
+impl Port for Listener {
+    fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>> {
+        let id = self.verbs.bind(&self.events, 0)?;
+        id.resolve_address(
+            to.socket_address().ok_or(io::ErrorKind::InvalidInput)?,
+            self.verbs.timeout,
+        )?;
+        self.link(id, true)
+    }
+
+    fn accept(&mut self) -> Option<Box<dyn Link>> {
+        loop {
+            let event = self.events.take_event().ok()??;
+            match event.kind {
+                EventKind::ConnectRequest(id) => match self.link(id, false) {
+                    Ok(link) => return Some(link),
+                    Err(error) => tracing::warn!(%error, "cannot accept an RDMA connection"),
+                },
+                kind => drop(
+                    self.links
+                        .get(&event.token)
+                        .map(|(link, _)| link.send(kind)),
+                ),
+            }
+        }
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        Some(self.events.as_fd().as_raw_fd())
+    }
+}

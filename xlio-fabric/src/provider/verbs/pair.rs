@@ -1,0 +1,230 @@
+//! A queue pair as a byte stream, and as the way to the peer's regions.
+//!
+//! The adapter retries without limit while the peer has no receive posted, which is all the flow
+//! control that the stream needs.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, IoSlice};
+use std::slice;
+
+use xlio_verbs::cm::Id;
+use xlio_verbs::{
+    Access, Completion, CompletionChannel, CompletionQueue, Limits, MemoryRegion, Operation,
+    ProtectionDomain, QueuePair, Remote, Segment, SendRequest,
+};
+
+use crate::memory::{Mapping, sealed_file};
+use crate::provider::{Mechanism, Started, Transfer, gather, total};
+use crate::{Buffer, Counters, Fault};
+
+const SLOT: usize = 16 << 10;
+/// Receives have the first slots, and sends as many again.
+const SLOTS: usize = 16;
+const TRANSFERS: usize = 32;
+/// Work request ids besides those of receives, which are their slots.
+const SEND: u64 = u64::MAX;
+const TRANSFER: u64 = u64::MAX - 1;
+
+/// The queue pair goes first, so that the adapter is done with all the memory after it.
+pub struct Pair {
+    pair: QueuePair,
+    queue: CompletionQueue,
+    pub channel: CompletionChannel,
+    region: MemoryRegion,
+    slots: Mapping,
+    /// Filled slots and their lengths.
+    received: VecDeque<(usize, usize)>,
+    offset: usize,
+    sends_posted: usize,
+    sends_ended: usize,
+    /// The buffer of each unfinished transfer, and whether it is a read.
+    transfers: VecDeque<(Buffer, bool)>,
+    /// How many transfers have succeeded and not been reported. A failure breaks the link.
+    succeeded: usize,
+    is_broken: bool,
+}
+
+impl Pair {
+    pub fn new(id: &Id, domain: &ProtectionDomain) -> io::Result<Self> {
+        let channel = CompletionChannel::new(domain.device())?;
+        let queue = CompletionQueue::new(
+            domain.device(),
+            (2 * SLOTS + TRANSFERS) as u32,
+            Some(&channel),
+        )?;
+        let mut limits = Limits::default();
+        (limits.sends, limits.receives) = ((SLOTS + TRANSFERS) as u32, SLOTS as u32);
+        let slots = Mapping::new(sealed_file(2 * SLOTS * SLOT)?, 2 * SLOTS * SLOT, true)?;
+        // SAFETY: the mapping is dropped after the region.
+        let region = unsafe { domain.register(slots.start(), slots.len(), Access::LOCAL_WRITE) }?;
+        let pair = id.queue_pair(domain, &queue, &queue, limits)?;
+        let this = Self {
+            pair,
+            queue,
+            channel,
+            region,
+            slots,
+            received: VecDeque::new(),
+            offset: 0,
+            sends_posted: 0,
+            sends_ended: 0,
+            transfers: VecDeque::new(),
+            succeeded: 0,
+            is_broken: false,
+        };
+        (0..SLOTS).try_for_each(|slot| this.post_receive(slot))?;
+        Ok(this)
+    }
+
+    fn segment(&self, slot: usize, len: usize) -> io::Result<[Segment; 1]> {
+        Ok([self
+            .region
+            .segment(slot * SLOT, len)
+            .ok_or(ErrorKind::InvalidInput)?])
+    }
+
+    /// A slot that the adapter is not using.
+    fn bytes(&mut self, slot: usize) -> &mut [u8] {
+        assert!(slot < 2 * SLOTS);
+        // SAFETY: it is inside the mapping, and callers name only slots that are not posted.
+        unsafe { slice::from_raw_parts_mut(self.slots.start().add(slot * SLOT), SLOT) }
+    }
+
+    fn post_receive(&self, slot: usize) -> io::Result<()> {
+        // SAFETY: the slot is left alone until its completion, and outlives the queue pair.
+        Ok(unsafe {
+            self.pair
+                .post_receive(slot as u64, &self.segment(slot, SLOT)?)
+        }?)
+    }
+
+    /// Says whether anything had completed.
+    fn poll(&mut self) -> bool {
+        let mut space = [Completion::default(); SLOTS];
+        let Ok(completions) = self.queue.poll(&mut space) else {
+            self.is_broken = true;
+            return true;
+        };
+        for completion in completions {
+            match completion.id() {
+                _ if completion.status() != xlio_verbs::Status::SUCCESS => {
+                    if !std::mem::replace(&mut self.is_broken, true) {
+                        tracing::debug!(status = %completion.status(), "RDMA work failed");
+                    }
+                }
+                SEND => self.sends_ended += 1,
+                TRANSFER => {
+                    self.transfers.pop_front();
+                    self.succeeded += 1;
+                }
+                slot => self
+                    .received
+                    .push_back((slot as usize, (completion.bytes() as usize).min(SLOT))),
+            }
+        }
+        !completions.is_empty()
+    }
+
+    pub fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let mut sent = 0;
+        while sent < total(parts) && self.sends_posted - self.sends_ended < SLOTS {
+            let slot = SLOTS + self.sends_posted % SLOTS;
+            let len = gather(parts, sent, self.bytes(slot));
+            // SAFETY: the slot is left alone until its completion, and outlives the queue pair.
+            unsafe {
+                self.pair.post_send(&SendRequest::new(
+                    SEND,
+                    Operation::Send,
+                    &self.segment(slot, len)?,
+                ))
+            }?;
+            self.sends_posted += 1;
+            sent += len;
+        }
+        Ok(sent)
+    }
+
+    pub fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        while self.received.is_empty() && self.poll() && !self.is_broken {}
+        let Some(&(slot, len)) = self.received.front() else {
+            return if self.is_broken {
+                Err(ErrorKind::ConnectionReset.into())
+            } else {
+                Ok(0)
+            };
+        };
+        let offset = self.offset;
+        let taken = gather(&[IoSlice::new(&self.bytes(slot)[..len])], offset, into);
+        self.offset += taken;
+        if self.offset == len {
+            self.offset = 0;
+            self.received.pop_front();
+            self.is_broken |= self.post_receive(slot).is_err();
+        }
+        Ok(taken)
+    }
+
+    /// Asks to be woken. False if there is work already.
+    pub fn arm(&mut self) -> bool {
+        self.queue.arm().is_ok() && !self.poll() && self.received.is_empty()
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.is_broken || self.sends_posted == self.sends_ended
+    }
+
+    pub fn start(
+        &mut self,
+        transfer: &Transfer<'_>,
+        counters: &mut Counters,
+    ) -> io::Result<Started> {
+        let Transfer {
+            write,
+            local,
+            window,
+            offset,
+            prefer,
+        } = *transfer;
+        let registration = local
+            .memory()
+            .and_then(|memory| memory.registration.as_ref());
+        let Some(registration) =
+            registration.filter(|_| prefer != Mechanism::Mapping && !local.is_empty())
+        else {
+            return Ok(Started::Unable);
+        };
+        if self.transfers.len() == TRANSFERS {
+            return Ok(Started::Busy);
+        }
+        let remote = Remote {
+            address: window.address + offset,
+            key: window.token as u32,
+        };
+        let segments = [Segment {
+            address: local.start().addr() as u64,
+            len: local.len() as u32,
+            key: registration.local as u32,
+        }];
+        let mut request = SendRequest::new(
+            TRANSFER,
+            if write {
+                Operation::Write(remote)
+            } else {
+                Operation::Read(remote)
+            },
+            &segments,
+        );
+        // A write may otherwise overtake an earlier read.
+        request.fenced = write && self.transfers.iter().any(|(_, is_read)| *is_read);
+        // SAFETY: the buffer is registered, and is held until the completion or the pair's end.
+        unsafe { self.pair.post_send(&request) }?;
+        self.transfers.push_back((local.clone(), !write));
+        counters.bulk_bytes += local.len() as u64;
+        Ok(Started::Pending)
+    }
+
+    pub fn finished(&mut self) -> Option<Result<(), Fault>> {
+        self.succeeded = self.succeeded.checked_sub(1)?;
+        Some(Ok(()))
+    }
+}

@@ -1,0 +1,110 @@
+//! One conformance suite, run between two processes on every provider, and what is particular to
+//! each provider.
+
+mod failures;
+mod memory;
+mod messages;
+mod settings;
+mod side;
+
+use anyhow::{Result, ensure};
+use xlio_fabric::{Provider, Query};
+use xlio_tests::{Family, Host, Network, guest};
+
+use crate::side::{Case, Setup, Side, in_two_processes};
+
+const SUITE: &[(&str, Case)] = &[
+    ("sizes", messages::sizes),
+    ("tags", messages::tags),
+    ("peek, claim and cancel", messages::peek_claim_cancel),
+    ("directed receives", messages::directed),
+    ("multi-receive", messages::multi_receive),
+    ("inject", messages::inject),
+    ("delivery of messages", messages::delivery),
+    ("push-back", messages::push_back),
+    ("sleeping", messages::sleeping),
+    ("reads and writes", memory::reads_and_writes),
+    ("order", memory::order),
+    ("mechanisms", memory::mechanisms),
+    ("refusals", memory::refusals),
+    ("withdrawal", memory::withdrawal),
+];
+
+fn on_one_host(query: Query) -> Result<()> {
+    in_two_processes(
+        || Ok(Setup::OneHost(Host::alone()?)),
+        |_| (query.clone(), false),
+        |_| Ok(()),
+    )
+}
+
+/// `accelerated` is for the client, then the server.
+fn on_two_hosts(family: Family, accelerated: [bool; 2]) -> Result<()> {
+    let query = |rank: usize| {
+        let node = match family {
+            Family::V4 => format!("198.18.0.{}", side::host_number(rank)),
+            Family::V6 => format!("fd00::{}", side::host_number(rank)),
+        };
+        (
+            Query::new().provider(Provider::Tcp).node(&node),
+            accelerated[rank],
+        )
+    };
+    let check = |hosts: [&Host; 2]| {
+        for (host, is_accelerated) in hosts.iter().zip(accelerated) {
+            let counters = host.counters()?;
+            ensure!(
+                counters.bypassed() == is_accelerated,
+                "wrong path: {counters:?}"
+            );
+        }
+        Ok(())
+    };
+    in_two_processes(|| Ok(Setup::TwoHosts(Network::new()?)), query, check)
+}
+
+#[test]
+fn shm() -> Result<()> {
+    on_one_host(Query::new().provider(Provider::Shm))
+}
+
+#[test]
+fn shm_where_process_vm_calls_are_forbidden() -> Result<()> {
+    if Side::rank().is_some() {
+        side::forbid_process_vm_calls();
+    }
+    shm()
+}
+
+#[test]
+fn tcp_v4() -> Result<()> {
+    on_two_hosts(Family::V4, [false, false])
+}
+
+#[test]
+fn tcp_v6() -> Result<()> {
+    on_two_hosts(Family::V6, [false, false])
+}
+
+#[test]
+fn ofi_tcp() -> Result<()> {
+    on_one_host(Query::new().ofi_provider("tcp").node("127.0.0.1"))
+}
+
+#[test]
+fn ofi_shm() -> Result<()> {
+    on_one_host(Query::new().ofi_provider("shm"))
+}
+
+#[test]
+fn verbs() -> Result<()> {
+    let query = |_| {
+        (
+            Query::new()
+                .provider(Provider::Verbs)
+                .node(&guest::ADDRESS.to_string()),
+            false,
+        )
+    };
+    guest::test(|| in_two_processes(|| Ok(Setup::Here), query, |_| Ok(())))
+}
