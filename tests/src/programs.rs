@@ -13,6 +13,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ("curl", "curl"),
     ("depmod", "kmod"),
     ("dpkg-deb", "dpkg"),
+    ("fi_pingpong", "libfabric-bin"),
     ("git", "git"),
     ("haproxy", "haproxy"),
     ("ip", "iproute2"),

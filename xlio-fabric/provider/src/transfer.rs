@@ -152,11 +152,14 @@ impl Endpoint {
             return Err(Errno(libc::EAGAIN));
         }
         let mut claims = self.claims.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut entry = CqErrEntry::default();
-        entry.entry = CqEntry {
+        let entry = CqEntry {
             op_context: context,
             flags: FI_TAGGED | FI_RECV,
             tag,
+            ..Default::default()
+        };
+        let mut entry = CqErrEntry {
+            entry,
             ..Default::default()
         };
         if flags & FI_PEEK == 0 {

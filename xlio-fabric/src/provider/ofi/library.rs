@@ -107,7 +107,8 @@ impl Infos {
 
     pub fn iter(&self) -> impl Iterator<Item = Entry<'_>> {
         // SAFETY: the list lives as long as `self`.
-        unsafe { std::iter::successors(self.0.as_ref(), |info| info.next.as_ref()).map(Entry) }
+        let follow = |info: *mut Info| unsafe { info.as_ref() };
+        std::iter::successors(follow(self.0), move |info| follow(info.next)).map(Entry)
     }
 }
 
