@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use xlio_ring::{Offload, Pool, Ring, TxError, TxFrame};
 
 use crate::secret::Secret;
-use crate::store::{Arena, Chunks, Key, Memory, Wheel};
+use crate::store::{Arena, Chunks, Fifo, Key, Memory, Wheel};
 use crate::tcp::{Run, Sent};
 use crate::time::MILLISECOND;
 use crate::wire::Headers;
@@ -40,9 +40,11 @@ pub(crate) struct Env<R> {
     /// One entry for each connection, by its index.
     pub wheel: Wheel,
     /// Connections that may have something to send.
-    pub work: VecDeque<Key>,
-    pub events: VecDeque<Source>,
+    pub work: Fifo<Key>,
+    pub events: Fifo<Source>,
     pub postponed: VecDeque<(Headers, Option<Offload>)>,
+    #[cfg(test)]
+    pub shortcuts: bool,
 }
 
 impl<R: Ring> Env<R> {
@@ -59,15 +61,28 @@ impl<R: Ring> Env<R> {
             sent: Arena::default(),
             runs: Arena::default(),
             wheel: Wheel::new(now.as_nanos()),
-            work: VecDeque::with_capacity(64),
-            events: VecDeque::with_capacity(64),
+            work: Fifo::new(),
+            events: Fifo::new(),
             postponed: VecDeque::new(),
+            #[cfg(test)]
+            shortcuts: true,
         }
     }
 
     #[inline]
     pub fn advance(&mut self, now: Instant) {
-        self.now = self.now.max(now.as_nanos());
+        if now.as_nanos() > self.now {
+            self.now = now.as_nanos();
+        }
+    }
+
+    /// Always, but a test compares the short ways with the general ones.
+    #[inline(always)]
+    pub fn takes_shortcuts(&self) -> bool {
+        #[cfg(test)]
+        return self.shortcuts;
+        #[cfg(not(test))]
+        true
     }
 
     /// The clock behind TCP timestamps.

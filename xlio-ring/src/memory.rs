@@ -13,13 +13,13 @@
 //! assert_eq!(b.pool().bytes(batch[0].buf.span()), [7; 60]);
 //! ```
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::{Capabilities, Flow, Offload, Pool, Ring, RxPiece, TxError, TxFrame};
+use crate::{Buf, Capabilities, Flow, Offload, Pool, Ring, RxPiece, TxError, TxFrame};
 
 /// What a [`MemoryRing`] pretends to be.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +58,7 @@ impl Default for MemoryOptions {
     }
 }
 
+#[derive(Default)]
 struct Frame {
     bytes: Vec<u8>,
     /// The checksum work that is still to do.
@@ -65,17 +66,44 @@ struct Frame {
     segment_size: u16,
 }
 
+/// The frames from `head` to `tail`. The other slots keep their buffers for reuse.
 #[derive(Default)]
 struct Queue {
-    frames: VecDeque<Frame>,
-    spare: Vec<Vec<u8>>,
+    slots: Vec<Frame>,
+    head: usize,
+    tail: usize,
 }
 
 impl Queue {
-    fn buffer(&mut self) -> Vec<u8> {
-        let mut bytes = self.spare.pop().unwrap_or_default();
-        bytes.clear();
-        bytes
+    /// Adds a frame with no bytes yet.
+    #[inline(always)]
+    fn push(&mut self, offload: Option<Offload>, segment_size: u16) -> &mut Vec<u8> {
+        if self.tail >= self.slots.len() {
+            self.make_room();
+        }
+        let frame = &mut self.slots[self.tail];
+        self.tail += 1;
+        (frame.offload, frame.segment_size) = (offload, segment_size);
+        frame.bytes.clear();
+        &mut frame.bytes
+    }
+
+    #[cold]
+    fn make_room(&mut self) {
+        if self.head > self.slots.len() / 2 {
+            self.slots.rotate_left(self.head);
+            (self.head, self.tail) = (0, self.tail - self.head);
+        } else {
+            self.slots.push(Frame::default());
+        }
+    }
+
+    #[inline(always)]
+    fn pop(&mut self) {
+        self.head += 1;
+        if self.head == self.tail {
+            (self.head, self.tail) = (0, 0);
+        }
     }
 }
 
@@ -88,6 +116,7 @@ struct Wire {
 }
 
 impl Wire {
+    #[inline(always)]
     fn lock(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -101,6 +130,7 @@ pub struct MemoryRing {
     rx: Arc<Wire>,
     tx: Arc<Wire>,
     unflushed: usize,
+    uncut: Vec<u8>,
     flows: BTreeMap<Flow, usize>,
     failure: Option<io::ErrorKind>,
 }
@@ -124,6 +154,7 @@ impl MemoryRing {
             rx: Arc::default(),
             tx: Arc::default(),
             unflushed: 0,
+            uncut: Vec::new(),
             flows: BTreeMap::new(),
             failure: None,
         }
@@ -143,30 +174,30 @@ impl MemoryRing {
             return None;
         }
         self.tx.flushed.fetch_sub(1, Relaxed);
-        let mut frame = queue.frames.pop_front()?;
-        if let Some(offload) = frame.offload {
-            offload.finish(&mut frame.bytes);
+        let head = queue.head;
+        let Frame {
+            mut bytes, offload, ..
+        } = std::mem::take(&mut queue.slots[head]);
+        queue.pop();
+        if let Some(offload) = offload {
+            offload.finish(&mut bytes);
         }
-        Some(frame.bytes)
+        Some(bytes)
     }
 
     /// Makes any bytes, up to [`Pool::MAX_BLOCK`], arrive as a frame. The queue's depth is ignored.
     pub fn inject(&mut self, frame: &[u8]) {
         let mut queue = self.rx.lock();
-        let mut bytes = queue.buffer();
-        bytes.extend_from_slice(&frame[..frame.len().min(Pool::MAX_BLOCK)]);
-        let at = self.rx.flushed.fetch_add(1, Relaxed);
-        queue.frames.insert(
-            at,
-            Frame {
-                bytes,
-                offload: None,
-                segment_size: 0,
-            },
-        );
+        queue
+            .push(None, 0)
+            .extend(&frame[..frame.len().min(Pool::MAX_BLOCK)]);
+        // Ahead of those that the peer has yet to flush.
+        let unflushed = queue.head + self.rx.flushed.fetch_add(1, Relaxed)..queue.tail;
+        queue.slots[unflushed].rotate_right(1);
     }
 
     /// How many frames wait to be received.
+    #[inline]
     pub fn pending(&self) -> usize {
         self.rx.flushed.load(Relaxed)
     }
@@ -181,47 +212,84 @@ impl MemoryRing {
         self.failure = Some(kind);
     }
 
+    #[inline(always)]
     fn receive_flushed(&mut self, batch: &mut Vec<RxPiece>) {
-        let mut queue = self.rx.lock();
-        let size = self.options.piece_size;
-        let mut taken = 0;
-        for _ in 0..self.rx.flushed.load(Relaxed) {
-            let room = (batch.capacity() - batch.len()).saturating_mul(size);
-            let fits = |frame: &mut Frame| frame.bytes.len().max(1) <= room;
-            let Some(mut frame) = queue.frames.pop_front_if(fits) else {
-                break;
-            };
-            taken += 1;
-            if let (Some(offload), false) = (frame.offload, self.options.checksum_ok) {
+        let (wire, options, pool) = (&*self.rx, &self.options, &mut self.pool);
+        let queue = &mut *wire.lock();
+        while let Some(frame) = queue.slots.get_mut(queue.head)
+            && wire.flushed.load(Relaxed) > 0
+            && batch.len() < batch.capacity()
+        {
+            if !options.checksum_ok
+                && let Some(offload) = frame.offload.take()
+            {
                 offload.finish(&mut frame.bytes);
             }
-            let first = batch.len();
-            let mut rest = &frame.bytes[..];
-            loop {
-                let (piece, after) = rest.split_at(size.min(rest.len()));
-                let Some(mut buf) = self.pool.alloc(piece.len()) else {
-                    // Like a device without buffers, it drops the frame.
-                    batch
-                        .drain(first..)
-                        .for_each(|piece| self.pool.release(piece.buf));
-                    break;
-                };
-                self.pool.append(&mut buf, piece);
-                rest = after;
-                batch.push(RxPiece {
-                    buf,
-                    more: !rest.is_empty(),
-                    checksum_ok: self.options.checksum_ok,
-                    segment_size: frame.segment_size,
-                    timestamp: 0,
-                });
-                if rest.is_empty() {
+            if frame.bytes.len() > options.piece_size {
+                if !frame.arrive_in_pieces(pool, options, batch) {
                     break;
                 }
+            // Like a device without buffers, it drops a frame for which the pool has no room.
+            } else if let Some(buf) = pool.store_if_room(&frame.bytes) {
+                batch.push(frame.piece(buf, false, options));
             }
-            queue.spare.push(frame.bytes);
+            queue.pop();
+            if wire.flushed.fetch_sub(1, Relaxed) == 1 {
+                break;
+            }
         }
-        self.rx.flushed.fetch_sub(taken, Relaxed);
+    }
+
+    #[inline(never)]
+    fn transmit_segments(&mut self, frame: &TxFrame<'_>, offload: Offload) -> Result<(), TxError> {
+        let mut queue = self.tx.lock();
+        if queue.tail - queue.head >= self.options.queue_depth {
+            return Err(TxError::Full);
+        }
+        self.uncut.clear();
+        frame.gather(&self.pool, &mut self.uncut);
+        for index in 0..offload.segments(self.uncut.len()) {
+            offload.segment(&self.uncut, index, queue.push(Some(offload), 0));
+            self.unflushed += 1;
+        }
+        Ok(())
+    }
+}
+
+impl Frame {
+    #[inline(always)]
+    fn piece(&self, buf: Buf, more: bool, options: &MemoryOptions) -> RxPiece {
+        RxPiece {
+            buf,
+            more,
+            checksum_ok: options.checksum_ok,
+            segment_size: self.segment_size,
+            timestamp: 0,
+        }
+    }
+
+    /// False if the batch has no room for them all.
+    #[inline(never)]
+    fn arrive_in_pieces(
+        &self,
+        pool: &mut Pool,
+        options: &MemoryOptions,
+        batch: &mut Vec<RxPiece>,
+    ) -> bool {
+        let (first, mut pieces) = (batch.len(), self.bytes.chunks(options.piece_size));
+        if pieces.len() > batch.capacity() - first {
+            return false;
+        }
+        while let Some(piece) = pieces.next() {
+            let Some(buf) = pool.store_if_room(piece) else {
+                batch
+                    .drain(first..)
+                    .for_each(|piece| pool.release(piece.buf));
+                break;
+            };
+            batch.push(self.piece(buf, pieces.len() > 0, options));
+        }
+        true
     }
 }
 
@@ -248,39 +316,20 @@ impl Ring for MemoryRing {
         }
     }
 
+    #[inline(always)]
     fn transmit(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
-        frame.check(&self.capabilities)?;
+        let len = frame.check(&self.capabilities)?;
+        let cut = frame.offload.filter(|offload| offload.is_cut(len));
+        if let (Some(offload), false) = (cut, self.options.coalesce) {
+            return self.transmit_segments(frame, offload);
+        }
         let mut queue = self.tx.lock();
-        if queue.frames.len() >= self.options.queue_depth {
+        if queue.tail - queue.head >= self.options.queue_depth {
             return Err(TxError::Full);
         }
-        let mut bytes = queue.buffer();
-        frame.gather(&self.pool, &mut bytes);
-        let (offload, len) = (frame.offload, bytes.len());
-        match offload.filter(|offload| offload.is_cut(len)) {
-            Some(cut) if !self.options.coalesce => {
-                for index in 0..cut.segments(len) {
-                    let mut packet = queue.buffer();
-                    cut.segment(&bytes, index, &mut packet);
-                    queue.frames.push_back(Frame {
-                        bytes: packet,
-                        offload,
-                        segment_size: 0,
-                    });
-                    self.unflushed += 1;
-                }
-                queue.spare.push(bytes);
-            }
-            whole => {
-                let segment_size = whole.map_or(0, |offload| offload.segment_size);
-                queue.frames.push_back(Frame {
-                    bytes,
-                    offload,
-                    segment_size,
-                });
-                self.unflushed += 1;
-            }
-        }
+        let segment_size = cut.map_or(0, |offload| offload.segment_size);
+        frame.gather(&self.pool, queue.push(frame.offload, segment_size));
+        self.unflushed += 1;
         Ok(())
     }
 

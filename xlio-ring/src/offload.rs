@@ -97,7 +97,7 @@ impl TxFrame<'_> {
     }
 
     /// The frame's length, if a ring with these capabilities can send it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, capabilities: &Capabilities) -> Result<usize, TxError> {
         let len = self.head.len() + self.payload.iter().map(|span| span.len()).sum::<usize>();
         if self.head.len() < ETHERNET {
@@ -128,7 +128,7 @@ impl TxFrame<'_> {
     }
 
     /// Appends the frame's bytes to `out`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn gather(&self, pool: &Pool, out: &mut Vec<u8>) {
         out.extend_from_slice(self.head);
         for &span in self.payload {

@@ -5,10 +5,12 @@ use xlio_ring::{Ring, RxPiece, Span};
 use super::NetStack;
 use crate::TcpState;
 use crate::counters::Discard::{self, Malformed, NoSocket, Unsupported};
+use crate::env::Env;
 use crate::store::{Need, slice_spans};
-use crate::tcp::Custody;
+use crate::tcp::{Custody, Table};
 use crate::udp::Arrival;
 use crate::wire::ip::{self, CE, Packet};
+use crate::wire::plain::{ENDS_V4, ENDS_V6, Plain};
 use crate::wire::tcp::{ACK, PSH, Segment};
 use crate::wire::{FlowKey, ICMP, ICMPV6, TCP, UDP, be16, icmp};
 
@@ -63,25 +65,73 @@ impl<'a> Frame<'a> {
     }
 }
 
+/// The short ways for a frame that is plain in every respect. False has changed nothing.
+#[inline(always)]
+fn predict<const ENDS: usize>(
+    env: &mut Env<impl Ring>,
+    connections: &mut Table,
+    piece: &mut RxPiece,
+    last: bool,
+) -> bool {
+    let Some(plain) = Plain::<ENDS>::parse(env.pool().bytes(piece.buf.span())) else {
+        return false;
+    };
+    let train = !last && plain.len >= MIN_COALESCED as usize && plain.header.flags == ACK;
+    if piece.more || piece.segment_size != 0 || train {
+        return false;
+    }
+    let Some(connection) = connections.find_ends(env, plain.ends) else {
+        return false;
+    };
+    if !piece.checksum_ok && !plain.has_valid_checksum() {
+        return false;
+    }
+    let Plain {
+        header,
+        offset,
+        len,
+        ..
+    } = plain;
+    connection.receive_message(env, &header, &mut piece.buf, (offset, len))
+        || connection.on_predicted(env, header, piece.buf.span().slice(offset, len))
+}
+
 impl<R: Ring> NetStack<R> {
     /// Returns how many frames the batch held.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn receive_batch(&mut self) -> usize {
+        // A lone frame needs none of the care that a batch does.
+        if let [piece] = &mut self.batch[..]
+            && predict::<ENDS_V4>(&mut self.env, &mut self.connections, piece, true)
+        {
+            self.env
+                .ring
+                .pool_mut()
+                .release(std::mem::take(&mut piece.buf));
+            self.batch.clear();
+            self.env.counters.frames_in += 1;
+            return 1;
+        }
+        self.receive_many()
+    }
+
+    #[inline(never)]
+    fn receive_many(&mut self) -> usize {
         let mut batch = std::mem::take(&mut self.batch);
         let before = self.env.counters.frames_in;
         if self.env.pool().is_low() {
             self.shed(&mut batch);
         }
-        let mut pieces = &batch[..];
-        while let [first, rest @ ..] = pieces {
-            self.env.counters.frames_in += 1;
-            let last = rest.is_empty();
-            pieces = if self.predict::<false>(first, last).is_some()
-                || self.predict::<true>(first, last).is_some()
+        let mut next = 0;
+        while let Some([first, rest @ ..]) = batch.get_mut(next..) {
+            let (env, connections, last) = (&mut self.env, &mut self.connections, rest.is_empty());
+            env.counters.frames_in += 1;
+            next = if predict::<ENDS_V4>(env, connections, first, last)
+                || predict::<ENDS_V6>(env, connections, first, last)
             {
-                rest
+                next + 1
             } else {
-                self.receive_next(pieces)
+                batch.len() - self.receive_next(&batch[next..]).len()
             };
         }
         while let Some(piece) = batch.pop() {
@@ -104,31 +154,6 @@ impl<R: Ring> NetStack<R> {
             self.env.counters.frames_in += 1;
             self.env.counters.no_memory += 1;
         }
-    }
-
-    /// The short way for a frame that is plain in every respect. `None` has changed nothing.
-    #[inline(always)]
-    fn predict<const V6: bool>(&mut self, piece: &RxPiece, last: bool) -> Option<()> {
-        let (env, whole) = (&mut self.env, piece.buf.span());
-        let frame = env.pool().bytes(whole);
-        let packet = ip::parse_plain_tcp::<V6>(frame)?;
-        let header = &frame[packet.offset..];
-        let segment = Segment::parse_plain(header, packet.len)?;
-        let train = !last && starts_train(&segment);
-        if piece.more || piece.segment_size != 0 || train || packet.traffic_class & CE == CE {
-            return None;
-        }
-        let connection = self.connections.find(env, &packet.flow(header))?;
-        if !piece.checksum_ok {
-            packet
-                .verify(
-                    env.pool(),
-                    std::iter::once(whole.slice(packet.offset, packet.len)),
-                )
-                .ok()?;
-        }
-        let data = whole.slice(packet.offset + segment.header_len, segment.len as usize);
-        connection.on_predicted(env, &segment, data).then_some(())
     }
 
     /// Handles the first frame, with any that coalesce with it, and returns the other pieces.

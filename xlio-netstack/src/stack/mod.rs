@@ -86,6 +86,11 @@ impl<R: Ring> NetStack<R> {
         self.connections.slab.len()
     }
 
+    #[cfg(test)]
+    pub(crate) fn set_shortcuts(&mut self, shortcuts: bool) {
+        self.env.shortcuts = shortcuts;
+    }
+
     #[inline]
     fn next_timer(&self) -> u64 {
         self.env
@@ -175,7 +180,11 @@ impl<R: Ring> Stack for NetStack<R> {
         } else {
             self.receive_batch()
         };
-        if self.next_timer() <= self.env.now {
+        let now = self.env.now;
+        if self.env.wheel.earliest() <= now
+            || self.fragments.deadline <= now
+            || self.udp_retry_at <= now
+        {
             self.run_timers();
         }
         self.send_queued();

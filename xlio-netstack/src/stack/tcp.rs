@@ -16,12 +16,14 @@ use crate::{
 };
 
 /// The connection, unless the caller has released it.
-#[inline]
+#[inline(always)]
 pub(super) fn held_mut(table: &mut Table, key: Key) -> Option<&mut Connection> {
-    table
-        .slab
-        .get_mut(key)
-        .filter(|connection| connection.custody == Custody::Caller)
+    let connection = table.slab.get_mut(key)?;
+    if !matches!(connection.custody, Custody::Caller) {
+        std::hint::cold_path();
+        return None;
+    }
+    Some(connection)
 }
 
 impl<R: Ring> NetStack<R> {
@@ -33,7 +35,7 @@ impl<R: Ring> NetStack<R> {
             .filter(|connection| connection.custody == Custody::Caller)
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter(
         &mut self,
         now: Instant,

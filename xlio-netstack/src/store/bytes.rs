@@ -7,9 +7,9 @@ use xlio_ring::{Buf, Pool, Span};
 use super::{Arena, List, NIL};
 
 /// The block that small payloads are packed into. It bounds the room wasted behind one.
-const PACKED: usize = 2048;
+pub(crate) const PACKED: usize = 2048;
 
-pub(crate) type Chunks = Arena<Option<Buf>>;
+pub(crate) type Chunks = Arena<Buf>;
 
 /// How far a queue may draw the pool down. The ring must always be left room to receive, or no
 /// acknowledgment could ever free anything.
@@ -124,8 +124,9 @@ pub(crate) fn scatter(
 
 #[derive(Default)]
 pub(crate) struct ByteQueue {
-    /// The first chunk is kept here, because it is usually the only one. No chunk is empty.
-    first: Option<Buf>,
+    /// The first chunk is kept here, because it is usually the only one. No chunk is empty,
+    /// but an empty queue has a handle that holds nothing.
+    first: Buf,
     rest: List,
     len: u32,
     /// Where the last [`Self::seek`] ended: a node of `rest` and its offset. Void while that is 0.
@@ -146,15 +147,31 @@ impl ByteQueue {
     /// The first chunk.
     #[inline]
     pub fn front(&self) -> Span {
-        self.first.as_ref().map_or(Span::default(), Buf::span)
+        self.first.span()
+    }
+
+    /// Whether the first chunk is all of it.
+    #[inline(always)]
+    pub fn is_whole(&self) -> bool {
+        self.rest.is_empty()
+    }
+
+    /// Gives an empty queue its first chunk.
+    #[inline(always)]
+    pub fn start(&mut self, buf: Buf) {
+        (self.len, self.first) = (buf.len() as u32, buf);
+    }
+
+    /// Empties a queue that [is whole](Self::is_whole).
+    #[inline(always)]
+    pub fn take_whole(&mut self) -> Buf {
+        self.len = 0;
+        std::mem::take(&mut self.first)
     }
 
     #[inline]
-    fn last<'a>(&'a mut self, chunks: &'a mut Chunks) -> Option<&'a mut Buf> {
-        chunks
-            .get_mut(self.rest.tail)
-            .unwrap_or(&mut self.first)
-            .as_mut()
+    fn last<'a>(&'a mut self, chunks: &'a mut Chunks) -> &'a mut Buf {
+        chunks.get_mut(self.rest.tail).unwrap_or(&mut self.first)
     }
 
     /// Copies in as much of `data` as memory allows. `expected` bytes are about to be pushed in all.
@@ -173,7 +190,7 @@ impl ByteQueue {
             return 0;
         };
         let done = memory.pool.append(&mut buf, data);
-        (self.first, self.len) = (Some(buf), done as u32);
+        (self.first, self.len) = (buf, done as u32);
         done
     }
 
@@ -185,9 +202,7 @@ impl ByteQueue {
         expected: usize,
         need: Need,
     ) -> usize {
-        let mut done = self
-            .last(memory.chunks)
-            .map_or(0, |last| memory.pool.append(last, data));
+        let mut done = memory.pool.append(self.last(memory.chunks), data);
         self.len += done as u32;
         while done < data.len() {
             // Blocks grow with the queue, so that a TSO frame needs few spans.
@@ -223,9 +238,7 @@ impl ByteQueue {
 
     #[inline(never)]
     fn pack(&mut self, memory: &mut Memory<'_>, span: Span, mut need: Need) -> usize {
-        let mut done = self
-            .last(memory.chunks)
-            .map_or(0, |last| memory.pool.append_span(last, span));
+        let mut done = memory.pool.append_span(self.last(memory.chunks), span);
         self.len += done as u32;
         while done < span.len() {
             let rest = span.slice(done, usize::MAX);
@@ -250,9 +263,9 @@ impl ByteQueue {
         let was_empty = self.is_empty();
         self.len += buf.len() as u32;
         if was_empty {
-            self.first = Some(buf);
+            self.first = buf;
         } else {
-            memory.chunks.push(&mut self.rest, Some(buf));
+            memory.chunks.push(&mut self.rest, buf);
         }
     }
 
@@ -267,7 +280,8 @@ impl ByteQueue {
                 break;
             }
         }
-        if let Some(first) = other.first {
+        if !other.is_empty() {
+            let first = other.first;
             let rest_len = other.len - first.len() as u32;
             self.push(memory, first);
             self.len += rest_len;
@@ -278,10 +292,13 @@ impl ByteQueue {
     /// Takes the first chunk out.
     #[inline(always)]
     pub fn pop(&mut self, chunks: &mut Chunks) -> Option<Buf> {
-        let buf = self.first.take()?;
+        if self.is_empty() {
+            return None;
+        }
+        let buf = std::mem::take(&mut self.first);
         self.len -= buf.len() as u32;
         if self.len > 0 {
-            self.first = chunks.pop(&mut self.rest).flatten();
+            self.first = chunks.pop(&mut self.rest).unwrap_or_default();
             self.cursor.1 = self.cursor.1.saturating_sub(buf.len() as u32);
         }
         Some(buf)
@@ -291,10 +308,7 @@ impl ByteQueue {
     #[inline(always)]
     pub fn advance(&mut self, memory: &mut Memory<'_>, count: u32) {
         if count >= self.len && self.rest.is_empty() {
-            self.len = 0;
-            if let Some(buf) = self.first.take() {
-                memory.pool.release(buf);
-            }
+            memory.pool.release(self.take_whole());
         } else {
             self.advance_chunks(memory, count);
         }
@@ -302,7 +316,8 @@ impl ByteQueue {
 
     #[inline(never)]
     fn advance_chunks(&mut self, memory: &mut Memory<'_>, mut count: u32) {
-        while let Some(first) = &mut self.first {
+        while !self.is_empty() {
+            let first = &mut self.first;
             let Some(left) = count.checked_sub(first.len() as u32) else {
                 first.advance(count as usize);
                 self.len -= count;
@@ -322,9 +337,8 @@ impl ByteQueue {
 
     #[inline]
     pub fn spans<'a>(&self, chunks: &'a Chunks) -> impl Iterator<Item = Span> + use<'a> {
-        self.first
-            .as_ref()
-            .map(Buf::span)
+        (!self.is_empty())
+            .then(|| self.front())
             .into_iter()
             .chain(spans_from(chunks, self.rest.head))
     }
@@ -341,7 +355,7 @@ impl ByteQueue {
         if start == 0 || start > offset {
             (node, start) = (self.rest.head, front.len() as u32);
         }
-        while let Some(Some(buf)) = chunks.get(node)
+        while let Some(buf) = chunks.get(node)
             && offset >= start + buf.len() as u32
             && chunks.next(node) != NIL
         {
@@ -380,9 +394,7 @@ impl ByteQueue {
 
 #[inline]
 fn spans_from(chunks: &Chunks, node: u32) -> impl Iterator<Item = Span> {
-    chunks
-        .iter(node)
-        .map_while(|(_, buf)| buf.as_ref().map(Buf::span))
+    chunks.iter(node).map(|(_, buf)| buf.span())
 }
 
 #[cfg(test)]

@@ -2,11 +2,13 @@
 
 mod arena;
 mod bytes;
+mod fifo;
 mod slab;
 mod wheel;
 
 pub(crate) use arena::{Arena, List, NIL};
-pub(crate) use bytes::{ByteQueue, Chunks, Memory, Need, scatter, slice_spans};
+pub(crate) use bytes::{ByteQueue, Chunks, Memory, Need, PACKED, scatter, slice_spans};
+pub(crate) use fifo::Fifo;
 pub(crate) use slab::{Key, Slab};
 pub(crate) use wheel::Wheel;
 

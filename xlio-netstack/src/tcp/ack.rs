@@ -58,7 +58,7 @@ impl Connection {
             self.grow(env, acked, sample);
             self.restart_timers(env);
         }
-        self.update_window(env, segment, acked);
+        self.update_window(env, segment.seq, segment.window, acked);
         if self.snd.has_unsent() {
             self.wake(env);
         }
@@ -82,7 +82,7 @@ impl Connection {
             self.advance(env, acked);
         }
         if segment.ack == self.snd.una {
-            self.update_window(env, segment, acked);
+            self.update_window(env, segment.seq, segment.window, acked);
         }
         // RFC 5681 section 2.
         let repeated = acked == 0
@@ -201,7 +201,7 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn grow(&mut self, env: &Env<impl Ring>, bytes: u32, sample: Option<u64>) {
+    pub(super) fn grow(&mut self, env: &Env<impl Ring>, bytes: u32, sample: Option<u64>) {
         if !self.congestion.may_grow() {
             return;
         }
@@ -231,13 +231,16 @@ impl Connection {
     /// Takes the window unless a newer segment has set it. As in Linux, a segment that brings
     /// nothing new may only widen or close it.
     #[inline(always)]
-    fn update_window(&mut self, env: &mut Env<impl Ring>, segment: &Segment, acked: u32) {
-        let (old, new) = (self.snd.wnd, u32::from(segment.window) << self.snd.scale);
-        if acked > 0
-            || segment.seq > self.snd.wl1
-            || (segment.seq == self.snd.wl1 && (new > old || new == 0))
-        {
-            (self.snd.wnd, self.snd.wl1) = (new, segment.seq);
+    pub(super) fn update_window(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        seq: Seq,
+        window: u16,
+        acked: u32,
+    ) {
+        let (old, new) = (self.snd.wnd, u32::from(window) << self.snd.scale);
+        if acked > 0 || seq > self.snd.wl1 || (seq == self.snd.wl1 && (new > old || new == 0)) {
+            (self.snd.wnd, self.snd.wl1) = (new, seq);
             if new > self.snd.max_wnd {
                 self.snd.max_wnd = new;
             }

@@ -22,21 +22,20 @@ const NOTSENT_QUANTUM: u32 = 64 << 10;
 const LONG_QUEUE: u32 = 64 << 10;
 
 impl Connection {
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &mut self,
         env: &mut Env<impl Ring>,
         data: &[IoSlice<'_>],
         more: bool,
     ) -> Result<usize, TcpError> {
-        // The first arm compiles without loops.
         match data {
-            [one] => self.send_slices(env, &[*one], more),
+            [one] if self.send_message(env, one, more) => Ok(one.len()),
             _ => self.send_slices(env, data, more),
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn send_slices(
         &mut self,
         env: &mut Env<impl Ring>,
@@ -117,7 +116,10 @@ impl Connection {
     ) -> Result<usize, TcpError> {
         // A writer that has to wait cannot complete the segment that it announced.
         self.snd.more = more && taken == offered;
-        self.snd.wants_room |= taken < offered || !self.is_writable();
+        if taken < offered || !self.is_writable() {
+            self.snd.wants_room = true;
+            self.disturb();
+        }
         self.wake(env);
         if taken == 0 && offered > 0 {
             Err(TcpError::WouldBlock)
@@ -179,7 +181,7 @@ impl Connection {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn recv(
         &mut self,
         env: &mut Env<impl Ring>,
@@ -189,6 +191,28 @@ impl Connection {
         if self.rcv.queue.is_empty() {
             return self.end_of_stream().map(|()| 0);
         }
+        match (&mut *into, mode) {
+            ([one], RecvMode::Consume)
+                if self.rcv.queue.is_whole() && one.len() >= self.rcv.queue.len() as usize =>
+            {
+                let (buf, pool) = (self.rcv.queue.take_whole(), env.ring.pool_mut());
+                let (bytes, len) = (pool.bytes(buf.span()), buf.len());
+                one[..bytes.len()].copy_from_slice(bytes);
+                pool.release(buf);
+                self.on_read(env, len as u32);
+                Ok(len)
+            }
+            _ => Ok(self.recv_slices(env, into, mode)),
+        }
+    }
+
+    #[inline(never)]
+    fn recv_slices(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        into: &mut [IoSliceMut<'_>],
+        mode: RecvMode,
+    ) -> usize {
         let len = if mode == RecvMode::Discard {
             let room = into
                 .iter()
@@ -201,7 +225,7 @@ impl Connection {
             self.rcv.queue.advance(&mut env.memory(), len);
             self.on_read(env, len);
         }
-        Ok(len as usize)
+        len as usize
     }
 
     pub fn recv_buf(&mut self, env: &mut Env<impl Ring>) -> Result<Option<Buf>, TcpError> {
@@ -259,6 +283,7 @@ impl Connection {
     }
 
     pub fn set_options(&mut self, env: &mut Env<impl Ring>, options: &TcpOptions) {
+        self.disturb();
         let (was_readable, old) = (
             self.is_readable(),
             std::mem::replace(&mut self.options, Settings::new(options)),

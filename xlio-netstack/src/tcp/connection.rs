@@ -2,6 +2,7 @@
 
 use xlio_ring::Ring;
 
+use super::calm::Calm;
 use super::congestion::Controller;
 use super::delayed_ack::DelayedAck;
 use super::input::ReplyLimit;
@@ -147,6 +148,7 @@ pub(crate) struct Connection {
     pub awake: bool,
     /// The VLAN that its frames travel on, or 0.
     pub vlan: u16,
+    pub(super) calm: Calm,
     pub(super) options: Settings,
     pub(super) error: Option<TcpError>,
     /// What ICMP last reported, to be blamed if the connection times out.
@@ -193,6 +195,7 @@ impl Connection {
             custody: Custody::Caller,
             awake: false,
             vlan: path.vlan.unwrap_or(0) & 0xfff,
+            calm: Calm::default(),
             options: Settings::new(options),
             error: None,
             soft_error: None,

@@ -11,7 +11,7 @@ use super::timers::Timer;
 use crate::env::Env;
 use crate::time::MILLISECOND;
 
-const DELAY: u64 = 40 * MILLISECOND;
+pub(super) const DELAY: u64 = 40 * MILLISECOND;
 /// Linux counts its congestion window in packets, and starts with ten.
 const MAX_UNACKED_SEGMENTS: u8 = 8;
 /// Arrivals that are acknowledged without delay after a loss, while the peer's window is small.
@@ -35,6 +35,26 @@ pub(super) struct DelayedAck {
 }
 
 impl DelayedAck {
+    /// Whether a small segment that comes alone may wait for its acknowledgment.
+    pub fn is_calm(&self) -> bool {
+        self.hurried == 0 && !self.probe_due && (self.dialogue || self.opening == 0)
+    }
+
+    /// Whether every arrival has been acknowledged.
+    #[inline(always)]
+    pub fn is_settled(&self) -> bool {
+        self.unacked_segments == 0
+    }
+
+    /// Notes the first arrival since then.
+    #[inline(always)]
+    pub fn count_message(&mut self) {
+        self.unacked_segments = 1;
+        if self.opening > 0 {
+            self.opening -= 1;
+        }
+    }
+
     pub fn hurry(&mut self) {
         self.hurried = HURRIED;
     }
@@ -99,8 +119,10 @@ impl Connection {
     #[inline(always)]
     pub(super) fn note_reply(&mut self, now: u64) {
         // Before the first arrival there is nothing to reply to.
-        self.acks.dialogue |=
-            now - self.rcv.last_data < DELAY && self.acks.opening < OPENING_ARRIVALS;
+        if !self.acks.dialogue {
+            self.acks.dialogue =
+                now - self.rcv.last_data < DELAY && self.acks.opening < OPENING_ARRIVALS;
+        }
     }
 
     /// A segment has left with the current acknowledgment number.

@@ -85,7 +85,7 @@ impl Connection {
         };
         (self.snd.scale, self.window.scale) = options.scale.map_or((0, 0), |theirs| (theirs, ours));
         self.timestamps.enabled = segment.timestamp.is_some();
-        self.timestamps.record(segment);
+        self.timestamps.record(segment.timestamp);
         self.snd.peer_mss = options.mss.unwrap_or(self.default_mss());
         self.update_mss(env);
     }

@@ -7,7 +7,7 @@ use crate::TcpState;
 use crate::env::Env;
 use crate::time::MILLISECOND;
 use crate::wire::Seq;
-use crate::wire::tcp::{ACK, FIN, RST, SYN, Segment};
+use crate::wire::tcp::{ACK, FIN, Header, RST, SYN, Segment};
 
 const REPLY_PERIOD: u64 = 500 * MILLISECOND;
 const REPLIES_PER_PERIOD: u8 = 16;
@@ -40,13 +40,9 @@ impl Connection {
 
     /// Header prediction: handles the next segment of a flow in good order, whose payload is `data`.
     /// Returns false, having done nothing, for any other.
-    #[inline(always)]
-    pub fn on_predicted(
-        &mut self,
-        env: &mut Env<impl Ring>,
-        segment: &Segment,
-        data: Span,
-    ) -> bool {
+    #[inline(never)]
+    pub fn on_predicted(&mut self, env: &mut Env<impl Ring>, header: Header, data: Span) -> bool {
+        let segment = &Segment::plain(header, data.len() as u32);
         let predicted = self.state == TcpState::Established
             && segment.seq == self.rcv.nxt
             && segment.ack.within(self.snd.una, self.snd.nxt)
@@ -56,6 +52,7 @@ impl Connection {
             && self.is_untroubled()
             && !self.timestamps.is_stale(segment, env.now - self.last_heard);
         if predicted {
+            self.disturb();
             self.totals.segments_in += u64::from(segment.count);
             self.hear(env, segment);
             self.on_plain_ack(env, segment);
@@ -69,6 +66,7 @@ impl Connection {
     /// Handles any segment, whose payload is `data`.
     #[inline(never)]
     pub fn on_segment(&mut self, env: &mut Env<impl Ring>, segment: &Segment, data: &[Span]) {
+        self.disturb();
         self.totals.segments_in += u64::from(segment.count);
         if self.is_opening() && !self.on_handshake(env, segment) {
             return;
@@ -97,7 +95,7 @@ impl Connection {
         (self.last_heard, self.timers.keepalives) = (env.now, 0);
         // RFC 7323 section 4.3.
         if segment.seq <= self.window.acked {
-            self.timestamps.record(segment);
+            self.timestamps.record(segment.timestamp);
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod ack;
 mod calls;
+mod calm;
 mod close;
 mod congestion;
 mod connection;

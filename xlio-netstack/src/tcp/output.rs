@@ -6,13 +6,11 @@ use super::Connection;
 use super::congestion::INITIAL_SEGMENTS;
 use super::emit::Emitted;
 use super::recovery::Phase;
-use super::rtt::MIN_RTO;
 use super::timers::Timer;
 use crate::TcpState;
 use crate::env::{Env, RingFull};
 use crate::time::MILLISECOND;
-use crate::wire::tcp::PSH;
-use crate::wire::{Body, Seq};
+use crate::wire::Seq;
 
 /// How long a cork holds a partial segment, as in Linux.
 const CORK_CEILING: u64 = 200 * MILLISECOND;
@@ -21,48 +19,15 @@ impl Connection {
     /// Sends all that may be sent. After an error the same call picks up where it stopped.
     #[inline(always)]
     pub fn transmit(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
-        if !self.is_plain_message(env.now) {
-            return self.transmit_all(env);
+        if self.transmit_message(env) {
+            return Ok(());
         }
-        let (start, span) = (self.snd.nxt, self.snd.queue.front());
-        let body = Body {
-            spans: &[span],
-            len: self.snd.queue.len(),
-            ..Body::EMPTY
-        };
-        self.emit(env, start, PSH, &[], body)?;
-        self.on_fresh_sent(
-            env,
-            start,
-            &Emitted {
-                len: body.len,
-                segments: 1,
-                fin: false,
-                end: start + body.len,
-            },
-        );
-        Ok(())
-    }
-
-    /// Whether all there is to do is one segment from one block, with nothing else in flight and no
-    /// mechanism that has a say in it.
-    #[inline(always)]
-    fn is_plain_message(&self, now: u64) -> bool {
-        let (snd, len) = (&self.snd, self.snd.queue.len());
-        self.state == TcpState::Established
-            && snd.outstanding() == 0
-            && (1..=snd.mss.min(snd.wnd)).contains(&len)
-            && snd.queue.front().len() == len as usize
-            && self.recovery.phase == Phase::Open
-            && now - snd.last_sent < MIN_RTO
-            && self.options.max_pacing_rate.is_none()
-            && !self.timers.is_set(Timer::Cork)
-            && !(snd.more | snd.push | snd.wants_room | self.options.cork | self.ecn.enabled)
-            && !(self.acks.due | self.acks.probe_due | self.probe.due)
+        self.transmit_all(env)
     }
 
     #[inline(never)]
     fn transmit_all(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
+        self.disturb();
         match self.state {
             TcpState::Closed => return Ok(()),
             TcpState::SynSent | TcpState::SynReceived => return self.send_syn(env),

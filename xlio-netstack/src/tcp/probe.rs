@@ -49,6 +49,25 @@ impl Connection {
         }
     }
 
+    /// `start_waiting` and `arm_loss_probe` for a lone message on a calm connection.
+    #[inline(always)]
+    pub(super) fn await_message(&mut self, env: &mut Env<impl Ring>, now: u64) {
+        let mut wait = self.rtt.measured_rto();
+        if let Some(patience) = self.options.user_timeout {
+            wait = wait.min(patience.get());
+        }
+        self.timers.waiting_since = now;
+        if self.sack {
+            // The wheel needs to hear only of the earlier one.
+            self.timers
+                .set_behind_another(Timer::Retransmit, now + wait);
+            wait = wait.min(2 * self.rtt.smoothed + DELAYED_ACK_MARGIN);
+            self.arm(env, Timer::LossProbe, now + wait);
+        } else {
+            self.arm(env, Timer::Retransmit, now + wait);
+        }
+    }
+
     pub(super) fn on_probe_timeout(&mut self, env: &mut Env<impl Ring>) {
         if self.snd.outstanding() > 0 {
             self.probe.due = true;

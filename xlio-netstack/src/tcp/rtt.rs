@@ -45,11 +45,18 @@ impl Rtt {
 
     #[inline]
     pub fn rto(&self) -> u64 {
-        let base = match self.smoothed {
-            0 => INITIAL_RTO,
-            smoothed => smoothed + (4 * self.variation).max(MIN_RTO),
+        let base = if self.smoothed == 0 {
+            INITIAL_RTO
+        } else {
+            self.measured_rto()
         };
-        (base.min(MAX_RTO) << self.backoff).min(MAX_RTO)
+        (base << self.backoff).min(MAX_RTO)
+    }
+
+    /// The timeout once there is a sample, without any backoff.
+    #[inline(always)]
+    pub fn measured_rto(&self) -> u64 {
+        (self.smoothed + (4 * self.variation).max(MIN_RTO)).min(MAX_RTO)
     }
 
     pub fn back_off(&mut self) {

@@ -67,6 +67,26 @@ impl Scoreboard {
         }
     }
 
+    /// The first record, of bytes that have not left before.
+    #[inline(always)]
+    pub fn start(&mut self, start: Seq, end: Seq, at: u64) {
+        let record = Sent {
+            start,
+            end,
+            at,
+            ..Sent::default()
+        };
+        (self.lone, self.records) = (Some(record), 1);
+    }
+
+    /// Drops a lone record that has left only once, and says when that was.
+    #[inline(always)]
+    pub fn take_only(&mut self) -> Option<u64> {
+        let record = self.lone.take_if(|record| !record.repeated)?;
+        self.records = 0;
+        Some(record.at)
+    }
+
     /// The first node, once a lone record has been given one.
     fn head(&mut self, arena: &mut Arena<Sent>) -> u32 {
         if let Some(record) = self.lone.take() {

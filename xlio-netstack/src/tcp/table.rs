@@ -5,8 +5,9 @@ use xlio_ring::Ring;
 
 use super::{Connection, Custody};
 use crate::env::Env;
-use crate::store::{Key, Slab};
+use crate::store::{Key, NIL, Slab};
 use crate::wire::FlowKey;
+use crate::wire::plain::{self, ENDS_V6};
 use crate::{OpenError, Path, TcpOptions, TcpState};
 
 /// Most released connections in TIME-WAIT, like Linux's `tcp_max_tw_buckets`.
@@ -18,15 +19,63 @@ pub(crate) struct Table {
     /// Indices into the slab. A flow names its newest connection.
     flows: HashTable<u32>,
     lingering: u32,
+    /// The last plain frame's ends, for each family, and their connection. Frames come in trains.
+    recent: [Recent; 2],
+}
+
+struct Recent {
+    ends: [u8; ENDS_V6],
+    index: u32,
+}
+
+impl Default for Recent {
+    fn default() -> Self {
+        Self {
+            ends: [0; _],
+            index: NIL,
+        }
+    }
 }
 
 impl Table {
     /// The connection of that flow, which may be closed.
     #[inline(always)]
     pub fn find(&mut self, env: &Env<impl Ring>, flow: &FlowKey) -> Option<&mut Connection> {
-        let same = |&index: &u32| self.slab.at(index).is_some_and(|found| found.flow == *flow);
-        let index = *self.flows.find(env.secret.hash(flow), same)?;
+        let index = self.index_of(env, flow)?;
         self.slab.at_mut(index)
+    }
+
+    #[inline(always)]
+    fn index_of(&self, env: &Env<impl Ring>, flow: &FlowKey) -> Option<u32> {
+        let same = |&index: &u32| self.slab.at(index).is_some_and(|found| found.flow == *flow);
+        self.flows.find(env.secret.hash(flow), same).copied()
+    }
+
+    /// The same, by the ends of a plain frame.
+    #[inline(always)]
+    pub fn find_ends<const ENDS: usize>(
+        &mut self,
+        env: &Env<impl Ring>,
+        ends: &[u8; ENDS],
+    ) -> Option<&mut Connection> {
+        let recent = &self.recent[usize::from(ENDS == ENDS_V6)];
+        let index = if recent.ends.first_chunk() == Some(ends) {
+            recent.index
+        } else {
+            self.look_up(env, ends)
+        };
+        self.slab.at_mut(index)
+    }
+
+    #[inline(never)]
+    fn look_up<const ENDS: usize>(&mut self, env: &Env<impl Ring>, ends: &[u8; ENDS]) -> u32 {
+        let Some(index) = plain::flow(ends).and_then(|flow| self.index_of(env, &flow)) else {
+            return NIL;
+        };
+        let recent = &mut self.recent[usize::from(ENDS == ENDS_V6)];
+        recent.ends[..ENDS].copy_from_slice(ends);
+        recent.index = index;
+        index
     }
 
     /// Adds a closed connection. It may take over the flow of one that has finished.
@@ -98,6 +147,7 @@ impl Table {
             .find_entry(env.secret.hash(flow), |&index| index == key.index)
         {
             entry.remove();
+            self.recent = Default::default();
         }
     }
 }

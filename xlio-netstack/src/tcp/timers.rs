@@ -65,6 +65,12 @@ impl Timers {
         self.deadlines[timer as usize] = NEVER;
     }
 
+    /// For a deadline that is no earlier than one that is being armed.
+    #[inline]
+    pub fn set_behind_another(&mut self, timer: Timer, deadline: u64) {
+        self.deadlines[timer as usize] = deadline;
+    }
+
     #[inline]
     pub fn deadline(&self, timer: Timer) -> u64 {
         self.deadlines[timer as usize]
@@ -88,6 +94,7 @@ impl Connection {
 
     /// The wheel has given up this connection's entry.
     pub fn on_deadline(&mut self, env: &mut Env<impl Ring>) {
+        self.disturb();
         // Keeps `arm` away from the wheel until all timers have run.
         self.timers.in_wheel = 0;
         for timer in TIMERS {

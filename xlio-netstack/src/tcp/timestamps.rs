@@ -33,17 +33,20 @@ impl Timestamps {
     /// tick and a missing option.
     #[inline(always)]
     pub fn is_stale(&self, segment: &Segment, silence: u64) -> bool {
-        match (segment.timestamp, self.recent) {
-            (Some(timestamp), Some(recent)) => {
-                recent.wrapping_sub(timestamp.value) as i32 > 1 && silence < VALID_FOR
-            }
+        self.is_behind(segment.timestamp) && silence < VALID_FOR
+    }
+
+    #[inline(always)]
+    pub fn is_behind(&self, timestamp: Option<Timestamp>) -> bool {
+        match (timestamp, self.recent) {
+            (Some(timestamp), Some(recent)) => recent.wrapping_sub(timestamp.value) as i32 > 1,
             _ => false,
         }
     }
 
     #[inline(always)]
-    pub fn record(&mut self, segment: &Segment) {
-        if let Some(timestamp) = segment.timestamp
+    pub fn record(&mut self, timestamp: Option<Timestamp>) {
+        if let Some(timestamp) = timestamp
             && self.enabled
         {
             self.recent = Some(timestamp.value);

@@ -67,6 +67,11 @@ impl Connection {
             .max(1 << self.window.scale)
     }
 
+    /// The field that offers all of the space.
+    pub(super) fn widest_window(&self) -> u16 {
+        (self.space() >> self.window.scale).min(u16::MAX.into()) as u16
+    }
+
     #[inline(always)]
     pub(super) fn offer(&self, env: &Env<impl Ring>) -> Offer {
         let (scale, open, space) = (self.window.scale, self.open_window(), self.space());
@@ -110,7 +115,10 @@ impl Connection {
         if self.window.read > self.window.space / 2 {
             self.tune(env.now);
         }
-        if self.open_window() <= self.space() / 2 {
+        // The first test is cheaper, and follows from the second.
+        if self.window.edge <= self.rcv.nxt + self.window.space / 2
+            && self.open_window() <= self.space() / 2
+        {
             self.announce_window(env);
         }
         self.ack_after_read(env);
@@ -130,6 +138,7 @@ impl Connection {
     /// Dynamic right-sizing: doubles the space when half of it is read within a round trip or two.
     #[cold]
     fn tune(&mut self, now: u64) {
+        self.disturb();
         let window = &mut self.window;
         let rtt = self
             .rtt

@@ -4,8 +4,8 @@ use xlio_ring::checksum::{self, Checksum};
 use xlio_ring::{Pool, Span};
 
 use super::{
-    Address, ETHERTYPE_IPV4, ETHERTYPE_IPV6, ETHERTYPE_VLAN, FRAGMENT, FlowKey, TCP, be16, be32,
-    field, fold,
+    Address, ETHERTYPE_IPV4, ETHERTYPE_IPV6, ETHERTYPE_VLAN, FRAGMENT, FlowKey, be16, be32, field,
+    fold,
 };
 use crate::counters::Discard::{self, BadChecksum, Malformed, Unsupported};
 
@@ -103,20 +103,6 @@ pub(crate) fn parse(head: &[u8], frame_len: usize) -> Result<Packet, Discard> {
         return Err(Malformed);
     }
     Ok(packet)
-}
-
-/// Parses a whole frame if it is TCP in that family, with no tag, option or fragment header.
-#[inline(always)]
-pub(crate) fn parse_plain_tcp<const V6: bool>(frame: &[u8]) -> Option<Packet> {
-    let (link, ip) = frame.split_first_chunk::<14>()?;
-    let start: &[u8; 20] = ip.first_chunk()?;
-    let mut packet = match (V6, be16(link, 12)) {
-        (false, ETHERTYPE_IPV4) if start[0] == 0x45 && start[9] == TCP => parse_v4(ip).ok()?,
-        (true, ETHERTYPE_IPV6) if start[6] == TCP => parse_v6(ip).ok()?,
-        _ => return None,
-    };
-    packet.offset += 14;
-    (packet.fragment.is_none() && packet.offset + packet.len <= frame.len()).then_some(packet)
 }
 
 #[inline(always)]

@@ -3,6 +3,7 @@
 mod address;
 pub(crate) mod icmp;
 pub(crate) mod ip;
+pub(crate) mod plain;
 mod seq;
 pub(crate) mod tcp;
 mod template;

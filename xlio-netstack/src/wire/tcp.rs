@@ -75,19 +75,23 @@ impl Segment {
         Ok(segment)
     }
 
-    /// Parses a segment that has only ACK, PSH and a timestamp in the usual layout, or less.
+    /// A segment that [`Plain`](super::plain::Plain) has parsed.
     #[inline(always)]
-    pub fn parse_plain(bytes: &[u8], len: usize) -> Option<Self> {
-        let (mut segment, options) = Self::parse_fixed(bytes, len).ok()?;
-        if options.len() == 12 && options[..4] == TIMESTAMP_PREFIX {
-            segment.timestamp = Some(Timestamp {
-                value: be32(options, 4),
-                echo: be32(options, 8),
-            });
-        } else if !options.is_empty() {
-            return None;
+    pub fn plain(header: Header, len: u32) -> Self {
+        Self {
+            seq: header.seq,
+            ack: header.ack,
+            flags: header.flags,
+            window: header.window,
+            urgent: 0,
+            timestamp: header.timestamp,
+            syn: SynOptions::default(),
+            sacks: SackBlocks::new(),
+            header_len: if header.timestamp.is_some() { 32 } else { 20 },
+            len,
+            count: 1,
+            congested: false,
         }
-        (segment.flags & !PSH == ACK).then_some(segment)
     }
 
     #[inline(always)]

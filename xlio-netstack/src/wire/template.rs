@@ -73,6 +73,7 @@ impl Template {
         if protocol == TCP {
             // The ECN field is TCP's own.
             template.traffic_class &= !3;
+            template.put(TRANSPORT + 20, &TIMESTAMP_PREFIX);
         }
         template
     }
@@ -123,7 +124,6 @@ impl Template {
     ) -> TxFrame<'a> {
         let mut end = TRANSPORT + 20;
         if let Some(timestamp) = header.timestamp {
-            self.put(end, &TIMESTAMP_PREFIX);
             self.put(end + 4, &timestamp.value.to_be_bytes());
             self.put(end + 8, &timestamp.echo.to_be_bytes());
             end += 12;
@@ -207,7 +207,11 @@ impl Template {
             self.put16(IPV4 + 4, self.id);
             self.put16(IPV4 + 6, fragment);
             let words = [self.ipv4_sum, class.into(), len, self.id, fragment];
-            self.put16(IPV4 + 10, !fold(words.into_iter().map(u64::from).sum()));
+            let sum: u32 = words.into_iter().map(u32::from).sum();
+            self.put16(
+                IPV4 + 10,
+                !(sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16,
+            );
         }
     }
 

@@ -35,6 +35,18 @@ impl Span {
     }
 }
 
+/// A handle that holds nothing, and need not be released.
+impl Default for Buf {
+    #[inline]
+    fn default() -> Self {
+        Self(Span {
+            block: super::NONE,
+            start: 0,
+            end: 0,
+        })
+    }
+}
+
 impl Buf {
     /// The bytes that it holds.
     #[inline]
@@ -58,6 +70,12 @@ impl Buf {
     #[inline]
     pub fn advance(&mut self, count: usize) {
         self.0 = self.0.slice(count, usize::MAX);
+    }
+
+    /// The same reference, to at most `len` bytes from `offset` on.
+    #[inline]
+    pub fn slice(self, offset: usize, len: usize) -> Buf {
+        Buf(self.0.slice(offset, len))
     }
 
     /// Drops bytes from the back.

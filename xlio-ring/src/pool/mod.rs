@@ -31,6 +31,8 @@ const CLASSES: [usize; 4] = [256, 2048, 16 << 10, 68 << 10];
 const LENT: usize = CLASSES.len();
 /// The class of blocks that stand for the caller's memory. Their size is 0, and `slab` is their key.
 const FOREIGN: usize = LENT + 1;
+/// Free lists. A power of two spares a bounds check.
+const LISTS: usize = (FOREIGN + 1).next_power_of_two();
 /// Ends a free list, and is the block of a handle that holds nothing.
 const NONE: u32 = u32::MAX;
 
@@ -54,8 +56,10 @@ struct Block {
 pub struct Pool {
     blocks: Vec<Block>,
     /// Last in, first out, so that the warmest block is used next.
-    free: [u32; FOREIGN + 1],
+    free: [u32; LISTS],
     limit: usize,
+    /// Beyond this, it is low.
+    plenty: usize,
     in_use: usize,
     slabs: Slabs,
     regions: Vec<Region>,
@@ -77,6 +81,7 @@ impl Pool {
             blocks: Vec::new(),
             free: [NONE; _],
             limit,
+            plenty: limit - limit / 4,
             in_use: 0,
             slabs: Slabs::default(),
             regions: Vec::new(),
@@ -87,24 +92,61 @@ impl Pool {
     /// An empty handle with room for `capacity` bytes, or for [`Self::MAX_BLOCK`] if that is less.
     #[inline]
     pub fn alloc(&mut self, capacity: usize) -> Option<Buf> {
-        let fits = CLASSES.iter().position(|&size| size >= capacity);
-        let class = fits.unwrap_or(CLASSES.len() - 1);
-        if self.in_use + CLASSES[class] > self.limit {
-            return None;
-        }
-        if self.free[class] == NONE {
-            self.grow(class)?;
-        }
-        let block = self.free[class];
-        let state = self.blocks.get_mut(block as usize)?;
-        self.free[class] = state.next_free;
-        (state.references, state.recent) = (1, true);
-        self.in_use += CLASSES[class];
+        let (block, _) = self.take(capacity, self.limit)?;
         Some(Buf(Span {
             block,
             start: 0,
             end: 0,
         }))
+    }
+
+    /// A handle to a copy of `data`, unless that is more than one block or would leave the pool [low](Self::is_low).
+    #[inline(always)]
+    pub fn store_if_plenty(&mut self, data: &[u8]) -> Option<Buf> {
+        self.store(data, self.plenty)
+    }
+
+    /// The same, up to the limit.
+    #[inline(always)]
+    pub(crate) fn store_if_room(&mut self, data: &[u8]) -> Option<Buf> {
+        self.store(data, self.limit)
+    }
+
+    #[inline(always)]
+    fn store(&mut self, data: &[u8], limit: usize) -> Option<Buf> {
+        // Apart, so that the smallest class is a constant.
+        let (block, state) = match data.len() {
+            len if len <= CLASSES[0] => self.take(CLASSES[0], limit),
+            len if len <= Self::MAX_BLOCK => self.take(len, limit),
+            _ => None,
+        }?;
+        let end = data.len() as u32;
+        state.filled = end;
+        // SAFETY: the block was free, so nothing borrows it, and its class holds that many bytes.
+        unsafe { ptr::copy_nonoverlapping(data.as_ptr(), state.start, data.len()) };
+        Some(Buf(Span {
+            block,
+            start: 0,
+            end,
+        }))
+    }
+
+    #[inline(always)]
+    fn take(&mut self, capacity: usize, limit: usize) -> Option<(u32, &mut Block)> {
+        let fits = CLASSES.iter().position(|&size| size >= capacity);
+        let class = fits.unwrap_or(CLASSES.len() - 1);
+        let in_use = self.in_use + CLASSES[class];
+        if in_use > limit {
+            return None;
+        }
+        if self.free[class] as usize >= self.blocks.len() {
+            self.grow(class)?;
+        }
+        let block = self.free[class];
+        let state = self.blocks.get_mut(block as usize)?;
+        (self.free[class], self.in_use) = (state.next_free, in_use);
+        (state.references, state.recent) = (1, true);
+        Some((block, state))
     }
 
     /// How many bytes [`Self::append`] would take: none unless `buf` ends where its block is filled.
@@ -171,27 +213,24 @@ impl Pool {
                 block.references += 1;
                 Buf(span)
             }
-            _ => Buf(Span {
-                block: NONE,
-                start: 0,
-                end: 0,
-            }),
+            _ => Buf::default(),
         }
     }
 
     /// Gives a reference back. The last one frees the block.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, buf: Buf) {
         let Some(block) = self.blocks.get_mut(buf.0.block as usize) else {
             return;
         };
         if block.references == 1 {
-            let free = &mut self.free[usize::from(block.class).min(FOREIGN)];
-            (block.filled, block.next_free) = (0, *free);
+            let free = &mut self.free[usize::from(block.class) % LISTS];
+            (block.references, block.filled, block.next_free) = (0, 0, *free);
             *free = buf.0.block;
             self.in_use -= block.size as usize;
+        } else {
+            block.references = block.references.saturating_sub(1);
         }
-        block.references = block.references.saturating_sub(1);
     }
 
     /// The size of the block that `buf` keeps from being reused.
@@ -209,6 +248,6 @@ impl Pool {
     /// Whether so little is left that holders should pack their bytes and take no more than they must.
     #[inline]
     pub fn is_low(&self) -> bool {
-        self.in_use > self.limit - self.limit / 4
+        self.in_use > self.plenty
     }
 }

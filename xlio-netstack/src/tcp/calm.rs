@@ -1,0 +1,335 @@
+//! The shortest ways, for a dialogue of small messages on a connection where nothing else goes on.
+//!
+//! Each does exactly what the general code would, but most of that code's questions have been
+//! answered beforehand, like Linux's `pred_flags`. Whatever could change an answer calls
+//! [`Connection::disturb`], and the next small message asks again.
+
+use xlio_ring::{Buf, Ring};
+
+use super::delayed_ack::DELAY;
+use super::rtt::MIN_RTO;
+use super::timers::Timer;
+use super::{Connection, Custody};
+use crate::env::{Env, Source};
+use crate::store::PACKED;
+use crate::wire::Body;
+use crate::wire::tcp::{ACK, Header, PSH};
+use crate::{Readiness, TcpState};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Calm {
+    /// The longest message, which is less than a segment. 0 while the connection is not calm.
+    limit: u16,
+    /// The window field while nothing is unread.
+    field: u16,
+}
+
+impl Connection {
+    #[inline(always)]
+    pub fn disturb(&mut self) {
+        self.calm.limit = 0;
+    }
+
+    fn assess(&self) -> Calm {
+        let (snd, options, timers) = (&self.snd, &self.options, &self.timers);
+        let calm = self.state == TcpState::Established
+            && self.custody == Custody::Caller
+            && self.is_untroubled()
+            && !self.reassembly.has_blocks()
+            && self.soft_error.is_none()
+            && self.acks.is_calm()
+            && self.rtt.smoothed != 0
+            && self.rtt.backoff | timers.retries | timers.keepalives == 0
+            && !timers.is_set(Timer::Cork)
+            && !(snd.push | snd.wants_room | snd.starved | self.window.starved | self.probe.due)
+            && !(options.cork | options.quickack | self.ecn.enabled)
+            && options.recv_lowat == 1
+            && options.max_pacing_rate.is_none();
+        if !calm {
+            return Calm::default();
+        }
+        // Such a message leaves the socket writable.
+        let room = options.send_buffer.min(options.notsent_lowat - 1) / 2;
+        Calm {
+            limit: room.min(snd.mss - 1).min(PACKED as u32) as u16,
+            field: self.widest_window(),
+        }
+    }
+
+    /// Whether it is calm, and `len` bytes are a message.
+    #[inline(always)]
+    fn is_message(&mut self, env: &Env<impl Ring>, len: usize) -> bool {
+        debug_assert!(self.calm.limit == 0 || self.calm == self.assess());
+        env.takes_shortcuts()
+            && (self.fits(len)
+                || ((1..self.snd.mss as usize).contains(&len) && self.settle(len)))
+    }
+
+    #[inline(always)]
+    fn fits(&self, len: usize) -> bool {
+        len.wrapping_sub(1) < self.calm.limit.into()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn settle(&mut self, len: usize) -> bool {
+        self.calm = self.assess();
+        self.fits(len)
+    }
+
+    /// Queues all of `data`, or does nothing.
+    #[inline(always)]
+    pub(super) fn send_message(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        data: &[u8],
+        more: bool,
+    ) -> bool {
+        if !self.snd.queue.is_empty() || !self.is_message(env, data.len()) {
+            return false;
+        }
+        let Some(buf) = env.ring.pool_mut().store_if_plenty(data) else {
+            return false;
+        };
+        self.snd.queue.start(buf);
+        self.snd.more = more;
+        self.wake(env);
+        true
+    }
+
+    /// Sends a message that is all there is, or does nothing.
+    #[inline(always)]
+    pub(super) fn transmit_message(&mut self, env: &mut Env<impl Ring>) -> bool {
+        let (start, len, now) = (self.snd.nxt, self.snd.queue.len(), env.now);
+        if start != self.snd.una || !self.is_message(env, len as usize) {
+            return false;
+        }
+        let edge = self.rcv.nxt + (u32::from(self.calm.field) << self.window.scale);
+        if len > self.snd.wnd
+            || !self.snd.queue.is_whole()
+            || self.snd.more
+            || now - self.snd.last_sent >= MIN_RTO
+            || !self.rcv.queue.is_empty()
+            || self.window.edge > edge
+            || env.pool().is_low()
+        {
+            return false;
+        }
+        let header = Header {
+            seq: start,
+            ack: self.rcv.nxt,
+            flags: ACK | PSH,
+            window: self.calm.field,
+            timestamp: self.timestamps.option(now),
+        };
+        let body = Body {
+            spans: &[self.snd.queue.front()],
+            len,
+            ..Body::EMPTY
+        };
+        if env
+            .ring
+            .transmit(&self.template.tcp(&header, body))
+            .is_err()
+        {
+            // The general code knows what to do about that.
+            self.template.id = self.template.id.wrapping_sub(1);
+            return false;
+        }
+        env.counters.frames_out += 1;
+        self.totals.segments_out += 1;
+        (self.window.acked, self.window.edge) = (self.rcv.nxt, edge);
+        self.on_ack_sent();
+
+        let end = start + len;
+        (self.snd.nxt, self.snd.small_end, self.snd.last_sent) = (end, Some(end), now);
+        self.scoreboard.start(start, end, now);
+        self.congestion.on_sent(len, start, end, self.snd.mss);
+        self.note_reply(now);
+        self.await_message(env, now);
+        true
+    }
+
+    /// Takes a message that acknowledges all of ours, with the reference to its block, or does nothing.
+    #[inline(always)]
+    pub fn receive_message(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        header: &Header,
+        frame: &mut Buf,
+        (offset, len): (usize, usize),
+    ) -> bool {
+        let (now, acked) = (env.now, self.snd.queue.len());
+        let end = header.seq + len as u32;
+        let expected = header.seq == self.rcv.nxt
+            && header.seq == self.window.acked
+            && header.ack == self.snd.nxt
+            && self.snd.outstanding() == acked
+            && self.rcv.queue.is_empty()
+            && self.is_message(env, len)
+            && end + self.snd.mss <= self.window.edge
+            && !self.timestamps.is_behind(header.timestamp)
+            && self.acks.is_settled()
+            && env.pool().footprint(frame) <= PACKED
+            && !env.pool().is_low();
+        if !expected || (acked > 0 && !self.on_message_acked(env, acked)) {
+            return false;
+        }
+        self.update_window(env, header.seq, header.window, acked);
+        self.timestamps.record(header.timestamp);
+        self.rcv
+            .queue
+            .start(std::mem::take(frame).slice(offset, len));
+        (self.rcv.nxt, self.rcv.last_data, self.last_heard) = (end, now, now);
+        self.totals.segments_in += 1;
+        self.totals.bytes_received += len as u64;
+        self.acks.count_message();
+        if !self.timers.is_set(Timer::Ack) {
+            self.arm(env, Timer::Ack, now + DELAY);
+        }
+        if self.events.is_empty() {
+            env.events.push_back(Source::Connection(self.key));
+        }
+        self.events |= Readiness::READABLE;
+        true
+    }
+
+    /// All that is queued has been acknowledged. False unless that was one message, sent once.
+    #[inline(always)]
+    fn on_message_acked(&mut self, env: &mut Env<impl Ring>, acked: u32) -> bool {
+        if !self.snd.queue.is_whole() {
+            return false;
+        }
+        let Some(sent_at) = self.scoreboard.take_only() else {
+            return false;
+        };
+        let rtt = env.now - sent_at;
+        self.rtt.sample(rtt, env.now);
+        (self.snd.una, self.snd.small_end, self.snd.more) = (self.snd.nxt, None, false);
+        self.totals.bytes_acked += u64::from(acked);
+        env.ring.pool_mut().release(self.snd.queue.take_whole());
+        self.timers.clear(Timer::Retransmit);
+        self.timers.clear(Timer::LossProbe);
+        if self.snd.borrows {
+            self.raise(env, Readiness::ACKNOWLEDGED);
+        }
+        self.grow(env, acked, Some(rtt));
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{IoSlice, IoSliceMut};
+    use std::net::SocketAddr;
+    use std::time::Duration;
+
+    use xlio_ring::memory::{MemoryOptions, MemoryRing};
+
+    use crate::*;
+
+    /// All that two stacks send and say in a dialogue with pauses, losses and changes of options.
+    fn transcript(seed: u64, shortcuts: bool) -> Vec<String> {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (mut now, mut options, mut ring) = (
+            Instant::from_nanos(0),
+            TcpOptions::default(),
+            MemoryOptions::default(),
+        );
+        ring.queue_depth = if rng.bool() { 1 } else { 64 };
+        let ends = [
+            ["198.18.0.1:1", "198.18.0.2:2"],
+            ["[fd00::1]:1", "[fd00::2]:2"],
+        ][rng.usize(..2)]
+        .map(|end| end.parse::<SocketAddr>().unwrap());
+        let (sack, timestamp, scale) = (rng.bool(), rng.bool().then_some(1), rng.u8(..10));
+        let mut sides = [0, 1].map(|side| {
+            let mut stack = NetStack::new(MemoryRing::new(&ring), StackOptions::new([7; 16]), now);
+            stack.set_shortcuts(shortcuts);
+            let mut snapshot =
+                TcpSnapshot::new(ends[side], ends[1 - side], u32::MAX - 999, u32::MAX - 999);
+            (snapshot.sack, snapshot.timestamp, snapshot.window_scale) =
+                (sack, timestamp, Some((scale, scale)));
+            let id = stack
+                .tcp_import(now, &snapshot, Path::new([2; 6], [4; 6], 1500), &options, 0)
+                .unwrap();
+            (stack, id)
+        });
+        let (mut log, mut bytes) = (Vec::new(), [0; 4000]);
+        for _ in 0..300 {
+            sides.swap(0, 1);
+            let [(stack, id), (peer, _)] = &mut sides;
+            now = now
+                + Duration::from_micros(if rng.u8(..20) == 0 {
+                    rng.u64(..500_000)
+                } else {
+                    rng.u64(..900)
+                });
+            match rng.u8(..200) {
+                0 => options = TcpOptions::default(),
+                1 => options.user_timeout = Some(Duration::from_millis(rng.u64(20..2000))),
+                2 => options.recv_buffer = rng.u32(1..9000),
+                3 => options.send_buffer = rng.u32(1..900),
+                4 => options.notsent_lowat = rng.u32(1..900),
+                5..10 => options.nodelay ^= true,
+                _ => {}
+            }
+            if rng.u8(..20) == 0 {
+                stack.tcp_set_options(now, *id, &options);
+            }
+            stack.poll(now);
+            let events: Vec<_> = std::iter::from_fn(|| stack.next_event()).collect();
+            let mut len = || {
+                if rng.u8(..16) == 0 {
+                    rng.usize(..4000)
+                } else {
+                    rng.usize(1..200)
+                }
+            };
+            let (room, offered) = (len().max(len() * 20 % 4000), len());
+            let read = stack.tcp_recv(
+                now,
+                *id,
+                &mut [IoSliceMut::new(&mut bytes[..room])],
+                RecvMode::Consume,
+            );
+            let sent = (rng.u8(..10) > 0).then(|| {
+                stack.tcp_send(
+                    now,
+                    *id,
+                    &[IoSlice::new(&bytes[..offered])],
+                    rng.u8(..30) == 0,
+                )
+            });
+            stack.flush(now);
+            let state = (
+                stack.tcp_info(now, *id),
+                stack.tcp_readiness(*id),
+                stack.counters(),
+            );
+            log.push(format!("{events:?} {read:?} {sent:?} {state:?}"));
+            while rng.u8(..30) > 0
+                && let Some(frame) = stack.ring_mut().take_sent()
+            {
+                log.push(format!(
+                    "{} {:?}",
+                    frame.len(),
+                    &frame[..frame.len().min(90)]
+                ));
+                if rng.u8(..60) > 0 {
+                    peer.ring_mut().inject(&frame);
+                }
+            }
+        }
+        log
+    }
+
+    #[test]
+    fn the_short_ways_do_what_the_general_ones_do() {
+        for seed in 0..300 {
+            for (short, general) in transcript(seed, true).iter().zip(transcript(seed, false)) {
+                assert_eq!(*short, general, "seed {seed}");
+            }
+        }
+    }
+}
