@@ -31,6 +31,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ("socat", "socat"),
     ("sockperf", "sockperf"),
     ("tshark", "tshark"),
+    ("valgrind", "valgrind"),
 ];
 
 /// Looks a program up on `PATH`, and in the `sbin` directories that ordinary users lack there.

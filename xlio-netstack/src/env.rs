@@ -61,8 +61,8 @@ impl<R: Ring> Env<R> {
             sent: Arena::default(),
             runs: Arena::default(),
             wheel: Wheel::new(now.as_nanos()),
-            work: Fifo::new(),
-            events: Fifo::new(),
+            work: Fifo::new(Key::default()),
+            events: Fifo::new(Source::Connection(Key::default())),
             postponed: VecDeque::new(),
             #[cfg(test)]
             shortcuts: true,

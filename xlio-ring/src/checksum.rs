@@ -12,6 +12,11 @@
 
 use std::net::IpAddr;
 
+/// From here on, vectors pay.
+const LONG: usize = 128;
+/// 2^15 words, so that no sum of 16-bit halves overflows.
+const RUN: usize = 128 << 10;
+
 /// A running sum over pieces of any length. Results are numbers: store them with `to_be_bytes`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Checksum {
@@ -45,14 +50,35 @@ impl Checksum {
     /// Adds the bytes that follow those added so far.
     #[inline]
     pub fn add(&mut self, bytes: &[u8]) {
-        let part = if bytes.len() < 256 {
+        let part = if bytes.len() < LONG {
             sum_short(bytes)
         } else {
-            sum_long(bytes)
+            sum_long::<false>(bytes, &mut [])
         };
+        self.add_part(part, bytes.len());
+    }
+
+    /// Like [`Self::add`], and copies the bytes to the front of `to` in the same pass.
+    ///
+    /// # Panics
+    /// If `to` is shorter.
+    #[inline]
+    pub fn add_and_copy(&mut self, bytes: &[u8], to: &mut [u8]) {
+        let to = &mut to[..bytes.len()];
+        let part = if bytes.len() < LONG {
+            to.copy_from_slice(bytes);
+            sum_short(bytes)
+        } else {
+            sum_long::<true>(bytes, to)
+        };
+        self.add_part(part, bytes.len());
+    }
+
+    #[inline]
+    fn add_part(&mut self, part: u64, len: usize) {
         // Rotating by a byte multiplies by 256 modulo 65535, which swaps the two byte lanes.
         self.sum = add_carry(self.sum, if self.odd { part.rotate_left(8) } else { part });
-        self.odd ^= bytes.len() % 2 == 1;
+        self.odd ^= len % 2 == 1;
     }
 
     /// Adds a field that lies at an even offset.
@@ -113,31 +139,43 @@ fn sum_short(bytes: &[u8]) -> u64 {
     sum
 }
 
-fn sum_long(bytes: &[u8]) -> u64 {
+/// With `COPY`, `to` has the same length and gets the bytes.
+fn sum_long<const COPY: bool>(bytes: &[u8], to: &mut [u8]) -> u64 {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
-        fn sum_avx2(bytes: &[u8]) -> u64 {
-            sum_lanes(bytes)
+        fn sum_avx2<const COPY: bool>(bytes: &[u8], to: &mut [u8]) -> u64 {
+            sum_lanes::<COPY>(bytes, to)
         }
         // SAFETY: the processor has AVX2.
-        return unsafe { sum_avx2(bytes) };
+        return unsafe { sum_avx2::<COPY>(bytes, to) };
     }
-    sum_lanes(bytes)
+    sum_lanes::<COPY>(bytes, to)
 }
 
 /// Written for the vectoriser: 32-bit lanes, with the high halves summed apart to recover carries.
 #[inline(always)]
-fn sum_lanes(bytes: &[u8]) -> u64 {
-    let mut sum = 0;
-    // 2^15 words, so that no sum of 16-bit halves overflows.
-    for run in bytes.chunks(128 << 10) {
+fn sum_lanes<const COPY: bool>(bytes: &[u8], to: &mut [u8]) -> u64 {
+    let (mut sum, mut targets) = (0, to.chunks_mut(RUN));
+    // Unless the copy seems to change something, the compiler makes it a `memcpy` of its own.
+    let zero = std::hint::black_box(0);
+    for run in bytes.chunks(RUN) {
         let (words, rest) = run.as_chunks::<4>();
         let (mut wrapped, mut high) = (0u32, 0u32);
-        for word in words {
-            let word = u32::from_ne_bytes(*word);
+        let mut add = |word: u32| {
             wrapped = wrapped.wrapping_add(word);
             high = high.wrapping_add(word >> 16);
+        };
+        match targets.next().map(<[u8]>::as_chunks_mut::<4>) {
+            Some((copies, last)) if COPY => {
+                for (word, copy) in words.iter().zip(copies) {
+                    let word = u32::from_ne_bytes(*word);
+                    *copy = (word ^ zero).to_ne_bytes();
+                    add(word);
+                }
+                last.iter_mut().zip(rest).for_each(|(to, from)| *to = *from);
+            }
+            _ => words.iter().for_each(|word| add(u32::from_ne_bytes(*word))),
         }
         let low = wrapped.wrapping_sub(high << 16);
         sum = add_carry(sum, u64::from(low) + u64::from(high));
@@ -168,6 +206,13 @@ mod tests {
                     let mut sum = Checksum::new();
                     bytes[..len].chunks(piece).for_each(|piece| sum.add(piece));
                     assert_eq!(sum.fold(), plain(&bytes[..len]), "{len} by {piece}");
+                    let (mut fused, mut copy) = (Checksum::new(), vec![1; len]);
+                    let pieces = bytes[..len].chunks(piece).zip(copy.chunks_mut(piece));
+                    pieces.for_each(|(from, to)| fused.add_and_copy(from, to));
+                    assert!(
+                        fused.fold() == sum.fold() && copy == bytes[..len],
+                        "{len} by {piece}"
+                    );
                 }
             }
         }

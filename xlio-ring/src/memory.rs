@@ -16,8 +16,11 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use spin::mutex::SpinMutex;
+use spin::relax::Yield;
 
 use crate::{Buf, Capabilities, Flow, Offload, Pool, Ring, RxPiece, TxError, TxFrame};
 
@@ -60,7 +63,9 @@ impl Default for MemoryOptions {
 
 #[derive(Default)]
 struct Frame {
+    /// Only grows. The first `len` bytes count.
     bytes: Vec<u8>,
+    len: usize,
     /// The checksum work that is still to do.
     offload: Option<Offload>,
     segment_size: u16,
@@ -75,27 +80,38 @@ struct Queue {
 }
 
 impl Queue {
-    /// Adds a frame with no bytes yet.
+    /// Adds a frame, whose bytes the caller writes.
     #[inline(always)]
-    fn push(&mut self, offload: Option<Offload>, segment_size: u16) -> &mut Vec<u8> {
-        if self.tail >= self.slots.len() {
-            self.make_room();
-        }
-        let frame = &mut self.slots[self.tail];
-        self.tail += 1;
-        (frame.offload, frame.segment_size) = (offload, segment_size);
-        frame.bytes.clear();
-        &mut frame.bytes
+    fn push(&mut self, len: usize, offload: Option<Offload>, segment_size: u16) -> &mut [u8] {
+        let slot = self.tail;
+        let frame = if self
+            .slots
+            .get(slot)
+            .is_some_and(|frame| frame.bytes.len() >= len)
+        {
+            self.tail += 1;
+            &mut self.slots[slot]
+        } else {
+            self.make_room(len)
+        };
+        (frame.len, frame.offload, frame.segment_size) = (len, offload, segment_size);
+        &mut frame.bytes[..len]
     }
 
     #[cold]
-    fn make_room(&mut self) {
-        if self.head > self.slots.len() / 2 {
-            self.slots.rotate_left(self.head);
-            (self.head, self.tail) = (0, self.tail - self.head);
-        } else {
-            self.slots.push(Frame::default());
+    fn make_room(&mut self, len: usize) -> &mut Frame {
+        if self.tail == self.slots.len() {
+            if self.head > self.slots.len() / 2 {
+                self.slots.rotate_left(self.head);
+                (self.head, self.tail) = (0, self.tail - self.head);
+            } else {
+                self.slots.push(Frame::default());
+            }
         }
+        let frame = &mut self.slots[self.tail];
+        self.tail += 1;
+        frame.bytes.resize(len.max(frame.bytes.len()), 0);
+        frame
     }
 
     #[inline(always)]
@@ -110,16 +126,10 @@ impl Queue {
 /// One direction of the link.
 #[derive(Default)]
 struct Wire {
-    queue: Mutex<Queue>,
+    /// It is seldom shared between threads, and then held only for a copy.
+    queue: SpinMutex<Queue, Yield>,
     /// How many frames at the front were flushed. The lock orders the frames themselves.
     flushed: AtomicUsize,
-}
-
-impl Wire {
-    #[inline(always)]
-    fn lock(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 /// One end of a link in memory. It receives every frame, steered or not, and cannot sleep.
@@ -131,6 +141,7 @@ pub struct MemoryRing {
     tx: Arc<Wire>,
     unflushed: usize,
     uncut: Vec<u8>,
+    packet: Vec<u8>,
     flows: BTreeMap<Flow, usize>,
     failure: Option<io::ErrorKind>,
 }
@@ -155,6 +166,7 @@ impl MemoryRing {
             tx: Arc::default(),
             unflushed: 0,
             uncut: Vec::new(),
+            packet: Vec::new(),
             flows: BTreeMap::new(),
             failure: None,
         }
@@ -169,16 +181,20 @@ impl MemoryRing {
 
     /// Takes the oldest flushed frame off the link, with its checksum finished.
     pub fn take_sent(&mut self) -> Option<Vec<u8>> {
-        let mut queue = self.tx.lock();
+        let mut queue = self.tx.queue.lock();
         if self.tx.flushed.load(Relaxed) == 0 {
             return None;
         }
         self.tx.flushed.fetch_sub(1, Relaxed);
         let head = queue.head;
         let Frame {
-            mut bytes, offload, ..
+            mut bytes,
+            len,
+            offload,
+            ..
         } = std::mem::take(&mut queue.slots[head]);
         queue.pop();
+        bytes.truncate(len);
         if let Some(offload) = offload {
             offload.finish(&mut bytes);
         }
@@ -187,10 +203,9 @@ impl MemoryRing {
 
     /// Makes any bytes, up to [`Pool::MAX_BLOCK`], arrive as a frame. The queue's depth is ignored.
     pub fn inject(&mut self, frame: &[u8]) {
-        let mut queue = self.rx.lock();
-        queue
-            .push(None, 0)
-            .extend(&frame[..frame.len().min(Pool::MAX_BLOCK)]);
+        let mut queue = self.rx.queue.lock();
+        let len = frame.len().min(Pool::MAX_BLOCK);
+        queue.push(len, None, 0).copy_from_slice(&frame[..len]);
         // Ahead of those that the peer has yet to flush.
         let unflushed = queue.head + self.rx.flushed.fetch_add(1, Relaxed)..queue.tail;
         queue.slots[unflushed].rotate_right(1);
@@ -215,7 +230,7 @@ impl MemoryRing {
     #[inline(always)]
     fn receive_flushed(&mut self, batch: &mut Vec<RxPiece>) {
         let (wire, options, pool) = (&*self.rx, &self.options, &mut self.pool);
-        let queue = &mut *wire.lock();
+        let queue = &mut *wire.queue.lock();
         while let Some(frame) = queue.slots.get_mut(queue.head)
             && wire.flushed.load(Relaxed) > 0
             && batch.len() < batch.capacity()
@@ -223,14 +238,14 @@ impl MemoryRing {
             if !options.checksum_ok
                 && let Some(offload) = frame.offload.take()
             {
-                offload.finish(&mut frame.bytes);
+                offload.finish(&mut frame.bytes[..frame.len]);
             }
-            if frame.bytes.len() > options.piece_size {
+            if frame.len > options.piece_size {
                 if !frame.arrive_in_pieces(pool, options, batch) {
                     break;
                 }
             // Like a device without buffers, it drops a frame for which the pool has no room.
-            } else if let Some(buf) = pool.store_if_room(&frame.bytes) {
+            } else if let Some(buf) = pool.store_if_room(&frame.bytes[..frame.len]) {
                 batch.push(frame.piece(buf, false, options));
             }
             queue.pop();
@@ -242,14 +257,17 @@ impl MemoryRing {
 
     #[inline(never)]
     fn transmit_segments(&mut self, frame: &TxFrame<'_>, offload: Offload) -> Result<(), TxError> {
-        let mut queue = self.tx.lock();
+        let mut queue = self.tx.queue.lock();
         if queue.tail - queue.head >= self.options.queue_depth {
             return Err(TxError::Full);
         }
         self.uncut.clear();
         frame.gather(&self.pool, &mut self.uncut);
         for index in 0..offload.segments(self.uncut.len()) {
-            offload.segment(&self.uncut, index, queue.push(Some(offload), 0));
+            offload.segment(&self.uncut, index, &mut self.packet);
+            queue
+                .push(self.packet.len(), Some(offload), 0)
+                .copy_from_slice(&self.packet);
             self.unflushed += 1;
         }
         Ok(())
@@ -276,7 +294,10 @@ impl Frame {
         options: &MemoryOptions,
         batch: &mut Vec<RxPiece>,
     ) -> bool {
-        let (first, mut pieces) = (batch.len(), self.bytes.chunks(options.piece_size));
+        let (first, mut pieces) = (
+            batch.len(),
+            self.bytes[..self.len].chunks(options.piece_size),
+        );
         if pieces.len() > batch.capacity() - first {
             return false;
         }
@@ -323,12 +344,12 @@ impl Ring for MemoryRing {
         if let (Some(offload), false) = (cut, self.options.coalesce) {
             return self.transmit_segments(frame, offload);
         }
-        let mut queue = self.tx.lock();
+        let mut queue = self.tx.queue.lock();
         if queue.tail - queue.head >= self.options.queue_depth {
             return Err(TxError::Full);
         }
         let segment_size = cut.map_or(0, |offload| offload.segment_size);
-        frame.gather(&self.pool, queue.push(frame.offload, segment_size));
+        frame.copy_to(&self.pool, queue.push(len, frame.offload, segment_size));
         self.unflushed += 1;
         Ok(())
     }

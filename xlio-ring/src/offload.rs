@@ -89,6 +89,11 @@ impl Offload {
 }
 
 impl TxFrame<'_> {
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.head.len() + self.payload.iter().map(|span| span.len()).sum::<usize>()
+    }
+
     /// Whether its payload is the caller's own memory, which was lent so as not to be copied.
     #[cfg(feature = "packet")]
     #[inline]
@@ -99,7 +104,7 @@ impl TxFrame<'_> {
     /// The frame's length, if a ring with these capabilities can send it.
     #[inline(always)]
     pub(crate) fn check(&self, capabilities: &Capabilities) -> Result<usize, TxError> {
-        let len = self.head.len() + self.payload.iter().map(|span| span.len()).sum::<usize>();
+        let len = self.len();
         if self.head.len() < ETHERNET {
             return Err(TxError::Malformed);
         }
@@ -125,6 +130,41 @@ impl TxFrame<'_> {
             return Err(TxError::TooLarge);
         }
         Ok(len)
+    }
+
+    /// Writes the frame's bytes to `out`, which has the length that [`Self::check`] gave.
+    #[inline(always)]
+    pub(crate) fn copy_to(&self, pool: &Pool, out: &mut [u8]) {
+        let (head, mut rest) = out.split_at_mut(self.head.len());
+        head.copy_from_slice(self.head);
+        for &span in self.payload {
+            let (bytes, to);
+            (bytes, (to, rest)) = (pool.bytes(span), rest.split_at_mut(span.len()));
+            // A span that nobody holds reads as empty.
+            to[..bytes.len()].copy_from_slice(bytes);
+        }
+    }
+
+    /// Like [`Self::copy_to`], and finishes the checksum in the same pass.
+    #[cfg(feature = "packet")]
+    #[inline]
+    pub(crate) fn finish_to(&self, pool: &Pool, out: &mut [u8]) {
+        let Some(offload) = self.offload else {
+            return self.copy_to(pool, out);
+        };
+        let start = usize::from(offload.transport_offset);
+        let (mut sum, mut at) = (Checksum::new(), self.head.len());
+        out[..at].copy_from_slice(self.head);
+        sum.add(&self.head[start..]);
+        for &span in self.payload {
+            sum.add_and_copy(pool.bytes(span), &mut out[at..]);
+            at += span.len();
+        }
+        put(
+            out,
+            start + offload.checksum_offset(),
+            offload.field(sum.finish()),
+        );
     }
 
     /// Appends the frame's bytes to `out`.

@@ -5,6 +5,7 @@ mod matrix;
 
 mod fallback;
 mod foreign;
+mod instructions;
 mod interfaces;
 mod same_host;
 mod servers;

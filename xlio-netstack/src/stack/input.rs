@@ -92,7 +92,8 @@ fn predict<const ENDS: usize>(
         len,
         ..
     } = plain;
-    connection.receive_message(env, &header, &mut piece.buf, (offset, len))
+    (connection.awaits_message(env, &header, len)
+        && connection.receive_message(env, &header, &mut piece.buf, (offset, len)))
         || connection.on_predicted(env, header, piece.buf.span().slice(offset, len))
 }
 
@@ -100,18 +101,48 @@ impl<R: Ring> NetStack<R> {
     /// Returns how many frames the batch held.
     #[inline(always)]
     pub(super) fn receive_batch(&mut self) -> usize {
-        // A lone frame needs none of the care that a batch does.
-        if let [piece] = &mut self.batch[..]
-            && predict::<ENDS_V4>(&mut self.env, &mut self.connections, piece, true)
-        {
-            self.env
-                .ring
-                .pool_mut()
-                .release(std::mem::take(&mut piece.buf));
-            self.batch.clear();
-            self.env.counters.frames_in += 1;
-            return 1;
+        if self.receive_lone_message().is_some() {
+            1
+        } else {
+            self.receive_others()
         }
+    }
+
+    /// The commonest batch where latency counts: one message over IPv4, with a timestamp.
+    #[inline(always)]
+    fn receive_lone_message(&mut self) -> Option<()> {
+        let ([piece], env) = (&mut self.batch[..], &mut self.env) else {
+            return None;
+        };
+        let plain = Plain::<ENDS_V4>::parse(env.pool().bytes(piece.buf.span()))?;
+        if plain.header.timestamp.is_none() || piece.more || piece.segment_size != 0 {
+            return None;
+        }
+        let connection = self.connections.find_ends(env, plain.ends)?;
+        let Plain {
+            header,
+            offset,
+            len,
+            ..
+        } = plain;
+        if !connection.awaits_message(env, &header, len)
+            || !(piece.checksum_ok || plain.has_valid_checksum())
+        {
+            return None;
+        }
+        connection
+            .receive_message(env, &header, &mut piece.buf, (offset, len))
+            .then_some(())?;
+        env.counters.frames_in += 1;
+        // The connection has taken its reference.
+        self.batch.clear();
+        Some(())
+    }
+
+    /// Tells the compiler which way to favour, without making the rest of input count as cold.
+    #[cold]
+    #[inline(never)]
+    fn receive_others(&mut self) -> usize {
         self.receive_many()
     }
 

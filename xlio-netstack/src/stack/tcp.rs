@@ -83,7 +83,7 @@ impl<R: Ring> TcpStack for NetStack<R> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn tcp_send(
         &mut self,
         now: Instant,
@@ -95,7 +95,7 @@ impl<R: Ring> TcpStack for NetStack<R> {
         connection.send(env, data, more)
     }
 
-    #[inline]
+    #[inline(always)]
     fn tcp_recv(
         &mut self,
         now: Instant,

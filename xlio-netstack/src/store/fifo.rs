@@ -3,50 +3,70 @@
 use std::collections::VecDeque;
 
 pub(crate) struct Fifo<T> {
-    /// `None` only if `rest` is empty.
-    first: Option<T>,
+    len: usize,
+    /// Stale while it is empty.
+    first: T,
     rest: VecDeque<T>,
 }
 
-impl<T> Fifo<T> {
-    pub fn new() -> Self {
+impl<T: Copy> Fifo<T> {
+    /// An empty queue. `filler` is never given out.
+    pub fn new(filler: T) -> Self {
         Self {
-            first: None,
+            len: 0,
+            first: filler,
             rest: VecDeque::with_capacity(64),
         }
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.first.is_none()
+        self.len == 0
     }
 
     pub fn len(&self) -> usize {
-        usize::from(self.first.is_some()) + self.rest.len()
+        self.len
     }
 
     #[inline(always)]
     pub fn push_back(&mut self, item: T) {
-        if self.first.is_none() {
-            self.first = Some(item);
+        if self.len == 0 {
+            (self.first, self.len) = (item, 1);
         } else {
-            self.rest.push_back(item);
+            self.push_behind(item);
         }
+    }
+
+    #[inline(never)]
+    #[cold]
+    fn push_behind(&mut self, item: T) {
+        self.rest.push_back(item);
+        self.len += 1;
     }
 
     #[inline(always)]
     pub fn pop_front(&mut self) -> Option<T> {
-        let item = self.first.take()?;
-        if !self.rest.is_empty() {
-            self.first = self.rest.pop_front();
+        self.len = self.len.checked_sub(1)?;
+        let item = self.first;
+        if self.len > 0 {
+            self.move_up();
         }
         Some(item)
     }
 
+    #[inline(never)]
+    #[cold]
+    fn move_up(&mut self) {
+        self.first = self.rest.pop_front().unwrap_or(self.first);
+    }
+
     pub fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
-        self.rest.retain(&mut keep);
-        if !self.first.as_ref().is_some_and(keep) {
-            self.pop_front();
+        if self.len > 0 {
+            self.rest.retain(&mut keep);
+            self.len = 1 + self.rest.len();
+            if !keep(&self.first) {
+                self.pop_front();
+            }
         }
     }
 }

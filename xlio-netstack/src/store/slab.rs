@@ -1,6 +1,6 @@
 //! Sockets by number. A number that outlives its socket names nothing.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
     pub index: u32,
     generation: u32,

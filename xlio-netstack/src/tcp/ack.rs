@@ -58,7 +58,7 @@ impl Connection {
             self.grow(env, acked, sample);
             self.restart_timers(env);
         }
-        self.update_window(env, segment.seq, segment.window, acked);
+        self.update_window(env, segment, acked);
         if self.snd.has_unsent() {
             self.wake(env);
         }
@@ -82,7 +82,7 @@ impl Connection {
             self.advance(env, acked);
         }
         if segment.ack == self.snd.una {
-            self.update_window(env, segment.seq, segment.window, acked);
+            self.update_window(env, segment, acked);
         }
         // RFC 5681 section 2.
         let repeated = acked == 0
@@ -228,25 +228,30 @@ impl Connection {
         }
     }
 
+    #[inline(always)]
+    fn update_window(&mut self, env: &mut Env<impl Ring>, segment: &Segment, acked: u32) {
+        let old = self.snd.wnd;
+        if self.take_window(segment.seq, segment.window, acked)
+            && (self.snd.wnd == 0 || (old == 0 && acked == 0))
+        {
+            self.on_closed_window(env);
+        }
+    }
+
     /// Takes the window unless a newer segment has set it. As in Linux, a segment that brings
     /// nothing new may only widen or close it.
     #[inline(always)]
-    pub(super) fn update_window(
-        &mut self,
-        env: &mut Env<impl Ring>,
-        seq: Seq,
-        window: u16,
-        acked: u32,
-    ) {
-        let (old, new) = (self.snd.wnd, u32::from(window) << self.snd.scale);
-        if acked > 0 || seq > self.snd.wl1 || (seq == self.snd.wl1 && (new > old || new == 0)) {
+    pub(super) fn take_window(&mut self, seq: Seq, window: u16, acked: u32) -> bool {
+        let new = u32::from(window) << self.snd.scale;
+        let taken = acked > 0
+            || seq > self.snd.wl1
+            || (seq == self.snd.wl1 && (new > self.snd.wnd || new == 0));
+        if taken {
             (self.snd.wnd, self.snd.wl1) = (new, seq);
             if new > self.snd.max_wnd {
                 self.snd.max_wnd = new;
             }
-            if new == 0 || (old == 0 && acked == 0) {
-                self.on_closed_window(env);
-            }
         }
+        taken
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Each does exactly what the general code would, but most of that code's questions have been
 //! answered beforehand, like Linux's `pred_flags`. Whatever could change an answer calls
-//! [`Connection::disturb`], and the next small message asks again.
+//! [`Connection::disturb`], and then [`Connection::settle`] asks again.
 
 use xlio_ring::{Buf, Ring};
 
@@ -56,25 +56,19 @@ impl Connection {
         }
     }
 
+    /// After the general code has run: asks again, unless it is busy with more than a message.
+    #[inline]
+    pub(super) fn settle(&mut self) {
+        if self.calm.limit == 0 && self.snd.queue.len() < self.snd.mss {
+            self.calm = self.assess();
+        }
+    }
+
     /// Whether it is calm, and `len` bytes are a message.
     #[inline(always)]
-    fn is_message(&mut self, env: &Env<impl Ring>, len: usize) -> bool {
+    fn is_message(&self, env: &Env<impl Ring>, len: usize) -> bool {
         debug_assert!(self.calm.limit == 0 || self.calm == self.assess());
-        env.takes_shortcuts()
-            && (self.fits(len)
-                || ((1..self.snd.mss as usize).contains(&len) && self.settle(len)))
-    }
-
-    #[inline(always)]
-    fn fits(&self, len: usize) -> bool {
-        len.wrapping_sub(1) < self.calm.limit.into()
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn settle(&mut self, len: usize) -> bool {
-        self.calm = self.assess();
-        self.fits(len)
+        env.takes_shortcuts() && len.wrapping_sub(1) < self.calm.limit.into()
     }
 
     /// Queues all of `data`, or does nothing.
@@ -115,27 +109,18 @@ impl Connection {
         {
             return false;
         }
-        let header = Header {
-            seq: start,
-            ack: self.rcv.nxt,
-            flags: ACK | PSH,
-            window: self.calm.field,
-            timestamp: self.timestamps.option(now),
+        // The same call twice, so that the usual headers have constant lengths and offsets.
+        let sent = if self.template.is_untagged_v4() && self.timestamps.enabled {
+            self.emit_message(env, len)
+        } else {
+            self.emit_any_message(env, len)
         };
-        let body = Body {
-            spans: &[self.snd.queue.front()],
-            len,
-            ..Body::EMPTY
-        };
-        if env
-            .ring
-            .transmit(&self.template.tcp(&header, body))
-            .is_err()
-        {
+        if !sent {
             // The general code knows what to do about that.
             self.template.id = self.template.id.wrapping_sub(1);
             return false;
         }
+        let (start, len, now) = (self.snd.nxt, self.snd.queue.len(), env.now);
         env.counters.frames_out += 1;
         self.totals.segments_out += 1;
         (self.window.acked, self.window.edge) = (self.rcv.nxt, edge);
@@ -150,7 +135,46 @@ impl Connection {
         true
     }
 
-    /// Takes a message that acknowledges all of ours, with the reference to its block, or does nothing.
+    #[inline(always)]
+    fn emit_message(&mut self, env: &mut Env<impl Ring>, len: u32) -> bool {
+        let header = Header {
+            seq: self.snd.nxt,
+            ack: self.rcv.nxt,
+            flags: ACK | PSH,
+            window: self.calm.field,
+            timestamp: self.timestamps.option(env.now),
+        };
+        let body = Body {
+            spans: &[self.snd.queue.front()],
+            len,
+            ..Body::EMPTY
+        };
+        env.ring.transmit(&self.template.tcp(&header, body)).is_ok()
+    }
+
+    #[inline(never)]
+    fn emit_any_message(&mut self, env: &mut Env<impl Ring>, len: u32) -> bool {
+        self.emit_message(env, len)
+    }
+
+    /// Whether a segment is the next message, and acknowledges all of ours.
+    #[inline(always)]
+    pub fn awaits_message(&self, env: &Env<impl Ring>, header: &Header, len: usize) -> bool {
+        self.is_message(env, len)
+            && header.seq == self.rcv.nxt
+            && header.seq == self.window.acked
+            && header.ack == self.snd.nxt
+            && self.snd.outstanding() == self.snd.queue.len()
+            && self.snd.queue.is_whole()
+            && self.rcv.queue.is_empty()
+            && header.seq + len as u32 + self.snd.mss <= self.window.edge
+            && !self.timestamps.is_behind(header.timestamp)
+            && self.acks.is_settled()
+            && header.window != 0
+            && self.snd.wnd != 0
+    }
+
+    /// Takes a message that it [awaits](Self::awaits_message), with the reference to its block, or does nothing.
     #[inline(always)]
     pub fn receive_message(
         &mut self,
@@ -159,23 +183,14 @@ impl Connection {
         frame: &mut Buf,
         (offset, len): (usize, usize),
     ) -> bool {
-        let (now, acked) = (env.now, self.snd.queue.len());
-        let end = header.seq + len as u32;
-        let expected = header.seq == self.rcv.nxt
-            && header.seq == self.window.acked
-            && header.ack == self.snd.nxt
-            && self.snd.outstanding() == acked
-            && self.rcv.queue.is_empty()
-            && self.is_message(env, len)
-            && end + self.snd.mss <= self.window.edge
-            && !self.timestamps.is_behind(header.timestamp)
-            && self.acks.is_settled()
-            && env.pool().footprint(frame) <= PACKED
-            && !env.pool().is_low();
-        if !expected || (acked > 0 && !self.on_message_acked(env, acked)) {
+        let acked = self.snd.queue.len();
+        if env.pool().footprint(frame) > PACKED
+            || env.pool().is_low()
+            || (acked > 0 && self.scoreboard.only().is_none())
+        {
             return false;
         }
-        self.update_window(env, header.seq, header.window, acked);
+        let (now, end) = (env.now, header.seq + len as u32);
         self.timestamps.record(header.timestamp);
         self.rcv
             .queue
@@ -184,37 +199,39 @@ impl Connection {
         self.totals.segments_in += 1;
         self.totals.bytes_received += len as u64;
         self.acks.count_message();
+        self.take_window(header.seq, header.window, acked);
+        if acked > 0
+            && let Some(sent_at) = self.scoreboard.only()
+        {
+            self.scoreboard.drop_only();
+            self.on_message_acked(env, acked, now - sent_at);
+        }
         if !self.timers.is_set(Timer::Ack) {
-            self.arm(env, Timer::Ack, now + DELAY);
+            self.arm(env, Timer::Ack, env.now + DELAY);
         }
         if self.events.is_empty() {
+            self.events = Readiness::READABLE;
             env.events.push_back(Source::Connection(self.key));
+        } else {
+            self.events |= Readiness::READABLE;
         }
-        self.events |= Readiness::READABLE;
         true
     }
 
-    /// All that is queued has been acknowledged. False unless that was one message, sent once.
+    /// All that is queued has been acknowledged. It was one message, sent once.
     #[inline(always)]
-    fn on_message_acked(&mut self, env: &mut Env<impl Ring>, acked: u32) -> bool {
-        if !self.snd.queue.is_whole() {
-            return false;
-        }
-        let Some(sent_at) = self.scoreboard.take_only() else {
-            return false;
-        };
-        let rtt = env.now - sent_at;
+    fn on_message_acked(&mut self, env: &mut Env<impl Ring>, acked: u32, rtt: u64) {
         self.rtt.sample(rtt, env.now);
         (self.snd.una, self.snd.small_end, self.snd.more) = (self.snd.nxt, None, false);
         self.totals.bytes_acked += u64::from(acked);
         env.ring.pool_mut().release(self.snd.queue.take_whole());
         self.timers.clear(Timer::Retransmit);
         self.timers.clear(Timer::LossProbe);
+        self.grow(env, acked, Some(rtt));
         if self.snd.borrows {
+            std::hint::cold_path();
             self.raise(env, Readiness::ACKNOWLEDGED);
         }
-        self.grow(env, acked, Some(rtt));
-        true
     }
 }
 

@@ -52,12 +52,14 @@ impl Connection {
             && self.is_untroubled()
             && !self.timestamps.is_stale(segment, env.now - self.last_heard);
         if predicted {
-            self.disturb();
             self.totals.segments_in += u64::from(segment.count);
             self.hear(env, segment);
             self.on_plain_ack(env, segment);
             if segment.len > 0 {
                 self.receive_in_order(env, segment, std::iter::once(data));
+            }
+            if segment.len < self.snd.mss {
+                self.settle();
             }
         }
         predicted
@@ -86,6 +88,9 @@ impl Connection {
         }
         if self.state != TcpState::Closed && (segment.len > 0 || segment.has(FIN)) {
             self.receive(env, segment, data);
+        }
+        if segment.len < self.snd.mss {
+            self.settle();
         }
     }
 

@@ -27,7 +27,6 @@ impl Connection {
 
     #[inline(never)]
     fn transmit_all(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
-        self.disturb();
         match self.state {
             TcpState::Closed => return Ok(()),
             TcpState::SynSent | TcpState::SynReceived => return self.send_syn(env),
@@ -130,6 +129,7 @@ impl Connection {
         }
         if self.options.cork || self.snd.more {
             if !self.timers.is_set(Timer::Cork) {
+                self.disturb();
                 self.arm(env, Timer::Cork, env.now + CORK_CEILING);
             }
             return false;

@@ -54,6 +54,7 @@ impl Connection {
     pub(super) fn await_message(&mut self, env: &mut Env<impl Ring>, now: u64) {
         let mut wait = self.rtt.measured_rto();
         if let Some(patience) = self.options.user_timeout {
+            std::hint::cold_path();
             wait = wait.min(patience.get());
         }
         self.timers.waiting_since = now;

@@ -79,12 +79,17 @@ impl Scoreboard {
         (self.lone, self.records) = (Some(record), 1);
     }
 
-    /// Drops a lone record that has left only once, and says when that was.
+    /// When the lone record left, if there is one and it has left only once.
     #[inline(always)]
-    pub fn take_only(&mut self) -> Option<u64> {
-        let record = self.lone.take_if(|record| !record.repeated)?;
-        self.records = 0;
-        Some(record.at)
+    pub fn only(&self) -> Option<u64> {
+        self.lone
+            .filter(|record| !record.repeated)
+            .map(|record| record.at)
+    }
+
+    #[inline(always)]
+    pub fn drop_only(&mut self) {
+        (self.lone, self.records) = (None, 0);
     }
 
     /// The first node, once a lone record has been given one.

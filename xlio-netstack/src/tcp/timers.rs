@@ -115,6 +115,7 @@ impl Connection {
                 Timer::PathMtu => self.set_path_mtu(env, self.link_mtu),
             }
         }
+        self.settle();
         let earliest = self.timers.deadlines.into_iter().fold(NEVER, u64::min);
         self.timers.in_wheel = earliest;
         if earliest != NEVER {

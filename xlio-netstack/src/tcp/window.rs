@@ -172,6 +172,7 @@ impl Connection {
     #[cold]
     pub(super) fn close_window_for_memory(&mut self, env: &mut Env<impl Ring>) {
         env.counters.no_memory += 1;
+        self.disturb();
         self.window.starved = true;
         self.ack_soon(env);
         self.arm_starved(env);

@@ -78,6 +78,11 @@ impl Template {
         template
     }
 
+    #[inline(always)]
+    pub fn is_untagged_v4(&self) -> bool {
+        usize::from(self.start) == IPV4 - 14 && !self.ipv6
+    }
+
     /// What it was made from.
     pub fn path(&self, mtu: u32) -> Path {
         let start = usize::from(self.start);

@@ -48,28 +48,32 @@ impl Pair {
     pub fn exchange(&mut self, connection: usize, message: &mut [u8]) {
         // So short that even 100,000 connections reply before an acknowledgment falls due.
         self.now = self.now + Duration::from_nanos(100);
-        for side in [0, 1] {
-            let (now, sender) = (self.now, &mut self.stacks[side]);
-            let sent = sender.tcp_send(
-                now,
-                self.ids[connection][side],
-                &[IoSlice::new(message)],
-                false,
-            );
-            sender.flush(now);
-            let receiver = &mut self.stacks[1 - side];
+        self.carry::<0>(connection, message);
+        self.carry::<1>(connection, message);
+    }
+
+    #[inline(always)]
+    fn carry<const FROM: usize>(&mut self, connection: usize, message: &mut [u8]) {
+        let (now, sender) = (self.now, &mut self.stacks[FROM]);
+        let sent = sender.tcp_send(
+            now,
+            self.ids[connection][FROM],
+            &[IoSlice::new(message)],
+            false,
+        );
+        assert!(sent == Ok(message.len()));
+        sender.flush(now);
+        let receiver = &mut self.stacks[1 - FROM];
+        let event = loop {
             receiver.poll(now);
-            let event = loop {
-                match receiver.next_event() {
-                    Some(event) => break event,
-                    None => _ = receiver.poll(now),
-                }
-            };
-            let id = self.ids[event.token as usize][1 - side];
-            let received =
-                receiver.tcp_recv(now, id, &mut [IoSliceMut::new(message)], RecvMode::Consume);
-            assert!(sent == Ok(message.len()) && received == sent);
-        }
+            if let Some(event) = receiver.next_event() {
+                break event;
+            }
+        };
+        let id = self.ids[event.token as usize][1 - FROM];
+        let received =
+            receiver.tcp_recv(now, id, &mut [IoSliceMut::new(message)], RecvMode::Consume);
+        assert!(received == Ok(message.len()));
     }
 
     /// Has every connection carry a message and fall idle, a few at a time.

@@ -24,6 +24,10 @@ pub fn stack() -> Result<Value> {
     }));
     println!("\nA 64-byte send plus its receive, on the memory ring");
     table::print(&rows);
+    println!(
+        "  smoltcp takes {} ns with one connection",
+        figures["ns_smoltcp"]
+    );
     let idle = &figures["bytes_per_idle_connection"];
     println!("  An idle connection takes {idle} bytes\n");
     Ok(figures)

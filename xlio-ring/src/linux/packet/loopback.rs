@@ -52,11 +52,8 @@ impl Loopback {
 
     /// Sends a checked frame at once: there is no device to batch for.
     pub fn send(&mut self, frame: &TxFrame<'_>, pool: &Pool, stats: &mut RingStats) {
-        self.scratch.clear();
-        frame.gather(pool, &mut self.scratch);
-        if let Some(offload) = frame.offload {
-            offload.finish(&mut self.scratch);
-        }
+        self.scratch.resize(frame.len(), 0);
+        frame.finish_to(pool, &mut self.scratch);
         let packet = &self.scratch[ETHERNET..];
         let route = match i32::from(get(&self.scratch, 12)) {
             libc::ETH_P_IP => self.sockets.first().zip(packet.get(16..20)),

@@ -1,7 +1,7 @@
 //! Transmission on the first queue's socket, from chunks that are set aside for it.
 
 use std::sync::Arc;
-use std::{io, ptr};
+use std::{io, ptr, slice};
 
 use libc::xdp_desc;
 
@@ -56,11 +56,23 @@ impl Transmitter {
                 return Err(TxError::Full);
             }
         }
-        self.scratch.clear();
-        frame.gather(pool, &mut self.scratch);
-        if let Some(offload) = frame.offload {
-            offload.finish(&mut self.scratch);
+        if len <= CHUNK
+            && let Some(addr) = self.free.pop()
+        {
+            // SAFETY: a free chunk is ours, lies in the mapping, and holds `len` bytes.
+            let chunk =
+                unsafe { slice::from_raw_parts_mut(self.umem.start().add(addr as usize), len) };
+            frame.finish_to(pool, chunk);
+            self.tx.push(xdp_desc {
+                addr,
+                len: len as u32,
+                options: 0,
+            });
+            self.queued += 1;
+            return Ok(());
         }
+        self.scratch.resize(len, 0);
+        frame.finish_to(pool, &mut self.scratch);
         let mut left = self.scratch.len();
         for (piece, addr) in self
             .scratch

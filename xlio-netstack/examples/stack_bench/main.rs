@@ -1,0 +1,115 @@
+//! Prints, as JSON, what a 64-byte send plus receive costs on the memory ring, here and in
+//! smoltcp, and what an idle connection takes.
+//!
+//! `stack_bench OPEN IN_USE MESSAGES` only exchanges that many messages, for callgrind to count:
+//! `valgrind --tool=callgrind --toggle-collect='*counted*' stack_bench 1 1 100000`.
+
+#[path = "../../tests/common/heap.rs"]
+mod heap;
+#[path = "../../tests/common/pair.rs"]
+mod pair;
+mod yardstick;
+
+use std::time::Instant;
+
+use pair::Pair;
+use xlio_ring::memory::MemoryOptions;
+
+const ROUNDS: usize = 9;
+const MESSAGES: usize = 400_000;
+
+/// A ring that handles checksums as a device would.
+fn ring() -> MemoryOptions {
+    let mut ring = MemoryOptions::default();
+    ring.checksum_ok = true;
+    ring
+}
+
+/// Nanoseconds for each message.
+fn timed(work: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64() * 1e9 / MESSAGES as f64
+}
+
+fn median(mut times: [f64; ROUNDS]) -> f64 {
+    *times.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1
+}
+
+/// Connections that have all carried a message.
+fn warm_pair(connections: usize) -> Pair {
+    let mut pair = Pair::new(&ring(), connections as u32);
+    pair.warm();
+    pair
+}
+
+/// Takes the first `active` connections in turn.
+#[inline(never)]
+fn counted(pair: &mut Pair, active: usize, messages: usize) {
+    // As in a real program, the stack does not know the length beforehand.
+    let mut bytes = [0; 64];
+    let message = std::hint::black_box(&mut bytes[..]);
+    (0..active)
+        .cycle()
+        .take(messages / 2)
+        .for_each(|connection| pair.exchange(connection, message));
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let arguments: Vec<usize> = std::env::args()
+        .skip(1)
+        .map(|text| text.parse())
+        .collect::<Result<_, _>>()?;
+    match arguments[..] {
+        [] => report(),
+        [open @ 1..=1_000_000, in_use, messages] if (1..=open).contains(&in_use) => {
+            let mut pair = warm_pair(open);
+            // Rounds after the pause, which leave timers and the pool as a busy program has them.
+            (0..2 * in_use).for_each(|turn| pair.exchange(turn % in_use, &mut [0; 64]));
+            let before = heap::usage().0;
+            counted(&mut pair, in_use, messages);
+            println!("{{\"allocations\": {}}}", heap::usage().0 - before);
+        }
+        _ => {
+            return Err("usage: stack_bench [OPEN IN_USE MESSAGES], with 1 to 1000000 open".into());
+        }
+    }
+    Ok(())
+}
+
+fn report() {
+    let mut cases = [1, 10, 100, 1000, 10_000, 100_000].map(|connections| {
+        let before = heap::usage().1;
+        let pair = warm_pair(connections);
+        let idle_bytes = (heap::usage().1 - before) as usize / (2 * connections);
+        (pair, idle_bytes, [[0.0; ROUNDS]; 2])
+    });
+    let (mut smoltcp, mut theirs) = (yardstick::Pair::new(&ring()), [0.0; ROUNDS]);
+    // The cases alternate, so that noise hits them alike.
+    for round in 0..ROUNDS {
+        theirs[round] = timed(|| {
+            let mut bytes = [0; 64];
+            (0..MESSAGES / 2).for_each(|_| smoltcp.exchange(std::hint::black_box(&mut bytes)));
+        });
+        for (pair, _, times) in &mut cases {
+            for (active, times) in [1, pair.ids.len()].into_iter().zip(times) {
+                pair.settle();
+                times[round] = timed(|| counted(pair, active, MESSAGES));
+            }
+        }
+    }
+    let rows = cases.each_mut().map(|(pair, _, times)| {
+        let [one, all] = times.map(median);
+        format!(
+            r#"    {{"connections": {}, "ns_one_active": {one:.1}, "ns_all_active": {all:.1}}}"#,
+            pair.ids.len()
+        )
+    });
+    let [.., (_, idle_bytes, _)] = cases;
+    println!(
+        "{{\n  \"message_bytes\": 64,\n  \"send_plus_receive\": [\n{}\n  ],",
+        rows.join(",\n")
+    );
+    println!("  \"ns_smoltcp\": {:.1},", median(theirs));
+    println!("  \"bytes_per_idle_connection\": {idle_bytes}\n}}");
+}
