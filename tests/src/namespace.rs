@@ -81,6 +81,11 @@ impl Namespace {
 
     pub fn enter<T: Send>(&self, job: impl FnOnce() -> T + Send) -> T {
         on_thread(|| {
+            // The caller may have set some of its capabilities aside for a test.
+            if let Ok(mut sets) = rustix::thread::capabilities(None) {
+                sets.effective = sets.permitted;
+                let _ = rustix::thread::set_capabilities(None, sets);
+            }
             move_into_link_name_space(self.as_fd(), Some(LinkNameSpaceType::Network))
                 .expect("whoever made a namespace may enter it");
             job()

@@ -109,7 +109,12 @@ fn every_key_loads_from_every_source() {
     let keys = keys();
     let ours = ["interfaces", "adopt_after", "local", "keeper"]
         .map(|name| format!("acceleration_control.{name}"));
-    let ours = [&ours[..], &["monitor.capture.file_path".into()]].concat();
+    let more = [
+        "monitor.capture.file_path",
+        "performance.threading.worker_policy",
+        "performance.threading.worker_cpus",
+    ];
+    let ours = [&ours[..], &more.map(String::from)].concat();
     assert_eq!(
         keys.iter()
             .filter(|key| !ours.iter().any(|name| name == key.name()))

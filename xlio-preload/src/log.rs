@@ -75,6 +75,16 @@ pub(crate) fn start(settings: &Settings) {
     });
 }
 
+/// Logs at one of upstream's levels, from 0 for a panic up.
+pub(crate) fn at(level: i32, text: fmt::Arguments<'_>) {
+    match level {
+        ..=1 => tracing::error!("{text}"),
+        2 | 3 => tracing::warn!("{text}"),
+        4 => tracing::info!("{text}"),
+        _ => tracing::debug!("{text}"),
+    }
+}
+
 pub(crate) fn fatal(error: &impl fmt::Display) {
     to_stderr(&format!("xlio: error: {error}\n"));
 }

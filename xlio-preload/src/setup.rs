@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use xlio_config::settings::Toggle;
@@ -11,6 +11,7 @@ use xlio_config::{CongestionControl, Rules, Settings};
 use xlio_socket::keeper::Launch;
 use xlio_socket::{
     Backend, Congestion, Frontend, InterfaceName, Monitoring, Options, Report, Role, Runtime,
+    WorkerPolicy, lock,
 };
 
 use crate::signals::Shield;
@@ -18,6 +19,9 @@ use crate::{calls, inside, keeper, log, real, table};
 
 /// Set once the library is loaded: `None` if there is nothing to accelerate.
 static RUNTIME: OnceLock<Option<&'static Runtime>> = OnceLock::new();
+
+/// The program may add rules while it runs.
+static SETTINGS: Mutex<Option<(Rules, Settings)>> = Mutex::new(None);
 
 unsafe extern "C" {
     static program_invocation_short_name: *const std::ffi::c_char;
@@ -53,8 +57,33 @@ pub(crate) extern "C" fn load() {
             .into_iter()
             .for_each(|line| tracing::info!("{line}"));
     }
-    let _ = RUNTIME.set(install(&loaded.settings));
+    let runtime = install(&loaded.settings);
+    *lock(&SETTINGS) = Some((rules(&loaded.settings), loaded.settings));
+    let _ = RUNTIME.set(runtime);
     real::set_errno(errno);
+}
+
+fn rules(settings: &Settings) -> Rules {
+    // SAFETY: the C library sets it before any constructor runs.
+    let program = unsafe { CStr::from_ptr(program_invocation_short_name) };
+    settings.rules_for(&program.to_string_lossy())
+}
+
+pub(crate) fn add_rules(statements: &str) -> Result<(), xlio_config::Error> {
+    if let Some((current, settings)) = &mut *lock(&SETTINGS) {
+        settings.prepend_rules("add_conf_rule", statements)?;
+        *current = rules(settings);
+    }
+    Ok(())
+}
+
+/// How much to ask of a program's own allocator.
+pub(crate) fn external_memory() -> usize {
+    let limit = |(_, settings): &(Rules, Settings)| settings.core.resources.external_memory_limit;
+    match lock(&SETTINGS).as_ref().map_or(0, limit) {
+        0 => runtime().map_or(0, |runtime| runtime.options().memory_limit),
+        limit => limit as usize,
+    }
 }
 
 fn install(settings: &Settings) -> Option<&'static Runtime> {
@@ -62,15 +91,10 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
     if options.interfaces.is_empty() && !options.local {
         return None;
     }
-    // SAFETY: the C library sets it before any constructor runs.
-    let program = unsafe { CStr::from_ptr(program_invocation_short_name) }.to_string_lossy();
     let keeper = (settings.acceleration_control.keeper && !options.interfaces.is_empty())
         .then(|| keeper::launch(&options.interfaces))
         .flatten();
-    let preload = Box::leak(Box::new(Preload {
-        rules: settings.rules_for(&program),
-        keeper,
-    }));
+    let preload = Box::leak(Box::new(Preload { keeper }));
     inside::claim_process();
     calls::fork::install_handlers();
     Some(Runtime::install(options, preload))
@@ -97,6 +121,7 @@ fn options(settings: &Settings) -> Options {
         .map(interface)
         .collect();
     options.local = settings.acceleration_control.local;
+    options.accelerate = settings.acceleration_control.default_acceleration;
     options.adopt_after = settings.acceleration_control.adopt_after;
     if settings.core.resources.memory_limit != 0 {
         options.memory_limit = settings.core.resources.memory_limit as usize;
@@ -138,6 +163,11 @@ fn options(settings: &Settings) -> Options {
             .into(),
     );
     options.housekeeping_cpus = performance.threading.cpu_affinity.to_vec();
+    options.workers = performance.threading.worker_threads as usize;
+    options.worker_cpus = performance.threading.worker_cpus.to_vec();
+    if performance.threading.worker_policy == xlio_config::settings::WorkerPolicy::LeastLoaded {
+        options.worker_policy = WorkerPolicy::LeastLoaded;
+    }
     options.monitoring = monitoring(&settings.monitor);
     options
 }
@@ -162,12 +192,11 @@ fn monitoring(settings: &xlio_config::settings::Monitor) -> Monitoring {
 }
 
 struct Preload {
-    rules: Rules,
     keeper: Option<Launch>,
 }
 
 impl Frontend for Preload {
-    fn allows(&self, role: Role, first: SocketAddr, second: Option<SocketAddr>) -> bool {
+    fn allows(&self, role: Role, first: SocketAddr, second: Option<SocketAddr>) -> Option<bool> {
         let role = match role {
             Role::TcpServer => xlio_config::Role::TcpServer,
             Role::TcpClient => xlio_config::Role::TcpClient,
@@ -175,7 +204,7 @@ impl Frontend for Preload {
             Role::UdpSender => xlio_config::Role::UdpSender,
             Role::UdpConnect => xlio_config::Role::UdpConnect,
         };
-        self.rules.allows(role, first, second)
+        lock(&SETTINGS).as_ref()?.0.verdict(role, first, second)
     }
 
     fn has_unseen_event_loop(&self) -> bool {
@@ -194,7 +223,7 @@ impl Frontend for Preload {
         log::change(level, details);
     }
 
-    fn housekeeping_started(&self) {
+    fn thread_started(&self) {
         // All of its calls are our own.
         std::mem::forget(Shield::raise());
     }

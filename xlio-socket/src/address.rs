@@ -8,7 +8,7 @@ const INET: [u8; 2] = (libc::AF_INET as u16).to_ne_bytes();
 const INET6: [u8; 2] = (libc::AF_INET6 as u16).to_ne_bytes();
 
 /// `None` for another family or a short buffer, which the kernel then judges.
-pub(crate) fn parse(name: &[u8]) -> Option<SocketAddr> {
+pub fn parse(name: &[u8]) -> Option<SocketAddr> {
     let port = u16::from_be_bytes(field(name, 2)?);
     match field(name, 0)? {
         INET if name.len() >= 16 => Some(SocketAddr::from((field::<4>(name, 4)?, port))),
@@ -36,6 +36,15 @@ pub(crate) fn encode(address: SocketAddr) -> SmallVec<[u8; 28]> {
         }
     }
     name
+}
+
+/// Writes as much of the `sockaddr` as fits, and gives its whole length.
+pub fn write(address: SocketAddr, into: &mut [u8]) -> usize {
+    let name = encode(address);
+    into.iter_mut()
+        .zip(&name)
+        .for_each(|(to, from)| *to = *from);
+    name.len()
 }
 
 /// The IPv6 form of an address.

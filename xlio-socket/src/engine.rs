@@ -9,19 +9,35 @@ use xlio_ring::{AnyRing, Flow, Ring};
 
 use crate::monitor::Tap;
 use crate::sleepers::Sleepers;
+use crate::workers::{Desk, Worker};
 use crate::{Endpoint, Reason, Runtime, clock, lock};
+
+pub(crate) type EngineStack = NetStack<Tap>;
+
+/// The stack of every engine and every poll group. `runtime` has the user's settings for rings.
+pub(crate) fn new_stack(ring: AnyRing, runtime: Option<&'static Runtime>) -> EngineStack {
+    let mut secret = [0; 16];
+    let _ = rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty());
+    NetStack::new(
+        Tap::new(ring, runtime),
+        StackOptions::new(secret),
+        clock::now(),
+    )
+}
 
 pub(crate) struct Engine {
     runtime: &'static Runtime,
-    pub(crate) stack: NetStack<Tap>,
+    pub(crate) stack: EngineStack,
     pub(crate) link: Link,
-    /// The keeper opened the ring, and steers for it.
-    delegated: bool,
+    /// The keeper opened the ring under this number, and steers for it.
+    delegated: Option<u32>,
+    /// Present if a worker drives it.
+    pub(crate) desk: Option<Box<Desk>>,
     /// Indexed by the stack's tokens.
     pub(crate) owners: Slab<Arc<Endpoint>>,
     /// Whether the program has polled since housekeeping last looked.
     pub(crate) driven: bool,
-    /// When housekeeping will next look by itself.
+    /// When housekeeping or its worker will next look by itself.
     pub(crate) next_visit: Instant,
     pub(crate) sleepers: Sleepers,
     /// Why it takes no more sockets and gives back those that it has.
@@ -33,17 +49,16 @@ impl Engine {
         runtime: &'static Runtime,
         ring: AnyRing,
         link: Link,
-        delegated: bool,
+        delegated: Option<u32>,
+        worker: Option<&'static Worker>,
     ) -> Self {
         ring.descriptors()
             .into_iter()
             .for_each(|fd| Reservations::report(fd, true));
-        let ring = Tap::new(ring, runtime);
-        let mut secret = [0; 16];
-        let _ = rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty());
         Self {
             runtime,
-            stack: NetStack::new(ring, StackOptions::new(secret), clock::now()),
+            stack: new_stack(ring, Some(runtime)),
+            desk: worker.map(|worker| Box::new(Desk::new(worker))),
             link,
             delegated,
             owners: Slab::new(),
@@ -63,6 +78,26 @@ impl Engine {
         frames
     }
 
+    /// Runs a batch of its lanes' jobs.
+    pub(crate) fn run_jobs(&mut self) {
+        self.work_off(false);
+    }
+
+    /// Runs all of them.
+    pub(crate) fn catch_up(&mut self) {
+        self.work_off(true);
+    }
+
+    fn work_off(&mut self, all: bool) {
+        let now = clock::now();
+        if let Some(desk) = &mut self.desk
+            && desk.run(&mut self.stack, now, all)
+        {
+            desk.worker.wake();
+        }
+        self.flush(now);
+    }
+
     /// Ends a socket call.
     #[inline]
     pub(crate) fn flush(&mut self, now: Instant) {
@@ -77,6 +112,12 @@ impl Engine {
             let Some(owner) = self.owners.get(event.token as usize) else {
                 continue;
             };
+            if let Some(desk) = &mut self.desk {
+                desk.publish(&mut self.stack, event.token as usize);
+                if event.what == Readiness::ACKNOWLEDGED {
+                    continue;
+                }
+            }
             owner.watchers.notify(event.what);
             if event.what.contains(Readiness::URGENT)
                 || (event.what.contains(Readiness::FINISHED) && owner.is_closed())
@@ -84,17 +125,30 @@ impl Engine {
                 self.runtime.attend_to(owner.clone(), None);
             }
         }
-        if self.stack.next_deadline().is_some_and(|due| {
-            clock::after(due, self.runtime.options.drain_interval) < self.next_visit
-        }) {
-            self.next_visit = Instant::default();
-            self.runtime.kick();
+        if let Some(due) = self
+            .stack
+            .next_deadline()
+            .filter(|&due| due < self.next_visit)
+        {
+            self.call_for(due);
         }
     }
 
+    #[cold]
+    fn call_for(&mut self, due: Instant) {
+        match &self.desk {
+            Some(desk) => desk.worker.wake(),
+            None if clock::after(due, self.runtime.options.drain_interval) < self.next_visit => {
+                self.runtime.kick()
+            }
+            None => return,
+        }
+        self.next_visit = Instant::default();
+    }
+
     pub(crate) fn steer(&mut self, shadow: Shadow<'_>, flow: Flow) -> Result<(), Reason> {
-        if self.delegated {
-            return Ok(lock(&self.runtime.agent).steer(shadow, self.link.index, flow)?);
+        if let Some(ring) = self.delegated {
+            return Ok(lock(&self.runtime.agent).steer(shadow, ring, flow)?);
         }
         self.stack
             .ring_mut()
@@ -103,8 +157,8 @@ impl Engine {
     }
 
     pub(crate) fn unsteer(&mut self, flow: Flow) {
-        if self.delegated {
-            lock(&self.runtime.agent).unsteer(self.link.index, flow);
+        if let Some(ring) = self.delegated {
+            lock(&self.runtime.agent).unsteer(ring, flow);
         } else if let Err(error) = self.stack.ring_mut().unsteer(&flow) {
             // The kernel would never hear this flow again.
             self.retire(Reason::new(format!("its ring failed: {error}"), true));

@@ -8,8 +8,10 @@ use xlio_host::keeper::Launch;
 /// What a [`Runtime`](crate::Runtime) asks of the code that embeds it.
 pub trait Frontend: Sync {
     /// Whether the user wants this use accelerated. [`Role`] says what the addresses are.
-    fn allows(&self, _role: Role, _first: SocketAddr, _second: Option<SocketAddr>) -> bool {
-        true
+    ///
+    /// `None` leaves that to the socket's [default](crate::Locked::set_default).
+    fn allows(&self, _role: Role, _first: SocketAddr, _second: Option<SocketAddr>) -> Option<bool> {
+        None
     }
 
     /// Whether the program may wait for sockets in a way that the frontend cannot answer.
@@ -28,8 +30,8 @@ pub trait Frontend: Sync {
     /// `xlio stats` asks for another log level, or for other details on each line.
     fn change_log(&self, _level: Option<&str>, _details: Option<u32>) {}
 
-    /// Runs first on the housekeeping thread.
-    fn housekeeping_started(&self) {}
+    /// Runs first on each thread of the runtime's own.
+    fn thread_started(&self) {}
 
     /// Runs on the housekeeping thread if it is the last: the process should now exit.
     fn last_thread_exited(&self) {}

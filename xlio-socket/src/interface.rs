@@ -17,9 +17,17 @@ use crate::{Endpoint, InterfaceName, Reason, Runtime, Thread, lock};
 
 /// Sleeping threads that a frame wakes.
 const WATCHERS: usize = 2;
+/// How often a worker yields to those who wait for its engine, before it joins them.
+const TURNS: u32 = 64;
 
 pub(crate) struct Interface {
     pub(crate) name: InterfaceName,
+    /// Its place among the runtime's interfaces.
+    number: u32,
+    /// The worker that drives it, if there are any.
+    pub(crate) worker: Option<usize>,
+    /// Other threads that wait for a worker to let go of the engine.
+    wanted: AtomicU32,
     /// The engine's interface index, or 0 without an engine.
     index: AtomicU32,
     engine: Mutex<Option<Engine>>,
@@ -54,10 +62,24 @@ impl DerefMut for Driving<'_> {
     }
 }
 
+/// Falls back to `packet` where another ring has the interface's `xdp` queues, and says so.
+pub(crate) fn open_ring(mut options: RingOptions) -> Result<(AnyRing, bool), OpenError> {
+    match AnyRing::open(&options) {
+        Err(OpenError::Held) => {
+            options.backend = Some(Backend::Packet);
+            Ok((AnyRing::open(&options)?, true))
+        }
+        other => Ok((other?, false)),
+    }
+}
+
 impl Interface {
-    pub(crate) fn new(name: InterfaceName) -> Self {
+    pub(crate) fn new(name: InterfaceName, number: usize, worker: Option<usize>) -> Self {
         Self {
             name,
+            number: number as u32,
+            worker,
+            wanted: AtomicU32::new(0),
             index: AtomicU32::new(0),
             engine: Mutex::new(None),
             refusal: Mutex::new(None),
@@ -71,20 +93,47 @@ impl Interface {
 
     #[inline]
     pub(crate) fn engine(&self) -> Option<Driving<'_>> {
-        Driving::new(lock(&self.engine))
+        Driving::new(self.lock())
     }
 
-    /// The engine, unless another thread is driving it.
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, Option<Engine>> {
+        self.engine
+            .try_lock()
+            .unwrap_or_else(|_| self.queue_for_lock())
+    }
+
+    #[cold]
+    fn queue_for_lock(&self) -> MutexGuard<'_, Option<Engine>> {
+        self.wanted.fetch_add(1, Relaxed);
+        let guard = lock(&self.engine);
+        self.wanted.fetch_sub(1, Relaxed);
+        guard
+    }
+
+    /// The engine, for a thread that comes back for it so often that others would never get it.
+    pub(crate) fn engine_in_turn(&self) -> Option<Driving<'_>> {
+        for _ in (0..TURNS).take_while(|_| self.wanted.load(Relaxed) != 0) {
+            rustix::thread::sched_yield();
+        }
+        (self.index() != 0).then(|| self.engine())?
+    }
+
+    /// The engine, unless another thread is driving it or waits to.
     #[inline]
     pub(crate) fn try_engine(&self) -> Option<Driving<'_>> {
-        (self.index() != 0).then(|| self.engine.try_lock().ok().and_then(Driving::new))?
+        (self.index() != 0 && self.wanted.load(Relaxed) == 0)
+            .then(|| self.engine.try_lock().ok().and_then(Driving::new))?
     }
 
     /// The back end and the name, for the log.
     pub(crate) fn describe(&self) -> String {
         self.engine().map_or_else(String::new, |engine| {
+            let worker = self
+                .worker
+                .map_or_else(String::new, |worker| format!(" worker={worker}"));
             format!(
-                "{} interface={}",
+                "{} interface={}{worker}",
                 engine.stack.ring().backend(),
                 self.name.name
             )
@@ -94,11 +143,19 @@ impl Interface {
     /// Adds the back end and the name to a socket's record.
     pub(crate) fn label(&self, record: Record) -> Record {
         match self.engine() {
-            Some(engine) => record
-                .text("path", engine.stack.ring().backend())
-                .text("interface", &self.name.name),
+            Some(engine) => self.label_worker(
+                record
+                    .text("path", engine.stack.ring().backend())
+                    .text("interface", &self.name.name),
+            ),
             None => record,
         }
+    }
+
+    pub(crate) fn label_worker(&self, record: Record) -> Record {
+        (self.worker.iter()).fold(record, |record, &worker| {
+            record.number("worker", worker as u64)
+        })
     }
 
     /// Says why the interface is not used. Only the first complaint is heard.
@@ -114,7 +171,7 @@ impl Interface {
         runtime: &'static Runtime,
         link: &Link,
     ) -> Result<Driving<'_>, Reason> {
-        let mut slot = lock(&self.engine);
+        let mut slot = self.lock();
         if slot.is_none() {
             if let Some(reason) = &*lock(&self.refusal) {
                 return Err(reason.clone());
@@ -128,6 +185,8 @@ impl Interface {
             })?;
             *slot = Some(engine);
             self.index.store(link.index, Relaxed);
+            self.worker
+                .inspect(|&worker| runtime.workers.all[worker].wake());
             runtime.kick();
         }
         let engine = Driving(slot);
@@ -150,27 +209,28 @@ impl Interface {
         options.pool_limit = runtime.options.memory_limit;
         options.min_fd = Reservations::floor();
         let mut agent = lock(&runtime.agent);
-        let delegated = agent.has_keeper() && !Agent::is_privileged();
-        let ring = if delegated {
-            agent.open_ring(&options).map_err(|error| error.message)?
+        let delegated = (agent.has_keeper() && !Agent::is_privileged()).then_some(self.number);
+        let ring = if let Some(number) = delegated {
+            agent
+                .open_ring(number, &options)
+                .map_err(|error| error.message)?
         } else {
-            self.open_ring(options).map_err(|error| error.to_string())?
+            self.open_ring(runtime, options)
+                .map_err(|error| error.to_string())?
         };
         tracing::debug!("{}: opened a {} ring", self.name.name, ring.backend());
-        Ok(Engine::new(runtime, ring, link.clone(), delegated))
+        let worker = self.worker.map(|worker| &runtime.workers.all[worker]);
+        Ok(Engine::new(runtime, ring, link.clone(), delegated, worker))
     }
 
-    fn open_ring(&self, mut options: RingOptions) -> Result<AnyRing, OpenError> {
-        match AnyRing::open(&options) {
-            Err(OpenError::Held) => {
-                options.backend = Some(Backend::Packet);
-                let ring = AnyRing::open(&options)?;
-                let name = &self.name.name;
-                self.warn(format_args!("another process holds its xdp queues, so this one uses packet; name it {name}:packet to choose that"));
-                Ok(ring)
-            }
-            other => other,
+    fn open_ring(&self, runtime: &Runtime, options: RingOptions) -> Result<AnyRing, OpenError> {
+        let (ring, was_held) = open_ring(options)?;
+        let name = &self.name.name;
+        let is_holder = |other: &Self| other.name.name == *name && other.index() != 0;
+        if was_held && !runtime.interfaces.iter().any(is_holder) {
+            self.warn(format_args!("another process holds its xdp queues, so this one uses packet; name it {name}:packet to choose that"));
         }
+        Ok(ring)
     }
 
     pub(crate) fn owners(&self) -> Vec<Arc<Endpoint>> {
@@ -185,7 +245,7 @@ impl Interface {
 
     /// Closes the engine if it has no sockets. After a lasting failure none is opened again.
     pub(crate) fn close_if_unused(&self) {
-        let mut slot = lock(&self.engine);
+        let mut slot = self.lock();
         if let Some(engine) = slot.take_if(|engine| engine.owners.is_empty()) {
             self.index.store(0, Relaxed);
             if let Some(reason) = engine.retiring.clone().filter(Reason::is_lasting) {
@@ -227,6 +287,9 @@ impl Interface {
             return (None, NEVER);
         }
         let due = engine.stack.next_deadline().unwrap_or(NEVER);
+        if self.worker.is_some() {
+            engine.next_visit = due;
+        }
         match engine.stack.ring_mut().arm() {
             Some(fd) => (Some(fd), due),
             None if engine.poll(now) > 0 => (None, now),
@@ -241,6 +304,9 @@ impl Interface {
 
         if revents & !libc::POLLIN != 0 {
             engine.check_ring();
+        }
+        if self.worker.is_some() {
+            engine.next_visit = Instant::default();
         }
         let relieve = engine.retiring.is_none();
         engine.sleepers.leave(thread, relieve);

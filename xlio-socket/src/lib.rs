@@ -4,12 +4,15 @@
 //! socket, its *shadow*, and chooses the path that its data takes: the kernel at first, a
 //! [`Socket`] on an engine once it has seen some use, and the kernel again whenever we cannot do
 //! what the program asks. A [`Frontend`] presents all this to programs.
+//!
+//! [`ultra`] is the other way in: a zero-copy API whose sockets never touch the kernel.
 
-mod address;
+pub mod address;
 mod clock;
 mod datagram;
 mod endpoint;
 mod engine;
+mod extensions;
 mod frontend;
 mod holders;
 mod interface;
@@ -25,14 +28,16 @@ mod sleepers;
 mod socket;
 mod stream;
 mod thread;
+pub mod ultra;
 mod wait;
 mod watch;
+mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use endpoint::{Endpoint, KernelCall, Locked, Outcome};
 pub use frontend::{Frontend, Role};
-pub use options::{InterfaceName, Monitoring, Options, Report};
+pub use options::{InterfaceName, Monitoring, Options, Report, WorkerPolicy};
 pub use reason::Reason;
 pub use runtime::{Fork, Runtime, Suspension};
 pub use rustix::io::Errno;

@@ -56,7 +56,7 @@ impl Runtime {
                 None => network.routes.link(&interface.name.name).ok(),
             };
             Ok(self
-                .interfaces
+                .interfaces_of(0)
                 .iter()
                 .filter_map(|interface| Some((interface, link(interface)?)))
                 .collect())

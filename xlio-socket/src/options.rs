@@ -15,6 +15,35 @@ pub struct InterfaceName {
     pub backend: Option<Backend>,
 }
 
+/// `NAME`, `NAME:packet` or `NAME:xdp`.
+impl std::str::FromStr for InterfaceName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, backend) = match text.split_once(':') {
+            None => (text, None),
+            Some((name, "packet")) => (name, Some(Backend::Packet)),
+            Some((name, "xdp")) => (name, Some(Backend::Xdp)),
+            Some((_, other)) => {
+                return Err(format!("{other:?} is not a back end; allowed: packet, xdp"));
+            }
+        };
+        let name = name.to_owned();
+        Ok(Self { name, backend })
+    }
+}
+
+/// Which worker gets a new connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WorkerPolicy {
+    /// Each in turn.
+    #[default]
+    RoundRobin,
+    /// The one with the fewest sockets.
+    LeastLoaded,
+}
+
 /// A [`Runtime`](crate::Runtime)'s settings.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -23,6 +52,8 @@ pub struct Options {
     pub interfaces: Vec<InterfaceName>,
     /// Whether connections within this host move to shared memory.
     pub local: bool,
+    /// Whether a socket is accelerated when the frontend has no rule for it.
+    pub accelerate: bool,
     /// Data calls on a socket before it leaves the kernel.
     pub adopt_after: u32,
     /// Most packet memory for one engine.
@@ -61,6 +92,12 @@ pub struct Options {
     pub neighbour_interval: Duration,
     /// The processors that housekeeping may run on, or none to leave it unpinned.
     pub housekeeping_cpus: Vec<usize>,
+    /// Threads that drive the engines. With none, the program's own calls do.
+    pub workers: usize,
+    /// Which of them gets a new connection.
+    pub worker_policy: WorkerPolicy,
+    /// Workers are pinned to one of these each, in turn. None leaves them unpinned.
+    pub worker_cpus: Vec<usize>,
     /// Statistics and capture.
     pub monitoring: Monitoring,
 }
@@ -113,6 +150,7 @@ impl Default for Options {
         Self {
             interfaces: Vec::new(),
             local: true,
+            accelerate: true,
             adopt_after: 32,
             memory_limit: 256 << 20,
             mtu: None,
@@ -132,6 +170,9 @@ impl Default for Options {
             drain_interval: Duration::from_millis(10),
             neighbour_interval: Duration::from_secs(10),
             housekeeping_cpus: Vec::new(),
+            workers: 0,
+            worker_policy: WorkerPolicy::default(),
+            worker_cpus: Vec::new(),
             monitoring: Monitoring::default(),
         }
     }

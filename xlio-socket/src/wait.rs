@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use xlio_netstack::Instant;
 
 use crate::clock::{self, NEVER};
+use crate::interface::Interface;
 use crate::{Caller, Runtime};
 
 /// How often a spin spends a system call on the kernel's descriptors.
@@ -35,6 +36,8 @@ pub enum Woken {
 pub struct Wait<'a> {
     runtime: &'static Runtime,
     caller: &'a Caller,
+    /// A worker's own interfaces. Any other thread drives all that has no worker.
+    own: Option<&'static [Interface]>,
     deadline: Instant,
     start: Instant,
     spin_end: Instant,
@@ -70,6 +73,7 @@ impl<'a> Wait<'a> {
         Self {
             runtime,
             caller,
+            own: None,
             deadline: timeout.map_or(NEVER, |timeout| clock::after(now, timeout)),
             spin_end: if spinning {
                 clock::after(now, spin)
@@ -81,6 +85,28 @@ impl<'a> Wait<'a> {
             seen: now,
             fresh: true,
         }
+    }
+
+    /// A wait that also ends with each frame that comes.
+    pub(crate) fn for_worker(
+        runtime: &'static Runtime,
+        caller: &'a Caller,
+        own: &'static [Interface],
+    ) -> Self {
+        let mut wait = Self::new(runtime, caller, None, runtime.options.multiplex_spin);
+        wait.own = Some(own);
+        wait
+    }
+
+    /// Says whether a worker has had frames.
+    #[inline]
+    fn drive(&self, now: Instant) -> bool {
+        let Some(own) = self.own else {
+            self.runtime.drive_at(now);
+            return false;
+        };
+        let engines = own.iter().filter_map(Interface::try_engine);
+        engines.map(|mut engine| engine.poll(now)).sum::<usize>() > 0
     }
 
     /// Drives the engines until the thread is woken or one of `kernel` is ready.
@@ -96,8 +122,7 @@ impl<'a> Wait<'a> {
         loop {
             let now = clock::now();
             self.seen = now;
-            self.runtime.drive_at(now);
-            let rung = thread.bell.take();
+            let rung = self.drive(now) | thread.bell.take();
             if thread.take_interruption() {
                 return Woken::Interrupted;
             }
@@ -134,16 +159,19 @@ impl<'a> Wait<'a> {
     fn sleep(&self, kernel: &mut [pollfd], now: Instant) -> Option<Woken> {
         let thread = self.caller.thread();
         let mut set: SmallVec<[pollfd; 8]> = SmallVec::from_slice(kernel);
-        let doorbell = self.runtime.same_host.begin_sleep(thread);
+        let same_host = Some(&self.runtime.same_host).filter(|_| self.own.is_none());
+        let interfaces = self.own.unwrap_or(self.runtime.unattended());
+        let doorbell = same_host.and_then(|same_host| same_host.begin_sleep(thread));
         set.extend([None, doorbell].map(|fd| readable(fd.unwrap_or(-1))));
         let mut until = self.deadline;
-        for interface in &self.runtime.interfaces {
+        for interface in interfaces {
             let (fd, due) = interface.begin_sleep(thread, now);
             set.push(readable(fd.unwrap_or(-1)));
             until = until.min(due);
         }
         let timeout = (until != NEVER).then(|| clock::between(now, until));
-        let watches = set.iter().any(|entry| entry.fd >= 0);
+        // A worker keeps its alarm, so that is how it is woken.
+        let watches = self.own.is_some() || set.iter().any(|entry| entry.fd >= 0);
         let result = match watches.then(|| thread.alarm()) {
             None => self.caller.park(timeout),
             Some(None) => self.caller.sleep(
@@ -163,11 +191,11 @@ impl<'a> Wait<'a> {
         if ours[0].revents != 0 {
             thread.silence_alarm();
         }
-        thread.return_alarm();
-        self.runtime
-            .same_host
-            .end_sleep(thread, doorbell.is_some(), ours[1].revents != 0);
-        for (interface, ring) in self.runtime.interfaces.iter().zip(&ours[2..]) {
+        if let Some(same_host) = same_host {
+            thread.return_alarm();
+            same_host.end_sleep(thread, doorbell.is_some(), ours[1].revents != 0);
+        }
+        for (interface, ring) in interfaces.iter().zip(&ours[2..]) {
             interface.end_sleep(thread, ring.revents);
         }
         if thread.take_interruption() || result == Err(libc::EINTR) {

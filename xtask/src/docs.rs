@@ -1,4 +1,4 @@
-//! `cargo xtask docs`: the files that are generated from the settings' types.
+//! `cargo xtask docs`: the files that are generated from the settings' types and the C API.
 
 use std::fs;
 
@@ -12,7 +12,7 @@ pub fn run(check: bool) -> Result<()> {
             serde_json::to_string_pretty(&xlio_config::schema())? + "\n",
         ),
     ];
-    for (name, contents) in files {
+    for (name, contents) in files.into_iter().chain(crate::headers::generate()?) {
         let path = crate::root().join(name);
         if fs::read_to_string(&path).is_ok_and(|current| current == contents) {
             continue;

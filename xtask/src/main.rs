@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod dist;
 mod docs;
+mod headers;
 mod machine;
 mod packages;
 mod table;

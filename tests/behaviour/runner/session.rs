@@ -98,6 +98,7 @@ fn run_on(setup: Setup, hosts: [&Host; 2], cases: &[&Case]) -> Result<[Output; 2
             .args(cases.iter().map(|case| &case.name))
             .path(path)
             .env("XLIO_ADOPT_AFTER", setup.adopt_after.to_string())
+            .env("XLIO_WORKER_THREADS", setup.workers.to_string())
             .env("XLIO_TRACELEVEL", "details")
             .stdin(OwnedFd::from(line))
             .limit(LIMIT)

@@ -14,6 +14,8 @@ pub struct Setup {
     pub peer: Path,
     /// `XLIO_ADOPT_AFTER`. Unless it is 0, only `LATE` cases run.
     pub adopt_after: u32,
+    /// `XLIO_WORKER_THREADS`.
+    pub workers: u32,
 }
 
 /// A new path needs only a line here.
@@ -28,6 +30,8 @@ pub const ALL: &[Setup] = &[
     Setup::veth("late-xdp", Path::Xdp, Path::Kernel).after(3),
     Setup::lo("late-lo", Path::Packet).after(2),
     Setup::lo("late-local", Path::Local).after(2),
+    Setup::veth("workers-1", Path::Xdp, Path::Kernel).workers(1),
+    Setup::veth("workers-3", Path::Packet, Path::Packet).workers(3),
 ];
 
 impl Setup {
@@ -38,6 +42,7 @@ impl Setup {
             subject,
             peer,
             adopt_after: 0,
+            workers: 0,
         }
     }
 
@@ -53,6 +58,10 @@ impl Setup {
             adopt_after,
             ..self
         }
+    }
+
+    const fn workers(self, workers: u32) -> Self {
+        Self { workers, ..self }
     }
 
     /// The same hosts without the library.

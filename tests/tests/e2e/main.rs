@@ -12,6 +12,7 @@ mod servers;
 mod settings;
 mod stock;
 mod transfers;
+mod ultra;
 
 use anyhow::Result;
 use xlio_tests::{Command, Counters, Family, Host, Network, Output, Process};

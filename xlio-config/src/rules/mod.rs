@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use endpoint::Endpoint;
 
-use crate::Settings;
+use crate::{Error, Settings};
 
 /// What a socket is doing, which decides the addresses that a rule is compared with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,6 +57,16 @@ impl Rules {
     /// [`Role`] says which addresses to pass. A rule's second address is ignored while `second` is
     /// unknown. IPv4-mapped addresses count as IPv4.
     pub fn allows(&self, role: Role, first: SocketAddr, second: Option<SocketAddr>) -> bool {
+        self.verdict(role, first, second).unwrap_or(self.otherwise)
+    }
+
+    /// Like [`allows`](Self::allows), but `None` when no rule matches.
+    pub fn verdict(
+        &self,
+        role: Role,
+        first: SocketAddr,
+        second: Option<SocketAddr>,
+    ) -> Option<bool> {
         let applies = |rule: &&Rule| {
             rule.role == role
                 && rule.first.matches(first)
@@ -65,14 +75,18 @@ impl Rules {
                     .zip(second)
                     .is_none_or(|(pattern, local)| pattern.matches(local))
         };
-        self.rules
-            .iter()
-            .find(applies)
-            .map_or(self.otherwise, |rule| rule.accelerate)
+        self.rules.iter().find(applies).map(|rule| rule.accelerate)
     }
 }
 
 impl Settings {
+    /// Puts the statements of a rule file in front of the rules. Errors name `origin` and the line.
+    pub fn prepend_rules(&mut self, origin: &str, statements: &str) -> Result<(), Error> {
+        let groups = parse::groups(&rule_file(origin, statements)?)?;
+        self.acceleration_control.rules.splice(..0, groups);
+        Ok(())
+    }
+
     /// The rules for `program`, which is a path or a base name.
     pub fn rules_for(&self, program: &str) -> Rules {
         let control = &self.acceleration_control;

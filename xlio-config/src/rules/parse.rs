@@ -133,6 +133,19 @@ pub(crate) fn rule_file(path: &str, contents: &str) -> Result<Value, Error> {
     ))
 }
 
+/// The groups of a [`rule_file`].
+pub(super) fn groups(file: &Value) -> Result<Vec<RuleGroup>, Error> {
+    let mistake = |invalid| match invalid {
+        Invalid::Part { origin, message } => Error::new(origin.unwrap_or_default(), message),
+        _ => Error::new(file.origin().unwrap_or_default(), "expected rules"),
+    };
+    let groups = file.clone().into_array().unwrap_or_default();
+    groups
+        .iter()
+        .map(|raw| group(raw).map_err(mistake))
+        .collect()
+}
+
 fn part_text(raw: &Value) -> Result<&str, Invalid> {
     text(raw).map_err(|_| Invalid::part(raw, format!("expected text, not {}", shown(raw))))
 }

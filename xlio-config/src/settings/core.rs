@@ -23,8 +23,8 @@ sections! {
         /// Ceiling on each ring's packet memory, which is used only as traffic needs it. 0 means
         /// the default.
         memory_limit: u64 = 256 * MIB, var("XLIO_MEMORY_LIMIT").upstream("2 GiB, taken at start");
-        /// Memory to request from the program's own allocator.
-        external_memory_limit: u64 = 0, var("XLIO_MEMORY_LIMIT_USER").no_effect(POOLS);
+        /// Bytes to ask of the allocator that a program gives `xlio_init_ex`. 0 asks for `memory_limit`.
+        external_memory_limit: u64 = 0, var("XLIO_MEMORY_LIMIT_USER");
         /// Step by which the heap of buffer descriptors grows.
         heap_metadata_block_size: u64 = 32 * MIB, var("XLIO_HEAP_METADATA_BLOCK").no_effect(POOLS);
         => hugepages: Hugepages

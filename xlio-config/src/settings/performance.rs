@@ -42,8 +42,8 @@ sections! {
 
     /// `epoll`, `poll` and `select`.
     Iomux {
-        /// Microseconds that `epoll_wait`, `poll` and `select` spin before they sleep. -1 spins
-        /// forever.
+        /// Microseconds that `epoll_wait`, `poll` and `select` spin before they sleep, and workers
+        /// too. -1 spins forever.
         poll_usec: i32 = 200, var("XLIO_SELECT_POLL").range(-1, MAX_SPIN).upstream("100000");
         /// Ring polls for each look at kernel descriptors.
         poll_os_ratio: u32 = 10, var("XLIO_SELECT_POLL_OS_RATIO").no_effect(POLLING);
@@ -89,8 +89,12 @@ sections! {
         cpu_affinity: CpuList = CpuList::default(), var("XLIO_INTERNAL_THREAD_AFFINITY");
         /// A cpuset for the housekeeping thread.
         cpuset: String = String::new(), var("XLIO_INTERNAL_THREAD_CPUSET").no_effect("the thread stays in the program's cpuset; use cpu_affinity");
-        /// Threads that run TCP for the program.
-        worker_threads: u32 = 0, var("XLIO_WORKER_THREADS").range(0, 512).no_effect("the stack runs inside the program's own calls");
+        /// Threads that run the stack for the program. With 0, it runs inside the program's own calls.
+        worker_threads: u32 = 0, var("XLIO_WORKER_THREADS").range(0, 512);
+        /// Which worker gets a new connection.
+        worker_policy: WorkerPolicy = WorkerPolicy::RoundRobin, var("XLIO_WORKER_POLICY");
+        /// Each worker is pinned to one of these CPUs, in turn. -1 leaves them unpinned.
+        worker_cpus: CpuList = CpuList::default(), var("XLIO_WORKER_CPUS");
         /// Sleep on contended locks.
         mutex_over_spinlock: bool = false, var("XLIO_MULTILOCK").no_effect("there is one kind of lock");
         => internal_handler: InternalHandler
@@ -114,6 +118,14 @@ choices! {
         Enable = 1 "enable",
         /// When the socket is in an epoll set.
         EnableEpollOnly = 2 "enable_epoll_only",
+    }
+
+    /// How connections are spread over workers.
+    WorkerPolicy {
+        /// Each in turn.
+        RoundRobin = 0 "round_robin",
+        /// The one with the fewest sockets.
+        LeastLoaded = 1 "least_loaded",
     }
 
     /// Who runs TCP timers.

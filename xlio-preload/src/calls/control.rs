@@ -44,6 +44,9 @@ unsafe extern "C" fn getsockopt(
     value: *mut c_void,
     len: *mut socklen_t,
 ) -> c_int {
+    if crate::api::table::look_up(fd, (level, name), value, len) {
+        return 0;
+    }
     if table::tag(fd) == Tag::Socket
         && let Some(len) = len
             .as_mut()

@@ -75,6 +75,7 @@ extern "C" fn in_child() {
         .filter(|&(_, tag)| tag == Tag::Epoll)
         .filter_map(|(fd, _)| table::epoll(fd))
         .for_each(|set| set.forget_threads());
+    crate::api::library::disown();
     fork.in_child();
 }
 

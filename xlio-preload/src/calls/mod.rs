@@ -50,7 +50,7 @@ fn surrender(fd: RawFd, reason: Reason) {
 }
 
 /// The caller's array, which may be null when it is empty.
-unsafe fn array<'a, T>(start: *const T, len: usize) -> &'a [T] {
+pub(crate) unsafe fn array<'a, T>(start: *const T, len: usize) -> &'a [T] {
     if start.is_null() {
         &[]
     } else {
@@ -58,7 +58,7 @@ unsafe fn array<'a, T>(start: *const T, len: usize) -> &'a [T] {
     }
 }
 
-unsafe fn array_mut<'a, T>(start: *mut T, len: usize) -> &'a mut [T] {
+pub(crate) unsafe fn array_mut<'a, T>(start: *mut T, len: usize) -> &'a mut [T] {
     if start.is_null() {
         &mut []
     } else {

@@ -27,7 +27,9 @@ unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_in
         _ => return fd,
     };
     track(fd, |inside| {
-        Some(Endpoint::new(inside.runtime, inside, fd, transport))
+        let endpoint = Endpoint::new(inside.runtime, inside, fd, transport);
+        crate::api::extra::apply_thread_rule(&endpoint, inside);
+        Some(endpoint)
     })
 }
 

@@ -13,6 +13,7 @@ pub(crate) extern "C" fn exiting() {
         return;
     };
     inside.runtime.write_report(&inside);
+    crate::api::library::reset_connections();
     inside
         .runtime
         .suspend(&inside, &Reason::passing("the process is exiting"))

@@ -49,6 +49,18 @@ impl Pool {
         (usize::from(block.class) == FOREIGN).then_some(block.slab)
     }
 
+    /// Grows `buf` to the end of its block, and gives those bytes for another thread to write.
+    ///
+    /// They must not be read through the pool until that is done.
+    pub fn expose(&mut self, buf: &mut Buf) -> NonNull<[u8]> {
+        self.extend(buf, usize::MAX).into()
+    }
+
+    /// The most bytes that it lends.
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
     /// Whether `buf` is the only reference to its block.
     #[inline]
     pub fn is_sole(&self, buf: &Buf) -> bool {

@@ -99,14 +99,17 @@ impl Agent {
                 .is_err_and(|error| error.severity == Severity::Denied)
     }
 
-    /// Has the keeper open a ring. Its flows are steered with [`steer`](Self::steer).
-    pub fn open_ring(&mut self, options: &RingOptions) -> Result<AnyRing, Error> {
+    /// Has the keeper open a ring, in place of any earlier one with this small number.
+    ///
+    /// Its flows are steered with [`steer`](Self::steer).
+    pub fn open_ring(&mut self, ring: u32, options: &RingOptions) -> Result<AnyRing, Error> {
         let keeper = self
             .keeper
             .as_mut()
             .ok_or_else(|| Error::new(Severity::Denied, "there is no keeper"))?;
         let (description, descriptors) = keeper.ask(
             &Request::OpenRing {
+                ring,
                 interface: options.ifindex,
             },
             None,
@@ -122,14 +125,14 @@ impl Agent {
     }
 
     /// Steers one of `shadow`'s flows to a ring that the keeper opened.
-    pub fn steer(&mut self, shadow: Shadow<'_>, interface: u32, flow: Flow) -> Result<(), Error> {
-        self.ask(&Request::Steer { interface, flow }, Some(shadow))
+    pub fn steer(&mut self, shadow: Shadow<'_>, ring: u32, flow: Flow) -> Result<(), Error> {
+        self.ask(&Request::Steer { ring, flow }, Some(shadow))
             .map(drop)
     }
 
     /// Undoes [`steer`](Self::steer).
-    pub fn unsteer(&mut self, interface: u32, flow: Flow) {
-        let _ = self.ask(&Request::Unsteer { interface, flow }, None);
+    pub fn unsteer(&mut self, ring: u32, flow: Flow) {
+        let _ = self.ask(&Request::Unsteer { ring, flow }, None);
     }
 
     /// Refuses a flow that the kernel would encrypt or translate.

@@ -111,6 +111,7 @@ impl Datagrams {
             runtime
                 .frontend
                 .allows(Role::UdpConnect, remote, Some(settings.local))
+                .unwrap_or(self.accelerates)
                 .then_some(())
                 .ok_or(Reason::RULE)?;
         }
@@ -155,8 +156,12 @@ impl Datagrams {
             let heard = heard
                 .into_iter()
                 .map(|ip| SocketAddr::new(ip, settings.local.port()));
-            let allowed =
-                heard.filter(|&local| runtime.frontend.allows(Role::UdpReceiver, local, None));
+            let allowed = heard.filter(|&local| {
+                runtime
+                    .frontend
+                    .allows(Role::UdpReceiver, local, None)
+                    .unwrap_or(self.accelerates)
+            });
             let flows = allowed
                 .map(|local| Flow {
                     transport: Transport::Udp,
@@ -176,7 +181,10 @@ impl Datagrams {
         // With nothing to hear, it is worth an engine only if it may send.
         let anywhere = settings.remote.unwrap_or(SocketAddr::new(local, 0));
         if plan.iter().all(|share| share.flows.is_empty())
-            && !runtime.frontend.allows(Role::UdpSender, anywhere, None)
+            && !runtime
+                .frontend
+                .allows(Role::UdpSender, anywhere, None)
+                .unwrap_or(self.accelerates)
         {
             return Err(Reason::RULE.for_now());
         }

@@ -29,6 +29,8 @@ use crate::{Endpoint, Incoming, Outgoing, Queue, Reason, Received, Runtime, Sock
 
 pub(crate) struct Datagrams {
     runtime: &'static Runtime,
+    /// What holds where no rule does.
+    accelerates: bool,
     settings: Settings,
     attachments: Vec<Attachment>,
     /// By source address, if the call chose one, and destination.
@@ -54,6 +56,7 @@ impl Datagrams {
     ) -> Result<Self, Reason> {
         let mut datagrams = Self {
             runtime,
+            accelerates: choices.accelerates(runtime),
             settings: Settings::read(runtime, shadow, choices)?,
             attachments: Vec::new(),
             destinations: BTreeMap::new(),

@@ -180,6 +180,7 @@ impl Datagrams {
             || !runtime
                 .frontend
                 .allows(Role::UdpSender, canonical(remote), None)
+                .unwrap_or(self.accelerates)
         {
             return None;
         }

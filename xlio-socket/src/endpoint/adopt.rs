@@ -130,6 +130,7 @@ impl Held<'_> {
             runtime
                 .frontend
                 .allows(role, first, second)
+                .unwrap_or(choices.accelerates(runtime))
                 .then_some(())
                 .ok_or(Reason::RULE)?;
             if runtime.shares_memory() {

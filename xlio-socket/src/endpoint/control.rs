@@ -11,7 +11,8 @@ use xlio_host::Shadow;
 use xlio_ring::Transport;
 
 use super::{Held, Locked, Path};
-use crate::{Queue, Reason, Socket, Stop, datagram, local, stream};
+use crate::extensions::{self, Extension};
+use crate::{Congestion, Queue, Reason, Runtime, Socket, Stop, datagram, local, stream};
 
 /// What the program has asked for that cannot be read back from the shadow.
 #[derive(Clone, Default)]
@@ -20,12 +21,23 @@ pub(crate) struct Choices {
     pub(crate) unsupported: bool,
     /// The program has waited for it through us.
     pub(crate) polled: bool,
-    /// Otherwise the kernel's default gives way to ours.
-    pub(crate) congestion: bool,
+    /// `TCP_CONGESTION`, and whether we have that one. Otherwise the kernel's default gives way to ours.
+    pub(crate) congestion: Option<Option<Congestion>>,
+    pub(crate) vlan: Option<u16>,
+    /// Connections with the same one get the same worker.
+    pub(crate) affinity: Option<u32>,
+    /// Whether to accelerate it when no rule says, instead of the runtime's default.
+    pub(super) default: Option<bool>,
     /// `IP_MULTICAST_IF` by index.
     pub(crate) multicast_interface: u32,
     /// Every group that it has tried to join.
     pub(crate) groups: Vec<IpAddr>,
+}
+
+impl Choices {
+    pub(crate) fn accelerates(&self, runtime: &Runtime) -> bool {
+        self.default.unwrap_or(runtime.options.accelerate)
+    }
 }
 
 /// How long calls may block.
@@ -92,6 +104,9 @@ impl Locked<'_> {
     /// `setsockopt`. The shadow checks and stores every value.
     pub fn set_option(&mut self, level: c_int, name: c_int, value: &[u8]) -> Result<(), Errno> {
         self.recall();
+        if let Some(extension) = Extension::parse(level, name, value) {
+            return self.extend(extension?, (level, name));
+        }
         let supported = match self.held.endpoint.transport {
             Transport::Tcp => stream::supports(level, name, value),
             Transport::Udp => datagram::supports(level, name, value),
@@ -102,9 +117,16 @@ impl Locked<'_> {
             ));
         }
         let held = &mut self.held;
-        let result = held.shadow().ok_or(Errno::BADF)?.set(level, name, value);
+        let translated = extensions::for_kernel(level, name, value);
+        let result = (held.shadow().ok_or(Errno::BADF)?).set(
+            level,
+            name,
+            translated.as_ref().map_or(value, |value| value),
+        );
         result.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::INVAL))?;
-        held.choices.congestion |= (level, name) == (IPPROTO_TCP, libc::TCP_CONGESTION);
+        if (level, name) == (IPPROTO_TCP, libc::TCP_CONGESTION) {
+            held.choices.congestion = Some(extensions::congestion(value));
+        }
         datagram::note_choice(&mut held.choices, level, name, value);
         if supported {
             held.follow(Some((level, name)));
@@ -113,6 +135,29 @@ impl Locked<'_> {
             held.stay(Reason::UNSUPPORTED);
         }
         Ok(())
+    }
+
+    fn extend(&mut self, extension: Extension, option: (c_int, c_int)) -> Result<(), Errno> {
+        match extension {
+            Extension::RingLogic(affinity) => self.held.choices.affinity = affinity,
+            Extension::ShutdownRx => {
+                self.hand_back(Reason::lasting("it was given SO_XLIO_SHUTDOWN_RX"))
+            }
+            Extension::VlanTag(_) if self.held.endpoint.transport != Transport::Tcp => {
+                return Err(Errno::NOPROTOOPT);
+            }
+            Extension::VlanTag(tag) => {
+                // Only our stack can tag its frames.
+                (self.held.choices.vlan, self.held.countdown) = (tag, 0);
+                self.held.follow(Some(option));
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether to accelerate it where the frontend has no rule. Accepted sockets inherit that.
+    pub fn set_default(&mut self, accelerate: bool) {
+        self.held.choices.default = Some(accelerate);
     }
 
     /// `getsockopt`: the length written, or `None` if the shadow has the answer.

@@ -6,12 +6,23 @@ use std::sync::Arc;
 use xlio_ring::Transport;
 use xlio_stats::Record;
 
-use super::{Endpoint, Held, Path};
+use super::{Endpoint, Held, Locked, Path};
 
 impl Endpoint {
     /// `None` while it is on the kernel.
     pub(crate) fn record(self: &Arc<Self>) -> Option<Record> {
         self.hold().record()
+    }
+}
+
+impl Locked<'_> {
+    /// Its path and its counters, or why it is on the kernel, as one line.
+    pub fn describe(&mut self) -> String {
+        match (self.held.record(), self.reason()) {
+            (Some(record), _) => record.to_string(),
+            (None, Some(reason)) => format!("path=kernel reason={reason}"),
+            (None, None) => "is accelerated by the parent process".into(),
+        }
     }
 }
 

@@ -153,15 +153,15 @@ pub(crate) struct Tap {
 }
 
 impl Tap {
-    pub(crate) fn new(ring: AnyRing, runtime: &'static Runtime) -> Self {
-        let recorder = runtime.capture().map(|capture| Recorder {
+    pub(crate) fn new(ring: AnyRing, runtime: Option<&'static Runtime>) -> Self {
+        let recorder = runtime.and_then(Runtime::capture).map(|capture| Recorder {
             capture,
             frame: Vec::new(),
             blocks: Vec::new(),
         });
         Self {
             ring,
-            max_tso: runtime.options.max_tso,
+            max_tso: runtime.map_or(usize::MAX, |runtime| runtime.options.max_tso),
             recorder: recorder.map(Box::new),
         }
     }

@@ -11,14 +11,19 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
+use slab::Slab;
 use xlio_host::PrivateFd;
+use xlio_netstack::Instant;
 use xlio_stats::{Board, Record, Request};
 
 use capture::Capture;
 pub(crate) use capture::Tap;
-pub(crate) use records::{Traffic, tcp_record};
+pub(crate) use records::{Traffic, stack_record, tcp_record};
 
-use crate::{Reason, Runtime, lock};
+use crate::{Reason, Runtime, clock, lock};
+
+/// A group that is being polled looks for requests more often than this.
+const GROUP_PATIENCE: Duration = Duration::from_millis(400);
 
 #[derive(Default)]
 pub(crate) struct Monitor {
@@ -26,6 +31,10 @@ pub(crate) struct Monitor {
     board: Mutex<Option<(u32, Board<PrivateFd>)>>,
     capture: OnceLock<Option<Capture>>,
     spun_nanos: AtomicU64,
+    /// Each Ultra group's records, or `None` while it owes them to a reader.
+    pub(crate) groups: Mutex<Slab<Option<Vec<Record>>>>,
+    /// A request, and until when its answer waits for the groups.
+    pending: Mutex<Option<(Request, Instant)>>,
 }
 
 impl Monitor {
@@ -62,8 +71,9 @@ impl Runtime {
         }
     }
 
-    /// Tells readers whether there is a thread to answer them.
-    pub(crate) fn set_answering(&self, answering: bool) {
+    /// Tells readers whether housekeeping or a group is there to answer them.
+    pub(crate) fn set_answering(&self, housekeeping: bool) {
+        let answering = housekeeping || !lock(&self.monitor.groups).is_empty();
         if let (Some((_, board)), Some(group)) =
             (&*lock(&self.monitor.board), &self.options.monitoring.group)
         {
@@ -82,15 +92,38 @@ impl Runtime {
         let request = lock(&self.monitor.board)
             .as_mut()
             .and_then(|(_, board)| board.take_request());
-        let Some(request) = request else {
-            return false;
+        let mut pending = lock(&self.monitor.pending);
+        let mut groups = lock(&self.monitor.groups);
+        if let Some(request) = request {
+            groups.iter_mut().for_each(|(_, records)| *records = None);
+            *pending = Some((request, clock::after(clock::now(), GROUP_PATIENCE)));
+        }
+        let complete = || groups.iter().all(|(_, records)| records.is_some());
+        let Some((request, _)) = pending.take_if(|(_, until)| complete() || clock::now() >= *until)
+        else {
+            return pending.is_some();
         };
-        let records = self.records();
+        let theirs = groups
+            .iter_mut()
+            .filter_map(|(_, records)| records.replace(Vec::new()));
+        let theirs: Vec<_> = theirs.flatten().collect();
+        drop((pending, groups));
+        let records = [self.records(), theirs].concat();
         self.obey(&request, &records);
         if let Some((_, board)) = &*lock(&self.monitor.board) {
             let _ = board.answer(&records);
         }
         true
+    }
+
+    /// A group's turn.
+    pub(crate) fn serve_group(&self, group: usize, records: impl FnOnce() -> Vec<Record>) {
+        if self.serve_reader() {
+            if let Some(owed @ None) = lock(&self.monitor.groups).get_mut(group) {
+                *owed = Some(records());
+            }
+            self.serve_reader();
+        }
     }
 
     fn obey(&self, request: &Request, records: &[Record]) {

@@ -6,7 +6,7 @@ use xlio_netstack::TcpInfo;
 use xlio_ring::Ring;
 use xlio_stats::Record;
 
-use crate::engine::Engine;
+use crate::engine::EngineStack;
 use crate::{Runtime, clock, lock};
 
 /// What a UDP socket has carried since its adoption.
@@ -44,23 +44,26 @@ pub(crate) fn tcp_record(record: Record, info: &TcpInfo) -> Record {
     copy!(record, info => retransmitted unread unacked mss cwnd snd_wnd rcv_wnd)
 }
 
-impl Engine {
-    /// Its ring's, its pool's and its stack's counters. `id` tells it from the process's others.
-    pub(crate) fn record(&self, id: usize, interface: &str) -> Record {
-        let ring = self.stack.ring();
-        let record = Record::new("engine")
-            .number("id", id as u64)
-            .text("interface", interface)
-            .text("path", ring.backend())
-            .number("sockets", self.owners.len() as u64)
-            .number("pool_bytes", ring.pool().in_use() as u64);
-        let record = copy!(record, ring.stats() => rx_frames tx_frames rx_drops tx_drops);
-        copy!(record, self.stack.counters() =>
+/// A ring's, its pool's and its stack's counters. `id` tells it from the process's others.
+pub(crate) fn stack_record(
+    stack: &EngineStack,
+    id: usize,
+    interface: &str,
+    sockets: usize,
+) -> Record {
+    let ring = stack.ring();
+    let record = Record::new("engine")
+        .number("id", id as u64)
+        .text("interface", interface)
+        .text("path", ring.backend())
+        .number("sockets", sockets as u64)
+        .number("pool_bytes", ring.pool().in_use() as u64);
+    let record = copy!(record, ring.stats() => rx_frames tx_frames rx_drops tx_drops);
+    copy!(record, stack.counters() =>
             coalesced malformed bad_checksum unsupported no_socket no_memory ring_full tx_dropped
             fragments_dropped reassembled udp_overflows tcp_rejected tcp_out_of_order
             tcp_retransmitted tcp_timeouts tcp_recoveries tcp_loss_probes tcp_undone
             listen_overflows syn_cookies)
-    }
 }
 
 impl Runtime {
@@ -76,7 +79,14 @@ impl Runtime {
         let mut records = vec![process];
         for (id, interface) in self.interfaces.iter().enumerate() {
             let engine = interface.engine();
-            records.extend(engine.map(|engine| engine.record(id, &interface.name.name)));
+            records.extend(engine.map(|engine| {
+                interface.label_worker(stack_record(
+                    &engine.stack,
+                    id,
+                    &interface.name.name,
+                    engine.owners.len(),
+                ))
+            }));
         }
         let mut sockets = self.adopted();
         // A UDP socket may be on several engines.

@@ -10,14 +10,16 @@ use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use xlio_host::{Monitor, PrivateFd};
 
 use super::{Runtime, housekeeping};
+use crate::workers::{self, Worker};
 use crate::{Caller, Reason, Thread, lock};
 
 #[derive(Default)]
 pub(super) struct Housekeeper {
     wanted: AtomicBool,
     started: AtomicBool,
-    pub(super) stopping: AtomicBool,
-    handle: Mutex<Option<libc::pthread_t>>,
+    stopping: AtomicBool,
+    /// Its own, and the workers', which start and stop with it.
+    handles: Mutex<Option<Vec<libc::pthread_t>>>,
     pub(super) thread: Mutex<Option<&'static Thread>>,
     /// Made beforehand, since the thread itself must not take the lowest free descriptor.
     pub(super) alarm: Mutex<Option<PrivateFd>>,
@@ -67,6 +69,9 @@ impl Runtime {
         }
         if !self.housekeeper.wanted.load(SeqCst) {
             *lock(&self.housekeeper.alarm) = Some(Thread::make_alarm()?);
+            for worker in &self.workers.all {
+                *lock(&worker.alarm) = Some(Thread::make_alarm()?);
+            }
             self.housekeeper.wanted.store(true, SeqCst);
         }
         Ok(())
@@ -86,21 +91,33 @@ impl Runtime {
 
     #[cold]
     fn start_housekeeping(&'static self, caller: &Caller) {
-        // Creating a thread calls the program's allocator, whose fork handlers may hold its locks.
-        match caller.outside(|| spawn(self)) {
-            Ok(handle) => *lock(&self.housekeeper.handle) = Some(handle),
-            Err(error) => {
-                tracing::warn!("cannot start a thread: {error}; all traffic stays on the kernel");
-                self.suspend(caller, &Reason::lasting("there is no housekeeping thread"))
-                    .keep();
-                self.forget_housekeeping();
-            }
+        let mut handles = Vec::new();
+        let started = (0..=self.workers.all.len()).try_for_each(|number| {
+            // Creating a thread calls the program's allocator, whose fork handlers may hold its locks.
+            caller
+                .outside(|| spawn(number))
+                .map(|handle| handles.push(handle))
+        });
+        *lock(&self.housekeeper.handles) = Some(handles);
+        if let Err(error) = started {
+            tracing::warn!("cannot start a thread: {error}; all traffic stays on the kernel");
+            self.suspend(caller, &Reason::lasting("there is no housekeeping thread"))
+                .keep();
+            self.stop_housekeeping(caller);
         }
+    }
+
+    pub(crate) fn has_housekeeping(&self) -> bool {
+        self.housekeeper.started.load(SeqCst)
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.housekeeper.stopping.load(SeqCst)
     }
 
     pub(super) fn stop_housekeeping(&self, caller: &Caller) {
         let handle = loop {
-            let handle = lock(&self.housekeeper.handle).take();
+            let handle = lock(&self.housekeeper.handles).take();
             if handle.is_some() || !self.housekeeper.started.load(SeqCst) {
                 break handle;
             }
@@ -112,23 +129,27 @@ impl Runtime {
                 })
             });
         };
-        if let Some(handle) = handle {
+        if let Some(handles) = handle {
             self.housekeeper.stopping.store(true, SeqCst);
             self.kick();
-            // SAFETY: the thread is ours, and is joined once.
-            caller.outside(|| unsafe { libc::pthread_join(handle, std::ptr::null_mut()) });
+            self.workers.all.iter().for_each(Worker::wake);
+            for handle in handles {
+                // SAFETY: the thread is ours, and is joined once.
+                caller.outside(|| unsafe { libc::pthread_join(handle, std::ptr::null_mut()) });
+            }
         }
         self.forget_housekeeping();
     }
 
     pub(super) fn forget_housekeeping(&self) {
         let housekeeper = &self.housekeeper;
-        *lock(&housekeeper.handle) = None;
+        *lock(&housekeeper.handles) = None;
         *lock(&housekeeper.thread) = None;
         *lock(&housekeeper.alarm) = None;
         *lock(&housekeeper.monitor) = None;
         *lock(&housekeeper.recall) = None;
         lock(&self.jobs).clear();
+        self.workers.all.iter().for_each(Worker::forget);
         for flag in [
             &housekeeper.wanted,
             &housekeeper.started,
@@ -139,11 +160,18 @@ impl Runtime {
     }
 }
 
+/// Starts housekeeping as number 0, or a worker.
+///
 /// The standard library's threads allocate outside the gate, which `fork` could catch halfway.
-fn spawn(runtime: &'static Runtime) -> io::Result<libc::pthread_t> {
-    extern "C" fn main(runtime: *mut c_void) -> *mut c_void {
-        // SAFETY: `spawn` passes a static reference.
-        housekeeping::run(unsafe { &*runtime.cast::<Runtime>() });
+fn spawn(number: usize) -> io::Result<libc::pthread_t> {
+    extern "C" fn main(number: *mut c_void) -> *mut c_void {
+        if let Some(runtime) = super::RUNTIME.get() {
+            runtime.frontend.thread_started();
+            match number.addr().checked_sub(1) {
+                None => housekeeping::run(runtime),
+                Some(worker) => workers::run(runtime, worker),
+            }
+        }
         std::ptr::null_mut()
     }
 
@@ -158,7 +186,7 @@ fn spawn(runtime: &'static Runtime) -> io::Result<libc::pthread_t> {
             &raw mut handle,
             std::ptr::null(),
             main,
-            std::ptr::from_ref(runtime).cast_mut().cast(),
+            std::ptr::without_provenance_mut(number),
         );
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
         error

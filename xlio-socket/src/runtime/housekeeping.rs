@@ -2,10 +2,8 @@
 //! the network, final closes, and requests from children.
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use rustix::thread::{CpuSet, sched_setaffinity};
 use xlio_host::{Agent, Change};
 use xlio_netstack::{Instant, Stack};
 use xlio_ring::Ring;
@@ -46,14 +44,16 @@ struct Rounds {
 }
 
 pub(super) fn run(runtime: &'static Runtime) {
-    runtime.frontend.housekeeping_started();
     let _ = rustix::thread::set_name(c"xlio");
     let caller = Caller::enter();
     Agent::work_in_background();
     caller
         .thread()
         .set_alarm(lock(&runtime.housekeeper.alarm).take());
-    pin(&runtime.options.housekeeping_cpus);
+    crate::thread::pin(
+        "the housekeeping thread",
+        &runtime.options.housekeeping_cpus,
+    );
     *lock(&runtime.housekeeper.thread) = Some(caller.thread());
     let now = clock::now();
     let confirm = clock::after(now, runtime.options.neighbour_interval);
@@ -69,24 +69,12 @@ pub(super) fn run(runtime: &'static Runtime) {
         watched: now,
     };
     runtime.set_answering(true);
-    while !runtime.housekeeper.stopping.load(SeqCst) {
+    while !runtime.is_stopping() {
         rounds.work();
         rounds.sleep();
     }
     runtime.set_answering(false);
     rounds.caller.thread().return_alarm();
-}
-
-fn pin(cpus: &[usize]) {
-    let mut set = CpuSet::new();
-    cpus.iter()
-        .filter(|&&cpu| cpu < CpuSet::MAX_CPU)
-        .for_each(|&cpu| set.set(cpu));
-    if !cpus.is_empty()
-        && let Err(error) = sched_setaffinity(None, &set)
-    {
-        tracing::warn!("cannot pin the housekeeping thread to processors {cpus:?}: {error}");
-    }
 }
 
 impl Rounds {
@@ -225,6 +213,10 @@ impl Rounds {
             interface.close_if_unused();
             return (None, clock::after(now, SWEEP));
         }
+        if interface.worker.is_some() {
+            engine.driven = false;
+            return (None, NEVER);
+        }
         // Watching a ring that the program polls would cost every packet a wake-up.
         if std::mem::take(&mut engine.driven) {
             engine.next_visit = Instant::default();
@@ -325,7 +317,7 @@ impl Rounds {
         // With very many sockets, keep the sweeps to a small share of one core.
         let pause = SWEEP_PER_SOCKET * endpoints.len() as u32;
         self.sweep = clock::after(now, pause.clamp(SWEEP, SWEEP * 20));
-        if is_last_thread() {
+        if is_last_thread(runtime.workers.all.len()) {
             self.caller
                 .outside(|| runtime.frontend.last_thread_exited());
         }
@@ -335,10 +327,10 @@ impl Rounds {
 /// After `pthread_exit` in `main`, a process lives until its last thread ends.
 ///
 /// This opens nothing: the lowest free descriptor is the program's to count on.
-fn is_last_thread() -> bool {
+fn is_last_thread(workers: usize) -> bool {
     // The directory has a link for each thread, and two more. A dead first thread has no program.
     std::fs::metadata("/proc/self/task")
-        .is_ok_and(|tasks| std::os::unix::fs::MetadataExt::nlink(&tasks) == 4)
+        .is_ok_and(|tasks| std::os::unix::fs::MetadataExt::nlink(&tasks) == 4 + workers as u64)
         && std::fs::read_link("/proc/self/exe")
             .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
 }

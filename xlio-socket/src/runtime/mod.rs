@@ -23,7 +23,10 @@ use crate::interface::Interface;
 use crate::monitor::Monitor;
 use crate::network::Network;
 use crate::same_host::SameHost;
+use crate::workers::Workers;
 use crate::{Caller, Endpoint, Frontend, Options, Reason, clock, lock};
+
+static RUNTIME: OnceLock<Runtime> = OnceLock::new();
 
 /// An endpoint for housekeeping to look at, and why to hand it back if it must.
 type Job = (Arc<Endpoint>, Option<Reason>);
@@ -34,7 +37,9 @@ type Job = (Arc<Endpoint>, Option<Reason>);
 pub struct Runtime {
     pub(crate) options: Options,
     pub(crate) frontend: &'static dyn Frontend,
+    /// One for each name, and that again for each further worker.
     pub(crate) interfaces: Vec<Interface>,
+    pub(crate) workers: Workers,
     pub(crate) same_host: SameHost,
     pub(crate) network: Mutex<Option<Network>>,
     pub(crate) agent: Mutex<Agent>,
@@ -49,10 +54,17 @@ pub struct Runtime {
     warned_of_capabilities: AtomicBool,
 }
 
+impl std::fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Runtime")
+            .field("options", &self.options)
+            .finish_non_exhaustive()
+    }
+}
+
 impl Runtime {
     /// The process's runtime. Only the first call's arguments count.
     pub fn install(options: Options, frontend: &'static dyn Frontend) -> &'static Self {
-        static RUNTIME: OnceLock<Runtime> = OnceLock::new();
         RUNTIME.get_or_init(|| {
             Reservations::observe(|fd, private| {
                 RUNTIME
@@ -60,13 +72,23 @@ impl Runtime {
                     .into_iter()
                     .for_each(|runtime| runtime.frontend.reserve(fd, private))
             });
-            Self {
-                interfaces: options
+            let workers = if options.interfaces.is_empty() {
+                0
+            } else {
+                options.workers
+            };
+            let names = (0..workers.max(1)).flat_map(|worker| {
+                let worker = Some(worker).filter(|_| workers > 0);
+                options
                     .interfaces
                     .iter()
-                    .cloned()
-                    .map(Interface::new)
+                    .map(move |name| (name.clone(), worker))
+            });
+            Self {
+                interfaces: (names.enumerate())
+                    .map(|(number, (name, worker))| Interface::new(name, number, worker))
                     .collect(),
+                workers: Workers::new(workers),
                 options,
                 frontend,
                 same_host: SameHost::default(),
@@ -97,8 +119,18 @@ impl Runtime {
     #[inline]
     pub(crate) fn drive_at(&self, now: Instant) {
         self.same_host.drive();
-        for mut engine in self.interfaces.iter().filter_map(Interface::try_engine) {
+        for mut engine in self.unattended().iter().filter_map(Interface::try_engine) {
             engine.poll(now);
+        }
+    }
+
+    /// The interfaces that the program's own threads drive.
+    #[inline]
+    pub(crate) fn unattended(&self) -> &[Interface] {
+        if self.workers.all.is_empty() {
+            &self.interfaces
+        } else {
+            &[]
         }
     }
 
@@ -149,7 +181,7 @@ impl Runtime {
             return;
         };
         let (known, unknown): (Vec<_>, Vec<_>) = self
-            .interfaces
+            .interfaces_of(0)
             .iter()
             .partition(|interface| routes.link(&interface.name.name).is_ok());
         for interface in unknown {

@@ -1,5 +1,6 @@
 //! A TCP connection on an engine.
 
+mod driving;
 mod info;
 mod moves;
 mod options;
@@ -17,7 +18,8 @@ pub(crate) use info::answers;
 use options::Settings;
 pub(crate) use options::{has_kernel_only_option, supports};
 
-use crate::interface::{Driving, Interface};
+use crate::interface::Interface;
+use crate::workers::Lane;
 use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop, clock};
 
 pub(crate) struct Stream {
@@ -34,17 +36,13 @@ pub(crate) struct Stream {
     /// The kernel's counters at adoption, to which ours are added.
     before: KernelTcpInfo,
     silence: moves::Silence,
+    /// Present if a worker drives its engine.
+    lane: Option<Box<Lane>>,
 }
 
 impl Stream {
     pub(crate) fn interface(&self) -> &'static Interface {
         self.interface
-    }
-
-    /// An engine outlives its sockets.
-    #[inline]
-    fn engine(&self) -> Result<Driving<'static>, Errno> {
-        self.interface.engine().ok_or(Errno::CONNABORTED)
     }
 }
 
@@ -58,7 +56,7 @@ impl fmt::Display for Stream {
     }
 }
 
-fn errno(error: TcpError) -> Errno {
+pub(crate) fn errno(error: TcpError) -> Errno {
     match error {
         TcpError::WouldBlock => Errno::AGAIN,
         TcpError::Reset => Errno::CONNRESET,
@@ -98,8 +96,15 @@ impl Socket for Stream {
     #[inline]
     fn send(&mut self, _: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
         check_call(message)?;
-        let (mut engine, now) = (self.engine()?, clock::now());
         let more = message.flags & libc::MSG_MORE != 0;
+        if let Some(sent) = self
+            .lane
+            .as_mut()
+            .and_then(|lane| lane.send(message.data, more))
+        {
+            return Ok(sent);
+        }
+        let (mut engine, now) = (self.engine()?, clock::now());
         let mut result = engine.stack.tcp_send(now, self.id, message.data, more);
         if result == Err(TcpError::WouldBlock) && engine.poll(now) > 0 {
             result = engine.stack.tcp_send(now, self.id, message.data, more);
@@ -116,6 +121,12 @@ impl Socket for Stream {
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Stop> {
         let mode = recv_mode(message.flags)?;
+        let lane = self.lane.as_mut().filter(|_| mode == RecvMode::Consume);
+        match lane.and_then(|lane| lane.recv(message.data)) {
+            Some(0) => return Err(Errno::AGAIN.into()),
+            Some(len) => return Ok(Received::bytes(len)),
+            None => {}
+        }
         let (mut engine, now) = (self.engine()?, clock::now());
         engine.poll(now);
         let result = engine.stack.tcp_recv(now, self.id, message.data, mode);
@@ -125,6 +136,9 @@ impl Socket for Stream {
 
     #[inline]
     fn readiness(&mut self, _: BorrowedFd<'_>) -> Readiness {
+        if let Some(readiness) = self.lane.as_ref().and_then(|lane| lane.readiness()) {
+            return readiness;
+        }
         self.engine()
             .map_or(Readiness::ERROR | Readiness::HANG_UP, |engine| {
                 engine.stack.tcp_readiness(self.id)

@@ -38,12 +38,14 @@ impl Stream {
             .remote()
             .map_err(|_| Reason::passing("it is not connected"))?;
         let key = route_key(shadow, Transport::Tcp, shadow.local()?, remote);
-        let hop = runtime.hop(&key)?;
+        let mut hop = runtime.hop(&key)?;
         let settings = Settings::read(runtime, shadow, choices)?;
-        let path = runtime.path(&hop, &key, hop_limit(shadow, key.remote.ip()), None)?;
+        let mut path = runtime.path(&hop, &key, hop_limit(shadow, key.remote.ip()), None)?;
+        path.vlan = settings.vlan;
         commit()?;
         lock(&runtime.agent).vet(Transport::Tcp, key.local, key.remote)?;
 
+        hop.interface = runtime.assign(hop.interface, choices.affinity);
         // Frames wait in the ring while we hold its lock, so none is lost between the two stacks.
         let mut engine = hop.interface.open(runtime, &hop.link)?;
         let flow = Flow {
@@ -94,6 +96,12 @@ impl Stream {
         let before = since
             .filter(|since| since.segs_in > before.segs_in)
             .unwrap_or(before);
+        let Engine { desk, stack, .. } = &mut *engine;
+        let lane = desk.as_mut().map(|desk| {
+            let lane = desk.seat(hop.interface, token, id);
+            desk.reopen(stack, token, &settings.options);
+            Box::new(lane)
+        });
         engine.poll(clock::now());
         let silence = Silence {
             drops: shadow.drops(),
@@ -111,6 +119,7 @@ impl Stream {
             settings,
             before,
             silence,
+            lane,
         })
     }
 
@@ -209,25 +218,31 @@ impl Stream {
     fn forget(&self, engine: &mut Engine) {
         engine.stack.tcp_remove(self.id);
         engine.owners.try_remove(self.token);
+        engine
+            .desk
+            .iter_mut()
+            .for_each(|desk| desk.unseat(self.token));
     }
 
     /// Follows the kernel's routes. With no route at all it waits, as the kernel would.
     pub(crate) fn reroute(&mut self, shadow: Shadow<'_>) -> Result<(), Reason> {
         let moved = Reason::passing("its route has moved");
         let hop = match self.runtime.hop(&self.key) {
-            Ok(hop) if std::ptr::eq(hop.interface, self.interface) => hop,
+            Ok(hop) if hop.interface.name == self.interface.name => hop,
             Err(reason) if !reason.is_lasting() => return Ok(()),
             _ => return Err(moved),
         };
-        let path = self.runtime.path(
+        let mut path = self.runtime.path(
             &hop,
             &self.key,
             hop_limit(shadow, self.key.remote.ip()),
             Some(self.path.destination),
         )?;
-        if let (true, Ok(mut engine)) = (path != self.path, self.engine()) {
+        path.vlan = self.settings.vlan;
+        if std::mem::replace(&mut self.path, path) != path
+            && let Ok(mut engine) = self.engine()
+        {
             let now = clock::now();
-            self.path = path;
             engine.stack.tcp_set_path(now, self.id, path);
             engine.flush(now);
         }
@@ -237,7 +252,8 @@ impl Stream {
     /// Finds a connection that has ended, or whose packets take a way that the ring cannot see.
     pub(crate) fn examine(&mut self, shadow: Shadow<'_>) -> Result<(), Reason> {
         let deaf = Reason::lasting("its packets do not reach our ring");
-        let Ok(mut engine) = self.engine() else {
+        // This only looks, so a lane may go on meanwhile.
+        let Some(mut engine) = self.interface.engine() else {
             return Ok(());
         };
         let now = clock::now();

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, c_int};
 use xlio_host::Shadow;
-use xlio_netstack::{Congestion, Keepalive, TcpOptions, TcpStack};
+use xlio_netstack::{Keepalive, TcpOptions, TcpStack};
 use xlio_ring::Transport;
 
 use super::Stream;
 use crate::endpoint::Choices;
+use crate::extensions::SO_XLIO_EXT_VLAN_TAG;
 use crate::network::route_key;
 use crate::{Reason, Runtime, clock};
 
@@ -100,6 +101,7 @@ pub(super) struct Settings {
     pub(super) linger: Option<c_int>,
     /// Parking overwrites this on the shadow, and `SO_KEEPALIVE` too.
     pub(super) reuse_address: bool,
+    pub(super) vlan: Option<u16>,
 }
 
 impl Settings {
@@ -141,10 +143,11 @@ impl Settings {
         });
         options.user_timeout = Some(Duration::from_millis(tcp(libc::TCP_USER_TIMEOUT).into()))
             .filter(|timeout| !timeout.is_zero());
-        options.congestion = if choices.congestion {
-            congestion(shadow)?
-        } else {
-            runtime.options.congestion
+        options.congestion = match choices.congestion {
+            Some(chosen) => chosen.ok_or(Reason::lasting(
+                "it has a congestion control that only the kernel implements",
+            ))?,
+            None => runtime.options.congestion,
         };
         options.recv_lowat = socket(libc::SO_RCVLOWAT);
         options.notsent_lowat = Some(tcp(libc::TCP_NOTSENT_LOWAT))
@@ -176,6 +179,7 @@ impl Settings {
             options,
             linger: (lingers != 0).then_some(linger),
             reuse_address,
+            vlan: choices.vlan,
         })
     }
 
@@ -191,17 +195,6 @@ impl Settings {
             libc::SO_REUSEADDR,
             &c_int::from(self.reuse_address),
         );
-    }
-}
-
-fn congestion(shadow: Shadow<'_>) -> Result<Congestion, Reason> {
-    let name = shadow.get::<[u8; 16]>(IPPROTO_TCP, libc::TCP_CONGESTION)?;
-    match name.split(|&byte| byte == 0).next() {
-        Some(b"cubic") => Ok(Congestion::Cubic),
-        Some(b"reno") => Ok(Congestion::NewReno),
-        _ => Err(Reason::lasting(
-            "it has a congestion control that only the kernel implements",
-        )),
     }
 }
 
@@ -223,6 +216,10 @@ impl Stream {
             (IPPROTO_TCP, libc::TCP_CORK) => settings.options.cork = shadow.flag(level, name),
             (IPPROTO_TCP, libc::TCP_QUICKACK | libc::TCP_MAXSEG) => {}
             (SOL_SOCKET, libc::SO_REUSEADDR) => settings.reuse_address = shadow.flag(level, name),
+            (SOL_SOCKET, SO_XLIO_EXT_VLAN_TAG) => {
+                settings.vlan = choices.vlan;
+                return self.reroute(shadow);
+            }
             (SOL_SOCKET, libc::SO_MARK | libc::SO_BINDTODEVICE | libc::SO_BINDTOIFINDEX)
             | (IPPROTO_IP | IPPROTO_IPV6, _) => {
                 self.key = route_key(shadow, Transport::Tcp, self.key.local, self.key.remote);

@@ -116,11 +116,7 @@ fn pass(thread: &Thread) {
 
 fn wait_out(flag: &AtomicBool) {
     while flag.load(Ordering::SeqCst) {
-        // Yielding would not let a thread of lower priority run.
-        let _ = rustix::thread::nanosleep(&rustix::thread::Timespec {
-            tv_sec: 0,
-            tv_nsec: 1000,
-        });
+        super::pause();
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::thread::futex;
+use rustix::thread::{CpuSet, futex, sched_setaffinity};
 use xlio_host::PrivateFd;
 
 pub use gate::Caller;
@@ -169,6 +169,27 @@ impl Thread {
         }
         record
     }
+}
+
+/// Keeps the calling thread on these processors, if there are any.
+pub(crate) fn pin(who: &str, cpus: &[usize]) {
+    let mut set = CpuSet::new();
+    cpus.iter()
+        .filter(|&&cpu| cpu < CpuSet::MAX_CPU)
+        .for_each(|&cpu| set.set(cpu));
+    if !cpus.is_empty()
+        && let Err(error) = sched_setaffinity(None, &set)
+    {
+        tracing::warn!("cannot pin {who} to processors {cpus:?}: {error}");
+    }
+}
+
+/// Lets another thread run. Yielding would not let one of lower priority.
+pub(crate) fn pause() {
+    let _ = rustix::thread::nanosleep(&rustix::thread::Timespec {
+        tv_sec: 0,
+        tv_nsec: 1000,
+    });
 }
 
 extern "C" fn retire(_: *mut c_void) {

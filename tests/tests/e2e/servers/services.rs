@@ -10,7 +10,7 @@ use super::{ask, close, echo, in_parallel};
 use crate::matrix::Case;
 use crate::{PORT, probe, start_echo};
 
-servers! { haproxy_reload redis_bgsave memcached socat_exec git_daemon }
+servers! { haproxy_reload redis_bgsave memcached memcached_workers socat_exec git_daemon }
 
 /// Both legs cross the link. The master re-executes itself and hands its listeners on.
 fn haproxy_reload(case: &Case) -> Result<()> {
@@ -84,10 +84,26 @@ fn redis_bgsave(case: &Case) -> Result<()> {
 
 /// It gives up root before its first socket, and accepts on one thread for four others.
 fn memcached(case: &Case) -> Result<()> {
+    memcached_with(case, 0)
+}
+
+fn memcached_workers(case: &Case) -> Result<()> {
+    memcached_with(case, 1)?;
+    memcached_with(case, 3)?;
+    let log = case.server_log();
+    assert!(
+        log.contains("worker=2") || !require_root("memcached -u"),
+        "{log}"
+    );
+    Ok(())
+}
+
+fn memcached_with(case: &Case, workers: u32) -> Result<()> {
     if !require_root("memcached -u") {
         return Ok(());
     }
-    let _memcached = case.serve("memcached", &format!("-u nobody -t 4 -p {PORT}"))?;
+    let arguments = format!("XLIO_WORKER_THREADS={workers} memcached -u nobody -t 4 -p {PORT}");
+    let _memcached = case.serve("env", &arguments)?;
     case.accelerated_by_keeper(|| {
         in_parallel(8, |client| {
             let mut stream = case.connect()?;

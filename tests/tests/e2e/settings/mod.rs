@@ -6,6 +6,7 @@ mod logging;
 mod monitoring;
 mod transport;
 mod waiting;
+mod workers;
 
 use std::cell::Cell;
 use std::io::{PipeWriter, Write};

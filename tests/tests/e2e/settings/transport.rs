@@ -160,3 +160,24 @@ fn override_rcvbuf_limit() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_vlan_tag_goes_on_a_sockets_frames() -> Result<()> {
+    let mut program = Program::start("")?;
+    let mut peer = program.connect()?;
+    let rules = "add table netdev t; add chain netdev t c { type filter hook ingress device veth0 priority 0; };
+                 add rule netdev t c vlan id 5 counter drop";
+    program.net.server.command("nft").arg(rules).run()?;
+    program.run("s.setsockopt(SOL_SOCKET, 2824, 5)|s.send(b'tagged')")?;
+    xlio_tests::wait_until("a tagged frame comes", || {
+        let listing = program
+            .net
+            .server
+            .command("nft")
+            .words("list ruleset")
+            .run()?;
+        Ok(listing.number_after("packets")? > 0.0)
+    })?;
+    program.run("s.setsockopt(SOL_SOCKET, 2824, 0)")?;
+    Ok(peer.read_exact(&mut [0; 6])?)
+}

@@ -15,7 +15,7 @@ use crate::PORT;
 /// Long enough for something to happen if it were going to.
 const A_WHILE: Duration = Duration::from_millis(300);
 
-fn status(task: impl AsRef<std::path::Path>, field: &str) -> Result<String> {
+pub(super) fn status(task: impl AsRef<std::path::Path>, field: &str) -> Result<String> {
     let status = fs::read_to_string(task.as_ref().join("status"))?;
     Ok(status
         .lines()

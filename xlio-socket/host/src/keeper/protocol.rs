@@ -48,9 +48,9 @@ macro_rules! requests {
 }
 
 requests! {
-    0 OpenRing { interface: u32 }
-    1 Steer { interface: u32, flow: Flow }
-    2 Unsteer { interface: u32, flow: Flow }
+    0 OpenRing { ring: u32, interface: u32 }
+    1 Steer { ring: u32, flow: Flow }
+    2 Unsteer { ring: u32, flow: Flow }
     3 Vet { flow: Flow }
     4 Solicit { interface: u32, address: IpAddr }
     5 Park {}

@@ -18,6 +18,9 @@ use crate::{Error, Routes, Severity, Shadow, canonical, filter};
 /// Pauses between the probes that a dead process's peers get, in case some are lost.
 const PROBE_PAUSES_MS: [u64; 4] = [0, 50, 250, 600];
 
+/// One for each worker thread.
+const RINGS_PER_INTERFACE: usize = 512;
+
 #[derive(Default)]
 struct Session<'a> {
     interfaces: &'a [String],
@@ -91,37 +94,37 @@ impl Session<'_> {
         let socket =
             socket.ok_or_else(|| Error::new(Severity::Later, "the keeper got no descriptor"));
         match request {
-            Request::OpenRing { interface } => {
+            Request::OpenRing { ring, interface } => {
                 self.allow(interface)?;
+                if ring as usize >= self.interfaces.len() * RINGS_PER_INTERFACE {
+                    return Err(refusal("so many rings"));
+                }
                 let opened = AnyRing::open_split(&RingOptions::new(interface));
                 let (parts, steering) =
                     opened.map_err(|error| Error::new(Severity::Never, error.to_string()))?;
-                self.rings.insert(interface, steering);
+                self.rings.insert(ring, steering);
                 *attached = parts.descriptors;
                 return Ok(parts.description);
             }
-            Request::Steer { interface, flow } => {
+            Request::Steer { ring, flow } => {
                 let socket = socket?;
                 owns(Shadow(socket.as_fd()), &flow)?;
                 self.rings
-                    .get_mut(&interface)
+                    .get_mut(&ring)
                     .ok_or_else(|| refusal("a ring that it did not open"))?
                     .steer(&flow)
                     .step("steering")?;
-                self.steered
-                    .entry((interface, flow))
-                    .or_default()
-                    .push(socket);
+                self.steered.entry((ring, flow)).or_default().push(socket);
             }
-            Request::Unsteer { interface, flow } => {
-                if let (Some(ring), Some(sockets)) = (
-                    self.rings.get_mut(&interface),
-                    self.steered.get_mut(&(interface, flow)),
+            Request::Unsteer { ring, flow } => {
+                if let (Some(steering), Some(sockets)) = (
+                    self.rings.get_mut(&ring),
+                    self.steered.get_mut(&(ring, flow)),
                 ) {
-                    ring.unsteer(&flow).step("unsteering")?;
+                    steering.unsteer(&flow).step("unsteering")?;
                     sockets.pop();
                     if sockets.is_empty() {
-                        self.steered.remove(&(interface, flow));
+                        self.steered.remove(&(ring, flow));
                     }
                 }
             }

@@ -1,0 +1,128 @@
+//! Starting and ending the Ultra API.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
+
+use xlio_socket::ultra::{Error, Group, GroupOptions, Supply};
+use xlio_socket::{Errno, lock};
+
+use super::groups::{self, PollGroup};
+use super::types::{xlio_init_attr, xlio_memory_cb_t, xlio_poll_group_t};
+use super::{call, guarded};
+use crate::{real, setup};
+
+/// `None` before the start and after the end.
+static LIBRARY: Mutex<Option<Library>> = Mutex::new(None);
+
+#[derive(Default)]
+pub(super) struct Library {
+    pub(super) memory_cb: xlio_memory_cb_t,
+    pub(super) block: Option<Block>,
+    pub(super) groups: Vec<xlio_poll_group_t>,
+}
+
+/// The application's memory.
+pub(super) struct Block {
+    pub(super) range: std::ops::Range<usize>,
+    supply: Arc<Supply>,
+    free: unsafe extern "C" fn(*mut c_void),
+}
+
+/// Runs `task` on the library's state, which this starts if need be.
+pub(super) fn with<T>(task: impl FnOnce(&mut Library) -> T) -> T {
+    task(lock(&LIBRARY).get_or_insert_default())
+}
+
+fn options() -> GroupOptions {
+    setup::runtime().map_or_else(|| GroupOptions::new([]), GroupOptions::from)
+}
+
+pub(super) fn new_group() -> Result<Group, Error> {
+    let mut options = options();
+    options.supply = with(|library| Some(library.block.as_ref()?.supply.clone()));
+    Group::new(options)
+}
+
+/// Starts the Ultra API with no callbacks. The first group does that too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xlio_init() -> c_int {
+    xlio_init_ex(&std::mem::zeroed())
+}
+
+/// Starts the Ultra API. A second call changes nothing.
+///
+/// Errors: EINVAL, ENOMEM, ENODEV (no interface is accelerated), EEXIST (too late for an allocator).
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xlio_init_ex(attr: *const xlio_init_attr) -> c_int {
+    let attr = match attr.as_ref() {
+        Some(attr) if attr.memory_alloc.is_some() == attr.memory_free.is_some() => attr,
+        _ => return real::fail(libc::EINVAL),
+    };
+    if guarded(|| lock(&LIBRARY).is_some()) {
+        return attr.memory_alloc.map_or(0, |_| real::fail(libc::EEXIST));
+    }
+    if call(|| Group::new(options()).map(|_| 0)) != 0 {
+        return -1;
+    }
+    let len = guarded(setup::external_memory).max(Supply::UNIT);
+    let mut memory = None;
+    if let (Some(alloc), Some(free)) = (attr.memory_alloc, attr.memory_free) {
+        let Some(start) = NonNull::new(alloc(len)) else {
+            return real::fail(libc::ENOMEM);
+        };
+        attr.memory_cb
+            .inspect(|report| report(start.as_ptr(), len, 0));
+        memory = Some((start, free));
+    }
+    call(|| {
+        with(|library| {
+            library.memory_cb = attr.memory_cb;
+            library.block = memory.map(|(start, free)| {
+                let first = start.as_ptr().expose_provenance();
+                let supply = Supply::new(NonNull::slice_from_raw_parts(start.cast(), len));
+                Block {
+                    range: first..first + len,
+                    supply: Arc::new(supply),
+                    free,
+                }
+            })
+        });
+        Ok(0)
+    })
+}
+
+/// Destroys the groups that are left. Sockets of the C library go on working.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xlio_exit() -> c_int {
+    while let Some(group) = guarded(|| lock(&LIBRARY).as_mut()?.groups.pop()) {
+        groups::xlio_poll_group_destroy(group);
+    }
+    let unused = guarded(|| {
+        let block = lock(&LIBRARY).take()?.block?;
+        Arc::into_inner(block.supply).map(|_| (block.free, block.range.start))
+    });
+    if let Some((free, start)) = unused {
+        free(std::ptr::with_exposed_provenance_mut(start));
+    }
+    0
+}
+
+/// At the end of the process, so that peers hear of it. Other threads may still be in calls.
+pub(crate) fn reset_connections() {
+    for &group in lock(&LIBRARY).iter().flat_map(|library| &library.groups) {
+        // SAFETY: a group leaves the list before it is freed.
+        let _: Result<_, Errno> = unsafe { PollGroup::of(group) }.map(PollGroup::shut);
+    }
+}
+
+/// In a new process, where the groups' memory is not even mapped.
+pub(crate) fn disown() {
+    if let Some(mut library) = lock(&LIBRARY).take() {
+        for group in library.groups.drain(..) {
+            // SAFETY: as above.
+            let _: Result<_, Errno> = unsafe { PollGroup::of(group) }.map(PollGroup::disown);
+        }
+        std::mem::forget(library);
+    }
+}

@@ -1,0 +1,60 @@
+//! Locking a connection's engine, in either execution mode.
+
+use std::ops::{Deref, DerefMut};
+
+use rustix::io::Errno;
+
+use super::Stream;
+use crate::clock;
+use crate::engine::Engine;
+use crate::interface::Driving;
+
+/// An engine whose stack has the whole truth about one connection, since its lane is closed.
+pub(super) struct Serving<'a> {
+    engine: Driving<'static>,
+    stream: &'a Stream,
+}
+
+impl Stream {
+    /// An engine outlives its sockets.
+    #[inline]
+    pub(super) fn engine(&self) -> Result<Serving<'_>, Errno> {
+        let mut engine = self.interface.engine().ok_or(Errno::CONNABORTED)?;
+        let Engine { desk, stack, .. } = &mut *engine;
+        if let (Some(lane), Some(desk)) = (&self.lane, desk) {
+            desk.close(stack, clock::now(), lane);
+        }
+        Ok(Serving {
+            engine,
+            stream: self,
+        })
+    }
+}
+
+impl Drop for Serving<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let Engine { desk, stack, .. } = &mut *self.engine;
+        if let Some(desk) = desk {
+            desk.reopen(stack, self.stream.token, &self.stream.settings.options);
+            // The jobs that were run for the worker may have left frames and events.
+            self.engine.flush(clock::now());
+        }
+    }
+}
+
+impl Deref for Serving<'_> {
+    type Target = Engine;
+
+    #[inline]
+    fn deref(&self) -> &Engine {
+        &self.engine
+    }
+}
+
+impl DerefMut for Serving<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+}

@@ -1,0 +1,117 @@
+//! The ends of a socket's life, and of a group's.
+
+use xlio_netstack::{Stack, TcpStack};
+use xlio_ring::{Pool, Ring};
+
+use super::entry::{self, Connection, State, Steering};
+use super::port::Port;
+use super::{Error, Group, SocketId};
+use crate::{Errno, clock, lock};
+
+impl Connection {
+    pub(super) fn unsteer(&mut self, port: &mut Port) {
+        if std::mem::replace(&mut self.steering, Steering::None) == Steering::Own {
+            let _ = port.stack.ring_mut().unsteer(&entry::flow(&self.key));
+        }
+    }
+}
+
+impl Group {
+    /// Sends what is queued and then a FIN, or a reset if `SO_LINGER` is 0 or data is undelivered.
+    ///
+    /// Its buffers still come back. [`Terminated`](super::EventKind::Terminated) is its last event.
+    pub fn close(&mut self, socket: SocketId) -> Result<(), Error> {
+        let entry = entry::find(&mut self.sockets, socket)?;
+        if std::mem::replace(&mut entry.closing, true) {
+            return Ok(());
+        }
+        entry.queue(&mut self.ready);
+        self.now = clock::now();
+        match entry.state {
+            // Otherwise the close follows the last of the backlog.
+            State::Connected(connection)
+                if entry.outbox.backlog.is_empty() || entry.settings.abort =>
+            {
+                entry.outbox.backlog.clear();
+                let stack = &mut self.ports[connection.port].stack;
+                stack.tcp_close(self.now, connection.id, entry.settings.abort);
+            }
+            State::Connected(_) => {}
+            _ => {
+                if let State::Listening(bindings) = std::mem::replace(&mut entry.state, State::Over)
+                {
+                    self.unlisten(socket, bindings);
+                }
+                entry::find(&mut self.sockets, socket)?.shadow = None;
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a connection for a cause that the stack does not know of.
+    pub(super) fn fail(&mut self, socket: SocketId, errno: Errno) {
+        let Ok(entry) = entry::find(&mut self.sockets, socket) else {
+            return;
+        };
+        entry.error.get_or_insert(errno);
+        entry.queue(&mut self.ready);
+        match entry.state {
+            State::Connected(connection) => {
+                (self.ports[connection.port].stack).tcp_close(self.now, connection.id, true)
+            }
+            _ => entry.state = State::Over,
+        }
+    }
+
+    /// Forgets a socket that has nothing left to say.
+    pub(super) fn forget(&mut self, socket: SocketId) {
+        let State::Connected(mut connection) = self.sockets.remove(socket.index as usize).state
+        else {
+            return;
+        };
+        let port = &mut self.ports[connection.port];
+        // A reset of ours may still be queued.
+        port.stack.flush(self.now);
+        match connection.steering {
+            // Its frames still come here, so the stack can sit out TIME-WAIT.
+            Steering::Listener(_) => port.stack.tcp_release(self.now, connection.id, false),
+            _ => port.stack.tcp_remove(connection.id),
+        }
+        connection.unsteer(port);
+    }
+}
+
+impl Group {
+    /// In a new process after `fork`: closes its descriptors, and leaves the parent's sockets alone.
+    pub fn disown(mut self) {
+        for port in self.ports.drain(..) {
+            for fd in port.stack.ring().descriptors() {
+                // SAFETY: the ring owns it, and is never used or dropped.
+                unsafe { xlio_host::Reservations::close(fd) };
+            }
+            // Its memory is not even mapped here.
+            std::mem::forget(port);
+        }
+        self.sockets.clear();
+        self.home = std::sync::Arc::default();
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let now = clock::now();
+        self.read_notes();
+        for (_, entry) in &self.sockets {
+            if let State::Connected(connection) = entry.state {
+                (self.ports[connection.port].stack).tcp_close(now, connection.id, true);
+            }
+        }
+        for port in &mut self.ports {
+            port.stack.flush(now);
+            // Buffers that are still on loan keep their memory.
+            let pool = std::mem::replace(port.stack.ring_mut().pool_mut(), Pool::new(0));
+            lock(&self.home.pools).push(pool);
+        }
+        self.ports.clear();
+    }
+}

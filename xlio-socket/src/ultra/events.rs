@@ -1,0 +1,308 @@
+//! Polling, and telling the caller what has happened.
+
+use std::io::IoSlice;
+
+use xlio_netstack::{Readiness, Stack, TcpStack};
+use xlio_ring::Ring;
+
+use super::buffers::Note;
+use super::entry::{self, Connection, State};
+use super::{Group, RecvBuf, SendBuf, SocketId};
+use crate::{Errno, clock};
+
+/// Something that happened to a socket.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Event {
+    /// The socket.
+    pub socket: SocketId,
+    /// The socket's [token](Group::set_token).
+    pub token: u64,
+    /// What happened.
+    pub kind: EventKind,
+}
+
+/// What an [`Event`] says.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// An outgoing connection is ready to send.
+    Established,
+    /// This listener has a new connection, which is ready to send.
+    Accepted(SocketId),
+    /// The next bytes of the stream.
+    Received(RecvBuf),
+    /// The peer has acknowledged a [send](Group::send), unless the connection has failed or was reset.
+    Sent(SendBuf),
+    /// The same for [`send_raw`](Group::send_raw), with its tag.
+    Completed(u64),
+    /// There is room again, after a send gave `ENOMEM`.
+    Writable,
+    /// The peer has sent all that it will. Sending still works.
+    Closed,
+    /// The connection is lost, and should be [closed](Group::close).
+    Failed(Errno),
+    /// A closed socket is gone, and its id is stale.
+    Terminated,
+}
+
+impl Group {
+    /// Receives, runs timers and sends. Never blocks. Take the events afterwards.
+    #[inline]
+    pub fn poll(&mut self) {
+        self.now = clock::now();
+        self.read_notes();
+        for port in &mut self.ports {
+            port.stack.poll(self.now);
+        }
+        self.gather();
+        if self.now >= self.upkeep.due {
+            self.keep_up();
+        }
+        for socket in self.waiting.drain(..) {
+            if let Ok(entry) = entry::find(&mut self.sockets, socket) {
+                entry.waiting = false;
+                entry.queue(&mut self.ready);
+            }
+        }
+    }
+
+    /// Lists the sockets for which a stack has news.
+    #[inline]
+    pub(super) fn gather(&mut self) {
+        for port in &mut self.ports {
+            while let Some(event) = port.stack.next_event() {
+                if let Some(entry) = self.sockets.get_mut(event.token as usize) {
+                    entry.queue(&mut self.ready);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn read_notes(&mut self) {
+        self.home.collect(&mut self.notes);
+        for note in self.notes.drain(..) {
+            match note {
+                Note::Released { port, socket, buf } => {
+                    let pool = self.ports[port].stack.ring_mut().pool_mut();
+                    let size = pool.footprint(&buf);
+                    pool.release(buf);
+                    self.held -= size;
+                    if let Ok(entry) = entry::find(&mut self.sockets, socket) {
+                        entry.held -= size;
+                    }
+                }
+                Note::Reclaimed { port, flow } => {
+                    let _ = self.ports[port].stack.ring_mut().cede(&flow, false);
+                }
+                Note::Abandoned(port, state) => {
+                    let (stack, options) = (&mut self.ports[port].stack, Default::default());
+                    if let Ok(id) =
+                        stack.tcp_import(self.now, &state.0, state.1, &options, u64::MAX)
+                    {
+                        stack.tcp_release(self.now, id, true);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The next event of the last poll. Those of one socket come in the order of [`EventKind`]'s
+    /// meaning: the start, the data, the end, and `Terminated` last.
+    #[inline]
+    pub fn next_event(&mut self) -> Option<Event> {
+        loop {
+            let socket = *self.ready.front()?;
+            if let Ok(entry) = entry::find(&mut self.sockets, socket) {
+                let token = entry.token;
+                if let Some(kind) = self.examine(socket) {
+                    return Some(Event {
+                        socket,
+                        token,
+                        kind,
+                    });
+                }
+                self.sockets[socket.index as usize].ready = false;
+            }
+            self.ready.pop_front();
+        }
+    }
+
+    #[inline]
+    fn examine(&mut self, socket: SocketId) -> Option<EventKind> {
+        let index = socket.index as usize;
+        if let State::Resolving { key, .. } = self.sockets[index].state
+            && !self.sockets[index].waiting
+        {
+            self.resolve(socket, &key);
+        }
+        let entry = &mut self.sockets[index];
+        match entry.state {
+            State::Connected(connection) => self.examine_connection(socket, &connection),
+            State::Listening(_) => self.accept(socket).map(EventKind::Accepted),
+            _ if entry.closing => {
+                self.forget(socket);
+                Some(EventKind::Terminated)
+            }
+            _ => {
+                let errno = entry.error.filter(|_| !entry.told.failed)?;
+                entry.told.failed = true;
+                Some(EventKind::Failed(errno))
+            }
+        }
+    }
+
+    #[inline]
+    fn examine_connection(
+        &mut self,
+        socket: SocketId,
+        connection: &Connection,
+    ) -> Option<EventKind> {
+        let entry = &mut self.sockets[socket.index as usize];
+        let (stack, id) = (&mut self.ports[connection.port].stack, connection.id);
+        let readiness = stack.tcp_readiness(id);
+        let finished = readiness.contains(Readiness::FINISHED);
+        if !entry.closing {
+            if !entry.told.established && !finished {
+                entry.told.established = !readiness.is_empty();
+                return entry.told.established.then_some(EventKind::Established);
+            }
+            if readiness.contains(Readiness::READABLE) && !entry.told.closed {
+                let limit = self.options.memory_limit;
+                if entry.held >= limit / 4 || self.held >= limit / 2 {
+                    entry.wait(&mut self.waiting);
+                    // What it has received comes before its failure.
+                    if finished {
+                        return None;
+                    }
+                } else if let Some(kind) = self.receive(socket, connection) {
+                    return Some(kind);
+                }
+            }
+            if let Some(kind) = self.failure(socket, connection, readiness) {
+                return Some(kind);
+            }
+        }
+        if let Some(kind) = self.complete(socket, connection, finished) {
+            return Some(kind);
+        }
+        let entry = &self.sockets[socket.index as usize];
+        if entry.closing && finished && entry.outbox.loans.is_empty() {
+            self.forget(socket);
+            return Some(EventKind::Terminated);
+        }
+        let pressed = entry.outbox.refused || !entry.outbox.backlog.is_empty();
+        (pressed && !finished).then(|| self.relieve(socket, connection))?
+    }
+
+    #[inline]
+    fn receive(&mut self, socket: SocketId, connection: &Connection) -> Option<EventKind> {
+        let entry = &mut self.sockets[socket.index as usize];
+        let stack = &mut self.ports[connection.port].stack;
+        match stack.tcp_recv_buf(self.now, connection.id) {
+            Ok(Some(buf)) => {
+                let pool = stack.ring().pool();
+                let size = pool.footprint(&buf);
+                entry.held += size;
+                self.held += size;
+                let data = RecvBuf::new(pool, buf, connection.port, socket, &self.home);
+                Some(EventKind::Received(data))
+            }
+            Ok(None) => {
+                entry.told.closed = true;
+                entry.error.is_none().then_some(EventKind::Closed)
+            }
+            Err(error) => {
+                entry.note(error);
+                None
+            }
+        }
+    }
+
+    #[inline]
+    fn failure(
+        &mut self,
+        socket: SocketId,
+        connection: &Connection,
+        readiness: Readiness,
+    ) -> Option<EventKind> {
+        if readiness.contains(Readiness::URGENT) && !readiness.contains(Readiness::FINISHED) {
+            // The stack leaves urgent data to the kernel, which cannot have this connection.
+            self.fail(socket, Errno::CONNABORTED);
+        }
+        let entry = &mut self.sockets[socket.index as usize];
+        if readiness.contains(Readiness::ERROR) {
+            let stack = &mut self.ports[connection.port].stack;
+            (stack.tcp_take_error(connection.id)).inspect(|&error| entry.note(error));
+        }
+        let errno = entry.error.filter(|_| !entry.told.failed)?;
+        entry.told.failed = true;
+        Some(EventKind::Failed(errno))
+    }
+
+    /// Ends the loans that the stack and the device have let go of.
+    #[inline]
+    fn complete(
+        &mut self,
+        socket: SocketId,
+        connection: &Connection,
+        finished: bool,
+    ) -> Option<EventKind> {
+        let entry = &mut self.sockets[socket.index as usize];
+        let port = &mut self.ports[connection.port];
+        loop {
+            let loan = entry.outbox.loans.front()?;
+            let (end, moved) = (loan.end, loan.buf.is_none());
+            let pool = port.stack.ring().pool();
+            let free = port.failed || loan.buf.as_ref().is_none_or(|buf| pool.is_sole(buf));
+            if end > entry.outbox.acked && !finished {
+                entry.outbox.look(port, self.now, connection.id);
+            }
+            let done = finished || end <= entry.outbox.acked;
+            if !(done && free) {
+                // The stack reports neither the device's completions nor what it has copied.
+                if done || moved {
+                    entry.wait(&mut self.waiting);
+                }
+                return None;
+            }
+            let loan = entry.outbox.loans.pop_front()?;
+            if let Some(buf) = loan.buf {
+                port.stack.ring_mut().pool_mut().release(buf);
+            }
+            if loan.then.is_some() {
+                return loan.then;
+            }
+        }
+    }
+
+    /// Moves on a sender that ran out of room.
+    #[cold]
+    fn relieve(&mut self, socket: SocketId, connection: &Connection) -> Option<EventKind> {
+        let entry = &mut self.sockets[socket.index as usize];
+        let (port, id) = (&mut self.ports[connection.port], connection.id);
+        let outbox = &mut entry.outbox;
+        if !outbox.backlog.is_empty() {
+            let sent = (port.stack).tcp_send(self.now, id, &[IoSlice::new(&outbox.backlog)], false);
+            outbox.backlog.drain(..sent.unwrap_or(0));
+            if outbox.backlog.is_empty() {
+                outbox.backlog = Vec::new();
+                if entry.closing {
+                    port.stack.tcp_close(self.now, id, false);
+                }
+            }
+        }
+        outbox.look(port, self.now, id);
+        outbox.refused &= !entry.closing;
+        let limit = entry.settings.send_limit;
+        if outbox.refused && outbox.has_room(port, limit / 2, limit) {
+            outbox.refused = false;
+            return Some(EventKind::Writable);
+        }
+        if outbox.refused || !outbox.backlog.is_empty() {
+            entry.wait(&mut self.waiting);
+        }
+        None
+    }
+}

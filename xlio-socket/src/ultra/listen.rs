@@ -1,0 +1,197 @@
+//! The passive open.
+
+use std::net::SocketAddr;
+
+use libc::SOL_SOCKET;
+use xlio_host::{RouteKey, canonical, filter};
+use xlio_netstack::{ListenerId, TcpOpen};
+use xlio_ring::{Flow, Ring, Transport};
+
+use super::connect::{not_opened, not_silenced};
+use super::entry::{self, Connection, Entry, State, Steering};
+use super::{Error, Group, SocketId};
+use crate::Errno;
+
+/// Linux's default `somaxconn`. Beyond this many handshakes the stack answers with cookies.
+const BACKLOG: u32 = 4096;
+
+/// A listener at one address.
+#[derive(Clone, Copy)]
+pub(super) struct Binding {
+    pub(super) port: usize,
+    id: ListenerId,
+    local: SocketAddr,
+}
+
+impl Binding {
+    pub(super) fn flow(&self) -> Flow {
+        Flow {
+            transport: Transport::Tcp,
+            local: self.local,
+            remote: None,
+        }
+    }
+}
+
+impl Group {
+    /// [`socket`](Self::socket), `SO_REUSEADDR`, [`bind`](Self::bind) and [`listen`](Self::listen).
+    pub fn listen_on(&mut self, local: SocketAddr) -> Result<SocketId, Error> {
+        self.opening(local, |group, socket| {
+            group.set_option(socket, SOL_SOCKET, libc::SO_REUSEADDR, &1i32.to_ne_bytes())?;
+            group.bind(socket, local)?;
+            group.listen(socket)
+        })
+    }
+
+    /// Listens. Each connection is announced as [`Accepted`](super::EventKind::Accepted), and
+    /// starts with the options that the listener has now.
+    ///
+    /// A wildcard stands for the addresses of the accelerated interfaces, present and future.
+    pub fn listen(&mut self, socket: SocketId) -> Result<(), Error> {
+        let entry = entry::find(&mut self.sockets, socket)?;
+        match entry.state {
+            State::Fresh if !entry.closing => {}
+            State::Listening(_) => return Ok(()),
+            _ => return Err(Errno::INVAL.into()),
+        }
+        let ports = self.places(socket)?.into_iter().map(|(port, _)| port);
+        let ports: Vec<_> = ports.map(|port| &self.ports[port]).collect();
+        let entry = entry::find(&mut self.sockets, socket)?;
+        let shadow = entry.shadow()?;
+        // Two stacks would both answer each SYN.
+        shadow.set(SOL_SOCKET, libc::SO_REUSEPORT, &0)?;
+        if let ([_], [port, ..]) = (&self.options.interfaces[..], &ports[..]) {
+            // The kernel then refuses clients on other interfaces, instead of leaving them waiting.
+            let _ = shadow.set(SOL_SOCKET, libc::SO_BINDTOIFINDEX, &port.link.index);
+        }
+        if let Err(error) = filter::drop_all(shadow)
+            && !ports.iter().all(|port| port.is_exclusive())
+        {
+            return Err(not_silenced(error));
+        }
+        rustix::net::listen(shadow, 1)?;
+        entry.state = State::Listening(Vec::new());
+        self.rebind(socket)
+    }
+
+    /// The ports and addresses that a listener stands for now.
+    fn places(&mut self, socket: SocketId) -> Result<Vec<(usize, SocketAddr)>, Error> {
+        let entry = entry::find(&mut self.sockets, socket)?;
+        let (shadow, ipv6, only) = (entry.shadow()?, entry.ipv6, entry.settings.interface);
+        let bound = shadow.local()?;
+        let v6_only = ipv6 && shadow.flag(libc::IPPROTO_IPV6, libc::IPV6_V6ONLY);
+        let local = canonical(bound);
+        if !local.ip().is_unspecified() {
+            let interface = self.interface_of(bound)?;
+            return Ok(vec![(self.port(interface)?, local)]);
+        }
+        let named: Vec<_> = self.links().map(|(_, link)| link.index).collect();
+        if named.is_empty() {
+            let cause = "none of the interfaces that are named for acceleration exists";
+            return Err(Error::because(Errno::NODEV, cause));
+        }
+        let mut addresses = self.routes.addresses()?;
+        addresses.retain(|(interface, ip)| {
+            let family = if ip.is_ipv6() {
+                local.is_ipv6()
+            } else {
+                !v6_only
+            };
+            family && named.contains(interface) && (only == 0 || only == *interface)
+        });
+        let place =
+            |(interface, ip)| Ok((self.port(interface)?, SocketAddr::new(ip, local.port())));
+        addresses.into_iter().map(place).collect()
+    }
+
+    /// Listens at those of its addresses that are new. One that is gone receives nothing anyway.
+    pub(super) fn rebind(&mut self, socket: SocketId) -> Result<(), Error> {
+        let places = self.places(socket)?;
+        let entry = entry::find(&mut self.sockets, socket)?;
+        let State::Listening(bindings) = &mut entry.state else {
+            return Ok(());
+        };
+        for (index, local) in places {
+            if (bindings.iter()).any(|known| (known.port, known.local) == (index, local)) {
+                continue;
+            }
+            let port = &mut self.ports[index];
+            let path = entry.settings.path(&port.link, None, [0; 6]);
+            let listening = (port.stack).tcp_listen(
+                local,
+                BACKLOG,
+                path,
+                &entry.settings.tcp(),
+                socket.index.into(),
+            );
+            let binding = Binding {
+                port: index,
+                id: listening.map_err(not_opened)?,
+                local,
+            };
+            (port.stack.ring_mut().steer(&binding.flow()))
+                .inspect_err(|_| port.stack.tcp_unlisten(self.now, binding.id))?;
+            bindings.push(binding);
+        }
+        Ok(())
+    }
+
+    pub(super) fn accept(&mut self, listener: SocketId) -> Option<SocketId> {
+        let id = entry::next_id(&self.sockets);
+        let parent = entry::find(&mut self.sockets, listener).ok()?;
+        let State::Listening(bindings) = &parent.state else {
+            return None;
+        };
+        let (binding, (tcp, remote)) = bindings.iter().find_map(|binding| {
+            let stack = &mut self.ports[binding.port].stack;
+            Some((binding, stack.tcp_accept(binding.id, id.index.into())?))
+        })?;
+        let mut key = RouteKey::new(Transport::Tcp, binding.local, remote);
+        parent.settings.describe(&mut key);
+        key.interface = self.ports[binding.port].link.index;
+        let mut entry = Entry::new(id, parent.ipv6, parent.settings);
+        entry.state = State::Connected(Connection {
+            port: binding.port,
+            id: tcp,
+            key,
+            steering: Steering::Listener(listener),
+        });
+        entry.told.established = true;
+        entry.queue(&mut self.ready);
+        self.sockets.insert(entry);
+        Some(id)
+    }
+
+    /// Stops listening. The connections that came from it go on under their own flows.
+    pub(super) fn unlisten(&mut self, listener: SocketId, bindings: Vec<Binding>) {
+        let is_child = |entry: &&Entry| matches!(&entry.state, State::Connected(connection) if connection.steering == Steering::Listener(listener));
+        let entries = self.sockets.iter().map(|(_, entry)| entry);
+        let children: Vec<_> = entries.filter(is_child).map(|entry| entry.id).collect();
+        for child in children {
+            if let Err(error) = self.emancipate(child) {
+                tracing::warn!("a connection cannot outlive its listener: {error}");
+                self.fail(child, Errno::CONNABORTED);
+            }
+        }
+        for binding in bindings {
+            let stack = &mut self.ports[binding.port].stack;
+            stack.tcp_unlisten(self.now, binding.id);
+            let _ = stack.ring_mut().unsteer(&binding.flow());
+        }
+    }
+
+    fn emancipate(&mut self, socket: SocketId) -> Result<(), Error> {
+        let entry = entry::find(&mut self.sockets, socket)?;
+        let State::Connected(mut connection) = entry.state else {
+            return Ok(());
+        };
+        let port = &mut self.ports[connection.port];
+        if !port.is_exclusive() {
+            entry.park(&connection.key, port.link.index)?;
+        }
+        port.stack.ring_mut().steer(&entry::flow(&connection.key))?;
+        connection.steering = Steering::Own;
+        entry.state = State::Connected(connection);
+        Ok(())
+    }
+}

@@ -1,0 +1,203 @@
+//! Socket options, which an accepted socket must keep without a kernel socket.
+
+use std::time::Duration;
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, c_int};
+use xlio_host::{Link, Route, RouteKey};
+use xlio_netstack::{Congestion, Keepalive, Path, Stack, TcpOptions, TcpStack};
+
+use super::entry::{self, State};
+use super::send::MAX_SEND;
+use super::{Error, Group, GroupOptions, SocketId};
+use crate::address::field;
+use crate::extensions::{self, Extension};
+use crate::{Errno, clock};
+
+#[derive(Clone, Copy)]
+pub(super) struct Settings {
+    options: TcpOptions,
+    keepalive: (bool, Keepalive),
+    /// Most bytes taken and not yet acknowledged.
+    pub(super) send_limit: usize,
+    /// Closing resets.
+    pub(super) abort: bool,
+    pub(super) interface: u32,
+    mark: u32,
+    traffic_class: u8,
+    hop_limit: Option<u8>,
+    vlan: Option<u16>,
+    mtu: Option<u32>,
+}
+
+impl Settings {
+    pub(super) fn new(group: &GroupOptions) -> Self {
+        let mut options = TcpOptions::default();
+        // Flushes say when to send.
+        options.nodelay = true;
+        options.zero_copy = true;
+        options.congestion = group.congestion;
+        options.send_buffer = 2 * MAX_SEND as u32;
+        // Linux's defaults.
+        let keepalive = Keepalive {
+            idle: Duration::from_secs(7200),
+            interval: Duration::from_secs(75),
+            probes: 9,
+        };
+        Self {
+            options,
+            keepalive: (false, keepalive),
+            send_limit: (group.memory_limit / 4).min(MAX_SEND),
+            abort: false,
+            interface: 0,
+            mark: 0,
+            traffic_class: 0,
+            hop_limit: None,
+            vlan: None,
+            mtu: group.mtu,
+        }
+    }
+
+    pub(super) fn tcp(&self) -> TcpOptions {
+        let mut options = self.options;
+        options.keepalive = self.keepalive.0.then_some(self.keepalive.1);
+        options
+    }
+
+    /// Adds what routing may look at.
+    pub(super) fn describe(&self, key: &mut RouteKey) {
+        (key.interface, key.mark, key.tos) = (self.interface, self.mark, self.traffic_class);
+    }
+
+    pub(super) fn path(&self, link: &Link, route: Option<&Route>, next_hop: [u8; 6]) -> Path {
+        let limits = [route.and_then(|route| route.mtu), self.mtu, Some(65_535)];
+        let mtu = limits.into_iter().flatten().fold(link.mtu, u32::min);
+        let mut path = Path::new(link.address, next_hop, mtu);
+        path.hop_limit = (route.and_then(|route| route.hop_limit)).unwrap_or(path.hop_limit);
+        self.mark_path(&mut path);
+        path
+    }
+
+    fn mark_path(&self, path: &mut Path) {
+        path.hop_limit = self.hop_limit.unwrap_or(path.hop_limit);
+        (path.traffic_class, path.vlan) = (self.traffic_class, self.vlan);
+    }
+
+    /// The ranges are Linux's.
+    fn set(&mut self, level: c_int, name: c_int, value: &[u8]) -> Result<(), Errno> {
+        let int = || {
+            field(value, 0)
+                .map(c_int::from_ne_bytes)
+                .ok_or(Errno::INVAL)
+        };
+        let within = |low: c_int, high: c_int| {
+            Some(int()?)
+                .filter(|value| (low..=high).contains(value))
+                .ok_or(Errno::INVAL)
+        };
+        let seconds = || Ok::<_, Errno>(Duration::from_secs(within(1, 32_767)? as u64));
+        let buffer = || Ok::<_, Errno>((int()? as u32).clamp(2304, MAX_SEND as u32 / 2) * 2);
+        let options = &mut self.options;
+        match (level, name) {
+            (IPPROTO_TCP, libc::TCP_NODELAY) => options.nodelay = int()? != 0,
+            (IPPROTO_TCP, libc::TCP_CORK) => options.cork = int()? != 0,
+            (IPPROTO_TCP, libc::TCP_QUICKACK) => options.quickack = int()? != 0,
+            (IPPROTO_TCP, libc::TCP_KEEPIDLE) => self.keepalive.1.idle = seconds()?,
+            (IPPROTO_TCP, libc::TCP_KEEPINTVL) => self.keepalive.1.interval = seconds()?,
+            (IPPROTO_TCP, libc::TCP_KEEPCNT) => self.keepalive.1.probes = within(1, 127)? as u32,
+            (IPPROTO_TCP, libc::TCP_USER_TIMEOUT) => {
+                let timeout = Duration::from_millis(within(0, c_int::MAX)? as u64);
+                options.user_timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
+            }
+            (IPPROTO_TCP, libc::TCP_CONGESTION) => {
+                let known: Option<Congestion> = extensions::congestion(value);
+                options.congestion = known.ok_or(Errno::NOENT)?;
+            }
+            (SOL_SOCKET, libc::SO_KEEPALIVE) => self.keepalive.0 = int()? != 0,
+            (SOL_SOCKET, libc::SO_SNDBUF) => self.send_limit = buffer()? as usize,
+            (SOL_SOCKET, libc::SO_RCVBUF) => options.recv_buffer = buffer()?,
+            (SOL_SOCKET, libc::SO_LINGER) => {
+                self.abort = int()? != 0 && field(value, 4).ok_or(Errno::INVAL)? == [0; 4];
+            }
+            (SOL_SOCKET, libc::SO_MAX_PACING_RATE) => {
+                options.max_pacing_rate = extensions::pacing_rate(value)?
+            }
+            (IPPROTO_IP, libc::IP_TOS) | (IPPROTO_IPV6, libc::IPV6_TCLASS) => {
+                // The ECN bits are TCP's own.
+                self.traffic_class = within(-1, 255)?.max(0) as u8 & !3;
+            }
+            (IPPROTO_IP, libc::IP_TTL) | (IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS) => {
+                self.hop_limit = within(-1, 255)?.try_into().ok();
+            }
+            _ => return Err(Errno::NOPROTOOPT),
+        }
+        Ok(())
+    }
+}
+
+/// Options that decide the addresses or the route, which the kernel checks and keeps.
+fn is_the_shadows(level: c_int, name: c_int) -> bool {
+    use libc::*;
+    matches!(
+        (level, name),
+        (
+            SOL_SOCKET,
+            SO_REUSEADDR | SO_REUSEPORT | SO_BINDTODEVICE | SO_BINDTOIFINDEX | SO_MARK
+        ) | (IPPROTO_IPV6, IPV6_V6ONLY)
+    )
+}
+
+impl Group {
+    /// `setsockopt`, for the options that the manual lists. Any other gives `ENOPROTOOPT`.
+    pub fn set_option(
+        &mut self,
+        socket: SocketId,
+        level: c_int,
+        name: c_int,
+        value: &[u8],
+    ) -> Result<(), Error> {
+        let entry = entry::find(&mut self.sockets, socket)?;
+        match Extension::parse(level, name, value).transpose()? {
+            Some(Extension::VlanTag(tag)) => entry.settings.vlan = tag,
+            // A group's sockets are on its own rings.
+            Some(Extension::RingLogic(_)) => {}
+            Some(Extension::ShutdownRx) => return self.stop_receiving(socket),
+            None if is_the_shadows(level, name) => {
+                if !matches!(entry.state, State::Fresh) {
+                    return Err(Errno::ISCONN.into());
+                }
+                let shadow = entry.shadow()?;
+                shadow.set(level, name, value)?;
+                let read = |name| shadow.get::<u32>(SOL_SOCKET, name);
+                (entry.settings.interface, entry.settings.mark) =
+                    (read(libc::SO_BINDTOIFINDEX)?, read(libc::SO_MARK)?);
+            }
+            None => entry.settings.set(level, name, value)?,
+        }
+        if let State::Connected(connection) = entry.state {
+            self.now = clock::now();
+            let stack = &mut self.ports[connection.port].stack;
+            stack.tcp_set_options(self.now, connection.id, &entry.settings.tcp());
+            if let Some(old) = stack.tcp_path(connection.id) {
+                let mut path = old;
+                entry.settings.mark_path(&mut path);
+                if path != old {
+                    stack.tcp_set_path(self.now, connection.id, path);
+                }
+            }
+            stack.flush(self.now);
+        }
+        Ok(())
+    }
+
+    /// Takes a connection's frames off the ring, while the kernel stays silent too.
+    fn stop_receiving(&mut self, socket: SocketId) -> Result<(), Error> {
+        let entry = entry::find(&mut self.sockets, socket)?;
+        let State::Connected(mut connection) = entry.state else {
+            return Err(Errno::NOTCONN.into());
+        };
+        self.leave_ring(socket, &connection)?;
+        connection.unsteer(&mut self.ports[connection.port]);
+        self.sockets[socket.index as usize].state = State::Connected(connection);
+        Ok(())
+    }
+}

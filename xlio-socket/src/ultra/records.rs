@@ -1,0 +1,69 @@
+//! A group's counters, for `xlio stats`.
+
+use xlio_netstack::TcpStack;
+use xlio_stats::Record;
+
+use super::Group;
+use super::entry::State;
+use crate::monitor::{stack_record, tcp_record};
+use crate::{Runtime, lock};
+
+/// Engines are numbered from 0, and a group's from this times its page's number plus one.
+const ENGINES: usize = 10_000;
+
+/// Where a group leaves its records for whoever answers a reader.
+pub(super) struct Page {
+    runtime: &'static Runtime,
+    number: usize,
+}
+
+impl Page {
+    pub(super) fn new(runtime: &'static Runtime) -> Self {
+        runtime.open_board();
+        let number = lock(&runtime.monitor.groups).insert(Some(Vec::new()));
+        runtime.set_answering(true);
+        Self { runtime, number }
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        lock(&self.runtime.monitor.groups).try_remove(self.number);
+        self.runtime.set_answering(self.runtime.has_housekeeping());
+    }
+}
+
+impl Group {
+    /// Costs one system call unless a reader is asking.
+    pub(super) fn publish(&mut self) {
+        if let Some(page) = &self.page {
+            page.runtime.serve_group(page.number, || self.records(page));
+        }
+    }
+
+    fn records(&self, page: &Page) -> Vec<Record> {
+        let ports = self.ports.iter().enumerate().map(|(index, port)| {
+            let id = (page.number + 1) * ENGINES + index;
+            stack_record(&port.stack, id, &port.name, port.stack.connections())
+                .number("group", page.number as u64)
+        });
+        let sockets = self.sockets.iter().filter_map(|(_, entry)| {
+            let State::Connected(connection) = &entry.state else {
+                return None;
+            };
+            let port = &self.ports[connection.port];
+            let record = Record::new("socket")
+                .text("protocol", "tcp")
+                .text("local", connection.key.local)
+                .text("remote", connection.key.remote)
+                .text("path", port.stack.ring().backend())
+                .text("interface", &port.name)
+                .number("group", page.number as u64);
+            Some(tcp_record(
+                record,
+                &port.stack.tcp_info(self.now, connection.id)?,
+            ))
+        });
+        ports.chain(sockets).collect()
+    }
+}

@@ -1,0 +1,320 @@
+//! Sending: all of a message or none of it.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::ops::RangeBounds;
+use std::ptr::NonNull;
+
+use xlio_netstack::{Instant, Readiness, Stack, TcpError, TcpId, TcpStack};
+use xlio_ring::{Buf, Ring};
+
+use super::entry::{self, Entry, State};
+use super::port::Port;
+use super::{Error, EventKind, Group, RecvBuf, Refused, SendBuf, SocketId};
+use crate::{Errno, clock};
+
+/// The most that one send takes. The stack's own limit is out of the way at twice this.
+pub(super) const MAX_SEND: usize = 512 << 20;
+/// The most pieces of the caller's memory that one socket has under way.
+const MAX_LOANS: usize = 1 << 16;
+
+/// What a socket has taken and the peer has yet to acknowledge.
+#[derive(Default)]
+pub(super) struct Outbox {
+    /// Bytes taken, counted as the stack counts acknowledged ones.
+    pub(super) taken: u64,
+    /// The stack's count at the last look.
+    pub(super) acked: u64,
+    pub(super) loans: VecDeque<Loan>,
+    /// The end of an inline send for which the pool had no room.
+    pub(super) backlog: Vec<u8>,
+    /// A send was refused, so the caller is to hear when there is room.
+    pub(super) refused: bool,
+}
+
+/// A piece of the caller's memory.
+pub(super) struct Loan {
+    /// `None` once the connection has moved to another group, which copied the bytes.
+    pub(super) buf: Option<Buf>,
+    /// Of the stream, as in [`Outbox::taken`].
+    pub(super) end: u64,
+    pub(super) then: Option<EventKind>,
+}
+
+impl Outbox {
+    pub(super) fn look(&mut self, port: &Port, now: Instant, id: TcpId) {
+        self.acked = (port.stack.tcp_info(now, id)).map_or(self.acked, |info| info.bytes_acked);
+    }
+
+    /// Any one message fits while nothing is under way.
+    #[inline]
+    pub(super) fn has_room(&self, port: &Port, len: usize, limit: usize) -> bool {
+        let queued = (self.taken - self.acked) as usize;
+        self.backlog.is_empty()
+            && (queued == 0
+                || (queued + len <= limit
+                    && self.loans.len() < MAX_LOANS
+                    && !port.stack.ring().pool().is_low()))
+    }
+}
+
+/// A connection that has agreed to take a message.
+struct Admitted<'a> {
+    outbox: &'a mut Outbox,
+    port: &'a mut Port,
+    id: TcpId,
+    now: Instant,
+}
+
+impl Admitted<'_> {
+    #[inline]
+    fn copy(self, data: &[IoSlice<'_>], len: usize) {
+        self.outbox.taken += len as u64;
+        let mut sent = (self.port.stack.tcp_send(self.now, self.id, data, true)).unwrap_or(0);
+        if sent < len {
+            for slice in data {
+                self.outbox.backlog.extend(slice.iter().skip(sent));
+                sent = sent.saturating_sub(slice.len());
+            }
+        }
+    }
+
+    /// # Safety
+    /// The pieces stay valid and unchanged until the loan that is made last has ended.
+    #[inline]
+    unsafe fn lend(&mut self, pieces: &[IoSlice<'_>], key: u32) -> Result<(), Errno> {
+        let (loans, stack) = (&mut self.outbox.loans, &mut self.port.stack);
+        let (first, mut end) = (loans.len(), self.outbox.taken);
+        for piece in pieces {
+            let pool = stack.ring_mut().pool_mut();
+            // SAFETY: passed on to the caller.
+            let Some(buf) = (unsafe { pool.borrow(NonNull::from(&**piece), key) }) else {
+                let made = loans.drain(first..).filter_map(|loan| loan.buf);
+                made.for_each(|buf| pool.release(buf));
+                return Err(Errno::NOMEM);
+            };
+            end += piece.len() as u64;
+            let (buf, then) = (Some(buf), None);
+            loans.push_back(Loan { buf, end, then });
+        }
+        self.outbox.taken = end;
+        for buf in loans.range(first..).filter_map(|loan| loan.buf.as_ref()) {
+            let _ = stack.tcp_send_span(self.now, self.id, buf.span(), true);
+        }
+        Ok(())
+    }
+
+    /// Raises `then` when all that was taken so far is acknowledged.
+    #[inline]
+    fn finally(self, then: EventKind) {
+        match self.outbox.loans.back_mut() {
+            Some(last) if last.then.is_none() && last.end == self.outbox.taken => {
+                last.then = Some(then)
+            }
+            _ => self.outbox.loans.push_back(Loan {
+                buf: None,
+                end: self.outbox.taken,
+                then: Some(then),
+            }),
+        }
+    }
+}
+
+impl Entry {
+    /// Keeps the error that the stack reports only once.
+    pub(super) fn note(&mut self, error: TcpError) {
+        if !matches!(error, TcpError::WouldBlock) {
+            self.error.get_or_insert(crate::stream::errno(error));
+        }
+    }
+}
+
+fn total(data: &[IoSlice<'_>]) -> usize {
+    (data.iter()).fold(0, |sum, slice| sum.saturating_add(slice.len()))
+}
+
+impl Group {
+    #[inline]
+    fn admit(&mut self, socket: SocketId, len: usize) -> Result<Admitted<'_>, Errno> {
+        let entry = entry::find(&mut self.sockets, socket)?;
+        let connection = match entry.state {
+            _ if entry.closing => return Err(Errno::PIPE),
+            State::Connected(connection) if entry.told.established => connection,
+            State::Connected(_) | State::Resolving { .. } => {
+                return Err(entry.error.unwrap_or(Errno::AGAIN));
+            }
+            _ => return Err(entry.error.unwrap_or(Errno::PIPE)),
+        };
+        let (port, id) = (&mut self.ports[connection.port], connection.id);
+        if port.stack.tcp_readiness(id).contains(Readiness::FINISHED) {
+            (port.stack.tcp_take_error(id)).inspect(|&error| entry.note(error));
+            entry.queue(&mut self.ready);
+            return Err(entry.error.unwrap_or(Errno::PIPE));
+        }
+        if len > MAX_SEND {
+            return Err(Errno::MSGSIZE);
+        }
+        let limit = entry.settings.send_limit;
+        if !entry.outbox.has_room(port, len, limit) {
+            entry.outbox.look(port, self.now, id);
+            if !entry.outbox.has_room(port, len, limit) {
+                entry.outbox.refused = true;
+                entry.wait(&mut self.waiting);
+                // The caller cannot complete the segment that waits for a flush.
+                let _ = port.stack.tcp_send(self.now, id, &[], false);
+                return Err(Errno::NOMEM);
+            }
+        }
+        if !std::mem::replace(&mut entry.dirty, true) {
+            self.dirty.push(socket);
+        }
+        Ok(Admitted {
+            outbox: &mut entry.outbox,
+            port,
+            id,
+            now: self.now,
+        })
+    }
+
+    /// Has the next poll look at a socket for which the stack may raise no event.
+    fn revisit(&mut self, socket: SocketId) {
+        if let Ok(entry) = entry::find(&mut self.sockets, socket) {
+            entry.wait(&mut self.waiting);
+        }
+    }
+
+    /// Queues a copy of `data`, which is the fastest way for a few hundred bytes.
+    ///
+    /// Like every send it takes all or nothing, and a last partial segment waits for a
+    /// [flush](Self::flush). `EAGAIN` means that the socket is still connecting. `ENOMEM` means that
+    /// too much is unacknowledged: try again after [`Writable`](EventKind::Writable).
+    #[inline]
+    pub fn send_inline(&mut self, socket: SocketId, data: &[IoSlice<'_>]) -> Result<(), Error> {
+        let len = total(data);
+        self.admit(socket, len)?.copy(data, len);
+        if !self.sockets[socket.index as usize]
+            .outbox
+            .backlog
+            .is_empty()
+        {
+            self.revisit(socket);
+        }
+        Ok(())
+    }
+
+    /// Queues a range of `data` where it lies. The buffer comes back in [`Sent`](EventKind::Sent).
+    pub fn send(
+        &mut self,
+        socket: SocketId,
+        data: SendBuf,
+        range: impl RangeBounds<usize>,
+    ) -> Result<(), Refused<SendBuf>> {
+        let range = (range.start_bound().cloned(), range.end_bound().cloned());
+        let lent = data
+            .get(range)
+            .ok_or(Errno::INVAL.into())
+            .and_then(|bytes| {
+                if bytes.is_empty() {
+                    self.revisit(socket);
+                }
+                let mut admitted = self.admit(socket, bytes.len())?;
+                let key = admitted.port.key_of(&data.region)?;
+                // SAFETY: the loan keeps `data`, which nothing else can reach.
+                unsafe { admitted.lend(&[IoSlice::new(bytes)], key) }?;
+                Ok(admitted)
+            });
+        match lent {
+            Ok(admitted) => admitted.finally(EventKind::Sent(data)),
+            Err(error) => return Err(Refused { error, value: data }),
+        }
+        Ok(())
+    }
+
+    /// Queues bytes that this group received, without a copy if they leave by the same interface.
+    pub fn forward(&mut self, socket: SocketId, data: RecvBuf) -> Result<(), Refused<RecvBuf>> {
+        let span = match entry::find(&mut self.sockets, socket).map(|entry| &entry.state) {
+            Ok(State::Connected(connection)) => data.span_in(&self.home, connection.port),
+            _ => None,
+        };
+        let sent = match span {
+            Some(span) => self
+                .admit(socket, span.len())
+                .map_err(Error::from)
+                .map(|admitted| {
+                    admitted.outbox.taken += span.len() as u64;
+                    let _ =
+                        (admitted.port.stack).tcp_send_span(admitted.now, admitted.id, span, true);
+                }),
+            None => self.send_inline(socket, &[IoSlice::new(&data)]),
+        };
+        sent.map_err(|error| Refused { error, value: data })
+    }
+
+    /// Queues memory that the group does not own. [`Completed`](EventKind::Completed) brings `tag`.
+    ///
+    /// `key` is from [`register`](Self::register), or the `lkey` of a region in the socket's
+    /// [protection domain](Self::protection_domain).
+    ///
+    /// # Safety
+    /// The bytes stay valid and unchanged until this send or a later one completes, the socket
+    /// is terminated, or the group is dropped.
+    pub unsafe fn send_raw(
+        &mut self,
+        socket: SocketId,
+        data: &[IoSlice<'_>],
+        key: u32,
+        tag: Option<u64>,
+    ) -> Result<(), Error> {
+        let len = total(data);
+        let mut admitted = self.admit(socket, len)?;
+        // SAFETY: passed on to the caller.
+        unsafe { admitted.lend(data, key) }?;
+        if let Some(tag) = tag {
+            admitted.finally(EventKind::Completed(tag));
+        }
+        if len == 0 {
+            self.revisit(socket);
+        }
+        Ok(())
+    }
+
+    /// Lets go of a partial segment, and says which port has it.
+    #[inline]
+    fn push(&mut self, socket: SocketId) -> Option<usize> {
+        let entry = entry::find(&mut self.sockets, socket).ok()?;
+        let State::Connected(connection) = entry.state else {
+            return None;
+        };
+        let stack = &mut self.ports[connection.port].stack;
+        if !entry.closing
+            && let Err(error) = stack.tcp_send(self.now, connection.id, &[], false)
+        {
+            entry.note(error);
+            entry.queue(&mut self.ready);
+        }
+        Some(connection.port)
+    }
+
+    /// Sends what a socket has queued, as far as TCP's windows allow.
+    #[inline]
+    pub fn flush(&mut self, socket: SocketId) {
+        self.now = clock::now();
+        if let Some(port) = self.push(socket) {
+            self.ports[port].stack.flush(self.now);
+        }
+    }
+
+    /// Sends what all sockets have queued, in one batch for each ring.
+    #[inline]
+    pub fn flush_all(&mut self) {
+        self.now = clock::now();
+        let mut dirty = std::mem::take(&mut self.dirty);
+        for socket in dirty.drain(..) {
+            if self.push(socket).is_some() {
+                self.sockets[socket.index as usize].dirty = false;
+            }
+        }
+        self.dirty = dirty;
+        (self.ports.iter_mut()).for_each(|port| port.stack.flush(self.now));
+    }
+}

@@ -1,0 +1,259 @@
+//! The engine's side of the lanes: running their jobs, and publishing what the stack has.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+
+use xlio_netstack::{Instant, Readiness, TcpId, TcpOptions, TcpStack};
+use xlio_ring::{Buf, Ring};
+
+use super::Worker;
+use super::lane::{BLANKS, Blank, Bytes, Inbox, Job, Lane, MORE, PLAIN, Shared};
+use crate::engine::EngineStack;
+use crate::interface::Interface;
+
+/// Jobs between two looks at the ring.
+const BATCH: usize = 256;
+
+/// One connection.
+struct Seat {
+    shared: Arc<Shared>,
+    id: TcpId,
+    /// The start of the stack's receive queue, which the program has been offered.
+    lent: VecDeque<Buf>,
+    lent_len: u32,
+    /// Bytes of all its jobs of each kind.
+    read: u64,
+    written: u64,
+    send_buffer: u32,
+    /// Not while a call has the stack to itself, or with an option that a lane knows nothing of.
+    open: bool,
+    /// Whether it is listed in `touched`.
+    touched: bool,
+}
+
+pub(crate) struct Desk {
+    pub(crate) worker: &'static Worker,
+    inbox: Arc<Inbox>,
+    /// Indexed by the stack's tokens.
+    seats: Vec<Option<Seat>>,
+    /// Those that the jobs of this batch were for.
+    touched: Vec<u32>,
+}
+
+impl Desk {
+    pub(crate) fn new(worker: &'static Worker) -> Self {
+        Self {
+            worker,
+            inbox: Arc::new(Inbox::new()),
+            seats: Vec::new(),
+            touched: Vec::new(),
+        }
+    }
+
+    /// A lane for a new connection, closed until it is [`reopen`](Self::reopen)ed.
+    pub(crate) fn seat(&mut self, interface: &'static Interface, token: usize, id: TcpId) -> Lane {
+        let shared = Arc::new(Shared::new());
+        self.seats
+            .resize_with(self.seats.len().max(token + 1), || None);
+        self.seats[token] = Some(Seat {
+            shared: shared.clone(),
+            id,
+            lent: VecDeque::new(),
+            lent_len: 0,
+            read: 0,
+            written: 0,
+            send_buffer: 0,
+            open: false,
+            touched: false,
+        });
+        Lane {
+            worker: self.worker,
+            interface,
+            inbox: self.inbox.clone(),
+            shared,
+            token: token as u32,
+            written: 0,
+            read: 0,
+            current: Cell::new(None),
+        }
+    }
+
+    /// Only for a lane that is [closed](Self::close).
+    pub(crate) fn unseat(&mut self, token: usize) {
+        self.seats.get_mut(token).map(Option::take);
+    }
+
+    /// Runs a batch of jobs, or with `all` every one so far. Says whether the batch was full.
+    pub(crate) fn run(&mut self, stack: &mut EngineStack, now: Instant, all: bool) -> bool {
+        let Self {
+            inbox,
+            seats,
+            touched,
+            ..
+        } = self;
+        let mut count = 0;
+        let mut run = |job: Job| {
+            let (Job::Send { token, .. } | Job::Read { token, .. }) = job;
+            // A lane's jobs are all run before it loses its seat.
+            let Some(Some(seat)) = seats.get_mut(token as usize) else {
+                return;
+            };
+            match job {
+                Job::Send {
+                    blank, len, more, ..
+                } => seat.send(stack, now, (inbox, blank), len as usize, more),
+                Job::Read { len, .. } => seat.read(stack, now, len),
+            }
+            if !std::mem::replace(&mut seat.touched, true) {
+                touched.push(token);
+            }
+            count += 1;
+        };
+        match all {
+            true => inbox.jobs.drain(run),
+            false => (0..BATCH)
+                .map_while(|_| inbox.jobs.pop())
+                .for_each(&mut run),
+        }
+        for token in touched.drain(..) {
+            if let Some(seat) = &mut seats[token as usize] {
+                seat.touched = false;
+                seat.publish(stack);
+            }
+        }
+        self.restock(stack);
+        count == BATCH
+    }
+
+    /// With a low pool the lanes run out of blanks, and the stack's own limits apply.
+    fn restock(&self, stack: &mut EngineStack) {
+        let pool = stack.ring_mut().pool_mut();
+        for (blanks, (size, count)) in self.inbox.blanks.iter().zip(BLANKS) {
+            // Idle blanks must not be what makes a small pool low.
+            while blanks.len() < count && pool.in_use() + size <= pool.limit() / 4 {
+                let Some(mut buf) = pool.alloc(size) else {
+                    break;
+                };
+                let bytes = Bytes(pool.expose(&mut buf));
+                if let Err(blank) = blanks.push(Blank { buf, bytes }) {
+                    pool.release(blank.buf);
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Call before the connection's watchers hear of an event.
+    #[inline]
+    pub(crate) fn publish(&mut self, stack: &mut EngineStack, token: usize) {
+        if let Some(Some(seat)) = self.seats.get_mut(token) {
+            seat.publish(stack);
+        }
+    }
+
+    /// Makes the stack the whole truth about a connection, for a call that holds its endpoint.
+    pub(crate) fn close(&mut self, stack: &mut EngineStack, now: Instant, lane: &Lane) {
+        self.run(stack, now, true);
+        if let Some(Some(seat)) = self.seats.get_mut(lane.token as usize) {
+            lane.current.take();
+            seat.shared.pieces.drain(drop);
+            let pool = stack.ring_mut().pool_mut();
+            seat.lent.drain(..).for_each(|buf| pool.release(buf));
+            (seat.lent_len, seat.open) = (0, false);
+            seat.shared.state.store(0, Release);
+            seat.shared.offered.store(seat.read, Release);
+        }
+    }
+
+    pub(crate) fn reopen(&mut self, stack: &mut EngineStack, token: usize, options: &TcpOptions) {
+        if let Some(Some(seat)) = self.seats.get_mut(token) {
+            seat.open = options.recv_lowat <= 1 && options.notsent_lowat == u32::MAX;
+            seat.send_buffer = options.send_buffer;
+            seat.shared.ample.store(options.send_buffer / 2, Release);
+            seat.publish(stack);
+        }
+    }
+}
+
+impl Seat {
+    fn send(
+        &mut self,
+        stack: &mut EngineStack,
+        now: Instant,
+        (inbox, blank): (&Inbox, Blank),
+        len: usize,
+        more: bool,
+    ) {
+        self.written += len as u64;
+        let size = blank.bytes.0.len();
+        let mut sent = 0;
+        // The bytes of a connection that has failed are lost. Its error is for the program's next call.
+        if len == 0 || stack.tcp_readiness(self.id).contains(Readiness::FINISHED) {
+            sent = len;
+        } else if len <= size / 4 {
+            // SAFETY: the program has written it, and is done.
+            let data = &unsafe { blank.bytes.0.as_ref() }[..len];
+            sent = (stack.tcp_send(now, self.id, &[IoSlice::new(data)], more)).unwrap_or(0);
+        }
+        let unused = if sent < len {
+            // This needs no memory, and the lane's credit has made sure of the room.
+            let _ =
+                stack.tcp_send_span(now, self.id, blank.buf.span().slice(sent, len - sent), more);
+            Err(blank)
+        } else {
+            inbox.blanks[usize::from(size > BLANKS[0].0)].push(blank)
+        };
+        if let Err(blank) = unused {
+            stack.ring_mut().pool_mut().release(blank.buf);
+        }
+    }
+
+    fn read(&mut self, stack: &mut EngineStack, now: Instant, len: u32) {
+        self.read += u64::from(len);
+        self.lent_len -= len;
+        stack.tcp_discard(now, self.id, len);
+        let (pool, mut left) = (stack.ring_mut().pool_mut(), len as usize);
+        while let Some(buf) = self.lent.pop_front_if(|buf| buf.len() <= left) {
+            left -= buf.len();
+            pool.release(buf);
+        }
+        if let Some(buf) = self.lent.front_mut() {
+            buf.advance(left);
+        }
+    }
+
+    fn publish(&mut self, stack: &mut EngineStack) {
+        let shared = &*self.shared;
+        let usual = Readiness::READABLE | Readiness::WRITABLE;
+        let plain = self.open && usual.contains(stack.tcp_readiness(self.id));
+        let Some(info) = stack
+            .tcp_info(Instant::default(), self.id)
+            .filter(|_| plain)
+        else {
+            return shared.state.store(0, Release);
+        };
+        while self.lent_len < info.unread {
+            let span = stack.tcp_peek_span(self.id, self.lent_len);
+            let pool = stack.ring_mut().pool_mut();
+            if span.is_empty() || shared.pieces.push(Bytes(pool.bytes(span).into())).is_err() {
+                break;
+            }
+            self.lent.push_back(pool.retain(span));
+            self.lent_len += span.len() as u32;
+        }
+        // Blanks may be left when the pool is low, and the socket is then not writable for all that.
+        let room = match stack.ring().pool().is_low() {
+            true => 0,
+            false => self.send_buffer.saturating_sub(info.unacked),
+        };
+        shared.credit.store(self.written + u64::from(room), Release);
+        shared
+            .offered
+            .store(self.read + u64::from(self.lent_len), Release);
+        let more = if self.lent_len < info.unread { MORE } else { 0 };
+        shared.state.store(PLAIN | more, Release);
+    }
+}

@@ -1,0 +1,219 @@
+//! The program's side of a connection that a worker serves.
+
+use std::cell::Cell;
+use std::io::{IoSlice, IoSliceMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Acquire};
+
+use smallvec::SmallVec;
+use xlio_netstack::Readiness;
+use xlio_ring::{Buf, Pool};
+
+use super::Worker;
+use super::bounded::Queue;
+use crate::interface::Interface;
+
+/// The sizes of blanks, and how many of each an engine keeps ready.
+pub(super) const BLANKS: [(usize, usize); 2] = [(2048, 256), (Pool::MAX_BLOCK, 16)];
+const JOBS: usize = 1024;
+const PIECES: usize = 32;
+/// The most blanks that one send takes.
+const MAX_BLANKS: usize = 8;
+
+/// In [`Shared::state`]: nothing has ended or failed, and no option changes what calls answer.
+pub(super) const PLAIN: u32 = 1;
+/// In [`Shared::state`]: the stack has bytes for which the queue of pieces had no room.
+pub(super) const MORE: u32 = 2;
+
+/// Bytes of an engine's pool that are reached without its lock.
+#[derive(Clone, Copy)]
+pub(super) struct Bytes(pub(super) NonNull<[u8]>);
+
+// SAFETY: whoever makes one holds the block until the other side has said that it is done.
+unsafe impl Send for Bytes {}
+
+/// A block for the program to write a message in.
+pub(super) struct Blank {
+    pub(super) buf: Buf,
+    pub(super) bytes: Bytes,
+}
+
+pub(super) enum Job {
+    Send {
+        token: u32,
+        blank: Blank,
+        len: u32,
+        more: bool,
+    },
+    /// The program has copied this many of the bytes that it was offered.
+    Read { token: u32, len: u32 },
+}
+
+/// What all of an engine's lanes share.
+pub(super) struct Inbox {
+    pub(super) jobs: Queue<Job>,
+    pub(super) blanks: [Queue<Blank>; 2],
+}
+
+impl Inbox {
+    pub(super) fn new() -> Self {
+        Self {
+            jobs: Queue::new(JOBS),
+            blanks: BLANKS.map(|(_, count)| Queue::new(count)),
+        }
+    }
+}
+
+/// What the engine publishes of one connection. It writes `state` last.
+pub(super) struct Shared {
+    pub(super) pieces: Queue<Bytes>,
+    /// Bytes that were ever offered in `pieces`.
+    pub(super) offered: AtomicU64,
+    /// How many bytes of all jobs together the stack is sure to take.
+    pub(super) credit: AtomicU64,
+    /// While this much of the credit is left, the stack would call the socket writable.
+    pub(super) ample: AtomicU32,
+    pub(super) state: AtomicU32,
+}
+
+impl Shared {
+    pub(super) fn new() -> Self {
+        Self {
+            pieces: Queue::new(PIECES),
+            offered: 0.into(),
+            credit: 0.into(),
+            ample: 0.into(),
+            state: 0.into(),
+        }
+    }
+}
+
+/// Used under the endpoint's lock. Each call gives `None` when only the stack has the answer.
+pub(crate) struct Lane {
+    pub(super) worker: &'static Worker,
+    pub(super) interface: &'static Interface,
+    pub(super) inbox: Arc<Inbox>,
+    pub(super) shared: Arc<Shared>,
+    pub(super) token: u32,
+    pub(super) written: u64,
+    pub(super) read: u64,
+    /// What is left of the piece that was popped last.
+    pub(super) current: Cell<Option<Bytes>>,
+}
+
+impl Lane {
+    /// A full queue makes the caller wait for the engine, and work the queue off itself.
+    #[inline]
+    fn submit(&self, mut job: Job) {
+        while let Err(refused) = self.inbox.jobs.push(job) {
+            let Some(mut engine) = self.interface.engine() else {
+                return;
+            };
+            engine.catch_up();
+            job = refused;
+        }
+        self.worker.wake();
+    }
+
+    #[inline]
+    fn credit(&self) -> u64 {
+        self.shared
+            .credit
+            .load(Acquire)
+            .saturating_sub(self.written)
+    }
+
+    /// Takes all of `data`, or nothing.
+    #[inline]
+    pub(crate) fn send(&mut self, data: &[IoSlice<'_>], more: bool) -> Option<usize> {
+        let total = (data.iter()).fold(0, |sum: usize, slice| sum.saturating_add(slice.len()));
+        let class = usize::from(total > BLANKS[0].0);
+        let count = total.div_ceil(BLANKS[class].0);
+        let plain = self.shared.state.load(Acquire) & PLAIN != 0;
+        if !plain || !(1..=MAX_BLANKS).contains(&count) || total as u64 > self.credit() {
+            return None;
+        }
+        let blanks: SmallVec<[Blank; MAX_BLANKS]> = (0..count)
+            .map_while(|_| self.inbox.blanks[class].pop())
+            .collect();
+        // With too few, those that we have go back empty.
+        let taken = (blanks.len() == count).then_some(total);
+        let (mut left, mut slices, mut from) = (taken.unwrap_or(0), data.iter(), &[][..]);
+        for mut blank in blanks {
+            let len = left.min(blank.bytes.0.len());
+            // SAFETY: nothing else touches a blank between its pop and its job.
+            let mut to = &mut unsafe { blank.bytes.0.as_mut() }[..len];
+            while !to.is_empty() {
+                while from.is_empty() {
+                    from = slices.next()?;
+                }
+                let (now, later) = to.split_at_mut(to.len().min(from.len()));
+                now.copy_from_slice(&from[..now.len()]);
+                (to, from) = (later, &from[now.len()..]);
+            }
+            left -= len;
+            self.written += len as u64;
+            self.submit(Job::Send {
+                token: self.token,
+                blank,
+                len: len as u32,
+                more: more || left > 0,
+            });
+        }
+        taken
+    }
+
+    /// How many bytes are on offer, and whether the stack has more.
+    #[inline]
+    fn available(&self) -> Option<(usize, bool)> {
+        let state = self.shared.state.load(Acquire);
+        let available = self.shared.offered.load(Acquire) - self.read;
+        (state & PLAIN != 0).then_some((available as usize, state & MORE != 0))
+    }
+
+    /// How many bytes it read. 0 means that the call would block.
+    #[inline]
+    pub(crate) fn recv(&mut self, into: &mut [IoSliceMut<'_>]) -> Option<usize> {
+        let room = (into.iter()).fold(0, |sum: usize, slice| sum.saturating_add(slice.len()));
+        let (available, more) = self.available()?;
+        // Programs take a short read to mean that nothing is left.
+        if room == 0 || (more && room > available) {
+            return None;
+        }
+        let total = room.min(available);
+        let mut left = total;
+        for buffer in into {
+            let len = left.min(buffer.len());
+            let mut to = &mut buffer[..len];
+            left -= len;
+            while !to.is_empty() {
+                let piece = self.current.take().or_else(|| self.shared.pieces.pop())?;
+                // SAFETY: the engine holds the block until our job says that it was read.
+                let from = unsafe { piece.0.as_ref() };
+                let (now, later) = to.split_at_mut(to.len().min(from.len()));
+                let (copied, rest) = from.split_at(now.len());
+                now.copy_from_slice(copied);
+                self.current
+                    .set((!rest.is_empty()).then(|| Bytes(rest.into())));
+                to = later;
+            }
+        }
+        if total > 0 {
+            self.read += total as u64;
+            self.submit(Job::Read {
+                token: self.token,
+                len: total as u32,
+            });
+        }
+        Some(total)
+    }
+
+    #[inline]
+    pub(crate) fn readiness(&self) -> Option<Readiness> {
+        let (available, more) = self.available()?;
+        let mut readiness = Readiness::WRITABLE;
+        readiness.set(Readiness::READABLE, available > 0 || more);
+        (self.credit() >= self.shared.ample.load(Acquire).into()).then_some(readiness)
+    }
+}
