@@ -8,7 +8,7 @@ use crate::secret::Secret;
 use crate::store::{Arena, Chunks, Fifo, Key, Memory, Wheel};
 use crate::tcp::{Run, Sent};
 use crate::time::MILLISECOND;
-use crate::wire::Headers;
+use crate::wire::{Headers, Seq};
 use crate::{Counters, Instant};
 
 /// Most frames without a connection behind them that wait for room in the ring.
@@ -37,6 +37,7 @@ pub(crate) struct Env<R> {
     pub chunks: Chunks,
     pub sent: Arena<Sent>,
     pub runs: Arena<Run>,
+    pub record_ends: Arena<Seq>,
     /// One entry for each connection, by its index.
     pub wheel: Wheel,
     /// Connections that may have something to send.
@@ -60,6 +61,7 @@ impl<R: Ring> Env<R> {
             chunks: Arena::default(),
             sent: Arena::default(),
             runs: Arena::default(),
+            record_ends: Arena::default(),
             wheel: Wheel::new(now.as_nanos()),
             work: Fifo::new(Key::default()),
             events: Fifo::new(Source::Connection(Key::default())),

@@ -39,6 +39,9 @@ pub trait TcpStack {
         more: bool,
     ) -> Result<usize, TcpError>;
 
+    /// Ends a record at the last byte queued, like `MSG_EOR`: later bytes go in other segments.
+    fn tcp_end_record(&mut self, id: TcpId);
+
     /// Takes received bytes. 0 is the end of the stream, unless `into` is empty.
     fn tcp_recv(
         &mut self,
@@ -280,6 +283,8 @@ pub struct TcpInfo {
     pub lost: u32,
     /// Outstanding bytes that have been sent again.
     pub resent: u32,
+    /// The most segments by which one was overtaken, or 0.
+    pub reordering: u32,
     /// The peer's window.
     pub snd_wnd: u32,
     /// Our window.

@@ -107,6 +107,12 @@ impl<R: Ring> TcpStack for NetStack<R> {
         connection.recv(env, into, mode)
     }
 
+    fn tcp_end_record(&mut self, id: TcpId) {
+        if let Some(connection) = held_mut(&mut self.connections, id.0) {
+            connection.end_record(&mut self.env);
+        }
+    }
+
     fn tcp_send_span(
         &mut self,
         now: Instant,

@@ -142,7 +142,8 @@ impl Connection {
         let mut sampler = Sampler::default();
         let mut delivered = |record: &Sent| {
             sampler.see(record);
-            self.rack.on_delivered(record, now, min_rtt, highest);
+            self.rack
+                .on_delivered(record, now, min_rtt, highest, self.snd.mss);
         };
         self.scoreboard
             .acknowledge(&mut env.sent, una, &mut delivered);
@@ -188,6 +189,7 @@ impl Connection {
         self.snd.una += acked;
         self.totals.bytes_acked += u64::from(acked.min(self.snd.queue.len()));
         self.snd.queue.advance(&mut env.memory(), acked);
+        self.pass_records(env);
         self.snd.small_end.take_if(|end| *end <= self.snd.una);
         self.soft_error = None;
         // As in Linux, MSG_MORE holds a partial segment only until the next acknowledgment.

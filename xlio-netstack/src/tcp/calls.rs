@@ -116,6 +116,7 @@ impl Connection {
     ) -> Result<usize, TcpError> {
         // A writer that has to wait cannot complete the segment that it announced.
         self.snd.more = more && taken == offered;
+        self.snd.unpushed = self.snd.more;
         if taken < offered || !self.is_writable() {
             self.snd.wants_room = true;
             self.disturb();
@@ -338,6 +339,7 @@ impl Connection {
             } else {
                 self.scoreboard.resent(&env.sent)
             },
+            reordering: self.rack.extent.into(),
             snd_wnd: self.snd.wnd,
             rcv_wnd: self.open_window(),
             srtt: time(self.rtt.smoothed),

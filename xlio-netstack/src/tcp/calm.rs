@@ -37,6 +37,7 @@ impl Connection {
             && self.is_untroubled()
             && !self.reassembly.has_blocks()
             && self.soft_error.is_none()
+            && snd.record_ends.is_empty()
             && self.acks.is_calm()
             && self.rtt.smoothed != 0
             && self.rtt.backoff | timers.retries | timers.keepalives == 0
@@ -86,7 +87,7 @@ impl Connection {
             return false;
         };
         self.snd.queue.start(buf);
-        self.snd.more = more;
+        (self.snd.more, self.snd.unpushed) = (more, more);
         self.wake(env);
         true
     }
@@ -101,7 +102,7 @@ impl Connection {
         let edge = self.rcv.nxt + (u32::from(self.calm.field) << self.window.scale);
         if len > self.snd.wnd
             || !self.snd.queue.is_whole()
-            || self.snd.more
+            || self.snd.unpushed
             || now - self.snd.last_sent >= MIN_RTO
             || !self.rcv.queue.is_empty()
             || self.window.edge > edge
@@ -318,6 +319,9 @@ mod tests {
                     rng.u8(..30) == 0,
                 )
             });
+            if rng.u8(..40) == 0 {
+                stack.tcp_end_record(*id);
+            }
             stack.flush(now);
             let state = (
                 stack.tcp_info(now, *id),

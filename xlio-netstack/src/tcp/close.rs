@@ -166,6 +166,7 @@ impl Connection {
     /// Frees everything but the bytes that wait to be read, and stops all timers.
     pub(super) fn drop_transfers(&mut self, env: &mut Env<impl Ring>) {
         self.snd.queue.clear(&mut env.memory());
+        self.pass_records(env);
         self.scoreboard.clear(&mut env.sent);
         self.drop_early_data(env);
         self.timers = Timers::default();

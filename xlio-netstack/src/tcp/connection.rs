@@ -18,7 +18,7 @@ use super::timestamps::Timestamps;
 use super::undo::Undo;
 use super::window::Window;
 use crate::env::{Env, Source};
-use crate::store::{ByteQueue, Key};
+use crate::store::{ByteQueue, Key, List};
 use crate::wire::{FlowKey, Seq, TCP, Template};
 use crate::{Path, Readiness, TcpError, TcpOptions, TcpState};
 
@@ -62,6 +62,9 @@ pub(super) struct Sender {
     pub fin_sent: bool,
     /// The last write announced more.
     pub more: bool,
+    /// And so the end of the queue gets no PSH, even when it has to leave.
+    pub unpushed: bool,
+    pub record_ends: List,
     /// Send what is queued, whatever Nagle or the cork say.
     pub push: bool,
     /// The end of the last partial segment, while it is unacknowledged.

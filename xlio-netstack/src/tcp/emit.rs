@@ -33,7 +33,8 @@ impl Connection {
         let (mss, offset) = (self.snd.mss, seq - self.snd.una);
         // CWR must be on one segment only, which not every device sees to.
         let reduced = self.ecn.reduced && fresh && len > 0;
-        let wanted = if reduced { len.min(mss) } else { len };
+        let record = self.rest_of_record(env, seq);
+        let wanted = if reduced { len.min(mss) } else { len }.min(record.unwrap_or(len));
         let mut spans = ArrayVec::<Span, MAX_SPANS>::new();
         let mut taken = 0;
         for span in self.snd.queue.seek(&env.chunks, offset, wanted) {
@@ -46,7 +47,9 @@ impl Connection {
         let fin = fin && taken == len;
         let segments = if taken > mss { taken.div_ceil(mss) } else { 1 };
         let mut flags = if fin { FIN } else { 0 } | if reduced { CWR } else { 0 };
-        if taken > 0 && (offset + taken == self.snd.queue.len() || segments > 1) {
+        let ends_write = offset + taken == self.snd.queue.len() && (!self.snd.unpushed || fin);
+        // Linux marks every TSO frame too, so that the receiver stops coalescing.
+        if taken > 0 && (ends_write || record == Some(taken) || segments > 1) {
             flags |= PSH;
         }
         let body = Body {

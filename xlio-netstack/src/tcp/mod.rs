@@ -23,6 +23,7 @@ mod probe;
 mod rack;
 mod reassembly;
 mod receive;
+mod records;
 mod recovery;
 mod rtt;
 mod scoreboard;

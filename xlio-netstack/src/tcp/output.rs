@@ -12,7 +12,7 @@ use crate::env::{Env, RingFull};
 use crate::time::MILLISECOND;
 use crate::wire::Seq;
 
-/// How long a cork holds a partial segment, as in Linux.
+/// How long a cork or a tiny window holds a partial segment, as in Linux.
 const CORK_CEILING: u64 = 200 * MILLISECOND;
 
 impl Connection {
@@ -91,13 +91,17 @@ impl Connection {
                 }
                 break;
             }
-            let mut len = self.allowance(env, unsent.min(usable));
+            let record = self
+                .rest_of_record(env, self.snd.nxt)
+                .filter(|&rest| rest < unsent);
+            let mut len = self.allowance(env, record.unwrap_or(unsent).min(usable));
             let partial = if len < self.snd.mss {
                 len
             } else {
                 len % self.snd.mss
             };
-            if partial > 0 && !self.may_send_partial(env, len, unsent) {
+            // Nothing could be added to a record that has data behind it.
+            if partial > 0 && record != Some(len) && !self.may_send_partial(env, len, unsent) {
                 len -= partial;
             }
             if len == 0 && unsent > 0 {
@@ -120,22 +124,37 @@ impl Connection {
     #[inline(always)]
     fn may_send_partial(&mut self, env: &mut Env<impl Ring>, len: u32, unsent: u32) -> bool {
         if len < unsent {
-            // The peer's window is the limit. An ACK will widen it, if one is still to come.
-            return len < self.snd.mss
-                && (self.snd.outstanding() == 0 || len >= self.snd.max_wnd / 2);
+            // The peer's window is the limit. A sliver waits for it to widen: for the ACK that is
+            // still to come, or else for the override timeout.
+            let (idle, partial) = (self.snd.outstanding() == 0, len < self.snd.mss);
+            let worthwhile = len >= self.snd.max_wnd / 2 || (idle && self.snd.push);
+            if partial && idle && !worthwhile {
+                self.hold(env);
+            }
+            return partial && worthwhile;
         }
         if self.snd.push || self.snd.shutdown {
             return true;
         }
         if self.options.cork || self.snd.more {
-            if !self.timers.is_set(Timer::Cork) {
-                self.disturb();
-                self.arm(env, Timer::Cork, env.now + CORK_CEILING);
-            }
+            self.hold(env);
             return false;
         }
         // Nagle with Minshall's change: only an earlier partial segment holds this one back.
         self.options.nodelay || self.snd.small_end.is_none()
+    }
+
+    /// Bounds the wait of a partial segment.
+    fn hold(&mut self, env: &mut Env<impl Ring>) {
+        if !self.timers.is_set(Timer::Cork) {
+            self.disturb();
+            self.arm(env, Timer::Cork, env.now + CORK_CEILING);
+        }
+    }
+
+    pub(super) fn on_cork_timeout(&mut self, env: &mut Env<impl Ring>) {
+        (self.snd.more, self.snd.unpushed) = (false, false);
+        self.push(env);
     }
 
     /// Sends what Nagle or the cork hold back.

@@ -20,6 +20,8 @@ pub(super) struct Rack {
     end: Seq,
     rtt: u64,
     pub reordering_seen: bool,
+    /// The most segments by which one was overtaken. It is only reported.
+    pub extent: u8,
     /// Quarters of the minimum round trip that D-SACKs have added to the reordering window.
     widened: u8,
     persist: u8,
@@ -35,13 +37,18 @@ impl Rack {
         now: u64,
         min_rtt: u64,
         highest_sacked: Option<Seq>,
+        mss: u32,
     ) {
         let rtt = now - record.at;
         if record.repeated && rtt < min_rtt {
             return;
         }
-        self.reordering_seen |=
-            !record.repeated && highest_sacked.is_some_and(|highest| record.end < highest);
+        if let Some(highest) =
+            highest_sacked.filter(|&highest| !record.repeated && record.end < highest)
+        {
+            let segments = (highest - record.start).div_ceil(mss).min(u8::MAX.into());
+            (self.reordering_seen, self.extent) = (true, self.extent.max(segments as u8));
+        }
         if !self.is_after(record) {
             (self.sent_at, self.end, self.rtt) = (record.at, record.end, rtt.max(1));
         }

@@ -109,7 +109,7 @@ impl Connection {
                 Timer::Retransmit => self.on_timeout(env),
                 Timer::Ack => self.on_ack_timeout(env),
                 Timer::Pace => self.wake(env),
-                Timer::Cork => self.push(env),
+                Timer::Cork => self.on_cork_timeout(env),
                 Timer::Keepalive => self.on_keepalive_timeout(env),
                 Timer::Starved => self.retry_starved(env),
                 Timer::PathMtu => self.set_path_mtu(env, self.link_mtu),

@@ -275,6 +275,9 @@ impl Script {
                     &[IoSlice::new(&pattern(self.written, len))],
                     words.contains(&"more"),
                 );
+                if words.contains(&"eor") {
+                    stack.tcp_end_record(id);
+                }
                 result.inspect(|&len| self.written += len as i64)
             }
             "read" | "peek" => {

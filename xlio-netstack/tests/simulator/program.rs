@@ -156,6 +156,9 @@ impl Program {
         } else {
             stack.tcp_send(now, id, &[IoSlice::new(first), IoSlice::new(second)], more)
         };
+        if result.is_ok_and(|len| len % 5 == 0) {
+            stack.tcp_end_record(id);
+        }
         match result {
             Ok(len) => self.to_send = &self.to_send[len..],
             Err(TcpError::WouldBlock) => self.ready -= Readiness::WRITABLE,

@@ -181,3 +181,17 @@ fn a_vlan_tag_goes_on_a_sockets_frames() -> Result<()> {
     program.run("s.setsockopt(SOL_SOCKET, 2824, 0)")?;
     Ok(peer.read_exact(&mut [0; 6])?)
 }
+
+#[test]
+fn a_connection_at_rest_is_handed_back_in_silence() -> Result<()> {
+    let mut program = Program::start("quickack=true")?;
+    let mut peer = program.connect()?;
+    let before = program.net.client.counters()?;
+    // SO_ZEROCOPY, which only the kernel implements.
+    program.run("s.setsockopt(SOL_SOCKET, 60, 1)")?;
+    assert_eq!((program.net.client.counters()? - before).tcp_out_segs, 0);
+    program.run("s.send(b'!')")?;
+    peer.read_exact(&mut [0])?;
+    assert_eq!((program.net.client.counters()? - before).tcp_out_segs, 1);
+    Ok(())
+}

@@ -147,3 +147,24 @@ fn cpu_affinity() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn yield_on_poll() -> Result<()> {
+    // A seccomp filter that ends the process at `sched_yield`.
+    let trap = format!(
+        "import ctypes, resource, struct|resource.setrlimit(resource.RLIMIT_CORE, (0, 0))|\
+         code = ctypes.create_string_buffer(struct.pack('HBBI' * 4, 32, 0, 0, 0, 21, 0, 1, {}, 6, 0, 0, 1 << 31, 6, 0, 0, 0x7fff0000))|\
+         result = ctypes.CDLL(None).prctl(22, 2, struct.pack('HP', 4, ctypes.addressof(code)))",
+        libc::SYS_sched_yield
+    );
+    for (polls, yields) in [(0, false), (10, true)] {
+        let mut program = Program::start(&format!("iomux.poll_usec=-1; yield_on_poll={polls}"))?;
+        let _peer = program.connect()?;
+        assert_eq!(program.run(&trap)?, "0");
+        assert_eq!(
+            program.run("select.select([s], [], [], 0.2)").is_err(),
+            yields
+        );
+    }
+    Ok(())
+}

@@ -134,7 +134,11 @@ fn resume(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot, reuse: bool) -
     let (_, unsent) = outgoing(snapshot);
     filter::detach(shadow);
     // A probe carries any ACK that we owe, and draws any that was lost in the move.
-    let off = if snapshot.fin_received || snapshot.state == Closed {
+    let at_rest = snapshot.state == TcpState::Established
+        && snapshot.send_queue.is_empty()
+        && snapshot.rcv_wup == received_end(snapshot)
+        && snapshot.rcv_wnd.min(snapshot.snd_wnd) >= snapshot.mss.into();
+    let off = if at_rest || snapshot.fin_received || snapshot.state == Closed {
         REPAIR_OFF_WITHOUT_PROBE
     } else {
         REPAIR_OFF
