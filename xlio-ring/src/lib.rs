@@ -16,6 +16,7 @@ mod linux;
 pub mod memory;
 mod offload;
 mod pool;
+mod prefetch;
 mod ring;
 
 pub use flow::Flow;
@@ -23,4 +24,5 @@ pub use frame::{Offload, RxPiece, Transport, TxFrame};
 #[cfg(feature = "packet")]
 pub use linux::{AnyRing, Backend, OpenError, RingOptions, RingParts, RingStats, Steering};
 pub use pool::{Buf, Pool, Span, Supply};
+pub use prefetch::prefetch;
 pub use ring::{Capabilities, Ring, TxError};

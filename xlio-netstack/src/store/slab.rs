@@ -1,5 +1,8 @@
 //! Sockets by number. A number that outlives its socket names nothing.
 
+/// About what a core's second-level cache keeps for us.
+const CACHED_BYTES: usize = 256 << 10;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
     pub index: u32,
@@ -61,6 +64,16 @@ impl<T> Slab<T> {
         match self.slots.get_mut(key.index as usize) {
             Some(slot) if slot.generation == key.generation => slot.value.as_mut(),
             _ => None,
+        }
+    }
+
+    /// Fetches a slot's cache lines side by side, if there are too many slots for the cache to hold.
+    #[inline(always)]
+    pub fn prefetch(&self, index: u32) {
+        if self.slots.len() > CACHED_BYTES / size_of::<Slot<T>>()
+            && let Some(slot) = self.slots.get(index as usize)
+        {
+            xlio_ring::prefetch(slot);
         }
     }
 

@@ -47,7 +47,10 @@ impl Table {
 
     #[inline(always)]
     fn index_of(&self, env: &Env<impl Ring>, flow: &FlowKey) -> Option<u32> {
-        let same = |&index: &u32| self.slab.at(index).is_some_and(|found| found.flow == *flow);
+        let same = |&index: &u32| {
+            self.slab.prefetch(index);
+            self.slab.at(index).is_some_and(|found| found.flow == *flow)
+        };
         self.flows.find(env.secret.hash(flow), same).copied()
     }
 
