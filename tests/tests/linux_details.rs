@@ -181,3 +181,23 @@ assert [(len(data), messages) for data, messages in singles] == [(1000, []), (10
     }
     Ok(())
 }
+
+#[test]
+fn msg_eor_keeps_corked_writes_in_separate_segments() -> Result<()> {
+    let script = "
+def segments():
+    return struct.unpack_from('I', s.getsockopt(IPPROTO_TCP, TCP_INFO, 200), 136)[0]
+s.setsockopt(IPPROTO_TCP, TCP_CORK, 1)
+before = segments()
+for flags in 0, MSG_EOR, MSG_EOR, 0:
+    s.send(b'ab', flags)
+s.setsockopt(IPPROTO_TCP, TCP_CORK, 0)
+assert segments() - before >= 3, segments() - before
+";
+    for path in PATHS {
+        connected(&Network::new()?, path, script, |peer| {
+            peer.read_exact(&mut [0; 8]).unwrap()
+        })?;
+    }
+    Ok(())
+}

@@ -21,6 +21,8 @@ const SOURCES: &[(&str, &str)] = &[
         "xlio-config/xlio_config_schema.json",
         "share/xlio/xlio_config_schema.json",
     ),
+    ("xlio-preload/include", "include"),
+    ("xlio-preload/examples", "share/doc/xlio/examples"),
     ("README.md", "share/doc/xlio/README.md"),
     ("docs", "share/doc/xlio/docs"),
     ("LICENSE-MIT", "share/doc/xlio/LICENSE-MIT"),

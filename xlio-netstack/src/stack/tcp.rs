@@ -176,6 +176,8 @@ impl<R: Ring> TcpStack for NetStack<R> {
         held_mut(&mut self.connections, id.0)?.take_error()
     }
 
+    // Inlined, so that a caller pays only for the fields that it reads.
+    #[inline(always)]
     fn tcp_info(&self, now: Instant, id: TcpId) -> Option<TcpInfo> {
         Some(
             self.held(id)?

@@ -320,6 +320,7 @@ impl Connection {
         self.wake(env);
     }
 
+    #[inline(always)]
     pub fn info(&self, env: &Env<impl Ring>, now: u64) -> TcpInfo {
         let time = Duration::from_nanos;
         TcpInfo {

@@ -162,6 +162,7 @@ fn overlay(before: KernelTcpInfo, ours: &TcpInfo) -> KernelTcpInfo {
         bytes_sent: before.bytes_sent + ours.bytes_acked + u64::from(in_flight) + bytes_retrans,
         bytes_retrans: before.bytes_retrans + bytes_retrans,
         snd_wnd: ours.snd_wnd,
+        reordering: before.reordering.max(ours.reordering),
         ca_state: ours.congestion as u8,
         sacked: ours.sacked / ours.mss.max(1),
         // Linux counts a segment as lost until its copy is acknowledged.

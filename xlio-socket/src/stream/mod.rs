@@ -97,10 +97,12 @@ impl Socket for Stream {
     fn send(&mut self, _: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
         check_call(message)?;
         let more = message.flags & libc::MSG_MORE != 0;
-        if let Some(sent) = self
-            .lane
-            .as_mut()
-            .and_then(|lane| lane.send(message.data, more))
+        let ends_record = message.flags & libc::MSG_EOR != 0;
+        if !ends_record
+            && let Some(sent) = self
+                .lane
+                .as_mut()
+                .and_then(|lane| lane.send(message.data, more))
         {
             return Ok(sent);
         }
@@ -108,6 +110,9 @@ impl Socket for Stream {
         let mut result = engine.stack.tcp_send(now, self.id, message.data, more);
         if result == Err(TcpError::WouldBlock) && engine.poll(now) > 0 {
             result = engine.stack.tcp_send(now, self.id, message.data, more);
+        }
+        if ends_record && result == Ok(message.data.iter().map(|slice| slice.len()).sum()) {
+            engine.stack.tcp_end_record(self.id);
         }
         // A program that only sends must still take in its acknowledgments.
         engine.poll(now);

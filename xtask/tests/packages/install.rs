@@ -106,17 +106,15 @@ fn links_by_soname(prefix: &Path) -> Result<()> {
     let mut query = Command::new("pkg-config");
     query.env("PKG_CONFIG_PATH", prefix.join("lib/pkgconfig"));
     let flags = output(query.args(["--cflags", "--libs", "libxlio"]))?;
-    let source =
-        "#include <sys/socket.h>\nint main(void) { return socket(AF_INET, SOCK_STREAM, 0) < 0; }";
-    fs::write(prefix.join("main.c"), source)?;
+    let example = "share/doc/xlio/examples/ultra_server.c";
     output(
         Command::new("cc")
             .current_dir(prefix)
-            .arg("main.c")
+            .arg(example)
             .args(flags.split_whitespace()),
     )?;
     let mut program = Command::new(prefix.join("a.out"));
-    output(program.env("LD_LIBRARY_PATH", prefix.join("lib")))?;
+    program.env("LD_LIBRARY_PATH", prefix.join("lib"));
     let loaded = output(program.env("LD_TRACE_LOADED_OBJECTS", "1"))?;
     assert!(loaded.contains("libxlio.so.3 => "), "{loaded}");
     Ok(())

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use xlio_stats::{Record, Value};
 
-use super::process::Sample;
+use super::process::{Sample, text};
 
 /// The numbers that say what a record is about.
-pub const IDENTITIES: [&str; 3] = ["fd", "inode", "id"];
+pub const IDENTITIES: [&str; 5] = ["fd", "inode", "id", "worker", "group"];
 const GAUGES: [&str; 10] = [
     "sockets",
     "pool_bytes",
@@ -26,8 +26,12 @@ pub fn is_counter(name: &str) -> bool {
     !GAUGES.contains(&name) && !IDENTITIES.contains(&name)
 }
 
-fn identity(record: &Record) -> (&str, Option<u64>, Option<u64>) {
-    (record.kind(), record.count("inode"), record.count("id"))
+/// A socket of the Ultra API has only its addresses.
+fn identity(record: &Record) -> (&str, [String; 4]) {
+    (
+        record.kind(),
+        ["inode", "id", "local", "remote"].map(|name| text(record, name)),
+    )
 }
 
 /// `now`, with its counters counted from the same process's sample in `earlier`.

@@ -11,7 +11,7 @@ use super::process::{Sample, text};
 
 /// After `time,pid,program,kind`.
 const COLUMNS: &str = "fd,protocol,local,remote,state,path,interface,reason,rx_bytes,tx_bytes,rx_packets,tx_packets,\
-retransmitted,drops,unread,unacked,rtt_usec,rx_frames,tx_frames,rx_drops,tx_drops,pool_bytes,no_memory,udp_overflows,tcp_retransmitted";
+retransmitted,drops,unread,unacked,rtt_usec,rx_frames,tx_frames,rx_drops,tx_drops,pool_bytes,no_memory,udp_overflows,tcp_retransmitted,worker,group";
 
 fn now() -> f64 {
     let time = SystemTime::now().duration_since(UNIX_EPOCH);
@@ -94,6 +94,8 @@ pub fn prometheus(samples: &[Sample]) -> String {
             let kind = record.kind();
             let labels = [
                 "id",
+                "worker",
+                "group",
                 "fd",
                 "protocol",
                 "local",

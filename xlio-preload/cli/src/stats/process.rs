@@ -146,12 +146,16 @@ impl Asked {
         };
         let answered = answer.is_some();
         let mut records = answer.unwrap_or_default();
+        // The kernel may have a shadow of each, which for the Ultra API only the addresses tell.
+        let ends = |it: &Record| ["protocol", "local", "remote"].map(|name| text(it, name));
         let adopted: HashSet<_> = records.iter().filter_map(|it| it.count("inode")).collect();
-        let others = kernel_sockets(self.pid).into_iter();
-        let others = others.filter(|socket| {
+        let ultra = records.iter().filter(|it| it.get("group").is_some());
+        let ultra: HashSet<_> = ultra.map(ends).collect();
+        let others = kernel_sockets(self.pid).into_iter().filter(|socket| {
             socket
                 .count("inode")
                 .is_some_and(|it| !adopted.contains(&it))
+                && !ultra.contains(&ends(socket))
         });
         records.extend(others.map(|socket| match silence {
             Some(why) => socket.text("path", "unknown").text("reason", why),

@@ -28,7 +28,7 @@ pub enum View {
     Engines,
 }
 
-const ENGINE: &str = "interface path sockets rx_frames tx_frames rx_drops tx_drops no_memory udp_overflows tcp_retransmitted pool_bytes";
+const ENGINE: &str = "interface worker group path sockets rx_frames tx_frames rx_drops tx_drops no_memory udp_overflows tcp_retransmitted pool_bytes";
 
 pub fn show(sample: &Sample, view: View) -> String {
     let mut out = format!("{} (pid {})", sample.program, sample.pid);
@@ -41,9 +41,11 @@ pub fn show(sample: &Sample, view: View) -> String {
     }
     out.push('\n');
     let columns = match view {
-        View::Basic => "fd protocol local remote path interface rx_bytes tx_bytes reason",
+        View::Basic => {
+            "fd protocol local remote path interface worker group rx_bytes tx_bytes reason"
+        }
         View::Extended => {
-            "fd protocol local remote path interface rx_bytes tx_bytes rx_packets tx_packets retransmitted drops unread unacked rtt_usec reason"
+            "fd protocol local remote path interface worker group rx_bytes tx_bytes rx_packets tx_packets retransmitted drops unread unacked rtt_usec reason"
         }
         View::Full => {
             return sample
@@ -73,12 +75,22 @@ pub fn show(sample: &Sample, view: View) -> String {
 
 /// A heading and a row for each record, or nothing if there are none.
 pub fn table<'a>(columns: &str, records: impl Iterator<Item = &'a Record>) -> String {
-    let cell = |record: &Record, name| match record.get(name) {
+    let cell = |record: &Record, name: &str| match record.get(name) {
         None if name != "reason" => "-".into(),
         _ => text(record, name),
     };
-    let mut rows = vec![columns.split(' ').map(str::to_uppercase).collect()];
-    rows.extend(records.map(|record| columns.split(' ').map(|name| cell(record, name)).collect()));
+    let records: Vec<_> = records.collect();
+    // Most programs have neither worker threads nor Ultra groups.
+    let is_used = |name: &&str| {
+        !["worker", "group"].contains(name) || records.iter().any(|it| it.get(name).is_some())
+    };
+    let columns: Vec<_> = columns.split(' ').filter(is_used).collect();
+    let mut rows = vec![columns.iter().map(|name| name.to_uppercase()).collect()];
+    rows.extend(
+        records
+            .iter()
+            .map(|record| columns.iter().map(|name| cell(record, name)).collect()),
+    );
     if rows.len() > 1 {
         align(&rows)
     } else {

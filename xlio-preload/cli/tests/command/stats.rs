@@ -278,3 +278,50 @@ fn another_user_reads_nothing() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn workers_and_ultra_groups_are_named_and_not_counted() -> Result<()> {
+    let talker = Talker::start(Path::Packet, "worker_threads=2")?;
+    let (table, metrics) = (talker.ask("stats -v 6")?, talker.ask("stats --prometheus")?);
+    assert!(
+        table.contains("WORKER") && !table.contains("GROUP"),
+        "{table}"
+    );
+    assert!(
+        metrics.contains(",worker=\"") && !metrics.contains("worker_total"),
+        "{metrics}"
+    );
+
+    let (net, preload) = (Network::new()?, concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    let compile = net.server.command("cc").arg(format!("-I{preload}/include"));
+    compile
+        .arg(format!("{preload}/examples/ultra_server.c"))
+        .arg(xlio_tests::library()?)
+        .run()?;
+    let mut server = net
+        .server
+        .command(net.server.dir().join("a.out"))
+        .arg("5201")
+        .path(Path::Packet)
+        .spawn()?;
+    server.wait_for_stdout("ready")?;
+    let address = net.server.address(Family::V4, 5201);
+    let mut clients = Vec::new();
+    for len in [3, 5] {
+        let mut client = net.client.enter(|| std::net::TcpStream::connect(address))?;
+        client.write_all(&[0; 5][..len])?;
+        client.read_exact(&mut [0; 5][..len])?;
+        clients.push(client);
+    }
+    for (words, expected) in [("", [3, 5]), ("-d 2 -i 0.1", [0, 0])] {
+        let report = xlio(
+            &net.server,
+            &format!("stats --json {words} -p {}", server.id()),
+        )
+        .run()?;
+        let process = &serde_json::from_str::<Value>(&report.stdout)?["processes"][0];
+        assert_eq!(column(process, "rx_bytes"), json!(expected), "{report}");
+        assert_eq!(column(process, "group"), json!([0, 0]));
+    }
+    Ok(())
+}
