@@ -37,6 +37,27 @@ pub(crate) fn parse(keys: &[Key], text: &str, origin: &str) -> Result<Layer, Err
     Ok(layer)
 }
 
+/// One value for `XLIO_INLINE_CONFIG` from several, of which later ones win.
+///
+/// Each comes with the origin that an error in it is to name.
+pub fn merge_inline<'a>(
+    parts: impl IntoIterator<Item = (&'a str, &'a str)>,
+) -> Result<String, Error> {
+    let (keys, mut pairs) = (crate::keys(), std::collections::BTreeMap::new());
+    for (text, origin) in parts {
+        let layer = parse(&keys, text, origin)?;
+        pairs.extend(
+            keys.iter()
+                .filter_map(|key| Some((key.name(), layer.get(key)?.to_string()))),
+        );
+    }
+    let pairs: Vec<_> = pairs
+        .iter()
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect();
+    Ok(pairs.join(";"))
+}
+
 fn unquoted(value: &str) -> &str {
     let inside = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
     inside('"').or_else(|| inside('\'')).unwrap_or(value)

@@ -78,7 +78,16 @@ pub(crate) fn find<'a>(keys: &'a [Key], name: &str) -> Option<&'a Key> {
 /// The error for a name that is no key. It offers the nearest key, or the nearest section.
 pub(crate) fn unknown(keys: &[Key], name: &str, is_section: bool, origin: &str) -> Error {
     let names = keys.iter().map(Key::name);
-    let nearest = if is_section {
+    // A variable stands for its key, and a section for its switch or else its first key.
+    let inside = |key: &&Key| format!(".{}", key.name()).contains(&format!(".{name}."));
+    let meant = (keys.iter().find(|key| key.variable() == Some(name))).or_else(|| {
+        keys.iter()
+            .filter(inside)
+            .min_by_key(|key| !key.name().ends_with(&format!("{name}.enable")))
+    });
+    let nearest = if let (Some(key), false) = (meant, is_section) {
+        key.name()
+    } else if is_section {
         nearest(
             name,
             names.flat_map(|key| key.match_indices('.').map(|(dot, _)| &key[..dot])),

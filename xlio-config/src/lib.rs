@@ -34,6 +34,7 @@ mod variables;
 
 pub use cpus::CpuList;
 pub use error::Error;
+pub use inline::merge_inline;
 pub use interfaces::{Backend, Interface};
 pub use key::{Key, keys};
 pub use load::{Loaded, load, load_file, load_from};

@@ -84,11 +84,21 @@ fn load_environment(environment: &Environment) -> Result<Loaded, Error> {
     let mut warnings = Vec::new();
     let mut layers = Vec::new();
     match environment.get(CONFIG_FILE).filter(|path| !path.is_empty()) {
-        Some(path) => layers.push(file_layer(
-            &keys,
-            &with_pid(path.as_ref(), std::process::id()),
-            true,
-        )?),
+        Some(path) => {
+            let path = with_pid(path.as_ref(), std::process::id());
+            // Upstream passes over a missing rule file, and stops only for a missing JSON one.
+            let required = environment
+                .get("XLIO_USE_NEW_CONFIG")
+                .is_some_and(|it| it == "1")
+                || path.extension().is_none_or(|it| it != "conf");
+            if !required && !path.exists() {
+                warnings.push(format!(
+                    "{CONFIG_FILE}: there is no {}, so no rules apply",
+                    file::name(&path)
+                ));
+            }
+            layers.push(file_layer(&keys, &path, required)?);
+        }
         None => {
             for path in DEFAULT_FILES {
                 layers.push(file_layer(&keys, path.as_ref(), false)?);

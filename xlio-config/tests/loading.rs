@@ -406,6 +406,12 @@ fn inline_settings_take_tails_lists_and_both_separators() {
             "3t_rules=1",
             "could be performance.steering_rules.tcp.3t_rules, performance.steering_rules.udp.3t_rules",
         ),
+        (
+            "nodelay=true",
+            "nearest is network.protocols.tcp.nodelay.enable",
+        ),
+        ("tso=off", "nearest is hardware_features.tcp.tso.enable"),
+        ("XLIO_MTU=1", "nearest is network.protocols.ip.mtu"),
         ("mem=1", "the nearest is network.protocols.tcp.wmem"),
         ("mtu", "is not KEY=VALUE"),
         ("mtu=1;ip.mtu=2", "already set"),
@@ -467,4 +473,11 @@ fn warnings_and_the_summary_say_what_was_set() {
         loaded.summary(),
         ["network.protocols.tcp.mss = 99 (XLIO_INLINE_CONFIG)"]
     );
+}
+
+#[test]
+fn a_missing_rule_file_only_warns_as_upstream_has_it() {
+    let missing = ("XLIO_CONFIG_FILE", "/nonexistent/libxlio.%d.conf");
+    assert!(variables(&[missing]).unwrap().warnings[0].contains("so no rules apply"));
+    assert!(variables(&[missing, ("XLIO_USE_NEW_CONFIG", "1")]).is_err());
 }

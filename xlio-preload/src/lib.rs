@@ -6,6 +6,7 @@
 mod api;
 mod arch;
 mod calls;
+mod environment;
 mod epoll;
 mod inside;
 mod keeper;

@@ -30,15 +30,29 @@ enum Command {
     /// Run a program with libxlio.so preloaded
     Run(run::Options),
     /// Say which back ends would work on each interface, and how to fix the rest
+    #[command(after_help = "Examples:
+  xlio doctor               every interface
+  xlio doctor --json eth0   status 1 unless eth0 can be accelerated")]
     Doctor(doctor::Options),
     /// Show the sockets and counters of running programs
     Stats(stats::Options),
     /// Watch running programs, busiest sockets first
+    #[command(after_help = "Examples:
+  xlio top
+  xlio top -n nginx -i 0.5")]
     Top(stats::top::Options),
     /// Show or check settings
-    #[command(subcommand)]
+    #[command(
+        subcommand,
+        after_help = "Examples:
+  xlio config show
+  XLIO_SPEC=latency xlio config show --json > xlio.json
+  xlio config check xlio.json"
+    )]
     Config(config::Command),
     /// Print a script that completes this command in a shell
+    #[command(after_help = "Examples:
+  source <(xlio completions bash)")]
     Completions {
         /// The shell
         shell: clap_complete::Shell,

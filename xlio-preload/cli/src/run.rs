@@ -8,10 +8,17 @@ use std::process::{Command, ExitCode};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use object::read::elf::{ElfFile64, ProgramHeader};
+use object::read::elf::{ElfFile32, ElfFile64, ProgramHeader};
 use object::{Endianness, Object, ReadCache};
+use rustix::net::{AddressFamily, SocketType, netdevice, socket};
+
+const INLINE: &str = "XLIO_INLINE_CONFIG";
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  xlio run -- redis-server                   same-host clients only
+  xlio run -i eth0 -i eth1:xdp -- nginx      also these interfaces
+  xlio run --set wmem=8M --set log.level=details -- iperf3 -s")]
 pub struct Options {
     /// An interface to accelerate: NAME, NAME:packet or NAME:xdp
     #[arg(short, long = "interface", value_name = "IFACE")]
@@ -49,25 +56,35 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         variables.push(("XLIO_INTERFACES", options.interfaces.join(",").into()));
     }
     if !options.settings.is_empty() {
-        variables.push((
-            "XLIO_INLINE_CONFIG",
-            joined(
-                [
-                    env::var_os("XLIO_INLINE_CONFIG"),
-                    Some(options.settings.join(";").into()),
-                ],
-                ";",
-            ),
-        ));
+        let inherited = env::var(INLINE).unwrap_or_default();
+        let flags = options.settings.iter().map(|text| (text.as_str(), "--set"));
+        let merged =
+            xlio_config::merge_inline([(inherited.as_str(), INLINE)].into_iter().chain(flags))?;
+        variables.push((INLINE, merged.into()));
     }
     // A program that the library cannot reach would not notice a mistake.
-    xlio_config::load_from(
+    let loaded = xlio_config::load_from(
         env::vars_os().chain(
             variables
                 .iter()
                 .map(|(name, value)| (name.into(), value.clone())),
         ),
     )?;
+    let probe = socket(AddressFamily::UNIX, SocketType::DGRAM, None)?;
+    for name in loaded
+        .settings
+        .acceleration_control
+        .interfaces
+        .iter()
+        .map(|it| &it.name)
+    {
+        if netdevice::name_to_index(&probe, name).is_err() {
+            eprintln!(
+                "xlio: warning: there is no interface {name} now; `xlio doctor` lists those that there are"
+            );
+        }
+    }
+    drop(probe);
     if let Some(kind) = find(program).as_deref().and_then(out_of_reach) {
         eprintln!(
             "xlio: warning: {} is {kind}, which a preload cannot reach; it runs on the kernel",
@@ -113,6 +130,9 @@ fn find(program: &OsStr) -> Option<PathBuf> {
 /// What kind of program this is, if its socket calls do not go through the C library.
 fn out_of_reach(path: &Path) -> Option<&'static str> {
     let data = ReadCache::new(fs::File::open(path).ok()?);
+    if ElfFile32::<Endianness, _>::parse(&data).is_ok() {
+        return Some("a 32-bit program");
+    }
     let elf = ElfFile64::<Endianness, _>::parse(&data).ok()?;
     let is_dynamic = elf
         .elf_program_headers()

@@ -1,10 +1,15 @@
 //! A group's counters, for `xlio stats`.
 
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use xlio_host::Shadow;
 use xlio_netstack::TcpStack;
 use xlio_stats::Record;
 
 use super::Group;
 use super::entry::State;
+use super::port::Port;
 use crate::monitor::{stack_record, tcp_record};
 use crate::{Runtime, lock};
 
@@ -47,23 +52,37 @@ impl Group {
             stack_record(&port.stack, id, &port.name, port.stack.connections())
                 .number("group", page.number as u64)
         });
+        let port_record = |port: &Port, local: SocketAddr| {
+            Record::new("socket")
+                .text("protocol", "tcp")
+                .text("local", local)
+                .text("path", port.stack.ring().backend())
+                .text("interface", &port.name)
+                .number("group", page.number as u64)
+        };
         let sockets = self.sockets.iter().filter_map(|(_, entry)| {
             let State::Connected(connection) = &entry.state else {
                 return None;
             };
             let port = &self.ports[connection.port];
-            let record = Record::new("socket")
-                .text("protocol", "tcp")
-                .text("local", connection.key.local)
-                .text("remote", connection.key.remote)
-                .text("path", port.stack.ring().backend())
-                .text("interface", &port.name)
-                .number("group", page.number as u64);
+            let record =
+                port_record(port, connection.key.local).text("remote", connection.key.remote);
             Some(tcp_record(
                 record,
                 &port.stack.tcp_info(self.now, connection.id)?,
             ))
         });
-        ports.chain(sockets).collect()
+        let listeners = self.sockets.iter().filter_map(|(_, entry)| {
+            let (State::Listening(bindings), Some(shadow)) = (&entry.state, &entry.shadow) else {
+                return None;
+            };
+            let port = &self.ports[bindings.first()?.port];
+            Some(
+                port_record(port, Shadow(shadow.as_fd()).local().ok()?)
+                    .text("remote", "*")
+                    .text("state", "listen"),
+            )
+        });
+        ports.chain(listeners).chain(sockets).collect()
     }
 }

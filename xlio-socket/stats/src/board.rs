@@ -7,7 +7,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Resource, getrlimit};
 
 use crate::Record;
-use crate::layout::{ABOUT, ANSWER, NAME, Place, REQUEST};
+use crate::layout::{ABOUT, ANSWER, NAME, Place, REQUEST, TAKEN};
 
 /// What a reader asks for besides fresh counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,6 +24,21 @@ pub struct Request {
 }
 
 impl Request {
+    /// With whatever else `other` asks for.
+    pub(crate) fn or(self, other: Self) -> Self {
+        let (dump, dump_fd) = if self.dump.is_some() {
+            (self.dump, self.dump_fd)
+        } else {
+            (other.dump, other.dump_fd)
+        };
+        Self {
+            log_level: self.log_level.or(other.log_level),
+            log_details: self.log_details.or(other.log_details),
+            dump,
+            dump_fd,
+        }
+    }
+
     pub(crate) fn encode(&self, id: u64) -> String {
         let mut record = Record::new("request").number("id", id);
         for (name, text) in [("log_level", &self.log_level), ("dump", &self.dump)] {
@@ -81,7 +96,14 @@ impl<F: AsFd> Board<F> {
     /// A request that has come since the last one. Costs one system call until a reader has come.
     pub fn take_request(&mut self) -> Option<Request> {
         let (id, request) = Request::read(self.file.as_fd())?;
-        (std::mem::replace(&mut self.taken, id) != id).then_some(request)
+        if std::mem::replace(&mut self.taken, id) == id {
+            return None;
+        }
+        let _ = TAKEN.write(
+            self.file.as_fd(),
+            &Record::new("taken").number("id", id).encode(),
+        );
+        Some(request)
     }
 
     /// Answers the request that was taken last.

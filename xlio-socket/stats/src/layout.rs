@@ -20,7 +20,8 @@ pub(crate) struct Place {
 }
 
 pub(crate) const ABOUT: Place = Place::new(0, 4096);
-pub(crate) const REQUEST: Place = Place::new(4096, 4096);
+pub(crate) const REQUEST: Place = Place::new(4096, 2048);
+pub(crate) const TAKEN: Place = Place::new(6144, 2048);
 const NOTES: u64 = 8192;
 pub(crate) const ANSWER: Place = Place::new(NOTES + MAX_DESCRIPTORS * NOTE as u64, 256 << 20);
 

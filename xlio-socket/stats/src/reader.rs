@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::layout::{ABOUT, ANSWER, NAME, Place, REQUEST};
+use crate::layout::{ABOUT, ANSWER, NAME, Place, REQUEST, TAKEN};
 use crate::{Record, Request};
 
 const PAUSE: Duration = Duration::from_millis(10);
@@ -71,7 +71,14 @@ impl Reader {
 
     /// Asks for fresh counters. The process looks for requests twice a second, and oftener after one.
     pub fn ask(&mut self, request: &Request) -> io::Result<()> {
-        let last = Request::read(self.file.as_fd()).map_or(0, |(id, _)| id);
+        let (last, pending) = Request::read(self.file.as_fd()).unwrap_or_default();
+        // Another reader's wishes stand until the process has taken them.
+        let taken = self.record(TAKEN).and_then(|it| it.count("id"));
+        let request = if taken < Some(last) {
+            request.clone().or(pending)
+        } else {
+            request.clone()
+        };
         self.asked = last.max(self.asked).saturating_add(1);
         REQUEST.write(self.requests.as_fd(), &request.encode(self.asked))
     }
@@ -119,6 +126,7 @@ mod tests {
             ..Request::default()
         };
         reader.ask(&request)?;
+        Reader::open(std::process::id())?.ask(&Request::default())?;
         assert_eq!(reader.answer(Duration::ZERO)?, None);
         board.describe(Record::new("process"), true)?;
         assert_eq!(board.take_request(), Some(request));
@@ -130,6 +138,7 @@ mod tests {
         reader.ask(&Request::default())?;
         let stale = reader.answer(Duration::ZERO).unwrap_err();
         assert_eq!(stale.kind(), io::ErrorKind::TimedOut);
+        assert_eq!(board.take_request(), Some(Request::default()));
         Ok(())
     }
 }

@@ -3,3 +3,4 @@
 mod crates;
 mod install;
 mod outside;
+mod settings;

@@ -40,6 +40,13 @@ fn wmem() -> Result<()> {
 }
 
 #[test]
+fn nginx_workers_num_selects_the_profile() -> Result<()> {
+    let held = held("workers_num=2")?;
+    assert!((1..=2 << 20).contains(&held), "{held}");
+    Ok(())
+}
+
+#[test]
 fn memory_limit() -> Result<()> {
     if !require_root("a send queue beyond the kernel's limit") {
         return Ok(());

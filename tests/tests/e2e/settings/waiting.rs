@@ -150,15 +150,18 @@ fn cpu_affinity() -> Result<()> {
 
 #[test]
 fn yield_on_poll() -> Result<()> {
-    // A seccomp filter that ends the process at `sched_yield`.
+    // A seccomp filter that ends the process at `sched_yield`. Had the library seen it being
+    // installed, it would have left everything to the kernel.
     let trap = format!(
         "import ctypes, resource, struct|resource.setrlimit(resource.RLIMIT_CORE, (0, 0))|\
          code = ctypes.create_string_buffer(struct.pack('HBBI' * 4, 32, 0, 0, 0, 21, 0, 1, {}, 6, 0, 0, 1 << 31, 6, 0, 0, 0x7fff0000))|\
-         result = ctypes.CDLL(None).prctl(22, 2, struct.pack('HP', 4, ctypes.addressof(code)))",
+         result = ctypes.CDLL('libc.so.6').prctl(22, 2, struct.pack('HP', 4, ctypes.addressof(code)))",
         libc::SYS_sched_yield
     );
     for (polls, yields) in [(0, false), (10, true)] {
-        let mut program = Program::start(&format!("iomux.poll_usec=-1; yield_on_poll={polls}"))?;
+        let mut program = Program::start(&format!(
+            "blocking_rx_poll_usec=0; iomux.poll_usec=-1; yield_on_poll={polls}"
+        ))?;
         let _peer = program.connect()?;
         assert_eq!(program.run(&trap)?, "0");
         assert_eq!(

@@ -133,3 +133,32 @@ fn the_manual_and_completions_cover_the_subcommands() -> Result<()> {
     assert_eq!(host.command("bash").arg("script").run()?.stdout, "doctor\n");
     Ok(())
 }
+
+#[test]
+fn run_lets_the_last_setting_win_and_children_find_a_relative_file() -> Result<()> {
+    let host = Host::alone()?;
+    fs::write(
+        host.dir().join("a.json"),
+        r#"{"network.protocols.ip.mtu": 1400}"#,
+    )?;
+    let shown = run(
+        &host,
+        "-i eth9 --set wmem=8M --set wmem=4K,cpu_affinity=0,2 -- bash -c",
+    )?
+    .args(["cd /; \"$0\" config show; true", env!("CARGO_BIN_EXE_xlio")])
+    .env("XLIO_INLINE_CONFIG", "wmem=1M; tcp.mss=900")
+    .env("XLIO_CONFIG_FILE", "a.json")
+    .run()?;
+    for line in [
+        "wmem = 4096 ",
+        "mss = 900 ",
+        "mtu = 1400 ",
+        "cpu_affinity = \"0,2\"",
+    ] {
+        assert!(shown.stdout.contains(line), "{line}: {shown}");
+    }
+    assert!(shown.stderr.contains("no interface eth9"), "{shown}");
+    let mistake = run(&host, "--set wmem=x -- true")?.output()?;
+    assert!(mistake.stderr.contains("error: --set: "), "{mistake}");
+    Ok(())
+}

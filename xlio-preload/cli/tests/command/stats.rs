@@ -313,15 +313,22 @@ fn workers_and_ultra_groups_are_named_and_not_counted() -> Result<()> {
         client.read_exact(&mut [0; 5][..len])?;
         clients.push(client);
     }
-    for (words, expected) in [("", [3, 5]), ("-d 2 -i 0.1", [0, 0])] {
+    for (words, expected) in [
+        ("", json!([null, 3, 5])),
+        ("-d 2 -i 0.1", json!([null, 0, 0])),
+    ] {
         let report = xlio(
             &net.server,
             &format!("stats --json {words} -p {}", server.id()),
         )
         .run()?;
         let process = &serde_json::from_str::<Value>(&report.stdout)?["processes"][0];
-        assert_eq!(column(process, "rx_bytes"), json!(expected), "{report}");
-        assert_eq!(column(process, "group"), json!([0, 0]));
+        assert_eq!(column(process, "rx_bytes"), expected, "{report}");
+        assert_eq!(column(process, "group"), json!([0, 0, 0]));
+        assert_eq!(
+            column(process, "path"),
+            json!(["packet", "packet", "packet"])
+        );
     }
     Ok(())
 }
