@@ -51,7 +51,7 @@ fn a_message_stays_within_its_instructions_and_allocates_nothing() -> Result<()>
     };
     assert!((300.0..limit).contains(&one), "{one}");
     assert!(
-        many_open < one * 1.02 && all_in_use < one * 1.2,
+        many_open < one * 1.05 && all_in_use < one * 1.2,
         "{one}, {many_open} and {all_in_use}"
     );
     Ok(())

@@ -122,6 +122,7 @@ mod tests {
 
         let request = Request {
             log_level: Some("debug".into()),
+            dump: Some("socket".into()),
             dump_fd: Some(4),
             ..Request::default()
         };
