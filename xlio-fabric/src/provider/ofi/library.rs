@@ -135,11 +135,8 @@ impl<'a> Entry<'a> {
     pub fn names(self) -> [Option<String>; 2] {
         let (fabric, domain, _) = self.attributes();
         // SAFETY: a name that is not null is a C string.
-        let read = |name| {
-            unsafe { CStr::from_ptr(name) }
-                .to_string_lossy()
-                .into_owned()
-        };
+        let borrow = |name| unsafe { CStr::from_ptr(name) };
+        let read = |name| borrow(name).to_string_lossy().into_owned();
         [fabric.prov_name, domain.name].map(|name| (!name.is_null()).then(|| read(name)))
     }
 

@@ -1,0 +1,121 @@
+//! Debian's libfabric programs on `libxlio-fi.so`, and its tables called directly.
+
+mod tables;
+
+use anyhow::Result;
+use xlio_tests::{Command, Family, Host, Network};
+
+/// A libfabric program that finds the provider built with this test.
+fn program<'a>(host: &'a Host, name: &str) -> Result<Command<'a>> {
+    let link = host.dir().join("libxlio-fi.so");
+    if !link.exists() {
+        std::os::unix::fs::symlink(
+            std::env::current_exe()?.with_file_name("libxlio_fi.so"),
+            link,
+        )?;
+    }
+    Ok(host.command(name).env("FI_PROVIDER_PATH", host.dir()))
+}
+
+/// Runs `fi_pingpong` with its data check, on each way that a message can travel.
+fn pingpong(server: &Host, client: &Host, mode: &str, variables: &[(&str, &str)]) -> Result<()> {
+    for (port, size, rounds) in [(47001, 64, 200), (47002, 20_000, 5), (47003, 1 << 20, 2)] {
+        let command = |host| {
+            let command = program(host, "fi_pingpong")?
+                .words(format!("-p xlio -e rdm -c -m {mode} -S {size} -I {rounds}"));
+            anyhow::Ok(
+                variables
+                    .iter()
+                    .fold(command, |command, (name, value)| command.env(name, value)),
+            )
+        };
+        let mut listener = command(server)?.words(format!("-B {port}")).spawn()?;
+        listener.wait_for_port(port)?;
+        let output = command(client)?
+            .words(format!("-P {port} {}", server.ip(Family::V4)))
+            .run()?;
+        assert!(output.stdout.contains(&format!("={rounds} ")), "{output}");
+        listener.wait()?.success()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn fi_info_lists_it_and_its_parameters() -> Result<()> {
+    let host = Host::alone()?;
+    let listing = program(&host, "fi_info")?.words("-p xlio").run()?.stdout;
+    assert!(
+        listing.contains("provider: xlio") && listing.contains("FI_EP_RDM"),
+        "{listing}"
+    );
+    for unsupported in ["-t FI_EP_MSG", "-c FI_ATOMIC"] {
+        assert!(
+            program(&host, "fi_info")?
+                .words(format!("-p xlio {unsupported}"))
+                .run()
+                .is_err()
+        );
+    }
+    let parameters = program(&host, "fi_info")?.words("-g XLIO").run()?.stdout;
+    for name in [
+        "DISABLE_OSBYPASS",
+        "MAX_WR_OSBYPASS_SIZE",
+        "MAX_RD_OSBYPASS_SIZE",
+        "CQ_OVERCOMMIT",
+        "DOMAIN_CLEANUP",
+        "SYSTEM_MEMCPY",
+    ] {
+        assert!(
+            parameters.contains(&format!("FI_XLIO_{name}")),
+            "{parameters}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn fi_pingpong_uses_shared_memory_on_one_host() -> Result<()> {
+    for mode in ["msg", "tagged"] {
+        let host = Host::alone()?;
+        pingpong(&host, &host, mode, &[])?;
+        // That leaves only its control connections.
+        assert!(host.counters()?.by_kernel() < 200, "{:?}", host.counters()?);
+    }
+    Ok(())
+}
+
+#[test]
+fn fi_pingpong_uses_tcp_between_hosts() -> Result<()> {
+    let net = Network::new()?;
+    pingpong(&net.server, &net.client, "tagged", &[])?;
+    assert!(net.client.counters()?.by_kernel() > 200);
+    Ok(())
+}
+
+#[test]
+fn fi_pingpong_uses_the_stack_on_an_accelerated_interface() -> Result<()> {
+    let net = Network::new()?;
+    pingpong(
+        &net.server,
+        &net.client,
+        "msg",
+        &[("XLIO_INTERFACES", "veth0:packet")],
+    )?;
+    assert!(
+        net.client.counters()?.by_kernel() < 100,
+        "{:?}",
+        net.client.counters()?
+    );
+    Ok(())
+}
+
+#[test]
+fn a_wrong_setting_is_named() -> Result<()> {
+    let host = Host::alone()?;
+    let error = pingpong(&host, &host, "msg", &[("FI_XLIO_CQ_OVERCOMMIT", "perhaps")]).unwrap_err();
+    assert!(
+        format!("{error:#}").contains("FI_XLIO_CQ_OVERCOMMIT is \"perhaps\""),
+        "{error:#}"
+    );
+    Ok(())
+}
