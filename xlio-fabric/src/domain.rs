@@ -245,7 +245,7 @@ impl Domain {
             writable,
             domain: self.0.id,
             file: (!access.is_empty()).then_some(file),
-            _mapping: Some(mapping),
+            mapping: Some(mapping),
         };
         self.expose(memory, access, None)
     }
@@ -270,7 +270,7 @@ impl Domain {
             writable: true,
             domain: self.0.id,
             file: None,
-            _mapping: None,
+            mapping: None,
         };
         self.expose(memory, access, key)
     }

@@ -94,7 +94,7 @@ pub(crate) struct Memory {
     pub domain: u64,
     /// What a peer on this host can map.
     pub file: Option<OwnedFd>,
-    pub _mapping: Option<Mapping>,
+    pub mapping: Option<Mapping>,
 }
 
 #[derive(Clone)]

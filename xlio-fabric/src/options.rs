@@ -29,7 +29,8 @@ pub struct Options {
     /// The IP traffic class (DSCP times four) of `verbs` connections over RoCEv2 and of `tcp`
     /// connections on kernel sockets.
     pub traffic_class: Option<u8>,
-    /// Let `tcp` endpoints of one user in one network namespace talk through `shm`.
+    /// Let this user's peers in this network namespace reach a `tcp` endpoint through `shm`. An
+    /// accelerated endpoint always does.
     pub same_host_shm: bool,
     /// The interfaces on which `tcp` uses the user-space stack, as in `XLIO_INTERFACES`.
     pub interfaces: String,

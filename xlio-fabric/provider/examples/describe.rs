@@ -6,5 +6,9 @@ fn main() {
         let provider = &*xlio_fi::fi_prov_ini();
         (std::ffi::CStr::from_ptr(provider.name), provider.fi_version)
     };
-    println!("{name:?} serves libfabric up to {}.{}", api >> 16, api & 0xffff);
+    println!(
+        "{name:?} serves libfabric up to {}.{}",
+        api >> 16,
+        api & 0xffff
+    );
 }

@@ -207,7 +207,6 @@ impl Hints {
             control_progress: or(self.domain.control_progress, FI_PROGRESS_AUTO),
             data_progress: FI_PROGRESS_MANUAL,
             resource_mgmt: FI_RM_ENABLED,
-            av_type: or(self.domain.av_type, FI_AV_TABLE),
             mr_mode: if api < version(1, 5) {
                 FI_MR_SCALABLE
             } else {

@@ -79,6 +79,20 @@ const PARAMETERS: [(&CStr, c_int, &CStr); 9] = [
 /// The entry point that libfabric looks for.
 #[unsafe(no_mangle)]
 pub extern "C" fn fi_prov_ini() -> *mut Provider {
+    use tracing_subscriber::filter::LevelFilter;
+    let is_verbose =
+        std::env::var("FI_LOG_LEVEL").is_ok_and(|level| level.eq_ignore_ascii_case("debug"));
+    let level = if is_verbose {
+        LevelFilter::DEBUG
+    } else {
+        LevelFilter::WARN
+    };
+    let _ = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(std::io::stderr)
+        .without_time()
+        .try_init();
+
     type Define =
         unsafe extern "C" fn(*const Provider, *const c_char, c_int, *const c_char, ...) -> c_int;
     // SAFETY: the symbol has this type, and no help text holds a '%'. It is looked up and not

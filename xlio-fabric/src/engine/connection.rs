@@ -209,7 +209,10 @@ impl Connection {
     }
 
     pub fn arm(&mut self, watch: &mut Watch) {
-        if let Some(descriptor) = self.link.descriptor() {
+        for descriptor in [self.link.descriptor(), self.link.lifeline()]
+            .into_iter()
+            .flatten()
+        {
             watch.read(descriptor);
         }
         self.link.arm(!self.outgoing.is_empty(), watch);

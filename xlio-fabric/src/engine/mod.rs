@@ -44,6 +44,8 @@ pub struct Engine {
     mailbox: Mailbox,
     /// For each peer, the connection that we send on.
     routes: Vec<Option<usize>>,
+    /// Peers that went without saying goodbye, and have not been dialled since.
+    lost: std::collections::HashSet<Peer>,
     greeting: String,
     serial: u64,
     sockets: usize,
@@ -73,6 +75,7 @@ impl Engine {
             ports,
             mailbox: Mailbox::new(vector, transmit, receive),
             routes: Vec::new(),
+            lost: Default::default(),
             greeting: address.to_string(),
             serial: 0,
             sockets: 0,
@@ -133,36 +136,47 @@ impl Engine {
         let links = self
             .connections
             .iter()
-            .map(|(_, connection)| connection.link.descriptor());
+            .flat_map(|(_, connection)| [connection.link.descriptor(), connection.link.lifeline()]);
         for descriptor in links.chain(self.ports.iter().map(|port| port.descriptor())) {
             self.watch.read(descriptor.unwrap_or(-1));
         }
         self.watch.wait();
-        let links = self.connections.len();
+        let first_port = 2 * self.connections.len();
         let mut moved = false;
-        for ((_, connection), polled) in self.connections.iter_mut().zip(&self.watch.descriptors) {
-            if polled.revents != 0 {
+        for ((_, connection), [link, lifeline]) in self
+            .connections
+            .iter_mut()
+            .zip(self.watch.descriptors.as_chunks().0)
+        {
+            if link.revents != 0 {
                 connection.readable = true;
                 connection.link.notice();
                 // This may have taken the wake-up that a sleeping thread had asked for.
                 moved = true;
             }
+            if lifeline.revents != 0 {
+                connection.link.mourn();
+            }
         }
         for port in 0..self.ports.len() {
-            if self.watch.descriptors[links + port].revents != 0 {
+            if self.watch.descriptors[first_port + port].revents != 0 {
                 moved |= self.accept(port);
             }
         }
         moved
     }
 
+    /// Takes the links that wait, and drops those for which there is no room.
     fn accept(&mut self, port: usize) -> bool {
         let before = self.connections.len();
-        while self.accepting
-            && self.connections.len() < MAX_LINKS
-            && let Some(link) = self.ports[port].accept()
-        {
-            self.add(link);
+        for _ in 0..MAX_LINKS {
+            match self.ports[port].accept() {
+                Some(link) if self.accepting && self.connections.len() < MAX_LINKS => {
+                    _ = self.add(link)
+                }
+                Some(_) => tracing::debug!("refused a peer: the endpoint is full"),
+                None => break,
+            }
         }
         self.connections.len() > before
     }
@@ -202,6 +216,7 @@ impl Engine {
                     .iter()
                     .all(|(_, other)| other.peer != Some(peer))
             {
+                self.lost.insert(peer);
                 self.mailbox
                     .fail_receives(|which| which.from == Some(peer), fault, shared);
             }
@@ -212,11 +227,9 @@ impl Engine {
         for (_, connection) in &mut self.connections {
             connection.arm(watch);
         }
-        if !self.accepting {
-            watch.at_most(TICK);
-        }
+
         for port in &mut self.ports {
-            if let Some(descriptor) = port.descriptor().filter(|_| self.accepting) {
+            if let Some(descriptor) = port.descriptor() {
                 watch.read(descriptor);
             }
             port.arm(watch);
@@ -257,6 +270,7 @@ impl Engine {
             connection.fault = Some(Fault::Cancelled);
         }
         self.reap(shared);
+        self.lost.remove(&peer);
         self.mailbox
             .fail_receives(|which| which.from == Some(peer), Fault::Cancelled, shared);
         for arrival in self.mailbox.arrivals() {

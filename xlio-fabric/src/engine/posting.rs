@@ -19,7 +19,7 @@ impl Engine {
             return Err(Error::Again);
         }
         let route = match self.routes.get(to.0 as usize) {
-            Some(&Some(index)) => Some(index),
+            Some(&Some(index)) if !self.connections[index].parting => Some(index),
             _ => self.route(to, shared)?,
         };
         self.mailbox.begin(&request, shared);
@@ -66,6 +66,7 @@ impl Engine {
                 index
             }
         };
+        self.lost.remove(&to);
         self.routes
             .resize(self.routes.len().max(to.0 as usize + 1), None);
         self.routes[to.0 as usize] = Some(index);
@@ -100,6 +101,16 @@ impl Engine {
             }
         }
         self.mailbox.post(posted);
+        // Only a new link can tell whether a lost peer is back, or would show that it is not.
+        if let Some(peer) = which.from.filter(|peer| self.lost.contains(peer))
+            && self.route(peer, shared)?.is_none()
+        {
+            self.mailbox.fail_receives(
+                |which| which.from == Some(peer),
+                Fault::Unreachable,
+                shared,
+            );
+        }
         Ok(())
     }
 

@@ -4,6 +4,7 @@
 //! reach a peer's memory directly. Matching, credit, keys and completions are the engine's, so
 //! they are the same everywhere.
 
+mod listener;
 pub mod ofi;
 mod shm;
 mod tcp;
@@ -85,6 +86,13 @@ pub trait Link: Send {
     }
 
     fn notice(&mut self) {}
+
+    /// A descriptor that is readable once the peer has died, when `mourn` must be called.
+    fn lifeline(&self) -> Option<RawFd> {
+        None
+    }
+
+    fn mourn(&mut self) {}
 
     /// Whether `receive` is a system call that finds nothing unless the descriptor is readable.
     fn is_socket(&self) -> bool {

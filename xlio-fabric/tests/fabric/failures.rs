@@ -19,6 +19,16 @@ pub fn death(side: &mut Side) -> Result<()> {
         side.arrival(Receive::new(0).tag(2, 0))?;
         side.sync(0)?;
         eprintln!("all cases passed");
+        if side.provider() == Provider::Shm {
+            // SAFETY: the child only keeps our descriptors open for a while.
+            unsafe {
+                if libc::fork() == 0 {
+                    libc::fcntl(0, libc::F_SETFL, 0);
+                    libc::read(0, [0u8; 1].as_mut_ptr().cast(), 1);
+                    libc::_exit(0);
+                }
+            }
+        }
         rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)?;
     }
     side.endpoint
@@ -34,18 +44,31 @@ pub fn death(side: &mut Side) -> Result<()> {
     side.endpoint
         .receive(Buffer::empty(), Receive::new(3).from(side.peer))?;
     side.sync(0)?;
+    // Only where no kernel speaks for the peer does it take the timeout.
+    let may_time_out = matches!(side.provider(), Provider::Ofi) || side.is_across_the_stack;
+    let start = std::time::Instant::now();
     for context in 1..=3 {
-        assert!(matches!(
-            side.failed(context)?,
-            Fault::PeerLost | Fault::TimedOut
-        ));
+        let fault = side.failed(context)?;
+        assert!(
+            fault == Fault::PeerLost || (may_time_out && fault == Fault::TimedOut),
+            "{fault:?}"
+        );
+    }
+    assert!(start.elapsed() < Duration::from_secs(20));
+    if side.provider() == Provider::Shm {
+        // Lets the dead peer's child go, and with it the listener.
+        side.dismiss();
     }
     side.endpoint
+        .receive(Buffer::empty(), Receive::new(5).from(side.peer))?;
+    side.endpoint
         .write(side.peer, region.slice(..)?, at(key, 0), Transmit::new(4))?;
-    assert!(matches!(
-        side.failed(4)?,
-        Fault::Unreachable | Fault::TimedOut
-    ));
+    for _ in 0..2 {
+        assert!(matches!(
+            side.next()?.fault,
+            Some(Fault::Unreachable | Fault::TimedOut)
+        ));
+    }
     Ok(())
 }
 
@@ -183,4 +206,28 @@ fn what_a_closed_endpoint_injected_still_arrives_and_its_name_can_be_reused() ->
         );
     }
     Ok(())
+}
+
+#[test]
+fn packets_carry_the_traffic_class() -> Result<()> {
+    use rustix::net::{AddressFamily, SocketType, eth};
+    let host = Host::alone()?;
+    host.enter(|| {
+        let tap = rustix::net::socket(AddressFamily::PACKET, SocketType::DGRAM, Some(eth::IP))?;
+        let mut options = Options::default();
+        options.traffic_class = Some(104);
+        let node = tcp(&host, options)?;
+        node.endpoint.inject(
+            node.peers.insert(node.endpoint.address())?,
+            &[],
+            Transmit::new(1).level(Level::Transmit),
+        )?;
+        assert_eq!(node.next()?.fault, None);
+        for _ in 0..4 {
+            let mut header = [0; 20];
+            rustix::io::read(&tap, &mut header)?;
+            assert_eq!(header[1] & !3, 104);
+        }
+        Ok(())
+    })
 }

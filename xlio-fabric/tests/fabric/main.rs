@@ -87,6 +87,16 @@ fn tcp_v6() -> Result<()> {
 }
 
 #[test]
+fn tcp_v4_accelerated() -> Result<()> {
+    on_two_hosts(Family::V4, [true, true])
+}
+
+#[test]
+fn tcp_v6_accelerated_with_a_kernel_peer() -> Result<()> {
+    on_two_hosts(Family::V6, [true, false])
+}
+
+#[test]
 fn ofi_tcp() -> Result<()> {
     on_one_host(Query::new().ofi_provider("tcp").node("127.0.0.1"))
 }

@@ -123,6 +123,7 @@ pub fn mechanisms(side: &mut Side) -> Result<()> {
         let expected = match side.provider() {
             Provider::Shm if is_mappable => [SIZE, 0, 0],
             Provider::Shm if !process_vm_calls_work() => [0, 0, SIZE],
+            Provider::Ofi if !is_mappable => [0, 0, SIZE],
             Provider::Tcp => [0, 0, SIZE],
             _ => [0, SIZE, 0],
         };

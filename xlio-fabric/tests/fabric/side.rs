@@ -35,7 +35,7 @@ pub fn in_two_processes(
     check: impl FnOnce([&Host; 2]) -> Result<()>,
 ) -> Result<()> {
     if let Some(rank) = Side::rank() {
-        return play(rank, query(rank));
+        return play(rank, query(rank), query(1 - rank).1);
     }
     let setup = setup()?;
     let hosts = match &setup {
@@ -88,7 +88,11 @@ pub fn in_two_processes(
     hosts.map_or(Ok(()), check)
 }
 
-fn play(rank: usize, (query, is_accelerated): (Query, bool)) -> Result<()> {
+fn play(
+    rank: usize,
+    (query, is_accelerated): (Query, bool),
+    is_other_accelerated: bool,
+) -> Result<()> {
     let interface = interfaces(&query)?
         .into_iter()
         .next()
@@ -121,7 +125,9 @@ fn play(rank: usize, (query, is_accelerated): (Query, bool)) -> Result<()> {
         }
     }
     options.peer_timeout = Duration::from_secs(if guest::is_inside() { 10 } else { 3 });
-    crate::failures::death(&mut open(rank == 0, &options)?)?;
+    let mut side = open(rank == 0, &options)?;
+    side.is_across_the_stack = is_other_accelerated;
+    crate::failures::death(&mut side)?;
     eprintln!("all cases passed");
     Ok(())
 }
@@ -190,6 +196,8 @@ pub fn at(key: u64, offset: usize) -> Remote {
 /// One end of a case. The leader sends and initiates.
 pub struct Side {
     pub leads: bool,
+    /// The other side's TCP is the user-space stack, which dies with it.
+    pub is_across_the_stack: bool,
     pub endpoint: Endpoint,
     pub queue: CompletionQueue,
     pub peers: AddressVector,
@@ -214,6 +222,7 @@ impl Side {
         let endpoint = domain.endpoint(None, &peers, &queue, &queue)?;
         let mut side = Self {
             leads,
+            is_across_the_stack: false,
             endpoint,
             queue,
             peers,
@@ -223,6 +232,10 @@ impl Side {
         };
         side.peer = side.introduce(&side.endpoint.address().clone())?;
         Ok(side)
+    }
+
+    pub fn dismiss(&self) {
+        let _ = self.line.shutdown(std::net::Shutdown::Both);
     }
 
     pub fn provider(&self) -> Provider {

@@ -19,6 +19,9 @@ fn program<'a>(host: &'a Host, name: &str) -> Result<Command<'a>> {
 
 /// Runs `fi_pingpong` with its data check, on each way that a message can travel.
 fn pingpong(server: &Host, client: &Host, mode: &str, variables: &[(&str, &str)]) -> Result<()> {
+    // Both ends spin, so two pairs at once would wait a time slice for each message.
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = TURN.lock();
     for (port, size, rounds) in [(47001, 64, 200), (47002, 20_000, 5), (47003, 1 << 20, 2)] {
         let command = |host| {
             let command = program(host, "fi_pingpong")?
@@ -112,10 +115,20 @@ fn fi_pingpong_uses_the_stack_on_an_accelerated_interface() -> Result<()> {
 #[test]
 fn a_wrong_setting_is_named() -> Result<()> {
     let host = Host::alone()?;
-    let error = pingpong(&host, &host, "msg", &[("FI_XLIO_CQ_OVERCOMMIT", "perhaps")]).unwrap_err();
+    let command = || {
+        anyhow::Ok(
+            program(&host, "fi_pingpong")?
+                .words("-p xlio -e rdm")
+                .env("FI_XLIO_CQ_OVERCOMMIT", "perhaps"),
+        )
+    };
+    let mut server = command()?.spawn()?;
+    server.wait_for_port(47592)?;
+    command()?.arg("127.0.0.1").output()?;
+    let log = server.wait()?.stderr;
     assert!(
-        format!("{error:#}").contains("FI_XLIO_CQ_OVERCOMMIT is \"perhaps\""),
-        "{error:#}"
+        log.contains("FI_XLIO_CQ_OVERCOMMIT is \"perhaps\""),
+        "{log}"
     );
     Ok(())
 }

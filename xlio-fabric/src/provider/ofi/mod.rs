@@ -141,6 +141,11 @@ impl Transport for Ofi {
     }
 
     fn register(&mut self, memory: &Memory, access: Access) -> Result<Option<Registration>> {
+        // libfabric cannot be made to give up a transfer, so it gets only memory that we can keep
+        // mapped until it is done.
+        if memory.mapping.is_none() {
+            return Ok(None);
+        }
         let flag = |is_wanted: bool, flags: u64| if is_wanted { flags } else { 0 };
         let flags = flag(
             access.is_empty(),
@@ -148,10 +153,9 @@ impl Transport for Ofi {
         ) | flag(access.contains(Access::REMOTE_READ), FI_REMOTE_READ)
             | flag(access.contains(Access::REMOTE_WRITE), FI_REMOTE_WRITE);
         // SAFETY: registrations are stored so that they are dropped before their memory.
-        let registration =
-            (memory.len != 0).then(|| unsafe { self.pin(memory.address, memory.len, flags) });
+        let registration = unsafe { self.pin(memory.address, memory.len, flags) };
         registration
-            .transpose()
+            .map(Some)
             .doing(format_args!("register {} bytes with libfabric", memory.len))
     }
 }

@@ -6,11 +6,11 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use super::ShmLink;
-use super::protocol::{end_lease, is_copying, under_lease};
+use super::protocol::{current_copy, end_lease, under_lease};
 use super::segment::LEASES;
 use crate::copy::{UNCACHED_FROM, uncached};
 use crate::memory::Mapping;
@@ -95,15 +95,7 @@ impl ShmLink {
     }
 
     fn through_kernel(&mut self, transfer: &Transfer<'_>, counters: &mut Counters) -> Started {
-        // The ids differ if the peer has forked since it listened, or numbers processes otherwise.
-        let stated = self
-            .segment
-            .as_ref()
-            .map(|segment| segment.theirs().process.0.load(Acquire));
-        let Some(process) = self
-            .process
-            .filter(|&process| Some(process as u64) == stated)
-        else {
+        let Some(process) = self.process.filter(|&process| self.is_peer(process)) else {
             return Started::Unable;
         };
         let call = if transfer.write {
@@ -207,13 +199,15 @@ impl Direct for ShmLink {
                 .filter(|lease| lease.load(Relaxed) != 0)
                 .for_each(end_lease),
         }
-        let start = Instant::now();
-        while self.ended.is_none()
-            && self
+        let (start, copy) = (Instant::now(), current_copy(&segment.theirs().copying.0));
+        let is_copying = |link: &Self| {
+            let now = link
                 .segment
                 .as_ref()
-                .is_some_and(|segment| is_copying(&segment.theirs().copying.0))
-        {
+                .and_then(|segment| current_copy(&segment.theirs().copying.0));
+            link.ended.is_none() && copy.is_some() && now == copy
+        };
+        while is_copying(self) {
             if start.elapsed() > self.settings.timeout {
                 return false;
             }

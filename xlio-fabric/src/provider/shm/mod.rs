@@ -9,13 +9,13 @@ use std::collections::{HashMap, VecDeque};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketType,
 };
 
 use self::segment::Segment;
@@ -23,9 +23,9 @@ use super::{Direct, Link, Listening, Port, Transport, Watch, random};
 use crate::address::Place;
 use crate::error::{Doing, Result};
 use crate::memory::{Mapping, sealed_file};
+use crate::provider::listener::{FLAGS, Listener};
 use crate::{Address, Options};
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Each packet on the socket is one number: one of these, or the lease that its file belongs to.
 const BELL: u64 = 0;
 /// The last byte is the version of the segment's layout.
@@ -45,13 +45,15 @@ impl Shm {
         }
     }
 
-    /// Listens for peers that know us as `address`.
-    pub fn port(self, address: &Address) -> io::Result<Box<dyn Port>> {
-        let socket = socket()?;
-        net::bind(&socket, &meeting_place(address)?)?;
-        net::listen(&socket, 4096)?;
+    /// Dials peers, and listens for those that know us as `address`.
+    pub fn port(self, address: Option<&Address>) -> io::Result<Box<dyn Port>> {
+        let listen = |address| {
+            let socket = socket()?;
+            net::bind(&socket, &meeting_place(address)?)?;
+            Listener::new(socket)
+        };
         Ok(Box::new(ShmPort {
-            socket,
+            listener: address.map(listen).transpose()?.unwrap_or_default(),
             settings: self,
         }))
     }
@@ -62,7 +64,7 @@ impl Transport for Shm {
         let address =
             Address::shm(&service.map_or_else(|| format!("{:016x}", random()), Into::into))?;
         let port = self
-            .port(&address)
+            .port(Some(&address))
             .doing(format_args!("listen at {address}"))?;
         Ok((address, vec![port]))
     }
@@ -85,7 +87,7 @@ fn meeting_place(address: &Address) -> io::Result<SocketAddrUnix> {
 }
 
 struct ShmPort {
-    socket: OwnedFd,
+    listener: Listener,
     settings: Shm,
 }
 
@@ -111,7 +113,7 @@ impl Port for ShmPort {
 
     fn accept(&mut self) -> Option<Box<dyn Link>> {
         loop {
-            match ShmLink::new(net::accept_with(&self.socket, FLAGS).ok()?, self.settings) {
+            match ShmLink::new(self.listener.accept()?.0, self.settings) {
                 Ok(mut link) => {
                     link.notice();
                     return Some(Box::new(link));
@@ -122,7 +124,15 @@ impl Port for ShmPort {
     }
 
     fn descriptor(&self) -> Option<RawFd> {
-        Some(self.socket.as_raw_fd())
+        self.listener.descriptor()
+    }
+
+    fn drive(&mut self) -> bool {
+        self.listener.is_starved
+    }
+
+    fn arm(&mut self, watch: &mut Watch) {
+        self.listener.arm(watch);
     }
 }
 
@@ -134,6 +144,8 @@ struct ShmLink {
     ended: Option<io::ErrorKind>,
     /// The peer's process, unless its memory has proved to be out of reach.
     process: Option<libc::pid_t>,
+    /// Shows its death even while a child of its holds the socket open.
+    pidfd: Option<(libc::pid_t, OwnedFd)>,
     /// Files whose grants have not been read yet.
     files: VecDeque<(u64, OwnedFd)>,
     mappings: HashMap<u64, Mapping>,
@@ -165,16 +177,28 @@ impl ShmLink {
             ));
         }
         let process = (peer.pid > 0).then_some(peer.pid);
+        let watch =
+            |pid| rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).ok();
+        let pidfd = process.zip(rustix::process::Pid::from_raw(peer.pid).and_then(watch));
         Ok(Self {
             socket,
             settings,
             segment: None,
             ended: None,
             process,
+            pidfd,
             files: VecDeque::new(),
             mappings: HashMap::new(),
             tickets: 0,
         })
+    }
+
+    /// Whether the peer is the process that the socket names. It is not if it has forked since it
+    /// listened, or numbers processes otherwise.
+    fn is_peer(&self, process: libc::pid_t) -> bool {
+        self.segment
+            .as_ref()
+            .is_some_and(|segment| segment.theirs().process.0.load(Acquire) == process as u64)
     }
 
     fn attach(&mut self, segment: Segment) {
@@ -285,6 +309,15 @@ impl Link for ShmLink {
         }
     }
 
+    fn lifeline(&self) -> Option<RawFd> {
+        let (process, pidfd) = self.pidfd.as_ref()?;
+        self.is_peer(*process).then(|| pidfd.as_raw_fd())
+    }
+
+    fn mourn(&mut self) {
+        self.ended = Some(io::ErrorKind::UnexpectedEof);
+    }
+
     fn arm(&mut self, sending: bool, watch: &mut Watch) {
         if self
             .segment
@@ -296,7 +329,7 @@ impl Link for ShmLink {
     }
 
     fn is_alive(&mut self) -> Option<bool> {
-        // Its death would close the socket.
+        // Its death shows on the socket or the lifeline.
         Some(true)
     }
 

@@ -51,21 +51,23 @@ pub fn under_lease<W: Word, T>(
     ticket: u64,
     copy: impl FnOnce() -> T,
 ) -> Option<T> {
-    copying.set(1, Release);
+    let copies = copying.get(Relaxed) | 1;
+    copying.set(copies, Release);
     W::fence();
     let result = (lease.get(Relaxed) == ticket).then(copy);
-    copying.set(0, Release);
+    copying.set(copies.wrapping_add(1), Release);
     result
 }
 
-/// Ends a lease. The memory is free of the peer once `is_copying` has been false.
+/// Ends a lease. The memory is free of the peer once the `current_copy` of that moment is over.
 pub fn end_lease<W: Word>(lease: &W) {
     lease.set(0, Relaxed);
     W::fence();
 }
 
-pub fn is_copying<W: Word>(copying: &W) -> bool {
-    copying.get(Acquire) != 0
+/// The number of the copy that the peer is in, if any. Later ones see the lease's end.
+pub fn current_copy<W: Word>(copying: &W) -> Option<u64> {
+    Some(copying.get(Acquire)).filter(|copies| copies % 2 == 1)
 }
 
 #[cfg(test)]
@@ -100,7 +102,7 @@ mod tests {
                 under_lease(&theirs.0, &theirs.1, 7, || theirs.2.with_mut(|_| ()))
             });
             end_lease(&shared.1);
-            if !is_copying(&shared.0) {
+            if current_copy(&shared.0).is_none() {
                 shared.2.with_mut(|_| ());
             }
             peer.join().unwrap();

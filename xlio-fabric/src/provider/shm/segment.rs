@@ -38,7 +38,7 @@ pub struct Side {
     consumed: Line,
     wants_cells: Line,
     wants_room: Line,
-    /// It is copying to or from the other's memory.
+    /// Counts up as it begins and ends each copy to or from the other's memory.
     pub copying: Line,
     /// What the other may reach of its memory.
     pub leases: [AtomicU64; LEASES],

@@ -7,12 +7,12 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
 
+use crate::provider::listener::{FLAGS, Listener};
 use crate::provider::{Link, Port, Watch, gather, total};
 use crate::{Address, Options};
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Small frames are read many at a time through a buffer of this size. Large ones go around it.
 const STAGE: usize = 16 << 10;
 
@@ -44,37 +44,37 @@ fn socket(ip: IpAddr, settings: Settings) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Listens `at`, and dials from `source`.
-pub fn listen(
-    at: SocketAddr,
-    source: IpAddr,
-    options: &Options,
-) -> io::Result<(SocketAddr, Box<dyn Port>)> {
-    let settings = Settings {
-        timeout: options.peer_timeout,
-        traffic_class: options.traffic_class,
-    };
-    let socket = socket(at.ip(), settings)?;
-    sockopt::set_socket_reuseaddr(&socket, true)?;
-    net::bind(&socket, &at)?;
-    net::listen(&socket, 4096)?;
-    Ok((
-        net::getsockname(&socket)?.try_into()?,
-        Box::new(Listener {
-            socket,
-            source,
-            settings,
-        }),
-    ))
-}
-
-struct Listener {
-    socket: OwnedFd,
+/// Makes links from one address, and takes them once it listens.
+pub struct Dialler {
+    listener: Listener,
     source: IpAddr,
     settings: Settings,
 }
 
-impl Port for Listener {
+impl Dialler {
+    pub fn new(source: IpAddr, options: &Options) -> Self {
+        let settings = Settings {
+            timeout: options.peer_timeout,
+            traffic_class: options.traffic_class,
+        };
+        Self {
+            listener: Listener::default(),
+            source,
+            settings,
+        }
+    }
+
+    pub fn listen(mut self, at: SocketAddr) -> io::Result<(SocketAddr, Box<dyn Port>)> {
+        let socket = socket(at.ip(), self.settings)?;
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        net::bind(&socket, &at)?;
+        let bound = net::getsockname(&socket)?.try_into()?;
+        self.listener = Listener::new(socket)?;
+        Ok((bound, Box::new(self)))
+    }
+}
+
+impl Port for Dialler {
     fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>> {
         let to = to.socket_address().ok_or(io::ErrorKind::InvalidInput)?;
         let socket = socket(to.ip(), self.settings)?;
@@ -90,7 +90,7 @@ impl Port for Listener {
     }
 
     fn accept(&mut self) -> Option<Box<dyn Link>> {
-        let (socket, from) = net::acceptfrom_with(&self.socket, FLAGS).ok()?;
+        let (socket, from) = self.listener.accept()?;
         Some(Stream::boxed(
             socket,
             SocketAddr::try_from(from?).ok()?.ip().to_canonical(),
@@ -99,7 +99,15 @@ impl Port for Listener {
     }
 
     fn descriptor(&self) -> Option<RawFd> {
-        Some(self.socket.as_raw_fd())
+        self.listener.descriptor()
+    }
+
+    fn drive(&mut self) -> bool {
+        self.listener.is_starved
+    }
+
+    fn arm(&mut self, watch: &mut Watch) {
+        self.listener.arm(watch);
     }
 }
 

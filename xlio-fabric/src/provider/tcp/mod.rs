@@ -1,25 +1,40 @@
 //! The `tcp` provider. Both kinds of socket carry the same bytes, so either talks to the other.
 
+mod accelerated;
 mod kernel;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use xlio_socket::InterfaceName;
+
 use super::shm::Shm;
-use super::{Listening, Port, Transport, port_number};
-use crate::error::{Doing, Result};
+use super::{Listening, Transport, port_number};
+use crate::error::{Doing, Result, invalid};
 use crate::interface::local_addresses;
 use crate::{Address, Interface, Options};
 
 pub struct Tcp {
     ip: IpAddr,
     options: Options,
+    accelerated: Option<InterfaceName>,
 }
 
 impl Tcp {
     pub fn new(interface: &Interface, options: &Options) -> Result<Self> {
+        let names = options
+            .interfaces
+            .split(',')
+            .map(str::trim)
+            .filter(|name| !name.is_empty());
+        let names: std::result::Result<Vec<InterfaceName>, _> = names.map(str::parse).collect();
+        let names = names.map_err(|why| invalid(format!("XLIO_INTERFACES: {why}")))?;
+        let accelerated = names
+            .into_iter()
+            .find(|named| interface.device.as_ref() == Some(&named.name));
         Ok(Self {
             ip: interface.ip()?,
             options: options.clone(),
+            accelerated,
         })
     }
 
@@ -43,15 +58,40 @@ impl Transport for Tcp {
             SocketAddr::new(self.ip, port_number(service)?),
             self.public_ip()?,
         );
-        let (bound, port) = kernel::listen(wanted, public, &self.options)
-            .doing(format_args!("listen at {wanted}"))?;
-        let mut ports: Vec<Box<dyn Port>> = vec![port];
-        if self.options.same_host_shm {
-            match Shm::new(&self.options).port(&Address::tcp(bound)) {
-                Ok(port) => ports.insert(0, port),
-                Err(error) => tracing::warn!(%error, "peers on this host will use TCP"),
-            }
+        if self.ip.is_unspecified() && !self.options.interfaces.trim().is_empty() {
+            tracing::warn!(%wanted, "an endpoint on every address is not accelerated; name one");
         }
+        let accelerated = self.accelerated.clone().and_then(|interface| {
+            let complain = |error: &_| tracing::warn!(%error, %wanted, "not accelerated; using kernel sockets");
+            accelerated::listen(wanted, interface).inspect_err(complain).ok()
+        });
+        // The stack does not hear this host's own sockets.
+        let needs_shm = accelerated.is_some();
+        let dialler = kernel::Dialler::new(public, &self.options);
+        let (bound, mut ports) = match accelerated {
+            Some((bound, port)) => (bound, vec![port, Box::new(dialler)]),
+            None => {
+                let (bound, port) = dialler
+                    .listen(wanted)
+                    .doing(format_args!("listen at {wanted}"))?;
+                (bound, vec![port])
+            }
+        };
+        let shm = Shm::new(&self.options);
+        let listening = (needs_shm || self.options.same_host_shm).then(|| {
+            let complain =
+                |error: &_| tracing::warn!(%error, "peers on this host cannot use shared memory");
+            shm.port(Some(&Address::tcp(bound)))
+                .inspect_err(complain)
+                .ok()
+        });
+        ports.insert(
+            0,
+            listening
+                .flatten()
+                .map_or_else(|| shm.port(None), Ok)
+                .doing("prepare shared memory")?,
+        );
         Ok((Address::tcp(SocketAddr::new(public, bound.port())), ports))
     }
 }

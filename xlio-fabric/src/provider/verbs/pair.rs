@@ -1,7 +1,7 @@
 //! A queue pair as a byte stream, and as the way to the peer's regions.
 //!
-//! The adapter retries without limit while the peer has no receive posted, which is all the flow
-//! control that the stream needs.
+//! A send that finds no receive posted is retried only after 655 ms, so none may. Each send's
+//! immediate data says how many receives have been posted again, and one is kept for saying so.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice};
@@ -19,7 +19,7 @@ use crate::{Buffer, Counters, Fault};
 
 const SLOT: usize = 16 << 10;
 /// Receives have the first slots, and sends as many again.
-const SLOTS: usize = 16;
+const SLOTS: usize = 32;
 const TRANSFERS: usize = 32;
 /// Work request ids besides those of receives, which are their slots.
 const SEND: u64 = u64::MAX;
@@ -35,6 +35,9 @@ pub struct Pair {
     /// Filled slots and their lengths.
     received: VecDeque<(usize, usize)>,
     offset: usize,
+    /// Receives that the peer has posted, and those of ours that it has yet to hear of.
+    credit: usize,
+    owed: u32,
     sends_posted: usize,
     sends_ended: usize,
     /// The buffer of each unfinished transfer, and whether it is a read.
@@ -66,6 +69,8 @@ impl Pair {
             slots,
             received: VecDeque::new(),
             offset: 0,
+            credit: SLOTS,
+            owed: 0,
             sends_posted: 0,
             sends_ended: 0,
             transfers: VecDeque::new(),
@@ -117,29 +122,53 @@ impl Pair {
                     self.transfers.pop_front();
                     self.succeeded += 1;
                 }
-                slot => self
-                    .received
-                    .push_back((slot as usize, (completion.bytes() as usize).min(SLOT))),
+                slot => {
+                    self.credit =
+                        (self.credit + completion.immediate().unwrap_or(0) as usize).min(SLOTS);
+                    match completion.bytes() as usize {
+                        0 => self.recycle(slot as usize),
+                        len => self.received.push_back((slot as usize, len.min(SLOT))),
+                    }
+                }
             }
         }
+        self.return_credit();
         !completions.is_empty()
+    }
+
+    fn recycle(&mut self, slot: usize) {
+        self.is_broken |= self.post_receive(slot).is_err();
+        self.owed += 1;
+    }
+
+    fn return_credit(&mut self) {
+        if self.owed as usize >= SLOTS / 2 && self.can_send(0) {
+            self.is_broken |= self.post_send(&[], 0).is_err();
+        }
+    }
+
+    fn can_send(&self, reserve: usize) -> bool {
+        self.credit > reserve && self.sends_posted - self.sends_ended < SLOTS
+    }
+
+    /// Sends one slot of `parts`, after their first `skip` bytes.
+    fn post_send(&mut self, parts: &[IoSlice<'_>], skip: usize) -> io::Result<usize> {
+        let slot = SLOTS + self.sends_posted % SLOTS;
+        let len = gather(parts, skip, self.bytes(slot));
+        let segments = self.segment(slot, len)?;
+        let mut request = SendRequest::new(SEND, Operation::Send, &segments[..len.min(1)]);
+        request.immediate = Some(std::mem::take(&mut self.owed));
+        // SAFETY: the slot is left alone until its completion, and outlives the queue pair.
+        unsafe { self.pair.post_send(&request) }?;
+        self.sends_posted += 1;
+        self.credit -= 1;
+        Ok(len)
     }
 
     pub fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let mut sent = 0;
-        while sent < total(parts) && self.sends_posted - self.sends_ended < SLOTS {
-            let slot = SLOTS + self.sends_posted % SLOTS;
-            let len = gather(parts, sent, self.bytes(slot));
-            // SAFETY: the slot is left alone until its completion, and outlives the queue pair.
-            unsafe {
-                self.pair.post_send(&SendRequest::new(
-                    SEND,
-                    Operation::Send,
-                    &self.segment(slot, len)?,
-                ))
-            }?;
-            self.sends_posted += 1;
-            sent += len;
+        while sent < total(parts) && self.can_send(1) {
+            sent += self.post_send(parts, sent)?;
         }
         Ok(sent)
     }
@@ -159,7 +188,8 @@ impl Pair {
         if self.offset == len {
             self.offset = 0;
             self.received.pop_front();
-            self.is_broken |= self.post_receive(slot).is_err();
+            self.recycle(slot);
+            self.return_credit();
         }
         Ok(taken)
     }

@@ -1,0 +1,223 @@
+//! Links on the user-space stack, with handshakes in user space and no thread of its own.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, IoSlice};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use xlio_socket::ultra::{EventKind, Group, GroupOptions, RecvBuf, SocketId};
+use xlio_socket::{Errno, InterfaceName};
+
+use crate::Address;
+use crate::provider::{Link, Port, Watch};
+
+/// The stack takes a send whole or not at all, so long ones are offered in pieces.
+const PIECE: usize = 256 << 10;
+/// How long closed connections get to deliver what they hold before the stack goes away.
+const LINGER: Duration = Duration::from_secs(1);
+/// The token of sockets that have no link.
+const NO_LINK: u64 = u64::MAX;
+
+struct Stream {
+    socket: SocketId,
+    inbox: VecDeque<RecvBuf>,
+    offset: usize,
+    is_open: bool,
+    ended: Option<ErrorKind>,
+}
+
+/// Buffers go before the group that lent them.
+struct Stack {
+    streams: Slab<Stream>,
+    callers: VecDeque<usize>,
+    /// Closed sockets that the peer has not finished with.
+    closing: Vec<SocketId>,
+    source: IpAddr,
+    group: Group,
+}
+
+impl Stack {
+    fn add(&mut self, socket: SocketId, is_open: bool) -> usize {
+        let index = self.streams.insert(Stream {
+            socket,
+            inbox: VecDeque::new(),
+            offset: 0,
+            is_open,
+            ended: None,
+        });
+        let _ = self.group.set_token(socket, index as u64);
+        index
+    }
+
+    fn poll(&mut self) {
+        self.group.poll();
+        while let Some(event) = self.group.next_event() {
+            let stream = self
+                .streams
+                .get_mut(event.token as usize)
+                .filter(|stream| stream.socket == event.socket);
+            match (event.kind, stream) {
+                (EventKind::Accepted(socket), _) => {
+                    let index = self.add(socket, true);
+                    self.callers.push_back(index);
+                }
+                (EventKind::Established, Some(stream)) => stream.is_open = true,
+                (EventKind::Received(bytes), Some(stream)) => stream.inbox.push_back(bytes),
+                (EventKind::Closed, Some(stream)) => stream.ended = Some(ErrorKind::UnexpectedEof),
+                (EventKind::Failed(errno), Some(stream)) => stream.ended = Some(errno.kind()),
+                (EventKind::Terminated, _) => self.closing.retain(|&socket| socket != event.socket),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        let start = Instant::now();
+        while !self.closing.is_empty() && start.elapsed() < LINGER {
+            let _ = self.group.wait(Some(Duration::from_millis(10)));
+            self.poll();
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Shared(Arc<Mutex<Stack>>);
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Stack> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub fn listen(at: SocketAddr, interface: InterfaceName) -> io::Result<(SocketAddr, Box<dyn Port>)> {
+    let mut group = Group::new(GroupOptions::new([interface]))?;
+    let listener = group.listen_on(at)?;
+    group.set_token(listener, NO_LINK)?;
+    let bound = group.local_addr(listener)?;
+    let stack = Stack {
+        streams: Slab::new(),
+        callers: VecDeque::new(),
+        closing: Vec::new(),
+        source: at.ip(),
+        group,
+    };
+    Ok((bound, Box::new(Shared(Arc::new(Mutex::new(stack))))))
+}
+
+impl Port for Shared {
+    fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>> {
+        let to = to.socket_address().ok_or(ErrorKind::InvalidInput)?;
+        let stack = &mut *self.lock();
+        let socket = stack.group.socket(to.is_ipv6())?;
+        let dialled = stack
+            .group
+            .bind(socket, (stack.source, 0).into())
+            .and_then(|()| stack.group.connect(socket, to));
+        if let Err(error) = dialled {
+            let _ = stack.group.close(socket);
+            return Err(error.into());
+        }
+        Ok(Box::new(StackLink {
+            stack: self.clone(),
+            index: stack.add(socket, false),
+        }))
+    }
+
+    fn accept(&mut self) -> Option<Box<dyn Link>> {
+        let index = self.lock().callers.pop_front()?;
+        Some(Box::new(StackLink {
+            stack: self.clone(),
+            index,
+        }))
+    }
+
+    fn drive(&mut self) -> bool {
+        let mut stack = self.lock();
+        stack.poll();
+        !stack.callers.is_empty()
+    }
+
+    fn arm(&mut self, watch: &mut Watch) {
+        let group = &mut self.lock().group;
+        match group.arm() {
+            Ok(true) => watch.read(group.as_fd().as_raw_fd()),
+            Ok(false) => watch.at_most(Duration::ZERO),
+            Err(_) => watch.at_most(Duration::from_millis(1)),
+        }
+    }
+}
+
+struct StackLink {
+    stack: Shared,
+    index: usize,
+}
+
+impl Link for StackLink {
+    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let Stack { streams, group, .. } = &mut *self.stack.lock();
+        let stream = &streams[self.index];
+        if !stream.is_open {
+            return Ok(0);
+        }
+        let (mut pieces, mut len) = ([IoSlice::new(&[]); 16], 0);
+        for (piece, part) in pieces.iter_mut().zip(parts) {
+            *piece = IoSlice::new(&part[..part.len().min(PIECE - len)]);
+            len += piece.len();
+        }
+        match group.send_inline(stream.socket, &pieces[..parts.len().min(16)]) {
+            Ok(()) => group.flush(stream.socket),
+            Err(error) if matches!(error.errno(), Errno::NOMEM | Errno::AGAIN) => return Ok(0),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(len)
+    }
+
+    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let stream = &mut self.stack.lock().streams[self.index];
+        let mut filled = 0;
+        while filled < into.len()
+            && let Some(bytes) = stream.inbox.front()
+        {
+            let len = (bytes.len() - stream.offset).min(into.len() - filled);
+            into[filled..filled + len].copy_from_slice(&bytes[stream.offset..][..len]);
+            filled += len;
+            stream.offset += len;
+            if stream.offset == bytes.len() {
+                stream.offset = 0;
+                stream.inbox.pop_front();
+            }
+        }
+        match stream.ended {
+            Some(kind) if filled == 0 => Err(kind.into()),
+            _ => Ok(filled),
+        }
+    }
+
+    fn vouches_for(&self, address: &Address) -> bool {
+        let stack = &mut *self.stack.lock();
+        let peer = stack.group.peer_addr(stack.streams[self.index].socket).ok();
+        peer.map(|peer| peer.ip().to_canonical())
+            == address.socket_address().map(|address| address.ip())
+    }
+}
+
+impl Drop for StackLink {
+    fn drop(&mut self) {
+        let stack = &mut *self.stack.lock();
+        let Stream {
+            socket,
+            is_open,
+            ended,
+            ..
+        } = stack.streams.remove(self.index);
+        if stack.group.close(socket).is_ok() && is_open && ended.is_none() {
+            stack.closing.push(socket);
+        }
+        stack.group.flush_all();
+    }
+}
