@@ -8,7 +8,9 @@ use xlio_fabric::{Access, Fabric, Options, Query, Remote, Transmit, interfaces};
 fn main() -> Result<(), Box<dyn Error>> {
     let provider = std::env::args().nth(1).unwrap_or("shm".into()).parse()?;
     // Loopback addresses come last.
-    let interface = interfaces(&Query::new().provider(provider))?.pop().ok_or("no such interface")?;
+    let interface = interfaces(&Query::new().provider(provider))?
+        .pop()
+        .ok_or("no such interface")?;
     let domain = Fabric::open(&interface).domain(Options::from_env()?)?;
     let (peers, queue) = (domain.address_vector()?, domain.completion_queue(16)?);
 
@@ -20,8 +22,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     let initiator = domain.endpoint(None, &peers, &queue, &queue)?;
     let peer = peers.insert(&address.parse()?)?;
     initiator.inject_write(peer, b"hello", Remote { key, offset: 0 }, Transmit::new(1))?;
-    let done = queue.wait(Some(Duration::from_secs(15)))?.ok_or("no completion")?;
+    let done = queue
+        .wait(Some(Duration::from_secs(15)))?
+        .ok_or("no completion")?;
     done.fault.map_or(Ok(()), Err)?;
-    println!("{address} now holds {:?}", String::from_utf8(memory.to_vec(..5)?)?);
+    println!(
+        "{address} now holds {:?}",
+        String::from_utf8(memory.to_vec(..5)?)?
+    );
     Ok(())
 }

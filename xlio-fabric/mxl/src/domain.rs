@@ -1,0 +1,227 @@
+//! Domains: making, finding and collecting flows.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{CWD, RenameFlags};
+use serde::Deserialize;
+use uuid::Uuid;
+
+use crate::error::{Doing, Error, Result, invalid, require};
+use crate::{Definition, Flow, Layout, Reader, Writer, WriterOptions, text};
+
+const SUFFIX: &str = ".mxl-flow";
+
+pub(crate) fn random() -> u64 {
+    use std::hash::BuildHasher;
+    std::hash::RandomState::new().hash_one(std::process::id())
+}
+
+/// A directory of flows, normally on tmpfs.
+#[derive(Clone, Debug)]
+pub struct Domain {
+    path: PathBuf,
+    history: u64,
+}
+
+/// A directory that goes away with whatever is still in it.
+struct Temporary(PathBuf);
+
+impl Temporary {
+    fn beside(flow: &Path) -> Self {
+        Self(flow.with_file_name(format!(".mxl-tmp-{:016x}", random())))
+    }
+}
+
+impl Drop for Temporary {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+/// Removes a flow in one step, so that nobody sees half of it.
+pub(crate) fn remove(directory: &Path) -> Result<()> {
+    fs::rename(directory, &Temporary::beside(directory).0).doing("remove", directory)
+}
+
+/// The exclusive lock on a flow that no writer has open.
+fn lock_if_idle(directory: &Path) -> Result<Option<File>> {
+    let path = directory.join("data");
+    let data = File::open(&path).doing("open", &path)?;
+    match data.try_lock() {
+        Ok(()) => Ok(Some(data)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(error).doing("lock", &path),
+    }
+}
+
+impl Domain {
+    /// Opens a directory that exists, and reads its `options.json` if it has one.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        #[derive(Default, Deserialize)]
+        struct Options {
+            #[serde(rename = "urn:x-mxl:option:history_duration/v1.0")]
+            history: Option<f64>,
+        }
+        let path = fs::canonicalize(&path).doing("open the domain", path.as_ref())?;
+        require!(
+            path.is_dir(),
+            "the domain {} is not a directory",
+            path.display()
+        );
+        let options = match path.join("options.json") {
+            file if file.exists() => {
+                text::load(&file, |json| text::json("set of domain options", json))?
+            }
+            _ => Options::default(),
+        };
+        Ok(Self {
+            path,
+            history: options
+                .history
+                .map_or(200_000_000, |nanoseconds| nanoseconds as u64),
+        })
+    }
+
+    /// Its directory.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn directory(&self, id: Uuid) -> PathBuf {
+        self.path.join(format!("{id}{SUFFIX}"))
+    }
+
+    /// The ids of its flows, in order.
+    pub fn flows(&self) -> Result<Vec<Uuid>> {
+        let entries = fs::read_dir(&self.path)
+            .doing("list", &self.path)?
+            .flatten();
+        let mut ids: Vec<Uuid> = entries
+            .filter_map(|entry| {
+                entry
+                    .file_name()
+                    .to_str()?
+                    .strip_suffix(SUFFIX)?
+                    .parse()
+                    .ok()
+            })
+            .collect();
+        ids.sort_unstable();
+        Ok(ids)
+    }
+
+    /// Whether a writer has the flow open.
+    pub fn is_active(&self, id: Uuid) -> Result<bool> {
+        Ok(lock_if_idle(&self.directory(id))?.is_none())
+    }
+
+    /// Removes the flows that no writer has open, and gives their ids.
+    pub fn collect_garbage(&self) -> Result<Vec<Uuid>> {
+        let mut removed = Vec::new();
+        for id in self.flows()? {
+            if let Ok(Some(_lock)) = lock_if_idle(&self.directory(id)) {
+                remove(&self.directory(id))?;
+                removed.push(id);
+            }
+        }
+        Ok(removed)
+    }
+
+    /// Opens a flow for reading.
+    pub fn reader(&self, id: Uuid) -> Result<Reader> {
+        let directory = self.directory(id);
+        match Flow::open(&directory, false) {
+            Err(_) if !directory.exists() => Err(Error::NoFlow(format!(
+                "{} has no flow {id}",
+                self.path.display()
+            ))),
+            opened => opened.map(Reader::new),
+        }
+    }
+
+    /// Makes a flow, or joins the one that exists. A flow of another format or rate is replaced if
+    /// it has no writer. The last writer to go removes the flow.
+    pub fn writer(&self, definition: &Definition, options: WriterOptions) -> Result<Writer> {
+        let layout = Layout::plan(definition, options, self.history)?;
+        let directory = self.directory(definition.id());
+        // Each retry follows another process's creation, removal or look at the lock.
+        for _ in 0..100 {
+            let flow = match directory.exists() {
+                true => self.join(&directory, definition)?,
+                false => create(&directory, definition, layout)?,
+            };
+            match flow {
+                Some(flow) => return Ok(Writer::new(flow)),
+                None => std::thread::sleep(Duration::from_millis(5)),
+            }
+        }
+        Err(invalid(format!(
+            "{} stays locked by another process",
+            directory.display()
+        )))
+    }
+
+    fn join(&self, directory: &Path, wanted: &Definition) -> Result<Option<Flow>> {
+        let flow = match Flow::open(directory, true) {
+            Err(_) if !directory.exists() => return Ok(None),
+            Err(Error::Invalid(why)) => {
+                return Err(invalid(format!(
+                    "{why}; collecting garbage removes a flow that has no writer"
+                )));
+            }
+            opened => opened?,
+        };
+        let found = flow.definition();
+        if (found.format(), found.rate()) == (wanted.format(), wanted.rate()) {
+            return Ok(
+                (flow.data.file.try_lock_shared().is_ok() && flow.is_current()).then_some(flow),
+            );
+        }
+        require!(
+            flow.data.file.try_lock().is_ok(),
+            "the flow {} is being written as {} at {}",
+            found.id(),
+            found.format(),
+            found.rate()
+        );
+        if flow.is_current() {
+            remove(directory)?;
+        }
+        Ok(None)
+    }
+}
+
+/// `None` if another process was first.
+fn create(directory: &Path, definition: &Definition, layout: Layout) -> Result<Option<Flow>> {
+    let temporary = Temporary::beside(directory);
+    fs::create_dir(&temporary.0)
+        .and_then(|()| fs::set_permissions(&temporary.0, fs::Permissions::from_mode(0o755)))
+        .doing("create", directory)?;
+    layout
+        .create(&temporary.0, definition)
+        .map_err(|error| match error {
+            Error::System { source, .. } => {
+                let megabytes = layout.media_size().div_ceil(1_000_000);
+                Error::System {
+                    action: format!("create {}, which needs {megabytes} MB", directory.display()),
+                    source,
+                }
+            }
+            other => other,
+        })?;
+    let mut flow = Flow::open(&temporary.0, true)?;
+    flow.data.file.lock_shared().doing("lock", directory)?;
+    match rustix::fs::renameat_with(CWD, &temporary.0, CWD, directory, RenameFlags::NOREPLACE) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
+        renamed => renamed.doing("publish", directory)?,
+    }
+    for file in flow.media.iter_mut().chain([&mut flow.data]) {
+        file.path = directory.join(file.path.strip_prefix(&temporary.0).unwrap_or(&file.path));
+    }
+    flow.directory = directory.into();
+    Ok(Some(flow))
+}

@@ -1,0 +1,24 @@
+//! MXL (Media eXchange Layer) flows, in files that upstream's SDK reads and writes, and their
+//! transport between hosts.
+//!
+//! A [`Domain`] is a directory of flows. A [`Writer`] fills a flow and a [`Reader`] follows it.
+//! In [`fabrics`], an initiator copies a flow to targets on other hosts.
+
+mod definition;
+mod domain;
+mod error;
+pub mod fabrics;
+mod files;
+mod mapped;
+mod reader;
+mod text;
+pub mod time;
+mod writer;
+
+pub use definition::{Definition, Format, Interlace, WriterOptions};
+pub use domain::Domain;
+pub use error::{Error, Result};
+pub use files::{Flow, Layout, Ring};
+pub use reader::{Grain, Reader};
+pub use uuid::Uuid;
+pub use writer::{OpenGrain, Writer};

@@ -1,0 +1,55 @@
+//! Text as people save and paste it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+
+use crate::error::{Doing, Result, invalid, require};
+
+const MAX_TEXT: usize = 1 << 20;
+
+/// Reads UTF-8, or UTF-16 with a byte-order mark, and passes it to `parse`.
+pub fn load<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_TEXT as u64 + 1).read_to_end(&mut bytes))
+        .doing("read", path)?;
+    require!(
+        bytes.len() <= MAX_TEXT,
+        "{} is larger than 1 MiB",
+        path.display()
+    );
+    let wide = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(
+            &bytes
+                .as_chunks()
+                .0
+                .iter()
+                .copied()
+                .map(unit)
+                .collect::<Vec<_>>(),
+        )
+        .ok()
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let parsed = text
+        .ok_or_else(|| invalid("it is not UTF-8 text"))
+        .and_then(|text| parse(&text));
+    parsed.map_err(|error| invalid(format!("{}: {error}", path.display())))
+}
+
+pub fn without_mark(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}')
+}
+
+pub fn json<T: DeserializeOwned>(what: &str, text: &str) -> Result<T> {
+    require!(text.len() <= MAX_TEXT, "the {what} is larger than 1 MiB");
+    serde_json::from_str(without_mark(text))
+        .map_err(|error| invalid(format!("not a valid {what}: {error}")))
+}

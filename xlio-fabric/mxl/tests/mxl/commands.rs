@@ -1,0 +1,362 @@
+//! The commands, as the getting-started page uses them.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command};
+
+use anyhow::{Result, ensure};
+use xlio_tests::{Family, Host, Network, guest, wait_until};
+
+const DEMO: &str = env!("CARGO_BIN_EXE_mxl-fabrics-demo");
+const FLOW: &str = env!("CARGO_BIN_EXE_mxl-flow");
+const ID: &str = "5FBEC3B1-1B0F-417D-9059-8B94A47197ED";
+const MEDIA: [&str; 3] = [
+    "video --size 320x180 --alpha --interlaced",
+    "audio --channels 3",
+    "data --rate 50",
+];
+
+/// A process that is killed when it is dropped.
+struct Running(Child, PathBuf);
+
+impl Running {
+    fn log(&self) -> String {
+        fs::read_to_string(&self.1).unwrap_or_default()
+    }
+
+    fn wait_for(&mut self, text: &str, times: usize) -> Result<()> {
+        let start = std::time::Instant::now();
+        while self.log().matches(text).count() < times {
+            ensure!(
+                self.0.try_wait()?.is_none() && start.elapsed().as_secs() < 120,
+                "no {text:?} in: {}",
+                self.log()
+            );
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<String> {
+        ensure!(self.0.wait()?.success(), "{}", self.log());
+        Ok(self.log())
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// A directory with the flow `flow.json`, its generator, and the domains `0` to `2` and `source`.
+struct Studio<'a> {
+    directory: tempfile::TempDir,
+    /// The sender's host and the receivers', unless this is the guest.
+    hosts: Option<[&'a Host; 2]>,
+    interfaces: &'a str,
+    started: std::cell::Cell<usize>,
+}
+
+impl<'a> Studio<'a> {
+    fn new(hosts: Option<[&'a Host; 2]>, interfaces: &'a str, media: &str) -> Result<Self> {
+        let studio = Self {
+            directory: tempfile::tempdir_in("/dev/shm")?,
+            hosts,
+            interfaces,
+            started: 0.into(),
+        };
+        let root = studio.directory.path();
+        for domain in ["0", "1", "2", "source"] {
+            fs::create_dir(root.join(domain))?;
+            // Enough for a loaded machine.
+            fs::write(
+                root.join(domain).join("options.json"),
+                r#"{"urn:x-mxl:option:history_duration/v1.0": 2000000000}"#,
+            )?;
+        }
+        fs::write(
+            root.join("flow.json"),
+            studio
+                .start(0, FLOW, &format!("define {media} --id {ID}"))?
+                .finish()?,
+        )?;
+        Ok(studio)
+    }
+
+    fn start(&self, host: usize, program: &str, arguments: &str) -> Result<Running> {
+        let log = self.directory.path().join(format!(
+            "{}.log",
+            self.started.replace(self.started.get() + 1)
+        ));
+        let (mut command, file) = (Command::new(program), File::create(&log)?);
+        command
+            .args(arguments.split_whitespace())
+            .current_dir(&self.directory)
+            .stdout(file.try_clone()?)
+            .stderr(file);
+        command
+            .env("XLIO_INTERFACES", self.interfaces)
+            .env("FI_XLIO_PEER_TIMEOUT_MS", "30000");
+        Ok(Running(
+            self.hosts
+                .map(|hosts| hosts[host].enter(|| command.spawn()))
+                .unwrap_or_else(|| command.spawn())?,
+            log,
+        ))
+    }
+
+    fn run(&self, program: &str, arguments: &str) -> Result<String> {
+        self.start(0, program, arguments)?.finish()
+    }
+
+    fn generator(&self) -> Result<Running> {
+        let mut generator = self.start(0, FLOW, "generate -d source -f flow.json")?;
+        generator.wait_for("Writing", 1).map(|()| generator)
+    }
+
+    fn target(&self, number: usize, choice: &str) -> Result<Running> {
+        let mut target = self.start(
+            1,
+            DEMO,
+            &format!("-d {number} -f flow.json -t {number}.json {choice}"),
+        )?;
+        target.wait_for("Target info:", 1).map(|()| target)
+    }
+
+    fn initiator(&self, infos: &str) -> Result<Running> {
+        self.start(0, DEMO, &format!("-i -d source -f {ID} {infos}"))
+    }
+
+    /// Checks what arrives. Losses depend on the machine's load, and wrong bytes do not.
+    fn verify(&self, targets: usize) -> Result<()> {
+        let start = |number| {
+            self.start(
+                0,
+                FLOW,
+                &format!("verify -d {number} -f {ID} -c 5 --allow-loss --timeout 100"),
+            )
+        };
+        for verifier in (0..targets).map(start).collect::<Vec<_>>() {
+            assert!(verifier?.finish()?.contains("are bit-exact"));
+        }
+        Ok(())
+    }
+}
+
+fn carry(
+    hosts: Option<[&Host; 2]>,
+    interfaces: &str,
+    choice: &str,
+    media: [&str; 3],
+    counts: &[usize],
+) -> Result<()> {
+    for media in media {
+        let studio = Studio::new(hosts, interfaces, media)?;
+        let _generator = studio.generator()?;
+        let most = counts.iter().copied().max().unwrap_or(0);
+        let _targets: Vec<_> = (0..most)
+            .map(|number| studio.target(number, choice))
+            .collect::<Result<_>>()?;
+        for &count in counts {
+            let mut initiator = studio.initiator(
+                &(0..count)
+                    .map(|number| format!("-t @{number}.json "))
+                    .collect::<String>(),
+            )?;
+            initiator.wait_for("Connected to", count)?;
+            studio.verify(count)?;
+            // So that a peer that cannot see it die does not wait for it.
+            let id = rustix::process::Pid::from_child(&initiator.0);
+            rustix::process::kill_process(id, rustix::process::Signal::INT)?;
+            assert_eq!(initiator.finish()?.matches("Total:").count(), count);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn over_shm() -> Result<()> {
+    carry(Some([&Host::alone()?; 2]), "", "-p shm", MEDIA, &[1, 3])
+}
+
+#[test]
+fn over_tcp() -> Result<()> {
+    for (interfaces, family) in [("", Family::V6), ("veth0:packet", Family::V4)] {
+        let net = Network::new()?;
+        carry(
+            Some([&net.client, &net.server]),
+            interfaces,
+            &format!("-n {}", net.server.ip(family)),
+            MEDIA,
+            &[1, 3],
+        )?;
+        for host in [&net.client, &net.server] {
+            assert_eq!(
+                host.counters()?.bypassed(),
+                !interfaces.is_empty(),
+                "{:?}",
+                host.counters()?
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn over_ofi() -> Result<()> {
+    carry(
+        Some([&Host::alone()?; 2]),
+        "",
+        "-p ofi:tcp -n 127.0.0.1",
+        MEDIA,
+        &[1, 3],
+    )
+}
+
+#[test]
+fn over_verbs() -> Result<()> {
+    guest::test(|| {
+        let listing = Command::new(env!("CARGO_BIN_EXE_mxl-fabrics-info"))
+            .args(["-p", "verbs"])
+            .output()?
+            .stdout;
+        assert!(String::from_utf8(listing)?.contains(&format!(
+            "verbs-0 node {} dev {}",
+            guest::ADDRESS,
+            guest::DEVICE
+        )));
+        let slow = [
+            "video --size 96x16 --rate 10",
+            "audio --rate 8000",
+            "data --rate 10",
+        ];
+        carry(None, "", "-p verbs", slow, &[1, 3])
+    })
+}
+
+#[test]
+fn the_flow_resumes_after_any_process_is_killed() -> Result<()> {
+    for choice in ["-p shm", "-p tcp"] {
+        let host = Host::alone()?;
+        let studio = Studio::new(Some([&host; 2]), "", MEDIA[0])?;
+        let (mut generator, mut target) = (studio.generator()?, studio.target(0, choice)?);
+        // Pasted once, so that nothing tells the initiator of the new target.
+        let pasted = format!("-t {}", target.log().rsplit(' ').next().unwrap_or_default());
+        let mut initiator = studio.initiator(&pasted)?;
+        studio.verify(1)?;
+        drop(target);
+        target = studio.target(0, choice)?;
+        studio.verify(1)?;
+        drop(initiator);
+        initiator = studio.initiator(&pasted)?;
+        target.wait_for("Connected to", 2)?;
+        studio.verify(1)?;
+        drop(generator);
+        assert!(
+            studio
+                .run(FLOW, "list -d source")?
+                .contains("inactive  v210a 320x180i tff at 60000/1001")
+        );
+        assert!(
+            studio
+                .run(FLOW, "gc -d source")?
+                .contains(&ID.to_lowercase())
+        );
+        generator = studio.generator()?;
+        target.wait_for("Connected to", 3)?;
+        studio.verify(1)?;
+        drop((generator, initiator));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_picture_has_the_bars_and_a_wrong_flow_fails_verification() -> Result<()> {
+    let host = Host::alone()?;
+    let studio = Studio::new(Some([&host; 2]), "", "video --size 320x180")?;
+    let generator = studio.generator()?;
+    studio.run(FLOW, "png -d source -f flow.json -o grain.png")?;
+    let mut pixels = vec![0; 320 * 180 * 4];
+    png::Decoder::new(std::io::BufReader::new(File::open(
+        studio.directory.path().join("grain.png"),
+    )?))
+    .read_info()?
+    .next_frame(&mut pixels)?;
+    for (x, colour) in [
+        (20, [191, 191, 191]),
+        (60, [191, 191, 0]),
+        (220, [191, 0, 0]),
+        (260, [0, 0, 191]),
+    ] {
+        assert!(
+            pixels[x * 4..]
+                .iter()
+                .zip(colour)
+                .all(|(found, wanted)| found.abs_diff(wanted) <= 1),
+            "at {x}"
+        );
+    }
+    drop(generator);
+
+    let flow = xlio_mxl::Definition::load(studio.directory.path().join("flow.json"))?;
+    let mut writer = xlio_mxl::Domain::open(studio.directory.path().join("0"))?
+        .writer(&flow, Default::default())?;
+    let (mut verifier, mut index) = (
+        studio.start(0, FLOW, "verify -d 0 -f flow.json --allow-loss")?,
+        0,
+    );
+    wait_until("the verifier ends", || {
+        index += 1;
+        writer.open_grain(index)?.commit(180)?;
+        Ok(verifier.0.try_wait()?.is_some())
+    })?;
+    assert!(
+        verifier
+            .finish()
+            .unwrap_err()
+            .to_string()
+            .contains("differs from the test signal")
+    );
+    Ok(())
+}
+
+#[test]
+fn a_full_tmpfs_leaves_nothing_behind() -> Result<()> {
+    let host = Host::alone()?;
+    let studio = Studio::new(Some([&host; 2]), "", "video")?;
+    let script = format!(
+        "mount -t tmpfs -o size=8m none 0 && ! {DEMO} -d 0 -f flow.json -p shm && test -z \"$(ls -A 0)\""
+    );
+    fs::write(studio.directory.path().join("script"), script)?;
+    let log = studio.run("unshare", "--mount sh script")?;
+    assert!(
+        log.contains("needs 28 MB: No space left on device"),
+        "{log}"
+    );
+    Ok(())
+}
+
+#[test]
+fn interfaces_are_listed_in_order_and_filtered() -> Result<()> {
+    let host = Host::alone()?;
+    let list = |arguments| {
+        anyhow::Ok(
+            host.command(env!("CARGO_BIN_EXE_mxl-fabrics-info"))
+                .words(arguments)
+                .run()?
+                .stdout,
+        )
+    };
+    let all = list("-p any")?;
+    assert!(
+        all.starts_with("interface tcp-0 node 127.0.0.1 dev lo\n")
+            && all.ends_with(" dev <none>\n")
+            && all.contains("shm-0"),
+        "{all}"
+    );
+    assert_eq!(list("-n 127.0.0.1")?.lines().count(), 1);
+    assert!(list("-v -p shm")?.contains("  capabilities:  BLOCKING_OPERATIONS|REMOTE_WRITE"));
+    assert!(list("-p udp").is_err());
+    Ok(())
+}

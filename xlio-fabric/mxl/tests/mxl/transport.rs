@@ -1,0 +1,305 @@
+//! Initiators and targets, driven step by step.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use xlio_mxl::fabrics::*;
+use xlio_mxl::{Definition, Domain, Writer, WriterOptions};
+use xlio_tests::Host;
+
+use crate::files::{path, small_video};
+use crate::{AUDIO, VIDEO, changed, new_domain};
+
+const NOW: Duration = Duration::ZERO;
+
+struct Rig {
+    initiator: Initiator,
+    targets: Vec<Target>,
+    ids: Vec<TargetId>,
+    writer: Writer,
+    flow: Definition,
+    config: Config,
+    /// The targets', then the source's.
+    domains: Vec<(tempfile::TempDir, Domain)>,
+}
+
+impl Rig {
+    fn new(provider: &str, flow: Definition, targets: usize) -> Result<Self> {
+        let config = Config::new(interfaces(provider, None)?.remove(0))?;
+        let domains: Vec<_> = (0..=targets).map(|_| new_domain()).collect::<Result<_>>()?;
+        let writer = domains[targets].1.writer(&flow, WriterOptions::default())?;
+        let initiator = Initiator::new(domains[targets].1.reader(flow.id())?, &config)?;
+        let mut rig = Self {
+            initiator,
+            targets: Vec::new(),
+            ids: Vec::new(),
+            writer,
+            flow,
+            config,
+            domains,
+        };
+        for number in 0..targets {
+            rig.targets.push(rig.target(number, &rig.flow)?);
+            rig.ids.push(
+                rig.initiator
+                    .add_target(&TargetInfo::parse(&rig.targets[number].info().to_base64())?)?,
+            );
+        }
+        rig.settle()?;
+        Ok(rig)
+    }
+
+    fn target(&self, number: usize, flow: &Definition) -> Result<Target> {
+        Ok(Target::new(
+            self.domains[number]
+                .1
+                .writer(flow, WriterOptions::default())?,
+            &self.config,
+        )?)
+    }
+
+    /// Drives the initiator and the first `live` targets.
+    fn until(
+        &mut self,
+        live: usize,
+        mut is_done: impl FnMut(&mut Self) -> Result<bool>,
+    ) -> Result<()> {
+        let start = Instant::now();
+        while !is_done(self)? {
+            ensure!(
+                start.elapsed() < Duration::from_secs(60),
+                "stuck: {:?}",
+                self.initiator.target(self.ids[0])
+            );
+            self.initiator.progress(Duration::from_micros(200))?;
+            self.targets[..live]
+                .iter_mut()
+                .try_for_each(|target| target.progress(NOW).map(drop))?;
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        self.until(self.targets.len(), |rig| Ok(rig.initiator.progress(NOW)?))
+    }
+
+    fn status(&self) -> Status {
+        self.initiator.target(self.ids[0]).unwrap().0.clone()
+    }
+
+    fn write(&mut self, index: u64) -> Result<()> {
+        let mut grain = self.writer.open_grain(index)?;
+        grain.payload().fill(index as u8);
+        Ok(grain.commit(8)?)
+    }
+
+    fn send(&mut self, index: u64) -> Result<()> {
+        self.write(index)?;
+        Ok(self.initiator.send_grain(index, 0..u16::MAX)?)
+    }
+
+    /// What upstream's reader would serve, which looks only at flags and slices: `None` if the
+    /// grain is invalid, else its valid slices and payload.
+    fn served(&self, target: usize, index: u64) -> Result<Option<(u8, Vec<u8>)>> {
+        let file = fs::read(path(
+            &self.domains[target].1,
+            &self.flow,
+            &format!("grains/data.{}", index % 5),
+        ))?;
+        Ok((file[16] & 1 == 0).then(|| (file[26], file[8192..].into())))
+    }
+}
+
+fn whole(index: u64) -> Option<(u8, Vec<u8>)> {
+    Some((8, vec![index as u8; 8 * (256 + 128)]))
+}
+
+fn on_shm_and_tcp(test: impl Fn(&str) -> Result<()> + Sync) -> Result<()> {
+    Host::alone()?.enter(|| test("shm").and_then(|()| test("tcp")))
+}
+
+#[test]
+fn slices_arrive_in_both_planes_as_they_are_sent() -> Result<()> {
+    on_shm_and_tcp(|provider| {
+        let mut rig = Rig::new(provider, small_video()?, 1)?;
+        rig.write(7)?;
+        rig.initiator.send_grain(7, 0..3)?;
+        rig.settle()?;
+        let planes = [
+            vec![7; 3 * 256],
+            vec![0; 5 * 256],
+            vec![7; 3 * 128],
+            vec![0; 5 * 128],
+        ]
+        .concat();
+        assert_eq!(rig.served(0, 7)?, Some((3, planes)));
+        rig.initiator.send_grain(7, 5..8)?;
+        rig.settle()?;
+        assert_eq!(rig.served(0, 7)?, whole(7));
+        Ok(())
+    })
+}
+
+#[test]
+fn skipped_unfinished_and_overwritten_grains_are_invalid_and_counted() -> Result<()> {
+    on_shm_and_tcp(|provider| {
+        let mut rig = Rig::new(provider, small_video()?, 1)?;
+        for index in 10..15 {
+            rig.send(index)?;
+            rig.settle()?;
+        }
+        rig.write(16)?;
+        rig.initiator.send_grain(16, 0..4)?;
+        rig.settle()?;
+        // The source comes round before the transfer has been seen to end.
+        rig.send(17)?;
+        rig.writer.open_grain(22)?.payload().fill(22);
+        rig.settle()?;
+        rig.send(18)?;
+        rig.settle()?;
+        let served: Vec<_> = (14..=18)
+            .map(|index| rig.served(0, index))
+            .collect::<Result<_>>()?;
+        assert_eq!(served, [whole(14), None, None, None, whole(18)]);
+        assert_eq!(
+            (
+                rig.targets[0].statistics().lost,
+                rig.initiator.target(rig.ids[0]).unwrap().1.lost
+            ),
+            (3, 3)
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn a_stopped_or_dead_target_does_not_stall_the_others() -> Result<()> {
+    on_shm_and_tcp(|provider| {
+        let mut rig = Rig::new(provider, small_video()?, 3)?;
+        for index in 1..40 {
+            rig.send(index)?;
+            rig.until(if index < 5 { 3 } else { 1 }, |rig| {
+                Ok(rig.targets[0].flow().head()? == index)
+            })?;
+            assert_eq!(rig.served(0, index)?, whole(index));
+            if index == 20 {
+                rig.targets.pop();
+            }
+        }
+        rig.settle()?;
+        assert!(matches!(
+            rig.initiator.target(rig.ids[2]),
+            Some((Status::Down(_), _))
+        ));
+        assert_eq!(
+            (rig.targets[0].statistics().lost, rig.served(1, 39)?),
+            (0, whole(39))
+        );
+        let slow = rig.targets[1].statistics();
+        assert!(
+            slow.lost > 20 && slow.lost + slow.transfers == 39,
+            "{slow:?}"
+        );
+        for index in 35..39 {
+            assert!([None, whole(index)].contains(&rig.served(1, index)?));
+        }
+        assert!(
+            rig.initiator.remove_target(rig.ids[0]) && !rig.initiator.remove_target(rig.ids[0])
+        );
+        rig.until(0, |rig| {
+            Ok(rig.targets[0].progress(NOW)? == Some(Arrival::Disconnected))
+        })
+    })
+}
+
+#[test]
+fn another_geometry_or_a_second_initiator_is_refused() -> Result<()> {
+    let mut rig = Rig::new("shm", small_video()?, 1)?;
+    let mut second = Initiator::new(rig.domains[1].1.reader(rig.flow.id())?, &rig.config)?;
+    let id = second.add_target(rig.targets[0].info())?;
+    rig.until(1, |_| Ok(second.progress(NOW)?))?;
+    assert!(
+        matches!(second.target(id), Some((Status::Down(why), _)) if why.contains("another initiator"))
+    );
+
+    rig.targets.clear();
+    // Its grains have the same size.
+    let other = changed(
+        VIDEO,
+        json!({ "frame_width": 94, "frame_height": 8, "media_type": "video/v210a" }),
+    )?;
+    rig.targets.push(rig.target(0, &other)?);
+    rig.until(1, |rig| Ok(matches!(rig.status(), Status::Mismatched(why) if why.contains("96x8p") && why.contains("94x8p"))))
+}
+
+#[test]
+fn audio_is_split_to_fit_and_a_gap_is_silence() -> Result<()> {
+    on_shm_and_tcp(|provider| {
+        let mut rig = Rig::new(provider, Definition::parse(AUDIO)?, 1)?;
+        let samples: Vec<u8> = (0..9000 * 8).map(|byte| (byte % 251 + 1) as u8).collect();
+        for head in [9000, 18_000, 27_000, 36_100] {
+            rig.writer.write_samples(head, &samples)?;
+            rig.initiator.send_samples(head, 9000)?;
+            rig.settle()?;
+        }
+        let (reader, mut found) = (
+            rig.domains[0].1.reader(rig.flow.id())?,
+            vec![1; samples.len()],
+        );
+        reader.samples(36_100, &mut found, NOW)?;
+        assert!(found == samples);
+        reader.samples(27_100, &mut found[..800], NOW)?;
+        assert!(found[..800] == [0; 800] && rig.targets[0].statistics().lost == 100);
+        Ok(())
+    })
+}
+
+#[test]
+fn target_info_has_upstreams_shape_and_survives_pasting() -> Result<()> {
+    Host::alone()?.enter(|| {
+        let ((_directory, domain), mut config) = (
+            new_domain()?,
+            Config::new(interfaces("tcp", Some("127.0.0.1"))?.remove(0))?,
+        );
+        config.service = Some("13120".into());
+        let target = Target::new(
+            domain.writer(&Definition::parse(AUDIO)?, WriterOptions::default())?,
+            &config,
+        )?;
+        let (info, base64) = (target.info(), target.info().to_base64());
+        let mut json: Value = serde_json::from_str(&info.to_json())?;
+        assert_eq!(
+            [&json["addressFormat"], &json["fabricAddress"]],
+            [&json!(2), &json!("AgAzQH8AAAEAAAAAAAAAAA==")]
+        );
+        assert_eq!(
+            json["bounceBufferInfo"],
+            json!({ "entryCount": "41", "entrySize": "3856" })
+        );
+        let wrapped = base64
+            .as_bytes()
+            .chunks(76)
+            .map(String::from_utf8_lossy)
+            .collect::<Vec<_>>()
+            .join("\r\n  ");
+        for text in [
+            wrapped,
+            format!("Target info:  {base64}\n"),
+            format!("'{}'", base64.trim_end_matches('=')),
+            format!("\u{feff}{json:#}"),
+        ] {
+            assert_eq!(&TargetInfo::parse(&text)?, info);
+        }
+        assert!(TargetInfo::parse(&base64[..100]).is_err());
+        json.as_object_mut().unwrap().remove("flowId");
+        assert!(
+            TargetInfo::parse(&json.to_string())
+                .unwrap_err()
+                .to_string()
+                .contains("upstream")
+        );
+        Ok(())
+    })
+}
