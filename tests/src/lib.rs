@@ -35,7 +35,7 @@ pub use command::{Command, Path};
 pub use counters::Counters;
 pub use host::{Family, Host};
 pub use impairment::{Impairment, Tally};
-pub use library::{LIBRARY_VARIABLE, build_library, cargo, library};
+pub use library::{LIBRARY_VARIABLE, build_library, build_release, cargo, library};
 pub use network::{Network, NetworkBuilder};
 pub use privilege::{become_root, is_real_root, require_root};
 pub use process::{Output, Process, wait_until};

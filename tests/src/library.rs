@@ -28,25 +28,29 @@ pub fn cargo() -> Command {
 
 /// Builds the release library and returns its path.
 pub fn build_library() -> Result<PathBuf> {
+    build_release(&["xlio-preload"], "libxlio.so")
+}
+
+/// Builds packages for release, and returns the path of the file `name` among their products.
+pub fn build_release(packages: &[&str], name: &str) -> Result<PathBuf> {
     let output = cargo()
         .args([
             "build",
             "--release",
-            "--package",
-            "xlio-preload",
             "--message-format=json-render-diagnostics",
         ])
+        .args(packages.iter().flat_map(|package| ["--package", package]))
         .stderr(Stdio::inherit())
         .output()
         .context("cannot run cargo")?;
-    ensure!(output.status.success(), "cannot build libxlio.so");
+    ensure!(output.status.success(), "cannot build {name}");
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
     messages
         .filter_map(|message| message.ok()?.get("filenames")?.as_array().cloned())
         .flatten()
         .filter_map(|file| file.as_str().map(PathBuf::from))
-        .find(|file| file.ends_with("libxlio.so"))
-        .context("the build made no libxlio.so")
+        .find(|file| file.ends_with(name))
+        .with_context(|| format!("the build made no {name}"))
 }
 
 /// The library that `LIBXLIO` names, or else the release library, brought up to date once.

@@ -15,6 +15,14 @@ const SONAME: &str = "libxlio.so.3";
 /// Built files, and the directory that each goes to.
 const PRODUCTS: &[(&str, &str)] = &[("xlio", "bin"), ("xlio_stats", "bin")];
 
+/// The same for `xlio-fabric`. With `--from`, those that are absent are left out.
+pub const FABRIC_PRODUCTS: &[(&str, &str)] = &[
+    ("libxlio-fi.so", "lib/libfabric"),
+    ("mxl-fabrics-demo", "bin"),
+    ("mxl-fabrics-info", "bin"),
+    ("mxl-flow", "bin"),
+];
+
 /// Files and directories of the repository, and where each goes.
 const SOURCES: &[(&str, &str)] = &[
     (
@@ -84,7 +92,11 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// Fills a prefix, such as `/usr`.
 fn stage(built: &Path, prefix: &Path) -> Result<()> {
-    for (name, directory) in PRODUCTS {
+    let is_built = |(name, _): &&(&str, &str)| built.join(name).exists();
+    for (name, directory) in PRODUCTS
+        .iter()
+        .chain(FABRIC_PRODUCTS.iter().filter(is_built))
+    {
         copy(&built.join(name), &prefix.join(directory).join(name))?;
     }
     copy(&built.join("libxlio.so"), &prefix.join("lib").join(SONAME))?;

@@ -20,7 +20,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Build libxlio.so and xlio in target/release
+    /// Build the libraries and the commands in target/release
     Build,
     /// Make a tarball and a Debian package in target/dist
     Dist(dist::Options),
@@ -78,7 +78,22 @@ fn build() -> Result<PathBuf> {
         library.display(),
         library.with_file_name("xlio").display()
     );
+    let built = build_fabric()?;
+    for (name, _) in dist::FABRIC_PRODUCTS {
+        println!("{}", built.join(name).display());
+    }
     Ok(library)
+}
+
+/// Builds libxlio-fi.so and the MXL commands, and returns their directory.
+fn build_fabric() -> Result<PathBuf> {
+    let cargos = xlio_tests::build_release(&["xlio-fabric-provider", "xlio-mxl"], "libxlio_fi.so")?;
+    // Cargo allows no hyphen in a library's name, and libfabric loads no name without one.
+    let libfabrics = cargos.with_file_name("libxlio-fi.so");
+    let _ = std::fs::remove_file(&libfabrics);
+    std::fs::hard_link(&cargos, &libfabrics)
+        .with_context(|| format!("cannot make {}", libfabrics.display()))?;
+    Ok(cargos.with_file_name(""))
 }
 
 /// The workspace's root.

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: stock tools, pinned, on the kernel and the library in alternating runs.
 
+mod fabric;
 mod footprint;
 mod parts;
 mod report;
@@ -23,7 +24,7 @@ const FIRST_EXCHANGES: u64 = 6000;
 #[derive(clap::Args)]
 pub struct Options {
     /// The workloads to run [default: all but cycles]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([parts::STACK])))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([fabric::PINGPONG, fabric::MXL, parts::STACK])))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
     #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
@@ -213,6 +214,17 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if is_chosen(&options.workloads, parts::STACK) {
         save(parts::STACK, parts::stack()?)?;
+    }
+    if is_chosen(&options.workloads, fabric::PINGPONG) {
+        packages::install(&["fi_pingpong"])?;
+        save(
+            fabric::PINGPONG,
+            fabric::pingpong(&crate::build_fabric()?, cpus, rounds)?,
+        )?;
+    }
+    if is_chosen(&options.workloads, fabric::MXL) {
+        let duration = std::time::Duration::from_secs(if options.quick { 5 } else { 60 });
+        save(fabric::MXL, fabric::mxl(&crate::build_fabric()?, duration)?)?;
     }
     println!("Wrote {}", json_path.display());
     ensure!(failed == 0, "{failed} of {total} runs failed");
