@@ -254,7 +254,7 @@ impl Side {
     /// Gives the other side an address, and inserts the one that it gives.
     pub fn introduce(&mut self, address: &Address) -> Result<Peer> {
         let theirs: [u8; 600] =
-            self.swap(format!("{:600}", address.to_string()).as_bytes(), false)?;
+            self.swap(format!("{:600}", address.to_string()).as_bytes(), true)?;
         Ok(self
             .peers
             .insert(&str::from_utf8(&theirs)?.trim().parse()?)?)

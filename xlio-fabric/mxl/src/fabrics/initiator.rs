@@ -1,6 +1,7 @@
 //! The sending side.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -31,13 +32,17 @@ pub(super) struct Source {
 impl Source {
     pub fn new(reader: Reader, station: &Station) -> Result<Self> {
         let grains = reader.media.iter().filter(|_| reader.grains().is_ok());
-        let regions = grains
-            .map(|grain| {
-                station
-                    .domain
-                    .map_file(&grain.file, grain.len, Access::empty())
+        let register = |grain: &crate::mapped::Mapped| {
+            let map = |file: &File| station.domain.map_file(file, grain.len, Access::empty());
+            // Before Linux 6.2 an adapter cannot pin a shared mapping that is read-only.
+            map(&grain.file).or_else(|error| {
+                match File::options().read(true).write(true).open(&grain.path) {
+                    Ok(file) => map(&file),
+                    Err(_) => Err(error),
+                }
             })
-            .collect::<xlio_fabric::Result<_>>()?;
+        };
+        let regions = grains.map(register).collect::<xlio_fabric::Result<_>>()?;
         Ok(Self { reader, regions })
     }
 }

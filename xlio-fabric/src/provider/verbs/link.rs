@@ -92,7 +92,11 @@ impl Link for VerbsLink {
             self.ended,
         ) {
             (0, Some(kind)) => Err(kind.into()),
-            (len, _) => Ok(len),
+            (len, _) => {
+                // Data can overtake the news that the connection is up.
+                self.is_established |= len != 0;
+                Ok(len)
+            }
         }
     }
 
