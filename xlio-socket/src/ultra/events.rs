@@ -36,7 +36,7 @@ pub enum EventKind {
     Sent(SendBuf),
     /// The same for [`send_raw`](Group::send_raw), with its tag.
     Completed(u64),
-    /// There is room again, after a send gave `ENOMEM`.
+    /// The send that gave `ENOMEM` would fit now.
     Writable,
     /// The peer has sent all that it will. Sending still works.
     Closed,
@@ -192,7 +192,7 @@ impl Group {
             self.forget(socket);
             return Some(EventKind::Terminated);
         }
-        let pressed = entry.outbox.refused || !entry.outbox.backlog.is_empty();
+        let pressed = entry.outbox.refused.is_some() || !entry.outbox.backlog.is_empty();
         (pressed && !finished).then(|| self.relieve(socket, connection))?
     }
 
@@ -294,13 +294,13 @@ impl Group {
             }
         }
         outbox.look(port, self.now, id);
-        outbox.refused &= !entry.closing;
+        outbox.refused.take_if(|_| entry.closing);
         let limit = entry.settings.send_limit;
-        if outbox.refused && outbox.has_room(port, limit / 2, limit) {
-            outbox.refused = false;
+        if (outbox.refused).is_some_and(|len| outbox.has_room(port, len.max(limit / 2), limit)) {
+            outbox.refused = None;
             return Some(EventKind::Writable);
         }
-        if outbox.refused || !outbox.backlog.is_empty() {
+        if outbox.refused.is_some() || !outbox.backlog.is_empty() {
             entry.wait(&mut self.waiting);
         }
         None

@@ -28,8 +28,8 @@ pub(super) struct Outbox {
     pub(super) loans: VecDeque<Loan>,
     /// The end of an inline send for which the pool had no room.
     pub(super) backlog: Vec<u8>,
-    /// A send was refused, so the caller is to hear when there is room.
-    pub(super) refused: bool,
+    /// The length of a send that was refused, so the caller is to hear when it would fit.
+    pub(super) refused: Option<usize>,
 }
 
 /// A piece of the caller's memory.
@@ -158,7 +158,7 @@ impl Group {
         if !entry.outbox.has_room(port, len, limit) {
             entry.outbox.look(port, self.now, id);
             if !entry.outbox.has_room(port, len, limit) {
-                entry.outbox.refused = true;
+                entry.outbox.refused = Some(len);
                 entry.wait(&mut self.waiting);
                 // The caller cannot complete the segment that waits for a flush.
                 let _ = port.stack.tcp_send(self.now, id, &[], false);

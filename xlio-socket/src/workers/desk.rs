@@ -6,7 +6,7 @@ use std::io::IoSlice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
-use xlio_netstack::{Instant, Readiness, TcpId, TcpOptions, TcpStack};
+use xlio_netstack::{Instant, Readiness, TcpId, TcpOptions, TcpStack, TcpState};
 use xlio_ring::{Buf, Ring};
 
 use super::Worker;
@@ -231,7 +231,7 @@ impl Seat {
         let plain = self.open && usual.contains(stack.tcp_readiness(self.id));
         let Some(info) = stack
             .tcp_info(Instant::default(), self.id)
-            .filter(|_| plain)
+            .filter(|info| plain && info.state == TcpState::Established)
         else {
             return shared.state.store(0, Release);
         };
