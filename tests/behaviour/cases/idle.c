@@ -75,7 +75,8 @@ static int open_descriptors(void) {
 }
 
 CASE(closed_connections_leave_nothing, STAYS | ALONE) {
-    stream();
+    /* Each of up to three workers opens its ring. */
+    stream(), stream(), stream();
     int before = open_descriptors();
     for (int i = 0; i < 20; i++) {
         int fd = stream();

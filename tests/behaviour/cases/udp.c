@@ -267,13 +267,16 @@ CASE(receive_offload, STAYS | UDP) {
 
 CASE(overflow_is_counted, STAYS | UDP) {
     enum { SENT = 200 };
-    int fd = datagrams(family, true), kept = 0;
+    int fd = datagrams(family, true), marker = datagrams(family, true), kept = 0;
     SELF set(fd, SOL_SOCKET, SO_RCVBUF, 32768), set(fd, SOL_SOCKET, SO_RXQ_OVFL, 1);
     for (int i = 0; i < SENT; i++) {
         PEER put_pattern(fd, i, 1400);
         SELF events(fd);
     }
+    /* It comes the same way, so nothing is still under way behind it. */
+    PEER put(marker, "!");
     SELF {
+        CHECK(read(marker, buffer, 1) == 1);
         while (recv(fd, buffer, 1400, MSG_DONTWAIT) == 1400)
             CHECK(is_pattern(buffer, kept++, 1400));
         SHOW(kept > 10 && kept < SENT / 2);
