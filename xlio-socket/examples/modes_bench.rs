@@ -65,6 +65,7 @@ fn measure(time: Duration, mut step: impl FnMut() -> Result<()>) -> Result<()> {
     while start.elapsed() < WARM_UP {
         step()?;
     }
+    println!("warm");
     let mut nanos = Vec::with_capacity(time.as_micros() as usize);
     let (allocations, start) = (ALLOCATIONS.load(Relaxed), Instant::now());
     let mut last = start;

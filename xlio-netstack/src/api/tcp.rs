@@ -54,7 +54,7 @@ pub trait TcpStack {
     /// Queues as much as fits of bytes that the caller holds in the ring's pool, without copying.
     ///
     /// The stack keeps its own reference until [`TcpInfo::bytes_acked`] has passed them, and then
-    /// raises [`Readiness::ACKNOWLEDGED`].
+    /// raises [`Readiness::ACKNOWLEDGED`]. An empty span only asks for those events.
     fn tcp_send_span(
         &mut self,
         now: Instant,

@@ -80,8 +80,8 @@ impl Connection {
         if !part.is_empty() {
             let buf = env.ring.pool_mut().retain(part);
             self.snd.queue.push(&mut env.memory(), buf);
-            self.snd.borrows = true;
         }
+        self.snd.borrows = true;
         self.finish_send(env, data.len(), part.len(), more)
     }
 

@@ -74,7 +74,7 @@ impl PollGroup {
 impl State {
     #[inline]
     fn next_callback(&mut self, handle: xlio_poll_group_t) -> Option<Callback> {
-        while let Some(region) = self.group.next_region() {
+        while let Some(region) = self.memory_cb.and_then(|_| self.group.next_region()) {
             if !self.reported.contains(&region.addr()) {
                 return Some(Callback::Memory(self.memory_cb, region));
             }

@@ -26,7 +26,7 @@ pub(super) struct Library {
 pub(super) struct Block {
     pub(super) range: std::ops::Range<usize>,
     supply: Arc<Supply>,
-    free: unsafe extern "C" fn(*mut c_void),
+    free: Option<unsafe extern "C" fn(*mut c_void)>,
 }
 
 /// Runs `task` on the library's state, which this starts if need be.
@@ -55,9 +55,8 @@ pub unsafe extern "C" fn xlio_init() -> c_int {
 /// Errors: EINVAL, ENOMEM, ENODEV (no interface is accelerated), EEXIST (too late for an allocator).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xlio_init_ex(attr: *const xlio_init_attr) -> c_int {
-    let attr = match attr.as_ref() {
-        Some(attr) if attr.memory_alloc.is_some() == attr.memory_free.is_some() => attr,
-        _ => return real::fail(libc::EINVAL),
+    let Some(attr) = attr.as_ref() else {
+        return real::fail(libc::EINVAL);
     };
     if guarded(|| lock(&LIBRARY).is_some()) {
         return attr.memory_alloc.map_or(0, |_| real::fail(libc::EEXIST));
@@ -67,13 +66,13 @@ pub unsafe extern "C" fn xlio_init_ex(attr: *const xlio_init_attr) -> c_int {
     }
     let len = guarded(setup::external_memory).max(Supply::UNIT);
     let mut memory = None;
-    if let (Some(alloc), Some(free)) = (attr.memory_alloc, attr.memory_free) {
+    if let Some(alloc) = attr.memory_alloc {
         let Some(start) = NonNull::new(alloc(len)) else {
             return real::fail(libc::ENOMEM);
         };
         attr.memory_cb
             .inspect(|report| report(start.as_ptr(), len, 0));
-        memory = Some((start, free));
+        memory = Some((start, attr.memory_free));
     }
     call(|| {
         with(|library| {
@@ -102,7 +101,7 @@ pub unsafe extern "C" fn xlio_exit() -> c_int {
         let block = lock(&LIBRARY).take()?.block?;
         Arc::into_inner(block.supply).map(|_| (block.free, block.range.start))
     });
-    if let Some((free, start)) = unused {
+    if let Some((Some(free), start)) = unused {
         free(std::ptr::with_exposed_provenance_mut(start));
     }
     0

@@ -41,7 +41,7 @@ unsafe fn send(
 /// until this send or a later one completes, or the socket is terminated.
 ///
 /// Errors: ENOMEM (too much is unacknowledged: poll and try again), EAGAIN (still connecting),
-/// EMSGSIZE (over 512 MiB), ECONNRESET, ETIMEDOUT, ECONNREFUSED, EPIPE.
+/// EMSGSIZE, ECONNRESET, ETIMEDOUT, ECONNREFUSED, EPIPE.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xlio_socket_send(
     sock: xlio_socket_t,

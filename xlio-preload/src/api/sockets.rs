@@ -230,7 +230,8 @@ pub unsafe extern "C" fn xlio_socket_listen(sock: xlio_socket_t) -> c_int {
 
 /// Takes an established connection out of its group. Attach it soon: it neither sends nor receives.
 ///
-/// Errors: EINVAL, ENOTSUP (a listener), EMFILE, EPERM (no CAP_NET_ADMIN).
+/// Errors: EINVAL, ENOTSUP (a listener), ENOMEM (too much is queued: try later), EMFILE,
+/// EPERM (no CAP_NET_ADMIN).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xlio_socket_detach_group(sock: xlio_socket_t) -> c_int {
     call(|| {

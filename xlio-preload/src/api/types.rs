@@ -80,7 +80,7 @@ pub struct xlio_init_attr {
     pub memory_cb: xlio_memory_cb_t,
     /// Optional: asked once for a block that all groups take their packet memory from.
     pub memory_alloc: Option<unsafe extern "C" fn(size: size_t) -> *mut c_void>,
-    /// Gives that block back in `xlio_exit`, unless a buffer is still held.
+    /// Optional: gives that block back in `xlio_exit`, unless a buffer is still held.
     pub memory_free: Option<unsafe extern "C" fn(block: *mut c_void)>,
 }
 

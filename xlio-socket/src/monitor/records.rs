@@ -80,12 +80,12 @@ impl Runtime {
         for (id, interface) in self.interfaces.iter().enumerate() {
             let engine = interface.engine();
             records.extend(engine.map(|engine| {
-                interface.label_worker(stack_record(
-                    &engine.stack,
-                    id,
-                    &interface.name.name,
-                    engine.owners.len(),
-                ))
+                let record =
+                    stack_record(&engine.stack, id, &interface.name.name, engine.owners.len());
+                let record = interface.label_worker(record);
+                (engine.desk.iter()).fold(record, |record, desk| {
+                    record.number("queue_full", desk.overflows())
+                })
             }));
         }
         let mut sockets = self.adopted();

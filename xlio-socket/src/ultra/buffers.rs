@@ -5,10 +5,11 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use xlio_netstack::{Path, TcpSnapshot};
+use xlio_netstack::{Instant, Path, TcpSnapshot};
 use xlio_ring::{Buf, Flow, Pool, Span};
 
 use super::SocketId;
+use super::sleep::Timer;
 use crate::lock;
 
 /// Something that has come back to a group, perhaps from another thread.
@@ -24,12 +25,19 @@ pub(super) enum Note {
     Abandoned(usize, Box<(TcpSnapshot, Path)>),
 }
 
+#[derive(Default)]
+struct Notes {
+    list: Vec<Note>,
+    /// The timer of a group that sleeps until there is a note.
+    sleeper: Option<Arc<Timer>>,
+}
+
 /// The part of a group that outlives it for as long as anything is on loan.
 #[derive(Default)]
 pub(super) struct Home {
     /// Only a hint: the lock orders the notes themselves.
     has_notes: AtomicBool,
-    notes: Mutex<Vec<Note>>,
+    notes: Mutex<Notes>,
     pub(super) pools: Mutex<Vec<Pool>>,
 }
 
@@ -37,8 +45,18 @@ impl Home {
     #[inline]
     pub(super) fn post(&self, note: Note) {
         let mut notes = lock(&self.notes);
-        notes.push(note);
+        notes.list.push(note);
         self.has_notes.store(true, Relaxed);
+        if let Some(timer) = notes.sleeper.take() {
+            let _ = timer.set(Instant::from_nanos(1));
+        }
+    }
+
+    /// Has the next note ring `timer`. False if there is one already.
+    pub(super) fn await_note(&self, timer: &Arc<Timer>) -> bool {
+        let mut notes = lock(&self.notes);
+        notes.sleeper = notes.list.is_empty().then(|| timer.clone());
+        notes.sleeper.is_some()
     }
 
     /// Swaps the notes for the empty `into`, so that neither list allocates again.
@@ -47,7 +65,7 @@ impl Home {
         if self.has_notes.load(Relaxed) {
             let mut notes = lock(&self.notes);
             self.has_notes.store(false, Relaxed);
-            std::mem::swap(&mut *notes, into);
+            std::mem::swap(&mut notes.list, into);
         }
     }
 }

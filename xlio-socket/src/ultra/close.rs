@@ -1,6 +1,8 @@
 //! The ends of a socket's life, and of a group's.
 
-use xlio_netstack::{Stack, TcpStack};
+use std::time::Duration;
+
+use xlio_netstack::{Instant, Stack, TcpStack};
 use xlio_ring::{Pool, Ring};
 
 use super::entry::{self, Connection, State, Steering};
@@ -8,7 +10,16 @@ use super::port::Port;
 use super::{Error, Group, SocketId};
 use crate::{Errno, clock, lock};
 
+/// How long a closed socket waits for its peer to take more, as in the stack.
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(120);
+
 impl Connection {
+    /// The caller cannot know of data that was not delivered yet, so that is no cause for a reset.
+    pub(super) fn close(&self, port: &mut Port, now: Instant, abort: bool) {
+        port.stack.tcp_discard(now, self.id, u32::MAX);
+        port.stack.tcp_close(now, self.id, abort);
+    }
+
     pub(super) fn unsteer(&mut self, port: &mut Port) {
         if std::mem::replace(&mut self.steering, Steering::None) == Steering::Own {
             let _ = port.stack.ring_mut().unsteer(&entry::flow(&self.key));
@@ -17,7 +28,7 @@ impl Connection {
 }
 
 impl Group {
-    /// Sends what is queued and then a FIN, or a reset if `SO_LINGER` is 0 or data is undelivered.
+    /// Sends what is queued and then a FIN, or a reset if `SO_LINGER` is 0. Undelivered data is dropped.
     ///
     /// Its buffers still come back. [`Terminated`](super::EventKind::Terminated) is its last event.
     pub fn close(&mut self, socket: SocketId) -> Result<(), Error> {
@@ -32,11 +43,22 @@ impl Group {
             State::Connected(connection)
                 if entry.outbox.backlog.is_empty() || entry.settings.abort =>
             {
-                entry.outbox.backlog.clear();
-                let stack = &mut self.ports[connection.port].stack;
-                stack.tcp_close(self.now, connection.id, entry.settings.abort);
+                self.backlog -= std::mem::take(&mut entry.outbox.backlog).len();
+                connection.close(
+                    &mut self.ports[connection.port],
+                    self.now,
+                    entry.settings.abort,
+                );
             }
-            State::Connected(_) => {}
+            State::Connected(connection) => {
+                let mut options = entry.settings.tcp();
+                options.user_timeout.get_or_insert(ORPHAN_PATIENCE);
+                (self.ports[connection.port].stack).tcp_set_options(
+                    self.now,
+                    connection.id,
+                    &options,
+                );
+            }
             _ => {
                 if let State::Listening(bindings) = std::mem::replace(&mut entry.state, State::Over)
                 {
@@ -65,8 +87,9 @@ impl Group {
 
     /// Forgets a socket that has nothing left to say.
     pub(super) fn forget(&mut self, socket: SocketId) {
-        let State::Connected(mut connection) = self.sockets.remove(socket.index as usize).state
-        else {
+        let entry = self.sockets.remove(socket.index as usize);
+        self.backlog -= entry.outbox.backlog.len();
+        let State::Connected(mut connection) = entry.state else {
             return;
         };
         let port = &mut self.ports[connection.port];

@@ -36,6 +36,7 @@ pub(super) struct Entry {
     pub(super) ready: bool,
     pub(super) waiting: bool,
     pub(super) dirty: bool,
+    pub(super) throttled: bool,
 }
 
 /// The events that come only once.
@@ -115,6 +116,7 @@ impl Entry {
             ready: false,
             waiting: false,
             dirty: false,
+            throttled: false,
         }
     }
 

@@ -92,6 +92,12 @@ impl Group {
                     if let Ok(entry) = entry::find(&mut self.sockets, socket) {
                         entry.held -= size;
                     }
+                    for socket in self.throttled.drain(..) {
+                        if let Ok(entry) = entry::find(&mut self.sockets, socket) {
+                            entry.throttled = false;
+                            entry.queue(&mut self.ready);
+                        }
+                    }
                 }
                 Note::Reclaimed { port, flow } => {
                     let _ = self.ports[port].stack.ring_mut().cede(&flow, false);
@@ -171,7 +177,9 @@ impl Group {
             if readiness.contains(Readiness::READABLE) && !entry.told.closed {
                 let limit = self.options.memory_limit;
                 if entry.held >= limit / 4 || self.held >= limit / 2 {
-                    entry.wait(&mut self.waiting);
+                    if !std::mem::replace(&mut entry.throttled, true) {
+                        self.throttled.push(socket);
+                    }
                     // What it has received comes before its failure.
                     if finished {
                         return None;
@@ -253,7 +261,7 @@ impl Group {
         let port = &mut self.ports[connection.port];
         loop {
             let loan = entry.outbox.loans.front()?;
-            let (end, moved) = (loan.end, loan.buf.is_none());
+            let end = loan.end;
             let pool = port.stack.ring().pool();
             let free = port.failed || loan.buf.as_ref().is_none_or(|buf| pool.is_sole(buf));
             if end > entry.outbox.acked && !finished {
@@ -261,8 +269,8 @@ impl Group {
             }
             let done = finished || end <= entry.outbox.acked;
             if !(done && free) {
-                // The stack reports neither the device's completions nor what it has copied.
-                if done || moved {
+                // The stack does not report the device's completions.
+                if done {
                     entry.wait(&mut self.waiting);
                 }
                 return None;
@@ -284,25 +292,29 @@ impl Group {
         let (port, id) = (&mut self.ports[connection.port], connection.id);
         let outbox = &mut entry.outbox;
         if !outbox.backlog.is_empty() {
-            let sent = (port.stack).tcp_send(self.now, id, &[IoSlice::new(&outbox.backlog)], false);
-            outbox.backlog.drain(..sent.unwrap_or(0));
+            let (first, second) = outbox.backlog.as_slices();
+            let sent = port
+                .stack
+                .tcp_send(self.now, id, &[first, second].map(IoSlice::new), false);
+            self.backlog -= outbox.backlog.drain(..sent.unwrap_or(0)).len();
             if outbox.backlog.is_empty() {
-                outbox.backlog = Vec::new();
+                outbox.backlog.shrink_to_fit();
                 if entry.closing {
-                    port.stack.tcp_close(self.now, id, false);
+                    connection.close(port, self.now, false);
                 }
             }
         }
         outbox.look(port, self.now, id);
         outbox.refused.take_if(|_| entry.closing);
-        let limit = entry.settings.send_limit;
-        if (outbox.refused).is_some_and(|len| outbox.has_room(port, len.max(limit / 2), limit)) {
-            outbox.refused = None;
-            return Some(EventKind::Writable);
+        let (limit, (len, copied)) = (entry.settings.send_limit, outbox.refused?);
+        if !outbox.has_room(port, len.max(limit / 2), limit) {
+            return None;
         }
-        if outbox.refused.is_some() || !outbox.backlog.is_empty() {
+        if self.backlog + copied > self.options.memory_limit {
             entry.wait(&mut self.waiting);
+            return None;
         }
-        None
+        outbox.refused = None;
+        Some(EventKind::Writable)
     }
 }

@@ -44,7 +44,7 @@ impl Group {
     }
 
     /// Listens. Each connection is announced as [`Accepted`](super::EventKind::Accepted), and
-    /// starts with the options that the listener has now.
+    /// starts with the listener's options.
     ///
     /// A wildcard stands for the addresses of the accelerated interfaces, present and future.
     pub fn listen(&mut self, socket: SocketId) -> Result<(), Error> {
@@ -71,7 +71,13 @@ impl Group {
         }
         rustix::net::listen(shadow, 1)?;
         entry.state = State::Listening(Vec::new());
-        self.rebind(socket)
+        self.rebind(socket).inspect_err(|_| {
+            let entry = &mut self.sockets[socket.index as usize];
+            let _ = entry.shadow().map(rustix::net::connect_unspec);
+            if let State::Listening(bindings) = std::mem::replace(&mut entry.state, State::Fresh) {
+                self.unlisten(socket, bindings);
+            }
+        })
     }
 
     /// The ports and addresses that a listener stands for now.
@@ -149,6 +155,9 @@ impl Group {
         let mut key = RouteKey::new(Transport::Tcp, binding.local, remote);
         parent.settings.describe(&mut key);
         key.interface = self.ports[binding.port].link.index;
+        parent
+            .settings
+            .apply(&mut self.ports[binding.port], self.now, tcp);
         let mut entry = Entry::new(id, parent.ipv6, parent.settings);
         entry.state = State::Connected(Connection {
             port: binding.port,

@@ -1,4 +1,4 @@
-//! The Ultra API: TCP with no copies, no kernel and no other thread.
+//! The Ultra API: TCP that lends buffers instead of copying, with no other thread.
 //!
 //! A [`Group`] owns its rings and sockets. The caller [polls](Group::poll) it and takes its
 //! [events](Group::next_event); nothing happens in between, timers included.
@@ -128,6 +128,10 @@ pub struct Group {
     waiting: Vec<SocketId>,
     /// Sockets with data that may wait for a flush.
     dirty: Vec<SocketId>,
+    /// Sockets whose data waits until the caller gives buffers back.
+    throttled: Vec<SocketId>,
+    /// Bytes in all sockets' backlogs.
+    backlog: usize,
     home: Arc<Home>,
     /// Scratch for what came home.
     notes: Vec<buffers::Note>,
@@ -160,6 +164,8 @@ impl Group {
             ready: VecDeque::new(),
             waiting: Vec::new(),
             dirty: Vec::new(),
+            throttled: Vec::new(),
+            backlog: 0,
             home: Arc::default(),
             notes: Vec::new(),
             held: 0,

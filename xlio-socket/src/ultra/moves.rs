@@ -14,6 +14,9 @@ use super::entry::{self, Connection, Entry, State, Steering};
 use super::{Error, Group, Refused, SocketId};
 use crate::{Errno, clock};
 
+/// A device that has not sent a frame by then never will.
+const DEVICE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
+
 /// A connection between two groups. It sends and receives nothing, so attach it soon.
 ///
 /// Dropping it resets the connection at its last group's next poll.
@@ -118,7 +121,7 @@ impl Group {
     /// Takes an established connection out, for [`attach`](Self::attach) on any thread.
     ///
     /// Its token, options, undelivered data and pending completions go with it; what is
-    /// unacknowledged is copied. Frames that arrive in between are sent again by the peer.
+    /// unacknowledged is copied, and too much of that gives `ENOMEM` until it has drained. Frames that arrive in between are sent again by the peer.
     pub fn detach(&mut self, socket: SocketId) -> Result<Detached, Error> {
         self.now = clock::now();
         let entry = entry::find(&mut self.sockets, socket)?;
@@ -127,6 +130,13 @@ impl Group {
             State::Listening(_) => return Err(Errno::NOTSUP.into()),
             _ => return Err(Errno::INVAL.into()),
         };
+        let info = self.ports[connection.port]
+            .stack
+            .tcp_info(self.now, connection.id);
+        let queued = info.map_or(0, |info| info.unacked as usize + info.unread as usize);
+        if queued > self.options.memory_limit / 4 || !entry.outbox.backlog.is_empty() {
+            return Err(Errno::NOMEM.into());
+        }
         self.leave_ring(socket, &connection)?;
         let (entry, port) = (
             &mut self.sockets[socket.index as usize],
@@ -146,6 +156,7 @@ impl Group {
         entry.outbox.look(port, self.now, connection.id);
         port.stack.tcp_remove(connection.id);
 
+        let patience = clock::after(self.now, DEVICE_PATIENCE);
         // The next stack counts from nothing.
         let mut entry = self.sockets.remove(socket.index as usize);
         let acked = std::mem::take(&mut entry.outbox.acked);
@@ -153,10 +164,15 @@ impl Group {
         for loan in &mut entry.outbox.loans {
             loan.end = loan.end.saturating_sub(acked);
             if let Some(buf) = loan.buf.take() {
+                // The next group will complete it, so our device must be done with it by then.
+                while !port.stack.ring().pool().is_sole(&buf) && clock::now() < patience {
+                    port.stack.poll(clock::now());
+                }
                 port.stack.ring_mut().pool_mut().release(buf);
             }
         }
-        (entry.held, entry.ready, entry.waiting, entry.dirty) = (0, false, false, false);
+        entry.held = 0;
+        [entry.ready, entry.waiting, entry.dirty, entry.throttled] = [false; 4];
         Ok(Detached(Some(Box::new(Parcel {
             entry,
             snapshot,
@@ -196,7 +212,9 @@ impl Group {
         let id = (stack.tcp_import(self.now, &parcel.snapshot, parcel.path, &options, token))
             .map_err(not_opened)
             .inspect_err(|_| drop(stack.ring_mut().unsteer(&flow)))?;
-        stack.flush(self.now);
+        let port = &mut self.ports[index];
+        port.report_acknowledgments(self.now, id);
+        port.stack.flush(self.now);
         Ok(Connection {
             port: index,
             id,

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, c_int};
 use xlio_host::{Link, Route, RouteKey};
-use xlio_netstack::{Congestion, Keepalive, Path, Stack, TcpOptions, TcpStack};
+use xlio_netstack::{Congestion, Instant, Keepalive, Path, Stack, TcpId, TcpOptions, TcpStack};
 
 use super::entry::{self, State};
+use super::port::Port;
 use super::send::MAX_SEND;
 use super::{Error, Group, GroupOptions, SocketId};
 use crate::address::field;
@@ -69,7 +70,7 @@ impl Settings {
     }
 
     pub(super) fn path(&self, link: &Link, route: Option<&Route>, next_hop: [u8; 6]) -> Path {
-        let limits = [route.and_then(|route| route.mtu), self.mtu, Some(65_535)];
+        let limits = [route.and_then(|route| route.mtu), Some(65_535)];
         let mtu = limits.into_iter().flatten().fold(link.mtu, u32::min);
         let mut path = Path::new(link.address, next_hop, mtu);
         path.hop_limit = (route.and_then(|route| route.hop_limit)).unwrap_or(path.hop_limit);
@@ -77,7 +78,19 @@ impl Settings {
         path
     }
 
+    pub(super) fn apply(&self, port: &mut Port, now: Instant, id: TcpId) {
+        port.stack.tcp_set_options(now, id, &self.tcp());
+        if let Some(old) = port.stack.tcp_path(id) {
+            let mut path = old;
+            self.mark_path(&mut path);
+            if path != old {
+                port.stack.tcp_set_path(now, id, path);
+            }
+        }
+    }
+
     fn mark_path(&self, path: &mut Path) {
+        path.mtu = path.mtu.min(self.mtu.unwrap_or(u32::MAX));
         path.hop_limit = self.hop_limit.unwrap_or(path.hop_limit);
         (path.traffic_class, path.vlan) = (self.traffic_class, self.vlan);
     }
@@ -128,6 +141,12 @@ impl Settings {
             (IPPROTO_IP, libc::IP_TTL) | (IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS) => {
                 self.hop_limit = within(-1, 255)?.try_into().ok();
             }
+            // Less IPv4's and TCP's headers.
+            (IPPROTO_TCP, libc::TCP_MAXSEG) => self.mtu = Some(within(88, 32_767)? as u32 + 40),
+            // These tell the kernel how to queue and to poll, and it does neither.
+            (SOL_SOCKET, libc::SO_PRIORITY | libc::SO_BUSY_POLL | libc::SO_INCOMING_CPU) => {
+                int().map(drop)?
+            }
             _ => return Err(Errno::NOPROTOOPT),
         }
         Ok(())
@@ -161,8 +180,12 @@ impl Group {
             // A group's sockets are on its own rings.
             Some(Extension::RingLogic(_)) => {}
             Some(Extension::ShutdownRx) => return self.stop_receiving(socket),
+            // As in Linux, they matter only to `bind`.
+            None if entry.shadow.is_none()
+                && level == SOL_SOCKET
+                && matches!(name, libc::SO_REUSEADDR | libc::SO_REUSEPORT) => {}
             None if is_the_shadows(level, name) => {
-                if !matches!(entry.state, State::Fresh) {
+                if !matches!(entry.state, State::Fresh) && name != libc::SO_REUSEADDR {
                     return Err(Errno::ISCONN.into());
                 }
                 let shadow = entry.shadow()?;
@@ -175,16 +198,9 @@ impl Group {
         }
         if let State::Connected(connection) = entry.state {
             self.now = clock::now();
-            let stack = &mut self.ports[connection.port].stack;
-            stack.tcp_set_options(self.now, connection.id, &entry.settings.tcp());
-            if let Some(old) = stack.tcp_path(connection.id) {
-                let mut path = old;
-                entry.settings.mark_path(&mut path);
-                if path != old {
-                    stack.tcp_set_path(self.now, connection.id, path);
-                }
-            }
-            stack.flush(self.now);
+            let port = &mut self.ports[connection.port];
+            entry.settings.apply(port, self.now, connection.id);
+            port.stack.flush(self.now);
         }
         Ok(())
     }

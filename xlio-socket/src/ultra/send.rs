@@ -6,7 +6,7 @@ use std::ops::RangeBounds;
 use std::ptr::NonNull;
 
 use xlio_netstack::{Instant, Readiness, Stack, TcpError, TcpId, TcpStack};
-use xlio_ring::{Buf, Ring};
+use xlio_ring::{Buf, Ring, Span};
 
 use super::entry::{self, Entry, State};
 use super::port::Port;
@@ -27,9 +27,10 @@ pub(super) struct Outbox {
     pub(super) acked: u64,
     pub(super) loans: VecDeque<Loan>,
     /// The end of an inline send for which the pool had no room.
-    pub(super) backlog: Vec<u8>,
-    /// The length of a send that was refused, so the caller is to hear when it would fit.
-    pub(super) refused: Option<usize>,
+    pub(super) backlog: VecDeque<u8>,
+    /// A send that was refused, so the caller is to hear when it would fit: its length, and how
+    /// much of it would be copied.
+    pub(super) refused: Option<(usize, usize)>,
 }
 
 /// A piece of the caller's memory.
@@ -58,6 +59,12 @@ impl Outbox {
     }
 }
 
+impl Port {
+    pub(super) fn report_acknowledgments(&mut self, now: Instant, id: TcpId) {
+        let _ = self.stack.tcp_send_span(now, id, Span::default(), false);
+    }
+}
+
 /// A connection that has agreed to take a message.
 struct Admitted<'a> {
     outbox: &'a mut Outbox,
@@ -67,8 +74,9 @@ struct Admitted<'a> {
 }
 
 impl Admitted<'_> {
+    /// Says how many bytes went to the backlog.
     #[inline]
-    fn copy(self, data: &[IoSlice<'_>], len: usize) {
+    fn copy(self, data: &[IoSlice<'_>], len: usize) -> usize {
         self.outbox.taken += len as u64;
         let mut sent = (self.port.stack.tcp_send(self.now, self.id, data, true)).unwrap_or(0);
         if sent < len {
@@ -77,6 +85,7 @@ impl Admitted<'_> {
                 sent = sent.saturating_sub(slice.len());
             }
         }
+        self.outbox.backlog.len()
     }
 
     /// # Safety
@@ -135,7 +144,12 @@ fn total(data: &[IoSlice<'_>]) -> usize {
 
 impl Group {
     #[inline]
-    fn admit(&mut self, socket: SocketId, len: usize) -> Result<Admitted<'_>, Errno> {
+    fn admit(
+        &mut self,
+        socket: SocketId,
+        len: usize,
+        copied: usize,
+    ) -> Result<Admitted<'_>, Errno> {
         let entry = entry::find(&mut self.sockets, socket)?;
         let connection = match entry.state {
             _ if entry.closing => return Err(Errno::PIPE),
@@ -151,17 +165,18 @@ impl Group {
             entry.queue(&mut self.ready);
             return Err(entry.error.unwrap_or(Errno::PIPE));
         }
-        if len > MAX_SEND {
+        if len > MAX_SEND || copied > self.options.memory_limit {
             return Err(Errno::MSGSIZE);
         }
         let limit = entry.settings.send_limit;
-        if !entry.outbox.has_room(port, len, limit) {
+        let crowded = self.backlog + copied > self.options.memory_limit;
+        if crowded || !entry.outbox.has_room(port, len, limit) {
             entry.outbox.look(port, self.now, id);
-            if !entry.outbox.has_room(port, len, limit) {
-                entry.outbox.refused = Some(len);
+            if crowded || !entry.outbox.has_room(port, len, limit) {
+                entry.outbox.refused = Some((len, copied));
                 entry.wait(&mut self.waiting);
-                // The caller cannot complete the segment that waits for a flush.
-                let _ = port.stack.tcp_send(self.now, id, &[], false);
+                // This also lets go of a partial segment, which the caller cannot complete.
+                port.report_acknowledgments(self.now, id);
                 return Err(Errno::NOMEM);
             }
         }
@@ -191,14 +206,7 @@ impl Group {
     #[inline]
     pub fn send_inline(&mut self, socket: SocketId, data: &[IoSlice<'_>]) -> Result<(), Error> {
         let len = total(data);
-        self.admit(socket, len)?.copy(data, len);
-        if !self.sockets[socket.index as usize]
-            .outbox
-            .backlog
-            .is_empty()
-        {
-            self.revisit(socket);
-        }
+        self.backlog += self.admit(socket, len, len)?.copy(data, len);
         Ok(())
     }
 
@@ -217,7 +225,7 @@ impl Group {
                 if bytes.is_empty() {
                     self.revisit(socket);
                 }
-                let mut admitted = self.admit(socket, bytes.len())?;
+                let mut admitted = self.admit(socket, bytes.len(), 0)?;
                 let key = admitted.port.key_of(&data.region)?;
                 // SAFETY: the loan keeps `data`, which nothing else can reach.
                 unsafe { admitted.lend(&[IoSlice::new(bytes)], key) }?;
@@ -238,7 +246,7 @@ impl Group {
         };
         let sent = match span {
             Some(span) => self
-                .admit(socket, span.len())
+                .admit(socket, span.len(), 0)
                 .map_err(Error::from)
                 .map(|admitted| {
                     admitted.outbox.taken += span.len() as u64;
@@ -266,7 +274,7 @@ impl Group {
         tag: Option<u64>,
     ) -> Result<(), Error> {
         let len = total(data);
-        let mut admitted = self.admit(socket, len)?;
+        let mut admitted = self.admit(socket, len, 0)?;
         // SAFETY: passed on to the caller.
         unsafe { admitted.lend(data, key) }?;
         if let Some(tag) = tag {

@@ -1,6 +1,7 @@
 //! A descriptor that polls readable when a group has work.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::epoll;
@@ -12,10 +13,24 @@ use super::{Error, Group};
 use crate::wait::{BLIND_SLEEP, readable};
 use crate::{Errno, clock};
 
+pub(super) struct Timer(OwnedFd);
+
+impl Timer {
+    pub(super) fn set(&self, due: Instant) -> Result<(), Errno> {
+        let time =
+            |nanos| Timespec::try_from(Duration::from_nanos(nanos)).map_err(|_| Errno::INVAL);
+        let setting = Itimerspec {
+            it_interval: time(0)?,
+            it_value: time(due.as_nanos())?,
+        };
+        rustix::time::timerfd_settime(&self.0, TimerfdTimerFlags::ABSTIME, &setting).map(drop)
+    }
+}
+
 pub(super) struct Alarm {
     /// Watches the timer and the rings.
     set: OwnedFd,
-    timer: OwnedFd,
+    timer: Arc<Timer>,
     /// When the timer rings.
     at: Instant,
 }
@@ -24,10 +39,13 @@ impl Alarm {
     pub(super) fn new() -> Result<Self, Errno> {
         let alarm = Self {
             set: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            timer: rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?,
+            timer: Arc::new(Timer(rustix::time::timerfd_create(
+                TimerfdClockId::Monotonic,
+                TimerfdFlags::CLOEXEC,
+            )?)),
             at: Instant::default(),
         };
-        alarm.watch(alarm.timer.as_fd())?;
+        alarm.watch(alarm.timer.0.as_fd())?;
         Ok(alarm)
     }
 
@@ -43,13 +61,7 @@ impl Alarm {
     /// Ringing early costs one wake-up, and setting the timer for each sleep a system call each.
     fn ring_by(&mut self, now: Instant, due: Instant) -> Result<(), Errno> {
         if self.at <= now || due < self.at {
-            let time =
-                |nanos| Timespec::try_from(Duration::from_nanos(nanos)).map_err(|_| Errno::INVAL);
-            let setting = Itimerspec {
-                it_interval: time(0)?,
-                it_value: time(due.as_nanos())?,
-            };
-            rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &setting)?;
+            self.timer.set(due)?;
             self.at = due;
         }
         Ok(())
@@ -96,7 +108,12 @@ impl Group {
             return Ok(false);
         }
         self.alarm.ring_by(self.now, due)?;
-        Ok(true)
+        if self.throttled.is_empty() {
+            return Ok(true);
+        }
+        // Another thread may drop a buffer, and move the timer.
+        self.alarm.at = Instant::default();
+        Ok(self.home.await_note(&self.alarm.timer))
     }
 
     /// Sleeps until there is work, a signal comes or `timeout` has passed, and [polls](Self::poll).

@@ -135,15 +135,19 @@ impl Group {
         }
         self.publish();
         let sockets = &mut self.sockets;
-        self.dirty
-            .retain(|&socket| entry::find(sockets, socket).is_ok());
+        for list in [&mut self.dirty, &mut self.throttled] {
+            list.retain(|&socket| entry::find(sockets, socket).is_ok());
+        }
     }
 
     fn check_port(&mut self, index: usize, reviews: bool) {
         let port = &mut self.ports[index];
         port.forget_freed_regions();
         if reviews {
-            port.stack.ring_mut().pool_mut().trim();
+            // The caller may have registered the pages that it has heard of with a device.
+            if port.announced == 0 {
+                port.stack.ring_mut().pool_mut().trim();
+            }
             let link = self.routes.link(&port.name).ok();
             if let Some(link) = link.filter(|link| link.index == port.link.index) {
                 port.link = link;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use xlio_netstack::{Instant, Readiness, TcpId, TcpOptions, TcpStack, TcpState};
 use xlio_ring::{Buf, Ring};
@@ -51,6 +51,11 @@ impl Desk {
             seats: Vec::new(),
             touched: Vec::new(),
         }
+    }
+
+    /// How often a thread found the queue of jobs full.
+    pub(crate) fn overflows(&self) -> u64 {
+        self.inbox.overflows.load(Relaxed)
     }
 
     /// A lane for a new connection, closed until it is [`reopen`](Self::reopen)ed.

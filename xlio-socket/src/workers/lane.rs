@@ -4,7 +4,10 @@ use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Acquire};
+use std::sync::atomic::{
+    AtomicU32, AtomicU64,
+    Ordering::{Acquire, Relaxed},
+};
 
 use smallvec::SmallVec;
 use xlio_netstack::Readiness;
@@ -54,12 +57,15 @@ pub(super) enum Job {
 pub(super) struct Inbox {
     pub(super) jobs: Queue<Job>,
     pub(super) blanks: [Queue<Blank>; 2],
+    /// How often `jobs` was full.
+    pub(super) overflows: AtomicU64,
 }
 
 impl Inbox {
     pub(super) fn new() -> Self {
         Self {
             jobs: Queue::new(JOBS),
+            overflows: 0.into(),
             blanks: BLANKS.map(|(_, count)| Queue::new(count)),
         }
     }
@@ -110,6 +116,7 @@ impl Lane {
             let Some(mut engine) = self.interface.engine() else {
                 return;
             };
+            self.inbox.overflows.fetch_add(1, Relaxed);
             engine.catch_up();
             job = refused;
         }

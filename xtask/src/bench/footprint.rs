@@ -18,14 +18,14 @@ const BATCH: u32 = 10_000;
 
 /// The total over a host's processes, so that the keeper counts too.
 #[derive(Default)]
-struct Usage {
-    cpu: Duration,
+pub struct Usage {
+    pub cpu: Duration,
     resident_kib: f64,
     descriptors: usize,
 }
 
 impl Usage {
-    fn of(host: &Host) -> Result<Self> {
+    pub fn of(host: &Host) -> Result<Self> {
         let mut usage = Self::default();
         for id in host.processes() {
             for task in fs::read_dir(format!("/proc/{id}/task"))? {

@@ -2,6 +2,7 @@
 
 mod fabric;
 mod footprint;
+mod modes;
 mod parts;
 mod report;
 mod workloads;
@@ -24,7 +25,7 @@ const FIRST_EXCHANGES: u64 = 6000;
 #[derive(clap::Args)]
 pub struct Options {
     /// The workloads to run [default: all but cycles]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([fabric::PINGPONG, fabric::MXL, parts::STACK])))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, fabric::MXL, parts::STACK])))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
     #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
@@ -211,6 +212,9 @@ pub fn run(options: &Options) -> Result<()> {
         if workload.name == "local-rtt" && cpus.client != cpus.server {
             save("local-floor", parts::bare_ring(cpus)?)?;
         }
+    }
+    if is_chosen(&options.workloads, modes::MODES) {
+        save(modes::MODES, modes::run(cpus, rounds, seconds)?)?;
     }
     if is_chosen(&options.workloads, parts::STACK) {
         save(parts::STACK, parts::stack()?)?;

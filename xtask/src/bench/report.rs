@@ -7,7 +7,7 @@ use super::workloads::{Kind, Workload};
 use super::{Series, Variant};
 use crate::table;
 
-fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
     let (below, above) = (

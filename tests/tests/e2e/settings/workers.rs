@@ -152,6 +152,15 @@ fn a_full_queue_pushes_back_and_drops_nothing() -> Result<()> {
     let mut echo = vec![0; COUNT];
     peer.set_read_timeout(Some(Duration::from_secs(60)))?;
     peer.read_exact(&mut echo)?;
+    let mut reader = xlio_stats::Reader::open(program.process.id())?;
+    reader.ask(&Default::default())?;
+    let records = reader.answer(Duration::from_secs(60))?.unwrap_or_default();
+    assert!(
+        records
+            .iter()
+            .any(|record| record.count("queue_full") > Some(0)),
+        "{records:?}"
+    );
     assert!(echo == message && program.net.client.counters()?.bypassed());
     Ok(())
 }

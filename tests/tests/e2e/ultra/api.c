@@ -252,7 +252,7 @@ int main(int argc, char **argv) {
     CHECK(api && api->magic == 0x4f494c584144564eULL && api->cap_mask == 0x2818);
 
     struct xlio_init_attr init = {.memory_cb = on_memory, .memory_alloc = malloc};
-    FAILS(api->xlio_init_ex(&init), EINVAL);
+    FAILS(api->xlio_init_ex(NULL), EINVAL);
     init.memory_free = on_free;
     CHECK(api->xlio_init_ex(&init) == 0 && region_count == 1 && regions[0].len == 20 << 20);
     FAILS(api->xlio_init_ex(&init), EEXIST);

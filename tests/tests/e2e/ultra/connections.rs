@@ -208,12 +208,7 @@ fn an_idle_group_sleeps_and_a_frame_wakes_it() -> Result<()> {
     on_every_ring(|rig| {
         let group = &mut rig.group()?;
         let (_, mut peer) = rig.connect(group, Family::V4)?;
-        let (start, mut wakes) = (Instant::now(), 0);
-        while start.elapsed() < Duration::from_millis(300) {
-            group.wait(None)?;
-            wakes += 1;
-        }
-        assert!(wakes < 20, "{wakes}");
+        sleeps(group)?;
         while !group.arm()? {
             group.poll();
         }
@@ -282,6 +277,29 @@ fn options_reach_the_wire() -> Result<()> {
             peer.read(&mut [0]).unwrap_err().kind(),
             ErrorKind::ConnectionReset
         );
+        Ok(())
+    })
+}
+
+#[test]
+fn a_reply_survives_a_close_before_all_of_the_request_was_delivered() -> Result<()> {
+    on_every_ring(|rig| {
+        let group = &mut rig.group()?;
+        let (socket, mut peer) = rig.connect(group, Family::V4)?;
+        peer.write_all(&[1; 300])?;
+        group.wait(Some(PATIENCE))?;
+        peer.write_all(&[2; 300])?;
+        std::thread::sleep(Duration::from_millis(20));
+        group.poll();
+        assert!(matches!(next(group)?.kind, EventKind::Received(data) if data.len() == 300));
+        group.send_inline(socket, &[IoSlice::new(&random(40_000))])?;
+        group.close(socket)?;
+        let reader = std::thread::spawn(move || {
+            let mut reply = Vec::new();
+            peer.read_to_end(&mut reply).map(|_| reply)
+        });
+        assert!(matches!(next(group)?.kind, EventKind::Terminated));
+        assert!(reader.join().unwrap()? == random(40_000));
         Ok(())
     })
 }

@@ -1,5 +1,6 @@
 //! Where the bytes lie, who may hold them, and for how long.
 
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::{IoSlice, Write};
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
@@ -49,7 +50,7 @@ fn received_bytes_lie_in_the_rings_memory_and_outlive_the_group() -> Result<()> 
         let mut group = rig.group()?;
         let (_, mut peer) = rig.connect(&mut group, Family::V4)?;
         let (mut regions, mut held) = (Vec::new(), Vec::new());
-        for len in [1, 1000, 1000, 1400] {
+        for len in [1, 1000, 1400, 3000] {
             peer.write_all(&random(len))?;
             let EventKind::Received(data) = next(&mut group)?.kind else {
                 anyhow::bail!("no data");
@@ -59,7 +60,8 @@ fn received_bytes_lie_in_the_rings_memory_and_outlive_the_group() -> Result<()> 
                 (region.addr()..region.addr() + region.len()).contains(&data.as_ptr().addr())
             };
             let region = regions.iter().position(holds);
-            // The first region of `xdp` is the one that it shares with the kernel.
+            // The first region of `xdp` is the one that it shares with the kernel. On `packet` the
+            // kernel writes the largest frame straight to the pool, and the ring moves the others there.
             assert!(region.is_some() && (rig.ring != Ring::Xdp || len <= 256 || region == Some(0)));
             // SAFETY: it is in the same block, if the payload has stayed behind its headers.
             let ports = unsafe { data.as_ptr().sub(32).cast::<[u8; 2]>().read() };
@@ -144,7 +146,21 @@ fn held_buffers_close_the_window_until_they_are_dropped() -> Result<()> {
             let mut bytes: Vec<u8> = held.iter().flat_map(|data| data.iter().copied()).collect();
             assert!(bytes.len() <= LIMIT / 4 + (68 << 10) && !writer.is_finished());
             converse(group, other, &mut peer)?;
+            sleeps(group)?;
+            // Dropping a buffer wakes it.
+            while !group.arm()? {
+                group.poll();
+                assert!(group.next_event().is_none());
+            }
             drop(held);
+            let mut set = [rustix::event::PollFd::new(
+                group,
+                rustix::event::PollFlags::IN,
+            )];
+            assert_eq!(
+                rustix::event::poll(&mut set, Some(&Duration::from_millis(20).try_into()?))?,
+                1
+            );
             bytes.extend(receive(group, message.len() - bytes.len())?);
             assert!(bytes == message);
             Ok(writer.join().unwrap()?)
@@ -159,8 +175,10 @@ fn enomem_can_be_retried_and_loses_nothing() -> Result<()> {
         options.memory_limit = 2 << 20;
         let group = &mut Group::new(options)?;
         let (socket, mut peer) = rig.connect(group, Family::V4)?;
-        // The last part is larger than the pool.
-        let message = random(24 << 20);
+        let too_large = group.send_inline(socket, &[IoSlice::new(&vec![0; 3 << 20])]);
+        assert_eq!(too_large.unwrap_err().errno(), Errno::MSGSIZE);
+        // The last part is more than the pool has room for.
+        let message = random(22 << 20);
         let (many, one) = message.split_at(20 << 20);
         let (start, begun) = std::sync::mpsc::channel();
         std::thread::scope(|scope| {
@@ -184,5 +202,78 @@ fn enomem_can_be_retried_and_loses_nothing() -> Result<()> {
             assert!(refusals > 0 && reader.join().unwrap()? == message);
             rig.kernel_was_silent()
         })
+    })
+}
+
+#[test]
+fn a_group_sleeps_beside_a_peer_that_does_not_read() -> Result<()> {
+    on_every_ring(|rig| {
+        let group = &mut rig.group()?;
+        let (socket, _peer) = rig.connect(group, Family::V4)?;
+        group.set_option(
+            socket,
+            libc::SOL_SOCKET,
+            libc::SO_SNDBUF,
+            &100_000i32.to_ne_bytes(),
+        )?;
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_millis(300) {
+            while group
+                .send_inline(socket, &[IoSlice::new(&[0; 50_000])])
+                .is_ok()
+            {}
+            group.wait(Some(Duration::from_millis(10)))?;
+            while group.next_event().is_some() {}
+        }
+        sleeps(group)
+    })
+}
+
+thread_local! {
+    static ALLOCATIONS: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: it passes everything on.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: as above.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// The group's own rounds allocate a little, four times a second.
+#[test]
+fn a_message_allocates_nothing() -> Result<()> {
+    on_every_ring(|rig| {
+        let group = &mut rig.group()?;
+        let (socket, mut peer) = rig.connect(group, Family::V4)?;
+        let (mut free, mut allocating) = (Some(SendBuf::from(vec![0; 1000])), 0);
+        for _ in 0..1000 {
+            let before = ALLOCATIONS.get();
+            group.send_inline(socket, &[IoSlice::new(b"head")])?;
+            group.send(socket, free.take().unwrap(), ..).unwrap();
+            group.flush_all();
+            peer.read_exact(&mut [0; 1004])?;
+            peer.write_all(b"reply")?;
+            for _ in 0..2 {
+                if let EventKind::Sent(buffer) = next(group)?.kind {
+                    free = Some(buffer);
+                }
+            }
+            allocating += u32::from(ALLOCATIONS.get() != before);
+        }
+        assert!(allocating < 50, "{allocating}");
+        Ok(())
     })
 }

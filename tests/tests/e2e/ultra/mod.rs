@@ -134,6 +134,18 @@ fn stays_quiet(group: &mut Group, time: Duration) -> Result<()> {
     Ok(())
 }
 
+/// Counts wake-ups, which do not depend on the machine's speed.
+fn sleeps(group: &mut Group) -> Result<()> {
+    let (start, mut wakes) = (Instant::now(), 0);
+    while start.elapsed() < Duration::from_millis(300) {
+        group.wait(None)?;
+        while group.next_event().is_some() {}
+        wakes += 1;
+    }
+    ensure!(wakes < 30, "{wakes} wake-ups");
+    Ok(())
+}
+
 fn receive(group: &mut Group, len: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     while bytes.len() < len {
