@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::fmt;
+use std::mem::replace;
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
 
@@ -15,7 +16,7 @@ enum Destructor<T> {
 
 /// An object that is destroyed on drop, but only by the process that made it. A child shares its
 /// parent's descriptor, so destroying its copy would destroy the parent's object.
-pub struct Handle<T> {
+pub struct Handle<T: 'static> {
     object: NonNull<T>,
     destructor: Destructor<T>,
     process: u32,
@@ -75,16 +76,21 @@ impl<T> Handle<T> {
 
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
+        let (object, destructor) = (
+            self.ptr().expose_provenance(),
+            replace(&mut self.destructor, Destructor::Nobody),
+        );
         if self.is_ours() {
-            // SAFETY: the constructor's promise. A failure leaves the object to the kernel, which
-            // destroys it when the device is closed.
-            unsafe {
-                match self.destructor {
-                    Destructor::Checked(destroy) => drop(destroy(self.ptr())),
-                    Destructor::Plain(destroy) => destroy(self.ptr()),
+            // SAFETY: the constructor's promise, and deferred calls keep their order. A failure
+            // leaves the object to the kernel, which destroys it when the device is closed.
+            crate::fork::now_or_after(move || unsafe {
+                let object = std::ptr::with_exposed_provenance_mut(object);
+                match destructor {
+                    Destructor::Checked(destroy) => drop(destroy(object)),
+                    Destructor::Plain(destroy) => destroy(object),
                     Destructor::Nobody => {}
                 }
-            }
+            });
         }
     }
 }
@@ -102,7 +108,7 @@ pub fn raise(fd: &mut RawFd, min_fd: RawFd) {
         unsafe {
             let copy = libc::syscall(libc::SYS_fcntl, *fd, libc::F_DUPFD_CLOEXEC, min_fd);
             if copy >= 0 {
-                libc::syscall(libc::SYS_close, std::mem::replace(fd, copy as RawFd));
+                libc::syscall(libc::SYS_close, replace(fd, copy as RawFd));
             }
         }
     }

@@ -4,6 +4,7 @@ pub mod cm;
 mod completion;
 mod device;
 mod error;
+pub mod fork;
 mod handle;
 mod memory;
 pub mod mlx5;

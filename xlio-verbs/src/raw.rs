@@ -2,7 +2,7 @@
 //!
 //! These only own the queues. [`mlx5`](crate::mlx5) gives their memory, to post and poll directly.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use crate::error::check;
@@ -80,8 +80,19 @@ impl SendQueue {
 
     /// Empties it, also after an error. The device then reads nothing that was posted.
     pub fn reset(&self) -> Result<()> {
-        // SAFETY: only the state changes.
-        unsafe { modify(self.handle.ptr(), state(sys::IBV_QPS_RESET), 0) }
+        let (mut now, mut shape) = Default::default();
+        // SAFETY: the query fills both structures, and then only the state changes.
+        unsafe {
+            // The kernel tells the firmware which state it believes the queue to be in, and only a query
+            // makes it learn of an error.
+            (sys::verbs()?.ibv_query_qp)(
+                self.handle.ptr(),
+                &raw mut now,
+                sys::IBV_QP_STATE as i32,
+                &raw mut shape,
+            );
+            modify(self.handle.ptr(), state(sys::IBV_QPS_RESET), 0)
+        }
     }
 
     /// Makes it ready again after [`Self::reset`], with its counters at zero.
@@ -266,7 +277,21 @@ impl Receiver {
     }
 }
 
-/// The TCP or UDP frames that a [`FlowRule`] takes.
+/// Which of the packets to an address a [`FlowRule`] takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Packets {
+    /// TCP to this port.
+    Tcp(u16),
+    /// UDP to this port. Only a datagram's first fragment has one.
+    Udp(u16),
+    /// ICMP or ICMPv6.
+    Icmp,
+    /// All of them.
+    All,
+}
+
+/// The frames that a [`FlowRule`] takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Match {
@@ -274,12 +299,12 @@ pub struct Match {
     pub mac: [u8; 6],
     /// The VLAN, or `None` for any or none.
     pub vlan: Option<u16>,
-    /// TCP rather than UDP.
-    pub tcp: bool,
-    /// The destination's address and port.
-    pub local: (IpAddr, u16),
-    /// The source's, of the same family, or `None` for any.
-    pub remote: Option<(IpAddr, u16)>,
+    /// The destination's IP address.
+    pub local: IpAddr,
+    /// Which of its packets.
+    pub packets: Packets,
+    /// The source, of the same family, or `None` for any.
+    pub remote: Option<SocketAddr>,
     /// Lower wins. Up to 7.
     pub priority: u16,
     /// Comes back in each frame's completion. Up to 24 bits, and 0 for none.
@@ -289,13 +314,13 @@ pub struct Match {
 }
 
 impl Match {
-    /// Takes everything for a port from the kernel.
-    pub fn new(mac: [u8; 6], tcp: bool, local: (IpAddr, u16)) -> Self {
+    /// Takes these packets from the kernel.
+    pub fn new(mac: [u8; 6], local: IpAddr, packets: Packets) -> Self {
         Self {
             mac,
             vlan: None,
-            tcp,
             local,
+            packets,
             remote: None,
             priority: 0,
             tag: 0,
@@ -348,18 +373,18 @@ impl FlowRule {
 
         let link = add!(ibv_flow_spec_eth, sys::IBV_FLOW_SPEC_ETH);
         (link.val.dst_mac, link.mask.dst_mac) = (what.mac, [0xff; 6]);
-        let ether_type: u16 = if what.local.0.is_ipv4() {
-            0x0800
-        } else {
-            0x86dd
-        };
+        let ether_type: u16 = if what.local.is_ipv4() { 0x0800 } else { 0x86dd };
         (link.val.ether_type, link.mask.ether_type) = (ether_type.to_be(), !0);
         if let Some(vlan) = what.vlan {
             (link.val.vlan_tag, link.mask.vlan_tag) = (vlan.to_be(), 0x0fff_u16.to_be());
         }
-        match (what.local.0, what.remote.map(|(ip, _)| ip)) {
+        let icmp = what.packets == Packets::Icmp;
+        match (what.local, what.remote.map(|remote| remote.ip())) {
             (IpAddr::V4(local), remote @ (None | Some(IpAddr::V4(_)))) => {
-                let ip = add!(ibv_flow_spec_ipv4, sys::IBV_FLOW_SPEC_IPV4);
+                let ip = add!(ibv_flow_spec_ipv4_ext, sys::IBV_FLOW_SPEC_IPV4_EXT);
+                if icmp {
+                    (ip.val.proto, ip.mask.proto) = (libc::IPPROTO_ICMP as u8, !0);
+                }
                 (ip.val.dst_ip, ip.mask.dst_ip) = (local.to_bits().to_be(), !0);
                 if let Some(IpAddr::V4(remote)) = remote {
                     (ip.val.src_ip, ip.mask.src_ip) = (remote.to_bits().to_be(), !0);
@@ -367,6 +392,9 @@ impl FlowRule {
             }
             (IpAddr::V6(local), remote @ (None | Some(IpAddr::V6(_)))) => {
                 let ip = add!(ibv_flow_spec_ipv6, sys::IBV_FLOW_SPEC_IPV6);
+                if icmp {
+                    (ip.val.next_hdr, ip.mask.next_hdr) = (libc::IPPROTO_ICMPV6 as u8, !0);
+                }
                 (ip.val.dst_ip, ip.mask.dst_ip) = (local.octets(), [0xff; 16]);
                 if let Some(IpAddr::V6(remote)) = remote {
                     (ip.val.src_ip, ip.mask.src_ip) = (remote.octets(), [0xff; 16]);
@@ -374,17 +402,17 @@ impl FlowRule {
             }
             _ => return Err(Error::os(ACTION, libc::EAFNOSUPPORT)),
         }
-        let ports = add!(
-            ibv_flow_spec_tcp_udp,
-            if what.tcp {
-                sys::IBV_FLOW_SPEC_TCP
-            } else {
-                sys::IBV_FLOW_SPEC_UDP
+        let transport = match what.packets {
+            Packets::Tcp(port) => Some((sys::IBV_FLOW_SPEC_TCP, port)),
+            Packets::Udp(port) => Some((sys::IBV_FLOW_SPEC_UDP, port)),
+            Packets::Icmp | Packets::All => None,
+        };
+        if let Some((kind, port)) = transport {
+            let ports = add!(ibv_flow_spec_tcp_udp, kind);
+            (ports.val.dst_port, ports.mask.dst_port) = (port.to_be(), !0);
+            if let Some(remote) = what.remote {
+                (ports.val.src_port, ports.mask.src_port) = (remote.port().to_be(), !0);
             }
-        );
-        (ports.val.dst_port, ports.mask.dst_port) = (what.local.1.to_be(), !0);
-        if let Some((_, port)) = what.remote {
-            (ports.val.src_port, ports.mask.src_port) = (port.to_be(), !0);
         }
         if what.tag != 0 {
             add!(ibv_flow_spec_action_tag, sys::IBV_FLOW_SPEC_ACTION_TAG).tag_id = what.tag;

@@ -52,6 +52,8 @@ pub enum BondMode {
 pub struct Member {
     /// The interface.
     pub name: String,
+    /// Its MTU, which may exceed that of a VLAN above it.
+    pub mtu: u32,
     /// Its RDMA device and port, if it has one.
     pub port: Option<DevicePort>,
 }
@@ -74,36 +76,32 @@ impl Topology {
         Self::among(&Links::open(0)?, &ports(), interface)
     }
 
-    fn among(links: &Links, ports: &[(String, DevicePort)], interface: &str) -> Result<Self> {
+    fn among(links: &Links, ports: &[Known], interface: &str) -> Result<Self> {
         links.ask(libc::SIOCGIFINDEX, interface, std::ptr::null_mut())?;
         let (vlan, lower) = match links.vlan(interface) {
             Some((id, lower)) => (Some(id), lower),
             None => (None, interface.to_owned()),
         };
         let port = |name: &str| {
-            ports
-                .iter()
-                .find(|(other, _)| other == name)
-                .map(|(_, port)| port.clone())
+            let is_it = |known: &&Known| {
+                known.name == name && links.identity(name).is_some_and(|own| known.is(own))
+            };
+            ports.iter().find(is_it).map(|known| known.port.clone())
+        };
+        let member = |name: String| Member {
+            port: port(&name),
+            mtu: links.number(libc::SIOCGIFMTU, &name).unwrap_or(0),
+            name,
         };
         let Ok((mode, members)) = links.bond(&lower) else {
-            let members = vec![Member {
-                port: port(&lower),
-                name: lower,
-            }];
+            let members = vec![member(lower)];
             return Ok(Self {
                 vlan,
                 bond: None,
                 members,
             });
         };
-        let mut members: Vec<_> = members
-            .into_iter()
-            .map(|(name, _)| Member {
-                port: port(&name),
-                name,
-            })
-            .collect();
+        let mut members: Vec<_> = members.into_iter().map(|(name, _)| member(name)).collect();
         // When the adapter does the bonding, one device stands for both of its ports.
         let shared = members
             .iter()
@@ -133,7 +131,7 @@ pub fn mlx5_interfaces() -> Vec<String> {
     let ports = ports();
     let Some(links) = ports
         .iter()
-        .any(|(_, port)| port.mlx5)
+        .any(|known| known.port.mlx5)
         .then(|| Links::open(0).ok())
         .flatten()
     else {
@@ -167,8 +165,25 @@ fn entries(directory: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> 
     entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())))
 }
 
-/// Each Ethernet interface that has an RDMA port.
-fn ports() -> Vec<(String, DevicePort)> {
+/// An Ethernet interface that has an RDMA port, as `/sys` shows it.
+struct Known {
+    name: String,
+    /// Its index and its address, where `/sys` has them.
+    identity: [String; 2],
+    port: DevicePort,
+}
+
+impl Known {
+    /// `/sys` may show another namespace, whose `eth0` is not ours.
+    fn is(&self, identity: [String; 2]) -> bool {
+        self.identity
+            .iter()
+            .zip(identity)
+            .all(|(known, own)| known.is_empty() || *known == own)
+    }
+}
+
+fn ports() -> Vec<Known> {
     // SAFETY: no arguments.
     let is_trusted = unsafe { libc::getauxval(libc::AT_SECURE) == 0 };
     let root = std::env::var_os("SYSFS_PATH")
@@ -198,22 +213,28 @@ fn ports() -> Vec<(String, DevicePort)> {
                     && !role.contains("vf")
                     && !role.contains("sf")
             });
-            let mut names: Vec<_> = own.map(|(name, _)| name).collect();
-            if names.is_empty() {
-                // A software device has no PCI function.
-                names.push(read(port.join("gid_attrs/ndevs/0")));
+            let identify = |(name, path): (String, PathBuf)| {
+                (
+                    name,
+                    ["ifindex", "address"].map(|file| read(path.join(file))),
+                )
+            };
+            let mut names: Vec<_> = own.map(identify).collect();
+            // A software device has no PCI function. For an adapter this would name the host's
+            // interface inside a container.
+            if names.is_empty() && !mlx5 {
+                names.push((read(port.join("gid_attrs/ndevs/0")), Default::default()));
             }
             let port = DevicePort {
                 device: device.clone(),
                 number,
                 mlx5,
             };
-            found.extend(
-                names
-                    .into_iter()
-                    .filter(|name| !name.is_empty())
-                    .map(|name| (name, port.clone())),
-            );
+            found.extend(names.into_iter().map(|(name, identity)| Known {
+                name,
+                identity,
+                port: port.clone(),
+            }));
         }
     }
     found
@@ -253,7 +274,8 @@ impl Links {
         }
     }
 
-    fn ask(&self, command: c_ulong, name: &str, data: *mut u8) -> Result<()> {
+    /// Gives the start of the answer, unless that goes to `data`.
+    fn ask(&self, command: c_ulong, name: &str, data: *mut u8) -> Result<[u8; 8]> {
         /// `struct ifreq`.
         #[repr(C)]
         struct Request([u8; 16], *mut u8, [u8; 16]);
@@ -269,6 +291,28 @@ impl Links {
             )
         };
         check("query the interface", status as i32)
+            .map(|()| (request.1.addr() as u64).to_ne_bytes())
+    }
+
+    fn number(&self, command: c_ulong, name: &str) -> Option<u32> {
+        Some(u32::from_ne_bytes(
+            *self
+                .ask(command, name, std::ptr::null_mut())
+                .ok()?
+                .first_chunk()?,
+        ))
+    }
+
+    /// The index and the address, written as in `/sys`.
+    fn identity(&self, name: &str) -> Option<[String; 2]> {
+        let address = self
+            .ask(libc::SIOCGIFHWADDR, name, std::ptr::null_mut())
+            .ok()?
+            .map(|byte| format!("{byte:02x}"));
+        Some([
+            self.number(libc::SIOCGIFINDEX, name)?.to_string(),
+            address[2..].join(":"),
+        ])
     }
 
     /// The VLAN's number, and the interface under it.

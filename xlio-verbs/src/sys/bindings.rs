@@ -2412,35 +2412,43 @@ impl Default for ibv_flow_spec_eth {
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
-pub struct ibv_flow_ipv4_filter {
+pub struct ibv_flow_ipv4_ext_filter {
     pub src_ip: u32,
     pub dst_ip: u32,
+    pub proto: u8,
+    pub tos: u8,
+    pub ttl: u8,
+    pub flags: u8,
 }
 #[cfg(target_arch = "x86_64")]
 const _: () = {
-    ["Size of ibv_flow_ipv4_filter"][::core::mem::size_of::<ibv_flow_ipv4_filter>() - 8usize];
-    ["Alignment of ibv_flow_ipv4_filter"][::core::mem::align_of::<ibv_flow_ipv4_filter>() - 4usize];
-    ["Offset of field: ibv_flow_ipv4_filter::src_ip"][::core::mem::offset_of!(ibv_flow_ipv4_filter, src_ip) - 0usize];
-    ["Offset of field: ibv_flow_ipv4_filter::dst_ip"][::core::mem::offset_of!(ibv_flow_ipv4_filter, dst_ip) - 4usize];
+    ["Size of ibv_flow_ipv4_ext_filter"][::core::mem::size_of::<ibv_flow_ipv4_ext_filter>() - 12usize];
+    ["Alignment of ibv_flow_ipv4_ext_filter"][::core::mem::align_of::<ibv_flow_ipv4_ext_filter>() - 4usize];
+    ["Offset of field: ibv_flow_ipv4_ext_filter::src_ip"][::core::mem::offset_of!(ibv_flow_ipv4_ext_filter, src_ip) - 0usize];
+    ["Offset of field: ibv_flow_ipv4_ext_filter::dst_ip"][::core::mem::offset_of!(ibv_flow_ipv4_ext_filter, dst_ip) - 4usize];
+    ["Offset of field: ibv_flow_ipv4_ext_filter::proto"][::core::mem::offset_of!(ibv_flow_ipv4_ext_filter, proto) - 8usize];
+    ["Offset of field: ibv_flow_ipv4_ext_filter::tos"][::core::mem::offset_of!(ibv_flow_ipv4_ext_filter, tos) - 9usize];
+    ["Offset of field: ibv_flow_ipv4_ext_filter::ttl"][::core::mem::offset_of!(ibv_flow_ipv4_ext_filter, ttl) - 10usize];
+    ["Offset of field: ibv_flow_ipv4_ext_filter::flags"][::core::mem::offset_of!(ibv_flow_ipv4_ext_filter, flags) - 11usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone)]
-pub struct ibv_flow_spec_ipv4 {
+pub struct ibv_flow_spec_ipv4_ext {
     pub type_: ibv_flow_spec_type,
     pub size: u16,
-    pub val: ibv_flow_ipv4_filter,
-    pub mask: ibv_flow_ipv4_filter,
+    pub val: ibv_flow_ipv4_ext_filter,
+    pub mask: ibv_flow_ipv4_ext_filter,
 }
 #[cfg(target_arch = "x86_64")]
 const _: () = {
-    ["Size of ibv_flow_spec_ipv4"][::core::mem::size_of::<ibv_flow_spec_ipv4>() - 24usize];
-    ["Alignment of ibv_flow_spec_ipv4"][::core::mem::align_of::<ibv_flow_spec_ipv4>() - 4usize];
-    ["Offset of field: ibv_flow_spec_ipv4::type_"][::core::mem::offset_of!(ibv_flow_spec_ipv4, type_) - 0usize];
-    ["Offset of field: ibv_flow_spec_ipv4::size"][::core::mem::offset_of!(ibv_flow_spec_ipv4, size) - 4usize];
-    ["Offset of field: ibv_flow_spec_ipv4::val"][::core::mem::offset_of!(ibv_flow_spec_ipv4, val) - 8usize];
-    ["Offset of field: ibv_flow_spec_ipv4::mask"][::core::mem::offset_of!(ibv_flow_spec_ipv4, mask) - 16usize];
+    ["Size of ibv_flow_spec_ipv4_ext"][::core::mem::size_of::<ibv_flow_spec_ipv4_ext>() - 32usize];
+    ["Alignment of ibv_flow_spec_ipv4_ext"][::core::mem::align_of::<ibv_flow_spec_ipv4_ext>() - 4usize];
+    ["Offset of field: ibv_flow_spec_ipv4_ext::type_"][::core::mem::offset_of!(ibv_flow_spec_ipv4_ext, type_) - 0usize];
+    ["Offset of field: ibv_flow_spec_ipv4_ext::size"][::core::mem::offset_of!(ibv_flow_spec_ipv4_ext, size) - 4usize];
+    ["Offset of field: ibv_flow_spec_ipv4_ext::val"][::core::mem::offset_of!(ibv_flow_spec_ipv4_ext, val) - 8usize];
+    ["Offset of field: ibv_flow_spec_ipv4_ext::mask"][::core::mem::offset_of!(ibv_flow_spec_ipv4_ext, mask) - 20usize];
 };
-impl Default for ibv_flow_spec_ipv4 {
+impl Default for ibv_flow_spec_ipv4_ext {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -4230,6 +4238,7 @@ unsafe extern "C" {
     pub fn ibv_ack_cq_events(cq: *mut ibv_cq, nevents: ::core::ffi::c_uint);
     pub fn ibv_create_qp(pd: *mut ibv_pd, qp_init_attr: *mut ibv_qp_init_attr) -> *mut ibv_qp;
     pub fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, attr_mask: ::core::ffi::c_int) -> ::core::ffi::c_int;
+    pub fn ibv_query_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, attr_mask: ::core::ffi::c_int, init_attr: *mut ibv_qp_init_attr) -> ::core::ffi::c_int;
     pub fn ibv_destroy_qp(qp: *mut ibv_qp) -> ::core::ffi::c_int;
     pub fn ibv_fork_init() -> ::core::ffi::c_int;
     pub fn ibv_is_fork_initialized() -> ibv_fork_status;
@@ -4249,7 +4258,6 @@ unsafe extern "C" {
     pub fn rdma_destroy_qp(id: *mut rdma_cm_id);
     pub fn rdma_connect(id: *mut rdma_cm_id, conn_param: *mut rdma_conn_param) -> ::core::ffi::c_int;
     pub fn rdma_listen(id: *mut rdma_cm_id, backlog: ::core::ffi::c_int) -> ::core::ffi::c_int;
-    pub fn rdma_set_option(id: *mut rdma_cm_id, level: ::core::ffi::c_int, optname: ::core::ffi::c_int, optval: *mut ::core::ffi::c_void, optlen: usize) -> ::core::ffi::c_int;
     pub fn rdma_accept(id: *mut rdma_cm_id, conn_param: *mut rdma_conn_param) -> ::core::ffi::c_int;
     pub fn rdma_reject(id: *mut rdma_cm_id, private_data: *const ::core::ffi::c_void, private_data_len: u8) -> ::core::ffi::c_int;
     pub fn rdma_disconnect(id: *mut rdma_cm_id) -> ::core::ffi::c_int;
@@ -4257,4 +4265,5 @@ unsafe extern "C" {
     pub fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> ::core::ffi::c_int;
     pub fn rdma_get_devices(num_devices: *mut ::core::ffi::c_int) -> *mut *mut ibv_context;
     pub fn rdma_event_str(event: rdma_cm_event_type) -> *const ::core::ffi::c_char;
+    pub fn rdma_set_option(id: *mut rdma_cm_id, level: ::core::ffi::c_int, optname: ::core::ffi::c_int, optval: *mut ::core::ffi::c_void, optlen: usize) -> ::core::ffi::c_int;
 }

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 # Every function that the tables of mod.rs name, so that their signatures are checked too.
 functions=$(grep -oP '^ +\K\w+(?= @ )' mod.rs | paste -sd '|')
-types='verbs_context|ibv_(flow_spec_(eth|ipv4|ipv6|tcp_udp|action_tag)|flow_flags|access_flags|send_flags|wc_flags)'
+types='verbs_context|ibv_(flow_spec_(eth|ipv4_ext|ipv6|tcp_udp|action_tag)|flow_flags|access_flags|send_flags|wc_flags)'
 types+='|ibv_(qp_attr_mask|qp_init_attr_mask|wq_attr_mask|cq_attr_mask|device_cap_flags|rx_hash_(fields|function_flags))'
 types+='|ibv_(create_cq_wc_flags|values_mask)|mlx5dv_(obj_type|context_comp_mask|(wq|cq)_init_attr_mask)'
 bindgen headers.h --rust-target 1.85 --rust-edition 2024 --no-doc-comments --no-prepend-enum-name \

@@ -123,6 +123,7 @@ library! {
         ibv_wc_status_str @ c"IBVERBS_1.1" (ibv_wc_status) -> *const c_char;
         ibv_create_qp @ c"IBVERBS_1.1" (*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
         ibv_modify_qp @ c"IBVERBS_1.1" (*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        ibv_query_qp @ c"IBVERBS_1.1" (*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
         ibv_destroy_qp @ c"IBVERBS_1.1" (*mut ibv_qp) -> c_int;
     }
     wants {

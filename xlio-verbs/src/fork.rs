@@ -1,0 +1,117 @@
+//! What a process that forks may need: keeping registers from its children, and keeping the C
+//! libraries away from the program's allocator meanwhile.
+//!
+//! An allocator such as jemalloc holds its locks from its fork handler on. A caller whose own
+//! handler runs after that, and waits for the caller's threads, deadlocks if one of them is
+//! allocating in libibverbs. After [`guard`], a fork first waits for every [`Turn`] to end, no new
+//! turn begins until it is over, and objects that are dropped meanwhile are destroyed after it.
+//! Other callers need none of this.
+
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+static TURNS: AtomicU32 = AtomicU32::new(0);
+
+type Deferred = Vec<Box<dyn FnOnce() + Send>>;
+
+fn deferred() -> MutexGuard<'static, Deferred> {
+    static DEFERRED: Mutex<Deferred> = Mutex::new(Vec::new());
+    DEFERRED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Installs the handlers. Call it once the allocator has installed its own, so that ours run first.
+///
+/// The caller's handler must then keep all other threads out of this crate for the fork itself.
+pub fn guard() {
+    extern "C" fn before() {
+        FORKS.fetch_add(1, SeqCst);
+        while TURNS.load(SeqCst) != 0 {
+            std::thread::yield_now();
+        }
+    }
+    extern "C" fn in_parent() {
+        // Not under the lock: destroying may come back to the caller, who may be dropping.
+        loop {
+            let mut waiting = deferred();
+            if waiting.is_empty() || FORKS.load(SeqCst) > 1 {
+                FORKS.fetch_sub(1, SeqCst);
+                return;
+            }
+            let due = std::mem::take(&mut *waiting);
+            drop(waiting);
+            due.into_iter().for_each(|destroy| destroy());
+        }
+    }
+    extern "C" fn in_child() {
+        deferred().clear();
+        FORKS.store(0, SeqCst);
+        TURNS.store(0, SeqCst);
+    }
+
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        // SAFETY: the handlers are this module's.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    });
+}
+
+/// The right to make objects. No fork proceeds while it lasts.
+#[derive(Debug)]
+pub struct Turn(());
+
+impl Turn {
+    /// `None` while another thread forks.
+    pub fn take() -> Option<Self> {
+        TURNS.fetch_add(1, SeqCst);
+        Some(Self(())).filter(|_| FORKS.load(SeqCst) == 0)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        TURNS.fetch_sub(1, SeqCst);
+    }
+}
+
+pub(crate) fn now_or_after(destroy: impl FnOnce() + Send + 'static) {
+    let _turn = match Turn::take() {
+        Some(turn) => turn,
+        None => {
+            // A fork ends under this lock, so it cannot miss what is added.
+            let mut waiting = deferred();
+            let Some(turn) = Turn::take() else {
+                return waiting.push(Box::new(destroy));
+            };
+            turn
+        }
+    };
+    destroy();
+}
+
+/// Keeps the device registers that this process has mapped so far from its children.
+///
+/// A child that inherits one keeps the device open, and so its parent's steering rules in force
+/// after the parent's death. Closing the [descriptors](crate::Device::descriptors) is not enough.
+pub fn withhold_registers() -> std::io::Result<()> {
+    let maps = std::fs::read("/proc/thread-self/maps")?;
+    for line in String::from_utf8_lossy(&maps)
+        .lines()
+        .filter(|line| line.contains("/dev/infiniband/uverbs"))
+    {
+        let mut bounds = line
+            .split(['-', ' '])
+            .map(|bound| usize::from_str_radix(bound, 16));
+        if let (Some(Ok(start)), Some(Ok(end))) = (bounds.next(), bounds.next()) {
+            // SAFETY: the advice changes nothing in this process.
+            unsafe {
+                libc::madvise(
+                    std::ptr::without_provenance_mut(start),
+                    end - start,
+                    libc::MADV_DONTFORK,
+                )
+            };
+        }
+    }
+    Ok(())
+}
