@@ -5,6 +5,7 @@
 //! Both ends spin, each on a core of its own, and copy each payload in and out as a socket would.
 
 #[path = "../tests/conformance/link.rs"]
+#[expect(dead_code, reason = "the tests use more of it")]
 mod link;
 
 use std::error::Error;

@@ -16,6 +16,8 @@ pub struct RxPiece {
     pub segment_size: u16,
     /// Arrival in nanoseconds of `CLOCK_REALTIME`, or 0 when the device does not say.
     pub timestamp: u64,
+    /// What `AnyRing::flow_tag` gives for the flow that the device matched, or 0 when it does not say.
+    pub flow_tag: u32,
 }
 
 /// A frame to send: `head` followed by `payload`.

@@ -1,8 +1,8 @@
 //! Batches of Ethernet frames in and out of a network interface.
 //!
 //! [`Ring`] is the boundary, and [`Pool`] the memory that frames live in. `AnyRing` opens a Linux
-//! interface through AF_PACKET (feature `packet`) or AF_XDP (feature `xdp`). [`memory`] has a ring
-//! with no device, for tests.
+//! interface through AF_PACKET (feature `packet`), AF_XDP (feature `xdp`) or an NVIDIA adapter's own
+//! queues (feature `mlx5`). [`memory`] has a ring with no device, for tests.
 
 #[cfg(all(doctest, feature = "packet"))]
 #[doc = include_str!("../README.md")]
@@ -21,6 +21,8 @@ mod ring;
 
 pub use flow::Flow;
 pub use frame::{Offload, RxPiece, Transport, TxFrame};
+#[cfg(feature = "mlx5")]
+pub use linux::mlx5::{Chores, Mlx5Options, Moderation, Strides, Timestamps};
 #[cfg(feature = "packet")]
 pub use linux::{AnyRing, Backend, OpenError, RingOptions, RingParts, RingStats, Steering};
 pub use pool::{Buf, Pool, Span, Supply};

@@ -283,6 +283,7 @@ impl Frame {
             checksum_ok: options.checksum_ok,
             segment_size: self.segment_size,
             timestamp: 0,
+            flow_tag: 0,
         }
     }
 

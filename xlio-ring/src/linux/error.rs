@@ -20,6 +20,12 @@ pub enum OpenError {
     Unsupported(&'static str),
     /// The [`RingParts`](crate::RingParts) are incomplete or from another version.
     InvalidParts,
+    /// The interface is not an NVIDIA adapter's, nor a VLAN or a bond of such.
+    NoAdapter,
+    /// Another thread is forking. A later try may succeed.
+    Forking,
+    /// The adapter or its libraries refused, for this reason.
+    Adapter(String),
     /// A system call failed.
     #[non_exhaustive]
     System {
@@ -55,6 +61,12 @@ impl fmt::Display for OpenError {
                 "the ring's parts are incomplete or from another version: \
                  open and assemble them with the same library",
             ),
+            Self::NoAdapter => f.write_str(
+                "the interface is not on an NVIDIA adapter that has an RDMA device: \
+                 load mlx5_ib, or use another back end",
+            ),
+            Self::Forking => f.write_str("another thread is forking: try again"),
+            Self::Adapter(why) => f.write_str(why),
             Self::System { action, source } => {
                 let cure = match source.raw_os_error() {
                     Some(libc::EMFILE | libc::ENFILE) => "raise `ulimit -n`",

@@ -41,6 +41,8 @@ pub fn check_up(socket: &Fd, index: u32) -> io::Result<()> {
 #[cfg_attr(not(feature = "xdp"), expect(dead_code))]
 pub struct Interface {
     pub index: u32,
+    #[cfg(feature = "mlx5")]
+    pub name: [u8; 16],
     pub loopback: bool,
     pub veth: bool,
     pub address: [u8; 6],
@@ -83,6 +85,8 @@ impl Interface {
         };
         Ok(Some(Self {
             index,
+            #[cfg(feature = "mlx5")]
+            name,
             loopback: kind == libc::ARPHRD_LOOPBACK,
             veth: ethtool(ETHTOOL_GDRVINFO)
                 .is_some_and(|info| info[1].to_ne_bytes() == *b"veth" && info[2] == 0),

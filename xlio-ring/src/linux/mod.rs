@@ -3,6 +3,8 @@
 mod error;
 mod interface;
 pub(crate) mod mapping;
+#[cfg(feature = "mlx5")]
+pub(crate) mod mlx5;
 mod packet;
 mod steering;
 mod sys;
@@ -28,6 +30,8 @@ pub enum Backend {
     Packet,
     /// AF_XDP sockets on all queues. One process can have them.
     Xdp,
+    /// Queues of its own on an NVIDIA adapter. Any number of processes can have them.
+    Mlx5,
 }
 
 impl fmt::Display for Backend {
@@ -35,6 +39,7 @@ impl fmt::Display for Backend {
         f.pad(match self {
             Self::Packet => "packet",
             Self::Xdp => "xdp",
+            Self::Mlx5 => "mlx5",
         })
     }
 }
@@ -45,12 +50,16 @@ impl fmt::Display for Backend {
 pub struct RingOptions {
     /// The interface, in the calling thread's network namespace.
     pub ifindex: u32,
-    /// `None` takes the fastest that opens: `xdp` where the driver has zero-copy, else `packet`.
+    /// `None` takes the fastest that opens: `mlx5` on an NVIDIA adapter, `xdp` where the driver has
+    /// zero-copy, else `packet`.
     pub backend: Option<Backend>,
     /// The limit of the ring's [`Pool`]. Default 256 MiB, of which only what is used costs memory.
     pub pool_limit: usize,
     /// The ring's descriptors move to this number or above, when possible. All are close-on-exec.
     pub min_fd: RawFd,
+    /// What only `mlx5` heeds.
+    #[cfg(feature = "mlx5")]
+    pub mlx5: mlx5::Mlx5Options,
 }
 
 impl RingOptions {
@@ -61,6 +70,8 @@ impl RingOptions {
             backend: None,
             pool_limit: 256 << 20,
             min_fd: 0,
+            #[cfg(feature = "mlx5")]
+            mlx5: mlx5::Mlx5Options::default(),
         }
     }
 }
@@ -88,14 +99,14 @@ pub struct RingParts {
     pub description: Vec<u8>,
 }
 
-#[cfg_attr(
-    feature = "xdp",
-    expect(clippy::large_enum_variant, reason = "rings are few and hot")
-)]
+#[allow(clippy::large_enum_variant, reason = "rings are few and hot")]
+#[repr(u8)]
 enum Inner {
     Packet(PacketRing),
     #[cfg(feature = "xdp")]
     Xdp(xdp::XdpRing),
+    #[cfg(feature = "mlx5")]
+    Mlx5(mlx5::Mlx5Ring),
 }
 
 macro_rules! dispatch {
@@ -104,6 +115,8 @@ macro_rules! dispatch {
             Inner::Packet($ring) => $call,
             #[cfg(feature = "xdp")]
             Inner::Xdp($ring) => $call,
+            #[cfg(feature = "mlx5")]
+            Inner::Mlx5($ring) => $call,
         }
     };
 }
@@ -118,7 +131,19 @@ impl AnyRing {
     /// Opens a ring. It receives nothing until a flow is [steered](Ring::steer).
     pub fn open(options: &RingOptions) -> Result<Self, OpenError> {
         let interface = Interface::find(options.ifindex)?;
+        #[cfg(feature = "mlx5")]
+        if matches!(options.backend, None | Some(Backend::Mlx5)) {
+            match mlx5::Mlx5Ring::open(&interface, options) {
+                Err(OpenError::NoAdapter) if options.backend.is_none() => {}
+                Err(error) if options.backend.is_none() && !matches!(error, OpenError::Forking) => {
+                    tracing::warn!("mlx5 did not open, so another back end is tried: {error}");
+                }
+                result => return result.map(|ring| Self(Inner::Mlx5(ring))),
+            }
+        }
         match options.backend {
+            #[cfg(not(feature = "mlx5"))]
+            Some(Backend::Mlx5) => return Err(OpenError::Unsupported("mlx5 in this build")),
             #[cfg(feature = "xdp")]
             Some(Backend::Xdp) => {
                 return xdp::XdpRing::open(&interface, options).map(|ring| Self(Inner::Xdp(ring)));
@@ -160,6 +185,8 @@ impl AnyRing {
             Inner::Packet(_) => Backend::Packet,
             #[cfg(feature = "xdp")]
             Inner::Xdp(_) => Backend::Xdp,
+            #[cfg(feature = "mlx5")]
+            Inner::Mlx5(_) => Backend::Mlx5,
         }
     }
 

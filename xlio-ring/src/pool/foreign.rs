@@ -22,6 +22,7 @@ impl Pool {
             filled: len,
             next_free: NONE,
             slab: key,
+            region: u16::MAX,
             class: FOREIGN as u8,
             recent: false,
         };

@@ -21,6 +21,7 @@ impl Pool {
                 filled: 0,
                 next_free: NONE,
                 slab: NONE,
+                region: 0,
                 class: LENT as u8,
                 recent: false,
             }));

@@ -10,6 +10,8 @@ mod handle;
 mod heap;
 #[cfg(feature = "xdp")]
 mod lending;
+#[cfg(feature = "mlx5")]
+mod pinned;
 mod region;
 mod slabs;
 
@@ -45,6 +47,9 @@ struct Block {
     filled: u32,
     next_free: u32,
     slab: u32,
+    /// Its place in [`Pool::regions`].
+    #[cfg_attr(not(feature = "mlx5"), expect(dead_code))]
+    region: u16,
     class: u8,
     /// Allocated since the last trim.
     recent: bool,
@@ -64,6 +69,8 @@ pub struct Pool {
     slabs: Slabs,
     regions: Vec<Region>,
     supply: Option<Arc<Supply>>,
+    /// A device has the regions' pages, and would not notice that they were replaced.
+    pinned: bool,
 }
 
 // SAFETY: the pointers lead into regions that the pool keeps, and are written only through `&mut`.
@@ -86,6 +93,7 @@ impl Pool {
             slabs: Slabs::default(),
             regions: Vec::new(),
             supply: None,
+            pinned: false,
         }
     }
 

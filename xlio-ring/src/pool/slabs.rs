@@ -61,6 +61,7 @@ impl Pool {
             filled: 0,
             next_free: NONE,
             slab: slab as u32,
+            region: region.min(u16::MAX.into()) as u16,
             class: class as u8,
             recent: false,
         }));
@@ -76,7 +77,11 @@ impl Pool {
     /// Gives the system the memory that was not used since the last call, and says how much that was.
     ///
     /// Call it about once a second. Without the `packet` feature, the memory is only set aside.
+    /// An `mlx5` ring's pool is pinned, and gives nothing back.
     pub fn trim(&mut self) -> usize {
+        if self.pinned {
+            return 0;
+        }
         self.slabs.all.iter_mut().for_each(|slab| slab.idle = 0);
         (0..CLASSES.len()).map(|class| self.trim_class(class)).sum()
     }

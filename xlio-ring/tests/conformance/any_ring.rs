@@ -29,7 +29,8 @@ pub fn frames_arrive_whole_and_in_order<R: Ring>((mut far, mut near): (R, R)) {
         assert!(arrived.iter().map(|frame| &frame.bytes).eq(&frames));
         assert!(arrived.iter().all(|frame| frame.segment_size == 0));
     }
-    assert_eq!((far.pool().in_use(), near.pool().in_use()), (0, 0));
+    assert_eq!(near.pool().in_use(), 0);
+    until_all_is_sent(&mut far);
 }
 
 pub fn checksums_are_finished<R: Ring>((mut far, mut near): (R, R)) {
@@ -88,7 +89,7 @@ fn segment_behind<R: Ring>(tag: &[u8], (mut far, mut near): (R, R)) {
         });
         assert!(arrived == sent);
     }
-    assert_eq!(far.pool().in_use(), 0);
+    until_all_is_sent(&mut far);
 }
 
 pub fn held_pieces_do_not_stall<R: Ring>((mut far, mut near): (R, R)) {

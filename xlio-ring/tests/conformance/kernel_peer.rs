@@ -98,7 +98,10 @@ pub fn tcp_with_offloads_both_ways(rig: Rig) {
             arrived.len() == response.len()
         });
         assert!(arrived == response);
-        assert!(largest > 4096, "no frame was coalesced: {largest}");
+        assert!(
+            largest > 4096 || rig.is_mlx5(),
+            "no frame was coalesced: {largest}"
+        );
         let stream = writer.join().unwrap().unwrap();
         ring.unsteer(&tcp_flow(local, remote)).unwrap();
         drop(stream);

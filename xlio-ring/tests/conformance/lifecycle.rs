@@ -128,9 +128,8 @@ pub fn a_child_cannot_disturb_it(rig: Rig) {
                     .descriptors()
                     .into_iter()
                     .all(|fd| libc::close(fd) == 0)
-                && !fs::read_to_string("/proc/self/maps")
-                    .unwrap()
-                    .contains("socket:")
+                && fs::read_to_string("/proc/self/maps")
+                    .is_ok_and(|maps| !maps.contains("socket:") && !maps.contains("uverbs"))
         }
     });
     assert_eq!(wait(child), 0);
@@ -152,6 +151,11 @@ pub fn a_lost_interface_is_a_failure(rig: Rig) {
     exchange(&rig, &mut ring, true);
 
     ip("link delete near\nlink add near index 10 address 02:00:00:00:00:01 up type veth");
+    if let Some(adapters) = &rig.link.adapters {
+        // An adapter's interface goes only with the adapter, which the kernel reports so.
+        adapters.inject(0, |faults| faults.fatal = true);
+        until(|| ring.failure().is_some());
+    }
     for _ in 0..2 {
         assert!(ring.failure().is_some());
     }

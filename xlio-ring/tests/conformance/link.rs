@@ -6,6 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
 
+use xlio_software_adapter::{Adapters, Wiring};
+
 /// The index of `near` and of `far`, each in its own namespace.
 pub const IFINDEX: [u32; 2] = [10, 11];
 pub const NEAR: u8 = 1;
@@ -67,6 +69,8 @@ pub fn batch(program: &str, commands: &str) {
 pub struct Link {
     near: File,
     far: File,
+    /// The first is near's, and the second far's.
+    pub adapters: Option<Adapters>,
 }
 
 impl Link {
@@ -76,7 +80,11 @@ impl Link {
             unshare(libc::CLONE_NEWNET).expect("a network namespace");
             File::open("/proc/thread-self/ns/net").unwrap()
         });
-        let link = Self { near, far };
+        let link = Self {
+            near,
+            far,
+            adapters: None,
+        };
         let queues = format!("numrxqueues {queues} numtxqueues {queues}");
         ip(&format!(
             "link add near index {} address 02:00:00:00:00:01 {queues} type veth \
@@ -86,24 +94,75 @@ impl Link {
             std::process::id(),
             link.far.as_raw_fd(),
         ));
-        ip("link set lo up\nlink set near up");
-        link.far(|| configure("far", FAR, &[NEAR, GHOST]));
-        configure("near", NEAR, &[FAR]);
+        link.configured()
+    }
+
+    /// The same, with a software adapter at each end, in a third namespace.
+    pub fn with_adapters() -> Self {
+        let [far, near, middle] = [(); 3].map(|()| {
+            unshare(libc::CLONE_NEWNET).expect("a network namespace");
+            File::open("/proc/thread-self/ns/net").unwrap()
+        });
+        // Its kernel would greet the neighbours.
+        let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+        let mut commands =
+            "link add wire0 mtu 9000 up type veth peer name wire1 mtu 9000\nlink set wire1 up"
+                .to_owned();
+        for (side, (name, namespace)) in [("near", &near), ("far", &far)].into_iter().enumerate() {
+            commands += &format!(
+                "\nlink add host{side} index 3{side} mtu 9000 up type veth peer name {name} index {} \
+                 address 02:00:00:00:00:0{} netns /proc/{}/fd/{}",
+                IFINDEX[side],
+                side + 1,
+                std::process::id(),
+                namespace.as_raw_fd()
+            );
+        }
+        ip(&commands);
+        let wirings = [["near", "host0", "wire0"], ["far", "host1", "wire1"]].map(
+            |[interface, host_side, wire_side]| Wiring {
+                interface,
+                host_side,
+                wire_side,
+            },
+        );
+        let dir = std::env::var_os("SYSFS_PATH").unwrap();
+        let adapters = Some(Adapters::start(dir.as_ref(), &wirings).unwrap());
+        let link = Self {
+            near,
+            far,
+            adapters,
+        };
+        enter(&link.near);
+        let link = link.configured();
+        enter(&middle);
+        ["wire0", "wire1", "host0", "host1"]
+            .into_iter()
+            .for_each(settle);
+        enter(&link.near);
         link
+    }
+
+    fn configured(self) -> Self {
+        ip("link set lo up\nlink set near up");
+        self.far(|| configure("far", FAR, &[NEAR, GHOST]));
+        configure("near", NEAR, &[FAR]);
+        self
     }
 
     /// Does something in the far namespace.
     pub fn far<T>(&self, action: impl FnOnce() -> T) -> T {
-        let enter = |namespace: &File| {
-            // SAFETY: no pointers.
-            let result = unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) };
-            assert_eq!(result, 0);
-        };
         enter(&self.far);
         let result = action();
         enter(&self.near);
         result
     }
+}
+
+fn enter(namespace: &File) {
+    // SAFETY: no pointers.
+    let result = unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) };
+    assert_eq!(result, 0);
 }
 
 fn configure(name: &str, host: u8, neighbours: &[u8]) {

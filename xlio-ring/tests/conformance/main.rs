@@ -4,9 +4,14 @@ mod any_ring;
 mod kernel_peer;
 mod lifecycle;
 mod link;
+mod mlx5;
+mod mlx5_reference;
 mod steering;
 mod support;
 
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
 use std::sync::LazyLock;
 
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -14,6 +19,7 @@ use link::{IFINDEX, Link};
 use support::{BPF, NET_ADMIN, SYS_ADMIN, without};
 use xlio_ring::memory::{MemoryOptions, MemoryRing};
 use xlio_ring::{AnyRing, Backend, OpenError, RingOptions};
+use xlio_software_adapter::Adapters;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -26,6 +32,10 @@ enum Kind {
     Xdp,
     /// `xdp` on four queues.
     XdpQueues,
+    /// `mlx5` on the software adapter, with a striding receive queue.
+    Mlx5,
+    /// The same with a plain one.
+    Mlx5Plain,
 }
 
 /// A link, and the kind of ring to open on it.
@@ -37,7 +47,11 @@ struct Rig {
 impl Rig {
     fn new(kind: Kind) -> Self {
         Self {
-            link: Link::new(if kind == Kind::XdpQueues { 4 } else { 1 }),
+            link: match kind {
+                Kind::Mlx5 | Kind::Mlx5Plain => Link::with_adapters(),
+                Kind::XdpQueues => Link::new(4),
+                _ => Link::new(1),
+            },
             kind,
         }
     }
@@ -46,13 +60,22 @@ impl Rig {
         matches!(self.kind, Kind::Xdp | Kind::XdpQueues)
     }
 
+    fn is_mlx5(&self) -> bool {
+        self.link.adapters.is_some()
+    }
+
     fn options(&self, ifindex: u32) -> RingOptions {
         let mut options = RingOptions::new(ifindex);
         options.backend = Some(if self.is_xdp() {
             Backend::Xdp
+        } else if self.is_mlx5() {
+            Backend::Mlx5
         } else {
             Backend::Packet
         });
+        if self.kind == Kind::Mlx5Plain {
+            options.mlx5.striding = None;
+        }
         options
     }
 
@@ -94,7 +117,8 @@ fn refusal(kind: Kind) -> Option<String> {
         on_own_thread(|| AnyRing::open(&Rig::new(Kind::Xdp).options(IFINDEX[0])).err())
     });
     match (kind, XDP.as_ref()?) {
-        (Kind::Classic, _) | (Kind::Shared, OpenError::Unsupported(_)) => None,
+        (Kind::Classic | Kind::Mlx5 | Kind::Mlx5Plain, _)
+        | (Kind::Shared, OpenError::Unsupported(_)) => None,
         (_, error @ (OpenError::MissingCapability(_) | OpenError::Unsupported(_))) => {
             Some(error.to_string())
         }
@@ -130,7 +154,21 @@ fn tagged_frames_are_segmented(rig: Rig) {
     any_ring::tagged_frames_are_segmented((rig.far(), rig.near()));
 }
 
+/// Starts this program again over the software adapter's shim, unless that has been done.
+fn adapters_dir() -> PathBuf {
+    let dir = std::env::temp_dir().join(format!("xlio-adapters-{}", std::process::id()));
+    if std::env::var_os("SYSFS_PATH").is_none_or(|path| path != dir) {
+        let mut again = Command::new(std::env::current_exe().unwrap());
+        again
+            .args(std::env::args_os().skip(1))
+            .envs(Adapters::environment(&dir, None).unwrap());
+        panic!("{}", again.exec());
+    }
+    dir
+}
+
 fn main() {
+    let dir = adapters_dir();
     let mut arguments = Arguments::from_args();
     // A fork holds every thread's descriptors for a moment, which the other cases would notice.
     arguments.test_threads = Some(1);
@@ -158,14 +196,8 @@ fn main() {
     let anywhere = named![
         kernel_peer::udp_both_ways,
         kernel_peer::tcp_with_offloads_both_ways,
-        kernel_peer::bursts_are_not_dropped,
-        kernel_peer::overflow_is_counted_and_passes,
-        kernel_peer::an_empty_pool_drops_and_recovers,
         kernel_peer::sleep_ends_with_a_frame,
         kernel_peer::jumbo_frames_both_ways,
-        kernel_peer::a_slow_link_pushes_back,
-        steering::a_stacked_device_has_its_own_frames,
-        kernel_peer::coalesced_datagrams_keep_their_bounds,
         steering::only_steered_flows_arrive,
         steering::other_hosts_and_vlans_are_left_alone,
         steering::ip_options_are_skipped,
@@ -180,6 +212,37 @@ fn main() {
         lifecycle::a_lost_interface_is_a_failure,
         lifecycle::split_needs_no_privilege,
     ];
+    // These count on the kernel's coalescing, counters, queueing disciplines or stacked devices.
+    // The cases for `mlx5` alone show what it does instead.
+    let through_the_kernel = named![
+        kernel_peer::bursts_are_not_dropped,
+        kernel_peer::overflow_is_counted_and_passes,
+        kernel_peer::an_empty_pool_drops_and_recovers,
+        kernel_peer::a_slow_link_pushes_back,
+        kernel_peer::coalesced_datagrams_keep_their_bounds,
+        steering::a_stacked_device_has_its_own_frames,
+    ];
+    let mlx5_receiving = named![
+        mlx5::bursts_arrive_and_overflow_passes,
+        mlx5::an_empty_pool_drops_and_recovers,
+        mlx5::errors_are_recovered_from_until_they_repeat,
+        mlx5::held_pieces_outlive_the_ring,
+    ];
+    let mlx5_only = named![
+        tagged_frames_are_segmented,
+        mlx5_reference::descriptors_and_doorbells_are_libmlx5s,
+        mlx5::every_form_of_descriptor_wraps,
+        mlx5::a_full_queue_pushes_back,
+        mlx5::relaxed_ordering_is_for_the_rings_own_memory,
+        mlx5::prepared_flows_are_copied_and_then_taken,
+        mlx5::a_connection_beats_another_rings_listener,
+        mlx5::timestamps_follow_the_system_clock,
+        mlx5::moderation_and_pacing_reach_the_adapter,
+        mlx5::a_basic_adapter_works_too,
+        mlx5::a_namesake_in_another_namespace_is_not_the_adapter,
+        mlx5::any_refusal_is_reported_and_leaves_nothing,
+        mlx5::a_fatal_event_or_unregistered_memory_is_a_failure,
+    ];
     let packet_only = named![
         kernel_peer::loopback_reaches_rings_and_sockets,
         tagged_frames_are_segmented
@@ -191,6 +254,8 @@ fn main() {
         Kind::Classic,
         Kind::Xdp,
         Kind::XdpQueues,
+        Kind::Mlx5,
+        Kind::Mlx5Plain,
     ] {
         let mut add = |name: &str, case: Box<dyn FnOnce(Rig) + Send>| {
             let no_namespaces = no_namespaces.clone();
@@ -211,14 +276,17 @@ fn main() {
         for (name, case) in pair_cases() {
             add(name, Box::new(move |rig| case((rig.far(), rig.near()))));
         }
-        let special = if matches!(kind, Kind::Xdp | Kind::XdpQueues) {
-            &xdp_only[..]
-        } else {
-            &packet_only[..]
+        let special = match kind {
+            Kind::Mlx5 => [&mlx5_receiving[..], &mlx5_only].concat(),
+            Kind::Mlx5Plain => mlx5_receiving.to_vec(),
+            Kind::Xdp | Kind::XdpQueues => [&through_the_kernel[..], &xdp_only].concat(),
+            _ => [&through_the_kernel[..], &packet_only].concat(),
         };
-        for (name, case) in anywhere.into_iter().chain(special.iter().copied()) {
+        for (name, case) in anywhere.into_iter().chain(special) {
             add(name, Box::new(case));
         }
     }
-    libtest_mimic::run(&arguments, trials).exit()
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    let _ = std::fs::remove_dir_all(dir);
+    conclusion.exit()
 }

@@ -2,12 +2,13 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
 
 use etherparse::{Icmpv4Type, Icmpv6Type, icmpv4};
 use socket2::SockRef;
 use xlio_ring::{AnyRing, Backend, Ring};
 
-use crate::kernel_peer::set_option;
+use crate::kernel_peer::{is_readable, set_option};
 use crate::link::{FAR, GHOST, IFINDEX, NEAR, ip, settle};
 use crate::support::*;
 use crate::{Kind, Rig};
@@ -112,8 +113,8 @@ pub fn icmp_errors_follow_their_flow(rig: Rig) {
             frame
         };
         send(&mut far, &icmp(false, remote));
-        // A classic filter lets all errors in.
-        if rig.kind != Kind::Classic {
+        // A classic filter and an adapter let all errors in.
+        if rig.kind != Kind::Classic && !rig.is_mlx5() {
             send(&mut far, &icmp(true, at(77, ipv6, 9)));
         }
         send(&mut far, &icmp(true, remote));
@@ -136,6 +137,10 @@ pub fn fragments_go_where_promised(rig: Rig) {
         for (flow, count) in [(flows[1], copies), (flows[0], 0)] {
             ring.unsteer(&flow).unwrap();
             peer.send_to(&noise(4000), local).unwrap();
+            // An adapter may give the ring the first fragment, which it then passes on.
+            until(|| {
+                !rig.is_mlx5() || poll(&mut ring).is_empty() && is_readable(own.as_raw_fd(), 0)
+            });
             assert_eq!(read(&own), noise(4000));
             expect(&mut ring, count);
         }
@@ -225,7 +230,7 @@ pub fn ten_thousand_flows(rig: Rig) {
 pub fn a_packet_ring_works_beside_it(rig: Rig) {
     let mut options = rig.options(IFINDEX[0]);
     let first = rig.open(&options);
-    options.backend = None;
+    options.backend = rig.is_mlx5().then_some(Backend::Packet);
     let mut rings = [first, rig.open(&options)];
     assert_eq!(rings[1].backend(), Backend::Packet);
     let peer = rig.link.far(|| kernel_socket(at(FAR, false, 8)));

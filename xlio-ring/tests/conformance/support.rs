@@ -218,6 +218,12 @@ pub fn until(mut done: impl FnMut() -> bool) {
     }
 }
 
+/// A device may report a frame as sent after it has arrived.
+#[track_caller]
+pub fn until_all_is_sent(ring: &mut impl Ring) {
+    until(|| poll(ring).is_empty() && ring.pool().in_use() == 0);
+}
+
 /// Waits for `count` frames, and finds no more.
 #[track_caller]
 pub fn expect(ring: &mut impl Ring, count: usize) -> Vec<Frame> {

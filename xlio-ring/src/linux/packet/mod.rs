@@ -1,6 +1,6 @@
 //! The `packet` back end: a mapped AF_PACKET ring in, `sendmmsg` out.
 
-mod loopback;
+pub(super) mod loopback;
 mod receiver;
 pub(super) mod sender;
 mod sockets;

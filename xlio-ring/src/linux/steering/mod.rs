@@ -3,7 +3,7 @@
 mod assembler;
 pub(super) mod bpf;
 mod classic;
-mod key;
+pub(super) mod key;
 pub(super) mod program;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,7 +20,7 @@ use key::Key;
 use program::Hook;
 
 /// The kernel allocates 16 bytes for each at once.
-const MAX_FLOWS: u32 = 1 << 17;
+pub(super) const MAX_FLOWS: u32 = 1 << 17;
 
 /// Whether the kernel keeps its copy of a flow.
 #[derive(Clone, Copy, PartialEq)]
@@ -244,7 +244,7 @@ impl fmt::Debug for Steering {
 }
 
 /// Whether other sockets may want datagrams to `address` too.
-fn is_shared(address: IpAddr) -> bool {
+pub(super) fn is_shared(address: IpAddr) -> bool {
     match address {
         IpAddr::V4(ip) if !ip.is_multicast() && !ip.is_broadcast() => {
             // Only the routing table knows a subnet's broadcast address. Connecting sends nothing,

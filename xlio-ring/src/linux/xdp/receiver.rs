@@ -99,6 +99,7 @@ impl Receiver {
                 checksum_ok,
                 segment_size: 0,
                 timestamp: 0,
+                flow_tag: 0,
             };
 
             if len > SMALL

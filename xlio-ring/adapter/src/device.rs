@@ -1,0 +1,432 @@
+//! One adapter: its two sides, and the processes that have it open.
+
+use std::collections::BTreeMap;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use rustix::mm::{MapFlags, ProtFlags};
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SocketFlags,
+};
+
+use crate::bus::{Process, number};
+use crate::command::{Objects, READY_TO_SEND, REQUEST};
+use crate::packet::Parsed;
+use crate::receive::Arrival;
+use crate::steering::{Destination, Rule, Table};
+use crate::wire::Wire;
+use crate::{Bus, Doorbell, Faults, Operation, Record};
+
+pub const PAGE: usize = 4096;
+/// The pages of doorbell registers come before it.
+pub const CLOCK_PAGE: usize = 8;
+const PAGES_LEN: usize = (CLOCK_PAGE + 1) * PAGE;
+/// Most frames or descriptors from one source in one step.
+const BURST: usize = 64;
+
+/// The registers that a process maps.
+pub struct Pages(OwnedFd, usize);
+
+impl Pages {
+    fn new() -> io::Result<Self> {
+        let file =
+            rustix::fs::memfd_create("/dev/infiniband/uverbs", rustix::fs::MemfdFlags::CLOEXEC)?;
+        rustix::fs::ftruncate(&file, PAGES_LEN as u64)?;
+        // SAFETY: a new mapping.
+        let start = unsafe {
+            rustix::mm::mmap(
+                std::ptr::null_mut(),
+                PAGES_LEN,
+                ProtFlags::READ | ProtFlags::WRITE,
+                MapFlags::SHARED,
+                &file,
+                0,
+            )?
+        };
+        Ok(Self(file, start.expose_provenance()))
+    }
+
+    fn register(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the offsets of this file are aligned and inside the mapping.
+        unsafe { AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(self.1 + offset)) }
+    }
+
+    /// What was written to a send queue's two registers since the last look.
+    pub fn take_doorbells(&self, register: usize) -> [u64; 2] {
+        [0, 256].map(|twin| {
+            self.register(register / 4 * PAGE + 0x800 + register % 4 * 512 + twin)
+                .swap(0, SeqCst)
+        })
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours.
+        let _ =
+            unsafe { rustix::mm::munmap(std::ptr::with_exposed_provenance_mut(self.1), PAGES_LEN) };
+    }
+}
+
+/// One opening of the device.
+pub struct Context {
+    pub id: u32,
+    socket: OwnedFd,
+    pub process: Process,
+    pub pages: Pages,
+    pub objects: Objects,
+}
+
+/// What all contexts share.
+#[derive(Default)]
+pub struct State {
+    pub faults: Faults,
+    pub record: Record,
+    table: Table,
+}
+
+impl State {
+    fn count(&mut self, rule: &Rule) -> &mut usize {
+        if rule.takes {
+            &mut self.record.taking_rules
+        } else {
+            &mut self.record.copying_rules
+        }
+    }
+
+    pub fn add_rule(&mut self, rule: &Rule, destination: Destination) -> Result<(), i32> {
+        self.table
+            .add(rule, destination)
+            .map(|()| *self.count(rule) += 1)
+    }
+
+    pub fn remove_rule(&mut self, rule: &Rule, destination: Destination) {
+        self.table.remove(rule, destination);
+        *self.count(rule) -= 1;
+    }
+
+    /// The memory of a process that has just died is no fault of its own.
+    fn blame(&mut self, process: &Process, violation: Option<String>) {
+        self.record
+            .violations
+            .extend(violation.filter(|_| !process.is_gone));
+    }
+}
+
+pub struct Device {
+    listener: OwnedFd,
+    host: Wire,
+    wire: Wire,
+    contexts: BTreeMap<u32, Context>,
+    last_context: u32,
+    started: Instant,
+    pub state: State,
+}
+
+impl Device {
+    pub fn new(socket: &Path, [host, wire]: &[String; 2]) -> io::Result<Self> {
+        let _ = std::fs::remove_file(socket);
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let listener = net::socket_with(
+            net::AddressFamily::UNIX,
+            net::SocketType::SEQPACKET,
+            flags,
+            None,
+        )?;
+        net::bind(&listener, &net::SocketAddrUnix::new(socket)?)?;
+        net::listen(&listener, 16)?;
+        Ok(Self {
+            listener,
+            host: Wire::open(host)?,
+            wire: Wire::open(wire)?,
+            contexts: BTreeMap::new(),
+            last_context: 0,
+            started: Instant::now(),
+            state: State::default(),
+        })
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        let own = [&self.listener, &self.host.socket, &self.wire.socket];
+        own.into_iter()
+            .chain(self.contexts.values().map(|context| &context.socket))
+            .map(AsRawFd::as_raw_fd)
+    }
+
+    fn ticks(&self) -> u64 {
+        self.started.elapsed().as_nanos() as u64 / 4 + self.state.faults.clock_offset
+    }
+
+    /// Does what there is to do, and says whether there was anything.
+    pub fn step(&mut self) -> bool {
+        let mut worked = self.accept().is_ok();
+        let (ticks, is_fatal) = (self.ticks(), std::mem::take(&mut self.state.faults.fatal));
+        let (state, wire, mut looped) = (&mut self.state, &self.wire, Vec::new());
+        self.contexts.retain(|_, context| {
+            context
+                .pages
+                .register(CLOCK_PAGE * PAGE)
+                .store(ticks.to_be(), SeqCst);
+            if let Some(pipe) = context.objects.events.as_ref().filter(|_| is_fatal) {
+                const DEVICE_FATAL: u64 = 8;
+                let _ =
+                    rustix::io::write(pipe, [0, DEVICE_FATAL].map(u64::to_le_bytes).as_flattened());
+            }
+            worked |= context.transmit(wire, &mut looped, state);
+            let served = context.serve(state);
+            worked |= served != Some(false);
+            if served.is_none() {
+                context
+                    .objects
+                    .rules
+                    .values()
+                    .for_each(|(rule, destination)| state.remove_rule(rule, *destination));
+            }
+            served.is_some()
+        });
+        state.record.objects = self
+            .contexts
+            .values()
+            .map(|context| context.objects.len())
+            .sum();
+
+        looped.iter().for_each(|packet| self.steer(packet));
+        for _ in 0..BURST {
+            let (outgoing, incoming) = (self.host.receive(), self.wire.receive());
+            if outgoing.is_none() && incoming.is_none() {
+                break;
+            }
+            worked = true;
+            outgoing
+                .iter()
+                .flatten()
+                .for_each(|packet| self.wire.send(packet));
+            incoming
+                .iter()
+                .flatten()
+                .for_each(|packet| self.steer(packet));
+        }
+        self.contexts
+            .values_mut()
+            .for_each(|context| context.interrupt(&mut self.state));
+        worked
+    }
+
+    fn accept(&mut self) -> io::Result<()> {
+        let socket = net::accept_with(&self.listener, SocketFlags::CLOEXEC)?;
+        let id = net::sockopt::socket_peercred(&socket)?
+            .pid
+            .as_raw_nonzero()
+            .get();
+        self.last_context += 1;
+        let process = Process {
+            id,
+            regions: BTreeMap::new(),
+            is_gone: false,
+        };
+        let context = Context {
+            id: self.last_context,
+            socket,
+            process,
+            pages: Pages::new()?,
+            objects: Objects::default(),
+        };
+        self.contexts.insert(context.id, context);
+        Ok(())
+    }
+
+    fn steer(&mut self, frame: &[u8]) {
+        let Some(parsed) = Parsed::new(frame) else {
+            return self.host.send(frame);
+        };
+        let ((destinations, goes_on), ticks) =
+            (self.state.table.look_up(frame, &parsed), self.ticks());
+        for (context, queue, tag) in destinations {
+            let Context {
+                objects, process, ..
+            } = self
+                .contexts
+                .get_mut(&context)
+                .expect("rules go with their context");
+            let (queue, completions) = objects
+                .receivers
+                .get_mut(&queue)
+                .expect("a rule keeps its queue");
+            let completions = &mut objects
+                .completions
+                .get_mut(completions)
+                .expect("a queue keeps its own")
+                .queue;
+            let State { faults, record, .. } = &mut self.state;
+            let result = queue.deliver(
+                &Arrival {
+                    frame,
+                    parsed,
+                    tag,
+                    ticks,
+                },
+                process,
+                completions,
+                faults,
+                record,
+            );
+            self.state.blame(process, result.err());
+        }
+        if goes_on {
+            self.host.send(frame);
+        }
+    }
+}
+
+impl Context {
+    /// Answers a command, and says whether there was one. `None` when the process has closed the device.
+    fn serve(&mut self, state: &mut State) -> Option<bool> {
+        let (mut request, mut space) = (
+            [0; REQUEST],
+            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+        );
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        match net::recvmsg(
+            &self.socket,
+            &mut [IoSliceMut::new(&mut request)],
+            &mut control,
+            RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC,
+        ) {
+            Err(rustix::io::Errno::AGAIN) => return Some(false),
+            Ok(message) if message.bytes == REQUEST => {}
+            _ => return None,
+        }
+        let passed = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        drop(control);
+        let (operation, result) = self.execute(&request, passed, state);
+        let reply = result.map_or_else(
+            |errno| [errno as u64, 0, 0],
+            |[first, second]| [0, first, second],
+        );
+        let pages = [self.pages.0.as_fd()];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if operation == Operation::Map && result.is_ok() {
+            control.push(SendAncillaryMessage::ScmRights(&pages));
+        }
+        let reply = reply.map(u64::to_ne_bytes);
+        net::sendmsg(
+            &self.socket,
+            &[IoSlice::new(reply.as_flattened())],
+            &mut control,
+            net::SendFlags::NOSIGNAL,
+        )
+        .ok()
+        .map(|_| true)
+    }
+
+    fn transmit(&mut self, wire: &Wire, looped: &mut Vec<Vec<u8>>, state: &mut State) -> bool {
+        let mut worked = false;
+        for sender in self.objects.senders.values_mut() {
+            let doorbells = self
+                .pages
+                .take_doorbells(sender.register)
+                .into_iter()
+                .enumerate();
+            for (register, value) in doorbells
+                .filter(|&(_, value)| value != 0)
+                .map(|(index, value)| (index, value.to_ne_bytes()))
+            {
+                let is_sound = number(&value[4..7]) == u64::from(sender.queue.number)
+                    && sender.state == READY_TO_SEND;
+                let rung = if is_sound {
+                    sender.queue.ring(&mut self.process)
+                } else {
+                    Err(format!("a stray doorbell: {value:02x?}"))
+                };
+                state.blame(&self.process, rung.err());
+                if state.faults.dry {
+                    let mut record = [0; 8];
+                    self.process.read(sender.queue.record, &mut record);
+                    state.record.doorbells.push(Doorbell {
+                        register,
+                        value,
+                        record,
+                        descriptors: Vec::new(),
+                    });
+                }
+            }
+            let completions = &mut self
+                .objects
+                .completions
+                .get_mut(&sender.completions)
+                .expect("a queue keeps its own")
+                .queue;
+            for _ in 0..BURST {
+                let now = Instant::now();
+                let may_send = !state.faults.paused && sender.free_at <= now;
+                let Some(sent) = may_send
+                    .then(|| {
+                        sender
+                            .queue
+                            .step(&mut self.process, completions, &mut state.faults)
+                    })
+                    .flatten()
+                else {
+                    break;
+                };
+                worked = true;
+                for packet in sent.packets.iter().filter(|_| !state.faults.mute) {
+                    // A frame for the port's own address does not leave it.
+                    match packet[..6] == packet[6..12] {
+                        true => looped.push(packet.clone()),
+                        false => wire.send(packet),
+                    }
+                }
+                let bits = 8 * sent.packets.iter().map(Vec::len).sum::<usize>() as u64;
+                sender.free_at = now
+                    + Duration::from_nanos(
+                        (bits * 1_000_000).checked_div(sender.kbps).unwrap_or(0),
+                    );
+                let record = &mut state.record;
+                record.sent += sent.packets.len() as u64;
+                record.segmented += u64::from(sent.packets.len() > 1);
+                record.inlined += u64::from(sent.pointers.is_empty());
+                record.last_pointer = sent.pointers.last().copied().unwrap_or(record.last_pointer);
+                record.send_completions += u64::from(sent.completed);
+                if let Some(doorbell) = record.doorbells.last_mut().filter(|_| state.faults.dry) {
+                    doorbell.descriptors.push(sent.descriptor);
+                }
+                state.blame(&self.process, sent.violation);
+            }
+        }
+        worked
+    }
+
+    fn interrupt(&mut self, state: &mut State) {
+        let arming = u64::from_be(self.pages.register(0x20).swap(0, SeqCst));
+        if arming != 0 && !self.objects.has_made(arming as u32) {
+            state
+                .record
+                .violations
+                .push(format!("a stray arming: {arming:#x}"));
+        }
+        for completions in self.objects.completions.values_mut() {
+            if arming != 0 {
+                completions.queue.read_arming(&mut self.process);
+            }
+            let (channel, cookie) = completions.event;
+            if let Some(pipe) = self
+                .objects
+                .channels
+                .get(&channel)
+                .filter(|_| completions.queue.takes_event())
+            {
+                state.record.interrupts += 1;
+                let _ = rustix::io::write(pipe, &cookie.to_ne_bytes());
+            }
+        }
+    }
+}

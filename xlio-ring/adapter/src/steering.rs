@@ -1,0 +1,94 @@
+//! The flow table.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::packet::Parsed;
+
+/// `struct key` of the shim: the fields that a rule can look at.
+pub const KEY: usize = 49;
+type Key = [u8; KEY];
+
+#[derive(Clone, Copy)]
+pub struct Rule {
+    pub priority: u64,
+    /// Whether the frame goes no further.
+    pub takes: bool,
+    pub value: Key,
+    pub mask: Key,
+}
+
+/// A context, its receive queue, and the tag.
+pub type Destination = (u32, u32, u32);
+
+/// By priority, with the rules that copy first as in Linux, and then by mask.
+#[derive(Default)]
+pub struct Table(BTreeMap<(u64, bool, Key), HashMap<Key, Vec<Destination>>>);
+
+impl Table {
+    /// Equal rules share an entry, which has one tag.
+    pub fn add(&mut self, rule: &Rule, destination: Destination) -> Result<(), i32> {
+        if masked(&rule.value, &rule.mask) != rule.value {
+            return Err(libc::EINVAL);
+        }
+        let entry = self
+            .0
+            .entry((rule.priority, rule.takes, rule.mask))
+            .or_default()
+            .entry(rule.value)
+            .or_default();
+        if entry
+            .iter()
+            .any(|other| other.2 != destination.2 || *other == destination)
+        {
+            return Err(libc::EEXIST);
+        }
+        entry.push(destination);
+        Ok(())
+    }
+
+    pub fn remove(&mut self, rule: &Rule, destination: Destination) {
+        if let Some(entry) = self
+            .0
+            .get_mut(&(rule.priority, rule.takes, rule.mask))
+            .and_then(|group| group.get_mut(&rule.value))
+        {
+            entry.retain(|other| *other != destination);
+        }
+    }
+
+    /// Where a frame goes, and whether the kernel gets it too.
+    pub fn look_up(&self, frame: &[u8], parsed: &Parsed) -> (Vec<Destination>, bool) {
+        let mut key = [0; KEY];
+        key[..6].copy_from_slice(&frame[..6]);
+        if parsed.network > 14 {
+            key[6..9].copy_from_slice(&[1, frame[14], frame[15]]);
+        }
+        key[9..11].copy_from_slice(&frame[parsed.network - 2..parsed.network]);
+        key[11] = parsed.protocol;
+        let addresses = parsed.addresses(frame);
+        for (at, address) in [12, 28]
+            .into_iter()
+            .zip(addresses.chunks(addresses.len() / 2))
+        {
+            key[at..at + address.len()].copy_from_slice(address);
+        }
+        if let Some(at) = parsed.transport {
+            key[44..].copy_from_slice(&[1, frame[at + 2], frame[at + 3], frame[at], frame[at + 1]]);
+        }
+        let mut found = Vec::new();
+        for ((_, takes, mask), group) in &self.0 {
+            let hits = group
+                .get(&masked(&key, mask))
+                .map_or(&[][..], Vec::as_slice);
+            found.extend(hits);
+            if *takes && !hits.is_empty() {
+                return (found, false);
+            }
+        }
+        (found, true)
+    }
+}
+
+fn masked(key: &Key, mask: &Key) -> Key {
+    std::array::from_fn(|at| key[at] & mask[at])
+}

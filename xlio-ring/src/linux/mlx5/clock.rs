@@ -1,0 +1,128 @@
+//! From the adapter's ticks to the system's time.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use xlio_verbs::Device;
+
+use super::Timestamps;
+
+/// A line through the last reading.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Conversion {
+    ticks: u64,
+    nanoseconds: u64,
+    /// Nanoseconds in a tick, times 2^32.
+    slope: i64,
+}
+
+impl Conversion {
+    #[inline(always)]
+    pub fn nanoseconds(&self, ticks: u64) -> u64 {
+        let since = i128::from(ticks.wrapping_sub(self.ticks) as i64) * i128::from(self.slope);
+        self.nanoseconds.wrapping_add((since >> 32) as u64)
+    }
+}
+
+pub struct Clock {
+    pub conversion: Conversion,
+    /// The slope that the adapter claims, if the clock follows the system's.
+    nominal: Option<i64>,
+}
+
+impl Clock {
+    pub fn new(device: &Device, wanted: Timestamps) -> Self {
+        let slope = (1_000_000u64 << 32)
+            .checked_div(device.attributes().clock_khz)
+            .map(|slope| slope as i64);
+        let mut clock = Self {
+            conversion: Conversion::default(),
+            nominal: None,
+        };
+        match (wanted, slope) {
+            (Timestamps::Adapter, Some(slope)) => clock.conversion.slope = slope,
+            (Timestamps::System, Some(_)) => clock.nominal = slope,
+            _ => {}
+        }
+        clock.follow(device);
+        clock
+    }
+
+    /// Reads both clocks.
+    pub fn follow(&mut self, device: &Device) {
+        let now = || {
+            SystemTime::now()
+                .duration_since(UNIX_EPOCH)
+                .map_or(0, |time| time.as_nanos() as u64)
+        };
+        let reading = |_| {
+            let (before, ticks) = (now(), device.ticks().ok()?);
+            let took = now().checked_sub(before)?;
+            Some((took, ticks, before + took / 2))
+        };
+        // The quickest was disturbed least.
+        if let Some((_, ticks, nanoseconds)) =
+            self.nominal.and_then(|_| (0..5).filter_map(reading).min())
+        {
+            self.step(ticks, nanoseconds);
+        }
+    }
+
+    fn step(&mut self, ticks: u64, nanoseconds: u64) {
+        const LEAST_SPAN: u64 = 100_000_000;
+        let (Some(nominal), last) = (self.nominal, self.conversion) else {
+            return;
+        };
+        let span = nanoseconds.wrapping_sub(last.nanoseconds);
+        let measured = (u128::from(span) << 32).checked_div(ticks.wrapping_sub(last.ticks).into());
+        // No crystal or slew is off by a thousandth: beyond that, a clock was set.
+        let slope = match measured.and_then(|slope| i64::try_from(slope).ok()) {
+            Some(slope) if span >= LEAST_SPAN && (slope - nominal).abs() < nominal / 1000 => slope,
+            _ if last.slope == 0 => nominal,
+            _ => last.slope,
+        };
+        self.conversion = Conversion {
+            ticks,
+            nanoseconds,
+            slope,
+        };
+    }
+}
+
+#[test]
+fn drift_is_learned_and_a_set_clock_is_not_taken_for_drift() {
+    const SECOND: u64 = 1_000_000_000;
+    // Nominally 250 MHz, and 200 ppm fast.
+    let ticks = |seconds: u64| (u64::MAX - 1000).wrapping_add(seconds * 250_050_000);
+    let mut clock = Clock {
+        conversion: Conversion::default(),
+        nominal: Some(4 << 32),
+    };
+    clock.step(ticks(0), 1000 * SECOND);
+    assert_eq!(
+        clock.conversion.nanoseconds(ticks(1)),
+        1001 * SECOND + 200_000
+    );
+    clock.step(ticks(1), 1001 * SECOND);
+    assert!(
+        clock
+            .conversion
+            .nanoseconds(ticks(2))
+            .abs_diff(1002 * SECOND)
+            <= 1
+    );
+    clock.step(ticks(2), 500 * SECOND);
+    assert!(
+        clock
+            .conversion
+            .nanoseconds(ticks(3))
+            .abs_diff(501 * SECOND)
+            <= 1
+    );
+    assert!(
+        clock
+            .conversion
+            .nanoseconds(ticks(1))
+            .abs_diff(499 * SECOND)
+            <= 1
+    );
+}

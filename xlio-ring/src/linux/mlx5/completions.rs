@@ -1,0 +1,235 @@
+//! Reading a completion queue directly.
+
+use xlio_verbs::mlx5::{self, Layout};
+use xlio_verbs::{CompletionChannel, CompletionQueue, Device, Result};
+
+use super::barrier;
+
+const SIZE: usize = 64;
+pub const SENT: u8 = 0;
+pub const RECEIVED: u8 = 2;
+const INVALID: u8 = 15;
+
+/// An entry that the adapter has finished. It stays so until [`Completions::release`].
+#[derive(Clone, Copy)]
+pub struct Entry(*const u8);
+
+impl Entry {
+    #[inline(always)]
+    fn field<T: Copy, const AT: usize>(self) -> T {
+        const { assert!(AT + size_of::<T>() <= SIZE && AT.is_multiple_of(align_of::<T>())) };
+        // SAFETY: inside the entry, and aligned as the entry is.
+        unsafe { self.0.add(AT).cast::<T>().read() }
+    }
+
+    /// Whether it has this opcode and the plain format.
+    #[inline(always)]
+    pub fn is(self, opcode: u8) -> bool {
+        self.field::<u8, 63>() & 0xfc == opcode << 4
+    }
+
+    /// Whether the frame is a whole TCP or UDP packet.
+    #[inline(always)]
+    pub fn is_transport(self) -> bool {
+        // Bit 7 marks a fragment, and the three below it name the transport.
+        self.field::<i8, 29>() >= 0x10
+    }
+
+    #[inline(always)]
+    pub fn checksums_ok(self) -> bool {
+        self.field::<u8, 28>() & 0x06 == 0x06
+    }
+
+    /// Whether it is a whole TCP or UDP packet with good checksums.
+    #[inline(always)]
+    pub fn is_sound(self) -> bool {
+        u16::from_le(self.field::<_, 28>()) & 0x8006 == 0x0006
+    }
+
+    /// The frame's length. On a striding queue its strides and the filler bit lie above that.
+    #[inline(always)]
+    pub fn byte_count(self) -> u32 {
+        u32::from_be(self.field::<_, 44>())
+    }
+
+    #[inline(always)]
+    pub fn ticks(self) -> u64 {
+        u64::from_be(self.field::<_, 48>())
+    }
+
+    #[inline(always)]
+    pub fn flow_tag(self) -> u32 {
+        u32::from_be(self.field::<_, 56>()) & 0x00ff_ffff
+    }
+
+    /// The descriptor that it completes. On a striding queue, the frame's first stride.
+    #[inline(always)]
+    pub fn counter(self) -> u16 {
+        u16::from_be(self.field::<_, 60>())
+    }
+
+    pub fn fault(self) -> Fault {
+        Fault {
+            opcode: self.field::<u8, 63>() >> 4,
+            syndrome: self.field::<_, 55>(),
+            vendor: self.field::<_, 54>(),
+        }
+    }
+}
+
+/// A completion that reports an error, or makes no sense.
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    opcode: u8,
+    syndrome: u8,
+    vendor: u8,
+}
+
+impl std::fmt::Display for Fault {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self {
+            opcode,
+            syndrome,
+            vendor,
+        } = self;
+        write!(
+            f,
+            "completion opcode {opcode}, syndrome {syndrome:#04x}, vendor syndrome {vendor:#04x}"
+        )
+    }
+}
+
+/// The entries from a cursor to the queue's end, which all have the same owner bit.
+pub struct Run {
+    next: *const u8,
+    received: u8,
+}
+
+impl Run {
+    /// The next entry, if it is a received frame.
+    ///
+    /// # Safety
+    /// The run has another.
+    #[inline(always)]
+    pub unsafe fn frame(&mut self) -> Option<Entry> {
+        let entry = Entry(self.next);
+        self.next = self.next.wrapping_add(SIZE);
+        // SAFETY: passed on to the caller.
+        let is_there = unsafe { entry.0.add(SIZE - 1).read_volatile() } == self.received;
+        barrier::from_device();
+        is_there.then_some(entry)
+    }
+}
+
+/// A place in the queue.
+#[derive(Clone, Copy)]
+pub struct Cursor {
+    entries: *const u8,
+    count: u32,
+    index: u32,
+}
+
+impl Cursor {
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Entry> {
+        let entry = self
+            .entries
+            .wrapping_add((self.index & (self.count - 1)) as usize * SIZE);
+        // SAFETY: inside the queue. The adapter writes this byte last.
+        let last = unsafe { entry.add(SIZE - 1).read_volatile() };
+        // The owner bit flips with each lap, and new entries have an invalid opcode.
+        if (last & 1 != 0) != (self.index & self.count != 0) || last >> 4 == INVALID {
+            return None;
+        }
+        barrier::from_device();
+        Some(Entry(entry))
+    }
+
+    /// The run that starts here, and its length.
+    #[inline(always)]
+    pub fn run(&self) -> (Run, usize) {
+        let slot = self.index & (self.count - 1);
+        let received = RECEIVED << 4 | u8::from(self.index & self.count != 0);
+        (
+            Run {
+                next: self.entries.wrapping_add(slot as usize * SIZE),
+                received,
+            },
+            (self.count - slot) as usize,
+        )
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self, entries: u32) {
+        self.index = self.index.wrapping_add(entries);
+    }
+}
+
+pub struct Completions {
+    pub cursor: Cursor,
+    layout: Layout,
+    /// Events taken so far. The adapter ignores an arming that does not know of the last one.
+    pub events: u32,
+    pub queue: CompletionQueue,
+}
+
+// SAFETY: the pointers lead into the queue that it keeps, and are written only through `&mut`.
+unsafe impl Send for Completions {}
+// SAFETY: as above.
+unsafe impl Sync for Completions {}
+
+impl Completions {
+    pub fn new(device: &Device, entries: u32, channel: &CompletionChannel) -> Result<Self> {
+        let queue = mlx5::completion_queue(device, entries, Some(channel))?;
+        let layout = Layout::of_completion_queue(&queue)?;
+        let cursor = Cursor {
+            entries: layout.entries,
+            count: layout.count,
+            index: 0,
+        };
+        Ok(Self {
+            cursor,
+            layout,
+            events: 0,
+            queue,
+        })
+    }
+
+    /// Whether the library made the format that was asked for.
+    pub fn is_plain(&self) -> bool {
+        self.layout.stride as usize == SIZE && self.layout.count.is_power_of_two()
+    }
+
+    /// Lets the adapter reuse the entries before the cursor.
+    #[inline]
+    pub fn release(&mut self) {
+        barrier::from_device();
+        // SAFETY: the record's first word is ours to write.
+        unsafe {
+            self.layout
+                .record
+                .write_volatile((self.cursor.index & 0x00ff_ffff).to_be())
+        };
+    }
+
+    /// Skips all that waits.
+    pub fn discard(&mut self) {
+        while self.cursor.peek().is_some() {
+            self.cursor.advance(1);
+        }
+        self.release();
+    }
+
+    /// Asks for an event once there is an entry at the cursor.
+    pub fn arm(&mut self) {
+        let request = (self.events & 3) << 28 | self.cursor.index & 0x00ff_ffff;
+        // SAFETY: the record's second word and the register are the queue's.
+        unsafe {
+            self.layout.record.add(1).write_volatile(request.to_be());
+            barrier::ring(
+                self.layout.register,
+                (u64::from(request) << 32 | u64::from(self.layout.number)).to_be(),
+            );
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! What [`AnyRing`] offers for the sake of `mlx5`. On other back ends these have nothing to do.
+
+use std::io;
+
+use super::{Chores, Mlx5Ring};
+use crate::linux::{AnyRing, Inner};
+use crate::{Flow, Ring};
+
+impl AnyRing {
+    /// The interfaces that `mlx5` serves: NVIDIA adapters' own, their VLANs, and their bonds in place
+    /// of those bonds' members. Without RDMA devices this costs one system call.
+    pub fn mlx5_interfaces() -> Vec<String> {
+        xlio_verbs::topology::mlx5_interfaces()
+    }
+
+    /// For a caller whose fork handler waits for the threads that use rings: see
+    /// [`xlio_verbs::fork`]. While another thread forks, opening then gives
+    /// [`Forking`](crate::OpenError::Forking), and steering and registering `WouldBlock`.
+    pub fn guard_forks() {
+        xlio_verbs::fork::guard();
+    }
+
+    fn mlx5(&self) -> Option<&Mlx5Ring> {
+        match &self.0 {
+            Inner::Mlx5(ring) => Some(ring),
+            _ => None,
+        }
+    }
+
+    /// Whether [`Ring::steer`] would return without waiting for firmware. If not, it will once the
+    /// [chores](Self::chores) are done, for ten seconds. A UDP flow always waits for firmware,
+    /// and is ready once the ring has shown that it can receive.
+    ///
+    /// Meanwhile the ring gets copies of the flow's frames. After steering, the kernel gets copies
+    /// until the ring has received something and the chores are done again: see [`Self::takes`].
+    pub fn prepare(&self, flow: &Flow) -> bool {
+        self.mlx5()
+            .is_none_or(|ring| ring.rules.prepare(flow, ring.stats().rx_frames > 0))
+    }
+
+    /// The slow work that is due, if any is.
+    pub fn chores(&self) -> Option<Chores> {
+        self.mlx5()
+            .and_then(|ring| ring.rules.chores(ring.stats().rx_frames > 0))
+    }
+
+    /// Whether the kernel sees nothing of this steered flow now.
+    pub fn takes(&self, flow: &Flow) -> bool {
+        match self.mlx5() {
+            Some(ring) => ring.rules.state(flow).is_some_and(|(_, takes)| takes),
+            None => self.capabilities().exclusive,
+        }
+    }
+
+    /// The [tag](crate::RxPiece::flow_tag) on a steered flow's frames, if the device tags them.
+    pub fn flow_tag(&self, flow: &Flow) -> Option<u32> {
+        Some(self.mlx5()?.rules.state(flow)?.0)
+    }
+
+    /// Follows a bond's failover and the system's clock, and adapts interrupt moderation.
+    ///
+    /// Call it about twice a second, and when a link changes. It opens no descriptor.
+    pub fn tend(&mut self) {
+        if let Inner::Mlx5(ring) = &mut self.0 {
+            ring.follow_bond();
+            ring.ports.iter_mut().for_each(super::Port::tend);
+            ring.rules.expire();
+        }
+    }
+
+    /// Has the adapter space out all that the ring sends through each port, to `kbps` kbit/s.
+    ///
+    /// 0 lifts the limit. A device that cannot pace gives `Unsupported`, and a rate that it does not
+    /// have `InvalidInput`.
+    pub fn pace(&mut self, kbps: u32) -> io::Result<()> {
+        let ports = &self.mlx5().ok_or(io::ErrorKind::Unsupported)?.ports;
+        for port in ports {
+            let rates = port
+                .device()
+                .attributes()
+                .pacing
+                .as_ref()
+                .ok_or(io::ErrorKind::Unsupported)?;
+            if kbps != 0 && !rates.contains(&kbps) {
+                let cause = format!(
+                    "the adapter paces at {} to {} kbit/s",
+                    rates.start(),
+                    rates.end()
+                );
+                return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+            }
+        }
+        if let Inner::Mlx5(ring) = &mut self.0 {
+            ring.ports
+                .iter_mut()
+                .try_for_each(|port| port.sender.pace(kbps))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,108 @@
+//! Registering memory with one adapter.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ptr::NonNull;
+
+use xlio_verbs::fork::Turn;
+use xlio_verbs::{Access, MemoryRegion, ProtectionDomain};
+
+use crate::Pool;
+
+pub struct Keys {
+    /// Each of the pool's regions' key, as descriptors have it.
+    pub regions: Vec<[u8; 4]>,
+    own: Vec<MemoryRegion>,
+    /// The caller's memory, by the key that the caller was given.
+    callers: BTreeMap<u32, MemoryRegion>,
+    /// With several adapters the caller's key is only the first one's.
+    translates: bool,
+    ordering: Access,
+    pub domain: ProtectionDomain,
+}
+
+pub fn turn() -> io::Result<Turn> {
+    Turn::take()
+        .ok_or_else(|| io::Error::new(io::ErrorKind::WouldBlock, "another thread is forking"))
+}
+
+impl Keys {
+    pub fn new(domain: ProtectionDomain, relaxed: bool, translates: bool) -> Self {
+        let ordering = if relaxed {
+            Access::RELAXED_ORDERING
+        } else {
+            Access::empty()
+        };
+        Self {
+            regions: Vec::new(),
+            own: Vec::new(),
+            callers: BTreeMap::new(),
+            translates,
+            ordering,
+            domain,
+        }
+    }
+
+    /// Registers the regions that the pool has gained. The adapter writes only to the first.
+    #[cold]
+    pub fn cover(&mut self, pool: &Pool) -> xlio_verbs::Result<()> {
+        for (index, memory) in pool
+            .regions()
+            .enumerate()
+            .take(u16::MAX.into())
+            .skip(self.own.len())
+        {
+            let writes = if index == 0 {
+                Access::LOCAL_WRITE
+            } else {
+                Access::empty()
+            };
+            // SAFETY: the ring drops its ports before its pool, and a peer has no access.
+            let region = unsafe {
+                self.domain
+                    .register(memory.cast(), memory.len(), writes | self.ordering)?
+            };
+            self.regions.push(region.local_key().to_be_bytes());
+            self.own.push(region);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    pub fn of_new_region(&mut self, region: u16, pool: &Pool) -> io::Result<[u8; 4]> {
+        let _turn = turn()?;
+        self.cover(pool)?;
+        self.regions
+            .get(usize::from(region))
+            .copied()
+            .ok_or(io::ErrorKind::OutOfMemory.into())
+    }
+
+    /// # Safety
+    /// As for [`Ring::register`](crate::Ring::register).
+    pub unsafe fn register(
+        &mut self,
+        memory: NonNull<[u8]>,
+        known_as: Option<u32>,
+    ) -> io::Result<u32> {
+        // SAFETY: passed on to the caller. The adapter only reads it.
+        let region = unsafe {
+            self.domain
+                .register(memory.as_ptr().cast(), memory.len(), Access::empty())?
+        };
+        let key = known_as.unwrap_or(region.local_key());
+        self.callers.insert(key, region);
+        Ok(key)
+    }
+
+    pub fn deregister(&mut self, key: u32) {
+        self.callers.remove(&key);
+    }
+
+    /// This adapter's key for borrowed bytes. The caller may have registered them itself.
+    #[inline]
+    pub fn borrowed(&self, key: u32) -> [u8; 4] {
+        let own = self.translates.then(|| self.callers.get(&key)).flatten();
+        own.map_or(key, MemoryRegion::local_key).to_be_bytes()
+    }
+}

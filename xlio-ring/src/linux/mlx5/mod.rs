@@ -1,0 +1,409 @@
+//! The `mlx5` back end: queues of our own on an NVIDIA adapter, written and read directly.
+
+mod barrier;
+mod bond;
+mod buffers;
+mod clock;
+mod completions;
+mod descriptor;
+mod extras;
+mod keys;
+mod moderation;
+mod options;
+mod port;
+mod receiver;
+mod rules;
+mod screen;
+mod sender;
+mod transmit;
+
+use std::ffi::{CStr, c_void};
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use xlio_verbs::fork::Turn;
+use xlio_verbs::topology::{BondMode, DevicePort, Topology};
+use xlio_verbs::{Device, raw};
+
+use super::error::Context;
+use super::interface::{self, Interface};
+use super::sys::Fd;
+use super::{OpenError, RingOptions, RingStats};
+use crate::offload::ETHERNET;
+use crate::{Capabilities, Flow, Pool, Ring, RxPiece, TxError, TxFrame};
+use bond::Bond;
+use buffers::{Buffers, Shape};
+use completions::Fault;
+pub use options::{Mlx5Options, Moderation, Strides, Timestamps};
+use port::{Port, refusal};
+use receiver::Intake;
+pub use rules::Chores;
+use rules::Rules;
+use screen::Screen;
+
+/// A ring gives up at this many errors, unless it had this long without one in between.
+const MAX_FAULTS: u32 = 4;
+const FORGIVEN_AFTER: Duration = Duration::from_secs(10);
+
+/// Rules are dropped first, then the queues, and only then their memory.
+pub struct Mlx5Ring {
+    rules: Rules,
+    ports: Vec<Port>,
+    pool: Pool,
+    intake: Intake,
+    /// The longest frame that may take the short way: 0 on a VLAN, on a bond, and after a failure.
+    plain_limit: usize,
+    capabilities: Capabilities,
+    vlan: Option<u16>,
+    bond: Option<Bond>,
+    /// The port that was polled first last time.
+    turn: usize,
+    interface: Interface,
+    /// A head with its VLAN tag.
+    scratch: Vec<u8>,
+    faults: (u32, Instant),
+    has_failed: bool,
+}
+
+impl Mlx5Ring {
+    pub fn open(interface: &Interface, options: &RingOptions) -> Result<Self, OpenError> {
+        let _turn = Turn::take().ok_or(OpenError::Forking)?;
+        let name = CStr::from_bytes_until_nul(&interface.name)
+            .ok()
+            .and_then(|name| name.to_str().ok());
+        let topology = name.and_then(|name| Topology::of(name).ok());
+        let topology = topology
+            .filter(Topology::is_mlx5)
+            .ok_or(OpenError::NoAdapter)?;
+        if !barrier::IS_IMPLEMENTED {
+            return Err(OpenError::Unsupported("mlx5 on this processor"));
+        }
+        if topology
+            .bond
+            .as_ref()
+            .is_some_and(|bond| bond.mode == BondMode::Other)
+        {
+            return Err(OpenError::Unsupported(
+                "bonds other than active-backup and 802.3ad",
+            ));
+        }
+        let mtu = topology
+            .members
+            .iter()
+            .map(|member| member.mtu)
+            .fold(interface.mtu, u32::max);
+        let screen = Screen::open(interface.index, topology.vlan, options.min_fd)?;
+
+        let (mut places, mut members) = (Vec::<DevicePort>::new(), Vec::new());
+        for (name, place) in topology
+            .members
+            .into_iter()
+            .filter_map(|member| Some((member.name, member.port?)))
+        {
+            let index = places
+                .iter()
+                .position(|other| *other == place)
+                .unwrap_or(places.len());
+            places.extend((index == places.len()).then_some(place));
+            members.push((name, index));
+        }
+        let devices = places
+            .iter()
+            .map(|place| Device::open_above(&place.device, options.min_fd));
+        let devices = devices.collect::<Result<Vec<_>, _>>().map_err(refusal)?;
+        let striding = devices
+            .iter()
+            .map(xlio_verbs::mlx5::striding)
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(refusal)?;
+        let common = striding[0]
+            .clone()
+            .filter(|_| striding.iter().all(|other| *other == striding[0]));
+        // With room for two tags and the frame check sequence.
+        let shape = Shape::new(
+            mtu as usize + ETHERNET + 12,
+            options.mlx5.striding.zip(common),
+        );
+        let mut buffers = Buffers::new(shape, places.len()).to("map the receive buffers")?;
+        let pool = Pool::pinned(options.pool_limit, buffers.memory.clone());
+
+        let (mut ports, mut receivers) = (Vec::new(), Vec::new());
+        for (device, place) in devices.iter().zip(places) {
+            let port = Port::open(
+                device,
+                place,
+                ports.is_empty(),
+                &pool,
+                &mut buffers,
+                options,
+            )?;
+            receivers.push((
+                raw::Receiver::new(&port.receiver.queue).map_err(refusal)?,
+                port.place.number,
+            ));
+            tracing::debug!(
+                "{} port {}: receiving into {shape:?}",
+                device.name(),
+                port.place.number
+            );
+            ports.push(port);
+        }
+        xlio_verbs::fork::withhold_registers().to("read the process's mappings")?;
+        let alarms = ports.iter().map(Port::alarm);
+        let bond = topology
+            .bond
+            .map(|bond| Bond::open(bond, members, alarms, options.min_fd))
+            .transpose()?;
+        let max_tso = devices
+            .iter()
+            .map(|device| device.attributes().max_tso as usize)
+            .min();
+        let mut ring = Self {
+            rules: Rules::new(receivers, interface.address, topology.vlan),
+            ports,
+            pool,
+            intake: Intake {
+                buffers,
+                screen,
+                stats: RingStats::default(),
+            },
+            plain_limit: if bond.is_none() && topology.vlan.is_none() {
+                interface.mtu as usize + ETHERNET
+            } else {
+                0
+            },
+            capabilities: Capabilities {
+                max_tso: max_tso.unwrap_or(0).min(0xffff),
+                max_tx_spans: sender::MAX_SPANS,
+                max_rx_pieces: 1,
+                exclusive: true,
+            },
+            vlan: topology.vlan,
+            bond,
+            turn: 0,
+            interface: *interface,
+            scratch: Vec::with_capacity(2048),
+            faults: (0, Instant::now()),
+            has_failed: false,
+        };
+        ring.follow_bond();
+        Ok(ring)
+    }
+
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        let ports = self.ports.iter().flat_map(|port| {
+            port.device()
+                .descriptors()
+                .into_iter()
+                .chain([port.alarm()])
+        });
+        let sockets = self.intake.screen.sockets().iter().map(Fd::raw);
+        ports
+            .chain(sockets)
+            .chain(self.bond.iter().flat_map(Bond::descriptors))
+            .collect()
+    }
+
+    /// The adapter does not tell a queue of the frames that found it full.
+    pub fn stats(&self) -> RingStats {
+        let mut stats = self.intake.stats;
+        for port in &self.ports {
+            stats.rx_frames += port.frames;
+            stats.tx_frames += port.sender.frames();
+            stats.tx_drops += port.sender.lost;
+        }
+        stats
+    }
+
+    /// False if the bond has other members than the ring has ports for.
+    fn follow_bond(&mut self) -> bool {
+        let is_same = self.bond.as_mut().is_none_or(Bond::follow);
+        for (index, port) in self.ports.iter_mut().enumerate() {
+            port.receiver.standby = self
+                .bond
+                .as_ref()
+                .is_some_and(|bond| !bond.active.contains(&index));
+            port.receiver.strict = port.receiver.standby
+                || self.vlan.is_some()
+                || !self.intake.buffers.shape.is_striding();
+        }
+        is_same
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, index: usize, batch: &mut Vec<RxPiece>) {
+        if self.ports[index].sender.has_completed() {
+            self.reap(index);
+        }
+        if self.ports[index].receiver.is_ready() {
+            self.take_in(index, batch);
+        }
+    }
+
+    #[inline(never)]
+    fn reap(&mut self, index: usize) {
+        let sender = &mut self.ports[index].sender;
+        if let Err(fault) = sender.reap(&mut self.pool) {
+            let restarted = sender.stop(&mut self.pool).and_then(|()| sender.start());
+            self.count("send", fault, restarted);
+        }
+    }
+
+    #[inline(never)]
+    fn take_in(&mut self, index: usize, batch: &mut Vec<RxPiece>) {
+        let (port, before) = (&mut self.ports[index], batch.len());
+        let intake = &mut self.intake;
+        let received = port
+            .receiver
+            .receive(batch, &mut self.pool, intake, &port.clock.conversion);
+        port.frames += (batch.len() - before) as u64;
+        if let Err(fault) = received {
+            intake.stats.rx_drops += 1;
+            let restarted = port.receiver.restart(&mut intake.buffers, &port.keys);
+            if restarted.is_err() {
+                port.receiver.completions.discard();
+            }
+            self.count("receive", fault, restarted);
+        }
+    }
+
+    #[cold]
+    fn count(&mut self, queue: &str, fault: Fault, restarted: xlio_verbs::Result<()>) {
+        let now = Instant::now();
+        let earlier = if now - self.faults.1 < FORGIVEN_AFTER {
+            self.faults.0
+        } else {
+            0
+        };
+        self.faults = (earlier + 1, now);
+        match restarted {
+            Err(error) => self.fail(format_args!("a {queue} queue failed ({fault}): {error}")),
+            Ok(()) if self.faults.0 >= MAX_FAULTS => {
+                self.fail(format_args!("a {queue} queue keeps failing ({fault})"))
+            }
+            Ok(()) => tracing::warn!("mlx5: a {queue} queue failed and was restarted ({fault})"),
+        }
+    }
+
+    /// Sends nothing any more, and lets go of what was being sent.
+    #[cold]
+    fn fail(&mut self, why: fmt::Arguments<'_>) {
+        if !std::mem::replace(&mut self.has_failed, true) {
+            tracing::warn!("mlx5: {why}");
+            self.plain_limit = 0;
+            self.ports
+                .iter_mut()
+                .for_each(|port| _ = port.sender.stop(&mut self.pool));
+        }
+    }
+}
+
+impl Ring for Mlx5Ring {
+    #[inline]
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    #[inline]
+    fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    #[inline]
+    fn pool_mut(&mut self) -> &mut Pool {
+        &mut self.pool
+    }
+
+    #[inline]
+    fn receive(&mut self, batch: &mut Vec<RxPiece>) {
+        match self.ports.len() {
+            1 => self.poll(0, batch),
+            // Under a flood, no port of a bond may always come first.
+            ports => {
+                self.turn = (self.turn + 1) % ports;
+                (self.turn..ports)
+                    .chain(0..self.turn)
+                    .for_each(|index| self.poll(index, batch));
+            }
+        }
+    }
+
+    #[inline]
+    fn transmit(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
+        self.send(frame)
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        self.ports.iter_mut().for_each(|port| port.sender.flush());
+    }
+
+    fn steer(&mut self, flow: &Flow) -> io::Result<()> {
+        self.rules.steer(flow)
+    }
+
+    fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
+        self.rules.unsteer(flow)
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> io::Result<u32> {
+        let (_turn, mut key) = (keys::turn()?, None);
+        for index in 0..self.ports.len() {
+            // SAFETY: passed on to the caller.
+            let registered = unsafe { self.ports[index].keys.register(memory, key) };
+            key = Some(
+                registered.inspect_err(|_| key.into_iter().for_each(|key| self.deregister(key)))?,
+            );
+        }
+        Ok(key.unwrap_or(0))
+    }
+
+    fn deregister(&mut self, key: u32) {
+        self.ports
+            .iter_mut()
+            .for_each(|port| port.keys.deregister(key));
+    }
+
+    fn protection_domain(&self) -> Option<NonNull<c_void>> {
+        match &self.ports[..] {
+            [port] => NonNull::new(port.keys.domain.as_ptr()),
+            _ => None,
+        }
+    }
+
+    fn arm(&mut self) -> Option<RawFd> {
+        let is_idle = |ports: &[Port]| !ports.iter().any(Port::has_work);
+        is_idle(&self.ports).then_some(())?;
+        self.ports.iter_mut().for_each(Port::arm);
+        is_idle(&self.ports).then(|| {
+            self.bond
+                .as_ref()
+                .map_or(self.ports[0].alarm(), |bond| bond.alarm.raw())
+        })
+    }
+
+    fn failure(&mut self) -> Option<io::Error> {
+        (0..self.ports.len()).for_each(|index| self.reap(index));
+        if self.ports.iter().any(|port| port.device().has_failed()) {
+            self.fail(format_args!("the adapter reports a fatal error"));
+        }
+        if self.has_failed {
+            return Some(io::Error::from_raw_os_error(libc::EIO));
+        }
+        let (is_same_bond, was) = (self.follow_bond(), self.interface);
+        let socket = self.intake.screen.sockets().first()?;
+        let now = interface::check_up(socket, was.index)
+            .and_then(|()| Interface::query(socket, was.index));
+        match now {
+            Err(error) => Some(error),
+            Ok(Some(now)) if now.address == was.address && now.mtu <= was.mtu && is_same_bond => {
+                None
+            }
+            Ok(_) => Some(io::Error::other(
+                "the interface's address, MTU or members have changed",
+            )),
+        }
+    }
+}

@@ -1,0 +1,356 @@
+//! Steering rules, and making them away from the caller's thread.
+//!
+//! The firmware takes long over a rule, and a rule that takes a connection's frames must appear
+//! just when the caller takes over the connection. So a flow can be *prepared*: [`Chores`] makes a
+//! rule that only copies its frames, steering it is then free, and [`Chores`] later replaces the
+//! rule with one that takes them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{fmt, io, mem};
+
+use xlio_verbs::fork::Turn;
+use xlio_verbs::raw::{FlowRule, Match, Packets, Receiver};
+
+use super::keys::turn;
+use crate::linux::steering::key::Key;
+use crate::linux::steering::{MAX_FLOWS, is_shared};
+use crate::{Flow, Transport};
+
+/// How long a prepared flow waits to be steered.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Most rules that one round of chores makes, so that its thread gets to its other work.
+const ROUND: usize = 32;
+
+/// The frames of one rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Target {
+    local: IpAddr,
+    packets: Packets,
+    remote: Option<SocketAddr>,
+}
+
+impl Target {
+    fn exactly(flow: &Flow) -> Self {
+        let packets = match flow.transport {
+            Transport::Tcp => Packets::Tcp(flow.local.port()),
+            Transport::Udp => Packets::Udp(flow.local.port()),
+        };
+        Self {
+            local: flow.local.ip(),
+            packets,
+            remote: flow
+                .remote
+                .map(|remote| (remote.ip(), remote.port()).into()),
+        }
+    }
+
+    fn whole(flow: &Flow, packets: Packets) -> Self {
+        Self {
+            local: flow.local.ip(),
+            packets,
+            remote: None,
+        }
+    }
+
+    /// No rule can look at the packet that an ICMP error quotes, so the ring gets a copy of all.
+    fn errors(flow: &Flow) -> Option<Self> {
+        (flow.transport == Transport::Tcp).then(|| Self::whole(flow, Packets::Icmp))
+    }
+
+    fn is_only_copied(&self) -> bool {
+        matches!(self.packets, Packets::Icmp | Packets::All)
+    }
+}
+
+struct Entry {
+    /// Times steered. 0 while it is only prepared.
+    users: u32,
+    tag: u32,
+    /// One for each port, or none yet.
+    rules: Vec<FlowRule>,
+    takes: bool,
+    /// The chores could not make its rule.
+    refused: bool,
+    since: Instant,
+}
+
+#[derive(Default)]
+struct Table {
+    entries: BTreeMap<Target, Entry>,
+    /// Targets that want a rule that copies, and then one that takes.
+    to_copy: VecDeque<Target>,
+    to_take: VecDeque<Target>,
+    /// Until the ring has received something, the kernel keeps its copies: they show a deaf ring.
+    proven: bool,
+    last_tag: u32,
+}
+
+impl Table {
+    fn target(&self, flow: &Flow) -> Target {
+        let exact = Target::exactly(flow);
+        // A group's later fragments have no ports, so all of its packets are copied.
+        let is_group = flow.transport == Transport::Udp
+            && !self.entries.contains_key(&exact)
+            && is_shared(exact.local);
+        if is_group {
+            Target::whole(flow, Packets::All)
+        } else {
+            exact
+        }
+    }
+
+    fn entry(&mut self, target: Target) -> io::Result<&mut Entry> {
+        if self.entries.len() >= MAX_FLOWS as usize && !self.entries.contains_key(&target) {
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
+        Ok(self.entries.entry(target).or_insert_with(|| {
+            self.last_tag = self.last_tag % 0x00ff_fffe + 1;
+            // Processes can share a rule only if its tag is the same.
+            let tag = if target.is_only_copied() {
+                0
+            } else {
+                self.last_tag
+            };
+            Entry {
+                users: 0,
+                tag,
+                rules: Vec::new(),
+                takes: false,
+                refused: false,
+                since: Instant::now(),
+            }
+        }))
+    }
+}
+
+struct Shared {
+    table: Mutex<Table>,
+    ports: Vec<(Receiver, u8)>,
+    mac: [u8; 6],
+    vlan: Option<u16>,
+}
+
+impl Shared {
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn install(
+        &self,
+        target: Target,
+        tag: u32,
+        takes: bool,
+        _: &Turn,
+    ) -> io::Result<Vec<FlowRule>> {
+        // RFC 1112 section 6.4 and RFC 2464 section 7.
+        let mac = match target.local {
+            IpAddr::V4(group) if group.is_multicast() => {
+                let [_, a, b, c] = group.octets();
+                [0x01, 0x00, 0x5e, a & 0x7f, b, c]
+            }
+            IpAddr::V6(group) if group.is_multicast() => {
+                let [.., a, b, c, d] = group.octets();
+                [0x33, 0x33, a, b, c, d]
+            }
+            _ if target.packets == Packets::All => [0xff; 6],
+            _ => self.mac,
+        };
+        let mut what = Match::new(mac, target.local, target.packets);
+        (what.vlan, what.remote, what.tag, what.shared) = (self.vlan, target.remote, tag, !takes);
+        // A connection beats any ring's listener, and the rule that takes hides the one that copies.
+        what.priority = u16::from(target.remote.is_none()) * 2 + u16::from(!takes);
+        self.ports
+            .iter()
+            .map(|(receiver, port)| Ok(FlowRule::new(receiver, *port, &what)?))
+            .collect()
+    }
+}
+
+pub struct Rules(Arc<Shared>);
+
+impl Rules {
+    pub fn new(ports: Vec<(Receiver, u8)>, mac: [u8; 6], vlan: Option<u16>) -> Self {
+        Self(Arc::new(Shared {
+            table: Mutex::default(),
+            ports,
+            mac,
+            vlan,
+        }))
+    }
+
+    /// Whether [`Self::steer`] would have nothing to wait for. If not, the chores will see to it.
+    pub fn prepare(&self, flow: &Flow, proven: bool) -> bool {
+        // A stream notices a deaf ring by itself. Datagrams would just be lost.
+        let needs_proof = flow.transport == Transport::Udp;
+        if needs_proof && proven || Key::new(flow).is_err() {
+            return true;
+        }
+        let mut table = self.0.table();
+        let mut is_ready = !needs_proof;
+        for target in Target::errors(flow).into_iter().chain([table.target(flow)]) {
+            let is_new = !table.entries.contains_key(&target);
+            // Steering reports what is wrong.
+            let Ok(entry) = table.entry(target) else {
+                return true;
+            };
+            entry.since = Instant::now();
+            is_ready &= entry.refused || !entry.rules.is_empty();
+            if is_new {
+                table.to_copy.push_back(target);
+            }
+        }
+        is_ready
+    }
+
+    pub fn steer(&self, flow: &Flow) -> io::Result<()> {
+        Key::new(flow)?;
+        let mut table = self.0.table();
+        let target = table.target(flow);
+        self.hold(&mut table, target)?;
+        let errors = Target::errors(flow).map_or(Ok(()), |errors| self.hold(&mut table, errors));
+        errors.inspect_err(|_| _ = let_go(&mut table, target))
+    }
+
+    fn hold(&self, table: &mut Table, target: Target) -> io::Result<()> {
+        let entry = table.entry(target)?;
+        // Both the kernel and the caller would deliver a copied datagram.
+        if entry.rules.is_empty() || !entry.takes && matches!(target.packets, Packets::Udp(_)) {
+            entry.takes = !target.is_only_copied();
+            match turn().and_then(|turn| self.0.install(target, entry.tag, entry.takes, &turn)) {
+                Ok(rules) => entry.rules = rules,
+                Err(error) => {
+                    table.entries.remove(&target);
+                    return Err(error);
+                }
+            }
+        }
+        entry.users += 1;
+        if entry.users == 1 && !entry.takes && !target.is_only_copied() {
+            table.to_take.push_back(target);
+        }
+        Ok(())
+    }
+
+    pub fn unsteer(&self, flow: &Flow) -> io::Result<()> {
+        let mut table = self.0.table();
+        let_go(&mut table, Target::exactly(flow)).or_else(|error| match flow.transport {
+            Transport::Udp => let_go(&mut table, Target::whole(flow, Packets::All)),
+            Transport::Tcp => Err(error),
+        })?;
+        Target::errors(flow).map_or(Ok(()), |errors| let_go(&mut table, errors))
+    }
+
+    /// The flow's tag, and whether the kernel is rid of its frames.
+    pub fn state(&self, flow: &Flow) -> Option<(u32, bool)> {
+        let table = self.0.table();
+        let entry = table
+            .entries
+            .get(&Target::exactly(flow))
+            .or(table.entries.get(&Target::whole(flow, Packets::All)))?;
+        (entry.users > 0).then_some((entry.tag, entry.takes))
+    }
+
+    pub fn chores(&self, proven: bool) -> Option<Chores> {
+        let mut table = self.0.table();
+        table.proven = proven;
+        (!table.to_copy.is_empty() || proven && !table.to_take.is_empty())
+            .then(|| Chores(self.0.clone()))
+    }
+
+    /// Forgets the flows that were prepared in vain.
+    pub fn expire(&self) {
+        let now = Instant::now();
+        let table = &mut *self.0.table();
+        table.entries.retain(|target, entry| {
+            let awaits_proof =
+                !table.proven && matches!(target.packets, Packets::Udp(_) | Packets::All);
+            entry.users > 0 || awaits_proof || now - entry.since < PATIENCE
+        });
+        table
+            .to_take
+            .retain(|target| table.entries.contains_key(target));
+    }
+}
+
+/// The rules go at once, although chores that are under way keep the rest.
+impl Drop for Rules {
+    fn drop(&mut self) {
+        *self.0.table() = Table::default();
+    }
+}
+
+fn let_go(table: &mut Table, target: Target) -> io::Result<()> {
+    let entry = table
+        .entries
+        .get_mut(&target)
+        .filter(|entry| entry.users > 0)
+        .ok_or(io::ErrorKind::NotFound)?;
+    entry.users -= 1;
+    // The next connection will want the ICMP rule again.
+    if entry.users == 0 && target.packets == Packets::Icmp {
+        entry.since = Instant::now();
+    } else if entry.users == 0 {
+        table.entries.remove(&target);
+    }
+    Ok(())
+}
+
+/// Slow work of an `mlx5` ring, which any thread can do while another uses the ring.
+#[must_use]
+pub struct Chores(Arc<Shared>);
+
+impl Chores {
+    /// Makes some of the steering rules that are due.
+    pub fn run(self) {
+        for _ in 0..ROUND {
+            let Ok(turn) = turn() else { return };
+            let Some((target, tag, takes)) = self.next() else {
+                return;
+            };
+            let made = self.0.install(target, tag, takes, &turn);
+            let mut table = self.0.table();
+            // The flow may have gone, or got its rule, meanwhile.
+            let wanted = |entry: &&mut Entry| {
+                entry.tag == tag && !entry.takes && (takes || entry.rules.is_empty())
+            };
+            let unwanted = match (table.entries.get_mut(&target).filter(wanted), made) {
+                (Some(entry), Ok(rules)) => {
+                    entry.takes = takes;
+                    mem::replace(&mut entry.rules, rules)
+                }
+                (Some(entry), Err(_)) => {
+                    entry.refused = true;
+                    Vec::new()
+                }
+                (None, made) => made.unwrap_or_default(),
+            };
+            drop(table);
+            drop(unwanted);
+        }
+    }
+
+    fn next(&self) -> Option<(Target, u32, bool)> {
+        let table = &mut *self.0.table();
+        loop {
+            let (target, takes) = match table.to_copy.pop_front() {
+                Some(target) => (target, false),
+                None => (table.to_take.pop_front_if(|_| table.proven)?, true),
+            };
+            match table.entries.get(&target) {
+                Some(entry) if (entry.users > 0) == takes => {
+                    return Some((target, entry.tag, takes));
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Chores {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Chores")
+    }
+}

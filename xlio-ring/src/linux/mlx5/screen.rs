@@ -1,0 +1,112 @@
+//! The frames that steering rules cannot tell apart from ours.
+
+use std::os::fd::RawFd;
+
+use crate::linux::OpenError;
+use crate::linux::packet::loopback::Loopback;
+use crate::linux::sys::Fd;
+use crate::offload::{ETHERNET, get};
+use crate::{Pool, RingStats, TxFrame};
+
+const TAG: usize = 4;
+
+pub struct Screen {
+    vlan: u16,
+    /// The way back to the kernel.
+    kernel: Loopback,
+}
+
+enum Kind {
+    Fragment,
+    IcmpError,
+    Other,
+}
+
+impl Screen {
+    pub fn open(ifindex: u32, vlan: Option<u16>, min_fd: RawFd) -> Result<Self, OpenError> {
+        let sockets = Loopback::open(ifindex)?
+            .into_iter()
+            .map(|socket| socket.raised(min_fd));
+        Ok(Self {
+            vlan: vlan.unwrap_or(0),
+            kernel: Loopback::new(sockets.collect(), ifindex),
+        })
+    }
+
+    pub fn sockets(&self) -> &[Fd] {
+        self.kernel.sockets()
+    }
+
+    /// The frame without its VLAN tag, if it is for the caller.
+    pub fn admit<'a>(
+        &mut self,
+        mut frame: &'a mut [u8],
+        is_transport: bool,
+        standby: bool,
+        pool: &Pool,
+    ) -> Option<&'a mut [u8]> {
+        if frame.len() < ETHERNET + TAG {
+            return None;
+        }
+        // A rule can ask for a VLAN, but not for none.
+        let tag = (get(frame, 12) == 0x8100).then(|| get(frame, 14) & 0x0fff);
+        let is_group = frame[0] & 1 != 0;
+        // A switch floods groups to a bond's standby port too.
+        if tag.unwrap_or(0) != self.vlan || is_group && standby {
+            return None;
+        }
+        if tag.is_some() {
+            frame.copy_within(..12, TAG);
+            frame = &mut frame[TAG..];
+        }
+        if is_transport {
+            return Some(frame);
+        }
+        match kind(frame)? {
+            Kind::IcmpError => Some(frame),
+            Kind::Fragment if is_group => Some(frame),
+            // Only the first has ports. The kernel has the others, and needs this one.
+            Kind::Fragment => {
+                let head = &*frame;
+                self.kernel.send(
+                    &TxFrame {
+                        head,
+                        payload: &[],
+                        offload: None,
+                    },
+                    pool,
+                    &mut RingStats::default(),
+                );
+                None
+            }
+            Kind::Other => None,
+        }
+    }
+}
+
+fn kind(frame: &[u8]) -> Option<Kind> {
+    const ICMP: u8 = 1;
+    const ICMPV6: u8 = 58;
+    const FRAGMENT: u8 = 44;
+    let ip = &frame[ETHERNET..];
+    if get(frame, 12) == 0x0800 {
+        let (is_fragment, protocol) = (get(ip.get(..20)?, 6) & 0x3fff != 0, ip[9]);
+        return Some(match (protocol, *ip.get(usize::from(ip[0] & 15) * 4)?) {
+            // The kernel has its own copy of all ICMP.
+            (ICMP, 3 | 11 | 12) if !is_fragment => Kind::IcmpError,
+            (ICMP, _) => Kind::Other,
+            _ if is_fragment => Kind::Fragment,
+            _ => Kind::Other,
+        });
+    }
+    let (mut next, mut at) = (*ip.get(6)?, 40);
+    // Hop-by-hop and destination options.
+    while matches!(next, 0 | 60) {
+        (next, at) = (*ip.get(at)?, at + 8 + 8 * usize::from(*ip.get(at + 1)?));
+    }
+    Some(match (next, *ip.get(at)?) {
+        (ICMPV6, 1..=4) => Kind::IcmpError,
+        (FRAGMENT, inner) if inner != ICMPV6 => Kind::Fragment,
+        _ => Kind::Other,
+    })
+}
