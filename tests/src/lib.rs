@@ -41,3 +41,4 @@ pub use privilege::{become_root, is_real_root, require_root};
 pub use process::{Output, Process, wait_until};
 pub use rustix::process::Signal;
 pub use rustix::thread::CapabilitySet;
+pub use xlio_software_adapter::{Faults, Operation};

@@ -3,10 +3,11 @@
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, ensure};
+use xlio_software_adapter::{Adapters, Wiring};
 
-use crate::Host;
 use crate::netlink::{End, Netlink};
 use crate::relay::Relay;
+use crate::{Command, Host, library};
 
 /// Two hosts joined by veth, with its offloads left on. Link N is `vethN` on both, in
 /// 198.18.N.0/24 and fd00:N::/64, where the client is host 1 and the server host 2.
@@ -16,6 +17,7 @@ pub struct Network {
     pub client: Host,
     /// The host that by convention listens.
     pub server: Host,
+    adapters: Option<Adapters>,
     wire: Option<Host>,
     pub(crate) relay: Option<Relay>,
     links: u8,
@@ -29,6 +31,7 @@ pub struct NetworkBuilder {
     queues: u32,
     mtu: u32,
     loss: Option<f64>,
+    adapters: bool,
 }
 
 impl NetworkBuilder {
@@ -56,12 +59,23 @@ impl NetworkBuilder {
         }
     }
 
+    /// Puts each of the server's interfaces on a software mlx5 adapter, in a third namespace.
+    pub fn adapters(self) -> Self {
+        Self {
+            adapters: true,
+            ..self
+        }
+    }
+
     /// Makes the hosts, and returns once their links carry traffic.
     pub fn build(self) -> Result<Network> {
-        let network = Network {
+        let mut network = Network {
             client: Host::new(1, self.links)?,
             server: Host::new(2, self.links)?,
-            wire: self.loss.map(|_| Host::new(0, 0)).transpose()?,
+            adapters: None,
+            wire: (self.loss.is_some() || self.adapters)
+                .then(|| Host::new(0, 0))
+                .transpose()?,
             relay: None,
             links: self.links,
         };
@@ -77,6 +91,27 @@ impl NetworkBuilder {
         }
         if let Some(percent) = self.loss {
             network.set_loss(percent)?;
+        }
+        if self.adapters {
+            let names: Vec<_> = (0..self.links)
+                .map(|link| {
+                    [
+                        Host::interface(link),
+                        format!("server{link}"),
+                        format!("client{link}"),
+                    ]
+                })
+                .collect();
+            let wirings: Vec<_> = names
+                .iter()
+                .map(|[interface, host_side, wire_side]| Wiring {
+                    interface,
+                    host_side,
+                    wire_side,
+                })
+                .collect();
+            let wire = network.wire()?;
+            network.adapters = Some(wire.enter(|| Adapters::start(wire.dir(), &wirings))?);
         }
         network.client.configure()?;
         network.server.configure()?;
@@ -110,6 +145,7 @@ impl Network {
             queues: 1,
             mtu: 1500,
             loss: None,
+            adapters: false,
         }
     }
 
@@ -119,6 +155,22 @@ impl Network {
         self.wire
             .as_ref()
             .context("this network was built without loss")
+    }
+
+    /// The adapters of a network built with [`NetworkBuilder::adapters`], one for each link.
+    pub fn adapters(&self) -> Result<&Adapters> {
+        self.adapters
+            .as_ref()
+            .context("this network was built without adapters")
+    }
+
+    /// Lets a command on the server see the adapters, and with `preload` run on the library.
+    pub fn on_adapters<'a>(&self, command: Command<'a>, preload: bool) -> Result<Command<'a>> {
+        let variables =
+            Adapters::environment(self.adapters()?.dir(), preload.then(library).transpose()?)?;
+        Ok(variables
+            .into_iter()
+            .fold(command, |command, (name, value)| command.env(name, value)))
     }
 
     /// Changes the loss of a network built with [`NetworkBuilder::loss`]. 100 cuts it.

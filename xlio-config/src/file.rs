@@ -155,7 +155,11 @@ impl JsonFile<'_> {
                 self.keys.iter().find(|key| key.name().starts_with(&prefix)),
                 &member.value,
             ) {
-                (Some(_), ast::Value::Object(object)) => self.section(&prefix, object, layer)?,
+                (key, ast::Value::Object(object))
+                    if key.is_some() || layer::has_renamed(&prefix) =>
+                {
+                    self.section(&prefix, object, layer)?
+                }
                 (Some(key), _) => {
                     let message = format!(
                         "{name} is a section; set a key in it, such as {}",

@@ -20,6 +20,8 @@ pub enum Backend {
     Packet,
     /// `AF_XDP` sockets, which one process has on all of the interface's queues.
     Xdp,
+    /// Queues of its own on an NVIDIA adapter, which any number of processes can have.
+    Mlx5,
 }
 
 impl fmt::Display for Backend {
@@ -27,6 +29,7 @@ impl fmt::Display for Backend {
         f.write_str(match self {
             Self::Packet => "packet",
             Self::Xdp => "xdp",
+            Self::Mlx5 => "mlx5",
         })
     }
 }
@@ -48,9 +51,10 @@ impl Interface {
             "auto" => None,
             "packet" => Some(Backend::Packet),
             "xdp" => Some(Backend::Xdp),
+            "mlx5" => Some(Backend::Mlx5),
             _ => {
                 return Err(format!(
-                    "{} is not a back end; allowed: packet, xdp",
+                    "{} is not a back end; allowed: packet, xdp, mlx5",
                     quoted(backend)
                 ));
             }

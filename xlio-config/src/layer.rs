@@ -6,8 +6,14 @@ use crate::error::{nearest, quoted};
 use crate::value::{Invalid, shown};
 use crate::{Error, Key, Settings};
 
-/// Keys of upstream's release 3.61 that have since been renamed.
-const RENAMED: [(&str, &str); 1] = [("monitor.exit_report", "monitor.report.mode")];
+/// Other names that upstream has had for a key.
+const RENAMED: [(&str, &str); 2] = [
+    ("monitor.exit_report", "monitor.report.mode"),
+    (
+        "hardware_features.memory_registration.relaxed_ordering",
+        "hardware_features.relaxed_ordering",
+    ),
+];
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Layer(Map<String, Value>);
@@ -73,6 +79,11 @@ pub(crate) fn find<'a>(keys: &'a [Key], name: &str) -> Option<&'a Key> {
         .find(|(old, _)| *old == name)
         .map_or(name, |(_, new)| new);
     keys.iter().find(|key| key.name() == name)
+}
+
+/// Whether a key's other name starts like this.
+pub(crate) fn has_renamed(prefix: &str) -> bool {
+    RENAMED.iter().any(|(old, _)| old.starts_with(prefix))
 }
 
 /// The error for a name that is no key. It offers the nearest key, or the nearest section.

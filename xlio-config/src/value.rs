@@ -77,7 +77,7 @@ impl Shape {
                 each.collect::<Vec<_>>().join(", ")
             }
             Self::Cpus => "a list such as 0,2,4-7, a mask such as 0x0f, or -1".into(),
-            Self::Interfaces => "a list of NAME, NAME:packet or NAME:xdp".into(),
+            Self::Interfaces => "a list of NAME, NAME:packet, NAME:xdp or NAME:mlx5".into(),
             Self::Rules => "a list of groups, each with name, id and actions".into(),
         }
     }

@@ -15,6 +15,9 @@ pub(crate) const CONFIG_FILE: &str = "XLIO_CONFIG_FILE";
 /// Variables that choose sources instead of setting a key.
 const SOURCES: [&str; 3] = [CONFIG_FILE, inline::VARIABLE, "XLIO_USE_NEW_CONFIG"];
 
+/// Second names of variables.
+const ALIASES: [(&str, &str); 1] = [("XLIO_ENABLE_RELAXED_ORDERING", "XLIO_RELAXED_ORDERING")];
+
 /// Upstream's variables that have no key, and why they change nothing here.
 pub(crate) const KEYLESS: [(&str, &str); 2] = [
     (
@@ -41,7 +44,19 @@ pub(crate) fn parse(
         .iter()
         .filter(|(name, _)| !SOURCES.contains(&name.as_str()))
     {
-        let Some(key) = keys.iter().find(|key| key.variable() == Some(name)) else {
+        let first = ALIASES
+            .iter()
+            .find(|(alias, _)| alias == name)
+            .map_or(&**name, |(_, first)| first);
+        // A script may well set both, to suit either library.
+        if first != name
+            && environment
+                .get(first)
+                .is_some_and(|value| !value.is_empty())
+        {
+            continue;
+        }
+        let Some(key) = keys.iter().find(|key| key.variable() == Some(first)) else {
             warnings.push(unknown(keys, name));
             continue;
         };

@@ -119,7 +119,7 @@ fn every_key_loads_from_every_source() {
         keys.iter()
             .filter(|key| !ours.iter().any(|name| name == key.name()))
             .count(),
-        125
+        127
     );
     let defaults = Settings::default().to_json();
     let mut seen = HashSet::new();
@@ -480,4 +480,35 @@ fn a_missing_rule_file_only_warns_as_upstream_has_it() {
     let missing = ("XLIO_CONFIG_FILE", "/nonexistent/libxlio.%d.conf");
     assert!(variables(&[missing]).unwrap().warnings[0].contains("so no rules apply"));
     assert!(variables(&[missing, ("XLIO_USE_NEW_CONFIG", "1")]).is_err());
+}
+
+#[test]
+fn relaxed_ordering_is_off_and_has_two_names_of_each_kind() {
+    let is_on = |loaded: Loaded| {
+        assert_eq!(loaded.warnings, [""; 0]);
+        loaded.settings.hardware_features.relaxed_ordering
+    };
+    let (first, second) = ("XLIO_RELAXED_ORDERING", "XLIO_ENABLE_RELAXED_ORDERING");
+    assert!(!is_on(variables(&[]).unwrap()));
+    assert!(!is_on(variables(&[(first, "0"), (second, "1")]).unwrap()));
+    for setting in [
+        (first, "1"),
+        (second, "1"),
+        (
+            "XLIO_INLINE_CONFIG",
+            "hardware_features.relaxed_ordering=true",
+        ),
+        (
+            "XLIO_INLINE_CONFIG",
+            "hardware_features.memory_registration.relaxed_ordering=true",
+        ),
+    ] {
+        assert!(is_on(variables(&[setting]).unwrap()), "{setting:?}");
+    }
+    for text in [
+        r#"{"hardware_features": {"relaxed_ordering": true}}"#,
+        r#"{"hardware_features": {"memory_registration": {"relaxed_ordering": true}}}"#,
+    ] {
+        assert!(is_on(load_file(file(text).path()).unwrap()), "{text}");
+    }
 }

@@ -3,6 +3,7 @@
 //! A call on a descriptor that is not in our [`table`] goes straight to the C library. Any other
 //! runs [`inside`], where signals and cancellation wait until we hold nothing.
 
+mod adapter;
 mod api;
 mod arch;
 mod calls;

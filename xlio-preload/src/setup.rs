@@ -105,21 +105,20 @@ fn options(settings: &Settings) -> Options {
     let spin = |micros: i32| u64::try_from(micros).map_or(Duration::MAX, Duration::from_micros);
     let interface = |interface: &xlio_config::Interface| InterfaceName {
         name: interface.name.clone(),
-        backend: interface.backend.map(|backend| {
-            if backend == xlio_config::Backend::Xdp {
-                Backend::Xdp
-            } else {
-                Backend::Packet
-            }
+        backend: interface.backend.map(|backend| match backend {
+            xlio_config::Backend::Xdp => Backend::Xdp,
+            xlio_config::Backend::Mlx5 => Backend::Mlx5,
+            _ => Backend::Packet,
         }),
     };
     let mut options = Options::default();
-    options.interfaces = settings
-        .acceleration_control
-        .interfaces
-        .iter()
-        .map(interface)
-        .collect();
+    let control = &settings.acceleration_control;
+    options.interfaces = control.interfaces.iter().map(interface).collect();
+    let found = InterfaceName::with_adapters(options.interfaces.clone());
+    if control.find_adapters {
+        options.interfaces = found;
+    }
+    options.mlx5 = crate::adapter::options(settings);
     options.local = settings.acceleration_control.local;
     options.accelerate = settings.acceleration_control.default_acceleration;
     options.adopt_after = settings.acceleration_control.adopt_after;

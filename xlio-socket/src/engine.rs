@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use slab::Slab;
-use xlio_host::{Link, Reservations, Shadow};
+use xlio_host::{Agent, Link, Reservations, Shadow};
 use xlio_netstack::{Instant, NetStack, Readiness, Stack, StackOptions};
-use xlio_ring::{AnyRing, Flow, Ring};
+use xlio_ring::{AnyRing, Backend, Chores, Flow, Ring, Transport};
 
 use crate::monitor::Tap;
 use crate::sleepers::Sleepers;
@@ -40,6 +40,9 @@ pub(crate) struct Engine {
     /// When housekeeping or its worker will next look by itself.
     pub(crate) next_visit: Instant,
     pub(crate) sleepers: Sleepers,
+    /// A peer has acknowledged data that went through the ring.
+    pub(crate) acknowledged: bool,
+    awaits_proof: bool,
     /// Why it takes no more sockets and gives back those that it has.
     pub(crate) retiring: Option<Reason>,
 }
@@ -65,6 +68,8 @@ impl Engine {
             driven: true,
             next_visit: Instant::default(),
             sleepers: Sleepers::default(),
+            acknowledged: false,
+            awaits_proof: false,
             retiring: None,
         }
     }
@@ -146,14 +151,61 @@ impl Engine {
         self.next_visit = Instant::default();
     }
 
+    /// Refuses until steering `flow` no longer means waiting for an adapter's firmware.
+    pub(crate) fn prepare(&mut self, flow: &Flow) -> Result<(), Reason> {
+        let ring = self.stack.ring();
+        if ring.prepare(flow) {
+            return Ok(());
+        }
+        // These cannot come back later: one must move now, and the other may get another worker.
+        if self.runtime.options.adopt_after == 0 || self.desk.is_some() {
+            ring.chores().into_iter().for_each(Chores::run);
+            return Ok(());
+        }
+        self.runtime.kick();
+        Err(Reason::passing("its steering rule is being made"))
+    }
+
+    /// After a connection has had no answer. Says whether an adapter may be why: it may lose what
+    /// it sends or receives, and nothing sent through it has ever been acknowledged.
+    pub(crate) fn retire_if_unproven(&mut self) -> bool {
+        let ring = self.stack.ring();
+        let is_suspect = ring.backend() == Backend::Mlx5 && !self.acknowledged;
+        if is_suspect {
+            self.retire(Reason::lasting(match ring.stats().rx_frames {
+                0 => "its ring has never received anything",
+                _ => "nothing that its ring sent has been acknowledged",
+            }));
+        }
+        is_suspect
+    }
+
+    /// Whether UDP flows that were refused for want of a received frame can be steered now.
+    pub(crate) fn takes_proof(&mut self) -> bool {
+        let is_proven = self.awaits_proof && self.stack.ring().stats().rx_frames > 0;
+        self.awaits_proof &= !is_proven;
+        is_proven
+    }
+
     pub(crate) fn steer(&mut self, shadow: Shadow<'_>, flow: Flow) -> Result<(), Reason> {
         if let Some(ring) = self.delegated {
             return Ok(lock(&self.runtime.agent).steer(shadow, ring, flow)?);
         }
-        self.stack
-            .ring_mut()
-            .steer(&flow)
-            .map_err(|error| Reason::new(format!("steering: {error}"), false))
+        if flow.transport == Transport::Udp && !self.stack.ring().prepare(&flow) {
+            self.awaits_proof = true;
+            self.runtime.kick();
+            return Err(Reason::passing("its ring has received nothing yet"));
+        }
+        self.stack.ring_mut().steer(&flow).map_err(|error| {
+            // Each rule on an adapter needs CAP_NET_RAW. The keeper opens the next ring.
+            if error.kind() == std::io::ErrorKind::PermissionDenied
+                && self.stack.ring().backend() == Backend::Mlx5
+                && !Agent::is_privileged()
+            {
+                self.retire(Reason::passing("the process has dropped its privileges"));
+            }
+            Reason::new(format!("steering: {error}"), false)
+        })
     }
 
     pub(crate) fn unsteer(&mut self, flow: Flow) {
@@ -166,8 +218,8 @@ impl Engine {
     }
 
     /// Whether the kernel sees nothing of a steered flow.
-    pub(crate) fn shields(&self) -> bool {
-        self.stack.ring().capabilities().exclusive && self.retiring.is_none()
+    pub(crate) fn shields(&self, flow: &Flow) -> bool {
+        self.stack.ring().takes(flow) && self.retiring.is_none()
     }
 
     /// Takes in what the ring has now, within a bound.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use xlio_host::{Agent, Link, Reservations};
 use xlio_netstack::{Instant, Stack};
-use xlio_ring::{AnyRing, Backend, OpenError, Ring, RingOptions};
+use xlio_ring::{AnyRing, Backend, Chores, OpenError, Ring, RingOptions};
 use xlio_stats::Record;
 
 use crate::clock::{self, NEVER};
@@ -179,9 +179,11 @@ impl Interface {
             if !link.running {
                 return Err(Reason::passing("its interface is down"));
             }
-            let engine = self.start(runtime, link).map_err(|cause| {
-                self.warn(format_args!("{cause}; its traffic stays on the kernel"));
-                lock(&self.refusal).insert(Reason::new(cause, true)).clone()
+            let engine = self.start(runtime, link).inspect_err(|cause| {
+                if cause.is_lasting() {
+                    self.warn(format_args!("{cause}; its traffic stays on the kernel"));
+                    *lock(&self.refusal) = Some(cause.clone());
+                }
             })?;
             *slot = Some(engine);
             self.index.store(link.index, Relaxed);
@@ -199,7 +201,7 @@ impl Interface {
         }
     }
 
-    fn start(&self, runtime: &'static Runtime, link: &Link) -> Result<Engine, String> {
+    fn start(&self, runtime: &'static Runtime, link: &Link) -> Result<Engine, Reason> {
         // As a namespace's init the program would have the keeper for a child, and its death ends both.
         if !rustix::process::getpid().is_init() {
             runtime.start_keeper();
@@ -208,16 +210,21 @@ impl Interface {
         options.backend = self.name.backend;
         options.pool_limit = runtime.options.memory_limit;
         options.min_fd = Reservations::floor();
+        options.mlx5 = runtime.options.mlx5.clone();
         let mut agent = lock(&runtime.agent);
         let delegated = (agent.has_keeper() && !Agent::is_privileged()).then_some(self.number);
         let ring = if let Some(number) = delegated {
             agent
                 .open_ring(number, &options)
-                .map_err(|error| error.message)?
+                .map_err(|error| Reason::new(error.message, true))?
         } else {
-            self.open_ring(runtime, options)
-                .map_err(|error| error.to_string())?
+            self.open_ring(runtime, options).map_err(|error| {
+                Reason::new(error.to_string(), !matches!(error, OpenError::Forking))
+            })?
         };
+        if delegated.is_some() && self.name.backend == Some(Backend::Mlx5) {
+            self.warn("the process has dropped its privileges, so it uses packet; for mlx5, start it as its own user with ambient CAP_NET_RAW and CAP_NET_ADMIN");
+        }
         tracing::debug!("{}: opened a {} ring", self.name.name, ring.backend());
         let worker = self.worker.map(|worker| &runtime.workers.all[worker]);
         Ok(Engine::new(runtime, ring, link.clone(), delegated, worker))
@@ -231,6 +238,13 @@ impl Interface {
             self.warn(format_args!("another process holds its xdp queues, so this one uses packet; name it {name}:packet to choose that"));
         }
         Ok(ring)
+    }
+
+    /// Makes the steering rules that are due, without holding the engine. Says whether any were.
+    pub(crate) fn do_chores(&self) -> bool {
+        let engine = (self.index() != 0).then(|| self.engine()).flatten();
+        let chores = engine.and_then(|engine| engine.stack.ring().chores());
+        chores.map(Chores::run).is_some()
     }
 
     pub(crate) fn owners(&self) -> Vec<Arc<Endpoint>> {

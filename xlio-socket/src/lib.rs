@@ -47,7 +47,7 @@ pub use wait::{Wait, Woken, poll};
 pub use watch::{Place, Watcher, Watchers};
 pub use xlio_host::{PrivateFd, keeper};
 pub use xlio_netstack::{Congestion, Readiness};
-pub use xlio_ring::{Backend, Transport};
+pub use xlio_ring::{Backend, Mlx5Options, Moderation, Strides, Timestamps, Transport};
 
 /// Locks a mutex whose data stays valid at every step, so that poison means nothing.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use xlio_netstack::Congestion;
-use xlio_ring::Backend;
+use xlio_ring::{AnyRing, Backend, Mlx5Options};
 
 /// An interface to accelerate.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,7 +15,24 @@ pub struct InterfaceName {
     pub backend: Option<Backend>,
 }
 
-/// `NAME`, `NAME:packet` or `NAME:xdp`.
+impl InterfaceName {
+    /// `named`, and then on `mlx5` the other interfaces that NVIDIA adapters have now.
+    pub fn with_adapters(named: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut all: Vec<_> = named.into_iter().collect();
+        for name in AnyRing::mlx5_interfaces() {
+            AnyRing::guard_forks();
+            if all.iter().all(|other| other.name != name) {
+                all.push(Self {
+                    name,
+                    backend: Some(Backend::Mlx5),
+                });
+            }
+        }
+        all
+    }
+}
+
+/// `NAME`, `NAME:packet`, `NAME:xdp` or `NAME:mlx5`.
 impl std::str::FromStr for InterfaceName {
     type Err = String;
 
@@ -24,8 +41,11 @@ impl std::str::FromStr for InterfaceName {
             None => (text, None),
             Some((name, "packet")) => (name, Some(Backend::Packet)),
             Some((name, "xdp")) => (name, Some(Backend::Xdp)),
+            Some((name, "mlx5")) => (name, Some(Backend::Mlx5)),
             Some((_, other)) => {
-                return Err(format!("{other:?} is not a back end; allowed: packet, xdp"));
+                return Err(format!(
+                    "{other:?} is not a back end; allowed: packet, xdp, mlx5"
+                ));
             }
         };
         let name = name.to_owned();
@@ -58,6 +78,8 @@ pub struct Options {
     pub adopt_after: u32,
     /// Most packet memory for one engine.
     pub memory_limit: usize,
+    /// The settings of `mlx5` rings.
+    pub mlx5: Mlx5Options,
     /// A ceiling on every path's MTU.
     pub mtu: Option<u32>,
     /// A ceiling on TCP's segment size.
@@ -153,6 +175,7 @@ impl Default for Options {
             accelerate: true,
             adopt_after: 32,
             memory_limit: 256 << 20,
+            mlx5: Mlx5Options::default(),
             mtu: None,
             mss: None,
             max_tso: usize::MAX,

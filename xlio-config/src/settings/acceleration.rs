@@ -6,8 +6,10 @@ sections! {
     /// Which traffic leaves the kernel.
     AccelerationControl {
         /// Interfaces to accelerate. Without a suffix, each gets the fastest back end that can be
-        /// opened. The library never attaches to an interface that is not named here.
+        /// opened. The library attaches to no other, except as `find_adapters` says.
         interfaces: Vec<Interface> = Vec::new(), var("XLIO_INTERFACES");
+        /// Also accelerate, on `mlx5`, the interfaces that NVIDIA adapters have when the program starts.
+        find_adapters: bool = true, var("XLIO_FIND_ADAPTERS");
         /// Data calls on a socket before it leaves the kernel. 0 adopts a connection before `connect`
         /// or `accept` reports it.
         adopt_after: u32 = 32, var("XLIO_ADOPT_AFTER");

@@ -1,21 +1,24 @@
-use super::reasons::{ADAPTER, OFFLOAD, TLS};
+use super::reasons::{OFFLOAD, TLS};
 use super::{KIB, Toggle};
 use crate::key::var;
 
 sections! {
     /// Offloads of NVIDIA adapters.
     HardwareFeatures {
+        /// Register the library's own memory with PCIe relaxed ordering, on `mlx5`. Also accepted as
+        /// `hardware_features.memory_registration.relaxed_ordering` and `XLIO_ENABLE_RELAXED_ORDERING`.
+        relaxed_ordering: bool = false, var("XLIO_RELAXED_ORDERING");
         => striding_rq: StridingRq, tcp: TcpOffloads
     }
 
     /// Multi-packet receive queues.
     StridingRq {
-        /// Receive many packets into one descriptor.
-        enable: bool = true, var("XLIO_STRQ").legacy(&[("auto", "true")]).no_effect(ADAPTER);
-        /// Strides in a descriptor.
-        strides_num: u32 = 2048, var("XLIO_STRQ_NUM_STRIDES").range(512, 65_536).power_of_two().no_effect(ADAPTER);
+        /// Receive many packets into one descriptor, on `mlx5`.
+        enable: bool = true, var("XLIO_STRQ").legacy(&[("auto", "true")]);
+        /// Strides in a descriptor. At most 8,192 are used.
+        strides_num: u32 = 2048, var("XLIO_STRQ_NUM_STRIDES").range(512, 65_536).power_of_two();
         /// Bytes in a stride.
-        stride_size: u32 = 64, var("XLIO_STRQ_STRIDE_SIZE_BYTES").range(64, 8192).power_of_two().no_effect(ADAPTER);
+        stride_size: u32 = 64, var("XLIO_STRQ_STRIDE_SIZE_BYTES").range(64, 8192).power_of_two();
     }
 
     /// TCP offloads.

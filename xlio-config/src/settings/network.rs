@@ -1,5 +1,5 @@
 use super::MIB;
-use super::reasons::{ADAPTER, NEGOTIATED, NEIGHBORS, SHADOW, STEERING, TIMERS};
+use super::reasons::{NEGOTIATED, NEIGHBORS, SHADOW, STEERING, TIMERS};
 use crate::key::var;
 
 sections! {
@@ -79,8 +79,9 @@ sections! {
 
     /// Hardware timestamps.
     Timing {
-        /// The clock in which the adapter's timestamps are reported.
-        hw_ts_conversion: TimestampClock = TimestampClock::System, var("XLIO_HW_TS_CONVERSION").no_effect(ADAPTER);
+        /// The clock in which the adapter's timestamps are reported, on `mlx5`. `best_possible`, `ptp`
+        /// and `rtc` give `system`, and `disable` the time at which a datagram is read.
+        hw_ts_conversion: TimestampClock = TimestampClock::System, var("XLIO_HW_TS_CONVERSION");
     }
 }
 

@@ -67,20 +67,20 @@ sections! {
 
     /// Coalescing the adapter's interrupts.
     InterruptModeration {
-        /// Coalesce interrupts.
-        enable: bool = true, var("XLIO_CQ_MODERATION_ENABLE").no_effect(ADAPTER);
-        /// Packets per interrupt.
-        packet_count: i32 = 48, var("XLIO_CQ_MODERATION_COUNT").no_effect(ADAPTER);
-        /// Microseconds that an interrupt may be held.
-        period_usec: i32 = 50, var("XLIO_CQ_MODERATION_PERIOD_USEC").no_effect(ADAPTER);
+        /// Coalesce interrupts, on `mlx5`.
+        enable: bool = true, var("XLIO_CQ_MODERATION_ENABLE");
+        /// Packets per interrupt, when they are not tuned.
+        packet_count: i32 = 48, var("XLIO_CQ_MODERATION_COUNT");
+        /// Microseconds that an interrupt may be held, when they are not tuned.
+        period_usec: i32 = 50, var("XLIO_CQ_MODERATION_PERIOD_USEC");
         /// Ceiling on the tuned packet count.
-        adaptive_count: i32 = 500, var("XLIO_CQ_AIM_MAX_COUNT").no_effect(ADAPTER);
+        adaptive_count: i32 = 500, var("XLIO_CQ_AIM_MAX_COUNT");
         /// Ceiling on the tuned period.
-        adaptive_period_usec: i32 = 1000, var("XLIO_CQ_AIM_MAX_PERIOD_USEC").no_effect(ADAPTER);
-        /// Milliseconds between tunings.
-        adaptive_change_frequency_msec: i32 = 1000, var("XLIO_CQ_AIM_INTERVAL_MSEC").no_effect(ADAPTER);
+        adaptive_period_usec: i32 = 1000, var("XLIO_CQ_AIM_MAX_PERIOD_USEC");
+        /// Least milliseconds between tunings. 0 turns tuning off.
+        adaptive_change_frequency_msec: i32 = 1000, var("XLIO_CQ_AIM_INTERVAL_MSEC");
         /// The interrupt rate to tune for.
-        adaptive_interrupt_per_sec: i32 = 10_000, var("XLIO_CQ_AIM_INTERRUPTS_RATE_PER_SEC").no_effect(ADAPTER);
+        adaptive_interrupt_per_sec: i32 = 10_000, var("XLIO_CQ_AIM_INTERRUPTS_RATE_PER_SEC");
     }
 
     /// The library's threads.

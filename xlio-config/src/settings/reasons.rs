@@ -1,13 +1,12 @@
 //! Why groups of upstream's keys change nothing here.
 
-pub const ADAPTER: &str =
-    "it tunes NVIDIA adapter hardware, which the packet and xdp back ends do not drive";
+pub const ADAPTER: &str = "the mlx5 back end has no such adjustment";
 pub const POOLS: &str =
     "buffers come from one pool per ring, which grows on demand up to core.resources.memory_limit";
 pub const PAGES: &str = "packet memory is ordinary pages, touched only when used";
 pub const RING_SIZE: &str = "each back end sizes its own queues and batches";
-pub const ONE_RING: &str = "a process has one ring per interface";
-pub const STEERING: &str = "steering is per flow, in the ring's own filter";
+pub const ONE_RING: &str = "each engine, worker and Ultra group has one ring per interface";
+pub const STEERING: &str = "steering is per flow, and the stack finds sockets by their headers";
 pub const NEIGHBORS: &str = "the kernel resolves neighbours, and the library mirrors its table";
 pub const SHADOW: &str = "every socket is also a kernel socket, which keeps Linux's behaviour";
 pub const NEGOTIATED: &str = "the kernel makes the handshake, so its sysctls decide";

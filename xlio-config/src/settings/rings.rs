@@ -19,10 +19,10 @@ sections! {
         max_on_device_memory: u32 = 0, var("XLIO_RING_DEV_MEM_TX").range(0, 262_144).no_effect(ADAPTER);
         /// Depth of the send queue.
         ring_elements_count: u32 = 32_768, var("XLIO_TX_WRE").no_effect(RING_SIZE);
-        /// Sends per completion.
-        completion_batch_size: u32 = 64, var("XLIO_TX_WRE_BATCHING").range(1, 64).no_effect(ADAPTER);
-        /// Largest packet copied into its descriptor.
-        max_inline_size: u32 = 204, var("XLIO_TX_MAX_INLINE").range(0, 884).no_effect(ADAPTER);
+        /// Most sends per completion, on `mlx5`.
+        completion_batch_size: u32 = 64, var("XLIO_TX_WRE_BATCHING").range(1, 64);
+        /// Largest packet copied into its descriptor, on `mlx5`.
+        max_inline_size: u32 = 204, var("XLIO_TX_MAX_INLINE").range(0, 884);
         /// Buffers that a UDP socket reserves at a time.
         udp_buffer_batch: u32 = 8, var("").min(1).no_effect(POOLS);
         /// Buffers that a TCP socket reserves at a time.
@@ -40,7 +40,7 @@ sections! {
         /// Buffers held in reserve.
         spare_buffers: i32 = 32_768, var("XLIO_QP_COMPENSATION_LEVEL").no_effect(POOLS);
         /// Stride descriptors held in reserve.
-        spare_strides: i32 = 32_768, var("XLIO_STRQ_STRIDES_COMPENSATION_LEVEL").no_effect(ADAPTER);
+        spare_strides: i32 = 32_768, var("XLIO_STRQ_STRIDES_COMPENSATION_LEVEL").no_effect(RING_SIZE);
         /// Buffers posted at a time.
         post_batch_size: u32 = 1024, var("XLIO_RX_WRE_BATCHING").range(1, 1024).no_effect(RING_SIZE);
     }

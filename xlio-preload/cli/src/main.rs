@@ -20,7 +20,7 @@ use clap::Parser;
     propagate_version = true,
     after_help = "Examples:
   xlio doctor                                what would work on this machine
-  xlio run -- redis-server                   same-host clients only
+  xlio run -- redis-server                   same-host clients, and NVIDIA adapters
   xlio run -i eth0 -- redis-server           also the network
   xlio run -i eth0:xdp --set wmem=8M -- iperf3 -s
   xlio stats                                 each socket's path, and why

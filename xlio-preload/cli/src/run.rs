@@ -20,7 +20,7 @@ const INLINE: &str = "XLIO_INLINE_CONFIG";
   xlio run -i eth0 -i eth1:xdp -- nginx      also these interfaces
   xlio run --set wmem=8M --set log.level=details -- iperf3 -s")]
 pub struct Options {
-    /// An interface to accelerate: NAME, NAME:packet or NAME:xdp
+    /// An interface to accelerate: NAME, NAME:packet, NAME:xdp or NAME:mlx5
     #[arg(short, long = "interface", value_name = "IFACE")]
     interfaces: Vec<String>,
     /// A setting, by its key or a unique tail of it

@@ -118,7 +118,8 @@ int xlio_socket_listen(xlio_socket_t sock);
 /**
  * Takes an established connection out of its group. Attach it soon: it neither sends nor receives.
  *
- * Errors: EINVAL, ENOTSUP (a listener), EMFILE, EPERM (no CAP_NET_ADMIN).
+ * Errors: EINVAL, ENOTSUP (a listener), ENOMEM (too much is queued: try later), EMFILE,
+ * EPERM (no CAP_NET_ADMIN).
  */
 int xlio_socket_detach_group(xlio_socket_t sock);
 
@@ -134,7 +135,7 @@ int xlio_socket_attach_group(xlio_socket_t sock, xlio_poll_group_t group);
  * until this send or a later one completes, or the socket is terminated.
  *
  * Errors: ENOMEM (too much is unacknowledged: poll and try again), EAGAIN (still connecting),
- * EMSGSIZE (over 512 MiB), ECONNRESET, ETIMEDOUT, ECONNREFUSED, EPIPE.
+ * EMSGSIZE, ECONNRESET, ETIMEDOUT, ECONNREFUSED, EPIPE.
  */
 int xlio_socket_send(xlio_socket_t sock,
                      const void *data,

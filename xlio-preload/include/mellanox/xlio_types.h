@@ -132,7 +132,7 @@ struct xlio_init_attr {
      */
     void *(*memory_alloc)(size_t size);
     /**
-     * Gives that block back in `xlio_exit`, unless a buffer is still held.
+     * Optional: gives that block back in `xlio_exit`, unless a buffer is still held.
      */
     void (*memory_free)(void *block);
 };

@@ -87,7 +87,26 @@ impl Rounds {
                 None => endpoint.attend(),
             }
         }
+        if runtime
+            .interfaces
+            .iter()
+            .filter(|interface| interface.do_chores())
+            .count()
+            > 0
+        {
+            // More may be due.
+            runtime.kick();
+        }
         let now = clock::now();
+        let is_proven = |interface: &&Interface| {
+            interface.index() != 0
+                && interface
+                    .engine()
+                    .is_some_and(|mut engine| engine.takes_proof())
+        };
+        if runtime.interfaces.iter().filter(is_proven).count() > 0 {
+            self.refresh = now;
+        }
         if now >= self.confirm {
             self.confirm_neighbours(now);
         }
@@ -274,6 +293,7 @@ impl Rounds {
                             engine.retire(Reason::passing("its interface's MTU grew"));
                         }
                         engine.link = link;
+                        engine.stack.ring_mut().tend();
                     }
                     _ => engine.retire(Reason::passing("its interface went down or away")),
                 }
@@ -307,6 +327,7 @@ impl Rounds {
         let runtime = self.runtime;
         for mut engine in runtime.interfaces.iter().filter_map(Interface::engine) {
             engine.check_ring();
+            engine.stack.ring_mut().tend();
             if !engine.driven {
                 engine.stack.ring_mut().pool_mut().trim();
             }

@@ -54,6 +54,7 @@ impl Stream {
             remote: Some(key.remote),
         };
         let cookie = shadow.cookie()?;
+        engine.prepare(&flow)?;
         engine.drain(clock::now());
         engine.steer(shadow, flow)?;
         let before = shadow.tcp_info().inspect_err(|_| engine.unsteer(flow))?;
@@ -131,7 +132,7 @@ impl Stream {
             .stack
             .tcp_info(clock::now(), self.id)
             .is_some_and(|info| info.segments_in > 0);
-        let mut steered = engine.shields()
+        let mut steered = engine.shields(&self.flow)
             && heard
             && self.silence.strikes == 0
             && lock(&self.runtime.agent).acts_itself();
@@ -216,6 +217,11 @@ impl Stream {
     }
 
     fn forget(&self, engine: &mut Engine) {
+        engine.acknowledged = engine.acknowledged
+            || engine
+                .stack
+                .tcp_info(clock::now(), self.id)
+                .is_some_and(|info| info.bytes_acked > 0);
         engine.stack.tcp_remove(self.id);
         engine.owners.try_remove(self.token);
         engine
@@ -276,6 +282,10 @@ impl Stream {
         let Some(info) = engine.stack.tcp_info(now, self.id) else {
             return Ok(());
         };
+        engine.acknowledged |= info.bytes_acked > 0;
+        if info.backoff >= DEAF_BACKOFF && engine.retire_if_unproven() {
+            return Err(deaf);
+        }
         if info.segments_in != self.silence.segments {
             (self.silence.segments, self.silence.strikes) = (info.segments_in, 0);
             return Ok(());
@@ -294,6 +304,7 @@ impl Stream {
             self.silence.strikes += u32::from(!heard);
         }
         if self.silence.strikes > u32::from(info.segments_in != 0) {
+            engine.retire_if_unproven();
             Err(deaf)
         } else {
             Ok(())

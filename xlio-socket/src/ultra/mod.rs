@@ -53,7 +53,7 @@ pub use events::{Event, EventKind};
 pub use moves::Detached;
 use port::Port;
 
-use crate::{Errno, InterfaceName, Options, Runtime, clock};
+use crate::{Errno, InterfaceName, Mlx5Options, Options, Runtime, clock};
 
 /// A [`Group`]'s settings.
 #[derive(Clone, Debug)]
@@ -66,6 +66,8 @@ pub struct GroupOptions {
     pub memory_limit: usize,
     /// Where packet memory comes from, instead of the system.
     pub supply: Option<Arc<Supply>>,
+    /// The settings of `mlx5` rings.
+    pub mlx5: Mlx5Options,
     /// A ceiling on every path's MTU.
     pub mtu: Option<u32>,
     /// Congestion control, unless `TCP_CONGESTION` is set.
@@ -88,6 +90,7 @@ impl GroupOptions {
             interfaces: options.interfaces.clone(),
             memory_limit: options.memory_limit,
             supply: None,
+            mlx5: options.mlx5.clone(),
             mtu: options.mtu,
             congestion: options.congestion,
             runtime: None,

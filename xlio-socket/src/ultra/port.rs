@@ -37,7 +37,7 @@ impl Port {
     #[inline]
     pub(super) fn key_of(&mut self, region: &Arc<Region>) -> Result<u32, Error> {
         let ring = self.stack.ring_mut();
-        if ring.protection_domain().is_none() {
+        if ring.backend() != Backend::Mlx5 {
             return Ok(0);
         }
         let found = (self.registered)
@@ -83,6 +83,7 @@ impl Group {
         options.backend = name.backend;
         options.pool_limit = self.options.memory_limit;
         options.min_fd = Reservations::floor();
+        options.mlx5 = self.options.mlx5.clone();
         let (mut ring, _) = open_ring(options)
             .map_err(|error| Error::because(Errno::NODEV, format!("{}: {error}", name.name)))?;
         if let Some(supply) = &self.options.supply {

@@ -2,6 +2,7 @@
 
 mod fabric;
 mod footprint;
+mod mlx5;
 mod modes;
 mod parts;
 mod report;
@@ -25,7 +26,7 @@ const FIRST_EXCHANGES: u64 = 6000;
 #[derive(clap::Args)]
 pub struct Options {
     /// The workloads to run [default: all but cycles]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, fabric::MXL, parts::STACK])))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, fabric::MXL, parts::STACK, mlx5::NAME])))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
     #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
@@ -229,6 +230,9 @@ pub fn run(options: &Options) -> Result<()> {
     if is_chosen(&options.workloads, fabric::MXL) {
         let duration = std::time::Duration::from_secs(if options.quick { 5 } else { 60 });
         save(fabric::MXL, fabric::mxl(&crate::build_fabric()?, duration)?)?;
+    }
+    if is_chosen(&options.workloads, mlx5::NAME) {
+        save(mlx5::NAME, mlx5::run()?)?;
     }
     println!("Wrote {}", json_path.display());
     ensure!(failed == 0, "{failed} of {total} runs failed");

@@ -218,3 +218,53 @@ fn the_headers_suit_c_plus_plus_and_each_other() -> Result<()> {
         .run()?;
     host.command(host.dir().join("a.out")).run().map(drop)
 }
+
+#[test]
+fn the_examples_run_on_mlx5_and_send_from_their_own_memory() -> Result<()> {
+    let net = Network::builder().adapters().build()?;
+    let rust = net.on_adapters(net.server.command(rust_example("ultra_server")?), false)?;
+    let server = start_echo(rust.words(format!("veth0:mlx5 0.0.0.0:{PORT}")))?;
+    use_echo_server(&net, Family::V4)?;
+    drop(server);
+
+    let address = net.client.address(Family::V6, PORT);
+    let _server = start_echo(probe(&net.client, format!("echo {address}")))?;
+    // The second has the example register its message with libibverbs, in the socket's domain.
+    let own = format!(
+        "-Dxlio_socket_register_memory=own -include {ROOT}/tests/tests/e2e/ultra/own_key.h -libverbs"
+    );
+    for flags in ["-fPIE -pie", &own] {
+        let client = net.server.command(c_program(
+            &net.server,
+            "xlio-preload/examples/ultra_client.c",
+            flags,
+        )?);
+        let client = net
+            .on_adapters(client, true)?
+            .env("XLIO_RELAXED_ORDERING", "1");
+        assert_eq!(
+            client
+                .words(format!("{} {PORT}", address.ip()))
+                .run()?
+                .stdout,
+            "4000000 bytes echoed\n"
+        );
+        let record = net.adapters()?.record(0);
+        let &(start, len, access) = record
+            .registrations
+            .iter()
+            .rfind(|region| region.1 == 4000)
+            .unwrap();
+        assert!(
+            access == 0 && (start..start + len).contains(&record.last_pointer),
+            "{record:?}"
+        );
+    }
+    // That one leaves its region to the end of the process, so its domain could not be freed.
+    let violations = net
+        .adapters()?
+        .look(0, |record| std::mem::take(&mut record.violations));
+    assert_eq!(violations, ["an object was destroyed before its Register"]);
+    assert_eq!(net.server.counters()?.by_kernel(), 0);
+    Ok(())
+}

@@ -5,11 +5,15 @@ use std::fs;
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
+use xlio_verbs::Device;
+use xlio_verbs::topology::Topology;
 
 use super::links::Link;
 
 /// What `xdp` locks for up to four queues.
 const XDP_MEMORY: u64 = 9 << 20;
+/// What `mlx5` locks at first, and a little to send from.
+const MLX5_MEMORY: u64 = 16 << 20;
 
 pub struct Machine {
     pub release: String,
@@ -72,7 +76,10 @@ impl Machine {
 
     /// Each back end that an interface could be named with.
     pub fn backends(&self, link: &Link) -> Vec<Verdict> {
-        vec![self.packet(link), self.xdp(link)]
+        self.mlx5(link)
+            .into_iter()
+            .chain([self.packet(link), self.xdp(link)])
+            .collect()
     }
 
     fn any(&self, backend: &'static str) -> Verdict {
@@ -125,6 +132,41 @@ impl Machine {
         verdict
     }
 
+    /// Only for an interface of an NVIDIA adapter.
+    fn mlx5(&self, link: &Link) -> Option<Verdict> {
+        let has_device = Topology::of(&link.name).is_ok_and(|topology| topology.is_mlx5());
+        (has_device || link.driver == "mlx5_core").then_some(())?;
+        let mut verdict = self.wire(
+            "mlx5",
+            link,
+            CapabilitySet::NET_RAW | CapabilitySet::NET_ADMIN,
+        );
+        verdict.need(
+            has_device,
+            "it has no RDMA device",
+            Some("sudo modprobe mlx5_ib".into()),
+        );
+        verdict.need(
+            !has_device || Device::names().is_ok_and(|names| !names.is_empty()),
+            "libibverbs is missing, or finds no device in /dev/infiniband",
+            Some("sudo apt-get install ibverbs-providers".into()),
+        );
+        self.need_lockable(&mut verdict, MLX5_MEMORY);
+        Some(verdict)
+    }
+
+    fn need_lockable(&self, verdict: &mut Verdict, bytes: u64) {
+        let may_lock = self.capabilities.contains(CapabilitySet::IPC_LOCK)
+            || getrlimit(Resource::Memlock)
+                .current
+                .is_none_or(|limit| limit >= bytes);
+        verdict.need(
+            may_lock,
+            "it may lock too little memory",
+            Some("sudo prlimit --pid $$ --memlock=unlimited".into()),
+        );
+    }
+
     fn packet(&self, link: &Link) -> Verdict {
         self.wire(
             "packet",
@@ -164,15 +206,7 @@ impl Machine {
             "the kernel was built without CONFIG_XDP_SOCKETS",
             None,
         );
-        let may_lock = self.capabilities.contains(CapabilitySet::IPC_LOCK)
-            || getrlimit(Resource::Memlock)
-                .current
-                .is_none_or(|limit| limit >= XDP_MEMORY);
-        verdict.need(
-            may_lock,
-            "it may lock too little memory",
-            Some("sudo prlimit --pid $$ --memlock=unlimited".into()),
-        );
+        self.need_lockable(&mut verdict, XDP_MEMORY);
         let owner = format!(
             "ip -details link show {}  # stop its owner, or use packet",
             quoted(&link.name)

@@ -10,6 +10,7 @@ const RTM_GETLINK: u16 = 18;
 const DUMP_REQUEST: u16 = 0x301;
 /// `nlmsghdr` and `ifinfomsg`.
 const HEADERS: usize = 32;
+const IFLA_ADDRESS: u16 = 1;
 const IFLA_IFNAME: u16 = 3;
 const IFLA_MTU: u16 = 4;
 const IFLA_LINKINFO: u16 = 18;
@@ -23,6 +24,9 @@ const IFF_LOWER_UP: u32 = 0x1_0000;
 
 pub struct Link {
     pub name: String,
+    pub index: u32,
+    /// Zeros unless it is Ethernet.
+    pub address: [u8; 6],
     /// The driver, or the kind of a virtual interface.
     pub driver: String,
     pub mtu: u32,
@@ -77,6 +81,10 @@ fn parse(message: &[u8]) -> Option<Link> {
     let loopback = kind == ARPHRD_LOOPBACK;
     Some(Link {
         name,
+        index: word(message, 20)?,
+        address: attribute(attributes, IFLA_ADDRESS)
+            .and_then(|bytes| bytes.try_into().ok())
+            .unwrap_or_default(),
         driver: driver.unwrap_or_else(|| if loopback { "loopback" } else { "unknown" }.into()),
         mtu: word(attribute(attributes, IFLA_MTU)?, 0)?,
         ethernet: kind == ARPHRD_ETHER,

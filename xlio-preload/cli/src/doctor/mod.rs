@@ -1,7 +1,8 @@
-//! `xlio doctor`. It only reads: no ring is opened, and nothing is attached.
+//! `xlio doctor`. Without `--self-test` it only reads: no ring is opened, and nothing is attached.
 
 mod backends;
 mod links;
+mod self_test;
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
@@ -20,6 +21,9 @@ pub struct Options {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Pass frames through this NVIDIA adapter, from itself to itself, and print a report
+    #[arg(long, value_name = "IFACE", conflicts_with_all = ["interfaces", "json"])]
+    self_test: Option<String>,
 }
 
 struct Findings {
@@ -32,6 +36,9 @@ struct Findings {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let machine = Machine::examine()?;
+    if let Some(interface) = &options.self_test {
+        return self_test::run(interface, &machine.release);
+    }
     let mut links = links::all().context("cannot list the interfaces")?;
     for name in &options.interfaces {
         let known: Vec<_> = links.iter().map(|link| link.name.as_str()).collect();

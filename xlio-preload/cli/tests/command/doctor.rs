@@ -59,3 +59,28 @@ fn it_sees_that_xdp_is_taken() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn its_self_test_passes_on_the_software_adapter_and_names_a_fault() -> Result<()> {
+    let net = Network::builder().adapters().build()?;
+    let doctor = |words| net.on_adapters(xlio(&net.server, words), false);
+    assert_eq!(
+        backend(doctor("doctor --json veth0")?, "mlx5")?["ready"],
+        true
+    );
+    let healthy = doctor("doctor --self-test veth0")?.run()?;
+    assert_eq!(healthy.stdout.matches("\nok  ").count(), 22, "{healthy}");
+    assert!(net.adapters()?.record(0).received > 15_000);
+
+    net.adapters()?.inject(0, |faults| {
+        faults.refuse = Some((xlio_tests::Operation::Rule, 1))
+    });
+    let faulty = doctor("doctor --self-test veth0")?.output()?;
+    let names_it = faulty
+        .stdout
+        .contains("FAILED  plain, opening: cannot make a steering rule");
+    assert!(!faulty.status.success() && names_it, "{faulty}");
+    let other = doctor("doctor --self-test lo")?.output()?;
+    assert!(other.stderr.contains("not on an NVIDIA adapter"), "{other}");
+    Ok(())
+}

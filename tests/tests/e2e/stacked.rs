@@ -1,0 +1,178 @@
+//! VLANs and bonds under the library, in the guest: on `packet`, and on software adapters.
+
+use std::net::{SocketAddr, UdpSocket};
+
+use anyhow::{Result, ensure};
+use xlio_tests::{Host, Network, Path, Process, guest, wait_until};
+
+use crate::mlx5::Caller;
+use crate::{PORT, probe, start_echo};
+
+fn ip(host: &Host, lines: &str) -> Result<()> {
+    std::fs::write(host.dir().join("batch"), lines)?;
+    host.command("ip").words("-batch batch").run().map(drop)
+}
+
+/// An echo server on an interface called `top`, and the kernel's connection to it.
+struct Stack {
+    caller: Caller,
+    server: Process,
+    address: SocketAddr,
+    net: Network,
+}
+
+impl Stack {
+    /// `top` is VLAN 77 if `tagged`, over a bond of two links if there is a `mode`.
+    fn new(mlx5: bool, tagged: bool, mode: Option<&str>) -> Result<Self> {
+        let builder = Network::builder().links(1 + u8::from(mode.is_some()));
+        let net = if mlx5 { builder.adapters() } else { builder }.build()?;
+        let lower = if tagged {
+            mode.map_or("veth0", |_| "bond")
+        } else {
+            "top"
+        };
+        let mut lines = String::new();
+        if let Some(mode) = mode {
+            lines += &format!("link add name {lower} type bond mode {mode} miimon 50\n");
+            for member in ["veth0", "veth1"] {
+                lines += &format!("link set {member} down\nlink set {member} master {lower}\n");
+            }
+        }
+        if tagged {
+            lines += &format!(
+                "link set dev {lower} up\nlink add link {lower} name top type vlan id 77\n"
+            );
+        }
+        for (host, number) in [(&net.client, 1), (&net.server, 2)] {
+            ip(
+                host,
+                &format!("{lines}link set top up\naddress add 198.18.9.{number}/24 dev top\n"),
+            )?;
+        }
+
+        let address = SocketAddr::from(([198, 18, 9, 2], PORT));
+        let command = probe(&net.server, format!("echo {address}"));
+        let command = match mlx5 {
+            true => net.on_adapters(command, true)?,
+            false => command
+                .path(Path::Packet)
+                .env("XLIO_INTERFACES", "top:packet"),
+        };
+        let server = start_echo(
+            command
+                .env("XLIO_ADOPT_AFTER", "4")
+                .env("XLIO_TRACELEVEL", "details"),
+        )?;
+        let mut caller = None;
+        wait_until("the link carries traffic", || {
+            caller = Caller::new(&net.client, address).ok();
+            Ok(caller.is_some())
+        })?;
+        let mut caller = caller.expect("it was waited for");
+        caller.exchange_until(
+            &server,
+            if mlx5 {
+                "path=mlx5 interface=top"
+            } else {
+                "path=packet interface=top"
+            },
+            1,
+        )?;
+        Ok(Self {
+            caller,
+            server,
+            address,
+            net,
+        })
+    }
+
+    /// The connection works, and has never been back in the kernel.
+    fn prove(&mut self) -> Result<()> {
+        let before = self.net.server.counters()?;
+        self.caller.exchange(48)?;
+        let (sent, log) = (self.net.server.counters()? - before, self.server.stderr());
+        let since = log
+            .split_once("interface=top")
+            .map_or("", |(_, since)| since);
+        ensure!(
+            sent.tcp_out_segs < 3 && !since.contains("path=kernel"),
+            "{sent:?} {log}"
+        );
+        Ok(())
+    }
+
+    fn prove_udp(&self) -> Result<()> {
+        let socket = self.net.client.enter(|| UdpSocket::bind("0.0.0.0:0"))?;
+        socket.set_read_timeout(Some(std::time::Duration::from_secs(30)))?;
+        let before = self.net.server.counters()?;
+        for round in 0..48 {
+            let mut reply = [0; 1000];
+            socket.send_to(&[round; 1000], self.address)?;
+            ensure!(socket.recv(&mut reply)? == 1000 && reply == [round; 1000]);
+        }
+        let sent = self.net.server.counters()? - before;
+        ensure!(
+            sent.udp_in_datagrams.max(sent.udp_out_datagrams) < 16,
+            "{sent:?}"
+        );
+        Ok(())
+    }
+
+    /// Packets that the server has put on a link.
+    fn sent_on(&self, link: u8) -> Result<u64> {
+        match self.net.adapters() {
+            Ok(adapters) => Ok(adapters.record(link.into()).sent),
+            Err(_) => Ok(self.net.server.counters_on(link)?.frames),
+        }
+    }
+
+    /// Cuts the link that carries the connection, and sees it go on over the other.
+    fn fail_over(&mut self) -> Result<()> {
+        self.prove()?;
+        let busy = u8::from(self.sent_on(1)? > self.sent_on(0)?);
+        match self.net.wire() {
+            Ok(wire) => ip(
+                wire,
+                &format!("link set server{busy} down\nlink set client{busy} down\n"),
+            )?,
+            Err(_) => ip(&self.net.client, &format!("link set veth{busy} down\n"))?,
+        }
+        let before = self.sent_on(1 - busy)?;
+        self.prove()?;
+        ensure!(
+            self.sent_on(1 - busy)? - before >= 48,
+            "the other link is not in use"
+        );
+        Ok(())
+    }
+}
+
+#[test]
+fn a_vlan_on_packet() -> Result<()> {
+    guest::test_with_library(|| {
+        let mut stack = Stack::new(false, true, None)?;
+        stack.prove().and_then(|()| stack.prove_udp())
+    })
+}
+
+#[test]
+fn bond_failover_on_packet() -> Result<()> {
+    guest::test_with_library(|| Stack::new(false, false, Some("active-backup"))?.fail_over())
+}
+
+#[test]
+fn a_vlan_over_an_active_backup_bond_on_mlx5() -> Result<()> {
+    xlio_software_adapter::shim()?;
+    guest::test_with_library(|| {
+        let mut stack = Stack::new(true, true, Some("active-backup"))?;
+        stack.fail_over().and_then(|()| stack.prove_udp())
+    })
+}
+
+#[test]
+fn an_aggregated_bond_on_mlx5() -> Result<()> {
+    xlio_software_adapter::shim()?;
+    guest::test_with_library(|| {
+        Stack::new(true, false, Some("802.3ad lacp_rate fast"))?.fail_over()
+    })
+}

@@ -1,0 +1,96 @@
+//! Instructions per packet on an `mlx5` ring, beside libmlx5's, both on the software adapter.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use xlio_tests::{Network, cargo};
+
+use crate::{execute, packages, table};
+
+pub const NAME: &str = "mlx5";
+
+/// What is measured, the payload's size, and the frames for each doorbell or poll.
+const CASES: [(&str, usize, usize); 6] = [
+    ("post", 1000, 32),
+    ("post", 64, 32),
+    ("poll", 1000, 32),
+    ("post", 1000, 1),
+    ("post", 64, 1),
+    ("poll", 1000, 1),
+];
+
+pub fn run() -> Result<Value> {
+    packages::install(&[
+        "valgrind",
+        "/etc/libibverbs.d/mlx5.driver",
+        "/usr/include/infiniband/verbs.h",
+    ])?;
+    execute(
+        cargo().args("build --quiet --release -p xlio-ring --example mlx5_instructions".split(' ')),
+    )?;
+    let target = std::env::current_exe()?
+        .ancestors()
+        .nth(2)
+        .context("no target directory")?
+        .to_owned();
+    let ours = target.join("release/examples/mlx5_instructions");
+    let theirs = xlio_software_adapter::compile(
+        "libmlx5-instructions",
+        include_str!("mlx5.c"),
+        &["-libverbs"],
+    )?;
+
+    let net = Network::builder().adapters().build()?;
+    let read = |file| {
+        net.server
+            .command("cat")
+            .arg(format!("/sys/class/net/veth0/{file}"))
+            .run()
+    };
+    let interface = read("ifindex")?.stdout + &read("address")?.stdout;
+    let count = |program: &Path, (step, size, burst)| {
+        let options = format!(
+            "--tool=callgrind --callgrind-out-file=counts --toggle-collect=measured_{step}"
+        );
+        let command = net
+            .server
+            .command("valgrind")
+            .words(options)
+            .arg(program)
+            .words(format!("{interface} {size} {burst}"));
+        let output = net.on_adapters(command, false)?.run()?;
+        let total = output
+            .stderr
+            .split_once("Collected : ")
+            .and_then(|(_, rest)| rest.lines().next()?.parse::<f64>().ok());
+        anyhow::Ok(
+            total.context("callgrind printed no count")?
+                / output.number_after(&format!("{step}="))?,
+        )
+    };
+
+    let mut rows = vec![
+        ["", "payload", "burst", "xlio-ring", "libmlx5", "ratio"]
+            .map(str::to_owned)
+            .to_vec(),
+    ];
+    let mut figures = Vec::new();
+    for case @ (step, size, burst) in CASES {
+        let (ours, theirs) = (count(&ours, case)?, count(&theirs, case)?);
+        let numbers = [
+            size.to_string(),
+            burst.to_string(),
+            format!("{ours:.0}"),
+            format!("{theirs:.0}"),
+            format!("{:.2}", ours / theirs),
+        ];
+        rows.push([step.to_owned()].into_iter().chain(numbers).collect());
+        figures.push(
+            json!({"step": step, "payload": size, "burst": burst, "ours": ours, "libmlx5": theirs}),
+        );
+    }
+    println!("\nInstructions per packet, on the software adapter");
+    table::print(&rows);
+    Ok(figures.into())
+}
