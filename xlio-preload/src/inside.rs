@@ -35,6 +35,12 @@ pub(crate) fn is_stranger() -> bool {
     stranger
 }
 
+/// Whether [`is_stranger`] is worth asking.
+#[inline]
+pub(crate) fn may_be_stranger() -> bool {
+    VFORKED.get()
+}
+
 pub(crate) fn expect_stranger() {
     VFORKED.set(true);
 }
@@ -62,7 +68,7 @@ impl Inside {
     /// `None` if nothing is accelerated, or if the call is our own or a `vfork` child's.
     #[inline]
     pub(crate) fn enter() -> Option<Self> {
-        if VFORKED.get() && is_stranger() {
+        if may_be_stranger() && is_stranger() {
             return None;
         }
         Self::enter_anyway()

@@ -44,7 +44,8 @@ pub(crate) fn is_shielded() -> bool {
 
 /// While this lives, the thread's handlers do not run and it cannot be cancelled.
 pub(crate) struct Shield {
-    cancel_state: c_int,
+    /// The state to come back to, if it was changed.
+    cancel_state: Option<c_int>,
     /// The mask to come back to, if the call brought its own.
     mask: Option<u64>,
     interrupted: bool,
@@ -54,15 +55,23 @@ impl Shield {
     /// `None` if the thread has one already.
     #[inline]
     pub(crate) fn raise() -> Option<Self> {
+        let mut shield = Self::against_signals()?;
+        // SAFETY: the pointer is valid.
+        unsafe {
+            real::pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, shield.cancel_state.insert(0))
+        };
+        Some(shield)
+    }
+
+    /// One that leaves cancellation as it is.
+    #[inline(always)]
+    pub(crate) fn against_signals() -> Option<Self> {
         if LOCAL.with(|local| local.shielded.replace(true)) {
             return None;
         }
         compiler_fence(SeqCst);
-        let mut cancel_state = 0;
-        // SAFETY: the pointer is valid.
-        unsafe { real::pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut cancel_state) };
         Some(Self {
-            cancel_state,
+            cancel_state: None,
             mask: None,
             interrupted: false,
         })
@@ -70,7 +79,7 @@ impl Shield {
 
     #[inline]
     pub(crate) fn was_cancellable(&self) -> bool {
-        self.cancel_state != PTHREAD_CANCEL_DISABLE
+        self.cancel_state != Some(PTHREAD_CANCEL_DISABLE)
     }
 
     /// Waits under the mask of `ppoll` and its kin. Signals that it lets in interrupt the wait.
@@ -114,11 +123,13 @@ impl Shield {
 }
 
 impl Drop for Shield {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // Before any handler runs, since one may never return.
-        // SAFETY: this is the state that the thread had.
-        unsafe { real::pthread_setcancelstate(self.cancel_state, null_mut()) };
+        if let Some(state) = self.cancel_state {
+            // SAFETY: this is the state that the thread had.
+            unsafe { real::pthread_setcancelstate(state, null_mut()) };
+        }
         // A call that succeeds leaves pending what only its own mask let in.
         if self.mask.is_some() && !self.interrupted {
             change_mask(libc::SIG_SETMASK, u64::MAX);

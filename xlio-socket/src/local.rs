@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
 use xlio_host::{KernelTcpInfo, Shadow};
-use xlio_local::{Channel, Halt, Meeting, Offer, Verdict};
+use xlio_local::{Channel, Halt, Lookout, Meeting, Offer, Verdict};
 use xlio_netstack::Readiness;
 use xlio_stats::Record;
 use zerocopy::IntoBytes;
@@ -94,6 +94,11 @@ impl LocalStream {
         self.channel.is_over()
     }
 
+    #[inline]
+    pub(crate) fn lookout(&self) -> Lookout {
+        self.channel.lookout()
+    }
+
     /// What to tell its watchers, or `None` to hand it back.
     pub(crate) fn attend(&mut self, shadow: Shadow<'_>) -> Option<Readiness> {
         // Its writer may have been paused just now.
@@ -162,7 +167,7 @@ fn stop(halt: Halt) -> Stop {
 }
 
 impl Socket for LocalStream {
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, shadow: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
         check_call(message)?;
         let result = self.channel.send(Shadow(shadow), message.data);
@@ -170,7 +175,7 @@ impl Socket for LocalStream {
         result.map_err(stop)
     }
 
-    #[inline]
+    #[inline(always)]
     fn recv(
         &mut self,
         shadow: BorrowedFd<'_>,

@@ -14,6 +14,8 @@ use crate::{Caller, Runtime};
 
 /// How often a spin spends a system call on the kernel's descriptors.
 const KERNEL_GLANCE: Duration = Duration::from_micros(4);
+/// The same while they have long been idle.
+const RARE_GLANCE: Duration = Duration::from_micros(50);
 /// The longest sleep of a thread that nothing could wake.
 pub(crate) const BLIND_SLEEP: Duration = Duration::from_millis(1);
 /// Futile spins that are put down to chance.
@@ -46,6 +48,7 @@ pub struct Wait<'a> {
     /// When the spin last looked at the clock.
     seen: Instant,
     fresh: bool,
+    glance: Duration,
 }
 
 impl<'a> Wait<'a> {
@@ -84,7 +87,13 @@ impl<'a> Wait<'a> {
             spinning,
             seen: now,
             fresh: true,
+            glance: KERNEL_GLANCE,
         }
+    }
+
+    /// Has the spin look less often at the kernel's descriptors, which have long been idle.
+    pub fn expect_nothing_from_kernel(&mut self) {
+        self.glance = RARE_GLANCE;
     }
 
     /// A wait that also ends with each frame that comes.
@@ -117,7 +126,7 @@ impl<'a> Wait<'a> {
             return Woken::Retry;
         }
         let thread = self.caller.thread();
-        let mut glance = clock::after(self.seen, KERNEL_GLANCE);
+        let mut glance = clock::after(self.seen, self.glance);
         let mut polls = 0u32;
         loop {
             let now = clock::now();
@@ -144,7 +153,7 @@ impl<'a> Wait<'a> {
                 if poll(kernel, Some(Duration::ZERO)).is_ok_and(|ready| ready > 0) {
                     return Woken::Retry;
                 }
-                glance = clock::after(now, KERNEL_GLANCE);
+                glance = clock::after(now, self.glance);
             }
             polls = polls.wrapping_add(1);
             if polls == self.runtime.options.yield_interval {

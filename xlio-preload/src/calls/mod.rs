@@ -12,6 +12,7 @@ mod control;
 mod descriptors;
 mod epoll;
 mod exec;
+mod express;
 mod files;
 pub(crate) mod fork;
 mod open;

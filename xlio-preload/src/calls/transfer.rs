@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use libc::{iovec, msghdr};
 use smallvec::SmallVec;
-use xlio_socket::{Endpoint, Incoming, Outcome, Outgoing, Transport};
+use xlio_socket::{Endpoint, Errno, Incoming, Outcome, Outgoing, Received, Transport};
 
-use super::{array, array_mut};
+use super::{array, array_mut, express};
 use crate::inside::{Inside, outside};
 use crate::real::{self, fail};
 use crate::table;
@@ -104,10 +104,42 @@ unsafe fn remainder(
 }
 
 /// `sendmsg` on a socket in the table. `kernel` makes the program's own call.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn send(
     fd: RawFd,
     message: &msghdr,
+    flags: c_int,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
+    let piece = lone_piece(message).filter(|_| message.msg_controllen == 0);
+    let begun =
+        match piece.and_then(|piece| Some((express::send(fd, piece, flags)?, piece.iov_len))) {
+            Some((Ok(sent), len)) if sent == len => return sent as isize,
+            Some((Ok(sent), _)) => sent,
+            Some((Err(errno), _)) => {
+                if errno == Errno::PIPE && flags & libc::MSG_NOSIGNAL == 0 {
+                    libc::raise(libc::SIGPIPE);
+                }
+                return fail(errno.raw_os_error());
+            }
+            None => 0,
+        };
+    send_rest(fd, (message, begun), flags, kernel)
+}
+
+/// The message's one piece, if it is a sound one.
+#[inline(always)]
+unsafe fn lone_piece<'a>(message: &msghdr) -> Option<&'a iovec> {
+    match pieces(message)? {
+        [piece] if !piece.iov_base.is_null() => Some(piece),
+        _ => None,
+    }
+}
+
+#[inline(never)]
+unsafe fn send_rest(
+    fd: RawFd,
+    (message, begun): (&msghdr, usize),
     flags: c_int,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
@@ -127,7 +159,7 @@ pub(super) unsafe fn send(
             .collect();
         let name = array(message.msg_name.cast(), message.msg_namelen as usize);
         let control = array(message.msg_control.cast(), message.msg_controllen);
-        let outcome = endpoint.send(
+        let outcome = endpoint.send_rest(
             inside,
             &mut Outgoing {
                 data: &mut data,
@@ -135,16 +167,17 @@ pub(super) unsafe fn send(
                 control,
                 flags,
             },
+            begun,
         );
-        let broken = matches!(outcome, Outcome::Done(Err(xlio_socket::Errno::PIPE)));
+        let broken = matches!(outcome, Outcome::Done(Err(Errno::PIPE)));
         if broken && flags & libc::MSG_NOSIGNAL == 0 && endpoint.transport() == Transport::Tcp {
             libc::raise(libc::SIGPIPE);
         }
         outcome
     };
-    run(fd, attempt, |done| match done {
+    run(fd, attempt, |done| match done.max(begun) {
         0 => kernel(),
-        _ => remainder(pieces, done, |start, len| {
+        done => remainder(pieces, done, |start, len| {
             real::send(fd, start, len, flags | libc::MSG_NOSIGNAL)
         }),
     })
@@ -153,8 +186,33 @@ pub(super) unsafe fn send(
 /// `recvmsg` on a socket in the table. `kernel` makes the program's own call.
 ///
 /// Also says whether we filled the message in, as the kernel has not.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn receive(
+    fd: RawFd,
+    message: &mut msghdr,
+    flags: c_int,
+    kernel: impl FnOnce() -> isize,
+) -> (isize, bool) {
+    match lone_piece(message).and_then(|piece| express::receive(fd, piece, flags)) {
+        Some(Ok(len)) => {
+            fill_in(message, &Received::default());
+            (len as isize, true)
+        }
+        Some(Err(errno)) => (fail(errno.raw_os_error()), false),
+        None => receive_slowly(fd, message, flags, kernel),
+    }
+}
+
+#[inline]
+fn fill_in(message: &mut msghdr, received: &Received) {
+    if !message.msg_name.is_null() {
+        message.msg_namelen = received.name_len as _;
+    }
+    (message.msg_controllen, message.msg_flags) = (received.control_len, received.flags);
+}
+
+#[inline(never)]
+unsafe fn receive_slowly(
     fd: RawFd,
     message: &mut msghdr,
     flags: c_int,
@@ -192,11 +250,8 @@ pub(super) unsafe fn receive(
             },
         ) {
             Outcome::Done(result) => Outcome::Done(result.map(|received| {
-                if !message.msg_name.is_null() {
-                    message.msg_namelen = received.name_len as _;
-                }
-                (message.msg_controllen, message.msg_flags, filled) =
-                    (received.control_len, received.flags, true);
+                fill_in(message, &received);
+                filled = true;
                 received.len
             })),
             Outcome::Interrupted { restartable } => Outcome::Interrupted { restartable },

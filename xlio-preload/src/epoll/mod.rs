@@ -5,6 +5,7 @@
 
 mod control;
 mod interest;
+mod lull;
 mod wait;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -37,6 +38,7 @@ pub(crate) struct Set {
     inherited: AtomicBool,
     /// Whose events come first takes turns, so that a short array starves neither.
     kernel_first: AtomicBool,
+    lull: lull::Lull,
 }
 
 /// The ways to reach the kernel's set.

@@ -59,7 +59,12 @@ pub(crate) unsafe fn wait(
     // SAFETY: the caller's array.
     let events = unsafe { std::slice::from_raw_parts_mut(events, count as usize) };
     inside.runtime.drive(&inside);
-    let mut result = set.collect(&inside, fd, events, true);
+    let skips = set.lull.allows_skipping();
+    let mut result = set.collect(&inside, fd, events, !skips);
+    // A wait looks at the kernel by itself.
+    if result == Ok(0) && timeout == Some(Duration::ZERO) && skips {
+        result = set.collect(&inside, fd, events, true);
+    }
     if result == Ok(0) && timeout != Some(Duration::ZERO) {
         // SAFETY: the caller's mask.
         unsafe { inside.shield.wait_with(mask) };
@@ -84,6 +89,9 @@ impl Set {
             timeout,
             inside.runtime.options().multiplex_spin,
         );
+        if self.lull.is_on() {
+            wait.expect_nothing_from_kernel();
+        }
         let result = loop {
             let mut kernel = [pollfd {
                 fd: self.descriptor(),
@@ -136,6 +144,9 @@ impl Set {
                 .or_else(|errno| if ours > 0 { Ok(0) } else { Err(errno) })?;
             (0..ours, ours..ours + theirs)
         };
+        if ask_kernel {
+            self.lull.looked(theirs.len());
+        }
         let mut count = ours.len() + theirs.len();
         if count == events.len() {
             self.kernel_first.fetch_xor(true, Relaxed);

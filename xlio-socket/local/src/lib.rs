@@ -20,3 +20,4 @@ use std::sync::atomic;
 pub use channel::{Channel, Halt, Verdict};
 pub use hub::Hub;
 pub use meeting::{Meeting, Offer};
+pub use ring::Lookout;

@@ -12,6 +12,8 @@ pub(crate) const CAPACITY: usize = 256 << 10;
 /// A writer is told of room only once there is this much, as with the kernel.
 pub(crate) const ROOM: usize = CAPACITY / 3;
 const PAGE: usize = 4096;
+/// In cache lines.
+const AHEAD: usize = 8;
 
 #[repr(C)]
 pub(crate) struct Header {
@@ -111,7 +113,7 @@ impl Writer {
     }
 
     /// Copies `len` bytes of `data` from `skip` on, for which there is room, and publishes them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(
         &mut self,
         data: &[IoSlice<'_>],
@@ -139,6 +141,10 @@ impl Writer {
             self.written += bytes.len() as u64;
             len -= bytes.len();
         }
+        // The reader's processor fetches ahead, and the fence in `publish` would wait for each of
+        // those lines in turn to come back.
+        let next = self.side * CAPACITY + locate(self.written, self.origin, 0).0;
+        self.memory.prefetch_to_write::<AHEAD>(next);
         self.cursors().publish(self.written)
     }
 
@@ -165,6 +171,23 @@ impl Writer {
     }
 }
 
+/// Watches one ring for bytes, without its channel.
+pub struct Lookout(Reader);
+
+impl Lookout {
+    /// Spins for at most this many looks. It may say yes for bytes that are gone by then.
+    #[inline]
+    pub fn sees_bytes(&self, looks: u32) -> bool {
+        let Self(reader) = self;
+        (0..looks).any(|_| {
+            std::hint::spin_loop();
+            prefetch(&reader.memory, reader.side, reader.taken);
+            reader.available() != Ok(0)
+        })
+    }
+}
+
+#[derive(Clone)]
 pub(crate) struct Reader {
     memory: Memory,
     /// The writer's side.
@@ -188,6 +211,11 @@ impl Reader {
 
     pub(crate) fn taken(&self) -> u64 {
         self.taken
+    }
+
+    #[inline]
+    pub(crate) fn lookout(&self) -> Lookout {
+        Lookout(self.clone())
     }
 
     #[inline]

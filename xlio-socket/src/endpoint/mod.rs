@@ -3,6 +3,7 @@
 mod adopt;
 mod close;
 mod control;
+mod express;
 mod hand_back;
 mod inherit;
 mod path;

@@ -99,8 +99,22 @@ impl Endpoint {
         caller: &Caller,
         message: &mut Outgoing<'_, '_>,
     ) -> Outcome<usize> {
+        self.send_rest(caller, message, 0)
+    }
+
+    /// The same for a message of which the first `done` bytes are sent. They count in the outcome.
+    #[inline]
+    pub fn send_rest(
+        self: &Arc<Self>,
+        caller: &Caller,
+        message: &mut Outgoing<'_, '_>,
+        mut done: usize,
+    ) -> Outcome<usize> {
         let total: usize = message.data.iter().map(|slice| slice.len()).sum();
-        let (mut done, begun) = (0, Cell::new(false));
+        let begun = Cell::new(done > 0);
+        if done > 0 {
+            IoSlice::advance_slices(&mut message.data, done);
+        }
         let outcome = self.transfer(
             caller,
             Readiness::WRITABLE,

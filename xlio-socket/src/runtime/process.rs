@@ -30,7 +30,7 @@ impl Runtime {
     pub fn suspend(&'static self, caller: &Caller, reason: &Reason) -> Suspension {
         self.suspensions.fetch_add(1, SeqCst);
         // An adoption that began before now is over once everyone has stepped out.
-        drop(caller.close_gate());
+        caller.await_others();
         for endpoint in self.adopted() {
             endpoint.lock(caller).hand_back(reason.clone());
         }

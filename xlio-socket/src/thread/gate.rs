@@ -30,6 +30,11 @@ impl Caller {
         self.0
     }
 
+    /// Waits until every other thread has been outside the gate. The caller holds none of our locks.
+    pub fn await_others(&self) {
+        drop(self.close_gate());
+    }
+
     /// Runs something slow outside the gate. The caller holds none of our locks.
     pub(crate) fn outside<T>(&self, slow: impl FnOnce() -> T) -> T {
         self.0.inside.store(false, Ordering::Release);

@@ -1,6 +1,7 @@
 //! What we keep for each thread that calls in.
 
 mod gate;
+mod recent;
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -49,6 +50,7 @@ pub struct Thread {
     pub(crate) futile_spins: AtomicU32,
     /// Waits left that go straight to sleep.
     pub(crate) spin_holiday: AtomicU32,
+    recent: recent::Recent,
 }
 
 impl Thread {

@@ -15,7 +15,7 @@ use xlio_netstack::{Readiness, RecvMode};
 pub use retire::Verdict;
 
 use crate::link::Link;
-use crate::ring::{CAPACITY, Corrupt, Memory, ROOM, Reader, Writer};
+use crate::ring::{CAPACITY, Corrupt, Lookout, Memory, ROOM, Reader, Writer};
 
 /// A long write is published in pieces, so that the reader copies while the writer does.
 const PIECE: usize = 32 << 10;
@@ -180,7 +180,7 @@ impl Channel {
     }
 
     /// Sends as much as fits.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, Halt> {
         self.advance(shadow);
         match self.sending {
@@ -309,6 +309,12 @@ impl Channel {
             readiness |= Readiness::READABLE;
         }
         readiness
+    }
+
+    /// A way to wait for the ring's next bytes while others use the channel.
+    #[inline]
+    pub fn lookout(&self) -> Lookout {
+        self.reader.lookout()
     }
 
     /// Bytes waiting to be read.

@@ -1,0 +1,47 @@
+//! Asking the kernel less often about a set in which only accelerated sockets are busy.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+/// Looks in a row that found the kernel's descriptors idle, after which some may be left out.
+const STREAK: u32 = 64;
+/// How long an event in the kernel can then wait for a busy program to hear of it.
+const PAUSE_NANOS: u64 = 50_000;
+
+/// Threads that race here only cause a look more or less.
+#[derive(Default)]
+pub(super) struct Lull {
+    streak: AtomicU32,
+    next_look: AtomicU64,
+}
+
+fn now() -> u64 {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed().as_nanos() as u64
+}
+
+impl Lull {
+    #[inline]
+    pub(super) fn is_on(&self) -> bool {
+        self.streak.load(Relaxed) >= STREAK
+    }
+
+    #[inline]
+    pub(super) fn allows_skipping(&self) -> bool {
+        self.is_on() && now() < self.next_look.load(Relaxed)
+    }
+
+    /// After a look, with how many events it found.
+    #[inline]
+    pub(super) fn looked(&self, in_kernel: usize) {
+        let streak = match in_kernel {
+            0 => (self.streak.load(Relaxed) + 1).min(STREAK),
+            _ => 0,
+        };
+        self.streak.store(streak, Relaxed);
+        if streak == STREAK {
+            self.next_look.store(now() + PAUSE_NANOS, Relaxed);
+        }
+    }
+}

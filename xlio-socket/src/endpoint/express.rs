@@ -1,0 +1,118 @@
+//! The commonest calls, on an accelerated TCP connection, with nothing that they do not need.
+//!
+//! Each gives `None`, having done nothing, where [`Endpoint::send`] or [`Endpoint::recv`] must answer.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, MutexGuard};
+
+use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, c_int};
+use rustix::io::Errno;
+
+use super::{Endpoint, Path, State};
+use crate::{Caller, Incoming, Outgoing, Socket, Stop, lock};
+
+/// Looks at a same-host ring, of some microseconds in all, before a blocking read starts a full wait.
+const LOOKS: u32 = 256;
+
+/// The state, unless the descriptor has been closed since the thread last used the endpoint.
+#[inline(always)]
+fn hold(endpoint: &Endpoint, fd: RawFd) -> Option<(MutexGuard<'_, State>, BorrowedFd<'_>)> {
+    let state = lock(&endpoint.state);
+    // SAFETY: the lock keeps a descriptor of the endpoint open, and the two are used together.
+    (state.descriptors.contains(&fd)).then(|| (state, unsafe { BorrowedFd::borrow_raw(fd) }))
+}
+
+#[inline(always)]
+fn conclude(result: Result<usize, Stop>, blocks: bool) -> Option<Result<usize, Errno>> {
+    match result {
+        Ok(len) => Some(Ok(len)),
+        Err(Stop::Failed(errno)) if !(blocks && errno == Errno::AGAIN) => Some(Err(errno)),
+        Err(_) => None,
+    }
+}
+
+impl Caller {
+    /// One try at `send`, on the endpoint that `find` gives for `fd`. Pass what it leaves of `data` to [`Endpoint::send_rest`].
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        (fd, find): (RawFd, impl FnOnce() -> Option<Arc<Endpoint>>),
+        data: &mut [IoSlice<'_>],
+        flags: c_int,
+    ) -> Option<Result<usize, Errno>> {
+        if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) != 0 {
+            return None;
+        }
+        self.with_recent(fd, find, |endpoint| {
+            let (mut state, shadow) = hold(endpoint, fd)?;
+            let (name, control) = (&[], &[]);
+            let message = Outgoing {
+                data,
+                name,
+                control,
+                flags,
+            };
+            let result = match &mut state.path {
+                Path::Local(stream) => stream.send(shadow, &message),
+                Path::Stream(stream) => stream.send(shadow, &message),
+                _ => return Some(None),
+            };
+            Some(conclude(
+                result,
+                !state.patience.nonblocking && flags & MSG_DONTWAIT == 0,
+            ))
+        })?
+    }
+
+    /// One try at `recv`, and a second if a peer on this host answers within microseconds.
+    #[inline(always)]
+    pub fn recv_at_once(
+        &mut self,
+        (fd, find): (RawFd, impl FnOnce() -> Option<Arc<Endpoint>>),
+        buffer: &mut [u8],
+        flags: c_int,
+    ) -> Option<Result<usize, Errno>> {
+        if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) != 0 || buffer.is_empty() {
+            return None;
+        }
+        let thread = self.thread();
+        self.with_recent(fd, find, |endpoint| {
+            let mut watched = None;
+            loop {
+                let (mut state, shadow) = hold(endpoint, fd)?;
+                let blocks = !state.patience.nonblocking && flags & MSG_DONTWAIT == 0;
+                let mut message = Incoming {
+                    data: &mut [IoSliceMut::new(buffer)],
+                    name: &mut [],
+                    control: &mut [],
+                    flags,
+                };
+                let State { path, patience, .. } = &mut *state;
+                let result = match path {
+                    _ if patience.recv_lowat > 1 => return Some(None),
+                    Path::Local(stream) => stream.recv(shadow, &mut message),
+                    Path::Stream(stream) => stream.recv(shadow, &mut message),
+                    _ => return Some(None),
+                };
+                let result = conclude(result.map(|received| received.len), blocks);
+                let spins = || {
+                    thread.futile_spins.load(Relaxed) == 0
+                        && !endpoint.runtime.options.blocking_spin.is_zero()
+                };
+                let lookout = match path {
+                    Path::Local(stream) if result.is_none() && watched.is_none() && spins() => {
+                        stream.lookout()
+                    }
+                    _ => return Some(result),
+                };
+                // Another thread may want to send meanwhile.
+                drop(state);
+                if !watched.insert(lookout).sees_bytes(LOOKS) {
+                    return Some(None);
+                }
+            }
+        })?
+    }
+}
