@@ -113,13 +113,15 @@ fn every_key_loads_from_every_source() {
         "monitor.capture.file_path",
         "performance.threading.worker_policy",
         "performance.threading.worker_cpus",
+        "acceleration_control.find_adapters",
+        "hardware_features.relaxed_ordering",
     ];
     let ours = [&ours[..], &more.map(String::from)].concat();
     assert_eq!(
         keys.iter()
             .filter(|key| !ours.iter().any(|name| name == key.name()))
             .count(),
-        127
+        125
     );
     let defaults = Settings::default().to_json();
     let mut seen = HashSet::new();
