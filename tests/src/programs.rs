@@ -32,6 +32,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ("sockperf", "sockperf"),
     ("tshark", "tshark"),
     ("valgrind", "valgrind"),
+    ("wrk", "wrk"),
 ];
 
 /// Looks a program up on `PATH`, and in the `sbin` directories that ordinary users lack there.

@@ -8,7 +8,7 @@ const LATENCY: &str =
     "blocking_rx_poll_usec=-1; iomux.poll_usec=-1; nodelay.enable=true; cpu_affinity=0
     tx.ring_elements_count=256; completion_batch_size=4; udp_buffer_batch=1; tcp_buffer_batch=1
     rx.ring_elements_count=4; tso.enable=off; prefetch_before_poll=256; avoid_ctl_syscalls=true
-    max_gro_streams=0; keep_full=false; max_on_device_memory=16384";
+    max_gro_streams=0; keep_full=false; max_on_device_memory=16384; autocork=false";
 
 const NGINX: &str = "periodic_drain_msec=0; wmem=2 MiB; iomux.poll_usec=0; skip_os=1000; push=false
     tx.allocation_logic=per_interface; rx.allocation_logic=per_interface; max_rx_poll_batch=128

@@ -111,6 +111,7 @@ fn every_key_loads_from_every_source() {
         .map(|name| format!("acceleration_control.{name}"));
     let more = [
         "monitor.capture.file_path",
+        "network.protocols.tcp.autocork",
         "performance.threading.worker_policy",
         "performance.threading.worker_cpus",
         "acceleration_control.find_adapters",

@@ -140,6 +140,7 @@ fn options(settings: &Settings) -> Options {
     options.min_datagram_buffer = performance.override_rcvbuf_limit;
     options.nodelay = protocols.tcp.nodelay.enable;
     options.quickack = protocols.tcp.quickack;
+    options.autocork = protocols.tcp.autocork;
     options.abort_on_close = protocols.tcp.linger_0;
     options.congestion = match protocols.tcp.congestion_control {
         CongestionControl::Reno => Congestion::NewReno,

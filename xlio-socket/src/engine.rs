@@ -37,6 +37,8 @@ pub(crate) struct Engine {
     pub(crate) owners: Slab<Arc<Endpoint>>,
     /// Whether the program has polled since housekeeping last looked.
     pub(crate) driven: bool,
+    /// Present while housekeeping comes often, to send what calls have left: whether there is any.
+    pub(crate) unflushed: Option<bool>,
     /// When housekeeping or its worker will next look by itself.
     pub(crate) next_visit: Instant,
     pub(crate) sleepers: Sleepers,
@@ -66,6 +68,7 @@ impl Engine {
             delegated,
             owners: Slab::new(),
             driven: true,
+            unflushed: None,
             next_visit: Instant::default(),
             sleepers: Sleepers::default(),
             acknowledged: false,
@@ -101,6 +104,14 @@ impl Engine {
             desk.worker.wake();
         }
         self.flush(now);
+    }
+
+    /// Ends a socket call whose frames can wait for the next call, or else for housekeeping.
+    #[inline]
+    pub(crate) fn flush_soon(&mut self) {
+        if self.unflushed.replace(true).is_none() {
+            self.runtime.kick();
+        }
     }
 
     /// Ends a socket call.

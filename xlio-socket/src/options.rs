@@ -98,6 +98,8 @@ pub struct Options {
     pub nodelay: bool,
     /// Acknowledgments are never delayed.
     pub quickack: bool,
+    /// A flood of small writes is gathered into large frames.
+    pub autocork: bool,
     /// Closing an accelerated connection resets it.
     pub abort_on_close: bool,
     /// Congestion control, unless the program sets `TCP_CONGESTION`.
@@ -185,6 +187,7 @@ impl Default for Options {
             min_datagram_buffer: 64 << 10,
             nodelay: false,
             quickack: false,
+            autocork: true,
             abort_on_close: false,
             congestion: Congestion::Cubic,
             blocking_spin: Duration::from_micros(200),

@@ -51,7 +51,7 @@ fn main() -> ExitCode {
         Task::Dist(options) => dist::run(&options),
         Task::Demo => demo::run(),
         Task::Test { arguments } => test::run(&arguments),
-        Task::Bench(options) => bench::run(&options),
+        Task::Bench(options) => bench::run(options),
         Task::Docs { check } => docs::run(check),
         Task::Probe { arguments } => xlio_tests::probe::run(&arguments),
     };

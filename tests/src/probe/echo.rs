@@ -132,6 +132,20 @@ pub fn spawn(time: Duration, program: &str) -> Result<()> {
     })
 }
 
+/// The fastest of many batches, since the difference that is looked for is a few nanoseconds.
+pub fn ordinary() -> Result<()> {
+    const BATCH: u32 = 1000;
+    let mut file = std::fs::File::open("/dev/null")?;
+    let mut best = Duration::MAX;
+    for _ in 0..2000 {
+        let start = Instant::now();
+        (0..BATCH).try_for_each(|_| file.read(&mut [0]).map(drop))?;
+        best = best.min(start.elapsed());
+    }
+    println!("ns={:.2}", best.as_secs_f64() * 1e9 / f64::from(BATCH));
+    Ok(())
+}
+
 /// However slow the machine, there are enough rounds for the counters to show the path.
 const MIN_ROUNDS: usize = 2000;
 

@@ -8,6 +8,7 @@
 //! | `obey ADDRESS` | For each input line, `cycle N` or `exchange N`, does that and prints `done` |
 //! | `crowd listen\|connect COUNT ADDRESS` | Uses many connections briefly, prints `idle`, and keeps them |
 //! | `spawn SECONDS PROGRAM` | Times runs of a program |
+//! | `ordinary` | Times a read from `/dev/null` |
 //! | `exchange listen\|connect BYTES ADDRESS` | Sends and receives at once, and prints both digests |
 //! | `http BYTES ADDRESS` | Answers each request with that many bytes, or a PUT with its digest |
 //!
@@ -40,6 +41,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
         ["crowd", side, count, address] => {
             crowd::hold(side == "listen", count.parse()?, address.parse()?)
         }
+        ["ordinary"] => echo::ordinary(),
         ["spawn", time, program] => echo::spawn(seconds(time)?, program),
         ["exchange", "listen", bytes, address] => bulk::exchange(
             &std::net::TcpListener::bind(address)?.accept()?.0,

@@ -26,6 +26,10 @@ sections! {
         wmem: u64 = 4 * MIB, var("XLIO_TCP_SEND_BUFFER_SIZE").upstream("1 MiB");
         /// Acknowledge every segment without delay.
         quickack: bool = false, var("XLIO_TCP_QUICKACK");
+        /// Gather a flood of small writes into large frames, even with `TCP_NODELAY`. After 32 writes
+        /// that are under 2 µs apart, the next ones wait up to 40 µs, or 0.5 ms if the program then
+        /// makes no socket call.
+        autocork: bool = true, var("XLIO_TCP_AUTOCORK");
         /// Close with a reset instead of a FIN.
         linger_0: bool = false, var("XLIO_TCP_ABORT_ON_CLOSE");
         /// The congestion control algorithm. `lwip` is Reno.

@@ -18,6 +18,8 @@ use crate::{Caller, Reason, lock};
 const SWEEP: Duration = Duration::from_millis(500);
 /// About 300 times what a check costs. Timing the sweep would also count being preempted.
 const SWEEP_PER_SOCKET: Duration = Duration::from_micros(500);
+/// The longest that the end of a flood of writes waits for a program that has gone elsewhere.
+const UNFLUSHED: Duration = Duration::from_micros(500);
 /// How often same-host streams that were written to are checked for a stall.
 const EXAMINE: Duration = Duration::from_millis(40);
 /// Changes come in bursts, and each one means looking up every socket's route.
@@ -235,6 +237,12 @@ impl Rounds {
         if interface.worker.is_some() {
             engine.driven = false;
             return (None, NEVER);
+        }
+        if engine.unflushed.take() == Some(true) {
+            engine.unflushed = Some(false);
+            engine.next_visit = Instant::default();
+            engine.drain(now);
+            return (None, clock::after(now, UNFLUSHED));
         }
         // Watching a ring that the program polls would cost every packet a wake-up.
         if std::mem::take(&mut engine.driven) {

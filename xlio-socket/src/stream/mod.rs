@@ -1,5 +1,6 @@
 //! A TCP connection on an engine.
 
+mod autocork;
 mod driving;
 mod info;
 mod moves;
@@ -36,6 +37,7 @@ pub(crate) struct Stream {
     /// The kernel's counters at adoption, to which ours are added.
     before: KernelTcpInfo,
     silence: moves::Silence,
+    autocork: autocork::Autocork,
     /// Present if a worker drives its engine.
     lane: Option<Box<Lane>>,
 }
@@ -106,16 +108,28 @@ impl Socket for Stream {
         {
             return Ok(sent);
         }
-        let (mut engine, now) = (self.engine()?, clock::now());
+        let (now, len) = (
+            clock::now(),
+            message.data.iter().map(|slice| slice.len()).sum(),
+        );
+        let gathers = self.runtime.options.autocork && self.lane.is_none();
+        let holds = gathers && self.autocork.holds(now, len) && !ends_record;
+        let mut engine = self.engine()?;
         let mut result = engine.stack.tcp_send(now, self.id, message.data, more);
+        if holds && result == Ok(len) {
+            engine.flush_soon();
+            return Ok(len);
+        }
         if result == Err(TcpError::WouldBlock) && engine.poll(now) > 0 {
             result = engine.stack.tcp_send(now, self.id, message.data, more);
         }
-        if ends_record && result == Ok(message.data.iter().map(|slice| slice.len()).sum()) {
+        if ends_record && result == Ok(len) {
             engine.stack.tcp_end_record(self.id);
         }
         // A program that only sends must still take in its acknowledgments.
         engine.poll(now);
+        drop(engine);
+        self.autocork.sent();
         Ok(result.map_err(errno)?)
     }
 
@@ -126,6 +140,7 @@ impl Socket for Stream {
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Stop> {
         let mode = recv_mode(message.flags)?;
+        self.autocork.interrupt();
         let lane = self.lane.as_mut().filter(|_| mode == RecvMode::Consume);
         match lane.and_then(|lane| lane.recv(message.data)) {
             Some(0) => return Err(Errno::AGAIN.into()),

@@ -120,6 +120,7 @@ impl Stream {
             settings,
             before,
             silence,
+            autocork: Default::default(),
             lane,
         })
     }

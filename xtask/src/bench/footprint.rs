@@ -179,3 +179,28 @@ pub fn cycles(setup: &Setup<'_>) -> Result<(Figures, String)> {
     );
     Ok(pair.result(after.0 - before.0))
 }
+
+pub fn ordinary(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let output = setup.client(probe(&setup.net.client, "ordinary")?).run()?;
+    let value = output.number_after("ns=")?;
+    Ok((Figures { value, tail: None }, output.stderr))
+}
+
+/// Each pair is pinned to nothing, so there are more threads than cores.
+pub fn crowded(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let (host, path) = (&setup.net.server, setup.variant.paths()[0]);
+    let addresses = (0..8).map(|pair| format!("127.0.0.1:{}", PORT + pair));
+    let all = addresses.clone().collect::<Vec<_>>().join(" ");
+    let mut server = probe(host, &format!("echo {all}"))?.path(path).spawn()?;
+    server.wait_for_stdout("ready")?;
+    let ping = |address| {
+        probe(host, &format!("ping tcp {} {address}", setup.seconds))?
+            .path(path)
+            .spawn()
+    };
+    let mut value = 0.0;
+    for client in addresses.map(ping).collect::<Result<Vec<_>>>()? {
+        value += client.wait()?.success()?.number_after("per_second=")? / 1e3;
+    }
+    Ok((Figures { value, tail: None }, server.stderr()))
+}

@@ -1,9 +1,11 @@
 //! `cargo xtask bench`: stock tools, pinned, on the kernel and the library in alternating runs.
 
+mod chart;
 mod fabric;
 mod footprint;
 mod mlx5;
 mod modes;
+mod nginx;
 mod parts;
 mod report;
 mod workloads;
@@ -46,6 +48,9 @@ pub struct Options {
     /// A setting for the preloaded programs, as in XLIO_INLINE_CONFIG
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
+    /// Also draw the README's chart, from its workloads if none are named
+    #[arg(long, value_name = "FILE.svg")]
+    chart: Option<PathBuf>,
     /// Where to write the results [default: bench.json, beside the library]
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -96,7 +101,10 @@ struct Series {
     failures: Vec<String>,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(mut options: Options) -> Result<()> {
+    if options.chart.is_some() && options.workloads.is_empty() {
+        options.workloads = chart::workloads();
+    }
     let is_chosen = |names: &[String], name: &str| {
         names.is_empty() || names.iter().any(|chosen| chosen == name)
     };
@@ -136,7 +144,9 @@ pub fn run(options: &Options) -> Result<()> {
         let wire = preloaded
             .iter()
             .copied()
-            .filter(|variant| one_sided || matches!(variant, Variant::Both(_)));
+            .filter(|variant| one_sided || matches!(variant, Variant::Both(_)))
+            // It leaves the multicast that arrives to the kernel.
+            .filter(|variant| workload.name != "multicast-rtt" || variant.paths()[1] != Path::Xdp);
         let library = if workload.same_host {
             vec![Variant::Both(Path::Local)]
         } else {
@@ -190,7 +200,14 @@ pub fn run(options: &Options) -> Result<()> {
                         .map_or_else(Network::new, Network::impaired)?,
                     same_host: workload.same_host,
                     variant: series.variant,
-                    cpus,
+                    cpus: Cpus {
+                        server: if workload.one_core {
+                            cpus.client
+                        } else {
+                            cpus.server
+                        },
+                        ..cpus
+                    },
                     seconds,
                     cycles: options.cycles,
                     settings: &settings,
@@ -210,6 +227,9 @@ pub fn run(options: &Options) -> Result<()> {
         }
         report::print(workload, &all);
         save(workload.name, report::json(workload, &all))?;
+        if workload.name == "tcp-rtt" && cpus.client != cpus.server {
+            save("wire-floor", parts::bare_frames()?)?;
+        }
         if workload.name == "local-rtt" && cpus.client != cpus.server {
             save("local-floor", parts::bare_ring(cpus)?)?;
         }
@@ -233,6 +253,10 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if is_chosen(&options.workloads, mlx5::NAME) {
         save(mlx5::NAME, mlx5::run()?)?;
+    }
+    if let Some(path) = &options.chart {
+        fs::write(path, chart::draw(&results)?)
+            .with_context(|| format!("cannot write {}", path.display()))?;
     }
     println!("Wrote {}", json_path.display());
     ensure!(failed == 0, "{failed} of {total} runs failed");

@@ -33,6 +33,18 @@ pub fn stack() -> Result<Value> {
     Ok(figures)
 }
 
+/// Runs `xlio-ring`'s `bare_frames`, the floor under a round trip on `packet`.
+pub fn bare_frames() -> Result<Value> {
+    let output = example("xlio-ring --example bare_frames -- packet")?;
+    let row = output
+        .lines()
+        .last()
+        .and_then(|row| row.split_whitespace().nth(1));
+    let micros: f64 = row.context("bare_frames printed no row")?.parse()?;
+    println!("  Bare frames on `packet` take {micros:.2} µs\n");
+    Ok(micros.into())
+}
+
 /// Runs `xlio-local`'s `bare_ring`, the floor under a same-host round trip.
 pub fn bare_ring(cpus: Cpus) -> Result<Value> {
     let output = example(&format!(

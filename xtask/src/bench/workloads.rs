@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use anyhow::{Context, Result};
 use xlio_tests::{Command, Family, Host, Impairment, Network, Output};
 
-use super::{Variant, footprint};
+use super::{Variant, footprint, nginx};
 use crate::machine::Cpus;
 use crate::probe;
 
@@ -22,6 +22,7 @@ pub struct Workload {
     pub impairment: Option<Impairment>,
     /// Both ends run on the server's host, and talk over loopback.
     pub same_host: bool,
+    pub one_core: bool,
     /// The library leaves this traffic alone, so the figure is the cost of being preloaded.
     pub stays_on_kernel: bool,
     /// Returns the figures, and whatever the two programs logged.
@@ -52,6 +53,7 @@ const TCP_ROUND_TRIP: Workload = Workload {
     can_spin: true,
     impairment: None,
     same_host: false,
+    one_core: false,
     stays_on_kernel: false,
     run: |setup| sockperf(setup, "ping-pong --full-rtt", "--tcp", round_trip),
 };
@@ -65,6 +67,7 @@ const LOSS: Workload = Workload {
     can_spin: false,
     impairment: Some(Impairment::Loss(2.0)),
     same_host: false,
+    one_core: false,
     stays_on_kernel: false,
     run: |setup| iperf3(setup, "", 1e6),
 };
@@ -78,6 +81,7 @@ const IDLE_CPU: Workload = Workload {
     can_spin: false,
     impairment: None,
     same_host: false,
+    one_core: false,
     stays_on_kernel: false,
     run: footprint::idle_cpu,
 };
@@ -105,6 +109,12 @@ pub const WORKLOADS: &[Workload] = &[
         ..TCP_ROUND_TRIP
     },
     Workload {
+        name: "multicast-rtt",
+        title: "sockperf UDP multicast round trip, 64 bytes",
+        run: multicast,
+        ..TCP_ROUND_TRIP
+    },
+    Workload {
         name: "tcp-rate",
         title: "sockperf TCP messages, 64 bytes",
         unit: "k/s",
@@ -121,8 +131,19 @@ pub const WORKLOADS: &[Workload] = &[
         can_spin: false,
         impairment: None,
         same_host: false,
+        one_core: false,
         stays_on_kernel: false,
         run: redis,
+    },
+    Workload {
+        name: "nginx",
+        title: "nginx, a small file, keep-alive, 50 connections from wrk",
+        unit: "k/s",
+        kind: Kind::Rate,
+        programs: &["nginx", "wrk"],
+        can_spin: false,
+        run: nginx::run,
+        ..TCP_ROUND_TRIP
     },
     Workload {
         name: "iperf3",
@@ -133,6 +154,7 @@ pub const WORKLOADS: &[Workload] = &[
         can_spin: false,
         impairment: None,
         same_host: false,
+        one_core: false,
         stays_on_kernel: false,
         run: |setup| iperf3(setup, "", 1e9),
     },
@@ -145,6 +167,7 @@ pub const WORKLOADS: &[Workload] = &[
         can_spin: false,
         impairment: None,
         same_host: false,
+        one_core: false,
         stays_on_kernel: false,
         run: |setup| iperf3(setup, "--reverse", 1e9),
     },
@@ -177,6 +200,7 @@ pub const WORKLOADS: &[Workload] = &[
         can_spin: false,
         impairment: None,
         same_host: false,
+        one_core: false,
         stays_on_kernel: true,
         run: short_connections,
     },
@@ -198,6 +222,14 @@ pub const WORKLOADS: &[Workload] = &[
         ..IDLE_CPU
     },
     Workload {
+        name: "ordinary",
+        title: "A read from a descriptor that is no socket",
+        unit: "ns",
+        stays_on_kernel: true,
+        run: footprint::ordinary,
+        ..IDLE_CPU
+    },
+    Workload {
         name: CYCLES,
         title: "Memory growth over cycles of connect, one exchange and close, with no descriptor gained",
         unit: "KiB",
@@ -214,7 +246,7 @@ pub const WORKLOADS: &[Workload] = &[
         run: |setup| {
             sockperf(
                 setup,
-                "ping-pong --full-rtt --mps 3000000",
+                "ping-pong --full-rtt --mps 5000000",
                 "--tcp",
                 round_trip,
             )
@@ -227,6 +259,29 @@ pub const WORKLOADS: &[Workload] = &[
         title: "Same host: Redis GET, 50 clients",
         programs: &["redis-server", "redis-benchmark"],
         run: redis,
+        ..LOCAL_RATE
+    },
+    Workload {
+        name: "local-one-core",
+        title: "Same host, both ends on one core: sockperf TCP round trip",
+        can_spin: false,
+        same_host: true,
+        one_core: true,
+        ..TCP_ROUND_TRIP
+    },
+    Workload {
+        name: "local-one-core-redis",
+        title: "Same host, both ends on one core: Redis GET, 50 clients",
+        programs: &["redis-server", "redis-benchmark"],
+        one_core: true,
+        run: redis,
+        ..LOCAL_RATE
+    },
+    Workload {
+        name: "local-crowded",
+        title: "Same host: eight pairs of threads on the two cores, round trips",
+        programs: &[],
+        run: footprint::crowded,
         ..LOCAL_RATE
     },
     Workload {
@@ -285,7 +340,7 @@ impl Setup<'_> {
     }
 
     /// Runs a client against a server, and reads the figures from the client's output.
-    fn measure(
+    pub fn measure(
         &self,
         server: Command<'_>,
         client: Command<'_>,
@@ -297,7 +352,7 @@ impl Setup<'_> {
         Ok((read(&output)?, server.stderr() + &output.stderr))
     }
 
-    fn client_host(&self) -> &Host {
+    pub fn client_host(&self) -> &Host {
         if self.same_host {
             &self.net.server
         } else {
@@ -305,7 +360,7 @@ impl Setup<'_> {
         }
     }
 
-    fn ip(&self) -> IpAddr {
+    pub fn ip(&self) -> IpAddr {
         if self.same_host {
             Ipv4Addr::LOCALHOST.into()
         } else {
@@ -320,12 +375,31 @@ fn sockperf(
     protocol: &str,
     read: fn(&Output) -> Result<Figures>,
 ) -> Result<(Figures, String)> {
+    let target = format!("{protocol} -i {}", setup.ip());
+    sockperf_at(setup, mode, &target, read)
+}
+
+fn multicast(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    for host in [&setup.net.client, &setup.net.server] {
+        host.command("ip")
+            .words("route add 239.0.0.0/8 dev veth0")
+            .run()?;
+    }
+    sockperf_at(setup, "ping-pong --full-rtt", "-i 239.1.1.1", round_trip)
+}
+
+fn sockperf_at(
+    setup: &Setup<'_>,
+    mode: &str,
+    target: &str,
+    read: fn(&Output) -> Result<Figures>,
+) -> Result<(Figures, String)> {
     let spin = if setup.variant == Variant::Spinning {
         "--nonblocked"
     } else {
         ""
     };
-    let common = format!("{protocol} {spin} -i {} -p {PORT}", setup.ip());
+    let common = format!("{target} {spin} -p {PORT}");
     setup.measure(
         setup
             .net

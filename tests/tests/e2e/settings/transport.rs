@@ -202,3 +202,22 @@ fn a_connection_at_rest_is_handed_back_in_silence() -> Result<()> {
     assert_eq!((program.net.client.counters()? - before).tcp_out_segs, 1);
     Ok(())
 }
+
+/// The program makes no call after its flood, and housekeeping would otherwise take a minute.
+#[test]
+fn autocork() -> Result<()> {
+    const WRITES: usize = 20_000;
+    let frames = |autocork: bool| {
+        let settings = "nodelay.enable=true; congestion_control=disable; periodic_drain_msec=60000";
+        let mut program = Program::start(&format!("{settings}; autocork={autocork}"))?;
+        let mut peer = program.connect()?;
+        let before = program.net.client.counters()?;
+        program.run(&format!("list(map(s.send, [b'x'] * {WRITES}))"))?;
+        peer.set_read_timeout(Some(std::time::Duration::from_secs(20)))?;
+        peer.read_exact(&mut [0; WRITES])?;
+        anyhow::Ok((program.net.client.counters()? - before).frames)
+    };
+    let (with, without) = (frames(true)?, frames(false)?);
+    assert!(with * 2 < without, "{with} {without}");
+    Ok(())
+}

@@ -1,0 +1,42 @@
+//! nginx serving a small file to wrk.
+
+use anyhow::{Context, Result};
+
+use super::workloads::{Figures, PORT, Setup};
+
+pub fn run(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let directory = setup.net.server.dir();
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path tmp;"));
+    // One process, as it has one core, and a file cache so that it is not the disk that is measured.
+    let configuration = format!(
+        "daemon off; master_process off; pid nginx.pid; events {{}}
+         http {{ access_log off; open_file_cache max=10; keepalive_requests 1000000000; {}
+                 server {{ listen {PORT}; root .; }} }}",
+        temporary.concat()
+    );
+    std::fs::write(directory.join("nginx.conf"), configuration)?;
+    std::fs::write(directory.join("small"), [b'x'; 612])?;
+    let url = format!("http://{}:{PORT}/small", setup.ip());
+    setup.measure(
+        setup
+            .net
+            .server
+            .command("nginx")
+            .words("-e stderr -c nginx.conf -p")
+            .arg(directory),
+        setup
+            .client_host()
+            .command("wrk")
+            .words(format!("-t 1 -c 50 -d {} {url}", setup.seconds)),
+        |output| {
+            let failed = ["Non-2xx", "Socket errors"]
+                .iter()
+                .any(|sign| output.stdout.contains(sign));
+            let value = output.number_after("Requests/sec:")? / 1e3;
+            (!failed)
+                .then_some(Figures { value, tail: None })
+                .with_context(|| output.to_string())
+        },
+    )
+}
