@@ -83,9 +83,15 @@ impl Inside {
     /// Also in a `vfork` child.
     #[inline]
     pub(crate) fn enter_anyway() -> Option<Self> {
+        Self::behind(Shield::against_signals()?)
+    }
+
+    /// For a call that began on the express path, so that no signal's interruption is forgotten.
+    #[inline]
+    pub(crate) fn behind(shield: Shield) -> Option<Self> {
         let runtime = setup::runtime()?;
         let errno = real::errno();
-        let shield = Shield::raise()?;
+        let shield = shield.against_cancellation_too();
         let caller = Caller::enter();
         caller.thread().set_cancellable(shield.was_cancellable());
         Some(Self {

@@ -55,12 +55,16 @@ impl Shield {
     /// `None` if the thread has one already.
     #[inline]
     pub(crate) fn raise() -> Option<Self> {
-        let mut shield = Self::against_signals()?;
+        Self::against_signals().map(Self::against_cancellation_too)
+    }
+
+    #[inline]
+    pub(crate) fn against_cancellation_too(mut self) -> Self {
         // SAFETY: the pointer is valid.
         unsafe {
-            real::pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, shield.cancel_state.insert(0))
+            real::pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, self.cancel_state.insert(0))
         };
-        Some(shield)
+        self
     }
 
     /// One that leaves cancellation as it is.

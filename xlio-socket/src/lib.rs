@@ -35,7 +35,7 @@ mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use endpoint::{Endpoint, KernelCall, Locked, Outcome};
+pub use endpoint::{Endpoint, KernelCall, Locked, Outcome, Sent};
 pub use frontend::{Frontend, Role};
 pub use options::{InterfaceName, Monitoring, Options, Report, WorkerPolicy};
 pub use reason::Reason;

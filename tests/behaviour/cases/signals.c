@@ -294,3 +294,23 @@ CASE(stopped_and_continued, STAYS | ALONE) {
     SELF finish(&task);
     prove(fd);
 }
+
+/* The timer's second signal ends a call that missed the first. One may come before its call. */
+CASE(signal_while_a_send_copies, STARTS) {
+    static char huge[64 << 20];
+    int missed = 0;
+    for (int i = 0; i < 4; i++) {
+        int fd = stream();
+        SELF {
+            handle(SIGUSR1, count, 0);
+            timer_t timer;
+            struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGUSR1};
+            OK(timer_create(CLOCK_MONOTONIC, &event, &timer));
+            OK(timer_settime(timer, 0, &(struct itimerspec){{3, 0}, {0, 50000}}, NULL));
+            CHECK(send(fd, huge, sizeof huge, 0) > 0);
+            missed += handled > 1;
+            OK(timer_delete(timer));
+        }
+    }
+    SHOW(missed < 2);
+}

@@ -289,3 +289,35 @@ CASE(datagram_edges, STAYS | UDP) {
         change(set, EPOLL_CTL_MOD, fd, EPOLLIN | EPOLLOUT), SHOW(harvest(set, 0)), drain(fd),
             SHOW(harvest(set, 0));
 }
+
+/* A set whose socket is always ready, and whose kernel descriptors have long been idle. */
+static int busy_set(int fd, int idle) {
+    int set = watch(fd, EPOLLOUT);
+    struct epoll_event event = {EPOLLIN, {.fd = idle}};
+    OK(epoll_ctl(set, EPOLL_CTL_ADD, idle, &event));
+    for (int i = 0; i < 300; i++) CHECK(epoll_wait(set, (struct epoll_event[2]){0}, 2, 0) == 1);
+    return set;
+}
+
+CASE(busy_set_still_hears_the_kernel, STAYS) {
+    int fd = stream(), ends[2];
+    struct epoll_event found[3];
+    SELF {
+        OK(pipe(ends));
+        int set = busy_set(fd, ends[0]), calls = 0;
+        struct epoll_event event = {EPOLLOUT, {.fd = ends[1]}};
+        OK(epoll_ctl(set, EPOLL_CTL_ADD, ends[1], &event));
+        SHOW(epoll_wait(set, found, 3, 0));
+
+        set = busy_set(fd, ends[0]);
+        put(ends[1], "x");
+        do usleep(100), calls++, CHECK(epoll_wait(set, found, 1, 0) == 1);
+        while (found[0].data.fd != ends[0] && calls < 100);
+        SHOW(calls <= 3), OK(read(ends[0], buffer, 1));
+
+        set = busy_set(fd, ends[0]);
+        change(set, EPOLL_CTL_MOD, fd, EPOLLIN), put(ends[1], "x");
+        SHOW(epoll_pwait2(set, found, 3, &(struct timespec){0, 1000}, NULL));
+    }
+    prove(fd);
+}

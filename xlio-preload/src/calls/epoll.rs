@@ -7,7 +7,7 @@ use libc::{epoll_event, sigset_t, timespec};
 use xlio_socket::Reason;
 
 use super::{descriptors, milliseconds, surrender, time_limit};
-use crate::epoll::{Set, wait};
+use crate::epoll::{Set, end_lulls, wait};
 use crate::inside::{Inside, with_socket};
 use crate::real::{self, check, finish};
 use crate::table::{self, Entry, Tag};
@@ -38,7 +38,11 @@ pub(super) unsafe extern "C" fn epoll_ctl(
     fd: c_int,
     event: *mut epoll_event,
 ) -> c_int {
-    let call = || real::epoll_ctl(set, operation, fd, event);
+    let call = || {
+        let result = real::epoll_ctl(set, operation, fd, event);
+        end_lulls();
+        result
+    };
     let deletes = operation == libc::EPOLL_CTL_DEL;
     if matches!(table::tag(fd), Tag::Socket | Tag::Pinned) && (deletes || !event.is_null()) {
         let event = if deletes {

@@ -1,12 +1,12 @@
 //! A first try at a send or a receive that leaves cancellation on, since it never waits for long.
 
 use std::ffi::c_int;
-use std::io::IoSlice;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::iovec;
-use xlio_socket::{Caller, Errno};
+use xlio_socket::{Caller, Endpoint, Errno, Sent};
 
 use super::{array, array_mut};
 use crate::inside::{self, Inside};
@@ -26,35 +26,51 @@ pub(super) fn close(inside: &Inside) {
     }
 }
 
+/// What the full path takes over from a try that did not end the call.
+#[derive(Default)]
+pub(super) struct Handover {
+    pub(super) shield: Option<Shield>,
+    /// The bytes that were sent, and the socket that they went to, whatever has its number now.
+    pub(super) begun: Option<(usize, Arc<Endpoint>)>,
+}
+
+type Tried = Result<Result<usize, Errno>, Handover>;
+
 #[inline(always)]
-fn attempt<T>(task: impl FnOnce(&mut Caller) -> Option<T>) -> Option<T> {
+fn attempt(task: impl FnOnce(&mut Caller) -> Option<Sent>) -> Tried {
     if CLOSED.load(Ordering::Relaxed) || inside::may_be_stranger() {
-        return None;
+        return Err(Handover::default());
     }
     real::pthread_testcancel();
-    let _shield = Shield::against_signals()?;
-    let mut caller = Caller::enter();
-    if CLOSED.load(Ordering::SeqCst) {
-        return None;
-    }
-    let errno = real::errno();
-    let result = task(&mut caller);
+    let Some(shield) = Shield::against_signals() else {
+        return Err(Handover::default());
+    };
+    let (mut caller, errno) = (Caller::enter(), real::errno());
+    let sent = (!CLOSED.load(Ordering::SeqCst)).then(|| task(&mut caller));
     real::set_errno(errno);
-    result
+    let begun = match sent.flatten() {
+        Some(Sent::Done(result)) => return Ok(result),
+        Some(Sent::Part(sent, endpoint)) => Some((sent, endpoint)),
+        None => None,
+    };
+    let shield = Some(shield);
+    Err(Handover { shield, begun })
 }
 
 #[inline(always)]
-pub(super) unsafe fn send(fd: RawFd, piece: &iovec, flags: c_int) -> Option<Result<usize, Errno>> {
-    let data = &mut [IoSlice::new(array(piece.iov_base.cast(), piece.iov_len))];
-    attempt(|caller| caller.send_at_once((fd, || table::socket(fd)), data, flags))
+pub(super) unsafe fn send(fd: RawFd, piece: Option<&iovec>, flags: c_int) -> Tried {
+    let piece = piece.ok_or_else(Handover::default)?;
+    let bytes = array(piece.iov_base.cast(), piece.iov_len);
+    attempt(|caller| caller.send_at_once((fd, || table::socket(fd)), bytes, flags))
 }
 
 #[inline(always)]
-pub(super) unsafe fn receive(
-    fd: RawFd,
-    piece: &iovec,
-    flags: c_int,
-) -> Option<Result<usize, Errno>> {
+pub(super) unsafe fn receive(fd: RawFd, piece: Option<&iovec>, flags: c_int) -> Tried {
+    let piece = piece.ok_or_else(Handover::default)?;
     let buffer = array_mut(piece.iov_base.cast(), piece.iov_len);
-    attempt(|caller| caller.recv_at_once((fd, || table::socket(fd)), buffer, flags))
+    attempt(|caller| {
+        caller
+            .recv_at_once((fd, || table::socket(fd)), buffer, flags)
+            .map(Sent::Done)
+    })
 }

@@ -9,7 +9,8 @@ use libc::{iovec, msghdr};
 use smallvec::SmallVec;
 use xlio_socket::{Endpoint, Errno, Incoming, Outcome, Outgoing, Received, Transport};
 
-use super::{array, array_mut, express};
+use super::express::{self, Handover};
+use super::{array, array_mut};
 use crate::inside::{Inside, outside};
 use crate::real::{self, fail};
 use crate::table;
@@ -51,13 +52,34 @@ pub(super) unsafe fn pieces<'a>(message: &msghdr) -> Option<&'a [iovec]> {
 #[inline]
 pub(super) fn run(
     fd: RawFd,
+    attempt: impl FnMut(&Inside, &Arc<Endpoint>) -> Outcome<usize>,
+    kernel: impl FnOnce(usize) -> isize,
+) -> isize {
+    resume(fd, Handover::default(), attempt, kernel)
+}
+
+#[inline]
+fn resume(
+    fd: RawFd,
+    Handover {
+        mut shield,
+        mut begun,
+    }: Handover,
     mut attempt: impl FnMut(&Inside, &Arc<Endpoint>) -> Outcome<usize>,
     kernel: impl FnOnce(usize) -> isize,
 ) -> isize {
-    real::pthread_testcancel();
+    if shield.is_none() {
+        real::pthread_testcancel();
+    }
     loop {
-        let Some((endpoint, inside)) =
-            Inside::enter().and_then(|inside| Some((table::socket(fd)?, inside)))
+        let find = |inside| {
+            let known = begun.take().map(|(_, endpoint)| endpoint);
+            Some((known.or_else(|| table::socket(fd))?, inside))
+        };
+        let Some((endpoint, inside)) = shield
+            .take()
+            .map_or_else(Inside::enter, Inside::behind)
+            .and_then(find)
         else {
             return kernel(0);
         };
@@ -112,19 +134,16 @@ pub(super) unsafe fn send(
     kernel: impl FnOnce() -> isize,
 ) -> isize {
     let piece = lone_piece(message).filter(|_| message.msg_controllen == 0);
-    let begun =
-        match piece.and_then(|piece| Some((express::send(fd, piece, flags)?, piece.iov_len))) {
-            Some((Ok(sent), len)) if sent == len => return sent as isize,
-            Some((Ok(sent), _)) => sent,
-            Some((Err(errno), _)) => {
-                if errno == Errno::PIPE && flags & libc::MSG_NOSIGNAL == 0 {
-                    libc::raise(libc::SIGPIPE);
-                }
-                return fail(errno.raw_os_error());
+    match express::send(fd, piece, flags) {
+        Ok(Ok(sent)) => sent as isize,
+        Ok(Err(errno)) => {
+            if errno == Errno::PIPE && flags & libc::MSG_NOSIGNAL == 0 {
+                libc::raise(libc::SIGPIPE);
             }
-            None => 0,
-        };
-    send_rest(fd, (message, begun), flags, kernel)
+            fail(errno.raw_os_error())
+        }
+        Err(handover) => send_slowly((fd, handover), message, flags, kernel),
+    }
 }
 
 /// The message's one piece, if it is a sound one.
@@ -137,12 +156,13 @@ unsafe fn lone_piece<'a>(message: &msghdr) -> Option<&'a iovec> {
 }
 
 #[inline(never)]
-unsafe fn send_rest(
-    fd: RawFd,
-    (message, begun): (&msghdr, usize),
+unsafe fn send_slowly(
+    (fd, handover): (RawFd, Handover),
+    message: &msghdr,
     flags: c_int,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
+    let begun = handover.begun.as_ref().map_or(0, |&(sent, _)| sent);
     let Some(pieces) = pieces(message) else {
         return kernel();
     };
@@ -175,9 +195,9 @@ unsafe fn send_rest(
         }
         outcome
     };
-    run(fd, attempt, |done| match done.max(begun) {
+    resume(fd, handover, attempt, |done| match done {
         0 => kernel(),
-        done => remainder(pieces, done, |start, len| {
+        _ => remainder(pieces, done, |start, len| {
             real::send(fd, start, len, flags | libc::MSG_NOSIGNAL)
         }),
     })
@@ -193,13 +213,13 @@ pub(super) unsafe fn receive(
     flags: c_int,
     kernel: impl FnOnce() -> isize,
 ) -> (isize, bool) {
-    match lone_piece(message).and_then(|piece| express::receive(fd, piece, flags)) {
-        Some(Ok(len)) => {
+    match express::receive(fd, lone_piece(message), flags) {
+        Ok(Ok(len)) => {
             fill_in(message, &Received::default());
             (len as isize, true)
         }
-        Some(Err(errno)) => (fail(errno.raw_os_error()), false),
-        None => receive_slowly(fd, message, flags, kernel),
+        Ok(Err(errno)) => (fail(errno.raw_os_error()), false),
+        Err(handover) => receive_slowly((fd, handover), message, flags, kernel),
     }
 }
 
@@ -213,7 +233,7 @@ fn fill_in(message: &mut msghdr, received: &Received) {
 
 #[inline(never)]
 unsafe fn receive_slowly(
-    fd: RawFd,
+    (fd, handover): (RawFd, Handover),
     message: &mut msghdr,
     flags: c_int,
     kernel: impl FnOnce() -> isize,
@@ -268,7 +288,7 @@ unsafe fn receive_slowly(
             }
         }
     };
-    let result = run(fd, attempt, |done| match done {
+    let result = resume(fd, handover, attempt, |done| match done {
         0 => kernel(),
         _ if flags & libc::MSG_WAITALL != 0 => {
             remainder(pieces, done, |start, len| real::recv(fd, start, len, flags))

@@ -9,10 +9,21 @@ const STREAK: u32 = 64;
 /// How long an event in the kernel can then wait for a busy program to hear of it.
 const PAUSE_NANOS: u64 = 50_000;
 
+/// One count for all sets, so that a change to an ordinary descriptor need not find its set.
+static CHANGES: AtomicU32 = AtomicU32::new(0);
+
+/// After an entry was added to a set in the kernel, or changed. It may be ready at once.
+#[inline]
+pub(crate) fn end_lulls() {
+    CHANGES.fetch_add(1, Relaxed);
+}
+
 /// Threads that race here only cause a look more or less.
 #[derive(Default)]
 pub(super) struct Lull {
     streak: AtomicU32,
+    /// [`CHANGES`] when the streak began.
+    changes: AtomicU32,
     next_look: AtomicU64,
 }
 
@@ -24,7 +35,7 @@ fn now() -> u64 {
 impl Lull {
     #[inline]
     pub(super) fn is_on(&self) -> bool {
-        self.streak.load(Relaxed) >= STREAK
+        self.streak.load(Relaxed) >= STREAK && self.changes.load(Relaxed) == CHANGES.load(Relaxed)
     }
 
     #[inline]
@@ -35,8 +46,11 @@ impl Lull {
     /// After a look, with how many events it found.
     #[inline]
     pub(super) fn looked(&self, in_kernel: usize) {
+        let changes = CHANGES.load(Relaxed);
+        let unchanged = self.changes.load(Relaxed) == changes;
+        self.changes.store(changes, Relaxed);
         let streak = match in_kernel {
-            0 => (self.streak.load(Relaxed) + 1).min(STREAK),
+            0 if unchanged => (self.streak.load(Relaxed) + 1).min(STREAK),
             _ => 0,
         };
         self.streak.store(streak, Relaxed);

@@ -17,6 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use xlio_socket::{Caller, PrivateFd, Readiness, Reason, Watchers, lock};
 
 use interest::Interest;
+pub(crate) use lull::end_lulls;
 pub(crate) use wait::wait;
 
 const EXPOSED: Reason = Reason::lasting("its epoll set is itself polled or passed on");

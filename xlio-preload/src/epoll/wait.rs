@@ -61,14 +61,12 @@ pub(crate) unsafe fn wait(
     inside.runtime.drive(&inside);
     let skips = set.lull.allows_skipping();
     let mut result = set.collect(&inside, fd, events, !skips);
-    // A wait looks at the kernel by itself.
-    if result == Ok(0) && timeout == Some(Duration::ZERO) && skips {
-        result = set.collect(&inside, fd, events, true);
-    }
     if result == Ok(0) && timeout != Some(Duration::ZERO) {
         // SAFETY: the caller's mask.
         unsafe { inside.shield.wait_with(mask) };
         result = set.block(&inside, events, timeout);
+    } else if result == Ok(0) && skips {
+        result = set.collect(&inside, fd, events, true);
     }
     drop(set);
     conclude(inside, result)
@@ -99,10 +97,9 @@ impl Set {
                 revents: 0,
             }];
             let woken = wait.next(&mut kernel);
-            match (
-                self.collect(inside, self.descriptor(), events, kernel[0].revents != 0),
-                woken,
-            ) {
+            // No call ends empty-handed without having asked the kernel.
+            let asks = kernel[0].revents != 0 || woken != Woken::Retry;
+            match (self.collect(inside, self.descriptor(), events, asks), woken) {
                 (Ok(0), Woken::Retry) => {}
                 (Ok(0), Woken::Interrupted) => break Err(libc::EINTR),
                 (result, _) => break result,
@@ -128,7 +125,8 @@ impl Set {
             true => check(unsafe {
                 real::epoll_wait(fd, events.as_mut_ptr(), events.len() as c_int, 0)
             })
-            .map(|count| count as usize),
+            .map(|count| count as usize)
+            .inspect(|&count| self.lull.looked(count)),
             false => Ok(0),
         };
         let mut in_both = SmallVec::<[usize; 8]>::new();
@@ -144,11 +142,8 @@ impl Set {
                 .or_else(|errno| if ours > 0 { Ok(0) } else { Err(errno) })?;
             (0..ours, ours..ours + theirs)
         };
-        if ask_kernel {
-            self.lull.looked(theirs.len());
-        }
         let mut count = ours.len() + theirs.len();
-        if count == events.len() {
+        if count == events.len() && ask_kernel {
             self.kernel_first.fetch_xor(true, Relaxed);
         }
         // A UDP socket that is ready in both places makes one event.

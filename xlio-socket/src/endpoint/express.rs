@@ -16,6 +16,14 @@ use crate::{Caller, Incoming, Outgoing, Socket, Stop, lock};
 /// Looks at a same-host ring, of some microseconds in all, before a blocking read starts a full wait.
 const LOOKS: u32 = 256;
 
+/// How far [`Caller::send_at_once`] came.
+pub enum Sent {
+    /// As the system call would have ended.
+    Done(Result<usize, Errno>),
+    /// It must wait to send more than this: go on with [`Endpoint::send_rest`].
+    Part(usize, Arc<Endpoint>),
+}
+
 /// The state, unless the descriptor has been closed since the thread last used the endpoint.
 #[inline(always)]
 fn hold(endpoint: &Endpoint, fd: RawFd) -> Option<(MutexGuard<'_, State>, BorrowedFd<'_>)> {
@@ -34,20 +42,20 @@ fn conclude(result: Result<usize, Stop>, blocks: bool) -> Option<Result<usize, E
 }
 
 impl Caller {
-    /// One try at `send`, on the endpoint that `find` gives for `fd`. Pass what it leaves of `data` to [`Endpoint::send_rest`].
+    /// One try at `send`, on the endpoint that `find` gives for `fd`.
     #[inline(always)]
     pub fn send_at_once(
         &mut self,
         (fd, find): (RawFd, impl FnOnce() -> Option<Arc<Endpoint>>),
-        data: &mut [IoSlice<'_>],
+        bytes: &[u8],
         flags: c_int,
-    ) -> Option<Result<usize, Errno>> {
+    ) -> Option<Sent> {
         if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) != 0 {
             return None;
         }
         self.with_recent(fd, find, |endpoint| {
             let (mut state, shadow) = hold(endpoint, fd)?;
-            let (name, control) = (&[], &[]);
+            let (data, name, control) = (&mut [IoSlice::new(bytes)], &[], &[]);
             let message = Outgoing {
                 data,
                 name,
@@ -59,10 +67,11 @@ impl Caller {
                 Path::Stream(stream) => stream.send(shadow, &message),
                 _ => return Some(None),
             };
-            Some(conclude(
-                result,
-                !state.patience.nonblocking && flags & MSG_DONTWAIT == 0,
-            ))
+            let blocks = !state.patience.nonblocking && flags & MSG_DONTWAIT == 0;
+            Some(conclude(result, blocks).map(|result| match result {
+                Ok(sent) if blocks && sent < bytes.len() => Sent::Part(sent, endpoint.clone()),
+                result => Sent::Done(result),
+            }))
         })?
     }
 

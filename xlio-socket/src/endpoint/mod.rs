@@ -26,6 +26,7 @@ use xlio_ring::Transport;
 
 pub(crate) use control::Choices;
 use control::Patience;
+pub use express::Sent;
 use path::Path;
 pub use transfer::{KernelCall, Outcome};
 

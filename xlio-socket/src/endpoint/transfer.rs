@@ -207,6 +207,10 @@ impl Endpoint {
         mut attempt: impl FnMut(&mut Path, BorrowedFd<'_>, &Patience) -> Result<T, Stop>,
     ) -> Outcome<T> {
         let mut locked = self.lock(caller);
+        // The number may name another file by now.
+        if begun.get() && locked.held.descriptors.is_empty() {
+            return Outcome::Done(Err(Errno::BADF));
+        }
         if flags & MSG_OOB != 0 {
             locked.hand_back(Reason::lasting("it carries urgent data"));
         }

@@ -36,7 +36,7 @@ impl Caller {
         &mut self,
         fd: RawFd,
         find: impl FnOnce() -> Option<Arc<Endpoint>>,
-        task: impl FnOnce(&Endpoint) -> Option<T>,
+        task: impl FnOnce(&Arc<Endpoint>) -> Option<T>,
     ) -> Option<T> {
         // SAFETY: as for `Sync`, and the caller is borrowed exclusively.
         let slot = unsafe { &mut (*self.thread().recent.0.get())[fd as usize % SLOTS] };
