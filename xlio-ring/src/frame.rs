@@ -2,6 +2,11 @@
 
 use crate::{Buf, Span};
 
+/// The key of [`RxPiece::flow_hash`]: the usual one for receive-side scaling.
+pub const HASH_KEY: [u8; 40] =
+    *b"\x6d\x5a\x56\xda\x25\x5b\x0e\xc2\x41\x67\x25\x3d\x43\xa3\x8f\xb0\xd0\xca\x2b\xcb\
+    \xae\x7b\x30\xb4\x77\xcb\x2d\xa3\x80\x30\xf2\x0c\x6a\x42\xb7\x3b\xbe\xac\x01\xfa";
+
 /// A received frame, or one piece of it. All headers lie in the first piece.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -18,6 +23,8 @@ pub struct RxPiece {
     pub timestamp: u64,
     /// What `AnyRing::flow_tag` gives for the flow that the device matched, or 0 when it does not say.
     pub flow_tag: u32,
+    /// The Toeplitz hash of its addresses and ports with [`HASH_KEY`], or 0 when the device does not say.
+    pub flow_hash: u32,
 }
 
 /// A frame to send: `head` followed by `payload`.

@@ -20,7 +20,7 @@ mod prefetch;
 mod ring;
 
 pub use flow::Flow;
-pub use frame::{Offload, RxPiece, Transport, TxFrame};
+pub use frame::{HASH_KEY, Offload, RxPiece, Transport, TxFrame};
 #[cfg(feature = "mlx5")]
 pub use linux::mlx5::{Chores, Mlx5Options, Moderation, Strides, Timestamps};
 #[cfg(feature = "packet")]

@@ -284,6 +284,7 @@ impl Frame {
             segment_size: self.segment_size,
             timestamp: 0,
             flow_tag: 0,
+            flow_hash: 0,
         }
     }
 

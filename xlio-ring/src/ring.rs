@@ -64,6 +64,14 @@ pub trait Ring {
         None
     }
 
+    /// Has the device space out all that the ring sends through each port, to `kbps` kbit/s.
+    ///
+    /// 0 lifts the limit. A device that cannot pace gives `Unsupported`, and a rate that it does not
+    /// have `InvalidInput`.
+    fn pace(&mut self, _kbps: u32) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Prepares to sleep: the descriptor polls readable once a frame waits to be received.
     ///
     /// `None` means that there is work already, or that this ring cannot sleep.

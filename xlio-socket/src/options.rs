@@ -68,7 +68,7 @@ pub enum WorkerPolicy {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// No other interface is ever touched.
+    /// No other interface is ever touched. [`InterfaceName::with_adapters`] adds NVIDIA's.
     pub interfaces: Vec<InterfaceName>,
     /// Whether connections within this host move to shared memory.
     pub local: bool,

@@ -243,14 +243,33 @@ pub struct Receiver(
 impl Receiver {
     /// A receiver for one queue.
     pub fn new(queue: &WorkQueue) -> Result<Self> {
+        // The kernel insists on a function and a key, even with no field to hash.
+        Self::with_fields(queue, [0; _], 0)
+    }
+
+    /// The same, for one family and transport, whose completions have the Toeplitz hash of each
+    /// frame's addresses and ports.
+    pub fn hashing(queue: &WorkQueue, key: [u8; 40], ipv6: bool, tcp: bool) -> Result<Self> {
+        let addresses = if ipv6 {
+            sys::IBV_RX_HASH_SRC_IPV6 | sys::IBV_RX_HASH_DST_IPV6
+        } else {
+            sys::IBV_RX_HASH_SRC_IPV4 | sys::IBV_RX_HASH_DST_IPV4
+        };
+        let ports = if tcp {
+            sys::IBV_RX_HASH_SRC_PORT_TCP | sys::IBV_RX_HASH_DST_PORT_TCP
+        } else {
+            sys::IBV_RX_HASH_SRC_PORT_UDP | sys::IBV_RX_HASH_DST_PORT_UDP
+        };
+        Self::with_fields(queue, key, addresses | ports)
+    }
+
+    fn with_fields(queue: &WorkQueue, mut key: [u8; 40], fields: u32) -> Result<Self> {
         let (domain, mut table) = (queue.domain(), [queue.ptr()]);
         let context = domain.device().context();
         let mut wanted = sys::ibv_rwq_ind_table_init_attr {
             ind_tbl: table.as_mut_ptr(),
             ..Default::default()
         };
-        // No field is hashed, but the kernel insists on a function and a key.
-        let mut key = [0; 40];
         // SAFETY: the calls copy the table and the key. The queue pair is dropped first, then the
         // table, then the queue with its domain.
         unsafe {
@@ -264,7 +283,7 @@ impl Receiver {
                     rx_hash_function: sys::IBV_RX_HASH_FUNC_TOEPLITZ as u8,
                     rx_hash_key_len: key.len() as u8,
                     rx_hash_key: key.as_mut_ptr(),
-                    rx_hash_fields_mask: 0,
+                    rx_hash_fields_mask: fields.into(),
                 },
                 ..Default::default()
             };

@@ -9,7 +9,7 @@ use libc::{EBUSY, EINVAL, EOPNOTSUPP, EPERM};
 use crate::bus::Region;
 use crate::device::{CLOCK_PAGE, Context, PAGE, State};
 use crate::receive::{FAILED, READY, RESET, ReceiveQueue};
-use crate::steering::{Destination, KEY, Rule};
+use crate::steering::{Destination, Hash, KEY, Rule};
 use crate::{Bus, CompletionQueue, SendQueue};
 
 macro_rules! operations {
@@ -74,6 +74,7 @@ pub struct Objects {
     pub senders: BTreeMap<u32, Sender>,
     pub receivers: BTreeMap<u32, (ReceiveQueue, u32)>,
     pub rules: BTreeMap<u32, (Rule, Destination)>,
+    hashes: BTreeMap<u32, Hash>,
     pub channels: BTreeMap<u64, OwnedFd>,
     pub events: Option<OwnedFd>,
 }
@@ -347,8 +348,14 @@ impl Context {
                 made = objects.add(operation, &[(words[1], Operation::ReceiveQueue)])?;
             }
             Operation::Receiver => {
-                require(words[1..4] == [1, 40, 0], EINVAL)?;
+                require(
+                    words[1..3] == [1, 40] && matches!(words[3], 0 | 0x33 | 0x3c | 0xc3 | 0xcc),
+                    EINVAL,
+                )?;
                 made = objects.add(operation, &[(words[0], Operation::Table)])?;
+                objects
+                    .hashes
+                    .insert(made, (words[3] as u8, std::array::from_fn(|at| bytes[at])));
             }
             Operation::Rule => {
                 let [receiver, priority, flags, tag, port, ..] = words;
@@ -365,7 +372,7 @@ impl Context {
                         value,
                         mask,
                     },
-                    (self.id, queue, tag as u32),
+                    (self.id, queue, tag as u32, objects.hashes[&first]),
                 );
                 state
                     .add_rule(&rule, destination)

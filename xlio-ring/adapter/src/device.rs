@@ -246,7 +246,7 @@ impl Device {
         };
         let ((destinations, goes_on), ticks) =
             (self.state.table.look_up(frame, &parsed), self.ticks());
-        for (context, queue, tag) in destinations {
+        for (context, queue, tag, hash) in destinations {
             let Context {
                 objects, process, ..
             } = self
@@ -269,6 +269,7 @@ impl Device {
                     parsed,
                     tag,
                     ticks,
+                    hash: crate::steering::hash(hash, frame, &parsed),
                 },
                 process,
                 completions,

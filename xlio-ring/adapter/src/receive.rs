@@ -31,6 +31,7 @@ pub struct Arrival<'a> {
     pub parsed: Parsed,
     pub tag: u32,
     pub ticks: u64,
+    pub hash: u32,
 }
 
 impl ReceiveQueue {
@@ -152,6 +153,7 @@ fn describe(
         parsed,
         tag,
         ticks,
+        hash,
     }: &Arrival<'_>,
 ) -> [u8; 64] {
     let mut entry = [0; 64];
@@ -162,6 +164,7 @@ fn describe(
         .map_or(0, |_| if parsed.protocol == TCP { 1 } else { 2 });
     entry[29] =
         u8::from(parsed.is_fragment) << 7 | kind << 4 | if parsed.ipv6 { 1 } else { 2 } << 2;
+    entry[12..16].copy_from_slice(&hash.to_be_bytes());
     entry[48..56].copy_from_slice(&ticks.to_be_bytes());
     entry[56..60].copy_from_slice(&tag.to_be_bytes());
     entry

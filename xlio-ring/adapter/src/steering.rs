@@ -17,8 +17,30 @@ pub struct Rule {
     pub mask: Key,
 }
 
-/// A context, its receive queue, and the tag.
-pub type Destination = (u32, u32, u32);
+/// A context, its receive queue, the tag, and the hash.
+pub type Destination = (u32, u32, u32, Hash);
+
+/// Which fields to hash, as verbs has them, and the key.
+pub type Hash = (u8, [u8; 40]);
+
+/// Toeplitz. A packet of another kind than the fields are for gives 0.
+pub fn hash((fields, key): Hash, frame: &[u8], parsed: &Parsed) -> u32 {
+    let kind = if parsed.ipv6 { 0x0c } else { 0x03 }
+        | if parsed.protocol == crate::packet::TCP {
+            0x30
+        } else {
+            0xc0
+        };
+    let Some(ports) = parsed.transport.filter(|_| kind == fields) else {
+        return 0;
+    };
+    let input = [parsed.addresses(frame), &frame[ports..ports + 4]].concat();
+    let bit = |bytes: &[u8], at: usize| u32::from(bytes[at / 8] >> (7 - at % 8) & 1);
+    let window = |at| (at..at + 32).fold(0, |window, at| window << 1 | bit(&key, at));
+    (0..8 * input.len())
+        .filter(|&at| bit(&input, at) == 1)
+        .fold(0, |hash, at| hash ^ window(at))
+}
 
 /// By priority, with the rules that copy first as in Linux, and then by mask.
 #[derive(Default)]

@@ -263,6 +263,10 @@ impl Ring for AnyRing {
         dispatch!(&self.0, ring => ring.protection_domain())
     }
 
+    fn pace(&mut self, kbps: u32) -> io::Result<()> {
+        dispatch!(&mut self.0, ring => ring.pace(kbps))
+    }
+
     fn arm(&mut self) -> Option<RawFd> {
         dispatch!(&mut self.0, ring => ring.arm())
     }

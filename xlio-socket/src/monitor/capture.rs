@@ -250,6 +250,10 @@ impl Ring for Tap {
         self.ring.protection_domain()
     }
 
+    fn pace(&mut self, kbps: u32) -> io::Result<()> {
+        self.ring.pace(kbps)
+    }
+
     fn arm(&mut self) -> Option<RawFd> {
         self.ring.arm()
     }

@@ -58,6 +58,11 @@ impl Entry {
     }
 
     #[inline(always)]
+    pub fn flow_hash(self) -> u32 {
+        u32::from_be(self.field::<_, 12>())
+    }
+
+    #[inline(always)]
     pub fn flow_tag(self) -> u32 {
         u32::from_be(self.field::<_, 56>()) & 0x00ff_ffff
     }

@@ -1,7 +1,5 @@
 //! What [`AnyRing`] offers for the sake of `mlx5`. On other back ends these have nothing to do.
 
-use std::io;
-
 use super::{Chores, Mlx5Ring};
 use crate::linux::{AnyRing, Inner};
 use crate::{Flow, Ring};
@@ -66,35 +64,5 @@ impl AnyRing {
             ring.ports.iter_mut().for_each(super::Port::tend);
             ring.rules.expire();
         }
-    }
-
-    /// Has the adapter space out all that the ring sends through each port, to `kbps` kbit/s.
-    ///
-    /// 0 lifts the limit. A device that cannot pace gives `Unsupported`, and a rate that it does not
-    /// have `InvalidInput`.
-    pub fn pace(&mut self, kbps: u32) -> io::Result<()> {
-        let ports = &self.mlx5().ok_or(io::ErrorKind::Unsupported)?.ports;
-        for port in ports {
-            let rates = port
-                .device()
-                .attributes()
-                .pacing
-                .as_ref()
-                .ok_or(io::ErrorKind::Unsupported)?;
-            if kbps != 0 && !rates.contains(&kbps) {
-                let cause = format!(
-                    "the adapter paces at {} to {} kbit/s",
-                    rates.start(),
-                    rates.end()
-                );
-                return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
-            }
-        }
-        if let Inner::Mlx5(ring) = &mut self.0 {
-            ring.ports
-                .iter_mut()
-                .try_for_each(|port| port.sender.pace(kbps))?;
-        }
-        Ok(())
     }
 }

@@ -23,9 +23,9 @@ use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use xlio_verbs::Device;
 use xlio_verbs::fork::Turn;
 use xlio_verbs::topology::{BondMode, DevicePort, Topology};
-use xlio_verbs::{Device, raw};
 
 use super::error::Context;
 use super::interface::{self, Interface};
@@ -65,6 +65,7 @@ pub struct Mlx5Ring {
     scratch: Vec<u8>,
     faults: (u32, Instant),
     has_failed: bool,
+    hashes: bool,
 }
 
 impl Mlx5Ring {
@@ -140,7 +141,7 @@ impl Mlx5Ring {
                 options,
             )?;
             receivers.push((
-                raw::Receiver::new(&port.receiver.queue).map_err(refusal)?,
+                rules::receivers(&port.receiver.queue, options.mlx5.hash_flows).map_err(refusal)?,
                 port.place.number,
             ));
             tracing::debug!(
@@ -187,6 +188,7 @@ impl Mlx5Ring {
             scratch: Vec::with_capacity(2048),
             faults: (0, Instant::now()),
             has_failed: false,
+            hashes: options.mlx5.hash_flows,
         };
         ring.follow_bond();
         Ok(ring)
@@ -226,6 +228,7 @@ impl Mlx5Ring {
                 .as_ref()
                 .is_some_and(|bond| !bond.active.contains(&index));
             port.receiver.strict = port.receiver.standby
+                || self.hashes
                 || self.vlan.is_some()
                 || !self.intake.buffers.shape.is_striding();
         }
@@ -371,6 +374,28 @@ impl Ring for Mlx5Ring {
             [port] => NonNull::new(port.keys.domain.as_ptr()),
             _ => None,
         }
+    }
+
+    fn pace(&mut self, kbps: u32) -> io::Result<()> {
+        for port in &self.ports {
+            let rates = port
+                .device()
+                .attributes()
+                .pacing
+                .as_ref()
+                .ok_or(io::ErrorKind::Unsupported)?;
+            if kbps != 0 && !rates.contains(&kbps) {
+                let cause = format!(
+                    "the adapter paces at {} to {} kbit/s",
+                    rates.start(),
+                    rates.end()
+                );
+                return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+            }
+        }
+        self.ports
+            .iter_mut()
+            .try_for_each(|port| Ok(port.sender.pace(kbps)?))
     }
 
     fn arm(&mut self) -> Option<RawFd> {

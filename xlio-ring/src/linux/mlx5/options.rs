@@ -18,6 +18,8 @@ pub struct Mlx5Options {
     pub moderation: Option<Moderation>,
     /// The clock of received frames' timestamps.
     pub timestamps: Timestamps,
+    /// Has the adapter give TCP and UDP frames their [hash](crate::RxPiece::flow_hash).
+    pub hash_flows: bool,
 }
 
 impl Default for Mlx5Options {
@@ -37,6 +39,7 @@ impl Default for Mlx5Options {
                 interval: Duration::from_secs(1),
             }),
             timestamps: Timestamps::System,
+            hash_flows: false,
         }
     }
 }

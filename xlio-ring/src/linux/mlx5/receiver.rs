@@ -197,7 +197,7 @@ impl Receiver {
 
     /// The usual case: sound, untagged frames that leave room in their buffer, each lent with the
     /// record of one that has come back.
-    #[inline(always)]
+    #[inline(never)]
     fn receive_run(
         &mut self,
         batch: &mut Vec<RxPiece>,
@@ -300,7 +300,10 @@ impl Receiver {
             let start = intake.buffers.start(buffer).wrapping_add(offset as usize);
             // SAFETY: the checks above keep the frame inside its buffer.
             let buf = unsafe { self.admit(entry, (start, len, size), buffer, pool, intake) };
-            batch.extend(buf.map(|buf| describe(buf, entry.checksums_ok(), entry, clock)));
+            batch.extend(buf.map(|buf| RxPiece {
+                flow_hash: entry.flow_hash(),
+                ..describe(buf, entry.checksums_ok(), entry, clock)
+            }));
         }
         self.offset += size;
         if self.offset == capacity {
@@ -357,5 +360,6 @@ fn describe(buf: Buf, checksum_ok: bool, entry: Entry, clock: &Conversion) -> Rx
         segment_size: 0,
         timestamp: clock.nanoseconds(entry.ticks()),
         flow_tag: entry.flow_tag(),
+        flow_hash: 0,
     }
 }

@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
 use xlio_verbs::fork::Turn;
-use xlio_verbs::raw::{FlowRule, Match, Packets, Receiver};
+use xlio_verbs::raw::{FlowRule, Match, Packets, Receiver, WorkQueue};
 
 use super::keys::turn;
 use crate::linux::steering::key::Key;
 use crate::linux::steering::{MAX_FLOWS, is_shared};
-use crate::{Flow, Transport};
+use crate::{Flow, HASH_KEY, Transport};
 
 /// How long a prepared flow waits to be steered.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -128,7 +128,7 @@ impl Table {
 
 struct Shared {
     table: Mutex<Table>,
-    ports: Vec<(Receiver, u8)>,
+    ports: Vec<(Vec<Receiver>, u8)>,
     mac: [u8; 6],
     vlan: Option<u16>,
 }
@@ -164,15 +164,35 @@ impl Shared {
         what.priority = u16::from(target.remote.is_none()) * 2 + u16::from(!takes);
         self.ports
             .iter()
-            .map(|(receiver, port)| Ok(FlowRule::new(receiver, *port, &what)?))
+            .map(|(receivers, port)| {
+                let family = 2 * usize::from(target.local.is_ipv6());
+                let hashing = match target.packets {
+                    Packets::Tcp(_) => receivers.get(1 + family),
+                    Packets::Udp(_) => receivers.get(2 + family),
+                    _ => None,
+                };
+                Ok(FlowRule::new(
+                    hashing.unwrap_or(&receivers[0]),
+                    *port,
+                    &what,
+                )?)
+            })
             .collect()
     }
+}
+
+/// One that hashes nothing, and if wanted one for each family and transport: each hashes one kind.
+pub fn receivers(queue: &WorkQueue, hashing: bool) -> xlio_verbs::Result<Vec<Receiver>> {
+    let kinds = (0..4)
+        .filter(|_| hashing)
+        .map(|kind| Receiver::hashing(queue, HASH_KEY, kind >= 2, kind % 2 == 0));
+    [Receiver::new(queue)].into_iter().chain(kinds).collect()
 }
 
 pub struct Rules(Arc<Shared>);
 
 impl Rules {
-    pub fn new(ports: Vec<(Receiver, u8)>, mac: [u8; 6], vlan: Option<u16>) -> Self {
+    pub fn new(ports: Vec<(Vec<Receiver>, u8)>, mac: [u8; 6], vlan: Option<u16>) -> Self {
         Self(Arc::new(Shared {
             table: Mutex::default(),
             ports,

@@ -160,6 +160,7 @@ impl Receiver {
                     segment_size: vnet::segment_size(offloads),
                     timestamp: u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec),
                     flow_tag: 0,
+                    flow_hash: 0,
                 });
             } else {
                 stats.rx_drops += 1;

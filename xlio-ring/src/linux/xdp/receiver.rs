@@ -100,6 +100,7 @@ impl Receiver {
                 segment_size: 0,
                 timestamp: 0,
                 flow_tag: 0,
+                flow_hash: 0,
             };
 
             if len > SMALL
