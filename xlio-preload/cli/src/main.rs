@@ -5,6 +5,7 @@ mod doctor;
 mod library;
 mod manual;
 mod run;
+mod size;
 mod stats;
 mod table;
 
@@ -50,6 +51,8 @@ enum Command {
   xlio config check xlio.json"
     )]
     Config(config::Command),
+    /// Model the memory and PCIe throughput of FlexDriver's compact rings
+    Size(size::Options),
     /// Print a script that completes this command in a shell
     #[command(after_help = "Examples:
   source <(xlio completions bash)")]
@@ -70,6 +73,7 @@ fn main() -> ExitCode {
         Command::Top(options) => stats::top::run(&options).map(succeed),
         Command::Config(command) => config::run(&command).map(succeed),
         Command::Completions { shell } => manual::completions(shell).map(succeed),
+        Command::Size(options) => size::run(&options).map(succeed),
         Command::Man => manual::page().map(succeed),
     };
     result.unwrap_or_else(|error| {

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use xlio_tests::{Network, cargo};
+use xlio_tests::Network;
 
-use crate::{execute, packages, table};
+use crate::{packages, table};
 
 pub const NAME: &str = "mlx5";
 
@@ -26,15 +26,7 @@ pub fn run() -> Result<Value> {
         "/etc/libibverbs.d/mlx5.driver",
         "/usr/include/infiniband/verbs.h",
     ])?;
-    execute(
-        cargo().args("build --quiet --release -p xlio-ring --example mlx5_instructions".split(' ')),
-    )?;
-    let target = std::env::current_exe()?
-        .ancestors()
-        .nth(2)
-        .context("no target directory")?
-        .to_owned();
-    let ours = target.join("release/examples/mlx5_instructions");
+    let ours = super::flex::build_example("xlio-ring", "mlx5_instructions")?;
     let theirs = xlio_software_adapter::compile(
         "libmlx5-instructions",
         include_str!("mlx5.c"),

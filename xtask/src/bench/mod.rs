@@ -2,6 +2,7 @@
 
 mod chart;
 mod fabric;
+mod flex;
 mod footprint;
 mod mlx5;
 mod modes;
@@ -28,7 +29,7 @@ const FIRST_EXCHANGES: u64 = 6000;
 #[derive(clap::Args)]
 pub struct Options {
     /// The workloads to run [default: all but cycles]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, fabric::MXL, parts::STACK, mlx5::NAME])))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, fabric::MXL, parts::STACK, mlx5::NAME, flex::NAME])))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
     #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
@@ -250,6 +251,9 @@ pub fn run(mut options: Options) -> Result<()> {
     if is_chosen(&options.workloads, fabric::MXL) {
         let duration = std::time::Duration::from_secs(if options.quick { 5 } else { 60 });
         save(fabric::MXL, fabric::mxl(&crate::build_fabric()?, duration)?)?;
+    }
+    if is_chosen(&options.workloads, flex::NAME) {
+        save(flex::NAME, flex::run()?)?;
     }
     if is_chosen(&options.workloads, mlx5::NAME) {
         save(mlx5::NAME, mlx5::run()?)?;

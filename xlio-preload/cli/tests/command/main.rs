@@ -162,3 +162,29 @@ fn run_lets_the_last_setting_win_and_children_find_a_relative_file() -> Result<(
     assert!(mistake.stderr.contains("error: --set: "), "{mistake}");
     Ok(())
 }
+
+#[test]
+fn size_computes_the_models_and_refuses_nonsense() -> Result<()> {
+    let host = Host::alone()?;
+    let model: serde_json::Value = serde_json::from_str(
+        &xlio(&host, "size --gbps 100 --queues 512 --json")
+            .run()?
+            .stdout,
+    )?;
+    assert_eq!(
+        [&model["software_bytes"], &model["flex_bytes"]],
+        [89_544_708, 852_660]
+    );
+    assert_eq!(model["breakdown"]["transmit_rings"]["flex_bytes"], 32_256);
+    let text = xlio(&host, "size --gbps 400 --queues 512").run()?;
+    assert!(
+        text.stdout.contains("3,429,060") && text.stdout.contains("48.92"),
+        "{text}"
+    );
+    let refused = xlio(&host, "size --gbps nan --queues 512").output()?;
+    assert!(
+        !refused.status.success() && refused.stderr.contains("0.1 to 1600 Gb/s"),
+        "{refused}"
+    );
+    Ok(())
+}
