@@ -94,10 +94,14 @@ struct Fields {
     media_type: Option<String>,
     grain_rate: Option<Rate>,
     sample_rate: Option<Rate>,
+    #[serde(default, deserialize_with = "text::whole")]
     frame_width: Option<u32>,
+    #[serde(default, deserialize_with = "text::whole")]
     frame_height: Option<u32>,
     interlace_mode: Option<Interlace>,
+    #[serde(default, deserialize_with = "text::whole")]
     bit_depth: Option<u32>,
+    #[serde(default, deserialize_with = "text::whole")]
     channel_count: Option<u32>,
 }
 
@@ -277,10 +281,18 @@ impl Definition {
 #[non_exhaustive]
 pub struct WriterOptions {
     /// `maxCommitBatchSizeHint`; by default a whole grain, or 10 ms of samples.
-    #[serde(rename = "maxCommitBatchSizeHint")]
+    #[serde(
+        rename = "maxCommitBatchSizeHint",
+        default,
+        deserialize_with = "text::whole"
+    )]
     pub commit_batch: Option<u32>,
     /// `maxSyncBatchSizeHint`, a multiple of that, with the same default.
-    #[serde(rename = "maxSyncBatchSizeHint")]
+    #[serde(
+        rename = "maxSyncBatchSizeHint",
+        default,
+        deserialize_with = "text::whole"
+    )]
     pub sync_batch: Option<u32>,
 }
 

@@ -53,3 +53,30 @@ pub fn json<T: DeserializeOwned>(what: &str, text: &str) -> Result<T> {
     serde_json::from_str(without_mark(text))
         .map_err(|error| invalid(format!("not a valid {what}: {error}")))
 }
+
+/// A whole number, which JSON may also spell `48000.0`.
+#[derive(Clone, Copy, serde::Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Whole(pub u32);
+
+impl TryFrom<f64> for Whole {
+    type Error = String;
+
+    fn try_from(number: f64) -> std::result::Result<Self, String> {
+        match number as u32 {
+            whole if f64::from(whole) == number => Ok(Self(whole)),
+            _ => Err(format!(
+                "{number} is not a whole number from 0 to {}",
+                u32::MAX
+            )),
+        }
+    }
+}
+
+/// Reads a [`Whole`] that may be absent.
+pub fn whole<'de, D: serde::Deserializer<'de>>(
+    input: D,
+) -> std::result::Result<Option<u32>, D::Error> {
+    <Option<Whole> as serde::Deserialize>::deserialize(input)
+        .map(|whole| whole.map(|whole| whole.0))
+}

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::text::Whole;
+
 const SECOND: u128 = 1_000_000_000;
 
 /// Nanoseconds of `CLOCK_TAI`. It equals UTC on a host whose TAI offset was never set.
@@ -24,16 +26,19 @@ pub struct Rate {
 
 #[derive(Deserialize)]
 struct Fraction {
-    numerator: u32,
-    denominator: Option<u32>,
+    numerator: Whole,
+    denominator: Option<Whole>,
 }
 
 impl TryFrom<Fraction> for Rate {
     type Error = &'static str;
 
     fn try_from(fraction: Fraction) -> Result<Self, Self::Error> {
-        Self::new(fraction.numerator, fraction.denominator.unwrap_or(1))
-            .ok_or("a rate's numerator and denominator must be above 0")
+        Self::new(
+            fraction.numerator.0,
+            fraction.denominator.map_or(1, |whole| whole.0),
+        )
+        .ok_or("a rate's numerator and denominator must be above 0")
     }
 }
 

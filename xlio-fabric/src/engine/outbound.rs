@@ -99,17 +99,77 @@ impl Outgoing {
     }
 }
 
+fn message_header(id: usize, len: usize, how: &Transmit) -> Header {
+    let mut header = Header {
+        len: (len as u64).into(),
+        ..Header::new(Frame::Message, id as u32)
+    }
+    .with_data(how.data);
+    if let Some(tag) = how.tag {
+        header.flags |= TAGGED;
+        header.key = tag.into();
+    }
+    header
+}
+
 impl Connection {
+    /// Sends a short message that nothing is ahead of and that needs no answer, without queueing
+    /// it. Gives its header and how much the link took.
+    fn send_at_once(&mut self, request: &Request) -> Option<(Header, usize)> {
+        let Request {
+            action,
+            buffer,
+            how,
+            ..
+        } = request;
+        let is_plain =
+            *action == Action::Send && how.level == Level::Inject && buffer.len() <= MAX_EAGER;
+        if !(is_plain
+            && self.backlog.is_empty()
+            && self.outgoing.is_empty()
+            && self.grants.is_idle())
+            || self.is_mute
+        {
+            return None;
+        }
+        self.credit.spend(buffer.len() as u64)?;
+        let header = message_header(0, buffer.len(), how);
+        let sent = self.link.send(&[
+            IoSlice::new(header.as_bytes()),
+            IoSlice::new(buffer.bytes()),
+        ]);
+        self.is_mute = sent.is_err();
+        Some((header, sent.unwrap_or(0)))
+    }
+
     pub fn post(&mut self, request: Request, context: &mut Context<'_>) {
-        let injected = request.injected;
+        let (injected, len) = (request.injected, request.buffer.len());
+        let begun = self.send_at_once(&request);
+        if begun.is_some_and(|(_, sent)| sent == HEADER + len) {
+            return context
+                .mailbox
+                .end(&request, self.peer, None, context.shared);
+        }
         let id = self.operations.insert(Operation {
             request,
-            stage: Stage::Backlog,
+            stage: if begun.is_some() {
+                Stage::Leaving
+            } else {
+                Stage::Backlog
+            },
             order: context.mailbox.posts,
-            frames: 0,
+            frames: usize::from(begun.is_some()),
         });
-        self.backlog.push_back(id);
-        self.transmit(context);
+        match begun {
+            Some((header, sent)) => self.outgoing.push_back(Outgoing {
+                sent,
+                ..Outgoing::new(header, Body::Operation { id, offset: 0, len })
+            }),
+            None => {
+                self.backlog.push_back(id);
+                self.transmit(context);
+            }
+        }
         if injected && let Some(operation) = self.operations.get_mut(id) {
             operation.request.buffer = Buffer::copy_of(operation.request.buffer.bytes());
         }
@@ -169,15 +229,7 @@ impl Connection {
             ..
         } = &operation.request;
         let len = buffer.len();
-        let mut header = Header {
-            len: (len as u64).into(),
-            ..Header::new(Frame::Message, id as u32)
-        }
-        .with_data(how.data);
-        if let Some(tag) = how.tag {
-            header.flags |= TAGGED;
-            header.key = tag.into();
-        }
+        let mut header = message_header(id, len, how);
         if len <= MAX_EAGER && self.credit.spend(len as u64).is_some() {
             let (stage, flag) = match how.level {
                 Level::Inject => (Stage::Leaving, 0),

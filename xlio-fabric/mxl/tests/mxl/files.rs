@@ -280,7 +280,10 @@ fn definitions_are_read_as_people_save_them_and_mistakes_are_named() -> Result<(
     let (directory, _) = new_domain()?;
     let windows = format!(
         "\u{feff}{}",
-        AUDIO.replace('\n', "\r\n").replace("aaaaaaaa", "AAAAAAAA")
+        AUDIO
+            .replace('\n', "\r\n")
+            .replace("aaaaaaaa", "AAAAAAAA")
+            .replace("48000", "48000.0")
     );
     for bytes in [
         windows.clone().into_bytes(),

@@ -208,7 +208,8 @@ impl Direct for ShmLink {
             link.ended.is_none() && copy.is_some() && now == copy
         };
         while is_copying(self) {
-            if start.elapsed() > self.settings.timeout {
+            if self.stuck == copy || start.elapsed() > self.settings.timeout {
+                self.stuck = copy;
                 return false;
             }
             std::thread::sleep(Duration::from_micros(20));

@@ -150,6 +150,8 @@ struct ShmLink {
     files: VecDeque<(u64, OwnedFd)>,
     mappings: HashMap<u64, Mapping>,
     tickets: u64,
+    /// A copy of the peer's that has outlasted the timeout, and is not waited for again.
+    stuck: Option<u64>,
 }
 
 impl ShmLink {
@@ -190,6 +192,7 @@ impl ShmLink {
             files: VecDeque::new(),
             mappings: HashMap::new(),
             tickets: 0,
+            stuck: None,
         })
     }
 

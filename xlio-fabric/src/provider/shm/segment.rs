@@ -14,7 +14,8 @@ use crate::provider::{gather, total};
 
 const CELLS: u64 = 64;
 /// With its stamp a cell is an odd number of cache lines, so that stamps use all cache sets.
-const CELL_BYTES: usize = 8192 + 56;
+const CELL_BYTES: usize = 8192 + FIRST_LINE;
+const FIRST_LINE: usize = 56;
 pub const LEASES: usize = 2048;
 
 /// A word with its cache line, and the one that is prefetched with it, to itself.
@@ -103,7 +104,9 @@ impl Segment {
         while sent < total && self.has_room() {
             let cell = &self.ours().cells[(self.produced % CELLS) as usize];
             // SAFETY: the peer has given the cell back. One that lies can only garble what it gets.
-            let len = gather(parts, sent, unsafe { &mut *cell.bytes.get() });
+            let (first, rest) = unsafe { &mut *cell.bytes.get() }.split_at_mut(FIRST_LINE);
+            // The peer spins on the first line, so that is written last and all at once.
+            let len = gather(parts, sent + FIRST_LINE, rest) + gather(parts, sent, first);
             self.must_ring |= publish(
                 &cell.stamp,
                 (self.produced + 1) << 16 | len as u64,
@@ -129,6 +132,9 @@ impl Segment {
         {
             if len > CELL_BYTES || len <= self.offset {
                 return Err(io::ErrorKind::InvalidData.into());
+            }
+            if self.offset == 0 && len > FIRST_LINE {
+                prefetch(cell.bytes.get().cast::<u8>().wrapping_add(FIRST_LINE));
             }
             let taken = (len - self.offset).min(into.len() - filled);
             // SAFETY: both ranges were checked just above, and the bytes are only copied.
@@ -164,5 +170,14 @@ impl Segment {
             announce_sleep(&self.ours().wants_room.0);
         }
         self.next().is_none() && !(sending && self.has_room())
+    }
+}
+
+/// Starts to fetch a message's second line while its header is looked at.
+fn prefetch(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect that a program can see.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0);
     }
 }

@@ -114,7 +114,7 @@ impl Pattern {
         let values = [512, a, 512, b, 512, c, 512, d, 512, e, 512, f];
         pack(&values[..if self.groups == 0 { 4 } else { 12 }], line);
         alpha.copy_from_slice(&self.alpha);
-        pack(&[f], alpha);
+        pack(&[f; 3][..if self.groups == 0 { 2 } else { 3 }], alpha);
     }
 }
 
