@@ -63,7 +63,14 @@ impl Endpoint {
     }
 
     /// Sends up to [`MAX_INJECT`] bytes, which may be reused at once.
+    #[inline]
     pub fn inject(&self, to: Peer, bytes: &[u8], how: Transmit) -> Result<()> {
+        if bytes.len() <= MAX_INJECT {
+            let state = &mut *self.domain.open()?;
+            if state.engines[self.index].inject_at_once(to, bytes, &how, &state.shared) {
+                return Ok(());
+            }
+        }
         self.post_injected(to, Action::Send, bytes, how)
     }
 
@@ -103,6 +110,7 @@ impl Endpoint {
     }
 
     /// Posts a buffer for the oldest matching message, whether that has arrived or not.
+    #[inline(always)]
     pub fn receive(&self, buffer: Buffer, which: Receive) -> Result<()> {
         self.check(&buffer, true)?;
         self.domain.open()?.act(self.index, |engine, shared| {
@@ -157,6 +165,7 @@ impl Endpoint {
         }
     }
 
+    #[inline(never)]
     fn post_injected(&self, to: Peer, action: Action, bytes: &[u8], how: Transmit) -> Result<()> {
         if bytes.len() > MAX_INJECT {
             return Err(invalid(format!(

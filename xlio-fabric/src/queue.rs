@@ -108,6 +108,7 @@ impl Queue {
         self.reserved -= 1;
     }
 
+    #[inline(always)]
     pub fn push(&mut self, completion: Completion, receipt: Option<Receipt>) {
         self.entries.push_back((completion, receipt));
     }
@@ -137,6 +138,7 @@ pub(crate) struct Handle {
 
 impl CompletionQueue {
     /// Makes progress, and takes the oldest completion if there is one. Never blocks.
+    #[inline(always)]
     pub fn read(&self) -> Result<Option<Completion>> {
         let mut state = self.0.domain.open()?;
         state.progress_for(self.0.index);

@@ -10,9 +10,12 @@ const SECOND: u128 = 1_000_000_000;
 
 /// Nanoseconds of `CLOCK_TAI`. It equals UTC on a host whose TAI offset was never set.
 pub fn now() -> u64 {
-    // Every kernel since 3.10 has this clock.
-    let now =
-        rustix::time::clock_gettime_dynamic(rustix::time::DynamicClockId::Tai).unwrap_or_default();
+    let mut now = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: it stores one `timespec`.
+    unsafe { libc::clock_gettime(libc::CLOCK_TAI, &mut now) };
     now.tv_sec as u64 * SECOND as u64 + now.tv_nsec as u64
 }
 

@@ -79,6 +79,7 @@ impl Class for Queue {
     const CLASS: usize = FI_CLASS_CQ;
 }
 
+#[inline(always)]
 fn translate(done: &Completion) -> Entry {
     let class = if done.tag.is_some() {
         FI_TAGGED
@@ -147,6 +148,7 @@ impl Queue {
     }
 
     /// The next successful entry. With `timeout`, it waits that many milliseconds, or for ever.
+    #[inline(always)]
     fn next(&self, timeout: Option<c_int>) -> Result<Entry> {
         if self.0.holds_any.load(Ordering::Relaxed) {
             return self.take_held(false).ok_or(Errno(FI_EAVAIL));
@@ -168,6 +170,7 @@ impl Queue {
 
     /// # Safety
     /// `into`, and `sources` unless it is null, have room for `most` entries.
+    #[inline(always)]
     unsafe fn read(
         &self,
         into: *mut c_void,
@@ -189,8 +192,11 @@ impl Queue {
             };
             // SAFETY: the caller's promise; each format is a beginning of the longest.
             unsafe {
-                into.byte_add(index * self.0.entry_size)
-                    .copy_from_nonoverlapping((&raw const entry.entry).cast(), self.0.entry_size);
+                let (place, size) = (into.byte_add(index * self.0.entry_size), self.0.entry_size);
+                match size == size_of::<usize>() {
+                    true => place.cast::<usize>().write(entry.entry.op_context),
+                    false => place.copy_from_nonoverlapping((&raw const entry.entry).cast(), size),
+                }
                 if !sources.is_null() {
                     sources.add(index).write(source);
                 }

@@ -47,7 +47,7 @@ unsafe fn single(parts: *const iovec, count: usize) -> Result<(Pointer, usize)> 
 impl Endpoint {
     /// # Safety
     /// The bytes stay valid as libfabric demands.
-    #[inline]
+    #[inline(always)]
     unsafe fn transmit(
         &self,
         (start, len): (Pointer, usize),
@@ -101,7 +101,7 @@ impl Endpoint {
 
     /// # Safety
     /// The bytes stay valid as libfabric demands.
-    #[inline]
+    #[inline(always)]
     unsafe fn receive(
         &self,
         (start, len): (Pointer, usize),
@@ -139,6 +139,7 @@ impl Endpoint {
     }
 
     /// `FI_PEEK`, `FI_CLAIM` and `FI_DISCARD`.
+    #[inline(never)]
     fn probe(
         &self,
         buffer: Buffer,

@@ -43,6 +43,10 @@ pub struct Grants {
 }
 
 impl Grants {
+    pub fn has_work(&self) -> bool {
+        !self.pending.is_empty() || self.unconfirmed != 0
+    }
+
     /// Whether a frame that is sent now arrives after every earlier direct transfer.
     pub fn is_idle(&self) -> bool {
         self.pending.is_empty()
@@ -216,6 +220,7 @@ impl Connection {
         self.finish(id, result.err(), context);
     }
 
+    #[inline(never)]
     pub fn collect_transfers(&mut self, context: &mut Context<'_>) -> bool {
         let mut moved = false;
         while let Some(&id) = self.grants.pending.front()

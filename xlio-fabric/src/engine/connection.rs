@@ -137,19 +137,27 @@ impl Connection {
         });
     }
 
+    #[inline(never)]
     pub fn queue(&mut self, header: Header) {
         self.outgoing.push_back(Outgoing::new(header, Body::None));
     }
 
+    #[inline]
     pub fn progress(&mut self, is_blind: bool, context: &mut Context<'_>) -> bool {
-        let mut moved = false;
-        if std::mem::take(&mut self.readable) || is_blind || self.is_mute || !self.link.is_socket()
+        let (mut moved, is_drained) = self.receive_at_once(context);
+        if !is_drained
+            && (std::mem::take(&mut self.readable)
+                || is_blind
+                || self.is_mute
+                || !self.link.is_socket())
         {
-            moved = self.receive(context);
+            moved |= self.receive(context);
             // Bytes may be left in the link's own buffer, where polling does not see them.
             self.readable = moved;
         }
-        moved |= self.collect_transfers(context);
+        if self.grants.has_work() {
+            moved |= self.collect_transfers(context);
+        }
         self.return_credit();
         if !(self.outgoing.is_empty() && self.backlog.is_empty()) {
             moved |= self.transmit(context);
@@ -157,6 +165,7 @@ impl Connection {
         moved
     }
 
+    #[inline(always)]
     pub fn return_credit(&mut self) {
         if self.receipt.load(Ordering::Relaxed) != 0 {
             self.owed.messages += self.receipt.swap(0, Ordering::Relaxed);
@@ -187,6 +196,7 @@ impl Connection {
             && self.reader.is_between_frames())
     }
 
+    #[inline(never)]
     pub fn tick(&mut self, elapsed: Duration, context: &mut Context<'_>) {
         let heard = std::mem::take(&mut self.heard);
         self.pinged &= !heard;

@@ -68,6 +68,7 @@ pub struct Fetch {
 
 impl Connection {
     /// Says whether anything arrived.
+    #[inline(never)]
     pub fn receive(&mut self, context: &mut Context<'_>) -> bool {
         let mut received = 0;
         while self.fault.is_none() && received < BUDGET {

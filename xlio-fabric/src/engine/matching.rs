@@ -115,6 +115,7 @@ impl Mailbox {
         }
     }
 
+    #[inline(always)]
     pub fn post(&mut self, slot: Slot) {
         self.posted[lane(slot.which.tag)].push_back(slot);
     }
@@ -133,6 +134,54 @@ impl Mailbox {
         posted[position]
             .split(envelope.len)
             .or_else(|| posted.remove(position))
+    }
+
+    /// Completes the oldest receive, if it is a plain one that takes this message whole.
+    #[inline]
+    pub fn deliver_at_once(
+        &mut self,
+        envelope: &Envelope,
+        body: &[u8],
+        shared: &mut Shared,
+    ) -> bool {
+        let posted = &mut self.posted[lane(envelope.tag)];
+        let is_plain = |slot: &&mut Slot| {
+            !slot.is_piece()
+                && !slot.which.silent
+                && body.len() <= slot.buffer.len()
+                && matches(&slot.which, envelope)
+        };
+        let Some(slot) = posted.front_mut().filter(is_plain) else {
+            return false;
+        };
+        slot.fill(body);
+        let Envelope {
+            len,
+            tag,
+            data,
+            peer,
+        } = *envelope;
+        let queue = &mut shared.queues[self.receive];
+        queue.release();
+        queue.push(
+            Completion {
+                len,
+                tag,
+                data,
+                peer,
+                address: slot.buffer.start().addr(),
+                ..Completion::new(Kind::Receive, slot.which.context)
+            },
+            None,
+        );
+        posted.pop_front();
+        self.receiving -= 1;
+        true
+    }
+
+    #[inline]
+    pub fn has_arrivals(&self, which: &Receive) -> bool {
+        !self.unexpected[lane(which.tag)].is_empty()
     }
 
     /// The oldest unexpected message that this receive takes.

@@ -2,6 +2,7 @@
 
 mod access;
 mod connection;
+mod express;
 mod inbound;
 mod matching;
 mod outbound;
@@ -10,7 +11,6 @@ mod state;
 
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
 use slab::Slab;
 
 use self::connection::Connection;
@@ -54,11 +54,17 @@ pub struct Engine {
     swept: Option<Duration>,
     ticked: Duration,
     accepting: bool,
+    must_drive: bool,
 }
 
 /// A clock that costs almost nothing, and steps every few milliseconds.
 fn coarse_now() -> Duration {
-    let now = clock_gettime(ClockId::MonotonicCoarse);
+    let mut now = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: it stores one `timespec`. (rustix's own way to the vDSO crashes under Valgrind.)
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 
@@ -72,6 +78,7 @@ impl Engine {
     ) -> Self {
         Self {
             connections: Slab::new(),
+            must_drive: ports.iter().any(|port| port.carries_links()),
             ports,
             mailbox: Mailbox::new(vector, transmit, receive),
             routes: Vec::new(),
@@ -91,22 +98,14 @@ impl Engine {
     }
 
     /// Says whether anything moved.
+    #[inline]
     pub fn progress(&mut self, shared: &mut Shared) -> bool {
-        let mut moved = false;
-        for port in 0..self.ports.len() {
-            if self.ports[port].drive() {
-                moved |= self.accept(port);
-            }
-        }
-        let now = coarse_now();
-        let is_blind = self.sockets <= BLIND_SOCKETS;
-        if self.swept != Some(now) || !is_blind {
+        let (now, is_blind) = (coarse_now(), self.sockets <= BLIND_SOCKETS);
+        let is_due = self.swept != Some(now) || !is_blind;
+        let mut moved = (is_due || self.must_drive) && self.drive_ports();
+        if is_due {
             self.swept = Some(now);
             moved |= self.sweep(shared);
-        }
-        let elapsed = now - self.ticked;
-        if elapsed >= TICK {
-            self.ticked = now;
         }
         let mut context = Context {
             shared,
@@ -115,11 +114,15 @@ impl Engine {
         let mut any_failed = false;
         for (_, connection) in &mut self.connections {
             moved |= connection.progress(is_blind, &mut context);
-            if elapsed >= TICK {
-                // Time in which we made no progress ourselves is not the peer's silence.
-                connection.tick(elapsed.min(TICK * 5), &mut context);
-            }
             any_failed |= connection.fault.is_some();
+        }
+        if is_due && now - self.ticked >= TICK {
+            // Time in which we made no progress ourselves is not the peer's silence.
+            let elapsed = (now - std::mem::replace(&mut self.ticked, now)).min(TICK * 5);
+            for (_, connection) in &mut self.connections {
+                connection.tick(elapsed, &mut context);
+                any_failed |= connection.fault.is_some();
+            }
         }
         if any_failed {
             self.reap(shared);
@@ -127,7 +130,15 @@ impl Engine {
         moved | any_failed
     }
 
+    #[inline(never)]
+    fn drive_ports(&mut self) -> bool {
+        (0..self.ports.len()).fold(false, |moved, port| {
+            (self.ports[port].drive() && self.accept(port)) | moved
+        })
+    }
+
     /// Looks at every descriptor in one system call.
+    #[inline(never)]
     fn sweep(&mut self, shared: &Shared) -> bool {
         self.accepting = self.connections.len() < MAX_LINKS
             && shared.counters.unexpected_bytes < MAX_UNEXPECTED

@@ -99,7 +99,8 @@ impl Outgoing {
     }
 }
 
-fn message_header(id: usize, len: usize, how: &Transmit) -> Header {
+#[inline]
+pub fn message_header(id: usize, len: usize, how: &Transmit) -> Header {
     let mut header = Header {
         len: (len as u64).into(),
         ..Header::new(Frame::Message, id as u32)

@@ -85,11 +85,21 @@ impl Engine {
         Ok(())
     }
 
+    #[inline(always)]
     pub fn receive(&mut self, buffer: Buffer, which: Receive, shared: &mut Shared) -> Result<()> {
         if let Some(peer) = which.from {
             shared.vectors[self.mailbox.vector].address(peer)?;
         }
         self.admit_receive(which.silent, shared)?;
+        if which.from.is_none() && !self.mailbox.has_arrivals(&which) {
+            self.mailbox.post(Slot::new(buffer, which));
+            return Ok(());
+        }
+        self.match_receive(buffer, which, shared)
+    }
+
+    #[inline(never)]
+    fn match_receive(&mut self, buffer: Buffer, which: Receive, shared: &mut Shared) -> Result<()> {
         let mut posted = Slot::new(buffer, which);
         while let Some(arrival) = self.mailbox.take_arrival(&which) {
             match posted.split(arrival.envelope.len) {

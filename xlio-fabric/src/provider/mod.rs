@@ -18,6 +18,7 @@ use std::time::Duration;
 use crate::error::{Result, invalid};
 use crate::memory::Memory;
 use crate::region::Exposed;
+use crate::wire::HEADER;
 use crate::{Access, Address, Buffer, Counters, Fault, Interface, Options, Provider};
 
 pub fn open(interface: &Interface, options: &Options) -> Result<Box<dyn Transport>> {
@@ -63,6 +64,11 @@ pub trait Port: Send {
         None
     }
 
+    /// Whether `drive` is needed in every round, and not only when descriptors are looked at.
+    fn carries_links(&self) -> bool {
+        false
+    }
+
     /// Does the work that its links share. True if `accept` is worth calling.
     fn drive(&mut self) -> bool {
         false
@@ -79,6 +85,19 @@ pub trait Link: Send {
 
     /// Gives the bytes that are there now, perhaps none. The end of the stream is an error.
     fn receive(&mut self, into: &mut [u8]) -> io::Result<usize>;
+
+    /// Sends a whole frame with next to no work, or else nothing.
+    fn send_short(&mut self, _header: &[u8; HEADER], _body: &[u8]) -> bool {
+        false
+    }
+
+    /// The next bytes in place, perhaps none. `None` leaves it to `receive`.
+    fn lend(&mut self) -> Option<&[u8]> {
+        None
+    }
+
+    /// Is done with that many of the lent bytes.
+    fn skip(&mut self, _len: usize) {}
 
     /// A descriptor that is readable when `notice` is worth calling.
     fn descriptor(&self) -> Option<RawFd> {

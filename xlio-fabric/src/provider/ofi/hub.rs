@@ -239,6 +239,10 @@ impl Port for Shared {
         ))
     }
 
+    fn carries_links(&self) -> bool {
+        true
+    }
+
     fn drive(&mut self) -> bool {
         let mut hub = self.lock();
         hub.must_retry = false;

@@ -24,6 +24,7 @@ use crate::address::Place;
 use crate::error::{Doing, Result};
 use crate::memory::{Mapping, sealed_file};
 use crate::provider::listener::{FLAGS, Listener};
+use crate::wire::HEADER;
 use crate::{Address, Options};
 
 /// Each packet on the socket is one number: one of these, or the lease that its file belongs to.
@@ -214,6 +215,7 @@ impl ShmLink {
         self.segment = Some(segment);
     }
 
+    #[inline(never)]
     fn pass(&self, number: u64, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -261,6 +263,7 @@ impl ShmLink {
         Ok(true)
     }
 
+    #[inline]
     fn ring(&mut self) {
         if self
             .segment
@@ -310,6 +313,30 @@ impl Link for ShmLink {
                 Err(error) => return self.ended = Some(error.kind()),
             }
         }
+    }
+
+    fn send_short(&mut self, header: &[u8; HEADER], body: &[u8]) -> bool {
+        let is_sent = self.ended.is_none()
+            && self
+                .segment
+                .as_mut()
+                .is_some_and(|segment| segment.send_short(header, body));
+        self.ring();
+        is_sent
+    }
+
+    fn lend(&mut self) -> Option<&[u8]> {
+        self.segment
+            .as_ref()
+            .filter(|_| self.ended.is_none())?
+            .unread()
+    }
+
+    fn skip(&mut self, len: usize) {
+        if let Some(segment) = &mut self.segment {
+            segment.skip(len);
+        }
+        self.ring();
     }
 
     fn lifeline(&self) -> Option<RawFd> {

@@ -11,6 +11,7 @@ use rustix::fs::SealFlags;
 use super::protocol::{announce_sleep, publish};
 use crate::memory::Mapping;
 use crate::provider::{gather, total};
+use crate::wire::HEADER;
 
 const CELLS: u64 = 64;
 /// With its stamp a cell is an odd number of cache lines, so that stamps use all cache sets.
@@ -99,66 +100,94 @@ impl Segment {
         self.produced.wrapping_sub(self.freed) < CELLS
     }
 
+    /// Fills one cell, if one is free, with as many bytes as `fill` says.
+    #[inline]
+    fn produce(&mut self, fill: impl FnOnce(&mut [u8; CELL_BYTES]) -> usize) -> Option<usize> {
+        if !self.has_room() {
+            return None;
+        }
+        let cell = &self.ours().cells[(self.produced % CELLS) as usize];
+        // SAFETY: the peer has given the cell back. One that lies can only garble what it gets.
+        let len = fill(unsafe { &mut *cell.bytes.get() });
+        self.must_ring |= publish(
+            &cell.stamp,
+            (self.produced + 1) << 16 | len as u64,
+            &self.theirs().wants_cells.0,
+        );
+        self.produced += 1;
+        Some(len)
+    }
+
     pub fn send(&mut self, parts: &[IoSlice<'_>]) -> usize {
         let (mut sent, total) = (0, total(parts));
-        while sent < total && self.has_room() {
-            let cell = &self.ours().cells[(self.produced % CELLS) as usize];
-            // SAFETY: the peer has given the cell back. One that lies can only garble what it gets.
-            let (first, rest) = unsafe { &mut *cell.bytes.get() }.split_at_mut(FIRST_LINE);
-            // The peer spins on the first line, so that is written last and all at once.
-            let len = gather(parts, sent + FIRST_LINE, rest) + gather(parts, sent, first);
-            self.must_ring |= publish(
-                &cell.stamp,
-                (self.produced + 1) << 16 | len as u64,
-                &self.theirs().wants_cells.0,
-            );
-            self.produced += 1;
+        while sent < total
+            && let Some(len) = self.produce(|cell| gather(parts, sent, cell))
+        {
             sent += len;
         }
         sent
     }
 
-    /// The next cell and its length, if the peer has filled it.
-    fn next(&self) -> Option<(&Cell, usize)> {
+    #[inline]
+    pub fn send_short(&mut self, header: &[u8; HEADER], body: &[u8]) -> bool {
+        let len = HEADER + body.len();
+        let fill = |cell: &mut [u8; CELL_BYTES]| {
+            cell[HEADER..len].copy_from_slice(body);
+            cell[..HEADER].copy_from_slice(header);
+            len
+        };
+        len <= CELL_BYTES && self.produce(fill).is_some()
+    }
+
+    /// What is unread of the next cell, if the peer has filled it. `None` if its stamp is absurd.
+    #[inline]
+    pub fn unread(&self) -> Option<&[u8]> {
         let cell = &self.theirs().cells[(self.consumed % CELLS) as usize];
+        // A message's second line then comes together with its first.
+        prefetch(cell.bytes.get().cast::<u8>().wrapping_add(FIRST_LINE));
         let stamp = cell.stamp.load(Acquire);
-        (stamp & !0xffff == (self.consumed + 1) << 16).then_some((cell, stamp as u16 as usize))
+        if stamp & !0xffff != (self.consumed + 1) << 16 {
+            return Some(&[]);
+        }
+        // SAFETY: the peer has given the cell up. Its bytes are only ever copied before use.
+        let bytes = unsafe { &*cell.bytes.get() };
+        bytes
+            .get(self.offset..stamp as u16 as usize)
+            .filter(|unread| !unread.is_empty())
+    }
+
+    #[inline]
+    pub fn skip(&mut self, len: usize) {
+        self.offset += len;
+        if self.offset
+            >= self.theirs().cells[(self.consumed % CELLS) as usize]
+                .stamp
+                .load(Acquire) as u16 as usize
+        {
+            self.offset = 0;
+            self.consumed += 1;
+            // Giving cells back in batches keeps the fence off most messages.
+            if self.consumed.is_multiple_of(8) {
+                self.must_ring |= publish(
+                    &self.ours().consumed.0,
+                    self.consumed,
+                    &self.theirs().wants_room.0,
+                );
+            }
+        }
     }
 
     pub fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let mut filled = 0;
-        while filled < into.len()
-            && let Some((cell, len)) = self.next()
-        {
-            if len > CELL_BYTES || len <= self.offset {
-                return Err(io::ErrorKind::InvalidData.into());
+        while filled < into.len() {
+            let unread = self.unread().ok_or(io::ErrorKind::InvalidData)?;
+            let len = unread.len().min(into.len() - filled);
+            if len == 0 {
+                break;
             }
-            if self.offset == 0 && len > FIRST_LINE {
-                prefetch(cell.bytes.get().cast::<u8>().wrapping_add(FIRST_LINE));
-            }
-            let taken = (len - self.offset).min(into.len() - filled);
-            // SAFETY: both ranges were checked just above, and the bytes are only copied.
-            unsafe {
-                cell.bytes
-                    .get()
-                    .cast::<u8>()
-                    .add(self.offset)
-                    .copy_to_nonoverlapping(into[filled..].as_mut_ptr(), taken)
-            };
-            filled += taken;
-            self.offset += taken;
-            if self.offset == len {
-                self.offset = 0;
-                self.consumed += 1;
-                // Giving cells back in batches keeps the fence off most messages.
-                if self.consumed.is_multiple_of(8) {
-                    self.must_ring |= publish(
-                        &self.ours().consumed.0,
-                        self.consumed,
-                        &self.theirs().wants_room.0,
-                    );
-                }
-            }
+            into[filled..filled + len].copy_from_slice(&unread[..len]);
+            self.skip(len);
+            filled += len;
         }
         Ok(filled)
     }
@@ -169,11 +198,11 @@ impl Segment {
         if sending {
             announce_sleep(&self.ours().wants_room.0);
         }
-        self.next().is_none() && !(sending && self.has_room())
+        self.unread().is_some_and(<[u8]>::is_empty) && !(sending && self.has_room())
     }
 }
 
-/// Starts to fetch a message's second line while its header is looked at.
+#[inline]
 fn prefetch(_line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch has no effect that a program can see.

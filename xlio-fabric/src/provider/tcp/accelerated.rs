@@ -136,6 +136,10 @@ impl Port for Shared {
         }))
     }
 
+    fn carries_links(&self) -> bool {
+        true
+    }
+
     fn drive(&mut self) -> bool {
         let mut stack = self.lock();
         stack.poll();
