@@ -143,15 +143,16 @@ impl Domain {
         }
     }
 
-    /// Makes a flow, or joins the one that exists. A flow of another format or rate is replaced if
-    /// it has no writer. The last writer to go removes the flow.
+    /// Makes a flow, or joins the one that exists. One that has no writer is replaced if it is
+    /// damaged or differs in anything; one that has must agree in format and rate, and keeps its
+    /// options. The last writer to go removes the flow.
     pub fn writer(&self, definition: &Definition, options: WriterOptions) -> Result<Writer> {
         let layout = Layout::plan(definition, options, self.history)?;
         let directory = self.directory(definition.id());
         // Each retry follows another process's creation, removal or look at the lock.
         for _ in 0..100 {
             let flow = match directory.exists() {
-                true => self.join(&directory, definition)?,
+                true => self.join(&directory, definition, layout)?,
                 false => create(&directory, definition, layout)?,
             };
             match flow {
@@ -165,33 +166,29 @@ impl Domain {
         )))
     }
 
-    fn join(&self, directory: &Path, wanted: &Definition) -> Result<Option<Flow>> {
-        let flow = match Flow::open(directory, true) {
+    /// `None` if the flow has gone, by our hand or another's.
+    fn join(&self, directory: &Path, wanted: &Definition, layout: Layout) -> Result<Option<Flow>> {
+        let opened = Flow::open(directory, true);
+        let is_same =
+            |flow: &Flow| flow.definition().json() == wanted.json() && flow.layout() == layout;
+        if !opened.as_ref().is_ok_and(is_same)
+            && let Ok(Some(_lock)) = lock_if_idle(directory)
+        {
+            return remove(directory).map(|()| None);
+        }
+        let flow = match opened {
             Err(_) if !directory.exists() => return Ok(None),
-            Err(Error::Invalid(why)) => {
-                return Err(invalid(format!(
-                    "{why}; collecting garbage removes a flow that has no writer"
-                )));
-            }
             opened => opened?,
         };
         let found = flow.definition();
-        if (found.format(), found.rate()) == (wanted.format(), wanted.rate()) {
-            return Ok(
-                (flow.data.file.try_lock_shared().is_ok() && flow.is_current()).then_some(flow),
-            );
-        }
         require!(
-            flow.data.file.try_lock().is_ok(),
+            (found.format(), found.rate()) == (wanted.format(), wanted.rate()),
             "the flow {} is being written as {} at {}",
             found.id(),
             found.format(),
             found.rate()
         );
-        if flow.is_current() {
-            remove(directory)?;
-        }
-        Ok(None)
+        Ok((flow.data.file.try_lock_shared().is_ok() && flow.is_current()).then_some(flow))
     }
 }
 

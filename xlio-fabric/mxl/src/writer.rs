@@ -48,10 +48,13 @@ impl Writer {
             "a grain has {slices} slices, not {}",
             slot.valid
         );
-        if self.head()? != slot.index {
+        let head = self.head()?;
+        if head != slot.index {
             self.media.iter().try_for_each(|grain| grain.check())?;
             for index in slot.index.saturating_sub(count - 1)..slot.index {
-                if self.slot(index).index != index {
+                let found = self.slot(index);
+                // Beyond the old head, a grain without slices was opened and never committed.
+                if found.index != index || (index > head && found.valid == 0) {
                     self.set_slot(Slot {
                         index,
                         is_invalid: true,

@@ -158,6 +158,11 @@ fn receive(arguments: &Arguments, domain: &Domain) -> Result<()> {
         "a target writes its info to one file"
     );
     let definition = Definition::load(&arguments.flow)?;
+    let (id, place) = (definition.id(), domain.path().display());
+    ensure!(
+        !domain.is_active(id).unwrap_or(false),
+        "the flow {id} has a writer in {place} already: give the target another domain or id"
+    );
     let options = arguments
         .flow_options
         .as_ref()

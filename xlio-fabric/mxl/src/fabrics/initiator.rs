@@ -114,7 +114,7 @@ impl Initiator {
     pub fn target(&self, id: TargetId) -> Option<(&Status, Statistics)> {
         self.routes
             .get(&id)
-            .map(|route| (&route.status, route.statistics))
+            .map(|route| (&route.status, route.statistics()))
     }
 
     /// Queues slices of a grain for every target; `0..u16::MAX` is the whole grain. An invalid

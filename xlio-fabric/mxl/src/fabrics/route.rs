@@ -43,7 +43,7 @@ pub struct Job {
 pub struct Route {
     pub info: TargetInfo,
     pub status: Status,
-    pub statistics: Statistics,
+    statistics: Statistics,
     pub session: u64,
     /// `None` between attempts.
     peer: Option<Peer>,
@@ -56,8 +56,9 @@ pub struct Route {
     unacknowledged: VecDeque<u64>,
     /// The grain whose slot the target has open, and how many of its slices have been sent.
     open: Option<(u64, u64)>,
-    /// The newest grain that was sent whole, or the head of the samples that were.
-    newest: Option<u64>,
+    /// One past the newest grain or sample that arrived whole, and that was to be sent. They start
+    /// with the first connection.
+    ends: Option<(u64, u64)>,
     /// For audio, a copy of the target's bounce ring, and how many entries have been filled.
     staging: Option<(Region, u64)>,
 }
@@ -75,7 +76,7 @@ impl Route {
             writing: VecDeque::new(),
             unacknowledged: VecDeque::new(),
             open: None,
-            newest: None,
+            ends: None,
             staging: None,
         }
     }
@@ -103,7 +104,7 @@ impl Route {
             status,
             since,
             statistics: self.statistics,
-            newest: self.newest,
+            ends: self.ends,
             ..Self::new(self.info.clone())
         };
     }
@@ -116,6 +117,12 @@ impl Route {
 
     /// Queues a batch. A target that has fallen most of the source's ring behind skips to it.
     pub fn enqueue(&mut self, job: Job, ring: Ring) {
+        let units = self.units(&job);
+        match &mut self.ends {
+            Some((_, offered)) => *offered = units.end,
+            None if self.status == Status::Connected => self.ends = Some((units.start, units.end)),
+            None => {}
+        }
         if self.status != Status::Connected {
             return;
         }
@@ -298,17 +305,52 @@ impl Route {
         if is_invalid {
             self.open = None;
         } else if valid == slices {
-            self.count(job.index, 1, job.stamp);
+            self.count(&job);
         }
         Ok(())
     }
 
-    fn count(&mut self, newest: u64, units: u64, stamp: u64) {
-        if let Some(before) = self.newest.replace(newest) {
-            self.statistics
-                .lose(newest.saturating_sub(before).saturating_sub(units));
+    /// The grain or the samples that a job is about.
+    fn units(&self, job: &Job) -> Range<u64> {
+        match self.info.bounce {
+            Some(_) => job.index.saturating_sub(job.range.end)..job.index,
+            None => job.index..job.index.saturating_add(1),
         }
-        self.statistics.count(units, stamp);
+    }
+
+    fn count(&mut self, job: &Job) {
+        let units = self.units(job);
+        if let Some((arrived, _)) = &mut self.ends {
+            self.statistics.lose(
+                units
+                    .start
+                    .saturating_sub(std::mem::replace(arrived, units.end)),
+            );
+        }
+        self.statistics.count(units.end - units.start, job.stamp);
+    }
+
+    /// Whatever was to be sent, has not arrived and is not on its way counts as lost.
+    pub fn statistics(&self) -> Statistics {
+        let mut statistics = self.statistics;
+        if let Some((arrived, offered)) = self.ends {
+            let waiting = self
+                .writing
+                .front()
+                .or(self.queue.front())
+                .map(|job| self.units(job).start);
+            let growing = self
+                .open
+                .map(|(index, _)| index)
+                .filter(|index| index.saturating_add(1) == offered);
+            statistics.lose(
+                waiting
+                    .or(growing)
+                    .unwrap_or(offered)
+                    .saturating_sub(arrived),
+            );
+        }
+        statistics
     }
 
     /// Sends one entry's worth. Gives the job back if it has to wait.
@@ -394,7 +436,7 @@ impl Route {
                     },
                 )?;
                 self.unacknowledged.push_back(job.index);
-                self.count(job.index, job.range.end, job.stamp);
+                self.count(&job);
                 Ok(())
             }
             Some(job) => self.announce(job, station, source),

@@ -351,16 +351,19 @@ impl Target {
         else {
             return Ok(None);
         };
+        let head = self.writer.head()?;
+        self.writer.grain_file(head).check()?;
+        let last = self.writer.slot(head);
+        // Its other slices will never come.
+        if head != slot.index && head != 0 && last.index == head && last.valid < slices {
+            self.writer.set_slot(Slot {
+                is_invalid: true,
+                valid: 0,
+                ..last
+            });
+        }
         if let Some((newest, is_partial)) = self.newest.filter(|(newest, _)| *newest != slot.index)
         {
-            // Its other slices will never come.
-            if is_partial && self.writer.slot(newest).index == newest {
-                self.writer.set_slot(Slot {
-                    index: newest,
-                    is_invalid: true,
-                    valid: 0,
-                });
-            }
             self.statistics
                 .lose(slot.index.saturating_sub(newest).saturating_sub(1) + u64::from(is_partial));
         }

@@ -111,7 +111,19 @@ impl<'a> Studio<'a> {
     }
 
     fn generator(&self) -> Result<Running> {
-        let mut generator = self.start(0, FLOW, "generate -d source -f flow.json")?;
+        // Video is committed, and so sent, in parts.
+        let hints = r#"{"maxCommitBatchSizeHint": 30, "maxSyncBatchSizeHint": 30}"#;
+        let is_video =
+            fs::read_to_string(self.directory.path().join("flow.json"))?.contains("v210");
+        fs::write(
+            self.directory.path().join("hints.json"),
+            if is_video { hints } else { "{}" },
+        )?;
+        let mut generator = self.start(
+            0,
+            FLOW,
+            "generate -d source -f flow.json --flow-options hints.json",
+        )?;
         generator.wait_for("Writing", 1).map(|()| generator)
     }
 
@@ -297,6 +309,10 @@ fn a_picture_has_the_bars_and_a_wrong_flow_fails_verification() -> Result<()> {
             "at {x}"
         );
     }
+    let refusal = studio
+        .run(DEMO, "-d source -f flow.json -p shm")
+        .unwrap_err();
+    assert!(refusal.to_string().contains("has a writer in"), "{refusal}");
     drop(generator);
 
     let flow = xlio_mxl::Definition::load(studio.directory.path().join("flow.json"))?;
@@ -359,4 +375,22 @@ fn interfaces_are_listed_in_order_and_filtered() -> Result<()> {
     assert!(list("-v -p shm")?.contains("  capabilities:  BLOCKING_OPERATIONS|REMOTE_WRITE"));
     assert!(list("-p udp").is_err());
     Ok(())
+}
+
+#[test]
+fn a_target_whose_files_are_cut_takes_nobody_with_it() -> Result<()> {
+    let host = Host::alone()?;
+    let studio = Studio::new(Some([&host; 2]), "", MEDIA[0])?;
+    let _generator = studio.generator()?;
+    let (_sound, mut cut) = (studio.target(0, "-p shm")?, studio.target(1, "-p shm")?);
+    let _initiator = studio.initiator("-t @0.json -t @1.json")?;
+    studio.verify(2)?;
+    let grains = format!("1/{}.mxl-flow/grains", ID.to_lowercase());
+    for grain in fs::read_dir(studio.directory.path().join(grains))? {
+        fs::write(grain?.path(), "")?;
+    }
+    wait_until("the target ends", || Ok(cut.0.try_wait()?.is_some()))?;
+    assert!(cut.finish().unwrap_err().to_string().contains("truncated"));
+    let _replacement = studio.target(1, "-p shm")?;
+    studio.verify(2)
 }

@@ -171,6 +171,7 @@ fn readers_wake_and_see_partial_skipped_and_overwritten_grains() -> Result<()> {
         Err(Error::TooEarly)
     ));
     let (old, (_, read_before)) = (reader.grain(100, 0, NOW)?, reader.last_write_and_read());
+    writer.open_grain(102)?;
     writer.open_grain(103)?.commit(8)?;
     assert!(reader.last_write_and_read().1 > read_before);
     assert!(reader.grain(102, u16::MAX, NOW)?.is_invalid && old.is_intact());
@@ -306,6 +307,31 @@ fn definitions_are_read_as_people_save_them_and_mistakes_are_named() -> Result<(
     ] {
         let error = changed(VIDEO, changes).unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_flow_without_a_writer_is_replaced_if_it_is_damaged_or_has_other_options() -> Result<()> {
+    let ((_directory, domain), flow) = (new_domain()?, small_video()?);
+    let mut options = WriterOptions::default();
+    options.commit_batch = Some(2);
+    for is_damaged in [false, true] {
+        let writer = domain.writer(&flow, WriterOptions::default())?;
+        let mut copy = std::process::Command::new("cp");
+        assert!(
+            copy.arg("-r")
+                .arg(path(&domain, &flow, ""))
+                .arg(domain.path().join("copy"))
+                .status()?
+                .success()
+        );
+        drop(writer);
+        fs::rename(domain.path().join("copy"), path(&domain, &flow, ""))?;
+        if is_damaged {
+            fs::write(path(&domain, &flow, "grains/data.1"), "")?;
+        }
+        assert_eq!(domain.writer(&flow, options)?.layout().commit_batch, 2);
     }
     Ok(())
 }

@@ -198,6 +198,12 @@ fn a_stopped_or_dead_target_does_not_stall_the_others() -> Result<()> {
             (0, whole(39))
         );
         let slow = rig.targets[1].statistics();
+        assert_eq!(
+            rig.initiator
+                .target(rig.ids[2])
+                .map(|(_, sent)| sent.lost + sent.transfers),
+            Some(39)
+        );
         assert!(
             slow.lost > 20 && slow.lost + slow.transfers == 39,
             "{slow:?}"
@@ -302,4 +308,22 @@ fn target_info_has_upstreams_shape_and_survives_pasting() -> Result<()> {
         );
         Ok(())
     })
+}
+
+#[test]
+fn a_grain_whose_initiator_went_away_is_invalid() -> Result<()> {
+    let mut rig = Rig::new("shm", small_video()?, 1)?;
+    for index in 1..=5 {
+        rig.send(index)?;
+        rig.settle()?;
+    }
+    // Its header and payload land, and are never announced.
+    rig.send(6)?;
+    rig.initiator.remove_target(rig.ids[0]);
+    rig.ids[0] = rig.initiator.add_target(rig.targets[0].info())?;
+    rig.until(1, |rig| Ok(rig.status() == Status::Connected))?;
+    rig.send(7)?;
+    rig.settle()?;
+    assert_eq!([rig.served(0, 6)?, rig.served(0, 7)?], [None, whole(7)]);
+    Ok(())
 }

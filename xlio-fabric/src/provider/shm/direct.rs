@@ -5,7 +5,7 @@
 //! the memory may be touched.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::{Duration, Instant};
 
@@ -65,9 +65,14 @@ impl ShmLink {
     ) -> io::Result<Started> {
         let (offset, len) = (transfer.offset as usize, transfer.local.len());
         let mapping = self.mappings.get(&transfer.window.token);
-        let Some(mapping) =
-            mapping.filter(|mapping| offset <= mapping.len() && len <= mapping.len() - offset)
-        else {
+        let is_inside = |size: usize| offset <= size && len <= size - offset;
+        // A file that the peer has cut short must be its trouble, not our SIGBUS.
+        let is_whole = |file: &OwnedFd| {
+            rustix::fs::fstat(file).is_ok_and(|now| is_inside(now.st_size as usize))
+        };
+        let Some((mapping, _)) = mapping.filter(|(mapping, file)| {
+            is_inside(mapping.len()) && file.as_ref().is_none_or(is_whole)
+        }) else {
             return Ok(Started::Unable);
         };
         let is_uncached = transfer.write && len >= UNCACHED_FROM && !self.settings.system_memcpy;
@@ -168,13 +173,16 @@ impl Direct for ShmLink {
         if let Some((token, file)) = self.files.pop_front()
             && token == window.token
             && let Ok(mapping) =
-                Mapping::new(file, size as usize, access.contains(Access::REMOTE_WRITE))
+                Mapping::new(&file, size as usize, access.contains(Access::REMOTE_WRITE))
         {
             // Beyond this, a region is more likely sparse than used from end to end.
             if size <= 64 << 20 {
                 mapping.populate();
             }
-            self.mappings.insert(token, mapping);
+            let is_sealed = rustix::fs::fcntl_get_seals(&file)
+                .is_ok_and(|seals| seals.contains(rustix::fs::SealFlags::SHRINK));
+            self.mappings
+                .insert(token, (mapping, (!is_sealed).then_some(file)));
         } else {
             self.mappings.remove(&window.token);
         }

@@ -149,7 +149,8 @@ struct ShmLink {
     pidfd: Option<(libc::pid_t, OwnedFd)>,
     /// Files whose grants have not been read yet.
     files: VecDeque<(u64, OwnedFd)>,
-    mappings: HashMap<u64, Mapping>,
+    /// Each with its file, if that could shrink.
+    mappings: HashMap<u64, (Mapping, Option<OwnedFd>)>,
     tickets: u64,
     /// A copy of the peer's that has outlasted the timeout, and is not waited for again.
     stuck: Option<u64>,
