@@ -30,6 +30,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ("redis-server", "redis-server"),
     ("socat", "socat"),
     ("sockperf", "sockperf"),
+    ("strace", "strace"),
     ("tshark", "tshark"),
     ("valgrind", "valgrind"),
     ("wrk", "wrk"),

@@ -23,6 +23,13 @@ const FORGIVEN: u32 = 3;
 /// At worst one wait in two to this power spins.
 const MAX_HOLIDAY_SHIFT: u32 = 9;
 
+/// A peer or a worker that shares our processor answers while we yield, which is cheaper than sleeping.
+const YIELDS: u32 = 2;
+/// After a yield this long, the processor went to something else. A sleeper would have got it back.
+const SLOW_YIELD: Duration = Duration::from_millis(1);
+/// Waits that do not yield after that, at first and at most.
+const YIELD_HOLIDAYS: (u32, u32) = (16, 1 << 16);
+
 /// Why [`Wait::next`] returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Woken {
@@ -48,6 +55,8 @@ pub struct Wait<'a> {
     /// When the spin last looked at the clock.
     seen: Instant,
     fresh: bool,
+    /// Left before it sleeps.
+    yields: u32,
     glance: Duration,
 }
 
@@ -87,6 +96,7 @@ impl<'a> Wait<'a> {
             spinning,
             seen: now,
             fresh: true,
+            yields: if spin.is_zero() { 0 } else { YIELDS },
             glance: KERNEL_GLANCE,
         }
     }
@@ -144,6 +154,9 @@ impl<'a> Wait<'a> {
             }
             if now >= self.spin_end {
                 self.judge(false);
+                if self.try_yielding(now) {
+                    continue;
+                }
                 match self.sleep(kernel, now) {
                     Some(woken) => return woken,
                     None => continue,
@@ -163,6 +176,31 @@ impl<'a> Wait<'a> {
             self.caller.give_way();
             std::hint::spin_loop();
         }
+    }
+
+    fn try_yielding(&mut self, now: Instant) -> bool {
+        let thread = self.caller.thread();
+        let peer_is_here = self.runtime.same_host.is_used() || !self.runtime.workers.all.is_empty();
+        if self.yields == 0 || !peer_is_here {
+            return false;
+        }
+        if let Some(left) = thread.yield_holiday.load(Relaxed).checked_sub(1) {
+            thread.yield_holiday.store(left, Relaxed);
+            self.yields = 0;
+            return false;
+        }
+        self.yields -= 1;
+        self.caller.outside(rustix::thread::sched_yield);
+        let (least, most) = YIELD_HOLIDAYS;
+        let penalty = thread.yield_penalty.load(Relaxed);
+        let penalty = if clock::between(now, clock::now()) < SLOW_YIELD {
+            penalty.saturating_sub(1)
+        } else {
+            thread.yield_holiday.store(penalty.max(least), Relaxed);
+            (penalty * 4).clamp(least, most)
+        };
+        thread.yield_penalty.store(penalty, Relaxed);
+        true
     }
 
     fn sleep(&self, kernel: &mut [pollfd], now: Instant) -> Option<Woken> {

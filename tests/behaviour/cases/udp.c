@@ -144,6 +144,8 @@ CASE(icmp_error_queue, STAYS | UDP) {
             say("errno %d, origin %d, type %d, code %d", error->ee_errno, error->ee_origin,
                 error->ee_type, error->ee_code);
             SHOW(events(fd));
+            send_to(fd, "lost", other), await(fd, POLLERR), usleep(200);
+            SHOW(sendto(fd, "x", 1, 0, NAME(other)));
         }
     }
 }

@@ -179,3 +179,98 @@ fn redis_with_fifty_clients() -> Result<()> {
     assert_eq!(count.stdout.trim(), "100000");
     Ok(())
 }
+
+/// Another user takes the meeting place first, or comes to it before the peer does.
+#[test]
+fn a_third_party_gets_nothing_at_the_meeting_place() -> Result<()> {
+    if !require_root("changing users") {
+        return Ok(());
+    }
+    const PROGRAM: &str = "
+import subprocess, sys
+from socket import *
+INTRUDER = '''
+import sys
+from socket import *
+place, name = socket(AF_UNIX, SOCK_SEQPACKET), chr(0) + sys.argv[2]
+if sys.argv[1] == 'first':
+    place.bind(name); place.listen(64)
+else:
+    place.connect(name); place.send(bytes(64))
+print(flush=True); sys.stdin.read(); place.setblocking(False)
+try:
+    while True:
+        data, descriptors, _, _ = recv_fds(place.accept()[0] if sys.argv[1] == 'first' else place, 999, 9)
+        assert not data and not descriptors
+        if sys.argv[1] != 'first': break
+except (BlockingIOError, ConnectionError): pass
+'''
+listener = create_server(('127.0.0.1', 0))
+a = socket(); a.connect(listener.getsockname()); b = listener.accept()[0]
+cookies = sorted(int.from_bytes(s.getsockopt(SOL_SOCKET, 57, 8), sys.byteorder) for s in (a, b))
+if sys.argv[1] == 'second':
+    for _ in range(40): a.send(b'x')
+intruder = subprocess.Popen([sys.executable, '-c', INTRUDER, sys.argv[1], 'xlio-local-1-%x-%x' % tuple(cookies)],
+                            user=1001, env={}, cwd='/', stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+assert intruder.stdout.readline()
+if sys.argv[1] == 'second':
+    b.recv(40, MSG_WAITALL)
+for i in range(2000):
+    a.sendall(b'%64d' % i)
+    assert b.recv(64, MSG_WAITALL) == b'%64d' % i
+intruder.stdin.close()
+sys.exit(intruder.wait())
+";
+    for turn in ["first", "second"] {
+        let host = Host::alone()?;
+        host.command("/usr/bin/python3")
+            .args(["-c", PROGRAM, turn])
+            .path(Path::Local)
+            .run()?;
+        // That shows that the intruder had the right name.
+        assert!(turn != "first" || host.counters()?.tcp_out_segs > FEW_SEGMENTS);
+    }
+    Ok(())
+}
+
+#[test]
+fn ends_that_are_awake_make_no_system_call_and_no_file() -> Result<()> {
+    const PROGRAM: &str = "
+import os
+from socket import *
+listener = create_server(('127.0.0.1', 0))
+os.write(1, b'')
+a = socket(); a.connect(listener.getsockname()); b = listener.accept()[0]
+def exchange(rounds):
+    for _ in range(rounds):
+        a.send(b'question'); b.recv(64); b.send(b'answer'); a.recv(64)
+exchange(1000)
+os.write(1, b'')
+exchange(10000)
+os.write(1, b'')
+";
+    let host = Host::alone()?;
+    let preload = format!("LD_PRELOAD={}", xlio_tests::library()?.display());
+    let strace = host
+        .command("strace")
+        .args(["-E", &preload, "/usr/bin/python3", "-c", PROGRAM]);
+    let trace = strace.run()?.stderr;
+    let [_, meeting, awake, _] = trace.split("write(1, \"\", 0)").collect::<Vec<_>>()[..] else {
+        anyhow::bail!("{trace}");
+    };
+    // Housekeeping may hold a lock, or be asked to watch for a stall.
+    let is_call = |line: &&str| line.contains('(') && !line.starts_with("futex");
+    assert!(awake.lines().filter(is_call).count() < 10, "{awake}");
+    let makes_file = |line: &&str| {
+        let named = line.starts_with("bind") && line.contains("sun_path=\"");
+        named
+            || ["O_CREAT", "O_TMPFILE", "mkdir", "mknod", "link("]
+                .iter()
+                .any(|sign| line.contains(sign) && !line.starts_with("readlink"))
+    };
+    assert!(
+        meeting.contains("memfd_create") && !meeting.lines().any(|line| makes_file(&line)),
+        "{meeting}"
+    );
+    Ok(())
+}

@@ -100,6 +100,8 @@ pub(super) struct Settings {
     pub(super) device: u32,
     /// Other sockets may have the same port.
     pub(super) shared: bool,
+    /// ICMP errors fail its next call.
+    pub(super) hears_errors: bool,
     pub(super) buffer: u32,
     pub(super) segment_size: u16,
     /// `IP_MULTICAST_IF`, which is an address, an index or both.
@@ -126,6 +128,9 @@ impl Settings {
             v6_only: local.is_ipv6() && shadow.flag(IPPROTO_IPV6, libc::IPV6_V6ONLY),
             device: socket(libc::SO_BINDTOIFINDEX),
             shared: socket(libc::SO_REUSEADDR) != 0 || socket(libc::SO_REUSEPORT) != 0,
+            hears_errors: shadow.remote().is_ok()
+                || shadow.flag(IPPROTO_IP, libc::IP_RECVERR)
+                || shadow.flag(IPPROTO_IPV6, libc::IPV6_RECVERR),
             buffer: socket(libc::SO_RCVBUF).max(runtime.options.min_datagram_buffer),
             segment_size: shadow.int(SOL_UDP, libc::UDP_SEGMENT).unwrap_or(0) as u16,
             multicast_source: shadow

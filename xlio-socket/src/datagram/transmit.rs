@@ -22,7 +22,7 @@ const WARM_UP: u32 = 4;
 /// The kernel announces no change of a path's MTU, so routes are looked up again.
 const LIFETIME: Duration = Duration::from_secs(1);
 const UNRESOLVED_LIFETIME: Duration = Duration::from_millis(1);
-/// A connected socket's ICMP errors land in the shadow.
+/// ICMP errors land in the shadow.
 const ERROR_CHECK: Duration = Duration::from_micros(100);
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ impl Datagrams {
         message: &Outgoing<'_, '_>,
     ) -> Result<usize, Errno> {
         let now = clock::now();
-        if self.settings.remote.is_some() && now >= self.error_check {
+        if self.settings.hears_errors && now >= self.error_check {
             self.error_check = clock::after(now, ERROR_CHECK);
             if let Ok(code @ 1..) = shadow.int(SOL_SOCKET, libc::SO_ERROR) {
                 return Err(Errno::from_raw_os_error(code));
@@ -54,7 +54,11 @@ impl Datagrams {
         }
         match self.bypass(shadow, message, now) {
             Some(()) => Ok(message.data.iter().map(|slice| slice.len()).sum()),
-            None => kernel::send(shadow.0, message),
+            None => {
+                // On this host its error has come by the time that it returns.
+                self.error_check = now;
+                kernel::send(shadow.0, message)
+            }
         }
     }
 

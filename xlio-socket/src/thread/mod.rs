@@ -50,6 +50,9 @@ pub struct Thread {
     pub(crate) futile_spins: AtomicU32,
     /// Waits left that go straight to sleep.
     pub(crate) spin_holiday: AtomicU32,
+    /// Waits left that do not yield first, and how many follow the next slow yield.
+    pub(crate) yield_holiday: AtomicU32,
+    pub(crate) yield_penalty: AtomicU32,
     recent: recent::Recent,
 }
 

@@ -15,8 +15,9 @@ use crate::netlink::policy;
 use crate::repair::{self, Ends};
 use crate::{Error, Routes, Severity, Shadow, canonical, filter};
 
-/// Pauses between the probes that a dead process's peers get, in case some are lost.
-const PROBE_PAUSES_MS: [u64; 4] = [0, 50, 250, 600];
+/// Pauses between the probes that a dead process's peers get, in case some are lost. The first
+/// lets the process's ring go, and Linux answers one such segment in 500 ms (`tcp_invalid_ratelimit`).
+const PROBE_PAUSES_MS: [u64; 4] = [50, 520, 520, 520];
 
 /// One for each worker thread.
 const RINGS_PER_INTERFACE: usize = 512;

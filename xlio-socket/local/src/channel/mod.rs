@@ -63,6 +63,8 @@ pub struct Channel {
     kernel_read: Option<u64>,
     accepted: bool,
     kernel_calls: u32,
+    /// The kernel has had no room, so a writer may be waiting to hear of some.
+    kernel_was_full: bool,
     pace: pace::Pace,
     fate: retire::Fate,
 }
@@ -79,6 +81,7 @@ impl Channel {
             kernel_read: None,
             accepted: false,
             kernel_calls: 0,
+            kernel_was_full: false,
             pace: pace::Pace::default(),
             fate: retire::Fate::default(),
         }
@@ -95,6 +98,7 @@ impl Channel {
         }
         (self.kernel_read, self.slot, self.accepted) =
             (Some(kernel::bytes_read(shadow)?), slot, accepted);
+        self.kernel_was_full = !kernel::readiness(shadow).contains(Readiness::WRITABLE);
         self.reader.cursors().arm();
         self.memory.slots[self.link.side].store(slot as u32 + 1, SeqCst);
         self.advance(shadow);
@@ -189,7 +193,9 @@ impl Channel {
             Sending::Paused => return Err(Halt::Failed(Errno::AGAIN)),
             Sending::Kernel | Sending::Retreated => {
                 self.kernel_calls += u32::from(self.sending == Sending::Kernel);
-                return kernel::send(shadow, data).map_err(Halt::Failed);
+                let sent = kernel::send(shadow, data);
+                self.kernel_was_full |= sent != Ok(data.iter().map(|slice| slice.len()).sum());
+                return sent.map_err(Halt::Failed);
             }
         }
         self.pace.sent();
@@ -299,6 +305,7 @@ impl Channel {
         } else {
             kernel::readiness(shadow)
         };
+        self.kernel_was_full |= !ring_sends && !readiness.contains(Readiness::WRITABLE);
         if ring_sends {
             readiness.set(
                 Readiness::WRITABLE,

@@ -52,7 +52,6 @@ impl Channel {
     ///
     /// Returns what to tell those who wait for it, or `None` if it is to be retired.
     pub fn attend(&mut self, shadow: Shadow<'_>) -> Option<Readiness> {
-        let sent_by_kernel = self.sending == Sending::Kernel;
         // The peer retires before it closes or resends, so look at the flag last.
         let mut news = kernel::readiness(shadow);
         self.advance(shadow);
@@ -72,10 +71,9 @@ impl Channel {
                 self.reader.available() != Ok(0) && !self.reader.cursors().is_retired();
             return None;
         }
-        news.set(
-            Readiness::WRITABLE,
-            ended || (sent_by_kernel && self.readiness(shadow).contains(Readiness::WRITABLE)),
-        );
+        let relieved = self.kernel_was_full && self.readiness(shadow).contains(Readiness::WRITABLE);
+        self.kernel_was_full &= !relieved;
+        news.set(Readiness::WRITABLE, ended || relieved);
         (!self.is_over()).then_some(news)
     }
 

@@ -16,7 +16,7 @@ impl Frontend for Plain {}
 
 fn main() -> Result<(), Box<dyn Error>> {
     let (Some(name), Some(address)) = (std::env::args().nth(1), std::env::args().nth(2)) else {
-        return Err("usage: echo INTERFACE ADDRESS:PORT".into());
+        return Err("usage: adopt INTERFACE ADDRESS:PORT".into());
     };
     let mut options = Options::default();
     options.interfaces.push(InterfaceName {
