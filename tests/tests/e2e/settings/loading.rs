@@ -41,7 +41,7 @@ fn a_key_without_effect_warns_once() -> Result<()> {
         .command("echo")
         .arg("main")
         .preload()
-        .env("XLIO_STRQ", "off")
+        .env("XLIO_FORK", "0")
         .run()?;
     assert_eq!(
         (&*echo.stdout, echo.stderr.lines().count()),
@@ -49,8 +49,7 @@ fn a_key_without_effect_warns_once() -> Result<()> {
         "{echo}"
     );
     assert!(
-        echo.stderr
-            .contains("striding_rq.enable is accepted, no effect"),
+        echo.stderr.contains("fork_support is accepted, no effect"),
         "{echo}"
     );
     Ok(())
