@@ -202,10 +202,14 @@ impl Engine {
         if let Some(ring) = self.delegated {
             return Ok(lock(&self.runtime.agent).steer(shadow, ring, flow)?);
         }
-        if flow.transport == Transport::Udp && !self.stack.ring().prepare(&flow) {
-            self.awaits_proof = true;
-            self.runtime.kick();
-            return Err(Reason::passing("its ring has received nothing yet"));
+        if flow.transport == Transport::Udp {
+            if !self.stack.ring().prepare(&flow) {
+                self.awaits_proof = true;
+                self.runtime.kick();
+                return Err(Reason::passing("its ring has received nothing yet"));
+            }
+            // What the ring has of this flow so far, the kernel has too.
+            self.drain(clock::now());
         }
         self.stack.ring_mut().steer(&flow).map_err(|error| {
             // Each rule on an adapter needs CAP_NET_RAW. The keeper opens the next ring.

@@ -355,6 +355,19 @@ pub fn prepared_flows_are_copied_and_then_taken(rig: Rig) {
     );
 }
 
+pub fn datagrams_are_copied_only_until_the_ring_is_proven(rig: Rig) {
+    let (mut far, mut near) = (rig.far(), rig.near());
+    let (local, remote) = (at(GHOST, false, 7), at(FAR, false, 8));
+    let flow = udp_flow(local, None);
+    assert!(!near.prepare(&flow));
+    near.chores().unwrap().run();
+    assert_eq!(rig.adapters().record(0).copying_rules, 1);
+    send(&mut far, &udp(remote, local, b"proof"));
+    next_piece(&mut near);
+    assert!(near.prepare(&flow));
+    assert_eq!(rig.adapters().record(0).copying_rules, 0);
+}
+
 pub fn a_connection_beats_another_rings_listener(rig: Rig) {
     let (mut far, mut listener, mut other) = (rig.far(), rig.near(), rig.near());
     let (local, remote) = (at(GHOST, true, 7), at(FAR, true, 8));

@@ -36,6 +36,8 @@ pub(crate) struct Stream {
     settings: Settings,
     /// The kernel's counters at adoption, to which ours are added.
     before: KernelTcpInfo,
+    /// Bytes that the kernel may have sent, so that their acknowledgment says nothing of the ring.
+    inherited: u64,
     silence: moves::Silence,
     autocork: autocork::Autocork,
     /// Present if a worker drives its engine.

@@ -60,8 +60,9 @@ impl Stream {
         let before = shadow.tcp_info().inspect_err(|_| engine.unsteer(flow))?;
         // The parked shadow must not probe, hear nothing and give up.
         let _ = shadow.set(SOL_SOCKET, libc::SO_KEEPALIVE, &0);
-        let mut agent = lock(&runtime.agent);
+        let (mut agent, mut inherited) = (lock(&runtime.agent), 0);
         let adopted = agent.park(shadow).and_then(|mut snapshot| {
+            inherited = snapshot.send_queue.len() as u64;
             snapshot.mss = snapshot.mss.min(runtime.options.mss.unwrap_or(u16::MAX));
             let token = engine.owners.vacant_key();
             let imported = engine.stack.tcp_import(
@@ -119,6 +120,7 @@ impl Stream {
             path,
             settings,
             before,
+            inherited,
             silence,
             autocork: Default::default(),
             lane,
@@ -222,7 +224,7 @@ impl Stream {
             || engine
                 .stack
                 .tcp_info(clock::now(), self.id)
-                .is_some_and(|info| info.bytes_acked > 0);
+                .is_some_and(|info| info.bytes_acked > self.inherited);
         engine.stack.tcp_remove(self.id);
         engine.owners.try_remove(self.token);
         engine
@@ -283,7 +285,7 @@ impl Stream {
         let Some(info) = engine.stack.tcp_info(now, self.id) else {
             return Ok(());
         };
-        engine.acknowledged |= info.bytes_acked > 0;
+        engine.acknowledged |= info.bytes_acked > self.inherited;
         if info.backoff >= DEAF_BACKOFF && engine.retire_if_unproven() {
             return Err(deaf);
         }

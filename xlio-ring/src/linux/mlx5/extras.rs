@@ -27,7 +27,8 @@ impl AnyRing {
 
     /// Whether [`Ring::steer`] would return without waiting for firmware. If not, it will once the
     /// [chores](Self::chores) are done, for ten seconds. A UDP flow always waits for firmware,
-    /// and is ready once the ring has shown that it can receive.
+    /// and is ready once the ring has shown that it can receive. Its copies end with that answer:
+    /// discard those in the ring before steering it.
     ///
     /// Meanwhile the ring gets copies of the flow's frames. After steering, the kernel gets copies
     /// until the ring has received something and the chores are done again: see [`Self::takes`].

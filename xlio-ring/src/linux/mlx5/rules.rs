@@ -85,6 +85,8 @@ struct Table {
     to_take: VecDeque<Target>,
     /// Until the ring has received something, the kernel keeps its copies: they show a deaf ring.
     proven: bool,
+    /// Whether UDP flows are copied only to get that proof.
+    probes: bool,
     last_tag: u32,
 }
 
@@ -205,10 +207,20 @@ impl Rules {
     pub fn prepare(&self, flow: &Flow, proven: bool) -> bool {
         // A stream notices a deaf ring by itself. Datagrams would just be lost.
         let needs_proof = flow.transport == Transport::Udp;
-        if needs_proof && proven || Key::new(flow).is_err() {
+        if Key::new(flow).is_err() {
             return true;
         }
         let mut table = self.0.table();
+        if needs_proof && proven {
+            // They have served, and the kernel has every datagram that they copy.
+            if mem::take(&mut table.probes) {
+                table.entries.retain(|target, entry| {
+                    entry.users > 0 || !matches!(target.packets, Packets::Udp(_))
+                });
+            }
+            return true;
+        }
+        table.probes |= needs_proof;
         let mut is_ready = !needs_proof;
         for target in Target::errors(flow).into_iter().chain([table.target(flow)]) {
             let is_new = !table.entries.contains_key(&target);
