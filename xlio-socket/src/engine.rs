@@ -114,6 +114,26 @@ impl Engine {
         }
     }
 
+    /// Whether a small write's frame may wait for those of the thread's other events.
+    #[inline]
+    pub(crate) fn joins_burst(&mut self, now: Instant) -> bool {
+        let ring = self.stack.ring_mut();
+        // A doorbell costs too little to be worth any delay.
+        ring.backend() != Backend::Mlx5 && ring.burst.admit(now)
+    }
+
+    /// Runs `task`, which with `corked` leaves its frames in the ring.
+    #[inline(always)]
+    pub(crate) fn gathering<T>(&mut self, corked: bool, task: impl FnOnce(&mut Self) -> T) -> T {
+        self.stack.ring_mut().burst.corked = corked;
+        let result = task(self);
+        self.stack.ring_mut().burst.corked = false;
+        if corked {
+            self.flush_soon();
+        }
+        result
+    }
+
     /// Ends a socket call.
     #[inline]
     pub(crate) fn flush(&mut self, now: Instant) {

@@ -8,6 +8,7 @@
 //! [`ultra`] is the other way in: a zero-copy API whose sockets never touch the kernel.
 
 pub mod address;
+mod burst;
 mod clock;
 mod datagram;
 mod endpoint;
@@ -35,7 +36,7 @@ mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use endpoint::{Endpoint, KernelCall, Locked, Outcome, Sent};
+pub use endpoint::{AtOnce, Endpoint, KernelCall, Locked, Outcome};
 pub use frontend::{Frontend, Role};
 pub use options::{InterfaceName, Monitoring, Options, Report, WorkerPolicy};
 pub use reason::Reason;

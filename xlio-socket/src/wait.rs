@@ -72,6 +72,7 @@ impl<'a> Wait<'a> {
         spin: Duration,
     ) -> Self {
         let now = clock::now();
+        caller.thread().reported(0);
         let holiday = &caller.thread().spin_holiday;
         let left = if spin.is_zero() {
             0

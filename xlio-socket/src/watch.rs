@@ -1,5 +1,6 @@
 //! Telling threads and epoll sets that something happened to a socket.
 
+use std::any::Any;
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
@@ -22,7 +23,7 @@ pub enum Place {
 /// A lasting interest in an endpoint, such as its entry in an epoll set.
 ///
 /// Its methods run under the endpoint's or an engine's lock, and must not call back into either.
-pub trait Watcher: Send + Sync {
+pub trait Watcher: Any + Send + Sync {
     /// The descriptor through which it watches.
     fn descriptor(&self) -> RawFd;
 

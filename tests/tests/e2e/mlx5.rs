@@ -284,7 +284,7 @@ fn a_datagram_has_the_adapters_timestamp() -> Result<()> {
 }
 
 /// Has `fault` strike at once, or after a connection is on the adapter.
-fn falls_back(at_once: bool, fault: impl Fn(&mut Faults), cause: &str) -> Result<()> {
+fn falls_back(at_once: bool, fault: impl Fn(&mut Faults), causes: &[&str]) -> Result<()> {
     let net = network()?;
     let (adapters, address) = (net.adapters()?, net.server.address(Family::V4, PORT));
     let server = start_echo(logged(&net, echo(&net))?)?;
@@ -316,7 +316,9 @@ fn falls_back(at_once: bool, fault: impl Fn(&mut Faults), cause: &str) -> Result
         .filter(|line| line.contains("stays on the kernel"))
         .collect();
     assert!(
-        warnings.len() == 1 && warnings[0].contains("veth0") && log.contains(cause),
+        warnings.len() == 1
+            && warnings[0].contains("veth0")
+            && causes.iter().any(|cause| log.contains(cause)),
         "{log}"
     );
     Ok(())
@@ -327,13 +329,13 @@ fn a_ring_that_does_not_open_is_not_tried_again() -> Result<()> {
     falls_back(
         true,
         |faults| faults.refuse = Some((Operation::Register, libc::ENOMEM)),
-        "ulimit -l",
+        &["ulimit -l"],
     )
 }
 
 #[test]
 fn a_ring_that_never_receives_hands_back() -> Result<()> {
-    falls_back(true, |faults| faults.deaf = true, "has never received")
+    falls_back(true, |faults| faults.deaf = true, &["has never received"])
 }
 
 #[test]
@@ -341,13 +343,13 @@ fn a_ring_that_keeps_failing_hands_back() -> Result<()> {
     falls_back(
         false,
         |faults| faults.failing_sends = u32::MAX,
-        "a send queue keeps failing",
+        &["a send queue keeps failing"],
     )
 }
 
 #[test]
 fn a_fatal_event_hands_back() -> Result<()> {
-    falls_back(false, |faults| faults.fatal = true, "fatal error")
+    falls_back(false, |faults| faults.fatal = true, &["fatal error"])
 }
 
 #[test]
@@ -372,7 +374,9 @@ fn one_error_costs_only_a_retransmission() -> Result<()> {
 
 #[test]
 fn a_ring_whose_frames_never_leave_hands_back() -> Result<()> {
-    falls_back(true, |faults| faults.mute = true, "has been acknowledged")
+    // A peer that waits for a lost reply sends the ring nothing either.
+    let causes = ["has been acknowledged", "has never received"];
+    falls_back(true, |faults| faults.mute = true, &causes)
 }
 
 #[test]

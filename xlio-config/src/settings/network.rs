@@ -26,9 +26,10 @@ sections! {
         wmem: u64 = 4 * MIB, var("XLIO_TCP_SEND_BUFFER_SIZE").upstream("1 MiB");
         /// Acknowledge every segment without delay.
         quickack: bool = false, var("XLIO_TCP_QUICKACK");
-        /// Gather a flood of small writes into large frames, even with `TCP_NODELAY`. After 32 writes
-        /// that are under 2 µs apart, the next ones wait up to 40 µs, or 0.5 ms if the program then
-        /// makes no socket call.
+        /// Let small writes wait for those that are about to follow, even with `TCP_NODELAY`: up to
+        /// 40 µs after 32 writes that were under 2 µs apart, and on `packet` and `xdp` up to 100 µs
+        /// while a thread answers several sockets that one `epoll_wait` reported. If the program
+        /// then makes no socket call, they wait 0.5 ms.
         autocork: bool = true, var("XLIO_TCP_AUTOCORK");
         /// Close with a reset instead of a FIN.
         linger_0: bool = false, var("XLIO_TCP_ABORT_ON_CLOSE");

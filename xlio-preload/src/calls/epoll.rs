@@ -6,8 +6,8 @@ use std::sync::Arc;
 use libc::{epoll_event, sigset_t, timespec};
 use xlio_socket::Reason;
 
-use super::{descriptors, milliseconds, surrender, time_limit};
-use crate::epoll::{Set, end_lulls, wait};
+use super::{descriptors, express, milliseconds, surrender, time_limit};
+use crate::epoll::{Set, change_in_place, end_lulls, wait};
 use crate::inside::{Inside, with_socket};
 use crate::real::{self, check, finish};
 use crate::table::{self, Entry, Tag};
@@ -50,11 +50,12 @@ pub(super) unsafe extern "C" fn epoll_ctl(
         } else {
             event.read_unaligned()
         };
+        let request = (operation, fd, event);
+        if express::change_watcher(fd, |watcher| change_in_place(watcher, set, request)) {
+            return 0;
+        }
         let ours = with_socket(fd, |inside, endpoint| {
-            Some(
-                table::epoll(set)?
-                    .control(inside, endpoint, (operation, fd, event), || check(call())),
-            )
+            Some(table::epoll(set)?.control(inside, endpoint, request, || check(call())))
         });
         if let Some(result) = ours.flatten() {
             return finish(result);

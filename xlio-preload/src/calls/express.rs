@@ -1,12 +1,13 @@
-//! A first try at a send or a receive that leaves cancellation on, since it never waits for long.
+//! A first try at the commonest calls, which leaves cancellation on, since it never waits for long.
 
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::iovec;
-use xlio_socket::{Caller, Endpoint, Errno, Sent};
+use xlio_socket::{AtOnce, Caller, Endpoint, Errno, KernelCall, Watcher};
 
 use super::{array, array_mut};
 use crate::inside::{self, Inside};
@@ -34,43 +35,81 @@ pub(super) struct Handover {
     pub(super) begun: Option<(usize, Arc<Endpoint>)>,
 }
 
-type Tried = Result<Result<usize, Errno>, Handover>;
+/// What a first try leaves to do.
+pub(super) enum Tried {
+    Done(Result<usize, Errno>),
+    Kernel(KernelCall),
+    Unfinished(Handover),
+}
 
+/// The shield outlasts the gate, and may be handed on.
 #[inline(always)]
-fn attempt(task: impl FnOnce(&mut Caller) -> Option<Sent>) -> Tried {
-    if CLOSED.load(Ordering::Relaxed) || inside::may_be_stranger() {
-        return Err(Handover::default());
-    }
-    real::pthread_testcancel();
+fn briefly<T>(task: impl FnOnce(&mut Caller) -> Option<T>) -> (Option<T>, Option<Shield>) {
     let Some(shield) = Shield::against_signals() else {
-        return Err(Handover::default());
+        return (None, None);
     };
     let (mut caller, errno) = (Caller::enter(), real::errno());
-    let sent = (!CLOSED.load(Ordering::SeqCst)).then(|| task(&mut caller));
+    let result = (!CLOSED.load(Ordering::SeqCst)).then(|| task(&mut caller));
     real::set_errno(errno);
-    let begun = match sent.flatten() {
-        Some(Sent::Done(result)) => return Ok(result),
-        Some(Sent::Part(sent, endpoint)) => Some((sent, endpoint)),
+    (result.flatten(), Some(shield))
+}
+
+#[inline(always)]
+fn is_open() -> bool {
+    !CLOSED.load(Ordering::Relaxed) && !inside::may_be_stranger()
+}
+
+#[inline(always)]
+fn attempt(task: impl FnOnce(&mut Caller) -> Option<AtOnce>) -> Tried {
+    if !is_open() {
+        return Tried::Unfinished(Handover::default());
+    }
+    real::pthread_testcancel();
+    let (result, shield) = briefly(task);
+    let begun = match result {
+        Some(AtOnce::Done(result)) => return Tried::Done(result),
+        Some(AtOnce::Kernel(call)) => return Tried::Kernel(call),
+        Some(AtOnce::Part(sent, endpoint)) => Some((sent, endpoint)),
         None => None,
     };
-    let shield = Some(shield);
-    Err(Handover { shield, begun })
+    Tried::Unfinished(Handover { shield, begun })
+}
+
+/// Makes the program's own call, with handlers and cancellation free to act.
+#[inline]
+pub(super) fn on_kernel(call: KernelCall, kernel: impl FnOnce() -> isize) -> isize {
+    let mut call = ManuallyDrop::new(Some(call));
+    let result = kernel();
+    if briefly(|_| call.take().map(drop)).0.is_none()
+        && let Some(_inside) = Inside::enter_anyway()
+    {
+        call.take();
+    }
+    result
 }
 
 #[inline(always)]
 pub(super) unsafe fn send(fd: RawFd, piece: Option<&iovec>, flags: c_int) -> Tried {
-    let piece = piece.ok_or_else(Handover::default)?;
+    let Some(piece) = piece else {
+        return Tried::Unfinished(Handover::default());
+    };
     let bytes = array(piece.iov_base.cast(), piece.iov_len);
     attempt(|caller| caller.send_at_once((fd, || table::socket(fd)), bytes, flags))
 }
 
 #[inline(always)]
 pub(super) unsafe fn receive(fd: RawFd, piece: Option<&iovec>, flags: c_int) -> Tried {
-    let piece = piece.ok_or_else(Handover::default)?;
+    let Some(piece) = piece else {
+        return Tried::Unfinished(Handover::default());
+    };
     let buffer = array_mut(piece.iov_base.cast(), piece.iov_len);
-    attempt(|caller| {
-        caller
-            .recv_at_once((fd, || table::socket(fd)), buffer, flags)
-            .map(Sent::Done)
-    })
+    attempt(|caller| caller.recv_at_once((fd, || table::socket(fd)), buffer, flags))
+}
+
+/// Whether `change` took one of an accelerated connection's watchers.
+#[inline]
+pub(super) fn change_watcher(fd: RawFd, change: impl Fn(&dyn Watcher) -> bool) -> bool {
+    let task =
+        |caller: &mut Caller| Some(caller.change_watcher((fd, || table::socket(fd)), change));
+    is_open() && briefly(task).0 == Some(true)
 }

@@ -9,7 +9,7 @@ use libc::{iovec, msghdr};
 use smallvec::SmallVec;
 use xlio_socket::{Endpoint, Errno, Incoming, Outcome, Outgoing, Received, Transport};
 
-use super::express::{self, Handover};
+use super::express::{self, Handover, Tried};
 use super::{array, array_mut};
 use crate::inside::{Inside, outside};
 use crate::real::{self, fail};
@@ -135,14 +135,15 @@ pub(super) unsafe fn send(
 ) -> isize {
     let piece = lone_piece(message).filter(|_| message.msg_controllen == 0);
     match express::send(fd, piece, flags) {
-        Ok(Ok(sent)) => sent as isize,
-        Ok(Err(errno)) => {
+        Tried::Done(Ok(sent)) => sent as isize,
+        Tried::Kernel(call) => express::on_kernel(call, kernel),
+        Tried::Done(Err(errno)) => {
             if errno == Errno::PIPE && flags & libc::MSG_NOSIGNAL == 0 {
                 libc::raise(libc::SIGPIPE);
             }
             fail(errno.raw_os_error())
         }
-        Err(handover) => send_slowly((fd, handover), message, flags, kernel),
+        Tried::Unfinished(handover) => send_slowly((fd, handover), message, flags, kernel),
     }
 }
 
@@ -214,12 +215,13 @@ pub(super) unsafe fn receive(
     kernel: impl FnOnce() -> isize,
 ) -> (isize, bool) {
     match express::receive(fd, lone_piece(message), flags) {
-        Ok(Ok(len)) => {
+        Tried::Done(Ok(len)) => {
             fill_in(message, &Received::default());
             (len as isize, true)
         }
-        Ok(Err(errno)) => (fail(errno.raw_os_error()), false),
-        Err(handover) => receive_slowly((fd, handover), message, flags, kernel),
+        Tried::Kernel(call) => (express::on_kernel(call, kernel), false),
+        Tried::Done(Err(errno)) => (fail(errno.raw_os_error()), false),
+        Tried::Unfinished(handover) => receive_slowly((fd, handover), message, flags, kernel),
     }
 }
 

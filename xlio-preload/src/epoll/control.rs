@@ -1,5 +1,6 @@
 //! `epoll_ctl` for a socket that is or may be accelerated.
 
+use std::any::Any;
 use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -19,6 +20,35 @@ const WITH_EXCLUSIVE: u32 = (libc::EPOLLIN
     | libc::EPOLLWAKEUP
     | libc::EPOLLET) as u32
     | EXCLUSIVE;
+
+/// Does what event loops ask at every request, if `watcher` is the entry in question and nothing is
+/// unusual. Its connection is locked and in user space.
+#[inline]
+pub(crate) fn change_in_place(
+    watcher: &dyn Watcher,
+    set: RawFd,
+    (operation, fd, event): (c_int, RawFd, epoll_event),
+) -> bool {
+    let Some(interest) = (watcher as &dyn Any).downcast_ref::<Interest>() else {
+        return false;
+    };
+    let is_plain = interest.descriptor() == fd
+        && set > 0
+        && interest.set.first_name.load(SeqCst) == set
+        && !interest.set.inherited.load(SeqCst)
+        && !interest.set.exposed.load(SeqCst)
+        && (interest.events() | event.events) & EXCLUSIVE == 0;
+    match (operation, interest.is_dormant()) {
+        _ if !is_plain => return false,
+        (EPOLL_CTL_DEL, false) => interest.make_dormant(),
+        (EPOLL_CTL_ADD, true) | (EPOLL_CTL_MOD, false) => {
+            interest.arm(event);
+            interest.enqueue();
+        }
+        _ => return false,
+    }
+    true
+}
 
 impl Set {
     /// `kernel` makes the same call on the real set.

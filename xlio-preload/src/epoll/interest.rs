@@ -17,7 +17,7 @@ const ONESHOT: u32 = EPOLLONESHOT as u32;
 
 pub(super) struct Interest {
     me: Weak<Self>,
-    set: Arc<Set>,
+    pub(super) set: Arc<Set>,
     pub(super) endpoint: Arc<Endpoint>,
     fd: RawFd,
     /// The events to report, and the flags. A one-shot entry loses the events when it fires.

@@ -11,11 +11,12 @@ mod wait;
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use xlio_socket::{Caller, PrivateFd, Readiness, Reason, Watchers, lock};
 
+pub(crate) use control::change_in_place;
 use interest::Interest;
 pub(crate) use lull::end_lulls;
 pub(crate) use wait::wait;
@@ -25,6 +26,8 @@ const EXPOSED: Reason = Reason::lasting("its epoll set is itself polled or passe
 #[derive(Default)]
 pub(crate) struct Set {
     names: Mutex<Names>,
+    /// The first of the program's descriptors, or 0, which is never tracked.
+    first_name: AtomicI32,
     interests: Mutex<BTreeMap<RawFd, Arc<Interest>>>,
     /// Entries that may have something to report.
     ready: Mutex<VecDeque<Arc<Interest>>>,
@@ -54,21 +57,28 @@ struct Names {
 
 impl Set {
     pub(crate) fn duplicated(&self, fd: RawFd) {
-        lock(&self.names).descriptors.push(fd);
+        let mut names = lock(&self.names);
+        names.descriptors.push(fd);
+        self.first_name.store(names.descriptors[0], SeqCst);
     }
 
     fn descriptor(&self) -> RawFd {
+        if let first @ 1.. = self.first_name.load(SeqCst) {
+            return first;
+        }
         let names = lock(&self.names);
         let orphan = names
             .orphan
             .as_ref()
             .map(|orphan| orphan.as_fd().as_raw_fd());
-        names.descriptors.first().copied().or(orphan).unwrap_or(-1)
+        orphan.unwrap_or(-1)
     }
 
     pub(crate) fn closing(&self, caller: &Caller, fd: RawFd) {
         let mut names = lock(&self.names);
         names.descriptors.retain(|&other| other != fd);
+        let first = names.descriptors.first().copied();
+        self.first_name.store(first.unwrap_or(0), SeqCst);
         if names.blocked > 0 {
             // SAFETY: it is closed only after this call.
             names.orphan = names

@@ -207,6 +207,7 @@ impl Set {
                 again.push(interest);
             }
         }
+        caller.thread().reported(count);
         if !again.is_empty() {
             lock(&self.ready).extend(again);
             self.waiters.notify(Readiness::READABLE);

@@ -40,6 +40,8 @@ pub(crate) struct Datagrams {
     shadow_turn: u32,
     /// Whether the shadow may still hold datagrams from before the adoption.
     backlog: bool,
+    /// Datagrams in a row that came from the engines.
+    streak: u32,
     /// When a send next asks the shadow for an ICMP error.
     error_check: Instant,
     traffic: Traffic,
@@ -63,6 +65,7 @@ impl Datagrams {
             senders: Senders::default(),
             shadow_turn: 0,
             backlog: true,
+            streak: 0,
             error_check: Instant::default(),
             traffic: Traffic::default(),
         };

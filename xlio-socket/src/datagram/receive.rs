@@ -29,6 +29,11 @@ impl Attachment {
 }
 
 impl Datagrams {
+    /// Whether nothing has come through the shadow for a long while.
+    pub(crate) fn is_shadow_idle(&self) -> bool {
+        self.streak >= 64
+    }
+
     /// The length of the next datagram on the engines.
     pub(super) fn pending(&self) -> Option<usize> {
         self.attachments.iter().find_map(|attachment| {
@@ -79,6 +84,7 @@ impl Datagrams {
             self.backlog = true;
         }
         if result != Err(Errno::AGAIN) {
+            self.streak = 0;
             return result;
         }
         self.backlog = false;
@@ -126,6 +132,7 @@ impl Datagrams {
         })?;
 
         if mode == RecvMode::Consume {
+            self.streak = self.streak.saturating_add(1);
             self.traffic.rx_packets += 1;
             self.traffic.rx_bytes += datagram.len as u64;
             self.traffic.drops = datagram.drops;

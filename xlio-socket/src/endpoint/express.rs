@@ -1,4 +1,4 @@
-//! The commonest calls, on an accelerated TCP connection, with nothing that they do not need.
+//! The commonest calls, on an accelerated TCP connection or a young socket, with nothing that they do not need.
 //!
 //! Each gives `None`, having done nothing, where [`Endpoint::send`] or [`Endpoint::recv`] must answer.
 
@@ -10,18 +10,20 @@ use std::sync::{Arc, MutexGuard};
 use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, c_int};
 use rustix::io::Errno;
 
-use super::{Endpoint, Path, State};
-use crate::{Caller, Incoming, Outgoing, Socket, Stop, lock};
+use super::{Endpoint, KernelCall, Path, State};
+use crate::{Caller, Incoming, Outgoing, Socket, Stop, Watcher, lock};
 
 /// Looks at a same-host ring, of some microseconds in all, before a blocking read starts a full wait.
 const LOOKS: u32 = 256;
 
-/// How far [`Caller::send_at_once`] came.
-pub enum Sent {
+/// How far a call came.
+pub enum AtOnce {
     /// As the system call would have ended.
     Done(Result<usize, Errno>),
     /// It must wait to send more than this: go on with [`Endpoint::send_rest`].
     Part(usize, Arc<Endpoint>),
+    /// The socket is on the kernel. Hold this while making the call there.
+    Kernel(KernelCall),
 }
 
 /// The state, unless the descriptor has been closed since the thread last used the endpoint.
@@ -30,6 +32,16 @@ fn hold(endpoint: &Endpoint, fd: RawFd) -> Option<(MutexGuard<'_, State>, Borrow
     let state = lock(&endpoint.state);
     // SAFETY: the lock keeps a descriptor of the endpoint open, and the two are used together.
     (state.descriptors.contains(&fd)).then(|| (state, unsafe { BorrowedFd::borrow_raw(fd) }))
+}
+
+/// Counts a call on a socket that is not yet due to leave the kernel.
+#[inline]
+fn while_young(endpoint: &Arc<Endpoint>, state: &mut State) -> Option<AtOnce> {
+    let is_young = matches!(state.path, Path::Kernel(_)) && state.countdown > 0;
+    (is_young && state.yielding == 0 && state.holders.is_none()).then(|| {
+        state.countdown -= 1;
+        AtOnce::Kernel(KernelCall::new(endpoint))
+    })
 }
 
 #[inline(always)]
@@ -49,7 +61,7 @@ impl Caller {
         (fd, find): (RawFd, impl FnOnce() -> Option<Arc<Endpoint>>),
         bytes: &[u8],
         flags: c_int,
-    ) -> Option<Sent> {
+    ) -> Option<AtOnce> {
         if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) != 0 {
             return None;
         }
@@ -65,14 +77,32 @@ impl Caller {
             let result = match &mut state.path {
                 Path::Local(stream) => stream.send(shadow, &message),
                 Path::Stream(stream) => stream.send(shadow, &message),
-                _ => return Some(None),
+                _ => return Some(while_young(endpoint, &mut state)),
             };
             let blocks = !state.patience.nonblocking && flags & MSG_DONTWAIT == 0;
             Some(conclude(result, blocks).map(|result| match result {
-                Ok(sent) if blocks && sent < bytes.len() => Sent::Part(sent, endpoint.clone()),
-                result => Sent::Done(result),
+                Ok(sent) if blocks && sent < bytes.len() => AtOnce::Part(sent, endpoint.clone()),
+                result => AtOnce::Done(result),
             }))
         })?
+    }
+
+    /// Offers each watcher of an accelerated connection to `change`, until that takes one.
+    #[inline]
+    pub fn change_watcher(
+        &mut self,
+        (fd, find): (RawFd, impl FnOnce() -> Option<Arc<Endpoint>>),
+        change: impl Fn(&dyn Watcher) -> bool,
+    ) -> bool {
+        let changed = self.with_recent(fd, find, |endpoint| {
+            let (state, _) = hold(endpoint, fd)?;
+            let is_settled = match &state.path {
+                Path::Local(stream) => !stream.is_over(),
+                path => matches!(path, Path::Stream(_)),
+            };
+            Some(is_settled && endpoint.watchers.any(change))
+        });
+        changed == Some(true)
     }
 
     /// One try at `recv`, and a second if a peer on this host answers within microseconds.
@@ -82,7 +112,7 @@ impl Caller {
         (fd, find): (RawFd, impl FnOnce() -> Option<Arc<Endpoint>>),
         buffer: &mut [u8],
         flags: c_int,
-    ) -> Option<Result<usize, Errno>> {
+    ) -> Option<AtOnce> {
         if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) != 0 || buffer.is_empty() {
             return None;
         }
@@ -103,7 +133,7 @@ impl Caller {
                     _ if patience.recv_lowat > 1 => return Some(None),
                     Path::Local(stream) => stream.recv(shadow, &mut message),
                     Path::Stream(stream) => stream.recv(shadow, &mut message),
-                    _ => return Some(None),
+                    _ => return Some(while_young(endpoint, &mut state)),
                 };
                 let result = conclude(result.map(|received| received.len), blocks);
                 let spins = || {
@@ -114,7 +144,7 @@ impl Caller {
                     Path::Local(stream) if result.is_none() && watched.is_none() && spins() => {
                         stream.lookout()
                     }
-                    _ => return Some(result),
+                    _ => return Some(result.map(AtOnce::Done)),
                 };
                 // Another thread may want to send meanwhile.
                 drop(state);

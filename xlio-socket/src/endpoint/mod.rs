@@ -26,7 +26,7 @@ use xlio_ring::Transport;
 
 pub(crate) use control::Choices;
 use control::Patience;
-pub use express::Sent;
+pub use express::AtOnce;
 use path::Path;
 pub use transfer::{KernelCall, Outcome};
 

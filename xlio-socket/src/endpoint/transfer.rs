@@ -37,6 +37,15 @@ pub enum Outcome<T> {
 /// Keeps a socket on the kernel while a call is waiting there. Drop it with a [`Caller`] at hand.
 pub struct KernelCall(Arc<Endpoint>);
 
+impl KernelCall {
+    /// The endpoint is locked, and on the kernel.
+    #[inline]
+    pub(super) fn new(endpoint: &Arc<Endpoint>) -> Self {
+        endpoint.in_kernel.fetch_add(1, SeqCst);
+        Self(endpoint.clone())
+    }
+}
+
 impl Drop for KernelCall {
     fn drop(&mut self) {
         // A `fork` from a signal handler has reset the count.
@@ -58,10 +67,7 @@ impl Locked<'_> {
 
     /// Announces a call to the kernel, if that is where the socket is.
     pub fn kernel_call(&self) -> Option<KernelCall> {
-        (self.place() == Place::Kernel).then(|| {
-            self.held.endpoint.in_kernel.fetch_add(1, SeqCst);
-            KernelCall(self.held.endpoint.clone())
-        })
+        (self.place() == Place::Kernel).then(|| KernelCall::new(self.held.endpoint))
     }
 
     /// One try, or the call to make instead.
@@ -226,6 +232,8 @@ impl Endpoint {
             return outcome;
         }
 
+        let is_shadow_idle =
+            matches!(&locked.held.path, Path::Datagrams(socket) if socket.is_shadow_idle());
         locked.held.blocked += 1;
         self.watchers.subscribe(caller.thread(), wanted);
         drop(locked);
@@ -240,6 +248,9 @@ impl Endpoint {
             timeout,
             self.runtime.options.blocking_spin,
         );
+        if is_shadow_idle && wanted == Readiness::READABLE {
+            wait.expect_nothing_from_kernel();
+        }
         let mut kernel = None;
         let (outcome, mut locked) = loop {
             let woken = wait.next(kernel.as_mut_slice());

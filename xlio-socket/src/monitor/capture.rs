@@ -17,6 +17,7 @@ use zerocopy::IntoBytes;
 
 use super::files;
 use crate::Runtime;
+use crate::burst::Burst;
 
 const SECTION_HEADER: u32 = 0x0a0d_0d0a;
 const BYTE_ORDER: u32 = 0x1a2b_3c4d;
@@ -143,12 +144,13 @@ impl Recorder {
     }
 }
 
-/// A ring as the user has set it up: its frames may be captured, and its offload capped.
+/// A ring as the user has set it up: its frames may be captured or gathered, and its offload capped.
 ///
 /// Without a capture it costs one branch each way.
 pub(crate) struct Tap {
     ring: AnyRing,
     max_tso: usize,
+    pub(crate) burst: Burst,
     recorder: Option<Box<Recorder>>,
 }
 
@@ -162,6 +164,7 @@ impl Tap {
         Self {
             ring,
             max_tso: runtime.map_or(usize::MAX, |runtime| runtime.options.max_tso),
+            burst: Burst::default(),
             recorder: recorder.map(Box::new),
         }
     }
@@ -222,7 +225,9 @@ impl Ring for Tap {
 
     #[inline]
     fn flush(&mut self) {
-        self.ring.flush();
+        if self.burst.ends() {
+            self.ring.flush();
+        }
     }
 
     fn steer(&mut self, flow: &Flow) -> io::Result<()> {

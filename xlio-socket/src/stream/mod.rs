@@ -21,7 +21,9 @@ pub(crate) use options::{has_kernel_only_option, supports};
 
 use crate::interface::Interface;
 use crate::workers::Lane;
-use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop, clock};
+use crate::{
+    Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop, Thread, burst, clock,
+};
 
 pub(crate) struct Stream {
     runtime: &'static Runtime,
@@ -128,8 +130,11 @@ impl Socket for Stream {
         if ends_record && result == Ok(len) {
             engine.stack.tcp_end_record(self.id);
         }
+        let is_one_of_many = gathers && Thread::existing().is_some_and(Thread::answer_event);
+        let waits =
+            is_one_of_many && len <= burst::SMALL && result == Ok(len) && engine.joins_burst(now);
         // A program that only sends must still take in its acknowledgments.
-        engine.poll(now);
+        engine.gathering(waits, |engine| engine.poll(now));
         drop(engine);
         self.autocork.sent();
         Ok(result.map_err(errno)?)
@@ -150,9 +155,15 @@ impl Socket for Stream {
             None => {}
         }
         let (mut engine, now) = (self.engine()?, clock::now());
-        engine.poll(now);
-        let result = engine.stack.tcp_recv(now, self.id, message.data, mode);
-        engine.flush(now);
+        let waits = engine.stack.ring().burst.lasts(now);
+        let result = engine.gathering(waits, |engine| {
+            engine.poll(now);
+            let result = engine.stack.tcp_recv(now, self.id, message.data, mode);
+            // The program may be waiting for the answer to a frame that is held.
+            engine.stack.ring_mut().burst.corked &= result.is_ok();
+            engine.flush(now);
+            result
+        });
         Ok(Received::bytes(result.map_err(errno)?))
     }
 

@@ -43,13 +43,19 @@ impl Caller {
         result
     }
 
+    /// A thread whose bell keeps ringing must still let a `fork` through.
+    fn dozes(&self) -> bool {
+        self.give_way();
+        self.0.bell.doze()
+    }
+
     /// Sleeps in `ppoll` unless the bell has rung.
     pub(crate) fn sleep(
         &self,
         set: &mut [libc::pollfd],
         timeout: Option<Duration>,
     ) -> Result<usize, i32> {
-        if !self.0.bell.doze() {
+        if !self.dozes() {
             return Ok(0);
         }
         self.0.polling.store(true, Ordering::Relaxed);
@@ -62,7 +68,7 @@ impl Caller {
 
     /// Sleeps on the bell alone, for a thread that has no descriptor to watch and no alarm.
     pub(crate) fn park(&self, timeout: Option<Duration>) -> Result<usize, i32> {
-        if !self.0.bell.doze() {
+        if !self.dozes() {
             return Ok(0);
         }
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
@@ -158,5 +164,30 @@ impl Quiet {
 impl Drop for Quiet {
     fn drop(&mut self) {
         CLOSED.store(false, Ordering::SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_never_gets_to_sleep_lets_the_gate_close() {
+        let (inside, done) = (AtomicBool::new(false), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let caller = Caller::enter();
+                inside.store(true, Ordering::SeqCst);
+                while !done.load(Ordering::SeqCst) {
+                    caller.thread().bell.ring();
+                    assert_eq!(caller.sleep(&mut [], None), Ok(0));
+                }
+            });
+            while !inside.load(Ordering::SeqCst) {
+                std::thread::yield_now();
+            }
+            Caller::enter().await_others();
+            done.store(true, Ordering::SeqCst);
+        });
     }
 }

@@ -53,6 +53,8 @@ pub struct Thread {
     /// Waits left that do not yield first, and how many follow the next slow yield.
     pub(crate) yield_holiday: AtomicU32,
     pub(crate) yield_penalty: AtomicU32,
+    /// Sockets that its last wait reported, and that it has not written to since.
+    events: AtomicU32,
     recent: recent::Recent,
 }
 
@@ -81,6 +83,20 @@ impl Thread {
     #[inline]
     pub fn set_cancellable(&self, cancellable: bool) {
         self.cancellable.store(cancellable, Ordering::Relaxed);
+    }
+
+    /// Says how many accelerated sockets a wait has just reported to this thread.
+    #[inline]
+    pub fn reported(&self, events: usize) {
+        self.events.store(events as u32, Ordering::Relaxed);
+    }
+
+    /// Counts a write. Says whether others are likely to follow at once.
+    #[inline]
+    pub(crate) fn answer_event(&self) -> bool {
+        let left = self.events.load(Ordering::Relaxed).saturating_sub(1);
+        self.events.store(left, Ordering::Relaxed);
+        left > 0
     }
 
     /// Makes the thread's present or next wait end as interrupted. Safe in its own signal handlers.

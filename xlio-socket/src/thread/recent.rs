@@ -41,7 +41,7 @@ impl Caller {
         // SAFETY: as for `Sync`, and the caller is borrowed exclusively.
         let slot = unsafe { &mut (*self.thread().recent.0.get())[fd as usize % SLOTS] };
         let endpoint = match slot {
-            Some((known, endpoint)) if *known == fd => endpoint,
+            Some((known, endpoint)) if *known == fd && !endpoint.is_pinned() => endpoint,
             _ => &mut slot.insert((fd, find()?)).1,
         };
         let result = task(endpoint);
