@@ -221,3 +221,34 @@ fn autocork() -> Result<()> {
     assert!(with * 2 < without, "{with} {without}");
     Ok(())
 }
+
+#[test]
+fn autocork_holds_an_answer_only_among_several_and_never_for_good() -> Result<()> {
+    // `answer` says whether its frame was still to leave when the call returned.
+    let prepare = "poller = select.epoll()|poller.register(first, 1)|poller.register(s, 1)|\
+        frames = lambda: open('/proc/self/net/dev').read().split('veth0:')[1].split()[9]|\
+        def answer(ready):| while len(poller.poll()) < len(ready): pass| for it in ready: it.recv(1)|\
+        \x20before = frames()| s.send(b'!')| return before == frames()";
+    for (autocork, several, holds) in [(1, true, true), (1, false, false), (0, true, false)] {
+        let mut program = Program::start(&format!("nodelay.enable=true; autocork={autocork}"))?;
+        let mut first = program.connect()?;
+        program.run("first = s")?;
+        let mut second = program.connect()?;
+        program.run(prepare)?;
+        let mut held = false;
+        for _ in 0..100 {
+            first.write_all(if several { b"?" } else { b"" })?;
+            second.write_all(b"?")?;
+            let ready = if several { "[first, s]" } else { "[s]" };
+            held |= program.run(&format!("result = answer({ready})"))? == "True";
+            // The program makes no further call.
+            second.set_read_timeout(Some(std::time::Duration::from_secs(20)))?;
+            second.read_exact(&mut [0])?;
+            if held {
+                break;
+            }
+        }
+        assert_eq!(held, holds, "{autocork} {several}");
+    }
+    Ok(())
+}
