@@ -3,12 +3,19 @@
 /// Starts to load all of `value` into the cache. A hint, which does nothing on other processors than x86-64.
 #[inline(always)]
 pub fn prefetch<T>(value: &T) {
+    prefetch_front(value, size_of::<T>());
+}
+
+/// The same for its first `bytes`.
+#[doc(hidden)]
+#[inline(always)]
+pub fn prefetch_front<T>(value: &T, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
-    for offset in (0..size_of::<T>() + 63).step_by(64) {
+    for offset in (0..bytes + 64 - align_of::<T>().min(64)).step_by(64) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         let line = std::ptr::from_ref(value).cast::<i8>().wrapping_add(offset);
         // SAFETY: every x86-64 has SSE, and a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(line) };
     }
-    let _ = value;
+    let _ = (value, bytes);
 }

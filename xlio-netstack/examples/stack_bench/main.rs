@@ -16,7 +16,11 @@ use pair::Pair;
 use xlio_ring::memory::MemoryOptions;
 
 const ROUNDS: usize = 9;
-const MESSAGES: usize = 400_000;
+const MESSAGES: usize = 200_000;
+/// More for many connections: enough for their timers to fall due, as they would in a long run.
+const MESSAGES_EACH: usize = 8;
+/// How many connections send at once in the batched case.
+const BATCH: usize = 10;
 
 /// A ring that handles checksums as a device would.
 fn ring() -> MemoryOptions {
@@ -26,10 +30,10 @@ fn ring() -> MemoryOptions {
 }
 
 /// Nanoseconds for each message.
-fn timed(work: impl FnOnce()) -> f64 {
-    let start = Instant::now();
-    work();
-    start.elapsed().as_secs_f64() * 1e9 / MESSAGES as f64
+fn timed(active: usize, work: impl FnOnce(usize)) -> f64 {
+    let (messages, start) = (MESSAGES.max(MESSAGES_EACH * active), Instant::now());
+    work(messages);
+    start.elapsed().as_secs_f64() * 1e9 / messages as f64
 }
 
 fn median(mut times: [f64; ROUNDS]) -> f64 {
@@ -55,6 +59,20 @@ fn counted(pair: &mut Pair, active: usize, messages: usize) {
         .for_each(|connection| pair.exchange(connection, message));
 }
 
+/// Takes all connections in turn, several at a time.
+fn batched(pair: &mut Pair, messages: usize) {
+    let (mut bytes, open) = ([0; 64], pair.ids.len());
+    let (message, batch) = (std::hint::black_box(&mut bytes[..]), BATCH.min(open));
+    for first in (0..open).step_by(batch).cycle().take(messages / 2 / batch) {
+        pair.exchange_all(first..first + batch, message);
+    }
+}
+
+/// Rounds after a pause, which leave timers and the pool as a busy program has them.
+fn resume(pair: &mut Pair, active: usize) {
+    (0..2 * active).for_each(|turn| pair.exchange(turn % active, &mut [0; 64]));
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<usize> = std::env::args()
         .skip(1)
@@ -64,8 +82,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         [] => report(),
         [open @ 1..=1_000_000, in_use, messages] if (1..=open).contains(&in_use) => {
             let mut pair = warm_pair(open);
-            // Rounds after the pause, which leave timers and the pool as a busy program has them.
-            (0..2 * in_use).for_each(|turn| pair.exchange(turn % in_use, &mut [0; 64]));
+            resume(&mut pair, in_use);
             let before = heap::usage().0;
             counted(&mut pair, in_use, messages);
             println!("{{\"allocations\": {}}}", heap::usage().0 - before);
@@ -82,26 +99,28 @@ fn report() {
         let before = heap::usage().1;
         let pair = warm_pair(connections);
         let idle_bytes = (heap::usage().1 - before) as usize / (2 * connections);
-        (pair, idle_bytes, [[0.0; ROUNDS]; 2])
+        (pair, idle_bytes, [[0.0; ROUNDS]; 3])
     });
     let (mut smoltcp, mut theirs) = (yardstick::Pair::new(&ring()), [0.0; ROUNDS]);
     // The cases alternate, so that noise hits them alike.
     for round in 0..ROUNDS {
-        theirs[round] = timed(|| {
+        theirs[round] = timed(1, |messages| {
             let mut bytes = [0; 64];
-            (0..MESSAGES / 2).for_each(|_| smoltcp.exchange(std::hint::black_box(&mut bytes)));
+            (0..messages / 2).for_each(|_| smoltcp.exchange(std::hint::black_box(&mut bytes)));
         });
         for (pair, _, times) in &mut cases {
-            for (active, times) in [1, pair.ids.len()].into_iter().zip(times) {
+            for (active, times) in [1, pair.ids.len()].into_iter().zip(&mut *times) {
                 pair.settle();
-                times[round] = timed(|| counted(pair, active, MESSAGES));
+                resume(pair, active);
+                times[round] = timed(active, |messages| counted(pair, active, messages));
             }
+            times[2][round] = timed(pair.ids.len(), |messages| batched(pair, messages));
         }
     }
     let rows = cases.each_mut().map(|(pair, _, times)| {
-        let [one, all] = times.map(median);
+        let [one, all, batched] = times.map(median);
         format!(
-            r#"    {{"connections": {}, "ns_one_active": {one:.1}, "ns_all_active": {all:.1}}}"#,
+            r#"    {{"connections": {}, "ns_one_active": {one:.1}, "ns_all_active": {all:.1}, "ns_batched": {batched:.1}}}"#,
             pair.ids.len()
         )
     });

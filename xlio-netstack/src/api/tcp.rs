@@ -222,6 +222,8 @@ pub struct TcpOptions {
     pub congestion: Congestion,
     /// Let the congestion window decay while nothing is sent, like `tcp_slow_start_after_idle`.
     pub slow_start_after_idle: bool,
+    /// How many segments a TSO frame may hold however slow the path, like `tcp_min_tso_segs`.
+    pub min_tso_segments: u32,
     /// Most bytes written and not yet acknowledged.
     pub send_buffer: u32,
     /// Most bytes received and not yet read. The window tunes itself up to this.
@@ -246,6 +248,7 @@ impl Default for TcpOptions {
             zero_copy: false,
             congestion: Congestion::Cubic,
             slow_start_after_idle: true,
+            min_tso_segments: 2,
             send_buffer: 1 << 20,
             recv_buffer: 4 << 20,
             recv_lowat: 1,
@@ -303,6 +306,12 @@ pub struct TcpInfo {
     pub last_data_sent: Duration,
     /// Time since data last arrived.
     pub last_data_received: Duration,
+    /// How long there have been bytes written and not yet acknowledged.
+    pub busy: Duration,
+    /// The part of that in which the peer's window held them up, in ticks of a millisecond.
+    pub window_limited: Duration,
+    /// The part in which all had left and the send buffer held the writer up, in the same ticks.
+    pub buffer_limited: Duration,
     /// Segments received.
     pub segments_in: u64,
     /// Segments sent.

@@ -153,6 +153,9 @@ impl<R: Ring> NetStack<R> {
         if self.env.pool().is_low() {
             self.shed(&mut batch);
         }
+        if batch.len() > 1 && self.connections.slab.outgrows_cache() {
+            self.connections.prefetch(&self.env, &batch);
+        }
         let mut next = 0;
         while let Some([first, rest @ ..]) = batch.get_mut(next..) {
             let (env, connections, last) = (&mut self.env, &mut self.connections, rest.is_empty());

@@ -9,7 +9,7 @@ use xlio_ring::{Ring, RxPiece, Span};
 
 use crate::env::{Env, RingFull, Source};
 use crate::fragments::Fragments;
-use crate::tcp::{Custody, Listeners, Table};
+use crate::tcp::{Connection, Custody, Listeners, Table};
 use crate::time::{MICROSECOND, NEVER};
 use crate::udp::{Receivers, Sender};
 use crate::{Counters, Event, Instant, Readiness, Stack};
@@ -104,6 +104,9 @@ impl<R: Ring> NetStack<R> {
     fn run_timers(&mut self) {
         let env = &mut self.env;
         while let Some(index) = env.wheel.pop(env.now) {
+            self.connections
+                .slab
+                .prefetch(env.wheel.peek(), size_of::<Connection>());
             let Some(connection) = self.connections.slab.at_mut(index) else {
                 continue;
             };

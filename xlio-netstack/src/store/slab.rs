@@ -9,9 +9,11 @@ pub(crate) struct Key {
     generation: u32,
 }
 
-struct Slot<T> {
-    generation: u32,
-    value: Option<T>,
+/// With its generation. The representation keeps the tag next to the start of the value.
+#[repr(u32)]
+enum Slot<T> {
+    Taken(u32, T),
+    Vacant(u32),
 }
 
 pub(crate) struct Slab<T> {
@@ -28,33 +30,43 @@ impl<T> Default for Slab<T> {
     }
 }
 
+impl<T> Slot<T> {
+    #[inline(always)]
+    fn value_mut(&mut self) -> Option<&mut T> {
+        match self {
+            Self::Taken(_, value) => Some(value),
+            Self::Vacant(_) => None,
+        }
+    }
+}
+
 impl<T> Slab<T> {
     pub fn insert(&mut self, make: impl FnOnce(Key) -> T) -> &mut T {
         let index = self.free.pop().unwrap_or_else(|| {
             super::reserve_one(&mut self.slots);
-            self.slots.push(Slot {
-                generation: 0,
-                value: None,
-            });
+            self.slots.push(Slot::Vacant(0));
             self.slots.len() as u32 - 1
         });
         let slot = &mut self.slots[index as usize];
-        let generation = slot.generation;
-        slot.value.insert(make(Key { index, generation }))
+        let (Slot::Taken(generation, _) | Slot::Vacant(generation)) = *slot;
+        *slot = Slot::Taken(generation, make(Key { index, generation }));
+        slot.value_mut().expect("it was just filled")
     }
 
     pub fn remove(&mut self, key: Key) -> Option<T> {
         self.get(key)?;
-        let slot = &mut self.slots[key.index as usize];
-        slot.generation = slot.generation.wrapping_add(1);
         self.free.push(key.index);
-        slot.value.take()
+        let vacant = Slot::Vacant(key.generation.wrapping_add(1));
+        match std::mem::replace(&mut self.slots[key.index as usize], vacant) {
+            Slot::Taken(_, value) => Some(value),
+            Slot::Vacant(_) => None,
+        }
     }
 
     #[inline(always)]
     pub fn get(&self, key: Key) -> Option<&T> {
         match self.slots.get(key.index as usize) {
-            Some(slot) if slot.generation == key.generation => slot.value.as_ref(),
+            Some(Slot::Taken(generation, value)) if *generation == key.generation => Some(value),
             _ => None,
         }
     }
@@ -62,30 +74,39 @@ impl<T> Slab<T> {
     #[inline(always)]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
         match self.slots.get_mut(key.index as usize) {
-            Some(slot) if slot.generation == key.generation => slot.value.as_mut(),
+            Some(Slot::Taken(generation, value)) if *generation == key.generation => Some(value),
             _ => None,
         }
     }
 
-    /// Fetches a slot's cache lines side by side, if there are too many slots for the cache to hold.
+    /// Whether there are too many slots for the cache to hold.
     #[inline(always)]
-    pub fn prefetch(&self, index: u32) {
-        if self.slots.len() > CACHED_BYTES / size_of::<Slot<T>>()
+    pub fn outgrows_cache(&self) -> bool {
+        self.slots.len() > CACHED_BYTES / size_of::<Slot<T>>()
+    }
+
+    /// Fetches the cache lines of a value's first `bytes` side by side, if it is likely to be worth it.
+    #[inline(always)]
+    pub fn prefetch(&self, index: u32, bytes: usize) {
+        if self.outgrows_cache()
             && let Some(slot) = self.slots.get(index as usize)
         {
-            xlio_ring::prefetch(slot);
+            xlio_ring::prefetch_front(slot, size_of::<Slot<T>>() - size_of::<T>() + bytes);
         }
     }
 
     /// Whatever lives at `index` now.
     #[inline]
     pub fn at(&self, index: u32) -> Option<&T> {
-        self.slots.get(index as usize)?.value.as_ref()
+        match self.slots.get(index as usize)? {
+            Slot::Taken(_, value) => Some(value),
+            Slot::Vacant(_) => None,
+        }
     }
 
     #[inline]
     pub fn at_mut(&mut self, index: u32) -> Option<&mut T> {
-        self.slots.get_mut(index as usize)?.value.as_mut()
+        self.slots.get_mut(index as usize)?.value_mut()
     }
 
     pub fn len(&self) -> usize {
@@ -93,6 +114,6 @@ impl<T> Slab<T> {
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.slots.iter_mut().filter_map(|slot| slot.value.as_mut())
+        self.slots.iter_mut().filter_map(Slot::value_mut)
     }
 }

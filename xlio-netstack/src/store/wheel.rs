@@ -115,6 +115,12 @@ impl Wheel {
         None
     }
 
+    /// What is due in the same tick as the last entry that was removed, or `NIL`.
+    #[inline]
+    pub fn peek(&self) -> u32 {
+        self.heads[self.elapsed as usize % SLOTS]
+    }
+
     fn link(&mut self, index: u32, tick: u64) {
         let level = ((tick ^ self.elapsed) | 1).ilog2() / SLOT_BITS;
         let position = (tick >> (level * SLOT_BITS)) as usize % SLOTS;

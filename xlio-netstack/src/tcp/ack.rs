@@ -149,7 +149,12 @@ impl Connection {
             .acknowledge(&mut env.sent, una, &mut delivered);
         let blocks = if self.sack { &segment.sacks[..] } else { &[] };
         for &(start, end) in blocks {
-            if end.within(una, nxt) && start < end {
+            if end.within(una, nxt)
+                && start < end
+                && !self
+                    .scoreboard
+                    .is_sliver(&env.sent, start, end, self.snd.mss)
+            {
                 self.scoreboard
                     .sack(&mut env.sent, start.max(una).min(end), end, &mut delivered);
             }
@@ -188,6 +193,9 @@ impl Connection {
     fn advance(&mut self, env: &mut Env<impl Ring>, acked: u32) {
         self.snd.una += acked;
         self.totals.bytes_acked += u64::from(acked.min(self.snd.queue.len()));
+        if (1..=acked).contains(&self.snd.queue.len()) {
+            self.on_drained(env.now);
+        }
         self.snd.queue.advance(&mut env.memory(), acked);
         self.pass_records(env);
         self.snd.small_end.take_if(|end| *end <= self.snd.una);
@@ -207,15 +215,18 @@ impl Connection {
         if !self.congestion.may_grow() {
             return;
         }
-        self.congestion.grow(&Progress {
-            now: env.now,
-            bytes,
-            mss: self.snd.mss,
-            una: self.snd.una,
-            nxt: self.snd.nxt,
-            srtt: self.rtt.smoothed,
-            sample,
-        });
+        self.congestion.grow(
+            &mut self.growth,
+            &Progress {
+                now: env.now,
+                bytes,
+                mss: self.snd.mss,
+                una: self.snd.una,
+                nxt: self.snd.nxt,
+                srtt: self.rtt.smoothed,
+                sample,
+            },
+        );
     }
 
     /// RFC 6298 sections 5.2 and 5.3.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use xlio_ring::{Buf, Ring, Span};
 
 use super::Connection;
+use super::chrono::Limit;
 use super::settings::Settings;
 use super::timers::Timer;
 use crate::env::Env;
@@ -95,15 +96,28 @@ impl Connection {
             };
             return Err(self.error.take().unwrap_or(otherwise));
         }
-        let below_mark = match self.options.notsent_lowat.saturating_sub(self.snd.unsent()) {
-            0 => 0,
-            room => room.max(NOTSENT_QUANTUM.min(self.snd.max_wnd / 2)),
-        };
-        Ok(self
+        let room = self
             .options
             .send_buffer
-            .saturating_sub(self.snd.queue.len())
-            .min(below_mark) as usize)
+            .saturating_sub(self.snd.queue.len());
+        let below_mark = self.options.notsent_lowat.saturating_sub(self.snd.unsent());
+        Ok(match below_mark {
+            0 => 0,
+            _ if room <= below_mark => room,
+            _ => room.min(self.past_mark(below_mark)),
+        } as usize)
+    }
+
+    /// How much a write may take that starts this far below `TCP_NOTSENT_LOWAT`.
+    #[cold]
+    fn past_mark(&self, below_mark: u32) -> u32 {
+        let congestion = self.congestion.window().saturating_sub(self.in_flight());
+        // What leaves with the next flush never waits.
+        let leaving = congestion
+            .min(self.usable_window())
+            .saturating_sub(self.snd.unsent());
+        let quantum = NOTSENT_QUANTUM.min(self.snd.max_wnd / 2);
+        leaving + below_mark.max(quantum - quantum % self.snd.mss)
     }
 
     #[inline(always)]
@@ -114,6 +128,9 @@ impl Connection {
         taken: usize,
         more: bool,
     ) -> Result<usize, TcpError> {
+        if taken > 0 && taken == self.snd.queue.len() as usize {
+            self.chrono.start(env.now);
+        }
         // A writer that has to wait cannot complete the segment that it announced.
         self.snd.more = more && taken == offered;
         self.snd.unpushed = self.snd.more;
@@ -151,6 +168,9 @@ impl Connection {
         }
         if self.is_writable() {
             self.snd.wants_room = false;
+            if self.snd.limit == Some(Limit::SendBuffer) {
+                self.set_limit(None, env.now);
+            }
             self.raise(env, Readiness::WRITABLE);
         }
     }
@@ -299,7 +319,7 @@ impl Connection {
             return;
         }
         if new.max_pacing_rate != old.max_pacing_rate {
-            self.snd.release_at = 0;
+            self.release_at = 0;
         }
         if (new.nodelay && !old.nodelay) || (old.cork && !new.cork) {
             self.push(env);
@@ -350,9 +370,12 @@ impl Connection {
             backoff: self.rtt.backoff.into(),
             last_data_sent: time(now - self.snd.last_sent),
             last_data_received: time(now - self.rcv.last_data),
+            busy: self.busy_time(now),
+            window_limited: self.limited_time(Limit::PeerWindow, now),
+            buffer_limited: self.limited_time(Limit::SendBuffer, now),
             segments_in: self.totals.segments_in,
             segments_out: self.totals.segments_out,
-            retransmitted: self.totals.retransmitted,
+            retransmitted: self.retransmitted,
             bytes_acked: self.totals.bytes_acked,
             bytes_received: self.totals.bytes_received,
         }

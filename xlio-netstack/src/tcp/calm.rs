@@ -22,6 +22,8 @@ pub(super) struct Calm {
     limit: u16,
     /// The window field while nothing is unread.
     field: u16,
+    /// There is a user timeout. Knowing it here keeps the options out of the cache.
+    pub impatient: bool,
 }
 
 impl Connection {
@@ -38,9 +40,10 @@ impl Connection {
             && !self.reassembly.has_blocks()
             && self.soft_error.is_none()
             && snd.record_ends.is_empty()
+            && snd.limit.is_none()
             && self.acks.is_calm()
             && self.rtt.smoothed != 0
-            && self.rtt.backoff | timers.retries | timers.keepalives == 0
+            && self.rtt.backoff | self.retries | self.keepalives == 0
             && !timers.is_set(Timer::Cork)
             && !(snd.push | snd.wants_room | snd.starved | self.window.starved | self.probe.due)
             && !(options.cork | options.quickack | self.ecn.enabled)
@@ -54,6 +57,7 @@ impl Connection {
         Calm {
             limit: room.min(snd.mss - 1).min(PACKED as u32) as u16,
             field: self.widest_window(),
+            impatient: options.user_timeout.is_some(),
         }
     }
 
@@ -87,6 +91,7 @@ impl Connection {
             return false;
         };
         self.snd.queue.start(buf);
+        self.chrono.start(env.now);
         (self.snd.more, self.snd.unpushed) = (more, more);
         self.wake(env);
         true
@@ -224,6 +229,7 @@ impl Connection {
     fn on_message_acked(&mut self, env: &mut Env<impl Ring>, acked: u32, rtt: u64) {
         self.rtt.sample(rtt, env.now);
         (self.snd.una, self.snd.small_end, self.snd.more) = (self.snd.nxt, None, false);
+        self.chrono.stop(env.now);
         self.totals.bytes_acked += u64::from(acked);
         env.ring.pool_mut().release(self.snd.queue.take_whole());
         self.timers.clear(Timer::Retransmit);

@@ -165,11 +165,14 @@ impl Connection {
 
     /// Frees everything but the bytes that wait to be read, and stops all timers.
     pub(super) fn drop_transfers(&mut self, env: &mut Env<impl Ring>) {
+        if !self.snd.queue.is_empty() {
+            self.on_drained(env.now);
+        }
         self.snd.queue.clear(&mut env.memory());
         self.pass_records(env);
         self.scoreboard.clear(&mut env.sent);
         self.drop_early_data(env);
-        self.timers = Timers::default();
+        (self.timers, self.retries, self.keepalives) = (Timers::default(), 0, 0);
         env.wheel.cancel(self.key.index);
     }
 

@@ -32,6 +32,11 @@ pub(super) struct Controller {
     used_until: Seq,
     /// Bytes acknowledged towards NewReno's next increase.
     credit: u32,
+}
+
+/// What CUBIC remembers. It rests while the window is not used.
+#[derive(Default)]
+pub(super) struct Growth {
     pub cubic: Cubic,
     hystart: HyStart,
 }
@@ -45,8 +50,6 @@ impl Controller {
             used: 0,
             used_until: Seq(0),
             credit: 0,
-            cubic: Cubic::default(),
-            hystart: HyStart::default(),
         }
     }
 
@@ -78,11 +81,11 @@ impl Controller {
         self.used > self.cwnd / 2 && (self.used == FILLED || self.cwnd < self.ssthresh)
     }
 
-    pub fn grow(&mut self, progress: &Progress) {
+    pub fn grow(&mut self, state: &mut Growth, progress: &Progress) {
         let mut bytes = progress.bytes;
         if self.cwnd < self.ssthresh {
             if self.algorithm == Congestion::Cubic && self.ssthresh == MAX_BUFFER {
-                match self.hystart.growth(progress) {
+                match state.hystart.growth(progress) {
                     Some(growth) => bytes = growth,
                     None => self.ssthresh = self.cwnd,
                 }
@@ -95,7 +98,7 @@ impl Controller {
             return;
         }
         let growth = if self.algorithm == Congestion::Cubic {
-            self.cubic.growth(self.cwnd, bytes, progress)
+            state.cubic.growth(self.cwnd, bytes, progress)
         } else {
             // RFC 3465 section 2.1: one segment for each window of acknowledged bytes.
             self.credit += bytes;
@@ -107,9 +110,9 @@ impl Controller {
     }
 
     /// Lowers the threshold for a loss or an ECN mark. The caller moves the window.
-    pub fn on_congestion(&mut self, mss: u32) {
+    pub fn on_congestion(&mut self, state: &mut Growth, mss: u32) {
         let threshold = match self.algorithm {
-            Congestion::Cubic => self.cubic.on_congestion(self.cwnd),
+            Congestion::Cubic => state.cubic.on_congestion(self.cwnd),
             _ => self.cwnd / 2,
         };
         self.ssthresh = threshold.max(2 * mss);
@@ -118,9 +121,9 @@ impl Controller {
 
     /// RFC 5681 section 4.1, decaying as in RFC 2861: halves the window for each idle timeout.
     #[cold]
-    pub fn on_idle(&mut self, timeouts: u64, mss: u32) {
+    pub fn on_idle(&mut self, state: &mut Growth, timeouts: u64, mss: u32) {
         self.ssthresh = self.ssthresh.max(self.cwnd / 4 * 3);
         self.cwnd = (self.cwnd >> timeouts.min(31)).max(INITIAL_SEGMENTS * mss);
-        self.cubic.end_epoch();
+        state.cubic.end_epoch();
     }
 }

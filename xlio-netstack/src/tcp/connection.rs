@@ -3,7 +3,8 @@
 use xlio_ring::Ring;
 
 use super::calm::Calm;
-use super::congestion::Controller;
+use super::chrono::{Chrono, Limit};
+use super::congestion::{Controller, Growth};
 use super::delayed_ack::DelayedAck;
 use super::input::ReplyLimit;
 use super::probe::LossProbe;
@@ -75,12 +76,10 @@ pub(super) struct Sender {
     pub starved: bool,
     /// The program has sent without copying.
     pub borrows: bool,
-    /// How many bytes were queued at import, any of which the other stack may have sent.
-    pub inherited: u32,
+    /// What holds it up, besides congestion.
+    pub limit: Option<Limit>,
     /// When data or a SYN last left.
     pub last_sent: u64,
-    /// Pacing allows nothing before this.
-    pub release_at: u64,
 }
 
 impl Sender {
@@ -135,58 +134,75 @@ pub(super) struct Ecn {
 pub(super) struct Totals {
     pub segments_in: u64,
     pub segments_out: u64,
-    pub retransmitted: u64,
     pub bytes_acked: u64,
     pub bytes_received: u64,
 }
 
+/// What a calm dialogue touches comes first, so that it takes few cache lines.
+#[repr(C)]
 pub(crate) struct Connection {
     pub key: Key,
     pub flow: FlowKey,
     pub token: u64,
+    pub custody: Custody,
+    pub(super) calm: Calm,
+    /// Timeouts or probes in a row that went unanswered.
+    pub(super) retries: u8,
+    /// Keepalive probes since the peer was last heard.
+    pub(super) keepalives: u8,
     pub events: Readiness,
     pub state: TcpState,
-    pub custody: Custody,
     /// It is on the list of connections with work.
     pub awake: bool,
+    pub(super) sack: bool,
+    pub(super) acks: DelayedAck,
+    pub(super) template: Template,
+    pub(super) timestamps: Timestamps,
+    pub(super) last_heard: u64,
+    pub(super) snd: Sender,
+    pub(super) rcv: Receiver,
+    pub(super) window: Window,
+    pub(super) rtt: Rtt,
+    pub(super) scoreboard: Scoreboard,
+    pub(super) totals: Totals,
+    pub(super) chrono: Chrono,
+    pub(super) congestion: Controller,
+    /// Its first part is the last that such a dialogue touches.
+    pub(super) timers: Timers,
+
+    pub(super) options: Settings,
+    pub(super) rack: Rack,
+    pub(super) growth: Growth,
+    /// Pacing allows nothing before this.
+    pub(super) release_at: u64,
+    pub(super) retransmitted: u64,
+    pub(super) reassembly: Reassembly,
+    pub(super) probe: LossProbe,
+    pub(super) recovery: Recovery,
+    pub(super) undo: Undo,
+    pub(super) replies: ReplyLimit,
+    /// The IPv6 zones of the local and the remote address, kept for export.
+    pub(super) zones: [u32; 2],
+    /// How many bytes were queued at import, any of which the other stack may have sent.
+    pub(super) inherited: u32,
+    pub(super) link_mtu: u32,
+    pub(super) path_mtu: u32,
     /// The VLAN that its frames travel on, or 0.
     pub vlan: u16,
-    pub(super) calm: Calm,
-    pub(super) options: Settings,
+    pub(super) ecn: Ecn,
     pub(super) error: Option<TcpError>,
     /// What ICMP last reported, to be blamed if the connection times out.
     pub(super) soft_error: Option<TcpError>,
     /// The program has closed it.
     pub(super) orphan: bool,
     pub(super) imported: bool,
-    pub(super) sack: bool,
     pub(super) scaling: bool,
-    /// The IPv6 zones of the local and the remote address, kept for export.
-    pub(super) zones: [u32; 2],
-    pub(super) link_mtu: u32,
-    pub(super) path_mtu: u32,
-    pub(super) last_heard: u64,
-    pub(super) template: Template,
-    pub(super) snd: Sender,
-    pub(super) rcv: Receiver,
-    pub(super) window: Window,
-    pub(super) acks: DelayedAck,
-    pub(super) replies: ReplyLimit,
-    pub(super) reassembly: Reassembly,
-    pub(super) timestamps: Timestamps,
-    pub(super) ecn: Ecn,
-    pub(super) rtt: Rtt,
-    pub(super) scoreboard: Scoreboard,
-    pub(super) rack: Rack,
-    pub(super) probe: LossProbe,
-    pub(super) recovery: Recovery,
-    pub(super) undo: Undo,
-    pub(super) congestion: Controller,
-    pub(super) timers: Timers,
-    pub(super) totals: Totals,
 }
 
 impl Connection {
+    /// How many of its first bytes a calm dialogue touches.
+    pub const HOT: usize = std::mem::offset_of!(Self, timers) + Timers::HOT;
+
     /// A closed connection, to be opened or imported.
     pub fn new(key: Key, flow: FlowKey, path: &Path, options: &TcpOptions, now: u64) -> Self {
         Self {
@@ -234,6 +250,13 @@ impl Connection {
             congestion: Controller::new(options.congestion),
             timers: Timers::default(),
             totals: Totals::default(),
+            chrono: Chrono::default(),
+            growth: Growth::default(),
+            retries: 0,
+            keepalives: 0,
+            release_at: 0,
+            retransmitted: 0,
+            inherited: 0,
         }
     }
 

@@ -112,7 +112,7 @@ impl Connection {
         }
         let flags = match (self.state, self.ecn.enabled) {
             // RFC 3168 section 6.1.1.1: a firewall may be dropping SYNs that ask for ECN.
-            (TcpState::SynSent, true) if self.timers.retries == 0 => SYN | ECE | CWR,
+            (TcpState::SynSent, true) if self.retries == 0 => SYN | ECE | CWR,
             (TcpState::SynSent, _) => SYN,
             (_, true) => SYN | ACK | ECE,
             (_, false) => SYN | ACK,
@@ -191,7 +191,7 @@ impl Connection {
         self.snd.una = self.snd.nxt;
         (self.snd.wnd, self.snd.max_wnd, self.snd.wl1) = (window, window, segment.seq);
         // RFC 6928 section 2: start with one segment if the handshake needed several tries.
-        let segments = if self.timers.retries > 1 {
+        let segments = if self.retries > 1 {
             1
         } else {
             INITIAL_SEGMENTS
@@ -204,7 +204,7 @@ impl Connection {
         {
             self.rtt.smooth(rtt);
         }
-        (self.acks.due, self.timers.retries, self.last_heard) = (false, 0, env.now);
+        (self.acks.due, self.retries, self.last_heard) = (false, 0, env.now);
         self.rtt.backoff = self.rtt.backoff.min(1);
         self.timers.clear(Timer::Retransmit);
         self.arm_keepalive(env);

@@ -16,13 +16,13 @@ const REPLIES_PER_PERIOD: u8 = 16;
 /// because a shared budget would tell an attacker about the others.
 #[derive(Default)]
 pub(super) struct ReplyLimit {
-    period: u32,
+    period: u16,
     used: u8,
 }
 
 impl ReplyLimit {
     pub fn allow(&mut self, now: u64) -> bool {
-        let period = (now / REPLY_PERIOD) as u32;
+        let period = (now / REPLY_PERIOD) as u16;
         if period != self.period {
             (self.period, self.used) = (period, 0);
         }
@@ -97,7 +97,7 @@ impl Connection {
     /// Notes an acceptable segment.
     #[inline(always)]
     fn hear(&mut self, env: &Env<impl Ring>, segment: &Segment) {
-        (self.last_heard, self.timers.keepalives) = (env.now, 0);
+        (self.last_heard, self.keepalives) = (env.now, 0);
         // RFC 7323 section 4.3.
         if segment.seq <= self.window.acked {
             self.timestamps.record(segment.timestamp);

@@ -31,14 +31,14 @@ impl Connection {
             return self.arm(env, Timer::Keepalive, self.last_heard + idle);
         }
         let dead = match self.options.user_timeout {
-            Some(timeout) => self.timers.keepalives > 0 && silence >= timeout.get(),
-            None => self.timers.keepalives >= keepalive.probes,
+            Some(timeout) => self.keepalives > 0 && silence >= timeout.get(),
+            None => self.keepalives >= keepalive.probes,
         };
         if dead {
             self.send_reset(env);
             return self.give_up(env);
         }
-        self.timers.keepalives = self.timers.keepalives.saturating_add(1);
+        self.keepalives = self.keepalives.saturating_add(1);
         self.acks.probe_due = true;
         self.wake(env);
         self.arm(env, Timer::Keepalive, env.now + keepalive.interval());

@@ -10,6 +10,7 @@ use super::congestion::INITIAL_SEGMENTS;
 use super::connection::MAX_BUFFER;
 use super::delayed_ack::OPENING_ARRIVALS;
 use super::rtt::MAX_RTO;
+use super::scoreboard::Sent;
 use super::timers::Timer;
 use crate::TcpState::{
     CloseWait, Closed, Closing, Established, FinWait1, FinWait2, LastAck, TimeWait,
@@ -125,13 +126,16 @@ impl Connection {
             return Ok(());
         }
         fill(&mut snd.queue, env, &snapshot.send_queue)?;
-        snd.inherited = snd.queue.len() + u32::from(snd.shutdown);
+        self.inherited = snd.queue.len() + u32::from(snd.shutdown);
         snd.fin_sent = snapshot.fin_sent;
         snd.una = Seq(snapshot.send_seq);
         snd.nxt = snd.una + snapshot.sent as u32 + u32::from(snd.fin_sent);
         if snd.nxt != snd.una {
-            self.scoreboard
-                .push(&mut env.sent, snd.una, snd.nxt, env.now, true);
+            let record = Sent::new(snd.una, snd.nxt, env.now, true);
+            self.scoreboard.push(&mut env.sent, record, snd.mss);
+        }
+        if !snd.queue.is_empty() {
+            self.chrono.start(env.now);
         }
         Ok(())
     }
@@ -168,12 +172,12 @@ impl Connection {
     /// stack may have sent more while its state was being read.
     pub(super) fn was_sent_before_import(&mut self, env: &mut Env<impl Ring>, ack: Seq) -> bool {
         let snd = &mut self.snd;
-        let inherited = u64::from(snd.inherited).saturating_sub(self.totals.bytes_acked);
+        let inherited = u64::from(self.inherited).saturating_sub(self.totals.bytes_acked);
         if !snd.has_unsent() || u64::from(ack - snd.una) > inherited {
             return false;
         }
-        self.scoreboard
-            .push(&mut env.sent, snd.nxt, ack, env.now, true);
+        let record = Sent::new(snd.nxt, ack, env.now, true);
+        self.scoreboard.push(&mut env.sent, record, snd.mss);
         (snd.nxt, snd.fin_sent) = (ack, ack - snd.una > snd.queue.len());
         true
     }

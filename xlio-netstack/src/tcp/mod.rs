@@ -3,6 +3,7 @@
 mod ack;
 mod calls;
 mod calm;
+mod chrono;
 mod close;
 mod congestion;
 mod connection;
@@ -10,6 +11,7 @@ mod cookie;
 mod cubic;
 mod delayed_ack;
 mod emit;
+mod flows;
 mod handshake;
 mod hystart;
 mod input;

@@ -6,6 +6,7 @@ use super::Connection;
 use super::congestion::INITIAL_SEGMENTS;
 use super::emit::Emitted;
 use super::recovery::Phase;
+use super::scoreboard::Sent;
 use super::timers::Timer;
 use crate::TcpState;
 use crate::env::{Env, RingFull};
@@ -41,6 +42,7 @@ impl Connection {
         if self.snd.has_unsent() {
             self.send_unsent(env)?;
         }
+        self.note_limit(env.now);
         if self.acks.due {
             self.send_ack(env)?;
         }
@@ -60,16 +62,25 @@ impl Connection {
     #[inline(always)]
     fn allowance(&mut self, env: &mut Env<impl Ring>, len: u32) -> u32 {
         // Even without congestion control, a timeout sends one segment until the peer answers.
-        let silent = self.recovery.phase == Phase::Loss && self.timers.retries > 0;
+        let silent = self.recovery.phase == Phase::Loss && self.retries > 0;
         let window = if silent {
             self.snd.mss
         } else {
             self.congestion.window()
         };
-        let room = window.saturating_sub(self.in_flight());
+        let in_flight = self.in_flight();
+        let room = window.saturating_sub(in_flight);
         let mut allowed = len.min(self.snd.max_frame);
+        if allowed > self.snd.mss {
+            allowed = self.size_frame(allowed, window);
+        }
         if allowed > room {
-            allowed = allowed.min(room.next_multiple_of(self.snd.mss));
+            // A fraction of a segment waits for the next ACK, but PRR's shares are rounded up.
+            allowed = if self.recovery.phase == Phase::Open && in_flight > 0 {
+                room - room % self.snd.mss
+            } else {
+                allowed.min(room.next_multiple_of(self.snd.mss))
+            };
         }
         match self.options.max_pacing_rate {
             Some(rate) if allowed > 0 => allowed.min(self.paced_burst(env, rate.get())),
@@ -79,7 +90,10 @@ impl Connection {
 
     #[inline(always)]
     fn send_unsent(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
-        if self.congestion.cwnd > INITIAL_SEGMENTS * self.snd.mss && self.snd.outstanding() == 0 {
+        if self.congestion.cwnd > INITIAL_SEGMENTS * self.snd.mss
+            && self.snd.outstanding() == 0
+            && self.snd.wnd > 0
+        {
             self.restart_after_idle(env.now);
         }
         loop {
@@ -168,7 +182,8 @@ impl Connection {
     fn restart_after_idle(&mut self, now: u64) {
         let (idle, rto) = (now - self.snd.last_sent, self.rtt.rto());
         if idle > rto && self.options.slow_start_after_idle {
-            self.congestion.on_idle(idle / rto, self.snd.mss);
+            self.congestion
+                .on_idle(&mut self.growth, idle / rto, self.snd.mss);
             self.snd.last_sent = now;
         }
     }
@@ -196,8 +211,8 @@ impl Connection {
         if sent.len < sent.segments * self.snd.mss {
             self.snd.small_end = Some(sent.end);
         }
-        self.scoreboard
-            .push(&mut env.sent, start, sent.end, env.now, false);
+        let record = Sent::new(start, sent.end, env.now, false);
+        self.scoreboard.push(&mut env.sent, record, self.snd.mss);
         self.account(env, sent.len);
         if sent.len > 0 {
             self.note_reply(env.now);
@@ -243,7 +258,7 @@ impl Connection {
             .resend(&mut env.sent, start, sent.end, env.now);
         self.undo
             .on_resent(sent.end - start, self.timestamps.clock(env.now));
-        self.totals.retransmitted += u64::from(sent.segments);
+        self.retransmitted += u64::from(sent.segments);
         env.counters.tcp_retransmitted += u64::from(sent.segments);
         self.account(env, sent.len);
         Ok(())

@@ -15,6 +15,7 @@ use crate::wire::Seq;
 
 const MARGIN: u64 = 2 * MILLISECOND;
 /// Outlasts the 40 ms for which Linux and this stack delay the acknowledgment of a lone segment.
+/// On a longer path Linux may take a round trip.
 const DELAYED_ACK_MARGIN: u64 = 50 * MILLISECOND;
 
 #[derive(Default)]
@@ -30,16 +31,12 @@ impl Connection {
     /// Section 7.2.
     #[inline(always)]
     pub(super) fn arm_loss_probe(&mut self, env: &mut Env<impl Ring>) {
-        if self.sack
-            && self.rtt.smoothed != 0
-            && self.probe.end.is_none()
-            && self.timers.retries == 0
-        {
+        if self.sack && self.rtt.smoothed != 0 && self.probe.end.is_none() && self.retries == 0 {
             // A receiver with a gap does not delay.
             let margin = if self.snd.outstanding() > self.snd.mss || self.scoreboard.sacked > 0 {
                 MARGIN
             } else {
-                DELAYED_ACK_MARGIN
+                DELAYED_ACK_MARGIN.max(self.rtt.smoothed)
             };
             let deadline = (env.now + 2 * self.rtt.smoothed + margin)
                 .min(self.timers.deadline(Timer::Retransmit));
@@ -53,16 +50,16 @@ impl Connection {
     #[inline(always)]
     pub(super) fn await_message(&mut self, env: &mut Env<impl Ring>, now: u64) {
         let mut wait = self.rtt.measured_rto();
-        if let Some(patience) = self.options.user_timeout {
+        if self.calm.impatient {
             std::hint::cold_path();
-            wait = wait.min(patience.get());
+            wait = wait.min(self.options.user_timeout.map_or(wait, u64::from));
         }
         self.timers.waiting_since = now;
         if self.sack {
             // The wheel needs to hear only of the earlier one.
             self.timers
                 .set_behind_another(Timer::Retransmit, now + wait);
-            wait = wait.min(2 * self.rtt.smoothed + DELAYED_ACK_MARGIN);
+            wait = wait.min(2 * self.rtt.smoothed + DELAYED_ACK_MARGIN.max(self.rtt.smoothed));
             self.arm(env, Timer::LossProbe, now + wait);
         } else {
             self.arm(env, Timer::Retransmit, now + wait);

@@ -14,10 +14,10 @@ const PERSIST: u8 = 16;
 
 #[derive(Default)]
 pub(super) struct Rack {
-    /// When the most recently sent of the delivered data left, where it ends, and its round
-    /// trip, which is 0 until there is one.
+    /// When the most recently sent of the delivered data left, and where it ends.
     sent_at: u64,
     end: Seq,
+    /// The round trip of the last delivery, or 0.
     rtt: u64,
     pub reordering_seen: bool,
     /// The most segments by which one was overtaken. It is only reported.
@@ -50,8 +50,10 @@ impl Rack {
             (self.reordering_seen, self.extent) = (true, self.extent.max(segments as u8));
         }
         if !self.is_after(record) {
-            (self.sent_at, self.end, self.rtt) = (record.at, record.end, rtt.max(1));
+            (self.sent_at, self.end) = (record.at, record.end);
         }
+        // A latecomer shows how long others may take too.
+        self.rtt = rtt.max(1);
     }
 
     /// Step 4.

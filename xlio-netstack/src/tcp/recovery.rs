@@ -105,7 +105,8 @@ impl Connection {
     }
 
     pub(super) fn reduce_threshold(&mut self) {
-        self.congestion.on_congestion(self.snd.mss);
+        self.congestion
+            .on_congestion(&mut self.growth, self.snd.mss);
         self.ecn.reduced = self.ecn.enabled;
     }
 

@@ -29,6 +29,17 @@ pub(crate) struct Sent {
 }
 
 impl Sent {
+    #[inline(always)]
+    pub(super) fn new(start: Seq, end: Seq, at: u64, repeated: bool) -> Self {
+        Self {
+            start,
+            end,
+            at,
+            fate: Fate::InFlight,
+            repeated,
+        }
+    }
+
     #[inline]
     pub(super) fn len(&self) -> u32 {
         self.end - self.start
@@ -50,33 +61,18 @@ pub(super) struct Scoreboard {
 
 impl Scoreboard {
     #[inline(always)]
-    pub fn push(&mut self, arena: &mut Arena<Sent>, start: Seq, end: Seq, at: u64, repeated: bool) {
+    pub fn push(&mut self, arena: &mut Arena<Sent>, record: Sent, mss: u32) {
         if self.records == 0 {
-            (self.lone, self.records) = (
-                Some(Sent {
-                    start,
-                    end,
-                    at,
-                    fate: Fate::InFlight,
-                    repeated,
-                }),
-                1,
-            );
+            (self.lone, self.records) = (Some(record), 1);
         } else {
-            self.append(arena, start, end, at, repeated);
+            self.append(arena, record, mss);
         }
     }
 
     /// The first record, of bytes that have not left before.
     #[inline(always)]
     pub fn start(&mut self, start: Seq, end: Seq, at: u64) {
-        let record = Sent {
-            start,
-            end,
-            at,
-            ..Sent::default()
-        };
-        (self.lone, self.records) = (Some(record), 1);
+        (self.lone, self.records) = (Some(Sent::new(start, end, at, false)), 1);
     }
 
     /// When the lone record left, if there is one and it has left only once.
@@ -101,27 +97,37 @@ impl Scoreboard {
     }
 
     #[inline(never)]
-    fn append(&mut self, arena: &mut Arena<Sent>, start: Seq, end: Seq, at: u64, repeated: bool) {
+    fn append(&mut self, arena: &mut Arena<Sent>, record: Sent, mss: u32) {
         self.head(arena);
+        // A partial segment ends its record, so that the edges of segments stay known.
+        let continues = |last: &Sent| {
+            (last.at, last.repeated) == (record.at, record.repeated)
+                && last.len().is_multiple_of(mss)
+        };
         if let Some(last) = arena.get_mut(self.list.tail)
             && last.fate == Fate::InFlight
-            && ((last.at, last.repeated) == (at, repeated) || self.records >= MAX_APPENDED)
+            && (continues(last) || self.records >= MAX_APPENDED)
         {
-            last.repeated |= repeated || last.at != at;
-            (last.end, last.at) = (end, at);
+            last.repeated |= record.repeated || last.at != record.at;
+            (last.end, last.at) = (record.end, record.at);
             return;
         }
         self.records += 1;
-        arena.push(
-            &mut self.list,
-            Sent {
-                start,
-                end,
-                at,
-                fate: Fate::InFlight,
-                repeated,
-            },
-        );
+        arena.push(&mut self.list, record);
+    }
+
+    /// Whether a block is only part of a segment, which says nothing of that segment's fate.
+    pub fn is_sliver(&self, arena: &Arena<Sent>, start: Seq, end: Seq, mss: u32) -> bool {
+        let cuts = |record: &Sent, edge: Seq| {
+            record.start < edge && edge < record.end && !(edge - record.start).is_multiple_of(mss)
+        };
+        let records = arena.iter(self.list.head).map(|(_, record)| record);
+        end - start < mss
+            && (records.chain(&self.lone))
+                .take_while(|record| record.start < end)
+                .any(|record| {
+                    record.fate != Fate::Sacked && (cuts(record, start) || cuts(record, end))
+                })
     }
 
     pub fn first(&self, arena: &Arena<Sent>) -> Option<Sent> {
@@ -377,7 +383,7 @@ mod tests {
                     }
                     _ => {
                         let (nxt, len) = (una + model.len() as u32, rng.u32(1..20));
-                        board.push(arena, nxt, nxt + len, now, false);
+                        board.push(arena, Sent::new(nxt, nxt + len, now, false), 10);
                         model.extend((0..len).map(|_| (Fate::InFlight, now)));
                     }
                 }
@@ -418,7 +424,7 @@ mod tests {
     #[test]
     fn a_peer_cannot_split_it_without_end() {
         let (arena, mut board) = (&mut Arena::default(), Scoreboard::default());
-        board.push(arena, Seq(0), Seq(100_000), 0, false);
+        board.push(arena, Sent::new(Seq(0), Seq(100_000), 0, false), 1);
         (1..10_000)
             .rev()
             .for_each(|at| board.sack(arena, Seq(2 * at), Seq(2 * at + 1), |_| {}));

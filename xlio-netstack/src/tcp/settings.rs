@@ -1,22 +1,23 @@
 //! A connection's options, brought into range and packed small.
 
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 
 use super::connection::MAX_BUFFER;
 use crate::TcpOptions;
 use crate::time::{MILLISECOND, nanos};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(Rust, packed)]
 pub(super) struct Probing {
     /// In milliseconds.
-    idle: u32,
+    idle: NonZeroU32,
     interval: u32,
     pub probes: u8,
 }
 
 impl Probing {
     pub fn idle(self) -> u64 {
-        u64::from(self.idle) * MILLISECOND
+        u64::from(self.idle.get()) * MILLISECOND
     }
 
     pub fn interval(self) -> u64 {
@@ -32,6 +33,7 @@ pub(super) struct Settings {
     pub quickack: bool,
     pub zero_copy: bool,
     pub slow_start_after_idle: bool,
+    pub min_tso_segments: u8,
     pub send_buffer: u32,
     pub recv_buffer: u32,
     pub recv_lowat: u32,
@@ -51,12 +53,13 @@ impl Settings {
             quickack: options.quickack,
             zero_copy: options.zero_copy,
             slow_start_after_idle: options.slow_start_after_idle,
+            min_tso_segments: options.min_tso_segments.min(u8::MAX.into()) as u8,
             send_buffer: options.send_buffer.clamp(1, MAX_BUFFER),
             recv_buffer,
             recv_lowat: options.recv_lowat.min(recv_buffer / 2).max(1),
             notsent_lowat: options.notsent_lowat.max(1),
             keepalive: options.keepalive.map(|keepalive| Probing {
-                idle: millis(keepalive.idle),
+                idle: NonZeroU32::MIN.saturating_add(millis(keepalive.idle) - 1),
                 interval: millis(keepalive.interval),
                 probes: keepalive.probes.min(u8::MAX.into()) as u8,
             }),

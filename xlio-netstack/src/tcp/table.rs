@@ -1,23 +1,26 @@
 //! Connections by id and by flow.
 
-use hashbrown::HashTable;
-use xlio_ring::Ring;
+use arrayvec::ArrayVec;
+use xlio_ring::{Ring, RxPiece};
 
+use super::flows::Flows;
 use super::{Connection, Custody};
 use crate::env::Env;
 use crate::store::{Key, NIL, Slab};
 use crate::wire::FlowKey;
-use crate::wire::plain::{self, ENDS_V6};
+use crate::wire::plain::{self, ENDS_V4, ENDS_V6, Plain};
 use crate::{OpenError, Path, TcpOptions, TcpState};
 
 /// Most released connections in TIME-WAIT, like Linux's `tcp_max_tw_buckets`.
 const MAX_LINGERING: u32 = 32_768;
+/// How many connections of a batch are fetched ahead. More would not fit the first-level cache.
+const LOOK_AHEAD: usize = 32;
 
 #[derive(Default)]
 pub(crate) struct Table {
     pub slab: Slab<Connection>,
     /// Indices into the slab. A flow names its newest connection.
-    flows: HashTable<u32>,
+    flows: Flows,
     lingering: u32,
     /// The last plain frame's ends, for each family, and their connection. Frames come in trains.
     recent: [Recent; 2],
@@ -47,11 +50,34 @@ impl Table {
 
     #[inline(always)]
     fn index_of(&self, env: &Env<impl Ring>, flow: &FlowKey) -> Option<u32> {
-        let same = |&index: &u32| {
-            self.slab.prefetch(index);
+        let same = |index| {
+            self.slab.prefetch(index, Connection::HOT);
             self.slab.at(index).is_some_and(|found| found.flow == *flow)
         };
-        self.flows.find(env.secret.hash(flow), same).copied()
+        self.flows.find(env.secret.hash(flow), same)
+    }
+
+    /// Has the misses for a batch's connections overlap: first those in the table, then their own.
+    #[inline(never)]
+    pub fn prefetch(&self, env: &Env<impl Ring>, batch: &[RxPiece]) {
+        let mut hashes = ArrayVec::<u64, LOOK_AHEAD>::new();
+        for piece in batch.iter().take(LOOK_AHEAD) {
+            let frame = env.pool().bytes(piece.buf.span());
+            let flow =
+                Plain::<ENDS_V4>::guess_flow(frame).or_else(|| Plain::<ENDS_V6>::guess_flow(frame));
+            if let Some(hash) = flow.map(|flow| env.secret.hash(&flow))
+                && hashes.last() != Some(&hash)
+            {
+                self.flows.prefetch(hash);
+                hashes.push(hash);
+            }
+        }
+        for index in hashes
+            .iter()
+            .filter_map(|&hash| self.flows.find(hash, |_| true))
+        {
+            self.slab.prefetch(index, Connection::HOT);
+        }
     }
 
     /// The same, by the ends of a plain frame.
@@ -105,13 +131,7 @@ impl Table {
             .insert(|key| Connection::new(key, flow, path, options, env.now))
             .key;
         env.wheel.reserve(key.index);
-        let rehash = |&index: &u32| {
-            self.slab
-                .at(index)
-                .map_or(0, |found| env.secret.hash(&found.flow))
-        };
-        self.flows
-            .insert_unique(env.secret.hash(&flow), key.index, rehash);
+        self.flows.insert(key.index, hash_of(&self.slab, env));
         self.slab.get_mut(key).ok_or(OpenError::Invalid)
     }
 
@@ -145,12 +165,18 @@ impl Table {
     }
 
     fn unhash(&mut self, env: &Env<impl Ring>, flow: &FlowKey, key: Key) {
-        if let Ok(entry) = self
+        if self
             .flows
-            .find_entry(env.secret.hash(flow), |&index| index == key.index)
+            .remove(key.index, env.secret.hash(flow), hash_of(&self.slab, env))
         {
-            entry.remove();
             self.recent = Default::default();
         }
+    }
+}
+
+fn hash_of(slab: &Slab<Connection>, env: &Env<impl Ring>) -> impl Fn(u32) -> u64 {
+    |index| {
+        slab.at(index)
+            .map_or(0, |found| env.secret.hash(&found.flow))
     }
 }

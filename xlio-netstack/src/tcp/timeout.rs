@@ -24,7 +24,7 @@ impl Connection {
     /// Begins to wait for the peer: for an acknowledgment, or for its window to open.
     #[inline(always)]
     pub(super) fn start_waiting(&mut self, env: &mut Env<impl Ring>) {
-        (self.timers.waiting_since, self.timers.retries) = (env.now, 0);
+        (self.timers.waiting_since, self.retries) = (env.now, 0);
         self.arm_retransmit(env);
     }
 
@@ -48,7 +48,7 @@ impl Connection {
         } else {
             MAX_RETRIES
         };
-        let exhausted = self.options.user_timeout.is_none() && self.timers.retries >= limit;
+        let exhausted = self.options.user_timeout.is_none() && self.retries >= limit;
         if exhausted || env.now >= self.patience_ends() {
             return self.give_up(env);
         }
@@ -59,7 +59,7 @@ impl Connection {
         } else {
             self.presume_all_lost(env);
         }
-        self.timers.retries = self.timers.retries.saturating_add(1);
+        self.retries = self.retries.saturating_add(1);
         self.rtt.back_off();
         self.arm_retransmit(env);
         self.wake(env);
@@ -72,7 +72,7 @@ impl Connection {
             self.prepare_undo();
         }
         if self.recovery.phase == Phase::Open
-            || (self.recovery.phase == Phase::Loss && self.timers.retries == 0)
+            || (self.recovery.phase == Phase::Loss && self.retries == 0)
         {
             self.reduce_threshold();
         }
@@ -89,7 +89,7 @@ impl Connection {
             .replace(&mut env.sent, Fate::InFlight, Fate::Lost);
         self.congestion.cwnd = self.snd.mss;
         // RFC 9438 section 4.8.
-        self.congestion.cubic.w_max = 0;
+        self.growth.cubic.w_max = 0;
         self.recovery.duplicates = 0;
         self.timers.clear(Timer::Reorder);
         self.enter(Phase::Loss);
@@ -99,7 +99,7 @@ impl Connection {
     #[cold]
     pub(super) fn on_closed_window(&mut self, env: &mut Env<impl Ring>) {
         // RFC 9293 section 3.8.6.1: a peer that answers may keep its window closed for ever.
-        self.timers.retries = 0;
+        self.retries = 0;
         if self.snd.wnd == 0 {
             return;
         }

@@ -9,13 +9,13 @@ use crate::time::NEVER;
 
 #[derive(Clone, Copy)]
 pub(super) enum Timer {
-    /// The end of TIME-WAIT, or of an orphan's patience.
-    Expire,
-    Reorder,
     LossProbe,
     /// Retransmission, or with nothing outstanding a window probe.
     Retransmit,
     Ack,
+    /// The end of TIME-WAIT, or of an orphan's patience.
+    Expire,
+    Reorder,
     Pace,
     Cork,
     Keepalive,
@@ -23,6 +23,7 @@ pub(super) enum Timer {
     PathMtu,
 }
 
+/// In the order in which they run.
 const TIMERS: [Timer; 10] = [
     Timer::Expire,
     Timer::Reorder,
@@ -36,15 +37,12 @@ const TIMERS: [Timer; 10] = [
     Timer::PathMtu,
 ];
 
+#[repr(C)]
 pub(super) struct Timers {
-    deadlines: [u64; TIMERS.len()],
     in_wheel: u64,
     /// Since when the peer has made no progress, while we wait for some.
     pub waiting_since: u64,
-    /// Timeouts or probes in a row that went unanswered.
-    pub retries: u8,
-    /// Keepalive probes since the peer was last heard.
-    pub keepalives: u8,
+    deadlines: [u64; TIMERS.len()],
 }
 
 impl Default for Timers {
@@ -53,13 +51,14 @@ impl Default for Timers {
             deadlines: [NEVER; TIMERS.len()],
             in_wheel: NEVER,
             waiting_since: 0,
-            retries: 0,
-            keepalives: 0,
         }
     }
 }
 
 impl Timers {
+    /// How many of its first bytes a calm dialogue touches.
+    pub const HOT: usize = std::mem::offset_of!(Self, deadlines) + 8 * (Timer::Ack as usize + 1);
+
     #[inline]
     pub fn clear(&mut self, timer: Timer) {
         self.deadlines[timer as usize] = NEVER;

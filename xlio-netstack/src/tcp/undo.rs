@@ -1,5 +1,7 @@
 //! Takes back a reduction when timestamps (RFC 3522) or D-SACKs (RFC 3708) show that nothing was lost.
 
+use std::num::NonZeroU32;
+
 use xlio_ring::Ring;
 
 use super::Connection;
@@ -11,7 +13,7 @@ use crate::wire::Seq;
 #[derive(Default)]
 pub(super) struct Undo {
     /// The window, threshold and CUBIC's maximum to return to.
-    saved: Option<[u32; 3]>,
+    saved: Option<(NonZeroU32, u32, u32)>,
     /// SND.UNA when the episode began.
     start: Seq,
     /// The timestamp of its first retransmission.
@@ -35,7 +37,8 @@ impl Connection {
     pub(super) fn prepare_undo(&mut self) {
         let congestion = &self.congestion;
         self.undo = Undo {
-            saved: Some([congestion.cwnd, congestion.ssthresh, congestion.cubic.w_max]),
+            saved: NonZeroU32::new(congestion.cwnd)
+                .map(|cwnd| (cwnd, congestion.ssthresh, self.growth.cubic.w_max)),
             start: self.snd.una,
             ..Undo::default()
         };
@@ -49,7 +52,7 @@ impl Connection {
         echo: Option<u32>,
     ) {
         let undo = &mut self.undo;
-        let Some([cwnd, ssthresh, w_max]) = undo.saved else {
+        let Some((cwnd, ssthresh, w_max)) = undo.saved else {
             return;
         };
         if let Some((start, end)) = duplicate {
@@ -73,10 +76,10 @@ impl Connection {
         undo.forget();
         env.counters.tcp_undone += 1;
         self.rack.reordering_seen |= self.recovery.phase == Phase::Recovery;
-        self.congestion.cwnd = self.congestion.cwnd.max(cwnd);
+        self.congestion.cwnd = self.congestion.cwnd.max(cwnd.get());
         self.congestion.ssthresh = self.congestion.ssthresh.max(ssthresh);
-        self.congestion.cubic.w_max = w_max;
-        self.congestion.cubic.end_epoch();
+        self.growth.cubic.w_max = w_max;
+        self.growth.cubic.end_epoch();
         self.scoreboard
             .replace(&mut env.sent, Fate::Lost, Fate::InFlight);
         self.recovery = Recovery::default();

@@ -59,6 +59,17 @@ impl<'a, const ENDS: usize> Plain<'a, ENDS> {
         })
     }
 
+    /// The flow, should the frame be plain. It checks so little that it is only good as a hint.
+    #[inline(always)]
+    pub fn guess_flow(frame: &[u8]) -> Option<FlowKey> {
+        let ends = frame.get(Self::ADDRESSES..)?.first_chunk::<ENDS>()?;
+        let (ethertype, protocol) = match ENDS {
+            ENDS_V4 => (ETHERTYPE_IPV4, frame[23]),
+            _ => (ETHERTYPE_IPV6, frame[20]),
+        };
+        ((be16(frame, 12), protocol) == (ethertype, TCP)).then(|| flow(ends))?
+    }
+
     /// The addresses of the pseudo-header come right before the segment.
     #[inline(always)]
     pub fn has_valid_checksum(&self) -> bool {

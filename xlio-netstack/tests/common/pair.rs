@@ -2,6 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::Range;
 use std::time::Duration;
 
 use xlio_netstack::*;
@@ -74,6 +75,32 @@ impl Pair {
         let received =
             receiver.tcp_recv(now, id, &mut [IoSliceMut::new(message)], RecvMode::Consume);
         assert!(received == Ok(message.len()));
+    }
+
+    /// The same for several connections at once, so that their frames arrive in one batch.
+    #[allow(dead_code, reason = "only the benchmark uses it")]
+    #[inline(never)]
+    pub fn exchange_all(&mut self, connections: Range<usize>, message: &mut [u8]) {
+        self.now = self.now + Duration::from_nanos(100 * connections.len() as u64);
+        for from in [0, 1] {
+            let (now, sender) = (self.now, &mut self.stacks[from]);
+            for ids in &self.ids[connections.clone()] {
+                let sent = sender.tcp_send(now, ids[from], &[IoSlice::new(message)], false);
+                assert!(sent == Ok(message.len()));
+            }
+            sender.flush(now);
+            let (receiver, mut left) = (&mut self.stacks[1 - from], connections.len());
+            while left > 0 {
+                receiver.poll(now);
+                while let Some(event) = receiver.next_event() {
+                    let id = self.ids[event.token as usize][1 - from];
+                    let into = &mut [IoSliceMut::new(message)];
+                    let received = receiver.tcp_recv(now, id, into, RecvMode::Consume);
+                    assert!(received == Ok(message.len()));
+                    left -= 1;
+                }
+            }
+        }
     }
 
     /// Has every connection carry a message and fall idle, a few at a time.

@@ -334,6 +334,7 @@ impl Script {
                 "quickack" => options.quickack = value != 0,
                 "ecn" => options.ecn = value != 0,
                 "restart" => options.slow_start_after_idle = value != 0,
+                "tso" => options.min_tso_segments = value,
                 "sndbuf" => options.send_buffer = value,
                 "rcvbuf" => options.recv_buffer = value,
                 "rcvlowat" => options.recv_lowat = value,

@@ -168,6 +168,9 @@ fn overlay(before: KernelTcpInfo, ours: &TcpInfo) -> KernelTcpInfo {
         // Linux counts a segment as lost until its copy is acknowledged.
         lost: segments(ours.lost + ours.resent),
         retrans: segments(ours.resent),
+        busy_time: before.busy_time + ours.busy.as_micros() as u64,
+        rwnd_limited: before.rwnd_limited + ours.window_limited.as_micros() as u64,
+        sndbuf_limited: before.sndbuf_limited + ours.buffer_limited.as_micros() as u64,
         // These were true at adoption only, and we do not measure them.
         pacing_rate: 0,
         delivery_rate: 0,

@@ -23,6 +23,7 @@ const MIN_SEND_BUFFER: u32 = 4608;
 struct Sysctls {
     notsent_lowat: u32,
     slow_start_after_idle: bool,
+    min_tso_segments: u32,
 }
 
 static SYSCTLS: LazyLock<Sysctls> = LazyLock::new(|| {
@@ -33,6 +34,7 @@ static SYSCTLS: LazyLock<Sysctls> = LazyLock::new(|| {
     Sysctls {
         notsent_lowat: read("tcp_notsent_lowat").unwrap_or(u32::MAX),
         slow_start_after_idle: read("tcp_slow_start_after_idle") != Some(0),
+        min_tso_segments: read("tcp_min_tso_segs").unwrap_or(2),
     }
 });
 
@@ -154,6 +156,7 @@ impl Settings {
             .filter(|&bytes| bytes != 0)
             .unwrap_or(SYSCTLS.notsent_lowat);
         options.slow_start_after_idle = SYSCTLS.slow_start_after_idle;
+        options.min_tso_segments = SYSCTLS.min_tso_segments;
         let rate = shadow.get::<u64>(SOL_SOCKET, libc::SO_MAX_PACING_RATE).ok();
         options.max_pacing_rate = rate.filter(|&rate| rate != u64::MAX && rate != u32::MAX.into());
 

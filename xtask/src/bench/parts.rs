@@ -15,12 +15,22 @@ pub fn stack() -> Result<Value> {
     let cases = figures["send_plus_receive"]
         .as_array()
         .context("stack_bench printed no cases")?;
-    let heading = ["connections", "ns, one in use", "ns, all in turn"];
+    let heading = [
+        "connections",
+        "ns, one in use",
+        "ns, all in turn",
+        "ns, ten at a time",
+    ];
     let mut rows = vec![heading.map(str::to_owned).to_vec()];
     rows.extend(cases.iter().map(|case| {
-        ["connections", "ns_one_active", "ns_all_active"]
-            .map(|column| case[column].to_string())
-            .to_vec()
+        [
+            "connections",
+            "ns_one_active",
+            "ns_all_active",
+            "ns_batched",
+        ]
+        .map(|column| case[column].to_string())
+        .to_vec()
     }));
     println!("\nA 64-byte send plus its receive, on the memory ring");
     table::print(&rows);
