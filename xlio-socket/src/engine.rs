@@ -5,7 +5,7 @@ use std::sync::Arc;
 use slab::Slab;
 use xlio_host::{Agent, Link, Reservations, Shadow};
 use xlio_netstack::{Instant, NetStack, Readiness, Stack, StackOptions};
-use xlio_ring::{AnyRing, Backend, Chores, Flow, Ring, Transport};
+use xlio_ring::{AnyRing, Backend, Chores, Flow, Ring};
 
 use crate::monitor::Tap;
 use crate::sleepers::Sleepers;
@@ -218,18 +218,23 @@ impl Engine {
         is_proven
     }
 
+    /// Keeps the UDP flows that can be steered now. The rest wait until the ring has received something.
+    pub(crate) fn prepare_datagrams(&mut self, flows: &mut Vec<Flow>) {
+        let wanted = flows.len();
+        flows.retain(|flow| self.stack.ring().prepare(flow));
+        if flows.len() < wanted {
+            self.awaits_proof = true;
+            self.runtime.kick();
+        }
+        if !flows.is_empty() {
+            // What the ring has of them so far, the kernel has too.
+            self.drain(clock::now());
+        }
+    }
+
     pub(crate) fn steer(&mut self, shadow: Shadow<'_>, flow: Flow) -> Result<(), Reason> {
         if let Some(ring) = self.delegated {
             return Ok(lock(&self.runtime.agent).steer(shadow, ring, flow)?);
-        }
-        if flow.transport == Transport::Udp {
-            if !self.stack.ring().prepare(&flow) {
-                self.awaits_proof = true;
-                self.runtime.kick();
-                return Err(Reason::passing("its ring has received nothing yet"));
-            }
-            // What the ring has of this flow so far, the kernel has too.
-            self.drain(clock::now());
         }
         self.stack.ring_mut().steer(&flow).map_err(|error| {
             // Each rule on an adapter needs CAP_NET_RAW. The keeper opens the next ring.

@@ -72,7 +72,7 @@ impl<'a> Wait<'a> {
         spin: Duration,
     ) -> Self {
         let now = clock::now();
-        caller.thread().reported(0);
+        caller.thread().answers.expect(0);
         let holiday = &caller.thread().spin_holiday;
         let left = if spin.is_zero() {
             0
@@ -140,6 +140,7 @@ impl<'a> Wait<'a> {
         let mut glance = clock::after(self.seen, self.glance);
         let mut polls = 0u32;
         loop {
+            self.caller.give_way();
             let now = clock::now();
             self.seen = now;
             let rung = self.drive(now) | thread.bell.take();
@@ -174,7 +175,6 @@ impl<'a> Wait<'a> {
                 polls = 0;
                 rustix::thread::sched_yield();
             }
-            self.caller.give_way();
             std::hint::spin_loop();
         }
     }

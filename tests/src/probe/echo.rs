@@ -115,6 +115,9 @@ pub fn obey(address: SocketAddr) -> Result<()> {
                     .try_for_each(|_| exchange(&stream, &request, &mut reply))?;
                 open.push(stream);
             }
+            Some(("await", "end")) => open
+                .iter()
+                .for_each(|mut stream| _ = stream.read(&mut reply)),
             other => bail!("unknown order {other:?}"),
         }
         println!("done");

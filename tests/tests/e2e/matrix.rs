@@ -17,7 +17,7 @@ pub struct Case {
     pub net: Network,
     pub family: Family,
     client: Path,
-    server: Path,
+    pub server: Path,
 }
 
 impl Case {

@@ -169,6 +169,51 @@ fn bulk_data_and_datagrams_arrive_intact() -> Result<()> {
 }
 
 #[test]
+fn no_datagram_is_lost_or_doubled_while_the_rules_are_made() -> Result<()> {
+    const COUNT: u16 = 1500;
+    if !xlio_tests::require_root("SO_RCVBUFFORCE") {
+        return Ok(());
+    }
+    // A dual-stack wildcard has several flows. SO_RCVBUFFORCE is 33, and an empty datagram ends it.
+    let script = format!(
+        "import socket\ns = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)\ns.setsockopt(1, 33, 1 << 24)\n\
+         s.bind(('', {PORT}))\nprint('ready', flush=True)\ngot = list(iter(lambda: s.recv(9), b''))\n\
+         print(len(got), len(set(got)), 'came')"
+    );
+    for family in [Family::V4, Family::V6] {
+        let net = network()?;
+        let server = net.server.command("python3").args(["-c", &script]);
+        let mut server = logged(&net, server)?.spawn()?;
+        server.wait_for_stdout("ready")?;
+        let from = net.client.address(family, PORT);
+        let socket = net.client.enter(|| std::net::UdpSocket::bind(from))?;
+        socket.connect(net.server.address(family, PORT))?;
+        let mut sent = 0;
+        while sent < COUNT - 100 && net.adapters()?.record(0).taking_rules == 0 {
+            socket.send(&sent.to_be_bytes())?;
+            sent += 1;
+            std::thread::sleep(Duration::from_micros(sent.into()));
+        }
+        for number in sent..sent + 100 {
+            socket.send(&number.to_be_bytes())?;
+            std::thread::sleep(Duration::from_micros(20));
+        }
+        wait_until("the adapter takes the flow", || {
+            Ok(net.adapters()?.record(0).taking_rules > 0)
+        })?;
+        // The last may overtake those that came through the kernel.
+        std::thread::sleep(Duration::from_millis(300));
+        socket.send(&[])?;
+        let (output, total) = (server.wait()?.success()?, sent + 100);
+        assert!(
+            output.stdout.contains(&format!("{total} {total} came")),
+            "{total} {output}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn relaxed_ordering_is_requested_logged_and_survives_an_old_library() -> Result<()> {
     let net = network()?;
     for (wanted, hidden, granted) in [

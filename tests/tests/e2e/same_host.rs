@@ -261,6 +261,7 @@ os.write(1, b'')
     // Housekeeping may hold a lock, or be asked to watch for a stall.
     let is_call = |line: &&str| line.contains('(') && !line.starts_with("futex");
     assert!(awake.lines().filter(is_call).count() < 10, "{awake}");
+    assert!(awake.matches("futex(").count() < 1000, "{awake}");
     let makes_file = |line: &&str| {
         let named = line.starts_with("bind") && line.contains("sun_path=\"");
         named

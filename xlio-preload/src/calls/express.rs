@@ -48,7 +48,7 @@ fn briefly<T>(task: impl FnOnce(&mut Caller) -> Option<T>) -> (Option<T>, Option
     let Some(shield) = Shield::against_signals() else {
         return (None, None);
     };
-    let (mut caller, errno) = (Caller::enter(), real::errno());
+    let (errno, mut caller) = (real::errno(), Caller::enter());
     let result = (!CLOSED.load(Ordering::SeqCst)).then(|| task(&mut caller));
     real::set_errno(errno);
     (result.flatten(), Some(shield))
@@ -79,12 +79,13 @@ fn attempt(task: impl FnOnce(&mut Caller) -> Option<AtOnce>) -> Tried {
 #[inline]
 pub(super) fn on_kernel(call: KernelCall, kernel: impl FnOnce() -> isize) -> isize {
     let mut call = ManuallyDrop::new(Some(call));
-    let result = kernel();
+    let (result, errno) = (kernel(), real::errno());
     if briefly(|_| call.take().map(drop)).0.is_none()
         && let Some(_inside) = Inside::enter_anyway()
     {
         call.take();
     }
+    real::set_errno(errno);
     result
 }
 

@@ -279,12 +279,11 @@ impl Datagrams {
             .flows
             .iter()
             .partition(|flow| wanted.contains(flow));
+        let mut added = wanted.to_vec();
+        added.retain(|flow| !kept.contains(flow));
+        engine.prepare_datagrams(&mut added);
         // A flow that the ring refuses, such as multicast on xdp, is heard through the shadow.
-        let added: Vec<_> = wanted
-            .iter()
-            .filter(|&flow| !kept.contains(flow) && engine.steer(shadow, *flow).is_ok())
-            .copied()
-            .collect();
+        added.retain(|&flow| engine.steer(shadow, flow).is_ok());
         if added.is_empty() && dropped.is_empty() {
             return Ok(());
         }

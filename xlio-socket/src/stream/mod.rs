@@ -130,7 +130,8 @@ impl Socket for Stream {
         if ends_record && result == Ok(len) {
             engine.stack.tcp_end_record(self.id);
         }
-        let is_one_of_many = gathers && Thread::existing().is_some_and(Thread::answer_event);
+        let is_one_of_many =
+            gathers && Thread::existing().is_some_and(|thread| thread.answers.count(now));
         let waits =
             is_one_of_many && len <= burst::SMALL && result == Ok(len) && engine.joins_burst(now);
         // A program that only sends must still take in its acknowledgments.

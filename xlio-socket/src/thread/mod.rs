@@ -16,6 +16,7 @@ use xlio_host::PrivateFd;
 pub use gate::Caller;
 pub(crate) use gate::Quiet;
 
+use crate::burst::Answers;
 use crate::lock;
 
 include!("bell.rs");
@@ -53,8 +54,7 @@ pub struct Thread {
     /// Waits left that do not yield first, and how many follow the next slow yield.
     pub(crate) yield_holiday: AtomicU32,
     pub(crate) yield_penalty: AtomicU32,
-    /// Sockets that its last wait reported, and that it has not written to since.
-    events: AtomicU32,
+    pub(crate) answers: Answers,
     recent: recent::Recent,
 }
 
@@ -88,15 +88,7 @@ impl Thread {
     /// Says how many accelerated sockets a wait has just reported to this thread.
     #[inline]
     pub fn reported(&self, events: usize) {
-        self.events.store(events as u32, Ordering::Relaxed);
-    }
-
-    /// Counts a write. Says whether others are likely to follow at once.
-    #[inline]
-    pub(crate) fn answer_event(&self) -> bool {
-        let left = self.events.load(Ordering::Relaxed).saturating_sub(1);
-        self.events.store(left, Ordering::Relaxed);
-        left > 0
+        self.answers.expect(events);
     }
 
     /// Makes the thread's present or next wait end as interrupted. Safe in its own signal handlers.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use xlio_tests::probe::CROWD_EXCHANGES;
-use xlio_tests::{Family, Host, Process};
+use xlio_tests::{Family, Host, Process, Signal};
 
 use super::workloads::{Figures, PORT, Setup};
 use crate::probe;
@@ -132,6 +132,16 @@ pub fn idle_cpu(setup: &Setup<'_>) -> Result<(Figures, String)> {
 pub fn idle_memory(setup: &Setup<'_>) -> Result<(Figures, String)> {
     let pair = idle_connection(setup)?;
     Ok(pair.result(Usage::of(&setup.net.server)?.resident_kib / 1024.0))
+}
+
+/// From the server's SIGKILL until a read at the client returns, to within the 5 ms of a poll.
+pub fn killed(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let mut pair = Pair::start(setup)?;
+    pair.order("exchange 2000")?;
+    let start = Instant::now();
+    pair.server.signal(Signal::KILL)?;
+    pair.order("await end")?;
+    Ok(pair.result(start.elapsed().as_secs_f64() * 1e3))
 }
 
 pub fn idle_crowd(setup: &Setup<'_>) -> Result<(Figures, String)> {

@@ -213,6 +213,13 @@ pub const WORKLOADS: &[Workload] = &[
         ..IDLE_CPU
     },
     Workload {
+        name: "killed",
+        title: "Time until a client learns that its server was killed",
+        unit: "ms",
+        run: footprint::killed,
+        ..IDLE_CPU
+    },
+    Workload {
         name: "start-up",
         title: "Running `true`, which opens no socket",
         unit: "µs",

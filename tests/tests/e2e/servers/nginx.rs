@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result, ensure};
-use xlio_tests::{require_root, wait_until};
+use xlio_tests::{Path, require_root, wait_until};
 
 use super::in_parallel;
 use crate::matrix::Case;
@@ -92,7 +92,12 @@ fn reloads_under_load(case: &Case) -> Result<()> {
     fastrand::Rng::with_seed(0).fill(&mut large);
     case.write("large", &large)?;
     case.write("small", &large[..500])?;
-    case.write("nginx.conf", CONFIGURATION)?;
+    // On one of the two rings, each worker has a listener of its own.
+    let listen = match case.server {
+        Path::Xdp => "listen 5201 reuseport;",
+        _ => "listen 5201;",
+    };
+    case.write("nginx.conf", CONFIGURATION.replace("listen 5201;", listen))?;
     let dir = case.net.server.dir();
     let nginx = || {
         case.net
