@@ -51,6 +51,12 @@ impl Grants {
     pub fn is_idle(&self) -> bool {
         self.pending.is_empty()
     }
+
+    /// Whether what is sent now may change the peer's regions, or tell it that it may. The peer
+    /// sends a reply from the region itself, so a read in frames must have ended too.
+    pub fn is_settled(&self) -> bool {
+        self.is_idle() && self.framed_reads == 0
+    }
 }
 
 fn mechanism(options: &Options, write: bool, len: usize) -> Mechanism {
@@ -108,8 +114,7 @@ impl Connection {
                 return true;
             }
         }
-        // The target sends a reply from the region itself, so a later write must wait for it.
-        if !self.grants.is_idle() || (write && self.grants.framed_reads != 0) {
+        if !self.grants.is_idle() || (write && !self.grants.is_settled()) {
             return false;
         }
         self.credit.messages -= u64::from(data.is_some());

@@ -128,7 +128,7 @@ impl Connection {
         if !(is_plain
             && self.backlog.is_empty()
             && self.outgoing.is_empty()
-            && self.grants.is_idle())
+            && self.grants.is_settled())
             || self.is_mute
         {
             return None;
@@ -215,7 +215,7 @@ impl Connection {
     /// False if the operation has to wait, and with it all later ones.
     fn start(&mut self, id: usize, context: &mut Context<'_>) -> bool {
         match self.operations[id].request.action {
-            Action::Send => self.grants.is_idle() && self.start_message(id),
+            Action::Send => self.grants.is_settled() && self.start_message(id),
             Action::Write(at) => self.start_access(id, at, true, context),
             Action::Read(at) => self.start_access(id, at, false, context),
         }

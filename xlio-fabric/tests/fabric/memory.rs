@@ -111,6 +111,28 @@ pub fn order(side: &mut Side) -> Result<()> {
     side.sync(0).map(drop)
 }
 
+/// The target may reuse its region as soon as a message that was sent after a read arrives.
+pub fn message_after_read(side: &mut Side) -> Result<()> {
+    let bytes = pattern(5, side.large());
+    let region = private(&side.domain, bytes.len(), Access::REMOTE_READ)?;
+    let key = side.sync(region.key())?;
+    if side.leads {
+        side.sync(0)?;
+        let (whole, how) = (region.slice(..)?, Transmit::new(1));
+        side.endpoint.read(side.peer, whole, at(key, 0), how)?;
+        side.endpoint.inject(side.peer, &[], Transmit::silent())?;
+        side.done(1)?;
+        assert!(region.to_vec(..)? == bytes, "the message overtook the read");
+    } else {
+        region.write(0, &bytes)?;
+        side.endpoint.receive(Buffer::empty(), Receive::new(1))?;
+        side.sync(0)?;
+        side.done(1)?;
+        region.write(bytes.len() - 8, &[0; 8])?;
+    }
+    side.sync(0).map(drop)
+}
+
 /// Each provider uses the mechanism that it claims, and `shm` needs nothing of the target.
 pub fn mechanisms(side: &mut Side) -> Result<()> {
     const SIZE: u64 = 20_000;

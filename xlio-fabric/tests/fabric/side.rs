@@ -65,10 +65,17 @@ pub fn in_two_processes(
             None => command.spawn()?,
         });
     }
+    let killed = format!("{}:", children[1].id());
     let outputs: Vec<_> = children
         .into_iter()
         .map(|child| child.wait_with_output())
         .collect::<std::io::Result<_>>()?;
+    // libfabric's `shm` names a file after its process, and a killed one leaves it behind.
+    for entry in std::fs::read_dir("/dev/shm")?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(&killed) {
+            std::fs::remove_file(entry.path())?;
+        }
+    }
     let log: String = outputs
         .iter()
         .map(|output| {
