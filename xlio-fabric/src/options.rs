@@ -26,8 +26,8 @@ pub struct Options {
     pub system_memcpy: bool,
     /// How long a peer that owes an answer may be silent. `FI_XLIO_PEER_TIMEOUT_MS`.
     pub peer_timeout: Duration,
-    /// The IP traffic class (DSCP times four) of `verbs` connections over RoCEv2 and of `tcp`
-    /// connections on kernel sockets.
+    /// The IP traffic class (DSCP times four) of `tcp` connections, and of `verbs` connections
+    /// over RoCEv2.
     pub traffic_class: Option<u8>,
     /// Let this user's peers in this network namespace reach a `tcp` endpoint through `shm`. An
     /// accelerated endpoint always does.

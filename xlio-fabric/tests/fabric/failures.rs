@@ -207,27 +207,3 @@ fn what_a_closed_endpoint_injected_still_arrives_and_its_name_can_be_reused() ->
     }
     Ok(())
 }
-
-#[test]
-fn packets_carry_the_traffic_class() -> Result<()> {
-    use rustix::net::{AddressFamily, SocketType, eth};
-    let host = Host::alone()?;
-    host.enter(|| {
-        let tap = rustix::net::socket(AddressFamily::PACKET, SocketType::DGRAM, Some(eth::IP))?;
-        let mut options = Options::default();
-        options.traffic_class = Some(104);
-        let node = tcp(&host, options)?;
-        node.endpoint.inject(
-            node.peers.insert(node.endpoint.address())?,
-            &[],
-            Transmit::new(1).level(Level::Transmit),
-        )?;
-        assert_eq!(node.next()?.fault, None);
-        for _ in 0..4 {
-            let mut header = [0; 20];
-            rustix::io::read(&tap, &mut header)?;
-            assert_eq!(header[1] & !3, 104);
-        }
-        Ok(())
-    })
-}

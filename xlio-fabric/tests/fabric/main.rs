@@ -6,6 +6,7 @@ mod memory;
 mod messages;
 mod settings;
 mod side;
+mod traffic_class;
 
 use anyhow::{Result, ensure};
 use xlio_fabric::{Provider, Query};
@@ -25,6 +26,7 @@ const SUITE: &[(&str, Case)] = &[
     ("sleeping", messages::sleeping),
     ("reads and writes", memory::reads_and_writes),
     ("order", memory::order),
+    ("a message after a read", memory::message_after_read),
     ("mechanisms", memory::mechanisms),
     ("refusals", memory::refusals),
     ("withdrawal", memory::withdrawal),

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use xlio_socket::ultra::{EventKind, Group, GroupOptions, RecvBuf, SocketId};
+use xlio_socket::ultra::{self, EventKind, Group, GroupOptions, RecvBuf, SocketId};
 use xlio_socket::{Errno, InterfaceName};
 
 use crate::Address;
@@ -36,10 +36,23 @@ struct Stack {
     /// Closed sockets that the peer has not finished with.
     closing: Vec<SocketId>,
     source: IpAddr,
+    traffic_class: Option<u8>,
     group: Group,
 }
 
 impl Stack {
+    /// Accepted sockets inherit their listener's.
+    fn set_traffic_class(&mut self, socket: SocketId) -> Result<(), ultra::Error> {
+        let (level, name) = match self.source {
+            IpAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS),
+            IpAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
+        };
+        self.traffic_class.map_or(Ok(()), |class| {
+            self.group
+                .set_option(socket, level, name, &i32::from(class).to_ne_bytes())
+        })
+    }
+
     fn add(&mut self, socket: SocketId, is_open: bool) -> usize {
         let index = self.streams.insert(Stream {
             socket,
@@ -94,18 +107,32 @@ impl Shared {
     }
 }
 
-pub fn listen(at: SocketAddr, interface: InterfaceName) -> io::Result<(SocketAddr, Box<dyn Port>)> {
-    let mut group = Group::new(GroupOptions::new([interface]))?;
-    let listener = group.listen_on(at)?;
-    group.set_token(listener, NO_LINK)?;
-    let bound = group.local_addr(listener)?;
-    let stack = Stack {
+pub fn listen(
+    at: SocketAddr,
+    interface: InterfaceName,
+    traffic_class: Option<u8>,
+) -> io::Result<(SocketAddr, Box<dyn Port>)> {
+    let mut stack = Stack {
         streams: Slab::new(),
         callers: VecDeque::new(),
         closing: Vec::new(),
         source: at.ip(),
-        group,
+        traffic_class,
+        group: Group::new(GroupOptions::new([interface]))?,
     };
+    let listener = stack.group.socket(at.is_ipv6())?;
+    stack.set_traffic_class(listener)?;
+    let group = &mut stack.group;
+    group.set_option(
+        listener,
+        libc::SOL_SOCKET,
+        libc::SO_REUSEADDR,
+        &1i32.to_ne_bytes(),
+    )?;
+    group.bind(listener, at)?;
+    group.listen(listener)?;
+    group.set_token(listener, NO_LINK)?;
+    let bound = group.local_addr(listener)?;
     Ok((bound, Box::new(Shared(Arc::new(Mutex::new(stack))))))
 }
 
@@ -115,8 +142,8 @@ impl Port for Shared {
         let stack = &mut *self.lock();
         let socket = stack.group.socket(to.is_ipv6())?;
         let dialled = stack
-            .group
-            .bind(socket, (stack.source, 0).into())
+            .set_traffic_class(socket)
+            .and_then(|()| stack.group.bind(socket, (stack.source, 0).into()))
             .and_then(|()| stack.group.connect(socket, to));
         if let Err(error) = dialled {
             let _ = stack.group.close(socket);

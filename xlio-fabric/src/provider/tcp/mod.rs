@@ -63,7 +63,7 @@ impl Transport for Tcp {
         }
         let accelerated = self.accelerated.clone().and_then(|interface| {
             let complain = |error: &_| tracing::warn!(%error, %wanted, "not accelerated; using kernel sockets");
-            accelerated::listen(wanted, interface).inspect_err(complain).ok()
+            accelerated::listen(wanted, interface, self.options.traffic_class).inspect_err(complain).ok()
         });
         // The stack does not hear this host's own sockets.
         let needs_shm = accelerated.is_some();
