@@ -55,6 +55,16 @@ impl Link for Playing {
             len => Ok(len),
         }
     }
+
+    /// Like `shm`, so that the short way for messages is fuzzed too.
+    fn lend(&mut self) -> Option<&[u8]> {
+        let next = self.0.as_slices().0;
+        (self.1 >= 8 && !next.is_empty()).then(|| &next[..next.len().min(150)])
+    }
+
+    fn skip(&mut self, len: usize) {
+        self.0.drain(..len);
+    }
 }
 
 /// Panics unless every operation completes exactly once and no byte changes outside the writable
