@@ -37,8 +37,8 @@ static OPS: DomainOps = DomainOps {
 
 static MR_OPS: MrOps = MrOps {
     size: size_of::<MrOps>(),
-    reg,
-    regv,
+    reg: register,
+    regv: register,
     regattr,
 };
 
@@ -110,10 +110,32 @@ impl Class for Region {
     }
 }
 
-unsafe extern "C" fn reg(
+/// How a call names its memory: by a first byte and a length, or by a list of buffers.
+trait Place {
+    /// # Safety
+    /// A list has `count` entries.
+    unsafe fn range(self, count: usize) -> Result<(*mut c_void, usize)>;
+}
+
+impl Place for *mut c_void {
+    unsafe fn range(self, len: usize) -> Result<(*mut c_void, usize)> {
+        Ok((self, len))
+    }
+}
+
+impl Place for *const libc::iovec {
+    unsafe fn range(self, count: usize) -> Result<(*mut c_void, usize)> {
+        // SAFETY: the caller's promise.
+        let part = (count == 1).then(|| unsafe { *self }).ok_or(INVALID)?;
+        Ok((part.iov_base, part.iov_len))
+    }
+}
+
+/// `fi_mr_reg` and `fi_mr_regv`.
+unsafe extern "C" fn register(
     fid: *mut Fid,
-    start: *mut c_void,
-    len: usize,
+    place: impl Place,
+    count: usize,
     access: u64,
     offset: u64,
     key: u64,
@@ -125,6 +147,8 @@ unsafe extern "C" fn reg(
         if flags != 0 {
             return Err(Errno(FI_EBADFLAGS));
         }
+        // SAFETY: the caller's promise.
+        let (start, len) = unsafe { place.range(count) }?;
         if offset != 0 || (start.is_null() && len != 0) {
             return Err(INVALID);
         }
@@ -149,36 +173,6 @@ unsafe extern "C" fn reg(
     })
 }
 
-unsafe extern "C" fn regv(
-    fid: *mut Fid,
-    parts: *const libc::iovec,
-    count: usize,
-    access: u64,
-    offset: u64,
-    key: u64,
-    flags: u64,
-    out: *mut *mut Fid,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match count {
-            1 => reg(
-                fid,
-                (*parts).iov_base,
-                (*parts).iov_len,
-                access,
-                offset,
-                key,
-                flags,
-                out,
-                context,
-            ),
-            _ => status(|| Err(INVALID)),
-        }
-    }
-}
-
 unsafe extern "C" fn regattr(
     fid: *mut Fid,
     attributes: *const MrAttr,
@@ -191,7 +185,7 @@ unsafe extern "C" fn regattr(
         if (*a).auth_key_size != 0 {
             return status(|| Err(UNSUPPORTED));
         }
-        regv(
+        register(
             fid,
             (*a).mr_iov,
             (*a).iov_count,
