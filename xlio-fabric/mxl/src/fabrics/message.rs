@@ -25,7 +25,8 @@ pub const ENTRY_HEADER: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
-    /// `flow` and `keys` are the ids in the target info that the initiator has.
+    /// `flow` and `keys` are the ids in the target info that the initiator has. It is repeated while an
+    /// answer is overdue.
     Hello {
         version: u32,
         address: String,

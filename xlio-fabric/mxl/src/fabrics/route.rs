@@ -158,26 +158,9 @@ impl Route {
     fn try_tend(&mut self, station: &Station, source: &Source) -> Result<()> {
         let Some(peer) = self.peer else {
             if self.since.is_none_or(|since| since.elapsed() >= RETRY) {
-                let (peer, definition) = (
-                    *self.peer.insert(station.peers.insert(&self.info.address)?),
-                    source.reader.definition(),
-                );
-                let (address, flow) = (
-                    station.endpoint.address().to_string(),
-                    self.info.flow.to_string(),
-                );
+                let peer = *self.peer.insert(station.peers.insert(&self.info.address)?);
                 station.watch(peer, self.session)?;
-                self.send(
-                    station,
-                    &Message::Hello {
-                        version: VERSION,
-                        address,
-                        flow,
-                        keys: self.info.id,
-                        format: definition.format(),
-                        rate: definition.rate(),
-                    },
-                )?;
+                self.greet(station, source)?;
             }
             return Ok(());
         };
@@ -193,13 +176,28 @@ impl Route {
                 break;
             }
         }
-        if self.status == Status::Connected
-            && self.is_idle()
-            && self.since.is_some_and(|since| since.elapsed() >= BEAT)
-        {
-            self.send(station, &Message::Beat)?;
+        if !self.writing.is_empty() || self.since.is_some_and(|since| since.elapsed() < BEAT) {
+            Ok(())
+        } else if self.status == Status::Connected && self.is_idle() {
+            self.send(station, &Message::Beat)
+        } else {
+            // A target that closed while it owed an answer fails nothing here. This fails if it is still gone, and
+            // is answered if it is back. One that is only slow ignores it.
+            self.greet(station, source)
         }
-        Ok(())
+    }
+
+    fn greet(&mut self, station: &Station, source: &Source) -> Result<()> {
+        let definition = source.reader.definition();
+        let hello = Message::Hello {
+            version: VERSION,
+            address: station.endpoint.address().to_string(),
+            flow: self.info.flow.to_string(),
+            keys: self.info.id,
+            format: definition.format(),
+            rate: definition.rate(),
+        };
+        self.send(station, &hello)
     }
 
     fn send(&mut self, station: &Station, message: &Message) -> Result<()> {

@@ -202,8 +202,8 @@ impl Target {
         while let Some(event) = self.station.next(timeout.saturating_sub(start.elapsed()))? {
             let current = self.session.as_ref().map(|session| session.id);
             let arrival = match event {
-                Event::Message(id, hello @ Message::Hello { .. }) => self.greet(id, hello)?,
                 Event::Message(id, message) if Some(id) == current => self.take(message)?,
+                Event::Message(id, hello @ Message::Hello { .. }) => self.greet(id, hello)?,
                 Event::Done(done) if Some(done.context) == current && done.fault.is_some() => {
                     Some(self.part())
                 }
@@ -331,7 +331,7 @@ impl Target {
                 stamp,
             )?,
             Message::Samples { entry, stamp } => self.commit_samples(entry, stamp)?,
-            Message::Beat => return Ok(None),
+            Message::Beat | Message::Hello { .. } => return Ok(None),
             _ => None,
         };
         if arrival.is_none() || self.station.send(peer, id, &Message::Acknowledge).is_err() {

@@ -55,6 +55,7 @@ struct Studio<'a> {
     /// The sender's host and the receivers', unless this is the guest.
     hosts: Option<[&'a Host; 2]>,
     interfaces: &'a str,
+    peer_timeout_ms: &'a str,
     started: std::cell::Cell<usize>,
 }
 
@@ -64,6 +65,7 @@ impl<'a> Studio<'a> {
             directory: tempfile::tempdir_in("/dev/shm")?,
             hosts,
             interfaces,
+            peer_timeout_ms: "30000",
             started: 0.into(),
         };
         let root = studio.directory.path();
@@ -97,7 +99,7 @@ impl<'a> Studio<'a> {
             .stderr(file);
         command
             .env("XLIO_INTERFACES", self.interfaces)
-            .env("FI_XLIO_PEER_TIMEOUT_MS", "30000");
+            .env("FI_XLIO_PEER_TIMEOUT_MS", self.peer_timeout_ms);
         Ok(Running(
             self.hosts
                 .map(|hosts| hosts[host].enter(|| command.spawn()))
@@ -156,21 +158,15 @@ impl<'a> Studio<'a> {
     }
 }
 
-fn carry(
-    hosts: Option<[&Host; 2]>,
-    interfaces: &str,
-    choice: &str,
-    media: [&str; 3],
-    counts: &[usize],
-) -> Result<()> {
-    for media in media {
-        let studio = Studio::new(hosts, interfaces, media)?;
+/// Carries each medium to one target, and then to three.
+fn carry(hosts: [&Host; 2], interfaces: &str, choice: &str) -> Result<()> {
+    for media in MEDIA {
+        let studio = Studio::new(Some(hosts), interfaces, media)?;
         let _generator = studio.generator()?;
-        let most = counts.iter().copied().max().unwrap_or(0);
-        let _targets: Vec<_> = (0..most)
+        let _targets: Vec<_> = (0..3)
             .map(|number| studio.target(number, choice))
             .collect::<Result<_>>()?;
-        for &count in counts {
+        for count in [1, 3] {
             let mut initiator = studio.initiator(
                 &(0..count)
                     .map(|number| format!("-t @{number}.json "))
@@ -189,7 +185,7 @@ fn carry(
 
 #[test]
 fn over_shm() -> Result<()> {
-    carry(Some([&Host::alone()?; 2]), "", "-p shm", MEDIA, &[1, 3])
+    carry([&Host::alone()?; 2], "", "-p shm")
 }
 
 #[test]
@@ -197,11 +193,9 @@ fn over_tcp() -> Result<()> {
     for (interfaces, family) in [("", Family::V6), ("veth0:packet", Family::V4)] {
         let net = Network::new()?;
         carry(
-            Some([&net.client, &net.server]),
+            [&net.client, &net.server],
             interfaces,
             &format!("-n {}", net.server.ip(family)),
-            MEDIA,
-            &[1, 3],
         )?;
         for host in [&net.client, &net.server] {
             assert_eq!(
@@ -217,33 +211,46 @@ fn over_tcp() -> Result<()> {
 
 #[test]
 fn over_ofi() -> Result<()> {
-    carry(
-        Some([&Host::alone()?; 2]),
-        "",
-        "-p ofi:tcp -n 127.0.0.1",
-        MEDIA,
-        &[1, 3],
-    )
+    carry([&Host::alone()?; 2], "", "-p ofi:tcp -n 127.0.0.1")
 }
 
+/// Kills the target and then the initiator, and gives those that replaced them.
+fn restart_each_side(studio: &Studio, choice: &str) -> Result<[Running; 2]> {
+    let mut target = studio.target(0, choice)?;
+    // Pasted once, so that nothing tells the initiator of the new target.
+    let log = target.log();
+    let info = log
+        .split("Target info:")
+        .nth(1)
+        .and_then(|rest| rest.split_whitespace().next());
+    let pasted = format!("-t {}", info.unwrap_or_default());
+    let mut initiator = studio.initiator(&pasted)?;
+    studio.verify(1)?;
+
+    drop(target);
+    target = studio.target(0, choice)?;
+    studio.verify(1)?;
+
+    drop(initiator);
+    initiator = studio.initiator(&pasted)?;
+    target.wait_for("Connected to", 2)?;
+    studio.verify(1)?;
+    Ok([target, initiator])
+}
+
+/// Processes are slow to start in the guest, so `transport` has the other media and three targets.
 #[test]
-fn over_verbs() -> Result<()> {
+fn over_verbs_with_restarts() -> Result<()> {
     guest::test(|| {
-        let listing = Command::new(env!("CARGO_BIN_EXE_mxl-fabrics-info"))
-            .args(["-p", "verbs"])
-            .output()?
-            .stdout;
-        assert!(String::from_utf8(listing)?.contains(&format!(
+        let studio = Studio::new(None, "", "video --size 96x16 --rate 10")?;
+        let listing = studio.run(env!("CARGO_BIN_EXE_mxl-fabrics-info"), "-p verbs")?;
+        assert!(listing.contains(&format!(
             "verbs-0 node {} dev {}",
             guest::ADDRESS,
             guest::DEVICE
         )));
-        let slow = [
-            "video --size 96x16 --rate 10",
-            "audio --rate 8000",
-            "data --rate 10",
-        ];
-        carry(None, "", "-p verbs", slow, &[1, 3])
+        let _generator = studio.generator()?;
+        restart_each_side(&studio, "-p verbs").map(drop)
     })
 }
 
@@ -252,18 +259,9 @@ fn the_flow_resumes_after_any_process_is_killed() -> Result<()> {
     for choice in ["-p shm", "-p tcp"] {
         let host = Host::alone()?;
         let studio = Studio::new(Some([&host; 2]), "", MEDIA[0])?;
-        let (mut generator, mut target) = (studio.generator()?, studio.target(0, choice)?);
-        // Pasted once, so that nothing tells the initiator of the new target.
-        let pasted = format!("-t {}", target.log().rsplit(' ').next().unwrap_or_default());
-        let mut initiator = studio.initiator(&pasted)?;
-        studio.verify(1)?;
-        drop(target);
-        target = studio.target(0, choice)?;
-        studio.verify(1)?;
-        drop(initiator);
-        initiator = studio.initiator(&pasted)?;
-        target.wait_for("Connected to", 2)?;
-        studio.verify(1)?;
+        let generator = studio.generator()?;
+        let [mut target, _initiator] = restart_each_side(&studio, choice)?;
+
         drop(generator);
         assert!(
             studio
@@ -275,12 +273,32 @@ fn the_flow_resumes_after_any_process_is_killed() -> Result<()> {
                 .run(FLOW, "gc -d source")?
                 .contains(&ID.to_lowercase())
         );
-        generator = studio.generator()?;
+        let _generator = studio.generator()?;
         target.wait_for("Connected to", 3)?;
         studio.verify(1)?;
-        drop((generator, initiator));
     }
     Ok(())
+}
+
+/// No kernel speaks for a dead peer here, so only its silence shows.
+fn resume_by_timeout(interfaces: &str, choice: &str) -> Result<()> {
+    let net = Network::new()?;
+    let mut studio = Studio::new(Some([&net.client, &net.server]), interfaces, MEDIA[0])?;
+    studio.peer_timeout_ms = "1000";
+    let _generator = studio.generator()?;
+    let _sides = restart_each_side(&studio, choice)?;
+    assert_eq!(net.client.counters()?.bypassed(), !interfaces.is_empty());
+    Ok(())
+}
+
+#[test]
+fn the_flow_resumes_on_the_stack() -> Result<()> {
+    resume_by_timeout("veth0:packet", "-p tcp")
+}
+
+#[test]
+fn the_flow_resumes_on_ofi() -> Result<()> {
+    resume_by_timeout("", "-p ofi:tcp")
 }
 
 #[test]

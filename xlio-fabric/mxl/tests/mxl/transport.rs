@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use xlio_mxl::fabrics::*;
-use xlio_mxl::{Definition, Domain, Writer, WriterOptions};
-use xlio_tests::Host;
+use xlio_mxl::{Definition, Domain, Ring, Writer, WriterOptions};
+use xlio_tests::{Host, guest};
 
 use crate::files::{path, small_video};
 use crate::{AUDIO, VIDEO, changed, new_domain};
@@ -27,7 +27,8 @@ struct Rig {
 
 impl Rig {
     fn new(provider: &str, flow: Definition, targets: usize) -> Result<Self> {
-        let config = Config::new(interfaces(provider, None)?.remove(0))?;
+        let mut config = Config::new(interfaces(provider, None)?.remove(0))?;
+        config.options.peer_timeout = Duration::from_secs(60);
         let domains: Vec<_> = (0..=targets).map(|_| new_domain()).collect::<Result<_>>()?;
         let writer = domains[targets].1.writer(&flow, WriterOptions::default())?;
         let initiator = Initiator::new(domains[targets].1.reader(flow.id())?, &config)?;
@@ -110,6 +111,65 @@ impl Rig {
         ))?;
         Ok((file[16] & 1 == 0).then(|| (file[26], file[8192..].into())))
     }
+}
+
+/// Sends a grain or 5000 samples that no other `round` has, and checks each live target's copy.
+fn carry_noise(rig: &mut Rig, round: u64) -> Result<()> {
+    let ring = rig.writer.layout().ring;
+    let count = if matches!(ring, Ring::Samples { .. }) {
+        5000
+    } else {
+        1
+    };
+    let noise = |at: usize| ((at as u64 + round).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
+    let bytes: Vec<u8> = (0..count * ring.unit_size()).map(noise).collect();
+    let index = round * count as u64;
+    if let Ring::Grains { slices, .. } = ring {
+        let mut grain = rig.writer.open_grain(index)?;
+        grain.payload().copy_from_slice(&bytes);
+        grain.commit(slices)?;
+        rig.initiator.send_grain(index, 0..slices)?;
+    } else {
+        rig.writer.write_samples(index, &bytes)?;
+        rig.initiator.send_samples(index, count)?;
+    }
+    rig.settle()?;
+    for (_, domain) in &rig.domains[..rig.targets.len()] {
+        let (reader, mut found) = (domain.reader(rig.flow.id())?, vec![0; bytes.len()]);
+        match ring {
+            Ring::Grains { .. } => reader.grain(index, u16::MAX, NOW)?.read(0, &mut found)?,
+            Ring::Samples { .. } => reader.samples(index, &mut found, NOW)?,
+        }
+        assert!(found == bytes, "{ring:?} differs at {index}");
+    }
+    Ok(())
+}
+
+#[test]
+fn each_medium_goes_over_verbs_to_three_targets_and_to_one() -> Result<()> {
+    guest::test(|| {
+        let data = json!({ "format": "urn:x-nmos:format:data", "media_type": "video/smpte291" });
+        for flow in [
+            small_video()?,
+            Definition::parse(AUDIO)?,
+            changed(VIDEO, data)?,
+        ] {
+            let mut rig = Rig::new("verbs", flow, 3)?;
+            assert!(
+                rig.targets
+                    .iter()
+                    .all(|target| target.info().provider() == "verbs")
+            );
+            (1..=2).try_for_each(|round| carry_noise(&mut rig, round))?;
+            for id in rig.ids.split_off(1) {
+                rig.initiator.remove_target(id);
+            }
+            rig.targets.truncate(1);
+            // Once round the ring.
+            (3..=7).try_for_each(|round| carry_noise(&mut rig, round))?;
+        }
+        Ok(())
+    })
 }
 
 fn whole(index: u64) -> Option<(u8, Vec<u8>)> {
@@ -238,6 +298,30 @@ fn another_geometry_or_a_second_initiator_is_refused() -> Result<()> {
     )?;
     rig.targets.push(rig.target(0, &other)?);
     rig.until(1, |rig| Ok(matches!(rig.status(), Status::Mismatched(why) if why.contains("96x8p") && why.contains("94x8p"))))
+}
+
+#[test]
+fn a_target_that_closed_without_answering_is_called_again() -> Result<()> {
+    on_shm_and_tcp(|provider| {
+        let mut rig = Rig::new(provider, small_video()?, 1)?;
+        rig.initiator.remove_target(rig.ids[0]);
+        rig.targets.clear();
+        rig.targets.push(rig.target(0, &rig.flow)?);
+        let mut other = Initiator::new(rig.domains[1].1.reader(rig.flow.id())?, &rig.config)?;
+        for initiator in [&mut other, &mut rig.initiator] {
+            rig.ids[0] = initiator.add_target(rig.targets[0].info())?;
+            initiator.progress(Duration::from_millis(20))?;
+        }
+        // It takes both links, and answers only the first.
+        rig.until(0, |rig| Ok(rig.targets[0].progress(NOW)?.is_some()))?;
+        rig.targets.clear();
+        rig.targets.push(rig.target(0, &rig.flow)?);
+        rig.until(1, |rig| Ok(rig.status() == Status::Connected))?;
+        rig.send(7)?;
+        rig.settle()?;
+        assert_eq!(rig.served(0, 7)?, whole(7));
+        Ok(())
+    })
 }
 
 #[test]
