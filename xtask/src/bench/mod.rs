@@ -6,6 +6,7 @@ mod flex;
 mod footprint;
 mod mlx5;
 mod modes;
+mod mxl;
 mod nginx;
 mod parts;
 mod report;
@@ -29,7 +30,7 @@ const FIRST_EXCHANGES: u64 = 6000;
 #[derive(clap::Args)]
 pub struct Options {
     /// The workloads to run [default: all but cycles]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, fabric::MXL, parts::STACK, mlx5::NAME, flex::NAME])))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, mxl::NAME, parts::STACK, mlx5::NAME, flex::NAME])))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
     #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
@@ -248,9 +249,9 @@ pub fn run(mut options: Options) -> Result<()> {
             fabric::pingpong(&crate::build_fabric()?, cpus, rounds)?,
         )?;
     }
-    if is_chosen(&options.workloads, fabric::MXL) {
+    if is_chosen(&options.workloads, mxl::NAME) {
         let duration = std::time::Duration::from_secs(if options.quick { 5 } else { 60 });
-        save(fabric::MXL, fabric::mxl(&crate::build_fabric()?, duration)?)?;
+        save(mxl::NAME, mxl::run(&crate::build_fabric()?, duration)?)?;
     }
     if is_chosen(&options.workloads, flex::NAME) {
         save(flex::NAME, flex::run()?)?;
