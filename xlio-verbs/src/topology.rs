@@ -189,6 +189,10 @@ fn ports() -> Vec<Known> {
     let root = std::env::var_os("SYSFS_PATH")
         .filter(|_| is_trusted)
         .unwrap_or_else(|| "/sys".into());
+    ports_under(Path::new(&root))
+}
+
+fn ports_under(root: &Path) -> Vec<Known> {
     let read = |path: PathBuf| {
         fs::read_to_string(path)
             .unwrap_or_default()
@@ -196,7 +200,7 @@ fn ports() -> Vec<Known> {
             .to_owned()
     };
     let mut found = Vec::new();
-    for (device, path) in entries(&Path::new(&root).join("class/infiniband")) {
+    for (device, path) in entries(&root.join("class/infiniband")) {
         let driver = fs::read_link(path.join("device/driver")).unwrap_or_default();
         let mlx5 = driver
             .file_name()
@@ -392,4 +396,53 @@ impl AsFd for Links {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+#[test]
+fn a_virtual_function_has_its_own_device_and_its_representor_has_none() {
+    let root = std::env::temp_dir().join(format!("xlio-sysfs-{}", std::process::id()));
+    let write = |path: String, text: &str| {
+        let path = root.join("class/infiniband").join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, format!("{text}\n")).unwrap();
+    };
+    // The loopback interface, which every namespace has, plays the virtual function.
+    for (device, driver, port, layer, interface, role) in [
+        ("mlx5_0", "mlx5_core", 1, "Ethernet", "uplink", "p0"),
+        ("mlx5_0", "mlx5_core", 1, "Ethernet", "rep0", "pf0vf0"),
+        ("mlx5_0", "mlx5_core", 1, "Ethernet", "rep1", "pf0sf1"),
+        ("mlx5_1", "mlx5_core", 1, "InfiniBand", "ib0", ""),
+        ("mlx5_2", "mlx5_core", 1, "Ethernet", "lo", ""),
+        ("mlx4_0", "mlx4_core", 1, "Ethernet", "old1", ""),
+        ("mlx4_0", "mlx4_core", 2, "Ethernet", "old2", ""),
+    ] {
+        write(format!("{device}/ports/{port}/link_layer"), layer);
+        let net = format!("{device}/device/net/{interface}");
+        write(format!("{net}/phys_port_name"), role);
+        write(format!("{net}/dev_port"), &(port - 1).to_string());
+        write(format!("{net}/ifindex"), "1");
+        let link = root.join(format!("class/infiniband/{device}/device/driver"));
+        _ = std::os::unix::fs::symlink(format!("../../bus/pci/drivers/{driver}"), link);
+    }
+    let here = ports_under(&root);
+    write("mlx5_2/device/net/lo/ifindex".into(), "7");
+    let elsewhere = ports_under(&root);
+    fs::remove_dir_all(&root).unwrap();
+
+    let mut found: Vec<_> = (here.iter())
+        .map(|Known { name, port, .. }| (&**name, &*port.device, port.number, port.mlx5))
+        .collect();
+    found.sort();
+    let expected = [
+        ("lo", "mlx5_2", 1, true),
+        ("old1", "mlx4_0", 1, false),
+        ("old2", "mlx4_0", 2, false),
+        ("uplink", "mlx5_0", 1, true),
+    ];
+    assert_eq!(found, expected);
+    let of = |ports| Topology::among(&Links::open(0).unwrap(), ports, "lo").unwrap();
+    assert!(of(&here).is_mlx5());
+    assert_eq!(of(&here).members[0].port.as_ref().unwrap().device, "mlx5_2");
+    // An interface of the same name in another namespace is not ours.
+    assert_eq!(of(&elsewhere).members[0].port, None);
 }
