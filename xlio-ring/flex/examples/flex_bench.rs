@@ -1,5 +1,6 @@
 //! Prints, as JSON, the memory that 512 queues at 100 Gb/s really take, and their rate beside one
 //! plain ring's: on the `memory` ring, and on `packet` through the interface whose index is given.
+//! It also compares their pool with the one that sockets use, in what it holds and in speed.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -9,10 +10,11 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use xlio_flex::{Model, Pipeline, Stage, Transmit};
 use xlio_ring::memory::{MemoryOptions, MemoryRing};
-use xlio_ring::{AnyRing, Pool, Ring, RingOptions, TxFrame};
+use xlio_ring::{AnyRing, Buf, Pool, Ring, RingOptions, TxFrame};
 
 const QUEUES: usize = 512;
 const BURST: usize = 64;
+const HEADERS: usize = 54;
 const ROUNDS: usize = 9;
 
 static ALLOCATED: AtomicUsize = AtomicUsize::new(0);
@@ -60,6 +62,7 @@ fn rates<R: Ring, F: FnMut()>(
     let (mut samples, rate) = (Vec::new(), |start: Instant| {
         (bursts * BURST) as f64 / start.elapsed().as_secs_f64()
     });
+    let mut waiting: [Buf; BURST] = std::array::from_fn(|_| Buf::default());
     for _ in 0..ROUNDS {
         let start = Instant::now();
         for _ in 0..bursts {
@@ -77,7 +80,27 @@ fn rates<R: Ring, F: FnMut()>(
             plain.receive(&mut batch);
             drain_plain();
         }
-        let (plain, start) = (rate(start), Instant::now());
+        let (direct, start) = (rate(start), Instant::now());
+        // As a socket sends: the payload waits in the ring's pool.
+        for _ in 0..bursts {
+            let (head, payload) = frame.split_at(HEADERS);
+            for buf in &mut waiting {
+                *buf = (plain.pool_mut().store_if_plenty(payload)).context("the pool is full")?;
+            }
+            for buf in waiting.iter_mut().map(std::mem::take) {
+                let sent = plain.transmit(&TxFrame {
+                    head,
+                    payload: &[buf.span()],
+                    offload: None,
+                });
+                plain.pool_mut().release(buf);
+                sent.ok().context("the ring is full")?;
+            }
+            plain.flush();
+            plain.receive(&mut batch);
+            drain_plain();
+        }
+        let (pooled, start) = (rate(start), Instant::now());
         for burst in 0..bursts {
             (0..BURST).try_for_each(|index| {
                 flex.transmit()
@@ -86,11 +109,30 @@ fn rates<R: Ring, F: FnMut()>(
             flex.poll(&mut Idle, Instant::now());
             drain_flex();
         }
-        samples.push((rate(start), plain));
+        samples.push([rate(start), direct, pooled]);
     }
-    samples.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
-    let (flex, plain) = samples[ROUNDS / 2];
-    Ok(json!({"bytes": len, "plain": plain, "flex": flex, "ratio": flex / plain}))
+    let mut median = |of: fn(&[f64; 3]) -> f64| {
+        samples.sort_by(|a, b| of(a).total_cmp(&of(b)));
+        of(&samples[ROUNDS / 2])
+    };
+    Ok(json!({
+        "bytes": len,
+        "flex": median(|[flex, ..]| *flex),
+        "plain": median(|[_, plain, _]| *plain),
+        "ratio": median(|[flex, plain, _]| flex / plain),
+        "pooled_ratio": median(|[flex, _, pooled]| flex / pooled),
+    }))
+}
+
+/// How many payloads the blocks for 100 Gb/s hold, and the socket path's pool in as many bytes.
+fn capacities(len: usize) -> Result<Value> {
+    const BLOCK_BYTES: usize = 2441 * 256;
+    // A queue for each, so that none is held to its share.
+    let (mut transmit, payload) = (Transmit::new(&Model::new(100.0, 4096)?), vec![2; len]);
+    let blocks = (0..).take_while(|&queue| transmit.push(queue, &payload, None).is_ok());
+    let mut pool = Pool::new(BLOCK_BYTES);
+    let held = std::iter::from_fn(|| pool.alloc(len)).count();
+    Ok(json!({"bytes": len, "pool": held, "blocks": blocks.count()}))
 }
 
 fn memory_link() -> Result<(MemoryRing, impl FnMut())> {
@@ -129,12 +171,10 @@ fn main() -> Result<()> {
     let allocated = ALLOCATED.load(Relaxed) - before;
     drop(pipeline);
 
-    // What the socket path's pool takes for a payload, beside whole blocks of 256 bytes.
-    let sockets = [64usize, 300, 1448, 65_000].map(|len| {
-        let mut pool = Pool::new(Pool::MAX_BLOCK);
-        let taken = pool.alloc(len).map(|buf| pool.footprint(&buf));
-        json!({"bytes": len, "pool": taken, "blocks": len.next_multiple_of(256)})
-    });
+    let sockets = [64, 300, 1448, 9000]
+        .into_iter()
+        .map(capacities)
+        .collect::<Result<Vec<_>>>()?;
     let packet = || Ok((AnyRing::open(&options)?, || ()));
     let rates = json!({
         "packet": [rates(256, 500, packet)?, rates(1500, 500, packet)?],

@@ -18,11 +18,10 @@ struct Entry {
 
 /// Four banks that are at most half full, so a look-up reads at most four entries.
 pub struct Table {
-    entries: Box<[Entry]>,
+    /// The banks, and then what could not be placed: at this load nothing, but no insertion may fail.
+    entries: Vec<Entry>,
     /// A bank has two to this power.
     bits: u32,
-    /// What could not be placed. At this load it stays empty, but no insertion may fail.
-    stash: Vec<Entry>,
 }
 
 impl Table {
@@ -35,12 +34,10 @@ impl Table {
                 is_used: false
             };
             2 * values
-        ]
-        .into();
+        ];
         Self {
             entries,
             bits: (2 * values / BANKS).ilog2(),
-            stash: Vec::new(),
         }
     }
 
@@ -50,26 +47,45 @@ impl Table {
             | (u64::from(key).wrapping_mul(MULTIPLIERS[bank]) >> (64 - self.bits)) as usize
     }
 
-    #[inline]
-    fn find(&self, key: u32) -> Option<usize> {
-        (0..BANKS)
-            .map(|bank| self.place(bank, key))
-            .find(|&at| self.entries[at].key == key && self.entries[at].is_used)
+    /// The key's place, which holds until the next insertion, and its value.
+    #[inline(always)]
+    pub fn find(&self, key: u32) -> Option<(usize, u16)> {
+        self.value(self.place(0, key), key)
+            .or_else(|| self.find_displaced(key))
     }
 
-    #[inline]
-    pub fn get(&self, key: u32) -> Option<u16> {
-        let found = self.find(key).map(|at| &self.entries[at]);
-        Some(
-            found
-                .or_else(|| self.stash.iter().find(|entry| entry.key == key))?
-                .value,
-        )
+    #[inline(always)]
+    fn value(&self, at: usize, key: u32) -> Option<(usize, u16)> {
+        let entry = &self.entries[at];
+        (entry.key == key && entry.is_used).then_some((at, entry.value))
+    }
+
+    #[inline(never)]
+    fn find_displaced(&self, key: u32) -> Option<(usize, u16)> {
+        (1..BANKS)
+            .map(|bank| self.place(bank, key))
+            .chain(BANKS << self.bits..self.entries.len())
+            .find_map(|at| self.value(at, key))
     }
 
     /// The key is new.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, key: u32, value: u16) {
+        let at = self.place(0, key);
+        match &mut self.entries[at] {
+            entry if entry.is_used => self.displace(key, value),
+            entry => {
+                *entry = Entry {
+                    key,
+                    value,
+                    is_used: true,
+                }
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn displace(&mut self, key: u32, value: u16) {
         let mut homeless = Entry {
             key,
             value,
@@ -85,16 +101,16 @@ impl Table {
                 return;
             }
         }
-        self.stash.push(homeless);
+        let stash = &mut self.entries[BANKS << self.bits..];
+        match stash.iter_mut().find(|entry| !entry.is_used) {
+            Some(entry) => *entry = homeless,
+            None => self.entries.push(homeless),
+        }
     }
 
-    #[inline]
-    pub fn remove(&mut self, key: u32) -> Option<u16> {
-        let Some(at) = self.find(key) else {
-            let at = self.stash.iter().position(|entry| entry.key == key)?;
-            return Some(self.stash.swap_remove(at).value);
-        };
+    /// Removes what was [found](Self::find) at a place.
+    #[inline(always)]
+    pub fn remove(&mut self, at: usize) {
         self.entries[at].is_used = false;
-        Some(self.entries[at].value)
     }
 }

@@ -9,6 +9,8 @@ const IPV6: u8 = 4;
 pub const REPORT: u8 = 8;
 /// The adapter is to write one.
 pub const SIGNAL: u8 = 16;
+/// Its blocks follow each other, so nobody need walk their chain.
+pub const CONTIGUOUS: u8 = 32;
 
 #[derive(Clone, Copy, Default)]
 pub struct Descriptor {

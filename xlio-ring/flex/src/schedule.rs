@@ -7,7 +7,7 @@ use std::sync::Arc;
 use xlio_ring::{Buf, Ring, Span, TxError, TxFrame};
 
 use crate::descriptor::Descriptor;
-use crate::transmit::{BLOCK, Data};
+use crate::transmit::{BLOCK, Data, key};
 use crate::{MAX_FRAME, Transmit};
 
 /// The bytes that a queue may post in one round.
@@ -15,6 +15,8 @@ const QUANTUM: u32 = 2048;
 const MAX_SPANS: usize = 16;
 /// Of a longer frame, the ring copies at least this much and points to the rest.
 const HEAD: usize = 64;
+/// A ring that copies anyway gets frames up to this size whole, which is cheaper than lending them.
+const COPIED: usize = 2048;
 /// When to look again at a ring that was full or is still sending, in nanoseconds.
 const SOON: u64 = 100_000;
 const TOO_LARGE: u8 = 1;
@@ -22,13 +24,25 @@ const TOO_LARGE: u8 = 1;
 /// A frame that the ring may still be reading.
 struct Flight {
     queue: u16,
+    slot: u16,
     loans: u8,
     syndrome: u8,
+}
+
+/// How a queue's turn ended.
+enum Turn {
+    Emptied,
+    Spent,
+    /// By its rate, until then.
+    HeldBack(u64),
+    RingFull,
 }
 
 pub struct Scheduler {
     /// The ring's key for the data blocks.
     key: u32,
+    /// The longest frame that is not lent.
+    max_whole: usize,
     data: Arc<Data>,
     flights: VecDeque<Flight>,
     loans: VecDeque<Buf>,
@@ -42,9 +56,12 @@ impl Scheduler {
     /// # Safety
     /// `ring` is dropped before this, and is the one of every later call.
     pub unsafe fn new(ring: &mut impl Ring, transmit: &Transmit) -> std::io::Result<Self> {
+        // SAFETY: the blocks are allocated.
+        let key = unsafe { ring.register(transmit.data.0)? };
         Ok(Self {
-            // SAFETY: the blocks are allocated.
-            key: unsafe { ring.register(transmit.data.0)? },
+            key,
+            // Only an adapter needs a key.
+            max_whole: if key == 0 { COPIED } else { BLOCK },
             data: transmit.data.clone(),
             flights: VecDeque::with_capacity(transmit.descriptors.len()),
             loans: VecDeque::with_capacity(transmit.data.0.len() / BLOCK),
@@ -65,89 +82,124 @@ impl Scheduler {
         self.check(transmit);
         let mut held_back = 0;
         self.due = None;
-        'rounds: while held_back < transmit.active.len()
+        while held_back < transmit.active.len()
             && let Some(index) = transmit.active.pop_front()
         {
-            let mut queue = transmit.queues[usize::from(index)];
-            let mut is_held_back = false;
-            while queue.posted != queue.pushed
-                && let Some(slot) = transmit.slot(index, queue.posted)
-            {
-                let (descriptor, mut rate) = (transmit.descriptors[slot], queue.rate);
-                if let Err(due) = rate.take(descriptor.len.into(), now) {
-                    (is_held_back, self.due) =
-                        (true, Some(self.due.map_or(due, |other| other.min(due))));
-                    break;
+            match self.serve(ring, transmit, index, now) {
+                Turn::Emptied => held_back = 0,
+                Turn::Spent => {
+                    transmit.active.push_back(index);
+                    held_back = 0;
                 }
-                if queue.deficit < descriptor.len.into() {
-                    queue.deficit += QUANTUM;
-                    // That is for its next turn, unless this is its first.
-                    if std::mem::replace(&mut queue.has_had_turn, true) {
-                        break;
-                    }
-                    continue;
+                Turn::HeldBack(due) => {
+                    transmit.active.push_back(index);
+                    self.due = Some(self.due.map_or(due, |other| other.min(due)));
+                    held_back += 1;
                 }
-                if !self.expand(ring, transmit, index, descriptor) {
-                    transmit.queues[usize::from(index)] = queue;
+                Turn::RingFull => {
                     transmit.active.push_front(index);
                     self.due = Some(now + SOON);
-                    break 'rounds;
+                    break;
                 }
-                (queue.posted, queue.rate) = (queue.posted.wrapping_add(1), rate);
-                queue.deficit -= u32::from(descriptor.len);
             }
-            held_back = if is_held_back { held_back + 1 } else { 0 };
-            queue.is_active = queue.posted != queue.pushed;
-            if queue.is_active {
-                transmit.active.push_back(index);
-            } else {
-                (queue.deficit, queue.has_had_turn) = (0, false);
-            }
-            transmit.queues[usize::from(index)] = queue;
         }
         ring.flush();
     }
 
-    /// Gives the ring a descriptor in its own format. False if it is full.
-    #[inline]
-    fn expand(
+    #[inline(always)]
+    fn serve(
+        &mut self,
+        ring: &mut impl Ring,
+        transmit: &mut Transmit,
+        index: u16,
+        now: u64,
+    ) -> Turn {
+        loop {
+            let queue = &mut transmit.queues[usize::from(index)];
+            let next = (queue.posted != queue.pushed)
+                .then(|| transmit.table.find(key(index, queue.posted)));
+            let Some((at, slot)) = next.flatten() else {
+                (queue.deficit, queue.is_active, queue.has_had_turn) = (0, false, false);
+                return Turn::Emptied;
+            };
+            let (descriptor, mut rate) = (transmit.descriptors[usize::from(slot)], queue.rate);
+            if let Err(due) = rate.take(descriptor.len.into(), now) {
+                return Turn::HeldBack(due);
+            }
+            while queue.deficit < descriptor.len.into() {
+                queue.deficit += QUANTUM;
+                // That is for its next turn, unless this is its first.
+                if std::mem::replace(&mut queue.has_had_turn, true) {
+                    return Turn::Spent;
+                }
+            }
+            let (result, loans) = match transmit.whole(descriptor) {
+                Some(head) if head.len() <= self.max_whole => (
+                    ring.transmit(&TxFrame {
+                        head,
+                        payload: &[],
+                        offload: descriptor.offload(),
+                    }),
+                    0,
+                ),
+                _ => self.lend(ring, transmit, descriptor),
+            };
+            let syndrome = match result {
+                Ok(()) => 0,
+                Err(TxError::Full) => return Turn::RingFull,
+                Err(_) => TOO_LARGE,
+            };
+            transmit.table.remove(at);
+            let queue = &mut transmit.queues[usize::from(index)];
+            (queue.posted, queue.rate) = (queue.posted.wrapping_add(1), rate);
+            queue.deficit -= u32::from(descriptor.len);
+            // A queue's frames complete in order.
+            if loans == 0 && self.flights.is_empty() {
+                transmit.free(index, slot, syndrome, 0);
+            } else {
+                self.flights.push_back(Flight {
+                    queue: index,
+                    slot,
+                    loans,
+                    syndrome,
+                });
+            }
+        }
+    }
+
+    /// Has the ring send a frame of several blocks from where it is. Also says how many loans that took.
+    #[inline(never)]
+    fn lend(
         &mut self,
         ring: &mut impl Ring,
         transmit: &Transmit,
-        queue: u16,
         descriptor: Descriptor,
-    ) -> bool {
+    ) -> (Result<(), TxError>, u8) {
         let (mut pieces, before) = (transmit.pieces(descriptor), self.loans.len());
-        let (mut head, mut spans) = (
+        let (first, mut spans) = (
             pieces.next().unwrap_or_default(),
             [Span::default(); MAX_SPANS],
         );
-        if usize::from(descriptor.len) > BLOCK {
-            let rest;
-            (head, rest) = head.split_at(HEAD.max(descriptor.header_len.into()));
-            let (mut pieces, most) = (
-                [rest].into_iter().chain(pieces),
-                ring.capabilities().max_tx_spans.min(MAX_SPANS),
-            );
-            let is_lent = pieces.all(|piece| {
-                let Some(span) = spans[..most].get_mut(self.loans.len() - before) else {
-                    return false;
-                };
-                // SAFETY: the blocks stay the frame's until `reap` has found these loans back.
-                let loan = unsafe { ring.pool_mut().borrow(NonNull::from(piece), self.key) };
-                loan.map(|loan| (*span = loan.span(), self.loans.push_back(loan)))
-                    .is_some()
-            });
-            if !is_lent {
-                self.loans
-                    .drain(before..)
-                    .for_each(|loan| ring.pool_mut().release(loan));
-                self.scratch.clear();
-                transmit
-                    .pieces(descriptor)
-                    .for_each(|piece| self.scratch.extend(piece));
-                head = &self.scratch;
-            }
+        let (mut head, rest) = first.split_at(HEAD.max(descriptor.header_len.into()));
+        let most = ring.capabilities().max_tx_spans.min(MAX_SPANS);
+        let is_lent = [rest].into_iter().chain(pieces).all(|piece| {
+            let Some(span) = spans[..most].get_mut(self.loans.len() - before) else {
+                return false;
+            };
+            // SAFETY: the blocks stay the frame's until `reap` has found these loans back.
+            let loan = unsafe { ring.pool_mut().borrow(NonNull::from(piece), self.key) };
+            loan.map(|loan| (*span = loan.span(), self.loans.push_back(loan)))
+                .is_some()
+        });
+        if !is_lent {
+            self.loans
+                .drain(before..)
+                .for_each(|loan| ring.pool_mut().release(loan));
+            self.scratch.clear();
+            transmit
+                .pieces(descriptor)
+                .for_each(|piece| self.scratch.extend(piece));
+            head = &self.scratch;
         }
         let loans = self.loans.len() - before;
         let result = ring.transmit(&TxFrame {
@@ -159,14 +211,8 @@ impl Scheduler {
             self.loans
                 .drain(before..)
                 .for_each(|loan| ring.pool_mut().release(loan));
-            return false;
         }
-        self.flights.push_back(Flight {
-            queue,
-            loans: loans as u8,
-            syndrome: result.map_or(TOO_LARGE, |()| 0),
-        });
-        true
+        (result, loans as u8)
     }
 
     /// When there will be work although nothing arrives.
@@ -191,7 +237,7 @@ impl Scheduler {
                     .into_iter()
                     .for_each(|loan| pool.release(loan));
             }
-            transmit.complete(flight.queue, flight.syndrome, 0);
+            transmit.free(flight.queue, flight.slot, flight.syndrome, 0);
         }
     }
 }

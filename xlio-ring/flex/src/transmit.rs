@@ -8,7 +8,7 @@ use std::sync::Arc;
 use xlio_ring::Offload;
 
 use crate::cuckoo::Table;
-use crate::descriptor::{Descriptor, REPORT};
+use crate::descriptor::{CONTIGUOUS, Descriptor, REPORT};
 use crate::rate::Rate;
 use crate::{Completion, MAX_FRAME, Model};
 
@@ -83,7 +83,8 @@ pub struct Transmit {
     pub(crate) active: VecDeque<u16>,
     pub(crate) descriptors: Box<[Descriptor]>,
     free_descriptors: Vec<u16>,
-    table: Table,
+    /// Has a frame until it completes, or a pipeline posts it.
+    pub(crate) table: Table,
     /// A ring keeps them too: safe code can swap this value out of its pipeline.
     pub(crate) data: Arc<Data>,
     /// For each block, the next of its frame or of the free ones.
@@ -96,7 +97,7 @@ pub struct Transmit {
 }
 
 #[inline]
-fn key(queue: u16, position: u16) -> u32 {
+pub(crate) fn key(queue: u16, position: u16) -> u32 {
     u32::from(queue) << 16 | u32::from(position)
 }
 
@@ -163,7 +164,7 @@ impl Transmit {
         self.completions.pop_front().inspect(|_| self.reports -= 1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn append(
         &mut self,
         index: usize,
@@ -186,67 +187,96 @@ impl Transmit {
             return Err(PushError::Full);
         }
         let slot = self.free_descriptors.pop().ok_or(PushError::Full)?;
-        (descriptor.block, descriptor.flags) = (self.first_free, descriptor.flags | flags);
-        for piece in frame.chunks(BLOCK) {
-            let block = usize::from(self.first_free);
-            self.first_free = self.links[block];
-            // SAFETY: the block exists, as it has a link, and nothing reads a free one.
-            unsafe {
-                self.data
-                    .0
-                    .cast::<u8>()
-                    .add(block * BLOCK)
-                    .as_ptr()
-                    .copy_from_nonoverlapping(piece.as_ptr(), piece.len())
-            };
-        }
-        self.free_blocks -= blocks;
-        self.descriptors[usize::from(slot)] = descriptor;
-        self.table.insert(key(index as u16, position), slot);
         (queue.pushed, queue.blocks) = (position.wrapping_add(1), queue.blocks + blocks as u16);
         if !std::mem::replace(&mut queue.is_active, true) {
             self.active.push_back(index as u16);
         }
-        Ok(position)
+        descriptor.block = self.first_free;
+        let (first, len);
+        (first, len, self.first_free) = self.run(self.first_free, frame.len());
+        descriptor.flags |= flags | if len == frame.len() { CONTIGUOUS } else { 0 };
+        self.descriptors[usize::from(slot)] = descriptor;
+        self.free_blocks -= blocks;
+        self.table.insert(key(index as u16, position), slot);
+        let (mut to, (mut piece, mut rest)) = (first, frame.split_at(len));
+        loop {
+            // SAFETY: nothing reads blocks that were free.
+            unsafe { to.copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+            if rest.is_empty() {
+                return Ok(position);
+            }
+            let len;
+            (to, len, self.first_free) = self.run(self.first_free, rest.len());
+            (piece, rest) = rest.split_at(len);
+        }
+    }
+
+    /// Where a chain starts, how many of `len` bytes lie there in one piece, and where it goes on.
+    #[inline(always)]
+    fn run(&self, first: u16, len: usize) -> (*mut u8, usize, u16) {
+        // Counting, and not following the links, lets the processor load them all at once.
+        let (mut block, mut room) = (usize::from(first), BLOCK);
+        while room < len && usize::from(self.links[block]) == block + 1 {
+            (block, room) = (block + 1, room + BLOCK);
+        }
+        // A block that has a link exists.
+        (self.start(first), room.min(len), self.links[block])
+    }
+
+    #[inline(always)]
+    fn start(&self, block: u16) -> *mut u8 {
+        let data = self.data.0.cast::<u8>().as_ptr();
+        data.wrapping_add(usize::from(block) * BLOCK)
     }
 
     #[inline]
     pub(crate) fn slot(&self, queue: u16, position: u16) -> Option<usize> {
-        self.table.get(key(queue, position)).map(usize::from)
+        let (_, slot) = self.table.find(key(queue, position))?;
+        Some(slot.into())
+    }
+
+    /// A frame's bytes, if they lie in one piece.
+    #[inline(always)]
+    pub(crate) fn whole(&self, descriptor: Descriptor) -> Option<&[u8]> {
+        // SAFETY: these blocks exist and are the frame's, so nothing writes them.
+        (descriptor.flags & CONTIGUOUS != 0).then(|| unsafe {
+            std::slice::from_raw_parts(self.start(descriptor.block), descriptor.len.into())
+        })
     }
 
     /// A frame's bytes, in as few pieces as its blocks allow.
     #[inline]
     pub(crate) fn pieces(&self, descriptor: Descriptor) -> impl Iterator<Item = &[u8]> {
-        let (mut block, mut left) = (usize::from(descriptor.block), usize::from(descriptor.len));
+        let (mut block, mut left) = (descriptor.block, usize::from(descriptor.len));
         std::iter::from_fn(move || {
-            let (first, mut len) = (block, 0);
-            while len < left && block == first + len / BLOCK {
-                (block, len) = (self.links[block].into(), len + BLOCK);
-            }
-            let len = len.min(left);
-            left -= len;
-            // SAFETY: these blocks exist and are the frame's, so nothing writes them.
-            (len > 0).then(|| unsafe {
-                std::slice::from_raw_parts(
-                    self.data.0.cast::<u8>().add(first * BLOCK).as_ptr(),
-                    len,
-                )
+            (left > 0).then(|| {
+                let (start, len, next) = self.run(block, left);
+                (block, left) = (next, left - len);
+                // SAFETY: as in `whole`.
+                unsafe { std::slice::from_raw_parts(start, len) }
             })
         })
     }
 
     /// Frees a queue's oldest frame.
-    #[inline]
     pub(crate) fn complete(&mut self, index: u16, syndrome: u8, ticks: u64) {
+        let position = self.queues[usize::from(index)].completed;
+        if let Some((at, slot)) = self.table.find(key(index, position)) {
+            self.table.remove(at);
+            self.free(index, slot, syndrome, ticks);
+        }
+    }
+
+    /// The same, for one that has left the table.
+    #[inline(always)]
+    pub(crate) fn free(&mut self, index: u16, slot: u16, syndrome: u8, ticks: u64) {
         let queue = &mut self.queues[usize::from(index)];
-        let position = queue.completed;
-        let Some(slot) = self.table.remove(key(index, position)) else {
-            return;
-        };
-        let descriptor = self.descriptors[usize::from(slot)];
+        let (position, descriptor) = (queue.completed, self.descriptors[usize::from(slot)]);
         let blocks = descriptor.len.div_ceil(BLOCK as u16);
-        let last = (1..blocks).fold(descriptor.block, |block, _| self.links[usize::from(block)]);
+        let last = match descriptor.flags & CONTIGUOUS {
+            0 => (1..blocks).fold(descriptor.block, |block, _| self.links[usize::from(block)]),
+            _ => descriptor.block + blocks - 1,
+        };
         self.links[usize::from(last)] = std::mem::replace(&mut self.first_free, descriptor.block);
         self.free_blocks += usize::from(blocks);
         self.free_descriptors.push(slot);

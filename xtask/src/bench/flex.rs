@@ -40,13 +40,20 @@ pub fn run() -> Result<Value> {
             .run()?
             .stdout,
     )?;
-    // Two sizes and two ways, in nine rounds of 500 bursts of 64.
+    // Two sizes and three ways, in nine rounds of 500 bursts of 64.
     let frames = net.client.counters()?.frames;
-    ensure!(frames >= 2 * 2 * 9 * 500 * 64, "only {frames} frames left");
+    ensure!(frames >= 2 * 3 * 9 * 500 * 64, "only {frames} frames left");
     let mut rows = vec![
-        ["ring", "bytes", "plain, a second", "512 queues", "ratio"]
-            .map(str::to_owned)
-            .to_vec(),
+        [
+            "ring",
+            "bytes",
+            "plain, a second",
+            "512 queues",
+            "ratio",
+            "to the socket path's pool",
+        ]
+        .map(str::to_owned)
+        .to_vec(),
     ];
     for ring in ["packet", "memory"] {
         for case in figures["rates"][ring]
@@ -56,7 +63,14 @@ pub fn run() -> Result<Value> {
             let number = |(name, digits): (&str, usize)| {
                 format!("{:.digits$}", case[name].as_f64().unwrap_or(f64::NAN))
             };
-            let numbers = [("bytes", 0), ("plain", 0), ("flex", 0), ("ratio", 2)].map(number);
+            let numbers = [
+                ("bytes", 0),
+                ("plain", 0),
+                ("flex", 0),
+                ("ratio", 2),
+                ("pooled_ratio", 2),
+            ]
+            .map(number);
             rows.push([ring.to_owned()].into_iter().chain(numbers).collect());
         }
     }
@@ -68,7 +82,7 @@ pub fn run() -> Result<Value> {
     );
     for size in figures["sockets"].as_array().into_iter().flatten() {
         println!(
-            "  {} bytes take {} in the socket path's pool, and would take {} in blocks",
+            "  Of payloads of {} bytes, 625 kB hold {} in the socket path's pool, and {} in blocks",
             size["bytes"], size["pool"], size["blocks"]
         );
     }
