@@ -25,6 +25,23 @@ fn measured_poll(ring: &mut AnyRing, batch: &mut Vec<RxPiece>) {
     ring.receive(batch);
 }
 
+/// Frees what was sent. Nothing arrives on this ring.
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn measured_reap(ring: &mut AnyRing, batch: &mut Vec<RxPiece>) {
+    ring.receive(batch);
+    // Or the compiler makes one function of this and the last.
+    std::hint::black_box(());
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn measured_refill(ring: &mut AnyRing, batch: &mut Vec<RxPiece>) {
+    batch
+        .drain(..)
+        .for_each(|piece| ring.pool_mut().release(piece.buf));
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let [index, mac, size, burst] = &arguments[..] else {
@@ -83,10 +100,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         while batch.len() < burst {
             receiver.receive(&mut batch);
         }
-        sender.receive(&mut batch);
-        batch
-            .drain(..)
-            .for_each(|piece| receiver.pool_mut().release(piece.buf));
+        if round == 0 {
+            sender.receive(&mut batch);
+            batch
+                .drain(..)
+                .for_each(|piece| receiver.pool_mut().release(piece.buf));
+        } else {
+            measured_reap(&mut sender, &mut batch);
+            measured_refill(&mut receiver, &mut batch);
+        }
     }
     println!("post={} poll={polled}", ROUNDS * burst);
     Ok(())

@@ -102,13 +102,16 @@ pub struct RingParts {
 #[allow(clippy::large_enum_variant, reason = "rings are few and hot")]
 #[repr(u8)]
 enum Inner {
+    // The first is tested for first, which counts where no system call follows.
+    #[cfg(feature = "mlx5")]
+    Mlx5(mlx5::Mlx5Ring),
     Packet(PacketRing),
     #[cfg(feature = "xdp")]
     Xdp(xdp::XdpRing),
-    #[cfg(feature = "mlx5")]
-    Mlx5(mlx5::Mlx5Ring),
 }
 
+// Only quick tests may be inlined into the arms of `receive` and `transmit`: one arm that needs many
+// registers has them saved for all.
 macro_rules! dispatch {
     ($inner:expr, $ring:ident => $call:expr) => {
         match $inner {

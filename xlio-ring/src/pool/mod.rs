@@ -23,6 +23,8 @@ use crate::linux::mapping::Mapping;
 pub use handle::{Buf, Span};
 #[cfg(not(feature = "packet"))]
 use heap::Mapping;
+#[cfg(feature = "mlx5")]
+pub(crate) use pinned::Relender;
 use region::Region;
 pub use region::Supply;
 use slabs::Slabs;

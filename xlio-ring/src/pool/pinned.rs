@@ -35,6 +35,17 @@ impl Pool {
         })
     }
 
+    /// As [`Self::bytes`], but `None` unless they are held, and the pool's own.
+    #[inline(always)]
+    pub(crate) fn own_bytes(&self, span: Span) -> Option<&[u8]> {
+        let block = self.blocks.get(span.block as usize)?;
+        // SAFETY: as there, and no block starts at null.
+        (span.end <= block.filled && usize::from(block.class) != FOREIGN).then(|| unsafe {
+            std::hint::assert_unchecked(!block.start.is_null());
+            std::slice::from_raw_parts(block.start.add(span.start as usize), span.len())
+        })
+    }
+
     /// Takes a reference for a device, and gives what [`Self::unpin`] needs.
     ///
     /// # Safety
@@ -43,7 +54,7 @@ impl Pool {
     pub(crate) unsafe fn pin(&mut self, span: Span) -> u32 {
         // SAFETY: so its block exists.
         let block = unsafe { self.blocks.get_unchecked_mut(span.block as usize) };
-        block.references = block.references.saturating_add(1);
+        block.references = block.references.wrapping_add(1);
         span.block
     }
 
@@ -60,7 +71,7 @@ impl Pool {
     #[inline(always)]
     pub(crate) fn relender(&mut self, bytes: usize) -> Option<Relender<'_>> {
         (self.in_use + bytes <= self.limit).then(|| Relender {
-            next: self.free[LENT],
+            next: self.free[LENT] as usize,
             blocks: self.blocks.as_mut_ptr(),
             pool: self,
         })
@@ -107,7 +118,7 @@ impl Pool {
             .filter(|&block| block != NONE)?;
         self.blocks.try_reserve(1).ok()?;
         self.blocks.push(Block {
-            start: std::ptr::null_mut(),
+            start: std::ptr::dangling_mut(),
             size: 0,
             references: 0,
             filled: 0,
@@ -135,32 +146,26 @@ impl Pool {
 pub(crate) struct Relender<'a> {
     pool: &'a mut Pool,
     blocks: *mut Block,
-    next: u32,
+    next: usize,
 }
 
 impl Relender<'_> {
-    /// What [`Pool::take_back`] would give.
+    /// The owner that [`Pool::take_back`] would give. The next loan has the same, unless it is changed.
     #[inline(always)]
-    pub fn returned(&self) -> Option<u32> {
+    pub fn returned(&mut self) -> Option<&mut u32> {
         // SAFETY: a free list has only blocks that exist.
-        (self.next != NONE).then(|| unsafe { (*self.blocks.add(self.next as usize)).slab })
+        (self.next != NONE as usize).then(|| unsafe { &mut (*self.blocks.add(self.next)).slab })
     }
 
     /// # Safety
     /// As for [`Pool::lend_bytes`], and a loan has been [returned](Self::returned).
     #[inline(always)]
-    pub unsafe fn lend(&mut self, start: *mut u8, len: u32, size: u32, owner: u32) -> Buf {
-        let block = self.next;
+    pub unsafe fn lend(&mut self, start: *mut u8, len: u32, size: u32) -> Buf {
+        let block = self.next as u32;
         // SAFETY: passed on to the caller.
-        let state = unsafe { &mut *self.blocks.add(block as usize) };
-        (
-            state.start,
-            state.size,
-            state.references,
-            state.filled,
-            state.slab,
-        ) = (start, size, 1, size, owner);
-        self.next = state.next_free;
+        let state = unsafe { &mut *self.blocks.add(self.next) };
+        (state.start, state.size, state.references, state.filled) = (start, size, 1, size);
+        self.next = state.next_free as usize;
         Buf(Span {
             block,
             start: 0,
@@ -171,7 +176,7 @@ impl Relender<'_> {
     /// `bytes` is the sum of the new loans' sizes.
     #[inline(always)]
     pub fn finish(self, bytes: usize) {
-        self.pool.free[LENT] = self.next;
+        self.pool.free[LENT] = self.next as u32;
         self.pool.in_use += bytes;
     }
 }

@@ -224,6 +224,7 @@ fn main() {
     ];
     let mlx5_receiving = named![
         mlx5::bursts_arrive_and_overflow_passes,
+        mlx5::buffers_are_reused_lap_after_lap,
         mlx5::an_empty_pool_drops_and_recovers,
         mlx5::errors_are_recovered_from_until_they_repeat,
         mlx5::held_pieces_outlive_the_ring,
@@ -231,6 +232,7 @@ fn main() {
     let mlx5_only = named![
         tagged_frames_are_segmented,
         mlx5_reference::descriptors_and_doorbells_are_libmlx5s,
+        mlx5_reference::the_short_ways_write_the_same,
         mlx5::every_form_of_descriptor_wraps,
         mlx5::a_full_queue_pushes_back,
         mlx5::relaxed_ordering_is_for_the_rings_own_memory,

@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 use std::time::{Duration, Instant, SystemTime};
 
 use xlio_ring::{
-    AnyRing, Backend, Flow, Moderation, Pool, Ring, RingOptions, RxPiece, Timestamps, TxError,
-    TxFrame,
+    AnyRing, Backend, Flow, Moderation, Pool, Ring, RingOptions, RxPiece, Strides, Timestamps,
+    TxError, TxFrame,
 };
 use xlio_software_adapter::{Adapters, Operation};
 
@@ -94,6 +94,51 @@ pub fn bursts_arrive_and_overflow_passes(rig: Rig) {
     assert_eq!(
         (record.strided > 0, record.fillers > 0),
         (striding, striding)
+    );
+}
+
+/// More frames than a completion queue has entries, one by one and in runs, with some held long.
+pub fn buffers_are_reused_lap_after_lap(rig: Rig) {
+    let mut far = rig.far();
+    let near = rig.near_with(|options| {
+        options.mlx5.striding = (options.mlx5.striding).map(|_| Strides {
+            count: 512,
+            bytes: 2048,
+        });
+    });
+    let (mut near, mut random) = (listening(near, NEAR), fastrand::Rng::with_seed(2));
+    let (mut held, mut sent) = (Vec::new(), 0u32);
+    let lent = near.pool().regions().next().unwrap();
+    while sent < 7000 {
+        let count = if random.bool() { 1 } else { random.u32(2..30) };
+        let frames: Vec<_> = (sent..sent + count)
+            .map(|number| inbound(&number.to_be_bytes().repeat(random.usize(8..300))))
+            .collect();
+        frames.iter().for_each(|frame| send(&mut far, frame));
+        sent += count;
+        let mut batch = Vec::with_capacity(frames.len());
+        until(|| {
+            near.receive(&mut batch);
+            batch.len() == frames.len()
+        });
+        for (piece, frame) in batch.into_iter().zip(frames) {
+            let at = near.pool().bytes(piece.buf.span()).as_ptr().addr();
+            assert!(at.wrapping_sub(lent.addr()) < lent.len(), "it was copied");
+            held.push((piece.buf, frame));
+        }
+        let keep = if random.bool() { 0 } else { 10 };
+        while held.len() > keep {
+            let (buf, frame) = held.swap_remove(random.usize(..held.len()));
+            assert_eq!(near.pool().bytes(buf.span()), frame);
+            near.pool_mut().release(buf);
+        }
+        poll(&mut far);
+    }
+    held.into_iter()
+        .for_each(|(buf, _)| near.pool_mut().release(buf));
+    assert_eq!(
+        (near.stats().rx_frames, near.pool().in_use()),
+        (sent.into(), 0)
     );
 }
 

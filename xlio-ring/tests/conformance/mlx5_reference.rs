@@ -151,3 +151,51 @@ pub fn descriptors_and_doorbells_are_libmlx5s(rig: Rig) {
     drop(input);
     assert!(reference.wait().unwrap().success());
 }
+
+/// A frame with one span of the pool's takes a short way, and with an empty one added, the way above.
+pub fn the_short_ways_write_the_same(rig: Rig) {
+    let mut ring = rig.near();
+    rig.adapters().inject(0, |faults| faults.dry = true);
+    let (mut random, mut memory) = (
+        fastrand::Rng::with_seed(9),
+        ring.pool_mut().alloc(1300).unwrap(),
+    );
+    ring.pool_mut().append(&mut memory, &noise(1300));
+    for _ in 0..400 {
+        let mut head = noise(random.usize(30..=128));
+        head[12..14].copy_from_slice(&[8, 0]);
+        let offload = (head.len() >= 54 && random.bool()).then(|| Offload {
+            transport: Transport::Tcp,
+            ipv6: false,
+            transport_offset: 34,
+            header_len: head.len() as u16,
+            segment_size: random.u16(..2) * 700,
+        });
+        for _ in 0..4 {
+            let most = if random.bool() { 200 } else { 1200 };
+            let span = memory
+                .span()
+                .slice(random.usize(..100), random.usize(..most));
+            for payload in [&[span][..], &[span, span.slice(0, 0)]] {
+                ring.transmit(&TxFrame {
+                    head: &head,
+                    payload,
+                    offload,
+                })
+                .unwrap();
+            }
+        }
+        ring.flush();
+        let mut descriptors = doorbell(&rig, 8).descriptors;
+        for descriptor in &mut descriptors {
+            // The counter, and the request for a completion.
+            (descriptor[1], descriptor[2], descriptor[11]) = (0, 0, 0);
+        }
+        descriptors
+            .chunks(2)
+            .for_each(|pair| assert_eq!(pair[0], pair[1]));
+        poll(&mut ring);
+    }
+    ring.pool_mut().release(memory);
+    until_all_is_sent(&mut ring);
+}

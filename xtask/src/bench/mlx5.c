@@ -18,6 +18,13 @@ __attribute__((noipa)) int measured_post(struct ibv_qp *queue, struct ibv_send_w
 
 __attribute__((noipa)) int measured_poll(struct ibv_cq *queue, struct ibv_wc *done) { return ibv_poll_cq(queue, 64, done); }
 
+__attribute__((noipa)) int measured_reap(struct ibv_cq *queue, struct ibv_wc *done) { return ibv_poll_cq(queue, 64, done); }
+
+__attribute__((noipa)) int measured_refill(struct ibv_wq *queue, struct ibv_recv_wr *first) {
+    struct ibv_recv_wr *refused;
+    return ibv_post_wq_recv(queue, first, &refused);
+}
+
 int main(int count, char **arguments) {
     MUST(count == 5);
     int size = atoi(arguments[3]), burst = atoi(arguments[4]), polled = 0;
@@ -58,18 +65,23 @@ int main(int count, char **arguments) {
             .next = at + 1 < burst ? &requests[at + 1] : NULL, .sg_list = parts, .num_sge = 2, .opcode = IBV_WR_SEND,
             .send_flags = IBV_SEND_IP_CSUM | (at + 1 == burst) * IBV_SEND_SIGNALED | (54 + size <= 204) * IBV_SEND_INLINE};
 
+    struct ibv_sge places[64];
+    struct ibv_recv_wr refills[64];
+    for (int at = 0; at < burst; at++) {
+        places[at] = (struct ibv_sge){(uintptr_t)memory[at], 2048, key};
+        refills[at] = (struct ibv_recv_wr){0, at + 1 < burst ? &refills[at + 1] : NULL, &places[at], 1};
+    }
+
     for (int round = 0; round < ROUNDS; round++) {
-        struct ibv_recv_wr *refused;
         struct ibv_wc done[64];
-        for (int at = 0; at < burst; at++)
-            MUST(!ibv_post_wq_recv(buffers, (&(struct ibv_recv_wr){0, NULL, &(struct ibv_sge){(uintptr_t)memory[at], 2048, key}, 1}), &refused));
+        MUST(!measured_refill(buffers, refills));
         MUST(!measured_post(sender, requests));
         usleep(5000);
         int got = measured_poll(received, done);
         for (polled += got; got < burst;)
             got += ibv_poll_cq(received, 64, done);
         MUST(done[0].status == IBV_WC_SUCCESS && done[0].byte_len == 54 + size);
-        ibv_poll_cq(sent, 64, done);
+        measured_reap(sent, done);
     }
     printf("post=%d poll=%d\n", ROUNDS * burst, polled);
 }

@@ -11,13 +11,19 @@ use crate::{packages, table};
 pub const NAME: &str = "mlx5";
 
 /// What is measured, the payload's size, and the frames for each doorbell or poll.
-const CASES: [(&str, usize, usize); 6] = [
+///
+/// After a plus comes what must follow: freeing what was sent, or giving buffers back.
+const CASES: [(&str, usize, usize); 10] = [
     ("post", 1000, 32),
     ("post", 64, 32),
     ("poll", 1000, 32),
     ("post", 1000, 1),
     ("post", 64, 1),
     ("poll", 1000, 1),
+    ("post+reap", 1000, 32),
+    ("poll+refill", 1000, 32),
+    ("post+reap", 1000, 1),
+    ("poll+refill", 1000, 1),
 ];
 
 pub fn run() -> Result<Value> {
@@ -41,9 +47,11 @@ pub fn run() -> Result<Value> {
             .run()
     };
     let interface = read("ifindex")?.stdout + &read("address")?.stdout;
-    let count = |program: &Path, (step, size, burst)| {
+    let count = |program: &Path, (steps, size, burst): (&str, usize, usize)| {
+        let step = steps.split('+').next().unwrap_or(steps);
+        let toggles = steps.replace('+', " --toggle-collect=measured_");
         let options = format!(
-            "--tool=callgrind --callgrind-out-file=counts --toggle-collect=measured_{step}"
+            "--tool=callgrind --callgrind-out-file=counts --toggle-collect=measured_{toggles}"
         );
         let command = net
             .server

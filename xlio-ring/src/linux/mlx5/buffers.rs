@@ -96,14 +96,32 @@ impl Buffers {
             .wrapping_add((buffer as usize) << self.shape.buffer_shift())
     }
 
+    /// Counts a loan that has come back.
+    ///
+    /// # Safety
+    /// The buffer exists.
+    #[inline(always)]
+    pub unsafe fn end_loan(&mut self, buffer: u32) {
+        // SAFETY: passed on to the caller.
+        let users = unsafe { self.users.get_unchecked_mut(buffer as usize) };
+        *users -= 1;
+        if *users == 0 {
+            std::hint::cold_path();
+            *users = 1;
+            // It has room for all. Asking leaves out a call, which would cost registers.
+            if self.spare.len() != self.spare.capacity() {
+                self.spare.push(buffer);
+            }
+        }
+    }
+
     /// Takes back one loan, whose record the next can use, and more while spares are short.
     #[inline]
     pub fn collect(&mut self, pool: &mut Pool) {
         while let Some(buffer) = pool.take_back() {
-            match &mut self.users[buffer as usize] {
-                1 => self.spare.push(buffer),
-                users => *users -= 1,
-            }
+            assert!((buffer as usize) < self.users.len());
+            // SAFETY: as just checked.
+            unsafe { self.end_loan(buffer) };
             if self.can_lend() {
                 break;
             }

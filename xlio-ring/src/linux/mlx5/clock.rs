@@ -13,13 +13,16 @@ pub struct Conversion {
     nanoseconds: u64,
     /// Nanoseconds in a tick, times 2^32.
     slope: i64,
+    /// The line's value at tick 0.
+    offset: u64,
 }
 
 impl Conversion {
+    /// Ticks count as signed, so the line breaks only after 2^63 of them, and until the next reading.
     #[inline(always)]
     pub fn nanoseconds(&self, ticks: u64) -> u64 {
-        let since = i128::from(ticks.wrapping_sub(self.ticks) as i64) * i128::from(self.slope);
-        self.nanoseconds.wrapping_add((since >> 32) as u64)
+        let scaled = i128::from(ticks as i64) * i128::from(self.slope);
+        self.offset.wrapping_add((scaled >> 32) as u64)
     }
 }
 
@@ -84,7 +87,9 @@ impl Clock {
             ticks,
             nanoseconds,
             slope,
+            offset: 0,
         };
+        self.conversion.offset = nanoseconds.wrapping_sub(self.conversion.nanoseconds(ticks));
     }
 }
 

@@ -22,6 +22,22 @@ impl Entry {
         unsafe { self.0.add(AT).cast::<T>().read() }
     }
 
+    /// The byte that the adapter writes last.
+    ///
+    /// # Safety
+    /// It lies in a queue, finished or not.
+    #[inline(always)]
+    unsafe fn last_byte(self) -> u8 {
+        // SAFETY: passed on to the caller.
+        unsafe { self.0.add(SIZE - 1).read_volatile() }
+    }
+
+    /// The place after it, for [`Cursor::frame_at`].
+    #[inline(always)]
+    pub fn following(self) -> Self {
+        Self(self.0.wrapping_add(SIZE))
+    }
+
     /// Whether it has this opcode and the plain format.
     #[inline(always)]
     pub fn is(self, opcode: u8) -> bool {
@@ -64,7 +80,7 @@ impl Entry {
 
     #[inline(always)]
     pub fn flow_tag(self) -> u32 {
-        u32::from_be(self.field::<_, 56>()) & 0x00ff_ffff
+        u32::from_be_bytes(self.field::<_, 57>()) >> 8
     }
 
     /// The descriptor that it completes. On a striding queue, the frame's first stride.
@@ -104,32 +120,13 @@ impl std::fmt::Display for Fault {
     }
 }
 
-/// The entries from a cursor to the queue's end, which all have the same owner bit.
-pub struct Run {
-    next: *const u8,
-    received: u8,
-}
-
-impl Run {
-    /// The next entry, if it is a received frame.
-    ///
-    /// # Safety
-    /// The run has another.
-    #[inline(always)]
-    pub unsafe fn frame(&mut self) -> Option<Entry> {
-        let entry = Entry(self.next);
-        self.next = self.next.wrapping_add(SIZE);
-        // SAFETY: passed on to the caller.
-        let is_there = unsafe { entry.0.add(SIZE - 1).read_volatile() } == self.received;
-        barrier::from_device();
-        is_there.then_some(entry)
-    }
-}
-
 /// A place in the queue.
-#[derive(Clone, Copy)]
 pub struct Cursor {
-    entries: *const u8,
+    /// The entry at `index`, and the queue's last.
+    next: Entry,
+    last: Entry,
+    /// The last byte of a received frame's entry in this lap. Its low bit flips with each.
+    received: u8,
     count: u32,
     index: u32,
 }
@@ -137,36 +134,65 @@ pub struct Cursor {
 impl Cursor {
     #[inline(always)]
     pub fn peek(&self) -> Option<Entry> {
-        let entry = self
-            .entries
-            .wrapping_add((self.index & (self.count - 1)) as usize * SIZE);
-        // SAFETY: inside the queue. The adapter writes this byte last.
-        let last = unsafe { entry.add(SIZE - 1).read_volatile() };
-        // The owner bit flips with each lap, and new entries have an invalid opcode.
-        if (last & 1 != 0) != (self.index & self.count != 0) || last >> 4 == INVALID {
+        // SAFETY: inside the queue.
+        let last = unsafe { self.next.last_byte() };
+        // New entries have an invalid opcode.
+        if (last ^ self.received) & 1 != 0 || last >> 4 == INVALID {
             return None;
         }
         barrier::from_device();
-        Some(Entry(entry))
+        Some(self.next)
     }
 
-    /// The run that starts here, and its length.
+    /// The next entry, if it is a received frame.
     #[inline(always)]
-    pub fn run(&self) -> (Run, usize) {
-        let slot = self.index & (self.count - 1);
-        let received = RECEIVED << 4 | u8::from(self.index & self.count != 0);
-        (
-            Run {
-                next: self.entries.wrapping_add(slot as usize * SIZE),
-                received,
-            },
-            (self.count - slot) as usize,
-        )
+    pub fn frame(&self) -> Option<Entry> {
+        // SAFETY: inside the queue.
+        unsafe { self.frame_at(self.next) }
+    }
+
+    /// # Safety
+    /// The entry is in this lap of the queue.
+    #[inline(always)]
+    pub unsafe fn frame_at(&self, entry: Entry) -> Option<Entry> {
+        // SAFETY: passed on to the caller.
+        (unsafe { entry.last_byte() } == self.received).then(|| {
+            barrier::from_device();
+            entry
+        })
+    }
+
+    /// The next place, for [`Self::frame_at`], and how many follow it in this lap.
+    #[inline(always)]
+    pub fn rest_of_lap(&self) -> (Entry, usize) {
+        (self.next, (self.last.0.addr() - self.next.0.addr()) / SIZE)
+    }
+
+    /// Whether an entry is not its lap's last, and no frame follows it.
+    ///
+    /// # Safety
+    /// It is in this lap of the queue.
+    #[inline(always)]
+    pub unsafe fn is_lone(&self, entry: Entry) -> bool {
+        // SAFETY: the first check keeps to the lap.
+        entry.0 != self.last.0 && unsafe { self.frame_at(entry.following()) }.is_none()
     }
 
     #[inline(always)]
-    pub fn advance(&mut self, entries: u32) {
-        self.index = self.index.wrapping_add(entries);
+    pub fn advance(&mut self) {
+        self.index = self.index.wrapping_add(1);
+        if self.next.0 == self.last.0 {
+            self.next.0 = self.next.0.wrapping_sub(self.count as usize * SIZE);
+            self.received ^= 1;
+        }
+        self.next = self.next.following();
+    }
+
+    /// # Safety
+    /// `entry` is `entries` further on, in this lap.
+    #[inline(always)]
+    pub unsafe fn skip_to(&mut self, entry: Entry, entries: u32) {
+        (self.next, self.index) = (entry, self.index.wrapping_add(entries));
     }
 }
 
@@ -188,7 +214,13 @@ impl Completions {
         let queue = mlx5::completion_queue(device, entries, Some(channel))?;
         let layout = Layout::of_completion_queue(&queue)?;
         let cursor = Cursor {
-            entries: layout.entries,
+            next: Entry(layout.entries),
+            last: Entry(
+                layout
+                    .entries
+                    .wrapping_add((layout.count as usize).wrapping_sub(1) * SIZE),
+            ),
+            received: RECEIVED << 4,
             count: layout.count,
             index: 0,
         };
@@ -220,7 +252,7 @@ impl Completions {
     /// Skips all that waits.
     pub fn discard(&mut self) {
         while self.cursor.peek().is_some() {
-            self.cursor.advance(1);
+            self.cursor.advance();
         }
         self.release();
     }

@@ -7,9 +7,11 @@ mod clock;
 mod completions;
 mod descriptor;
 mod extras;
+mod form;
 mod keys;
 mod moderation;
 mod options;
+mod poll;
 mod port;
 mod receiver;
 mod rules;
@@ -36,6 +38,7 @@ use crate::{Capabilities, Flow, Pool, Ring, RxPiece, TxError, TxFrame};
 use bond::Bond;
 use buffers::{Buffers, Shape};
 use completions::Fault;
+use form::Form;
 pub use options::{Mlx5Options, Moderation, Strides, Timestamps};
 use port::{Port, refusal};
 use receiver::Intake;
@@ -47,6 +50,12 @@ use screen::Screen;
 const MAX_FAULTS: u32 = 4;
 const FORGIVEN_AFTER: Duration = Duration::from_secs(10);
 
+#[inline(always)]
+fn first(ports: &mut [Port]) -> &mut Port {
+    // SAFETY: a ring has at least one port.
+    unsafe { ports.get_unchecked_mut(0) }
+}
+
 /// Rules are dropped first, then the queues, and only then their memory.
 pub struct Mlx5Ring {
     rules: Rules,
@@ -55,6 +64,9 @@ pub struct Mlx5Ring {
     intake: Intake,
     /// The longest frame that may take the short way: 0 on a VLAN, on a bond, and after a failure.
     plain_limit: usize,
+    /// The forms of the last such frames with a payload, and without.
+    data_form: Form,
+    bare_form: Form,
     capabilities: Capabilities,
     vlan: Option<u16>,
     bond: Option<Bond>,
@@ -163,6 +175,8 @@ impl Mlx5Ring {
             .min();
         let mut ring = Self {
             rules: Rules::new(receivers, interface.address, topology.vlan),
+            data_form: Form::NONE,
+            bare_form: Form::NONE,
             ports,
             pool,
             intake: Intake {
@@ -212,7 +226,7 @@ impl Mlx5Ring {
     pub fn stats(&self) -> RingStats {
         let mut stats = self.intake.stats;
         for port in &self.ports {
-            stats.rx_frames += port.frames;
+            stats.rx_frames += port.receiver.frames;
             stats.tx_frames += port.sender.frames();
             stats.tx_drops += port.sender.lost;
         }
@@ -223,53 +237,20 @@ impl Mlx5Ring {
     fn follow_bond(&mut self) -> bool {
         let is_same = self.bond.as_mut().is_none_or(Bond::follow);
         for (index, port) in self.ports.iter_mut().enumerate() {
-            port.receiver.standby = self
+            let standby = self
                 .bond
                 .as_ref()
                 .is_some_and(|bond| !bond.active.contains(&index));
-            port.receiver.strict = port.receiver.standby
-                || self.hashes
-                || self.vlan.is_some()
-                || !self.intake.buffers.shape.is_striding();
+            let strict =
+                self.hashes || self.vlan.is_some() || !self.intake.buffers.shape.is_striding();
+            port.receiver.set_role(standby, strict);
         }
         is_same
     }
 
-    #[inline(always)]
-    fn poll(&mut self, index: usize, batch: &mut Vec<RxPiece>) {
-        if self.ports[index].sender.has_completed() {
-            self.reap(index);
-        }
-        if self.ports[index].receiver.is_ready() {
-            self.take_in(index, batch);
-        }
-    }
-
     #[inline(never)]
-    fn reap(&mut self, index: usize) {
-        let sender = &mut self.ports[index].sender;
-        if let Err(fault) = sender.reap(&mut self.pool) {
-            let restarted = sender.stop(&mut self.pool).and_then(|()| sender.start());
-            self.count("send", fault, restarted);
-        }
-    }
-
-    #[inline(never)]
-    fn take_in(&mut self, index: usize, batch: &mut Vec<RxPiece>) {
-        let (port, before) = (&mut self.ports[index], batch.len());
-        let intake = &mut self.intake;
-        let received = port
-            .receiver
-            .receive(batch, &mut self.pool, intake, &port.clock.conversion);
-        port.frames += (batch.len() - before) as u64;
-        if let Err(fault) = received {
-            intake.stats.rx_drops += 1;
-            let restarted = port.receiver.restart(&mut intake.buffers, &port.keys);
-            if restarted.is_err() {
-                port.receiver.completions.discard();
-            }
-            self.count("receive", fault, restarted);
-        }
+    fn flush_all(&mut self) {
+        self.ports.iter_mut().for_each(|port| port.sender.flush());
     }
 
     #[cold]
@@ -295,7 +276,7 @@ impl Mlx5Ring {
     fn fail(&mut self, why: fmt::Arguments<'_>) {
         if !std::mem::replace(&mut self.has_failed, true) {
             tracing::warn!("mlx5: {why}");
-            self.plain_limit = 0;
+            (self.plain_limit, self.data_form, self.bare_form) = (0, Form::NONE, Form::NONE);
             self.ports
                 .iter_mut()
                 .for_each(|port| _ = port.sender.stop(&mut self.pool));
@@ -321,16 +302,7 @@ impl Ring for Mlx5Ring {
 
     #[inline]
     fn receive(&mut self, batch: &mut Vec<RxPiece>) {
-        match self.ports.len() {
-            1 => self.poll(0, batch),
-            // Under a flood, no port of a bond may always come first.
-            ports => {
-                self.turn = (self.turn + 1) % ports;
-                (self.turn..ports)
-                    .chain(0..self.turn)
-                    .for_each(|index| self.poll(index, batch));
-            }
-        }
+        self.poll(batch);
     }
 
     #[inline]
@@ -340,7 +312,10 @@ impl Ring for Mlx5Ring {
 
     #[inline]
     fn flush(&mut self) {
-        self.ports.iter_mut().for_each(|port| port.sender.flush());
+        match &mut self.ports[..] {
+            [port] => port.sender.flush(),
+            _ => self.flush_all(),
+        }
     }
 
     fn steer(&mut self, flow: &Flow) -> io::Result<()> {

@@ -21,8 +21,6 @@ pub struct Port {
     pub keys: Keys,
     pub clock: Clock,
     pub moderator: Moderator,
-    /// Frames received here.
-    pub frames: u64,
     pub place: DevicePort,
     channel: CompletionChannel,
 }
@@ -70,7 +68,6 @@ impl Port {
                 keys,
                 clock: Clock::new(device, options.mlx5.timestamps),
                 moderator: Moderator::new(options.mlx5.moderation, device.attributes().moderation),
-                frames: 0,
                 place,
                 channel,
             })
@@ -121,6 +118,6 @@ impl Port {
         self.clock.follow(self.keys.domain.device());
         let completions = &self.receiver.completions;
         self.moderator
-            .adjust(&completions.queue, self.frames, completions.events);
+            .adjust(&completions.queue, self.receiver.frames, completions.events);
     }
 }

@@ -1,6 +1,8 @@
 //! A receive queue, plain or striding. It is always full: a buffer that is done goes straight back,
 //! or a spare in its place.
 
+use std::ops::Range;
+
 use xlio_verbs::mlx5::{self, Layout};
 use xlio_verbs::raw::WorkQueue;
 use xlio_verbs::{CompletionChannel, Result};
@@ -11,6 +13,7 @@ use super::clock::Conversion;
 use super::completions::{Completions, Entry, Fault, RECEIVED};
 use super::keys::Keys;
 use super::screen::Screen;
+use crate::pool::Relender;
 use crate::{Buf, Pool, RingStats, RxPiece};
 
 const FILLER: u32 = 1 << 31;
@@ -21,12 +24,21 @@ pub struct Receiver {
     posted: Vec<u32>,
     /// Descriptors used up.
     finished: u32,
-    /// Bytes of the next one's buffer that are used up.
-    offset: u32,
+    /// The next one's buffer, and where in that the next frame starts.
+    buffer: u32,
+    next: *mut u8,
+    /// The address before which frames are [usual](Self::lend_usual), or 0 until a run has found
+    /// that there is a spare.
+    run_end: usize,
+    /// The bytes in a stride, and in a buffer.
+    stride: usize,
+    capacity: usize,
     /// Every frame needs a closer look, or has a buffer of its own.
-    pub strict: bool,
+    strict: bool,
     /// Its port is a bond's, and not in use.
-    pub standby: bool,
+    standby: bool,
+    /// Frames received here.
+    pub frames: u64,
     pub queue: WorkQueue,
     pub completions: Completions,
 }
@@ -68,9 +80,14 @@ impl Receiver {
                 .spare
                 .split_off(buffers.spare.len() - shape.buffers as usize),
             finished: 0,
-            offset: 0,
+            buffer: 0,
+            next: std::ptr::null_mut(),
+            run_end: 0,
+            stride: 1 << shape.stride_shift,
+            capacity: 1 << shape.buffer_shift(),
             strict: false,
             standby: false,
+            frames: 0,
             queue,
             completions,
         })
@@ -101,8 +118,22 @@ impl Receiver {
                     .copy_from(whole[32 - size..].as_ptr(), size)
             };
         }
-        (self.finished, self.offset) = (0, 0);
+        self.move_to(0, buffers);
         self.announce();
+    }
+
+    pub fn set_role(&mut self, standby: bool, strict: bool) {
+        (self.standby, self.strict) = (standby, standby || strict);
+        if self.strict {
+            self.run_end = 0;
+        }
+    }
+
+    #[inline(always)]
+    fn move_to(&mut self, descriptor: u32, buffers: &Buffers) {
+        self.finished = descriptor;
+        self.buffer = self.posted[self.slot()];
+        (self.next, self.run_end) = (buffers.start(self.buffer), 0);
     }
 
     #[inline(always)]
@@ -151,7 +182,7 @@ impl Receiver {
                     .write(address.to_be())
             };
         }
-        (self.finished, self.offset) = (self.finished.wrapping_add(1), 0);
+        self.move_to(self.finished.wrapping_add(1), buffers);
     }
 
     #[inline(always)]
@@ -159,115 +190,162 @@ impl Receiver {
         self.completions.cursor.peek().is_some()
     }
 
-    /// Appends frames to `batch` without growing it.
+    /// Takes the next entry, whatever it is, if `batch` has room for a frame. False if it took none.
     #[inline(always)]
-    pub fn receive(
+    pub fn receive_any(
         &mut self,
         batch: &mut Vec<RxPiece>,
         pool: &mut Pool,
         intake: &mut Intake,
         clock: &Conversion,
-    ) -> std::result::Result<(), Fault> {
-        let finished = self.finished;
-        // Bounded, in case all that comes is dropped.
-        let mut patience = batch.capacity();
-        let result = loop {
-            if !self.strict {
-                self.receive_run(batch, pool, &mut intake.buffers, clock);
-            }
-            let Some(entry) = self
-                .completions
-                .cursor
-                .peek()
-                .filter(|_| batch.len() < batch.capacity() && patience > 0)
-            else {
-                break Ok(());
-            };
-            if !self.receive_one(entry, batch, pool, intake, clock) {
-                break Err(entry.fault());
-            }
-            patience -= 1;
+    ) -> std::result::Result<bool, Fault> {
+        let Some(entry) = self
+            .completions
+            .cursor
+            .peek()
+            .filter(|_| batch.len() < batch.capacity())
+        else {
+            return Ok(false);
         };
+        let finished = self.finished;
+        if !self.receive_one(entry, batch, pool, intake, clock) {
+            return Err(entry.fault());
+        }
         self.completions.release();
         if self.finished != finished {
             self.announce();
         }
-        result
+        Ok(true)
     }
 
-    /// The usual case: sound, untagged frames that leave room in their buffer, each lent with the
-    /// record of one that has come back.
+    /// The usual case: a sound, untagged frame that leaves room in its buffer, lent with the record
+    /// of one that has come back. Moves `start` past it. Without `buffers`, that loan must have been
+    /// from the same buffer.
+    ///
+    /// # Safety
+    /// `entry` is a received frame, and `start` where the last one ended.
+    #[inline(always)]
+    unsafe fn lend_usual(
+        &self,
+        entry: Entry,
+        start: &mut *mut u8,
+        loans: &mut Relender<'_>,
+        buffers: Option<&mut Buffers>,
+    ) -> Option<Buf> {
+        // A filler's mark makes it too large.
+        let bytes = entry.byte_count();
+        let size = (bytes >> 16) as usize * self.stride;
+        // SAFETY: the first check keeps the frame inside the buffer, which is not posted again while
+        // it has loans. Owners are buffers' numbers.
+        unsafe {
+            if start.addr() + size >= self.run_end
+                || !entry.is_sound()
+                || start.add(12).cast::<[u8; 2]>().read() == [0x81, 0]
+            {
+                return None;
+            }
+            let owner = loans.returned()?;
+            if *owner != self.buffer {
+                std::hint::cold_path();
+                let buffers = buffers?;
+                buffers.end_loan(*owner);
+                *buffers.users.get_unchecked_mut(self.buffer as usize) += 1;
+                *owner = self.buffer;
+            }
+            // A length beyond the strides would make the frame read as empty.
+            let buf = loans.lend(*start, bytes & 0xffff, size as u32);
+            *start = start.add(size);
+            Some(buf)
+        }
+    }
+
+    /// # Safety
+    /// `count` frames were lent from `bytes`, and `entry` follows theirs in the same lap.
+    #[inline(always)]
+    unsafe fn account(
+        &mut self,
+        loans: Relender<'_>,
+        count: usize,
+        bytes: Range<*mut u8>,
+        entry: Entry,
+    ) {
+        loans.finish(bytes.end.addr() - bytes.start.addr());
+        (self.next, self.frames) = (bytes.end, self.frames + count as u64);
+        // SAFETY: passed on to the caller.
+        unsafe { self.completions.cursor.skip_to(entry, count as u32) };
+    }
+
+    /// Takes one frame, if it is usual. That spares a request or a reply the setting up of a run.
+    ///
+    /// # Safety
+    /// `entry` is the cursor's frame, and not the last of its lap.
+    #[inline(always)]
+    pub unsafe fn receive_lone(
+        &mut self,
+        entry: Entry,
+        batch: &mut Vec<RxPiece>,
+        pool: &mut Pool,
+        clock: &Conversion,
+    ) -> bool {
+        let (filled, from, mut start) = (batch.len(), self.next, self.next);
+        // SAFETY: passed on to the caller, and the first check keeps to the batch.
+        unsafe {
+            if filled != batch.capacity()
+                && let Some(mut loans) = pool.relender(self.capacity)
+                && let Some(buf) = self.lend_usual(entry, &mut start, &mut loans, None)
+            {
+                self.account(loans, 1, from..start, entry.following());
+                batch
+                    .as_mut_ptr()
+                    .add(filled)
+                    .write(describe(buf, true, entry, clock));
+                batch.set_len(filled + 1);
+                self.completions.release();
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Appends usual frames to `batch` without growing it.
     #[inline(never)]
-    fn receive_run(
+    pub fn receive_run(
         &mut self,
         batch: &mut Vec<RxPiece>,
         pool: &mut Pool,
         buffers: &mut Buffers,
         clock: &Conversion,
     ) {
-        let (shift, capacity) = (
-            buffers.shape.stride_shift,
-            1 << buffers.shape.buffer_shift(),
-        );
-        let Some(mut loans) = pool.relender(capacity).filter(|_| buffers.can_lend()) else {
+        if self.strict || !buffers.can_lend() {
+            self.run_end = 0;
+            return;
+        }
+        self.run_end = buffers.start(self.buffer).addr() + self.capacity;
+        let Some(mut loans) = pool.relender(self.capacity) else {
             return;
         };
-        let (buffer, (mut run, len), filled) = (
-            self.posted[self.slot()],
-            self.completions.cursor.run(),
-            batch.len(),
-        );
-        let (first, end) = (
-            buffers.start(buffer).wrapping_add(self.offset as usize),
-            buffers.start(buffer).addr() + capacity,
-        );
-        let (users, room) = (buffers.users.as_mut_ptr(), batch.spare_capacity_mut());
-        let (mut start, mut piece) = (first, room.as_mut_ptr().cast::<RxPiece>());
-        let (first_piece, last) = (piece, piece.wrapping_add(len.min(room.len())));
-        // SAFETY: `last` keeps to both the run and the batch. The checks keep each frame inside the
-        // buffer, which is not posted again while it has loans, and owners are buffers' numbers.
-        let count = unsafe {
+        let (cursor, filled, mut start) = (&self.completions.cursor, batch.len(), self.next);
+        let (mut entry, most) = cursor.rest_of_lap();
+        // SAFETY: `last` keeps to the lap and the batch.
+        unsafe {
+            let first = batch.as_mut_ptr().add(filled);
+            let (mut piece, last) = (first, first.add(most.min(batch.capacity() - filled)));
             while piece != last
-                && let Some(entry) = run.frame()
-                && entry.is_sound()
+                && cursor.frame_at(entry).is_some()
+                && let Some(buf) = self.lend_usual(entry, &mut start, &mut loans, Some(buffers))
             {
-                // A filler's mark makes it too large.
-                let bytes = entry.byte_count();
-                let (size, len) = (((bytes >> 16) as usize) << shift, bytes & 0xffff);
-                let next = start.wrapping_add(size);
-                if next.addr() >= end
-                    || len as usize > size
-                    || start.add(12).cast::<[u8; 2]>().read() == [0x81, 0]
-                {
-                    break;
-                }
-                match loans
-                    .returned()
-                    .map(|owner| &mut *users.add(owner as usize))
-                {
-                    None | Some(1) => break,
-                    Some(users) => *users -= 1,
-                }
-                piece.write(describe(
-                    loans.lend(start, len, size as u32, buffer),
-                    true,
-                    entry,
-                    clock,
-                ));
-                (start, piece) = (next, piece.add(1));
+                piece.write(describe(buf, true, entry, clock));
+                (piece, entry) = (piece.add(1), entry.following());
             }
-            let count = piece.offset_from_unsigned(first_piece);
+            let count = piece.offset_from_unsigned(first);
             batch.set_len(filled + count);
-            *users.add(buffer as usize) += count as u32;
-            count
-        };
-        loans.finish(start.addr() - first.addr());
-        self.offset += (start.addr() - first.addr()) as u32;
-        self.completions.cursor.advance(count as u32);
+            self.account(loans, count, self.next..start, entry);
+        }
+        self.completions.release();
     }
 
     /// Any case. False if the entry reports an error, or is not what must come next.
-    #[inline(never)]
+    #[inline(always)]
     fn receive_one(
         &mut self,
         entry: Entry,
@@ -285,28 +363,28 @@ impl Receiver {
             ),
             false => (0, 1, bytes),
         };
-        let (size, capacity) = (strides << shape.stride_shift, 1 << shape.buffer_shift());
+        let (size, capacity) = (strides << shape.stride_shift, self.capacity as u32);
+        let (buffer, start) = (self.buffer, self.next);
         let is_filler = shape.is_striding() && bytes & FILLER != 0;
         if !entry.is(RECEIVED)
-            || offset != self.offset
+            || intake.buffers.start(buffer).wrapping_add(offset as usize) != start
             || offset + size > capacity
             || len > size && !is_filler
         {
             return false;
         }
-        self.completions.cursor.advance(1);
-        let buffer = self.posted[self.slot()];
+        self.completions.cursor.advance();
         if !is_filler {
-            let start = intake.buffers.start(buffer).wrapping_add(offset as usize);
             // SAFETY: the checks above keep the frame inside its buffer.
             let buf = unsafe { self.admit(entry, (start, len, size), buffer, pool, intake) };
+            self.frames += u64::from(buf.is_some());
             batch.extend(buf.map(|buf| RxPiece {
                 flow_hash: entry.flow_hash(),
                 ..describe(buf, entry.checksums_ok(), entry, clock)
             }));
         }
-        self.offset += size;
-        if self.offset == capacity {
+        self.next = start.wrapping_add(size as usize);
+        if offset + size == capacity {
             self.retire(&mut intake.buffers);
         }
         true

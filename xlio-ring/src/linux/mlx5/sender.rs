@@ -8,7 +8,10 @@ use xlio_verbs::raw::{SendLimits, SendQueue};
 use xlio_verbs::{CompletionChannel, ProtectionDomain, Result};
 
 use super::completions::{Completions, Fault, SENT};
-use super::descriptor::{self, BLOCK, MAX_BYTES, MIN_HEADER, SHORT, SIGNAL, UNIT, Work, Writer};
+use super::descriptor::{
+    self, BLOCK, Head, MAX_BYTES, MIN_HEADER, SHORT_BYTES, SHORT_INLINE, SIGNAL, UNIT, Work, Writer,
+};
+use super::form::Form;
 use super::keys::Keys;
 use super::{Mlx5Options, barrier};
 use crate::{Pool, Span};
@@ -20,8 +23,6 @@ pub const MAX_HEADER: usize = 128;
 const MAX_INLINE: usize = 884;
 /// No more pointers than this fit the largest queue.
 const HELD: usize = 2 * BLOCKS as usize * BLOCK / UNIT;
-/// The most blocks that [`Sender::post_short`] writes.
-const SHORT_BLOCKS: u32 = 4;
 
 /// Why a frame was not posted.
 pub enum Refusal {
@@ -34,25 +35,27 @@ pub enum Refusal {
 /// A descriptor that asked for a completion, which also ends all before it.
 struct Mark {
     start: u16,
-    end: u32,
+    end: usize,
     frames: u32,
     held: usize,
 }
 
 pub struct Sender {
     layout: Layout,
-    /// Blocks written, announced, and completed.
-    written: u32,
-    announced: u32,
-    completed: u32,
+    /// Bytes of descriptors written, announced, and completed.
+    written: usize,
+    announced: usize,
+    completed: usize,
     /// A short descriptor that starts before this neither wraps nor overruns.
-    clear: u32,
+    clear: usize,
+    /// Until then, the next one is `written` bytes after this address.
+    origin: *mut u8,
     /// Where the newest descriptor starts.
-    last: u32,
+    last: usize,
     /// Frames until one must ask for a completion.
     countdown: u32,
     batch: u32,
-    queue_number: u32,
+    queue_number: u64,
     pub max_inline: usize,
     /// Which of the two registers is next.
     twin: usize,
@@ -110,13 +113,14 @@ impl Sender {
             last: 0,
             countdown: batch,
             batch,
-            queue_number: layout.number << 8,
+            queue_number: descriptor::queue(layout.number),
             max_inline,
             twin: 0,
             blocks: Box::new([0; _]),
             held: 0,
             released: 0,
             clear: 0,
+            origin: layout.entries,
             marked: 0,
             marks: VecDeque::with_capacity(layout.count as usize),
             awaited: false,
@@ -142,11 +146,17 @@ impl Sender {
         self.counted + u64::from(self.batch - self.countdown)
     }
 
+    /// The queue's size in bytes.
     #[inline(always)]
-    fn block(&self, counter: u32) -> *mut u8 {
+    fn capacity(&self) -> usize {
+        self.layout.count as usize * BLOCK
+    }
+
+    #[inline(always)]
+    fn block(&self, written: usize) -> *mut u8 {
         self.layout
             .entries
-            .wrapping_add((counter & (self.layout.count - 1)) as usize * BLOCK)
+            .wrapping_add(written & (self.capacity() - 1))
     }
 
     /// Has `write` fill in a descriptor of at most `size` bytes and say how large it became.
@@ -158,12 +168,12 @@ impl Sender {
         write: impl FnOnce(&mut Self, Writer) -> std::result::Result<usize, Refusal>,
     ) -> std::result::Result<(), Refusal> {
         debug_assert!(size < MAX_BYTES);
-        let (count, start) = (self.layout.count, self.written);
-        let blocks = descriptor::blocks(size);
-        if start.wrapping_sub(self.completed) + blocks > count {
+        let (capacity, start) = (self.capacity(), self.written);
+        let footprint = descriptor::footprint(size);
+        if start - self.completed + footprint > capacity {
             return Err(Refusal::Full);
         }
-        let wraps = (start & (count - 1)) + blocks > count;
+        let wraps = (start & (capacity - 1)) + footprint > capacity;
         let memory = if wraps {
             self.exchange(size, false)
         } else {
@@ -172,24 +182,21 @@ impl Sender {
         // SAFETY: `size` bytes of blocks that the adapter is done with, or of the scratch space.
         let writer = unsafe { Writer::new(memory) };
         let size = write(self, writer)?;
-        writer.control(start as u16, self.queue_number, size, work);
+        writer.control(start, self.queue_number, (size / UNIT) as u64);
+        writer.work(work);
         if wraps {
             self.exchange(size, true);
         }
-        self.advance(size);
-        let to_end = count - (self.written & (count - 1));
-        let free = count - self.written.wrapping_sub(self.completed);
-        self.clear = self
-            .written
-            .wrapping_add(to_end.min(free))
-            .wrapping_sub(SHORT_BLOCKS - 1);
+        self.advance(start, descriptor::footprint(size));
+        let lap = self.written & !(capacity - 1);
+        self.origin = self.layout.entries.wrapping_sub(lap);
+        self.clear = lap.min(self.completed) + capacity - SHORT_BYTES + 1;
         Ok(())
     }
 
     #[inline(always)]
-    fn advance(&mut self, size: usize) {
-        self.last = self.written;
-        self.written = self.written.wrapping_add(descriptor::blocks(size));
+    fn advance(&mut self, start: usize, footprint: usize) {
+        (self.last, self.written) = (start, start + footprint);
         self.countdown -= 1;
         if self.countdown == 0 {
             self.ring();
@@ -209,56 +216,47 @@ impl Sender {
         entries.for_each(|entry| pool.unpin(self.blocks[entry % HELD]));
     }
 
-    /// Posts one packet in the way that [`Self::copy`] or [`Self::point`] would, if that is easy.
-    /// `head` has 32 to [`SHORT`] bytes.
+    /// Where the next descriptor starts, if a short one fits there.
     #[inline(always)]
-    pub fn post_short(
+    fn short(&self) -> Option<(usize, Writer)> {
+        let start = self.written;
+        // SAFETY: `clear` vouches for `SHORT_BYTES`, which both callers keep to.
+        let writer = || unsafe { Writer::new(self.origin.wrapping_add(start)) };
+        (start < self.clear).then(|| (start, writer()))
+    }
+
+    /// Posts one packet as [`Self::point`] would, if that is easy.
+    #[inline(always)]
+    pub fn point_short(
         &mut self,
-        head: &[u8],
-        payload: Option<Span>,
-        checksums: bool,
+        head: Head<'_>,
+        span: Span,
+        form: &Form,
         pool: &mut Pool,
         keys: &Keys,
     ) -> Option<()> {
-        ((self.clear.wrapping_sub(self.written) as i32) > 0).then_some(())?;
-        // SAFETY: `clear` vouches for as many blocks as either form takes.
-        let writer = unsafe { Writer::new(self.block(self.written)) };
-        let (mut len, mut bytes) = (head.len(), &[][..]);
-        let mut size = 0;
-        if let Some(span) = payload {
-            let place = pool.locate(span)?;
-            len += span.len();
-            if len > self.max_inline || place.region == u16::MAX {
-                let key = *keys.regions.get(usize::from(place.region))?;
-                size = descriptor::after(head.len()) + UNIT;
-                writer.pointer(size - UNIT, place.address, span.len(), key);
-                // SAFETY: it was located.
-                unsafe { self.hold(span, pool) };
-                writer.header(head);
-            } else {
-                // SAFETY: as above, and nothing changes the pool meanwhile.
-                bytes = unsafe { std::slice::from_raw_parts(place.address, span.len()) };
-            }
-        }
-        if size == 0 {
-            size = descriptor::inline_size(len);
-            (len <= self.max_inline
-                && bytes.len() <= SHORT
-                && size <= SHORT_BLOCKS as usize * BLOCK)
-                .then_some(())?;
-            let (header, rest) = head.split_first_chunk()?;
-            writer.more(writer.inline(header, rest, len), bytes);
-        }
-        writer.control(
-            self.written as u16,
-            self.queue_number,
-            size,
-            Work {
-                checksums,
-                segment_size: 0,
-            },
-        );
-        self.advance(size);
+        let (start, writer) = self.short()?;
+        // First, to free their registers. A refusal then leaves only a free block written.
+        writer.control(start, self.queue_number, form.units);
+        writer.head(form.ethernet, head);
+        let place = pool.locate(span)?;
+        let key = *keys.regions.get(usize::from(place.region))?;
+        // SAFETY: it was located.
+        unsafe { self.hold(span, pool) };
+        writer.pointer(form.pointer_at, place.address, span.len(), key);
+        self.advance(start, form.footprint);
+        Some(())
+    }
+
+    /// Posts one packet as [`Self::copy`] would, if that is easy.
+    #[inline(always)]
+    pub fn copy_short(&mut self, head: Head<'_>, payload: &[u8], form: &Form) -> Option<()> {
+        let len = head.len() + payload.len();
+        let (start, writer) = self.short().filter(|_| len <= SHORT_INLINE)?;
+        let size = descriptor::inline_size(len);
+        writer.control(start, self.queue_number, (size / UNIT) as u64);
+        writer.inline_short(form.ethernet, head, payload);
+        self.advance(start, descriptor::footprint(size));
         Some(())
     }
 
@@ -268,7 +266,7 @@ impl Sender {
         let scratch = self.scratch.as_mut_ptr();
         for index in 0..size.div_ceil(BLOCK).min(MAX_BYTES / BLOCK) {
             let pair = (
-                self.block(self.written.wrapping_add(index as u32)),
+                self.block(self.written + index * BLOCK),
                 scratch.wrapping_add(index * BLOCK),
             );
             let (from, to) = if back { (pair.1, pair.0) } else { pair };
@@ -354,8 +352,10 @@ impl Sender {
         // Nothing else would free what is held, if no more is sent.
         if self.countdown == 0 || self.held != self.marked {
             let frames = self.batch - self.countdown;
+            // SAFETY: there is room for a mark on each block, and this descriptor has none yet.
+            unsafe { std::hint::assert_unchecked(self.marks.len() != self.marks.capacity()) };
             self.marks.push_back(Mark {
-                start: self.last as u16,
+                start: (self.last / BLOCK) as u16,
                 end: self.written,
                 frames,
                 held: self.held,
@@ -372,7 +372,7 @@ impl Sender {
             self.layout
                 .record
                 .add(1)
-                .write_volatile((self.written & 0xffff).to_be());
+                .write_volatile(u32::from((self.written / BLOCK) as u16).to_be());
             barrier::ring(
                 self.layout.register.byte_add(self.twin),
                 last.cast::<u64>().read(),
@@ -384,7 +384,7 @@ impl Sender {
     /// Whether [`Self::reap`] has work.
     #[inline(always)]
     pub fn has_completed(&self) -> bool {
-        self.completions.cursor.peek().is_some()
+        self.written != self.completed && self.completions.cursor.peek().is_some()
     }
 
     /// Frees what the adapter has sent.
@@ -395,7 +395,7 @@ impl Sender {
                 .marks
                 .pop_front_if(expected)
                 .ok_or_else(|| entry.fault())?;
-            self.completions.cursor.advance(1);
+            self.completions.cursor.advance();
             self.completed = mark.end;
             self.let_go(self.released..mark.held, pool);
             self.released = mark.held;

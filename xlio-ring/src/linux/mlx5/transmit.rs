@@ -1,52 +1,80 @@
 //! From a frame to the form of descriptor that suits it.
 
-use super::Mlx5Ring;
-use super::descriptor::{MIN_HEADER, SHORT, Work};
+use super::descriptor::{Head, MIN_HEADER, Work};
+use super::form::Form;
 use super::sender::{MAX_HEADER, MAX_SPANS, Refusal};
-use crate::offload::{ETHERNET, network_offset};
-use crate::{Offload, Span, Transport, TxError, TxFrame};
+use super::{Mlx5Ring, first};
+use crate::offload::network_offset;
+use crate::{Offload, Span, TxError, TxFrame};
 
 impl Mlx5Ring {
-    #[inline(never)]
+    /// What a stack mostly sends has short ways: one packet, with its headers in the head.
+    #[inline(always)]
     pub(super) fn send(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
-        let sent = match *frame.payload {
-            [span] => self.send_short(frame, Some(span)),
-            [] => self.send_short(frame, None),
-            _ => None,
+        let [span] = frame.payload else {
+            return self.send_unusual(frame);
         };
+        match self.data_form.head(frame) {
+            None => self.send_new_form(frame),
+            Some(_) if span.len() > self.data_form.max_payload => self.send_any(frame),
+            Some(head) if span.len() < self.data_form.min_pointed => {
+                self.send_copy(frame, span, head)
+            }
+            Some(head) => self.send_pointer(frame, span, head),
+        }
+    }
+
+    #[inline(never)]
+    fn send_pointer(
+        &mut self,
+        frame: &TxFrame<'_>,
+        span: &Span,
+        head: Head<'_>,
+    ) -> Result<(), TxError> {
+        let port = first(&mut self.ports);
+        let sent =
+            (port.sender).point_short(head, *span, &self.data_form, &mut self.pool, &port.keys);
         sent.map_or_else(|| self.send_any(frame), Ok)
     }
 
-    /// Takes what a stack mostly sends: one packet, with its headers in the head.
-    #[inline(always)]
-    fn send_short(&mut self, frame: &TxFrame<'_>, payload: Option<Span>) -> Option<()> {
-        let (head, len) = (frame.head, payload.map_or(0, Span::len));
-        if head.len() + len > self.plain_limit || !(32..=SHORT).contains(&head.len()) {
-            return None;
-        }
-        if let Some(offload) = &frame.offload {
-            let (start, end) = (
-                usize::from(offload.transport_offset),
-                usize::from(offload.header_len),
-            );
-            // Most headers are long enough for any protocol, which spares asking which.
-            if end != head.len()
-                || start + 20 > end && (offload.transport == Transport::Tcp || start + 8 > end)
-                || start < ETHERNET + 40 && (offload.ipv6 || start < ETHERNET + 20)
-                || len > offload.segment_size.into() && offload.segment_size != 0
+    #[inline(never)]
+    fn send_copy(
+        &mut self,
+        frame: &TxFrame<'_>,
+        span: &Span,
+        head: Head<'_>,
+    ) -> Result<(), TxError> {
+        let sender = &mut first(&mut self.ports).sender;
+        let sent = (self.pool.own_bytes(*span))
+            .and_then(|payload| sender.copy_short(head, payload, &self.data_form));
+        sent.map_or_else(|| self.send_any(frame), Ok)
+    }
+
+    #[inline(never)]
+    fn send_new_form(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
+        let Some(form) = Form::of(frame, self.plain_limit, self.ports[0].sender.max_inline) else {
+            return self.send_any(frame);
+        };
+        self.data_form = form;
+        self.send(frame)
+    }
+
+    /// Acknowledgements have a form of their own, so that they do not displace that of the data.
+    #[inline(never)]
+    fn send_unusual(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
+        if frame.payload.is_empty() {
+            let (sender, form) = (&mut first(&mut self.ports).sender, &mut self.bare_form);
+            if form.head(frame).is_none() {
+                *form = Form::of(frame, self.plain_limit, sender.max_inline).unwrap_or(*form);
+            }
+            if let Some(head) = form.head(frame)
+                && form.min_pointed > 0
+                && sender.copy_short(head, &[], form).is_some()
             {
-                return None;
+                return Ok(());
             }
         }
-        // SAFETY: a ring has at least one port.
-        let port = unsafe { self.ports.get_unchecked_mut(0) };
-        port.sender.post_short(
-            head,
-            payload,
-            frame.offload.is_some(),
-            &mut self.pool,
-            &port.keys,
-        )
+        self.send_any(frame)
     }
 
     #[inline(never)]

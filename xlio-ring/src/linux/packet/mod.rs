@@ -118,7 +118,7 @@ impl Ring for PacketRing {
         &mut self.pool
     }
 
-    #[inline]
+    #[inline(never)]
     fn receive(&mut self, batch: &mut Vec<RxPiece>) {
         if self.backlog {
             self.flush();
@@ -128,6 +128,7 @@ impl Ring for PacketRing {
         }
     }
 
+    #[inline(never)]
     fn transmit(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
         let len = frame.check(&self.capabilities)?;
         match &mut self.tx {

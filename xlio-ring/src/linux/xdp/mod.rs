@@ -168,7 +168,7 @@ impl Ring for XdpRing {
         &mut self.pool
     }
 
-    #[inline]
+    #[inline(never)]
     fn receive(&mut self, batch: &mut Vec<RxPiece>) {
         if self.backlog {
             self.send_queued();
@@ -178,6 +178,7 @@ impl Ring for XdpRing {
         }
     }
 
+    #[inline(never)]
     fn transmit(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
         let len = frame.check(&self.capabilities)?;
         match self.push(frame, len) {
