@@ -137,6 +137,26 @@ assert min(sent, received) > 100, (sent, received)
 }
 
 #[test]
+fn tcp_info_times_a_closed_window() -> Result<()> {
+    let script = "
+s.setblocking(False)
+for _ in range(3000):
+    try:
+        s.send(bytes(1 << 20))
+    except BlockingIOError:
+        time.sleep(0.01)
+    busy, window = struct.unpack_from('2Q', s.getsockopt(SOL_TCP, TCP_INFO, 184), 168)
+    if busy >= window >= 50_000:
+        s.setsockopt(SOL_SOCKET, SO_LINGER, struct.pack('2i', 1, 0))
+        sys.exit()
+sys.exit(f'{busy} {window}')
+";
+    PATHS
+        .into_iter()
+        .try_for_each(|path| connected(&Network::new()?, path, script, |_| {}))
+}
+
+#[test]
 fn udp_gro_delivers_a_batch_whole_with_its_segment_size() -> Result<()> {
     let script = "
 s = socket(AF_INET6 if ':' in peer[0] else AF_INET, SOCK_DGRAM)

@@ -1,4 +1,4 @@
-//! VLANs and bonds under the library, in the guest: on `packet`, and on software adapters.
+//! VLANs and bonds under the library, in the guest: on `packet`, `xdp` and software adapters.
 
 use std::net::{SocketAddr, UdpSocket};
 
@@ -13,6 +13,13 @@ fn ip(host: &Host, lines: &str) -> Result<()> {
     host.command("ip").words("-batch batch").run().map(drop)
 }
 
+/// Whether this kernel is new enough for `xdp` in copy mode.
+fn has_xdp() -> Result<bool> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let numbers = release.split('.').take(2).map(str::parse);
+    Ok(numbers.collect::<Result<Vec<u32>, _>>()? >= vec![6, 6])
+}
+
 /// An echo server on an interface called `top`, and the kernel's connection to it.
 struct Stack {
     caller: Caller,
@@ -23,7 +30,8 @@ struct Stack {
 
 impl Stack {
     /// `top` is VLAN 77 if `tagged`, over a bond of two links if there is a `mode`.
-    fn new(mlx5: bool, tagged: bool, mode: Option<&str>) -> Result<Self> {
+    fn new(ring: &str, tagged: bool, mode: Option<&str>) -> Result<Self> {
+        let mlx5 = ring == "mlx5";
         let builder = Network::builder().links(1 + u8::from(mode.is_some()));
         let net = if mlx5 { builder.adapters() } else { builder }.build()?;
         let lower = if tagged {
@@ -56,7 +64,7 @@ impl Stack {
             true => net.on_adapters(command, true)?,
             false => command
                 .path(Path::Packet)
-                .env("XLIO_INTERFACES", "top:packet"),
+                .env("XLIO_INTERFACES", format!("top:{ring}")),
         };
         let server = start_echo(
             command
@@ -69,15 +77,11 @@ impl Stack {
             Ok(caller.is_some())
         })?;
         let mut caller = caller.expect("it was waited for");
-        caller.exchange_until(
-            &server,
-            if mlx5 {
-                "path=mlx5 interface=top"
-            } else {
-                "path=packet interface=top"
-            },
-            1,
-        )?;
+        let outcome = match ring {
+            "xdp" if !has_xdp()? => "before Linux 6.6".to_owned(),
+            _ => format!("path={ring} interface=top"),
+        };
+        caller.exchange_until(&server, &outcome, 1)?;
         Ok(Self {
             caller,
             server,
@@ -150,21 +154,33 @@ impl Stack {
 #[test]
 fn a_vlan_on_packet() -> Result<()> {
     guest::test_with_library(|| {
-        let mut stack = Stack::new(false, true, None)?;
+        let mut stack = Stack::new("packet", true, None)?;
+        stack.prove().and_then(|()| stack.prove_udp())
+    })
+}
+
+#[test]
+fn a_vlan_on_xdp_or_on_a_kernel_too_old_for_it() -> Result<()> {
+    guest::test_with_library(|| {
+        let mut stack = Stack::new("xdp", true, None)?;
+        if !has_xdp()? {
+            eprintln!("the guest is too old for xdp, so only the fallback is shown");
+            return stack.caller.exchange(48);
+        }
         stack.prove().and_then(|()| stack.prove_udp())
     })
 }
 
 #[test]
 fn bond_failover_on_packet() -> Result<()> {
-    guest::test_with_library(|| Stack::new(false, false, Some("active-backup"))?.fail_over())
+    guest::test_with_library(|| Stack::new("packet", false, Some("active-backup"))?.fail_over())
 }
 
 #[test]
 fn a_vlan_over_an_active_backup_bond_on_mlx5() -> Result<()> {
     xlio_software_adapter::shim()?;
     guest::test_with_library(|| {
-        let mut stack = Stack::new(true, true, Some("active-backup"))?;
+        let mut stack = Stack::new("mlx5", true, Some("active-backup"))?;
         stack.fail_over().and_then(|()| stack.prove_udp())
     })
 }
@@ -173,6 +189,6 @@ fn a_vlan_over_an_active_backup_bond_on_mlx5() -> Result<()> {
 fn an_aggregated_bond_on_mlx5() -> Result<()> {
     xlio_software_adapter::shim()?;
     guest::test_with_library(|| {
-        Stack::new(true, false, Some("802.3ad lacp_rate fast"))?.fail_over()
+        Stack::new("mlx5", false, Some("802.3ad lacp_rate fast"))?.fail_over()
     })
 }

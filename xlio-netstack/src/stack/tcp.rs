@@ -91,7 +91,7 @@ impl<R: Ring> TcpStack for NetStack<R> {
         data: &[IoSlice<'_>],
         more: bool,
     ) -> Result<usize, TcpError> {
-        self.connections.slab.prefetch(id.0.index, Connection::HOT);
+        self.connections.expect_dialogue(&self.env, id.0.index);
         let (connection, env) = self.enter(now, id)?;
         connection.send(env, data, more)
     }

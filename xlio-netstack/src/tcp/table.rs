@@ -57,6 +57,20 @@ impl Table {
         self.flows.find(env.secret.hash(flow), same)
     }
 
+    /// Before a write to a connection that may be cold: fetches it, and what finds it for the answer.
+    #[inline(always)]
+    pub fn expect_dialogue(&self, env: &Env<impl Ring>, index: u32) {
+        if self.slab.outgrows_cache() && self.recent.iter().all(|recent| recent.index != index) {
+            self.prefetch_with_flow(env, index);
+        }
+    }
+
+    #[inline(never)]
+    fn prefetch_with_flow(&self, env: &Env<impl Ring>, index: u32) {
+        self.slab.prefetch(index, Connection::HOT);
+        self.flows.prefetch(hash_of(&self.slab, env)(index));
+    }
+
     /// Has the misses for a batch's connections overlap: first those in the table, then their own.
     #[inline(never)]
     pub fn prefetch(&self, env: &Env<impl Ring>, batch: &[RxPiece]) {
