@@ -5,6 +5,7 @@
 //! sign of life and the way back: after [`Channel::retire`], each writer sends through it whatever
 //! the reader had not taken. Nothing read from shared memory is trusted.
 
+mod atomic;
 mod channel;
 mod hub;
 mod link;
@@ -14,8 +15,6 @@ mod protocol;
 mod ring;
 #[cfg(test)]
 mod tests;
-
-use std::sync::atomic;
 
 pub use channel::{Channel, Halt, Verdict};
 pub use hub::Hub;

@@ -101,21 +101,6 @@ impl<T: Shareable> Mapping<T> {
         }
     }
 
-    /// Asks for the lines after the one at `offset` to be made ours. It touches no page.
-    #[inline]
-    pub(crate) fn prefetch_to_write<const LINES: usize>(&self, offset: usize) {
-        let start = self.tail(offset, 1).into_iter();
-        for _line in
-            start.flat_map(|start| (1..=LINES).map(move |line| start.wrapping_add(64 * line)))
-        {
-            // SAFETY: it is only a hint, which never faults and which older processors ignore.
-            #[cfg(target_arch = "x86_64")]
-            unsafe {
-                std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags))
-            };
-        }
-    }
-
     /// Overwrites one word of the head, as a faulty peer might.
     #[cfg(test)]
     pub(crate) fn scribble(&self, index: usize, word: u64) {

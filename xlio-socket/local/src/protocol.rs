@@ -4,7 +4,7 @@
 //! other. All zeros is the starting state. Loom checks this same file.
 
 use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use crate::atomic::{AtomicU32, AtomicU64, fence};
+use crate::atomic::{AtomicU32, AtomicU64, fence, fence_after_update};
 
 /// The reader wants to be told of the next bytes.
 const ARMED: u32 = 1;
@@ -97,10 +97,10 @@ impl Cursors {
         self.raise(WANTS_ROOM);
     }
 
-    /// Reader, after making enough room: whether to signal the writer.
+    /// Reader, after a `take` or `set_caught_up` that made enough room: whether to signal the writer.
     #[inline]
     pub(crate) fn grant_room(&self) -> bool {
-        fence(SeqCst);
+        fence_after_update();
         let granted = self.flags.0.load(Relaxed) & WANTS_ROOM != 0 && self.clear(WANTS_ROOM);
         if granted {
             self.raise(ROOM_GRANTED);
@@ -155,7 +155,7 @@ impl Cursors {
 
     fn raise(&self, flag: u32) {
         self.flags.0.fetch_or(flag, AcqRel);
-        fence(SeqCst);
+        fence_after_update();
     }
 
     fn clear(&self, flag: u32) -> bool {
@@ -190,7 +190,7 @@ impl<const WORDS: usize> Inbox<WORDS> {
         let word = slot / 64 % WORDS;
         self.words[word].fetch_or(1 << (slot % 64), AcqRel);
         self.summary.fetch_or(1 << (word / GROUP), AcqRel);
-        fence(SeqCst);
+        fence_after_update();
         self.asleep.load(Relaxed) != 0 && self.asleep.swap(0, AcqRel) != 0
     }
 

@@ -12,8 +12,10 @@ pub(crate) const CAPACITY: usize = 256 << 10;
 /// A writer is told of room only once there is this much, as with the kernel.
 pub(crate) const ROOM: usize = CAPACITY / 3;
 const PAGE: usize = 4096;
-/// In cache lines.
-const AHEAD: usize = 8;
+const LINE: usize = 64;
+/// Small writes take this much from the reader's cache at a time. It divides a page.
+const STRETCH: usize = 2048;
+const SMALL: usize = 512;
 
 #[repr(C)]
 pub(crate) struct Header {
@@ -128,6 +130,10 @@ impl Writer {
             }
             self.spread |= locate(self.written, self.origin, 0).0 + len >= PAGE;
         }
+        let start = locate(self.written, self.origin, 0).0;
+        if len <= SMALL && (start == 0 || start % STRETCH + len >= STRETCH) {
+            self.claim(start, len);
+        }
         for slice in data {
             let bytes = slice.get(skip..).unwrap_or_default();
             skip = skip.saturating_sub(slice.len());
@@ -141,11 +147,18 @@ impl Writer {
             self.written += bytes.len() as u64;
             len -= bytes.len();
         }
-        // The reader's processor fetches ahead, and the fence in `publish` would wait for each of
-        // those lines in turn to come back.
-        let next = self.side * CAPACITY + locate(self.written, self.origin, 0).0;
-        self.memory.prefetch_to_write::<AHEAD>(next);
         self.cursors().publish(self.written)
+    }
+
+    /// Dirties the free lines from a write's end to that of its stretch. The fence in `publish` then
+    /// waits for them all at once, and not for one at each write. A prefetch has no such effect.
+    fn claim(&self, start: usize, len: usize) {
+        let free = CAPACITY - (self.written - self.taken) as usize;
+        let end = (start + len + 1).next_multiple_of(STRETCH);
+        let lines = (start + len).next_multiple_of(LINE)..end.min(start + free).min(CAPACITY);
+        for line in lines.step_by(LINE) {
+            self.memory.write(self.side * CAPACITY + line, &[0]);
+        }
     }
 
     fn rewind(&mut self) {

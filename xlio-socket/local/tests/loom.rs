@@ -1,7 +1,15 @@
 //! Every interleaving of the shared-memory protocol.
 
-use loom::sync::{Arc, atomic};
+use loom::sync::Arc;
 use loom::{model, thread};
+
+mod atomic {
+    pub use loom::sync::atomic::*;
+
+    pub fn fence_after_update() {
+        fence(Ordering::SeqCst);
+    }
+}
 
 #[allow(dead_code)]
 #[path = "../src/protocol.rs"]

@@ -6,11 +6,11 @@
 
 use std::time::{Duration, Instant};
 
-const PAUSE: Duration = Duration::from_micros(3);
+const PAUSE: Duration = Duration::from_micros(6);
 /// Reads with no send in between, after which the stream counts as one-way.
 const ONE_WAY: u32 = 8;
 /// A batch this large has paid for its cache lines.
-const BATCH: usize = 8 << 10;
+const BATCH: usize = 32 << 10;
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -45,7 +45,7 @@ impl Pace {
             let flood = self
                 .last
                 .replace(now)
-                .is_some_and(|last| now - last < PAUSE + PAUSE / 2);
+                .is_some_and(|last| now - last < 2 * PAUSE);
             self.next = flood.then(|| now + PAUSE);
         }
     }
