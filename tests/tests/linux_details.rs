@@ -82,6 +82,28 @@ assert unsent(s) == 0
 }
 
 #[test]
+fn a_pacing_rate_holds_a_transfer_back() -> Result<()> {
+    // SO_MAX_PACING_RATE is 47. Linux lets the first ten segments and one burst go unpaced.
+    let script = "
+s.setsockopt(SOL_SOCKET, 47, 500_000)
+start = time.monotonic()
+s.sendall(bytes(300_000))
+s.recv(1)
+assert time.monotonic() - start > 0.3
+";
+    let serve = |stream: &mut TcpStream| {
+        stream.read_exact(&mut vec![0; 300_000]).unwrap();
+        answer(stream);
+    };
+    for path in PATHS {
+        let net = Network::new()?;
+        connected(&net, path, script, serve)?;
+        assert!(path == Path::Kernel || net.client.counters()?.tcp_out_segs < 10);
+    }
+    Ok(())
+}
+
+#[test]
 fn the_hosts_low_water_mark_for_unsent_data_applies() -> Result<()> {
     let script = "
 s.setblocking(False)

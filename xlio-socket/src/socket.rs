@@ -50,6 +50,7 @@ impl From<Errno> for Stop {
 
 /// One of a socket's queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Queue {
     /// `FIONREAD`.
     Unread,

@@ -98,6 +98,15 @@ CASE(source_specific, STAYS | VETH | ALONE) {
                                 steps[s].source < 0 ? NULL : &sources[steps[s].source]));
             for (int i = 0; i < 2; i++) publish(fd, senders[i], "news", to, steps[s].hears[i]);
         }
+        if (f == AF_INET) {
+            address self = of_side(true, f, 0);
+            struct ip_mreq_source request = {to.v4.sin_addr, self.v4.sin_addr, sources[1].v4.sin_addr};
+            SELF {
+                SHOW(membership(fd, MCAST_LEAVE_GROUP, to, NULL));
+                SHOW(setsockopt(fd, IPPROTO_IP, IP_ADD_SOURCE_MEMBERSHIP, &request, sizeof request));
+            }
+            for (int i = 0; i < 2; i++) publish(fd, senders[i], "older call", to, i == 1);
+        }
         prove(fd);
     }
 }

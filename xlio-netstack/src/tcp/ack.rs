@@ -139,6 +139,8 @@ impl Connection {
         let (now, min_rtt) = (env.now, self.rtt.min);
         let highest = (self.scoreboard.sacked > 0).then_some(self.scoreboard.highest_sacked);
         let (una, nxt) = (segment.ack.max(self.snd.una), self.snd.nxt);
+        // Nothing is known of the segments that another stack made.
+        let foreign = self.snd.una + self.unacked_inheritance();
         let mut sampler = Sampler::default();
         let mut delivered = |record: &Sent| {
             sampler.see(record);
@@ -151,9 +153,10 @@ impl Connection {
         for &(start, end) in blocks {
             if end.within(una, nxt)
                 && start < end
-                && !self
-                    .scoreboard
-                    .is_sliver(&env.sent, start, end, self.snd.mss)
+                && (end <= foreign
+                    || !self
+                        .scoreboard
+                        .is_sliver(&env.sent, start, end, self.snd.mss))
             {
                 self.scoreboard
                     .sack(&mut env.sent, start.max(una).min(end), end, &mut delivered);

@@ -117,7 +117,8 @@ impl Connection {
             .min(self.usable_window())
             .saturating_sub(self.snd.unsent());
         let quantum = NOTSENT_QUANTUM.min(self.snd.max_wnd / 2);
-        leaving + below_mark.max(quantum - quantum % self.snd.mss)
+        let whole_segments = quantum - quantum % self.snd.mss;
+        leaving + below_mark.max(whole_segments.max(quantum.min(self.snd.mss)))
     }
 
     #[inline(always)]

@@ -168,12 +168,16 @@ impl Connection {
         }
     }
 
+    /// How many bytes from SND.UNA on were imported.
+    pub(super) fn unacked_inheritance(&self) -> u32 {
+        u64::from(self.inherited).saturating_sub(self.totals.bytes_acked) as u32
+    }
+
     /// Believes an acknowledgment beyond SND.NXT if it covers only what was imported: the other
     /// stack may have sent more while its state was being read.
     pub(super) fn was_sent_before_import(&mut self, env: &mut Env<impl Ring>, ack: Seq) -> bool {
-        let snd = &mut self.snd;
-        let inherited = u64::from(self.inherited).saturating_sub(self.totals.bytes_acked);
-        if !snd.has_unsent() || u64::from(ack - snd.una) > inherited {
+        let (inherited, snd) = (self.unacked_inheritance(), &mut self.snd);
+        if !snd.has_unsent() || ack - snd.una > inherited {
             return false;
         }
         let record = Sent::new(snd.nxt, ack, env.now, true);

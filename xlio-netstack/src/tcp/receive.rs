@@ -65,8 +65,12 @@ impl Connection {
         if text_end > self.rcv.nxt && segment.len > 0 {
             // RFC 9293 section 3.6.1: nobody will read this, and the peer must know.
             if self.rcv.shutdown && matches!(self.state, TcpState::FinWait1 | TcpState::FinWait2) {
-                // Only the number that the peer expects is believed, and our FIN may be lost.
+                // Only the number that the peer expects is believed. What we have in flight may be
+                // lost or may have arrived since, and nothing later is answered.
                 self.send_reset_at(env, segment.ack, 0);
+                if segment.ack != self.snd.nxt {
+                    self.send_reset(env);
+                }
                 return self.on_reset(env);
             }
             // The stack that it came from can deliver it out of band. Others get it in line.

@@ -217,9 +217,7 @@ impl Pool {
     #[inline]
     pub fn retain(&mut self, span: Span) -> Buf {
         match self.blocks.get_mut(span.block as usize) {
-            Some(block)
-                if (1..u32::MAX).contains(&block.references) && span.end <= block.filled =>
-            {
+            Some(block) if (1..1 << 31).contains(&block.references) && span.end <= block.filled => {
                 block.references += 1;
                 Buf(span)
             }

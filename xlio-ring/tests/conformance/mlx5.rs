@@ -290,6 +290,35 @@ pub fn a_full_queue_pushes_back(rig: Rig) {
     );
 }
 
+pub fn the_short_ways_never_overrun_the_queue(rig: Rig) {
+    for len in [64, 1000] {
+        let (mut near, frame) = (rig.near(), outbound(&noise(len)));
+        let (head, data) = frame.split_at(frame.len() - len);
+        let mut memory = near.pool_mut().alloc(len).unwrap();
+        near.pool_mut().append(&mut memory, data);
+        let frame = TxFrame {
+            head,
+            payload: &[memory.span()],
+            offload: None,
+        };
+        let before = rig.adapters().record(0).sent;
+        // From the middle of a lap on, nothing completes.
+        (0..777).for_each(|_| near.transmit(&frame).unwrap());
+        near.flush();
+        until(|| rig.adapters().record(0).sent == before + 777);
+        poll(&mut near);
+        rig.adapters().inject(0, |faults| faults.paused = true);
+        let queued = (0..10_000)
+            .take_while(|_| near.transmit(&frame).is_ok())
+            .count() as u64;
+        assert!((1000..=4096).contains(&queued), "{queued}");
+        rig.adapters().inject(0, |faults| faults.paused = false);
+        near.pool_mut().release(memory);
+        until_all_is_sent(&mut near);
+        until(|| rig.adapters().record(0).sent == before + 777 + queued);
+    }
+}
+
 pub fn relaxed_ordering_is_for_the_rings_own_memory(rig: Rig) {
     let peer = rig.link.far(|| kernel_socket(at(FAR, false, 8)));
     for relaxed in [false, true] {

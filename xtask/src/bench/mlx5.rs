@@ -47,7 +47,7 @@ pub fn run() -> Result<Value> {
             .run()
     };
     let interface = read("ifindex")?.stdout + &read("address")?.stdout;
-    let count = |program: &Path, (steps, size, burst): (&str, usize, usize)| {
+    let count = |program: &Path, (steps, size, burst): (&str, usize, usize), lean: &str| {
         let step = steps.split('+').next().unwrap_or(steps);
         let toggles = steps.replace('+', " --toggle-collect=measured_");
         let options = format!(
@@ -57,6 +57,8 @@ pub fn run() -> Result<Value> {
             .server
             .command("valgrind")
             .words(options)
+            .env("MLX5_SINGLE_THREADED", lean)
+            .env("MLX5_SHUT_UP_BF", lean)
             .arg(program)
             .words(format!("{interface} {size} {burst}"));
         let output = net.on_adapters(command, false)?.run()?;
@@ -71,23 +73,35 @@ pub fn run() -> Result<Value> {
     };
 
     let mut rows = vec![
-        ["", "payload", "burst", "xlio-ring", "libmlx5", "ratio"]
-            .map(str::to_owned)
-            .to_vec(),
+        [
+            "",
+            "payload",
+            "burst",
+            "xlio-ring",
+            "libmlx5",
+            "ratio",
+            "without locks and BlueFlame",
+            "ratio",
+        ]
+        .map(str::to_owned)
+        .to_vec(),
     ];
     let mut figures = Vec::new();
     for case @ (step, size, burst) in CASES {
-        let (ours, theirs) = (count(&ours, case)?, count(&theirs, case)?);
+        let lean = count(&theirs, case, "1")?;
+        let (ours, theirs) = (count(&ours, case, "0")?, count(&theirs, case, "0")?);
         let numbers = [
             size.to_string(),
             burst.to_string(),
             format!("{ours:.0}"),
             format!("{theirs:.0}"),
             format!("{:.2}", ours / theirs),
+            format!("{lean:.0}"),
+            format!("{:.2}", ours / lean),
         ];
         rows.push([step.to_owned()].into_iter().chain(numbers).collect());
         figures.push(
-            json!({"step": step, "payload": size, "burst": burst, "ours": ours, "libmlx5": theirs}),
+            json!({"step": step, "payload": size, "burst": burst, "ours": ours, "libmlx5": theirs, "libmlx5_lean": lean}),
         );
     }
     println!("\nInstructions per packet, on the software adapter");

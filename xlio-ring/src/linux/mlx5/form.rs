@@ -26,6 +26,7 @@ pub struct Form {
 #[inline(always)]
 fn bits(offload: &Option<Offload>) -> u64 {
     const { assert!(size_of::<Transport>() + size_of::<bool>() + 3 * size_of::<u16>() == 8) };
+    const { assert!(size_of::<Offload>() == 8) };
     // SAFETY: its fields fill the eight bytes. None of them has all bits set, as two are flags.
     offload.as_ref().map_or(u64::MAX, |offload| unsafe {
         std::mem::transmute_copy::<Offload, u64>(offload)

@@ -87,6 +87,8 @@ struct Table {
     proven: bool,
     /// Whether UDP flows are copied only to get that proof.
     probes: bool,
+    /// Rules that the chores are making now. One of them may yet start to copy.
+    under_way: u32,
     last_tag: u32,
 }
 
@@ -217,8 +219,9 @@ impl Rules {
                 table.entries.retain(|target, entry| {
                     entry.users > 0 || !matches!(target.packets, Packets::Udp(_))
                 });
+                table.probes = table.under_way > 0;
             }
-            return true;
+            return !table.probes;
         }
         table.probes |= needs_proof;
         let mut is_ready = !needs_proof;
@@ -361,6 +364,8 @@ impl Chores {
             };
             drop(table);
             drop(unwanted);
+            let mut table = self.0.table();
+            table.under_way = table.under_way.saturating_sub(1);
         }
     }
 
@@ -373,6 +378,7 @@ impl Chores {
             };
             match table.entries.get(&target) {
                 Some(entry) if (entry.users > 0) == takes => {
+                    table.under_way += 1;
                     return Some((target, entry.tag, takes));
                 }
                 _ => {}
