@@ -42,6 +42,8 @@ pub(crate) struct Datagrams {
     backlog: bool,
     /// Datagrams in a row that came from the engines.
     streak: u32,
+    /// The next receive need not ask the shadow, since a wait that watches it follows.
+    spares_shadow: bool,
     /// When a send next asks the shadow for an ICMP error.
     error_check: Instant,
     traffic: Traffic,
@@ -66,6 +68,7 @@ impl Datagrams {
             shadow_turn: 0,
             backlog: true,
             streak: 0,
+            spares_shadow: false,
             error_check: Instant::default(),
             traffic: Traffic::default(),
         };

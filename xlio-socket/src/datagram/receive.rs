@@ -29,9 +29,11 @@ impl Attachment {
 }
 
 impl Datagrams {
-    /// Whether nothing has come through the shadow for a long while.
-    pub(crate) fn is_shadow_idle(&self) -> bool {
-        self.streak >= 64
+    /// Before a receive that will wait if it finds nothing. Says whether it leaves the shadow to
+    /// that wait, because nothing has come that way for a long while.
+    pub(crate) fn spare_shadow(&mut self) -> bool {
+        self.spares_shadow = self.streak >= 64;
+        self.spares_shadow
     }
 
     /// The length of the next datagram on the engines.
@@ -62,6 +64,7 @@ impl Datagrams {
         shadow: Shadow<'_>,
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Errno> {
+        let spares = std::mem::take(&mut self.spares_shadow);
         if message.flags & libc::MSG_ERRQUEUE != 0 {
             return kernel::recv(shadow.0, message);
         }
@@ -77,6 +80,9 @@ impl Datagrams {
             return Ok(received);
         }
         let first = self.backlog || self.shadow_turn == 0;
+        if spares && !first {
+            return Err(Errno::AGAIN);
+        }
         let result = kernel::recv(shadow.0, message);
         if consumes || result.is_err() {
             self.shadow_turn = attention;

@@ -70,6 +70,13 @@ impl Locked<'_> {
         (self.place() == Place::Kernel).then(|| KernelCall::new(self.held.endpoint))
     }
 
+    fn spare_shadow(&mut self) -> bool {
+        match &mut self.held.path {
+            Path::Datagrams(socket) => socket.spare_shadow(),
+            _ => false,
+        }
+    }
+
     /// One try, or the call to make instead.
     #[inline]
     fn attempt<T>(
@@ -225,15 +232,14 @@ impl Endpoint {
         if yields {
             locked.held.patience = locked.held.shadow().map(Patience::read).unwrap_or_default();
         }
-        let outcome = locked.attempt(yields, &mut attempt);
         let patience = locked.held.patience;
         let blocks = !patience.nonblocking && flags & (MSG_DONTWAIT | libc::MSG_ERRQUEUE) == 0;
+        let is_shadow_idle = blocks && wanted == Readiness::READABLE && locked.spare_shadow();
+        let outcome = locked.attempt(yields, &mut attempt);
         if !(blocks && matches!(outcome, Outcome::Done(Err(Errno::AGAIN)))) {
             return outcome;
         }
 
-        let is_shadow_idle =
-            matches!(&locked.held.path, Path::Datagrams(socket) if socket.is_shadow_idle());
         locked.held.blocked += 1;
         self.watchers.subscribe(caller.thread(), wanted);
         drop(locked);
@@ -248,13 +254,17 @@ impl Endpoint {
             timeout,
             self.runtime.options.blocking_spin,
         );
-        if is_shadow_idle && wanted == Readiness::READABLE {
+        if is_shadow_idle {
             wait.expect_nothing_from_kernel();
         }
         let mut kernel = None;
         let (outcome, mut locked) = loop {
             let woken = wait.next(kernel.as_mut_slice());
             let mut locked = self.lock(caller);
+            let saw_nothing = kernel.is_none_or(|entry: pollfd| entry.revents == 0);
+            if is_shadow_idle && woken == Woken::Retry && saw_nothing {
+                locked.spare_shadow();
+            }
             // A second call to the kernel would take the error that the program's next call is owed.
             match (locked.attempt(yields || begun.get(), &mut attempt), woken) {
                 // An entry in the error queue would end every sleep at once. The kernel waits past it.

@@ -77,8 +77,8 @@ pub fn run(cpus: Cpus, rounds: u32, seconds: u32) -> Result<Value> {
     println!("\nModes on `packet`, at both ends. CPU is both ends' for each message");
     table::print(&rows);
     println!(
-        "  An Ultra round trip makes {} allocations\n",
-        results["rtt"]["Ultra"]["allocations"]
+        "  An Ultra round trip makes {:.4} allocations\n",
+        (results["rtt"]["Ultra"]["allocations"].as_f64()).unwrap_or(f64::NAN)
     );
     Ok(results)
 }

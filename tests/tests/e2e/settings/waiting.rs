@@ -47,6 +47,20 @@ const READ: &str = "s.recv(1)";
 const SELECT: &str = "select.select([s], [], [])";
 
 #[test]
+fn a_blocking_read_hears_the_kernel_after_long_hearing_only_the_ring() -> Result<()> {
+    let mut program = Program::start("blocking_rx_poll_usec=-1")?;
+    let peer = program.bind_udp()?;
+    (0..80).try_for_each(|_| peer.send(b"ring").map(drop))?;
+    program.run("[s.recv(9) for _ in range(80)]")?;
+    let looped = "socket(type=SOCK_DGRAM).sendto(b'lo', ('127.0.0.1', s.getsockname()[1]))";
+    assert_eq!(
+        program.run(&format!("{looped}|result = s.recv(9)"))?,
+        "b'lo'"
+    );
+    Ok(())
+}
+
+#[test]
 fn blocking_rx_poll_usec() -> Result<()> {
     assert!(!spins("iomux.poll_usec=-1", READ)?);
     assert!(spins("blocking_rx_poll_usec=-1", READ)?);
