@@ -404,9 +404,11 @@ fn a_target_whose_files_are_cut_takes_nobody_with_it() -> Result<()> {
     let _initiator = studio.initiator("-t @0.json -t @1.json")?;
     studio.verify(2)?;
     let grains = format!("1/{}.mxl-flow/grains", ID.to_lowercase());
-    for grain in fs::read_dir(studio.directory.path().join(grains))? {
-        fs::write(grain?.path(), "")?;
-    }
+    // All are opened first, since the target removes them once it notices.
+    let files = fs::read_dir(studio.directory.path().join(grains))?
+        .map(|grain| fs::File::options().write(true).open(grain?.path()))
+        .collect::<std::io::Result<Vec<_>>>()?;
+    files.iter().try_for_each(|file| file.set_len(0))?;
     wait_until("the target ends", || Ok(cut.0.try_wait()?.is_some()))?;
     assert!(cut.finish().unwrap_err().to_string().contains("truncated"));
     let _replacement = studio.target(1, "-p shm")?;
