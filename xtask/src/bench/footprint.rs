@@ -28,11 +28,7 @@ impl Usage {
     pub fn of(host: &Host) -> Result<Self> {
         let mut usage = Self::default();
         for id in host.processes() {
-            for task in fs::read_dir(format!("/proc/{id}/task"))? {
-                usage.cpu += Duration::from_nanos(first_number(&fs::read_to_string(
-                    task?.path().join("schedstat"),
-                )?)?);
-            }
+            usage.cpu += cpu_time(id)?;
             let memory = fs::read_to_string(format!("/proc/{id}/smaps_rollup"))?;
             usage.resident_kib +=
                 first_number(memory.split_once("Rss:").context("no Rss")?.1)? as f64;
@@ -40,6 +36,15 @@ impl Usage {
         }
         Ok(usage)
     }
+}
+
+/// How long a process's threads have run.
+pub fn cpu_time(id: u32) -> Result<Duration> {
+    let mut nanos = 0;
+    for task in fs::read_dir(format!("/proc/{id}/task"))? {
+        nanos += first_number(&fs::read_to_string(task?.path().join("schedstat"))?)?;
+    }
+    Ok(Duration::from_nanos(nanos))
 }
 
 fn first_number(text: &str) -> Result<u64> {

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use xlio_tests::{Family, Host, Network, Process, Signal, wait_until};
 
+use super::footprint::cpu_time;
 use crate::table;
 
 pub const NAME: &str = "mxl";
@@ -92,17 +93,7 @@ fn watch(source: &Flow, copy: &Flow, duration: Duration) -> Result<[f64; 4]> {
 
 /// Milliseconds that the process's threads have run.
 fn cpu(process: &Process) -> Result<f64> {
-    let mut total = 0.0;
-    for task in fs::read_dir(format!("/proc/{}/task", process.id()))? {
-        let times = fs::read_to_string(task?.path().join("schedstat"))?;
-        total += times
-            .split(' ')
-            .next()
-            .context("no run time")?
-            .parse::<f64>()?
-            / 1e6;
-    }
-    Ok(total)
+    Ok(cpu_time(process.id())?.as_secs_f64() * 1e3)
 }
 
 /// What [`watch`] gives, and the CPU time of each side for a grain.
