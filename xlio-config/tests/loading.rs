@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::io::Write;
 
+use serde_json::Value;
 use tempfile::NamedTempFile;
 use xlio_config::settings::{Profile, Toggle};
 use xlio_config::{
@@ -193,6 +194,28 @@ fn every_profile_loads_quietly_and_survives_a_round_trip() {
         inline("workers_num=4, spec=none").unwrap().profiles.spec,
         Profile::None
     );
+}
+
+#[test]
+fn stored_settings_and_variables_still_load() {
+    fn assert_kept(stored: &Value, now: &Value, path: &str) {
+        match stored.as_object() {
+            Some(section) => section.iter().for_each(|(name, value)| {
+                assert_kept(value, &now[name], &format!("{path}/{name}"))
+            }),
+            None => assert_eq!(stored, now, "{path}"),
+        }
+    }
+    let stored = include_str!("samples/settings.json");
+    let settings = load_file(file(stored)).unwrap().settings;
+    assert_kept(&stored.parse().unwrap(), &settings.to_json(), "");
+
+    let keys = keys();
+    for line in include_str!("samples/variables.txt").lines() {
+        let (variable, name) = line.split_once(' ').unwrap();
+        let key = keys.iter().find(|key| key.name() == name);
+        assert_eq!(key.and_then(|key| key.variable()), Some(variable));
+    }
 }
 
 #[test]

@@ -395,6 +395,31 @@ fn target_info_has_upstreams_shape_and_survives_pasting() -> Result<()> {
 }
 
 #[test]
+fn stored_target_info_still_opens() -> Result<()> {
+    for (text, flow, address) in [
+        (
+            include_str!("samples/audio.target_info.json"),
+            AUDIO,
+            "tcp://127.0.0.1:25106",
+        ),
+        (
+            include_str!("samples/video.target_info.json"),
+            VIDEO,
+            "shm://mxl-41584be2955eeac7",
+        ),
+    ] {
+        let info = TargetInfo::parse(text)?;
+        assert_eq!(info.flow(), Definition::parse(flow)?.id());
+        assert_eq!(info.address().to_string(), address);
+        let (stored, now): (Value, Value) = (text.parse()?, info.to_json().parse()?);
+        for (key, value) in stored.as_object().unwrap() {
+            assert_eq!(&now[key], value, "{key}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_grain_whose_initiator_went_away_is_invalid() -> Result<()> {
     let mut rig = Rig::new("shm", small_video()?, 1)?;
     for index in 1..=5 {
