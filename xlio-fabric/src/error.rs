@@ -22,6 +22,7 @@ pub enum Error {
     /// Another region has the requested key.
     KeyInUse,
     /// The system refused.
+    #[non_exhaustive]
     System {
         /// What was tried.
         action: String,

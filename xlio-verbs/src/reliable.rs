@@ -90,6 +90,7 @@ impl<'a> SendRequest<'a> {
 
 /// What a peer must know to [connect](QueuePair::connect) to a queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Address {
     /// The port's global identifier.
     pub gid: [u8; 16],
@@ -99,6 +100,18 @@ pub struct Address {
     pub number: u32,
     /// The port's MTU.
     pub mtu: u32,
+}
+
+impl Address {
+    /// A peer's address, from the fields that it sent.
+    pub const fn new(gid: [u8; 16], lid: u16, number: u32, mtu: u32) -> Self {
+        Self {
+            gid,
+            lid,
+            number,
+            mtu,
+        }
+    }
 }
 
 /// A reliable queue pair. A message for which the peer has no receive waits until it has one.
@@ -216,12 +229,8 @@ impl QueuePair {
     pub fn address(&self, port: u8, gid_index: u8) -> Result<Address> {
         let device = self.domain.device();
         let state = device.port(port)?;
-        Ok(Address {
-            gid: device.gid(port, gid_index)?,
-            lid: state.lid,
-            number: self.number(),
-            mtu: state.mtu,
-        })
+        let gid = device.gid(port, gid_index)?;
+        Ok(Address::new(gid, state.lid, self.number(), state.mtu))
     }
 
     /// Makes it ready to send to `peer`, which does the same with this end's [address](Self::address).

@@ -35,6 +35,7 @@ pub enum Interlace {
 #[non_exhaustive]
 pub enum Format {
     /// v210, or with `alpha` v210a.
+    #[non_exhaustive]
     Video {
         /// Pixels in a line.
         width: u32,
@@ -46,6 +47,7 @@ pub enum Format {
         alpha: bool,
     },
     /// Planar floating-point samples.
+    #[non_exhaustive]
     Audio {
         /// The number of channels.
         channels: u32,

@@ -18,6 +18,7 @@ pub enum Error {
     /// A definition, an option, a file or an argument is wrong, as the text says.
     Invalid(String),
     /// The system refused.
+    #[non_exhaustive]
     System {
         /// What was tried.
         action: String,

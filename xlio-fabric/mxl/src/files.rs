@@ -404,7 +404,7 @@ impl Flow {
     }
 
     /// Whether the domain still has these very files, and not a newer flow of the same id.
-    pub fn is_current(&self) -> bool {
+    pub(crate) fn is_current(&self) -> bool {
         let identity = |about: fs::Metadata| (about.dev(), about.ino());
         fs::metadata(self.directory.join("data")).map(identity).ok()
             == self.data.file.metadata().map(identity).ok()

@@ -13,10 +13,19 @@ pub use udp::*;
 
 use crate::Instant;
 
+mod sealed {
+    /// Keeps other crates from implementing the stack's traits, so that those can gain methods.
+    pub trait Sealed {}
+
+    impl<R: xlio_ring::Ring> Sealed for crate::NetStack<R> {}
+}
+
 /// A protocol stack on one ring, driven entirely by its caller.
 ///
 /// Socket calls queue frames on the ring; [`flush`](Self::flush) or [`poll`](Self::poll) sends them.
 /// The caller steers flows to the ring. Packets of an unknown flow are dropped, never answered.
+///
+/// This trait and its parts are sealed: only [`NetStack`](crate::NetStack) implements them.
 pub trait Stack: TcpStack + TcpOpen + UdpStack {
     /// Receives one batch, runs due timers and flushes. Returns how many frames came in.
     fn poll(&mut self, now: Instant) -> usize;

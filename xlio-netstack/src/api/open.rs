@@ -2,12 +2,13 @@
 
 use std::net::SocketAddr;
 
+use super::sealed::Sealed;
 use crate::store::Key;
 use crate::{Instant, OpenError, Path, TcpId, TcpOptions};
 
 /// The calls of a [`Stack`](crate::Stack) that open connections. Addresses are as on the wire:
 /// never IPv4-mapped or wildcard, and the caller chooses the ports.
-pub trait TcpOpen {
+pub trait TcpOpen: Sealed {
     /// Starts an active open. `WRITABLE` follows, with `ERROR` if it failed.
     fn tcp_connect(
         &mut self,

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use xlio_ring::{Buf, Span};
 
+use super::sealed::Sealed;
 use crate::store::Key;
 use crate::{Instant, Path, Readiness, RecvMode, TcpSnapshot};
 
 /// The TCP calls of a [`Stack`](crate::Stack). They behave as Linux's non-blocking calls do.
-pub trait TcpStack {
+pub trait TcpStack: Sealed {
     /// Takes over a connection from another stack. Raises no event. Unsent data leaves with the
     /// next flush.
     fn tcp_import(

@@ -3,11 +3,12 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 
+use super::sealed::Sealed;
 use crate::store::Key;
 use crate::{Instant, OpenError, Path, RecvMode};
 
 /// The UDP calls of a [`Stack`](crate::Stack). Addresses are as on the wire, never IPv4-mapped.
-pub trait UdpStack {
+pub trait UdpStack: Sealed {
     /// Makes a receive queue of at most `buffer` bytes. It hears nothing until it is bound.
     ///
     /// Each datagram counts 128 bytes more than its length. An empty queue takes any datagram.

@@ -119,6 +119,7 @@ impl<F: AsFd> Board<F> {
 }
 
 /// Whether this process may write a file up to that size. Beyond it, `SIGXFSZ` would end the process.
+#[doc(hidden)]
 pub fn may_grow_to(size: impl FnOnce() -> u64) -> bool {
     getrlimit(Resource::Fsize)
         .current

@@ -21,6 +21,7 @@ const MAX_CALLERS: usize = 64;
 #[non_exhaustive]
 pub enum Arrival {
     /// A grain, or more of it.
+    #[non_exhaustive]
     Grain {
         /// Its index.
         index: u64,
@@ -30,6 +31,7 @@ pub enum Arrival {
         is_invalid: bool,
     },
     /// Samples.
+    #[non_exhaustive]
     Samples {
         /// One past the newest.
         head: u64,

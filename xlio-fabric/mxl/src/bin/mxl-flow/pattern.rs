@@ -176,6 +176,7 @@ pub fn tone(flow: &Flow, head: u64, count: u64) -> Vec<u8> {
     let Format::Audio {
         channels,
         word_size,
+        ..
     } = flow.definition().format()
     else {
         return Vec::new();
