@@ -33,6 +33,9 @@ pub struct TcpSnapshot {
     pub recv_queue: Vec<u8>,
     /// Whether the peer's FIN follows them.
     pub fin_received: bool,
+    /// The urgent pointer and the text of a segment that follows them and is not acknowledged.
+    /// A stack that ignores it, as this one does, gets it again from the peer.
+    pub urgent: Option<(u16, Vec<u8>)>,
     /// Whether the program has shut down reading.
     pub read_shutdown: bool,
     /// Sequence number of the segment that last updated `snd_wnd`.
@@ -79,6 +82,7 @@ impl TcpSnapshot {
             recv_seq,
             recv_queue: Vec::new(),
             fin_received: false,
+            urgent: None,
             read_shutdown: false,
             snd_wl1: recv_seq,
             snd_wnd: 65_535,

@@ -17,6 +17,7 @@ use super::settings::Settings;
 use super::timers::Timers;
 use super::timestamps::Timestamps;
 use super::undo::Undo;
+use super::urgent::HeldText;
 use super::window::Window;
 use crate::env::{Env, Source};
 use crate::store::{ByteQueue, Key, List};
@@ -181,6 +182,7 @@ pub(crate) struct Connection {
     pub(super) recovery: Recovery,
     pub(super) undo: Undo,
     pub(super) replies: ReplyLimit,
+    pub(super) held_text: Option<Box<HeldText>>,
     /// The IPv6 zones of the local and the remote address, kept for export.
     pub(super) zones: [u32; 2],
     /// How many bytes were queued at import, any of which the other stack may have sent.
@@ -231,6 +233,7 @@ impl Connection {
                 last_sent: now,
                 ..Sender::default()
             },
+            held_text: None,
             rcv: Receiver {
                 last_data: now,
                 ..Receiver::default()

@@ -203,6 +203,7 @@ impl Connection {
             fin_sent: snd.fin_sent,
             recv_seq: (rcv.nxt - rcv.queue.len() - u32::from(rcv.fin_received)).0,
             recv_queue: rcv.queue.to_vec(env.pool(), &env.chunks),
+            urgent: self.export_urgent(),
             fin_received: rcv.fin_received,
             read_shutdown: rcv.stopped,
             snd_wl1: snd.wl1.0,

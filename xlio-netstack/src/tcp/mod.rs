@@ -35,6 +35,7 @@ mod timeout;
 mod timers;
 mod timestamps;
 mod undo;
+mod urgent;
 mod window;
 
 pub(crate) use connection::{Connection, Custody};

@@ -5,7 +5,7 @@ use xlio_ring::{Ring, Span};
 use super::Connection;
 use crate::env::Env;
 use crate::store::{Memory, Need, slice_spans};
-use crate::wire::tcp::{CWR, FIN, Segment, URG};
+use crate::wire::tcp::{CWR, FIN, Segment};
 use crate::{Readiness, TcpState};
 
 impl Connection {
@@ -73,13 +73,8 @@ impl Connection {
                 }
                 return self.on_reset(env);
             }
-            // The stack that it came from can deliver it out of band. Others get it in line.
-            if self.imported
-                && segment.has(URG)
-                && segment.seq + u32::from(segment.urgent) > self.rcv.nxt
-            {
-                self.rcv.urgent = true;
-                return self.raise(env, Readiness::URGENT);
+            if self.leaves_urgent(env, segment, data) {
+                return;
             }
         }
         self.follow_marks(segment);

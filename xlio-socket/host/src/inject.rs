@@ -13,8 +13,9 @@ pub(crate) const FIN: u8 = 0x01;
 pub(crate) const SYN: u8 = 0x02;
 pub(crate) const RST: u8 = 0x04;
 pub(crate) const ACK: u8 = 0x10;
+const URG: u8 = 0x20;
 
-/// A TCP segment with no options and no data.
+/// The header of a TCP segment with no options.
 pub(crate) struct Segment {
     pub(crate) seq: u32,
     pub(crate) ack: u32,
@@ -23,18 +24,24 @@ pub(crate) struct Segment {
 }
 
 pub(crate) fn segment(from: SocketAddr, to: SocketAddr, segment: &Segment) -> io::Result<()> {
-    let Segment {
-        seq,
-        ack,
-        flags,
-        window,
-    } = segment;
+    urgent_segment(from, to, segment, (0, &[]))
+}
+
+/// One with text, and with an urgent pointer unless that is 0.
+pub(crate) fn urgent_segment(
+    from: SocketAddr,
+    to: SocketAddr,
+    segment: &Segment,
+    (pointer, text): (u16, &[u8]),
+) -> io::Result<()> {
     let rest = [
-        &seq.to_be_bytes()[..],
-        &ack.to_be_bytes(),
-        &[5 << 4, *flags],
-        &window.to_be_bytes(),
-        &[0; 4],
+        &segment.seq.to_be_bytes()[..],
+        &segment.ack.to_be_bytes(),
+        &[5 << 4, segment.flags | if pointer > 0 { URG } else { 0 }],
+        &segment.window.to_be_bytes(),
+        &[0; 2],
+        &pointer.to_be_bytes(),
+        text,
     ];
     send(from, to, libc::IPPROTO_TCP as u8, 16, &rest.concat())
 }
@@ -65,7 +72,7 @@ fn send(
         rest,
     ]
     .concat();
-    let len = transport.len() as u16;
+    let len = u16::try_from(transport.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
     let mut sum = Checksum::pseudo_header(source, destination, protocol, len.into());
     sum.add(&transport);
     // Zero would mean "no checksum" to UDP, and is the same as all ones to TCP.

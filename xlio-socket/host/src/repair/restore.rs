@@ -172,6 +172,13 @@ fn resume(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot, reuse: bool) -
     if snapshot.fin_received || fin_acked {
         let _ = inject::segment(ends.remote, ends.local, &segment);
     }
+    if let Some((pointer, text)) = snapshot
+        .urgent
+        .as_ref()
+        .filter(|_| snapshot.state != Closed)
+    {
+        let _ = inject::urgent_segment(ends.remote, ends.local, &segment, (*pointer, text));
+    }
     if snapshot.state == Closed {
         segment.seq = segment.seq.wrapping_add(snapshot.fin_received.into());
         segment.flags = RST;
