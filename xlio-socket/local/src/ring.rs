@@ -16,6 +16,8 @@ const LINE: usize = 64;
 /// Small writes take this much from the reader's cache at a time. It divides a page.
 const STRETCH: usize = 2048;
 const SMALL: usize = 512;
+/// After this many writes in a row, a writer stops waiting for each to reach the reader.
+const HASTE: u32 = 64;
 
 #[repr(C)]
 pub(crate) struct Header {
@@ -68,6 +70,8 @@ pub(crate) struct Writer {
     taken: u64,
     /// Whether pages beyond the first hold memory.
     spread: bool,
+    /// Writes in a row that had no one to signal.
+    streak: u32,
 }
 
 impl Writer {
@@ -79,6 +83,7 @@ impl Writer {
             origin: 0,
             taken: 0,
             spread: false,
+            streak: 0,
         }
     }
 
@@ -147,7 +152,39 @@ impl Writer {
             self.written += bytes.len() as u64;
             len -= bytes.len();
         }
-        self.cursors().publish(self.written)
+        self.publish()
+    }
+
+    /// [`write`](Self::write) of a few bytes that need no look at the reader. `None` for all others.
+    #[inline(always)]
+    pub(crate) fn write_small(&mut self, bytes: &[u8]) -> Option<Published> {
+        let (offset, len) = (locate(self.written, self.origin, 0).0, bytes.len());
+        let is_simple = offset != 0
+            && offset % STRETCH + len < STRETCH
+            && (self.written - self.taken) as usize + len <= CAPACITY;
+        is_simple.then(|| {
+            self.memory.write(self.side * CAPACITY + offset, bytes);
+            self.written += len as u64;
+            self.publish()
+        })
+    }
+
+    #[inline(always)]
+    fn publish(&mut self) -> Published {
+        let published = self.cursors().publish(self.written, self.streak == HASTE);
+        if self.streak < HASTE {
+            self.streak = if published.signal { 0 } else { self.streak + 1 };
+            if self.streak == HASTE {
+                self.cursors().hasten();
+            }
+        }
+        published
+    }
+
+    /// Ends a run of writes. Says whether the reader is to be signalled after all.
+    #[inline]
+    pub(crate) fn settle(&mut self) -> bool {
+        std::mem::take(&mut self.streak) == HASTE && self.cursors().settle().signal
     }
 
     /// Dirties the free lines from a write's end to that of its stretch. The fence in `publish` then

@@ -15,6 +15,7 @@ use xlio_netstack::{Readiness, RecvMode};
 pub use retire::Verdict;
 
 use crate::link::Link;
+use crate::protocol::Published;
 use crate::ring::{CAPACITY, Corrupt, Lookout, Memory, ROOM, Reader, Writer};
 
 /// A long write is published in pieces, so that the reader copies while the writer does.
@@ -186,6 +187,37 @@ impl Channel {
     /// Sends as much as fits.
     #[inline(always)]
     pub fn send(&mut self, shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, Halt> {
+        if let ([bytes], Sending::Ring) = (data, self.sending)
+            && !bytes.is_empty()
+            && !self.is_over()
+            && let Some(published) = self.writer.write_small(bytes)
+        {
+            self.pace.sent();
+            self.follow_up(shadow, &published);
+            return Ok(bytes.len());
+        }
+        self.send_any(shadow, data)
+    }
+
+    #[inline(always)]
+    fn follow_up(&mut self, shadow: Shadow<'_>, published: &Published) {
+        if published.retired {
+            // The reader is not waiting for these, so they must be with the kernel before we return.
+            self.retreat(shadow);
+        } else if published.signal {
+            self.signal();
+        }
+    }
+
+    /// Makes up for the fences that a run of writes left out.
+    #[inline]
+    fn settle(&mut self) {
+        if self.writer.settle() {
+            self.signal();
+        }
+    }
+
+    fn send_any(&mut self, shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, Halt> {
         self.advance(shadow);
         match self.sending {
             _ if self.is_over() => return Err(Halt::Over),
@@ -208,6 +240,7 @@ impl Channel {
                 Err(Corrupt) => 0,
             };
             if len == 0 {
+                self.settle();
                 return if sent > 0 {
                     Ok(sent)
                 } else {
@@ -216,17 +249,14 @@ impl Channel {
             }
             let published = self.writer.write(data, sent, len);
             sent += len;
+            self.follow_up(shadow, &published);
             if published.retired {
-                // The reader is not waiting for these, so they must be with the kernel before we return.
-                self.retreat(shadow);
                 return Ok(sent
                     + if sent < total {
                         kernel::send_rest(shadow, data, sent)
                     } else {
                         0
                     });
-            } else if published.signal {
-                self.signal();
             }
         }
         Ok(sent)
@@ -273,6 +303,7 @@ impl Channel {
         skip: usize,
         mode: RecvMode,
     ) -> Result<usize, Halt> {
+        self.settle();
         self.pace.before_read();
         let available = self.reader.available()?;
         if available == 0 {

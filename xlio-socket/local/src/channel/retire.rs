@@ -80,6 +80,7 @@ impl Channel {
     /// Call every few tens of milliseconds after a send, until the verdict is not `Busy`.
     pub fn examine(&mut self, shadow: Shadow<'_>) -> Verdict {
         self.advance(shadow);
+        self.settle();
         let (pending, position) = match (self.sending, self.writer.pending()) {
             (Sending::Kernel | Sending::Retreated, _) => return Verdict::Idle,
             (Sending::Paused, _) => (CAPACITY, [0, shadow.unacknowledged().unwrap_or(0) as u64]),
@@ -128,7 +129,11 @@ impl Channel {
         if let (false, Some(slot)) = (peer_knows, self.peer_slot()) {
             self.link.announce(slot);
         }
+        let may_have_more = !closing && self.reader.cursors().is_hasty();
         match self.reader.available() {
+            Ok(0) if may_have_more => {
+                self.fate.lost |= !self.await_resend() && self.reader.available() != Ok(0)
+            }
             Ok(0) => {}
             // Closing with unread data is a reset (RFC 2525 section 2.17).
             Ok(_) if closing => {
