@@ -1,5 +1,7 @@
 //! `cargo xtask test`.
 
+use std::panic::resume_unwind;
+
 use anyhow::Result;
 use xlio_tests::guest::{self, Guest};
 use xlio_tests::programs::PACKAGES;
@@ -7,21 +9,33 @@ use xlio_tests::{LIBRARY_VARIABLE, cargo, library};
 
 use crate::{docs, execute, packages};
 
+const TEST: [&str; 4] = ["test", "--workspace", "--all-features", "--no-fail-fast"];
+
 pub fn run(arguments: &[String]) -> Result<()> {
-    packages::install(
-        &PACKAGES
-            .iter()
-            .map(|(program, _)| *program)
-            .collect::<Vec<_>>(),
-    )?;
-    // It boots while the rest compiles. If it cannot, the tests that need it say why.
-    let guest = Guest::shared().ok();
     docs::run(true)?;
+    // Installing, booting and the library's link each leave a core idle.
+    let (guest, library) = std::thread::scope(|scope| -> Result<_> {
+        let (guest, library) = (scope.spawn(prepare_machine), scope.spawn(library));
+        execute(cargo().args(TEST).arg("--no-run"))?;
+        Ok((
+            guest.join().unwrap_or_else(|panic| resume_unwind(panic))?,
+            library
+                .join()
+                .unwrap_or_else(|panic| resume_unwind(panic))?,
+        ))
+    })?;
     execute(
         cargo()
-            .args(["test", "--workspace", "--all-features", "--no-fail-fast"])
+            .args(TEST)
             .args(arguments)
             .envs(guest.map(|guest| (guest::VARIABLE, guest.dir())))
-            .env(LIBRARY_VARIABLE, library()?),
+            .env(LIBRARY_VARIABLE, library),
     )
+}
+
+/// If the guest cannot boot, the tests that need it say why.
+fn prepare_machine() -> Result<Option<&'static Guest>> {
+    let programs: Vec<_> = PACKAGES.iter().map(|(program, _)| *program).collect();
+    packages::install(&programs)?;
+    Ok(Guest::shared().ok())
 }
