@@ -8,6 +8,8 @@ use xlio_netstack::Readiness;
 use super::{Endpoint, Held, Locked, Path};
 use crate::{Reason, local};
 
+pub(super) const URGENT: Reason = Reason::lasting("its peer sent urgent data");
+
 impl Locked<'_> {
     /// Makes the shadow the live socket. A connection that the kernel will not take is reset.
     pub fn hand_back(&mut self, reason: Reason) {
@@ -77,7 +79,7 @@ impl Endpoint {
         {
             held.finish_close();
         } else if !self.is_closed() {
-            held.hand_back(Reason::lasting("its peer sent urgent data"), true);
+            held.hand_back(URGENT, true);
         }
     }
 

@@ -263,10 +263,16 @@ impl Locked<'_> {
         }
     }
 
-    /// The user-space part of what `poll` would report.
+    /// The user-space part of what `poll` would report. Urgent data changes its [`place`](Self::place).
     #[inline]
     pub fn readiness(&mut self) -> Readiness {
-        self.held.readiness()
+        match self.held.readiness() {
+            readiness if readiness.contains(Readiness::URGENT) => {
+                self.hand_back(hand_back::URGENT);
+                Readiness::empty()
+            }
+            readiness => readiness,
+        }
     }
 
     /// Adds a watcher, which has set itself up for the present [`place`](Self::place).
