@@ -214,9 +214,7 @@ impl Interface {
         let mut agent = lock(&runtime.agent);
         let delegated = (agent.has_keeper() && !Agent::is_privileged()).then_some(self.number);
         let ring = if let Some(number) = delegated {
-            agent
-                .open_ring(number, &options)
-                .map_err(|error| Reason::new(error.message, true))?
+            self.have_ring_opened(&mut agent, number, options)?
         } else {
             self.open_ring(runtime, options).map_err(|error| {
                 Reason::new(error.to_string(), !matches!(error, OpenError::Forking))
@@ -228,6 +226,26 @@ impl Interface {
         tracing::debug!("{}: opened a {} ring", self.name.name, ring.backend());
         let worker = self.worker.map(|worker| &runtime.workers.all[worker]);
         Ok(Engine::new(runtime, ring, link.clone(), delegated, worker))
+    }
+
+    /// Through the keeper, which has no `mlx5`. Whatever stands in the way of `xdp`, it is `packet`.
+    fn have_ring_opened(
+        &self,
+        agent: &mut Agent,
+        number: u32,
+        mut options: RingOptions,
+    ) -> Result<AnyRing, Reason> {
+        if matches!(options.backend, None | Some(Backend::Xdp)) {
+            match agent.open_ring(number, &options) {
+                Ok(ring) => return Ok(ring),
+                Err(error) if options.backend.is_some() => {
+                    self.warn(format_args!("this process uses packet ({error})"))
+                }
+                Err(_) => {}
+            }
+        }
+        options.backend = Some(Backend::Packet);
+        (agent.open_ring(number, &options)).map_err(|error| Reason::new(error.message, true))
     }
 
     fn open_ring(&self, runtime: &Runtime, options: RingOptions) -> Result<AnyRing, OpenError> {

@@ -20,7 +20,7 @@ impl Mapping {
         Self::new(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
     }
 
-    /// Memory that a socket shares with the kernel.
+    /// Memory that a socket shares with the kernel, or a file's.
     pub fn shared(socket: &Fd, offset: u64, len: usize) -> io::Result<Self> {
         Self::new(len, libc::MAP_SHARED, socket.raw(), offset)
     }

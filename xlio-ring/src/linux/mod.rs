@@ -93,10 +93,15 @@ pub struct RingStats {
 /// A ring on its way to another process. Pass the descriptors in order.
 #[derive(Debug)]
 pub struct RingParts {
-    /// At most four sockets.
+    /// At most [`Self::MAX_DESCRIPTORS`].
     pub descriptors: Vec<OwnedFd>,
     /// At most 64 opaque bytes.
     pub description: Vec<u8>,
+}
+
+impl RingParts {
+    /// What one `SCM_RIGHTS` message holds.
+    pub const MAX_DESCRIPTORS: usize = 253;
 }
 
 #[allow(clippy::large_enum_variant, reason = "rings are few and hot")]
@@ -167,10 +172,23 @@ impl AnyRing {
 
     /// Opens a ring for a process without privileges, and keeps the choice of flows here.
     ///
-    /// The back end is always `packet`: the memory of an AF_XDP socket stays with its opener.
+    /// The choice of back end is that of [`Self::open`], with `packet` in place of `mlx5`.
     pub fn open_split(options: &RingOptions) -> Result<(RingParts, Steering), OpenError> {
-        let (sockets, steering) =
-            Sockets::open(&Interface::find(options.ifindex)?, options.min_fd)?;
+        let interface = Interface::find(options.ifindex)?;
+        match options.backend {
+            #[cfg(feature = "xdp")]
+            Some(Backend::Xdp) => return xdp::XdpRing::open_split(&interface, options),
+            #[cfg(not(feature = "xdp"))]
+            Some(Backend::Xdp) => return Err(OpenError::Unsupported("xdp in this build")),
+            #[cfg(feature = "xdp")]
+            None if !interface.veth => {
+                if let Ok(split) = xdp::XdpRing::open_split(&interface, options) {
+                    return Ok(split);
+                }
+            }
+            _ => {}
+        }
+        let (sockets, steering) = Sockets::open(&interface, options.min_fd)?;
         Ok((sockets.into_parts(), steering))
     }
 
@@ -178,6 +196,10 @@ impl AnyRing {
     ///
     /// Needs no privilege. The ring's `steer` and `unsteer` give [`io::ErrorKind::Unsupported`].
     pub fn from_parts(parts: RingParts, options: &RingOptions) -> Result<Self, OpenError> {
+        #[cfg(feature = "xdp")]
+        if parts.description.starts_with(xdp::parts::FORMAT) {
+            return xdp::XdpRing::from_parts(parts, options).map(|ring| Self(Inner::Xdp(ring)));
+        }
         let sockets = Sockets::from_parts(parts, options.min_fd)?;
         PacketRing::new(sockets, None, options).map(|ring| Self(Inner::Packet(ring)))
     }

@@ -6,6 +6,8 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd, RawFd};
 
+use super::error::{Context, OpenError};
+
 /// Makes the system call `libc::$name`. The caller answers for what the arguments point to.
 macro_rules! syscall {
     ($name:ident $(, $argument:expr)*) => {
@@ -66,7 +68,13 @@ impl Fd {
         unsafe { Ok(Self::new(syscall!(SYS_socket, domain, kind, protocol)?)) }
     }
 
-    pub fn from_owned(fd: OwnedFd) -> io::Result<Self> {
+    /// Takes descriptors that another process has passed.
+    pub fn take_all(passed: Vec<OwnedFd>, min_fd: RawFd) -> Result<Vec<Self>, OpenError> {
+        let take = |fd| Ok(Self::from_owned(fd)?.raised(min_fd));
+        (passed.into_iter().map(take).collect::<io::Result<_>>()).to("take a descriptor")
+    }
+
+    fn from_owned(fd: OwnedFd) -> io::Result<Self> {
         let fd = Self(fd.into_raw_fd());
         // SAFETY: no pointers.
         unsafe { syscall!(SYS_fcntl, fd.0, libc::F_SETFD, libc::FD_CLOEXEC)? };

@@ -178,10 +178,11 @@ pub fn split_needs_no_privilege(rig: Rig) {
         libc::SO_LOCK_FILTER,
         &0,
     );
-    assert_eq!(locked, rig.kind != Kind::Classic);
+    let backend = options.backend.filter(|&backend| backend == Backend::Xdp);
+    assert!(backend.is_some() || locked == (rig.kind != Kind::Classic));
 
     let mut ring = assemble(parts).unwrap();
-    assert_eq!(ring.backend(), Backend::Packet);
+    assert_eq!(ring.backend(), backend.unwrap_or(Backend::Packet));
     let flow = udp_flow(at(NEAR, false, 7), None);
     assert_eq!(
         ring.steer(&flow).unwrap_err().kind(),
@@ -199,6 +200,7 @@ pub fn split_needs_no_privilege(rig: Rig) {
     assert_eq!(read(&own), b"back");
     assert!(poll(&mut ring).is_empty());
 
+    drop(ring);
     let (mut short, _) = split();
     short.descriptors.pop();
     assert!(matches!(assemble(short), Err(OpenError::InvalidParts)));

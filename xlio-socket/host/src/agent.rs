@@ -111,6 +111,7 @@ impl Agent {
             &Request::OpenRing {
                 ring,
                 interface: options.ifindex,
+                backend: options.backend,
             },
             None,
         )?;
@@ -122,6 +123,11 @@ impl Agent {
             options,
         );
         ring.map_err(|error| Error::new(Severity::Never, error.to_string()))
+    }
+
+    /// Has the keeper let go of a ring, so that another process can have its `xdp` queues.
+    pub fn close_ring(&mut self, ring: u32) {
+        let _ = self.ask(&Request::CloseRing { ring }, None);
     }
 
     /// Steers one of `shadow`'s flows to a ring that the keeper opened.

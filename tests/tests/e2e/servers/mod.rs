@@ -45,17 +45,6 @@ impl Case {
         self.server_logged_its_path()
     }
 
-    /// A process without privileges gets its ring from the keeper, which opens only `packet`.
-    fn accelerated_by_keeper(&self, traffic: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.bypasses_kernel(traffic)?;
-        ensure!(
-            self.server_log().contains("path=packet"),
-            "{}",
-            self.server_log()
-        );
-        Ok(())
-    }
-
     fn bypasses_kernel(&self, traffic: impl FnOnce() -> Result<()>) -> Result<()> {
         let before = self.net.server.counters()?;
         let result = traffic();

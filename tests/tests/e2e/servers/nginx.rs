@@ -109,7 +109,7 @@ fn reloads_under_load(case: &Case) -> Result<()> {
     case.server(nginx()).run()?;
     wait_until("two workers run", || Ok(workers(case).len() == 2))?;
     let load = || in_parallel(4, |_| browse(case, &large, |served| served < 500));
-    case.accelerated_by_keeper(load)?;
+    case.accelerated(load)?;
 
     let reload = || {
         let old = workers(case);
@@ -128,7 +128,7 @@ fn reloads_under_load(case: &Case) -> Result<()> {
         reloading.store(false, Relaxed);
         result
     })?;
-    case.accelerated_by_keeper(load)?;
+    case.accelerated(load)?;
 
     nginx().words("-s quit").run()?;
     wait_until("nginx and its keeper are gone", || {

@@ -104,7 +104,7 @@ fn memcached_with(case: &Case, workers: u32) -> Result<()> {
     }
     let arguments = format!("XLIO_WORKER_THREADS={workers} memcached -u nobody -t 4 -p {PORT}");
     let _memcached = case.serve("env", &arguments)?;
-    case.accelerated_by_keeper(|| {
+    case.accelerated(|| {
         in_parallel(8, |client| {
             let mut stream = case.connect()?;
             for round in 0..300 {

@@ -78,12 +78,6 @@ impl PacketRing {
         }
     }
 
-    fn steering(&mut self) -> io::Result<&mut Steering> {
-        let elsewhere =
-            || io::Error::new(io::ErrorKind::Unsupported, "the ring's opener steers it");
-        self.steering.as_mut().ok_or_else(elsewhere)
-    }
-
     /// Whether the socket is still bound: a new interface may have taken a deleted one's index.
     fn is_bound(&self) -> bool {
         // `struct sockaddr_ll`, whose second word is the index.
@@ -155,15 +149,15 @@ impl Ring for PacketRing {
     }
 
     fn steer(&mut self, flow: &Flow) -> io::Result<()> {
-        self.steering()?.steer(flow)
+        Steering::own(&mut self.steering)?.steer(flow)
     }
 
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
-        self.steering()?.unsteer(flow)
+        Steering::own(&mut self.steering)?.unsteer(flow)
     }
 
     fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
-        self.steering()?.cede(flow, ceded)
+        Steering::own(&mut self.steering)?.cede(flow, ceded)
     }
 
     fn arm(&mut self) -> Option<RawFd> {

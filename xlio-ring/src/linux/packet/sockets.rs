@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use super::loopback::Loopback;
 use super::receiver::Receiver;
 use super::sender::{self, Sender};
-use crate::linux::error::{Context, OpenError};
+use crate::linux::error::OpenError;
 use crate::linux::interface::Interface;
 use crate::linux::sys::Fd;
 use crate::{RingParts, Steering};
@@ -60,16 +60,7 @@ impl Sockets {
     }
 
     pub fn from_parts(parts: RingParts, min_fd: RawFd) -> Result<Self, OpenError> {
-        let take = |fd| {
-            Fd::from_owned(fd)
-                .map(|fd| fd.raised(min_fd))
-                .to("take a descriptor")
-        };
-        let mut tx: Vec<_> = parts
-            .descriptors
-            .into_iter()
-            .map(take)
-            .collect::<Result<_, _>>()?;
+        let mut tx = Fd::take_all(parts.descriptors, min_fd)?;
         let Some(&[loopback @ 0..=1, exclusive @ 0..=1, a, b, c, d]) =
             parts.description.strip_prefix(FORMAT)
         else {

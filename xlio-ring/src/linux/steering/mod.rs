@@ -103,6 +103,13 @@ impl Steering {
         }
     }
 
+    /// A ring's steering, unless it stayed with the process that opened the ring.
+    pub(super) fn own(steering: &mut Option<Self>) -> io::Result<&mut Self> {
+        let elsewhere =
+            || io::Error::new(io::ErrorKind::Unsupported, "the ring's opener steers it");
+        steering.as_mut().ok_or_else(elsewhere)
+    }
+
     pub(super) fn is_exclusive(&self) -> bool {
         matches!(self.filter, Filter::Programs { link: Some(_), .. })
     }

@@ -1,5 +1,6 @@
 //! The `xdp` back end: AF_XDP sockets on all queues of an interface, sharing one memory.
 
+pub(super) mod parts;
 mod queue;
 mod receiver;
 mod setup;
@@ -23,8 +24,8 @@ const CHUNK: usize = 4096;
 const MAX_PIECES: usize = 18;
 
 pub struct XdpRing {
-    /// Dropped first, so that flows return to the kernel.
-    steering: Steering,
+    /// `None` when another process steers. Dropped first, so that flows return to the kernel.
+    steering: Option<Steering>,
     /// An epoll set of the sockets, if there are several.
     waiter: Option<Fd>,
     receivers: Vec<Receiver>,
@@ -49,8 +50,6 @@ pub struct XdpRing {
     interface: Interface,
     /// The program runs on the kernel's buffers, not in the driver.
     generic: bool,
-    /// The program's map of sockets.
-    sockets: Fd,
     /// Dropped last, so that the next holder finds the interface free.
     lock: Fd,
 }
@@ -60,10 +59,8 @@ impl XdpRing {
         let own = (self.receivers.iter().map(Receiver::socket))
             .chain(self.sender.as_ref().map(Sender::socket))
             .chain(&self.waiter)
-            .chain([&self.sockets, &self.lock]);
-        self.steering
-            .descriptors()
-            .into_iter()
+            .chain([&self.lock]);
+        (self.steering.iter().flat_map(Steering::descriptors))
             .chain(own.map(Fd::raw))
             .collect()
     }
@@ -203,15 +200,15 @@ impl Ring for XdpRing {
     }
 
     fn steer(&mut self, flow: &Flow) -> io::Result<()> {
-        self.steering.steer(flow)
+        Steering::own(&mut self.steering)?.steer(flow)
     }
 
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
-        self.steering.unsteer(flow)
+        Steering::own(&mut self.steering)?.unsteer(flow)
     }
 
     fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
-        self.steering.cede(flow, ceded)
+        Steering::own(&mut self.steering)?.cede(flow, ceded)
     }
 
     fn arm(&mut self) -> Option<RawFd> {

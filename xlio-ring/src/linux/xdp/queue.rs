@@ -15,6 +15,19 @@ pub enum Kind {
     Completion,
 }
 
+impl Kind {
+    /// Creates a queue of at least `len` entries.
+    pub fn create(self, socket: &Fd, len: usize) -> io::Result<()> {
+        let option = match self {
+            Kind::Rx => libc::XDP_RX_RING,
+            Kind::Tx => libc::XDP_TX_RING,
+            Kind::Fill => libc::XDP_UMEM_FILL_RING,
+            Kind::Completion => libc::XDP_UMEM_COMPLETION_RING,
+        };
+        socket.set(libc::SOL_XDP, option, &(len.next_power_of_two() as u32))
+    }
+}
+
 /// Our end of a queue of plain `T`. Use either the producer's methods or the consumer's.
 pub struct Queue<T> {
     producer: *mut u32,
@@ -31,16 +44,16 @@ pub struct Queue<T> {
 unsafe impl<T> Send for Queue<T> {}
 
 impl<T: Copy> Queue<T> {
-    /// Creates and maps a queue of at least `len` entries.
-    pub fn new(socket: &Fd, kind: Kind, len: usize) -> io::Result<Self> {
-        let (option, page) = match kind {
-            Kind::Rx => (libc::XDP_RX_RING, 0),
-            Kind::Tx => (libc::XDP_TX_RING, 0x8000_0000),
-            Kind::Fill => (libc::XDP_UMEM_FILL_RING, 0x1_0000_0000),
-            Kind::Completion => (libc::XDP_UMEM_COMPLETION_RING, 0x1_8000_0000),
+    /// Maps a queue that was created with this `len` and is unused. Once the socket is bound, that
+    /// needs Linux 6.4.
+    pub fn map(socket: &Fd, kind: Kind, len: usize) -> io::Result<Self> {
+        let page = match kind {
+            Kind::Rx => 0,
+            Kind::Tx => 0x8000_0000,
+            Kind::Fill => 0x1_0000_0000,
+            Kind::Completion => 0x1_8000_0000,
         };
         let len = len.next_power_of_two();
-        socket.set(libc::SOL_XDP, option, &(len as u32))?;
         let offsets = socket.get::<u64, 16>(libc::SOL_XDP, libc::XDP_MMAP_OFFSETS)?;
         let [producer, consumer, entries, flags] =
             offsets.as_chunks().0[kind as usize].map(|offset| offset as usize);

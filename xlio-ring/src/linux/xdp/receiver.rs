@@ -25,10 +25,10 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    pub fn new(socket: Fd, chunks: usize) -> io::Result<Self> {
+    pub fn map(socket: Fd, chunks: usize) -> io::Result<Self> {
         Ok(Self {
-            rx: Queue::new(&socket, Kind::Rx, chunks)?,
-            fill: Queue::new(&socket, Kind::Fill, chunks)?,
+            rx: Queue::map(&socket, Kind::Rx, chunks)?,
+            fill: Queue::map(&socket, Kind::Fill, chunks)?,
             lendable: 0,
             socket,
         })
@@ -36,6 +36,10 @@ impl Receiver {
 
     pub fn socket(&self) -> &Fd {
         &self.socket
+    }
+
+    pub fn into_socket(self) -> Fd {
+        self.socket
     }
 
     /// Gives the queue its chunks.

@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::queue::{Kind, Queue};
+use super::queue::Kind;
 use super::receiver::Receiver;
 use super::transmitter::{TX_CHUNKS, Transmitter};
 use super::{CHUNK, MAX_PIECES, XdpRing};
@@ -30,9 +30,36 @@ const HEADROOM: usize = 256;
 const SKB_MODE: u32 = 1 << 1;
 const DRV_MODE: u32 = 1 << 2;
 
-impl XdpRing {
-    /// Without a back end named in `options`, it opens with zero-copy or not at all.
-    pub fn open(interface: &Interface, options: &RingOptions) -> Result<Self, OpenError> {
+/// A ring whose sockets are bound, and which has yet to receive anything.
+pub(super) struct Bound {
+    pub(super) receivers: Vec<Receiver>,
+    pub(super) tx: Transmitter,
+    pub(super) umem: Arc<Mapping>,
+    pub(super) sender: Option<Fd>,
+    pub(super) lock: Fd,
+    /// The flags of the first socket's binding.
+    pub(super) mode: u16,
+    pub(super) generic: bool,
+}
+
+/// The receive chunks in all, and the most that one queue can get.
+pub(super) fn chunks(interface: &Interface) -> (usize, usize) {
+    let queues = interface.queues.unwrap_or(1) as usize;
+    let all = RX_CHUNKS.max(queues * MIN_QUEUE_CHUNKS);
+    (all, all / queues)
+}
+
+pub(super) fn memory_len(interface: &Interface) -> usize {
+    (chunks(interface).0 + TX_CHUNKS) * CHUNK
+}
+
+impl Bound {
+    /// The steps that need privileges. `memory` maps so many bytes.
+    pub(super) fn open(
+        interface: &Interface,
+        options: &RingOptions,
+        memory: impl FnOnce(usize) -> io::Result<Mapping>,
+    ) -> Result<(Self, Steering), OpenError> {
         if interface.loopback {
             return Err(OpenError::Unsupported("xdp on the loopback device"));
         }
@@ -44,18 +71,21 @@ impl XdpRing {
             Map::<u32>::sockets(queues, min_fd).needing("CAP_NET_ADMIN", "create a BPF map")?;
         let lock = lock(interface.index)?.raised(min_fd);
 
-        let chunks = RX_CHUNKS.max(interface.queues.unwrap_or(1) as usize * MIN_QUEUE_CHUNKS);
-        let umem = register(&first, chunks + TX_CHUNKS).to("pin packet memory")?;
-        let most = chunks / interface.queues.unwrap_or(1) as usize;
-        let tx = Transmitter::new(&first, umem.clone(), chunks).to("create AF_XDP queues")?;
-        let mut receivers = vec![Receiver::new(first, most).to("create AF_XDP queues")?];
+        let (chunks, most) = chunks(interface);
+        let umem = memory(memory_len(interface))
+            .and_then(|umem| register(&first, umem))
+            .to("pin packet memory")?;
+        let tx = (Kind::Tx.create(&first, TX_CHUNKS))
+            .and_then(|()| Kind::Completion.create(&first, TX_CHUNKS))
+            .and_then(|()| Transmitter::map(&first, umem.clone(), chunks))
+            .to("create AF_XDP queues")?;
+        let mut receivers = vec![receiver(first, most)?];
         let mode = bind_first(receivers[0].socket(), interface, options.backend.is_none())?;
         for queue in 1..queues {
             let socket = socket(min_fd)?;
             // The kernel wants one on each socket, although only the first transmits.
-            let receiver = Queue::<u64>::new(&socket, Kind::Completion, 1)
-                .and_then(|_| Receiver::new(socket, most))
-                .to("create AF_XDP queues")?;
+            (Kind::Completion.create(&socket, 1)).to("create AF_XDP queues")?;
+            let receiver = receiver(socket, most)?;
             let owner = receivers[0].socket().raw();
             match bind(
                 receiver.socket(),
@@ -69,33 +99,52 @@ impl XdpRing {
             }
             receivers.push(receiver);
         }
-
-        let share = chunks / receivers.len();
-        for (queue, receiver) in receivers.iter_mut().enumerate() {
-            receiver.provide(queue * share..(queue + 1) * share);
+        for (queue, receiver) in receivers.iter().enumerate() {
             (sockets.insert(&(queue as u32), receiver.socket().raw() as u32))
                 .to("register an AF_XDP socket")?;
         }
         let zero_copy = mode & libc::XDP_ZEROCOPY != 0;
+        // The program keeps the map of sockets.
         let (link, generic) = attach(interface, &flows.0, &sockets.0, zero_copy)?;
-        let sender = match zero_copy {
-            true => None,
-            false => Some(Sender::new(Sender::open(interface.index)?.raised(min_fd))),
-        };
-        let waiter = (receivers.len() > 1)
-            .then(|| waiter(&receivers))
-            .transpose();
-        Ok(Self {
-            steering: Steering::for_xdp(flows, link.raised(min_fd)),
+        let sender = (!zero_copy).then(|| Sender::open(interface.index));
+        let bound = Self {
+            receivers,
+            tx,
+            umem,
+            sender: sender.transpose()?.map(|sender| sender.raised(min_fd)),
+            lock,
+            mode,
             generic,
+        };
+        Ok((bound, Steering::for_xdp(flows, link.raised(min_fd))))
+    }
+
+    pub(super) fn start(
+        mut self,
+        interface: &Interface,
+        steering: Option<Steering>,
+        options: &RingOptions,
+    ) -> Result<XdpRing, OpenError> {
+        let (chunks, _) = chunks(interface);
+        let share = chunks / self.receivers.len();
+        for (queue, receiver) in self.receivers.iter_mut().enumerate() {
+            receiver.provide(queue * share..(queue + 1) * share);
+        }
+        let zero_copy = self.mode & libc::XDP_ZEROCOPY != 0;
+        let waiter = (self.receivers.len() > 1)
+            .then(|| waiter(&self.receivers))
+            .transpose();
+        Ok(XdpRing {
+            steering,
+            generic: self.generic,
             waiter: waiter
                 .to("create an epoll set")?
-                .map(|fd| fd.raised(min_fd)),
-            receivers,
+                .map(|fd| fd.raised(options.min_fd)),
+            receivers: self.receivers,
             first: 0,
             share,
-            tx,
-            max_frame: if mode & libc::XDP_USE_SG != 0 && zero_copy {
+            tx: self.tx,
+            max_frame: if self.mode & libc::XDP_USE_SG != 0 && zero_copy {
                 4 * CHUNK
             } else {
                 CHUNK
@@ -106,17 +155,31 @@ impl XdpRing {
                 max_rx_pieces: MAX_PIECES,
                 exclusive: true,
             },
-            sender,
+            sender: self.sender.map(Sender::new),
             backlog: false,
             unbound: false,
-            pool: Pool::with_chunks(options.pool_limit, umem.clone(), CHUNK, chunks),
-            umem,
+            pool: Pool::with_chunks(options.pool_limit, self.umem.clone(), CHUNK, chunks),
+            umem: self.umem,
             stats: RingStats::default(),
             interface: *interface,
-            sockets: sockets.0,
-            lock,
+            lock: self.lock,
         })
     }
+}
+
+impl XdpRing {
+    /// Without a back end named in `options`, it opens with zero-copy or not at all.
+    pub fn open(interface: &Interface, options: &RingOptions) -> Result<Self, OpenError> {
+        let (bound, steering) = Bound::open(interface, options, Mapping::anonymous)?;
+        bound.start(interface, Some(steering), options)
+    }
+}
+
+fn receiver(socket: Fd, chunks: usize) -> Result<Receiver, OpenError> {
+    (Kind::Rx.create(&socket, chunks))
+        .and_then(|()| Kind::Fill.create(&socket, chunks))
+        .and_then(|()| Receiver::map(socket, chunks))
+        .to("create AF_XDP queues")
 }
 
 fn socket(min_fd: RawFd) -> Result<Fd, OpenError> {
@@ -141,7 +204,7 @@ fn lock(ifindex: u32) -> Result<Fd, OpenError> {
     }
 }
 
-fn register(socket: &Fd, chunks: usize) -> io::Result<Arc<Mapping>> {
+fn register(socket: &Fd, umem: Mapping) -> io::Result<Arc<Mapping>> {
     /// The first version of `struct xdp_umem_reg`.
     #[repr(C)]
     struct Registration {
@@ -150,7 +213,6 @@ fn register(socket: &Fd, chunks: usize) -> io::Result<Arc<Mapping>> {
         chunk_size: u32,
         headroom: u32,
     }
-    let umem = Mapping::anonymous(chunks * CHUNK)?;
     let (start, len) = (umem.start() as u64, umem.len() as u64);
     let registration = Registration {
         start,

@@ -28,10 +28,10 @@ pub struct Transmitter {
 
 impl Transmitter {
     /// `umem` has [`TX_CHUNKS`] chunks from number `first` on.
-    pub fn new(socket: &Fd, umem: Arc<Mapping>, first: usize) -> io::Result<Self> {
+    pub fn map(socket: &Fd, umem: Arc<Mapping>, first: usize) -> io::Result<Self> {
         Ok(Self {
-            tx: Queue::new(socket, Kind::Tx, TX_CHUNKS)?,
-            completion: Queue::new(socket, Kind::Completion, TX_CHUNKS)?,
+            tx: Queue::map(socket, Kind::Tx, TX_CHUNKS)?,
+            completion: Queue::map(socket, Kind::Completion, TX_CHUNKS)?,
             free: (first..first + TX_CHUNKS)
                 .map(|chunk| (chunk * CHUNK) as u64)
                 .collect(),

@@ -168,6 +168,7 @@ fn keep_capabilities() {
         CapabilitySet::NET_RAW,
         CapabilitySet::NET_BIND_SERVICE,
         CapabilitySet::BPF,
+        CapabilitySet::IPC_LOCK,
     ];
     sets.inheritable = wanted.into_iter().collect::<CapabilitySet>() & sets.permitted;
     let _ = set_capabilities(None, sets);

@@ -12,7 +12,7 @@ use rustix::net::{
 
 /// Room for a connection's two queues at their largest.
 const MAX_MESSAGE: usize = 600 << 20;
-const CONTROL: usize = rustix::cmsg_space!(ScmRights(16));
+const CONTROL: usize = rustix::cmsg_space!(ScmRights(xlio_ring::RingParts::MAX_DESCRIPTORS));
 
 pub(super) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(rustix::net::socketpair(

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use xlio_netstack::{TcpError, TcpSnapshot, TcpState};
-use xlio_ring::{Flow, Transport};
+use xlio_ring::{Backend, Flow, Transport};
 
 use crate::{Error, Severity};
 
@@ -48,7 +48,7 @@ macro_rules! requests {
 }
 
 requests! {
-    0 OpenRing { ring: u32, interface: u32 }
+    0 OpenRing { ring: u32, interface: u32, backend: Option<Backend> }
     1 Steer { ring: u32, flow: Flow }
     2 Unsteer { ring: u32, flow: Flow }
     3 Vet { flow: Flow }
@@ -58,6 +58,7 @@ requests! {
     7 Restore { snapshot: TcpSnapshot }
     8 Release { cookie: u64, reset: bool }
     9 Redeliver { flow: Flow, payload: Vec<u8> }
+    10 CloseRing { ring: u32 }
 }
 
 macro_rules! integers {
@@ -104,6 +105,7 @@ macro_rules! listed {
     };
 }
 
+listed!(Backend: Packet, Xdp);
 listed!(Transport: Tcp, Udp);
 listed!(Severity: Lost, Later, Never, Denied);
 listed!(TcpError: Reset, TimedOut);
@@ -218,7 +220,7 @@ macro_rules! snapshot {
 snapshot!(
     local remote state error send_seq send_queue sent fin_sent recv_seq recv_queue fin_received read_shutdown
     snd_wl1 snd_wnd max_window rcv_wnd rcv_wup mss window_scale sack ecn timestamp rtt cwnd
-    data_segments_in
+    data_segments_in urgent
 );
 
 #[cfg(test)]

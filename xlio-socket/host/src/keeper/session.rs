@@ -95,18 +95,26 @@ impl Session<'_> {
         let socket =
             socket.ok_or_else(|| Error::new(Severity::Later, "the keeper got no descriptor"));
         match request {
-            Request::OpenRing { ring, interface } => {
+            Request::OpenRing {
+                ring,
+                interface,
+                backend,
+            } => {
                 self.allow(interface)?;
                 if ring as usize >= self.interfaces.len() * RINGS_PER_INTERFACE {
                     return Err(refusal("so many rings"));
                 }
-                let opened = AnyRing::open_split(&RingOptions::new(interface));
+                self.close_ring(ring);
+                let mut options = RingOptions::new(interface);
+                options.backend = backend;
+                let opened = AnyRing::open_split(&options);
                 let (parts, steering) =
                     opened.map_err(|error| Error::new(Severity::Never, error.to_string()))?;
                 self.rings.insert(ring, steering);
                 *attached = parts.descriptors;
                 return Ok(parts.description);
             }
+            Request::CloseRing { ring } => self.close_ring(ring),
             Request::Steer { ring, flow } => {
                 let socket = socket?;
                 owns(Shadow(socket.as_fd()), &flow)?;
@@ -183,6 +191,11 @@ impl Session<'_> {
             }
         }
         Ok(Vec::new())
+    }
+
+    fn close_ring(&mut self, ring: u32) {
+        self.rings.remove(&ring);
+        self.steered.retain(|&(of, _), _| of != ring);
     }
 
     fn allow(&self, interface: u32) -> Result<(), Error> {

@@ -1,0 +1,96 @@
+//! An `xdp` ring's passage to another process, with its packet memory in a file.
+
+use std::io;
+use std::sync::Arc;
+
+use super::XdpRing;
+use super::receiver::Receiver;
+use super::setup::{Bound, chunks, memory_len};
+use super::transmitter::Transmitter;
+use crate::linux::error::{Context, OpenError};
+use crate::linux::interface::Interface;
+use crate::linux::mapping::Mapping;
+use crate::linux::sys::{Fd, syscall};
+use crate::{RingOptions, RingParts, Steering};
+
+/// Starts a description. The digit changes with the layout of the description or of the ring.
+pub const FORMAT: &[u8] = b"xdp1";
+
+impl XdpRing {
+    pub fn open_split(
+        interface: &Interface,
+        options: &RingOptions,
+    ) -> Result<(RingParts, Steering), OpenError> {
+        let file = memory_file(memory_len(interface)).to("create packet memory")?;
+        let (bound, steering) =
+            Bound::open(interface, options, |len| Mapping::shared(&file, 0, len))?;
+        let words = [
+            interface.index,
+            interface.queues.unwrap_or(0),
+            bound.mode.into(),
+            bound.generic.into(),
+            bound.receivers.len() as u32,
+        ];
+        let descriptors = (bound.receivers.into_iter().map(Receiver::into_socket))
+            .chain([file, bound.lock])
+            .chain(bound.sender);
+        let parts = RingParts {
+            descriptors: descriptors.map(Fd::into_owned).collect(),
+            description: [FORMAT, words.map(u32::to_le_bytes).as_flattened()].concat(),
+        };
+        if parts.descriptors.len() > RingParts::MAX_DESCRIPTORS {
+            return Err(OpenError::Unsupported("passing on xdp with so many queues"));
+        }
+        Ok((parts, steering))
+    }
+
+    pub fn from_parts(parts: RingParts, options: &RingOptions) -> Result<Self, OpenError> {
+        let words = parts
+            .description
+            .strip_prefix(FORMAT)
+            .map(<[u8]>::as_chunks);
+        let Some((&[index, queues, mode, generic, sockets], [])) = words else {
+            return Err(OpenError::InvalidParts);
+        };
+        let [index, queues, mode, generic, sockets] =
+            [index, queues, mode, generic, sockets].map(u32::from_le_bytes);
+        let (mode, sockets) = (mode as u16, sockets as usize);
+        let interface = Interface::find(index)?;
+        let others = 2 + usize::from(mode & libc::XDP_ZEROCOPY == 0);
+        // The sizes follow from the number of queues.
+        if sockets == 0
+            || parts.descriptors.len() != sockets + others
+            || interface.queues.unwrap_or(0) != queues
+        {
+            return Err(OpenError::InvalidParts);
+        }
+        let mut descriptors = Fd::take_all(parts.descriptors, options.min_fd)?;
+        let mut others = descriptors.split_off(sockets).into_iter();
+        let (file, lock) = (others.next().zip(others.next())).ok_or(OpenError::InvalidParts)?;
+        let (chunks, most) = chunks(&interface);
+        let umem = Mapping::shared(&file, 0, memory_len(&interface)).to("map packet memory")?;
+        let umem = Arc::new(umem);
+        let tx = Transmitter::map(&descriptors[0], umem.clone(), chunks);
+        let receivers = descriptors.into_iter().map(|fd| Receiver::map(fd, most));
+        let bound = Bound {
+            receivers: (receivers.collect::<io::Result<_>>()).to("map AF_XDP queues")?,
+            tx: tx.to("map AF_XDP queues")?,
+            umem,
+            sender: others.next(),
+            lock,
+            mode,
+            generic: generic != 0,
+        };
+        bound.start(&interface, None, options)
+    }
+}
+
+fn memory_file(len: usize) -> io::Result<Fd> {
+    // SAFETY: the name is a C string, and the result is a new descriptor.
+    unsafe {
+        let name = c"xlio-xdp".as_ptr();
+        let file = Fd::new(syscall!(SYS_memfd_create, name, libc::MFD_CLOEXEC)?);
+        syscall!(SYS_ftruncate, file.raw(), len)?;
+        Ok(file)
+    }
+}
