@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use rustix::thread::CapabilitySet;
 use slab::Slab;
 use xlio_host::{Agent, Link, Reservations, Shadow};
 use xlio_netstack::{Instant, NetStack, Readiness, Stack, StackOptions};
-use xlio_ring::{AnyRing, Backend, Chores, Flow, Ring};
+use xlio_ring::{AnyRing, Backend, Chores, Flow, Ring, Transport};
 
 use crate::monitor::Tap;
 use crate::sleepers::Sleepers;
@@ -188,8 +189,8 @@ impl Engine {
         if ring.prepare(flow) {
             return Ok(());
         }
-        // These cannot come back later: one must move now, and the other may get another worker.
-        if self.runtime.options.adopt_after == 0 || self.desk.is_some() {
+        // The user has asked for it to move before the program sees it.
+        if self.runtime.options.adopt_after == 0 {
             ring.chores().into_iter().for_each(Chores::run);
             return Ok(());
         }
@@ -211,14 +212,14 @@ impl Engine {
         is_suspect
     }
 
-    /// Whether UDP flows that were refused for want of a received frame can be steered now.
+    /// Whether to try again with UDP flows that were refused for want of a rule or a received frame.
     pub(crate) fn takes_proof(&mut self) -> bool {
         let is_proven = self.awaits_proof && self.stack.ring().stats().rx_frames > 0;
         self.awaits_proof &= !is_proven;
         is_proven
     }
 
-    /// Keeps the UDP flows that can be steered now. The rest wait until the ring has received something.
+    /// Keeps the UDP flows that can be steered now. Housekeeping comes back for the rest.
     pub(crate) fn prepare_datagrams(&mut self, flows: &mut Vec<Flow>) {
         let wanted = flows.len();
         flows.retain(|flow| self.stack.ring().prepare(flow));
@@ -236,7 +237,20 @@ impl Engine {
         if let Some(ring) = self.delegated {
             return Ok(lock(&self.runtime.agent).steer(shadow, ring, flow)?);
         }
-        self.stack.ring_mut().steer(&flow).map_err(|error| {
+        let ring = self.stack.ring_mut();
+        // Only the caller can be told that it has lost the right to make rules.
+        let steered = match flow.transport {
+            Transport::Udp
+                if crate::runtime::held_capabilities().contains(CapabilitySet::NET_RAW) =>
+            {
+                ring.steer_soon(&flow)
+            }
+            _ => ring.steer(&flow),
+        };
+        if ring.is_pending(&flow) {
+            self.runtime.kick();
+        }
+        steered.map_err(|error| {
             // Each rule on an adapter needs CAP_NET_RAW. The keeper opens the next ring.
             if error.kind() == std::io::ErrorKind::PermissionDenied
                 && self.stack.ring().backend() == Backend::Mlx5
@@ -301,6 +315,8 @@ impl Engine {
 
     pub(crate) fn close(self) {
         self.sleepers.wake_all();
+        self.delegated
+            .inspect(|&ring| lock(&self.runtime.agent).close_ring(ring));
         self.stack
             .ring()
             .descriptors()

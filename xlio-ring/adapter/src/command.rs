@@ -358,7 +358,8 @@ impl Context {
                     .insert(made, (words[3] as u8, std::array::from_fn(|at| bytes[at])));
             }
             Operation::Rule => {
-                let [receiver, priority, flags, tag, port, ..] = words;
+                let [receiver, priority, flags, tag, port, by_main_thread, ..] = words;
+                state.record.rules_by_main_thread += by_main_thread;
                 require(priority < 8, libc::ENOMEM)?;
                 require(flags & !2 == 0 && tag < 1 << 24 && port == 1, EINVAL)?;
                 made = objects.add(operation, &[(receiver, Operation::Receiver)])?;

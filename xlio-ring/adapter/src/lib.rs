@@ -103,6 +103,8 @@ pub struct Record {
     pub taking_rules: usize,
     /// The rules that exist now and copy frames.
     pub copying_rules: usize,
+    /// The rules that a process's first thread has asked for.
+    pub rules_by_main_thread: u64,
     /// Packets that send queues put on the wire.
     pub sent: u64,
     /// Descriptors that it cut into segments.

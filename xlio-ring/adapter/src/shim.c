@@ -105,7 +105,8 @@ static int event_pipe(int fd, enum operation what, int *readable) {
 
 static int create_flow(int fd, const struct ib_uverbs_create_flow *flow, struct reply *reply) {
     const struct ib_uverbs_flow_attr *head = &flow->flow_attr;
-    struct request request = *COMMAND(RULE, flow->qp_handle, head->priority, head->flags, 0, head->port);
+    struct request request = *COMMAND(RULE, flow->qp_handle, head->priority, head->flags, 0, head->port,
+                                      gettid() == getpid());
     const void *at = head + 1;
     for (int count = 0; count < head->num_of_specs; count++) {
         const struct ib_uverbs_flow_spec_hdr *spec = at;

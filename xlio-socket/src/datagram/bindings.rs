@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use xlio_host::{Link, Shadow, filter};
 use xlio_netstack::{Datagram, RecvMode, UdpId, UdpStack};
-use xlio_ring::{Flow, Ring, Transport};
+use xlio_ring::{Backend, Flow, Ring, Transport};
 
 use super::Datagrams;
 use super::options::GROUP_OFFSET;
@@ -287,6 +287,7 @@ impl Datagrams {
         if added.is_empty() && dropped.is_empty() {
             return Ok(());
         }
+        self.awaits_rule |= engine.stack.ring().backend() == Backend::Mlx5;
         attachment.flows = [kept, added.clone()].concat();
         let (twice, once): (Vec<_>, Vec<_>) =
             added.into_iter().partition(|flow| is_copied(&engine, flow));

@@ -40,6 +40,8 @@ pub(crate) struct Datagrams {
     shadow_turn: u32,
     /// Whether the shadow may still hold datagrams from before the adoption.
     backlog: bool,
+    /// A flow's rule is being made, so the shadow is read first until an engine has a datagram.
+    awaits_rule: bool,
     /// Datagrams in a row that came from the engines.
     streak: u32,
     /// The next receive need not ask the shadow, since a wait that watches it follows.
@@ -67,6 +69,7 @@ impl Datagrams {
             senders: Senders::default(),
             shadow_turn: 0,
             backlog: true,
+            awaits_rule: false,
             streak: 0,
             spares_shadow: false,
             error_check: Instant::default(),

@@ -49,7 +49,7 @@ impl Datagrams {
     pub(crate) fn next_len(&mut self, shadow: Shadow<'_>) -> Option<usize> {
         self.runtime.drive_at(clock::now());
         let ours = self.pending();
-        if ours.is_none() || self.backlog || self.shadow_turn == 0 {
+        if ours.is_none() || self.backlog || self.awaits_rule || self.shadow_turn == 0 {
             let mut entry = [crate::wait::readable(shadow.0.as_raw_fd())];
             let _ = crate::wait::poll(&mut entry, Some(std::time::Duration::ZERO));
             self.backlog = entry[0].revents & libc::POLLIN != 0;
@@ -67,6 +67,13 @@ impl Datagrams {
         let spares = std::mem::take(&mut self.spares_shadow);
         if message.flags & libc::MSG_ERRQUEUE != 0 {
             return kernel::recv(shadow.0, message);
+        }
+        if self.awaits_rule {
+            self.runtime.drive_at(clock::now());
+            if self.pending().is_none() {
+                return kernel::recv(shadow.0, message);
+            }
+            (self.awaits_rule, self.backlog) = (false, true);
         }
         let attention = self.runtime.options.kernel_attention;
         let consumes = message.flags & libc::MSG_PEEK == 0;

@@ -1,5 +1,6 @@
 //! Options, flags and the calls that change a socket's addresses.
 
+use std::cell::Cell;
 use std::net::{IpAddr, Shutdown};
 use std::time::Duration;
 
@@ -26,6 +27,8 @@ pub(crate) struct Choices {
     pub(crate) vlan: Option<u16>,
     /// Connections with the same one get the same worker.
     pub(crate) affinity: Option<u32>,
+    /// The worker whose ring is making its steering rule.
+    pub(crate) awaited_worker: Cell<Option<u32>>,
     /// Whether to accelerate it when no rule says, instead of the runtime's default.
     pub(super) default: Option<bool>,
     /// `IP_MULTICAST_IF` by index.

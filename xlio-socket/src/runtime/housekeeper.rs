@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::io;
-use std::mem::MaybeUninit;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -10,6 +9,7 @@ use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use xlio_host::{Monitor, PrivateFd};
 
 use super::{Runtime, housekeeping};
+use crate::thread::without_signals;
 use crate::workers::{self, Worker};
 use crate::{Caller, Reason, Thread, lock};
 
@@ -175,22 +175,11 @@ fn spawn(number: usize) -> io::Result<libc::pthread_t> {
         std::ptr::null_mut()
     }
 
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    let mut handle = 0;
-    // SAFETY: each set is filled before it is read. The thread inherits a mask that blocks
-    // everything, so the program's signals go to the program's threads.
-    let error = unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let error = libc::pthread_create(
-            &raw mut handle,
-            std::ptr::null(),
-            main,
-            std::ptr::without_provenance_mut(number),
-        );
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        error
-    };
+    let (mut handle, number) = (0, std::ptr::without_provenance_mut(number));
+    // SAFETY: the handle is valid, and `main` takes any number.
+    let error = without_signals(|| unsafe {
+        libc::pthread_create(&raw mut handle, std::ptr::null(), main, number)
+    });
     if error == 0 {
         Ok(handle)
     } else {

@@ -193,8 +193,7 @@ impl Runtime {
     }
 
     pub(crate) fn check_capabilities(&self, transport: Transport) -> Result<(), Reason> {
-        let held = rustix::thread::capabilities(None)
-            .map_or(CapabilitySet::empty(), |sets| sets.effective);
+        let held = held_capabilities();
         let missing = match (
             held.contains(CapabilitySet::NET_RAW),
             held.contains(CapabilitySet::NET_ADMIN),
@@ -235,4 +234,8 @@ impl Runtime {
             );
         }
     }
+}
+
+pub(crate) fn held_capabilities() -> CapabilitySet {
+    rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)
 }

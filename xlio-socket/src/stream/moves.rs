@@ -45,7 +45,10 @@ impl Stream {
         commit()?;
         lock(&runtime.agent).vet(Transport::Tcp, key.local, key.remote)?;
 
-        hop.interface = runtime.assign(hop.interface, choices.affinity);
+        hop.interface = runtime.assign(
+            hop.interface,
+            choices.affinity.or(choices.awaited_worker.take()),
+        );
         // Frames wait in the ring while we hold its lock, so none is lost between the two stacks.
         let mut engine = hop.interface.open(runtime, &hop.link)?;
         let flow = Flow {
@@ -54,7 +57,10 @@ impl Stream {
             remote: Some(key.remote),
         };
         let cookie = shadow.cookie()?;
-        engine.prepare(&flow)?;
+        let worker = hop.interface.worker.map(|worker| worker as u32);
+        engine
+            .prepare(&flow)
+            .inspect_err(|_| choices.awaited_worker.set(worker))?;
         engine.drain(clock::now());
         engine.steer(shadow, flow)?;
         let before = shadow.tcp_info().inspect_err(|_| engine.unsteer(flow))?;

@@ -1,5 +1,6 @@
 //! The ends of a socket's life, and of a group's.
 
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use xlio_netstack::{Instant, Stack, TcpStack};
@@ -32,6 +33,7 @@ impl Group {
     ///
     /// Its buffers still come back. [`Terminated`](super::EventKind::Terminated) is its last event.
     pub fn close(&mut self, socket: SocketId) -> Result<(), Error> {
+        self.unsteer_early(socket);
         let entry = entry::find(&mut self.sockets, socket)?;
         if std::mem::replace(&mut entry.closing, true) {
             return Ok(());
@@ -72,6 +74,7 @@ impl Group {
 
     /// Ends a connection for a cause that the stack does not know of.
     pub(super) fn fail(&mut self, socket: SocketId, errno: Errno) {
+        self.unsteer_early(socket);
         let Ok(entry) = entry::find(&mut self.sockets, socket) else {
             return;
         };
@@ -131,6 +134,7 @@ impl Drop for Group {
         }
         for port in &mut self.ports {
             port.stack.flush(now);
+            port.chores.take().map(JoinHandle::join);
             // Buffers that are still on loan keep their memory.
             let pool = std::mem::replace(port.stack.ring_mut().pool_mut(), Pool::new(0));
             lock(&self.home.pools).push(pool);

@@ -129,12 +129,13 @@ impl Group {
         entry.state = State::Resolving {
             key,
             until: clock::after(self.now, RESOLUTION),
+            steered: None,
         };
         self.shake_hands(socket, port, &route);
         Ok(())
     }
 
-    /// Goes on with a connection whose next hop was unknown.
+    /// Goes on with a connection whose SYN had to wait.
     pub(super) fn resolve(&mut self, socket: SocketId, key: &RouteKey) {
         match self.route(key) {
             Ok((port, route)) => self.shake_hands(socket, port, &route),
@@ -142,31 +143,69 @@ impl Group {
         }
     }
 
-    /// Sends the SYN if the next hop is known by now.
+    /// Undoes the steering of a connection that has sent no SYN.
+    pub(super) fn unsteer_early(&mut self, socket: SocketId) {
+        if let Ok(entry) = entry::find(&mut self.sockets, socket)
+            && let State::Resolving { key, steered, .. } = &mut entry.state
+            && let Some(port) = steered.take()
+        {
+            let _ = self.ports[port].stack.ring_mut().unsteer(&entry::flow(key));
+        }
+    }
+
+    /// Says whether the answer to a SYN would reach this port.
+    fn steer_early(&mut self, socket: SocketId, index: usize) -> Result<bool, Error> {
+        let state = &entry::find(&mut self.sockets, socket)?.state;
+        if matches!(state, State::Resolving { steered, .. } if *steered != Some(index)) {
+            self.unsteer_early(socket);
+        }
+        let entry = entry::find(&mut self.sockets, socket)?;
+        let State::Resolving { key, steered, .. } = &mut entry.state else {
+            return Ok(false);
+        };
+        let (port, flow) = (&mut self.ports[index], entry::flow(key));
+        if steered.is_none() {
+            port.stack.ring_mut().steer_soon(&flow)?;
+            *steered = Some(index);
+        }
+        if port.stack.ring().is_pending(&flow) {
+            port.start_chores(self.options.runtime);
+            return Ok(false);
+        }
+        let ring = port.stack.ring_mut();
+        // The rule was refused. A second try has the cause.
+        if ring.capabilities().exclusive && !ring.takes(&flow) {
+            ring.steer(&flow)?;
+            ring.unsteer(&flow)?;
+        }
+        Ok(true)
+    }
+
+    /// Sends the SYN if the next hop is known and the flow is steered by now.
     fn shake_hands(&mut self, socket: SocketId, index: usize, route: &Route) {
         let next_hop = self.next_hop(index, route);
+        let is_steered = match self.steer_early(socket, index) {
+            Ok(is_steered) => is_steered,
+            Err(error) => return self.fail(socket, error.errno()),
+        };
         let Ok(entry) = entry::find(&mut self.sockets, socket) else {
             return;
         };
-        let State::Resolving { key, until } = entry.state else {
+        let State::Resolving { key, until, .. } = entry.state else {
             return;
         };
-        let Some(next_hop) = next_hop else {
-            if self.now < until {
+        let Some(next_hop) = next_hop.filter(|_| is_steered) else {
+            if self.now < until || next_hop.is_some() {
                 return entry.wait(&mut self.waiting);
             }
             return self.fail(socket, Errno::HOSTUNREACH);
         };
-        let (port, flow) = (&mut self.ports[index], entry::flow(&key));
+        let port = &mut self.ports[index];
         let path = entry.settings.path(&port.link, Some(route), next_hop);
         let (options, token) = (entry.settings.tcp(), socket.index.into());
-        let steered = port.stack.ring_mut().steer(&flow).map_err(Error::from);
-        let opened = steered.and_then(|()| {
-            (port.stack)
-                .tcp_connect(self.now, key.local, key.remote, path, &options, token)
-                .map_err(not_opened)
-                .inspect_err(|_| drop(port.stack.ring_mut().unsteer(&flow)))
-        });
+        let opened = (port.stack)
+            .tcp_connect(self.now, key.local, key.remote, path, &options, token)
+            .map_err(not_opened);
         match opened {
             Ok(id) => {
                 entry.state = State::Connected(Connection {

@@ -49,10 +49,12 @@ pub(super) struct Told {
 
 pub(super) enum State {
     Fresh,
-    /// The kernel is looking for the next hop.
+    /// The kernel is looking for the next hop, or an adapter is making the steering rule.
     Resolving {
         key: RouteKey,
         until: Instant,
+        /// The port that its flow is steered to.
+        steered: Option<usize>,
     },
     Connected(Connection),
     Listening(Vec<Binding>),

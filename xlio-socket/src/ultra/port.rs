@@ -3,16 +3,18 @@
 use std::net::SocketAddr;
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
 
 use xlio_host::{Link, Reservations, Route, RouteKey};
-use xlio_ring::{AnyRing, Backend, Ring, RingOptions};
+use xlio_ring::{AnyRing, Backend, Chores, Ring, RingOptions};
 
 use super::buffers::Region;
 use super::entry::{self, State};
 use super::{Error, Group, SocketId};
 use crate::engine::{self, EngineStack};
 use crate::interface::open_ring;
-use crate::{Errno, InterfaceName};
+use crate::thread::without_signals;
+use crate::{Errno, InterfaceName, Runtime};
 
 pub(super) struct Port {
     pub(super) stack: EngineStack,
@@ -24,6 +26,8 @@ pub(super) struct Port {
     pub(super) announced: usize,
     /// Whether the group's descriptor watches the ring's.
     pub(super) watched: bool,
+    /// The thread that makes steering rules, which ends when none is due.
+    pub(super) chores: Option<JoinHandle<()>>,
     /// By address, which the weak reference keeps from being used again.
     registered: Vec<(Weak<Region>, u32)>,
 }
@@ -31,6 +35,26 @@ pub(super) struct Port {
 impl Port {
     pub(super) fn is_exclusive(&self) -> bool {
         self.stack.ring().capabilities().exclusive
+    }
+
+    /// Has another thread wait for the adapter's firmware, so that other connections go on.
+    pub(super) fn start_chores(&mut self, runtime: Option<&'static Runtime>) {
+        let ring = self.stack.ring();
+        let is_idle = self.chores.as_ref().is_none_or(JoinHandle::is_finished);
+        let Some(chores) = is_idle.then(|| ring.chores()).flatten() else {
+            return;
+        };
+        let thread = std::thread::Builder::new().name("xlio-rules".into());
+        let spawned = without_signals(|| {
+            thread.spawn(move || {
+                runtime.inspect(|runtime| runtime.frontend.thread_started());
+                chores.run();
+            })
+        });
+        self.chores = spawned.ok();
+        if self.chores.is_none() {
+            ring.chores().into_iter().for_each(Chores::run);
+        }
     }
 
     /// The key under which the device reads a region.
@@ -97,6 +121,7 @@ impl Group {
             failed: false,
             announced: 0,
             watched: false,
+            chores: None,
             registered: Vec::new(),
         });
         Ok(self.ports.len() - 1)

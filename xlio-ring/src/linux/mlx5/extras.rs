@@ -1,5 +1,7 @@
 //! What [`AnyRing`] offers for the sake of `mlx5`. On other back ends these have nothing to do.
 
+use std::io;
+
 use super::{Chores, Mlx5Ring};
 use crate::linux::{AnyRing, Inner};
 use crate::{Flow, Ring};
@@ -26,15 +28,29 @@ impl AnyRing {
     }
 
     /// Whether [`Ring::steer`] would return without waiting for firmware. If not, it will once the
-    /// [chores](Self::chores) are done, for ten seconds. A UDP flow always waits for firmware,
-    /// and is ready once the ring has shown that it can receive. Its copies end with that answer:
-    /// discard those in the ring before steering it.
+    /// [chores](Self::chores) are done, for ten seconds. A unicast UDP flow is ready for
+    /// [`steer_soon`](Self::steer_soon) instead, once the ring has shown that it can receive. Its
+    /// copies end with that answer: discard those in the ring before steering it.
     ///
     /// Meanwhile the ring gets copies of the flow's frames. After steering, the kernel gets copies
     /// until the ring has received something and the chores are done again: see [`Self::takes`].
     pub fn prepare(&self, flow: &Flow) -> bool {
         self.mlx5()
             .is_none_or(|ring| ring.rules.prepare(flow, ring.stats().rx_frames > 0))
+    }
+
+    /// [`Ring::steer`] that leaves the wait for firmware to the [chores](Self::chores). The kernel
+    /// has the flow while it [is pending](Self::is_pending), and for good if its rule is refused.
+    pub fn steer_soon(&mut self, flow: &Flow) -> io::Result<()> {
+        match self.mlx5() {
+            Some(ring) => ring.rules.steer(flow, true),
+            None => self.steer(flow),
+        }
+    }
+
+    /// Whether a flow that was [steered soon](Self::steer_soon) still waits for the chores.
+    pub fn is_pending(&self, flow: &Flow) -> bool {
+        self.mlx5().is_some_and(|ring| ring.rules.is_pending(flow))
     }
 
     /// The slow work that is due, if any is.

@@ -319,7 +319,7 @@ impl Ring for Mlx5Ring {
     }
 
     fn steer(&mut self, flow: &Flow) -> io::Result<()> {
-        self.rules.steer(flow)
+        self.rules.steer(flow, false)
     }
 
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {

@@ -3,7 +3,8 @@
 //! The firmware takes long over a rule, and a rule that takes a connection's frames must appear
 //! just when the caller takes over the connection. So a flow can be *prepared*: [`Chores`] makes a
 //! rule that only copies its frames, steering it is then free, and [`Chores`] later replaces the
-//! rule with one that takes them.
+//! rule with one that takes them. Where the frames may go to either place until then, as datagrams
+//! may, or have yet to begin, the flow is steered *soon*: [`Chores`] makes its only rule.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
@@ -83,6 +84,8 @@ struct Table {
     /// Targets that want a rule that copies, and then one that takes.
     to_copy: VecDeque<Target>,
     to_take: VecDeque<Target>,
+    /// Targets that are steered and have no rule.
+    to_make: VecDeque<Target>,
     /// Until the ring has received something, the kernel keeps its copies: they show a deaf ring.
     proven: bool,
     /// Whether UDP flows are copied only to get that proof.
@@ -132,6 +135,8 @@ impl Table {
 
 struct Shared {
     table: Mutex<Table>,
+    /// Held by the chores over one rule, and taken before the table.
+    making: Mutex<()>,
     ports: Vec<(Vec<Receiver>, u8)>,
     mac: [u8; 6],
     vlan: Option<u16>,
@@ -140,6 +145,10 @@ struct Shared {
 impl Shared {
     fn table(&self) -> MutexGuard<'_, Table> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn making(&self) -> MutexGuard<'_, ()> {
+        self.making.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn install(
@@ -199,6 +208,7 @@ impl Rules {
     pub fn new(ports: Vec<(Vec<Receiver>, u8)>, mac: [u8; 6], vlan: Option<u16>) -> Self {
         Self(Arc::new(Shared {
             table: Mutex::default(),
+            making: Mutex::default(),
             ports,
             mac,
             vlan,
@@ -213,7 +223,8 @@ impl Rules {
             return true;
         }
         let mut table = self.0.table();
-        if needs_proof && proven {
+        let is_group = table.target(flow).is_only_copied();
+        if needs_proof && proven && !is_group {
             // They have served, and the kernel has every datagram that they copy.
             if mem::take(&mut table.probes) {
                 table.entries.retain(|target, entry| {
@@ -223,8 +234,8 @@ impl Rules {
             }
             return !table.probes;
         }
-        table.probes |= needs_proof;
-        let mut is_ready = !needs_proof;
+        table.probes |= needs_proof && !is_group;
+        let mut is_ready = !needs_proof || proven;
         for target in Target::errors(flow).into_iter().chain([table.target(flow)]) {
             let is_new = !table.entries.contains_key(&target);
             // Steering reports what is wrong.
@@ -240,17 +251,24 @@ impl Rules {
         is_ready
     }
 
-    pub fn steer(&self, flow: &Flow) -> io::Result<()> {
+    /// With `soon`, a rule that is missing is left to the chores.
+    pub fn steer(&self, flow: &Flow, soon: bool) -> io::Result<()> {
         Key::new(flow)?;
         let mut table = self.0.table();
         let target = table.target(flow);
-        self.hold(&mut table, target)?;
-        let errors = Target::errors(flow).map_or(Ok(()), |errors| self.hold(&mut table, errors));
+        self.hold(&mut table, target, soon)?;
+        let errors =
+            Target::errors(flow).map_or(Ok(()), |errors| self.hold(&mut table, errors, soon));
         errors.inspect_err(|_| _ = let_go(&mut table, target))
     }
 
-    fn hold(&self, table: &mut Table, target: Target) -> io::Result<()> {
+    fn hold(&self, table: &mut Table, target: Target, soon: bool) -> io::Result<()> {
         let entry = table.entry(target)?;
+        if soon && entry.rules.is_empty() {
+            (entry.users, entry.refused) = (entry.users + 1, false);
+            table.to_make.push_back(target);
+            return Ok(());
+        }
         // Both the kernel and the caller would deliver a copied datagram.
         if entry.rules.is_empty() || !entry.takes && matches!(target.packets, Packets::Udp(_)) {
             entry.takes = !target.is_only_copied();
@@ -269,7 +287,18 @@ impl Rules {
         Ok(())
     }
 
+    /// Whether the chores have yet to make a rule for a flow that is steered.
+    pub fn is_pending(&self, flow: &Flow) -> bool {
+        let table = self.0.table();
+        let targets = Target::errors(flow).into_iter().chain([table.target(flow)]);
+        targets
+            .filter_map(|target| table.entries.get(&target))
+            .any(|entry| entry.users > 0 && entry.rules.is_empty() && !entry.refused)
+    }
+
     pub fn unsteer(&self, flow: &Flow) -> io::Result<()> {
+        // A rule that appeared afterwards would take datagrams, and nobody sends those again.
+        let _made = (flow.transport == Transport::Udp).then(|| self.0.making());
         let mut table = self.0.table();
         let_go(&mut table, Target::exactly(flow)).or_else(|error| match flow.transport {
             Transport::Udp => let_go(&mut table, Target::whole(flow, Packets::All)),
@@ -291,8 +320,8 @@ impl Rules {
     pub fn chores(&self, proven: bool) -> Option<Chores> {
         let mut table = self.0.table();
         table.proven = proven;
-        (!table.to_copy.is_empty() || proven && !table.to_take.is_empty())
-            .then(|| Chores(self.0.clone()))
+        let is_due = table.to_make.len() + table.to_copy.len() > 0;
+        (is_due || proven && !table.to_take.is_empty()).then(|| Chores(self.0.clone()))
     }
 
     /// Forgets the flows that were prepared in vain.
@@ -342,6 +371,7 @@ impl Chores {
     pub fn run(self) {
         for _ in 0..ROUND {
             let Ok(turn) = turn() else { return };
+            let _making = self.0.making();
             let Some((target, tag, takes)) = self.next() else {
                 return;
             };
@@ -371,6 +401,13 @@ impl Chores {
 
     fn next(&self) -> Option<(Target, u32, bool)> {
         let table = &mut *self.0.table();
+        while let Some(target) = table.to_make.pop_front() {
+            let is_wanted = |entry: &&Entry| entry.users > 0 && entry.rules.is_empty();
+            if let Some(entry) = table.entries.get(&target).filter(is_wanted) {
+                table.under_way += 1;
+                return Some((target, entry.tag, !target.is_only_copied()));
+            }
+        }
         loop {
             let (target, takes) = match table.to_copy.pop_front() {
                 Some(target) => (target, false),
