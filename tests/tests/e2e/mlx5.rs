@@ -209,6 +209,28 @@ fn no_datagram_is_lost_or_doubled_while_the_rules_are_made() -> Result<()> {
             output.stdout.contains(&format!("{total} {total} came")),
             "{total} {output}"
         );
+        assert_eq!(net.adapters()?.record(0).rules_by_main_thread, 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_connections_rules_are_not_made_by_the_programs_thread() -> Result<()> {
+    let script = format!(
+        "import socket\nl = socket.create_server(('', {PORT}))\nprint('ready', flush=True)\n\
+         s = l.accept()[0]\nwhile data := s.recv(9999): s.sendall(data)"
+    );
+    for workers in ["0", "2"] {
+        let net = network()?;
+        let server = logged(&net, net.server.command("python3").args(["-c", &script]))?;
+        let _server = start_echo(server.env("XLIO_WORKER_THREADS", workers))?;
+        let mut caller = Caller::new(&net.client, net.server.address(Family::V4, PORT))?;
+        let adapters = net.adapters()?;
+        wait_until("the adapter takes the flow", || {
+            caller.exchange(8)?;
+            Ok(adapters.record(0).taking_rules == 1)
+        })?;
+        assert_eq!(adapters.record(0).rules_by_main_thread, 0);
     }
     Ok(())
 }

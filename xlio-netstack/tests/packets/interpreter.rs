@@ -80,6 +80,12 @@ fn number(fields: &Fields<'_>, name: &str) -> Option<u32> {
 /// Checks fields by their debug output.
 fn check(value: impl Debug, expected: &Fields<'_>) {
     let text = format!("{value:?}").replace(" }", ",");
+    // A script's lists have no spaces.
+    let text = (0..10)
+        .fold(text, |text, digit| {
+            text.replace(&format!(", {digit}"), &format!(",{digit}"))
+        })
+        .replace(", [", ",[");
     for (name, value) in expected {
         assert!(
             text.contains(&format!(" {name}: {value},")),

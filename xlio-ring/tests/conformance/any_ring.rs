@@ -17,12 +17,7 @@ pub fn frames_arrive_whole_and_in_order<R: Ring>((mut far, mut near): (R, R)) {
             .map(|len| udp(from, to, &noise(len)))
             .collect();
         for head in &frames {
-            far.transmit(&TxFrame {
-                head,
-                payload: &[],
-                offload: None,
-            })
-            .unwrap();
+            far.transmit(&TxFrame::new(head, &[], None)).unwrap();
         }
         far.flush();
         let arrived = expect(&mut near, frames.len());
@@ -116,47 +111,35 @@ pub fn held_pieces_do_not_stall<R: Ring>((mut far, mut near): (R, R)) {
 pub fn bad_frames_are_refused<R: Ring>((mut far, _): (R, R)) {
     let spans = vec![Span::default(); far.capabilities().max_tx_spans + 1];
     let mut refusal = |len, payload, offload| {
-        far.transmit(&TxFrame {
-            head: &vec![0; len],
-            payload,
-            offload,
-        })
-        .unwrap_err()
+        far.transmit(&TxFrame::new(&vec![0; len], payload, offload))
+            .unwrap_err()
     };
-    let good = Offload {
-        transport: Transport::Tcp,
-        ipv6: false,
-        transport_offset: 34,
-        header_len: 54,
-        segment_size: 1000,
-    };
+    let good = Offload::new(Transport::Tcp, false, 34, 54, 1000);
     assert_eq!(refusal(60, &spans, None), TxError::TooLarge);
     assert_eq!(refusal(70_000, &[], None), TxError::TooLarge);
     assert_eq!(
         refusal(
             3000,
             &[],
-            Some(Offload {
-                transport: Transport::Udp,
-                ..good
-            })
+            Some(Offload::new(Transport::Udp, false, 34, 54, 1000))
         ),
         TxError::TooLarge
     );
     assert_eq!(refusal(13, &[], None), TxError::Malformed);
     assert_eq!(refusal(53, &[], Some(good)), TxError::Malformed);
     assert_eq!(
-        refusal(60, &[], Some(Offload { ipv6: true, ..good })),
+        refusal(
+            60,
+            &[],
+            Some(Offload::new(Transport::Tcp, true, 34, 54, 1000))
+        ),
         TxError::Malformed
     );
     assert_eq!(
         refusal(
             60,
             &[],
-            Some(Offload {
-                transport_offset: 40,
-                ..good
-            })
+            Some(Offload::new(Transport::Tcp, false, 40, 54, 1000))
         ),
         TxError::Malformed
     );

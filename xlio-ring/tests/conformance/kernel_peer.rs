@@ -301,11 +301,7 @@ pub fn a_slow_link_pushes_back(rig: Rig) {
     );
     let mut ring = rig.near();
     let head = &udp(at(NEAR, false, 7), at(FAR, false, 8), &noise(8000));
-    let frame = TxFrame {
-        head,
-        payload: &[],
-        offload: None,
-    };
+    let frame = TxFrame::new(head, &[], None);
     let queued = (0..5000)
         .take_while(|_| ring.transmit(&frame).is_ok())
         .count() as u64;

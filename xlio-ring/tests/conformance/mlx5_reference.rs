@@ -88,20 +88,10 @@ pub fn descriptors_and_doorbells_are_libmlx5s(rig: Rig) {
                 0
             };
             let header_len = head.len() as u16;
-            let offload = Offload {
-                transport: Transport::Tcp,
-                ipv6: false,
-                transport_offset: 34,
-                header_len,
-                segment_size,
-            };
+            let offload = Offload::new(Transport::Tcp, false, 34, header_len, segment_size);
             let offload = (form == 3 || header_len >= 54 && random.bool()).then_some(offload);
-            ring.transmit(&TxFrame {
-                head: &head,
-                payload: &payload,
-                offload,
-            })
-            .unwrap();
+            ring.transmit(&TxFrame::new(&head, &payload, offload))
+                .unwrap();
             bufs.into_iter()
                 .for_each(|buf| ring.pool_mut().release(buf));
 
@@ -164,12 +154,14 @@ pub fn the_short_ways_write_the_same(rig: Rig) {
     for _ in 0..400 {
         let mut head = noise(random.usize(30..=128));
         head[12..14].copy_from_slice(&[8, 0]);
-        let offload = (head.len() >= 54 && random.bool()).then(|| Offload {
-            transport: Transport::Tcp,
-            ipv6: false,
-            transport_offset: 34,
-            header_len: head.len() as u16,
-            segment_size: random.u16(..2) * 700,
+        let offload = (head.len() >= 54 && random.bool()).then(|| {
+            Offload::new(
+                Transport::Tcp,
+                false,
+                34,
+                head.len() as u16,
+                random.u16(..2) * 700,
+            )
         });
         for _ in 0..4 {
             let most = if random.bool() { 200 } else { 1200 };
@@ -177,12 +169,8 @@ pub fn the_short_ways_write_the_same(rig: Rig) {
                 .span()
                 .slice(random.usize(..100), random.usize(..most));
             for payload in [&[span][..], &[span, span.slice(0, 0)]] {
-                ring.transmit(&TxFrame {
-                    head: &head,
-                    payload,
-                    offload,
-                })
-                .unwrap();
+                ring.transmit(&TxFrame::new(&head, payload, offload))
+                    .unwrap();
             }
         }
         ring.flush();

@@ -69,12 +69,7 @@ pub fn tcp(from: SocketAddr, to: SocketAddr, sequence: u32, ack: u32, payload: &
 
 /// Sends a frame as it is.
 pub fn send(ring: &mut impl Ring, frame: &[u8]) {
-    ring.transmit(&TxFrame {
-        head: frame,
-        payload: &[],
-        offload: None,
-    })
-    .unwrap();
+    ring.transmit(&TxFrame::new(frame, &[], None)).unwrap();
     ring.flush();
 }
 
@@ -111,19 +106,15 @@ pub fn queue_offloaded(ring: &mut impl Ring, frame: &[u8], segment_size: u16) {
         bufs.push(buf);
     }
     let spans: Vec<_> = bufs.iter().map(|buf| buf.span()).collect();
-    let offload = Some(Offload {
+    let offload = Some(Offload::new(
         transport,
-        ipv6: from.is_ipv6(),
-        transport_offset: start as u16,
-        header_len: head.len() as u16,
+        from.is_ipv6(),
+        start as u16,
+        head.len() as u16,
         segment_size,
-    });
-    ring.transmit(&TxFrame {
-        head: &head,
-        payload: &spans,
-        offload,
-    })
-    .unwrap();
+    ));
+    ring.transmit(&TxFrame::new(&head, &spans, offload))
+        .unwrap();
     bufs.into_iter()
         .for_each(|buf| ring.pool_mut().release(buf));
 }

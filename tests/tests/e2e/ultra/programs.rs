@@ -226,6 +226,7 @@ fn the_examples_run_on_mlx5_and_send_from_their_own_memory() -> Result<()> {
     let server = start_echo(rust.words(format!("veth0:mlx5 0.0.0.0:{PORT}")))?;
     use_echo_server(&net, Family::V4)?;
     drop(server);
+    let by_listener = net.adapters()?.record(0).rules_by_main_thread;
 
     let address = net.client.address(Family::V6, PORT);
     let _server = start_echo(probe(&net.client, format!("echo {address}")))?;
@@ -250,6 +251,7 @@ fn the_examples_run_on_mlx5_and_send_from_their_own_memory() -> Result<()> {
             "4000000 bytes echoed\n"
         );
         let record = net.adapters()?.record(0);
+        assert_eq!(record.rules_by_main_thread, by_listener);
         let &(start, len, access) = record
             .registrations
             .iter()
