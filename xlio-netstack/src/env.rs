@@ -148,11 +148,7 @@ impl<R: Ring> Env<R> {
     #[cold]
     pub fn transmit_postponed(&mut self) -> Result<(), RingFull> {
         while let Some((head, offload)) = self.postponed.front().cloned() {
-            self.transmit(&TxFrame {
-                head: &head,
-                payload: &[],
-                offload,
-            })?;
+            self.transmit(&TxFrame::new(&head, &[], offload))?;
             self.postponed.pop_front();
         }
         Ok(())

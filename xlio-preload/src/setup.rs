@@ -103,13 +103,15 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
 fn options(settings: &Settings) -> Options {
     let (protocols, performance) = (&settings.network.protocols, &settings.performance);
     let spin = |micros: i32| u64::try_from(micros).map_or(Duration::MAX, Duration::from_micros);
-    let interface = |interface: &xlio_config::Interface| InterfaceName {
-        name: interface.name.clone(),
-        backend: interface.backend.map(|backend| match backend {
-            xlio_config::Backend::Xdp => Backend::Xdp,
-            xlio_config::Backend::Mlx5 => Backend::Mlx5,
-            _ => Backend::Packet,
-        }),
+    let interface = |interface: &xlio_config::Interface| {
+        InterfaceName::new(
+            interface.name.clone(),
+            interface.backend.map(|backend| match backend {
+                xlio_config::Backend::Xdp => Backend::Xdp,
+                xlio_config::Backend::Mlx5 => Backend::Mlx5,
+                _ => Backend::Packet,
+            }),
+        )
     };
     let mut options = Options::default();
     let control = &settings.acceleration_control;
@@ -203,6 +205,7 @@ impl Frontend for Preload {
             Role::UdpReceiver => xlio_config::Role::UdpReceiver,
             Role::UdpSender => xlio_config::Role::UdpSender,
             Role::UdpConnect => xlio_config::Role::UdpConnect,
+            _ => return None,
         };
         lock(&SETTINGS).as_ref()?.0.verdict(role, first, second)
     }

@@ -107,17 +107,17 @@ impl End for Bare {
         let pool = self.ring.pool_mut();
         let mut buf = pool.alloc(payload.len()).expect("the pool has room");
         pool.append(&mut buf, payload);
-        let frame = TxFrame {
-            head: &self.heads[usize::from(payload.len() == LARGE)],
-            payload: &[buf.span()],
-            offload: Some(Offload {
-                transport: Transport::Tcp,
-                ipv6: false,
-                transport_offset: 34,
-                header_len: HEADERS as u16,
-                segment_size: 1460,
-            }),
-        };
+        let frame = TxFrame::new(
+            &self.heads[usize::from(payload.len() == LARGE)],
+            &[buf.span()],
+            Some(Offload::new(
+                Transport::Tcp,
+                false,
+                34,
+                HEADERS as u16,
+                1460,
+            )),
+        );
         self.ring.transmit(&frame).expect("the ring has room");
         self.ring.flush();
         self.ring.pool_mut().release(buf);

@@ -70,18 +70,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let head = [&mac[..], &mac, &[8, 0], &ip, tcp.as_flattened()].concat();
     let mut payload = sender.pool_mut().alloc(size).ok_or("no memory")?;
     sender.pool_mut().append(&mut payload, &vec![7; size]);
-    let offload = Offload {
-        transport: Transport::Tcp,
-        ipv6: false,
-        transport_offset: 34,
-        header_len: 54,
-        segment_size: 0,
-    };
-    let frame = TxFrame {
-        head: &head,
-        payload: &[payload.span()],
-        offload: Some(offload),
-    };
+    let offload = Offload::new(Transport::Tcp, false, 34, 54, 0);
+    let frame = TxFrame::new(&head, &[payload.span()], Some(offload));
 
     let (frames, mut batch, mut polled) = (vec![frame; burst], Vec::with_capacity(64), 0);
     for round in 0..=ROUNDS {

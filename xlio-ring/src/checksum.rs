@@ -63,7 +63,7 @@ impl Checksum {
     /// # Panics
     /// If `to` is shorter.
     #[inline]
-    pub fn add_and_copy(&mut self, bytes: &[u8], to: &mut [u8]) {
+    pub(crate) fn add_and_copy(&mut self, bytes: &[u8], to: &mut [u8]) {
         let to = &mut to[..bytes.len()];
         let part = if bytes.len() < LONG {
             to.copy_from_slice(bytes);

@@ -29,6 +29,7 @@ pub struct RxPiece {
 
 /// A frame to send: `head` followed by `payload`.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct TxFrame<'a> {
     /// Copied at once: all headers, and any payload that is not in the pool.
     pub head: &'a [u8],
@@ -38,11 +39,24 @@ pub struct TxFrame<'a> {
     pub offload: Option<Offload>,
 }
 
+impl<'a> TxFrame<'a> {
+    /// A frame with these fields.
+    #[inline]
+    pub const fn new(head: &'a [u8], payload: &'a [Span], offload: Option<Offload>) -> Self {
+        Self {
+            head,
+            payload,
+            offload,
+        }
+    }
+}
+
 /// The part of a frame that the ring finishes.
 ///
 /// The headers describe the whole frame, the IPv4 header checksum is complete, and the transport
 /// checksum field holds the folded, uncomplemented pseudo-header sum (length included).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Offload {
     /// The protocol whose checksum to finish.
     pub transport: Transport,
@@ -54,6 +68,26 @@ pub struct Offload {
     pub header_len: u16,
     /// Payload bytes in each TCP segment, or 0 to send one packet.
     pub segment_size: u16,
+}
+
+impl Offload {
+    /// An offload with these fields.
+    #[inline]
+    pub const fn new(
+        transport: Transport,
+        ipv6: bool,
+        transport_offset: u16,
+        header_len: u16,
+        segment_size: u16,
+    ) -> Self {
+        Self {
+            transport,
+            ipv6,
+            transport_offset,
+            header_len,
+            segment_size,
+        }
+    }
 }
 
 /// A transport protocol.

@@ -26,5 +26,6 @@ pub use linux::mlx5::{Chores, Mlx5Options, Moderation, Strides, Timestamps};
 #[cfg(feature = "packet")]
 pub use linux::{AnyRing, Backend, OpenError, RingOptions, RingParts, RingStats, Steering};
 pub use pool::{Buf, Pool, Span, Supply};
+#[doc(hidden)]
 pub use prefetch::{prefetch, prefetch_front};
 pub use ring::{Capabilities, Ring, TxError};

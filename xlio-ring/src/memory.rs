@@ -5,7 +5,7 @@
 //! use xlio_ring::{Ring, TxFrame};
 //!
 //! let (mut a, mut b) = MemoryRing::pair(&MemoryOptions::default());
-//! a.transmit(&TxFrame { head: &[7; 60], payload: &[], offload: None }).unwrap();
+//! a.transmit(&TxFrame::new(&[7; 60], &[], None)).unwrap();
 //! a.flush();
 //!
 //! let mut batch = Vec::with_capacity(32);

@@ -19,10 +19,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("usage: adopt INTERFACE ADDRESS:PORT".into());
     };
     let mut options = Options::default();
-    options.interfaces.push(InterfaceName {
-        name,
-        backend: None,
-    });
+    options.interfaces.push(InterfaceName::new(name, None));
     let runtime = Runtime::install(options, &Plain);
 
     let (mut stream, _) = TcpListener::bind(address)?.accept()?;

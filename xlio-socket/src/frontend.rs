@@ -39,6 +39,7 @@ pub trait Frontend: Sync {
 
 /// A use of a socket that the user may keep on the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Role {
     /// An accepted connection: the local address.
     TcpServer,

@@ -36,7 +36,9 @@ mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use endpoint::{AtOnce, Endpoint, KernelCall, Locked, Outcome};
+#[doc(hidden)]
+pub use endpoint::AtOnce;
+pub use endpoint::{Endpoint, KernelCall, Locked, Outcome};
 pub use frontend::{Frontend, Role};
 pub use options::{InterfaceName, Monitoring, Options, Report, WorkerPolicy};
 pub use reason::Reason;
@@ -51,6 +53,7 @@ pub use xlio_netstack::{Congestion, Readiness};
 pub use xlio_ring::{Backend, Mlx5Options, Moderation, Strides, Timestamps, Transport};
 
 /// Locks a mutex whose data stays valid at every step, so that poison means nothing.
+#[doc(hidden)]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,6 +8,7 @@ use xlio_ring::{AnyRing, Backend, Mlx5Options};
 
 /// An interface to accelerate.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct InterfaceName {
     /// The kernel's name for it.
     pub name: String,
@@ -16,6 +17,14 @@ pub struct InterfaceName {
 }
 
 impl InterfaceName {
+    /// An interface with these fields.
+    pub fn new(name: impl Into<String>, backend: Option<Backend>) -> Self {
+        Self {
+            name: name.into(),
+            backend,
+        }
+    }
+
     /// `named`, and then on `mlx5` the other interfaces that NVIDIA adapters have now.
     pub fn with_adapters(named: impl IntoIterator<Item = Self>) -> Vec<Self> {
         let mut all: Vec<_> = named.into_iter().collect();

@@ -55,7 +55,7 @@ impl Reason {
     }
 
     /// Whether it holds for good.
-    pub fn is_lasting(&self) -> bool {
+    pub(crate) fn is_lasting(&self) -> bool {
         self.lasting
     }
 }

@@ -32,6 +32,7 @@ const YIELD_HOLIDAYS: (u32, u32) = (16, 1 << 16);
 
 /// Why [`Wait::next`] returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Woken {
     /// Something may have changed: look again.
     Retry,

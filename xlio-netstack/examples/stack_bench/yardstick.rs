@@ -27,11 +27,7 @@ struct Outgoing {
 impl Outgoing {
     fn send(&mut self, ring: &mut MemoryRing) {
         if self.len > 0 {
-            let frame = TxFrame {
-                head: &self.bytes[..std::mem::take(&mut self.len)],
-                payload: &[],
-                offload: None,
-            };
+            let frame = TxFrame::new(&self.bytes[..std::mem::take(&mut self.len)], &[], None);
             ring.transmit(&frame).expect("the ring has room");
             ring.flush();
         }

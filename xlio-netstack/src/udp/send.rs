@@ -71,11 +71,7 @@ impl Sender {
             self.frame.clear();
             self.frame.extend_from_slice(headers);
             slice_bytes(data, offset, count).for_each(|bytes| self.frame.extend_from_slice(bytes));
-            match env.transmit(&TxFrame {
-                head: &self.frame,
-                payload: &[],
-                offload: Some(offload),
-            }) {
+            match env.transmit(&TxFrame::new(&self.frame, &[], Some(offload))) {
                 Ok(()) => {}
                 Err(RingFull) if offset == 0 => return Err(UdpError::WouldBlock),
                 // A retry would send the earlier datagrams twice.
@@ -130,12 +126,8 @@ impl Sender {
             );
             self.frame.extend_from_slice(part);
             // The retry has another identification, so the receiver gets the datagram once.
-            env.transmit(&TxFrame {
-                head: &self.frame,
-                payload: &[],
-                offload: None,
-            })
-            .map_err(|RingFull| UdpError::WouldBlock)?;
+            env.transmit(&TxFrame::new(&self.frame, &[], None))
+                .map_err(|RingFull| UdpError::WouldBlock)?;
         }
         Ok(())
     }

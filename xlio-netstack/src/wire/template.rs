@@ -113,11 +113,7 @@ impl Template {
         let TxFrame { head, offload, .. } =
             self.tcp_before_options(header, options.len(), Body::EMPTY);
         buffer.extend(head.iter().chain(options).copied());
-        TxFrame {
-            head: buffer,
-            payload: &[],
-            offload,
-        }
+        TxFrame::new(buffer, &[], offload)
     }
 
     #[inline(always)]
@@ -150,11 +146,11 @@ impl Template {
             if self.fragmentable { 0 } else { DONT_FRAGMENT },
         );
         self.id = self.id.wrapping_add(body.segments as u16);
-        TxFrame {
-            head: &self.bytes[self.start.into()..built],
-            payload: body.spans,
-            offload: Some(self.offload(Transport::Tcp, end, body.segment_size)),
-        }
+        TxFrame::new(
+            &self.bytes[self.start.into()..built],
+            body.spans,
+            Some(self.offload(Transport::Tcp, end, body.segment_size)),
+        )
     }
 
     /// The UDP header for `len` bytes of data, with the checksum left to finish.
@@ -228,13 +224,13 @@ impl Template {
 
     #[inline(always)]
     fn offload(&self, transport: Transport, end: usize, segment_size: u16) -> Offload {
-        Offload {
+        Offload::new(
             transport,
-            ipv6: self.ipv6,
-            transport_offset: TRANSPORT as u16 - u16::from(self.start),
-            header_len: end as u16 - u16::from(self.start),
+            self.ipv6,
+            TRANSPORT as u16 - u16::from(self.start),
+            end as u16 - u16::from(self.start),
             segment_size,
-        }
+        )
     }
 
     #[inline(always)]

@@ -68,11 +68,7 @@ fn rates<R: Ring, F: FnMut()>(
         for _ in 0..bursts {
             for _ in 0..BURST {
                 plain
-                    .transmit(&TxFrame {
-                        head: &frame,
-                        payload: &[],
-                        offload: None,
-                    })
+                    .transmit(&TxFrame::new(&frame, &[], None))
                     .ok()
                     .context("the ring is full")?;
             }
@@ -88,11 +84,7 @@ fn rates<R: Ring, F: FnMut()>(
                 *buf = (plain.pool_mut().store_if_plenty(payload)).context("the pool is full")?;
             }
             for buf in waiting.iter_mut().map(std::mem::take) {
-                let sent = plain.transmit(&TxFrame {
-                    head,
-                    payload: &[buf.span()],
-                    offload: None,
-                });
+                let sent = plain.transmit(&TxFrame::new(head, &[buf.span()], None));
                 plain.pool_mut().release(buf);
                 sent.ok().context("the ring is full")?;
             }

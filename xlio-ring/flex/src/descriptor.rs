@@ -58,16 +58,18 @@ impl Descriptor {
 
     #[inline]
     pub fn offload(&self) -> Option<Offload> {
-        (self.flags & CHECKSUM != 0).then(|| Offload {
-            transport: if self.flags & UDP != 0 {
-                Transport::Udp
-            } else {
-                Transport::Tcp
-            },
-            ipv6: self.flags & IPV6 != 0,
-            transport_offset: self.transport_offset.into(),
-            header_len: self.header_len.into(),
-            segment_size: 0,
+        (self.flags & CHECKSUM != 0).then(|| {
+            Offload::new(
+                if self.flags & UDP != 0 {
+                    Transport::Udp
+                } else {
+                    Transport::Tcp
+                },
+                self.flags & IPV6 != 0,
+                self.transport_offset.into(),
+                self.header_len.into(),
+                0,
+            )
         })
     }
 }

@@ -135,11 +135,7 @@ impl Scheduler {
             }
             let (result, loans) = match transmit.whole(descriptor) {
                 Some(head) if head.len() <= self.max_whole => (
-                    ring.transmit(&TxFrame {
-                        head,
-                        payload: &[],
-                        offload: descriptor.offload(),
-                    }),
+                    ring.transmit(&TxFrame::new(head, &[], descriptor.offload())),
                     0,
                 ),
                 _ => self.lend(ring, transmit, descriptor),
@@ -202,11 +198,7 @@ impl Scheduler {
             head = &self.scratch;
         }
         let loans = self.loans.len() - before;
-        let result = ring.transmit(&TxFrame {
-            head,
-            payload: &spans[..loans],
-            offload: descriptor.offload(),
-        });
+        let result = ring.transmit(&TxFrame::new(head, &spans[..loans], descriptor.offload()));
         if result == Err(TxError::Full) {
             self.loans
                 .drain(before..)

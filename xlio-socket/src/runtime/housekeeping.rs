@@ -273,6 +273,7 @@ impl Rounds {
                 interface,
                 ip,
                 address,
+                ..
             } => {
                 let used = network
                     .as_ref()

@@ -113,6 +113,7 @@ impl Group {
                     interface,
                     ip,
                     address,
+                    ..
                 } => {
                     let known = upkeep.neighbours.get(&(interface, ip));
                     known.is_some_and(|&known| Some(known) != address)

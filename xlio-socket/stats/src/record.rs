@@ -4,6 +4,7 @@ use std::fmt;
 
 /// A field of a [`Record`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Value {
     /// A count or a size.
     Number(u64),

@@ -175,18 +175,10 @@ impl Pair {
             bufs.push(buf);
         }
         let spans: Vec<_> = bufs.iter().map(|buf| buf.span()).collect();
-        let offload = Offload {
-            transport: Transport::Tcp,
-            ipv6: false,
-            transport_offset: 34,
-            header_len: HEADERS as u16,
-            segment_size: SEGMENT as u16,
-        };
-        let sent = self.sender.transmit(&TxFrame {
-            head: &head,
-            payload: &spans,
-            offload: Some(offload),
-        });
+        let offload = Offload::new(Transport::Tcp, false, 34, HEADERS as u16, SEGMENT as u16);
+        let sent = self
+            .sender
+            .transmit(&TxFrame::new(&head, &spans, Some(offload)));
         self.sender.flush();
         bufs.into_iter()
             .for_each(|buf| self.sender.pool_mut().release(buf));

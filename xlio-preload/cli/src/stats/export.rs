@@ -23,7 +23,7 @@ pub fn json(samples: &[Sample]) -> String {
     let object = |record: &Record| -> serde_json::Map<_, _> {
         let fields = record.fields().map(|(name, value)| match value {
             Value::Number(number) => (name.into(), json!(number)),
-            Value::Text(text) => (name.into(), json!(text)),
+            other => (name.into(), json!(other.to_string())),
         });
         fields.collect()
     };

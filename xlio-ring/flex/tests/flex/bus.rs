@@ -63,13 +63,7 @@ fn frame(queue: u16, random: &mut fastrand::Rng) -> (Vec<u8>, Option<Offload>) {
     let offload = random.bool().then(|| {
         let sum = Checksum::pseudo_header(from.into(), to.into(), 17, 8 + payload.len() as u32);
         frame[40..42].copy_from_slice(&sum.fold().to_be_bytes());
-        Offload {
-            transport: Transport::Udp,
-            ipv6: false,
-            transport_offset: 34,
-            header_len: 42,
-            segment_size: 0,
-        }
+        Offload::new(Transport::Udp, false, 34, 42, 0)
     });
     (frame, offload)
 }
@@ -100,13 +94,7 @@ fn the_bus_and_a_pipeline_carry_what_a_plain_ring_does() {
                     .push(queue.into(), &frame, offload)
                     .is_ok()
                 {
-                    plain
-                        .transmit(&TxFrame {
-                            head: &frame,
-                            payload: &[],
-                            offload,
-                        })
-                        .unwrap();
+                    plain.transmit(&TxFrame::new(&frame, &[], offload)).unwrap();
                     while pipeline
                         .transmit()
                         .push(queue.into(), &frame, offload)

@@ -144,12 +144,7 @@ fn frames_of_any_size_reach_their_flows_queue_in_order_within_its_rate() {
             .ipv6([1; 16], [2; 16], 64)
             .udp(index as u16 % 40, 7);
         packet.write(&mut frame, &payload).unwrap();
-        far.transmit(&TxFrame {
-            head: &frame,
-            payload: &[],
-            offload: None,
-        })
-        .unwrap();
+        far.transmit(&TxFrame::new(&frame, &[], None)).unwrap();
         expected
             .extend((frame.len() <= MAX_FRAME).then(|| (flow_hash(&frame) as usize % 8, frame)));
     }
@@ -164,14 +159,7 @@ fn frames_of_any_size_reach_their_flows_queue_in_order_within_its_rate() {
     );
 
     pipeline.limit_receiving(0, 1000);
-    (0..100).for_each(|_| {
-        far.transmit(&TxFrame {
-            head: &[0; 1024],
-            payload: &[],
-            offload: None,
-        })
-        .unwrap()
-    });
+    (0..100).for_each(|_| far.transmit(&TxFrame::new(&[0; 1024], &[], None)).unwrap());
     far.flush();
     while pipeline.poll(&mut Idle, now) > 0 {}
     assert_eq!(pipeline.counters().over_rate, 100 - 16);

@@ -20,6 +20,7 @@ pub enum Change {
     /// A link, address, route or rule, or notices were lost.
     Routing,
     /// A next hop.
+    #[non_exhaustive]
     Neighbour {
         /// Its interface.
         interface: u32,
