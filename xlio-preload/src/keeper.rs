@@ -6,16 +6,17 @@ use std::ffi::{CStr, CString, OsStr, c_char, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use xlio_socket::InterfaceName;
 use xlio_socket::keeper::{DOOR, Launch, serve};
+use xlio_socket::{Backend, InterfaceName};
 
 pub(crate) fn launch(interfaces: &[InterfaceName]) -> Option<Launch> {
     // SAFETY: always safe.
     let linker = file_of(unsafe { libc::getauxval(libc::AT_BASE) } as *const c_void)?;
     let library = file_of(launch as *const c_void)?;
-    let names = interfaces
-        .iter()
-        .filter_map(|interface| CString::new(interface.name.clone()).ok());
+    let names = interfaces.iter().filter_map(|interface| {
+        let is_xdp = interface.backend == Some(Backend::Xdp);
+        CString::new(interface.name.clone() + if is_xdp { ":xdp" } else { "" }).ok()
+    });
     Some(Launch::new(
         linker,
         [c"xlio-keeper".into(), library]

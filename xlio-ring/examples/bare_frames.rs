@@ -107,9 +107,10 @@ impl End for Bare {
         let pool = self.ring.pool_mut();
         let mut buf = pool.alloc(payload.len()).expect("the pool has room");
         pool.append(&mut buf, payload);
+        let spans = [buf.span()];
         let frame = TxFrame::new(
             &self.heads[usize::from(payload.len() == LARGE)],
-            &[buf.span()],
+            &spans,
             Some(Offload::new(
                 Transport::Tcp,
                 false,

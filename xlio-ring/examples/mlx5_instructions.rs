@@ -71,7 +71,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut payload = sender.pool_mut().alloc(size).ok_or("no memory")?;
     sender.pool_mut().append(&mut payload, &vec![7; size]);
     let offload = Offload::new(Transport::Tcp, false, 34, 54, 0);
-    let frame = TxFrame::new(&head, &[payload.span()], Some(offload));
+    let spans = [payload.span()];
+    let frame = TxFrame::new(&head, &spans, Some(offload));
 
     let (frames, mut batch, mut polled) = (vec![frame; burst], Vec::with_capacity(64), 0);
     for round in 0..=ROUNDS {

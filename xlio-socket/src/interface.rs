@@ -214,7 +214,7 @@ impl Interface {
         let mut agent = lock(&runtime.agent);
         let delegated = (agent.has_keeper() && !Agent::is_privileged()).then_some(self.number);
         let ring = if let Some(number) = delegated {
-            self.have_ring_opened(&mut agent, number, options)?
+            self.have_ring_opened(runtime, &mut agent, number, options)?
         } else {
             self.open_ring(runtime, options).map_err(|error| {
                 Reason::new(error.to_string(), !matches!(error, OpenError::Forking))
@@ -231,17 +231,16 @@ impl Interface {
     /// Through the keeper, which has no `mlx5`. Whatever stands in the way of `xdp`, it is `packet`.
     fn have_ring_opened(
         &self,
+        runtime: &Runtime,
         agent: &mut Agent,
         number: u32,
         mut options: RingOptions,
     ) -> Result<AnyRing, Reason> {
-        if matches!(options.backend, None | Some(Backend::Xdp)) {
+        if options.backend == Some(Backend::Xdp) {
             match agent.open_ring(number, &options) {
                 Ok(ring) => return Ok(ring),
-                Err(error) if options.backend.is_some() => {
-                    self.warn(format_args!("this process uses packet ({error})"))
-                }
-                Err(_) => {}
+                Err(_) if self.has_open_sibling(runtime) => {}
+                Err(error) => self.warn(format_args!("this process uses packet ({error})")),
             }
         }
         options.backend = Some(Backend::Packet);
@@ -251,11 +250,16 @@ impl Interface {
     fn open_ring(&self, runtime: &Runtime, options: RingOptions) -> Result<AnyRing, OpenError> {
         let (ring, was_held) = open_ring(options)?;
         let name = &self.name.name;
-        let is_holder = |other: &Self| other.name.name == *name && other.index() != 0;
-        if was_held && !runtime.interfaces.iter().any(is_holder) {
+        if was_held && !self.has_open_sibling(runtime) {
             self.warn(format_args!("another process holds its xdp queues, so this one uses packet; name it {name}:packet to choose that"));
         }
         Ok(ring)
+    }
+
+    /// Whether another worker has a ring here, and so may hold the `xdp` queues.
+    fn has_open_sibling(&self, runtime: &Runtime) -> bool {
+        (runtime.interfaces.iter())
+            .any(|other| other.name.name == self.name.name && other.index() != 0)
     }
 
     /// Makes the steering rules that are due, without holding the engine. Says whether any were.

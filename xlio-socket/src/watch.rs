@@ -51,11 +51,12 @@ struct Lists {
 }
 
 impl Watchers {
-    /// Wakes `thread` for these events, and for errors and hang-ups.
+    /// Wakes `thread` for these events, and for errors, hang-ups and urgent data.
     pub fn subscribe(&self, thread: &'static Thread, interest: Readiness) {
-        lock(&self.0)
-            .threads
-            .push((thread, interest | Readiness::ERROR | Readiness::HANG_UP));
+        lock(&self.0).threads.push((
+            thread,
+            interest | Readiness::ERROR | Readiness::HANG_UP | Readiness::URGENT,
+        ));
     }
 
     /// Undoes one [`subscribe`](Self::subscribe).

@@ -38,7 +38,7 @@ enum trait {
     VETH = 1 << 6,          /* Needs two hosts. */
     TWO_LINKS = 1 << 7,     /* Needs two hosts of its own, with veth0 and veth1. */
     LOSSY = 1 << 8,         /* Needs two hosts of its own, on a link that loses frames. */
-    SETUID = 1 << 9,        /* Needs real root. A ring that the keeper opens is always packet. */
+    SETUID = 1 << 9,        /* Needs real root. */
     UDP = 1 << 10,          /* Has no TCP connection, so the same-host path does not apply. */
     LEAVES_LOCAL = 1 << 11, /* On the same-host path it only STARTS. */
 };

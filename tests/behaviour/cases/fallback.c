@@ -65,6 +65,28 @@ CASE(urgent_data_received, RETURNS) {
     exchange(fd, 10);
 }
 
+static long read_all_of_60(int fd) { return recv(fd, buffer, 60, MSG_WAITALL); }
+
+CASE(urgent_mark_ends_a_waitall, RETURNS) {
+    int fd = stream();
+    static struct task task;
+    deliver(fd, "ab");
+    SELF start(&task, (struct call){"recv", read_all_of_60}, fd);
+    PEER SHOW(send(fd, "!", 1, MSG_OOB));
+    /* Linux ends the read only once there is something after the mark, or SIGURG. */
+    SELF await(fd, POLLPRI);
+    PEER put(fd, "c");
+    SELF SHOW(finish(&task)), READ(recv(fd, buffer, 1, MSG_OOB)), READ(read(fd, buffer, 60));
+    exchange(fd, 10);
+}
+
+CASE(urgent_data_reaches_epoll, RETURNS) {
+    int fd = stream(), set = subject ? watch(fd, EPOLLPRI) : -1;
+    PEER SHOW(send(fd, "!", 1, MSG_OOB));
+    SELF SHOW(harvest(set, -1)), READ(recv(fd, buffer, 1, MSG_OOB));
+    exchange(fd, 10);
+}
+
 CASE(error_queue, RETURNS) {
     int fd = in_use();
     SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), SHOW(send(fd, "zero", 4, MSG_ZEROCOPY));

@@ -77,8 +77,7 @@ pub fn check_log(case: &Case, log: &str, path: Path, late: bool) -> Result<()> {
             }
             None => {
                 accelerated.insert(local);
-                let takes = |path| taken.split(' ').next() == Some(&format!("{path}"));
-                adoptions += u64::from(takes(path) || (case.is("SETUID") && takes(Path::Packet)));
+                adoptions += u64::from(taken.split(' ').next() == Some(&format!("{path}")));
             }
         }
     }

@@ -88,6 +88,9 @@ impl Connection {
         }
         if self.state != TcpState::Closed && (segment.len > 0 || segment.has(FIN)) {
             self.receive(env, segment, data);
+        } else if self.state != TcpState::Closed && !self.rcv.fin_received {
+            // Through a closed window, urgent data is announced without text.
+            self.leaves_urgent(env, segment, data);
         }
         if segment.len < self.snd.mss {
             self.settle();

@@ -13,6 +13,7 @@ use super::buffers::Spares;
 use super::sockets::Socket;
 use super::types::*;
 use super::{call, guarded, library};
+use crate::inside::Inside;
 
 /// What a handle points to. No callback runs under its lock.
 pub(super) struct PollGroup(Mutex<Option<State>>);
@@ -168,6 +169,9 @@ pub unsafe extern "C" fn xlio_poll_group_create(
     attr: *const xlio_poll_group_attr,
     group_out: *mut xlio_poll_group_t,
 ) -> c_int {
+    if let Some(inside) = Inside::enter() {
+        inside.runtime.expect_group(&inside);
+    }
     call(|| {
         let (attr, out) = (checked(attr)?, group_out.as_mut().ok_or(Errno::INVAL)?);
         let group = library::new_group()?;

@@ -15,6 +15,8 @@ use crate::inside::{Inside, outside};
 use crate::real::{self, fail};
 use crate::table;
 
+const SIOCATMARK: std::ffi::c_ulong = 0x8905;
+
 /// A message with no name and no control data.
 #[inline]
 pub(super) fn plain(vector: *const iovec, count: usize) -> msghdr {
@@ -293,7 +295,16 @@ unsafe fn receive_slowly(
     let result = resume(fd, handover, attempt, |done| match done {
         0 => kernel(),
         _ if flags & libc::MSG_WAITALL != 0 => {
-            remainder(pieces, done, |start, len| real::recv(fd, start, len, flags))
+            // Linux ends a read at the urgent mark, where a new one would pass it.
+            let is_at_mark = || {
+                let mut at_mark: c_int = 0;
+                real::ioctl(fd, SIOCATMARK, (&raw mut at_mark).expose_provenance()) == 0
+                    && at_mark != 0
+            };
+            remainder(pieces, done, |start, len| match is_at_mark() {
+                true => 0,
+                false => real::recv(fd, start, len, flags),
+            })
         }
         _ => done as isize,
     });

@@ -150,7 +150,10 @@ impl Watcher for Interest {
 
     #[inline]
     fn notify(&self, what: Readiness) {
-        if u32::from(poll_bits(what) as u16) & self.events() != 0 {
+        // The wait that finds urgent data hands the socket back.
+        if u32::from(poll_bits(what) as u16) & self.events() != 0
+            || what.contains(Readiness::URGENT)
+        {
             self.enqueue();
         }
     }

@@ -59,13 +59,13 @@ pub(crate) unsafe fn wait(
     // SAFETY: the caller's array.
     let events = unsafe { std::slice::from_raw_parts_mut(events, count as usize) };
     inside.runtime.drive(&inside);
-    let skips = set.lull.allows_skipping();
+    let (skips, ours) = (set.lull.allows_skipping(), set.outside.load(Relaxed));
     let mut result = set.collect(&inside, fd, events, !skips);
     if result == Ok(0) && timeout != Some(Duration::ZERO) {
         // SAFETY: the caller's mask.
         unsafe { inside.shield.wait_with(mask) };
         result = set.block(&inside, events, timeout);
-    } else if result == Ok(0) && skips {
+    } else if result == Ok(0) && (skips || set.outside.load(Relaxed) < ours) {
         result = set.collect(&inside, fd, events, true);
     }
     drop(set);

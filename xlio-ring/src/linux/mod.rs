@@ -172,7 +172,8 @@ impl AnyRing {
 
     /// Opens a ring for a process without privileges, and keeps the choice of flows here.
     ///
-    /// The choice of back end is that of [`Self::open`], with `packet` in place of `mlx5`.
+    /// It is `packet` unless `xdp` is named, and never zero-copy: that would give the process all
+    /// of the interface's frames.
     pub fn open_split(options: &RingOptions) -> Result<(RingParts, Steering), OpenError> {
         let interface = Interface::find(options.ifindex)?;
         match options.backend {
@@ -180,12 +181,6 @@ impl AnyRing {
             Some(Backend::Xdp) => return xdp::XdpRing::open_split(&interface, options),
             #[cfg(not(feature = "xdp"))]
             Some(Backend::Xdp) => return Err(OpenError::Unsupported("xdp in this build")),
-            #[cfg(feature = "xdp")]
-            None if !interface.veth => {
-                if let Ok(split) = xdp::XdpRing::open_split(&interface, options) {
-                    return Ok(split);
-                }
-            }
             _ => {}
         }
         let (sockets, steering) = Sockets::open(&interface, options.min_fd)?;

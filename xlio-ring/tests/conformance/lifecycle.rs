@@ -172,12 +172,9 @@ pub fn split_needs_no_privilege(rig: Rig) {
         })
     };
     let (parts, mut steering) = split();
-    let locked = !set_option(
-        &parts.descriptors[0],
-        libc::SOL_SOCKET,
-        libc::SO_LOCK_FILTER,
-        &0,
-    );
+    let is_locked = |fd| !set_option(fd, libc::SOL_SOCKET, libc::SO_LOCK_FILTER, &0);
+    let locked = is_locked(&parts.descriptors[0]);
+    assert!(is_locked(parts.descriptors.last().unwrap()), "the sender");
     let backend = options.backend.filter(|&backend| backend == Backend::Xdp);
     assert!(backend.is_some() || locked == (rig.kind != Kind::Classic));
 

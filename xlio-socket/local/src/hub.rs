@@ -8,7 +8,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -26,8 +25,6 @@ const MAX_LINKS: usize = 64;
 const MAX_HOT: usize = 64;
 /// Polls without news after which a stream is armed again.
 const COOL_AFTER: u32 = 4096;
-/// By then a hasty writer's last store has arrived, and need not wait for that writer to settle.
-const STORE_DELAY: Duration = Duration::from_micros(3);
 /// Marks a link among the housekeeping set's events, which are otherwise slots.
 const LINK: u64 = 1 << 63;
 
@@ -61,20 +58,6 @@ impl<T> Entry<T> {
     #[inline]
     fn incoming(&self) -> &crate::protocol::Cursors {
         &self.memory.cursors[(self.link.side + 1) % 2]
-    }
-
-    /// Asks for a signal, and says how far the peer has written.
-    fn arm(&self) -> u64 {
-        let incoming = self.incoming();
-        let written = incoming.arm();
-        if !incoming.is_hasty() {
-            return written;
-        }
-        let start = Instant::now();
-        while start.elapsed() < STORE_DELAY {
-            std::hint::spin_loop();
-        }
-        incoming.written()
     }
 
     /// Whether there are new bytes that the owner has not found by itself.
@@ -209,7 +192,7 @@ impl<T> Hub<T> {
                 let written = if entry.idle.is_some() {
                     entry.incoming().written()
                 } else {
-                    entry.arm()
+                    entry.incoming().arm()
                 };
                 let mut what = Readiness::empty();
                 what.set(Readiness::READABLE, entry.note(written));
@@ -230,7 +213,7 @@ impl<T> Hub<T> {
             }
             let cools = asleep || entry.idle > Some(COOL_AFTER);
             let written = if cools {
-                entry.arm()
+                entry.incoming().arm()
             } else {
                 entry.incoming().written()
             };

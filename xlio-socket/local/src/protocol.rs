@@ -1,7 +1,7 @@
 //! The words in shared memory, and the order in which the two processes touch them.
 //!
 //! Each hand-over is a store, a full fence and a load on both sides, so at least one side sees the
-//! other. A writer in *haste* leaves its fence for later. All zeros is the starting state. Loom checks this same file.
+//! other. All zeros is the starting state. Loom checks this same file.
 
 use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU32, AtomicU64, fence, fence_after_update};
@@ -18,8 +18,6 @@ const CAUGHT_UP: u32 = 8;
 const RESENT: u32 = 16;
 /// The writer has been signalled for room, and not for data.
 const ROOM_GRANTED: u32 = 32;
-/// The writer publishes without a fence, so its last bytes may bring no signal until it settles.
-const HASTY: u32 = 64;
 /// In `taken`: no more may be taken.
 const REVOKED: u64 = 1 << 63;
 
@@ -48,33 +46,11 @@ pub(crate) struct Published {
 }
 
 impl Cursors {
-    /// `hasty` between [`hasten`](Self::hasten) and [`settle`](Self::settle).
     #[inline(always)]
-    pub(crate) fn publish(&self, written: u64, hasty: bool) -> Published {
-        self.written.0[0].store(written, Release);
-        if !hasty {
-            fence(SeqCst);
-        }
-        self.react(self.flags.0.load(Relaxed))
-    }
-
-    pub(crate) fn hasten(&self) {
-        self.raise(HASTY);
-    }
-
-    /// Writer: ends its haste, and learns what it may have missed.
-    pub(crate) fn settle(&self) -> Published {
-        self.react(self.flags.0.fetch_and(!HASTY, AcqRel))
-    }
-
-    /// Reader, after `arm` or `revoke`: whether there may be bytes that neither side has noticed.
-    #[inline]
-    pub(crate) fn is_hasty(&self) -> bool {
-        self.has(HASTY)
-    }
-
-    #[inline(always)]
-    fn react(&self, flags: u32) -> Published {
+    pub(crate) fn publish(&self, written: u64) -> Published {
+        self.written.0[0].swap(written, AcqRel);
+        fence_after_update();
+        let flags = self.flags.0.load(Relaxed);
         Published {
             signal: flags & ARMED != 0 && self.clear(ARMED),
             retired: flags & RETIRED != 0,
@@ -96,7 +72,7 @@ impl Cursors {
         self.written.0[1].load(Relaxed)
     }
 
-    /// Reader: asks for a signal. Bytes beyond the result will bring one, if only when a hasty writer settles.
+    /// Reader: asks for a signal. Bytes beyond the result will bring one.
     pub(crate) fn arm(&self) -> u64 {
         self.raise(ARMED);
         self.written()

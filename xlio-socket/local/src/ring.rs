@@ -16,8 +16,6 @@ const LINE: usize = 64;
 /// Small writes take this much from the reader's cache at a time. It divides a page.
 const STRETCH: usize = 2048;
 const SMALL: usize = 512;
-/// After this many writes in a row, a writer stops waiting for each to reach the reader.
-const HASTE: u32 = 64;
 
 #[repr(C)]
 pub(crate) struct Header {
@@ -70,8 +68,6 @@ pub(crate) struct Writer {
     taken: u64,
     /// Whether pages beyond the first hold memory.
     spread: bool,
-    /// Writes in a row that had no one to signal.
-    streak: u32,
 }
 
 impl Writer {
@@ -83,7 +79,6 @@ impl Writer {
             origin: 0,
             taken: 0,
             spread: false,
-            streak: 0,
         }
     }
 
@@ -152,7 +147,7 @@ impl Writer {
             self.written += bytes.len() as u64;
             len -= bytes.len();
         }
-        self.publish()
+        self.cursors().publish(self.written)
     }
 
     /// [`write`](Self::write) of a few bytes that need no look at the reader. `None` for all others.
@@ -162,29 +157,12 @@ impl Writer {
         let is_simple = offset != 0
             && offset % STRETCH + len < STRETCH
             && (self.written - self.taken) as usize + len <= CAPACITY;
-        is_simple.then(|| {
-            self.memory.write(self.side * CAPACITY + offset, bytes);
-            self.written += len as u64;
-            self.publish()
-        })
-    }
-
-    #[inline(always)]
-    fn publish(&mut self) -> Published {
-        let published = self.cursors().publish(self.written, self.streak == HASTE);
-        if self.streak < HASTE {
-            self.streak = if published.signal { 0 } else { self.streak + 1 };
-            if self.streak == HASTE {
-                self.cursors().hasten();
-            }
+        if !is_simple {
+            return None;
         }
-        published
-    }
-
-    /// Ends a run of writes. Says whether the reader is to be signalled after all.
-    #[inline]
-    pub(crate) fn settle(&mut self) -> bool {
-        std::mem::take(&mut self.streak) == HASTE && self.cursors().settle().signal
+        self.memory.write(self.side * CAPACITY + offset, bytes);
+        self.written += len as u64;
+        Some(self.cursors().publish(self.written))
     }
 
     /// Dirties the free lines from a write's end to that of its stretch. The fence in `publish` then
@@ -323,7 +301,9 @@ mod tests {
                     let mut bytes = vec![0; len + 3];
                     random.fill(&mut bytes);
                     let (first, second) = bytes.split_at(random.usize(..=len));
-                    writer.write(&[IoSlice::new(first), IoSlice::new(second)], 3, len);
+                    if random.bool() || writer.write_small(&bytes[3..]).is_none() {
+                        writer.write(&[IoSlice::new(first), IoSlice::new(second)], 3, len);
+                    }
                     sent.extend_from_slice(&bytes[3..]);
                 } else {
                     let len = len.min(reader.available().unwrap());

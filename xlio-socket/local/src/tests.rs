@@ -113,6 +113,28 @@ fn bytes_that_a_dead_writer_cannot_resend_show_as_a_reset() {
 }
 
 #[test]
+fn so_do_those_of_a_live_writer_whose_socket_was_closed_unannounced() {
+    let mut hubs = Default::default();
+    let [mut client, mut server] = share(&mut hubs, connection(), 0);
+    client.send(b"unread").unwrap();
+    drop(client.stream);
+    assert!(!server.retire());
+}
+
+#[test]
+fn a_dead_writers_bytes_are_news_although_no_fin_comes() {
+    let mut hubs = Default::default();
+    let [mut client, mut server] = share(&mut hubs, connection(), 0);
+    client.send(b"last").unwrap();
+    hubs[0] = Hub::default();
+    drop(client.channel);
+    hubs[1].housekeeping(|_| ());
+    let news = server.channel.attend(Shadow(server.stream.as_fd()));
+    assert!(news.unwrap().contains(Readiness::READABLE));
+    assert_eq!(server.recv(9).unwrap(), b"last");
+}
+
+#[test]
 fn only_streams_with_news_are_reported_and_they_share_one_link() {
     let mut hubs = Default::default();
     let mut pairs: Vec<_> = (0..100)

@@ -22,7 +22,7 @@ fn a_reader_that_goes_to_sleep_sees_the_bytes_or_is_woken() {
     model(|| {
         let shared = Arc::new((Cursors::default(), Inbox::<1>::default()));
         let theirs = shared.clone();
-        let writer = thread::spawn(move || theirs.0.publish(1, false).signal && theirs.1.post(5));
+        let writer = thread::spawn(move || theirs.0.publish(1).signal && theirs.1.post(5));
         let (cursors, inbox) = &*shared;
         inbox.set_asleep(true);
         let mut seen = false;
@@ -38,7 +38,7 @@ fn an_armed_stream_is_found_in_the_inbox_or_rings_the_bell() {
         let shared = Arc::new((Cursors::default(), Inbox::<1>::default()));
         shared.0.arm();
         let theirs = shared.clone();
-        let writer = thread::spawn(move || theirs.0.publish(1, false).signal && theirs.1.post(5));
+        let writer = thread::spawn(move || theirs.0.publish(1).signal && theirs.1.post(5));
         let (cursors, inbox) = &*shared;
         inbox.set_asleep(true);
         let mut seen = false;
@@ -51,7 +51,7 @@ fn an_armed_stream_is_found_in_the_inbox_or_rings_the_bell() {
 fn a_writer_that_waits_sees_the_room_or_is_signalled() {
     model(|| {
         let cursors = Arc::new(Cursors::default());
-        cursors.publish(8, false);
+        cursors.publish(8);
         let theirs = cursors.clone();
         let reader = thread::spawn(move || theirs.take(0, 8) && theirs.grant_room());
         cursors.want_room();
@@ -64,7 +64,7 @@ fn a_writer_that_waits_sees_the_room_or_is_signalled() {
 fn each_byte_is_taken_or_resent_and_never_both() {
     model(|| {
         let cursors = Arc::new(Cursors::default());
-        cursors.publish(8, false);
+        cursors.publish(8);
         let theirs = cursors.clone();
         let reader = thread::spawn(move || theirs.take(0, 8));
         let resent = 8 - cursors.revoke();
@@ -77,40 +77,9 @@ fn a_last_write_is_awaited_by_the_reader_or_resent_at_once() {
     model(|| {
         let cursors = Arc::new(Cursors::default());
         let theirs = cursors.clone();
-        let writer = thread::spawn(move || theirs.publish(8, false).retired);
+        let writer = thread::spawn(move || theirs.publish(8).retired);
         cursors.revoke();
         let awaited = cursors.written() == 8;
-        assert!(writer.join().unwrap() || awaited);
-    });
-}
-
-#[test]
-fn a_hasty_write_is_seen_or_signalled_by_the_time_it_settles() {
-    model(|| {
-        let cursors = Arc::new(Cursors::default());
-        let theirs = cursors.clone();
-        let writer = thread::spawn(move || {
-            theirs.hasten();
-            theirs.publish(1, true).signal | theirs.settle().signal
-        });
-        let seen = cursors.arm() == 1;
-        assert!(writer.join().unwrap() || seen);
-    });
-}
-
-#[test]
-fn a_hasty_last_write_is_awaited_by_the_reader_or_resent_at_once() {
-    model(|| {
-        let cursors = Arc::new(Cursors::default());
-        let theirs = cursors.clone();
-        let writer = thread::spawn(move || {
-            theirs.hasten();
-            let retired = theirs.publish(8, true).retired;
-            theirs.settle();
-            retired
-        });
-        cursors.revoke();
-        let awaited = cursors.is_hasty() || cursors.written() == 8;
         assert!(writer.join().unwrap() || awaited);
     });
 }

@@ -28,7 +28,7 @@ pub(super) struct Attachment {
     pub(super) index: u32,
     pub(super) id: UdpId,
     token: usize,
-    flows: Vec<Flow>,
+    pub(super) flows: Vec<Flow>,
     pub(super) filters: Vec<SourceFilter>,
     /// What `IP_PKTINFO` gives as the local address of a multicast datagram.
     pub(super) primary: Option<IpAddr>,

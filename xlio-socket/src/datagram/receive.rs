@@ -45,6 +45,14 @@ impl Datagrams {
         })
     }
 
+    fn lacks_rule(&self) -> bool {
+        self.attachments.iter().any(|attachment| {
+            attachment.interface.engine().is_some_and(|engine| {
+                (attachment.flows.iter()).any(|flow| engine.stack.ring().is_pending(flow))
+            })
+        })
+    }
+
     /// `FIONREAD`, or `None` if the shadow has the answer. The next receive takes that datagram.
     pub(crate) fn next_len(&mut self, shadow: Shadow<'_>) -> Option<usize> {
         self.runtime.drive_at(clock::now());
@@ -73,7 +81,7 @@ impl Datagrams {
             if self.pending().is_none() {
                 return kernel::recv(shadow.0, message);
             }
-            (self.awaits_rule, self.backlog) = (false, true);
+            (self.awaits_rule, self.backlog) = (self.lacks_rule(), true);
         }
         let attention = self.runtime.options.kernel_attention;
         let consumes = message.flags & libc::MSG_PEEK == 0;

@@ -1,6 +1,6 @@
 //! Options, flags and the calls that change a socket's addresses.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::net::{IpAddr, Shutdown};
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use xlio_ring::Transport;
 
 use super::{Held, Locked, Path};
 use crate::extensions::{self, Extension};
+use crate::workers::Claim;
 use crate::{Congestion, Queue, Reason, Runtime, Socket, Stop, datagram, local, stream};
 
 /// What the program has asked for that cannot be read back from the shadow.
@@ -28,7 +29,7 @@ pub(crate) struct Choices {
     /// Connections with the same one get the same worker.
     pub(crate) affinity: Option<u32>,
     /// The worker whose ring is making its steering rule.
-    pub(crate) awaited_worker: Cell<Option<u32>>,
+    pub(crate) awaited_worker: RefCell<Option<Claim>>,
     /// Whether to accelerate it when no rule says, instead of the runtime's default.
     pub(super) default: Option<bool>,
     /// `IP_MULTICAST_IF` by index.

@@ -25,7 +25,14 @@ impl Held<'_> {
         match self.split() {
             Some((shadow, Path::Stream(stream), _)) => match stream.hand_back(shadow) {
                 Ok(()) => {}
-                Err(error) if !must && error.severity != Severity::Lost => return,
+                // With no keeper left, a connection that hears nothing would wait for ever.
+                Err(error)
+                    if !must
+                        && error.severity != Severity::Lost
+                        && (reason != Reason::DEAF || error.severity != Severity::Denied) =>
+                {
+                    return;
+                }
                 Err(error) => {
                     tracing::error!(
                         "{stream} is lost: {reason}, and the kernel would not take it back: {error}"

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use xlio_host::{Monitor, PrivateFd};
+use xlio_ring::{AnyRing, Chores};
 
 use super::{Runtime, housekeeping};
 use crate::thread::without_signals;
@@ -25,6 +26,8 @@ pub(super) struct Housekeeper {
     pub(super) alarm: Mutex<Option<PrivateFd>>,
     pub(super) monitor: Mutex<Option<Monitor>>,
     pub(super) recall: Mutex<Option<RecallLine>>,
+    /// An Ultra group's. The others offer theirs again at their next poll.
+    pub(super) chores: Mutex<Option<Chores>>,
 }
 
 /// How a child asks for a socket back. Its end stops working when this process is gone.
@@ -58,6 +61,23 @@ impl Runtime {
         if let Some(thread) = *lock(&self.housekeeper.thread) {
             thread.wake();
         }
+    }
+
+    /// Call with no lock held before making an Ultra group, so that it need not wait for an
+    /// adapter's firmware over each connection.
+    pub fn expect_group(&'static self, caller: &Caller) {
+        if !AnyRing::mlx5_interfaces().is_empty() && self.need_housekeeping(false).is_ok() {
+            self.ensure_housekeeping(caller);
+        }
+    }
+
+    /// Leaves slow work to housekeeping, if that runs.
+    pub(crate) fn take_on(&self, chores: Chores) {
+        if !self.has_housekeeping() || self.is_stopping() {
+            return chores.run();
+        }
+        lock(&self.housekeeper.chores).get_or_insert(chores);
+        self.kick();
     }
 
     /// Before an adoption. Subscribing first means that no change after its lookups is missed.
@@ -149,6 +169,8 @@ impl Runtime {
         *lock(&housekeeper.monitor) = None;
         *lock(&housekeeper.recall) = None;
         lock(&self.jobs).clear();
+        // In a new process their queues are the parent's.
+        std::mem::forget(lock(&housekeeper.chores).take());
         self.workers.all.iter().for_each(Worker::forget);
         for flag in [
             &housekeeper.wanted,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use xlio_host::{Agent, Change};
 use xlio_netstack::{Instant, Stack};
-use xlio_ring::Ring;
+use xlio_ring::{Chores, Ring};
 
 use super::Runtime;
 use crate::clock::{self, NEVER};
@@ -76,6 +76,7 @@ pub(super) fn run(runtime: &'static Runtime) {
         rounds.sleep();
     }
     runtime.set_answering(false);
+    drop(lock(&runtime.housekeeper.chores).take());
     rounds.caller.thread().return_alarm();
 }
 
@@ -89,6 +90,8 @@ impl Rounds {
                 None => endpoint.attend(),
             }
         }
+        let chores = lock(&runtime.housekeeper.chores).take();
+        chores.into_iter().for_each(Chores::run);
         if runtime
             .interfaces
             .iter()

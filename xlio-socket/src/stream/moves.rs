@@ -45,10 +45,8 @@ impl Stream {
         commit()?;
         lock(&runtime.agent).vet(Transport::Tcp, key.local, key.remote)?;
 
-        hop.interface = runtime.assign(
-            hop.interface,
-            choices.affinity.or(choices.awaited_worker.take()),
-        );
+        let awaited = choices.awaited_worker.take().map(|claim| claim.worker);
+        hop.interface = runtime.assign(hop.interface, choices.affinity.or(awaited));
         // Frames wait in the ring while we hold its lock, so none is lost between the two stacks.
         let mut engine = hop.interface.open(runtime, &hop.link)?;
         let flow = Flow {
@@ -57,10 +55,10 @@ impl Stream {
             remote: Some(key.remote),
         };
         let cookie = shadow.cookie()?;
-        let worker = hop.interface.worker.map(|worker| worker as u32);
+        let claim = || (hop.interface.worker).map(|worker| runtime.workers.claim(worker));
         engine
             .prepare(&flow)
-            .inspect_err(|_| choices.awaited_worker.set(worker))?;
+            .inspect_err(|_| _ = choices.awaited_worker.replace(claim()))?;
         engine.drain(clock::now());
         engine.steer(shadow, flow)?;
         let before = shadow.tcp_info().inspect_err(|_| engine.unsteer(flow))?;
@@ -266,7 +264,6 @@ impl Stream {
 
     /// Finds a connection that has ended, or whose packets take a way that the ring cannot see.
     pub(crate) fn examine(&mut self, shadow: Shadow<'_>) -> Result<(), Reason> {
-        let deaf = Reason::lasting("its packets do not reach our ring");
         // This only looks, so a lane may go on meanwhile.
         let Some(mut engine) = self.interface.engine() else {
             return Ok(());
@@ -293,14 +290,14 @@ impl Stream {
         };
         engine.acknowledged |= info.bytes_acked > self.inherited;
         if info.backoff >= DEAF_BACKOFF && engine.retire_if_unproven() {
-            return Err(deaf);
+            return Err(Reason::DEAF);
         }
         if info.segments_in != self.silence.segments {
             (self.silence.segments, self.silence.strikes) = (info.segments_in, 0);
             return Ok(());
         }
         if info.segments_in == 0 && info.backoff >= DEAF_BACKOFF {
-            return Err(deaf);
+            return Err(Reason::DEAF);
         }
         // The first rise may be old: the shadow also drops its copies of what we do receive.
         let drops = shadow.drops();
@@ -314,7 +311,7 @@ impl Stream {
         }
         if self.silence.strikes > u32::from(info.segments_in != 0) {
             engine.retire_if_unproven();
-            Err(deaf)
+            Err(Reason::DEAF)
         } else {
             Ok(())
         }

@@ -137,6 +137,19 @@ impl Group {
 
     /// Goes on with a connection whose SYN had to wait.
     pub(super) fn resolve(&mut self, socket: SocketId, key: &RouteKey) {
+        // Looking up the route costs system calls, and many may be waiting.
+        let entry = &mut self.sockets[socket.index as usize];
+        if let State::Resolving {
+            steered: Some(index),
+            ..
+        } = entry.state
+            && let port = &mut self.ports[index]
+            && !port.failed
+            && port.stack.ring().is_pending(&entry::flow(key))
+        {
+            port.start_chores(self.now, self.options.runtime);
+            return entry.wait(&mut self.waiting);
+        }
         match self.route(key) {
             Ok((port, route)) => self.shake_hands(socket, port, &route),
             Err(error) => self.fail(socket, error.errno()),
@@ -169,7 +182,7 @@ impl Group {
             *steered = Some(index);
         }
         if port.stack.ring().is_pending(&flow) {
-            port.start_chores(self.options.runtime);
+            port.start_chores(self.now, self.options.runtime);
             return Ok(false);
         }
         let ring = port.stack.ring_mut();

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use xlio_host::{Link, Reservations, Route, RouteKey};
+use xlio_netstack::Instant;
 use xlio_ring::{AnyRing, Backend, Chores, Ring, RingOptions};
 
 use super::buffers::Region;
@@ -26,8 +27,10 @@ pub(super) struct Port {
     pub(super) announced: usize,
     /// Whether the group's descriptor watches the ring's.
     pub(super) watched: bool,
-    /// The thread that makes steering rules, which ends when none is due.
+    /// Without a runtime, the thread that makes steering rules. It ends when none is due.
     pub(super) chores: Option<JoinHandle<()>>,
+    /// The last poll that looked after the chores.
+    prodded: Instant,
     /// By address, which the weak reference keeps from being used again.
     registered: Vec<(Weak<Region>, u32)>,
 }
@@ -38,20 +41,23 @@ impl Port {
     }
 
     /// Has another thread wait for the adapter's firmware, so that other connections go on.
-    pub(super) fn start_chores(&mut self, runtime: Option<&'static Runtime>) {
+    pub(super) fn start_chores(&mut self, now: Instant, runtime: Option<&'static Runtime>) {
+        if std::mem::replace(&mut self.prodded, now) == now {
+            return;
+        }
+        // That thread may have inherited this one's core and real-time priority.
+        std::thread::yield_now();
         let ring = self.stack.ring();
         let is_idle = self.chores.as_ref().is_none_or(JoinHandle::is_finished);
         let Some(chores) = is_idle.then(|| ring.chores()).flatten() else {
             return;
         };
+        // A thread that the runtime does not know of could hang its forks.
+        if let Some(runtime) = runtime {
+            return runtime.take_on(chores);
+        }
         let thread = std::thread::Builder::new().name("xlio-rules".into());
-        let spawned = without_signals(|| {
-            thread.spawn(move || {
-                runtime.inspect(|runtime| runtime.frontend.thread_started());
-                chores.run();
-            })
-        });
-        self.chores = spawned.ok();
+        self.chores = without_signals(|| thread.spawn(|| chores.run())).ok();
         if self.chores.is_none() {
             ring.chores().into_iter().for_each(Chores::run);
         }
@@ -122,6 +128,7 @@ impl Group {
             announced: 0,
             watched: false,
             chores: None,
+            prodded: Instant::default(),
             registered: Vec::new(),
         });
         Ok(self.ports.len() - 1)

@@ -8,8 +8,8 @@ mod bounded;
 mod desk;
 mod lane;
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::*, fence};
+use std::sync::{Arc, Mutex};
 
 use xlio_host::PrivateFd;
 
@@ -25,6 +25,14 @@ pub(crate) struct Worker {
     thread: AtomicPtr<Thread>,
     /// Made beforehand, since the thread itself must not take the lowest free descriptor.
     pub(crate) alarm: Mutex<Option<PrivateFd>>,
+    claims: Arc<()>,
+}
+
+/// Counts a connection towards a worker's load before the worker has it.
+#[derive(Clone)]
+pub(crate) struct Claim {
+    pub(crate) worker: u32,
+    _count: Arc<()>,
 }
 
 impl Worker {
@@ -60,6 +68,13 @@ impl Workers {
             turn: AtomicUsize::new(0),
         }
     }
+
+    pub(crate) fn claim(&self, worker: usize) -> Claim {
+        Claim {
+            worker: worker as u32,
+            _count: self.all[worker].claims.clone(),
+        }
+    }
 }
 
 impl Runtime {
@@ -79,7 +94,8 @@ impl Runtime {
                 .interfaces_of(worker)
                 .iter()
                 .filter_map(Interface::engine);
-            engines.map(|engine| engine.owners.len()).sum()
+            let claims = Arc::strong_count(&self.workers.all[worker].claims);
+            claims + engines.map(|engine| engine.owners.len()).sum::<usize>()
         };
         let worker = match (affinity, self.options.worker_policy) {
             _ if count == 1 => 0,

@@ -128,7 +128,8 @@ fn reloads_under_load(case: &Case) -> Result<()> {
         reloading.store(false, Relaxed);
         result
     })?;
-    case.accelerated(load)?;
+    // An old worker may have held the xdp queues when these opened their rings.
+    case.bypasses_kernel(load)?;
 
     nginx().words("-s quit").run()?;
     wait_until("nginx and its keeper are gone", || {

@@ -1,16 +1,18 @@
 //! HAProxy, Redis, memcached, socat and git.
 
 use std::fs;
+use std::io::Write;
 use std::net::TcpListener;
 
-use anyhow::Result;
-use xlio_tests::{Signal, require_root, wait_until};
+use anyhow::{Context, Result};
+use rustix::process::{Pid, kill_process};
+use xlio_tests::{Path, Signal, require_root, wait_until};
 
 use super::{ask, close, echo, in_parallel};
 use crate::matrix::Case;
 use crate::{PORT, probe, start_echo};
 
-servers! { haproxy_reload redis_bgsave memcached memcached_workers socat_exec git_daemon }
+servers! { haproxy_reload redis_bgsave memcached memcached_workers keeper_dies socat_exec git_daemon }
 
 /// Both legs cross the link. The master re-executes itself and hands its listeners on.
 fn haproxy_reload(case: &Case) -> Result<()> {
@@ -123,6 +125,39 @@ fn memcached_with(case: &Case, workers: u32) -> Result<()> {
             }
             close(stream)
         })
+    })
+}
+
+/// A `packet` ring goes on without its keeper. An `xdp` ring cannot, and must not hang its program.
+fn keeper_dies(case: &Case) -> Result<()> {
+    if !require_root("setuid") {
+        return Ok(());
+    }
+    let script = format!(
+        "import os, socket\nl = socket.create_server(('', {PORT}))\nos.setuid(65534)\n\
+         s = l.accept()[0]\ntry:\n while data := s.recv(9999): s.sendall(data)\n\
+         except OSError: print('failed', flush=True)"
+    );
+    case.write("echo.py", script)?;
+    let mut server = case.serve("python3", "echo.py")?;
+    let mut stream = case.connect()?;
+    case.accelerated(|| echo(&mut stream))?;
+    let is_keeper = |id: &u32| {
+        fs::read_to_string(format!("/proc/{id}/comm")).is_ok_and(|name| name == "xlio-keeper\n")
+    };
+    let keeper = || case.net.server.processes().into_iter().find(is_keeper);
+    let id = keeper().and_then(|id| Pid::from_raw(id as i32));
+    kill_process(id.context("there is no keeper")?, Signal::KILL)?;
+    wait_until("the keeper is gone", || Ok(keeper().is_none()))?;
+    if case.server == Path::Packet {
+        return echo(&mut stream);
+    }
+    wait_until("the program hears of it", || {
+        let _ = stream.write_all(b"x");
+        Ok(server.stdout().contains("failed"))
+    })?;
+    server.wait_for("the log says why", |_| {
+        case.server_log().contains("is lost")
     })
 }
 

@@ -40,7 +40,8 @@ impl AnyRing {
     }
 
     /// [`Ring::steer`] that leaves the wait for firmware to the [chores](Self::chores). The kernel
-    /// has the flow while it [is pending](Self::is_pending), and for good if its rule is refused.
+    /// has the flow while it [is pending](Self::is_pending), and while its rule is refused.
+    /// A multicast group's rule is made at once, unless it was [prepared](Self::prepare).
     pub fn steer_soon(&mut self, flow: &Flow) -> io::Result<()> {
         match self.mlx5() {
             Some(ring) => ring.rules.steer(flow, true),

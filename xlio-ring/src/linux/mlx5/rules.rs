@@ -8,7 +8,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
@@ -91,7 +91,9 @@ struct Table {
     /// Whether UDP flows are copied only to get that proof.
     probes: bool,
     /// Rules that the chores are making now. One of them may yet start to copy.
-    under_way: u32,
+    under_way: Vec<Target>,
+    /// Whether a refusal has been logged.
+    warned: bool,
     last_tag: u32,
 }
 
@@ -135,8 +137,8 @@ impl Table {
 
 struct Shared {
     table: Mutex<Table>,
-    /// Held by the chores over one rule, and taken before the table.
-    making: Mutex<()>,
+    /// A rule is no longer under way.
+    made: Condvar,
     ports: Vec<(Vec<Receiver>, u8)>,
     mac: [u8; 6],
     vlan: Option<u16>,
@@ -147,8 +149,10 @@ impl Shared {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn making(&self) -> MutexGuard<'_, ()> {
-        self.making.lock().unwrap_or_else(PoisonError::into_inner)
+    /// The table, once no rule that `matters` is under way.
+    fn table_after(&self, matters: impl Fn(&Table, &Target) -> bool) -> MutexGuard<'_, Table> {
+        let waits = |table: &mut Table| table.under_way.iter().any(|target| matters(table, target));
+        (self.made.wait_while(self.table(), waits)).unwrap_or_else(PoisonError::into_inner)
     }
 
     fn install(
@@ -208,7 +212,7 @@ impl Rules {
     pub fn new(ports: Vec<(Vec<Receiver>, u8)>, mac: [u8; 6], vlan: Option<u16>) -> Self {
         Self(Arc::new(Shared {
             table: Mutex::default(),
-            making: Mutex::default(),
+            made: Condvar::new(),
             ports,
             mac,
             vlan,
@@ -230,7 +234,7 @@ impl Rules {
                 table.entries.retain(|target, entry| {
                     entry.users > 0 || !matches!(target.packets, Packets::Udp(_))
                 });
-                table.probes = table.under_way > 0;
+                table.probes = !table.under_way.is_empty();
             }
             return !table.probes;
         }
@@ -254,7 +258,12 @@ impl Rules {
     /// With `soon`, a rule that is missing is left to the chores.
     pub fn steer(&self, flow: &Flow, soon: bool) -> io::Result<()> {
         Key::new(flow)?;
-        let mut table = self.0.table();
+        // Firmware refuses to make one rule twice.
+        let mut table = self.0.table_after(|table, target| {
+            let is_ours = [Some(table.target(flow)), Target::errors(flow)].contains(&Some(*target));
+            let has_none = (table.entries.get(target)).is_none_or(|entry| entry.rules.is_empty());
+            is_ours && has_none && (!soon || target.packets == Packets::All)
+        });
         let target = table.target(flow);
         self.hold(&mut table, target, soon)?;
         let errors =
@@ -264,18 +273,21 @@ impl Rules {
 
     fn hold(&self, table: &mut Table, target: Target, soon: bool) -> io::Result<()> {
         let entry = table.entry(target)?;
-        if soon && entry.rules.is_empty() {
+        // The caller shuts the kernel's copy of a group out, so it must hear of a refusal.
+        if soon && entry.rules.is_empty() && target.packets != Packets::All {
             (entry.users, entry.refused) = (entry.users + 1, false);
             table.to_make.push_back(target);
             return Ok(());
         }
         // Both the kernel and the caller would deliver a copied datagram.
         if entry.rules.is_empty() || !entry.takes && matches!(target.packets, Packets::Udp(_)) {
-            entry.takes = !target.is_only_copied();
-            match turn().and_then(|turn| self.0.install(target, entry.tag, entry.takes, &turn)) {
-                Ok(rules) => entry.rules = rules,
+            let takes = !target.is_only_copied();
+            match turn().and_then(|turn| self.0.install(target, entry.tag, takes, &turn)) {
+                Ok(rules) => (entry.rules, entry.takes) = (rules, takes),
                 Err(error) => {
-                    table.entries.remove(&target);
+                    if entry.users == 0 {
+                        table.entries.remove(&target);
+                    }
                     return Err(error);
                 }
             }
@@ -298,8 +310,9 @@ impl Rules {
 
     pub fn unsteer(&self, flow: &Flow) -> io::Result<()> {
         // A rule that appeared afterwards would take datagrams, and nobody sends those again.
-        let _made = (flow.transport == Transport::Udp).then(|| self.0.making());
-        let mut table = self.0.table();
+        let mut table = self.0.table_after(|_, target| {
+            flow.transport == Transport::Udp && *target == Target::exactly(flow)
+        });
         let_go(&mut table, Target::exactly(flow)).or_else(|error| match flow.transport {
             Transport::Udp => let_go(&mut table, Target::whole(flow, Packets::All)),
             Transport::Tcp => Err(error),
@@ -324,11 +337,16 @@ impl Rules {
         (is_due || proven && !table.to_take.is_empty()).then(|| Chores(self.0.clone()))
     }
 
-    /// Forgets the flows that were prepared in vain.
+    /// Forgets the flows that were prepared in vain, and asks again for rules that were refused.
     pub fn expire(&self) {
         let now = Instant::now();
         let table = &mut *self.0.table();
         table.entries.retain(|target, entry| {
+            let is_missing = entry.users > 0 && entry.refused && entry.rules.is_empty();
+            if is_missing && now - entry.since >= PATIENCE {
+                entry.since = now;
+                table.to_make.push_back(*target);
+            }
             let awaits_proof =
                 !table.proven && matches!(target.packets, Packets::Udp(_) | Packets::All);
             entry.users > 0 || awaits_proof || now - entry.since < PATIENCE
@@ -371,12 +389,16 @@ impl Chores {
     pub fn run(self) {
         for _ in 0..ROUND {
             let Ok(turn) = turn() else { return };
-            let _making = self.0.making();
             let Some((target, tag, takes)) = self.next() else {
                 return;
             };
             let made = self.0.install(target, tag, takes, &turn);
             let mut table = self.0.table();
+            if let Err(error) = &made
+                && !mem::replace(&mut table.warned, true)
+            {
+                tracing::warn!("the adapter refused a steering rule: {error}");
+            }
             // The flow may have gone, or got its rule, meanwhile.
             let wanted = |entry: &&mut Entry| {
                 entry.tag == tag && !entry.takes && (takes || entry.rules.is_empty())
@@ -394,8 +416,10 @@ impl Chores {
             };
             drop(table);
             drop(unwanted);
-            let mut table = self.0.table();
-            table.under_way = table.under_way.saturating_sub(1);
+            let under_way = &mut self.0.table().under_way;
+            let at = under_way.iter().position(|other| *other == target);
+            at.map(|at| under_way.swap_remove(at));
+            self.0.made.notify_all();
         }
     }
 
@@ -404,7 +428,11 @@ impl Chores {
         while let Some(target) = table.to_make.pop_front() {
             let is_wanted = |entry: &&Entry| entry.users > 0 && entry.rules.is_empty();
             if let Some(entry) = table.entries.get(&target).filter(is_wanted) {
-                table.under_way += 1;
+                if table.under_way.contains(&target) {
+                    table.to_make.push_back(target);
+                    return None;
+                }
+                table.under_way.push(target);
                 return Some((target, entry.tag, !target.is_only_copied()));
             }
         }
@@ -415,7 +443,7 @@ impl Chores {
             };
             match table.entries.get(&target) {
                 Some(entry) if (entry.users > 0) == takes => {
-                    table.under_way += 1;
+                    table.under_way.push(target);
                     return Some((target, entry.tag, takes));
                 }
                 _ => {}

@@ -64,6 +64,20 @@ impl Sender {
         let socket = socket()?;
         (socket.set_buffer(libc::SO_SNDBUFFORCE, libc::SO_SNDBUF, 2 << 20))
             .to("size the send buffer")?;
+        // Whoever is passed the socket could bind it again, to every protocol.
+        let mut nothing = [libc::sock_filter {
+            code: libc::BPF_RET as u16,
+            jt: 0,
+            jf: 0,
+            k: 0,
+        }];
+        let program = libc::sock_fprog {
+            len: 1,
+            filter: nothing.as_mut_ptr(),
+        };
+        (socket.set(libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program))
+            .and_then(|()| socket.set(libc::SOL_SOCKET, libc::SO_LOCK_FILTER, &1))
+            .to("lock the filter")?;
         bind(&socket, ifindex, 0)?;
         Ok(socket)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::XdpRing;
 use super::receiver::Receiver;
-use super::setup::{Bound, chunks, memory_len};
+use super::setup::{Bound, Copying, chunks, memory_len};
 use super::transmitter::Transmitter;
 use crate::linux::error::{Context, OpenError};
 use crate::linux::interface::Interface;
@@ -22,12 +22,12 @@ impl XdpRing {
         options: &RingOptions,
     ) -> Result<(RingParts, Steering), OpenError> {
         let file = memory_file(memory_len(interface)).to("create packet memory")?;
-        let (bound, steering) =
-            Bound::open(interface, options, |len| Mapping::shared(&file, 0, len))?;
+        let (bound, steering) = Bound::open(interface, options, Copying::Always, |len| {
+            Mapping::shared(&file, 0, len)
+        })?;
         let words = [
             interface.index,
             interface.queues.unwrap_or(0),
-            bound.mode.into(),
             bound.generic.into(),
             bound.receivers.len() as u32,
         ];
@@ -49,17 +49,16 @@ impl XdpRing {
             .description
             .strip_prefix(FORMAT)
             .map(<[u8]>::as_chunks);
-        let Some((&[index, queues, mode, generic, sockets], [])) = words else {
+        let Some((&[index, queues, generic, sockets], [])) = words else {
             return Err(OpenError::InvalidParts);
         };
-        let [index, queues, mode, generic, sockets] =
-            [index, queues, mode, generic, sockets].map(u32::from_le_bytes);
-        let (mode, sockets) = (mode as u16, sockets as usize);
+        let [index, queues, generic, sockets] =
+            [index, queues, generic, sockets].map(u32::from_le_bytes);
+        let sockets = sockets as usize;
         let interface = Interface::find(index)?;
-        let others = 2 + usize::from(mode & libc::XDP_ZEROCOPY == 0);
         // The sizes follow from the number of queues.
         if sockets == 0
-            || parts.descriptors.len() != sockets + others
+            || parts.descriptors.len() != sockets + 3
             || interface.queues.unwrap_or(0) != queues
         {
             return Err(OpenError::InvalidParts);
@@ -78,7 +77,7 @@ impl XdpRing {
             umem,
             sender: others.next(),
             lock,
-            mode,
+            mode: libc::XDP_COPY | libc::XDP_USE_SG,
             generic: generic != 0,
         };
         bound.start(&interface, None, options)

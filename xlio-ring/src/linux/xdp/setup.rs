@@ -42,6 +42,14 @@ pub(super) struct Bound {
     pub(super) generic: bool,
 }
 
+/// Which modes a ring may have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Copying {
+    Never,
+    IfNeeded,
+    Always,
+}
+
 /// The receive chunks in all, and the most that one queue can get.
 pub(super) fn chunks(interface: &Interface) -> (usize, usize) {
     let queues = interface.queues.unwrap_or(1) as usize;
@@ -58,6 +66,7 @@ impl Bound {
     pub(super) fn open(
         interface: &Interface,
         options: &RingOptions,
+        copying: Copying,
         memory: impl FnOnce(usize) -> io::Result<Mapping>,
     ) -> Result<(Self, Steering), OpenError> {
         if interface.loopback {
@@ -80,7 +89,7 @@ impl Bound {
             .and_then(|()| Transmitter::map(&first, umem.clone(), chunks))
             .to("create AF_XDP queues")?;
         let mut receivers = vec![receiver(first, most)?];
-        let mode = bind_first(receivers[0].socket(), interface, options.backend.is_none())?;
+        let mode = bind_first(receivers[0].socket(), interface, copying)?;
         for queue in 1..queues {
             let socket = socket(min_fd)?;
             // The kernel wants one on each socket, although only the first transmits.
@@ -170,7 +179,10 @@ impl Bound {
 impl XdpRing {
     /// Without a back end named in `options`, it opens with zero-copy or not at all.
     pub fn open(interface: &Interface, options: &RingOptions) -> Result<Self, OpenError> {
-        let (bound, steering) = Bound::open(interface, options, Mapping::anonymous)?;
+        let copying = options
+            .backend
+            .map_or(Copying::Never, |_| Copying::IfNeeded);
+        let (bound, steering) = Bound::open(interface, options, copying, Mapping::anonymous)?;
         bound.start(interface, Some(steering), options)
     }
 }
@@ -225,13 +237,16 @@ fn register(socket: &Fd, umem: Mapping) -> io::Result<Arc<Mapping>> {
 }
 
 /// Binds in the best mode that works, and returns its flags.
-fn bind_first(socket: &Fd, interface: &Interface, zero_copy_only: bool) -> Result<u16, OpenError> {
+fn bind_first(socket: &Fd, interface: &Interface, copying: Copying) -> Result<u16, OpenError> {
     let one_chunk = interface.mtu as usize + 18 <= CHUNK - HEADROOM;
     let modes = [
-        (libc::XDP_ZEROCOPY | libc::XDP_USE_SG, true),
-        (libc::XDP_ZEROCOPY, one_chunk),
+        (
+            libc::XDP_ZEROCOPY | libc::XDP_USE_SG,
+            copying != Copying::Always,
+        ),
+        (libc::XDP_ZEROCOPY, copying != Copying::Always && one_chunk),
         // Generic XDP sees frames after they were coalesced, whatever the MTU.
-        (libc::XDP_COPY | libc::XDP_USE_SG, !zero_copy_only),
+        (libc::XDP_COPY | libc::XDP_USE_SG, copying != Copying::Never),
     ];
     for (mode, _) in modes.into_iter().filter(|&(_, usable)| usable) {
         match bind(

@@ -209,7 +209,6 @@ pub fn a_fatal_event_or_unregistered_memory_is_a_failure(rig: Rig) {
 }
 
 /// A container's `/sys` may show the host's `eth0`.
-
 pub fn a_namesake_in_another_namespace_is_not_the_adapter(rig: Rig) {
     let device = rig.adapters().dir().join("class/infiniband/mlx5_0");
     let is_found = || AnyRing::mlx5_interfaces() == ["near"];

@@ -36,7 +36,6 @@ pub fn bursts_arrive_and_overflow_passes(rig: Rig) {
 }
 
 /// More frames than a completion queue has entries, one by one and in runs, with some held long.
-
 pub fn buffers_are_reused_lap_after_lap(rig: Rig) {
     let mut far = rig.far();
     let near = rig.near_with(|options| {
@@ -121,8 +120,6 @@ pub fn held_pieces_outlive_the_ring(rig: Rig) {
     assert_eq!(pool.bytes(piece.buf.span()), inbound(b"kept"));
     until(|| rig.adapters().record(0).objects == 0);
 }
-
-/// Lengths that share no factor with the queue's start each form at every distance from its end.
 
 pub fn timestamps_follow_the_system_clock(rig: Rig) {
     const HOUR: u64 = 3_600_000_000_000;

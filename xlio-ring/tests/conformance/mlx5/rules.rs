@@ -99,7 +99,14 @@ pub fn a_flow_steered_soon_gets_its_rule_from_the_chores(rig: Rig) {
     near.steer_soon(&flow).unwrap();
     near.chores().unwrap().run();
     assert!(!near.is_pending(&flow) && !near.takes(&flow) && taking() == 0);
+    // A second try tells the cause, and leaves the first to be undone.
+    assert!(near.steer(&flow).is_err());
     near.unsteer(&flow).unwrap();
+
+    let group = udp_flow("239.1.1.1:7".parse().unwrap(), None);
+    assert!(!near.prepare(&group));
+    near.chores().unwrap().run();
+    assert!(near.prepare(&group) && near.steer_soon(&group).is_err());
 }
 
 pub fn a_connection_beats_another_rings_listener(rig: Rig) {

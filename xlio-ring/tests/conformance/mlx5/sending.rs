@@ -2,6 +2,7 @@
 
 use super::*;
 
+/// Lengths that share no factor with the queue's start each form at every distance from its end.
 pub fn every_form_of_descriptor_wraps(rig: Rig) {
     let mut far = rig.far();
     let mut near = rig
@@ -78,7 +79,8 @@ pub fn the_short_ways_never_overrun_the_queue(rig: Rig) {
         let (head, data) = frame.split_at(frame.len() - len);
         let mut memory = near.pool_mut().alloc(len).unwrap();
         near.pool_mut().append(&mut memory, data);
-        let frame = TxFrame::new(head, &[memory.span()], None);
+        let spans = [memory.span()];
+        let frame = TxFrame::new(head, &spans, None);
         let before = rig.adapters().record(0).sent;
         // From the middle of a lap on, nothing completes.
         (0..777).for_each(|_| near.transmit(&frame).unwrap());

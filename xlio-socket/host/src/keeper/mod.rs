@@ -18,7 +18,8 @@ pub(crate) use client::Keeper;
 pub use launch::{DOOR, Launch};
 pub(crate) use protocol::{Request, decode};
 
-/// Serves the processes behind `door` until the last is gone. It touches only these interfaces.
+/// Serves the processes behind `door` until the last is gone. It touches only these interfaces,
+/// and opens `xdp` rings only on those that are given as `NAME:xdp`.
 pub fn serve(door: OwnedFd, interfaces: &[String]) {
     // It holds a descriptor for each parked connection of each process.
     let mut limit = getrlimit(Resource::Nofile);

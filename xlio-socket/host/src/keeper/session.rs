@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
-use xlio_ring::{AnyRing, Flow, RingOptions, Steering, Transport};
+use xlio_ring::{AnyRing, Backend, Flow, RingOptions, Steering, Transport};
 
 use super::line;
 use super::protocol::{Request, decode, encode};
@@ -100,7 +100,10 @@ impl Session<'_> {
                 interface,
                 backend,
             } => {
-                self.allow(interface)?;
+                let may_have_xdp = self.allow(interface)?.ends_with(":xdp");
+                if backend == Some(Backend::Xdp) && !may_have_xdp {
+                    return Err(refusal("xdp where it was not named"));
+                }
                 if ring as usize >= self.interfaces.len() * RINGS_PER_INTERFACE {
                     return Err(refusal("so many rings"));
                 }
@@ -198,14 +201,14 @@ impl Session<'_> {
         self.steered.retain(|&(of, _), _| of != ring);
     }
 
-    fn allow(&self, interface: u32) -> Result<(), Error> {
+    /// How the interface was named.
+    fn allow(&self, interface: u32) -> Result<&str, Error> {
         let routes = Routes::open().step("netlink")?;
-        let named = self
-            .interfaces
-            .iter()
-            .any(|name| routes.link(name).is_ok_and(|link| link.index == interface));
-        named
-            .then_some(())
+        let is_it = |named: &&str| {
+            let link = routes.link(named.trim_end_matches(":xdp"));
+            link.is_ok_and(|link| link.index == interface)
+        };
+        (self.interfaces.iter().map(String::as_str).find(is_it))
             .ok_or_else(|| refusal("an interface that was not named"))
     }
 }

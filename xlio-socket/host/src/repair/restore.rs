@@ -172,12 +172,21 @@ fn resume(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot, reuse: bool) -
     if snapshot.fin_received || fin_acked {
         let _ = inject::segment(ends.remote, ends.local, &segment);
     }
-    if let Some((pointer, text)) = snapshot
-        .urgent
-        .as_ref()
-        .filter(|_| snapshot.state != Closed)
-    {
+    if let Some((pointer, text)) = &snapshot.urgent {
         let _ = inject::urgent_segment(ends.remote, ends.local, &segment, (*pointer, text));
+        if snapshot.state == Closed {
+            // The kernel believes this reset if it took the text, and the next if it did not.
+            let (seq, flags) = (segment.seq.wrapping_add(text.len() as u32), RST);
+            let _ = inject::segment(
+                ends.remote,
+                ends.local,
+                &Segment {
+                    seq,
+                    flags,
+                    ..segment
+                },
+            );
+        }
     }
     if snapshot.state == Closed {
         segment.seq = segment.seq.wrapping_add(snapshot.fin_received.into());

@@ -209,14 +209,6 @@ impl Channel {
         }
     }
 
-    /// Makes up for the fences that a run of writes left out.
-    #[inline]
-    fn settle(&mut self) {
-        if self.writer.settle() {
-            self.signal();
-        }
-    }
-
     fn send_any(&mut self, shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, Halt> {
         self.advance(shadow);
         match self.sending {
@@ -240,7 +232,6 @@ impl Channel {
                 Err(Corrupt) => 0,
             };
             if len == 0 {
-                self.settle();
                 return if sent > 0 {
                     Ok(sent)
                 } else {
@@ -303,7 +294,6 @@ impl Channel {
         skip: usize,
         mode: RecvMode,
     ) -> Result<usize, Halt> {
-        self.settle();
         self.pace.before_read();
         let available = self.reader.available()?;
         if available == 0 {

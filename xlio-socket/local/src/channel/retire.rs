@@ -41,7 +41,7 @@ pub enum Verdict {
 
 impl Channel {
     /// Whether there is nothing more for the rings to do.
-    #[inline]
+    #[inline(always)]
     pub fn is_over(&self) -> bool {
         self.reader.cursors().is_retired()
             || self.kernel_calls > PATIENCE
@@ -74,13 +74,16 @@ impl Channel {
         let relieved = self.kernel_was_full && self.readiness(shadow).contains(Readiness::WRITABLE);
         self.kernel_was_full &= !relieved;
         news.set(Readiness::WRITABLE, ended || relieved);
+        // It may have died between its last write and the signal.
+        if ended && self.reader.available() != Ok(0) {
+            news |= Readiness::READABLE;
+        }
         (!self.is_over()).then_some(news)
     }
 
     /// Call every few tens of milliseconds after a send, until the verdict is not `Busy`.
     pub fn examine(&mut self, shadow: Shadow<'_>) -> Verdict {
         self.advance(shadow);
-        self.settle();
         let (pending, position) = match (self.sending, self.writer.pending()) {
             (Sending::Kernel | Sending::Retreated, _) => return Verdict::Idle,
             (Sending::Paused, _) => (CAPACITY, [0, shadow.unacknowledged().unwrap_or(0) as u64]),
@@ -114,7 +117,11 @@ impl Channel {
         }
         match self.writer.revoke() {
             Ok(left) if resend(shadow, &left) => self.writer.cursors().set_resent(),
-            _ => self.fate.lost = true,
+            _ => {
+                // No byte may follow the gap.
+                self.fate.lost = true;
+                let _ = rustix::net::connect_unspec(shadow);
+            }
         }
     }
 
@@ -129,17 +136,13 @@ impl Channel {
         if let (false, Some(slot)) = (peer_knows, self.peer_slot()) {
             self.link.announce(slot);
         }
-        let may_have_more = !closing && self.reader.cursors().is_hasty();
         match self.reader.available() {
-            Ok(0) if may_have_more => {
-                self.fate.lost |= !self.await_resend() && self.reader.available() != Ok(0)
-            }
             Ok(0) => {}
             // Closing with unread data is a reset (RFC 2525 section 2.17).
             Ok(_) if closing => {
                 _ = rustix::net::sockopt::set_socket_linger(shadow, Some(Duration::ZERO))
             }
-            Ok(_) => self.fate.lost |= !self.await_resend(),
+            Ok(_) => self.fate.lost |= !self.await_resend(shadow),
             Err(_) => self.fate.lost = true,
         }
         if self.fate.lost {
@@ -149,10 +152,12 @@ impl Channel {
     }
 
     /// False if the writer died first. One that is only stopped will resend when it goes on.
-    fn await_resend(&self) -> bool {
+    fn await_resend(&self, shadow: Shadow<'_>) -> bool {
         let (start, mut pause) = (Instant::now(), 10_000);
         while !self.reader.cursors().is_resent() && start.elapsed() < RESEND_WAIT {
-            if self.fate.orphaned || self.link.pause(pause) {
+            // A writer resends before it lets the kernel send a FIN.
+            let has_closed = kernel::readiness(shadow).contains(Readiness::READ_HANG_UP);
+            if self.fate.orphaned || has_closed || self.link.pause(pause) {
                 return self.reader.cursors().is_resent();
             }
             pause = (pause * 2).min(2_000_000);
