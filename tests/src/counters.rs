@@ -57,9 +57,14 @@ impl Counters {
     /// Whether real traffic left, and the kernel handled under a twentieth of it. Handshakes and
     /// the exchanges before adoption are the kernel's, so its share is never quite zero.
     pub fn bypassed(&self) -> bool {
+        self.kernel_had_under(20)
+    }
+
+    /// The same, for one part in `parts`.
+    pub fn kernel_had_under(&self, parts: u64) -> bool {
         // The kernel counts an offloaded frame as all its segments; do likewise for the total.
         let segments = self.frames.max(self.bytes / 1500);
-        segments >= 100 && self.by_kernel().max(self.udp_in_datagrams) * 20 < segments
+        segments >= 100 && self.by_kernel().max(self.udp_in_datagrams) * parts < segments
     }
 }
 

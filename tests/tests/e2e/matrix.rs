@@ -81,8 +81,13 @@ impl Case {
 
     /// Fails unless each end's traffic so far took that end's path.
     pub fn prove(&self) -> Result<()> {
-        prove(&self.net.client, self.client)?;
-        prove(&self.net.server, self.server)
+        self.prove_but_for(20)
+    }
+
+    /// The same, where the kernel may have one part in `parts`.
+    pub fn prove_but_for(&self, parts: u64) -> Result<()> {
+        prove_but_for(&self.net.client, self.client, parts)?;
+        prove_but_for(&self.net.server, self.server, parts)
     }
 }
 
@@ -100,10 +105,14 @@ pub fn logged(command: Command<'_>) -> Command<'_> {
 
 /// The counters show that the kernel was bypassed, and the log tells the back ends apart.
 pub fn prove(host: &Host, path: Path) -> Result<()> {
+    prove_but_for(host, path, 20)
+}
+
+fn prove_but_for(host: &Host, path: Path, parts: u64) -> Result<()> {
     let sent = host.counters()?;
     let log = log(host);
     ensure!(
-        sent.bypassed() == (path != Path::Kernel),
+        sent.kernel_had_under(parts) == (path != Path::Kernel),
         "expected the {path} path: {sent:?}\n{log}"
     );
     for backend in [Path::Packet, Path::Xdp] {

@@ -35,12 +35,14 @@ fn exchange(case: &Case, bytes: u64, settings: &str) -> Result<()> {
         server.stdout.contains(&format!("received={up} ")),
         "{client}\n{server}"
     );
-    case.prove()
+    Ok(())
 }
 
 fn gibibyte_each_way(case: &Case) -> Result<()> {
-    // Adoption comes in mid-flight, with a reader and a writer thread both busy.
-    exchange(case, 1 << 30, "adopt_after=8")
+    // Adoption comes in mid-flight, with a reader and a writer thread both busy. It waits for as long
+    // as either is kept inside a call of the kernel's, so that share is the scheduler's choice.
+    exchange(case, 1 << 30, "adopt_after=8")?;
+    case.prove_but_for(2)
 }
 
 /// The kernel sends the first writes and what is still queued at exit, so both are kept small
@@ -54,11 +56,9 @@ fn exchange_on(network: NetworkBuilder) -> Result<()> {
             (Family::V4, Preloaded::Server),
             (Family::V6, Preloaded::Both),
         ] {
-            exchange(
-                &Case::on(network.build()?, path, family, preloaded),
-                128 << 20,
-                "wmem=1M;adopt_after=0",
-            )?;
+            let case = Case::on(network.build()?, path, family, preloaded);
+            exchange(&case, 128 << 20, "wmem=1M;adopt_after=0")?;
+            case.prove()?;
         }
     }
     Ok(())
