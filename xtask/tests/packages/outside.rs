@@ -61,13 +61,10 @@ impl Outside {
         git("add --all", root())?;
         git("checkout-index --all", &repository)?;
         // The workspace's crates compile much faster so, and the rest still match what is cached.
-        let mut manifest = fs::read_to_string(repository.join("Cargo.toml"))?;
-        for member in members()? {
-            manifest += &format!(
-                "[profile.dev.package.{}]\nopt-level = 0\ndebug = false\n",
-                member["name"]
-            );
-        }
+        let manifest = fs::read_to_string(repository.join("Cargo.toml"))?.replace(
+            "[profile.dev]\nopt-level = 1",
+            "[profile.dev]\nopt-level = 0",
+        );
         fs::write(repository.join("Cargo.toml"), manifest)?;
         git(
             "-c user.name=test -c user.email=test@localhost commit --quiet --all --message=Snapshot",

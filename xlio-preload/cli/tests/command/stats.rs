@@ -14,7 +14,7 @@ use crate::xlio;
 /// Descriptor 3 is a busy connection, 4 a listener, 5 busy UDP, 6 a connection with an option of
 /// the kernel's, and 7 an unused one. At `SIGUSR1` it forks, or at `SIGUSR2` sends 1,000 more bytes.
 const PROGRAM: &str = r#"
-import os, signal, sys, time
+import os, select, signal, sys, time
 from socket import *
 peer = (sys.argv[1], 5201)
 open('/proc/self/comm', 'w').write('=a,"b\\')
@@ -25,6 +25,7 @@ udp.connect(peer)
 for _ in range(100):
     for s in busy, udp:
         s.send(bytes(10)), s.recv(10)
+select.select([busy], [], [], 0.01)  # A peer on this core has answered before each read.
 def fork(*_):
     if os.fork() == 0:
         mine = create_connection(peer)
