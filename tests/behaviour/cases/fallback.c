@@ -80,6 +80,19 @@ CASE(urgent_mark_ends_a_waitall, RETURNS) {
     exchange(fd, 10);
 }
 
+CASE(urgent_mark_ends_a_waitall_that_changed_path, RETURNS) {
+    int fd = stream();
+    static struct task task;
+    deliver(fd, "ab");
+    SELF start(&task, (struct call){"recv", read_all_of_60}, fd);
+    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), usleep(20000);
+    PEER SHOW(send(fd, "!", 1, MSG_OOB));
+    SELF await(fd, POLLPRI);
+    PEER put(fd, "c");
+    SELF SHOW(finish(&task)), READ(recv(fd, buffer, 1, MSG_OOB)), READ(read(fd, buffer, 60));
+    exchange(fd, 10);
+}
+
 CASE(urgent_data_reaches_epoll, RETURNS) {
     int fd = stream(), set = subject ? watch(fd, EPOLLPRI) : -1;
     PEER SHOW(send(fd, "!", 1, MSG_OOB));

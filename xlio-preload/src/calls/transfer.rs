@@ -127,6 +127,36 @@ unsafe fn remainder(
     total as isize
 }
 
+/// Waits as a read would, and says whether one that has some bytes already would go on.
+///
+/// Linux ends that at the urgent mark, which a new read would pass.
+#[cold]
+unsafe fn may_read_on(fd: RawFd, flags: c_int) -> bool {
+    let mut limit: libc::timeval = std::mem::zeroed();
+    let mut len = size_of_val(&limit) as libc::socklen_t;
+    let value = (&raw mut limit).cast();
+    real::getsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVTIMEO, value, &raw mut len);
+    let limit = libc::timespec {
+        tv_sec: limit.tv_sec,
+        tv_nsec: limit.tv_usec * 1000,
+    };
+    let limit = (limit.tv_sec > 0 || limit.tv_nsec > 0).then_some(&raw const limit);
+    let blocks = flags & libc::MSG_DONTWAIT == 0
+        && real::fcntl(fd, libc::F_GETFL, 0) & libc::O_NONBLOCK == 0;
+    let mut entry = libc::pollfd {
+        fd,
+        events: libc::POLLIN | libc::POLLPRI,
+        revents: 0,
+    };
+    let (limit, mask) = (limit.unwrap_or_default(), std::ptr::null());
+    if blocks && real::ppoll(&raw mut entry, 1, limit, mask) <= 0 {
+        return false;
+    }
+    let mut at_mark: c_int = 0;
+    real::ioctl(fd, SIOCATMARK, (&raw mut at_mark).expose_provenance());
+    at_mark == 0
+}
+
 /// `sendmsg` on a socket in the table. `kernel` makes the program's own call.
 #[inline(always)]
 pub(super) unsafe fn send(
@@ -295,15 +325,9 @@ unsafe fn receive_slowly(
     let result = resume(fd, handover, attempt, |done| match done {
         0 => kernel(),
         _ if flags & libc::MSG_WAITALL != 0 => {
-            // Linux ends a read at the urgent mark, where a new one would pass it.
-            let is_at_mark = || {
-                let mut at_mark: c_int = 0;
-                real::ioctl(fd, SIOCATMARK, (&raw mut at_mark).expose_provenance()) == 0
-                    && at_mark != 0
-            };
-            remainder(pieces, done, |start, len| match is_at_mark() {
-                true => 0,
-                false => real::recv(fd, start, len, flags),
+            remainder(pieces, done, |start, len| match may_read_on(fd, flags) {
+                true => real::recv(fd, start, len, flags),
+                false => 0,
             })
         }
         _ => done as isize,
