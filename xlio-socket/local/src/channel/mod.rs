@@ -242,12 +242,11 @@ impl Channel {
             sent += len;
             self.follow_up(shadow, &published);
             if published.retired {
-                return Ok(sent
-                    + if sent < total {
-                        kernel::send_rest(shadow, data, sent)
-                    } else {
-                        0
-                    });
+                // After a loss, sending would take the error that the next call is to report.
+                if sent < total && !self.fate.lost {
+                    sent += kernel::send_rest(shadow, data, sent);
+                }
+                break;
             }
         }
         Ok(sent)

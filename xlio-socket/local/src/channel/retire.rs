@@ -22,7 +22,7 @@ pub(super) struct Fate {
     /// The peer ended without retiring. What it left in the ring is still to be read.
     orphaned: bool,
     /// Bytes were lost, so the connection must end with a reset.
-    lost: bool,
+    pub(super) lost: bool,
     /// How far the reader has come, and since when it has stood there.
     progress: Option<([u64; 2], Instant)>,
 }
