@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use xlio_host::{Monitor, PrivateFd};
-use xlio_ring::{AnyRing, Chores};
+use xlio_ring::{AnyRing, Backend, Chores};
 
 use super::{Runtime, housekeeping};
 use crate::thread::without_signals;
@@ -66,7 +66,12 @@ impl Runtime {
     /// Call with no lock held before making an Ultra group, so that it need not wait for an
     /// adapter's firmware over each connection.
     pub fn expect_group(&'static self, caller: &Caller) {
-        if !AnyRing::mlx5_interfaces().is_empty() && self.need_housekeeping(false).is_ok() {
+        let adapters = AnyRing::mlx5_interfaces();
+        let mut names = self.interfaces.iter().map(|interface| &interface.name);
+        let makes_rules = names.any(|name| {
+            matches!(name.backend, None | Some(Backend::Mlx5)) && adapters.contains(&name.name)
+        });
+        if makes_rules && self.need_housekeeping(false).is_ok() {
             self.ensure_housekeeping(caller);
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use xlio_host::{Route, RouteKey, canonical, repair};
-use xlio_netstack::{OpenError, Stack, TcpOpen};
+use xlio_netstack::{Instant, OpenError, Stack, TcpOpen};
 use xlio_ring::{Ring, Transport};
 
 use super::entry::{self, Connection, Entry, State, Steering};
@@ -16,6 +16,11 @@ use crate::{Errno, address, clock};
 
 /// Linux's three solicitations, a second apart.
 const RESOLUTION: Duration = Duration::from_secs(3);
+
+/// How much of [`RESOLUTION`] has passed.
+fn waited(now: Instant, until: Instant) -> Duration {
+    RESOLUTION.saturating_sub(clock::between(now, until))
+}
 
 pub(super) fn kernel_socket(ipv6: bool) -> Result<OwnedFd, Errno> {
     let family = if ipv6 {
@@ -141,13 +146,14 @@ impl Group {
         let entry = &mut self.sockets[socket.index as usize];
         if let State::Resolving {
             steered: Some(index),
+            until,
             ..
         } = entry.state
             && let port = &mut self.ports[index]
             && !port.failed
             && port.stack.ring().is_pending(&entry::flow(key))
         {
-            port.start_chores(self.now, self.options.runtime);
+            port.start_chores(self.now, waited(self.now, until), self.options.runtime);
             return entry.wait(&mut self.waiting);
         }
         match self.route(key) {
@@ -173,7 +179,12 @@ impl Group {
             self.unsteer_early(socket);
         }
         let entry = entry::find(&mut self.sockets, socket)?;
-        let State::Resolving { key, steered, .. } = &mut entry.state else {
+        let State::Resolving {
+            key,
+            steered,
+            until,
+        } = &mut entry.state
+        else {
             return Ok(false);
         };
         let (port, flow) = (&mut self.ports[index], entry::flow(key));
@@ -182,7 +193,7 @@ impl Group {
             *steered = Some(index);
         }
         if port.stack.ring().is_pending(&flow) {
-            port.start_chores(self.now, self.options.runtime);
+            port.start_chores(self.now, waited(self.now, *until), self.options.runtime);
             return Ok(false);
         }
         let ring = port.stack.ring_mut();

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use xlio_host::{Link, Reservations, Route, RouteKey};
 use xlio_netstack::Instant;
@@ -16,6 +17,9 @@ use crate::engine::{self, EngineStack};
 use crate::interface::open_ring;
 use crate::thread::without_signals;
 use crate::{Errno, InterfaceName, Runtime};
+
+/// After this long without a rule, its maker may be getting no CPU.
+const STARVED: Duration = Duration::from_millis(50);
 
 pub(super) struct Port {
     pub(super) stack: EngineStack,
@@ -41,12 +45,20 @@ impl Port {
     }
 
     /// Has another thread wait for the adapter's firmware, so that other connections go on.
-    pub(super) fn start_chores(&mut self, now: Instant, runtime: Option<&'static Runtime>) {
+    pub(super) fn start_chores(
+        &mut self,
+        now: Instant,
+        waited: Duration,
+        runtime: Option<&'static Runtime>,
+    ) {
         if std::mem::replace(&mut self.prodded, now) == now {
             return;
         }
-        // That thread may have inherited this one's core and real-time priority.
-        std::thread::yield_now();
+        // That thread may share this one's core, and a yield lets none of lower priority run.
+        match waited < STARVED {
+            true => std::thread::yield_now(),
+            false => std::thread::sleep(Duration::from_micros(50)),
+        }
         let ring = self.stack.ring();
         let is_idle = self.chores.as_ref().is_none_or(JoinHandle::is_finished);
         let Some(chores) = is_idle.then(|| ring.chores()).flatten() else {
