@@ -93,6 +93,46 @@ CASE(urgent_mark_ends_a_waitall_that_changed_path, RETURNS) {
     exchange(fd, 10);
 }
 
+CASE(a_reset_outlasts_a_waitall_that_changed_path, RETURNS) {
+    int fd = stream();
+    static struct task task;
+    deliver(fd, "ab");
+    SELF start(&task, (struct call){"recv", read_all_of_60}, fd);
+    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), usleep(20000);
+    PEER reset(fd);
+    SELF SHOW(finish(&task)), READ(read(fd, buffer, 60));
+}
+
+static long write_more_than_fits(int fd) {
+    static char much[1 << 25];
+    long sent = send(fd, much, sizeof much, MSG_NOSIGNAL);
+    return sent > 0 && sent < (long)sizeof much;
+}
+
+CASE(a_reset_outlasts_a_write_that_changed_path, RETURNS) {
+    int fd = stream();
+    static struct task task;
+    SELF start(&task, (struct call){"send", write_more_than_fits}, fd);
+    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), usleep(20000);
+    PEER reset(fd);
+    SELF SHOW(finish(&task)), SHOW(send(fd, "a", 1, MSG_NOSIGNAL));
+}
+
+static long read_all_of_50_and_10(int fd) {
+    struct iovec pieces[] = {{buffer, 50}, {buffer + 50, 10}};
+    return recvmsg(fd, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = 2}, MSG_WAITALL);
+}
+
+CASE(a_waitall_that_changed_path_ends_below_the_low_water_mark, RETURNS) {
+    int fd = stream();
+    static struct task task;
+    deliver(fd, "ab");
+    SELF start(&task, (struct call){"recvmsg", read_all_of_50_and_10}, fd);
+    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), set(fd, SOL_SOCKET, SO_RCVLOWAT, 32), usleep(20000);
+    PEER put_pattern(fd, 0, 58);
+    SELF SHOW(finish(&task));
+}
+
 CASE(urgent_data_reaches_epoll, RETURNS) {
     int fd = stream(), set = subject ? watch(fd, EPOLLPRI) : -1;
     PEER SHOW(send(fd, "!", 1, MSG_OOB));

@@ -20,6 +20,7 @@ pub(crate) mod poll;
 mod privileges;
 pub(crate) mod process;
 mod receive;
+mod remainder;
 mod select;
 mod signal;
 mod syscall;

@@ -10,12 +10,10 @@ use smallvec::SmallVec;
 use xlio_socket::{Endpoint, Errno, Incoming, Outcome, Outgoing, Received, Transport};
 
 use super::express::{self, Handover, Tried};
-use super::{array, array_mut};
+use super::{array, array_mut, remainder};
 use crate::inside::{Inside, outside};
 use crate::real::{self, fail};
 use crate::table;
-
-const SIOCATMARK: std::ffi::c_ulong = 0x8905;
 
 /// A message with no name and no control data.
 #[inline]
@@ -103,60 +101,6 @@ fn resume(
     }
 }
 
-/// Finishes on the kernel what was begun in user space. `call` transfers one piece.
-unsafe fn remainder(
-    pieces: &[iovec],
-    done: usize,
-    call: impl Fn(*mut c_void, usize) -> isize,
-) -> isize {
-    let (mut skip, mut total) = (done, done);
-    for piece in pieces {
-        let skipped = skip.min(piece.iov_len);
-        skip -= skipped;
-        let len = piece.iov_len - skipped;
-        let moved = if len == 0 {
-            0
-        } else {
-            call(piece.iov_base.add(skipped), len).max(0) as usize
-        };
-        total += moved;
-        if moved < len {
-            break;
-        }
-    }
-    total as isize
-}
-
-/// Waits as a read would, and says whether one that has some bytes already would go on.
-///
-/// Linux ends that at the urgent mark, which a new read would pass.
-#[cold]
-unsafe fn may_read_on(fd: RawFd, flags: c_int) -> bool {
-    let mut limit: libc::timeval = std::mem::zeroed();
-    let mut len = size_of_val(&limit) as libc::socklen_t;
-    let value = (&raw mut limit).cast();
-    real::getsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVTIMEO, value, &raw mut len);
-    let limit = libc::timespec {
-        tv_sec: limit.tv_sec,
-        tv_nsec: limit.tv_usec * 1000,
-    };
-    let limit = (limit.tv_sec > 0 || limit.tv_nsec > 0).then_some(&raw const limit);
-    let blocks = flags & libc::MSG_DONTWAIT == 0
-        && real::fcntl(fd, libc::F_GETFL, 0) & libc::O_NONBLOCK == 0;
-    let mut entry = libc::pollfd {
-        fd,
-        events: libc::POLLIN | libc::POLLPRI,
-        revents: 0,
-    };
-    let (limit, mask) = (limit.unwrap_or_default(), std::ptr::null());
-    if blocks && real::ppoll(&raw mut entry, 1, limit, mask) <= 0 {
-        return false;
-    }
-    let mut at_mark: c_int = 0;
-    real::ioctl(fd, SIOCATMARK, (&raw mut at_mark).expose_provenance());
-    at_mark == 0
-}
-
 /// `sendmsg` on a socket in the table. `kernel` makes the program's own call.
 #[inline(always)]
 pub(super) unsafe fn send(
@@ -230,9 +174,7 @@ unsafe fn send_slowly(
     };
     resume(fd, handover, attempt, |done| match done {
         0 => kernel(),
-        _ => remainder(pieces, done, |start, len| {
-            real::send(fd, start, len, flags | libc::MSG_NOSIGNAL)
-        }),
+        _ => remainder::send(fd, pieces, done, flags),
     })
 }
 
@@ -324,12 +266,7 @@ unsafe fn receive_slowly(
     };
     let result = resume(fd, handover, attempt, |done| match done {
         0 => kernel(),
-        _ if flags & libc::MSG_WAITALL != 0 => {
-            remainder(pieces, done, |start, len| match may_read_on(fd, flags) {
-                true => real::recv(fd, start, len, flags),
-                false => 0,
-            })
-        }
+        _ if flags & libc::MSG_WAITALL != 0 => remainder::receive(fd, pieces, done, flags),
         _ => done as isize,
     });
     (result, filled)

@@ -50,10 +50,18 @@ pub(super) fn send(shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, Er
 
 /// Sends what it can of `data` from `skip` on.
 pub(super) fn send_rest(shadow: Shadow<'_>, data: &[IoSlice<'_>], skip: usize) -> usize {
+    if is_broken(shadow) {
+        return 0;
+    }
     let mut data = data.to_vec();
     let mut rest = &mut data[..];
     IoSlice::advance_slices(&mut rest, skip);
     send(shadow, rest).unwrap_or(0)
+}
+
+/// If so, a send would take the pending error that the program is owed.
+pub(super) fn is_broken(shadow: Shadow<'_>) -> bool {
+    readiness(shadow).intersects(Readiness::ERROR | Readiness::HANG_UP)
 }
 
 pub(super) fn recv(
@@ -85,4 +93,26 @@ pub(super) fn readiness(shadow: Shadow<'_>) -> Readiness {
     let mut readiness = Readiness::from_bits_truncate(set[0].revents().bits().into());
     readiness.set(Readiness::URGENT, set[0].revents().contains(PollFlags::PRI));
     readiness
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn the_rest_of_a_write_leaves_a_reset_for_the_next_call() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (shadow, data) = (Shadow(stream.as_fd()), [IoSlice::new(b"begun")]);
+        assert_eq!(send_rest(shadow, &data, 2), 3);
+        let peer = listener.accept().unwrap().0;
+        peer.peek(&mut [0]).unwrap();
+        drop(peer);
+        poll(&mut [PollFd::new(&shadow, PollFlags::empty())], None).unwrap();
+        assert_eq!(send_rest(shadow, &data, 2), 0);
+        assert_eq!(send(shadow, &data), Err(Errno::CONNRESET));
+    }
 }

@@ -242,8 +242,7 @@ impl Channel {
             sent += len;
             self.follow_up(shadow, &published);
             if published.retired {
-                // After a loss, sending would take the error that the next call is to report.
-                if sent < total && !self.fate.lost {
+                if sent < total {
                     sent += kernel::send_rest(shadow, data, sent);
                 }
                 break;

@@ -22,7 +22,7 @@ pub(super) struct Fate {
     /// The peer ended without retiring. What it left in the ring is still to be read.
     orphaned: bool,
     /// Bytes were lost, so the connection must end with a reset.
-    pub(super) lost: bool,
+    lost: bool,
     /// How far the reader has come, and since when it has stood there.
     progress: Option<([u64; 2], Instant)>,
 }
@@ -170,10 +170,7 @@ impl Channel {
 fn resend(shadow: Shadow<'_>, mut left: &[u8]) -> bool {
     let _room = (!left.is_empty())
         .then(|| repair::Room::make(shadow, left.len() + shadow.unacknowledged().unwrap_or(0), 0));
-    // A send would take the pending error that the program is owed.
-    while !left.is_empty()
-        && !kernel::readiness(shadow).intersects(Readiness::ERROR | Readiness::HANG_UP)
-    {
+    while !left.is_empty() && !kernel::is_broken(shadow) {
         match kernel::send(shadow, &[IoSlice::new(left)]) {
             Ok(sent) => left = &left[sent..],
             Err(errno) => return errno != Errno::AGAIN,

@@ -1,0 +1,142 @@
+//! Finishing on the kernel a transfer that was begun in user space.
+//!
+//! A call that has moved bytes stops at an error, which it leaves for the next, and at the urgent
+//! mark. A new call would take the one and pass the other, so this waits in `poll` instead.
+
+use std::ffi::{c_int, c_short, c_ulong, c_void};
+use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
+
+use libc::iovec;
+
+use crate::real;
+
+const SIOCATMARK: c_ulong = 0x8905;
+
+/// Sends what follows the first `done` bytes, and returns the count in all.
+#[cold]
+pub(super) unsafe fn send(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int) -> isize {
+    let socket = Socket::new(fd, flags, libc::SO_SNDTIMEO);
+    let flags = flags | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+    each_piece(pieces, done, |start, len| {
+        let mut sent = 0;
+        while !socket.has_hung_up() {
+            match real::send(fd, start.add(sent), len - sent, flags) {
+                more @ 0.. => sent += more as usize,
+                _ if *libc::__errno_location() == libc::EAGAIN => {}
+                _ => break,
+            }
+            if sent == len {
+                break;
+            }
+            match socket.wait(libc::POLLOUT) {
+                0 => break,
+                // The error queue would end every wait at once, so let the kernel do the waiting.
+                libc::POLLERR => {
+                    return sent
+                        + real::send(fd, start.add(sent), len - sent, flags & !libc::MSG_DONTWAIT)
+                            .max(0) as usize;
+                }
+                _ => {}
+            }
+        }
+        sent
+    })
+}
+
+/// The same for a read with `MSG_WAITALL`.
+#[cold]
+pub(super) unsafe fn receive(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int) -> isize {
+    let socket = Socket::new(fd, flags, libc::SO_RCVTIMEO);
+    // `poll` alone would overlook bytes below the low-water mark.
+    let has_bytes = || socket.ask(libc::FIONREAD) > 0;
+    each_piece(pieces, done, |start, len| {
+        let goes_on = has_bytes()
+            || (socket.wait(libc::POLLIN | libc::POLLPRI) != 0
+                && (!socket.has_hung_up() || has_bytes()));
+        match goes_on && socket.ask(SIOCATMARK) == 0 {
+            true => real::recv(fd, start, len, flags).max(0) as usize,
+            false => 0,
+        }
+    })
+}
+
+/// Gives `transfer` the rest of each piece, until it falls short.
+unsafe fn each_piece(
+    pieces: &[iovec],
+    done: usize,
+    transfer: impl Fn(*mut c_void, usize) -> usize,
+) -> isize {
+    let (mut skip, mut total) = (done, done);
+    for piece in pieces {
+        let skipped = skip.min(piece.iov_len);
+        skip -= skipped;
+        let len = piece.iov_len - skipped;
+        let moved = match len {
+            0 => 0,
+            _ => transfer(piece.iov_base.add(skipped), len),
+        };
+        total += moved;
+        if moved < len {
+            break;
+        }
+    }
+    total as isize
+}
+
+/// The kernel's socket, and how long the program's call may wait for it.
+struct Socket {
+    fd: RawFd,
+    blocks: bool,
+    deadline: Option<Instant>,
+}
+
+impl Socket {
+    unsafe fn new(fd: RawFd, flags: c_int, timeout_option: c_int) -> Self {
+        let mut limit: libc::timeval = std::mem::zeroed();
+        let mut len = size_of_val(&limit) as libc::socklen_t;
+        let value = (&raw mut limit).cast();
+        real::getsockopt(fd, libc::SOL_SOCKET, timeout_option, value, &raw mut len);
+        let limit = Duration::new(limit.tv_sec as u64, limit.tv_usec as u32 * 1000);
+        Self {
+            fd,
+            blocks: flags & libc::MSG_DONTWAIT == 0
+                && real::fcntl(fd, libc::F_GETFL, 0) & libc::O_NONBLOCK == 0,
+            deadline: (Instant::now().checked_add(limit)).filter(|_| !limit.is_zero()),
+        }
+    }
+
+    /// The events, or 0 if the call must not block, its time is up, or a signal came.
+    unsafe fn wait(&self, events: c_short) -> c_short {
+        let left = (self.deadline).map(|end| end.saturating_duration_since(Instant::now()));
+        match self.blocks {
+            true => self.poll(events, left),
+            false => 0,
+        }
+    }
+
+    unsafe fn has_hung_up(&self) -> bool {
+        self.poll(0, Some(Duration::ZERO)) & libc::POLLHUP != 0
+    }
+
+    unsafe fn poll(&self, events: c_short, limit: Option<Duration>) -> c_short {
+        let mut entry = libc::pollfd {
+            fd: self.fd,
+            events,
+            revents: 0,
+        };
+        let limit = limit.map(|limit| libc::timespec {
+            tv_sec: limit.as_secs() as _,
+            tv_nsec: limit.subsec_nanos().into(),
+        });
+        let limit = limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+        real::ppoll(&raw mut entry, 1, limit, std::ptr::null());
+        entry.revents
+    }
+
+    unsafe fn ask(&self, request: c_ulong) -> c_int {
+        let mut answer: c_int = 0;
+        real::ioctl(self.fd, request, (&raw mut answer).expose_provenance());
+        answer
+    }
+}
