@@ -48,7 +48,9 @@ pub use socket::{Incoming, Outgoing, Queue, Received, Socket, Stop};
 pub use thread::{Caller, Thread};
 pub use wait::{Wait, Woken, poll};
 pub use watch::{Place, Watcher, Watchers};
-pub use xlio_host::{PrivateFd, keeper};
+#[doc(hidden)]
+pub use xlio_host::PrivateFd;
+pub use xlio_host::keeper;
 pub use xlio_netstack::{Congestion, Readiness};
 pub use xlio_ring::{Backend, Mlx5Options, Moderation, Strides, Timestamps, Transport};
 

@@ -104,6 +104,7 @@ impl<'a> Wait<'a> {
     }
 
     /// Has the spin look less often at the kernel's descriptors, which have long been idle.
+    #[doc(hidden)]
     pub fn expect_nothing_from_kernel(&mut self) {
         self.glance = RARE_GLANCE;
     }

@@ -88,6 +88,7 @@ impl Watchers {
     }
 
     /// In a new process, where no thread is waiting.
+    #[doc(hidden)]
     pub fn forget_threads(&self) {
         lock(&self.0).threads.clear();
     }

@@ -23,6 +23,7 @@ const UNSETTLED: Reason = Reason::passing("it has unacknowledged data");
 impl Locked<'_> {
     /// Readies it for use: recalls it from the parent process, or adopts it if that is due.
     #[inline]
+    #[doc(hidden)]
     pub fn engage(&mut self) {
         match &self.held.path {
             Path::Kernel(_) | Path::Foreign(..) if !self.held.endpoint.is_pinned() => {

@@ -56,6 +56,7 @@ fn conclude(result: Result<usize, Stop>, blocks: bool) -> Option<Result<usize, E
 impl Caller {
     /// One try at `send`, on the endpoint that `find` gives for `fd`.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn send_at_once(
         &mut self,
         (fd, find): (RawFd, impl FnOnce() -> Option<Arc<Endpoint>>),
@@ -89,6 +90,7 @@ impl Caller {
 
     /// Offers each watcher of an accelerated connection to `change`, until that takes one.
     #[inline]
+    #[doc(hidden)]
     pub fn change_watcher(
         &mut self,
         (fd, find): (RawFd, impl FnOnce() -> Option<Arc<Endpoint>>),
@@ -107,6 +109,7 @@ impl Caller {
 
     /// One try at `recv`, and a second if a peer on this host answers within microseconds.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn recv_at_once(
         &mut self,
         (fd, find): (RawFd, impl FnOnce() -> Option<Arc<Endpoint>>),

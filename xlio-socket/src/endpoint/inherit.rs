@@ -62,6 +62,7 @@ impl Endpoint {
     }
 
     /// [`Locked::hand_back`] for a `vfork` child, whose descriptors may no longer be the parent's.
+    #[doc(hidden)]
     pub fn hand_back_in_parent(self: &Arc<Self>, caller: &Caller, reason: Reason) {
         let mut locked = self.lock(caller);
         if !locked.held.path.is_ours() {

@@ -59,6 +59,7 @@ impl Drop for KernelCall {
 impl Locked<'_> {
     /// [`engage`](Self::engage)s it for a call that counts towards adoption.
     #[inline]
+    #[doc(hidden)]
     pub fn begin_data_call(&mut self) {
         self.engage();
         self.held.countdown = self.held.countdown.saturating_sub(1);
@@ -66,6 +67,7 @@ impl Locked<'_> {
     }
 
     /// Announces a call to the kernel, if that is where the socket is.
+    #[doc(hidden)]
     pub fn kernel_call(&self) -> Option<KernelCall> {
         (self.place() == Place::Kernel).then(|| KernelCall::new(self.held.endpoint))
     }
@@ -117,6 +119,7 @@ impl Endpoint {
 
     /// The same for a message of which the first `done` bytes are sent. They count in the outcome.
     #[inline]
+    #[doc(hidden)]
     pub fn send_rest(
         self: &Arc<Self>,
         caller: &Caller,

@@ -65,6 +65,7 @@ impl Runtime {
 
     /// Call with no lock held before making an Ultra group, so that it need not wait for an
     /// adapter's firmware over each connection.
+    #[doc(hidden)]
     pub fn expect_group(&'static self, caller: &Caller) {
         let adapters = AnyRing::mlx5_interfaces();
         let mut names = self.interfaces.iter().map(|interface| &interface.name);

@@ -82,12 +82,14 @@ impl Thread {
 
     /// Says whether cancellation ends the waits of the call that this thread is entering.
     #[inline]
+    #[doc(hidden)]
     pub fn set_cancellable(&self, cancellable: bool) {
         self.cancellable.store(cancellable, Ordering::Relaxed);
     }
 
     /// Says how many accelerated sockets a wait has just reported to this thread.
     #[inline]
+    #[doc(hidden)]
     pub fn reported(&self, events: usize) {
         self.answers.expect(events);
     }
