@@ -66,6 +66,7 @@ impl Host {
     pub(crate) fn configure(&self) -> Result<()> {
         self.enter(|| {
             let netlink = Netlink::open()?;
+            netlink.use_cubic_on_loopback()?;
             for link in 0..self.links {
                 let name = Self::interface(link);
                 // The link-local address appears when the kernel has finished bringing a link up.

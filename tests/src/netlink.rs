@@ -1,6 +1,6 @@
 //! The few things that `ip` would do, for machines without it. All act on the caller's namespace.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Result, bail};
@@ -111,6 +111,23 @@ impl Netlink {
         route.attributes = vec![
             RouteAttribute::Destination(subnet.into()),
             RouteAttribute::Oif(index),
+            RouteAttribute::Metrics(vec![RouteMetric::CcAlgo("cubic".into())]),
+        ];
+        self.request(RouteNetlinkMessage::NewRoute(route))
+    }
+
+    /// Puts a route with CUBIC before the kernel's own to 127.0.0.1.
+    pub fn use_cubic_on_loopback(&self) -> Result<()> {
+        let mut route = RouteMessage::default();
+        route.header.address_family = AddressFamily::Inet;
+        route.header.destination_prefix_length = 32;
+        route.header.table = libc::RT_TABLE_LOCAL;
+        route.header.protocol = RouteProtocol::Static;
+        route.header.scope = RouteScope::Host;
+        route.header.kind = RouteType::Local;
+        route.attributes = vec![
+            RouteAttribute::Destination(Ipv4Addr::LOCALHOST.into()),
+            RouteAttribute::Oif(self.index("lo")?),
             RouteAttribute::Metrics(vec![RouteMetric::CcAlgo("cubic".into())]),
         ];
         self.request(RouteNetlinkMessage::NewRoute(route))

@@ -54,6 +54,9 @@ fn routes_use_cubic_and_lead_nowhere_else() -> Result<()> {
             "{routes:?}"
         );
     }
+    let loopback = net.client.command("ip").words("route get 127.0.0.1");
+    let route = loopback.run()?.stdout;
+    assert!(route.contains("cubic"), "{route}");
     Ok(())
 }
 

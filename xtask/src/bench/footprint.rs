@@ -206,16 +206,18 @@ pub fn crowded(setup: &Setup<'_>) -> Result<(Figures, String)> {
     let (host, path) = (&setup.net.server, setup.variant.paths()[0]);
     let addresses = (0..8).map(|pair| format!("127.0.0.1:{}", PORT + pair));
     let all = addresses.clone().collect::<Vec<_>>().join(" ");
-    let mut server = probe(host, &format!("echo {all}"))?.path(path).spawn()?;
-    server.wait_for_stdout("ready")?;
-    let ping = |address| {
-        probe(host, &format!("ping tcp {} {address}", setup.seconds))?
-            .path(path)
-            .spawn()
+    let start = |arguments: String| {
+        let command = probe(host, &arguments)?.path(path);
+        command.env("XLIO_INLINE_CONFIG", setup.settings).spawn()
     };
-    let mut value = 0.0;
+    let mut server = start(format!("echo {all}"))?;
+    server.wait_for_stdout("ready")?;
+    let ping = |address| start(format!("ping tcp {} {address}", setup.seconds));
+    let (mut value, mut log) = (0.0, String::new());
     for client in addresses.map(ping).collect::<Result<Vec<_>>>()? {
-        value += client.wait()?.success()?.number_after("per_second=")? / 1e3;
+        let output = client.wait()?.success()?;
+        value += output.number_after("per_second=")? / 1e3;
+        log += &output.stderr;
     }
-    Ok((Figures { value, tail: None }, server.stderr()))
+    Ok((Figures { value, tail: None }, log + &server.stderr()))
 }

@@ -3,6 +3,7 @@
 mod chart;
 mod fabric;
 mod flex;
+mod floor;
 mod footprint;
 mod mlx5;
 mod modes;
@@ -22,6 +23,7 @@ use xlio_tests::{Counters, Network, Path, become_root, library};
 
 use crate::machine::{self, Cpus};
 use crate::packages;
+use floor::Floor;
 use workloads::{CYCLES, Figures, Kind, Setup, WORKLOADS, Workload};
 
 /// Segments that fifty connections may send before they move. The kernel sends ten times more in a second.
@@ -47,7 +49,7 @@ pub struct Options {
     /// Connections in the cycles workload
     #[arg(long, default_value_t = 1_000_000)]
     cycles: u32,
-    /// A setting for the preloaded programs, as in XLIO_INLINE_CONFIG
+    /// A setting for the preloaded socket programs, as in XLIO_INLINE_CONFIG
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
     /// Also draw the README's chart, from its workloads if none are named
@@ -121,6 +123,18 @@ pub fn run(mut options: Options) -> Result<()> {
         (options.rounds, options.seconds)
     };
     let settings = options.set.join(";");
+    let fixed = [
+        parts::STACK,
+        fabric::PINGPONG,
+        mxl::NAME,
+        flex::NAME,
+        mlx5::NAME,
+    ];
+    ensure!(
+        settings.is_empty() || !fixed.iter().any(|name| is_chosen(&options.workloads, name)),
+        "--set has no effect on {}: name other workloads",
+        fixed.join(", ")
+    );
     xlio_config::load_from([("XLIO_INLINE_CONFIG", &settings)])?;
     packages::install(
         &workloads
@@ -192,7 +206,10 @@ pub fn run(mut options: Options) -> Result<()> {
             failures: Vec::new(),
         };
         let mut all: Vec<_> = variants(workload).map(new_series).collect();
+        let floor = Floor::under(workload.name).filter(|_| cpus.client != cpus.server);
+        let mut floors = Vec::new();
         for _ in 0..rounds_of(workload) {
+            floors.extend(floor.map(|floor| floor.measure(cpus)).transpose()?);
             for series in &mut all {
                 done += 1;
                 eprint!("[{done}/{total}] {} {}: ", workload.name, series.variant);
@@ -229,15 +246,12 @@ pub fn run(mut options: Options) -> Result<()> {
         }
         report::print(workload, &all);
         save(workload.name, report::json(workload, &all))?;
-        if workload.name == "tcp-rtt" && cpus.client != cpus.server {
-            save("wire-floor", parts::bare_frames()?)?;
-        }
-        if workload.name == "local-rtt" && cpus.client != cpus.server {
-            save("local-floor", parts::bare_ring(cpus)?)?;
+        if let Some(floor) = floor {
+            save(floor.name, floor.report(&floors))?;
         }
     }
     if is_chosen(&options.workloads, modes::MODES) {
-        save(modes::MODES, modes::run(cpus, rounds, seconds)?)?;
+        save(modes::MODES, modes::run(cpus, rounds, seconds, &settings)?)?;
     }
     if is_chosen(&options.workloads, parts::STACK) {
         save(parts::STACK, parts::stack()?)?;

@@ -35,7 +35,7 @@ enum Mode {
 /// The figure, processor time at both ends for each message, and the client's allocations for each.
 type Sample = [f64; 3];
 
-pub fn run(cpus: Cpus, rounds: u32, seconds: u32) -> Result<Value> {
+pub fn run(cpus: Cpus, rounds: u32, seconds: u32, settings: &str) -> Result<Value> {
     let build = "build --quiet --release -p xlio-socket --example modes_bench";
     crate::execute(xlio_tests::cargo().args(build.split(' ')))?;
     let target = std::env::current_exe()?;
@@ -63,7 +63,7 @@ pub fn run(cpus: Cpus, rounds: u32, seconds: u32) -> Result<Value> {
         for round in 1..=rounds {
             for (mode, samples) in modes.iter().zip(&mut samples) {
                 eprintln!("[{round}/{rounds}] modes {name} {mode:?}");
-                samples.push(sample(&program, *mode, load, cpus, seconds)?);
+                samples.push(sample(&program, *mode, load, cpus, seconds, settings)?);
             }
         }
         rows[0].extend([heading, "CPU µs"].map(str::to_owned));
@@ -89,6 +89,7 @@ fn sample(
     (load, label, _, factor): (&str, &str, &str, f64),
     cpus: Cpus,
     seconds: u32,
+    settings: &str,
 ) -> Result<Sample> {
     let net = Network::new()?;
     let address = net.server.address(Family::V4, PORT);
@@ -100,7 +101,8 @@ fn sample(
         };
         let command = host
             .command(program)
-            .words(format!("{api} {load} {address} {seconds}"));
+            .words(format!("{api} {load} {address} {seconds}"))
+            .env("XLIO_INLINE_CONFIG", settings);
         match mode {
             Mode::Kernel | Mode::Ultra => command.cpu(cpu),
             Mode::RunToCompletion => command.cpu(cpu).path(Path::Packet),

@@ -4,6 +4,11 @@ use anyhow::{Context, Result};
 
 use super::workloads::{Figures, PORT, Setup};
 
+/// wrk's own report ends at the 99th percentile. With only `done`, no Lua runs for a request.
+const TAIL: &str = "function done(_, latency)
+    print('p99_us=' .. latency:percentile(99) .. ' p999_us=' .. latency:percentile(99.9))
+end";
+
 pub fn run(setup: &Setup<'_>) -> Result<(Figures, String)> {
     let directory = setup.net.server.dir();
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
@@ -17,6 +22,7 @@ pub fn run(setup: &Setup<'_>) -> Result<(Figures, String)> {
     );
     std::fs::write(directory.join("nginx.conf"), configuration)?;
     std::fs::write(directory.join("small"), [b'x'; 612])?;
+    std::fs::write(directory.join("tail.lua"), TAIL)?;
     let url = format!("http://{}:{PORT}/small", setup.ip());
     setup.measure(
         setup
@@ -28,14 +34,19 @@ pub fn run(setup: &Setup<'_>) -> Result<(Figures, String)> {
         setup
             .client_host()
             .command("wrk")
-            .words(format!("-t 1 -c 50 -d {} {url}", setup.seconds)),
+            .words(format!("-t 1 -c 50 -d {} {url} -s", setup.seconds))
+            .arg(directory.join("tail.lua")),
         |output| {
             let failed = ["Non-2xx", "Socket errors"]
                 .iter()
                 .any(|sign| output.stdout.contains(sign));
             let value = output.number_after("Requests/sec:")? / 1e3;
+            let tail = Some([
+                output.number_after("p99_us=")?,
+                output.number_after("p999_us=")?,
+            ]);
             (!failed)
-                .then_some(Figures { value, tail: None })
+                .then_some(Figures { value, tail })
                 .with_context(|| output.to_string())
         },
     )

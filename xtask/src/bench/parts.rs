@@ -3,7 +3,6 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::machine::Cpus;
 use crate::table;
 
 /// It has no counterpart in the kernel, so it stands outside the rounds and variants.
@@ -43,30 +42,7 @@ pub fn stack() -> Result<Value> {
     Ok(figures)
 }
 
-/// Runs `xlio-ring`'s `bare_frames`, the floor under a round trip on `packet`.
-pub fn bare_frames() -> Result<Value> {
-    let output = example("xlio-ring --example bare_frames -- packet")?;
-    let row = output
-        .lines()
-        .last()
-        .and_then(|row| row.split_whitespace().nth(1));
-    let micros: f64 = row.context("bare_frames printed no row")?.parse()?;
-    println!("  Bare frames on `packet` take {micros:.2} µs\n");
-    Ok(micros.into())
-}
-
-/// Runs `xlio-local`'s `bare_ring`, the floor under a same-host round trip.
-pub fn bare_ring(cpus: Cpus) -> Result<Value> {
-    let output = example(&format!(
-        "xlio-local --example bare_ring -- {} {}",
-        cpus.client, cpus.server
-    ))?;
-    let micros: f64 = output.trim().trim_start_matches("p50_us=").parse()?;
-    println!("  A bare shared ring takes {micros:.2} µs\n");
-    Ok(micros.into())
-}
-
-fn example(arguments: &str) -> Result<String> {
+pub fn example(arguments: &str) -> Result<String> {
     let output = xlio_tests::cargo()
         .args(format!("run --quiet --release -p {arguments}").split(' '))
         .stderr(std::process::Stdio::inherit())

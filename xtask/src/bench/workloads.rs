@@ -296,7 +296,7 @@ pub const WORKLOADS: &[Workload] = &[
         title: "Same host: iperf3, one stream",
         unit: "Gb/s",
         programs: &["iperf3"],
-        run: |setup| iperf3(setup, "--congestion cubic", 1e9),
+        run: |setup| iperf3(setup, "", 1e9),
         ..LOCAL_RATE
     },
     Workload {
