@@ -159,10 +159,10 @@ impl Output {
     /// The number that follows the first `label` in the standard output.
     pub fn number_after(&self, label: &str) -> Result<f64> {
         let number = |(_, rest): (&str, &str)| {
-            let mut digits = rest
-                .trim_start()
-                .split(|c: char| !c.is_ascii_digit() && c != '.');
-            digits.next()?.parse().ok()
+            let rest = rest.trim_start();
+            let sign = usize::from(rest.starts_with('-'));
+            let mut digits = rest[sign..].split(|c: char| !c.is_ascii_digit() && c != '.');
+            rest[..sign + digits.next()?.len()].parse().ok()
         };
         self.stdout
             .split_once(label)

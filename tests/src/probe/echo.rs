@@ -1,7 +1,9 @@
 //! Small exchanges: an echo server and its clients.
 
+use std::ffi::{c_int, c_void};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -135,17 +137,32 @@ pub fn spawn(time: Duration, program: &str) -> Result<()> {
     })
 }
 
-/// The fastest of many batches, since the difference that is looked for is a few nanoseconds.
+/// What `read` costs beyond the C library's own. They alternate, since the system call's time
+/// drifts by more than that.
 pub fn ordinary() -> Result<()> {
+    type Read = unsafe extern "C" fn(c_int, *mut c_void, usize) -> isize;
     const BATCH: u32 = 1000;
-    let mut file = std::fs::File::open("/dev/null")?;
-    let mut best = Duration::MAX;
-    for _ in 0..2000 {
-        let start = Instant::now();
-        (0..BATCH).try_for_each(|_| file.read(&mut [0]).map(drop))?;
-        best = best.min(start.elapsed());
-    }
-    println!("ns={:.2}", best.as_secs_f64() * 1e9 / f64::from(BATCH));
+    let file = std::fs::File::open("/dev/null")?;
+    let nanos = |read: Read| {
+        let (start, mut byte) = (Instant::now(), 0u8);
+        for _ in 0..BATCH {
+            // SAFETY: the buffer has that length.
+            let len = unsafe { read(file.as_raw_fd(), (&raw mut byte).cast(), 1) };
+            ensure!(len == 0, "read gave {len}");
+        }
+        Ok(start.elapsed().as_secs_f64() * 1e9 / f64::from(BATCH))
+    };
+    // SAFETY: the names are C strings, and `Read` is the function's signature.
+    let own = unsafe {
+        let library = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY);
+        ensure!(!library.is_null(), "the C library is not glibc");
+        std::mem::transmute::<*mut c_void, Option<Read>>(libc::dlsym(library, c"read".as_ptr()))
+    };
+    let own = own.context("the C library has no read")?;
+    let extra = (0..1000).map(|_| Ok(nanos(libc::read)? - nanos(own)?));
+    let mut extra = extra.collect::<Result<Vec<_>>>()?;
+    extra.sort_by(f64::total_cmp);
+    println!("ns={:.2}", extra[extra.len() / 2]);
     Ok(())
 }
 

@@ -230,7 +230,7 @@ pub const WORKLOADS: &[Workload] = &[
     },
     Workload {
         name: "ordinary",
-        title: "A read from a descriptor that is no socket",
+        title: "A read from a descriptor that is no socket, beyond the C library's own",
         unit: "ns",
         stays_on_kernel: true,
         run: footprint::ordinary,
