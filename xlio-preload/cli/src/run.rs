@@ -16,7 +16,7 @@ const INLINE: &str = "XLIO_INLINE_CONFIG";
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  xlio run -- redis-server                   same-host clients only
+  xlio run -- redis-server                   same-host clients, and NVIDIA adapters
   xlio run -i eth0 -i eth1:xdp -- nginx      also these interfaces
   xlio run --set wmem=8M --set log.level=details -- iperf3 -s")]
 pub struct Options {
