@@ -118,6 +118,28 @@ CASE(a_reset_outlasts_a_write_that_changed_path, RETURNS) {
     SELF SHOW(finish(&task)), SHOW(send(fd, "a", 1, MSG_NOSIGNAL));
 }
 
+/* Takes the number from under a call that has changed path. */
+static void leaves_the_next_owner_alone(struct call call) {
+    int fd = stream(), ends[2];
+    static struct task task;
+    OK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends));
+    put(ends[1], "theirs");
+    deliver(fd, "ab");
+    SELF start(&task, call, fd);
+    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), usleep(20000), until_asleep(task.id);
+    SELF OK(dup2(ends[0], fd));
+    PEER reset(fd);
+    SELF SHOW(finish(&task)), SHOW(queued(ends[0], FIONREAD)), SHOW(queued(ends[1], FIONREAD));
+}
+
+CASE(a_write_that_changed_path_keeps_to_its_socket, RETURNS) {
+    leaves_the_next_owner_alone((struct call){"send", write_more_than_fits});
+}
+
+CASE(a_waitall_that_changed_path_keeps_to_its_socket, RETURNS) {
+    leaves_the_next_owner_alone((struct call){"recv", read_all_of_60});
+}
+
 static long read_all_of_50_and_10(int fd) {
     struct iovec pieces[] = {{buffer, 50}, {buffer + 50, 10}};
     return recvmsg(fd, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = 2}, MSG_WAITALL);

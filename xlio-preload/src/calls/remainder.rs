@@ -12,6 +12,8 @@ use libc::iovec;
 use crate::real;
 
 const SIOCATMARK: c_ulong = 0x8905;
+/// `poll` can sleep for ever on a number that has changed hands, so it looks again this often.
+const RECHECK: Duration = Duration::from_millis(100);
 
 /// Sends what follows the first `done` bytes, and returns the count in all.
 #[cold]
@@ -20,10 +22,10 @@ pub(super) unsafe fn send(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int
     let flags = flags | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
     each_piece(pieces, done, |start, len| {
         let mut sent = 0;
-        while !socket.has_hung_up() {
+        while socket.is_same() && !socket.has_hung_up() {
             match real::send(fd, start.add(sent), len - sent, flags) {
                 more @ 0.. => sent += more as usize,
-                _ if *libc::__errno_location() == libc::EAGAIN => {}
+                _ if real::errno() == libc::EAGAIN => {}
                 _ => break,
             }
             if sent == len {
@@ -51,6 +53,9 @@ pub(super) unsafe fn receive(fd: RawFd, pieces: &[iovec], done: usize, flags: c_
     // `poll` alone would overlook bytes below the low-water mark.
     let has_bytes = || socket.ask(libc::FIONREAD) > 0;
     each_piece(pieces, done, |start, len| {
+        if !socket.is_same() {
+            return 0;
+        }
         let goes_on = has_bytes()
             || (socket.wait(libc::POLLIN | libc::POLLPRI) != 0
                 && (!socket.has_hung_up() || has_bytes()));
@@ -87,51 +92,61 @@ unsafe fn each_piece(
 /// The kernel's socket, and how long the program's call may wait for it.
 struct Socket {
     fd: RawFd,
+    cookie: u64,
     blocks: bool,
     deadline: Option<Instant>,
 }
 
 impl Socket {
     unsafe fn new(fd: RawFd, flags: c_int, timeout_option: c_int) -> Self {
-        let mut limit: libc::timeval = std::mem::zeroed();
-        let mut len = size_of_val(&limit) as libc::socklen_t;
-        let value = (&raw mut limit).cast();
-        real::getsockopt(fd, libc::SOL_SOCKET, timeout_option, value, &raw mut len);
+        let limit: libc::timeval = option(fd, timeout_option);
         let limit = Duration::new(limit.tv_sec as u64, limit.tv_usec as u32 * 1000);
         Self {
             fd,
+            cookie: option(fd, libc::SO_COOKIE),
             blocks: flags & libc::MSG_DONTWAIT == 0
                 && real::fcntl(fd, libc::F_GETFL, 0) & libc::O_NONBLOCK == 0,
             deadline: (Instant::now().checked_add(limit)).filter(|_| !limit.is_zero()),
         }
     }
 
-    /// The events, or 0 if the call must not block, its time is up, or a signal came.
+    /// False once another thread has closed the number, which may now be another file's.
+    unsafe fn is_same(&self) -> bool {
+        option::<u64>(self.fd, libc::SO_COOKIE) == self.cookie
+    }
+
+    /// The events, or 0 if the call must not block, its time is up, a signal came or it was closed.
     unsafe fn wait(&self, events: c_short) -> c_short {
-        let left = (self.deadline).map(|end| end.saturating_duration_since(Instant::now()));
-        match self.blocks {
-            true => self.poll(events, left),
-            false => 0,
+        loop {
+            let left = match self.deadline {
+                _ if !self.blocks => return 0,
+                Some(end) => end.saturating_duration_since(Instant::now()),
+                None => RECHECK,
+            };
+            match self.poll(events, left.min(RECHECK)) {
+                Some(0) if !left.is_zero() && self.is_same() => {}
+                Some(ready) if self.is_same() => return ready,
+                _ => return 0,
+            }
         }
     }
 
     unsafe fn has_hung_up(&self) -> bool {
-        self.poll(0, Some(Duration::ZERO)) & libc::POLLHUP != 0
+        (self.poll(0, Duration::ZERO)).is_some_and(|ready| ready & libc::POLLHUP != 0)
     }
 
-    unsafe fn poll(&self, events: c_short, limit: Option<Duration>) -> c_short {
+    unsafe fn poll(&self, events: c_short, limit: Duration) -> Option<c_short> {
         let mut entry = libc::pollfd {
             fd: self.fd,
             events,
             revents: 0,
         };
-        let limit = limit.map(|limit| libc::timespec {
+        let limit = libc::timespec {
             tv_sec: limit.as_secs() as _,
             tv_nsec: limit.subsec_nanos().into(),
-        });
-        let limit = limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
-        real::ppoll(&raw mut entry, 1, limit, std::ptr::null());
-        entry.revents
+        };
+        let count = real::ppoll(&raw mut entry, 1, &raw const limit, std::ptr::null());
+        (count >= 0).then_some(entry.revents)
     }
 
     unsafe fn ask(&self, request: c_ulong) -> c_int {
@@ -139,4 +154,17 @@ impl Socket {
         real::ioctl(self.fd, request, (&raw mut answer).expose_provenance());
         answer
     }
+}
+
+/// A socket option of plain integers, or zeroes if the descriptor has none.
+unsafe fn option<T>(fd: RawFd, name: c_int) -> T {
+    let (mut value, mut len) = (std::mem::zeroed::<T>(), size_of::<T>() as libc::socklen_t);
+    real::getsockopt(
+        fd,
+        libc::SOL_SOCKET,
+        name,
+        (&raw mut value).cast(),
+        &raw mut len,
+    );
+    value
 }
