@@ -37,7 +37,7 @@ mod workers;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[doc(hidden)]
-pub use endpoint::AtOnce;
+pub use endpoint::{AtOnce, Patience};
 pub use endpoint::{Endpoint, KernelCall, Locked, Outcome};
 pub use frontend::{Frontend, Role};
 pub use options::{InterfaceName, Monitoring, Options, Report, WorkerPolicy};
@@ -48,9 +48,9 @@ pub use socket::{Incoming, Outgoing, Queue, Received, Socket, Stop};
 pub use thread::{Caller, Thread};
 pub use wait::{Wait, Woken, poll};
 pub use watch::{Place, Watcher, Watchers};
-#[doc(hidden)]
-pub use xlio_host::PrivateFd;
 pub use xlio_host::keeper;
+#[doc(hidden)]
+pub use xlio_host::{PrivateFd, Shadow};
 pub use xlio_netstack::{Congestion, Readiness};
 pub use xlio_ring::{Backend, Mlx5Options, Moderation, Strides, Timestamps, Transport};
 

@@ -67,40 +67,44 @@ CASE(urgent_data_received, RETURNS) {
 
 static long read_all_of_60(int fd) { return recv(fd, buffer, 60, MSG_WAITALL); }
 
-CASE(urgent_mark_ends_a_waitall, RETURNS) {
+static struct task blocked;
+
+/* A connection on which `call` sleeps, with "ab" there to read. */
+static int stream_in(struct call call) {
     int fd = stream();
-    static struct task task;
     deliver(fd, "ab");
-    SELF start(&task, (struct call){"recv", read_all_of_60}, fd);
+    SELF start(&blocked, call, fd);
+    return fd;
+}
+
+/* The same, after the call has gone on to the kernel. */
+static int stream_moved_in(struct call call) {
+    int fd = stream_in(call);
+    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), usleep(20000), until_asleep(blocked.id);
+    return fd;
+}
+
+static void urgent_mark_ends_it(int fd) {
     PEER SHOW(send(fd, "!", 1, MSG_OOB));
     /* Linux ends the read only once there is something after the mark, or SIGURG. */
     SELF await(fd, POLLPRI);
     PEER put(fd, "c");
-    SELF SHOW(finish(&task)), READ(recv(fd, buffer, 1, MSG_OOB)), READ(read(fd, buffer, 60));
+    SELF SHOW(finish(&blocked)), READ(recv(fd, buffer, 1, MSG_OOB)), READ(read(fd, buffer, 60));
     exchange(fd, 10);
+}
+
+CASE(urgent_mark_ends_a_waitall, RETURNS) {
+    urgent_mark_ends_it(stream_in((struct call){"recv", read_all_of_60}));
 }
 
 CASE(urgent_mark_ends_a_waitall_that_changed_path, RETURNS) {
-    int fd = stream();
-    static struct task task;
-    deliver(fd, "ab");
-    SELF start(&task, (struct call){"recv", read_all_of_60}, fd);
-    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), usleep(20000);
-    PEER SHOW(send(fd, "!", 1, MSG_OOB));
-    SELF await(fd, POLLPRI);
-    PEER put(fd, "c");
-    SELF SHOW(finish(&task)), READ(recv(fd, buffer, 1, MSG_OOB)), READ(read(fd, buffer, 60));
-    exchange(fd, 10);
+    urgent_mark_ends_it(stream_moved_in((struct call){"recv", read_all_of_60}));
 }
 
 CASE(a_reset_outlasts_a_waitall_that_changed_path, RETURNS) {
-    int fd = stream();
-    static struct task task;
-    deliver(fd, "ab");
-    SELF start(&task, (struct call){"recv", read_all_of_60}, fd);
-    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), usleep(20000);
+    int fd = stream_moved_in((struct call){"recv", read_all_of_60});
     PEER reset(fd);
-    SELF SHOW(finish(&task)), READ(read(fd, buffer, 60));
+    SELF SHOW(finish(&blocked)), READ(read(fd, buffer, 60));
 }
 
 static long write_more_than_fits(int fd) {
@@ -110,26 +114,19 @@ static long write_more_than_fits(int fd) {
 }
 
 CASE(a_reset_outlasts_a_write_that_changed_path, RETURNS) {
-    int fd = stream();
-    static struct task task;
-    SELF start(&task, (struct call){"send", write_more_than_fits}, fd);
-    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), usleep(20000);
+    int fd = stream_moved_in((struct call){"send", write_more_than_fits});
     PEER reset(fd);
-    SELF SHOW(finish(&task)), SHOW(send(fd, "a", 1, MSG_NOSIGNAL));
+    SELF SHOW(finish(&blocked)), SHOW(send(fd, "a", 1, MSG_NOSIGNAL));
 }
 
 /* Takes the number from under a call that has changed path. */
 static void leaves_the_next_owner_alone(struct call call) {
-    int fd = stream(), ends[2];
-    static struct task task;
+    int fd = stream_moved_in(call), ends[2];
     OK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends));
     put(ends[1], "theirs");
-    deliver(fd, "ab");
-    SELF start(&task, call, fd);
-    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), usleep(20000), until_asleep(task.id);
     SELF OK(dup2(ends[0], fd));
     PEER reset(fd);
-    SELF SHOW(finish(&task)), SHOW(queued(ends[0], FIONREAD)), SHOW(queued(ends[1], FIONREAD));
+    SELF SHOW(finish(&blocked)), SHOW(queued(ends[0], FIONREAD)), SHOW(queued(ends[1], FIONREAD));
 }
 
 CASE(a_write_that_changed_path_keeps_to_its_socket, RETURNS) {
@@ -146,13 +143,10 @@ static long read_all_of_50_and_10(int fd) {
 }
 
 CASE(a_waitall_that_changed_path_ends_below_the_low_water_mark, RETURNS) {
-    int fd = stream();
-    static struct task task;
-    deliver(fd, "ab");
-    SELF start(&task, (struct call){"recvmsg", read_all_of_50_and_10}, fd);
-    SELF set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), set(fd, SOL_SOCKET, SO_RCVLOWAT, 32), usleep(20000);
+    int fd = stream_moved_in((struct call){"recvmsg", read_all_of_50_and_10});
+    SELF set(fd, SOL_SOCKET, SO_RCVLOWAT, 32);
     PEER put_pattern(fd, 0, 58);
-    SELF SHOW(finish(&task));
+    SELF SHOW(finish(&blocked));
 }
 
 CASE(urgent_data_reaches_epoll, RETURNS) {

@@ -4,10 +4,11 @@
 //! mark. A new call would take the one and pass the other, so this waits in `poll` instead.
 
 use std::ffi::{c_int, c_short, c_ulong, c_void};
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use libc::iovec;
+use xlio_socket::{Patience, Shadow};
 
 use crate::real;
 
@@ -18,7 +19,7 @@ const RECHECK: Duration = Duration::from_millis(100);
 /// Sends what follows the first `done` bytes, and returns the count in all.
 #[cold]
 pub(super) unsafe fn send(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int) -> isize {
-    let socket = Socket::new(fd, flags, libc::SO_SNDTIMEO);
+    let socket = Socket::new(fd, flags, |patience| patience.send);
     let flags = flags | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
     each_piece(pieces, done, |start, len| {
         let mut sent = 0;
@@ -49,7 +50,7 @@ pub(super) unsafe fn send(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int
 /// The same for a read with `MSG_WAITALL`.
 #[cold]
 pub(super) unsafe fn receive(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int) -> isize {
-    let socket = Socket::new(fd, flags, libc::SO_RCVTIMEO);
+    let socket = Socket::new(fd, flags, |patience| patience.recv);
     // `poll` alone would overlook bytes below the low-water mark.
     let has_bytes = || socket.ask(libc::FIONREAD) > 0;
     each_piece(pieces, done, |start, len| {
@@ -92,27 +93,26 @@ unsafe fn each_piece(
 /// The kernel's socket, and how long the program's call may wait for it.
 struct Socket {
     fd: RawFd,
-    cookie: u64,
+    cookie: Option<u64>,
     blocks: bool,
     deadline: Option<Instant>,
 }
 
 impl Socket {
-    unsafe fn new(fd: RawFd, flags: c_int, timeout_option: c_int) -> Self {
-        let limit: libc::timeval = option(fd, timeout_option);
-        let limit = Duration::new(limit.tv_sec as u64, limit.tv_usec as u32 * 1000);
+    unsafe fn new(fd: RawFd, flags: c_int, limit: fn(Patience) -> Option<Duration>) -> Self {
+        let shadow = Shadow(BorrowedFd::borrow_raw(fd));
+        let patience = Patience::read(shadow);
         Self {
             fd,
-            cookie: option(fd, libc::SO_COOKIE),
-            blocks: flags & libc::MSG_DONTWAIT == 0
-                && real::fcntl(fd, libc::F_GETFL, 0) & libc::O_NONBLOCK == 0,
-            deadline: (Instant::now().checked_add(limit)).filter(|_| !limit.is_zero()),
+            cookie: shadow.cookie().ok(),
+            blocks: flags & libc::MSG_DONTWAIT == 0 && !patience.nonblocking,
+            deadline: limit(patience).and_then(|limit| Instant::now().checked_add(limit)),
         }
     }
 
     /// False once another thread has closed the number, which may now be another file's.
     unsafe fn is_same(&self) -> bool {
-        option::<u64>(self.fd, libc::SO_COOKIE) == self.cookie
+        Shadow(BorrowedFd::borrow_raw(self.fd)).cookie().ok() == self.cookie
     }
 
     /// The events, or 0 if the call must not block, its time is up, a signal came or it was closed.
@@ -154,17 +154,4 @@ impl Socket {
         real::ioctl(self.fd, request, (&raw mut answer).expose_provenance());
         answer
     }
-}
-
-/// A socket option of plain integers, or zeroes if the descriptor has none.
-unsafe fn option<T>(fd: RawFd, name: c_int) -> T {
-    let (mut value, mut len) = (std::mem::zeroed::<T>(), size_of::<T>() as libc::socklen_t);
-    real::getsockopt(
-        fd,
-        libc::SOL_SOCKET,
-        name,
-        (&raw mut value).cast(),
-        &raw mut len,
-    );
-    value
 }

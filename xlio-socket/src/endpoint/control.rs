@@ -46,15 +46,19 @@ impl Choices {
 
 /// How long calls may block.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Patience {
-    pub(super) nonblocking: bool,
-    pub(super) send: Option<Duration>,
-    pub(super) recv: Option<Duration>,
+pub struct Patience {
+    /// `O_NONBLOCK`.
+    pub nonblocking: bool,
+    /// `SO_SNDTIMEO`.
+    pub send: Option<Duration>,
+    /// `SO_RCVTIMEO`.
+    pub recv: Option<Duration>,
     pub(super) recv_lowat: usize,
 }
 
 impl Patience {
-    pub(super) fn read(shadow: Shadow<'_>) -> Self {
+    /// Asks the kernel.
+    pub fn read(shadow: Shadow<'_>) -> Self {
         Self {
             nonblocking: fcntl_getfl(shadow).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK)),
             send: socket_timeout(shadow, Timeout::Send).ok().flatten(),

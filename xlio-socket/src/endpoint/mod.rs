@@ -25,7 +25,7 @@ use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 
 pub(crate) use control::Choices;
-use control::Patience;
+pub use control::Patience;
 pub use express::AtOnce;
 use path::Path;
 pub use transfer::{KernelCall, Outcome};

@@ -5,7 +5,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde_json::{Value, json};
 
 use super::parts::example;
-use super::report::median;
+use super::report::{median, spread};
 use crate::machine::Cpus;
 
 /// It is measured in each round of its workload, since a machine's speed drifts.
@@ -40,12 +40,8 @@ impl Floor {
     /// Prints the rounds' median and range, and returns them.
     pub fn report(self, runs: &[f64]) -> Value {
         let runs = || runs.iter().copied();
-        let [median, min, max] = [
-            median(runs()),
-            runs().reduce(f64::min),
-            runs().reduce(f64::max),
-        ]
-        .map(|figure| figure.unwrap_or(f64::NAN));
+        let median = median(runs()).unwrap_or(f64::NAN);
+        let (min, max) = spread(runs()).unwrap_or((f64::NAN, f64::NAN));
         println!("  {}: {median:.2} µs ({min:.2}-{max:.2})\n", self.title);
         json!({ "median": median, "min": min, "max": max, "runs": runs().collect::<Value>() })
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use xlio_tests::probe::CROWD_EXCHANGES;
 use xlio_tests::{Family, Host, Process, Signal};
 
-use super::workloads::{Figures, PORT, Setup};
+use super::workloads::{Figures, PORT, Setup, tail};
 use crate::probe;
 
 /// Long enough for closes to finish and spinning to stop.
@@ -106,14 +106,10 @@ pub fn start_up(setup: &Setup<'_>) -> Result<(Figures, String)> {
             &format!("spawn {} true", setup.seconds),
         )?)
         .run()?;
-    let tail = [
-        output.number_after("p99_us=")?,
-        output.number_after("p999_us=")?,
-    ];
     Ok((
         Figures {
             value: output.number_after("p50_us=")?,
-            tail: Some(tail),
+            tail: Some(tail(&output)?),
         },
         output.stderr,
     ))

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::workloads::{Figures, PORT, Setup};
+use super::workloads::{Figures, PORT, Setup, tail};
 
 /// wrk's own report ends at the 99th percentile. With only `done`, no Lua runs for a request.
 const TAIL: &str = "function done(_, latency)
@@ -41,10 +41,7 @@ pub fn run(setup: &Setup<'_>) -> Result<(Figures, String)> {
                 .iter()
                 .any(|sign| output.stdout.contains(sign));
             let value = output.number_after("Requests/sec:")? / 1e3;
-            let tail = Some([
-                output.number_after("p99_us=")?,
-                output.number_after("p999_us=")?,
-            ]);
+            let tail = Some(tail(output)?);
             (!failed)
                 .then_some(Figures { value, tail })
                 .with_context(|| output.to_string())

@@ -17,15 +17,19 @@ pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     Some(below.midpoint(above))
 }
 
+/// The least and the most.
+pub fn spread(values: impl Iterator<Item = f64>) -> Option<(f64, f64)> {
+    let pairs = values.map(|value| (value, value));
+    pairs.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+}
+
 impl Series {
     fn values(&self) -> impl Iterator<Item = f64> {
         self.samples.iter().map(|sample| sample.figures.value)
     }
 
     fn spread(&self) -> Option<(f64, f64)> {
-        self.values()
-            .reduce(f64::min)
-            .zip(self.values().reduce(f64::max))
+        spread(self.values())
     }
 
     fn tail(&self, index: usize) -> Option<f64> {

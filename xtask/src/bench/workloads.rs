@@ -421,6 +421,14 @@ fn sockperf_at(
     )
 }
 
+/// The percentiles that our own programs and scripts print.
+pub fn tail(output: &Output) -> Result<[f64; 2]> {
+    Ok([
+        output.number_after("p99_us=")?,
+        output.number_after("p999_us=")?,
+    ])
+}
+
 fn round_trip(output: &Output) -> Result<Figures> {
     let percentile = |rank| output.number_after(&format!("percentile {rank} ="));
     Ok(Figures {
@@ -509,13 +517,9 @@ fn short_connections(setup: &Setup<'_>) -> Result<(Figures, String)> {
             &format!("churn {} {address}", setup.seconds),
         )?,
         |output| {
-            let tail = [
-                output.number_after("p99_us=")?,
-                output.number_after("p999_us=")?,
-            ];
             Ok(Figures {
                 value: output.number_after("per_second=")? / 1e3,
-                tail: Some(tail),
+                tail: Some(tail(output)?),
             })
         },
     )
