@@ -25,6 +25,7 @@ pub const FI_LOCAL_COMM: u64 = 1 << 51;
 pub const FI_REMOTE_COMM: u64 = 1 << 52;
 pub const FI_CONTEXT2: u64 = 1 << 52;
 pub const FI_PROV_ATTR_ONLY: u64 = 1 << 54;
+pub const FI_RX_CQ_DATA: u64 = 1 << 56;
 pub const FI_SOURCE: u64 = 1 << 57;
 pub const FI_DISCARD: u64 = 1 << 58;
 pub const FI_SYNC_ERR: u64 = 1 << 58;
@@ -51,6 +52,7 @@ pub const FI_SOCKADDR: u32 = 1;
 pub const FI_SOCKADDR_IN: u32 = 2;
 pub const FI_SOCKADDR_IN6: u32 = 3;
 pub const FI_ADDR_STR: u32 = 9;
+pub const FI_ADDR_EFA: u32 = 12;
 pub const FI_TC_DSCP: u32 = 256;
 
 pub const FI_CLASS_FABRIC: usize = 1;
@@ -61,6 +63,11 @@ pub const FI_CLASS_MR: usize = 12;
 pub const FI_CLASS_EQ: usize = 13;
 pub const FI_CLASS_CQ: usize = 14;
 
+pub const FI_CONNREQ: u32 = 1;
+pub const FI_CONNECTED: u32 = 2;
+pub const FI_SHUTDOWN: u32 = 3;
+
+pub const FI_EP_MSG: c_int = 1;
 pub const FI_EP_RDM: c_int = 3;
 pub const FI_AV_TABLE: c_int = 2;
 pub const FI_THREAD_SAFE: c_int = 1;

@@ -4,6 +4,7 @@
 mod attributes;
 mod constants;
 mod objects;
+pub mod system;
 
 use std::ffi::c_void;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};

@@ -2,18 +2,17 @@
 //! messages, and reads and writes of regions are its own.
 
 mod hub;
-mod library;
 mod station;
 
-use std::sync::Arc;
+use std::net::IpAddr;
 use std::{io, ptr};
 
+use xlio_fabric_abi::system::{Entry, Hints, Infos, OpenDomain};
 use xlio_fabric_abi::{
-    self as abi, FI_MR_VIRT_ADDR, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND,
-    FI_WRITE,
+    FI_ADDR_EFA, FI_CONTEXT, FI_CONTEXT2, FI_EP_RDM, FI_MSG, FI_READ, FI_RECV, FI_REMOTE_READ,
+    FI_REMOTE_WRITE, FI_RMA, FI_SEND, FI_WRITE,
 };
 
-use self::library::{Entry, Infos, Object, library};
 use self::station::Station;
 use super::{Listening, Registration, Transport, random};
 use crate::address::Place;
@@ -21,6 +20,18 @@ use crate::error::{Doing, Result};
 use crate::interface::host_name;
 use crate::memory::Memory;
 use crate::{Access, Address, Interface, Provider};
+
+/// Asks for what we can run on: reliable connectionless messages and RMA.
+fn infos(provider: Option<&str>, node: Option<&str>, service: Option<&str>) -> io::Result<Infos> {
+    Infos::get(Hints {
+        provider,
+        node,
+        service,
+        endpoint: FI_EP_RDM,
+        caps: FI_MSG | FI_RMA,
+        mode: FI_CONTEXT | FI_CONTEXT2,
+    })
+}
 
 fn describe(entry: Entry<'_>) -> Interface {
     let [ofi_provider, device] = entry.names();
@@ -33,13 +44,10 @@ fn describe(entry: Entry<'_>) -> Interface {
 
 pub fn interfaces(provider: Option<&str>) -> Vec<Interface> {
     let mut found = Vec::new();
-    for entry in Infos::get(provider, None, None)
-        .iter()
-        .flat_map(Infos::iter)
-    {
+    for entry in infos(provider, None, None).iter().flat_map(Infos::iter) {
         let interface = describe(entry);
-        let is_scoped =
-            matches!(entry.ip(), Some(std::net::IpAddr::V6(ip)) if ip.is_unicast_link_local());
+        let is_scoped = entry.info().addr_format != FI_ADDR_EFA
+            && matches!(entry.ip(), Some(IpAddr::V6(ip)) if ip.is_unicast_link_local());
         if !is_scoped && !found.contains(&interface) {
             found.push(interface);
         }
@@ -51,10 +59,7 @@ pub fn interfaces(provider: Option<&str>) -> Vec<Interface> {
 #[derive(Clone)]
 pub struct Ofi {
     interface: Interface,
-    fabric: Arc<Object<abi::Fabric>>,
-    domain: Arc<Object<abi::Domain>>,
-    uses_addresses: bool,
-    key_mask: u64,
+    open: OpenDomain,
 }
 
 /// Runs `job` on libfabric's description of `interface`.
@@ -63,69 +68,39 @@ fn with_entry<T>(
     service: Option<&str>,
     job: impl FnOnce(Entry<'_>) -> io::Result<T>,
 ) -> io::Result<T> {
-    let node = interface.ip().is_ok().then_some(interface.node.as_str());
-    let infos = Infos::get(interface.ofi_provider.as_deref(), node, service)?;
+    let provider = interface.ofi_provider.as_deref();
+    let infos = match provider {
+        // Its node is a GID, and it has no ports.
+        Some("efa") => infos(provider, None, None),
+        _ => infos(
+            provider,
+            interface.ip().is_ok().then_some(&interface.node),
+            service,
+        ),
+    }?;
     let entry = infos.iter().find(|&entry| describe(entry) == *interface);
     job(entry.ok_or_else(|| io::Error::other("libfabric does not list that interface"))?)
 }
 
 impl Ofi {
     pub fn open(interface: &Interface) -> Result<Self> {
-        let open = |entry: Entry<'_>| {
-            let (library, (fabric, attributes, _)) = (library()?, entry.attributes());
-            // SAFETY: these are `fi_fabric` and `fi_domain`, with libfabric's own description.
-            unsafe {
-                let fabric: Arc<Object<abi::Fabric>> = Arc::new(Object::open(None, |out| {
-                    (library.fabric)(ptr::from_ref(fabric).cast_mut(), out, ptr::null_mut())
-                })?);
-                let domain = Object::open(Some(fabric.clone()), |out| {
-                    ((*fabric.ops).domain)(fabric.fid(), entry.as_ptr(), out, ptr::null_mut())
-                })?;
-                Ok(Self {
-                    interface: interface.clone(),
-                    fabric,
-                    domain: Arc::new(domain),
-                    uses_addresses: attributes.mr_mode & FI_MR_VIRT_ADDR != 0,
-                    key_mask: u64::MAX >> (64 - 8 * attributes.mr_key_size.clamp(1, 8)),
-                })
-            }
-        };
-        with_entry(interface, None, open).doing("open a libfabric domain")
+        Ok(Self {
+            interface: interface.clone(),
+            open: with_entry(interface, None, OpenDomain::open).doing("open a libfabric domain")?,
+        })
     }
 
     /// # Safety
     /// The memory must outlive the registration.
     unsafe fn pin(&self, address: usize, len: usize, access: u64) -> io::Result<Registration> {
-        let (domain, start, key) = (
-            &self.domain,
-            ptr::with_exposed_provenance_mut(address),
-            random() & self.key_mask,
-        );
-        // SAFETY: this is `fi_mr_reg`; the rest is the caller's promise.
-        let region: Object<abi::Mr> = unsafe {
-            Object::open(Some(domain.clone()), |out| {
-                ((*domain.mr).reg)(
-                    domain.fid(),
-                    start,
-                    len,
-                    access,
-                    0,
-                    key,
-                    0,
-                    out,
-                    ptr::null_mut(),
-                )
-            })?
-        };
+        let start = ptr::with_exposed_provenance_mut(address);
+        // SAFETY: the caller's promise.
+        let pinned = unsafe { self.open.register(start, len, access, random()) }?;
         Ok(Registration {
-            local: region.mem_desc.expose_provenance() as u64,
-            remote: region.key,
-            base: if self.uses_addresses {
-                address as u64
-            } else {
-                0
-            },
-            _handle: Box::new(region),
+            local: pinned.region.mem_desc.expose_provenance() as u64,
+            remote: pinned.region.key,
+            base: pinned.base,
+            _handle: Box::new(pinned.region),
         })
     }
 }
@@ -153,9 +128,15 @@ impl Transport for Ofi {
         ) | flag(access.contains(Access::REMOTE_READ), FI_REMOTE_READ)
             | flag(access.contains(Access::REMOTE_WRITE), FI_REMOTE_WRITE);
         // SAFETY: registrations are stored so that they are dropped before their memory.
-        let registration = unsafe { self.pin(memory.address, memory.len, flags) };
-        registration
-            .map(Some)
-            .doing(format_args!("register {} bytes with libfabric", memory.len))
+        match unsafe { self.pin(memory.address, memory.len, flags) } {
+            // Before libfabric 2.5, EFA asks the adapter for write access to
+            // every region, which the kernel refuses for a read-only mapping.
+            Err(error) if !memory.writable => {
+                tracing::warn!(%error, "libfabric cannot register read-only memory; copying it");
+                Ok(None)
+            }
+            pinned => (pinned.map(Some))
+                .doing(format_args!("register {} bytes with libfabric", memory.len)),
+        }
     }
 }

@@ -5,10 +5,10 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::RawFd;
 use std::{io, mem, ptr};
 
+use xlio_fabric_abi::system::{Entry, Object, check};
 use xlio_fabric_abi::{self as abi, *};
 
 use super::Ofi;
-use super::library::{Entry, Object, check};
 use crate::Buffer;
 use crate::address::MAX_OFI_NAME;
 use crate::provider::{Registration, Transfer};
@@ -64,81 +64,35 @@ fn posted(result: isize) -> io::Result<bool> {
 
 impl Station {
     pub fn open(ofi: &Ofi, entry: Entry<'_>) -> io::Result<Self> {
-        let (domain, none) = (&ofi.domain, ptr::null_mut());
-        // SAFETY: these are libfabric's calls in the order of its manual. Zeroes are valid slots
-        // and attributes, and the slots outlive their registration.
-        unsafe {
-            let (ops, parent) = (&*domain.ops, || Some(domain.clone() as _));
-            let open_queue = |wait_obj| {
-                let mut attributes = CqAttr {
-                    size: 2 * SLOTS,
-                    format: FI_CQ_FORMAT_MSG,
-                    wait_obj,
-                    ..mem::zeroed()
-                };
-                Object::<abi::Cq>::open(parent(), |out| {
-                    (ops.cq_open)(domain.fid(), &mut attributes, out, none)
-                })
-            };
-            let mut descriptor: RawFd = -1;
-            let queue = match open_queue(FI_WAIT_FD) {
-                Ok(queue)
-                    if (queue.base().control)(
-                        queue.fid(),
-                        FI_GETWAIT,
-                        (&raw mut descriptor).cast(),
-                    ) == 0 =>
-                {
-                    queue
-                }
-                _ => open_queue(FI_WAIT_NONE)?,
-            };
-            let mut attributes = AvAttr {
-                kind: entry.attributes().1.av_type,
-                ..mem::zeroed()
-            };
-            let vector = Object::<abi::Av>::open(parent(), |out| {
-                (ops.av_open)(domain.fid(), &mut attributes, out, none)
-            })?;
-            let endpoint = Object::<abi::Ep>::open(parent(), |out| {
-                (ops.endpoint)(domain.fid(), entry.as_ptr(), out, none)
-            })?;
-            check((endpoint.base().bind)(endpoint.fid(), vector.fid(), 0))?;
-            check((endpoint.base().bind)(
-                endpoint.fid(),
-                queue.fid(),
-                FI_SEND | FI_RECV,
-            ))?;
-            check((endpoint.base().control)(endpoint.fid(), FI_ENABLE, none))?;
-            let (mut name, mut len) = (vec![0u8; MAX_OFI_NAME], MAX_OFI_NAME);
-            check(((*endpoint.cm).getname)(
-                endpoint.fid(),
-                name.as_mut_ptr().cast(),
-                &mut len,
-            ))?;
-            name.truncate(len);
+        let (queue, descriptor) = ofi.open.completion_queue(2 * SLOTS, FI_CQ_FORMAT_MSG)?;
+        let vector = ofi.open.address_vector(entry)?;
+        // SAFETY: zeroes are valid slots. The order of the fields closes the endpoint first, and
+        // the slots' registration before them.
+        let (endpoint, slots, registration) = unsafe {
             let slots: Box<[UnsafeCell<Slot>]> = Box::new_zeroed_slice(SLOTS).assume_init();
-            let registration = ofi.pin(
-                slots.as_ptr().expose_provenance(),
-                size_of_val(&*slots),
-                FI_SEND | FI_RECV,
-            )?;
-            Ok(Self {
-                endpoint,
-                queue,
-                vector,
-                registration,
+            let (address, len) = (slots.as_ptr().expose_provenance(), size_of_val(&*slots));
+            let registration = ofi.pin(address, len, FI_SEND | FI_RECV)?;
+            (
+                ofi.open.endpoint(entry, &vector, &queue)?,
                 slots,
-                users: vec![None; SLOTS],
-                free: (RECEIVES..SLOTS).collect(),
-                unposted: (0..RECEIVES).collect(),
-                ofi: ofi.clone(),
-                name,
-                has_text_names: entry.has_text_addresses(),
-                max_transfer: entry.attributes().2.max_msg_size,
-                descriptor: (descriptor >= 0).then_some(descriptor),
-            })
-        }
+                registration,
+            )
+        };
+        Ok(Self {
+            name: endpoint.name()?,
+            endpoint,
+            queue,
+            vector,
+            registration,
+            slots,
+            users: vec![None; SLOTS],
+            free: (RECEIVES..SLOTS).collect(),
+            unposted: (0..RECEIVES).collect(),
+            ofi: ofi.clone(),
+            has_text_names: entry.has_text_addresses(),
+            max_transfer: entry.attributes().2.max_msg_size,
+            descriptor,
+        })
     }
 
     pub fn insert(&mut self, name: &[u8]) -> io::Result<u64> {
@@ -147,24 +101,7 @@ impl Station {
                 "the address is of another libfabric provider or family",
             ));
         }
-        // The provider reads as much as it expects, so the name is followed by zeroes.
-        let mut padded = [0u64; MAX_OFI_NAME / 8 + 1];
-        zerocopy::IntoBytes::as_mut_bytes(&mut padded[..])[..name.len()].copy_from_slice(name);
-        let mut peer = FI_ADDR_NOTAVAIL;
-        // SAFETY: this is `fi_av_insert` of one address.
-        let count = unsafe {
-            ((*self.vector.ops).insert)(
-                self.vector.fid(),
-                padded.as_mut_ptr().cast(),
-                1,
-                &mut peer,
-                0,
-                ptr::null_mut(),
-            )
-        };
-        (check(count)? == 1)
-            .then_some(peer)
-            .ok_or_else(|| io::ErrorKind::AddrNotAvailable.into())
+        self.vector.insert(name)
     }
 
     pub fn remove(&mut self, mut peer: u64) {
@@ -283,25 +220,15 @@ impl Station {
                 }
                 self.unposted.pop();
             }
-            // Newer versions have a longer error entry.
-            let mut entries = [CqErrEntry::default(); 2];
-            // SAFETY: these are `fi_cq_read` and `fi_cq_readerr`, with room for one entry.
-            let succeeded = unsafe {
-                let (ops, queue) = (&*self.queue.ops, self.queue.fid());
-                match (ops.read)(queue, entries.as_mut_ptr().cast(), 1) as c_int {
-                    1 => true,
-                    error
-                        if error == -FI_EAVAIL
-                            && (ops.readerr)(queue, entries.as_mut_ptr(), 0) == 1 =>
-                    {
-                        false
-                    }
-                    _ => return,
-                }
+            let Some(done) = self.queue.read() else {
+                return;
             };
-            let CqEntry {
-                op_context, len, ..
-            } = entries[0].entry;
+            let (
+                CqEntry {
+                    op_context, len, ..
+                },
+                succeeded,
+            ) = (done.entry, done.err == 0);
             let index = op_context.wrapping_sub(self.slots.as_ptr().addr()) / size_of::<Slot>();
             if index < RECEIVES {
                 if succeeded {
@@ -327,7 +254,7 @@ impl Station {
 
     /// `None` if the provider cannot wake us; else its descriptor, unless there is work already.
     pub fn try_wait(&mut self) -> Option<Option<RawFd>> {
-        let (descriptor, fabric) = (self.descriptor?, &self.ofi.fabric);
+        let (descriptor, fabric) = (self.descriptor?, &self.ofi.open.fabric);
         // SAFETY: this is `fi_trywait` on one queue.
         Some(
             (unsafe { ((*fabric.ops).trywait)(fabric.fid(), &mut self.queue.fid(), 1) } == 0)
