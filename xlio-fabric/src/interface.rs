@@ -1,7 +1,7 @@
 //! Finding the interfaces that endpoints can be opened on.
 
 use std::ffi::CStr;
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 use std::{fmt, io, ptr};
 
@@ -83,6 +83,8 @@ pub struct Interface {
     pub device: Option<String>,
     /// For `ofi`, libfabric's own name for its provider, such as `efa` or `lpp`.
     pub ofi_provider: Option<String>,
+    /// For a link-local IPv6 address, the index of its network interface; otherwise 0.
+    pub scope: u32,
 }
 
 impl Interface {
@@ -104,6 +106,7 @@ impl Interface {
             node: node.to_string(),
             device,
             ofi_provider: None,
+            scope: 0,
         }
     }
 
@@ -118,6 +121,7 @@ pub struct Query {
     provider: Option<Provider>,
     ofi_provider: Option<String>,
     node: Option<String>,
+    link_local: bool,
 }
 
 impl Query {
@@ -144,13 +148,19 @@ impl Query {
         self.node = Some(node.into());
         self
     }
+
+    /// Also `tcp` and `verbs` at link-local IPv6 addresses, which reach only peers on that link.
+    pub fn link_local(mut self) -> Self {
+        self.link_local = true;
+        self
+    }
 }
 
 /// Lists interfaces, by provider in alphabetical order and with loopback addresses last. The
 /// order is no recommendation. A provider whose library or hardware is absent lists nothing.
 pub fn interfaces(query: &Query) -> Result<Vec<Interface>> {
     let wants = |provider| query.provider.is_none_or(|wanted| wanted == provider);
-    let addresses = local_addresses().doing("list this host's addresses")?;
+    let addresses = local_addresses(query.link_local).doing("list this host's addresses")?;
     let mut found = Vec::new();
     if wants(Provider::Ofi) {
         found.extend(ofi::interfaces(query.ofi_provider.as_deref()));
@@ -159,8 +169,10 @@ pub fn interfaces(query: &Query) -> Result<Vec<Interface>> {
         found.push(Interface::new(Provider::Shm, host_name(), None));
     }
     if wants(Provider::Tcp) {
-        let tcp =
-            |(ip, name): &(IpAddr, String)| Interface::new(Provider::Tcp, ip, Some(name.clone()));
+        let tcp = |(ip, name): &(IpAddr, String)| Interface {
+            scope: scope_of(*ip, name),
+            ..Interface::new(Provider::Tcp, ip, Some(name.clone()))
+        };
         found.extend(addresses.iter().map(tcp));
     }
     if wants(Provider::Verbs) {
@@ -210,9 +222,30 @@ pub(crate) fn host_name() -> String {
         .into_owned()
 }
 
-/// Each address of an interface that is up, with the interface's name. Link-local IPv6 addresses
-/// are left out: their scope means nothing to a peer.
-pub(crate) fn local_addresses() -> io::Result<Vec<(IpAddr, String)>> {
+fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// The [scope](Interface::scope) of an address of the network interface `name`.
+pub(crate) fn scope_of(ip: IpAddr, name: &str) -> u32 {
+    match std::ffi::CString::new(name) {
+        // SAFETY: that is a C string.
+        Ok(name) if is_link_local(ip) => unsafe { libc::if_nametoindex(name.as_ptr()) },
+        _ => 0,
+    }
+}
+
+/// Puts a link-local address on the local link `scope`. A peer's own index means nothing here.
+pub(crate) fn scoped(address: impl Into<SocketAddr>, scope: u32) -> SocketAddr {
+    let mut address = address.into();
+    if let SocketAddr::V6(v6) = &mut address {
+        v6.set_scope_id(scope);
+    }
+    address
+}
+
+/// Each address of an interface that is up, with the interface's name.
+pub(crate) fn local_addresses(link_local: bool) -> io::Result<Vec<(IpAddr, String)>> {
     let mut list = ptr::null_mut();
     // SAFETY: `list` is a place for the result.
     if unsafe { libc::getifaddrs(&mut list) } != 0 {
@@ -228,8 +261,8 @@ pub(crate) fn local_addresses() -> io::Result<Vec<(IpAddr, String)>> {
             let Some(address) = xlio_fabric_abi::read_socket_address(entry.ifa_addr.cast()) else {
                 continue;
             };
-            let is_scoped = matches!(address.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-            if entry.ifa_flags & libc::IFF_UP as u32 != 0 && !is_scoped {
+            let is_wanted = link_local || !is_link_local(address.ip());
+            if entry.ifa_flags & libc::IFF_UP as u32 != 0 && is_wanted {
                 found.push((
                     address.ip(),
                     CStr::from_ptr(entry.ifa_name)
@@ -240,6 +273,6 @@ pub(crate) fn local_addresses() -> io::Result<Vec<(IpAddr, String)>> {
         }
         libc::freeifaddrs(list);
     }
-    found.sort_by_key(|(ip, _)| (ip.is_loopback(), ip.is_ipv6()));
+    found.sort_by_key(|(ip, _)| (ip.is_loopback(), is_link_local(*ip), ip.is_ipv6()));
     Ok(found)
 }

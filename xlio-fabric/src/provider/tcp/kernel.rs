@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
 
+use crate::interface::scoped;
 use crate::provider::listener::{FLAGS, Listener};
 use crate::provider::{Link, Port, Watch, gather, total};
 use crate::{Address, Options};
@@ -48,11 +49,12 @@ fn socket(ip: IpAddr, settings: Settings) -> io::Result<OwnedFd> {
 pub struct Dialler {
     listener: Listener,
     source: IpAddr,
+    scope: u32,
     settings: Settings,
 }
 
 impl Dialler {
-    pub fn new(source: IpAddr, options: &Options) -> Self {
+    pub fn new(source: IpAddr, scope: u32, options: &Options) -> Self {
         let settings = Settings {
             timeout: options.peer_timeout,
             traffic_class: options.traffic_class,
@@ -60,6 +62,7 @@ impl Dialler {
         Self {
             listener: Listener::default(),
             source,
+            scope,
             settings,
         }
     }
@@ -67,7 +70,7 @@ impl Dialler {
     pub fn listen(mut self, at: SocketAddr) -> io::Result<(SocketAddr, Box<dyn Port>)> {
         let socket = socket(at.ip(), self.settings)?;
         sockopt::set_socket_reuseaddr(&socket, true)?;
-        net::bind(&socket, &at)?;
+        net::bind(&socket, &scoped(at, self.scope))?;
         let bound = net::getsockname(&socket)?.try_into()?;
         self.listener = Listener::new(socket)?;
         Ok((bound, Box::new(self)))
@@ -81,9 +84,9 @@ impl Port for Dialler {
         if to.is_ipv4() == self.source.is_ipv4()
             && (to.ip().is_loopback() || !self.source.is_loopback())
         {
-            net::bind(&socket, &SocketAddr::new(self.source, 0))?;
+            net::bind(&socket, &scoped((self.source, 0), self.scope))?;
         }
-        match net::connect(&socket, &to) {
+        match net::connect(&socket, &scoped(to, self.scope)) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(Stream::boxed(socket, to.ip(), self.settings)),
             Err(error) => Err(error.into()),
         }

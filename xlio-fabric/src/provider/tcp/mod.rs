@@ -15,6 +15,7 @@ use crate::{Address, Interface, Options};
 
 pub struct Tcp {
     ip: IpAddr,
+    scope: u32,
     options: Options,
     accelerated: Option<InterfaceName>,
 }
@@ -33,6 +34,7 @@ impl Tcp {
             .find(|named| interface.device.as_ref() == Some(&named.name));
         Ok(Self {
             ip: interface.ip()?,
+            scope: interface.scope,
             options: options.clone(),
             accelerated,
         })
@@ -43,7 +45,7 @@ impl Tcp {
         if !self.ip.is_unspecified() {
             return Ok(self.ip);
         }
-        let addresses = local_addresses().doing("list this host's addresses")?;
+        let addresses = local_addresses(false).doing("list this host's addresses")?;
         Ok(addresses
             .iter()
             .map(|(ip, _)| *ip)
@@ -67,7 +69,7 @@ impl Transport for Tcp {
         });
         // The stack does not hear this host's own sockets.
         let needs_shm = accelerated.is_some();
-        let dialler = kernel::Dialler::new(public, &self.options);
+        let dialler = kernel::Dialler::new(public, self.scope, &self.options);
         let (bound, mut ports) = match accelerated {
             Some((bound, port)) => (bound, vec![port, Box::new(dialler)]),
             None => {
@@ -99,7 +101,7 @@ impl Transport for Tcp {
 /// The address of a listener on every address of this host, if `address` is one of them.
 pub fn wildcard_for(address: SocketAddr) -> Option<Address> {
     let is_ours = address.ip().is_loopback()
-        || local_addresses()
+        || local_addresses(false)
             .ok()?
             .iter()
             .any(|(ip, _)| *ip == address.ip());

@@ -17,29 +17,30 @@ use self::link::VerbsLink;
 use super::{Link, Listening, Port, Registration, Transport, port_number};
 use crate::address::Place;
 use crate::error::{Doing, Result};
+use crate::interface::{scope_of, scoped};
 use crate::memory::Memory;
 use crate::{Access, Address, Interface, Options, Provider};
 
 /// The device that rdmacm uses for a local address.
-fn device_at(ip: IpAddr) -> io::Result<Device> {
+fn device_at(ip: IpAddr, scope: u32) -> io::Result<Device> {
     let id = Id::new(&EventChannel::new()?)?;
-    id.bind((ip, 0).into())?;
+    id.bind(scoped((ip, 0), scope))?;
     Ok(id.device()?)
 }
 
 pub fn interfaces(addresses: &[(IpAddr, String)]) -> Vec<Interface> {
     if Device::names().is_ok_and(|names| !names.is_empty()) {
-        let describe = |ip: &IpAddr| {
-            Some(Interface::new(
-                Provider::Verbs,
-                ip,
-                Some(device_at(*ip).ok()?.name().into()),
-            ))
+        let describe = |(ip, name): &(IpAddr, String)| {
+            let scope = scope_of(*ip, name);
+            let device = device_at(*ip, scope).ok()?.name().into();
+            Some(Interface {
+                scope,
+                ..Interface::new(Provider::Verbs, ip, Some(device))
+            })
         };
         return addresses
             .iter()
-            .map(|(ip, _)| ip)
-            .filter(|ip| !ip.is_loopback())
+            .filter(|(ip, _)| !ip.is_loopback())
             .filter_map(describe)
             .collect();
     }
@@ -49,6 +50,7 @@ pub fn interfaces(addresses: &[(IpAddr, String)]) -> Vec<Interface> {
 #[derive(Clone)]
 pub struct Verbs {
     ip: IpAddr,
+    scope: u32,
     domain: ProtectionDomain,
     traffic_class: Option<u8>,
     timeout: Duration,
@@ -57,10 +59,12 @@ pub struct Verbs {
 impl Verbs {
     pub fn open(interface: &Interface, options: &Options) -> Result<Self> {
         let ip = interface.ip()?;
-        let device = device_at(ip).doing(format_args!("find the RDMA device at {ip}"))?;
+        let device =
+            device_at(ip, interface.scope).doing(format_args!("find the RDMA device at {ip}"))?;
         let domain = ProtectionDomain::new(&device).doing("make a protection domain")?;
         Ok(Self {
             ip,
+            scope: interface.scope,
             domain,
             traffic_class: options.traffic_class,
             timeout: options.peer_timeout,
@@ -72,7 +76,7 @@ impl Verbs {
         if let Some(class) = self.traffic_class {
             id.set_traffic_class(class)?;
         }
-        id.bind((self.ip, port).into())?;
+        id.bind(scoped((self.ip, port), self.scope))?;
         Ok(id)
     }
 }
@@ -152,10 +156,8 @@ impl Listener {
 impl Port for Listener {
     fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>> {
         let id = self.verbs.bind(&self.events, 0)?;
-        id.resolve_address(
-            to.socket_address().ok_or(io::ErrorKind::InvalidInput)?,
-            self.verbs.timeout,
-        )?;
+        let to = to.socket_address().ok_or(io::ErrorKind::InvalidInput)?;
+        id.resolve_address(scoped(to, self.verbs.scope), self.verbs.timeout)?;
         self.link(id, true)
     }
 
