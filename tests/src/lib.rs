@@ -22,6 +22,7 @@ pub mod guest;
 mod host;
 mod impairment;
 mod library;
+pub mod mpi;
 mod namespace;
 mod netlink;
 mod network;

@@ -4,13 +4,60 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
 
-use crate::Provider;
 use crate::error::{Error, invalid};
 
 /// The longest name of a `shm` endpoint: what fits a Unix socket's address after our prefix.
 const MAX_NAME: usize = 80;
 /// The longest address of a libfabric provider.
 pub(crate) const MAX_OFI_NAME: usize = 256;
+
+/// A way to reach peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Provider {
+    /// The system's libfabric, and through it EFA and FabreX.
+    Ofi,
+    /// Shared memory, between processes of one user in one network namespace.
+    Shm,
+    /// TCP, through the user-space stack or the kernel.
+    Tcp,
+    /// Reliable queue pairs on InfiniBand or RoCE.
+    Verbs,
+}
+
+impl Provider {
+    const NAMES: [(Self, &str); 4] = [
+        (Self::Ofi, "ofi"),
+        (Self::Shm, "shm"),
+        (Self::Tcp, "tcp"),
+        (Self::Verbs, "verbs"),
+    ];
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Self::NAMES[*self as usize].1)
+    }
+}
+
+impl FromStr for Provider {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let found = Self::NAMES
+            .iter()
+            .find(|(_, name)| name.eq_ignore_ascii_case(text));
+        found.map(|(provider, _)| *provider).ok_or_else(|| {
+            invalid(format!(
+                "{text:?} is not a provider: use ofi, shm, tcp or verbs"
+            ))
+        })
+    }
+}
+
+/// An index into an address vector (`fi_addr_t`). An insertion takes the lowest free one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Peer(pub u64);
 
 /// Where an endpoint can be reached.
 ///
@@ -33,6 +80,11 @@ impl Address {
             address.ip().to_canonical(),
             address.port(),
         )))
+    }
+
+    /// The address of a `verbs` endpoint.
+    pub fn verbs(address: SocketAddr) -> Self {
+        Self(Place::Verbs(address))
     }
 
     /// The provider that reaches it.

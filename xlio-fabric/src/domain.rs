@@ -1,24 +1,27 @@
 //! Fabrics and domains.
 
-use std::fmt;
 use std::fs::File;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
-use rustix::event::EventfdFlags;
 use rustix::fs::OFlags;
 
-use crate::engine::{Engine, State};
+use crate::counter::{self, Counter};
+use crate::endpoint::{Endpoint, EndpointOptions};
+use crate::engine::Engine;
+use crate::engine::accounts::Bindings;
+use crate::engine::queue::Queue;
 use crate::error::{Doing, Error, Result, invalid};
-use crate::memory::{Mapping, Memory, sealed_file};
-use crate::provider::{self, Watch, random};
-use crate::queue::Queue;
-use crate::region::Exposed;
-use crate::{
-    Access, AddressVector, CompletionQueue, Endpoint, Interface, MAX_COMPLETIONS, Options, Region,
-    queue, vector,
-};
+use crate::interface::Interface;
+use crate::memory::{Access, Exposed, Mapping, Memory, sealed_file};
+use crate::options::{MAX_COMPLETIONS, Options};
+use crate::progress::Inner;
+use crate::provider::{self, random};
+use crate::queue::{self, CompletionQueue};
+use crate::region::Region;
+use crate::state::State;
+use crate::statistics::Counters;
+use crate::vector::{self, AddressVector};
 
 /// The network that an interface is on.
 #[derive(Clone, Debug)]
@@ -37,89 +40,12 @@ impl Fabric {
     /// Opens a domain on it.
     pub fn domain(&self, options: Options) -> Result<Domain> {
         let transport = provider::open(&self.interface, &options)?;
-        Ok(Domain::new(
-            self.interface.clone(),
-            State::new(transport, options),
-        ))
-    }
-}
-
-/// What a domain has done so far. Bytes count the reads and writes that it started.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Bytes that the CPU copied through a mapping of the target's region.
-    pub mapped_bytes: u64,
-    /// Those of them that bypassed the cache.
-    pub uncached_bytes: u64,
-    /// Bytes moved by the bulk mechanism: `process_vm_writev` and `process_vm_readv`, or RDMA.
-    /// This includes parts of large messages on `shm`.
-    pub bulk_bytes: u64,
-    /// Bytes that went inside the link's frames, for the target's CPU to copy.
-    pub framed_bytes: u64,
-    /// Bytes of unexpected messages that are held now.
-    pub unexpected_bytes: u64,
-    /// Links that were dropped because of a malformed frame.
-    pub protocol_errors: u64,
-}
-
-pub(crate) struct Inner {
-    pub interface: Interface,
-    pub id: u64,
-    state: Mutex<State>,
-}
-
-impl Inner {
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn open(&self) -> Result<MutexGuard<'_, State>> {
-        let state = self.lock();
-        if state.transport.is_some() {
-            Ok(state)
-        } else {
-            Err(Error::Closed)
+        let has_thread = options.progress_thread;
+        let domain = Domain::new(self.interface.clone(), State::new(transport, options));
+        if has_thread {
+            domain.0.start_progress_thread()?;
         }
-    }
-
-    /// Sleeps without the lock until something may have happened. False if a signal handler ran.
-    pub fn sleep(&self, mut state: MutexGuard<'_, State>, limit: Duration) -> Result<bool> {
-        let mut watch = Watch::new(limit);
-        for (_, engine) in &mut state.engines {
-            engine.arm(&mut watch);
-        }
-        let bell = match state.spare_bells.pop() {
-            Some(bell) => bell,
-            None => Arc::new(
-                rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-                    .doing("make an eventfd")?,
-            ),
-        };
-        watch.read(bell.as_raw_fd());
-        state.sleepers.push(bell.clone());
-        drop(state);
-        let undisturbed = watch.wait();
-        let mut state = self.lock();
-        match state
-            .sleepers
-            .iter()
-            .position(|other| Arc::ptr_eq(other, &bell))
-        {
-            Some(unrung) => drop(state.sleepers.swap_remove(unrung)),
-            None => drop(rustix::io::read(&bell, &mut [0; 8])),
-        }
-        state.spare_bells.push(bell);
-        for (_, engine) in &mut state.engines {
-            engine.woke();
-        }
-        Ok(undisturbed)
-    }
-}
-
-impl fmt::Debug for Inner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.interface.fmt(f)
+        Ok(domain)
     }
 }
 
@@ -130,11 +56,7 @@ pub struct Domain(Arc<Inner>);
 
 impl Domain {
     pub(crate) fn new(interface: Interface, state: State) -> Self {
-        Self(Arc::new(Inner {
-            interface,
-            id: random(),
-            state: Mutex::new(state),
-        }))
+        Self(Arc::new(Inner::new(interface, state)))
     }
 
     /// The interface that it is on.
@@ -159,10 +81,22 @@ impl Domain {
             )));
         }
         let shared = &mut self.0.open()?.shared;
-        let index = shared
-            .queues
-            .insert(Queue::new(size, shared.options.cq_overcommit));
+        let index = shared.queues.insert(Queue::new(size, &shared.options));
         Ok(CompletionQueue(Arc::new(queue::Handle {
+            domain: self.0.clone(),
+            index,
+        })))
+    }
+
+    /// Makes a counter, for [`EndpointOptions::count`] and [`Region::count_writes`].
+    pub fn counter(&self) -> Result<Counter> {
+        let index = self
+            .0
+            .open()?
+            .shared
+            .completion_counters
+            .insert(Default::default());
+        Ok(Counter(Arc::new(counter::Handle {
             domain: self.0.clone(),
             index,
         })))
@@ -177,13 +111,43 @@ impl Domain {
         transmit: &CompletionQueue,
         receive: &CompletionQueue,
     ) -> Result<Endpoint> {
-        if [&peers.0.domain, &transmit.0.domain, &receive.0.domain]
+        self.endpoint_with(
+            service,
+            peers,
+            transmit,
+            receive,
+            EndpointOptions::default(),
+        )
+    }
+
+    /// The same, with other depths or with counters.
+    pub fn endpoint_with(
+        &self,
+        service: Option<&str>,
+        peers: &AddressVector,
+        transmit: &CompletionQueue,
+        receive: &CompletionQueue,
+        options: EndpointOptions,
+    ) -> Result<Endpoint> {
+        let domains = (options
+            .counters
             .iter()
-            .any(|domain| domain.id != self.0.id)
-        {
+            .flatten()
+            .map(|counter| &counter.0.domain))
+        .chain([&peers.0.domain, &transmit.0.domain, &receive.0.domain]);
+        if !domains.map(|domain| domain.id).all(|id| id == self.0.id) {
             return Err(invalid(
-                "the address vector or a queue belongs to another domain",
+                "the address vector, a queue or a counter belongs to another domain",
             ));
+        }
+        if !options
+            .depths
+            .iter()
+            .all(|depth| (1..=MAX_COMPLETIONS).contains(depth))
+        {
+            return Err(invalid(format!(
+                "an endpoint's depth is from 1 to {MAX_COMPLETIONS}"
+            )));
         }
         let mut state = self.0.lock();
         let (address, ports) = state
@@ -191,20 +155,31 @@ impl Domain {
             .as_mut()
             .ok_or(Error::Closed)?
             .listen(service)?;
-        let engine = Engine::new(
-            &address,
-            ports,
-            peers.0.index,
-            transmit.0.index,
-            receive.0.index,
-        );
+        let settings = &state.shared.options;
+        let [max_transmits, max_receives] =
+            options.depths.map(|depth| match settings.cq_overcommit {
+                true => depth.max(settings.max_operations),
+                false => depth,
+            });
+        let bound = Bindings {
+            vector: peers.0.index,
+            transmit_queue: transmit.0.index,
+            receive_queue: receive.0.index,
+            counters: options
+                .counters
+                .each_ref()
+                .map(|counter| Some(counter.as_ref()?.0.index)),
+            max_transmits,
+            max_receives,
+        };
+        let engine = Engine::new(&address, ports, bound);
         let index = state.engines.insert(engine);
         state.wake();
         Ok(Endpoint {
             domain: self.0.clone(),
             index,
             address,
-            _bound: (peers.clone(), transmit.clone(), receive.clone()),
+            _bound: (peers.clone(), transmit.clone(), receive.clone(), options),
         })
     }
 
@@ -295,19 +270,27 @@ impl Domain {
                 registration,
                 memory: memory.clone(),
                 access,
+                counter: None,
             },
         );
         Ok(Region {
             domain: self.0.clone(),
             memory,
             key,
+            counter: None,
         })
     }
 
     /// Drives every endpoint once, without taking a completion.
     pub fn progress(&self) -> Result<()> {
-        self.0.open()?.progress();
+        self.0.open_for_progress()?.progress();
         Ok(())
+    }
+
+    /// Tells the progress thread that the program is about to sleep on a
+    /// [descriptor](CompletionQueue::descriptor), so that it takes over at once.
+    pub fn prepare_to_sleep(&self) {
+        self.0.hand_progress_to_thread();
     }
 
     /// What it has done so far.
@@ -318,6 +301,8 @@ impl Domain {
     /// Closes the domain with its endpoints and keys; later calls give [`Error::Closed`]. Without
     /// [`Options::domain_cleanup`] it gives [`Error::Busy`] while anything in it is open.
     pub fn close(&self) -> Result<()> {
-        self.0.open()?.close()
+        self.0.open()?.close()?;
+        self.0.stop_progress_thread();
+        Ok(())
     }
 }

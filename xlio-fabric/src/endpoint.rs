@@ -2,37 +2,58 @@
 
 use std::sync::Arc;
 
-use crate::domain::Inner;
-use crate::engine::{Action, Request};
+use crate::address::{Address, Peer};
+use crate::atomic::{Atomic, Descriptor, MAX_ATOMIC, Operator};
+use crate::buffer::Buffer;
+use crate::completion::{Claim, Envelope};
+use crate::counter::Counter;
+use crate::engine::accounts::Counted;
+use crate::engine::request::{Action, Request};
 use crate::error::{Error, Result, invalid};
-use crate::{
-    Address, AddressVector, Buffer, CompletionQueue, MAX_INJECT, MAX_TRANSFER, Peer, Receive,
-    Remote, Transmit,
-};
+use crate::operation::{MAX_INJECT, MAX_TRANSFER, Receive, Remote, Transmit};
+use crate::options::QUEUE_DEPTH;
+use crate::progress::Inner;
+use crate::queue::CompletionQueue;
+use crate::vector::AddressVector;
 
-/// What is known of a message before it is received.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Envelope {
-    /// Its length.
-    pub len: usize,
-    /// Its tag, if it is tagged.
-    pub tag: Option<u64>,
-    /// Its remote completion data.
-    pub data: Option<u64>,
-    /// Its sender, if that is in the address vector.
-    pub peer: Option<Peer>,
+/// The particulars of an endpoint, for [`Domain::endpoint_with`](crate::Domain::endpoint_with).
+#[derive(Clone, Debug)]
+pub struct EndpointOptions {
+    pub(crate) depths: [usize; 2],
+    pub(crate) counters: [Option<Counter>; 6],
 }
 
-/// A message that was set aside by [`Endpoint::claim`], and that no other receive can take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Claim(pub(crate) u64);
+impl Default for EndpointOptions {
+    fn default() -> Self {
+        Self {
+            depths: [QUEUE_DEPTH; 2],
+            counters: Default::default(),
+        }
+    }
+}
+
+impl EndpointOptions {
+    /// How many transmits may be unfinished, and how many receives posted.
+    pub fn depths(self, transmit: usize, receive: usize) -> Self {
+        Self {
+            depths: [transmit, receive],
+            ..self
+        }
+    }
+
+    /// Counts these operations as they end, silent or not. Peers' operations that are counted
+    /// come in frames, so they need this endpoint's progress.
+    pub fn count(mut self, counted: Counted, counter: &Counter) -> Self {
+        self.counters[counted as usize] = Some(counter.clone());
+        self
+    }
+}
 
 /// A reliable connectionless (RDM) endpoint.
 ///
 /// Posting never waits for a peer. A call that returns `Ok` ends in one completion, unless it is
-/// silent and succeeds. To each peer, messages match in the order sent, and reads and writes take
-/// effect in the order posted and before later messages.
+/// silent and succeeds. To each peer, messages match in the order sent, and reads, writes and
+/// atomics take effect in the order posted and before later messages.
 ///
 /// Dropping it gives injected messages up to a second to leave, and cancels all else silently.
 #[derive(Debug)]
@@ -40,7 +61,12 @@ pub struct Endpoint {
     pub(crate) domain: Arc<Inner>,
     pub(crate) index: usize,
     pub(crate) address: Address,
-    pub(crate) _bound: (AddressVector, CompletionQueue, CompletionQueue),
+    pub(crate) _bound: (
+        AddressVector,
+        CompletionQueue,
+        CompletionQueue,
+        EndpointOptions,
+    ),
 }
 
 impl Endpoint {
@@ -50,41 +76,39 @@ impl Endpoint {
     }
 
     /// Sends a message.
+    #[inline]
     pub fn send(&self, to: Peer, buffer: Buffer, how: Transmit) -> Result<()> {
-        self.post(
-            to,
-            Request {
-                action: Action::Send,
-                buffer,
-                how,
-                injected: false,
-            },
-        )
+        self.check(&buffer, false)?;
+        if buffer.is_contiguous() && self.send_short(to, buffer.run_at(0), &how)? {
+            return Ok(());
+        }
+        self.post(to, Request::new(Action::Send, buffer, how))
     }
 
     /// Sends up to [`MAX_INJECT`] bytes, which may be reused at once.
     #[inline]
     pub fn inject(&self, to: Peer, bytes: &[u8], how: Transmit) -> Result<()> {
-        if bytes.len() <= MAX_INJECT {
-            let state = &mut *self.domain.open()?;
-            if state.engines[self.index].inject_at_once(to, bytes, &how, &state.shared) {
-                return Ok(());
-            }
+        if self.send_short(to, bytes, &how)? {
+            return Ok(());
         }
         self.post_injected(to, Action::Send, bytes, how)
     }
 
+    #[inline(always)]
+    fn send_short(&self, to: Peer, bytes: *const [u8], how: &Transmit) -> Result<bool> {
+        if bytes.len() > MAX_INJECT {
+            return Ok(false);
+        }
+        let mut state = self.domain.open()?;
+        // SAFETY: both callers hold the bytes for this call.
+        Ok(state.act(self.index, |engine, shared| unsafe {
+            engine.send_short(to, bytes, how, shared)
+        }))
+    }
+
     /// Writes to a peer's region. The data is there when the write completes.
     pub fn write(&self, to: Peer, buffer: Buffer, at: Remote, how: Transmit) -> Result<()> {
-        self.post(
-            to,
-            Request {
-                action: Action::Write(at),
-                buffer,
-                how,
-                injected: false,
-            },
-        )
+        self.post(to, Request::new(Action::Write(at), buffer, how))
     }
 
     /// Writes up to [`MAX_INJECT`] bytes, which may be reused at once.
@@ -98,13 +122,46 @@ impl Endpoint {
             return Err(invalid("a read carries no remote completion data"));
         }
         self.check(&buffer, true)?;
+        self.post(from, Request::new(Action::Read(at), buffer, how))
+    }
+
+    /// Changes up to [`MAX_ATOMIC`] bytes of a peer's region, one element at a time, and puts the
+    /// elements' earlier values in `result`. The operation's own values may be reused at once.
+    /// The target's CPU does the work, so the target has to make progress.
+    pub fn atomic(
+        &self,
+        to: Peer,
+        atomic: Atomic<'_>,
+        result: Option<Buffer>,
+        at: Remote,
+        how: Transmit,
+    ) -> Result<()> {
+        let Atomic {
+            operator,
+            datatype,
+            operands,
+            compare,
+        } = atomic;
+        let len = result.as_ref().map_or(operands.len(), Buffer::len);
+        if !operator.applies_to(datatype) {
+            return Err(Error::NotSupported("that atomic operator for that type"));
+        }
+        let descriptor = Descriptor::new(operator, datatype, len, result.is_some())
+            .filter(|_| operands.len() == if operator == Operator::Read { 0 } else { len })
+            .filter(|_| compare.len() == if operator.compares() { len } else { 0 })
+            .ok_or_else(|| invalid(format!("an atomic's values and result must be the same number of whole elements, in at most {MAX_ATOMIC} bytes")))?;
+        result
+            .iter()
+            .try_for_each(|result| self.check(result, true))?;
+        let values = [operands, compare].concat();
+        // SAFETY: the engine copies what is injected before it returns.
+        let buffer = unsafe { Buffer::from_raw(values.as_ptr(), values.len()) };
         self.post(
-            from,
+            to,
             Request {
-                action: Action::Read(at),
-                buffer,
-                how,
-                injected: false,
+                result: result.map(Box::new),
+                injected: true,
+                ..Request::new(Action::Atomic(at, descriptor), buffer, how)
             },
         )
     }
@@ -120,14 +177,14 @@ impl Endpoint {
 
     /// Looks for the message that a receive would take now, and leaves it there.
     pub fn peek(&self, which: Receive) -> Result<Option<Envelope>> {
-        let mut state = self.domain.open()?;
+        let mut state = self.domain.open_for_progress()?;
         state.progress();
         Ok(state.engines[self.index].peek(&which))
     }
 
     /// Looks for the message that a receive would take now, and sets it aside.
     pub fn claim(&self, which: Receive) -> Result<Option<(Claim, Envelope)>> {
-        let mut state = self.domain.open()?;
+        let mut state = self.domain.open_for_progress()?;
         state.progress();
         Ok(state.engines[self.index].claim(&which))
     }
@@ -136,14 +193,14 @@ impl Endpoint {
     pub fn receive_claimed(&self, claim: Claim, buffer: Buffer, context: u64) -> Result<()> {
         self.check(&buffer, true)?;
         self.domain.open()?.act(self.index, |engine, shared| {
-            engine.redeem(claim, Some((buffer, context)), shared)
+            engine.receive_claimed(claim, Some((buffer, context)), shared)
         })
     }
 
     /// Throws a claimed message away. No completion follows here, and its send succeeds.
     pub fn discard(&self, claim: Claim) -> Result<()> {
         self.domain.open()?.act(self.index, |engine, shared| {
-            engine.redeem(claim, None, shared)
+            engine.receive_claimed(claim, None, shared)
         })
     }
 
@@ -155,13 +212,14 @@ impl Endpoint {
         })
     }
 
+    #[inline(always)]
     fn check(&self, buffer: &Buffer, written: bool) -> Result<()> {
-        match buffer.memory() {
-            Some(memory) if memory.domain != self.domain.id => {
-                Err(invalid("the buffer belongs to another domain"))
-            }
-            Some(memory) if written && !memory.writable => Err(invalid("the buffer is read-only")),
-            _ => Ok(()),
+        if buffer.any_memory(&|memory| memory.domain != self.domain.id) {
+            Err(invalid("the buffer belongs to another domain"))
+        } else if written && buffer.any_memory(&|memory| !memory.writable) {
+            Err(invalid("the buffer is read-only"))
+        } else {
+            Ok(())
         }
     }
 
@@ -178,10 +236,8 @@ impl Endpoint {
         self.post(
             to,
             Request {
-                action,
-                buffer,
-                how,
                 injected: true,
+                ..Request::new(action, buffer, how)
             },
         )
     }

@@ -11,6 +11,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     /// A queue could overrun (`EAGAIN`). Read completions, then try again.
     Again,
+    /// The named limit has been reached, and nothing has relieved it within the timeout.
+    Limit(String),
     /// The named feature is not supported.
     NotSupported(&'static str),
     /// An argument or a setting is wrong.
@@ -36,7 +38,7 @@ impl fmt::Display for Error {
         match self {
             Self::Again => f.write_str("a queue is full: read completions and try again"),
             Self::NotSupported(what) => write!(f, "not supported: {what}"),
-            Self::Invalid(why) => f.write_str(why),
+            Self::Invalid(why) | Self::Limit(why) => f.write_str(why),
             Self::Busy => f.write_str("still in use"),
             Self::Closed => f.write_str("the domain is closed"),
             Self::KeyInUse => f.write_str("another region has that key"),
@@ -87,6 +89,8 @@ pub enum Fault {
     TimedOut,
     /// The peer sent a malformed frame, or speaks another version.
     Protocol,
+    /// A peek found no message.
+    NoMessage,
 }
 
 impl fmt::Display for Fault {
@@ -101,6 +105,7 @@ impl fmt::Display for Fault {
             Self::PeerLost => "the peer closed its endpoint or died",
             Self::TimedOut => "the peer does not answer",
             Self::Protocol => "the peer sent a malformed frame or speaks another version",
+            Self::NoMessage => "no message matches",
         })
     }
 }

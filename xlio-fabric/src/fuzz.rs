@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 
-use crate::engine::State;
 use crate::provider::{Link, Listening, Port, Transport};
+use crate::state::State;
 use crate::wire::{Frame, Header, MAGIC, VERSION};
 use crate::{
-    Access, Address, Domain, Interface, Options, Provider, Receive, Remote, Result, Transmit,
+    Access, Address, Atomic, Datatype, Domain, Interface, Kind, Operator, Options, Provider,
+    Receive, Remote, Result, Transmit,
 };
 
 const GUARD: u8 = 0xa5;
@@ -56,13 +57,13 @@ impl Link for Playing {
         }
     }
 
-    /// Like `shm`, so that the short way for messages is fuzzed too.
-    fn lend(&mut self) -> Option<&[u8]> {
+    /// Like `shm`, so that the fast path is fuzzed too.
+    fn peek(&mut self) -> Option<*const [u8]> {
         let next = self.0.as_slices().0;
-        (self.1 >= 8 && !next.is_empty()).then(|| &next[..next.len().min(150)])
+        (self.1 >= 8 && !next.is_empty()).then(|| &raw const next[..next.len().min(150)])
     }
 
-    fn skip(&mut self, len: usize) {
+    fn consume(&mut self, len: usize) {
         self.0.drain(..len);
     }
 }
@@ -112,18 +113,27 @@ fn play(input: &[u8]) -> Result<()> {
         endpoint.read(peer, local.slice(..64)?, at, Transmit::new(2))?;
         endpoint.receive(local.slice(64..128)?, Receive::new(3).tag(0, 1).from(peer))?;
         endpoint.receive(local.slice(128..)?, Receive::new(4).multi(16).from(peer))?;
-        let mut ends = [0; 5];
+        let read = Atomic {
+            operator: Operator::Read,
+            datatype: Datatype::U8,
+            operands: &[],
+            compare: &[],
+        };
+        endpoint.atomic(peer, read, Some(large.slice(..64)?), at, Transmit::new(5))?;
+        let mut ends = [0; 6];
         for round in 0..input.len() + 64 {
             if round == input.len() + 32 {
                 peers.remove(peer)?;
             }
             while let Some(done) = queue.read()? {
-                if done.kind != crate::Kind::RemoteWrite && (done.context != 4 || done.released) {
+                if !matches!(done.kind, Kind::RemoteWrite | Kind::RemoteAtomic)
+                    && (done.context != 4 || done.released)
+                {
                     ends[done.context as usize] += 1;
                 }
             }
         }
-        assert_eq!(ends, [1; 5]);
+        assert_eq!(ends, [1; 6]);
     }
     for part in [0, 2, 3, 4, 6] {
         assert!(
@@ -137,6 +147,7 @@ fn play(input: &[u8]) -> Result<()> {
 
 #[test]
 fn generated_frames_do_no_harm() {
+    use crate::atomic::Descriptor;
     let mut random = fastrand::Rng::with_seed(9);
     for _ in 0..20_000 {
         let mut input = Vec::new();
@@ -148,13 +159,19 @@ fn generated_frames_do_no_harm() {
                 6 => u64::MAX - random.u64(..300),
                 _ => 100_000,
             };
-            let [len, key, offset, data, address] = [(); 5].map(|()| number().into());
+            let [mut len, key, offset, data, mut address] = [(); 5].map(|()| number().into());
             let (kind, flags, status, id) = (
-                random.u8(1..20),
+                random.u8(1..21),
                 random.u8(..),
                 random.u16(..3).into(),
                 random.u32(..4).into(),
             );
+            let (operator, datatype) = (random.u64(..20), random.u64(..15));
+            let packed = operator | datatype << 8 | random.u64(..5) << 20 | random.u64(..2) << 32;
+            if let Some(atomic) = Descriptor::unpack(packed).filter(|_| kind == Frame::Atomic as u8)
+            {
+                (address, len) = (packed.into(), (atomic.values_len() as u64).into());
+            }
             input.extend(zerocopy::IntoBytes::as_bytes(&Header {
                 kind,
                 flags,
@@ -166,9 +183,15 @@ fn generated_frames_do_no_harm() {
                 data,
                 address,
             }));
-            if [Frame::Message, Frame::Part, Frame::Write, Frame::Reply]
-                .iter()
-                .any(|&frame| frame as u8 == kind)
+            if [
+                Frame::Message,
+                Frame::Data,
+                Frame::Write,
+                Frame::Reply,
+                Frame::Atomic,
+            ]
+            .iter()
+            .any(|&frame| frame as u8 == kind)
             {
                 input.resize(input.len() + len.get().min(300) as usize, 1);
             }

@@ -3,7 +3,8 @@
 //!
 //! Pick an [`Interface`], open its [`Fabric`] and a [`Domain`]. The domain makes [`Region`]s of
 //! memory, [`AddressVector`]s, [`CompletionQueue`]s and reliable connectionless [`Endpoint`]s.
-//! Nothing moves unless a thread reads or waits on one of the domain's queues.
+//! Nothing moves unless a thread reads or waits on one of the domain's queues or [`Counter`]s, or
+//! the domain has a [progress thread](Options::progress_thread).
 //!
 //! ```
 //! use std::time::Duration;
@@ -24,7 +25,12 @@
 //! ```
 
 mod address;
+mod atomic;
+mod buffer;
+mod completion;
 mod copy;
+mod counter;
+mod discovery;
 mod domain;
 mod endpoint;
 mod engine;
@@ -36,29 +42,31 @@ mod interface;
 mod memory;
 mod operation;
 mod options;
+mod progress;
 mod provider;
 mod queue;
 mod region;
+mod state;
+mod statistics;
 mod vector;
 mod wire;
 
-pub use address::Address;
-pub use domain::{Counters, Domain, Fabric};
-pub use endpoint::{Claim, Endpoint, Envelope};
+pub use address::{Address, Peer, Provider};
+pub use atomic::{Atomic, Datatype, MAX_ATOMIC, Operator};
+pub use buffer::Buffer;
+pub use completion::{Claim, Completion, Envelope, Kind};
+pub use counter::Counter;
+pub use discovery::{Query, interfaces};
+pub use domain::{Domain, Fabric};
+pub use endpoint::{Endpoint, EndpointOptions};
+pub use engine::accounts::Counted;
+pub use engine::queue::Count;
 pub use error::{Error, Fault, Result};
-pub use interface::{Feature, Interface, Provider, Query, interfaces};
-pub use memory::Buffer;
-pub use operation::{Level, Receive, Remote, Transmit};
-pub use options::Options;
-pub use queue::{Completion, CompletionQueue, Kind};
-pub use region::{Access, Region};
-pub use vector::{AddressVector, Peer};
-
-/// The most bytes that can be injected.
-pub const MAX_INJECT: usize = 4096;
-/// The most bytes in one message, read or write.
-pub const MAX_TRANSFER: usize = 1 << 30;
-/// The most unfinished transmit operations of an endpoint, and the most posted receives.
-pub const QUEUE_DEPTH: usize = 1024;
-/// The largest size of a completion queue.
-pub const MAX_COMPLETIONS: usize = 65536;
+pub use interface::{Feature, Interface};
+pub use memory::Access;
+pub use operation::{Level, MAX_INJECT, MAX_TRANSFER, Receive, Remote, Transmit};
+pub use options::{MAX_COMPLETIONS, Options, QUEUE_DEPTH};
+pub use queue::CompletionQueue;
+pub use region::Region;
+pub use statistics::Counters;
+pub use vector::AddressVector;

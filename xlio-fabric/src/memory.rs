@@ -1,13 +1,14 @@
-//! Memory that operations point into, kept alive for as long as they do.
+//! The memory behind regions, and what peers may do to it.
 
+use std::any::Any;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::{fmt, io, ptr};
+use std::{io, ptr};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{MapFlags, ProtFlags};
 
-use crate::provider::Registration;
+use crate::error::Fault;
 
 /// A shared mapping of the beginning of a file.
 pub(crate) struct Mapping {
@@ -97,110 +98,49 @@ pub(crate) struct Memory {
     pub mapping: Option<Mapping>,
 }
 
-#[derive(Clone)]
-enum Owner {
-    Caller,
-    Region(Arc<Memory>),
-    Copy { _bytes: Arc<[u8]> },
+/// Memory as an adapter knows it.
+pub struct Registration {
+    pub local: u64,
+    pub remote: u64,
+    /// What peers add to an offset.
+    pub base: u64,
+    pub _handle: Box<dyn Any + Send + Sync>,
 }
 
-/// The local bytes of an operation, from [`Region::slice`](crate::Region::slice). They stay
-/// allocated until the operation ends, even if the region is dropped.
-#[derive(Clone)]
-pub struct Buffer {
-    address: usize,
-    len: usize,
-    owner: Owner,
-}
-
-impl Buffer {
-    /// No bytes.
-    pub const fn empty() -> Self {
-        Self {
-            address: 1,
-            len: 0,
-            owner: Owner::Caller,
-        }
-    }
-
-    /// Memory that is not in a region. `verbs` and `ofi` copy it through their own buffers.
-    ///
-    /// # Safety
-    /// From when the buffer is posted until its operation completes or its endpoint is dropped,
-    /// the bytes must stay valid and unchanged. Those of a receive or a read must be writable,
-    /// and not be read either.
-    pub unsafe fn from_raw(start: *const u8, len: usize) -> Self {
-        match len {
-            0 => Self::empty(),
-            _ => Self {
-                address: start.expose_provenance(),
-                len,
-                owner: Owner::Caller,
-            },
-        }
-    }
-
-    /// The number of bytes.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether there are none.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    pub(crate) fn whole(memory: &Arc<Memory>) -> Self {
-        Self {
-            address: memory.address,
-            len: memory.len,
-            owner: Owner::Region(memory.clone()),
-        }
-    }
-
-    pub(crate) fn copy_of(bytes: &[u8]) -> Self {
-        let bytes: Arc<[u8]> = bytes.into();
-        Self {
-            address: bytes.as_ptr().expose_provenance(),
-            len: bytes.len(),
-            owner: Owner::Copy { _bytes: bytes },
-        }
-    }
-
-    /// A part, which must lie inside.
-    pub(crate) fn part(mut self, offset: usize, len: usize) -> Self {
-        assert!(offset <= self.len && len <= self.len - offset);
-        self.address += offset;
-        self.len = len;
-        self
-    }
-
-    pub(crate) fn memory(&self) -> Option<&Memory> {
-        match &self.owner {
-            Owner::Region(memory) => Some(memory),
-            Owner::Caller | Owner::Copy { .. } => None,
-        }
-    }
-
-    pub(crate) fn start(&self) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.address)
-    }
-
-    /// The bytes, for one copy under the domain's lock.
-    pub(crate) fn bytes(&self) -> &[u8] {
-        // SAFETY: the owner keeps them valid, and this process writes them only under that lock.
-        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
-    }
-
-    /// The same for writing. Endpoints refuse read-only memory where this would be called.
-    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above, and no two such borrows are alive at once.
-        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+bitflags::bitflags! {
+    /// What peers that know a region's key may do.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Access: u8 {
+        /// Read it.
+        const REMOTE_READ = 1;
+        /// Write it.
+        const REMOTE_WRITE = 2;
     }
 }
 
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} bytes)", self.len)
+/// Checks a remote access against a region's size and rights.
+pub(crate) fn check(
+    size: u64,
+    rights: Access,
+    offset: u64,
+    len: u64,
+    wanted: Access,
+) -> std::result::Result<(), Fault> {
+    if !rights.contains(wanted) {
+        Err(Fault::AccessDenied)
+    } else if offset > size || len > size - offset {
+        Err(Fault::OutOfRange)
+    } else {
+        Ok(())
     }
+}
+
+/// A region as the domain knows it.
+pub(crate) struct Exposed {
+    /// The adapter's permission for remote access, which ends with the key.
+    pub registration: Option<Registration>,
+    pub memory: Arc<Memory>,
+    pub access: Access,
+    /// The counter of peers' writes and atomics.
+    pub counter: Option<usize>,
 }

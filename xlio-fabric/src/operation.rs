@@ -1,6 +1,11 @@
 //! The particulars of an operation.
 
-use crate::Peer;
+use crate::address::Peer;
+
+/// The most bytes that can be injected.
+pub const MAX_INJECT: usize = 4096;
+/// The most bytes in one message, read or write: half of a process's address space.
+pub const MAX_TRANSFER: usize = 1 << 46;
 
 /// How far a message has come when its send completes. Reads and writes always complete at
 /// [`Level::Delivery`].

@@ -4,8 +4,25 @@ use std::time::Duration;
 
 use crate::error::{Result, invalid};
 
+/// How many transmits an endpoint may have unfinished, and how many receives posted, unless it
+/// asks for another depth or its queues [grow](Options::cq_overcommit).
+pub const QUEUE_DEPTH: usize = 1024;
+/// The largest size that a completion queue, or depth that an endpoint, can ask for.
+pub const MAX_COMPLETIONS: usize = 1 << 24;
+
+/// The settings that libfabric's LPP provider has too, after `FI_LPP_`.
+const LPP_NAMES: [&str; 6] = [
+    "DISABLE_OSBYPASS",
+    "MAX_WR_OSBYPASS_SIZE",
+    "MAX_RD_OSBYPASS_SIZE",
+    "CQ_OVERCOMMIT",
+    "DOMAIN_CLEANUP",
+    "SYSTEM_MEMCPY",
+];
+
 /// The settings of a domain. [`Options::from_env`] reads each from the variable `FI_XLIO_` plus
-/// its name in capitals, unless another is given here.
+/// its name in capitals, unless another is given here. The first six also have LPP's names, with
+/// `FI_LPP_`, which count where ours are unset.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Options {
@@ -17,20 +34,28 @@ pub struct Options {
     pub max_wr_osbypass_size: Option<usize>,
     /// The same for reads.
     pub max_rd_osbypass_size: Option<usize>,
-    /// Accept more operations than their completion queue has room for. The queue then grows, up
-    /// to [`MAX_COMPLETIONS`](crate::MAX_COMPLETIONS).
+    /// Let queues grow with use: completion queues beyond their size, an endpoint's operations
+    /// beyond its depth, and a peer's unexpected messages beyond its credit. Otherwise what could
+    /// overrun one of them has to wait.
     pub cq_overcommit: bool,
     /// Closing a domain closes whatever is open in it, and does not answer "busy".
     pub domain_cleanup: bool,
     /// Always copy with libc's `memcpy`. Otherwise large writes to a mapping bypass the cache.
     pub system_memcpy: bool,
+    /// How far an endpoint's unfinished transmits, and its posted receives, may each grow.
+    pub max_operations: usize,
+    /// How far the domain's unexpected messages, and an endpoint's copies of injected ones, may
+    /// each grow.
+    pub max_buffered_bytes: usize,
+    /// Have a thread make progress whenever the program has made none for 10 ms.
+    pub progress_thread: bool,
     /// How long a peer that owes an answer may be silent. `FI_XLIO_PEER_TIMEOUT_MS`.
     pub peer_timeout: Duration,
     /// The IP traffic class (DSCP times four) of `tcp` connections, and of `verbs` connections
     /// over RoCEv2.
     pub traffic_class: Option<u8>,
-    /// Let this user's peers in this network namespace reach a `tcp` endpoint through `shm`. An
-    /// accelerated endpoint always does.
+    /// Let this user's peers in this network namespace reach a `tcp` or `verbs` endpoint through
+    /// `shm`. An accelerated endpoint always does.
     pub same_host_shm: bool,
     /// The interfaces on which `tcp` uses the user-space stack, as in `XLIO_INTERFACES`.
     pub interfaces: String,
@@ -45,6 +70,9 @@ impl Default for Options {
             cq_overcommit: false,
             domain_cleanup: true,
             system_memcpy: false,
+            max_operations: 1 << 20,
+            max_buffered_bytes: 256 << 20,
+            progress_thread: false,
             peer_timeout: Duration::from_secs(10),
             traffic_class: None,
             same_host_shm: false,
@@ -66,11 +94,19 @@ impl Options {
 
     fn with(mut self, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let text = |name: &str| {
-            let value = variable(&format!("FI_XLIO_{name}"))?;
-            Some(value.trim().to_ascii_lowercase()).filter(|value| !value.is_empty())
+            let read = |variable_name: String| {
+                let value = variable(&variable_name)?.trim().to_ascii_lowercase();
+                (!value.is_empty()).then_some((variable_name, value))
+            };
+            let from_lpp = || {
+                LPP_NAMES
+                    .contains(&name)
+                    .then(|| read(format!("FI_LPP_{name}")))?
+            };
+            read(format!("FI_XLIO_{name}")).or_else(from_lpp)
         };
         let wrong = |name: &str, value: &str, wanted: &str| {
-            invalid(format!("FI_XLIO_{name} is {value:?}, but must be {wanted}"))
+            invalid(format!("{name} is {value:?}, but must be {wanted}"))
         };
         for (name, flag) in [
             ("DISABLE_OSBYPASS", &mut self.disable_osbypass),
@@ -78,24 +114,32 @@ impl Options {
             ("DOMAIN_CLEANUP", &mut self.domain_cleanup),
             ("SYSTEM_MEMCPY", &mut self.system_memcpy),
             ("SAME_HOST_SHM", &mut self.same_host_shm),
+            ("PROGRESS_THREAD", &mut self.progress_thread),
         ] {
-            *flag = match text(name).as_deref() {
-                None => *flag,
-                Some("1" | "true" | "yes" | "on") => true,
-                Some("0" | "false" | "no" | "off") => false,
-                Some(value) => {
-                    return Err(wrong(name, value, "1, true, yes, on, 0, false, no or off"));
+            let Some((name, value)) = text(name) else {
+                continue;
+            };
+            *flag = match value.as_str() {
+                "1" | "true" | "yes" | "on" => true,
+                "0" | "false" | "no" | "off" => false,
+                _ => {
+                    return Err(wrong(
+                        &name,
+                        &value,
+                        "1, true, yes, on, 0, false, no or off",
+                    ));
                 }
             };
         }
         let number = |name: &str, least: usize, most: usize| {
-            let parse = |value: String| {
+            let parse = |(name, value): (String, String)| {
                 let number = match value.strip_prefix("0x") {
                     Some(digits) => usize::from_str_radix(digits, 16),
                     None => value.parse(),
                 };
-                (number.ok().filter(|number| (least..=most).contains(number)))
-                    .ok_or_else(|| wrong(name, &value, &format!("a number from {least} to {most}")))
+                (number.ok().filter(|number| (least..=most).contains(number))).ok_or_else(|| {
+                    wrong(&name, &value, &format!("a number from {least} to {most}"))
+                })
             };
             text(name).map(parse).transpose()
         };
@@ -104,6 +148,12 @@ impl Options {
             ("MAX_RD_OSBYPASS_SIZE", &mut self.max_rd_osbypass_size),
         ] {
             *size = number(name, 0, usize::MAX)?.or(*size);
+        }
+        if let Some(most) = number("MAX_OPERATIONS", QUEUE_DEPTH, 1 << 30)? {
+            self.max_operations = most;
+        }
+        if let Some(most) = number("MAX_BUFFERED_BYTES", 1 << 20, 1 << 46)? {
+            self.max_buffered_bytes = most;
         }
         if let Some(class) = number("TRAFFIC_CLASS", 0, 255)? {
             self.traffic_class = Some(class as u8);
@@ -155,6 +205,24 @@ mod tests {
                 .as_secs(),
             2
         );
+    }
+
+    #[test]
+    fn lpp_names_count_where_ours_are_unset() {
+        let read = |variables: &[(&str, &str)]| {
+            Options::default().with(|asked| {
+                let found = variables.iter().find(|(name, _)| *name == asked);
+                found.map(|(_, value)| value.to_string())
+            })
+        };
+        for (name, value) in LPP_NAMES.into_iter().zip(["1", "7", "7", "1", "0", "1"]) {
+            let (lpp, ours) = (format!("FI_LPP_{name}"), format!("FI_XLIO_{name}"));
+            let expected = with(name, value).unwrap();
+            assert_ne!(expected, Options::default());
+            assert_eq!(read(&[(&lpp, value), (&ours, "")]).unwrap(), expected);
+            assert_eq!(read(&[(&lpp, "?"), (&ours, value)]).unwrap(), expected);
+            assert!(read(&[(&lpp, "?")]).unwrap_err().to_string().contains(&lpp));
+        }
     }
 
     #[test]

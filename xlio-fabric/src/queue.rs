@@ -1,130 +1,13 @@
 //! Completion queues, and waiting on them.
 
-use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::domain::Inner;
-use crate::error::{Fault, Result};
-use crate::{MAX_COMPLETIONS, Peer};
-
-/// How long a wait looks for work before it sleeps.
-const SPIN: Duration = Duration::from_micros(30);
-
-/// What completed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Kind {
-    /// A send.
-    Send,
-    /// A receive.
-    Receive,
-    /// A write to a peer.
-    Write,
-    /// A read from a peer.
-    Read,
-    /// A peer's write with remote completion data. The bytes are in the region.
-    RemoteWrite,
-}
-
-/// The end of an operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Completion {
-    /// What completed.
-    pub kind: Kind,
-    /// The operation's context; 0 for [`Kind::RemoteWrite`].
-    pub context: u64,
-    /// Why it failed, if it did.
-    pub fault: Option<Fault>,
-    /// The bytes that were transferred.
-    pub len: usize,
-    /// The bytes of a truncated message that did not fit.
-    pub overflow: usize,
-    /// Where they start in a multi-receive buffer, or in the region that a peer wrote.
-    pub offset: usize,
-    /// The tag of a tagged message.
-    pub tag: Option<u64>,
-    /// The remote completion data that the peer sent.
-    pub data: Option<u64>,
-    /// The other side, if it is in the address vector.
-    pub peer: Option<Peer>,
-    /// This is the last use of a multi-receive buffer.
-    pub released: bool,
-    /// The address of a received message's first byte.
-    pub address: usize,
-}
-
-impl Completion {
-    pub(crate) fn new(kind: Kind, context: u64) -> Self {
-        Self {
-            kind,
-            context,
-            fault: None,
-            len: 0,
-            overflow: 0,
-            offset: 0,
-            tag: None,
-            data: None,
-            peer: None,
-            released: false,
-            address: 0,
-        }
-    }
-}
-
-/// Counts a connection's completions that nobody reserved room for, as they are read. Its peer
-/// gets the credit for them only then, which bounds how many there can be.
-pub(crate) type Receipt = Arc<AtomicU64>;
-
-pub(crate) struct Queue {
-    entries: VecDeque<(Completion, Option<Receipt>)>,
-    size: usize,
-    reserved: usize,
-    signalled: bool,
-}
-
-impl Queue {
-    pub fn new(size: usize, overcommit: bool) -> Self {
-        Self {
-            entries: VecDeque::with_capacity(size.min(1024)),
-            size: if overcommit { MAX_COMPLETIONS } else { size },
-            reserved: 0,
-            signalled: false,
-        }
-    }
-
-    /// Whether one more operation may start. A silent one takes room only by failing.
-    pub fn has_room(&self, silent: bool) -> bool {
-        self.entries.len() + self.reserved < if silent { MAX_COMPLETIONS } else { self.size }
-    }
-
-    pub fn reserve(&mut self) {
-        self.reserved += 1;
-    }
-
-    pub fn release(&mut self) {
-        self.reserved -= 1;
-    }
-
-    #[inline(always)]
-    pub fn push(&mut self, completion: Completion, receipt: Option<Receipt>) {
-        self.entries.push_back((completion, receipt));
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
-    fn pop(&mut self) -> Option<Completion> {
-        let (completion, receipt) = self.entries.pop_front()?;
-        if let Some(receipt) = receipt {
-            receipt.fetch_add(1, Ordering::Relaxed);
-        }
-        Some(completion)
-    }
-}
+use crate::completion::{Completion, Envelope, Kind};
+use crate::engine::queue::{Queue, WaitObject};
+use crate::error::{Doing, Error, Fault, Result};
+use crate::progress::Inner;
 
 /// Where operations end. Reading it, or waiting on it, drives every endpoint of its domain.
 #[derive(Clone, Debug)]
@@ -136,18 +19,38 @@ pub(crate) struct Handle {
     pub index: usize,
 }
 
+#[inline(always)]
+fn pop(queue: &mut Queue) -> Option<Completion> {
+    let mut first = None;
+    queue.pop_while(|&completion| first.is_none() && first.replace(completion).is_none());
+    first
+}
+
 impl CompletionQueue {
     /// Makes progress, and takes the oldest completion if there is one. Never blocks.
     #[inline(always)]
     pub fn read(&self) -> Result<Option<Completion>> {
-        let mut state = self.0.domain.open()?;
+        let mut state = self.0.domain.open_for_progress()?;
         state.progress_for(self.0.index);
-        Ok(state.shared.queues[self.0.index].pop())
+        Ok(pop(&mut state.shared.queues[self.0.index]))
+    }
+
+    /// Makes progress, and takes completions for as long as `take` accepts them. The first that it
+    /// refuses stays in the queue. It runs under the domain's lock, so it must not use the domain.
+    #[inline(always)]
+    pub fn read_while(&self, take: impl FnMut(&Completion) -> bool) -> Result<()> {
+        let mut state = self.0.domain.open_for_progress()?;
+        state.progress_for(self.0.index);
+        let queue = &mut state.shared.queues[self.0.index];
+        queue.pop_while(take);
+        // A program that sleeps on the descriptor has had its signal by now.
+        queue.signalled &= queue.wait_object.is_none();
+        Ok(())
     }
 
     /// Makes progress, and says whether there is a completion without taking it.
     pub fn peek(&self) -> Result<bool> {
-        let mut state = self.0.domain.open()?;
+        let mut state = self.0.domain.open_for_progress()?;
         state.progress();
         Ok(!state.shared.queues[self.0.index].is_empty())
     }
@@ -155,32 +58,67 @@ impl CompletionQueue {
     /// Sleeps until there is a completion. Gives `None` when `timeout` has passed, after
     /// [`signal`](Self::signal), and when a signal handler has run.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<Completion>> {
-        let start = Instant::now();
-        let mut active = start;
-        loop {
-            let mut state = self.0.domain.open()?;
-            let moved = state.progress_for(self.0.index);
+        let mut first = None;
+        self.wait_and_read_while(timeout, |&completion| {
+            first.is_none() && first.replace(completion).is_none()
+        })?;
+        Ok(first)
+    }
+
+    /// Sleeps as [`wait`](Self::wait) does, and reads as [`read_while`](Self::read_while) does.
+    pub fn wait_and_read_while(
+        &self,
+        timeout: Option<Duration>,
+        mut take: impl FnMut(&Completion) -> bool,
+    ) -> Result<()> {
+        self.0.domain.wait_until(timeout, |state| {
             let queue = &mut state.shared.queues[self.0.index];
-            if let Some(completion) = queue.pop() {
-                return Ok(Some(completion));
-            }
-            let now = Instant::now();
-            let left = timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(now - start));
-            if std::mem::take(&mut queue.signalled) || left.is_zero() {
-                return Ok(None);
-            }
-            if moved {
-                active = now;
-            } else if now - active > SPIN && !self.0.domain.sleep(state, left)? {
-                return Ok(None);
-            }
-        }
+            let has_entries = !queue.is_empty();
+            queue.pop_while(&mut take);
+            has_entries || std::mem::take(&mut queue.signalled)
+        })?;
+        Ok(())
     }
 
     /// Ends one [`wait`](Self::wait): the current one, or else the next.
     pub fn signal(&self) -> Result<()> {
         let mut state = self.0.domain.open()?;
         state.shared.queues[self.0.index].signalled = true;
+        state.wake();
+        Ok(())
+    }
+
+    /// A descriptor for `poll` or `epoll`, which is readable while the queue has a completion or a
+    /// signal. Do not read it. This starts the domain's progress thread, which does the work while
+    /// the program sleeps; see [`Domain::prepare_to_sleep`](crate::Domain::prepare_to_sleep).
+    pub fn descriptor(&self) -> Result<Arc<OwnedFd>> {
+        let descriptor = {
+            let mut state = self.0.domain.open()?;
+            state.has_wait_objects = true;
+            WaitObject::descriptor_of(&mut state.shared.queues[self.0.index].wait_object)
+                .doing("make an eventfd")?
+        };
+        self.0.domain.start_progress_thread()?;
+        Ok(descriptor)
+    }
+
+    /// Adds the completion of a receive that only looked at a message, as `FI_PEEK` has one.
+    /// Without a message it has the fault [`NoMessage`](Fault::NoMessage).
+    pub fn report_peek(&self, context: u64, tag: u64, found: Option<Envelope>) -> Result<()> {
+        let mut state = self.0.domain.open()?;
+        let queue = &mut state.shared.queues[self.0.index];
+        if !queue.has_room(true) {
+            return Err(Error::Again);
+        }
+        let completion = Completion {
+            fault: found.is_none().then_some(Fault::NoMessage),
+            len: found.map_or(0, |envelope| envelope.len),
+            tag: found.map_or(Some(tag), |envelope| envelope.tag),
+            data: found.and_then(|envelope| envelope.data),
+            peer: found.and_then(|envelope| envelope.peer),
+            ..Completion::new(Kind::Receive, context)
+        };
+        queue.push(completion, None);
         state.wake();
         Ok(())
     }

@@ -4,46 +4,11 @@ use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use crate::domain::Inner;
-use crate::error::{Error, Fault, Result, invalid};
-use crate::memory::{Buffer, Memory};
-use crate::provider::Registration;
-
-bitflags::bitflags! {
-    /// What peers that know a region's key may do.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Access: u8 {
-        /// Read it.
-        const REMOTE_READ = 1;
-        /// Write it.
-        const REMOTE_WRITE = 2;
-    }
-}
-
-/// Checks a remote access against a region's size and rights.
-pub(crate) fn check(
-    size: u64,
-    rights: Access,
-    offset: u64,
-    len: u64,
-    wanted: Access,
-) -> std::result::Result<(), Fault> {
-    if !rights.contains(wanted) {
-        Err(Fault::AccessDenied)
-    } else if offset > size || len > size - offset {
-        Err(Fault::OutOfRange)
-    } else {
-        Ok(())
-    }
-}
-
-/// A region as the domain knows it.
-pub(crate) struct Exposed {
-    /// The adapter's permission for remote access, which ends with the key.
-    pub registration: Option<Registration>,
-    pub memory: Arc<Memory>,
-    pub access: Access,
-}
+use crate::buffer::Buffer;
+use crate::counter::Counter;
+use crate::error::{Error, Result, invalid};
+use crate::memory::Memory;
+use crate::progress::Inner;
 
 /// Registered memory. Peers address it by its key and an offset from its start.
 ///
@@ -53,6 +18,7 @@ pub struct Region {
     pub(crate) domain: Arc<Inner>,
     pub(crate) memory: Arc<Memory>,
     pub(crate) key: u64,
+    pub(crate) counter: Option<Counter>,
 }
 
 impl Region {
@@ -66,7 +32,7 @@ impl Region {
         self.memory.len
     }
 
-    /// The first byte, for callers who keep track of who touches what.
+    /// The first byte, for accepted who keep track of who touches what.
     pub fn as_ptr(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.memory.address)
     }
@@ -96,7 +62,7 @@ impl Region {
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let source = self.slice(offset..offset.saturating_add(into.len()))?;
         let _state = self.domain.lock();
-        into.copy_from_slice(source.bytes());
+        source.copy_to(into);
         Ok(())
     }
 
@@ -104,7 +70,7 @@ impl Region {
     pub fn to_vec(&self, range: impl RangeBounds<usize>) -> Result<Vec<u8>> {
         let source = self.slice(range)?;
         let _state = self.domain.lock();
-        Ok(source.bytes().to_vec())
+        Ok(source.to_vec())
     }
 
     /// Copies `bytes` in at `offset`.
@@ -112,9 +78,22 @@ impl Region {
         if !self.memory.writable {
             return Err(invalid("the region is read-only"));
         }
-        let mut target = self.slice(offset..offset.saturating_add(bytes.len()))?;
+        let target = self.slice(offset..offset.saturating_add(bytes.len()))?;
         let _state = self.domain.lock();
-        target.bytes_mut().copy_from_slice(bytes);
+        target.copy_from(bytes);
+        Ok(())
+    }
+
+    /// Counts peers' writes and atomics that change it. They then go in frames, so call this
+    /// before any peer has the key.
+    pub fn count_writes(&mut self, counter: &Counter) -> Result<()> {
+        if counter.0.domain.id != self.domain.id {
+            return Err(invalid("the counter belongs to another domain"));
+        }
+        if let Some(region) = self.domain.open()?.shared.regions.get_mut(&self.key) {
+            region.counter = Some(counter.0.index);
+        }
+        self.counter = Some(counter.clone());
         Ok(())
     }
 

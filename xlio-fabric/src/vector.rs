@@ -1,63 +1,10 @@
 //! Address vectors: short names for peers.
 
-use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use crate::Address;
-use crate::domain::Inner;
+use crate::address::{Address, Peer};
 use crate::error::{Result, invalid};
-
-/// An index into an address vector (`fi_addr_t`). An insertion takes the lowest free one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Peer(pub u64);
-
-#[derive(Default)]
-pub(crate) struct Table {
-    /// Each address, and how often it was inserted.
-    entries: Vec<Option<(Address, usize)>>,
-    free: BTreeSet<usize>,
-    peers: HashMap<Address, Peer>,
-}
-
-impl Table {
-    pub fn address(&self, peer: Peer) -> Result<&Address> {
-        let entry = self.entries.get(peer.0 as usize).and_then(Option::as_ref);
-        entry
-            .map(|(address, _)| address)
-            .ok_or_else(|| invalid(format!("peer {} is not in the address vector", peer.0)))
-    }
-
-    pub fn peer(&self, address: &Address) -> Option<Peer> {
-        self.peers.get(address).copied()
-    }
-
-    fn insert(&mut self, address: &Address) -> Peer {
-        let peer = *self.peers.entry(address.clone()).or_insert_with(|| {
-            Peer(self.free.pop_first().unwrap_or_else(|| {
-                self.entries.push(None);
-                self.entries.len() - 1
-            }) as u64)
-        });
-        self.entries[peer.0 as usize]
-            .get_or_insert_with(|| (address.clone(), 0))
-            .1 += 1;
-        peer
-    }
-
-    /// Says whether that was the last use.
-    fn remove(&mut self, peer: Peer) -> Result<bool> {
-        self.address(peer)?;
-        let gone = self.entries[peer.0 as usize].take_if(|(_, uses)| {
-            *uses -= 1;
-            *uses == 0
-        });
-        if let Some((address, _)) = &gone {
-            self.peers.remove(address);
-            self.free.insert(peer.0 as usize);
-        }
-        Ok(gone.is_some())
-    }
-}
+use crate::progress::Inner;
 
 /// The peers that endpoints send to. A peer need not be in it to send to us or to use our regions.
 #[derive(Clone, Debug)]
@@ -86,7 +33,7 @@ impl AddressVector {
             .iter_mut()
             .filter(|(_, engine)| engine.vector() == self.0.index)
         {
-            engine.name(address, peer);
+            engine.on_peer_inserted(address, peer);
         }
         Ok(peer)
     }
@@ -100,7 +47,7 @@ impl AddressVector {
                 .iter_mut()
                 .filter(|(_, engine)| engine.vector() == self.0.index)
             {
-                engine.forget(peer, &mut state.shared);
+                engine.on_peer_removed(peer, &mut state.shared);
             }
             state.wake();
         }

@@ -3,19 +3,23 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Fault;
+use crate::address::Peer;
+use crate::completion::Envelope;
+use crate::error::Fault;
 
 pub const MAGIC: u64 = u64::from_le_bytes(*b"XLIOFABR");
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 pub const HEADER: usize = size_of::<Header>();
-/// The longest address in a greeting.
-pub const MAX_GREETING: usize = 1024;
+/// The longest address in a `Hello`.
+pub const MAX_HELLO: usize = 1024;
 /// The longest message that is sent before it has matched.
 pub const MAX_EAGER: usize = 64 << 10;
-/// How many messages and remote completions a link may carry that the peer has not consumed.
+/// How many messages and remote completions a sender may have credit for.
 pub const MESSAGE_CREDIT: u64 = 4096;
 /// How many bytes those messages may hold.
 pub const BYTE_CREDIT: u64 = 1 << 20;
+/// How many reads, writes and atomics a link may carry that the target has not answered.
+pub const MAX_UNANSWERED: usize = 1024;
 
 /// What a frame is. Each comment gives the fields in use besides `id`, which names the operation
 /// in its initiator's numbering.
@@ -27,16 +31,16 @@ pub enum Frame {
     Message,
     /// A message that stays with its sender until it matches. `len`; `key`: tag; `data`;
     /// `address`: where the receiver may fetch it, or 0.
-    Offer,
-    /// Asks for `len` bytes at `offset` of an offer. `address`: where the message goes, or 0.
-    Request,
-    /// Answers a request. `offset`; body, unless `PLACED` says that `len` bytes are there already.
-    Part,
+    ReadyToSend,
+    /// Asks for `len` bytes at `offset` of such a message. `address`: where the message goes, or 0.
+    ClearToSend,
+    /// Answers that. `offset`; body, unless `PLACED` says that `len` bytes are there already.
+    Data,
     /// `key`; `offset`; `data`; body.
     Write,
     /// Asks for `len` bytes at `offset` of the region `key`.
     Read,
-    /// Answers a read, before its `Done`. Body.
+    /// Answers a read or a fetching atomic, before its `Done`. Body.
     Reply,
     /// Ends an operation. `status`.
     Done,
@@ -59,6 +63,9 @@ pub enum Frame {
     Pong,
     /// The sender is closing on purpose.
     Goodbye,
+    /// `key`; `offset`; `data`; `address`: the operation, packed; body: the operands, and then
+    /// the values to compare with.
+    Atomic,
 }
 
 pub const TAGGED: u8 = 1;
@@ -96,9 +103,26 @@ impl Header {
 
     pub fn frame(&self) -> Option<Frame> {
         use Frame::*;
-        const ALL: [Frame; 18] = [
-            Hello, Message, Offer, Request, Part, Write, Read, Reply, Done, Notice, Ask, Grant,
-            Revoke, Revoked, Credit, Ping, Pong, Goodbye,
+        const ALL: [Frame; 19] = [
+            Hello,
+            Message,
+            ReadyToSend,
+            ClearToSend,
+            Data,
+            Write,
+            Read,
+            Reply,
+            Done,
+            Notice,
+            Ask,
+            Grant,
+            Revoke,
+            Revoked,
+            Credit,
+            Ping,
+            Pong,
+            Goodbye,
+            Atomic,
         ];
         ALL.get(usize::from(self.kind).wrapping_sub(1)).copied()
     }
@@ -117,6 +141,17 @@ impl Header {
 
     pub fn completion_data(&self) -> Option<u64> {
         self.has(HAS_DATA).then(|| self.data.get())
+    }
+
+    /// What a `Message` or a `ReadyToSend` from `peer` says of its message.
+    #[inline]
+    pub fn envelope(&self, peer: Option<Peer>) -> Envelope {
+        Envelope {
+            len: self.len.get() as usize,
+            tag: self.has(TAGGED).then(|| self.key.get()),
+            data: self.completion_data(),
+            peer,
+        }
     }
 
     pub fn with_fault(mut self, fault: Option<Fault>) -> Self {

@@ -144,6 +144,35 @@ pub struct CqAttr {
     pub wait_set: *mut c_void,
 }
 
+/// `fi_eq_attr`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct EqAttr {
+    pub size: usize,
+    pub flags: u64,
+    pub wait_obj: c_int,
+    pub signaling_vector: c_int,
+    pub wait_set: *mut c_void,
+}
+
+/// `fi_cntr_attr`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct CntrAttr {
+    pub events: c_int,
+    pub wait_obj: c_int,
+    pub wait_set: *mut c_void,
+    pub flags: u64,
+}
+
+/// `fi_atomic_attr`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct AtomicAttr {
+    pub count: usize,
+    pub size: usize,
+}
+
 /// `fi_mr_attr`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -205,6 +234,39 @@ pub struct MsgRma {
     pub addr: u64,
     pub rma_iov: *const RmaIov,
     pub rma_iov_count: usize,
+    pub context: *mut c_void,
+    pub data: u64,
+}
+
+/// `fi_ioc`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Ioc {
+    pub addr: *mut c_void,
+    pub count: usize,
+}
+
+/// `fi_rma_ioc`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct RmaIoc {
+    pub addr: u64,
+    pub count: usize,
+    pub key: u64,
+}
+
+/// `fi_msg_atomic`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct MsgAtomic {
+    pub msg_iov: *const Ioc,
+    pub desc: *mut c_void,
+    pub iov_count: usize,
+    pub addr: u64,
+    pub rma_iov: *const RmaIoc,
+    pub rma_iov_count: usize,
+    pub datatype: c_int,
+    pub op: c_int,
     pub context: *mut c_void,
     pub data: u64,
 }

@@ -57,6 +57,13 @@ pub struct Cq {
     pub ops: *const CqOps,
 }
 
+/// `fid_cntr`.
+#[repr(C)]
+pub struct Cntr {
+    pub fid: Fid,
+    pub ops: *const CntrOps,
+}
+
 /// `fid_eq`.
 #[repr(C)]
 pub struct Eq {
@@ -73,7 +80,7 @@ pub struct Ep {
     pub msg: *const MsgOps,
     pub rma: *const RmaOps,
     pub tagged: *const TaggedOps,
-    pub atomic: *const UnusedOps,
+    pub atomic: *const AtomicOps,
     pub collective: *const UnusedOps,
 }
 
@@ -114,7 +121,7 @@ pub struct FabricOps {
     pub size: usize,
     pub domain: unsafe extern "C" fn(*mut Fid, *mut Info, *mut *mut Fid, *mut c_void) -> c_int,
     pub passive_ep: Unused,
-    pub eq_open: unsafe extern "C" fn(*mut Fid, *mut c_void, *mut *mut Fid, *mut c_void) -> c_int,
+    pub eq_open: unsafe extern "C" fn(*mut Fid, *mut EqAttr, *mut *mut Fid, *mut c_void) -> c_int,
     pub wait_open: Unused,
     pub trywait: unsafe extern "C" fn(*mut Fid, *mut *mut Fid, c_int) -> c_int,
     pub domain2:
@@ -129,11 +136,12 @@ pub struct DomainOps {
     pub cq_open: unsafe extern "C" fn(*mut Fid, *mut CqAttr, *mut *mut Fid, *mut c_void) -> c_int,
     pub endpoint: unsafe extern "C" fn(*mut Fid, *mut Info, *mut *mut Fid, *mut c_void) -> c_int,
     pub scalable_ep: Unused,
-    pub cntr_open: Unused,
+    pub cntr_open:
+        unsafe extern "C" fn(*mut Fid, *mut CntrAttr, *mut *mut Fid, *mut c_void) -> c_int,
     pub poll_open: Unused,
     pub stx_ctx: Unused,
     pub srx_ctx: Unused,
-    pub query_atomic: Unused,
+    pub query_atomic: unsafe extern "C" fn(*mut Fid, c_int, c_int, *mut AtomicAttr, u64) -> c_int,
     pub query_collective: Unused,
     pub endpoint2:
         unsafe extern "C" fn(*mut Fid, *mut Info, *mut *mut Fid, u64, *mut c_void) -> c_int,
@@ -203,6 +211,19 @@ pub struct CqOps {
     pub signal: unsafe extern "C" fn(*mut Fid) -> c_int,
     pub strerror:
         unsafe extern "C" fn(*mut Fid, c_int, *mut c_void, *mut c_char, usize) -> *const c_char,
+}
+
+/// `fi_ops_cntr`.
+#[repr(C)]
+pub struct CntrOps {
+    pub size: usize,
+    pub read: unsafe extern "C" fn(*mut Fid) -> u64,
+    pub readerr: unsafe extern "C" fn(*mut Fid) -> u64,
+    pub add: unsafe extern "C" fn(*mut Fid, u64) -> c_int,
+    pub set: unsafe extern "C" fn(*mut Fid, u64) -> c_int,
+    pub wait: unsafe extern "C" fn(*mut Fid, u64, c_int) -> c_int,
+    pub adderr: unsafe extern "C" fn(*mut Fid, u64) -> c_int,
+    pub seterr: unsafe extern "C" fn(*mut Fid, u64) -> c_int,
 }
 
 /// `fi_ops_eq`.
@@ -391,7 +412,125 @@ pub struct RmaOps {
     pub injectdata: unsafe extern "C" fn(*mut Fid, *mut c_void, usize, u64, u64, u64, u64) -> isize,
 }
 
-/// Stands for `fi_ops_atomic` and `fi_ops_collective`, and is longer than either.
+/// `fi_ops_atomic`.
+#[repr(C)]
+pub struct AtomicOps {
+    pub size: usize,
+    pub write: unsafe extern "C" fn(
+        *mut Fid,
+        *mut c_void,
+        usize,
+        *mut c_void,
+        u64,
+        u64,
+        u64,
+        c_int,
+        c_int,
+        *mut c_void,
+    ) -> isize,
+    pub writev: unsafe extern "C" fn(
+        *mut Fid,
+        *const Ioc,
+        *mut c_void,
+        usize,
+        u64,
+        u64,
+        u64,
+        c_int,
+        c_int,
+        *mut c_void,
+    ) -> isize,
+    pub writemsg: unsafe extern "C" fn(*mut Fid, *const MsgAtomic, u64) -> isize,
+    pub inject:
+        unsafe extern "C" fn(*mut Fid, *mut c_void, usize, u64, u64, u64, c_int, c_int) -> isize,
+    pub readwrite: unsafe extern "C" fn(
+        *mut Fid,
+        *mut c_void,
+        usize,
+        *mut c_void,
+        *mut c_void,
+        *mut c_void,
+        u64,
+        u64,
+        u64,
+        c_int,
+        c_int,
+        *mut c_void,
+    ) -> isize,
+    pub readwritev: unsafe extern "C" fn(
+        *mut Fid,
+        *const Ioc,
+        *mut c_void,
+        usize,
+        *const Ioc,
+        *mut c_void,
+        usize,
+        u64,
+        u64,
+        u64,
+        c_int,
+        c_int,
+        *mut c_void,
+    ) -> isize,
+    pub readwritemsg: unsafe extern "C" fn(
+        *mut Fid,
+        *const MsgAtomic,
+        *const Ioc,
+        *mut c_void,
+        usize,
+        u64,
+    ) -> isize,
+    pub compwrite: unsafe extern "C" fn(
+        *mut Fid,
+        *mut c_void,
+        usize,
+        *mut c_void,
+        *mut c_void,
+        *mut c_void,
+        *mut c_void,
+        *mut c_void,
+        u64,
+        u64,
+        u64,
+        c_int,
+        c_int,
+        *mut c_void,
+    ) -> isize,
+    pub compwritev: unsafe extern "C" fn(
+        *mut Fid,
+        *const Ioc,
+        *mut c_void,
+        usize,
+        *const Ioc,
+        *mut c_void,
+        usize,
+        *const Ioc,
+        *mut c_void,
+        usize,
+        u64,
+        u64,
+        u64,
+        c_int,
+        c_int,
+        *mut c_void,
+    ) -> isize,
+    pub compwritemsg: unsafe extern "C" fn(
+        *mut Fid,
+        *const MsgAtomic,
+        *const Ioc,
+        *mut c_void,
+        usize,
+        *const Ioc,
+        *mut c_void,
+        usize,
+        u64,
+    ) -> isize,
+    pub writevalid: unsafe extern "C" fn(*mut Fid, c_int, c_int, *mut usize) -> c_int,
+    pub readwritevalid: unsafe extern "C" fn(*mut Fid, c_int, c_int, *mut usize) -> c_int,
+    pub compwritevalid: unsafe extern "C" fn(*mut Fid, c_int, c_int, *mut usize) -> c_int,
+}
+
+/// Stands for `fi_ops_collective`, and is longer than that.
 #[repr(C)]
 pub struct UnusedOps {
     pub size: usize,

@@ -1,45 +1,27 @@
-//! Domains and memory regions.
+//! Domains.
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
 
-use xlio_fabric::{Access, Fabric, Options, Query, interfaces};
+use xlio_fabric::{Fabric, Provider, Query, interfaces};
 use xlio_fabric_abi::{self as abi, *};
 
-use crate::object::{Class, Errno, INVALID, Result, UNSUPPORTED, explain, status, unsupported};
-use crate::{endpoint, queue, vector};
-
-pub struct Domain(pub xlio_fabric::Domain);
-
-impl Class for Domain {
-    type Header = abi::Domain;
-    const CLASS: usize = FI_CLASS_DOMAIN;
-
-    fn close(&mut self) -> Result {
-        Ok(self.0.close()?)
-    }
-}
+use crate::info::VERBS_PREFIX;
+use crate::object::{Class, Errno, explain, status, text, unsupported};
+use crate::{atomic, counter, endpoint_calls, queue, region, settings, vector};
 
 static OPS: DomainOps = DomainOps {
     size: size_of::<DomainOps>(),
     av_open: vector::open,
     cq_open: queue::open,
-    endpoint: endpoint::open,
+    endpoint: endpoint_calls::open,
     scalable_ep: unsupported,
-    cntr_open: unsupported,
+    cntr_open: counter::open,
     poll_open: unsupported,
     stx_ctx: unsupported,
     srx_ctx: unsupported,
-    query_atomic: unsupported,
+    query_atomic: atomic::query,
     query_collective: unsupported,
-    endpoint2: endpoint::open_with_flags,
-};
-
-static MR_OPS: MrOps = MrOps {
-    size: size_of::<MrOps>(),
-    reg: register,
-    regv: register,
-    regattr,
+    endpoint2: endpoint_calls::open_with_flags,
 };
 
 pub unsafe extern "C" fn open(
@@ -64,16 +46,21 @@ pub unsafe extern "C" fn open_with_flags(
             return Err(Errno(FI_EBADFLAGS));
         }
         // SAFETY: the caller's promise.
-        let (source, class) = unsafe {
+        let (source, class, fabric) = unsafe {
+            let info = &*info;
             (
-                read_socket_address((*info).src_addr),
-                (*info)
-                    .domain_attr
+                read_socket_address(info.src_addr),
+                info.domain_attr.as_ref().map_or(0, |domain| domain.tclass),
+                info.fabric_attr
                     .as_ref()
-                    .map_or(0, |domain| domain.tclass),
+                    .and_then(|fabric| text(fabric.name)),
             )
         };
-        let mut query = Query::new().provider(xlio_fabric::Provider::Tcp);
+        let provider = match fabric.is_some_and(|name| name.starts_with(VERBS_PREFIX)) {
+            true => Provider::Verbs,
+            false => Provider::Tcp,
+        };
+        let mut query = Query::new().provider(provider);
         if let Some(source) = source {
             query = query.node(&source.ip().to_string());
         }
@@ -81,120 +68,17 @@ pub unsafe extern "C" fn open_with_flags(
             .into_iter()
             .next()
             .ok_or(Errno(libc::EADDRNOTAVAIL))?;
-        let mut options = Options::default();
-        options.same_host_shm = true;
-        options.traffic_class = (class & FI_TC_DSCP != 0).then_some((class as u8) << 2);
-        let domain = options
-            .with_env()
-            .and_then(|options| Fabric::open(&interface).domain(options))
+        let options = settings::options((class & FI_TC_DSCP != 0).then_some((class as u8) << 2))
             .map_err(explain)?;
+        settings::warn_of_idle_parameters(provider, &options);
+        let domain = Fabric::open(&interface).domain(options).map_err(explain)?;
         // SAFETY: the caller's promise.
         unsafe {
-            Domain(domain).publish(context, out, |fid| abi::Domain {
+            domain.publish(context, out, |fid| abi::Domain {
                 fid,
                 ops: &OPS,
-                mr: &MR_OPS,
+                mr: &region::OPS,
             })
         }
     })
-}
-
-struct Region(Option<xlio_fabric::Region>);
-
-impl Class for Region {
-    type Header = Mr;
-    const CLASS: usize = FI_CLASS_MR;
-
-    fn close(&mut self) -> Result {
-        Ok(self.0.take().map_or(Ok(()), xlio_fabric::Region::close)?)
-    }
-}
-
-/// How a call names its memory: by a first byte and a length, or by a list of buffers.
-trait Place {
-    /// # Safety
-    /// A list has `count` entries.
-    unsafe fn range(self, count: usize) -> Result<(*mut c_void, usize)>;
-}
-
-impl Place for *mut c_void {
-    unsafe fn range(self, len: usize) -> Result<(*mut c_void, usize)> {
-        Ok((self, len))
-    }
-}
-
-impl Place for *const libc::iovec {
-    unsafe fn range(self, count: usize) -> Result<(*mut c_void, usize)> {
-        // SAFETY: the caller's promise.
-        let part = (count == 1).then(|| unsafe { *self }).ok_or(INVALID)?;
-        Ok((part.iov_base, part.iov_len))
-    }
-}
-
-/// `fi_mr_reg` and `fi_mr_regv`.
-unsafe extern "C" fn register(
-    fid: *mut Fid,
-    place: impl Place,
-    count: usize,
-    access: u64,
-    offset: u64,
-    key: u64,
-    flags: u64,
-    out: *mut *mut Fid,
-    context: *mut c_void,
-) -> c_int {
-    status(|| {
-        if flags != 0 {
-            return Err(Errno(FI_EBADFLAGS));
-        }
-        // SAFETY: the caller's promise.
-        let (start, len) = unsafe { place.range(count) }?;
-        if offset != 0 || (start.is_null() && len != 0) {
-            return Err(INVALID);
-        }
-        let mut rights = Access::empty();
-        rights.set(Access::REMOTE_READ, access & FI_REMOTE_READ != 0);
-        rights.set(Access::REMOTE_WRITE, access & FI_REMOTE_WRITE != 0);
-        // SAFETY: the caller keeps the memory until it closes the region.
-        unsafe {
-            // A key that no peer can use is ignored, so that local regions may all ask for 0.
-            let region = Domain::of(fid).0.register(
-                start.cast(),
-                len,
-                rights,
-                (!rights.is_empty()).then_some(key),
-            )?;
-            Region(Some(region)).publish(context, out, |fid| Mr {
-                fid,
-                mem_desc: ptr::null_mut(),
-                key,
-            })
-        }
-    })
-}
-
-unsafe extern "C" fn regattr(
-    fid: *mut Fid,
-    attributes: *const MrAttr,
-    flags: u64,
-    out: *mut *mut Fid,
-) -> c_int {
-    // SAFETY: the caller's promise. Only the fields that every version has are read.
-    unsafe {
-        let a = attributes;
-        if (*a).auth_key_size != 0 {
-            return status(|| Err(UNSUPPORTED));
-        }
-        register(
-            fid,
-            (*a).mr_iov,
-            (*a).iov_count,
-            (*a).access,
-            (*a).offset,
-            (*a).requested_key,
-            flags,
-            out,
-            (*a).context,
-        )
-    }
 }

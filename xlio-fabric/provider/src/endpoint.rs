@@ -1,38 +1,51 @@
-//! Setting up endpoints.
+//! An endpoint's bindings and defaults.
 
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use xlio_fabric::{AddressVector, Claim};
+use xlio_fabric::{
+    AddressVector, Claim, CompletionQueue, Counted, Domain, EndpointOptions, Envelope, Level,
+    QUEUE_DEPTH, Transmit,
+};
 use xlio_fabric_abi::*;
 
-use crate::domain::Domain;
-use crate::info::{RX_FLAGS, TX_FLAGS};
-use crate::object::{
-    Class, Errno, INVALID, Result, UNSUPPORTED, copy_out, count, explain, status, unsupported,
-};
+use crate::calls::{Flags, Pointer, RX_FLAGS, TX_FLAGS};
+use crate::counter::Counter;
+use crate::object::{Class, Errno, INVALID, Result, UNSUPPORTED, explain};
 use crate::queue::Queue;
-use crate::transfer;
 use crate::vector::Vector;
+
+/// The flag that binds a counter to each kind of operation.
+const COUNTED: [(u64, Counted); 6] = [
+    (FI_SEND, Counted::Sends),
+    (FI_RECV, Counted::Receives),
+    (FI_WRITE, Counted::Writes),
+    (FI_READ, Counted::Reads),
+    (FI_REMOTE_WRITE, Counted::RemoteWrites),
+    (FI_REMOTE_READ, Counted::RemoteReads),
+];
 
 /// One direction's queue and default flags.
 pub struct Direction {
     /// The queue, and whether only operations with `FI_COMPLETION` report success to it.
-    pub queue: OnceLock<(Queue, bool)>,
+    pub queue: OnceLock<(CompletionQueue, bool)>,
+    depth: usize,
     pub flags: AtomicU64,
 }
 
 impl Direction {
-    fn new(flags: u64) -> Self {
+    fn new((flags, size): (u64, usize)) -> Self {
         Self {
+            depth: if size == 0 { QUEUE_DEPTH } else { size },
             queue: OnceLock::new(),
             flags: flags.into(),
         }
     }
 
+    #[inline(always)]
     pub fn reports(&self, flags: u64) -> bool {
         self.queue
             .get()
@@ -42,18 +55,76 @@ impl Direction {
 
 pub struct Endpoint {
     enabled: OnceLock<xlio_fabric::Endpoint>,
-    domain: xlio_fabric::Domain,
-    port: AtomicU16,
+    pub domain: Domain,
+    /// In the order of [`COUNTED`], each with what keeps it from being closed.
+    counters: [OnceLock<(xlio_fabric::Counter, Arc<()>)>; 6],
+    pub port: AtomicU16,
     peers: OnceLock<AddressVector>,
     pub tx: Direction,
     pub rx: Direction,
     pub is_directed: bool,
     pub min_multi_receive: AtomicUsize,
     /// Claimed messages, by the context that claimed them.
-    pub claims: Mutex<HashMap<usize, Claim>>,
+    pub claims: Mutex<HashMap<usize, (Claim, Envelope)>>,
 }
 
 impl Endpoint {
+    /// # Safety
+    /// What `info` points to is valid.
+    pub unsafe fn new(domain: &Domain, info: &Info) -> Self {
+        // SAFETY: the caller's promise.
+        let (source, tx, rx) = unsafe {
+            (
+                read_socket_address(info.src_addr),
+                info.tx_attr.as_ref(),
+                info.rx_attr.as_ref(),
+            )
+        };
+        Self {
+            enabled: OnceLock::new(),
+            domain: domain.clone(),
+            counters: Default::default(),
+            port: source.map_or(0, |source| source.port()).into(),
+            peers: OnceLock::new(),
+            tx: Direction::new(tx.map_or((0, 0), |tx| (tx.op_flags & TX_FLAGS, tx.size))),
+            rx: Direction::new(rx.map_or((0, 0), |rx| (rx.op_flags & RX_FLAGS, rx.size))),
+            is_directed: info.caps & FI_DIRECTED_RECV != 0,
+            min_multi_receive: 64.into(),
+            claims: Mutex::default(),
+        }
+    }
+
+    /// The particulars of a transmit operation, and whether it is injected.
+    #[inline(always)]
+    pub fn describe_transmit(
+        &self,
+        context: Pointer,
+        data: Option<u64>,
+        from: Flags,
+    ) -> Result<(Transmit, bool)> {
+        let flags = match from {
+            Flags::Default => self.tx.flags.load(Relaxed),
+            Flags::Given(flags) => flags,
+            Flags::Inject => FI_INJECT,
+        };
+        if flags & !(TX_FLAGS | FI_MORE | FI_REMOTE_CQ_DATA) != 0 {
+            return Err(Errno(FI_EBADFLAGS));
+        }
+        let level = match flags {
+            _ if flags & (FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE) != 0 => Level::Delivery,
+            _ if flags & FI_TRANSMIT_COMPLETE != 0 => Level::Transmit,
+            _ => Level::Inject,
+        };
+        let how = Transmit::new(context.addr() as u64)
+            .level(level)
+            .report(!matches!(from, Flags::Inject) && self.tx.reports(flags));
+        Ok((
+            data.map_or(how, |data| how.data(data)),
+            flags & FI_INJECT != 0,
+        ))
+    }
+
+    #[inline(always)]
     pub fn enabled(&self) -> Result<&xlio_fabric::Endpoint> {
         self.enabled.get().ok_or(Errno(FI_EOPBADSTATE))
     }
@@ -62,16 +133,42 @@ impl Endpoint {
         if self.enabled.get().is_some() {
             return Ok(());
         }
-        let (tx, rx) = (self.tx.queue.get(), self.rx.queue.get());
-        let ((tx, _), (rx, _)) = tx.or(rx).zip(rx.or(tx)).ok_or(Errno(FI_ENOCQ))?;
+        let mut options = EndpointOptions::default().depths(self.tx.depth, self.rx.depth);
+        for ((_, counted), counter) in COUNTED.into_iter().zip(&self.counters) {
+            if let Some((counter, _)) = counter.get() {
+                options = options.count(counted, counter);
+            }
+        }
+        let [tx, rx] =
+            [&self.tx, &self.rx].map(|direction| direction.queue.get().map(|(queue, _)| queue));
+        let has_counter = self.counters.iter().any(|counter| counter.get().is_some());
+        let either = match tx.or(rx) {
+            Some(queue) => queue.clone(),
+            // Only errors go there, and the counters show those.
+            None if has_counter => self.domain.completion_queue(1)?,
+            None => return Err(Errno(FI_ENOCQ)),
+        };
         let (peers, port) = (
             self.peers.get().ok_or(Errno(FI_ENOAV))?,
             self.port.load(Relaxed).to_string(),
         );
         let endpoint = self
             .domain
-            .endpoint(Some(&port), peers, tx.inner(), rx.inner())
+            .endpoint_with(
+                Some(&port),
+                peers,
+                tx.unwrap_or(&either),
+                rx.unwrap_or(&either),
+                options,
+            )
             .map_err(explain)?;
+        let device = self
+            .domain
+            .interface()
+            .device
+            .as_deref()
+            .unwrap_or("every interface");
+        tracing::info!("opened the endpoint {} on {device}", endpoint.address());
         self.enabled
             .set(endpoint)
             .map_err(|_| Errno(FI_EOPBADSTATE))
@@ -99,10 +196,23 @@ impl Class for Endpoint {
                     .filter(|(flag, _)| flags & flag != 0)
                     .try_for_each(|(_, direction)| {
                         (direction.queue.set((
-                            Queue::of(other).clone(),
+                            Queue::of(other).inner.clone(),
                             flags & FI_SELECTIVE_COMPLETION != 0,
                         )))
                         .map_err(|_| INVALID)
+                    }),
+                FI_CLASS_CNTR
+                    if COUNTED.iter().fold(flags, |rest, (flag, _)| rest & !flag) != 0 =>
+                {
+                    Err(Errno(FI_EBADFLAGS))
+                }
+                FI_CLASS_CNTR => (COUNTED.iter().zip(&self.counters))
+                    .filter(|((flag, _), _)| flags & flag != 0)
+                    .try_for_each(|(_, place)| {
+                        let counter = Counter::of(other);
+                        place
+                            .set((counter.inner.clone(), counter.bindings.clone()))
+                            .map_err(|_| INVALID)
                     }),
                 FI_CLASS_EQ => Ok(()),
                 _ => Err(UNSUPPORTED),
@@ -131,174 +241,4 @@ impl Class for Endpoint {
         }
         Ok(())
     }
-}
-
-static OPS: EpOps = EpOps {
-    size: size_of::<EpOps>(),
-    cancel,
-    getopt,
-    setopt,
-    tx_ctx: unsupported,
-    rx_ctx: unsupported,
-    rx_size_left: unsupported,
-    tx_size_left: unsupported,
-};
-
-static CM_OPS: CmOps = CmOps {
-    size: size_of::<CmOps>(),
-    setname,
-    getname,
-    getpeer: unsupported,
-    connect: unsupported,
-    listen: unsupported,
-    accept: unsupported,
-    reject: unsupported,
-    shutdown: unsupported,
-    join: unsupported,
-};
-
-static NO_OPS: UnusedOps = UnusedOps {
-    size: size_of::<UnusedOps>(),
-    slots: [unsupported; _],
-};
-
-pub unsafe extern "C" fn open(
-    domain: *mut Fid,
-    info: *mut Info,
-    out: *mut *mut Fid,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe { open_with_flags(domain, info, out, 0, context) }
-}
-
-pub unsafe extern "C" fn open_with_flags(
-    domain: *mut Fid,
-    info: *mut Info,
-    out: *mut *mut Fid,
-    flags: u64,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: the caller's promise.
-    status(|| unsafe {
-        let info = info.as_ref().ok_or(INVALID)?;
-        if flags != 0
-            || info
-                .ep_attr
-                .as_ref()
-                .is_some_and(|ep| !matches!(ep.kind, 0 | FI_EP_RDM))
-        {
-            return Err(UNSUPPORTED);
-        }
-        let endpoint = Endpoint {
-            enabled: OnceLock::new(),
-            domain: Domain::of(domain).0.clone(),
-            port: read_socket_address(info.src_addr)
-                .map_or(0, |source| source.port())
-                .into(),
-            peers: OnceLock::new(),
-            tx: Direction::new(info.tx_attr.as_ref().map_or(0, |tx| tx.op_flags & TX_FLAGS)),
-            rx: Direction::new(info.rx_attr.as_ref().map_or(0, |rx| rx.op_flags & RX_FLAGS)),
-            is_directed: info.caps & FI_DIRECTED_RECV != 0,
-            min_multi_receive: 64.into(),
-            claims: Mutex::default(),
-        };
-        endpoint.publish(context, out, |fid| Ep {
-            fid,
-            ops: &OPS,
-            cm: &CM_OPS,
-            msg: &transfer::MSG_OPS,
-            rma: &transfer::RMA_OPS,
-            tagged: &transfer::TAGGED_OPS,
-            atomic: &NO_OPS,
-            collective: &NO_OPS,
-        })
-    })
-}
-
-unsafe extern "C" fn cancel(fid: *mut Fid, context: *mut c_void) -> isize {
-    // SAFETY: the caller's promise.
-    let endpoint = unsafe { Endpoint::of(fid) };
-    count(|| {
-        Ok(endpoint
-            .enabled()?
-            .cancel(context.addr() as u64)
-            .map(|_| 0)?)
-    })
-}
-
-fn known_option(level: c_int, name: c_int) -> Result {
-    ((level, name) == (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV))
-        .then_some(())
-        .ok_or(Errno(libc::ENOPROTOOPT))
-}
-
-unsafe extern "C" fn getopt(
-    fid: *mut Fid,
-    level: c_int,
-    name: c_int,
-    value: *mut c_void,
-    len: *mut usize,
-) -> c_int {
-    // SAFETY: the caller's promise.
-    status(|| unsafe {
-        known_option(level, name)?;
-        copy_out(
-            &Endpoint::of(fid)
-                .min_multi_receive
-                .load(Relaxed)
-                .to_ne_bytes(),
-            value,
-            len,
-        )
-    })
-}
-
-unsafe extern "C" fn setopt(
-    fid: *mut Fid,
-    level: c_int,
-    name: c_int,
-    value: *mut c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: the caller's promise.
-    status(|| unsafe {
-        known_option(level, name)?;
-        let value = (len == size_of::<usize>()).then(|| value.cast::<usize>().read_unaligned());
-        Endpoint::of(fid)
-            .min_multi_receive
-            .store(value.ok_or(INVALID)?, Relaxed);
-        Ok(())
-    })
-}
-
-unsafe extern "C" fn setname(fid: *mut Fid, name: *mut c_void, len: usize) -> c_int {
-    // SAFETY: the caller's promise.
-    status(|| unsafe {
-        let endpoint = Endpoint::of(fid);
-        let name = (len >= size_of::<libc::sockaddr_in>())
-            .then(|| read_socket_address(name))
-            .flatten()
-            .ok_or(INVALID)?;
-        if endpoint.enabled.get().is_some() {
-            return Err(Errno(FI_EOPBADSTATE));
-        }
-        if name.ip().to_string() != endpoint.domain.interface().node {
-            return Err(Errno(libc::EADDRNOTAVAIL));
-        }
-        endpoint.port.store(name.port(), Relaxed);
-        Ok(())
-    })
-}
-
-unsafe extern "C" fn getname(fid: *mut Fid, into: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the caller's promise.
-    status(|| unsafe {
-        let name = Endpoint::of(fid)
-            .enabled()?
-            .address()
-            .socket_address()
-            .ok_or(INVALID)?;
-        copy_out(&socket_address_bytes(name), into, len)
-    })
 }

@@ -1,14 +1,19 @@
 //! Fabrics and event queues.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::sync::Arc;
 use std::time::Duration;
 
 use xlio_fabric_abi::{
-    self as abi, EqOps, FI_CLASS_EQ, FI_CLASS_FABRIC, FabricAttr, FabricOps, Fid,
+    self as abi, EqAttr, EqOps, FI_CLASS_CNTR, FI_CLASS_CQ, FI_CLASS_EQ, FI_CLASS_FABRIC,
+    FabricAttr, FabricOps, Fid,
 };
 
+use crate::counter::Counter;
 use crate::domain;
-use crate::object::{Class, status, unsupported};
+use crate::object::{AGAIN, Class, Errno, INVALID, Result, status, unsupported};
+use crate::queue::Queue;
+use crate::wait::WaitObject;
 
 struct Fabric;
 
@@ -42,17 +47,39 @@ pub unsafe extern "C" fn open(
     })
 }
 
-/// No queue has a wait object of the system's.
-extern "C" fn trywait(_: *mut Fid, _: *mut *mut Fid, _: c_int) -> c_int {
-    -libc::ENOSYS
+unsafe extern "C" fn trywait(_: *mut Fid, objects: *mut *mut Fid, count: c_int) -> c_int {
+    // SAFETY: the caller gives `count` open objects, whose classes say what they are.
+    status(|| unsafe {
+        for object in (0..count).map(|index| *objects.offset(index as isize)) {
+            let (is_ready, domain) = match (*object).class {
+                FI_CLASS_CQ => (Queue::of(object).inner.peek()?, &Queue::of(object).domain),
+                FI_CLASS_CNTR => (
+                    Counter::of(object).inner.has_changed()?,
+                    &Counter::of(object).domain,
+                ),
+                FI_CLASS_EQ => continue,
+                _ => return Err(INVALID),
+            };
+            if is_ready {
+                return Err(AGAIN);
+            }
+            domain.prepare_to_sleep();
+        }
+        Ok(())
+    })
 }
 
 /// Programs open and bind one even for RDM endpoints, which have no events. It stays empty.
-struct EventQueue;
+struct EventQueue(WaitObject);
 
 impl Class for EventQueue {
     type Header = abi::Eq;
     const CLASS: usize = FI_CLASS_EQ;
+
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.control(command, argument) }
+    }
 }
 
 static EQ_OPS: EqOps = EqOps {
@@ -66,12 +93,20 @@ static EQ_OPS: EqOps = EqOps {
 
 unsafe extern "C" fn eq_open(
     _: *mut Fid,
-    _: *mut c_void,
+    attributes: *mut EqAttr,
     out: *mut *mut Fid,
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the caller's promise.
-    status(|| unsafe { EventQueue.publish(context, out, |fid| abi::Eq { fid, ops: &EQ_OPS }) })
+    status(|| unsafe {
+        let wait = WaitObject::new(attributes.as_ref().ok_or(INVALID)?.wait_obj, || {
+            let never_readable = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+            never_readable
+                .map(Arc::new)
+                .map_err(|errno| Errno(errno.raw_os_error()))
+        })?;
+        EventQueue(wait).publish(context, out, |fid| abi::Eq { fid, ops: &EQ_OPS })
+    })
 }
 
 extern "C" fn empty() -> isize {

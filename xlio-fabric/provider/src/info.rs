@@ -4,13 +4,18 @@ use std::ffi::{c_char, c_int, c_void};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::{mem, ptr};
 
-use xlio_fabric::{MAX_INJECT, MAX_TRANSFER, QUEUE_DEPTH, Query, interfaces};
+use xlio_fabric::{Interface, MAX_COMPLETIONS, MAX_INJECT, MAX_TRANSFER, QUEUE_DEPTH};
 use xlio_fabric_abi::*;
 
-use crate::object::{Errno, Result, status, text};
+use crate::calls::{IOV_LIMIT, RX_FLAGS, TX_FLAGS};
+use crate::object::{Errno, Result, explain, status, text};
+use crate::settings;
+
+/// What the names of fabrics begin with whose domains use verbs.
+pub const VERBS_PREFIX: &str = "verbs:";
 
 const NOTHING: Errno = Errno(libc::ENODATA);
-const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA;
+const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
 const MESSAGE_ROLES: u64 = FI_SEND | FI_RECV;
 const RMA_ROLES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
@@ -21,6 +26,7 @@ const RX_CAPS: u64 = KINDS
     | FI_REMOTE_WRITE
     | FI_DIRECTED_RECV
     | FI_MULTI_RECV
+    | FI_RMA_EVENT
     | FI_SOURCE;
 const CAPS: u64 = TX_CAPS | RX_CAPS | REACH;
 const ORDER: u64 = FI_ORDER_RAR
@@ -32,18 +38,17 @@ const ORDER: u64 = FI_ORDER_RAR
     | FI_ORDER_RMA_RAR
     | FI_ORDER_RMA_RAW
     | FI_ORDER_RMA_WAR
-    | FI_ORDER_RMA_WAW;
-pub const TX_FLAGS: u64 = FI_COMPLETION
-    | FI_INJECT
-    | FI_INJECT_COMPLETE
-    | FI_TRANSMIT_COMPLETE
-    | FI_MATCH_COMPLETE
-    | FI_DELIVERY_COMPLETE;
-pub const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+    | FI_ORDER_RMA_WAW
+    | FI_ORDER_ATOMIC_RAR
+    | FI_ORDER_ATOMIC_RAW
+    | FI_ORDER_ATOMIC_WAR
+    | FI_ORDER_ATOMIC_WAW;
 const MANY: usize = 1024;
 
 /// The caller's hints, with zeroes for what it left out.
 struct Hints {
+    /// There were none at all, and so everything is on offer.
+    are_absent: bool,
     info: Info,
     tx: TxAttr,
     rx: RxAttr,
@@ -79,14 +84,9 @@ impl Hints {
         ];
         let limits = [
             (tx.inject_size, MAX_INJECT),
-            (tx.size.max(rx.size), QUEUE_DEPTH),
-            (
-                tx.iov_limit
-                    .max(tx.rma_iov_limit)
-                    .max(rx.iov_limit)
-                    .max(domain.mr_iov_limit),
-                1,
-            ),
+            (tx.size.max(rx.size), MAX_COMPLETIONS),
+            (tx.iov_limit.max(rx.iov_limit), IOV_LIMIT),
+            (tx.rma_iov_limit.max(domain.mr_iov_limit), 1),
             (
                 ep.max_msg_size
                     .max(ep.max_order_raw_size)
@@ -105,8 +105,7 @@ impl Hints {
                 ep.auth_key_size
                     .max(domain.auth_key_size)
                     .max(domain.max_ep_stx_ctx)
-                    .max(domain.max_ep_srx_ctx)
-                    .max(domain.cntr_cnt),
+                    .max(domain.max_ep_srx_ctx),
                 0,
             ),
             (domain.mr_key_size.max(domain.cq_data_size), 8),
@@ -119,12 +118,16 @@ impl Hints {
                 info.addr_format,
                 0 | FI_SOCKADDR | FI_SOCKADDR_IN | FI_SOCKADDR_IN6
             )
-            && domain.data_progress != FI_PROGRESS_AUTO
+            && (domain.data_progress != FI_PROGRESS_AUTO
+                || settings::options(None).is_ok_and(|options| options.progress_thread))
             && domain.mr_mode != FI_MR_BASIC
     }
 
     fn caps(&self) -> u64 {
         let mut caps = self.info.caps & CAPS;
+        if self.are_absent {
+            return CAPS;
+        }
         if self.info.caps == 0 {
             // Directed receives change what an address means, so they must be asked for.
             return CAPS & !FI_DIRECTED_RECV;
@@ -135,7 +138,7 @@ impl Hints {
         if caps & (FI_MSG | FI_TAGGED) != 0 && caps & MESSAGE_ROLES == 0 {
             caps |= MESSAGE_ROLES;
         }
-        if caps & FI_RMA != 0 && caps & RMA_ROLES == 0 {
+        if caps & (FI_RMA | FI_ATOMIC) != 0 && caps & RMA_ROLES == 0 {
             caps |= RMA_ROLES;
         }
         caps | FI_MULTI_RECV | REACH
@@ -154,7 +157,7 @@ impl Hints {
         &self,
         source: SocketAddr,
         destination: Option<SocketAddr>,
-        device: &str,
+        [fabric_name, device]: [&str; 2],
         api: u32,
     ) -> *mut Info {
         let caps = self.caps();
@@ -168,8 +171,8 @@ impl Hints {
             mode: 0,
             msg_order: ORDER,
             inject_size: MAX_INJECT,
-            size: QUEUE_DEPTH,
-            iov_limit: 1,
+            size: self.tx.size.max(QUEUE_DEPTH),
+            iov_limit: IOV_LIMIT,
             rma_iov_limit: 1,
             ..self.tx
         };
@@ -178,14 +181,14 @@ impl Hints {
             mode: 0,
             msg_order: ORDER,
             total_buffered_recv: 0,
-            size: QUEUE_DEPTH,
-            iov_limit: 1,
+            size: self.rx.size.max(QUEUE_DEPTH),
+            iov_limit: IOV_LIMIT,
             ..self.rx
         };
         let ep = EpAttr {
             kind: FI_EP_RDM,
             protocol: PROTOCOL,
-            protocol_version: 1,
+            protocol_version: 2,
             max_msg_size: MAX_TRANSFER,
             msg_prefix_size: 0,
             max_order_raw_size: MAX_TRANSFER,
@@ -205,7 +208,7 @@ impl Hints {
             name: give(device.as_bytes()).cast(),
             threading: or(self.domain.threading, FI_THREAD_SAFE),
             control_progress: or(self.domain.control_progress, FI_PROGRESS_AUTO),
-            data_progress: FI_PROGRESS_MANUAL,
+            data_progress: or(self.domain.data_progress, FI_PROGRESS_MANUAL),
             resource_mgmt: FI_RM_ENABLED,
             mr_mode: if api < version(1, 5) {
                 FI_MR_SCALABLE
@@ -215,6 +218,7 @@ impl Hints {
             mr_key_size: 8,
             cq_data_size: 8,
             cq_cnt: MANY,
+            cntr_cnt: MANY,
             ep_cnt: MANY,
             tx_ctx_cnt: MANY,
             rx_ctx_cnt: MANY,
@@ -229,7 +233,7 @@ impl Hints {
             ..self.domain
         };
         let fabric = FabricAttr {
-            name: give(b"xlio").cast(),
+            name: give(fabric_name.as_bytes()).cast(),
             prov_name: ptr::null_mut(),
             ..self.fabric
         };
@@ -254,6 +258,20 @@ impl Hints {
             fabric_attr: give_value(fabric),
             nic: ptr::null_mut(),
         })
+    }
+}
+
+/// Open MPI spreads its ranks over all interfaces whose fabrics have one name, so only those on one
+/// subnet may.
+fn fabric_name(interface: &Interface) -> String {
+    let prefix = if interface.provider == xlio_fabric::Provider::Verbs {
+        VERBS_PREFIX
+    } else {
+        ""
+    };
+    match interface.subnet() {
+        Some((first, bits)) => format!("{prefix}{first}/{bits}"),
+        None => format!("{prefix}{}", interface.node),
     }
 }
 
@@ -324,6 +342,7 @@ pub unsafe extern "C" fn getinfo(
         let info = or_zeroes(hints);
         let (domain, fabric) = (or_zeroes(info.domain_attr), or_zeroes(info.fabric_attr));
         let hints = Hints {
+            are_absent: hints.is_null(),
             info,
             tx: or_zeroes(info.tx_attr),
             rx: or_zeroes(info.rx_attr),
@@ -342,8 +361,8 @@ pub unsafe extern "C" fn getinfo(
     status(|| {
         let mut found = Vec::new();
         if flags & FI_PROV_ATTR_ONLY != 0 {
-            found.push(hints.describe((Ipv4Addr::LOCALHOST, 0).into(), None, "lo", api));
-        } else if hints.are_met() && fabric.is_none_or(|name| name == "xlio") {
+            found.push(hints.describe((Ipv4Addr::LOCALHOST, 0).into(), None, ["xlio", "lo"], api));
+        } else if hints.are_met() {
             let mut destination = destination;
             if node.is_some() || service.is_some() {
                 let is_source = flags & FI_SOURCE != 0;
@@ -365,25 +384,27 @@ pub unsafe extern "C" fn getinfo(
             if let (None, Some(destination)) = (source, destination) {
                 source = Some(source_for(destination).ok_or(NOTHING)?);
             }
-            let mut query = Query::new().provider(xlio_fabric::Provider::Tcp);
             // With a domain's name, "every address" means those of that interface.
-            if let Some(source) = source.filter(|source| {
-                domain.is_none_or(|name| name == "any") || !source.ip().is_unspecified()
-            }) {
-                query = query.node(&source.ip().to_string());
-            } else if domain == Some("any") {
-                query = query.node("0.0.0.0");
-            }
-            for interface in interfaces(&query)? {
+            let is_any = domain == Some("any");
+            let node = (source.map(|source| source.ip()))
+                .filter(|ip| domain.is_none() || is_any || !ip.is_unspecified())
+                .or(is_any.then_some(Ipv4Addr::UNSPECIFIED.into()))
+                .map(|ip| ip.to_string());
+            let offered = settings::offered_interfaces(node.as_deref());
+            for interface in offered.map_err(explain).map_err(|_| NOTHING)? {
+                let fabric_name = fabric_name(&interface);
                 let (ip, device) = (
                     interface.node.parse().map_err(|_| NOTHING)?,
                     interface.device.as_deref().unwrap_or("any"),
                 );
-                if hints.allows(ip) && domain.is_none_or(|name| name == device) {
+                if hints.allows(ip)
+                    && domain.is_none_or(|name| name == device)
+                    && fabric.is_none_or(|name| name == fabric_name)
+                {
                     found.push(hints.describe(
                         (ip, source.map_or(0, |source| source.port())).into(),
                         destination,
-                        device,
+                        [&fabric_name, device],
                         api,
                     ));
                 }

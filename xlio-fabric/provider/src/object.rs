@@ -11,12 +11,14 @@ pub struct Errno(pub c_int);
 pub type Result<T = ()> = std::result::Result<T, Errno>;
 
 pub const INVALID: Errno = Errno(libc::EINVAL);
+pub const AGAIN: Errno = Errno(libc::EAGAIN);
 pub const UNSUPPORTED: Errno = Errno(libc::ENOSYS);
 
 impl From<Error> for Errno {
     fn from(error: Error) -> Self {
         Self(match error {
             Error::Again => libc::EAGAIN,
+            Error::Limit(_) => return explain_limit(&error),
             Error::NotSupported(_) => libc::ENOSYS,
             Error::Invalid(_) => libc::EINVAL,
             Error::Busy => libc::EBUSY,
@@ -26,6 +28,13 @@ impl From<Error> for Errno {
             _ => FI_EOTHER,
         })
     }
+}
+
+/// Programs show only the number, and then end.
+#[cold]
+fn explain_limit(error: &Error) -> Errno {
+    tracing::error!("{error}");
+    Errno(libc::ENOMEM)
 }
 
 /// Says why set-up failed, since a number cannot name a setting or an address.
@@ -38,6 +47,7 @@ pub fn status(call: impl FnOnce() -> Result) -> c_int {
     call().map_or_else(|Errno(errno)| -errno, |()| 0)
 }
 
+#[inline(always)]
 pub fn count(call: impl FnOnce() -> Result<usize>) -> isize {
     call().map_or_else(|Errno(errno)| -errno as isize, |count| count as isize)
 }
@@ -107,6 +117,21 @@ pub trait Class: Sized {
         });
         // SAFETY: the caller's promise.
         unsafe { out.write(Box::into_raw(object).cast()) };
+        Ok(())
+    }
+}
+
+impl Class for xlio_fabric::Domain {
+    type Header = xlio_fabric_abi::Domain;
+    const CLASS: usize = xlio_fabric_abi::FI_CLASS_DOMAIN;
+
+    fn close(&mut self) -> Result {
+        Self::close(self)?;
+        tracing::info!(
+            "closed the domain at {}: {:?}",
+            self.interface().node,
+            self.counters()
+        );
         Ok(())
     }
 }

@@ -1,22 +1,20 @@
 //! Completion queues in libfabric's formats.
 
-use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::offset_of;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
-use xlio_fabric::{Completion, CompletionQueue, Fault, Kind, MAX_COMPLETIONS};
+use xlio_fabric::{Completion, CompletionQueue, Domain, Fault, Kind};
 use xlio_fabric_abi::*;
 
-use crate::domain::Domain;
-use crate::object::{Class, Errno, INVALID, Result, UNSUPPORTED, count, status};
+use crate::object::{AGAIN, Class, Errno, INVALID, Result, count, status};
+use crate::wait::{WaitObject, timeout};
 
-const AGAIN: Errno = Errno(libc::EAGAIN);
+/// The size of a queue for which the program names none. It is LPP's.
+const DEFAULT_SIZE: usize = 65536;
 
 /// Each fault's error number and text. Its position, from 1, is the provider's error number.
-const FAULTS: [(Fault, c_int, &CStr); 9] = [
+const FAULTS: [(Fault, c_int, &CStr); 10] = [
     (Fault::Cancelled, libc::ECANCELED, c"cancelled"),
     (
         Fault::Truncated,
@@ -58,29 +56,28 @@ const FAULTS: [(Fault, c_int, &CStr); 9] = [
         libc::EIO,
         c"the peer sent a malformed frame or speaks another version",
     ),
+    (Fault::NoMessage, libc::ENOMSG, c"no message matches"),
 ];
 
-/// An entry, and its source.
-type Entry = (CqErrEntry, u64);
-
-#[derive(Clone)]
-pub struct Queue(Arc<Inner>);
-
-struct Inner {
-    queue: CompletionQueue,
-    entry_size: usize,
-    /// Entries that come before those of `queue`: errors, which C reads apart, and peeks.
-    held: Mutex<VecDeque<Entry>>,
-    holds_any: AtomicBool,
+pub struct Queue {
+    pub inner: CompletionQueue,
+    pub domain: Domain,
+    format: c_int,
+    wait: WaitObject,
 }
 
 impl Class for Queue {
     type Header = Cq;
     const CLASS: usize = FI_CLASS_CQ;
+
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { self.wait.control(command, argument) }
+    }
 }
 
 #[inline(always)]
-fn translate(done: &Completion) -> Entry {
+fn translate(done: &Completion) -> CqEntry {
     let class = if done.tag.is_some() {
         FI_TAGGED
     } else {
@@ -91,83 +88,62 @@ fn translate(done: &Completion) -> Entry {
         Kind::Receive => FI_RECV | class,
         Kind::Write => FI_RMA | FI_WRITE,
         Kind::Read => FI_RMA | FI_READ,
+        Kind::Atomic => FI_ATOMIC | FI_WRITE,
+        Kind::FetchAtomic => FI_ATOMIC | FI_READ,
+        Kind::RemoteAtomic => FI_ATOMIC | FI_REMOTE_WRITE,
         _ => FI_RMA | FI_REMOTE_WRITE,
     } | done.data.map_or(0, |_| FI_REMOTE_CQ_DATA)
         | if done.released { FI_MULTI_RECV } else { 0 };
-    let entry = CqEntry {
+    CqEntry {
         op_context: done.context as usize,
         flags,
         len: done.len,
         buf: done.address,
         data: done.data.unwrap_or(0),
         tag: done.tag.unwrap_or(0),
-    };
-    let (err, prov_errno) = done.fault.map_or((0, 0), |fault| {
-        let mut numbered = FAULTS.iter().zip(1..);
-        numbered
-            .find(|((known, ..), _)| *known == fault)
-            .map_or((FI_EOTHER, 0), |((_, errno, _), number)| (*errno, number))
-    });
-    (
-        CqErrEntry {
-            entry,
-            olen: done.overflow,
-            err,
-            prov_errno,
-            ..Default::default()
-        },
-        done.peer.map_or(FI_ADDR_NOTAVAIL, |peer| peer.0),
-    )
+    }
+}
+
+fn translate_error(done: &Completion, fault: Fault) -> CqErrEntry {
+    let known = FAULTS
+        .iter()
+        .zip(1..)
+        .find(|((known, ..), _)| *known == fault);
+    let (err, prov_errno) =
+        known.map_or((FI_EOTHER, 0), |((_, errno, _), number)| (*errno, number));
+    CqErrEntry {
+        entry: translate(done),
+        olen: done.overflow,
+        err,
+        prov_errno,
+        ..Default::default()
+    }
 }
 
 impl Queue {
-    pub fn inner(&self) -> &CompletionQueue {
-        &self.0.queue
-    }
-
-    fn held(&self) -> MutexGuard<'_, VecDeque<Entry>> {
-        self.0.held.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.held().len() >= MAX_COMPLETIONS
-    }
-
-    pub fn hold(&self, entry: Entry) {
-        let mut held = self.held();
-        held.push_back(entry);
-        self.0.holds_any.store(true, Ordering::Relaxed);
-    }
-
-    /// The oldest held entry, if it is of the kind that is wanted.
-    fn take_held(&self, is_error: bool) -> Option<Entry> {
-        let mut held = self.held();
-        let entry = held.pop_front_if(|(entry, _)| (entry.err != 0) == is_error);
-        self.0.holds_any.store(!held.is_empty(), Ordering::Relaxed);
-        entry
-    }
-
-    /// The next successful entry. With `timeout`, it waits that many milliseconds, or for ever.
+    /// Writes entry number `index`. Each format is a beginning of the longest.
+    ///
+    /// # Safety
+    /// `into` has room for it.
     #[inline(always)]
-    fn next(&self, timeout: Option<c_int>) -> Result<Entry> {
-        if self.0.holds_any.load(Ordering::Relaxed) {
-            return self.take_held(false).ok_or(Errno(FI_EAVAIL));
-        }
-        let done = match timeout {
-            None => self.0.queue.read()?,
-            Some(timeout) => self
-                .0
-                .queue
-                .wait(u64::try_from(timeout).ok().map(Duration::from_millis))?,
+    unsafe fn write(&self, into: *mut c_void, index: usize, entry: CqEntry) {
+        let prefix = |size: usize| {
+            // SAFETY: the caller's promise, and no format is longer than the entry.
+            unsafe {
+                into.byte_add(index * size)
+                    .copy_from_nonoverlapping((&raw const entry).cast(), size)
+            }
         };
-        let entry = translate(&done.ok_or(AGAIN)?);
-        if entry.0.err != 0 {
-            self.hold(entry);
-            return Err(Errno(FI_EAVAIL));
+        match self.format {
+            FI_CQ_FORMAT_TAGGED => prefix(size_of::<CqEntry>()),
+            FI_CQ_FORMAT_DATA => prefix(offset_of!(CqEntry, tag)),
+            FI_CQ_FORMAT_MSG => prefix(offset_of!(CqEntry, buf)),
+            _ => prefix(offset_of!(CqEntry, flags)),
         }
-        Ok(entry)
     }
 
+    /// Reads up to the first error. With `milliseconds` it waits for the first entry.
+    ///
     /// # Safety
     /// `into`, and `sources` unless it is null, have room for `most` entries.
     #[inline(always)]
@@ -176,33 +152,38 @@ impl Queue {
         into: *mut c_void,
         most: usize,
         sources: *mut u64,
-        timeout: Option<c_int>,
+        milliseconds: Option<c_int>,
     ) -> Result<usize> {
-        if most == 0 {
-            // Programs do this to make progress. What it finds is kept for the next read.
-            if self.0.holds_any.load(Ordering::Relaxed) || self.0.queue.peek()? {
-                return Ok(0);
+        let (mut count, mut next_is_error) = (0, None);
+        let take = |done: &Completion| {
+            if count == most || done.fault.is_some() {
+                next_is_error = Some(done.fault.is_some());
+                return false;
             }
-            return Err(AGAIN);
-        }
-        for index in 0..most {
-            let (entry, source) = match self.next(timeout.filter(|_| index == 0)) {
-                Ok(next) => next,
-                Err(error) => return if index == 0 { Err(error) } else { Ok(index) },
-            };
-            // SAFETY: the caller's promise; each format is a beginning of the longest.
+            // SAFETY: the caller's promise.
             unsafe {
-                let (place, size) = (into.byte_add(index * self.0.entry_size), self.0.entry_size);
-                match size == size_of::<usize>() {
-                    true => place.cast::<usize>().write(entry.entry.op_context),
-                    false => place.copy_from_nonoverlapping((&raw const entry.entry).cast(), size),
-                }
+                self.write(into, count, translate(done));
                 if !sources.is_null() {
-                    sources.add(index).write(source);
+                    sources
+                        .add(count)
+                        .write(done.peer.map_or(FI_ADDR_NOTAVAIL, |peer| peer.0));
                 }
             }
+            count += 1;
+            true
+        };
+        match milliseconds {
+            None => self.inner.read_while(take)?,
+            Some(milliseconds) => self
+                .inner
+                .wait_and_read_while(timeout(milliseconds), take)?,
         }
-        Ok(most)
+        match (count, next_is_error) {
+            (0, None) => Err(AGAIN),
+            (0, Some(true)) => Err(Errno(FI_EAVAIL)),
+            // Programs read no entries to make progress.
+            _ => Ok(count),
+        }
     }
 }
 
@@ -226,33 +207,24 @@ pub unsafe extern "C" fn open(
     // SAFETY: the caller's promise.
     status(|| unsafe {
         let attributes = attributes.as_mut().ok_or(INVALID)?;
-        if !matches!(
-            attributes.wait_obj,
-            FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_YIELD
-        ) {
-            return Err(UNSUPPORTED);
-        }
         attributes.format = attributes.format.max(FI_CQ_FORMAT_CONTEXT);
-        let entry_size = match attributes.format {
-            FI_CQ_FORMAT_CONTEXT => std::mem::offset_of!(CqEntry, flags),
-            FI_CQ_FORMAT_MSG => std::mem::offset_of!(CqEntry, buf),
-            FI_CQ_FORMAT_DATA => std::mem::offset_of!(CqEntry, tag),
-            FI_CQ_FORMAT_TAGGED => size_of::<CqEntry>(),
-            _ => return Err(INVALID),
-        };
+        if attributes.format > FI_CQ_FORMAT_TAGGED {
+            return Err(INVALID);
+        }
         let size = if attributes.size == 0 {
-            MAX_COMPLETIONS
+            DEFAULT_SIZE
         } else {
             attributes.size
         };
-        let queue = Domain::of(domain).0.completion_queue(size)?;
-        let inner = Inner {
-            queue,
-            entry_size,
-            held: Mutex::default(),
-            holds_any: AtomicBool::new(false),
+        let domain = Domain::of(domain);
+        let inner = domain.completion_queue(size)?;
+        let queue = Queue {
+            wait: WaitObject::new(attributes.wait_obj, || Ok(inner.descriptor()?))?,
+            inner,
+            domain: domain.clone(),
+            format: attributes.format,
         };
-        Queue(Arc::new(inner)).publish(context, out, |fid| Cq { fid, ops: &OPS })
+        queue.publish(context, out, |fid| Cq { fid, ops: &OPS })
     })
 }
 
@@ -297,13 +269,18 @@ unsafe extern "C" fn sreadfrom(
 unsafe extern "C" fn readerr(fid: *mut Fid, into: *mut CqErrEntry, _: u64) -> isize {
     // SAFETY: the caller's promise. Its buffer for error data stays its own.
     count(|| unsafe {
-        let queue = Queue::of(fid);
-        if !queue.0.holds_any.load(Ordering::Relaxed)
-            && let Some(done) = queue.0.queue.read()?
-        {
-            queue.hold(translate(&done));
+        let mut failed = None;
+        Queue::of(fid).inner.read_while(|done| {
+            let is_first = failed.is_none();
+            failed = failed.or(done.fault.map(|fault| (*done, fault)));
+            is_first && failed.is_some()
+        })?;
+        let (done, fault) = failed.ok_or(AGAIN)?;
+        if done.context == 0 && done.kind != Kind::Receive {
+            // MPI libraries take every error to have a context, and crash before they name it.
+            tracing::warn!("an injected operation failed: {fault}");
         }
-        let (entry, _) = queue.take_held(true).ok_or(AGAIN)?;
+        let entry = translate_error(&done, fault);
         let err_data = if (*into).err_data_size == 0 {
             0
         } else {
@@ -316,7 +293,7 @@ unsafe extern "C" fn readerr(fid: *mut Fid, into: *mut CqErrEntry, _: u64) -> is
 
 unsafe extern "C" fn signal(fid: *mut Fid) -> c_int {
     // SAFETY: the caller's promise.
-    status(|| Ok(unsafe { Queue::of(fid) }.0.queue.signal()?))
+    status(|| Ok(unsafe { Queue::of(fid) }.inner.signal()?))
 }
 
 unsafe extern "C" fn strerror(

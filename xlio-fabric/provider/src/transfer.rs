@@ -1,46 +1,59 @@
 //! The data calls. libfabric has nine forms for each of three interfaces; all end in
-//! [`Endpoint::transmit`] or [`Endpoint::receive`].
+//! [`Endpoint::send`], [`Endpoint::access`] or [`Endpoint::receive`].
 
-use std::ffi::c_void;
+use std::borrow::Cow;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::iovec;
-use xlio_fabric::{Buffer, Envelope, Level, Peer, Receive, Remote, Transmit};
+use xlio_fabric::{Buffer, MAX_INJECT, Peer, Provider, Receive, Remote};
 use xlio_fabric_abi::*;
 
+use crate::calls::{
+    Flags, IOV_LIMIT, NONE, Pointer, RX_FLAGS, TX_FLAGS, data_if_flagged, slice_of, table,
+};
 use crate::endpoint::Endpoint;
-use crate::info::{RX_FLAGS, TX_FLAGS};
 use crate::object::{Class, Errno, INVALID, Result, count};
-
-type Pointer = *mut c_void;
+use crate::region::Region;
 
 #[derive(Clone, Copy)]
 enum Target {
-    Message(Option<u64>),
     Write(Remote),
     Read(Remote),
 }
 
-/// Where a call's flags come from.
-#[derive(Clone, Copy)]
-enum Flags {
-    /// The endpoint's defaults.
-    Default,
-    /// Its own argument.
-    Given(u64),
-    /// An inject call, which has no completion.
-    Inject,
+#[inline(always)]
+fn one(iov_base: Pointer, iov_len: usize) -> [iovec; 1] {
+    [iovec { iov_base, iov_len }]
 }
 
 /// # Safety
-/// `parts` has `count` entries.
-unsafe fn single(parts: *const iovec, count: usize) -> Result<(Pointer, usize)> {
-    match count {
-        0 => Ok((std::ptr::null_mut(), 0)),
+/// As for [`Buffer::from_raw`].
+#[inline(always)]
+unsafe fn buffer_of(parts: &[iovec]) -> Buffer {
+    // SAFETY: the caller's promise.
+    let buffer = |part: &iovec| unsafe { Buffer::from_raw(part.iov_base.cast(), part.iov_len) };
+    match parts {
+        [only] => buffer(only),
+        _ => Buffer::concat(parts.iter().map(buffer)),
+    }
+}
+
+/// The bytes to inject, in one piece.
+///
+/// # Safety
+/// They are readable.
+#[inline(always)]
+unsafe fn bytes_of(parts: &[iovec]) -> Result<Cow<'_, [u8]>> {
+    let bytes = |part: &iovec| match part.iov_len {
+        0 => &[],
         // SAFETY: the caller's promise.
-        1 => Ok(unsafe { ((*parts).iov_base, (*parts).iov_len) }),
-        _ => Err(INVALID),
+        len => unsafe { std::slice::from_raw_parts(part.iov_base.cast::<u8>(), len) },
+    };
+    match parts {
+        [only] => Ok(bytes(only).into()),
+        _ if parts.iter().any(|part| part.iov_len > MAX_INJECT) => Err(INVALID),
+        _ => Ok(parts.iter().flat_map(bytes).copied().collect()),
     }
 }
 
@@ -48,54 +61,60 @@ impl Endpoint {
     /// # Safety
     /// The bytes stay valid as libfabric demands.
     #[inline(always)]
-    unsafe fn transmit(
+    unsafe fn send(
         &self,
-        (start, len): (Pointer, usize),
+        parts: &[iovec],
+        peer: u64,
+        tag: Option<u64>,
+        data: Option<u64>,
+        context: Pointer,
+        from: Flags,
+    ) -> Result {
+        let (how, is_injected) = self.describe_transmit(context, data, from)?;
+        let (endpoint, how) = (self.enabled()?, tag.map_or(how, |tag| how.tag(tag)));
+        // SAFETY: the caller's promise.
+        Ok(unsafe {
+            match is_injected {
+                true => endpoint.inject(Peer(peer), &bytes_of(parts)?, how),
+                false => endpoint.send(Peer(peer), buffer_of(parts), how),
+            }
+        }?)
+    }
+
+    /// `descriptor` is that of the first part, or null.
+    ///
+    /// # Safety
+    /// The bytes stay valid as libfabric demands.
+    unsafe fn access(
+        &self,
+        (parts, descriptor): (&[iovec], Pointer),
         peer: u64,
         target: Target,
         data: Option<u64>,
         context: Pointer,
         from: Flags,
     ) -> Result {
-        let flags = match from {
-            Flags::Default => self.tx.flags.load(Relaxed),
-            Flags::Given(flags) => flags,
-            Flags::Inject => FI_INJECT,
-        };
-        if flags & !(TX_FLAGS | FI_MORE | FI_REMOTE_CQ_DATA) != 0 {
-            return Err(Errno(FI_EBADFLAGS));
-        }
-        let level = match flags {
-            _ if flags & (FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE) != 0 => Level::Delivery,
-            _ if flags & FI_TRANSMIT_COMPLETE != 0 => Level::Transmit,
-            _ => Level::Inject,
-        };
-        let mut how = Transmit::new(context.addr() as u64)
-            .level(level)
-            .report(!matches!(from, Flags::Inject) && self.tx.reports(flags));
-        if let Some(data) = data {
-            how = how.data(data);
-        }
-        if let Target::Message(Some(tag)) = target {
-            how = how.tag(tag);
-        }
+        let (how, is_injected) = self.describe_transmit(context, data, from)?;
         let (endpoint, peer) = (self.enabled()?, Peer(peer));
-        // SAFETY: the caller's promise.
-        let (buffer, bytes) = unsafe {
-            (Buffer::from_raw(start.cast(), len), || {
-                if len == 0 {
-                    &[]
-                } else {
-                    std::slice::from_raw_parts(start.cast(), len)
+        // Only an adapter has any use for a local registration.
+        let is_registered =
+            !descriptor.is_null() && self.domain.interface().provider == Provider::Verbs;
+        // SAFETY: the caller's promise; a descriptor is its region's address.
+        Ok(unsafe {
+            let registered = match parts {
+                [only] if is_registered => {
+                    Region::of(descriptor.cast()).buffer(only.iov_base, only.iov_len)
                 }
-            })
-        };
-        Ok(match (target, flags & FI_INJECT != 0) {
-            (Target::Message(_), true) => endpoint.inject(peer, bytes(), how),
-            (Target::Message(_), false) => endpoint.send(peer, buffer, how),
-            (Target::Write(at), true) => endpoint.inject_write(peer, bytes(), at, how),
-            (Target::Write(at), false) => endpoint.write(peer, buffer, at, how),
-            (Target::Read(at), _) => endpoint.read(peer, buffer, at, how),
+                _ => None,
+            };
+            let buffer = registered.unwrap_or_else(|| buffer_of(parts));
+            match target {
+                Target::Write(at) if is_injected => {
+                    endpoint.inject_write(peer, &bytes_of(parts)?, at, how)
+                }
+                Target::Write(at) => endpoint.write(peer, buffer, at, how),
+                Target::Read(at) => endpoint.read(peer, buffer, at, how),
+            }
         }?)
     }
 
@@ -104,7 +123,7 @@ impl Endpoint {
     #[inline(always)]
     unsafe fn receive(
         &self,
-        (start, len): (Pointer, usize),
+        parts: &[iovec],
         peer: u64,
         tag: Option<(u64, u64)>,
         context: Pointer,
@@ -130,7 +149,7 @@ impl Endpoint {
             None => {}
         }
         // SAFETY: the caller's promise.
-        let buffer = unsafe { Buffer::from_raw(start.cast(), len) };
+        let buffer = unsafe { buffer_of(parts) };
         match (flags & (FI_PEEK | FI_CLAIM | FI_DISCARD), tag) {
             (0, _) => Ok(self.enabled()?.receive(buffer, which)?),
             (FI_DISCARD, _) | (_, None) => Err(Errno(FI_EBADFLAGS)),
@@ -149,27 +168,14 @@ impl Endpoint {
         flags: u64,
     ) -> Result {
         let (endpoint, (queue, _)) = (self.enabled()?, self.rx.queue.get().ok_or(Errno(FI_ENOCQ))?);
-        if queue.is_full() {
-            return Err(Errno(libc::EAGAIN));
-        }
         let mut claims = self.claims.lock().unwrap_or_else(PoisonError::into_inner);
-        let entry = CqEntry {
-            op_context: context,
-            flags: FI_TAGGED | FI_RECV,
-            tag,
-            ..Default::default()
-        };
-        let mut entry = CqErrEntry {
-            entry,
-            ..Default::default()
-        };
         if flags & FI_PEEK == 0 {
-            let claim = *claims.get(&context).ok_or(INVALID)?;
+            let (claim, envelope) = *claims.get(&context).ok_or(INVALID)?;
             if flags & FI_DISCARD == 0 {
                 endpoint.receive_claimed(claim, buffer, context as u64)?;
             } else {
                 endpoint.discard(claim)?;
-                queue.hold((entry, FI_ADDR_NOTAVAIL));
+                queue.report_peek(context as u64, tag, Some(envelope))?;
             }
             claims.remove(&context);
             return Ok(());
@@ -181,32 +187,18 @@ impl Endpoint {
                     endpoint.discard(claim).map(|()| Some(envelope))?
                 }
                 Some((claim, envelope)) => {
-                    claims.insert(context, claim);
+                    claims.insert(context, (claim, envelope));
                     Some(envelope)
                 }
                 None => None,
             },
         };
-        match found {
-            Some(Envelope { len, tag, data, .. }) => {
-                entry.entry.flags |= data.map_or(0, |_| FI_REMOTE_CQ_DATA);
-                (entry.entry.len, entry.entry.tag, entry.entry.data) =
-                    (len, tag.unwrap_or(0), data.unwrap_or(0));
-            }
-            None => entry.err = libc::ENOMSG,
-        }
-        queue.hold((
-            entry,
-            found
-                .and_then(|envelope| envelope.peer)
-                .map_or(FI_ADDR_NOTAVAIL, |peer| peer.0),
-        ));
-        Ok(())
+        Ok(queue.report_peek(context as u64, tag, found)?)
     }
 
     /// # Safety
     /// `message` is as `fi_readmsg` or `fi_writemsg` demands.
-    unsafe fn access(
+    unsafe fn access_message(
         &self,
         message: &MsgRma,
         target: fn(Remote) -> Target,
@@ -215,14 +207,24 @@ impl Endpoint {
     ) -> Result {
         // SAFETY: the caller's promise.
         unsafe {
-            let (start, len) = single(message.msg_iov, message.iov_count)?;
-            let there = (message.rma_iov_count == 1)
-                .then(|| *message.rma_iov)
-                .ok_or(INVALID)?;
-            self.transmit(
-                (start, len.min(there.len)),
-                message.addr,
+            let (parts, descriptor) = described(message.msg_iov, message.desc, message.iov_count)?;
+            let [there] = slice_of(message.rma_iov, message.rma_iov_count)? else {
+                return Err(INVALID);
+            };
+            // The shorter of the two sides is transferred.
+            let (mut clipped, mut left) = ([one(NONE, 0)[0]; IOV_LIMIT], there.len);
+            for (clipped, part) in clipped.iter_mut().zip(parts) {
+                [*clipped] = one(part.iov_base, part.iov_len.min(left));
+                left -= clipped.iov_len;
+            }
+            let (local, target) = (
+                (&clipped[..parts.len()], descriptor),
                 target(at(there.addr, there.key)),
+            );
+            self.access(
+                local,
+                message.addr,
+                target,
                 data,
                 message.context,
                 Flags::Given(flags),
@@ -231,104 +233,95 @@ impl Endpoint {
     }
 }
 
+/// A list of buffers, and the first one's descriptor.
+///
+/// # Safety
+/// `parts`, and `descriptors` unless it is null, have `count` entries.
+unsafe fn described<'a>(
+    parts: *const iovec,
+    descriptors: Pointer,
+    count: usize,
+) -> Result<(&'a [iovec], Pointer)> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let first = (count != 0)
+            .then(|| descriptors.cast::<Pointer>().as_ref())
+            .flatten();
+        Ok((slice_of(parts, count)?, first.copied().unwrap_or(NONE)))
+    }
+}
+
 fn at(offset: u64, key: u64) -> Remote {
     Remote { key, offset }
 }
 
-fn data_if_flagged(data: u64, flags: u64) -> Option<u64> {
-    (flags & FI_REMOTE_CQ_DATA != 0).then_some(data)
-}
-
-/// Defines a table whose slots each make one call on the endpoint.
-macro_rules! table {
-    ($name:ident: $table:ident, $endpoint:ident, $($slot:ident($($argument:tt: $kind:ty),*) => $call:expr;)*) => {
-        pub static $name: $table = {
-            $(unsafe extern "C" fn $slot(fid: *mut Fid, $($argument: $kind),*) -> isize {
-                // SAFETY: the caller's promise.
-                count(|| unsafe {
-                    let $endpoint = Endpoint::of(fid);
-                    $call.map(|()| 0)
-                })
-            })*
-            $table { size: size_of::<$table>(), $($slot),* }
-        };
-    };
-}
-
-const NONE: Pointer = std::ptr::null_mut();
-const PLAIN: Target = Target::Message(None);
-
-table! { MSG_OPS: MsgOps, ep,
+table! { MSG_OPS: MsgOps {}, ep,
     recv(start: Pointer, len: usize, _: Pointer, peer: u64, context: Pointer)
-        => ep.receive((start, len), peer, None, context, None);
+        => ep.receive(&one(start, len), peer, None, context, None);
     recvv(parts: *const iovec, _: Pointer, n: usize, peer: u64, context: Pointer)
-        => ep.receive(single(parts, n)?, peer, None, context, None);
+        => ep.receive(slice_of(parts, n)?, peer, None, context, None);
     recvmsg(message: *const Msg, flags: u64) => {
         let m = &*message;
-        ep.receive(single(m.msg_iov, m.iov_count)?, m.addr, None, m.context, Some(flags))
+        ep.receive(slice_of(m.msg_iov, m.iov_count)?, m.addr, None, m.context, Some(flags))
     };
     send(start: Pointer, len: usize, _: Pointer, peer: u64, context: Pointer)
-        => ep.transmit((start, len), peer, PLAIN, None, context, Flags::Default);
+        => ep.send(&one(start, len), peer, None, None, context, Flags::Default);
     sendv(parts: *const iovec, _: Pointer, n: usize, peer: u64, context: Pointer)
-        => ep.transmit(single(parts, n)?, peer, PLAIN, None, context, Flags::Default);
+        => ep.send(slice_of(parts, n)?, peer, None, None, context, Flags::Default);
     sendmsg(message: *const Msg, flags: u64) => {
         let (m, data) = (&*message, data_if_flagged((*message).data, flags));
-        ep.transmit(single(m.msg_iov, m.iov_count)?, m.addr, PLAIN, data, m.context, Flags::Given(flags))
+        ep.send(slice_of(m.msg_iov, m.iov_count)?, m.addr, None, data, m.context, Flags::Given(flags))
     };
     inject(start: Pointer, len: usize, peer: u64)
-        => ep.transmit((start, len), peer, PLAIN, None, NONE, Flags::Inject);
+        => ep.send(&one(start, len), peer, None, None, NONE, Flags::Inject);
     senddata(start: Pointer, len: usize, _: Pointer, data: u64, peer: u64, context: Pointer)
-        => ep.transmit((start, len), peer, PLAIN, Some(data), context, Flags::Default);
+        => ep.send(&one(start, len), peer, None, Some(data), context, Flags::Default);
     injectdata(start: Pointer, len: usize, data: u64, peer: u64)
-        => ep.transmit((start, len), peer, PLAIN, Some(data), NONE, Flags::Inject);
+        => ep.send(&one(start, len), peer, None, Some(data), NONE, Flags::Inject);
 }
 
-fn tagged(tag: u64) -> Target {
-    Target::Message(Some(tag))
-}
-
-table! { TAGGED_OPS: TaggedOps, ep,
+table! { TAGGED_OPS: TaggedOps {}, ep,
     recv(start: Pointer, len: usize, _: Pointer, peer: u64, tag: u64, ignore: u64, context: Pointer)
-        => ep.receive((start, len), peer, Some((tag, ignore)), context, None);
+        => ep.receive(&one(start, len), peer, Some((tag, ignore)), context, None);
     recvv(parts: *const iovec, _: Pointer, n: usize, peer: u64, tag: u64, ignore: u64, context: Pointer)
-        => ep.receive(single(parts, n)?, peer, Some((tag, ignore)), context, None);
+        => ep.receive(slice_of(parts, n)?, peer, Some((tag, ignore)), context, None);
     recvmsg(message: *const MsgTagged, flags: u64) => {
         let m = &*message;
-        ep.receive(single(m.msg_iov, m.iov_count)?, m.addr, Some((m.tag, m.ignore)), m.context, Some(flags))
+        ep.receive(slice_of(m.msg_iov, m.iov_count)?, m.addr, Some((m.tag, m.ignore)), m.context, Some(flags))
     };
     send(start: Pointer, len: usize, _: Pointer, peer: u64, tag: u64, context: Pointer)
-        => ep.transmit((start, len), peer, tagged(tag), None, context, Flags::Default);
+        => ep.send(&one(start, len), peer, Some(tag), None, context, Flags::Default);
     sendv(parts: *const iovec, _: Pointer, n: usize, peer: u64, tag: u64, context: Pointer)
-        => ep.transmit(single(parts, n)?, peer, tagged(tag), None, context, Flags::Default);
+        => ep.send(slice_of(parts, n)?, peer, Some(tag), None, context, Flags::Default);
     sendmsg(message: *const MsgTagged, flags: u64) => {
         let (m, data) = (&*message, data_if_flagged((*message).data, flags));
-        ep.transmit(single(m.msg_iov, m.iov_count)?, m.addr, tagged(m.tag), data, m.context, Flags::Given(flags))
+        ep.send(slice_of(m.msg_iov, m.iov_count)?, m.addr, Some(m.tag), data, m.context, Flags::Given(flags))
     };
     inject(start: Pointer, len: usize, peer: u64, tag: u64)
-        => ep.transmit((start, len), peer, tagged(tag), None, NONE, Flags::Inject);
+        => ep.send(&one(start, len), peer, Some(tag), None, NONE, Flags::Inject);
     senddata(start: Pointer, len: usize, _: Pointer, data: u64, peer: u64, tag: u64, context: Pointer)
-        => ep.transmit((start, len), peer, tagged(tag), Some(data), context, Flags::Default);
+        => ep.send(&one(start, len), peer, Some(tag), Some(data), context, Flags::Default);
     injectdata(start: Pointer, len: usize, data: u64, peer: u64, tag: u64)
-        => ep.transmit((start, len), peer, tagged(tag), Some(data), NONE, Flags::Inject);
+        => ep.send(&one(start, len), peer, Some(tag), Some(data), NONE, Flags::Inject);
 }
 
-table! { RMA_OPS: RmaOps, ep,
-    read(start: Pointer, len: usize, _: Pointer, peer: u64, offset: u64, key: u64, context: Pointer)
-        => ep.transmit((start, len), peer, Target::Read(at(offset, key)), None, context, Flags::Default);
-    readv(parts: *const iovec, _: Pointer, n: usize, peer: u64, offset: u64, key: u64, context: Pointer)
-        => ep.transmit(single(parts, n)?, peer, Target::Read(at(offset, key)), None, context, Flags::Default);
+table! { RMA_OPS: RmaOps {}, ep,
+    read(start: Pointer, len: usize, desc: Pointer, peer: u64, offset: u64, key: u64, context: Pointer)
+        => ep.access((&one(start, len), desc), peer, Target::Read(at(offset, key)), None, context, Flags::Default);
+    readv(parts: *const iovec, desc: Pointer, n: usize, peer: u64, offset: u64, key: u64, context: Pointer)
+        => ep.access(described(parts, desc, n)?, peer, Target::Read(at(offset, key)), None, context, Flags::Default);
     readmsg(message: *const MsgRma, flags: u64)
-        => ep.access(&*message, Target::Read, None, flags);
-    write(start: Pointer, len: usize, _: Pointer, peer: u64, offset: u64, key: u64, context: Pointer)
-        => ep.transmit((start, len), peer, Target::Write(at(offset, key)), None, context, Flags::Default);
-    writev(parts: *const iovec, _: Pointer, n: usize, peer: u64, offset: u64, key: u64, context: Pointer)
-        => ep.transmit(single(parts, n)?, peer, Target::Write(at(offset, key)), None, context, Flags::Default);
+        => ep.access_message(&*message, Target::Read, None, flags);
+    write(start: Pointer, len: usize, desc: Pointer, peer: u64, offset: u64, key: u64, context: Pointer)
+        => ep.access((&one(start, len), desc), peer, Target::Write(at(offset, key)), None, context, Flags::Default);
+    writev(parts: *const iovec, desc: Pointer, n: usize, peer: u64, offset: u64, key: u64, context: Pointer)
+        => ep.access(described(parts, desc, n)?, peer, Target::Write(at(offset, key)), None, context, Flags::Default);
     writemsg(message: *const MsgRma, flags: u64)
-        => ep.access(&*message, Target::Write, data_if_flagged((*message).data, flags), flags);
+        => ep.access_message(&*message, Target::Write, data_if_flagged((*message).data, flags), flags);
     inject(start: Pointer, len: usize, peer: u64, offset: u64, key: u64)
-        => ep.transmit((start, len), peer, Target::Write(at(offset, key)), None, NONE, Flags::Inject);
-    writedata(start: Pointer, len: usize, _: Pointer, data: u64, peer: u64, offset: u64, key: u64, context: Pointer)
-        => ep.transmit((start, len), peer, Target::Write(at(offset, key)), Some(data), context, Flags::Default);
+        => ep.access((&one(start, len), NONE), peer, Target::Write(at(offset, key)), None, NONE, Flags::Inject);
+    writedata(start: Pointer, len: usize, desc: Pointer, data: u64, peer: u64, offset: u64, key: u64, context: Pointer)
+        => ep.access((&one(start, len), desc), peer, Target::Write(at(offset, key)), Some(data), context, Flags::Default);
     injectdata(start: Pointer, len: usize, data: u64, peer: u64, offset: u64, key: u64)
-        => ep.transmit((start, len), peer, Target::Write(at(offset, key)), Some(data), NONE, Flags::Inject);
+        => ep.access((&one(start, len), NONE), peer, Target::Write(at(offset, key)), Some(data), NONE, Flags::Inject);
 }

@@ -3,10 +3,9 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::net::SocketAddr;
 
-use xlio_fabric::{Address, AddressVector, Peer};
+use xlio_fabric::{Address, AddressVector, Domain, Peer, Provider};
 use xlio_fabric_abi::*;
 
-use crate::domain::Domain;
 use crate::info::resolve;
 use crate::object::{
     Class, Errno, INVALID, Result, UNSUPPORTED, copy_out, count, status, text, unsupported,
@@ -15,6 +14,7 @@ use crate::object::{
 pub struct Vector {
     pub peers: AddressVector,
     is_ipv6: bool,
+    address_of: fn(SocketAddr) -> Address,
 }
 
 impl Class for Vector {
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the caller's promise.
     status(|| unsafe {
-        let (domain, attributes) = (&Domain::of(domain).0, attributes.as_mut().ok_or(INVALID)?);
+        let (domain, attributes) = (Domain::of(domain), attributes.as_mut().ok_or(INVALID)?);
         // Shared vectors, receive contexts and asynchronous insertion.
         if !attributes.name.is_null()
             || attributes.rx_ctx_bits != 0
@@ -55,6 +55,10 @@ pub unsafe extern "C" fn open(
         let vector = Vector {
             peers: domain.address_vector()?,
             is_ipv6: domain.interface().node.contains(':'),
+            address_of: match domain.interface().provider {
+                Provider::Verbs => Address::verbs,
+                _ => Address::tcp,
+            },
         };
         vector.publish(context, out, |fid| Av { fid, ops: &OPS })
     })
@@ -80,7 +84,7 @@ impl Vector {
             let address =
                 address.filter(|address| !address.ip().is_unspecified() && address.port() != 0);
             let peer = address
-                .map(|address| self.peers.insert(&Address::tcp(address)))
+                .map(|address| self.peers.insert(&(self.address_of)(address)))
                 .transpose()?;
             inserted += usize::from(peer.is_some());
             // SAFETY: the caller's promise.

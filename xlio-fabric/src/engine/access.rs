@@ -1,63 +1,23 @@
 //! Reads and writes: straight to the peer's memory where it has granted that, else in frames.
+//! Atomics always go in frames, for the target's CPU to carry out.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
-
-use super::Context;
-use super::connection::Connection;
-use super::outbound::{Action, Body, Outgoing, Stage};
-use crate::memory::Memory;
+use super::accounts::Counted;
+use super::connection::{Connection, Context};
+use super::grants::Grant;
+use super::outgoing::{Body, Outgoing, Stage};
+use super::request::Action;
+use crate::atomic::{Descriptor, Operator};
+use crate::buffer::Buffer;
+use crate::completion::{Completion, Kind};
+use crate::error::Fault;
+use crate::memory::{Access, check};
+use crate::operation::{MAX_INJECT, Remote};
+use crate::options::Options;
 use crate::provider::{Mechanism, Started, Transfer, Window};
-use crate::region::check;
-use crate::wire::{DIRECT, Frame, Header, MAPPABLE};
-use crate::{Access, Completion, Fault, Kind, Options, Remote};
+use crate::wire::{DIRECT, Frame, Header, MAPPABLE, MAX_UNANSWERED};
 
 /// How many of a peer's regions are remembered.
 const MAX_GRANTS: usize = 1024;
-
-#[derive(Clone, Copy)]
-struct Grant {
-    size: u64,
-    access: Access,
-    window: Option<Window>,
-}
-
-#[derive(Default)]
-pub struct Grants {
-    /// The peer's regions.
-    held: HashMap<u64, Grant>,
-    /// The key whose grant we wait for.
-    asked: Option<u64>,
-    /// Reads and writes in frames that have not ended.
-    pub framed_reads: usize,
-    pub framed_writes: usize,
-    /// Operations that the provider is carrying out, oldest first.
-    pending: VecDeque<usize>,
-    /// Revocations to confirm once those have ended.
-    unconfirmed: usize,
-
-    /// Our regions that the peer can reach.
-    given: HashMap<u64, (Window, Arc<Memory>)>,
-    /// Withdrawn regions, kept allocated while a transfer to them may be under way.
-    retired: VecDeque<Arc<Memory>>,
-}
-
-impl Grants {
-    pub fn has_work(&self) -> bool {
-        !self.pending.is_empty() || self.unconfirmed != 0
-    }
-
-    /// Whether a frame that is sent now arrives after every earlier direct transfer.
-    pub fn is_idle(&self) -> bool {
-        self.pending.is_empty()
-    }
-
-    /// Whether what is sent now may change the peer's regions, or tell it that it may. The peer
-    /// sends a reply from the region itself, so a read in frames must have ended too.
-    pub fn is_settled(&self) -> bool {
-        self.is_idle() && self.framed_reads == 0
-    }
-}
 
 fn mechanism(options: &Options, write: bool, len: usize) -> Mechanism {
     match if write {
@@ -93,7 +53,7 @@ impl Connection {
     ) -> bool {
         let request = &self.operations[id].request;
         let (len, data) = (request.buffer.len(), request.how.data);
-        if data.is_some() && self.credit.messages == 0 {
+        if !self.has_room_for_access(data) {
             return false;
         }
         match self.try_direct(id, at, write, context) {
@@ -135,6 +95,35 @@ impl Connection {
         true
     }
 
+    fn has_room_for_access(&self, data: Option<u64>) -> bool {
+        (data.is_none() || self.credit.messages != 0)
+            && self.grants.framed_reads + self.grants.framed_writes < MAX_UNANSWERED
+    }
+
+    /// False if the operation has to wait.
+    pub fn start_atomic(
+        &mut self,
+        id: usize,
+        at: Remote,
+        atomic: Descriptor,
+        context: &mut Context<'_>,
+    ) -> bool {
+        let (data, len) = (self.operations[id].request.how.data, atomic.values_len());
+        if !(self.has_room_for_access(data) && self.grants.is_settled()) {
+            return false;
+        }
+        self.credit.messages -= u64::from(data.is_some());
+        self.grants.framed_writes += 1;
+        self.operations[id].stage = Stage::Framed;
+        context.shared.counters.atomics += 1;
+        let header = Header {
+            address: atomic.pack().into(),
+            ..describe(Frame::Atomic, id, at, len).with_data(data)
+        };
+        self.queue_part(header, id, 0, len);
+        true
+    }
+
     fn try_direct(
         &mut self,
         id: usize,
@@ -142,7 +131,8 @@ impl Connection {
         write: bool,
         context: &mut Context<'_>,
     ) -> Result<Started, Fault> {
-        let Some(direct) = self.link.direct() else {
+        let is_contiguous = self.operations[id].request.buffer.is_contiguous();
+        let Some(direct) = self.link.direct().filter(|_| is_contiguous) else {
             return Ok(Started::Unable);
         };
         let Some(&grant) = self.grants.held.get(&at.key) else {
@@ -172,7 +162,7 @@ impl Connection {
         };
         if self.grants.framed_reads + self.grants.framed_writes != 0 {
             // Frames in flight could be overtaken. Small operations simply follow them.
-            return Ok(if local.len() <= crate::MAX_INJECT {
+            return Ok(if local.len() <= MAX_INJECT {
                 Started::Unable
             } else {
                 Started::Busy
@@ -302,7 +292,13 @@ impl Connection {
         };
         answer.len = (region.memory.len as u64).into();
         answer.offset = u64::from(region.access.bits()).into();
+        // Only what comes in frames can be counted.
+        let is_counted = region.counter.is_some()
+            || [Counted::RemoteWrites, Counted::RemoteReads]
+                .iter()
+                .any(|&counted| context.accounts.counter(counted).is_some());
         if !region.access.is_empty()
+            && !is_counted
             && let Some(direct) = self.link.direct()
         {
             if let Some((earlier, _)) = self.grants.given.get(&key) {
@@ -327,12 +323,15 @@ impl Connection {
     pub fn on_read(&mut self, header: &Header, context: &mut Context<'_>) {
         let (key, id) = (header.key.get(), header.id.get());
         let done = Header::new(Frame::Done, id);
-        match context.shared.resolve(
+        let source = context.shared.resolve(
             key,
             header.offset.get(),
             header.len.get(),
             Access::REMOTE_READ,
-        ) {
+        );
+        let counter = context.accounts.counter(Counted::RemoteReads);
+        context.shared.count(counter, source.is_ok());
+        match source {
             Ok(buffer) => {
                 let reply = Header {
                     len: header.len,
@@ -349,22 +348,80 @@ impl Connection {
         }
     }
 
-    /// Reports a peer's write, if it carried data and succeeded.
-    pub fn announce(&mut self, header: &Header, succeeded: bool, context: &mut Context<'_>) {
+    pub fn on_atomic(
+        &mut self,
+        header: &Header,
+        atomic: Descriptor,
+        values: &[u8],
+        context: &mut Context<'_>,
+    ) {
+        let (id, len) = (header.id.get(), u64::from(atomic.len));
+        let mut wanted = Access::empty();
+        wanted.set(Access::REMOTE_WRITE, atomic.operator != Operator::Read);
+        wanted.set(
+            Access::REMOTE_READ,
+            atomic.fetches || atomic.operator == Operator::Read,
+        );
+        let target = context
+            .shared
+            .resolve(header.key.get(), header.offset.get(), len, wanted);
+        if let Ok(target) = &target {
+            // SAFETY: `resolve` has checked the range, and that it is writable if that is needed.
+            let earlier = unsafe { atomic.apply(target.start(), values) };
+            if atomic.fetches {
+                let reply = Header {
+                    len: len.into(),
+                    ..Header::new(Frame::Reply, id)
+                };
+                self.outgoing
+                    .push_back(Outgoing::new(reply, Body::Buffer(Buffer::owning(earlier))));
+            }
+        }
+        let header = Header {
+            len: len.into(),
+            ..*header
+        };
+        self.report_remote(Kind::RemoteAtomic, &header, target.is_ok(), context);
+        self.queue(Header::new(Frame::Done, id).with_fault(target.err()));
+    }
+
+    /// Counts a peer's write or atomic, and gives it a completion if it carried data and succeeded.
+    pub fn report_remote(
+        &mut self,
+        kind: Kind,
+        header: &Header,
+        succeeded: bool,
+        context: &mut Context<'_>,
+    ) {
+        let atomic =
+            Descriptor::unpack(header.address.get()).filter(|_| kind == Kind::RemoteAtomic);
+        let counted = match atomic {
+            Some(atomic) if atomic.fetches => Counted::RemoteReads,
+            _ => Counted::RemoteWrites,
+        };
+        context
+            .shared
+            .count(context.accounts.counter(counted), succeeded);
+        if succeeded && atomic.is_none_or(|atomic| atomic.operator != Operator::Read) {
+            let region = context.shared.regions.get(&header.key.get());
+            context
+                .shared
+                .count(region.and_then(|region| region.counter), true);
+        }
         match header.completion_data() {
             None => {}
-            Some(data) if succeeded && !context.mailbox.closing => {
+            Some(data) if succeeded && !context.accounts.closing => {
                 let completion = Completion {
                     len: header.len.get() as usize,
                     offset: header.offset.get() as usize,
                     data: Some(data),
                     peer: self.peer,
-                    ..Completion::new(Kind::RemoteWrite, 0)
+                    ..Completion::new(kind, 0)
                 };
-                context.shared.queues[context.mailbox.receive]
-                    .push(completion, Some(self.receipt.clone()));
+                context.shared.queues[context.accounts.bound.receive_queue]
+                    .push(completion, Some(self.window.read_count.clone()));
             }
-            Some(_) => self.owed.messages += 1,
+            Some(_) => self.window.consumed.messages += 1,
         }
     }
 

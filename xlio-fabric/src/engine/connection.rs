@@ -1,59 +1,44 @@
-//! One link's life: greeting, credit, signs of life and failure.
+//! One link's life: `Hello`, credit, signs of life and failure.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use slab::Slab;
 
-use super::access::Grants;
-use super::inbound::{Fetch, Reader};
-use super::outbound::{Body, Operation, Outgoing};
-use super::{Context, TICK};
+use super::accounts::Accounts;
+use super::credit::{Credit, InjectThrottle, ReceiveWindow, STALL};
+use super::grants::Grants;
+use super::incoming::{Reader, Rendezvous};
+use super::matching::{ConnectionId, Matcher};
+use super::outgoing::{Body, Operation, Outgoing};
+use super::shared::{Limit, Shared, coarse_now};
+use crate::address::{Address, Peer};
+use crate::buffer::Buffer;
+use crate::error::Fault;
 use crate::provider::{Link, Watch};
-use crate::queue::Receipt;
-use crate::wire::{BYTE_CREDIT, Frame, Header, MAGIC, MESSAGE_CREDIT, VERSION};
-use crate::{Address, Buffer, Fault, Peer};
+use crate::wire::{Frame, Header, MAGIC, VERSION};
 
-/// Names a connection, and no later one in the same place.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Id {
-    pub index: usize,
-    pub serial: u64,
-}
+/// How often silence is measured.
+pub const TICK: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, Default)]
-pub struct Credit {
-    pub messages: u64,
-    pub bytes: u64,
-}
-
-impl Credit {
-    const FULL: Self = Self {
-        messages: MESSAGE_CREDIT,
-        bytes: BYTE_CREDIT,
-    };
-
-    pub fn spend(&mut self, bytes: u64) -> Option<()> {
-        *self = Self {
-            messages: self.messages.checked_sub(1)?,
-            bytes: self.bytes.checked_sub(bytes)?,
-        };
-        Some(())
-    }
+/// What a connection works on besides itself.
+pub struct Context<'a> {
+    pub shared: &'a mut Shared,
+    pub matcher: &'a mut Matcher,
+    pub accounts: &'a mut Accounts,
 }
 
 pub struct Connection {
-    pub id: Id,
+    pub id: ConnectionId,
     pub link: Box<dyn Link>,
     pub address: Option<Arc<Address>>,
     pub peer: Option<Peer>,
     /// Set once; the engine then drops the connection.
     pub fault: Option<Fault>,
-    pub greeted: bool,
+    pub has_hello: bool,
     /// The peer has said goodbye.
-    pub parting: bool,
+    pub peer_is_closing: bool,
     pub readable: bool,
 
     pub operations: Slab<Operation>,
@@ -61,19 +46,16 @@ pub struct Connection {
     pub backlog: VecDeque<usize>,
     pub outgoing: VecDeque<Outgoing>,
     /// Sending has failed. What has arrived is still read.
-    pub is_mute: bool,
+    pub send_failed: bool,
     pub reader: Reader,
-    /// Matched offers whose bytes are on their way, by the sender's operation.
-    pub fetches: HashMap<u32, Fetch>,
+    /// Matched messages whose bytes are on their way, by the sender's operation.
+    pub rendezvous: HashMap<u32, Rendezvous>,
     pub grants: Grants,
 
     /// What we may send.
     pub credit: Credit,
-    /// What the peer may send.
-    pub allowance: Credit,
-    /// What has been consumed here and not yet returned.
-    pub owed: Credit,
-    pub receipt: Receipt,
+    pub window: ReceiveWindow,
+    pub throttle: InjectThrottle,
 
     pub heard: bool,
     silence: Duration,
@@ -81,9 +63,9 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(id: Id, link: Box<dyn Link>, greeting: &str) -> Self {
+    pub fn new(id: ConnectionId, link: Box<dyn Link>, own_address: &str) -> Self {
         let hello = Header {
-            len: (greeting.len() as u64).into(),
+            len: (own_address.len() as u64).into(),
             key: MAGIC.into(),
             offset: VERSION.into(),
             ..Header::new(Frame::Hello, 0)
@@ -94,31 +76,30 @@ impl Connection {
             address: None,
             peer: None,
             fault: None,
-            greeted: false,
-            parting: false,
+            has_hello: false,
+            peer_is_closing: false,
             readable: true,
             operations: Slab::new(),
             backlog: VecDeque::new(),
             outgoing: [Outgoing::new(
                 hello,
-                Body::Buffer(Buffer::copy_of(greeting.as_bytes())),
+                Body::Buffer(Buffer::owning(own_address.into())),
             )]
             .into(),
-            is_mute: false,
+            send_failed: false,
             reader: Reader::default(),
-            fetches: HashMap::new(),
+            rendezvous: HashMap::new(),
             grants: Grants::default(),
             credit: Credit::FULL,
-            allowance: Credit::FULL,
-            owed: Credit::default(),
-            receipt: Receipt::default(),
+            window: ReceiveWindow::new(),
+            throttle: InjectThrottle::new(),
             heard: false,
             silence: Duration::ZERO,
             pinged: false,
         }
     }
 
-    pub fn dialled(&mut self, address: Arc<Address>, peer: Peer) {
+    pub fn set_peer(&mut self, address: Arc<Address>, peer: Peer) {
         self.address = Some(address);
         self.peer = Some(peer);
     }
@@ -132,7 +113,7 @@ impl Connection {
         self.fail(match error.kind() {
             std::io::ErrorKind::InvalidData => Fault::Protocol,
             std::io::ErrorKind::TimedOut => Fault::TimedOut,
-            _ if self.greeted => Fault::PeerLost,
+            _ if self.has_hello => Fault::PeerLost,
             _ => Fault::Unreachable,
         });
     }
@@ -143,12 +124,12 @@ impl Connection {
     }
 
     #[inline]
-    pub fn progress(&mut self, is_blind: bool, context: &mut Context<'_>) -> bool {
+    pub fn progress(&mut self, reads_all: bool, context: &mut Context<'_>) -> bool {
         let (mut moved, is_drained) = self.receive_at_once(context);
         if !is_drained
             && (std::mem::take(&mut self.readable)
-                || is_blind
-                || self.is_mute
+                || reads_all
+                || self.send_failed
                 || !self.link.is_socket())
         {
             moved |= self.receive(context);
@@ -159,6 +140,9 @@ impl Connection {
             moved |= self.collect_transfers(context);
         }
         self.return_credit();
+        if self.window.is_short() && context.shared.options.cq_overcommit {
+            self.advance_credit(context);
+        }
         if !(self.outgoing.is_empty() && self.backlog.is_empty()) {
             moved |= self.transmit(context);
         }
@@ -167,31 +151,42 @@ impl Connection {
 
     #[inline(always)]
     pub fn return_credit(&mut self) {
-        if self.receipt.load(Ordering::Relaxed) != 0 {
-            self.owed.messages += self.receipt.swap(0, Ordering::Relaxed);
+        if let Some(credit) = self.window.take_due() {
+            self.queue_credit(credit);
         }
-        // In batches, unless the peer is running out.
-        let is_short = self.allowance.messages < MESSAGE_CREDIT / 4 && self.owed.messages != 0;
-        if is_short
-            || self.owed.messages >= MESSAGE_CREDIT / 4
-            || self.owed.bytes >= BYTE_CREDIT / 4
+    }
+
+    #[inline(never)]
+    fn advance_credit(&mut self, context: &mut Context<'_>) {
+        let shared = &mut *context.shared;
+        let most = shared.options.max_buffered_bytes;
+        if !(self.window.is_stalled(coarse_now())
+            && shared.queues[context.accounts.bound.receive_queue].has_room(false))
         {
-            let Credit { messages, bytes } = std::mem::take(&mut self.owed);
-            self.allowance.messages += messages;
-            self.allowance.bytes += bytes;
-            self.queue(Header {
-                len: bytes.into(),
-                data: messages.into(),
-                ..Header::new(Frame::Credit, 0)
-            });
+            return;
         }
+        if shared.counters.unexpected_bytes < most as u64 {
+            let credit = self.window.advance();
+            return self.queue_credit(credit);
+        }
+        shared.report(Limit::UnexpectedBytes, || {
+            format!("unexpected messages have reached their limit of {most} bytes, so their senders have to wait; FI_XLIO_MAX_BUFFERED_BYTES raises it")
+        });
+    }
+
+    fn queue_credit(&mut self, credit: Credit) {
+        self.queue(Header {
+            len: credit.bytes.into(),
+            data: credit.messages.into(),
+            ..Header::new(Frame::Credit, 0)
+        });
     }
 
     /// Whether the peer owes us something.
     fn is_waiting(&self) -> bool {
-        !(self.greeted
+        !(self.has_hello
             && self.operations.is_empty()
-            && self.fetches.is_empty()
+            && self.rendezvous.is_empty()
             && self.outgoing.is_empty()
             && self.reader.is_between_frames())
     }
@@ -200,8 +195,8 @@ impl Connection {
     pub fn tick(&mut self, elapsed: Duration, context: &mut Context<'_>) {
         let heard = std::mem::take(&mut self.heard);
         self.pinged &= !heard;
-        let is_expected = || self.peer.is_some_and(|peer| context.mailbox.expects(peer));
-        // A stranger that never finishes its greeting gets no more time for dribbling it.
+        let is_expected = || self.peer.is_some_and(|peer| context.matcher.expects(peer));
+        // A stranger that never finishes its `Hello` gets no more time for dribbling it.
         if self.address.is_some() && (heard || !(self.is_waiting() || is_expected())) {
             self.silence = Duration::ZERO;
             return;
@@ -218,8 +213,17 @@ impl Connection {
         }
     }
 
-    pub fn arm(&mut self, watch: &mut Watch) {
-        for descriptor in [self.link.descriptor(), self.link.lifeline()]
+    pub fn arm(&mut self, shared: &Shared, watch: &mut Watch) {
+        let Shared {
+            options, counters, ..
+        } = shared;
+        if self.window.is_short()
+            && options.cq_overcommit
+            && counters.unexpected_bytes < options.max_buffered_bytes as u64
+        {
+            watch.at_most(STALL);
+        }
+        for descriptor in [self.link.descriptor(), self.link.exit_descriptor()]
             .into_iter()
             .flatten()
         {
@@ -244,7 +248,7 @@ impl Connection {
     pub fn is_flushed(&mut self) -> bool {
         let is_promised =
             |(_, operation): (_, &Operation)| operation.request.injected && !operation.has_left();
-        self.parting
+        self.peer_is_closing
             || (self.outgoing.is_empty()
                 && !self.operations.iter().any(is_promised)
                 && self.link.is_flushed())
@@ -252,7 +256,7 @@ impl Connection {
 
     /// The peer, if it went without saying goodbye.
     pub fn lost_peer(&self) -> Option<(Peer, Fault)> {
-        self.peer.zip(self.fault).filter(|_| !self.parting)
+        self.peer.zip(self.fault).filter(|_| !self.peer_is_closing)
     }
 
     pub fn abandon(mut self, context: &mut Context<'_>) {
@@ -267,14 +271,17 @@ impl Connection {
                 .operations
                 .iter()
                 .map(|(_, operation)| operation.request.buffer.clone());
-            let posted = self.fetches.values().map(|fetch| fetch.slot.buffer.clone());
+            let posted = self
+                .rendezvous
+                .values()
+                .map(|matched| matched.receive.buffer.clone());
             sent.chain(posted).for_each(std::mem::forget);
             std::mem::forget(std::mem::take(&mut self.grants));
         }
         let Self {
             link,
             operations,
-            fetches,
+            rendezvous,
             reader,
             peer,
             ..
@@ -287,16 +294,16 @@ impl Connection {
         operations.sort_by_key(|operation| operation.order);
         for operation in operations {
             context
-                .mailbox
-                .end(&operation.request, peer, Some(fault), context.shared);
+                .accounts
+                .end_transmit(&operation.request, peer, Some(fault), context.shared);
         }
-        let fetches = fetches
+        let rendezvous = rendezvous
             .into_values()
-            .map(|fetch| (fetch.slot, fetch.envelope));
-        for (slot, envelope) in fetches.chain(reader.into_slot()) {
+            .map(|matched| (matched.receive, matched.envelope));
+        for (receive, envelope) in rendezvous.chain(reader.into_receive()) {
             context
-                .mailbox
-                .complete(slot, &envelope, Some(fault), None, context.shared);
+                .accounts
+                .end_receive(receive, &envelope, Some(fault), None, context.shared);
         }
     }
 }

@@ -4,67 +4,24 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
-use super::Context;
-use super::connection::Connection;
-use super::matching::{Arrival, Slot};
-use super::outbound::{Action, Stage};
-use crate::provider::{Mechanism, Started, Transfer, Window};
+use super::connection::{Connection, Context};
+use super::incoming::{Reader, Rendezvous, Sink};
+use super::matching::{Payload, PostedReceive, Unexpected};
+use super::outgoing::Stage;
+use super::request::Action;
+use crate::address::Address;
+use crate::atomic::Descriptor;
+use crate::completion::{Envelope, Kind};
+use crate::error::Fault;
+use crate::memory::Access;
+use crate::operation::MAX_TRANSFER;
 use crate::wire::{
     BYTE_CREDIT, CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HAS_DATA, HEADER, Header, MAGIC,
-    MAX_EAGER, MAX_GREETING, MESSAGE_CREDIT, PLACED, TAGGED, VERSION,
+    MAX_EAGER, MAX_HELLO, MESSAGE_CREDIT, PLACED, VERSION,
 };
-use crate::{Access, Address, Buffer, Envelope, Fault, MAX_TRANSFER};
 
 /// How many bytes one link may receive before the others get their turn.
 const BUDGET: usize = 4 << 20;
-/// More unsent frames than credit and queue depths allow mean a peer that asks without reading.
-const MAX_OUTGOING: usize = 4 * MESSAGE_CREDIT as usize;
-
-/// Where a frame's body goes. What does not fit is thrown away.
-enum Sink {
-    Greeting(Vec<u8>),
-    Matched(Slot, Envelope),
-    Unexpected(Vec<u8>),
-    Part(Buffer),
-    Region(Result<Buffer, Fault>),
-    Reply(Buffer),
-}
-
-#[derive(Default)]
-pub struct Reader {
-    header: Header,
-    /// How much of the header, or of the body, has arrived.
-    filled: usize,
-    sink: Option<Sink>,
-}
-
-impl Reader {
-    pub fn is_between_frames(&self) -> bool {
-        self.filled == 0 && self.sink.is_none()
-    }
-
-    pub fn withdraw(&mut self, key: u64) {
-        if let Some(Sink::Region(target)) = &mut self.sink
-            && self.header.key.get() == key
-        {
-            *target = Err(Fault::BadKey);
-        }
-    }
-
-    pub fn into_slot(self) -> Option<(Slot, Envelope)> {
-        match self.sink? {
-            Sink::Matched(slot, envelope) => Some((slot, envelope)),
-            _ => None,
-        }
-    }
-}
-
-/// A matched offer.
-pub struct Fetch {
-    pub slot: Slot,
-    pub envelope: Envelope,
-    missing: usize,
-}
 
 impl Connection {
     /// Says whether anything arrived.
@@ -73,12 +30,12 @@ impl Connection {
         let mut received = 0;
         while self.fault.is_none() && received < BUDGET {
             match self.read_some() {
-                Ok(0) if self.is_mute => self.fail_link(&std::io::ErrorKind::BrokenPipe.into()),
+                Ok(0) if self.send_failed => self.fail_link(&std::io::ErrorKind::BrokenPipe.into()),
                 Ok(0) => break,
                 Ok(len) => {
                     received += len;
                     self.reader.filled += len;
-                    if self.advance(context).is_none() || self.outgoing.len() > MAX_OUTGOING {
+                    if self.advance(context).is_none() || self.is_overrun() {
                         self.fail(Fault::Protocol);
                     }
                 }
@@ -89,6 +46,12 @@ impl Connection {
         received != 0
     }
 
+    /// More unsent frames than credit and operations explain mean a peer that asks without reading.
+    fn is_overrun(&self) -> bool {
+        let messages = (MESSAGE_CREDIT + self.window.peak_advanced) as usize;
+        self.outgoing.len() > 4 * messages + 2 * self.operations.len()
+    }
+
     fn read_some(&mut self) -> std::io::Result<usize> {
         let Reader {
             header,
@@ -97,22 +60,21 @@ impl Connection {
         } = &mut self.reader;
         let space = match sink {
             None => return self.link.receive(&mut header.as_mut_bytes()[*filled..]),
-            Some(Sink::Greeting(bytes) | Sink::Unexpected(bytes)) => &mut bytes[..],
+            Some(Sink::Hello(bytes) | Sink::Unexpected(bytes) | Sink::Atomic(bytes, _)) => {
+                &mut bytes[*filled..]
+            }
             Some(
-                Sink::Matched(Slot { buffer, .. }, _)
-                | Sink::Part(buffer)
+                Sink::Matched(PostedReceive { buffer, .. }, _)
+                | Sink::Data(buffer)
                 | Sink::Region(Ok(buffer))
                 | Sink::Reply(buffer),
-            ) => buffer.bytes_mut(),
+            ) => buffer.bytes_at_mut(buffer.len().min(*filled)),
             Some(Sink::Region(Err(_))) => &mut [],
         };
-        let len = header.len.get() as usize;
-        let end = len.min(space.len());
-        if *filled < end {
-            self.link.receive(&mut space[*filled..end])
-        } else {
-            let mut bin = vec![0; (len - *filled).min(MAX_EAGER)];
-            self.link.receive(&mut bin)
+        let left = header.len.get() as usize - *filled;
+        match left.min(space.len()) {
+            0 => self.link.receive(&mut vec![0; left.min(MAX_EAGER)]),
+            len => self.link.receive(&mut space[..len]),
         }
     }
 
@@ -131,19 +93,10 @@ impl Connection {
         Some(())
     }
 
-    fn envelope(&self, header: &Header) -> Envelope {
-        Envelope {
-            len: header.len.get() as usize,
-            tag: header.has(TAGGED).then(|| header.key.get()),
-            data: header.completion_data(),
-            peer: self.peer,
-        }
-    }
-
     fn on_header(&mut self, header: &Header, context: &mut Context<'_>) -> Option<()> {
         let frame = header
             .frame()
-            .filter(|&frame| (frame == Frame::Hello) != self.greeted)?;
+            .filter(|&frame| (frame == Frame::Hello) != self.has_hello)?;
         let (id, key, offset, len) = (
             header.id.get(),
             header.key.get(),
@@ -154,58 +107,65 @@ impl Connection {
         let len = len as usize;
         match frame {
             Frame::Hello => {
-                require(key == MAGIC && offset == VERSION && len <= MAX_GREETING)?;
-                self.reader.sink = Some(Sink::Greeting(vec![0; len]));
+                require(key == MAGIC && offset == VERSION && len <= MAX_HELLO)?;
+                self.reader.sink = Some(Sink::Hello(vec![0; len]));
             }
             Frame::Message => {
                 require(len <= MAX_EAGER)?;
-                self.allowance.spend(len as u64)?;
-                let envelope = self.envelope(header);
-                self.reader.sink = Some(match context.mailbox.take_slot(&envelope) {
-                    Some(slot) => Sink::Matched(slot, envelope),
+                self.window.allowed.spend(len as u64)?;
+                let envelope = header.envelope(self.peer);
+                self.reader.sink = Some(match context.matcher.take_posted(&envelope) {
+                    Some(receive) => Sink::Matched(receive, envelope),
                     None => Sink::Unexpected(vec![0; len]),
                 });
             }
-            Frame::Offer => {
-                self.allowance.spend(0)?;
-                self.arrive(header, None, context)?;
+            Frame::ReadyToSend => {
+                self.window.allowed.spend(0)?;
+                let address = header.address.get();
+                self.on_message(header, Payload::Rendezvous { address }, context)?;
             }
-            Frame::Request => self.on_request(header, context)?,
-            Frame::Part => {
-                let fetch = self.fetches.get(&id)?;
-                require(len <= fetch.missing && offset <= (fetch.slot.buffer.len() - len) as u64)?;
+            Frame::ClearToSend => self.on_clear_to_send(header, context)?,
+            Frame::Data => {
+                let Rendezvous {
+                    receive, missing, ..
+                } = self.rendezvous.get(&id)?;
+                require(len <= *missing && offset <= (receive.buffer.len() - len) as u64)?;
                 match header.has(PLACED) {
-                    true => self.fetched(id, len, context),
+                    true => self.on_data(id, len, context),
                     false => {
-                        self.reader.sink = Some(Sink::Part(
-                            fetch.slot.buffer.clone().part(offset as usize, len),
+                        self.reader.sink = Some(Sink::Data(
+                            receive.buffer.clone().part(offset as usize, len),
                         ))
                     }
                 }
             }
             Frame::Write | Frame::Notice => {
                 if header.has(HAS_DATA) {
-                    self.allowance.spend(0)?;
+                    self.window.allowed.spend(0)?;
                 }
                 let target = context
                     .shared
                     .resolve(key, offset, len as u64, Access::REMOTE_WRITE);
                 match frame {
                     Frame::Write => self.reader.sink = Some(Sink::Region(target)),
-                    _ => self.announce(header, target.is_ok(), context),
+                    _ => self.report_remote(Kind::RemoteWrite, header, target.is_ok(), context),
                 }
             }
             Frame::Read => self.on_read(header, context),
             Frame::Reply => {
                 let operation = self.operations.get_mut(id as usize)?;
-                let buffer = &operation.request.buffer;
-                require(
-                    matches!(operation.request.action, Action::Read(_))
-                        && operation.stage == Stage::Framed
-                        && buffer.len() == len,
-                )?;
+                let buffer = operation.request.reply_buffer()?;
+                require(operation.stage == Stage::Framed && buffer.len() == len)?;
                 operation.stage = Stage::Answered;
                 self.reader.sink = Some(Sink::Reply(buffer.clone()));
+            }
+            Frame::Atomic => {
+                let atomic = Descriptor::unpack(header.address.get())?;
+                require(len == atomic.values_len())?;
+                if header.has(HAS_DATA) {
+                    self.window.allowed.spend(0)?;
+                }
+                self.reader.sink = Some(Sink::Atomic(vec![0; len], atomic));
             }
             Frame::Done => self.on_done(id as usize, header.fault(), context)?,
             Frame::Ask => self.on_ask(key, context),
@@ -221,7 +181,7 @@ impl Connection {
             }
             Frame::Ping => self.queue(Header::new(Frame::Pong, 0)),
             Frame::Pong => {}
-            Frame::Goodbye => self.parting = true,
+            Frame::Goodbye => self.peer_is_closing = true,
         }
         Some(())
     }
@@ -232,17 +192,28 @@ impl Connection {
             self.queue(done);
         }
         match sink {
-            Sink::Greeting(text) => {
+            Sink::Hello(text) => {
                 let claimed: Address = str::from_utf8(&text).ok()?.parse().ok()?;
                 let address = self.address.get_or_insert_with(|| Arc::new(claimed));
-                self.peer = context.shared.vectors[context.mailbox.vector].peer(address);
-                self.greeted = true;
+                self.peer = context.shared.vectors[context.accounts.bound.vector].peer(address);
+                self.has_hello = true;
+                tracing::info!("connected to {address} through {}", self.link.path());
             }
-            Sink::Matched(slot, envelope) => self.consume(header, slot, &envelope, context),
-            Sink::Unexpected(body) => self.arrive(header, Some(body), context)?,
-            Sink::Part(buffer) => self.fetched(header.id.get(), buffer.len(), context),
+            Sink::Matched(receive, envelope) => {
+                let confirm = header.has(CONFIRM_DELIVERY).then(|| header.id.get());
+                self.end_eager(confirm, receive, &envelope, context);
+            }
+            Sink::Unexpected(bytes) => {
+                let payload = Payload::Eager {
+                    bytes: bytes.into(),
+                    confirms_delivery: header.has(CONFIRM_DELIVERY),
+                };
+                self.on_message(header, payload, context)?;
+            }
+            Sink::Atomic(values, atomic) => self.on_atomic(header, atomic, &values, context),
+            Sink::Data(buffer) => self.on_data(header.id.get(), buffer.len(), context),
             Sink::Region(target) => {
-                self.announce(header, target.is_ok(), context);
+                self.report_remote(Kind::RemoteWrite, header, target.is_ok(), context);
                 self.queue(done.with_fault(target.err()));
             }
             Sink::Reply(_) => {}
@@ -260,205 +231,105 @@ impl Connection {
             .operations
             .get(id)
             .filter(|operation| operation.frames == 0)?;
-        match (operation.request.action, operation.stage) {
-            (Action::Send, Stage::Framed | Stage::Offered) => {}
-            (Action::Write(_), Stage::Framed) => self.grants.framed_writes -= 1,
-            (Action::Read(_), Stage::Answered) => self.grants.framed_reads -= 1,
-            (Action::Read(_), Stage::Framed) if fault.is_some() => self.grants.framed_reads -= 1,
+        let request = &operation.request;
+        let lacks_reply = request.reply_buffer().is_some() && fault.is_none();
+        match (request.action, operation.stage) {
+            (_, Stage::Framed) if lacks_reply => return None,
+            (Action::Send, Stage::Framed | Stage::Rendezvous) => {}
+            (Action::Read(_), Stage::Framed | Stage::Answered) => self.grants.framed_reads -= 1,
+            (_, Stage::Framed | Stage::Answered) => self.grants.framed_writes -= 1,
             _ => return None,
         }
         self.finish(id, fault, context);
         Some(())
     }
 
-    fn arrive(
+    /// A message has arrived that was not read straight into a receive.
+    fn on_message(
         &mut self,
         header: &Header,
-        body: Option<Vec<u8>>,
+        payload: Payload,
         context: &mut Context<'_>,
     ) -> Option<()> {
-        let arrival = Arrival {
-            envelope: self.envelope(header),
-            header: *header,
-            body,
+        let message = Unexpected {
+            envelope: header.envelope(self.peer),
+            payload,
+            id: header.id.get(),
             sender: self.address.clone()?,
             connection: self.id,
+            sequence: context.matcher.next_sequence(),
         };
-        match context.mailbox.take_slot(&arrival.envelope) {
-            Some(slot) => self.deliver(arrival, slot, context),
-            None => context.mailbox.hold(arrival, context.shared),
+        match context.matcher.take_posted(&message.envelope) {
+            Some(receive) => self.deliver(message, receive, context),
+            None => {
+                context.shared.counters.unexpected_bytes += message.footprint();
+                context.matcher.hold(message);
+            }
         }
         Some(())
     }
 
     /// Gives a message to the receive that it matched.
-    pub fn deliver(&mut self, arrival: Arrival, mut slot: Slot, context: &mut Context<'_>) {
-        match &arrival.body {
-            Some(body) => {
-                slot.fill(body);
-                self.consume(&arrival.header, slot, &arrival.envelope, context);
+    pub fn deliver(
+        &mut self,
+        message: Unexpected,
+        receive: PostedReceive,
+        context: &mut Context<'_>,
+    ) {
+        let Unexpected { envelope, id, .. } = message;
+        match message.payload {
+            Payload::Eager {
+                bytes,
+                confirms_delivery,
+            } => {
+                receive.buffer.copy_from(&bytes);
+                self.end_eager(confirms_delivery.then_some(id), receive, &envelope, context);
             }
-            None => self.fetch(&arrival.header, slot, arrival.envelope, context),
+            Payload::Rendezvous { address } => {
+                let missing = envelope.len.min(receive.buffer.len());
+                self.start_rendezvous(
+                    id,
+                    address,
+                    Rendezvous {
+                        receive,
+                        envelope,
+                        missing,
+                    },
+                    context,
+                );
+            }
         }
         self.return_credit();
     }
 
-    /// Ends a receive whose message came in one frame.
-    fn consume(
+    /// Ends a receive whose message came in one frame. `confirm` is the send that waits for that.
+    #[inline(always)]
+    pub fn end_eager(
         &mut self,
-        header: &Header,
-        slot: Slot,
+        confirm: Option<u32>,
+        receive: PostedReceive,
         envelope: &Envelope,
         context: &mut Context<'_>,
     ) {
-        self.owed.bytes += envelope.len as u64;
-        if header.has(CONFIRM_DELIVERY) {
-            self.queue(Header::new(Frame::Done, header.id.get()));
-        }
-        self.complete(slot, envelope, context);
-    }
-
-    fn complete(&mut self, slot: Slot, envelope: &Envelope, context: &mut Context<'_>) {
-        let receipt = slot.is_piece().then(|| self.receipt.clone());
-        self.owed.messages += u64::from(receipt.is_none());
-        context
-            .mailbox
-            .complete(slot, envelope, None, receipt, context.shared);
-    }
-
-    /// Gets the bytes of an offer. Where each side can reach the other's memory, each copies half.
-    fn fetch(&mut self, offer: &Header, slot: Slot, envelope: Envelope, context: &mut Context<'_>) {
-        let id = offer.id.get();
-        if self.fetches.contains_key(&id) {
-            self.fail(Fault::Protocol);
-            return context.mailbox.complete(
-                slot,
-                &envelope,
-                Some(Fault::Protocol),
-                None,
-                context.shared,
-            );
-        }
-        let buffer = slot.buffer.clone();
-        let len = envelope.len.min(buffer.len());
-        let is_near = self
-            .link
-            .direct()
-            .is_some_and(|direct| direct.reaches_any_memory());
-        let own_share = match len {
-            _ if !is_near || offer.address == 0 => 0,
-            0..=MAX_EAGER => len,
-            _ => len / 2,
-        };
-        let request = |offset: usize, len: usize| Header {
-            offset: (offset as u64).into(),
-            len: (len as u64).into(),
-            address: if is_near {
-                buffer.start().addr() as u64
-            } else {
-                0
-            }
-            .into(),
-            ..Header::new(Frame::Request, id)
-        };
-        self.fetches.insert(
-            id,
-            Fetch {
-                slot,
-                envelope,
-                missing: len,
-            },
-        );
-        if own_share < len {
-            self.queue(request(own_share, len - own_share));
-            self.flush(context);
-        }
-        if own_share == 0
-            || self.copy(
-                false,
-                &buffer.clone().part(0, own_share),
-                offer.address.get(),
-                0,
-                context,
-            )
-        {
-            self.fetched(id, own_share, context);
-        } else {
-            self.queue(request(0, own_share));
-        }
-    }
-
-    /// Copies part of a message straight to or from the peer's buffer, if that is possible.
-    fn copy(
-        &mut self,
-        write: bool,
-        local: &Buffer,
-        address: u64,
-        offset: u64,
-        context: &mut Context<'_>,
-    ) -> bool {
-        let window = Window {
-            address,
-            token: 0,
-            mappable: false,
-        };
-        let transfer = Transfer {
-            write,
-            local,
-            window,
-            offset,
-            prefer: Mechanism::BulkOnly,
-        };
-        let direct = self
-            .link
-            .direct()
-            .filter(|direct| address != 0 && direct.reaches_any_memory());
-        direct.is_some_and(|direct| {
-            matches!(
-                direct.start(transfer, &mut context.shared.counters),
-                Ok(Started::Done)
-            )
-        })
-    }
-
-    fn fetched(&mut self, id: u32, len: usize, context: &mut Context<'_>) {
-        let std::collections::hash_map::Entry::Occupied(mut fetch) = self.fetches.entry(id) else {
-            return;
-        };
-        fetch.get_mut().missing -= len;
-        if fetch.get().missing == 0 {
-            let Fetch { slot, envelope, .. } = fetch.remove();
+        self.window.consumed.bytes += envelope.len as u64;
+        if let Some(id) = confirm {
             self.queue(Header::new(Frame::Done, id));
-            self.complete(slot, &envelope, context);
         }
+        self.end_receive(receive, envelope, context);
     }
 
-    fn on_request(&mut self, header: &Header, context: &mut Context<'_>) -> Option<()> {
-        let (id, offset, len) = (
-            header.id.get() as usize,
-            header.offset.get(),
-            header.len.get() as usize,
-        );
-        let operation = self
-            .operations
-            .get(id)
-            .filter(|operation| operation.stage == Stage::Offered)?;
-        let buffer = &operation.request.buffer;
-        require(offset <= buffer.len().checked_sub(len)? as u64)?;
-        let local = buffer.clone().part(offset as usize, len);
-        let part = Header {
-            offset: header.offset,
-            len: header.len,
-            ..Header::new(Frame::Part, id as u32)
-        };
-        match self.copy(true, &local, header.address.get(), offset, context) {
-            true => self.queue(Header {
-                flags: PLACED,
-                ..part
-            }),
-            false => self.queue_part(part, id, offset as usize, len),
-        }
-        Some(())
+    #[inline(always)]
+    pub fn end_receive(
+        &mut self,
+        receive: PostedReceive,
+        envelope: &Envelope,
+        context: &mut Context<'_>,
+    ) {
+        let read_count = receive.is_piece().then(|| self.window.read_count.clone());
+        self.window.consumed.messages += u64::from(read_count.is_none());
+        context
+            .accounts
+            .end_receive(receive, envelope, None, read_count, context.shared);
     }
 }
 

@@ -1,24 +1,30 @@
-//! Posted receives, unexpected messages, and an endpoint's accounts with its queues.
+//! Matching messages with receives.
+//!
+//! Each peer has a queue of posted receives and one of unexpected messages, so that a flood from
+//! one peer does not slow the others down. Sequence numbers give the order between the queues.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::{Action, Request, Shared, connection};
-use crate::queue::Receipt;
-use crate::wire::Header;
-use crate::{Address, Buffer, Completion, Envelope, Fault, Kind, Peer, Receive};
+use crate::address::{Address, Peer};
+use crate::buffer::Buffer;
+use crate::completion::Envelope;
+use crate::operation::Receive;
 
 /// A posted buffer, or the piece of a multi-receive buffer that one message gets.
-pub struct Slot {
+pub struct PostedReceive {
     pub buffer: Buffer,
-    which: Receive,
-    offset: usize,
+    pub which: Receive,
+    /// Where the piece starts in its multi-receive buffer.
+    pub offset: usize,
     /// Shared by the pieces of a multi-receive buffer, so that the last to complete knows it.
-    pieces: Option<Arc<()>>,
-    discards: bool,
+    pub pieces: Option<Arc<()>>,
+    pub discards: bool,
+    sequence: u64,
 }
 
-impl Slot {
+impl PostedReceive {
+    #[inline(always)]
     pub fn new(buffer: Buffer, which: Receive) -> Self {
         Self {
             buffer,
@@ -26,10 +32,11 @@ impl Slot {
             offset: 0,
             pieces: which.multi.map(|_| Arc::new(())),
             discards: false,
+            sequence: 0,
         }
     }
 
-    pub fn bin() -> Self {
+    pub fn discarding() -> Self {
         Self {
             discards: true,
             ..Self::new(Buffer::empty(), Receive::new(0).report(false))
@@ -37,12 +44,14 @@ impl Slot {
     }
 
     /// Cuts off `len` bytes, if this is a multi-receive buffer with enough left after that.
+    #[inline]
     pub fn split(&mut self, len: usize) -> Option<Self> {
+        let least = self.which.multi?;
         let left = self
             .buffer
             .len()
             .checked_sub(len)
-            .filter(|&left| self.which.multi.is_some_and(|least| left >= least))?;
+            .filter(|&left| left >= least)?;
         let piece = Self {
             buffer: self.buffer.clone().part(0, len),
             pieces: self.pieces.clone(),
@@ -53,277 +62,268 @@ impl Slot {
         Some(piece)
     }
 
-    pub fn fill(&mut self, body: &[u8]) {
-        let len = body.len().min(self.buffer.len());
-        self.buffer.bytes_mut()[..len].copy_from_slice(&body[..len]);
-    }
-
+    #[inline]
     pub fn is_piece(&self) -> bool {
         self.pieces.is_some()
     }
 }
 
-/// A message that no receive has taken yet.
-pub struct Arrival {
-    pub envelope: Envelope,
-    pub header: Header,
-    /// `None` while the sender still has the bytes.
-    pub body: Option<Vec<u8>>,
-    pub sender: Arc<Address>,
-    pub connection: connection::Id,
+/// Names a connection, and no later one in the same place.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ConnectionId {
+    pub index: u32,
+    pub serial: u32,
 }
 
-impl Arrival {
-    pub fn weight(&self) -> u64 {
-        (size_of::<Self>() + self.body.as_ref().map_or(0, Vec::len)) as u64
+/// Where the bytes of an unexpected message are.
+pub enum Payload {
+    Eager {
+        bytes: Box<[u8]>,
+        confirms_delivery: bool,
+    },
+    /// With the sender, at this address of its own or at 0 if we cannot reach its memory.
+    Rendezvous { address: u64 },
+}
+
+/// A message that no receive has taken yet.
+pub struct Unexpected {
+    pub envelope: Envelope,
+    pub payload: Payload,
+    /// The send's number at the sender.
+    pub id: u32,
+    pub sender: Arc<Address>,
+    pub connection: ConnectionId,
+    pub sequence: u64,
+}
+
+impl Unexpected {
+    /// The memory that it takes.
+    pub fn footprint(&self) -> u64 {
+        let bytes = match &self.payload {
+            Payload::Eager { bytes, .. } => bytes.len(),
+            Payload::Rendezvous { .. } => 0,
+        };
+        (size_of::<Self>() + bytes) as u64
     }
 }
 
-fn matches(which: &Receive, envelope: &Envelope) -> bool {
+#[inline(always)]
+fn tags_match(which: &Receive, envelope: &Envelope) -> bool {
     (which.tag.unwrap_or(0) ^ envelope.tag.unwrap_or(0)) & !which.ignore == 0
-        && which.from.is_none_or(|peer| envelope.peer == Some(peer))
 }
 
-fn lane(tag: Option<u64>) -> usize {
-    usize::from(tag.is_some())
+/// A queue for each peer, after one for receives from anyone or messages from unknown senders.
+struct ByPeer<T> {
+    queues: Vec<VecDeque<T>>,
+    len: usize,
 }
 
-#[derive(Default)]
-pub struct Mailbox {
-    pub vector: usize,
-    pub transmit: usize,
-    pub receive: usize,
-    pub transmitting: usize,
-    pub receiving: usize,
-    /// Operations end without completions.
-    pub closing: bool,
-    /// How many transmit operations there have been.
-    pub posts: u64,
-    /// Untagged, then tagged.
-    posted: [VecDeque<Slot>; 2],
-    unexpected: [VecDeque<Arrival>; 2],
-    pub claimed: HashMap<u64, Arrival>,
+#[inline(always)]
+fn queue_of(peer: Option<Peer>) -> usize {
+    peer.map_or(0, |peer| peer.0 as usize + 1)
 }
 
-impl Mailbox {
-    pub fn new(vector: usize, transmit: usize, receive: usize) -> Self {
+impl<T> Default for ByPeer<T> {
+    fn default() -> Self {
         Self {
-            vector,
-            transmit,
-            receive,
-            ..Self::default()
+            queues: Vec::new(),
+            len: 0,
+        }
+    }
+}
+
+impl<T> ByPeer<T> {
+    #[inline(always)]
+    fn push(&mut self, peer: Option<Peer>, item: T) {
+        let index = queue_of(peer);
+        if index >= self.queues.len() {
+            self.queues.resize_with(index + 1, VecDeque::new);
+        }
+        self.queues[index].push_back(item);
+        self.len += 1;
+    }
+
+    /// The first item of a queue that passes `test`, and its position.
+    #[inline(always)]
+    fn find(&self, queue: usize, test: impl Fn(&T) -> bool) -> Option<(usize, &T)> {
+        let queue = self.queues.get(queue)?;
+        match queue.front()? {
+            first if test(first) => Some((0, first)),
+            _ => queue.iter().enumerate().find(|(_, item)| test(item)),
         }
     }
 
     #[inline(always)]
-    pub fn post(&mut self, slot: Slot) {
-        self.posted[lane(slot.which.tag)].push_back(slot);
+    fn remove(&mut self, (index, position): (usize, usize)) -> Option<T> {
+        let queue = &mut self.queues[index];
+        let item = match position {
+            0 => queue.pop_front(),
+            _ => queue.remove(position),
+        };
+        self.len -= 1;
+        // The memory of a flood is given back when it is over.
+        if queue.is_empty() && queue.capacity() > 1024 {
+            *queue = VecDeque::new();
+        }
+        item
     }
 
-    pub fn hold(&mut self, arrival: Arrival, shared: &mut Shared) {
-        shared.counters.unexpected_bytes += arrival.weight();
-        self.unexpected[lane(arrival.envelope.tag)].push_back(arrival);
+    fn take_all(&mut self, peer: Option<Peer>) -> VecDeque<T> {
+        let queue = self
+            .queues
+            .get_mut(queue_of(peer))
+            .map(std::mem::take)
+            .unwrap_or_default();
+        self.len -= queue.len();
+        queue
+    }
+}
+
+#[derive(Default)]
+pub struct Matcher {
+    /// Untagged, then tagged.
+    posted: [ByPeer<PostedReceive>; 2],
+    unexpected: [ByPeer<Unexpected>; 2],
+    pub claimed: HashMap<u64, Unexpected>,
+    sequence: u64,
+}
+
+#[inline(always)]
+fn class(tag: Option<u64>) -> usize {
+    usize::from(tag.is_some())
+}
+
+impl Matcher {
+    #[inline(always)]
+    pub fn next_sequence(&mut self) -> u64 {
+        self.sequence += 1;
+        self.sequence
+    }
+
+    #[inline(always)]
+    pub fn post(&mut self, mut receive: PostedReceive) {
+        receive.sequence = self.next_sequence();
+        self.posted[class(receive.which.tag)].push(receive.which.from, receive);
+    }
+
+    pub fn hold(&mut self, message: Unexpected) {
+        self.unexpected[class(message.envelope.tag)].push(message.envelope.peer, message);
     }
 
     /// The oldest posted receive that takes this message.
-    pub fn take_slot(&mut self, envelope: &Envelope) -> Option<Slot> {
-        let posted = &mut self.posted[lane(envelope.tag)];
-        let position = posted
-            .iter()
-            .position(|slot| matches(&slot.which, envelope))?;
-        posted[position]
-            .split(envelope.len)
-            .or_else(|| posted.remove(position))
-    }
-
-    /// Completes the oldest receive, if it is a plain one that takes this message whole.
-    #[inline]
-    pub fn deliver_at_once(
-        &mut self,
-        envelope: &Envelope,
-        body: &[u8],
-        shared: &mut Shared,
-    ) -> bool {
-        let posted = &mut self.posted[lane(envelope.tag)];
-        let is_plain = |slot: &&mut Slot| {
-            !slot.is_piece()
-                && !slot.which.silent
-                && body.len() <= slot.buffer.len()
-                && matches(&slot.which, envelope)
+    #[inline(always)]
+    pub fn take_posted(&mut self, envelope: &Envelope) -> Option<PostedReceive> {
+        let posted = &mut self.posted[class(envelope.tag)];
+        let takes_it = |receive: &PostedReceive| tags_match(&receive.which, envelope);
+        let own = queue_of(envelope.peer);
+        let (queue, position) = match (posted.find(own, takes_it), posted.find(0, takes_it)) {
+            (Some((_, directed)), Some((position, any))) if any.sequence < directed.sequence => {
+                (0, position)
+            }
+            (Some((position, _)), _) => (own, position),
+            (None, any) => (0, any?.0),
         };
-        let Some(slot) = posted.front_mut().filter(is_plain) else {
-            return false;
-        };
-        slot.fill(body);
-        let Envelope {
-            len,
-            tag,
-            data,
-            peer,
-        } = *envelope;
-        let queue = &mut shared.queues[self.receive];
-        queue.release();
-        queue.push(
-            Completion {
-                len,
-                tag,
-                data,
-                peer,
-                address: slot.buffer.start().addr(),
-                ..Completion::new(Kind::Receive, slot.which.context)
-            },
-            None,
-        );
-        posted.pop_front();
-        self.receiving -= 1;
-        true
+        match posted.queues[queue][position].split(envelope.len) {
+            None => posted.remove((queue, position)),
+            piece => piece,
+        }
     }
 
     #[inline]
-    pub fn has_arrivals(&self, which: &Receive) -> bool {
-        !self.unexpected[lane(which.tag)].is_empty()
+    pub fn has_unexpected(&self, which: &Receive) -> bool {
+        self.unexpected[class(which.tag)].len != 0
+    }
+
+    fn find_unexpected(&self, which: &Receive) -> Option<(usize, usize)> {
+        let unexpected = &self.unexpected[class(which.tag)];
+        let queues = match which.from {
+            _ if unexpected.len == 0 => 0..0,
+            None => 0..unexpected.queues.len(),
+            peer => queue_of(peer)..queue_of(peer) + 1,
+        };
+        let candidates = queues.filter_map(|queue| {
+            let (position, message) =
+                unexpected.find(queue, |message| tags_match(which, &message.envelope))?;
+            Some((message.sequence, (queue, position)))
+        });
+        candidates.min().map(|(_, place)| place)
     }
 
     /// The oldest unexpected message that this receive takes.
-    pub fn take_arrival(&mut self, which: &Receive) -> Option<Arrival> {
-        let unexpected = &mut self.unexpected[lane(which.tag)];
-        unexpected.remove(
-            unexpected
-                .iter()
-                .position(|arrival| matches(which, &arrival.envelope))?,
-        )
+    pub fn take_unexpected(&mut self, which: &Receive) -> Option<Unexpected> {
+        let place = self.find_unexpected(which)?;
+        self.unexpected[class(which.tag)].remove(place)
     }
 
     pub fn peek(&self, which: &Receive) -> Option<Envelope> {
-        let mut envelopes = self.unexpected[lane(which.tag)]
-            .iter()
-            .map(|arrival| arrival.envelope);
-        envelopes.find(|envelope| matches(which, envelope))
+        let (queue, position) = self.find_unexpected(which)?;
+        Some(self.unexpected[class(which.tag)].queues[queue][position].envelope)
     }
 
     /// Whether a receive waits for this very peer.
     pub fn expects(&self, peer: Peer) -> bool {
-        self.posted
+        (self.posted.iter()).any(|posted| posted.find(queue_of(Some(peer)), |_| true).is_some())
+    }
+
+    /// The memory of all unexpected messages.
+    pub fn footprint(&self) -> u64 {
+        let held = self
+            .unexpected
             .iter()
-            .flatten()
-            .any(|slot| slot.which.from == Some(peer))
+            .flat_map(|class| &class.queues)
+            .flatten();
+        held.chain(self.claimed.values())
+            .map(Unexpected::footprint)
+            .sum()
     }
 
-    pub fn arrivals(&mut self) -> impl Iterator<Item = &mut Arrival> {
-        self.unexpected
-            .iter_mut()
-            .flatten()
-            .chain(self.claimed.values_mut())
-    }
-
-    pub fn fail_receives(
+    /// Gives the messages of `old` that pass `test` to `new`: the address vector has changed.
+    pub fn relabel(
         &mut self,
-        mut chosen: impl FnMut(&Receive) -> bool,
-        fault: Fault,
-        shared: &mut Shared,
+        old: Option<Peer>,
+        new: Option<Peer>,
+        test: impl Fn(&Address) -> bool,
     ) {
-        for lane in 0..self.posted.len() {
-            for slot in std::mem::take(&mut self.posted[lane]) {
-                if chosen(&slot.which) {
-                    let envelope = Envelope {
-                        len: 0,
-                        tag: slot.which.tag,
-                        data: None,
-                        peer: slot.which.from,
-                    };
-                    self.complete(slot, &envelope, Some(fault), None, shared);
-                } else {
-                    self.posted[lane].push_back(slot);
-                }
+        let relabel = |message: &mut Unexpected| {
+            if message.envelope.peer == old && test(&message.sender) {
+                message.envelope.peer = new;
+            }
+        };
+        self.claimed.values_mut().for_each(relabel);
+        for unexpected in &mut self.unexpected {
+            let mut messages = Vec::from(unexpected.take_all(old));
+            messages.extend(unexpected.take_all(new));
+            messages.sort_by_key(|message| message.sequence);
+            for mut message in messages {
+                relabel(&mut message);
+                unexpected.push(message.envelope.peer, message);
             }
         }
     }
 
-    /// Ends a receive. `receipt` counts the completion when it has been read, or at once if
-    /// there is none.
-    pub fn complete(
-        &mut self,
-        slot: Slot,
-        envelope: &Envelope,
-        fault: Option<Fault>,
-        receipt: Option<Receipt>,
-        shared: &mut Shared,
-    ) {
-        let queue = &mut shared.queues[self.receive];
-        let is_piece = slot.is_piece();
-        let is_last = slot
-            .pieces
-            .is_none_or(|pieces| Arc::into_inner(pieces).is_some());
-        if is_last {
-            self.receiving -= 1;
-            if !slot.which.silent {
-                queue.release();
-            }
-        }
-        let fitted = envelope.len.min(slot.buffer.len());
-        let completion = Completion {
-            len: if fault.is_none() { fitted } else { 0 },
-            fault: fault.or((fitted < envelope.len).then_some(Fault::Truncated)),
-            overflow: envelope.len - fitted,
-            offset: slot.offset,
-            tag: envelope.tag,
-            data: envelope.data,
-            peer: envelope.peer,
-            released: is_piece && is_last,
-            address: slot.buffer.start().addr(),
-            ..Completion::new(Kind::Receive, slot.which.context)
-        };
-        let is_wanted = !slot.which.silent || completion.fault.is_some() || completion.released;
-        if is_wanted && !slot.discards && !self.closing {
-            queue.push(completion, receipt);
-        } else if let Some(receipt) = receipt {
-            receipt.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-        }
+    /// Takes out the receives that are directed at `peer`, oldest first.
+    pub fn take_directed(&mut self, peer: Peer) -> Vec<PostedReceive> {
+        let classes = self.posted.iter_mut();
+        let mut taken: Vec<_> = classes
+            .flat_map(|posted| posted.take_all(Some(peer)))
+            .collect();
+        taken.sort_by_key(|receive| receive.sequence);
+        taken
     }
 
-    pub fn begin(&mut self, request: &Request, shared: &mut Shared) {
-        self.transmitting += 1;
-        self.posts += 1;
-        if !request.how.silent {
-            shared.queues[self.transmit].reserve();
-        }
+    pub fn take_all_posted(&mut self) -> impl Iterator<Item = PostedReceive> + use<> {
+        let classes = std::mem::take(&mut self.posted).into_iter();
+        classes.flat_map(|posted| posted.queues).flatten()
     }
 
-    /// Ends a send, a write or a read.
-    pub fn end(
-        &mut self,
-        request: &Request,
-        peer: Option<Peer>,
-        fault: Option<Fault>,
-        shared: &mut Shared,
-    ) {
-        self.transmitting -= 1;
-        let queue = &mut shared.queues[self.transmit];
-        if !request.how.silent {
-            queue.release();
-        }
-        if self.closing || (request.how.silent && fault.is_none()) {
-            return;
-        }
-        let kind = match request.action {
-            Action::Send => Kind::Send,
-            Action::Write(_) => Kind::Write,
-            Action::Read(_) => Kind::Read,
-        };
-        let len = if fault.is_none() {
-            request.buffer.len()
-        } else {
-            0
-        };
-        queue.push(
-            Completion {
-                fault,
-                len,
-                tag: request.how.tag,
-                peer,
-                ..Completion::new(kind, request.how.context)
-            },
-            None,
-        );
+    pub fn take_by_context(&mut self, context: u64) -> Option<PostedReceive> {
+        self.posted.iter_mut().find_map(|posted| {
+            let place = (0..posted.queues.len()).find_map(|queue| {
+                let (position, _) =
+                    posted.find(queue, |receive| receive.which.context == context)?;
+                Some((queue, position))
+            })?;
+            posted.remove(place)
+        })
     }
 }

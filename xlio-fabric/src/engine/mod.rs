@@ -1,119 +1,102 @@
 //! The protocol: one engine for each endpoint, and one connection for each link.
 
 mod access;
+pub mod accounts;
 mod connection;
-mod express;
+mod credit;
+mod fast_path;
+mod grants;
 mod inbound;
+mod incoming;
 mod matching;
 mod outbound;
+mod outgoing;
+mod peers;
 mod posting;
-mod state;
+pub mod queue;
+mod rendezvous;
+pub mod request;
+pub mod shared;
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use slab::Slab;
 
-use self::connection::Connection;
-use self::matching::Mailbox;
-pub use self::outbound::{Action, Request};
-use self::state::Shared;
-pub use self::state::State;
+use self::accounts::{Accounts, Bindings};
+use self::connection::{Connection, Context, TICK};
+use self::matching::{ConnectionId, Matcher};
+use self::shared::{Limit, Shared, coarse_now};
+use crate::address::{Address, Peer};
+use crate::error::Fault;
 use crate::provider::{Link, Port, Watch};
-use crate::{Address, Fault, Peer};
 
 /// The most links that an endpoint accepts.
-const MAX_LINKS: usize = 4096;
-/// With this many bytes of unexpected messages in its domain, an endpoint accepts no new link.
-/// Credit bounds each link, but messages outlive their links.
-const MAX_UNEXPECTED: u64 = 256 << 20;
-/// Up to this many sockets are read blindly; more are polled together first.
-const BLIND_SOCKETS: usize = 2;
-/// How often silence is measured.
-const TICK: Duration = Duration::from_millis(100);
-
-/// What a connection works on besides itself.
-struct Context<'a> {
-    shared: &'a mut Shared,
-    mailbox: &'a mut Mailbox,
-}
+const MAX_LINKS: usize = 65536;
+/// Up to this many sockets are each read in every round; more are polled together first.
+const MAX_UNPOLLED_SOCKETS: usize = 2;
 
 pub struct Engine {
     /// These go before the ports that made them.
     connections: Slab<Connection>,
     ports: Vec<Box<dyn Port>>,
-    mailbox: Mailbox,
+    matcher: Matcher,
+    accounts: Accounts,
     /// For each peer, the connection that we send on.
     routes: Vec<Option<usize>>,
-    /// Peers that went without saying goodbye, and have not been dialled since.
-    lost: std::collections::HashSet<Peer>,
-    greeting: String,
+    /// Peers that went without saying goodbye, and have not been connected to since.
+    lost: HashSet<Peer>,
+    own_address: String,
     serial: u64,
     sockets: usize,
     watch: Watch,
     /// When descriptors were last looked at; `None` if that is due.
-    swept: Option<Duration>,
+    polled: Option<Duration>,
     ticked: Duration,
-    accepting: bool,
     must_drive: bool,
 }
 
-/// A clock that costs almost nothing, and steps every few milliseconds.
-fn coarse_now() -> Duration {
-    let mut now = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: it stores one `timespec`. (rustix's own way to the vDSO crashes under Valgrind.)
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
-    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
-}
-
 impl Engine {
-    pub fn new(
-        address: &Address,
-        ports: Vec<Box<dyn Port>>,
-        vector: usize,
-        transmit: usize,
-        receive: usize,
-    ) -> Self {
+    pub fn new(address: &Address, ports: Vec<Box<dyn Port>>, bound: Bindings) -> Self {
         Self {
             connections: Slab::new(),
             must_drive: ports.iter().any(|port| port.carries_links()),
             ports,
-            mailbox: Mailbox::new(vector, transmit, receive),
+            matcher: Matcher::default(),
+            accounts: Accounts::new(bound),
             routes: Vec::new(),
             lost: Default::default(),
-            greeting: address.to_string(),
+            own_address: address.to_string(),
             serial: 0,
             sockets: 0,
             watch: Watch::new(Duration::ZERO),
-            swept: None,
+            polled: None,
             ticked: coarse_now(),
-            accepting: true,
         }
     }
 
     pub fn vector(&self) -> usize {
-        self.mailbox.vector
+        self.accounts.bound.vector
     }
 
     /// Says whether anything moved.
     #[inline]
     pub fn progress(&mut self, shared: &mut Shared) -> bool {
-        let (now, is_blind) = (coarse_now(), self.sockets <= BLIND_SOCKETS);
-        let is_due = self.swept != Some(now) || !is_blind;
-        let mut moved = (is_due || self.must_drive) && self.drive_ports();
+        let (now, reads_all) = (coarse_now(), self.sockets <= MAX_UNPOLLED_SOCKETS);
+        let is_due = self.polled != Some(now) || !reads_all;
+        let mut moved = (is_due || self.must_drive) && self.drive_ports(shared);
         if is_due {
-            self.swept = Some(now);
-            moved |= self.sweep(shared);
+            self.polled = Some(now);
+            moved |= self.poll_descriptors(shared);
         }
         let mut context = Context {
             shared,
-            mailbox: &mut self.mailbox,
+            matcher: &mut self.matcher,
+            accounts: &mut self.accounts,
         };
         let mut any_failed = false;
         for (_, connection) in &mut self.connections {
-            moved |= connection.progress(is_blind, &mut context);
+            moved |= connection.progress(reads_all, &mut context);
             any_failed |= connection.fault.is_some();
         }
         if is_due && now - self.ticked >= TICK {
@@ -125,69 +108,79 @@ impl Engine {
             }
         }
         if any_failed {
-            self.reap(shared);
+            self.drop_failed(shared);
         }
         moved | any_failed
     }
 
     #[inline(never)]
-    fn drive_ports(&mut self) -> bool {
+    fn drive_ports(&mut self, shared: &mut Shared) -> bool {
         (0..self.ports.len()).fold(false, |moved, port| {
-            (self.ports[port].drive() && self.accept(port)) | moved
+            (self.ports[port].drive() && self.accept(port, shared)) | moved
         })
     }
 
     /// Looks at every descriptor in one system call.
     #[inline(never)]
-    fn sweep(&mut self, shared: &Shared) -> bool {
-        self.accepting = self.connections.len() < MAX_LINKS
-            && shared.counters.unexpected_bytes < MAX_UNEXPECTED
-            && shared.queues[self.mailbox.receive].has_room(true);
+    fn poll_descriptors(&mut self, shared: &mut Shared) -> bool {
         self.watch.descriptors.clear();
-        let links = self
-            .connections
-            .iter()
-            .flat_map(|(_, connection)| [connection.link.descriptor(), connection.link.lifeline()]);
+        let links = self.connections.iter().flat_map(|(_, connection)| {
+            [
+                connection.link.descriptor(),
+                connection.link.exit_descriptor(),
+            ]
+        });
         for descriptor in links.chain(self.ports.iter().map(|port| port.descriptor())) {
             self.watch.read(descriptor.unwrap_or(-1));
         }
         self.watch.wait();
         let first_port = 2 * self.connections.len();
         let mut moved = false;
-        for ((_, connection), [link, lifeline]) in self
+        for ((_, connection), [link, exit_descriptor]) in self
             .connections
             .iter_mut()
             .zip(self.watch.descriptors.as_chunks().0)
         {
             if link.revents != 0 {
                 connection.readable = true;
-                connection.link.notice();
+                connection.link.on_readable();
                 // This may have taken the wake-up that a sleeping thread had asked for.
                 moved = true;
             }
-            if lifeline.revents != 0 {
-                connection.link.mourn();
+            if exit_descriptor.revents != 0 {
+                connection.link.on_peer_exit();
             }
         }
         for port in 0..self.ports.len() {
             if self.watch.descriptors[first_port + port].revents != 0 {
-                moved |= self.accept(port);
+                moved |= self.accept(port, shared);
             }
         }
         moved
     }
 
     /// Takes the links that wait, and drops those for which there is no room.
-    fn accept(&mut self, port: usize) -> bool {
+    fn accept(&mut self, port: usize, shared: &mut Shared) -> bool {
+        // Credit bounds each link's unexpected messages, but they outlive their links.
+        let most_bytes = 2 * shared.options.max_buffered_bytes as u64;
         let before = self.connections.len();
-        for _ in 0..MAX_LINKS {
-            match self.ports[port].accept() {
-                Some(link) if self.accepting && self.connections.len() < MAX_LINKS => {
-                    _ = self.add(link)
-                }
-                Some(_) => tracing::debug!("refused a peer: the endpoint is full"),
-                None => break,
-            }
+        for link in std::iter::from_fn(|| self.ports[port].accept())
+            .take(1024)
+            .collect::<Vec<_>>()
+        {
+            let full = if self.connections.len() >= MAX_LINKS {
+                format!("it has {MAX_LINKS} links")
+            } else if shared.counters.unexpected_bytes >= most_bytes {
+                "its unexpected messages hold twice FI_XLIO_MAX_BUFFERED_BYTES".into()
+            } else if !shared.queues[self.accounts.bound.receive_queue].has_room(true) {
+                "its completion queue is full".into()
+            } else {
+                self.add(link);
+                continue;
+            };
+            shared.report(Limit::Links, || {
+                format!("an endpoint refuses new peers: {full}")
+            });
         }
         self.connections.len() > before
     }
@@ -195,16 +188,16 @@ impl Engine {
     fn add(&mut self, link: Box<dyn Link>) -> usize {
         self.serial += 1;
         self.sockets += usize::from(link.is_socket());
-        let id = connection::Id {
-            index: self.connections.vacant_key(),
-            serial: self.serial,
+        let id = ConnectionId {
+            index: self.connections.vacant_key() as u32,
+            serial: self.serial as u32,
         };
         self.connections
-            .insert(Connection::new(id, link, &self.greeting))
+            .insert(Connection::new(id, link, &self.own_address))
     }
 
     /// Drops the connections that have failed, with an error completion for all that they held.
-    fn reap(&mut self, shared: &mut Shared) {
+    fn drop_failed(&mut self, shared: &mut Shared) {
         while let Some((index, _)) = self
             .connections
             .iter()
@@ -218,7 +211,8 @@ impl Engine {
             let lost = connection.lost_peer();
             connection.abandon(&mut Context {
                 shared,
-                mailbox: &mut self.mailbox,
+                matcher: &mut self.matcher,
+                accounts: &mut self.accounts,
             });
             // Another link from that peer may still hold what the receives wait for.
             if let Some((peer, fault)) = lost
@@ -228,15 +222,19 @@ impl Engine {
                     .all(|(_, other)| other.peer != Some(peer))
             {
                 self.lost.insert(peer);
-                self.mailbox
-                    .fail_receives(|which| which.from == Some(peer), fault, shared);
+                self.fail_receives_from(peer, fault, shared);
             }
         }
     }
 
-    pub fn arm(&mut self, watch: &mut Watch) {
+    fn fail_receives_from(&mut self, peer: Peer, fault: Fault, shared: &mut Shared) {
+        let receives = self.matcher.take_directed(peer);
+        self.accounts.fail_receives(receives, fault, shared);
+    }
+
+    pub fn arm(&mut self, shared: &Shared, watch: &mut Watch) {
         for (_, connection) in &mut self.connections {
-            connection.arm(watch);
+            connection.arm(shared, watch);
         }
 
         for port in &mut self.ports {
@@ -248,27 +246,20 @@ impl Engine {
     }
 
     pub fn woke(&mut self) {
-        self.swept = None;
+        self.polled = None;
     }
 
-    /// `address` has been inserted as `peer`.
-    pub fn name(&mut self, address: &Address, peer: Peer) {
+    pub fn on_peer_inserted(&mut self, address: &Address, peer: Peer) {
         for (_, connection) in &mut self.connections {
             if connection.address.as_deref() == Some(address) {
                 connection.peer = Some(peer);
             }
         }
-        for arrival in self
-            .mailbox
-            .arrivals()
-            .filter(|arrival| *arrival.sender == *address)
-        {
-            arrival.envelope.peer = Some(peer);
-        }
+        self.matcher
+            .relabel(None, Some(peer), |sender| sender == address);
     }
 
-    /// `peer` has been removed.
-    pub fn forget(&mut self, peer: Peer, shared: &mut Shared) {
+    pub fn on_peer_removed(&mut self, peer: Peer, shared: &mut Shared) {
         for (_, connection) in self
             .connections
             .iter_mut()
@@ -276,24 +267,23 @@ impl Engine {
         {
             connection.say_goodbye(&mut Context {
                 shared,
-                mailbox: &mut self.mailbox,
+                matcher: &mut self.matcher,
+                accounts: &mut self.accounts,
             });
             connection.fault = Some(Fault::Cancelled);
         }
-        self.reap(shared);
+        self.drop_failed(shared);
         self.lost.remove(&peer);
-        self.mailbox
-            .fail_receives(|which| which.from == Some(peer), Fault::Cancelled, shared);
-        for arrival in self.mailbox.arrivals() {
-            arrival.envelope.peer.take_if(|sender| *sender == peer);
-        }
+        self.fail_receives_from(peer, Fault::Cancelled, shared);
+        self.matcher.relabel(Some(peer), None, |_| true);
     }
 
     /// A key has ended. False if a peer may still be copying.
     pub fn withdraw(&mut self, key: u64, shared: &mut Shared) -> bool {
         let mut context = Context {
             shared,
-            mailbox: &mut self.mailbox,
+            matcher: &mut self.matcher,
+            accounts: &mut self.accounts,
         };
         let mut is_quiet = true;
         for (_, connection) in &mut self.connections {
@@ -303,13 +293,15 @@ impl Engine {
     }
 
     pub fn begin_closing(&mut self, shared: &mut Shared) {
-        self.mailbox.closing = true;
-        self.mailbox
-            .fail_receives(|_| true, Fault::Cancelled, shared);
+        self.accounts.closing = true;
+        let receives = self.matcher.take_all_posted();
+        self.accounts
+            .fail_receives(receives, Fault::Cancelled, shared);
         for (_, connection) in &mut self.connections {
             connection.say_goodbye(&mut Context {
                 shared,
-                mailbox: &mut self.mailbox,
+                matcher: &mut self.matcher,
+                accounts: &mut self.accounts,
             });
         }
     }
@@ -324,11 +316,7 @@ impl Engine {
         for (_, connection) in &mut self.connections {
             connection.fault = Some(Fault::Cancelled);
         }
-        self.reap(shared);
-        shared.counters.unexpected_bytes -= self
-            .mailbox
-            .arrivals()
-            .map(|arrival| arrival.weight())
-            .sum::<u64>();
+        self.drop_failed(shared);
+        shared.counters.unexpected_bytes -= self.matcher.footprint();
     }
 }

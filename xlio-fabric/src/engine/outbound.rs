@@ -4,114 +4,18 @@ use std::io::IoSlice;
 
 use zerocopy::IntoBytes;
 
-use super::Context;
-use super::connection::Connection;
-use crate::wire::{CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HEADER, Header, MAX_EAGER, TAGGED};
-use crate::{Buffer, Fault, Level, Remote, Transmit};
+use super::connection::{Connection, Context};
+use super::outgoing::{Body, Operation, Outgoing, Stage, message_header};
+use super::request::{Action, Request};
+use crate::buffer::Buffer;
+use crate::error::Fault;
+use crate::operation::Level;
+use crate::wire::{CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HEADER, Header, MAX_EAGER};
 
 /// How many frames go to the link in one call.
 const BATCH: usize = 8;
 /// How many bytes one link may send before the others get their turn.
 const BUDGET: usize = 4 << 20;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Action {
-    Send,
-    Write(Remote),
-    Read(Remote),
-}
-
-pub struct Request {
-    pub action: Action,
-    pub buffer: Buffer,
-    pub how: Transmit,
-    /// The buffer is only borrowed for the call that posts it.
-    pub injected: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stage {
-    Backlog,
-    /// Ends when its frame has gone.
-    Leaving,
-    /// Ends with the peer's `Done`.
-    Framed,
-    /// A read whose reply has come.
-    Answered,
-    /// Serves requests, and ends with the peer's `Done`.
-    Offered,
-    /// Ends when the provider says so.
-    Direct,
-}
-
-pub struct Operation {
-    pub request: Request,
-    pub stage: Stage,
-    pub order: u64,
-    /// How many outgoing frames point into its buffer.
-    pub frames: usize,
-}
-
-impl Operation {
-    pub fn has_left(&self) -> bool {
-        self.stage == Stage::Framed && self.frames == 0
-    }
-}
-
-pub enum Body {
-    None,
-    /// `len` bytes of an operation's buffer, from `offset`.
-    Operation {
-        id: usize,
-        offset: usize,
-        len: usize,
-    },
-    Buffer(Buffer),
-    /// Stands in for a region that was withdrawn while it was being read.
-    Zeros(usize),
-}
-
-pub struct Outgoing {
-    pub header: Header,
-    pub body: Body,
-    /// The region that it answers for.
-    pub key: Option<u64>,
-    pub sent: usize,
-}
-
-impl Outgoing {
-    pub fn new(header: Header, body: Body) -> Self {
-        Self {
-            header,
-            body,
-            key: None,
-            sent: 0,
-        }
-    }
-
-    fn len(&self) -> usize {
-        HEADER
-            + match &self.body {
-                Body::None => 0,
-                Body::Operation { len, .. } | Body::Zeros(len) => *len,
-                Body::Buffer(buffer) => buffer.len(),
-            }
-    }
-}
-
-#[inline]
-pub fn message_header(id: usize, len: usize, how: &Transmit) -> Header {
-    let mut header = Header {
-        len: (len as u64).into(),
-        ..Header::new(Frame::Message, id as u32)
-    }
-    .with_data(how.data);
-    if let Some(tag) = how.tag {
-        header.flags |= TAGGED;
-        header.key = tag.into();
-    }
-    header
-}
 
 impl Connection {
     /// Sends a short message that nothing is ahead of and that needs no answer, without queueing
@@ -123,13 +27,15 @@ impl Connection {
             how,
             ..
         } = request;
-        let is_plain =
-            *action == Action::Send && how.level == Level::Inject && buffer.len() <= MAX_EAGER;
+        let is_plain = *action == Action::Send
+            && how.level == Level::Inject
+            && buffer.len() <= MAX_EAGER
+            && buffer.is_contiguous();
         if !(is_plain
             && self.backlog.is_empty()
             && self.outgoing.is_empty()
             && self.grants.is_settled())
-            || self.is_mute
+            || self.send_failed
         {
             return None;
         }
@@ -137,9 +43,9 @@ impl Connection {
         let header = message_header(0, buffer.len(), how);
         let sent = self.link.send(&[
             IoSlice::new(header.as_bytes()),
-            IoSlice::new(buffer.bytes()),
+            IoSlice::new(buffer.bytes_at(0)),
         ]);
-        self.is_mute = sent.is_err();
+        self.send_failed = sent.is_err();
         Some((header, sent.unwrap_or(0)))
     }
 
@@ -148,9 +54,10 @@ impl Connection {
         let begun = self.send_at_once(&request);
         if begun.is_some_and(|(_, sent)| sent == HEADER + len) {
             return context
-                .mailbox
-                .end(&request, self.peer, None, context.shared);
+                .accounts
+                .end_transmit(&request, self.peer, None, context.shared);
         }
+        self.throttle.pending += usize::from(injected);
         let id = self.operations.insert(Operation {
             request,
             stage: if begun.is_some() {
@@ -158,7 +65,7 @@ impl Connection {
             } else {
                 Stage::Backlog
             },
-            order: context.mailbox.posts,
+            order: context.accounts.posts,
             frames: usize::from(begun.is_some()),
         });
         match begun {
@@ -172,7 +79,7 @@ impl Connection {
             }
         }
         if injected && let Some(operation) = self.operations.get_mut(id) {
-            operation.request.buffer = Buffer::copy_of(operation.request.buffer.bytes());
+            operation.request.buffer = Buffer::owning(operation.request.buffer.to_vec());
         }
     }
 
@@ -188,15 +95,16 @@ impl Connection {
 
     pub fn finish(&mut self, id: usize, fault: Option<Fault>, context: &mut Context<'_>) {
         let operation = self.operations.remove(id);
+        self.throttle.pending -= usize::from(operation.request.injected);
         context
-            .mailbox
-            .end(&operation.request, self.peer, fault, context.shared);
+            .accounts
+            .end_transmit(&operation.request, self.peer, fault, context.shared);
     }
 
     /// Starts what may start and sends what fits. Says whether anything moved.
     pub fn transmit(&mut self, context: &mut Context<'_>) -> bool {
         let (mut moved, mut sent) = (false, 0);
-        while self.fault.is_none() && !self.is_mute && sent < BUDGET {
+        while self.fault.is_none() && !self.send_failed && sent < BUDGET {
             while self.outgoing.len() < BATCH
                 && let Some(&id) = self.backlog.front()
                 && self.start(id, context)
@@ -218,6 +126,7 @@ impl Connection {
             Action::Send => self.grants.is_settled() && self.start_message(id),
             Action::Write(at) => self.start_access(id, at, true, context),
             Action::Read(at) => self.start_access(id, at, false, context),
+            Action::Atomic(at, atomic) => self.start_atomic(id, at, atomic, context),
         }
     }
 
@@ -241,9 +150,10 @@ impl Connection {
             operation.stage = stage;
             self.queue_part(header, id, 0, len);
         } else if self.credit.spend(0).is_some() {
-            header.kind = Frame::Offer as u8;
+            header.kind = Frame::ReadyToSend as u8;
             // An injected buffer is about to move.
             if !injected
+                && buffer.is_contiguous()
                 && self
                     .link
                     .direct()
@@ -251,7 +161,7 @@ impl Connection {
             {
                 header.address = (buffer.start().addr() as u64).into();
             }
-            operation.stage = Stage::Offered;
+            operation.stage = Stage::Rendezvous;
             self.queue(header);
         } else {
             return false;
@@ -275,24 +185,26 @@ impl Connection {
         let mut count = 0;
         for frame in self.outgoing.iter().take(BATCH) {
             let skip = frame.sent.saturating_sub(HEADER);
-            let body = match &frame.body {
+            let left = frame.len() - HEADER - skip;
+            let run = match &frame.body {
                 Body::None => &[],
-                Body::Operation { id, offset, len } => {
-                    &self.operations[*id].request.buffer.bytes()[offset + skip..offset + len]
+                Body::Operation { id, offset, .. } => {
+                    self.operations[*id].request.buffer.bytes_at(offset + skip)
                 }
-                Body::Buffer(buffer) => &buffer.bytes()[skip..],
-                Body::Zeros(len) => &ZEROS[..(len - skip).min(ZEROS.len())],
+                Body::Buffer(buffer) => buffer.bytes_at(skip),
+                Body::Zeros(_) => &ZEROS[..],
             };
+            let body = &run[..left.min(run.len())];
             parts[count] = IoSlice::new(&frame.header.as_bytes()[frame.sent - skip..]);
             parts[count + 1] = IoSlice::new(body);
             count += 2;
-            if matches!(frame.body, Body::Zeros(_)) {
+            if body.len() < left {
                 break;
             }
         }
         let sent = self.link.send(&parts[..count]).unwrap_or_else(|error| {
             tracing::debug!(peer = ?self.address, %error, "cannot send");
-            self.is_mute = true;
+            self.send_failed = true;
             0
         });
         let mut left = sent;

@@ -2,67 +2,89 @@
 
 use std::sync::Arc;
 
-use super::matching::{Arrival, Slot};
-use super::{Context, Engine, Request, Shared, coarse_now};
-use crate::error::{Error, Result, invalid};
-use crate::{Buffer, Claim, Envelope, Fault, Peer, QUEUE_DEPTH, Receive};
+use super::Engine;
+use super::connection::Context;
+use super::matching::{Payload, PostedReceive, Unexpected};
+use super::request::{Action, Request};
+use super::shared::{Shared, coarse_now};
+use crate::address::Peer;
+use crate::buffer::Buffer;
+use crate::completion::{Claim, Envelope};
+use crate::error::{Error, Fault, Result, invalid};
+use crate::operation::Receive;
 
 impl Engine {
     pub fn post(&mut self, to: Peer, request: Request, shared: &mut Shared) -> Result<()> {
         // Otherwise a caller who only posts would go on writing to a peer that has died.
-        if self.swept != Some(coarse_now()) {
+        if self.polled != Some(coarse_now()) {
             self.progress(shared);
         }
-        if self.mailbox.transmitting == QUEUE_DEPTH
-            || !shared.queues[self.mailbox.transmit].has_room(request.how.silent)
+        self.accounts.admit_transmit(&request, shared)?;
+        // A key may have been revoked and given to another region since progress was last made.
+        if request.action != Action::Send
+            && let Some(&Some(index)) = self.routes.get(to.0 as usize)
+            && self.connections[index].link.direct().is_some()
         {
-            return Err(Error::Again);
+            self.progress(shared);
         }
         let route = match self.routes.get(to.0 as usize) {
-            Some(&Some(index)) if !self.connections[index].parting => Some(index),
+            Some(&Some(index)) if !self.connections[index].peer_is_closing => Some(index),
             _ => self.route(to, shared)?,
         };
-        self.mailbox.begin(&request, shared);
         let Some(index) = route else {
-            self.mailbox
-                .end(&request, Some(to), Some(Fault::Unreachable), shared);
+            self.accounts.begin_transmit(&request, shared);
+            self.accounts
+                .end_transmit(&request, Some(to), Some(Fault::Unreachable), shared);
             return Ok(());
         };
         let connection = &mut self.connections[index];
+        if request.injected
+            && shared.options.cq_overcommit
+            && !connection.throttle.admits(coarse_now())
+        {
+            return Err(Error::Again);
+        }
+        self.accounts.begin_transmit(&request, shared);
         connection.post(
             request,
             &mut Context {
                 shared,
-                mailbox: &mut self.mailbox,
+                matcher: &mut self.matcher,
+                accounts: &mut self.accounts,
             },
         );
         if connection.fault.is_some() {
-            self.reap(shared);
+            self.drop_failed(shared);
         }
         Ok(())
     }
 
     /// Picks the connection to a peer: one that the peer made, or else a new one.
     fn route(&mut self, to: Peer, shared: &Shared) -> Result<Option<usize>> {
-        let address = shared.vectors[self.mailbox.vector].address(to)?;
+        let address = shared.vectors[self.accounts.bound.vector].address(to)?;
         let existing = self.connections.iter().find(|(_, connection)| {
             connection.peer == Some(to)
-                && !connection.parting
-                && connection.link.vouches_for(address)
+                && !connection.peer_is_closing
+                && connection.link.comes_from(address)
         });
         let index = match existing {
             Some((index, _)) => index,
             None => {
                 let link = self.ports.iter_mut().find_map(|port| {
                     port.connect(address)
-                        .inspect_err(|error| tracing::debug!(%address, %error, "cannot connect"))
+                        .inspect_err(|error| match error.raw_os_error() {
+                            Some(libc::EMFILE) => tracing::warn!(
+                                "cannot connect to {address}: {error}; `ulimit -n` raises the limit"
+                            ),
+                            _ => tracing::debug!(%address, %error, "cannot connect"),
+                        })
                         .ok()
                 });
                 let Some(link) = link else {
                     return Ok(None);
                 };
                 let index = self.add(link);
-                self.connections[index].dialled(Arc::new(address.clone()), to);
+                self.connections[index].set_peer(Arc::new(address.clone()), to);
                 index
             }
         };
@@ -73,26 +95,14 @@ impl Engine {
         Ok(Some(index))
     }
 
-    fn admit_receive(&mut self, silent: bool, shared: &mut Shared) -> Result<()> {
-        let queue = &mut shared.queues[self.mailbox.receive];
-        if self.mailbox.receiving == QUEUE_DEPTH || !queue.has_room(silent) {
-            return Err(Error::Again);
-        }
-        if !silent {
-            queue.reserve();
-        }
-        self.mailbox.receiving += 1;
-        Ok(())
-    }
-
     #[inline(always)]
     pub fn receive(&mut self, buffer: Buffer, which: Receive, shared: &mut Shared) -> Result<()> {
         if let Some(peer) = which.from {
-            shared.vectors[self.mailbox.vector].address(peer)?;
+            shared.vectors[self.accounts.bound.vector].address(peer)?;
         }
-        self.admit_receive(which.silent, shared)?;
-        if which.from.is_none() && !self.mailbox.has_arrivals(&which) {
-            self.mailbox.post(Slot::new(buffer, which));
+        self.accounts.begin_receive(which.silent, shared)?;
+        if self.lost.is_empty() && !self.matcher.has_unexpected(&which) {
+            self.matcher.post(PostedReceive::new(buffer, which));
             return Ok(());
         }
         self.match_receive(buffer, which, shared)
@@ -100,105 +110,101 @@ impl Engine {
 
     #[inline(never)]
     fn match_receive(&mut self, buffer: Buffer, which: Receive, shared: &mut Shared) -> Result<()> {
-        let mut posted = Slot::new(buffer, which);
-        while let Some(arrival) = self.mailbox.take_arrival(&which) {
-            match posted.split(arrival.envelope.len) {
-                Some(piece) => self.deliver(arrival, piece, shared),
+        let mut posted = PostedReceive::new(buffer, which);
+        while let Some(message) = self.matcher.take_unexpected(&which) {
+            match posted.split(message.envelope.len) {
+                Some(piece) => self.deliver(message, piece, shared),
                 None => {
-                    self.deliver(arrival, posted, shared);
+                    self.deliver(message, posted, shared);
                     return Ok(());
                 }
             }
         }
-        self.mailbox.post(posted);
+        self.matcher.post(posted);
         // Only a new link can tell whether a lost peer is back, or would show that it is not.
         if let Some(peer) = which.from.filter(|peer| self.lost.contains(peer))
             && self.route(peer, shared)?.is_none()
         {
-            self.mailbox.fail_receives(
-                |which| which.from == Some(peer),
-                Fault::Unreachable,
-                shared,
-            );
+            self.fail_receives_from(peer, Fault::Unreachable, shared);
         }
         Ok(())
     }
 
-    fn deliver(&mut self, arrival: Arrival, slot: Slot, shared: &mut Shared) {
-        shared.counters.unexpected_bytes -= arrival.weight();
+    fn deliver(&mut self, message: Unexpected, receive: PostedReceive, shared: &mut Shared) {
+        shared.counters.unexpected_bytes -= message.footprint();
         let mut context = Context {
             shared,
-            mailbox: &mut self.mailbox,
+            matcher: &mut self.matcher,
+            accounts: &mut self.accounts,
         };
-        let connection = self.connections.get_mut(arrival.connection.index);
-        match connection.filter(|connection| connection.id == arrival.connection) {
+        let connection = self.connections.get_mut(message.connection.index as usize);
+        match connection.filter(|connection| connection.id == message.connection) {
             Some(connection) => {
-                connection.deliver(arrival, slot, &mut context);
+                connection.deliver(message, receive, &mut context);
                 connection.transmit(&mut context);
                 if connection.fault.is_some() {
-                    self.reap(shared);
+                    self.drop_failed(shared);
                 }
             }
             None => {
-                let mut slot = slot;
-                let fault = match &arrival.body {
-                    Some(body) => {
-                        slot.fill(body);
+                let fault = match &message.payload {
+                    Payload::Eager { bytes, .. } => {
+                        receive.buffer.copy_from(bytes);
                         None
                     }
-                    None => Some(Fault::PeerLost),
+                    Payload::Rendezvous { .. } => Some(Fault::PeerLost),
                 };
-                self.mailbox
-                    .complete(slot, &arrival.envelope, fault, None, shared);
+                self.accounts
+                    .end_receive(receive, &message.envelope, fault, None, shared);
             }
         }
     }
 
     pub fn peek(&self, which: &Receive) -> Option<Envelope> {
-        self.mailbox.peek(which)
+        self.matcher.peek(which)
     }
 
     pub fn claim(&mut self, which: &Receive) -> Option<(Claim, Envelope)> {
-        let arrival = self.mailbox.take_arrival(which)?;
-        let envelope = arrival.envelope;
+        let message = self.matcher.take_unexpected(which)?;
+        let envelope = message.envelope;
         self.serial += 1;
-        self.mailbox.claimed.insert(self.serial, arrival);
+        self.matcher.claimed.insert(self.serial, message);
         Some((Claim(self.serial), envelope))
     }
 
     /// Receives a claimed message into a buffer, or throws it away.
-    pub fn redeem(
+    pub fn receive_claimed(
         &mut self,
         claim: Claim,
         into: Option<(Buffer, u64)>,
         shared: &mut Shared,
     ) -> Result<()> {
-        if !self.mailbox.claimed.contains_key(&claim.0) {
+        if !self.matcher.claimed.contains_key(&claim.0) {
             return Err(invalid("that message is not claimed"));
         }
-        self.admit_receive(into.is_none(), shared)?;
-        let slot = into.map_or_else(Slot::bin, |(buffer, context)| {
-            Slot::new(buffer, Receive::new(context))
+        self.accounts.begin_receive(into.is_none(), shared)?;
+        let receive = into.map_or_else(PostedReceive::discarding, |(buffer, context)| {
+            PostedReceive::new(buffer, Receive::new(context))
         });
-        if let Some(arrival) = self.mailbox.claimed.remove(&claim.0) {
-            self.deliver(arrival, slot, shared);
+        if let Some(message) = self.matcher.claimed.remove(&claim.0) {
+            self.deliver(message, receive, shared);
         }
         Ok(())
     }
 
     pub fn cancel(&mut self, context: u64, shared: &mut Shared) -> bool {
-        let mut found = false;
-        let first =
-            |which: &Receive| which.context == context && !std::mem::replace(&mut found, true);
-        self.mailbox.fail_receives(first, Fault::Cancelled, shared);
+        if let Some(receive) = self.matcher.take_by_context(context) {
+            self.accounts
+                .fail_receives([receive], Fault::Cancelled, shared);
+            return true;
+        }
         let mut both = Context {
             shared,
-            mailbox: &mut self.mailbox,
+            matcher: &mut self.matcher,
+            accounts: &mut self.accounts,
         };
-        found
-            || self
-                .connections
-                .iter_mut()
-                .any(|(_, connection)| connection.cancel(context, &mut both))
+        self.connections
+            .iter_mut()
+            .any(|(_, connection)| connection.cancel(context, &mut both))
     }
 }

@@ -10,8 +10,8 @@ pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK)
 #[derive(Default)]
 pub struct Listener {
     socket: Option<OwnedFd>,
-    /// A caller waits whom we cannot take, so the socket stays readable.
-    pub is_starved: bool,
+    /// A connection waits that cannot be accepted, so the socket stays readable.
+    pub lacks_descriptors: bool,
 }
 
 impl Listener {
@@ -19,28 +19,34 @@ impl Listener {
         net::listen(&socket, 4096)?;
         Ok(Self {
             socket: Some(socket),
-            is_starved: false,
+            lacks_descriptors: false,
         })
     }
 
     pub fn accept(&mut self) -> Option<(OwnedFd, Option<SocketAddrAny>)> {
         let result = net::acceptfrom_with(self.socket.as_ref()?, FLAGS);
-        self.is_starved = matches!(
+        let was_lacking = self.lacks_descriptors;
+        self.lacks_descriptors = matches!(
             result,
             Err(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)
         );
+        if let (Err(error), true, false) = (&result, self.lacks_descriptors, was_lacking) {
+            tracing::warn!(
+                "cannot accept a peer: {error}; `ulimit -n` raises the limit on descriptors"
+            );
+        }
         result.ok()
     }
 
     pub fn descriptor(&self) -> Option<RawFd> {
         self.socket
             .as_ref()
-            .filter(|_| !self.is_starved)
+            .filter(|_| !self.lacks_descriptors)
             .map(AsRawFd::as_raw_fd)
     }
 
     pub fn arm(&self, watch: &mut super::Watch) {
-        if self.is_starved {
+        if self.lacks_descriptors {
             watch.at_most(std::time::Duration::from_millis(100));
         }
     }

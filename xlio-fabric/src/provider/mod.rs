@@ -10,16 +10,19 @@ mod shm;
 mod tcp;
 pub mod verbs;
 
-use std::any::Any;
 use std::io::{self, IoSlice};
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use crate::error::{Result, invalid};
-use crate::memory::Memory;
-use crate::region::Exposed;
-use crate::wire::HEADER;
-use crate::{Access, Address, Buffer, Counters, Fault, Interface, Options, Provider};
+use crate::address::{Address, Provider};
+use crate::buffer::Buffer;
+use crate::error::{Fault, Result, invalid};
+use crate::interface::Interface;
+pub(crate) use crate::memory::Registration;
+use crate::memory::{Access, Exposed, Memory};
+use crate::options::Options;
+use crate::statistics::Counters;
+use crate::wire::Header;
 
 pub fn open(interface: &Interface, options: &Options) -> Result<Box<dyn Transport>> {
     Ok(match interface.provider {
@@ -41,15 +44,6 @@ pub trait Transport: Send {
     fn register(&mut self, _memory: &Memory, _access: Access) -> Result<Option<Registration>> {
         Ok(None)
     }
-}
-
-/// Memory as an adapter knows it.
-pub struct Registration {
-    pub local: u64,
-    pub remote: u64,
-    /// What peers add to an offset.
-    pub base: u64,
-    pub _handle: Box<dyn Any + Send + Sync>,
 }
 
 /// Where an endpoint makes and takes links.
@@ -86,32 +80,41 @@ pub trait Link: Send {
     /// Gives the bytes that are there now, perhaps none. The end of the stream is an error.
     fn receive(&mut self, into: &mut [u8]) -> io::Result<usize>;
 
+    /// What carries it, for the log.
+    fn path(&self) -> &'static str {
+        "libfabric"
+    }
+
     /// Sends a whole frame with next to no work, or else nothing.
-    fn send_short(&mut self, _header: &[u8; HEADER], _body: &[u8]) -> bool {
+    ///
+    /// # Safety
+    /// `body` is readable.
+    unsafe fn send_short(&mut self, _header: &Header, _body: *const [u8]) -> bool {
         false
     }
 
-    /// The next bytes in place, perhaps none. `None` leaves it to `receive`.
-    fn lend(&mut self) -> Option<&[u8]> {
+    /// The next bytes in place, perhaps none, which stay readable until the link's next call. The
+    /// peer may be able to change them. `None` leaves it to `receive`.
+    fn peek(&mut self) -> Option<*const [u8]> {
         None
     }
 
-    /// Is done with that many of the lent bytes.
-    fn skip(&mut self, _len: usize) {}
+    /// Is done with that many of the bytes that `peek` gave.
+    fn consume(&mut self, _len: usize) {}
 
-    /// A descriptor that is readable when `notice` is worth calling.
+    /// A descriptor that is readable when `on_readable` is worth calling.
     fn descriptor(&self) -> Option<RawFd> {
         None
     }
 
-    fn notice(&mut self) {}
+    fn on_readable(&mut self) {}
 
-    /// A descriptor that is readable once the peer has died, when `mourn` must be called.
-    fn lifeline(&self) -> Option<RawFd> {
+    /// A descriptor that is readable once the peer has died, when `on_peer_exit` must be called.
+    fn exit_descriptor(&self) -> Option<RawFd> {
         None
     }
 
-    fn mourn(&mut self) {}
+    fn on_peer_exit(&mut self) {}
 
     /// Whether `receive` is a system call that finds nothing unless the descriptor is readable.
     fn is_socket(&self) -> bool {
@@ -133,7 +136,7 @@ pub trait Link: Send {
     }
 
     /// Whether the peer may well be at the address it claims, so that we can answer on this link.
-    fn vouches_for(&self, _address: &Address) -> bool {
+    fn comes_from(&self, _address: &Address) -> bool {
         true
     }
 

@@ -107,8 +107,8 @@ fn a_malformed_frame_or_another_version_fails_the_operation() -> Result<()> {
         );
         let peer = node.peers.insert(&Address::tcp(listener.local_addr()?))?;
         for answer in [
-            hello(2),
-            [hello(1), vec![0xff; 48]].concat(),
+            hello(1),
+            [hello(2), vec![0xff; 48]].concat(),
             vec![b'?'; 48],
         ] {
             node.endpoint

@@ -1,7 +1,9 @@
 //! One conformance suite, run between two processes on every provider, and what is particular to
 //! each provider.
 
+mod atomics;
 mod failures;
+mod growth;
 mod memory;
 mod messages;
 mod settings;
@@ -30,6 +32,9 @@ const SUITE: &[(&str, Case)] = &[
     ("mechanisms", memory::mechanisms),
     ("refusals", memory::refusals),
     ("withdrawal", memory::withdrawal),
+    ("atomics", atomics::atomics),
+    ("counters", atomics::counters),
+    ("vectors", atomics::vectors),
 ];
 
 fn on_one_host(query: Query) -> Result<()> {

@@ -39,7 +39,7 @@ impl Node {
     }
 }
 
-fn with(change: impl FnOnce(&mut Options)) -> Result<Node> {
+pub fn with(change: impl FnOnce(&mut Options)) -> Result<Node> {
     let mut options = Options::default();
     change(&mut options);
     Node::shm(options)
@@ -121,25 +121,18 @@ fn system_memcpy_keeps_large_writes_in_the_cache() -> Result<()> {
 }
 
 #[test]
-fn an_operation_that_could_overrun_its_queue_is_refused_unless_overcommitted() -> Result<()> {
-    for (overcommit, accepted) in [(false, 16), (true, QUEUE_DEPTH as u64)] {
-        let node = with(|options| options.cq_overcommit = overcommit)?;
-        let post = |context| {
-            node.endpoint
-                .receive(Buffer::empty(), Receive::new(context))
-        };
-        (0..accepted).try_for_each(post)?;
-        assert!(matches!(post(accepted), Err(Error::Again)));
-        assert!(node.endpoint.cancel(0)?);
-        assert_eq!(
-            post(accepted).is_ok(),
-            overcommit,
-            "an unread completion takes room"
-        );
-        assert_eq!(node.next()?.fault, Some(Fault::Cancelled));
-        assert_eq!(post(accepted).is_ok(), !overcommit);
-    }
-    Ok(())
+fn an_operation_that_could_overrun_its_queue_is_refused() -> Result<()> {
+    let node = with(|_| ())?;
+    let post = |context| {
+        node.endpoint
+            .receive(Buffer::empty(), Receive::new(context))
+    };
+    (0..16).try_for_each(post)?;
+    assert!(matches!(post(16), Err(Error::Again)));
+    assert!(node.endpoint.cancel(0)?);
+    assert!(post(16).is_err(), "an unread completion takes room");
+    assert_eq!(node.next()?.fault, Some(Fault::Cancelled));
+    Ok(post(16)?)
 }
 
 #[test]
@@ -184,15 +177,14 @@ fn removing_a_peer_cancels_what_waits_for_it() -> Result<()> {
 }
 
 #[test]
-fn what_lpp_lacks_is_not_supported() -> Result<()> {
+fn what_is_missing_is_not_supported() -> Result<()> {
     let interface = interfaces(&Query::new().provider(Provider::Shm))?.remove(0);
-    interface.require(Feature::DeliveryComplete)?;
+    interface.require(Feature::Atomics)?;
     for feature in [
         Feature::ConnectionManagement,
         Feature::ScalableEndpoints,
         Feature::PassiveEndpoints,
         Feature::SharedReceiveContexts,
-        Feature::Atomics,
     ] {
         assert!(matches!(
             interface.require(feature),

@@ -7,6 +7,7 @@ mod floor;
 mod footprint;
 mod mlx5;
 mod modes;
+mod mpi;
 mod mxl;
 mod nginx;
 mod parts;
@@ -32,7 +33,7 @@ const FIRST_EXCHANGES: u64 = 6000;
 #[derive(clap::Args)]
 pub struct Options {
     /// The workloads to run [default: all but cycles]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, mxl::NAME, parts::STACK, mlx5::NAME, flex::NAME])))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, mpi::NAME, mxl::NAME, parts::STACK, mlx5::NAME, flex::NAME])))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
     #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
@@ -126,6 +127,7 @@ pub fn run(mut options: Options) -> Result<()> {
     let fixed = [
         parts::STACK,
         fabric::PINGPONG,
+        mpi::NAME,
         mxl::NAME,
         flex::NAME,
         mlx5::NAME,
@@ -262,6 +264,9 @@ pub fn run(mut options: Options) -> Result<()> {
             fabric::PINGPONG,
             fabric::pingpong(&crate::build_fabric()?, cpus, rounds)?,
         )?;
+    }
+    if is_chosen(&options.workloads, mpi::NAME) {
+        save(mpi::NAME, mpi::run(&crate::build_fabric()?, cpus, rounds)?)?;
     }
     if is_chosen(&options.workloads, mxl::NAME) {
         let duration = std::time::Duration::from_secs(if options.quick { 5 } else { 60 });

@@ -51,7 +51,7 @@ fn fi_info_lists_it_and_its_parameters() -> Result<()> {
         listing.contains("provider: xlio") && listing.contains("FI_EP_RDM"),
         "{listing}"
     );
-    for unsupported in ["-t FI_EP_MSG", "-c FI_ATOMIC"] {
+    for unsupported in ["-t FI_EP_MSG", "-c FI_COLLECTIVE"] {
         assert!(
             program(&host, "fi_info")?
                 .words(format!("-p xlio {unsupported}"))
@@ -130,5 +130,70 @@ fn a_wrong_setting_is_named() -> Result<()> {
         log.contains("FI_XLIO_CQ_OVERCOMMIT is \"perhaps\""),
         "{log}"
     );
+    Ok(())
+}
+
+#[test]
+fn only_interfaces_on_one_subnet_share_a_fabric() -> Result<()> {
+    let net = Network::builder().links(2).build()?;
+    let fabrics = |name: &str, value: &str| {
+        let command = program(&net.client, "fi_info")?.words("-p xlio -a FI_SOCKADDR_IN");
+        let output = command.env(name, value).output()?;
+        let names = output
+            .stdout
+            .lines()
+            .filter_map(|line| line.trim().strip_prefix("fabric: "));
+        anyhow::Ok(names.collect::<Vec<_>>().join(" ") + &output.stderr)
+    };
+    assert_eq!(
+        fabrics("FI_XLIO_TRANSPORT", " TCP ")?,
+        "198.18.0.0/24 198.18.1.0/24 127.0.0.0/8"
+    );
+    assert_eq!(
+        fabrics("XLIO_INTERFACES", "veth1:packet")?,
+        "198.18.1.0/24 198.18.0.0/24 127.0.0.0/8"
+    );
+    assert_eq!(fabrics("FI_XLIO_IFACE", "veth1")?, "198.18.1.0/24");
+    for (name, value) in [
+        ("FI_XLIO_IFACE", "eth9"),
+        ("FI_XLIO_TRANSPORT", "udp"),
+        ("FI_XLIO_TRANSPORT", "verbs"),
+    ] {
+        let complaint = fabrics(name, value)?;
+        assert!(
+            complaint.contains(&format!("{name} is {value:?}")),
+            "{complaint}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn an_lpp_parameter_that_cannot_act_says_so() -> Result<()> {
+    let host = Host::alone()?;
+    let idle = [
+        "SYSTEM_MEMCPY",
+        "DISABLE_OSBYPASS",
+        "MAX_WR_OSBYPASS_SIZE",
+        "MAX_RD_OSBYPASS_SIZE",
+        "MAX_EAGER_SIZE",
+    ];
+    let command = || {
+        let command = program(&host, "fi_pingpong")?.words("-p xlio -e rdm -I 1 -S 1");
+        let names = idle.iter().chain(&["CQ_OVERCOMMIT", "DOMAIN_CLEANUP"]);
+        anyhow::Ok(names.fold(command, |command, name| {
+            command.env(format!("FI_LPP_{name}"), "1")
+        }))
+    };
+    let mut server = command()?.spawn()?;
+    server.wait_for_port(47592)?;
+    let log = command()?.arg("127.0.0.1").run()?.stderr;
+    for name in idle {
+        assert!(
+            log.contains(&format!("FI_LPP_{name} has no effect")),
+            "{log}"
+        );
+    }
+    assert_eq!(log.lines().count(), idle.len(), "{log}");
     Ok(())
 }

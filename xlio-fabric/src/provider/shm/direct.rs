@@ -13,9 +13,9 @@ use super::ShmLink;
 use super::protocol::{current_copy, end_lease, under_lease};
 use super::segment::LEASES;
 use crate::copy::{UNCACHED_FROM, uncached};
+use crate::memory::Exposed;
 use crate::memory::Mapping;
 use crate::provider::{Direct, Link, Mechanism, Started, Transfer, Window};
-use crate::region::Exposed;
 use crate::{Access, Counters};
 
 /// The ticket in lease 0, which covers the buffers of messages and ends with the link.
@@ -169,7 +169,7 @@ impl Direct for ShmLink {
             return;
         }
         // The file was sent before the grant.
-        self.notice();
+        self.on_readable();
         if let Some((token, file)) = self.files.pop_front()
             && token == window.token
             && let Ok(mapping) =
@@ -221,7 +221,7 @@ impl Direct for ShmLink {
                 return false;
             }
             std::thread::sleep(Duration::from_micros(20));
-            self.notice();
+            self.on_readable();
         }
         true
     }

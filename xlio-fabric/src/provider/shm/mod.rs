@@ -8,6 +8,7 @@ mod segment;
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
@@ -22,15 +23,16 @@ use self::segment::Segment;
 use super::{Direct, Link, Listening, Port, Transport, Watch, random};
 use crate::address::Place;
 use crate::error::{Doing, Result};
+use crate::interface::local_addresses;
 use crate::memory::{Mapping, sealed_file};
 use crate::provider::listener::{FLAGS, Listener};
-use crate::wire::HEADER;
+use crate::wire::Header;
 use crate::{Address, Options};
 
 /// Each packet on the socket is one number: one of these, or the lease that its file belongs to.
-const BELL: u64 = 0;
+const WAKEUP: u64 = 0;
 /// The last byte is the version of the segment's layout.
-const SEGMENT: u64 = u64::from_be_bytes(*b"XLIOSHM\x01");
+const SEGMENT: u64 = u64::from_be_bytes(*b"XLIOSHM\x02");
 
 #[derive(Clone, Copy)]
 pub struct Shm {
@@ -46,11 +48,20 @@ impl Shm {
         }
     }
 
-    /// Dials peers, and listens for those that know us as `address`.
-    pub fn port(self, address: Option<&Address>) -> io::Result<Box<dyn Port>> {
+    /// The port that an endpoint of another provider tries first, for peers on this host. If it
+    /// `listens`, they can do the same.
+    pub fn port_beside(self, address: &Address, listens: bool) -> Result<Box<dyn Port>> {
+        let complain =
+            |error: &_| tracing::warn!(%error, "peers on this host cannot use shared memory");
+        let listening = listens.then(|| self.port(Some(address)).inspect_err(complain).ok());
+        (listening.flatten().map_or_else(|| self.port(None), Ok)).doing("prepare shared memory")
+    }
+
+    /// Connects to peers, and listens for those that know us as `address`.
+    fn port(self, address: Option<&Address>) -> io::Result<Box<dyn Port>> {
         let listen = |address| {
             let socket = socket()?;
-            net::bind(&socket, &meeting_place(address)?)?;
+            net::bind(&socket, &socket_name(address)?)?;
             Listener::new(socket)
         };
         Ok(Box::new(ShmPort {
@@ -81,10 +92,25 @@ fn socket() -> io::Result<OwnedFd> {
 }
 
 /// An abstract name, which leaves nothing behind and is private to the network namespace.
-fn meeting_place(address: &Address) -> io::Result<SocketAddrUnix> {
+fn socket_name(address: &Address) -> io::Result<SocketAddrUnix> {
     Ok(SocketAddrUnix::new_abstract_name(
         format!("xlio-fabric/{address}").as_bytes(),
     )?)
+}
+
+/// The address of a listener on every address of this host, if `address` is one of them.
+fn wildcard_for(address: SocketAddr) -> Option<Address> {
+    let is_ours = address.ip().is_loopback()
+        || local_addresses(false)
+            .ok()?
+            .iter()
+            .any(|(ip, _)| *ip == address.ip());
+    let any: IpAddr = if address.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
+    is_ours.then(|| Address::tcp(SocketAddr::new(any, address.port())))
 }
 
 struct ShmPort {
@@ -95,15 +121,12 @@ struct ShmPort {
 impl Port for ShmPort {
     fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>> {
         let socket = socket()?;
-        if let Err(error) = net::connect(&socket, &meeting_place(to)?) {
+        if let Err(error) = net::connect(&socket, &socket_name(to)?) {
             // A tcp endpoint on this host may listen on every address.
             let Place::Tcp(at) = to.0 else {
                 return Err(error.into());
             };
-            net::connect(
-                &socket,
-                &meeting_place(&super::tcp::wildcard_for(at).ok_or(error)?)?,
-            )?;
+            net::connect(&socket, &socket_name(&wildcard_for(at).ok_or(error)?)?)?;
         }
         let mut link = ShmLink::new(socket, self.settings)?;
         let file = sealed_file(segment::SIZE)?;
@@ -116,7 +139,7 @@ impl Port for ShmPort {
         loop {
             match ShmLink::new(self.listener.accept()?.0, self.settings) {
                 Ok(mut link) => {
-                    link.notice();
+                    link.on_readable();
                     return Some(Box::new(link));
                 }
                 Err(error) => tracing::debug!(%error, "refused a shm peer"),
@@ -129,7 +152,7 @@ impl Port for ShmPort {
     }
 
     fn drive(&mut self) -> bool {
-        self.listener.is_starved
+        self.listener.lacks_descriptors
     }
 
     fn arm(&mut self, watch: &mut Watch) {
@@ -140,7 +163,7 @@ impl Port for ShmPort {
 struct ShmLink {
     socket: OwnedFd,
     settings: Shm,
-    /// `None` until the dialler's first packet has been read.
+    /// `None` until the connecting end's first packet has been read.
     segment: Option<Segment>,
     ended: Option<io::ErrorKind>,
     /// The peer's process, unless its memory has proved to be out of reach.
@@ -244,7 +267,7 @@ impl ShmLink {
             RecvFlags::CMSG_CLOEXEC,
         ) {
             Err(Errno::AGAIN) => return Ok(false),
-            // A peer that left with a bell unread shows as a reset, ahead of its last packets.
+            // A peer that left with a wake-up unread shows as a reset, ahead of its last packets.
             Err(Errno::INTR | Errno::CONNRESET) => return Ok(true),
             Ok(packet) if packet.bytes != 0 => {}
             _ => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -265,19 +288,23 @@ impl ShmLink {
     }
 
     #[inline]
-    fn ring(&mut self) {
+    fn wake_peer(&mut self) {
         if self
             .segment
             .as_mut()
-            .is_some_and(|segment| std::mem::take(&mut segment.must_ring))
+            .is_some_and(|segment| std::mem::take(&mut segment.must_wake))
         {
             // A full socket wakes the peer as well, and a closed one shows when it is read.
-            let _ = self.pass(BELL, None);
+            let _ = self.pass(WAKEUP, None);
         }
     }
 }
 
 impl Link for ShmLink {
+    fn path(&self) -> &'static str {
+        "shared memory"
+    }
+
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         if let Some(kind) = self.ended {
             return Err(kind.into());
@@ -286,7 +313,7 @@ impl Link for ShmLink {
             .segment
             .as_mut()
             .map_or(0, |segment| segment.send(parts));
-        self.ring();
+        self.wake_peer();
         Ok(sent)
     }
 
@@ -295,7 +322,7 @@ impl Link for ShmLink {
             .segment
             .as_mut()
             .map_or(Ok(0), |segment| segment.receive(into))?;
-        self.ring();
+        self.wake_peer();
         match self.ended {
             Some(kind) if received == 0 => Err(kind.into()),
             _ => Ok(received),
@@ -306,7 +333,7 @@ impl Link for ShmLink {
         Some(self.socket.as_raw_fd())
     }
 
-    fn notice(&mut self) {
+    fn on_readable(&mut self) {
         for _ in 0..1024 {
             match self.read_packet() {
                 Ok(true) => {}
@@ -316,36 +343,34 @@ impl Link for ShmLink {
         }
     }
 
-    fn send_short(&mut self, header: &[u8; HEADER], body: &[u8]) -> bool {
-        let is_sent = self.ended.is_none()
-            && self
-                .segment
-                .as_mut()
-                .is_some_and(|segment| segment.send_short(header, body));
-        self.ring();
+    unsafe fn send_short(&mut self, header: &Header, body: *const [u8]) -> bool {
+        let segment = self.segment.as_mut().filter(|_| self.ended.is_none());
+        // SAFETY: the caller's promise.
+        let is_sent = segment.is_some_and(|segment| unsafe { segment.send_short(header, body) });
+        self.wake_peer();
         is_sent
     }
 
-    fn lend(&mut self) -> Option<&[u8]> {
+    fn peek(&mut self) -> Option<*const [u8]> {
         self.segment
-            .as_ref()
+            .as_mut()
             .filter(|_| self.ended.is_none())?
             .unread()
     }
 
-    fn skip(&mut self, len: usize) {
+    fn consume(&mut self, len: usize) {
         if let Some(segment) = &mut self.segment {
-            segment.skip(len);
+            segment.consume(len);
         }
-        self.ring();
+        self.wake_peer();
     }
 
-    fn lifeline(&self) -> Option<RawFd> {
+    fn exit_descriptor(&self) -> Option<RawFd> {
         let (process, pidfd) = self.pidfd.as_ref()?;
         self.is_peer(*process).then(|| pidfd.as_raw_fd())
     }
 
-    fn mourn(&mut self) {
+    fn on_peer_exit(&mut self) {
         self.ended = Some(io::ErrorKind::UnexpectedEof);
     }
 
@@ -360,7 +385,7 @@ impl Link for ShmLink {
     }
 
     fn is_alive(&mut self) -> Option<bool> {
-        // Its death shows on the socket or the lifeline.
+        // Its death shows on the socket or the exit_descriptor.
         Some(true)
     }
 

@@ -32,7 +32,7 @@ struct Stream {
 /// Buffers go before the group that lent them.
 struct Stack {
     streams: Slab<Stream>,
-    callers: VecDeque<usize>,
+    accepted: VecDeque<usize>,
     /// Closed sockets that the peer has not finished with.
     closing: Vec<SocketId>,
     source: IpAddr,
@@ -75,7 +75,7 @@ impl Stack {
             match (event.kind, stream) {
                 (EventKind::Accepted(socket), _) => {
                     let index = self.add(socket, true);
-                    self.callers.push_back(index);
+                    self.accepted.push_back(index);
                 }
                 (EventKind::Established, Some(stream)) => stream.is_open = true,
                 (EventKind::Received(bytes), Some(stream)) => stream.inbox.push_back(bytes),
@@ -114,7 +114,7 @@ pub fn listen(
 ) -> io::Result<(SocketAddr, Box<dyn Port>)> {
     let mut stack = Stack {
         streams: Slab::new(),
-        callers: VecDeque::new(),
+        accepted: VecDeque::new(),
         closing: Vec::new(),
         source: at.ip(),
         traffic_class,
@@ -156,7 +156,7 @@ impl Port for Shared {
     }
 
     fn accept(&mut self) -> Option<Box<dyn Link>> {
-        let index = self.lock().callers.pop_front()?;
+        let index = self.lock().accepted.pop_front()?;
         Some(Box::new(StackLink {
             stack: self.clone(),
             index,
@@ -170,7 +170,7 @@ impl Port for Shared {
     fn drive(&mut self) -> bool {
         let mut stack = self.lock();
         stack.poll();
-        !stack.callers.is_empty()
+        !stack.accepted.is_empty()
     }
 
     fn arm(&mut self, watch: &mut Watch) {
@@ -189,6 +189,10 @@ struct StackLink {
 }
 
 impl Link for StackLink {
+    fn path(&self) -> &'static str {
+        "the user-space stack"
+    }
+
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let Stack { streams, group, .. } = &mut *self.stack.lock();
         let stream = &streams[self.index];
@@ -229,7 +233,7 @@ impl Link for StackLink {
         }
     }
 
-    fn vouches_for(&self, address: &Address) -> bool {
+    fn comes_from(&self, address: &Address) -> bool {
         let stack = &mut *self.stack.lock();
         let peer = stack.group.peer_addr(stack.streams[self.index].socket).ok();
         peer.map(|peer| peer.ip().to_canonical())

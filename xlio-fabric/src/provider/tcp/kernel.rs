@@ -46,14 +46,14 @@ fn socket(ip: IpAddr, settings: Settings) -> io::Result<OwnedFd> {
 }
 
 /// Makes links from one address, and takes them once it listens.
-pub struct Dialler {
+pub struct KernelPort {
     listener: Listener,
     source: IpAddr,
     scope: u32,
     settings: Settings,
 }
 
-impl Dialler {
+impl KernelPort {
     pub fn new(source: IpAddr, scope: u32, options: &Options) -> Self {
         let settings = Settings {
             timeout: options.peer_timeout,
@@ -77,7 +77,7 @@ impl Dialler {
     }
 }
 
-impl Port for Dialler {
+impl Port for KernelPort {
     fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>> {
         let to = to.socket_address().ok_or(io::ErrorKind::InvalidInput)?;
         let socket = socket(to.ip(), self.settings)?;
@@ -106,7 +106,7 @@ impl Port for Dialler {
     }
 
     fn drive(&mut self) -> bool {
-        self.listener.is_starved
+        self.listener.lacks_descriptors
     }
 
     fn arm(&mut self, watch: &mut Watch) {
@@ -141,6 +141,10 @@ impl Stream {
 }
 
 impl Link for Stream {
+    fn path(&self) -> &'static str {
+        "a kernel socket"
+    }
+
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         // The kernel takes one small piece faster than a list.
         let result = if total(parts) <= 512 {
@@ -196,7 +200,7 @@ impl Link for Stream {
         Some(self.socket.as_raw_fd())
     }
 
-    fn notice(&mut self) {
+    fn on_readable(&mut self) {
         self.drained = false;
     }
 
@@ -243,7 +247,7 @@ impl Link for Stream {
         Some(!is_asking || silence < self.timeout)
     }
 
-    fn vouches_for(&self, address: &Address) -> bool {
+    fn comes_from(&self, address: &Address) -> bool {
         address
             .socket_address()
             .is_some_and(|address| address.ip() == self.peer)

@@ -3,7 +3,7 @@
 mod accelerated;
 mod kernel;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use xlio_socket::InterfaceName;
 
@@ -69,46 +69,21 @@ impl Transport for Tcp {
         });
         // The stack does not hear this host's own sockets.
         let needs_shm = accelerated.is_some();
-        let dialler = kernel::Dialler::new(public, self.scope, &self.options);
+        let kernel_port = kernel::KernelPort::new(public, self.scope, &self.options);
         let (bound, mut ports) = match accelerated {
-            Some((bound, port)) => (bound, vec![port, Box::new(dialler)]),
+            Some((bound, port)) => (bound, vec![port, Box::new(kernel_port)]),
             None => {
-                let (bound, port) = dialler
+                let (bound, port) = kernel_port
                     .listen(wanted)
                     .doing(format_args!("listen at {wanted}"))?;
                 (bound, vec![port])
             }
         };
-        let shm = Shm::new(&self.options);
-        let listening = (needs_shm || self.options.same_host_shm).then(|| {
-            let complain =
-                |error: &_| tracing::warn!(%error, "peers on this host cannot use shared memory");
-            shm.port(Some(&Address::tcp(bound)))
-                .inspect_err(complain)
-                .ok()
-        });
+        let listens = needs_shm || self.options.same_host_shm;
         ports.insert(
             0,
-            listening
-                .flatten()
-                .map_or_else(|| shm.port(None), Ok)
-                .doing("prepare shared memory")?,
+            Shm::new(&self.options).port_beside(&Address::tcp(bound), listens)?,
         );
         Ok((Address::tcp(SocketAddr::new(public, bound.port())), ports))
     }
-}
-
-/// The address of a listener on every address of this host, if `address` is one of them.
-pub fn wildcard_for(address: SocketAddr) -> Option<Address> {
-    let is_ours = address.ip().is_loopback()
-        || local_addresses(false)
-            .ok()?
-            .iter()
-            .any(|(ip, _)| *ip == address.ip());
-    let any: IpAddr = if address.is_ipv4() {
-        Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        Ipv6Addr::UNSPECIFIED.into()
-    };
-    is_ours.then(|| Address::tcp(SocketAddr::new(any, address.port())))
 }

@@ -6,9 +6,9 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use xlio_verbs::ProtectionDomain;
 use xlio_verbs::cm::{EventKind, Id};
 
-use super::Verbs;
 use super::pair::Pair;
 use crate::provider::{Direct, Link, Started, Transfer, Watch};
 use crate::{Address, Counters, Fault};
@@ -17,7 +17,8 @@ pub struct VerbsLink {
     pair: Option<Pair>,
     id: Id,
     events: Receiver<EventKind>,
-    verbs: Verbs,
+    domain: ProtectionDomain,
+    timeout: Duration,
     is_established: bool,
     ended: Option<ErrorKind>,
     life: Arc<()>,
@@ -27,19 +28,21 @@ impl VerbsLink {
     pub fn new(
         id: Id,
         events: Receiver<EventKind>,
-        verbs: &Verbs,
-        is_dialler: bool,
+        domain: &ProtectionDomain,
+        timeout: Duration,
+        is_active: bool,
     ) -> io::Result<Self> {
         let mut pair = None;
-        if !is_dialler {
-            pair = Some(Pair::new(&id, &verbs.domain)?);
+        if !is_active {
+            pair = Some(Pair::new(&id, domain)?);
             id.accept(&[])?;
         }
         Ok(Self {
             pair,
             id,
             events,
-            verbs: verbs.clone(),
+            domain: domain.clone(),
+            timeout,
             is_established: false,
             ended: None,
             life: Arc::new(()),
@@ -53,9 +56,9 @@ impl VerbsLink {
 
     fn follow(&mut self, event: EventKind) -> io::Result<()> {
         match event {
-            EventKind::AddressResolved => self.id.resolve_route(self.verbs.timeout)?,
+            EventKind::AddressResolved => self.id.resolve_route(self.timeout)?,
             EventKind::RouteResolved => {
-                self.pair = Some(Pair::new(&self.id, &self.verbs.domain)?);
+                self.pair = Some(Pair::new(&self.id, &self.domain)?);
                 self.id.connect(&[])?;
             }
             EventKind::Established => self.is_established = true,
@@ -70,6 +73,10 @@ impl VerbsLink {
 }
 
 impl Link for VerbsLink {
+    fn path(&self) -> &'static str {
+        "verbs"
+    }
+
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         match (&mut self.pair, self.ended) {
             (_, Some(kind)) => Err(kind.into()),
@@ -104,7 +111,7 @@ impl Link for VerbsLink {
         Some(self.pair.as_ref()?.channel.as_fd().as_raw_fd())
     }
 
-    fn notice(&mut self) {
+    fn on_readable(&mut self) {
         while self
             .pair
             .as_ref()
@@ -122,7 +129,7 @@ impl Link for VerbsLink {
         self.pair.as_ref().is_none_or(Pair::is_flushed)
     }
 
-    fn vouches_for(&self, address: &Address) -> bool {
+    fn comes_from(&self, address: &Address) -> bool {
         address.socket_address().map(|address| address.ip())
             == self.id.peer_address().map(|address| address.ip())
     }

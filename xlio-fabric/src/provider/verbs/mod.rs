@@ -14,6 +14,7 @@ use xlio_verbs::cm::{EventChannel, EventKind, Id};
 use xlio_verbs::{Device, ProtectionDomain};
 
 use self::link::VerbsLink;
+use super::shm::Shm;
 use super::{Link, Listening, Port, Registration, Transport, port_number};
 use crate::address::Place;
 use crate::error::{Doing, Result};
@@ -54,6 +55,8 @@ pub struct Verbs {
     domain: ProtectionDomain,
     traffic_class: Option<u8>,
     timeout: Duration,
+    /// For peers on this host, if they are to use it.
+    shm: Option<Shm>,
 }
 
 impl Verbs {
@@ -68,6 +71,7 @@ impl Verbs {
             domain,
             traffic_class: options.traffic_class,
             timeout: options.peer_timeout,
+            shm: options.same_host_shm.then(|| Shm::new(options)),
         })
     }
 
@@ -101,7 +105,11 @@ impl Transport for Verbs {
                 })],
             ))
         };
-        listen().doing(format_args!("listen for RDMA at {wanted}"))
+        let (address, mut ports) = listen().doing(format_args!("listen for RDMA at {wanted}"))?;
+        if let Some(shm) = self.shm {
+            ports.insert(0, shm.port_beside(&address, true)?);
+        }
+        Ok((address, ports))
     }
 
     fn register(&mut self, memory: &Memory, access: Access) -> Result<Option<Registration>> {
@@ -143,10 +151,16 @@ struct Listener {
 }
 
 impl Listener {
-    fn link(&mut self, id: Id, is_dialler: bool) -> io::Result<Box<dyn Link>> {
+    fn link(&mut self, id: Id, is_active: bool) -> io::Result<Box<dyn Link>> {
         let (sender, receiver) = channel();
         let token = id.token();
-        let link = VerbsLink::new(id, receiver, &self.verbs, is_dialler)?;
+        let link = VerbsLink::new(
+            id,
+            receiver,
+            &self.verbs.domain,
+            self.verbs.timeout,
+            is_active,
+        )?;
         self.links.retain(|_, (_, life)| life.strong_count() != 0);
         self.links.insert(token, (sender, link.life()));
         Ok(Box::new(link))

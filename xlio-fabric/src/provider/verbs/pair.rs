@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice};
 use std::slice;
+use std::sync::Arc;
 
 use xlio_verbs::cm::Id;
 use xlio_verbs::{
@@ -15,15 +16,27 @@ use xlio_verbs::{
 
 use crate::memory::{Mapping, sealed_file};
 use crate::provider::{Mechanism, Started, Transfer, gather, total};
-use crate::{Buffer, Counters, Fault};
+use crate::{Buffer, Counters, Fault, MAX_INJECT};
 
 const SLOT: usize = 16 << 10;
 /// Receives have the first slots, and sends as many again.
 const SLOTS: usize = 32;
 const TRANSFERS: usize = 32;
+/// The most that one work request moves. InfiniBand allows 2 GiB, and some adapters half of that.
+const MAX_REQUEST: usize = 1 << 30;
+/// From this size, a buffer that is in no region is registered for its transfer.
+const REGISTER_FROM: usize = 64 << 10;
 /// Work request ids besides those of receives, which are their slots.
 const SEND: u64 = u64::MAX;
 const TRANSFER: u64 = u64::MAX - 1;
+
+/// An unfinished work request of a read or a write.
+struct Request {
+    _registration: Option<Arc<MemoryRegion>>,
+    _buffer: Buffer,
+    is_read: bool,
+    ends_transfer: bool,
+}
 
 /// The queue pair goes first, so that the adapter is done with all the memory after it.
 pub struct Pair {
@@ -32,6 +45,7 @@ pub struct Pair {
     pub channel: CompletionChannel,
     region: MemoryRegion,
     slots: Mapping,
+    domain: ProtectionDomain,
     /// Filled slots and their lengths.
     received: VecDeque<(usize, usize)>,
     offset: usize,
@@ -40,8 +54,7 @@ pub struct Pair {
     owed: u32,
     sends_posted: usize,
     sends_ended: usize,
-    /// The buffer of each unfinished transfer, and whether it is a read.
-    transfers: VecDeque<(Buffer, bool)>,
+    transfers: VecDeque<Request>,
     /// How many transfers have succeeded and not been reported. A failure breaks the link.
     succeeded: usize,
     is_broken: bool,
@@ -67,6 +80,7 @@ impl Pair {
             channel,
             region,
             slots,
+            domain: domain.clone(),
             received: VecDeque::new(),
             offset: 0,
             credit: SLOTS,
@@ -91,7 +105,7 @@ impl Pair {
     /// A slot that the adapter is not using.
     fn bytes(&mut self, slot: usize) -> &mut [u8] {
         assert!(slot < 2 * SLOTS);
-        // SAFETY: it is inside the mapping, and callers name only slots that are not posted.
+        // SAFETY: it is inside the mapping, and accepted name only slots that are not posted.
         unsafe { slice::from_raw_parts_mut(self.slots.start().add(slot * SLOT), SLOT) }
     }
 
@@ -119,8 +133,9 @@ impl Pair {
                 }
                 SEND => self.sends_ended += 1,
                 TRANSFER => {
-                    self.transfers.pop_front();
-                    self.succeeded += 1;
+                    let ended = self.transfers.pop_front();
+                    self.succeeded +=
+                        usize::from(ended.is_some_and(|request| request.ends_transfer));
                 }
                 slot => {
                     self.credit =
@@ -203,6 +218,24 @@ impl Pair {
         self.is_broken || self.sends_posted == self.sends_ended
     }
 
+    /// Registers the program's buffer for one transfer, where that is cheaper than copying it.
+    fn register(&self, transfer: &Transfer<'_>) -> Option<MemoryRegion> {
+        let (local, mut access) = (transfer.local, Access::empty());
+        access.set(Access::LOCAL_WRITE, !transfer.write);
+        // Injected bytes are gone when their call returns.
+        let least = if transfer.prefer == Mechanism::Any {
+            REGISTER_FROM
+        } else {
+            MAX_INJECT + 1
+        };
+        if local.len() < least {
+            return None;
+        }
+        // SAFETY: the program keeps the buffer until its completion, which follows the
+        // registration's end.
+        unsafe { self.domain.register(local.start(), local.len(), access) }.ok()
+    }
+
     pub fn start(
         &mut self,
         transfer: &Transfer<'_>,
@@ -215,40 +248,51 @@ impl Pair {
             offset,
             prefer,
         } = *transfer;
-        let registration = local
-            .memory()
-            .and_then(|memory| memory.registration.as_ref());
-        let Some(registration) =
-            registration.filter(|_| prefer != Mechanism::Mapping && !local.is_empty())
-        else {
+        let requests = local.len().div_ceil(MAX_REQUEST);
+        if prefer == Mechanism::Mapping || !(1..=TRANSFERS).contains(&requests) {
             return Ok(Started::Unable);
-        };
-        if self.transfers.len() == TRANSFERS {
+        }
+        if self.transfers.len() + requests > TRANSFERS {
             return Ok(Started::Busy);
         }
-        let remote = Remote {
-            address: window.address + offset,
-            key: window.token as u32,
+        let (key, registration) = match local
+            .memory()
+            .and_then(|memory| memory.registration.as_ref())
+        {
+            Some(registration) => (registration.local as u32, None),
+            None => match self.register(transfer) {
+                Some(region) => (region.local_key(), Some(Arc::new(region))),
+                None => return Ok(Started::Unable),
+            },
         };
-        let segments = [Segment {
-            address: local.start().addr() as u64,
-            len: local.len() as u32,
-            key: registration.local as u32,
-        }];
-        let mut request = SendRequest::new(
-            TRANSFER,
-            if write {
+        for at in (0..local.len()).step_by(MAX_REQUEST) {
+            let len = (local.len() - at).min(MAX_REQUEST);
+            let remote = Remote {
+                address: window.address + offset + at as u64,
+                key: window.token as u32,
+            };
+            let segments = [Segment {
+                address: (local.start().addr() + at) as u64,
+                len: len as u32,
+                key,
+            }];
+            let operation = if write {
                 Operation::Write(remote)
             } else {
                 Operation::Read(remote)
-            },
-            &segments,
-        );
-        // A write may otherwise overtake an earlier read.
-        request.fenced = write && self.transfers.iter().any(|(_, is_read)| *is_read);
-        // SAFETY: the buffer is registered, and is held until the completion or the pair's end.
-        unsafe { self.pair.post_send(&request) }?;
-        self.transfers.push_back((local.clone(), !write));
+            };
+            let mut request = SendRequest::new(TRANSFER, operation, &segments);
+            // A write may otherwise overtake an earlier read.
+            request.fenced = write && self.transfers.iter().any(|earlier| earlier.is_read);
+            // SAFETY: the buffer is registered, and is held until the completion or the pair's end.
+            unsafe { self.pair.post_send(&request) }?;
+            self.transfers.push_back(Request {
+                _registration: registration.clone(),
+                _buffer: local.clone(),
+                is_read: !write,
+                ends_transfer: at + len == local.len(),
+            });
+        }
         counters.bulk_bytes += local.len() as u64;
         Ok(Started::Pending)
     }

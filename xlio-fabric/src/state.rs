@@ -1,49 +1,22 @@
 //! Everything behind a domain's lock.
 
-use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::Engine;
+use crate::engine::Engine;
+use crate::engine::shared::Shared;
 use crate::error::{Error, Result};
 use crate::memory::Memory;
+use crate::options::Options;
 use crate::provider::Transport;
-use crate::queue::Queue;
-use crate::region::{Exposed, check};
-use crate::vector::Table;
-use crate::{Access, Buffer, Counters, Fault, Options};
 
 /// How long a closing endpoint tries to send what it has promised.
 const LINGER: Duration = Duration::from_secs(1);
 /// How many reads in a row may hand out a waiting completion without making progress.
 const LAZY_READS: u8 = 16;
-
-/// What the endpoints of a domain share.
-pub struct Shared {
-    pub options: Options,
-    pub regions: HashMap<u64, Exposed>,
-    pub queues: Slab<Queue>,
-    pub vectors: Slab<Table>,
-    pub counters: Counters,
-}
-
-impl Shared {
-    /// The one gate through which a peer's key, offset and length become memory.
-    pub fn resolve(
-        &self,
-        key: u64,
-        offset: u64,
-        len: u64,
-        wanted: Access,
-    ) -> std::result::Result<Buffer, Fault> {
-        let region = self.regions.get(&key).ok_or(Fault::BadKey)?;
-        check(region.memory.len as u64, region.access, offset, len, wanted)?;
-        Ok(Buffer::whole(&region.memory).part(offset as usize, len as usize))
-    }
-}
 
 pub struct State {
     pub engines: Slab<Engine>,
@@ -52,7 +25,9 @@ pub struct State {
     pub transport: Option<Box<dyn Transport>>,
     /// An eventfd for each sleeping thread.
     pub sleepers: Vec<Arc<OwnedFd>>,
-    pub spare_bells: Vec<Arc<OwnedFd>>,
+    pub spare_eventfds: Vec<Arc<OwnedFd>>,
+    /// Whether any queue or counter has ever had a wait object.
+    pub has_wait_objects: bool,
     lazy_reads: u8,
 }
 
@@ -60,27 +35,41 @@ impl State {
     pub fn new(transport: Box<dyn Transport>, options: Options) -> Self {
         Self {
             engines: Slab::new(),
-            shared: Shared {
-                options,
-                regions: HashMap::new(),
-                queues: Slab::new(),
-                vectors: Slab::new(),
-                counters: Counters::default(),
-            },
+            shared: Shared::new(options),
             transport: Some(transport),
             sleepers: Vec::new(),
-            spare_bells: Vec::new(),
+            spare_eventfds: Vec::new(),
+            has_wait_objects: false,
             lazy_reads: 0,
         }
     }
 
     /// Makes sleeping threads look again, since what they wait for or on may have changed.
+    #[inline]
     pub fn wake(&mut self) {
-        while let Some(bell) = self.sleepers.pop() {
-            let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+        if !self.sleepers.is_empty() {
+            self.wake_sleepers();
         }
     }
 
+    #[cold]
+    fn wake_sleepers(&mut self) {
+        for eventfd in self.sleepers.drain(..) {
+            let _ = rustix::io::write(&eventfd, &1u64.to_ne_bytes());
+        }
+    }
+
+    #[cold]
+    pub fn update_wait_objects(&mut self) {
+        for (_, queue) in &mut self.shared.queues {
+            queue.update_wait_object();
+        }
+        for (_, counter) in &mut self.shared.completion_counters {
+            counter.update_wait_object();
+        }
+    }
+
+    #[inline(always)]
     pub fn act<T>(
         &mut self,
         endpoint: usize,
@@ -92,6 +81,7 @@ impl State {
     }
 
     /// Says whether anything moved.
+    #[inline]
     pub fn progress(&mut self) -> bool {
         let mut moved = false;
         for (_, engine) in &mut self.engines {
@@ -103,6 +93,7 @@ impl State {
         moved
     }
 
+    #[inline]
     pub fn progress_for(&mut self, queue: usize) -> bool {
         if self.lazy_reads < LAZY_READS && !self.shared.queues[queue].is_empty() {
             self.lazy_reads += 1;
@@ -152,11 +143,15 @@ impl State {
             regions,
             queues,
             vectors,
+            completion_counters,
             ..
         } = &self.shared;
         // An endpoint holds its queues, so it is counted with them.
         if !(options.domain_cleanup
-            || (regions.is_empty() && queues.is_empty() && vectors.is_empty()))
+            || (regions.is_empty()
+                && queues.is_empty()
+                && vectors.is_empty()
+                && completion_counters.is_empty()))
         {
             return Err(Error::Busy);
         }
