@@ -38,6 +38,8 @@ pub struct Host {
     namespace: Namespace,
     number: u8,
     links: u8,
+    /// Its one link is a [`Cable`](crate::guest::Cable)'s adapter, `eth0`.
+    pub(crate) has_adapter: bool,
     has_ipv6: bool,
 }
 
@@ -54,6 +56,7 @@ impl Host {
             namespace,
             number,
             links,
+            has_adapter: false,
             has_ipv6,
         })
     }
@@ -67,8 +70,7 @@ impl Host {
         self.enter(|| {
             let netlink = Netlink::open()?;
             netlink.use_cubic_on_loopback()?;
-            for link in 0..self.links {
-                let name = Self::interface(link);
+            for (link, name) in (0..self.links).zip(self.interfaces()) {
                 // The link-local address appears when the kernel has finished bringing a link up.
                 let is_ready = |line: &str| line.starts_with("fe80") && line.ends_with(&name);
                 wait_until("the link is up", || {
@@ -98,6 +100,7 @@ impl Host {
     pub fn interfaces(&self) -> Vec<String> {
         match self.links {
             0 => vec!["lo".into()],
+            _ if self.has_adapter => vec!["eth0".into()],
             links => (0..links).map(Self::interface).collect(),
         }
     }

@@ -68,6 +68,18 @@ impl Netlink {
         self.request(RouteNetlinkMessage::NewLink(link))
     }
 
+    /// Moves an interface to another namespace, where it has this name and MTU.
+    pub fn move_link(&self, index: u32, to: End<'_>, mtu: u32) -> Result<()> {
+        let mut link = LinkMessage::default();
+        link.header.index = index;
+        link.attributes = vec![
+            LinkAttribute::IfName(to.name.to_owned()),
+            LinkAttribute::NetNsFd(to.namespace.as_raw_fd()),
+            LinkAttribute::Mtu(mtu),
+        ];
+        self.request(RouteNetlinkMessage::SetLink(link))
+    }
+
     pub fn index(&self, name: &str) -> Result<u32> {
         Ok(net::netdevice::name_to_index(&self.0, name)?)
     }

@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use anyhow::{Context, Result, ensure};
 use xlio_software_adapter::{Adapters, Wiring};
 
+use crate::guest::{Cable, Driver};
 use crate::netlink::{End, Netlink};
 use crate::relay::Relay;
 use crate::{Command, Host, library};
@@ -32,6 +33,7 @@ pub struct NetworkBuilder {
     mtu: u32,
     loss: Option<f64>,
     adapters: bool,
+    bonded: bool,
 }
 
 impl NetworkBuilder {
@@ -65,6 +67,40 @@ impl NetworkBuilder {
             adapters: true,
             ..self
         }
+    }
+
+    /// The same, with one adapter that bonds all of those interfaces by itself.
+    pub fn bonding_adapter(self) -> Self {
+        Self {
+            bonded: true,
+            ..self.adapters()
+        }
+    }
+
+    /// In the guest, makes hosts whose `eth0` are the two ends of `cable`, with this MTU and, unless
+    /// the driver has no choice, these queues.
+    pub fn build_on(self, cable: Cable) -> Result<Network> {
+        let mut hosts = [Host::new(1, 1)?, Host::new(2, 1)?];
+        for (host, index) in hosts.iter_mut().zip(cable.interfaces()?) {
+            host.has_adapter = true;
+            let (name, namespace) = ("eth0", host.as_fd());
+            Netlink::open()?.move_link(index, End { name, namespace }, self.mtu)?;
+            if cable.driver != Driver::E1000e {
+                let queues = format!("-L eth0 combined {}", self.queues);
+                host.command("ethtool").words(queues).run()?;
+            }
+            host.enter(|| Netlink::open()?.set_up(name))?;
+        }
+        hosts.iter().try_for_each(Host::configure)?;
+        let [client, server] = hosts;
+        Ok(Network {
+            client,
+            server,
+            adapters: None,
+            wire: None,
+            relay: None,
+            links: 1,
+        })
     }
 
     /// Makes the hosts, and returns once their links carry traffic.
@@ -111,7 +147,10 @@ impl NetworkBuilder {
                 })
                 .collect();
             let wire = network.wire()?;
-            network.adapters = Some(wire.enter(|| Adapters::start(wire.dir(), &wirings))?);
+            network.adapters = Some(wire.enter(|| match self.bonded {
+                true => Adapters::start_bonded(wire.dir(), &wirings),
+                false => Adapters::start(wire.dir(), &wirings),
+            })?);
         }
         network.client.configure()?;
         network.server.configure()?;
@@ -146,6 +185,7 @@ impl Network {
             mtu: 1500,
             loss: None,
             adapters: false,
+            bonded: false,
         }
     }
 

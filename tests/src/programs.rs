@@ -14,6 +14,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ("curl", "curl"),
     ("depmod", "kmod"),
     ("dpkg-deb", "dpkg"),
+    ("ethtool", "ethtool"),
     ("fi_pingpong", "libfabric-bin"),
     ("git", "git"),
     ("haproxy", "haproxy"),
@@ -36,6 +37,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ("tshark", "tshark"),
     ("valgrind", "valgrind"),
     ("wrk", "wrk"),
+    ("xz", "xz-utils"),
 ];
 
 /// Looks a program up on `PATH`, and in the `sbin` directories that ordinary users lack there.

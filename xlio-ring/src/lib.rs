@@ -22,9 +22,14 @@ mod ring;
 pub use flow::Flow;
 pub use frame::{HASH_KEY, Offload, RxPiece, Transport, TxFrame};
 #[cfg(feature = "mlx5")]
-pub use linux::mlx5::{Chores, Mlx5Options, Moderation, Strides, Timestamps};
+pub use linux::mlx5::{
+    Chores, ForeignRule, Mlx5Options, Moderation, RuleDelegate, RuleMaker, RuleRequest, Strides,
+    Timestamps,
+};
 #[cfg(feature = "packet")]
 pub use linux::{AnyRing, Backend, OpenError, RingOptions, RingParts, RingStats, Steering};
+#[cfg(feature = "xdp")]
+pub use linux::{XdpAttachment, XdpMode};
 pub use pool::{Buf, Pool, Span, Supply};
 #[doc(hidden)]
 pub use prefetch::{prefetch, prefetch_front};

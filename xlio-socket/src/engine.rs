@@ -30,8 +30,8 @@ pub(crate) struct Engine {
     runtime: &'static Runtime,
     pub(crate) stack: EngineStack,
     pub(crate) link: Link,
-    /// The keeper opened the ring under this number, and steers for it.
-    delegated: Option<u32>,
+    /// The keeper knows the ring by this number, and steers for it.
+    pub(crate) delegated: Option<u32>,
     /// Present if a worker drives it.
     pub(crate) desk: Option<Box<Desk>>,
     /// Indexed by the stack's tokens.
@@ -235,13 +235,17 @@ impl Engine {
 
     pub(crate) fn steer(&mut self, shadow: Shadow<'_>, flow: Flow) -> Result<(), Reason> {
         if let Some(ring) = self.delegated {
-            return Ok(lock(&self.runtime.agent).steer(shadow, ring, flow)?);
+            lock(&self.runtime.agent).steer(shadow, ring, flow)?;
+            if self.stack.ring().backend() != Backend::Mlx5 {
+                return Ok(());
+            }
         }
         let ring = self.stack.ring_mut();
         // Only the caller can be told that it has lost the right to make rules.
         let steered = match flow.transport {
             Transport::Udp
-                if crate::runtime::held_capabilities().contains(CapabilitySet::NET_RAW) =>
+                if self.delegated.is_none()
+                    && crate::runtime::held_capabilities().contains(CapabilitySet::NET_RAW) =>
             {
                 ring.steer_soon(&flow)
             }
@@ -251,6 +255,8 @@ impl Engine {
             self.runtime.kick();
         }
         steered.map_err(|error| {
+            self.delegated
+                .inspect(|&ring| lock(&self.runtime.agent).unsteer(ring, flow));
             // Each rule on an adapter needs CAP_NET_RAW. The keeper opens the next ring.
             if error.kind() == std::io::ErrorKind::PermissionDenied
                 && self.stack.ring().backend() == Backend::Mlx5
@@ -263,12 +269,13 @@ impl Engine {
     }
 
     pub(crate) fn unsteer(&mut self, flow: Flow) {
-        if let Some(ring) = self.delegated {
-            lock(&self.runtime.agent).unsteer(ring, flow);
-        } else if let Err(error) = self.stack.ring_mut().unsteer(&flow) {
+        let keeps_rules = self.delegated.is_none() || self.stack.ring().backend() == Backend::Mlx5;
+        if keeps_rules && let Err(error) = self.stack.ring_mut().unsteer(&flow) {
             // The kernel would never hear this flow again.
             self.retire(Reason::new(format!("its ring failed: {error}"), true));
         }
+        self.delegated
+            .inspect(|&ring| lock(&self.runtime.agent).unsteer(ring, flow));
     }
 
     /// Whether the kernel sees nothing of a steered flow.
@@ -286,8 +293,17 @@ impl Engine {
         self.settle();
     }
 
+    /// Whether it stays open while its link is down. Reopening `xdp` could reset the link again, and
+    /// a process that has dropped its privileges cannot reopen `mlx5`.
+    pub(crate) fn outlasts_link_down(&self) -> bool {
+        self.stack.ring().backend() != Backend::Packet
+    }
+
     pub(crate) fn check_ring(&mut self) {
         if let Some(error) = self.stack.ring_mut().failure() {
+            if error.raw_os_error() == Some(libc::ENETDOWN) && self.outlasts_link_down() {
+                return;
+            }
             // An error without a number says that the interface has changed, which a new ring mends.
             let link_gone = matches!(
                 error.raw_os_error(),

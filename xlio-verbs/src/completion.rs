@@ -73,7 +73,8 @@ impl CompletionQueue {
         // SAFETY: the call makes a queue on this device and channel.
         unsafe {
             Self::made_by(device, channel, |channel| {
-                create(device.context(), entries, ptr::null_mut(), channel, 0)
+                let vector = device.next_vector() as i32;
+                create(device.context(), entries, ptr::null_mut(), channel, vector)
             })
         }
     }

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 use std::ptr;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 
 use crate::error::check;
@@ -190,6 +191,15 @@ impl Device {
         self.0.context.ptr()
     }
 
+    /// The interrupt vector for a new completion queue. Queues take them in turn, and processes
+    /// start at different ones, so that no one CPU takes everybody's interrupts.
+    pub(crate) fn next_vector(&self) -> u32 {
+        static QUEUES: AtomicU32 = AtomicU32::new(0);
+        // SAFETY: the context is open.
+        let vectors = unsafe { (*self.context()).num_comp_vectors }.max(1) as u32;
+        std::process::id().wrapping_add(QUEUES.fetch_add(1, Relaxed)) % vectors
+    }
+
     /// Refuses objects that were made on another device.
     pub(crate) fn expect(&self, other: &Self) -> Result<()> {
         match self == other {
@@ -236,7 +246,8 @@ impl Device {
         }
     }
 
-    /// The device's free-running clock, in its own ticks.
+    /// The device's free-running clock, in its own ticks. Linux maps the clock of an mlx5 adapter
+    /// only where pages have 4 KiB.
     pub fn ticks(&self) -> Result<u64> {
         let mut values = sys::ibv_values_ex {
             comp_mask: sys::IBV_VALUES_MASK_RAW_CLOCK,
@@ -269,7 +280,7 @@ impl Device {
         failed
     }
 
-    /// The descriptors that it holds, both close-on-exec.
+    /// The descriptors that it holds, both close-on-exec: for commands, and for events.
     pub fn descriptors(&self) -> [RawFd; 2] {
         // SAFETY: the context is open, and these no longer change.
         unsafe { [(*self.context()).cmd_fd, (*self.context()).async_fd] }

@@ -12,6 +12,7 @@ pub mod raw;
 mod reliable;
 mod sys;
 pub mod topology;
+pub mod uverbs;
 
 pub use completion::{Completion, CompletionChannel, CompletionQueue, Status};
 pub use device::{Attributes, Device, Port};

@@ -97,6 +97,7 @@ pub fn completion_queue(
             let mut wanted = sys::ibv_cq_init_attr_ex {
                 cqe: entries.max(2) - 1,
                 channel,
+                comp_vector: device.next_vector(),
                 ..Default::default()
             };
             create(device.context(), &raw mut wanted, &raw mut shape).cast()

@@ -9,7 +9,7 @@ use crate::error::check;
 use crate::handle::Handle;
 use crate::reliable::{modify, state};
 use crate::sys::{self, operation};
-use crate::{CompletionQueue, Error, ProtectionDomain, Result};
+use crate::{CompletionQueue, Device, Error, ProtectionDomain, Result};
 
 /// A raw-packet queue pair that only sends.
 #[derive(Debug)]
@@ -263,6 +263,17 @@ impl Receiver {
         Self::with_fields(queue, key, addresses | ports)
     }
 
+    /// The kernel's name for its queue pair, for [`uverbs::create_flow`](crate::uverbs::create_flow).
+    pub fn handle(&self) -> u32 {
+        // SAFETY: the queue pair is alive.
+        unsafe { (*self.0.0.ptr()).handle }
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        self.0.2[0].domain().device()
+    }
+
     fn with_fields(queue: &WorkQueue, mut key: [u8; 40], fields: u32) -> Result<Self> {
         let (domain, mut table) = (queue.domain(), [queue.ptr()]);
         let context = domain.device().context();
@@ -316,7 +327,7 @@ pub enum Packets {
 pub struct Match {
     /// The destination's Ethernet address.
     pub mac: [u8; 6],
-    /// The VLAN, or `None` for any or none.
+    /// The 802.1Q VLAN, or `None` for any or none. No rule can name an 802.1ad one.
     pub vlan: Option<u16>,
     /// The destination's IP address.
     pub local: IpAddr,
@@ -326,7 +337,8 @@ pub struct Match {
     pub remote: Option<SocketAddr>,
     /// Lower wins. Up to 7.
     pub priority: u16,
-    /// Comes back in each frame's completion. Up to 24 bits, and 0 for none.
+    /// Comes back in each frame's completion. Up to 24 bits, and 0 for none. Linux makes the tag of
+    /// a shared rule the `skb->mark` of its own copy.
     pub tag: u32,
     /// The frames also go on to later rules, and to the kernel.
     pub shared: bool,
@@ -446,7 +458,7 @@ impl FlowRule {
         } else {
             0
         };
-        let context = receiver.0.2[0].domain().device().context();
+        let context = receiver.device().context();
         // SAFETY: the call reads `size` bytes, and the receiver is dropped after the handle.
         let handle = unsafe {
             let destroy = operation!(context, ibv_destroy_flow)?;

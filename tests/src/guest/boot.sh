@@ -1,10 +1,11 @@
 #!/bin/bash
-# Usage: boot.sh DIRECTORY KERNEL MODULE...
+# Usage: boot.sh DIRECTORY CACHE MACHINE
 # Runs the guest until this script's input ends, which the death of its parent also brings about.
+# DIRECTORY has the scripts, and the files `modules` and `devices`: one word a line, for modprobe
+# and for QEMU. MACHINE is `roce` or `adapters`.
 set -euo pipefail
 trap '' INT HUP
-dir=$1 kernel=$2
-shift 2
+dir=$1 cache=$2 machine=$3
 cd "$dir"
 qemu=
 finish() {
@@ -17,19 +18,32 @@ finish() {
 }
 trap finish EXIT
 
-[[ -d $kernel ]] || bash kernel.sh "$kernel" "$@"
+[[ -d $cache ]] || bash download.sh "$cache" "$machine" "$(<modules)"
 mkdir initrd
-cp -r "$kernel/modules" "$(command -v busybox)" initrd
+cp -r "$cache/modules" "$(command -v busybox)" initrd
 install -m 755 init.sh initrd/init
 (cd initrd && find . | busybox cpio -o -H newc) >initrd.cpio
 mkfifo requests.in requests.out
 
-# Software emulation works everywhere, and the guest has no network device.
-qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 2048 -nodefaults -nic none -display none -no-reboot \
-    -kernel "$kernel/vmlinuz" -initrd initrd.cpio -serial file:console -serial pipe:requests \
-    -append 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests' \
+emulator=(qemu-system-x86_64)
+if [[ -d $cache/qemu ]]; then
+    # QEMU finds its modules and its own data beside itself.
+    emulator=("$cache/qemu/usr/bin/qemu-system-x86_64" -L "$cache/qemu/usr/share/seabios")
+fi
+mapfile -t devices <devices
+# The taps that join its adapters exist only in this namespace, which has nothing else.
+isolate=()
+if [[ $machine == adapters ]]; then
+    isolate=(unshare --net)
+    ((EUID == 0)) || isolate+=(--map-root-user)
+    isolate+=(bash cables.sh)
+fi
+# Software emulation works everywhere, and the guest has no network path to the host.
+"${isolate[@]}" "${emulator[@]}" -accel tcg -cpu max -smp 2 -m 2048 -nodefaults -nic none -display none -no-reboot \
+    -kernel "$cache/vmlinuz" -initrd initrd.cpio -serial file:console -serial pipe:requests \
+    -append "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests machine=$machine" \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
-    -virtfs local,path=jobs,mount_tag=jobs,security_model=none </dev/null &
+    -virtfs local,path=jobs,mount_tag=jobs,security_model=none "${devices[@]}" </dev/null &
 qemu=$!
 # A status above 128 is the time limit; any other is a line or the end of the input.
 while kill -0 "$qemu" 2>/dev/null; do

@@ -1,6 +1,6 @@
 #!/busybox sh
-# The guest's first process: lays guest memory over the host's files, starts Soft-RoCE, and then
-# runs each job whose name arrives on the second serial port.
+# The guest's first process: lays guest memory over the host's files, starts Soft-RoCE if that is
+# its purpose, and then runs each job whose name arrives on the second serial port.
 set -e
 trap '/busybox poweroff -f' EXIT
 /busybox mkdir -p /bin /dev /proc /host /memory /root /jobs
@@ -24,10 +24,13 @@ ln -s /proc/self/fd /dev/fd
 
 hostname localhost
 ip link set lo up
-ip addr add 198.19.0.1/24 dev dummy0
-ip link set dummy0 up
-PATH=/usr/bin:/usr/sbin:/bin:/sbin chroot /root rdma link add rxe0 type rxe netdev dummy0
-until grep -qs ffff:c613:0001 /root/sys/class/infiniband/rxe0/ports/1/gids/1; do sleep 0.1; done
+# The kernel passes this on from its command line.
+if [ "$machine" = roce ]; then
+    ip addr add 198.19.0.1/24 dev dummy0
+    ip link set dummy0 up
+    PATH=/usr/bin:/usr/sbin:/bin:/sbin chroot /root rdma link add rxe0 type rxe netdev dummy0
+    until grep -qs ffff:c613:0001 /root/sys/class/infiniband/rxe0/ports/1/gids/1; do sleep 0.1; done
+fi
 ulimit -l unlimited
 
 # The PID namespace ends whatever a job leaves behind. Programs may change their mounts'

@@ -1,6 +1,7 @@
-//! A throwaway QEMU guest with Soft-RoCE, VLANs and bonds, which few test machines have.
+//! Throwaway QEMU guests with what few test machines have: one with Soft-RoCE, VLANs and bonds,
+//! and one with [emulated adapters](Guest::with_adapters) under Linux's real drivers.
 //!
-//! The guest boots Debian's kernel under software emulation, and has no network path to the host.
+//! A guest boots Debian's kernel under software emulation, and has no network path to the host.
 //! It sees the host's files; what it writes stays in its memory. One boot serves any number of
 //! jobs, also at once: `cargo xtask test` starts a guest for all test executables while they
 //! compile, and an executable that is run alone boots its own at first use.
@@ -14,6 +15,8 @@
 //!
 //! Jobs share the guest's first network namespace, the only one that Soft-RoCE serves, so they must
 //! not count on a fixed port there. Soft-RoCE shows how verbs behave; its timings mean nothing.
+
+mod cable;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -30,6 +33,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::{LIBRARY_VARIABLE, Output, programs};
+pub use cable::{Cable, Driver};
 
 /// The Soft-RoCE device. It has one port.
 pub const DEVICE: &str = "rxe0";
@@ -43,11 +47,25 @@ pub const GID_INDEX: u8 = 1;
 pub const VARIABLE: &str = "TEST_GUEST";
 
 const INSIDE: &str = "TEST_IN_GUEST";
-const MODULES: &str = "virtio_pci 9pnet_virtio 9p overlay dummy veth tun bonding 8021q sch_netem \
-                       crc32_generic rdma_rxe rdma_ucm";
+const ROCE: Machine = Machine {
+    name: "roce",
+    modules: "virtio_pci 9pnet_virtio 9p overlay dummy veth tun bonding 8021q sch_netem \
+              crc32_generic rdma_rxe rdma_ucm",
+};
+const ADAPTERS: Machine = Machine {
+    name: "adapters",
+    modules: "virtio_pci 9pnet_virtio 9p overlay 8021q xsk_diag igb e1000e virtio_net",
+};
 /// Both allow for a loaded machine, and the first for downloading the kernel.
 const BOOT_LIMIT: Duration = Duration::from_secs(400);
 const JOB_LIMIT: Duration = Duration::from_secs(240);
+
+/// A kind of guest.
+struct Machine {
+    /// What the scripts know it by.
+    name: &'static str,
+    modules: &'static str,
+}
 
 /// A guest that is booting or running. It ends with the process that booted it.
 #[derive(Debug)]
@@ -65,17 +83,24 @@ impl Guest {
                 dir: dir.into(),
                 _supervisor: None,
             }),
-            None => Self::boot(),
+            None => Self::boot(&ROCE, ""),
         };
         (GUEST.get_or_init(find).as_ref()).map_err(|error| anyhow!("{error:#}"))
     }
 
-    fn boot() -> Result<Self> {
+    /// Boots a guest with a recent kernel and every [`Cable`]. Does not wait for the boot.
+    pub fn with_adapters() -> Result<Self> {
+        let cables: String = Cable::all().map(Cable::arguments).collect();
+        Self::boot(&ADAPTERS, &format!("-machine q35 {cables}"))
+    }
+
+    /// `devices` are further arguments for QEMU.
+    fn boot(machine: &Machine, devices: &str) -> Result<Self> {
         ensure!(
             cfg!(target_arch = "x86_64"),
             "the guest needs Debian on x86-64"
         );
-        for program in ["qemu-system-x86_64", "busybox", "depmod", "rdma"] {
+        for program in ["qemu-system-x86_64", "busybox", "depmod", "rdma", "xz"] {
             programs::find(program)
                 .with_context(|| format!("{program} is missing; `cargo xtask test` installs it"))?;
         }
@@ -86,11 +111,16 @@ impl Guest {
         fs::create_dir(dir.join("jobs"))?;
         fs::write(dir.join("boot.sh"), include_str!("boot.sh"))?;
         fs::write(dir.join("init.sh"), include_str!("init.sh"))?;
-        fs::write(dir.join("kernel.sh"), include_str!("kernel.sh"))?;
+        fs::write(dir.join("cables.sh"), include_str!("cables.sh"))?;
+        fs::write(dir.join("download.sh"), include_str!("download.sh"))?;
+        for (file, words) in [("modules", machine.modules), ("devices", devices)] {
+            let lines = words.split_whitespace().map(|word| format!("{word}\n"));
+            fs::write(dir.join(file), lines.collect::<String>())?;
+        }
         let log = File::create(dir.join("log"))?;
         let supervisor = Command::new("bash")
-            .args([dir.join("boot.sh"), dir.clone(), kernel_cache()])
-            .args(MODULES.split_whitespace())
+            .args([dir.join("boot.sh"), dir.clone(), kernel_cache(machine)])
+            .arg(machine.name)
             .stdin(Stdio::piped())
             .stdout(log.try_clone()?)
             .stderr(log)
@@ -101,6 +131,11 @@ impl Guest {
             dir,
             _supervisor: Some(supervisor),
         })
+    }
+
+    /// What its kernel has logged, which is only what is serious.
+    pub fn console(&self) -> String {
+        read(&self.dir.join("console"))
     }
 
     /// The value for [`VARIABLE`] that lets other processes use this guest.
@@ -143,7 +178,7 @@ impl Guest {
                 "the guest stopped or hung before it wrote {}:\n{}{}",
                 file.display(),
                 read(&self.dir.join("log")),
-                read(&self.dir.join("console"))
+                self.console()
             );
             thread::sleep(Duration::from_millis(20));
         }
@@ -186,9 +221,9 @@ fn rerun(library: Option<&Path>) -> Result<()> {
 }
 
 /// Deleting this directory brings a newer kernel.
-fn kernel_cache() -> PathBuf {
+fn kernel_cache(machine: &Machine) -> PathBuf {
     let mut hasher = DefaultHasher::new();
-    MODULES.hash(&mut hasher);
+    machine.modules.hash(&mut hasher);
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
     (cache.unwrap_or_else(env::temp_dir)).join(format!("xlio-guest/kernel-{:x}", hasher.finish()))

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -34,6 +34,18 @@ fn echo_udp(socket: &UdpSocket) -> io::Result<()> {
     loop {
         let (length, peer) = socket.recv_from(&mut buffer)?;
         socket.send_to(&buffer[..length], peer)?;
+    }
+}
+
+pub fn repeat(group: SocketAddrV4) -> Result<()> {
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, group.port()))?;
+    socket.join_multicast_v4(group.ip(), &Ipv4Addr::UNSPECIFIED)?;
+    socket.set_multicast_loop_v4(false)?;
+    println!("ready");
+    let mut buffer = vec![0; 1 << 16];
+    loop {
+        let length = socket.recv(&mut buffer)?;
+        socket.send_to(&buffer[..length], (*group.ip(), group.port() + 1))?;
     }
 }
 

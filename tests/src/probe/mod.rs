@@ -3,6 +3,7 @@
 //! | Arguments | Does |
 //! |---|---|
 //! | `echo ADDRESS...` | Prints `ready`, then echoes TCP and UDP until it is killed |
+//! | `repeat GROUP` | Prints `ready`, then sends each datagram to an IPv4 group on to its next port |
 //! | `ping tcp\|udp SECONDS ADDRESS...` | Times 64-byte round trips to each address in turn |
 //! | `churn SECONDS ADDRESS` | Counts cycles of connect, one exchange and close |
 //! | `obey ADDRESS` | For each input line, `cycle N` or `exchange N`, does that and prints `done` |
@@ -34,6 +35,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
     let seconds = |word: &str| anyhow::Ok(std::time::Duration::try_from_secs_f64(word.parse()?)?);
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["echo", ref rest @ ..] => echo::serve(&addresses(rest)?),
+        ["repeat", group] => echo::repeat(group.parse()?),
         ["ping", "tcp", time, ref rest @ ..] => echo::ping_tcp(seconds(time)?, &addresses(rest)?),
         ["ping", "udp", time, ref rest @ ..] => echo::ping_udp(seconds(time)?, &addresses(rest)?),
         ["churn", time, address] => echo::churn(seconds(time)?, address.parse()?),

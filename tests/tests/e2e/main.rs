@@ -8,6 +8,7 @@ mod foreign;
 mod instructions;
 mod interfaces;
 mod mlx5;
+mod mlx5_dropped_root;
 mod same_host;
 mod servers;
 mod settings;

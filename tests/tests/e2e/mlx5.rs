@@ -11,7 +11,7 @@ use crate::{PORT, echo, ping, probe, start_echo};
 
 const RELAXED: u32 = 1 << 20;
 
-fn network() -> Result<Network> {
+pub fn network() -> Result<Network> {
     Network::builder().adapters().build()
 }
 
@@ -47,6 +47,15 @@ impl Caller {
             ensure!(reply == request, "reply {} differs", self.1);
         }
         Ok(())
+    }
+
+    /// Goes on until the server's kernel sends nothing.
+    pub fn exchange_until_bypassed(&mut self, server: &Host) -> Result<()> {
+        wait_until("the kernel is bypassed", || {
+            let before = server.counters()?;
+            self.exchange(32)?;
+            Ok((server.counters()? - before).tcp_out_segs == 0)
+        })
     }
 
     /// Goes on until the server has logged `text` so many times.
@@ -367,17 +376,14 @@ fn falls_back(at_once: bool, fault: impl Fn(&mut Faults), causes: &[&str]) -> Re
     caller.exchange_until(&server, "its traffic stays on the kernel", 1)?;
     wait_until("the ring is closed", || Ok(adapters.record(0).objects == 0))?;
 
-    // Even a healthy adapter is left alone now.
-    adapters.inject(0, |faults| *faults = Faults::default());
-    let before = net.server.counters()?;
     caller.exchange(200)?;
+
+    // Once the adapter is healthy, a later try succeeds.
+    adapters.inject(0, |faults| *faults = Faults::default());
     drop(caller);
-    Caller::new(&net.client, address)?.exchange(200)?;
+    let mut caller = Caller::new(&net.client, address)?;
+    caller.exchange_until_bypassed(&net.server)?;
     let log = server.stderr();
-    assert!(
-        (net.server.counters()? - before).tcp_out_segs >= 400 && adapters.record(0).opened == 1,
-        "{log}"
-    );
     let warnings: Vec<_> = log
         .lines()
         .filter(|line| line.contains("stays on the kernel"))
@@ -392,12 +398,81 @@ fn falls_back(at_once: bool, fault: impl Fn(&mut Faults), causes: &[&str]) -> Re
 }
 
 #[test]
-fn a_ring_that_does_not_open_is_not_tried_again() -> Result<()> {
+fn a_ring_that_does_not_open_is_tried_again_later() -> Result<()> {
     falls_back(
         true,
         |faults| faults.refuse = Some((Operation::Register, libc::ENOMEM)),
         &["ulimit -l"],
     )
+}
+
+#[test]
+fn tries_to_open_a_ring_thin_out() -> Result<()> {
+    let net = network()?;
+    net.adapters()?.inject(0, |faults| {
+        faults.refuse = Some((Operation::Register, libc::ENOMEM))
+    });
+    let server = start_echo(logged(&net, echo(&net))?.env("XLIO_TRACELEVEL", "debug"))?;
+    let mut caller = Caller::new(&net.client, net.server.address(Family::V4, PORT))?;
+    caller.exchange_until(&server, "the next try is in 4s", 1)?;
+    assert_eq!(net.adapters()?.record(0).opened, 2, "{}", server.stderr());
+    Ok(())
+}
+
+#[test]
+fn tcp_does_without_icmp_until_it_stalls() -> Result<()> {
+    let net = network()?;
+    let adapters = net.adapters()?;
+    adapters.inject(0, |faults| faults.no_icmp_rules = true);
+    let server = start_echo(logged(&net, echo(&net))?)?;
+    let mut caller = Caller::new(&net.client, net.server.address(Family::V4, PORT))?;
+    caller.exchange_until_bypassed(&net.server)?;
+    wait_until("the adapter takes the flow", || {
+        Ok(adapters.record(0).taking_rules == 1)
+    })?;
+    // As on a path whose MTU has shrunk, nothing that the ring sends arrives.
+    adapters.inject(0, |faults| faults.mute = true);
+    caller.exchange_until(&server, "gets no ICMP errors", 1)
+}
+
+#[test]
+fn multicast_from_this_host_arrives_once() -> Result<()> {
+    let net = network()?;
+    for host in [&net.client, &net.server] {
+        host.command("ip")
+            .words("route add 239.0.0.0/8 dev veth0")
+            .run()?;
+    }
+    let group = std::net::Ipv4Addr::new(239, 18, 0, 1);
+    let _server = start_echo(logged(
+        &net,
+        probe(&net.server, format!("repeat {group}:{PORT}")),
+    )?)?;
+    let far = net
+        .client
+        .enter(|| std::net::UdpSocket::bind(("0.0.0.0", PORT + 1)))?;
+    let near = net
+        .server
+        .enter(|| std::net::UdpSocket::bind("0.0.0.0:0"))?;
+    net.client
+        .enter(|| far.join_multicast_v4(&group, &0.into()))?;
+    far.set_read_timeout(Some(Duration::from_secs(30)))?;
+    let repeat = |from: &std::net::UdpSocket, number: u8| {
+        let mut reply = [0];
+        from.send_to(&[number], (group, PORT))?;
+        far.recv(&mut reply)?;
+        ensure!(reply == [number], "datagram {} came again", reply[0]);
+        Ok(())
+    };
+    wait_until("the group is on the adapter", || {
+        let before = net.server.counters()?;
+        (0..20).try_for_each(|number| repeat(&far, number))?;
+        Ok((net.server.counters()? - before).udp_in_datagrams == 0)
+    })?;
+    let before = net.adapters()?.record(0).received;
+    (0..100).try_for_each(|number| repeat([&near, &far][usize::from(number % 2)], number))?;
+    assert_eq!(net.adapters()?.record(0).received - before, 100);
+    Ok(())
 }
 
 #[test]
@@ -470,31 +545,5 @@ fn it_can_be_told_to_leave_adapters_alone() -> Result<()> {
     let _server = start_echo(logged(&net, echo(&net))?.env("XLIO_FIND_ADAPTERS", "0"))?;
     Caller::new(&net.client, net.server.address(Family::V4, PORT))?.exchange(200)?;
     assert_eq!(net.adapters()?.record(0).opened, 0);
-    Ok(())
-}
-
-#[test]
-fn a_server_that_drops_root_gets_packet_and_is_told() -> Result<()> {
-    if !xlio_tests::require_root("setuid") {
-        return Ok(());
-    }
-    let net = network()?;
-    let mut server = logged(
-        &net,
-        net.server
-            .command("memcached")
-            .words(format!("-u nobody -t 1 -p {PORT}")),
-    )?
-    .spawn()?;
-    server.wait_for_port(PORT)?;
-    let mut stream = net
-        .client
-        .enter(|| TcpStream::connect(net.server.address(Family::V4, PORT)))?;
-    wait_until("it is on packet", || {
-        stream.write_all(b"get absent\r\n")?;
-        stream.read_exact(&mut [0; 5])?;
-        Ok(server.stderr().contains("path=packet interface=veth0"))
-    })?;
-    assert_eq!(server.stderr().matches("ambient CAP_NET_RAW").count(), 1);
     Ok(())
 }

@@ -29,12 +29,20 @@ struct Stack {
 }
 
 impl Stack {
-    /// `top` is VLAN 77 if `tagged`, over a bond of two links if there is a `mode`.
-    fn new(ring: &str, tagged: bool, mode: Option<&str>) -> Result<Self> {
-        let mlx5 = ring == "mlx5";
+    /// `top` is VLAN 77 if there is a `protocol`, over a bond of two links if there is a `mode`.
+    fn new(ring: &str, protocol: Option<&str>, mode: Option<&str>) -> Result<Self> {
         let builder = Network::builder().links(1 + u8::from(mode.is_some()));
-        let net = if mlx5 { builder.adapters() } else { builder }.build()?;
-        let lower = if tagged {
+        let net = if ring == "mlx5" {
+            builder.adapters()
+        } else {
+            builder
+        }
+        .build()?;
+        Self::on(net, ring, protocol, mode)
+    }
+
+    fn on(net: Network, ring: &str, protocol: Option<&str>, mode: Option<&str>) -> Result<Self> {
+        let lower = if protocol.is_some() {
             mode.map_or("veth0", |_| "bond")
         } else {
             "top"
@@ -46,10 +54,14 @@ impl Stack {
                 lines += &format!("link set {member} down\nlink set {member} master {lower}\n");
             }
         }
-        if tagged {
+        if let Some(protocol) = protocol {
             lines += &format!(
-                "link set dev {lower} up\nlink add link {lower} name top type vlan id 77\n"
+                "link set dev {lower} up\nlink add link {lower} name top type vlan protocol {protocol} id 77\n"
             );
+            // The adapter's packet sockets allow four bytes beyond the MTU only for an 802.1Q tag.
+            if protocol == "802.1ad" {
+                lines += "link set top mtu 1496\n";
+            }
         }
         for (host, number) in [(&net.client, 1), (&net.server, 2)] {
             ip(
@@ -60,7 +72,7 @@ impl Stack {
 
         let address = SocketAddr::from(([198, 18, 9, 2], PORT));
         let command = probe(&net.server, format!("echo {address}"));
-        let command = match mlx5 {
+        let command = match ring == "mlx5" {
             true => net.on_adapters(command, true)?,
             false => command
                 .path(Path::Packet)
@@ -154,7 +166,7 @@ impl Stack {
 #[test]
 fn a_vlan_on_packet() -> Result<()> {
     guest::test_with_library(|| {
-        let mut stack = Stack::new("packet", true, None)?;
+        let mut stack = Stack::new("packet", Some("802.1Q"), None)?;
         stack.prove().and_then(|()| stack.prove_udp())
     })
 }
@@ -162,7 +174,7 @@ fn a_vlan_on_packet() -> Result<()> {
 #[test]
 fn a_vlan_on_xdp_or_on_a_kernel_too_old_for_it() -> Result<()> {
     guest::test_with_library(|| {
-        let mut stack = Stack::new("xdp", true, None)?;
+        let mut stack = Stack::new("xdp", Some("802.1Q"), None)?;
         if !has_xdp()? {
             eprintln!("the guest is too old for xdp, so only the fallback is shown");
             return stack.caller.exchange(48);
@@ -173,14 +185,14 @@ fn a_vlan_on_xdp_or_on_a_kernel_too_old_for_it() -> Result<()> {
 
 #[test]
 fn bond_failover_on_packet() -> Result<()> {
-    guest::test_with_library(|| Stack::new("packet", false, Some("active-backup"))?.fail_over())
+    guest::test_with_library(|| Stack::new("packet", None, Some("active-backup"))?.fail_over())
 }
 
 #[test]
 fn a_vlan_over_an_active_backup_bond_on_mlx5() -> Result<()> {
     xlio_software_adapter::shim()?;
     guest::test_with_library(|| {
-        let mut stack = Stack::new("mlx5", true, Some("active-backup"))?;
+        let mut stack = Stack::new("mlx5", Some("802.1Q"), Some("active-backup"))?;
         stack.fail_over().and_then(|()| stack.prove_udp())
     })
 }
@@ -189,6 +201,30 @@ fn a_vlan_over_an_active_backup_bond_on_mlx5() -> Result<()> {
 fn an_aggregated_bond_on_mlx5() -> Result<()> {
     xlio_software_adapter::shim()?;
     guest::test_with_library(|| {
-        Stack::new("mlx5", false, Some("802.3ad lacp_rate fast"))?.fail_over()
+        Stack::new("mlx5", None, Some("802.3ad lacp_rate fast"))?.fail_over()
+    })
+}
+
+#[test]
+fn a_service_vlan_on_mlx5() -> Result<()> {
+    xlio_software_adapter::shim()?;
+    guest::test_with_library(|| {
+        let mut stack = Stack::new("mlx5", Some("802.1ad"), None)?;
+        stack.prove().and_then(|()| stack.prove_udp())
+    })
+}
+
+#[test]
+fn a_bond_that_the_adapter_makes_under_a_name_from_udev() -> Result<()> {
+    xlio_software_adapter::shim()?;
+    guest::test_with_library(|| {
+        let net = Network::builder().links(2).bonding_adapter().build()?;
+        let mut stack = Stack::on(net, "mlx5", None, Some("active-backup"))?;
+        stack.prove()?;
+        ip(
+            stack.net.wire()?,
+            "link set server0 down\nlink set client0 down\n",
+        )?;
+        stack.prove()
     })
 }

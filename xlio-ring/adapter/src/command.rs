@@ -10,7 +10,7 @@ use crate::bus::Region;
 use crate::device::{CLOCK_PAGE, Context, PAGE, State};
 use crate::receive::{FAILED, READY, RESET, ReceiveQueue};
 use crate::steering::{Destination, Hash, KEY, Rule};
-use crate::{Bus, CompletionQueue, SendQueue};
+use crate::{Bus, CompletionQueue, SendQueue, VECTORS};
 
 macro_rules! operations {
     ($($name:ident: $about:literal,)+) => {
@@ -156,12 +156,15 @@ impl Context {
         let (objects, first) = (&mut self.objects, words[0] as u32);
         let mut made = 0;
         match operation {
-            Operation::Open => state.record.opened += 1,
+            Operation::Open => {
+                state.record.opened += 1;
+                return Ok([(!state.faults.large_pages).into(), 0]);
+            }
             Operation::Query => return Ok([(!state.faults.basic).into(), 0]),
             Operation::Map => {
                 let page = match (words[0] >> 8, words[0] as usize & 0xff) {
                     (0 | 3, index) if index < CLOCK_PAGE => index,
-                    (5, _) => CLOCK_PAGE,
+                    (5, _) if !state.faults.large_pages => CLOCK_PAGE,
                     _ => return Err(EINVAL),
                 };
                 return Ok([(page * PAGE) as u64, 0]);
@@ -170,7 +173,12 @@ impl Context {
             Operation::Channel => objects.channels.extend(passed.map(|pipe| (words[0], pipe))),
             Operation::Domain => made = objects.add(operation, &[])?,
             Operation::Register => {
-                let [domain, start, len, iova, access, ..] = words;
+                let [domain, start, len, iova, access, lockable, ..] = words;
+                let regions = self.process.regions.values();
+                let pinned: u64 = regions
+                    .map(|region| region.bytes.end - region.bytes.start)
+                    .sum();
+                require(pinned + len <= lockable, libc::ENOMEM)?;
                 require(len > 0 && iova == start, EINVAL)?;
                 require(
                     [start, start + len - 1]
@@ -190,8 +198,12 @@ impl Context {
                 state.record.registrations.push((start, len, access as u32));
             }
             Operation::Completions => {
-                let [entries, record, count, size, cookie, channel, ..] = words;
-                require(size == 64 && count.is_power_of_two(), EINVAL)?;
+                let [entries, record, count, size, cookie, channel, vector, ..] = words;
+                require(
+                    size == 64 && count.is_power_of_two() && vector < VECTORS.into(),
+                    EINVAL,
+                )?;
+                state.record.vectors.push(vector as u32);
                 made = objects.add(operation, &[])?;
                 // Zeros would look like an arming.
                 self.process.write(record + 4, &[0xff; 4]);
@@ -322,6 +334,7 @@ impl Context {
                     user_index: user_index as u32,
                     used: 0,
                     stride: 0,
+                    drops: 0,
                 };
                 objects.receivers.insert(made, (queue, completions as u32));
             }

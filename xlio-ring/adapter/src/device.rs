@@ -91,23 +91,28 @@ pub struct State {
 }
 
 impl State {
-    fn count(&mut self, rule: &Rule) -> &mut usize {
-        if rule.takes {
-            &mut self.record.taking_rules
-        } else {
-            &mut self.record.copying_rules
-        }
+    fn count(&mut self, rule: &Rule, change: isize) {
+        let count = match rule.takes {
+            _ if rule.matches_nothing() => return,
+            true => &mut self.record.taking_rules,
+            false => &mut self.record.copying_rules,
+        };
+        *count = count.wrapping_add_signed(change);
     }
 
     pub fn add_rule(&mut self, rule: &Rule, destination: Destination) -> Result<(), i32> {
+        if self.faults.no_icmp_rules && rule.is_for_icmp() {
+            return Err(libc::EOPNOTSUPP);
+        }
+        self.record.flow_tables += u32::from(!self.table.has_table_for(rule));
         self.table
             .add(rule, destination)
-            .map(|()| *self.count(rule) += 1)
+            .map(|()| self.count(rule, 1))
     }
 
     pub fn remove_rule(&mut self, rule: &Rule, destination: Destination) {
         self.table.remove(rule, destination);
-        *self.count(rule) -= 1;
+        self.count(rule, -1);
     }
 
     /// The memory of a process that has just died is no fault of its own.
@@ -118,10 +123,25 @@ impl State {
     }
 }
 
-pub struct Device {
-    listener: OwnedFd,
+struct Port {
     host: Wire,
     wire: Wire,
+}
+
+/// Where a frame that meets the flow table has come from.
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    /// The wire of this port.
+    Wire(usize),
+    /// The kernel's own interface.
+    Kernel,
+    /// A send queue of this context.
+    Context(u32),
+}
+
+pub struct Device {
+    listener: OwnedFd,
+    ports: Vec<Port>,
     contexts: BTreeMap<u32, Context>,
     last_context: u32,
     started: Instant,
@@ -129,7 +149,7 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn new(socket: &Path, [host, wire]: &[String; 2]) -> io::Result<Self> {
+    pub fn new(socket: &Path, sides: &[[String; 2]]) -> io::Result<Self> {
         let _ = std::fs::remove_file(socket);
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let listener = net::socket_with(
@@ -140,10 +160,15 @@ impl Device {
         )?;
         net::bind(&listener, &net::SocketAddrUnix::new(socket)?)?;
         net::listen(&listener, 16)?;
+        let port = |[host, wire]: &[String; 2]| {
+            Ok(Port {
+                host: Wire::open(host)?,
+                wire: Wire::open(wire)?,
+            })
+        };
         Ok(Self {
             listener,
-            host: Wire::open(host)?,
-            wire: Wire::open(wire)?,
+            ports: sides.iter().map(port).collect::<io::Result<_>>()?,
             contexts: BTreeMap::new(),
             last_context: 0,
             started: Instant::now(),
@@ -152,10 +177,13 @@ impl Device {
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        let own = [&self.listener, &self.host.socket, &self.wire.socket];
-        own.into_iter()
-            .chain(self.contexts.values().map(|context| &context.socket))
-            .map(AsRawFd::as_raw_fd)
+        (self
+            .ports
+            .iter()
+            .flat_map(|port| [&port.host.socket, &port.wire.socket]))
+        .chain([&self.listener])
+        .chain(self.contexts.values().map(|context| &context.socket))
+        .map(AsRawFd::as_raw_fd)
     }
 
     fn ticks(&self) -> u64 {
@@ -166,7 +194,7 @@ impl Device {
     pub fn step(&mut self) -> bool {
         let mut worked = self.accept().is_ok();
         let (ticks, is_fatal) = (self.ticks(), std::mem::take(&mut self.state.faults.fatal));
-        let (state, wire, mut looped) = (&mut self.state, &self.wire, Vec::new());
+        let (state, ports, mut looped) = (&mut self.state, &self.ports, Vec::new());
         self.contexts.retain(|_, context| {
             context
                 .pages
@@ -177,7 +205,7 @@ impl Device {
                 let _ =
                     rustix::io::write(pipe, [0, DEVICE_FATAL].map(u64::to_le_bytes).as_flattened());
             }
-            worked |= context.transmit(wire, &mut looped, state);
+            worked |= context.transmit(ports, ticks, &mut looped, state);
             let served = context.serve(state);
             worked |= served != Some(false);
             if served.is_none() {
@@ -195,21 +223,26 @@ impl Device {
             .map(|context| context.objects.len())
             .sum();
 
-        looped.iter().for_each(|packet| self.steer(packet));
-        for _ in 0..BURST {
-            let (outgoing, incoming) = (self.host.receive(), self.wire.receive());
-            if outgoing.is_none() && incoming.is_none() {
-                break;
+        looped
+            .iter()
+            .for_each(|(packet, source)| self.steer(packet, *source));
+        for index in 0..self.ports.len() {
+            for _ in 0..BURST {
+                let port = &mut self.ports[index];
+                let (outgoing, incoming) = (port.host.receive(), port.wire.receive());
+                if outgoing.is_none() && incoming.is_none() {
+                    break;
+                }
+                worked = true;
+                for packet in outgoing.iter().flatten() {
+                    self.ports[index].wire.send(packet);
+                    if is_group(packet) {
+                        self.steer(packet, Source::Kernel);
+                    }
+                }
+                (incoming.iter().flatten())
+                    .for_each(|packet| self.steer(packet, Source::Wire(index)));
             }
-            worked = true;
-            outgoing
-                .iter()
-                .flatten()
-                .for_each(|packet| self.wire.send(packet));
-            incoming
-                .iter()
-                .flatten()
-                .for_each(|packet| self.steer(packet));
         }
         self.contexts
             .values_mut()
@@ -240,12 +273,23 @@ impl Device {
         Ok(())
     }
 
-    fn steer(&mut self, frame: &[u8]) {
-        let Some(parsed) = Parsed::new(frame) else {
-            return self.host.send(frame);
+    fn steer(&mut self, frame: &[u8], source: Source) {
+        // Linux blocks the loop from its own interface back to itself.
+        let kernel = match source {
+            Source::Wire(port) => Some(port),
+            Source::Kernel => None,
+            Source::Context(_) => Some(0),
         };
-        let ((destinations, goes_on), ticks) =
+        let Some(parsed) = Parsed::new(frame) else {
+            return kernel
+                .into_iter()
+                .for_each(|port| _ = self.ports[port].host.send(frame));
+        };
+        let ((mut destinations, goes_on), ticks) =
             (self.state.table.look_up(frame, &parsed), self.ticks());
+        destinations
+            .retain(|&(context, ..)| !is_group(frame) || source != Source::Context(context));
+        let mark = destinations.last().map_or(0, |&(_, _, tag, _)| tag);
         for (context, queue, tag, hash) in destinations {
             let Context {
                 objects, process, ..
@@ -278,10 +322,17 @@ impl Device {
             );
             self.state.blame(process, result.err());
         }
-        if goes_on {
-            self.host.send(frame);
+        if let Some(port) = kernel.filter(|_| goes_on) {
+            self.ports[port].host.send(frame);
+            let violation = (mark != 0).then(|| format!("the kernel's copy got skb->mark {mark}"));
+            self.state.record.violations.extend(violation);
         }
     }
+}
+
+/// Multicast and broadcast leave the port, and are also looped back to its other users.
+fn is_group(frame: &[u8]) -> bool {
+    frame[0] & 1 != 0
 }
 
 impl Context {
@@ -328,7 +379,13 @@ impl Context {
         .map(|_| true)
     }
 
-    fn transmit(&mut self, wire: &Wire, looped: &mut Vec<Vec<u8>>, state: &mut State) -> bool {
+    fn transmit(
+        &mut self,
+        ports: &[Port],
+        ticks: u64,
+        looped: &mut Vec<(Vec<u8>, Source)>,
+        state: &mut State,
+    ) -> bool {
         let mut worked = false;
         for sender in self.objects.senders.values_mut() {
             let doorbells = self
@@ -365,6 +422,7 @@ impl Context {
                 .get_mut(&sender.completions)
                 .expect("a queue keeps its own")
                 .queue;
+            sender.queue.ticks = ticks;
             for _ in 0..BURST {
                 let now = Instant::now();
                 let may_send = !state.faults.paused && sender.free_at <= now;
@@ -381,9 +439,12 @@ impl Context {
                 worked = true;
                 for packet in sent.packets.iter().filter(|_| !state.faults.mute) {
                     // A frame for the port's own address does not leave it.
-                    match packet[..6] == packet[6..12] {
-                        true => looped.push(packet.clone()),
-                        false => wire.send(packet),
+                    let is_own = packet[..6] == packet[6..12];
+                    if is_own || is_group(packet) {
+                        looped.push((packet.clone(), Source::Context(self.id)));
+                    }
+                    if !is_own {
+                        ports.iter().any(|port| port.wire.send(packet));
                     }
                 }
                 let bits = 8 * sent.packets.iter().map(Vec::len).sum::<usize>() as u64;
@@ -394,7 +455,7 @@ impl Context {
                 let record = &mut state.record;
                 record.sent += sent.packets.len() as u64;
                 record.segmented += u64::from(sent.packets.len() > 1);
-                record.inlined += u64::from(sent.pointers.is_empty());
+                record.inlined += u64::from(sent.pointers.is_empty() && !sent.packets.is_empty());
                 record.last_pointer = sent.pointers.last().copied().unwrap_or(record.last_pointer);
                 record.send_completions += u64::from(sent.completed);
                 if let Some(doorbell) = record.doorbells.last_mut().filter(|_| state.faults.dry) {

@@ -22,6 +22,7 @@ mod packet;
 mod receive;
 mod send;
 mod steering;
+mod sysfs;
 mod wire;
 
 use std::ffi::OsString;
@@ -39,7 +40,10 @@ pub use completion::CompletionQueue;
 use device::Device;
 pub use send::{SendQueue, Sent};
 
-/// Where one adapter sits.
+/// How many interrupt vectors an adapter has. The shim says the same.
+pub const VECTORS: u32 = 8;
+
+/// Where one port sits.
 #[derive(Clone, Copy, Debug)]
 pub struct Wiring<'a> {
     /// The interface that programs know it by.
@@ -59,6 +63,12 @@ pub struct Faults {
     pub failing_sends: u32,
     /// The same for the frames that it receives.
     pub failing_receives: u32,
+    /// So many of the next frames get a length error, after which the queue goes on.
+    pub length_errors: u32,
+    /// It refuses rules for ICMP.
+    pub no_icmp_rules: bool,
+    /// Its clock cannot be mapped, as where pages are larger than 4 KiB.
+    pub large_pages: bool,
     /// It loses every frame that a rule gives to a queue.
     pub deaf: bool,
     /// It completes sends, and loses their frames.
@@ -99,10 +109,14 @@ pub struct Record {
     pub objects: usize,
     /// The address, length and access flags of each registration.
     pub registrations: Vec<(u64, u64, u32)>,
-    /// The rules that exist now and take frames from the kernel.
+    /// The rules that exist now and take frames from the kernel. Those that match nothing do not count.
     pub taking_rules: usize,
     /// The rules that exist now and copy frames.
     pub copying_rules: usize,
+    /// Times that a rule found no flow table for its priority, so that Linux made one.
+    pub flow_tables: u32,
+    /// The interrupt vector of each completion queue, of [`VECTORS`].
+    pub vectors: Vec<u32>,
     /// The rules that a process's first thread has asked for.
     pub rules_by_main_thread: u64,
     /// Packets that send queues put on the wire.
@@ -146,14 +160,26 @@ impl Adapters {
     /// Starts `mlx5_0` and so on, on interfaces of the calling thread's namespace. `dir` stands for
     /// `/sys`, and may have served earlier adapters.
     pub fn start(dir: &Path, wirings: &[Wiring<'_>]) -> io::Result<Self> {
-        let _ = fs::remove_dir_all(dir.join("class"));
+        Self::start_cards(dir, wirings.chunks(1))
+    }
+
+    /// Starts one adapter that bonds its ports by itself. It has one RDMA device for all of them,
+    /// named as udev would, and sends through the first port whose link is up.
+    pub fn start_bonded(dir: &Path, wirings: &[Wiring<'_>]) -> io::Result<Self> {
+        Self::start_cards(dir, [wirings].into_iter())
+    }
+
+    fn start_cards<'a>(
+        dir: &Path,
+        cards: impl Iterator<Item = &'a [Wiring<'a>]>,
+    ) -> io::Result<Self> {
+        let _ = ["class", "devices"].map(|tree| fs::remove_dir_all(dir.join(tree)));
         let mut plans = Vec::new();
-        for (index, wiring) in wirings.iter().enumerate() {
-            describe(dir, index, wiring.interface)?;
-            plans.push((
-                dir.join(format!("software-uverbs{index}")),
-                [wiring.host_side, wiring.wire_side].map(str::to_owned),
-            ));
+        for (index, ports) in cards.enumerate() {
+            sysfs::describe(dir, index, ports)?;
+            let sides = |port: &Wiring<'_>| [port.host_side, port.wire_side].map(str::to_owned);
+            let sides: Vec<_> = ports.iter().map(sides).collect();
+            plans.push((dir.join(format!("software-uverbs{index}")), sides));
         }
         let shared = Arc::<(Mutex<Vec<Device>>, AtomicBool)>::default();
         let (theirs, (report, started)) = (shared.clone(), std::sync::mpsc::channel());
@@ -278,37 +304,6 @@ fn run(devices: &Mutex<Vec<Device>>, stopping: &AtomicBool) {
             pause.try_into().ok().as_ref(),
         );
     }
-}
-
-/// What libibverbs and `xlio-verbs` read in `/sys`.
-fn describe(dir: &Path, index: usize, interface: &str) -> io::Result<()> {
-    const PCI: &str = "pci:v000015B3d0000101Dsv000015B3sd00000016bc02sc00i00";
-    let (name, class) = (format!("mlx5_{index}"), dir.join("class"));
-    for (file, text) in [
-        ("infiniband_verbs/abi_version".to_owned(), "6"),
-        (format!("infiniband_verbs/uverbs{index}/abi_version"), "1"),
-        (format!("infiniband_verbs/uverbs{index}/dev"), "1:3"),
-        (format!("infiniband_verbs/uverbs{index}/ibdev"), &name),
-        (
-            format!("infiniband_verbs/uverbs{index}/device/modalias"),
-            PCI,
-        ),
-        (format!("infiniband/{name}/node_type"), "1: CA"),
-        (format!("infiniband/{name}/ports/1/link_layer"), "Ethernet"),
-        (format!("infiniband/{name}/device/modalias"), PCI),
-        (
-            format!("infiniband/{name}/device/net/{interface}/dev_port"),
-            "0",
-        ),
-    ] {
-        let path = class.join(file);
-        fs::create_dir_all(path.parent().unwrap_or(dir))?;
-        fs::write(path, format!("{text}\n"))?;
-    }
-    std::os::unix::fs::symlink(
-        "../drivers/mlx5_core",
-        class.join(format!("infiniband/{name}/device/driver")),
-    )
 }
 
 /// Compiles C next to the running executable, unless that has been done, and gives the result.

@@ -33,10 +33,9 @@ fn put(frame: &mut [u8], at: usize, value: usize) {
 
 impl Parsed {
     pub fn new(frame: &[u8]) -> Option<Self> {
-        let network = if frame.get(12..14)? == [0x81, 0] {
-            18
-        } else {
-            14
+        let network = match frame.get(12..14)? {
+            [0x81, 0] | [0x88, 0xa8] => 18,
+            _ => 14,
         };
         let ip = frame.get(network..)?;
         let (ipv6, mut protocol, mut at, mut fragment) = match number(&frame[network - 2..network])

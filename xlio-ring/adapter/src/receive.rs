@@ -23,6 +23,8 @@ pub struct ReceiveQueue {
     pub user_index: u32,
     pub used: u16,
     pub stride: u64,
+    /// Frames that found no WQE since the last CQE.
+    pub drops: u8,
 }
 
 /// A frame, and what the adapter has found out about it.
@@ -47,10 +49,10 @@ impl ReceiveQueue {
             return Ok(());
         }
         let result = match &mut faults.failing_receives {
-            0 => self.place(arrival, bus, completions, record),
+            0 => self.place(arrival, bus, completions, faults, record),
             left => {
                 *left -= 1;
-                Err((LENGTH, String::new()))
+                Err((PROTECTION, String::new()))
             }
         };
         let Err((syndrome, cause)) = result else {
@@ -68,6 +70,7 @@ impl ReceiveQueue {
         arrival: &Arrival<'_>,
         bus: &mut impl Bus,
         completions: &mut CompletionQueue,
+        faults: &mut Faults,
         record: &mut Record,
     ) -> Result<(), Violation> {
         let fault = |cause: String| (PROTECTION, cause);
@@ -77,6 +80,7 @@ impl ReceiveQueue {
         match u32::from((posted as u16).wrapping_sub(self.used)) {
             0 => {
                 record.overflowed += 1;
+                self.drops = self.drops.saturating_add(1);
                 return Ok(());
             }
             free if free > self.count || posted > 0xffff => {
@@ -106,10 +110,7 @@ impl ReceiveQueue {
                 self.used
             )));
         }
-        let len = arrival.frame.len() as u64;
-        if len > room {
-            return Err((LENGTH, String::new()));
-        }
+        let len = (arrival.frame.len() as u64).min(room);
 
         let (first, is_filler) = (self.stride, self.stride + len.div_ceil(stride) > strides);
         let taken = if is_filler {
@@ -117,7 +118,9 @@ impl ReceiveQueue {
         } else {
             len.div_ceil(stride)
         };
-        let mut entry = if is_filler {
+        // A length error uses up the WQE or its strides, and leaves the queue ready.
+        let is_lost = !is_filler && (len < arrival.frame.len() as u64 || faults.length_errors > 0);
+        let mut entry = if is_filler || is_lost {
             [0; 64]
         } else {
             describe(arrival)
@@ -131,15 +134,26 @@ impl ReceiveQueue {
         entry[32..36].copy_from_slice(&self.user_index.to_be_bytes());
         entry[44..48].copy_from_slice(&(count as u32).to_be_bytes());
         entry[60..62].copy_from_slice(&(counter as u16).to_be_bytes());
-        if !is_filler && !bus.write(address + first * stride, arrival.frame) {
+        if is_lost {
+            faults.length_errors = faults.length_errors.saturating_sub(1);
+            entry[55] = LENGTH;
+        } else {
+            entry[56] = std::mem::take(&mut self.drops);
+        }
+        if !is_filler && !is_lost && !bus.write(address + first * stride, arrival.frame) {
             return Err(fault("a receive buffer is not mapped".into()));
         }
         self.stride = (first + taken) % strides;
         self.used = self.used.wrapping_add(u16::from(self.stride == 0));
-        completions.push(bus, 2, entry).map_err(fault)?;
+        completions
+            .push(bus, if is_lost { 14 } else { 2 }, entry)
+            .map_err(fault)?;
+        if is_lost {
+            return Ok(());
+        }
         if is_filler {
             record.fillers += 1;
-            return self.place(arrival, bus, completions, record);
+            return self.place(arrival, bus, completions, faults, record);
         }
         record.received += 1;
         record.strided += u64::from(self.striding.is_some());

@@ -5,6 +5,7 @@ use crate::completion::{FLUSHED, LENGTH, MALFORMED, PROTECTION, Violation};
 use crate::packet::{Parsed, TCP};
 use crate::{Bus, CompletionQueue, Faults};
 
+const NOP: u8 = 0x00;
 const SEND: u8 = 0x0a;
 const TSO: u8 = 0x0e;
 const MAX_FRAME: usize = 256 << 10;
@@ -20,6 +21,8 @@ pub struct SendQueue {
     pub(crate) record: u64,
     announced: u16,
     executed: u16,
+    /// The adapter's clock, for its CQEs.
+    pub(crate) ticks: u64,
     /// After an error it only flushes.
     pub(crate) has_failed: bool,
 }
@@ -51,6 +54,7 @@ impl SendQueue {
             user_index: 0,
             announced: 0,
             executed: 0,
+            ticks: 0,
             has_failed: false,
         }
     }
@@ -91,6 +95,7 @@ impl SendQueue {
             .fetch(bus, &mut sent.descriptor)
             .and_then(|()| match faults {
                 _ if self.has_failed => Err((FLUSHED, String::new())),
+                _ if sent.descriptor[3] == NOP => Ok(()),
                 Faults {
                     failing_sends: left @ 1..,
                     ..
@@ -103,6 +108,7 @@ impl SendQueue {
             });
         let mut entry = [0; 64];
         entry[32..36].copy_from_slice(&self.user_index.to_be_bytes());
+        entry[48..56].copy_from_slice(&self.ticks.to_be_bytes());
         entry[56..60].copy_from_slice(&self.number.to_be_bytes());
         entry[56] = sent.descriptor[3];
         entry[60..62].copy_from_slice(&counter.to_be_bytes());
@@ -143,7 +149,8 @@ impl SendQueue {
         let units = usize::from(descriptor[7]);
         let is_ours = number(&descriptor[..3]) == u64::from(counter)
             && number(&descriptor[4..7]) == u64::from(self.number);
-        if !is_ours || !(2..64).contains(&units) {
+        let least = if descriptor[3] == NOP { 1 } else { 2 };
+        if !is_ours || !(least..64).contains(&units) {
             return Err((
                 MALFORMED,
                 format!("its control segment is {:02x?}", &descriptor[..16]),

@@ -19,6 +19,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -58,12 +59,27 @@ static int is_device(int fd) {
     return found && peer.sun_family == AF_UNIX && strstr(peer.sun_path, "/software-uverbs");
 }
 
+static int has_capability(int capability) {
+    struct __user_cap_data_struct held[2];
+    syscall(SYS_capget, &(struct __user_cap_header_struct){_LINUX_CAPABILITY_VERSION_3, 0}, held);
+    return held[0].effective >> capability & 1;
+}
+
+/* How many bytes the process may pin. */
+static uint64_t lockable(void) {
+    struct rlimit limit;
+    return has_capability(CAP_IPC_LOCK) || getrlimit(RLIMIT_MEMLOCK, &limit) ? UINT64_MAX : limit.rlim_cur;
+}
+
+/* Keeps another process that has the descriptor from taking our reply. */
+static void lock_device(int fd, short type) {
+    while (syscall(SYS_fcntl, fd, F_SETLKW, &(struct flock){.l_type = type}) && errno == EINTR) {}
+}
+
 /* Sends `*passed` along unless it is -1, and replaces it with the reply's descriptor. */
 static int ask(int fd, struct request *request, struct reply *reply, int *passed) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    struct __user_cap_data_struct held[2];
-    syscall(SYS_capget, &(struct __user_cap_header_struct){_LINUX_CAPABILITY_VERSION_3, 0}, held);
-    request->may_use_raw = held[0].effective >> CAP_NET_RAW & 1;
+    request->may_use_raw = has_capability(CAP_NET_RAW);
     struct {
         struct cmsghdr header;
         int fd;
@@ -73,12 +89,14 @@ static int ask(int fd, struct request *request, struct reply *reply, int *passed
     message.msg_controllen = control.fd < 0 ? 0 : sizeof control;
 
     pthread_mutex_lock(&lock);
+    lock_device(fd, F_WRLCK);
     long done = syscall(SYS_sendmsg, fd, &message, MSG_NOSIGNAL);
     bytes = (struct iovec){reply, sizeof *reply};
     message.msg_controllen = sizeof control;
     control.fd = -1;
     if (done > 0)
         while ((done = syscall(SYS_recvmsg, fd, &message, MSG_CMSG_CLOEXEC)) < 0 && errno == EINTR) {}
+    lock_device(fd, F_UNLCK);
     pthread_mutex_unlock(&lock);
     if (passed)
         *passed = control.fd;
@@ -117,6 +135,10 @@ static int create_flow(int fd, const struct ib_uverbs_create_flow *flow, struct 
             const struct ib_uverbs_flow_eth_filter *link = FILTER(eth);
             const struct ib_uverbs_flow_ipv4_filter *ipv4 = FILTER(ipv4);
             const struct ib_uverbs_flow_ipv6_filter *ipv6 = FILTER(ipv6);
+#define MISSIZED(number, kind) (spec->type == number && spec->size != sizeof(struct ib_uverbs_flow_spec_##kind))
+            if (MISSIZED(0x20, eth) || MISSIZED(0x30, ipv4) || MISSIZED(0x31, ipv6) || MISSIZED(0x40, tcp_udp) || MISSIZED(0x41, tcp_udp) ||
+                MISSIZED(0x1000, action_tag))
+                return EINVAL;
             switch (spec->type) {
             case 0x20:
                 memcpy(key->mac, link->dst_mac, 6);
@@ -148,6 +170,8 @@ static int create_flow(int fd, const struct ib_uverbs_create_flow *flow, struct 
             }
         }
     }
+    if (at != (const void *)(head + 1) + head->size)
+        return EINVAL;
     return head->type ? EOPNOTSUPP : ask(fd, &request, reply, NULL);
 }
 
@@ -187,7 +211,8 @@ static int execute(int fd, int command, int is_extended, const void *in, const v
         OUT(alloc_pd)->pd_handle = reply.words[0];
         return error;
     case IB_USER_VERBS_CMD_REG_MR:
-        ASK(REGISTER, IN(reg_mr)->pd_handle, IN(reg_mr)->start, IN(reg_mr)->length, IN(reg_mr)->hca_va, IN(reg_mr)->access_flags);
+        ASK(REGISTER, IN(reg_mr)->pd_handle, IN(reg_mr)->start, IN(reg_mr)->length, IN(reg_mr)->hca_va, IN(reg_mr)->access_flags,
+            lockable());
         *OUT(reg_mr) = (struct ib_uverbs_reg_mr_resp){reply.words[0], reply.words[0], reply.words[0]};
         return error;
     case IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL:
@@ -196,7 +221,8 @@ static int execute(int fd, int command, int is_extended, const void *in, const v
         /* The old form has the response's address first, and then the same fields. */
         const struct ib_uverbs_ex_create_cq *core = is_extended ? in : in + 8;
         const struct mlx5_ib_create_cq *driver = is_extended ? extra : IN(create_cq)->driver_data;
-        ASK(COMPLETIONS, driver->buf_addr, driver->db_addr, core->cqe + 1, driver->cqe_size, core->user_handle, inode(core->comp_channel));
+        ASK(COMPLETIONS, driver->buf_addr, driver->db_addr, core->cqe + 1, driver->cqe_size, core->user_handle, inode(core->comp_channel),
+            core->comp_vector);
         *OUT(create_cq) = (struct ib_uverbs_create_cq_resp){reply.words[0], core->cqe};
         ((struct mlx5_ib_create_cq_resp *)(is_extended ? more : OUT(create_cq)->driver_data))->cqn = reply.words[0];
         return error;
@@ -286,8 +312,28 @@ ssize_t write(int fd, const void *bytes, size_t len) {
     return fail(execute(fd, head->command & 0xff, is_extended, in, in + head->in_words * 8, out, out + head->out_words * 8), len);
 }
 
-/* Only opening goes this way, since only so does libibverbs learn that optional access flags work. */
+/* A command of the `write` interface inside an ioctl. Only the rules' are known, so libibverbs goes on writing. */
+static int invoke_write(int fd, struct ib_uverbs_ioctl_hdr *call) {
+    const struct ib_uverbs_attr *found[UVERBS_ATTR_WRITE_CMD + 1] = {0};
+    for (struct ib_uverbs_attr *field = call->attrs; field < call->attrs + call->num_attrs; field++)
+        if (field->attr_id <= UVERBS_ATTR_WRITE_CMD)
+            found[field->attr_id] = field;
+    const struct ib_uverbs_attr *in = found[UVERBS_ATTR_CORE_IN], *out = found[UVERBS_ATTR_CORE_OUT];
+    uint64_t command = found[UVERBS_ATTR_WRITE_CMD] ? found[UVERBS_ATTR_WRITE_CMD]->data ^ IB_USER_VERBS_CMD_FLAG_EXTENDED : 0;
+    if (command != IB_USER_VERBS_EX_CMD_CREATE_FLOW && command != IB_USER_VERBS_EX_CMD_DESTROY_FLOW)
+        return EPROTONOSUPPORT;
+    if (call->driver_id != RDMA_DRIVER_MLX5 || call->length != sizeof *call + call->num_attrs * sizeof *call->attrs || !in)
+        return EINVAL;
+    if (command == IB_USER_VERBS_EX_CMD_CREATE_FLOW && (!out || out->len < sizeof(struct ib_uverbs_create_flow_resp)))
+        return ENOSPC;
+    const void *request = in->len <= sizeof in->data ? &in->data : (const void *)(uintptr_t)in->data;
+    return execute(fd, command, 1, request, NULL, out ? (void *)(uintptr_t)out->data : NULL, NULL);
+}
+
+/* libibverbs only opens this way, since only so does it learn that optional access flags work. */
 static int invoke(int fd, struct ib_uverbs_ioctl_hdr *call) {
+    if (call->object_id == UVERBS_OBJECT_DEVICE && call->method_id == UVERBS_METHOD_INVOKE_WRITE)
+        return invoke_write(fd, call);
     if (call->object_id == UVERBS_OBJECT_ASYNC_EVENT) {
         int readable = -1, error = event_pipe(fd, EVENTS, &readable);
         call->attrs[0].data = readable;
@@ -295,22 +341,24 @@ static int invoke(int fd, struct ib_uverbs_ioctl_hdr *call) {
     }
     if (call->object_id != UVERBS_OBJECT_DEVICE || call->method_id != UVERBS_METHOD_GET_CONTEXT)
         return EPROTONOSUPPORT;
+    struct reply has_clock = {0};
+    int error = ask(fd, COMMAND(OPEN), &has_clock, NULL);
     const struct mlx5_ib_alloc_ucontext_resp context = {
         .qp_tab_size = 1 << 18, .bf_reg_size = 512, .tot_bfregs = 16, .cache_line_size = 64, .max_sq_desc_sz = 1024,
         .max_rq_desc_sz = 512, .max_send_wqebb = 32768, .max_recv_wr = 32768, .num_ports = 1,
-        .comp_mask = MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET, .response_length = sizeof context,
+        .comp_mask = has_clock.words[0] ? MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET : 0, .response_length = sizeof context,
         .cmds_supp_uhw = MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE, .eth_min_inline = MLX5_USER_INLINE_MODE_L2,
         .cqe_version = 1, .log_uar_size = 12, .num_uars_per_page = 1};
     for (struct ib_uverbs_attr *field = call->attrs; field < call->attrs + call->num_attrs; field++) {
         void *out = (void *)(uintptr_t)field->data;
         if (field->attr_id == UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS)
-            *(uint32_t *)out = 1;
+            *(uint32_t *)out = 8; /* VECTORS of lib.rs. */
         else if (field->attr_id == UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT)
             *(uint64_t *)out = IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS;
         else if (field->attr_id == UVERBS_ATTR_UHW_OUT)
             memcpy(out, &context, field->len < sizeof context ? field->len : sizeof context);
     }
-    return ask(fd, COMMAND(OPEN), &(struct reply){0}, NULL);
+    return error;
 }
 
 #define LAST_ARGUMENT(type, after) ({ va_list rest; va_start(rest, after); type last = va_arg(rest, type); va_end(rest); last; })
@@ -319,7 +367,10 @@ int ioctl(int fd, unsigned long command, ...) {
     void *argument = LAST_ARGUMENT(void *, command);
     if (command == RDMA_VERBS_IOCTL && is_device(fd))
         return fail(invoke(fd, argument), 0);
-    return syscall(SYS_ioctl, fd, command, argument);
+    static int (*next)(int, unsigned long, ...);
+    if (!next)
+        next = dlsym(RTLD_NEXT, "ioctl");
+    return next(fd, command, argument);
 }
 
 void *mmap(void *address, size_t len, int access, int flags, int fd, off_t offset) {
@@ -334,11 +385,17 @@ void *mmap(void *address, size_t len, int access, int flags, int fd, off_t offse
     return start;
 }
 
+/* Read at the start, since nginx's workers clear their environment. */
+static char sockets_dir[sizeof(struct sockaddr_un) - 32];
+__attribute__((constructor)) static void find_sockets(void) {
+    snprintf(sockets_dir, sizeof sockets_dir, "%s", getenv("SYSFS_PATH") ?: "");
+}
+
 int open(const char *path, int flags, ...) {
     if (!is_node(path))
         return openat(AT_FDCWD, path, flags, LAST_ARGUMENT(int, flags));
     struct sockaddr_un adapter = {.sun_family = AF_UNIX};
-    snprintf(adapter.sun_path, sizeof adapter.sun_path, "%s/software-uverbs%s", getenv("SYSFS_PATH"), path + sizeof PREFIX - 1);
+    snprintf(adapter.sun_path, sizeof adapter.sun_path, "%s/software-uverbs%s", sockets_dir, path + sizeof PREFIX - 1);
     int fd = syscall(SYS_socket, AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     if (fd < 0 || !syscall(SYS_connect, fd, &adapter, sizeof adapter))
         return fd;

@@ -17,6 +17,17 @@ pub struct Rule {
     pub mask: Key,
 }
 
+impl Rule {
+    /// Whether it is for the Ethernet address of zeros, which no frame has.
+    pub fn matches_nothing(&self) -> bool {
+        self.value[..6] == [0; 6]
+    }
+
+    pub fn is_for_icmp(&self) -> bool {
+        matches!(self.value[11], 1 | 58)
+    }
+}
+
 /// A context, its receive queue, the tag, and the hash.
 pub type Destination = (u32, u32, u32, Hash);
 
@@ -69,20 +80,29 @@ impl Table {
     }
 
     pub fn remove(&mut self, rule: &Rule, destination: Destination) {
-        if let Some(entry) = self
-            .0
-            .get_mut(&(rule.priority, rule.takes, rule.mask))
-            .and_then(|group| group.get_mut(&rule.value))
+        if let Some(group) = self.0.get_mut(&(rule.priority, rule.takes, rule.mask))
+            && let Some(entry) = group.get_mut(&rule.value)
         {
             entry.retain(|other| *other != destination);
+            if entry.is_empty() {
+                group.remove(&rule.value);
+            }
         }
+    }
+
+    /// Whether the flow table for `rule` exists. Linux keeps one only while it has rules.
+    pub fn has_table_for(&self, rule: &Rule) -> bool {
+        (self.0.iter()).any(|(&(priority, takes, _), group)| {
+            (priority, takes) == (rule.priority, rule.takes) && !group.is_empty()
+        })
     }
 
     /// Where a frame goes, and whether the kernel gets it too.
     pub fn look_up(&self, frame: &[u8], parsed: &Parsed) -> (Vec<Destination>, bool) {
         let mut key = [0; KEY];
         key[..6].copy_from_slice(&frame[..6]);
-        if parsed.network > 14 {
+        // Linux sets `cvlan_tag` in a rule that names a VLAN, so an 802.1ad tag never matches one.
+        if frame[12..14] == [0x81, 0] {
             key[6..9].copy_from_slice(&[1, frame[14], frame[15]]);
         }
         key[9..11].copy_from_slice(&frame[parsed.network - 2..parsed.network]);

@@ -57,13 +57,10 @@ impl Wire {
             .ok_or_else(io::Error::last_os_error)
     }
 
-    /// A link that is down, or a frame above its MTU, loses it silently.
-    pub fn send(&self, frame: &[u8]) {
-        let _ = net::send(
-            &self.socket,
-            &[&[0; HEADER], frame].concat(),
-            SendFlags::DONTWAIT,
-        );
+    /// A link that is down, or a frame above its MTU, loses it, and gives false.
+    pub fn send(&self, frame: &[u8]) -> bool {
+        let bytes = [&[0; HEADER], frame].concat();
+        net::send(&self.socket, &bytes, SendFlags::DONTWAIT).is_ok()
     }
 
     /// The packets of the next frame.

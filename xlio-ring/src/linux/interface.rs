@@ -49,6 +49,8 @@ pub struct Interface {
     pub mtu: u32,
     /// Receive queues, if the driver tells.
     pub queues: Option<u32>,
+    /// The descriptors in each of them, if the driver tells.
+    pub rx_ring: Option<u32>,
 }
 
 impl Interface {
@@ -65,6 +67,7 @@ impl Interface {
     /// `None` for an interface of another kind.
     pub fn query(socket: &Fd, index: u32) -> io::Result<Option<Self>> {
         const ETHTOOL_GDRVINFO: u32 = 0x03;
+        const ETHTOOL_GRINGPARAM: u32 = 0x10;
         const ETHTOOL_GCHANNELS: u32 = 0x3c;
 
         let name = name_of(socket, index)?;
@@ -75,7 +78,7 @@ impl Interface {
         }
         let mtu = ask(socket, name, libc::SIOCGIFMTU, &[])?.value;
         let ethtool = |command| {
-            // As large as `struct ethtool_drvinfo`, the larger answer.
+            // As large as `struct ethtool_drvinfo`, the largest answer.
             let mut words = [0u32; 49];
             words[0] = command;
             let pointer = (words.as_mut_ptr() as usize).to_ne_bytes();
@@ -95,6 +98,8 @@ impl Interface {
             // `rx_count` and `combined_count`.
             queues: (ethtool(ETHTOOL_GCHANNELS).map(|channels| channels[5] + channels[8]))
                 .filter(|&count| count > 0),
+            // `rx_pending`.
+            rx_ring: ethtool(ETHTOOL_GRINGPARAM).map(|sizes| sizes[5]),
         }))
     }
 }

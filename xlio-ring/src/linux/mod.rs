@@ -21,6 +21,8 @@ pub use error::OpenError;
 use interface::Interface;
 use packet::{PacketRing, Sockets};
 pub use steering::Steering;
+#[cfg(feature = "xdp")]
+pub use xdp::{XdpAttachment, XdpMode};
 
 /// A way to reach an interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,8 +52,8 @@ impl fmt::Display for Backend {
 pub struct RingOptions {
     /// The interface, in the calling thread's network namespace.
     pub ifindex: u32,
-    /// `None` takes the fastest that opens: `mlx5` on an NVIDIA adapter, `xdp` where the driver has
-    /// zero-copy, else `packet`.
+    /// `None` takes `mlx5` on an NVIDIA adapter, and otherwise `packet`. It never takes `xdp`, which
+    /// may reset the link and changes how the host's other traffic is received.
     pub backend: Option<Backend>,
     /// The limit of the ring's [`Pool`]. Default 256 MiB, of which only what is used costs memory.
     pub pool_limit: usize,
@@ -60,6 +62,9 @@ pub struct RingOptions {
     /// What only `mlx5` heeds.
     #[cfg(feature = "mlx5")]
     pub mlx5: mlx5::Mlx5Options,
+    /// An earlier `xdp` ring's, which the new one takes over without resetting the link.
+    #[cfg(feature = "xdp")]
+    pub xdp_attachment: Option<XdpAttachment>,
 }
 
 impl RingOptions {
@@ -72,6 +77,8 @@ impl RingOptions {
             min_fd: 0,
             #[cfg(feature = "mlx5")]
             mlx5: mlx5::Mlx5Options::default(),
+            #[cfg(feature = "xdp")]
+            xdp_attachment: None,
         }
     }
 }
@@ -82,7 +89,7 @@ impl RingOptions {
 pub struct RingStats {
     /// Frames handed to the caller.
     pub rx_frames: u64,
-    /// Frames lost because the ring or the pool was full.
+    /// Frames lost because the ring or the pool was full, or that the device found faulty.
     pub rx_drops: u64,
     /// Frames handed to the device.
     pub tx_frames: u64,
@@ -158,12 +165,6 @@ impl AnyRing {
             }
             #[cfg(not(feature = "xdp"))]
             Some(Backend::Xdp) => return Err(OpenError::Unsupported("xdp in this build")),
-            #[cfg(feature = "xdp")]
-            None if !interface.veth => {
-                if let Ok(ring) = xdp::XdpRing::open(&interface, options) {
-                    return Ok(Self(Inner::Xdp(ring)));
-                }
-            }
             _ => {}
         }
         let (sockets, steering) = Sockets::open(&interface, options.min_fd)?;
@@ -207,6 +208,25 @@ impl AnyRing {
             Inner::Xdp(_) => Backend::Xdp,
             #[cfg(feature = "mlx5")]
             Inner::Mlx5(_) => Backend::Mlx5,
+        }
+    }
+
+    /// How frames reach it, if it is `xdp`.
+    #[cfg(feature = "xdp")]
+    pub fn xdp_mode(&self) -> Option<XdpMode> {
+        match &self.0 {
+            Inner::Xdp(ring) => Some(ring.mode),
+            _ => None,
+        }
+    }
+
+    /// What [the next ring](RingOptions::xdp_attachment) needs to take over this one's program, if
+    /// that runs in the driver. Drop this ring before opening the next.
+    #[cfg(feature = "xdp")]
+    pub fn xdp_attachment(&self) -> Option<XdpAttachment> {
+        match &self.0 {
+            Inner::Xdp(ring) => ring.attachment(),
+            _ => None,
         }
     }
 

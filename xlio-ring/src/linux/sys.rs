@@ -91,7 +91,7 @@ impl Fd {
         self.0
     }
 
-    pub fn duplicate(&self, min_fd: RawFd) -> io::Result<Self> {
+    fn duplicate(&self, min_fd: RawFd) -> io::Result<Self> {
         // SAFETY: no pointers, and the result is a new descriptor.
         unsafe {
             Ok(Self::new(syscall!(
@@ -101,6 +101,11 @@ impl Fd {
                 min_fd
             )?))
         }
+    }
+
+    /// A duplicate at `min_fd` or above, if the limit on descriptors allows.
+    pub fn copy_above(&self, min_fd: RawFd) -> io::Result<Self> {
+        self.duplicate(min_fd).or_else(|_| self.duplicate(0))
     }
 
     /// Moves it to `min_fd` or above, if the limit on descriptors allows.

@@ -23,6 +23,15 @@ impl Pool {
         pool
     }
 
+    /// Empties a handle of [`Self::alloc`] to be written again, unless its block has other holders.
+    pub(crate) fn clear_if_sole(&mut self, buf: &mut Buf) -> bool {
+        let block = self.blocks.get_mut(buf.0.block as usize);
+        let block = block.filter(|block| block.references == 1);
+        block
+            .map(|block| (block.filled, buf.0.end) = (0, 0))
+            .is_some()
+    }
+
     /// Where bytes are. `None` unless they are held, and there are some.
     #[inline(always)]
     pub(crate) fn locate(&self, span: Span) -> Option<Place> {

@@ -215,8 +215,16 @@ pub fn xdp_has_one_holder(rig: Rig) {
             ring.steer(&udp_flow(at(NEAR, false, 7), None)).unwrap();
             if !keeps_lock {
                 // Without the lock, it looks like any other program that uses AF_XDP.
-                // SAFETY: the ring is never used again.
-                unsafe { libc::close(*ring.descriptors().last().unwrap()) };
+                let file = |fd| std::fs::read_link(format!("/proc/thread-self/fd/{fd}")).unwrap();
+                let lock = file(*ring.descriptors().last().unwrap());
+                for fd in ring
+                    .descriptors()
+                    .into_iter()
+                    .filter(|&fd| file(fd) == lock)
+                {
+                    // SAFETY: the ring is never used again.
+                    unsafe { libc::close(fd) };
+                }
             }
             writer.write_all(b"!").unwrap();
             std::thread::sleep(PATIENCE);

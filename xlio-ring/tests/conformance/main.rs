@@ -228,6 +228,8 @@ fn main() {
         mlx5::an_empty_pool_drops_and_recovers,
         mlx5::errors_are_recovered_from_until_they_repeat,
         mlx5::held_pieces_outlive_the_ring,
+        mlx5::a_length_error_loses_only_its_frame,
+        mlx5::multicast_from_this_host_is_left_to_the_kernel,
     ];
     let mlx5_only = named![
         tagged_frames_are_segmented,
@@ -241,7 +243,13 @@ fn main() {
         mlx5::datagrams_are_copied_only_until_the_ring_is_proven,
         mlx5::a_flow_steered_soon_gets_its_rule_from_the_chores,
         mlx5::a_connection_beats_another_rings_listener,
+        mlx5::tcp_does_without_its_icmp_rule,
+        mlx5::lone_rules_share_their_flow_tables,
+        mlx5::delegated_rules_copy_until_the_ring_is_proven,
+        mlx5::memory_that_cannot_be_pinned_is_sent_through_bounce_buffers,
+        mlx5::completion_queues_are_spread_over_the_vectors,
         mlx5::timestamps_follow_the_system_clock,
+        mlx5::timestamps_need_no_clock_register,
         mlx5::moderation_and_pacing_reach_the_adapter,
         mlx5::a_basic_adapter_works_too,
         mlx5::a_namesake_in_another_namespace_is_not_the_adapter,

@@ -2,11 +2,11 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::thread::CapabilitySet;
 use xlio_netstack::TcpSnapshot;
-use xlio_ring::{AnyRing, Flow, RingOptions, RingParts, Transport};
+use xlio_ring::{AnyRing, Flow, RingOptions, RingParts, RuleRequest, Transport};
 
 use crate::error::Step;
 use crate::keeper::{Keeper, Launch, Request};
@@ -125,7 +125,31 @@ impl Agent {
         ring.map_err(|error| Error::new(Severity::Never, error.to_string()))
     }
 
-    /// Has the keeper let go of a ring, so that another process can have its `xdp` queues.
+    /// Has the keeper steer for an `mlx5` ring that this process opened, under this small number.
+    pub fn delegate_rules(&mut self, ring: u32, interface: u32) -> Result<(), Error> {
+        self.ask(&Request::DelegateRules { ring, interface }, None)
+            .map(drop)
+    }
+
+    /// Has the keeper make a rule for a flow that was [steered](Self::steer) to such a ring.
+    pub fn create_rule(
+        &mut self,
+        ring: u32,
+        device: BorrowedFd<'_>,
+        rule: RuleRequest,
+    ) -> Result<u32, Error> {
+        let reply = self.ask(&Request::CreateRule { ring, rule }, Some(Shadow(device)))?;
+        crate::keeper::decode(&reply)
+            .ok_or_else(|| Error::new(Severity::Lost, "the keeper's reply is malformed"))
+    }
+
+    /// Undoes [`create_rule`](Self::create_rule). False if the keeper is gone.
+    pub fn destroy_rule(&mut self, ring: u32, rule: RuleRequest, handle: u32) -> bool {
+        let reply = self.ask(&Request::DestroyRule { ring, rule, handle }, None);
+        !reply.is_err_and(|error| error.severity == Severity::Denied)
+    }
+
+    /// Has the keeper let go of a ring.
     pub fn close_ring(&mut self, ring: u32) {
         let _ = self.ask(&Request::CloseRing { ring }, None);
     }

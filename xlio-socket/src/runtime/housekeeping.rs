@@ -299,7 +299,10 @@ impl Rounds {
                     continue;
                 };
                 match network.routes.link(&interface.name.name) {
-                    Ok(link) if link.index == engine.link.index && link.running => {
+                    Ok(link)
+                        if link.index == engine.link.index
+                            && (link.running || engine.outlasts_link_down()) =>
+                    {
                         // A ring's buffers are sized by the MTU that it found.
                         if link.mtu > engine.link.mtu {
                             engine.retire(Reason::passing("its interface's MTU grew"));

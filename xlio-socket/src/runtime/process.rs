@@ -68,6 +68,9 @@ impl Runtime {
         // The keeper will have what the process has now.
         self.limits();
         let kept = lock(&self.agent).has_keeper();
+        for interface in self.interfaces.iter().filter(|_| kept) {
+            interface.prepare_to_drop_privileges(self);
+        }
         (!kept).then(|| {
             self.stand_down(
                 caller,
@@ -93,6 +96,9 @@ impl Runtime {
                 caller,
                 &Reason::passing("the program took its ring's descriptor"),
             ));
+            self.interfaces
+                .iter()
+                .for_each(|interface| interface.close_spare());
         }
     }
 }

@@ -292,6 +292,12 @@ impl Stream {
         if info.backoff >= DEAF_BACKOFF && engine.retire_if_unproven() {
             return Err(Reason::DEAF);
         }
+        // Its segments may be too large for the path, and only the kernel would hear of that.
+        if info.backoff >= DEAF_BACKOFF && engine.stack.ring().misses_icmp(&self.flow) {
+            return Err(Reason::lasting(
+                "it stalled, and its ring gets no ICMP errors",
+            ));
+        }
         if info.segments_in != self.silence.segments {
             (self.silence.segments, self.silence.strikes) = (info.segments_in, 0);
             return Ok(());

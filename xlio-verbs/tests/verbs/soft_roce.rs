@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use xlio_tests::{Host, guest, wait_until};
 use xlio_verbs::cm::{Event, EventChannel, EventKind, Id};
-use xlio_verbs::topology::{BondMode, Links, Topology};
+use xlio_verbs::topology::{BondMode, Links, Topology, Vlan};
 use xlio_verbs::*;
 
 const LEN: usize = 1 << 16;
@@ -292,7 +292,14 @@ fn interfaces_map_to_ports() -> Result<()> {
         let bond = found.bond.context("no bond")?;
         assert_eq!(
             (found.vlan, &*bond.name, bond.mode),
-            (Some(77), "bond", BondMode::ActiveBackup)
+            (
+                Some(Vlan {
+                    protocol: Vlan::CUSTOMER,
+                    id: 77
+                }),
+                "bond",
+                BondMode::ActiveBackup
+            )
         );
         assert_eq!(
             found

@@ -10,8 +10,36 @@ use xlio_verbs::topology::Topology;
 
 use super::links::Link;
 
-/// What `xdp` locks for up to four queues.
+/// What `xdp` locks for up to four queues, without zero-copy.
 const XDP_MEMORY: u64 = 9 << 20;
+/// Drivers whose `ndo_bpf` takes the interface down and up when it gains or loses a program, by the
+/// names in `/sys`.
+const RESET_FOR_XDP: [&str; 13] = [
+    "bnxt_en",
+    "ena",
+    "gve",
+    "i40e",
+    "ice",
+    "idpf",
+    "igb",
+    "ixgbe",
+    "ixgbevf",
+    "mana",
+    "mlx4_core",
+    "mlx5_core",
+    "vmxnet3",
+];
+/// Drivers that are known to leave the link alone, or that get generic XDP.
+const STEADY_FOR_XDP: [&str; 8] = [
+    "bond",
+    "e1000",
+    "e1000e",
+    "macvlan",
+    "sfc",
+    "veth",
+    "virtio_net",
+    "vlan",
+];
 /// What `mlx5` locks at first, and a little to send from.
 const MLX5_MEMORY: u64 = 16 << 20;
 
@@ -32,6 +60,8 @@ pub struct Problem {
 pub struct Verdict {
     pub backend: &'static str,
     pub problems: Vec<Problem>,
+    /// What using it would do to the host.
+    pub notes: Vec<String>,
 }
 
 impl Verdict {
@@ -39,6 +69,7 @@ impl Verdict {
         Self {
             backend,
             problems: Vec::new(),
+            notes: Vec::new(),
         }
     }
 
@@ -216,8 +247,21 @@ impl Machine {
             "an XDP program is attached already",
             Some(owner),
         );
+        verdict.notes.extend(link_reset(&link.driver));
         verdict
     }
+}
+
+fn link_reset(driver: &str) -> Option<String> {
+    let effect = match driver {
+        _ if STEADY_FOR_XDP.contains(&driver) => return None,
+        _ if RESET_FOR_XDP.contains(&driver) => "resets",
+        _ => "may reset",
+    };
+    Some(format!(
+        "{driver} {effect} the link when the program starts to use xdp and when it exits, \
+         which can stop all of the interface's traffic for seconds"
+    ))
 }
 
 /// By its path, since `sudo` has a `PATH` of its own.

@@ -79,8 +79,10 @@ impl Findings {
     fn to_text(&self) -> String {
         let verdict = |verdict: &Verdict, target: String| {
             let backend = verdict.backend;
+            let notes = (verdict.notes.iter()).map(|note| format!("          note: {note}\n"));
             if verdict.problems.is_empty() {
-                return format!("  {backend:7} ready: xlio run {target}-- PROGRAM\n");
+                let notes: String = notes.collect();
+                return format!("  {backend:7} ready: xlio run {target}-- PROGRAM\n{notes}");
             }
             let lines = verdict.problems.iter().map(|problem| {
                 let fix = problem
@@ -93,7 +95,7 @@ impl Findings {
                     fix.collect::<String>()
                 )
             });
-            lines.collect()
+            lines.chain(notes).collect()
         };
         let mut text = format!(
             "Linux {}\nlibrary: {}\nsettings: {}\n\nthis host\n{}",
@@ -123,7 +125,7 @@ impl Findings {
                 .problems
                 .iter()
                 .map(|it| json!({"missing": it.missing, "fix": it.fix}));
-            json!({"ready": verdict.problems.is_empty(), "problems": problems.collect::<Value>()})
+            json!({"ready": verdict.problems.is_empty(), "problems": problems.collect::<Value>(), "notes": verdict.notes})
         };
         let interfaces = self.links.iter().map(|(link, verdicts)| {
             let backends: Value = verdicts

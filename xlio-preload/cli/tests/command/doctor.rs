@@ -69,7 +69,7 @@ fn its_self_test_passes_on_the_software_adapter_and_names_a_fault() -> Result<()
         true
     );
     let healthy = doctor("doctor --self-test veth0")?.run()?;
-    assert_eq!(healthy.stdout.matches("\nok  ").count(), 22, "{healthy}");
+    assert_eq!(healthy.stdout.matches("\nok  ").count(), 43, "{healthy}");
     assert!(net.adapters()?.record(0).received > 15_000);
 
     net.adapters()?.inject(0, |faults| {
@@ -78,7 +78,7 @@ fn its_self_test_passes_on_the_software_adapter_and_names_a_fault() -> Result<()
     let faulty = doctor("doctor --self-test veth0")?.output()?;
     let names_it = faulty
         .stdout
-        .contains("FAILED  plain, opening: cannot make a steering rule");
+        .contains("FAILED  plain, copying rule: cannot make a steering rule");
     assert!(!faulty.status.success() && names_it, "{faulty}");
     let other = doctor("doctor --self-test lo")?.output()?;
     assert!(other.stderr.contains("not on an NVIDIA adapter"), "{other}");

@@ -1,10 +1,20 @@
 //! From the adapter's ticks to the system's time.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use xlio_verbs::Device;
+use xlio_verbs::{CompletionChannel, Device, ProtectionDomain, Result};
 
 use super::Timestamps;
+use super::clock_queue::ClockQueue;
+
+/// How long to wait for a [`ClockQueue`]: for the first reading, and for later ones.
+const FIRST_READING: Duration = Duration::from_millis(200);
+const LATER_READING: Duration = Duration::from_micros(100);
+
+/// Nanoseconds since 1970.
+pub fn system_time() -> u64 {
+    (SystemTime::now().duration_since(UNIX_EPOCH)).map_or(0, |time| time.as_nanos() as u64)
+}
 
 /// A line through the last reading.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,42 +40,56 @@ pub struct Clock {
     pub conversion: Conversion,
     /// The slope that the adapter claims, if the clock follows the system's.
     nominal: Option<i64>,
+    /// Present where the clock's register cannot be read.
+    queue: Option<ClockQueue>,
 }
 
 impl Clock {
-    pub fn new(device: &Device, wanted: Timestamps) -> Self {
+    pub fn new(
+        domain: &ProtectionDomain,
+        port: u8,
+        channel: &CompletionChannel,
+        wanted: Timestamps,
+    ) -> Result<Self> {
+        let device = domain.device();
         let slope = (1_000_000u64 << 32)
             .checked_div(device.attributes().clock_khz)
             .map(|slope| slope as i64);
         let mut clock = Self {
             conversion: Conversion::default(),
             nominal: None,
+            queue: None,
         };
         match (wanted, slope) {
             (Timestamps::Adapter, Some(slope)) => clock.conversion.slope = slope,
             (Timestamps::System, Some(_)) => clock.nominal = slope,
             _ => {}
         }
-        clock.follow(device);
-        clock
+        if clock.nominal.is_some() && device.ticks().is_err() {
+            clock.queue = Some(ClockQueue::new(domain, port, channel)?);
+        }
+        clock.read(device, FIRST_READING);
+        Ok(clock)
     }
 
     /// Reads both clocks.
     pub fn follow(&mut self, device: &Device) {
-        let now = || {
-            SystemTime::now()
-                .duration_since(UNIX_EPOCH)
-                .map_or(0, |time| time.as_nanos() as u64)
+        self.read(device, LATER_READING);
+    }
+
+    fn read(&mut self, device: &Device, limit: Duration) {
+        let from_register = |_| {
+            let (before, ticks) = (system_time(), device.ticks().ok()?);
+            let took = system_time().checked_sub(before)?;
+            Some((took, (ticks, before + took / 2)))
         };
-        let reading = |_| {
-            let (before, ticks) = (now(), device.ticks().ok()?);
-            let took = now().checked_sub(before)?;
-            Some((took, ticks, before + took / 2))
+        let reading = match (&mut self.queue, self.nominal) {
+            (Some(queue), _) => queue.read(limit),
+            // The quickest was disturbed least.
+            (None, Some(_)) => (0..5).filter_map(from_register).min().map(|(_, pair)| pair),
+            (None, None) => None,
         };
-        // The quickest was disturbed least.
-        if let Some((_, ticks, nanoseconds)) =
-            self.nominal.and_then(|_| (0..5).filter_map(reading).min())
-        {
+        if let Some((ticks, nanoseconds)) = reading {
             self.step(ticks, nanoseconds);
         }
     }
@@ -101,6 +125,7 @@ fn drift_is_learned_and_a_set_clock_is_not_taken_for_drift() {
     let mut clock = Clock {
         conversion: Conversion::default(),
         nominal: Some(4 << 32),
+        queue: None,
     };
     clock.step(ticks(0), 1000 * SECOND);
     assert_eq!(

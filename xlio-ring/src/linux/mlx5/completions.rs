@@ -8,17 +8,18 @@ use super::barrier;
 const SIZE: usize = 64;
 pub const SENT: u8 = 0;
 pub const RECEIVED: u8 = 2;
+const RECEIVE_ERROR: u8 = 14;
 const INVALID: u8 = 15;
 
-/// An entry that the adapter has finished. It stays so until [`Completions::release`].
+/// A CQE that the adapter has finished. It stays so until [`Completions::release`].
 #[derive(Clone, Copy)]
-pub struct Entry(*const u8);
+pub struct Cqe(*const u8);
 
-impl Entry {
+impl Cqe {
     #[inline(always)]
     fn field<T: Copy, const AT: usize>(self) -> T {
         const { assert!(AT + size_of::<T>() <= SIZE && AT.is_multiple_of(align_of::<T>())) };
-        // SAFETY: inside the entry, and aligned as the entry is.
+        // SAFETY: inside the CQE, and aligned as the CQE is.
         unsafe { self.0.add(AT).cast::<T>().read() }
     }
 
@@ -49,6 +50,28 @@ impl Entry {
     pub fn is_transport(self) -> bool {
         // Bit 7 marks a fragment, and the three below it name the transport.
         self.field::<i8, 29>() >= 0x10
+    }
+
+    pub fn is_udp(self) -> bool {
+        self.field::<u8, 29>() >> 4 == 2
+    }
+
+    /// Whether it reports a frame that was lost while the queue goes on, such as one that was longer
+    /// than its buffer. These are the syndromes after which Linux's driver does not recover a queue.
+    #[inline(always)]
+    pub fn is_frame_error(self) -> bool {
+        const LOCAL_QP_OPERATION: u8 = 0x02;
+        const LOCAL_PROTECTION: u8 = 0x04;
+        const FLUSHED: u8 = 0x05;
+        let syndrome = self.field::<u8, 55>();
+        self.is(RECEIVE_ERROR)
+            && !matches!(syndrome, LOCAL_QP_OPERATION | LOCAL_PROTECTION | FLUSHED)
+    }
+
+    /// How many frames found no WQE in the receive queue since the CQE before, up to 255.
+    #[inline(always)]
+    pub fn drops(self) -> u8 {
+        self.field::<_, 56>()
     }
 
     #[inline(always)]
@@ -122,10 +145,10 @@ impl std::fmt::Display for Fault {
 
 /// A place in the queue.
 pub struct Cursor {
-    /// The entry at `index`, and the queue's last.
-    next: Entry,
-    last: Entry,
-    /// The last byte of a received frame's entry in this lap. Its low bit flips with each.
+    /// The CQE at `index`, and the queue's last.
+    next: Cqe,
+    last: Cqe,
+    /// The last byte of a received frame's CQE in this lap. Its low bit flips with each.
     received: u8,
     count: u32,
     index: u32,
@@ -133,7 +156,7 @@ pub struct Cursor {
 
 impl Cursor {
     #[inline(always)]
-    pub fn peek(&self) -> Option<Entry> {
+    pub fn peek(&self) -> Option<Cqe> {
         // SAFETY: inside the queue.
         let last = unsafe { self.next.last_byte() };
         // New entries have an invalid opcode.
@@ -144,38 +167,38 @@ impl Cursor {
         Some(self.next)
     }
 
-    /// The next entry, if it is a received frame.
+    /// The next CQE, if it is a received frame.
     #[inline(always)]
-    pub fn frame(&self) -> Option<Entry> {
+    pub fn frame(&self) -> Option<Cqe> {
         // SAFETY: inside the queue.
         unsafe { self.frame_at(self.next) }
     }
 
     /// # Safety
-    /// The entry is in this lap of the queue.
+    /// The CQE is in this lap of the queue.
     #[inline(always)]
-    pub unsafe fn frame_at(&self, entry: Entry) -> Option<Entry> {
+    pub unsafe fn frame_at(&self, cqe: Cqe) -> Option<Cqe> {
         // SAFETY: passed on to the caller.
-        (unsafe { entry.last_byte() } == self.received).then(|| {
+        (unsafe { cqe.last_byte() } == self.received).then(|| {
             barrier::from_device();
-            entry
+            cqe
         })
     }
 
     /// The next place, for [`Self::frame_at`], and how many follow it in this lap.
     #[inline(always)]
-    pub fn rest_of_lap(&self) -> (Entry, usize) {
+    pub fn rest_of_lap(&self) -> (Cqe, usize) {
         (self.next, (self.last.0.addr() - self.next.0.addr()) / SIZE)
     }
 
-    /// Whether an entry is not its lap's last, and no frame follows it.
+    /// Whether a CQE is not its lap's last, and no frame follows it.
     ///
     /// # Safety
     /// It is in this lap of the queue.
     #[inline(always)]
-    pub unsafe fn is_lone(&self, entry: Entry) -> bool {
+    pub unsafe fn is_lone(&self, cqe: Cqe) -> bool {
         // SAFETY: the first check keeps to the lap.
-        entry.0 != self.last.0 && unsafe { self.frame_at(entry.following()) }.is_none()
+        cqe.0 != self.last.0 && unsafe { self.frame_at(cqe.following()) }.is_none()
     }
 
     #[inline(always)]
@@ -189,10 +212,10 @@ impl Cursor {
     }
 
     /// # Safety
-    /// `entry` is `entries` further on, in this lap.
+    /// `cqe` is `entries` further on, in this lap.
     #[inline(always)]
-    pub unsafe fn skip_to(&mut self, entry: Entry, entries: u32) {
-        (self.next, self.index) = (entry, self.index.wrapping_add(entries));
+    pub unsafe fn skip_to(&mut self, cqe: Cqe, entries: u32) {
+        (self.next, self.index) = (cqe, self.index.wrapping_add(entries));
     }
 }
 
@@ -214,12 +237,10 @@ impl Completions {
         let queue = mlx5::completion_queue(device, entries, Some(channel))?;
         let layout = Layout::of_completion_queue(&queue)?;
         let cursor = Cursor {
-            next: Entry(layout.entries),
-            last: Entry(
-                layout
-                    .entries
-                    .wrapping_add((layout.count as usize).wrapping_sub(1) * SIZE),
-            ),
+            next: Cqe(layout.entries),
+            last: Cqe(layout
+                .entries
+                .wrapping_add((layout.count as usize).wrapping_sub(1) * SIZE)),
             received: RECEIVED << 4,
             count: layout.count,
             index: 0,
@@ -257,7 +278,7 @@ impl Completions {
         self.release();
     }
 
-    /// Asks for an event once there is an entry at the cursor.
+    /// Asks for an event once there is a CQE at the cursor.
     pub fn arm(&mut self) {
         let request = (self.events & 3) << 28 | self.cursor.index & 0x00ff_ffff;
         // SAFETY: the record's second word and the register are the queue's.

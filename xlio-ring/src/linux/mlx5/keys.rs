@@ -18,6 +18,8 @@ pub struct Keys {
     /// With several adapters the caller's key is only the first one's.
     translates: bool,
     ordering: Access,
+    /// RLIMIT_MEMLOCK has refused a region, so asking again would only cost a system call.
+    is_at_limit: bool,
     pub domain: ProtectionDomain,
 }
 
@@ -39,6 +41,7 @@ impl Keys {
             callers: BTreeMap::new(),
             translates,
             ordering,
+            is_at_limit: false,
             domain,
         }
     }
@@ -70,8 +73,12 @@ impl Keys {
 
     #[cold]
     pub fn of_new_region(&mut self, region: u16, pool: &Pool) -> io::Result<[u8; 4]> {
+        if self.is_at_limit {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
         let _turn = turn()?;
-        self.cover(pool)?;
+        (self.cover(pool))
+            .inspect_err(|error| self.is_at_limit = error.errno() == Some(libc::ENOMEM))?;
         self.regions
             .get(usize::from(region))
             .copied()

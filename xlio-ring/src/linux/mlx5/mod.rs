@@ -2,11 +2,16 @@
 
 mod barrier;
 mod bond;
+mod bounce;
 mod buffers;
 mod clock;
+mod clock_queue;
 mod completions;
+mod delegation;
 mod descriptor;
 mod extras;
+mod filter;
+mod firmware;
 mod form;
 mod keys;
 mod moderation;
@@ -15,7 +20,6 @@ mod poll;
 mod port;
 mod receiver;
 mod rules;
-mod screen;
 mod sender;
 mod transmit;
 
@@ -27,24 +31,28 @@ use std::{fmt, io};
 
 use xlio_verbs::Device;
 use xlio_verbs::fork::Turn;
-use xlio_verbs::topology::{BondMode, DevicePort, Topology};
+use xlio_verbs::topology::{BondMode, DevicePort, Topology, Vlan};
 
 use super::error::Context;
 use super::interface::{self, Interface};
+use super::steering::is_shared;
 use super::sys::Fd;
 use super::{OpenError, RingOptions, RingStats};
 use crate::offload::ETHERNET;
-use crate::{Capabilities, Flow, Pool, Ring, RxPiece, TxError, TxFrame};
+use crate::{Capabilities, Flow, Pool, Ring, RxPiece, Transport, TxError, TxFrame};
 use bond::Bond;
+use bounce::BounceBuffers;
 use buffers::{Buffers, Shape};
 use completions::Fault;
+pub use delegation::{ForeignRule, RuleDelegate, RuleMaker, RuleRequest};
+use filter::ReceiveFilter;
+use firmware::{Installer, LinkHeader};
 use form::Form;
 pub use options::{Mlx5Options, Moderation, Strides, Timestamps};
 use port::{Port, refusal};
 use receiver::Intake;
 pub use rules::Chores;
 use rules::Rules;
-use screen::Screen;
 
 /// A ring gives up at this many errors, unless it had this long without one in between.
 const MAX_FAULTS: u32 = 4;
@@ -68,7 +76,7 @@ pub struct Mlx5Ring {
     data_form: Form,
     bare_form: Form,
     capabilities: Capabilities,
-    vlan: Option<u16>,
+    vlan: Option<Vlan>,
     bond: Option<Bond>,
     /// The port that was polled first last time.
     turn: usize,
@@ -78,18 +86,24 @@ pub struct Mlx5Ring {
     faults: (u32, Instant),
     has_failed: bool,
     hashes: bool,
+    /// Multicast or broadcast is steered, so every frame has to pass the receive filter.
+    has_groups: bool,
+    /// Present once the process may have lost the right to pin memory.
+    bounce: Option<BounceBuffers>,
+}
+
+fn topology(interface: &Interface) -> Result<Topology, OpenError> {
+    let name = CStr::from_bytes_until_nul(&interface.name).ok();
+    let topology = name.and_then(|name| Topology::of(name.to_str().ok()?).ok());
+    topology
+        .filter(Topology::is_mlx5)
+        .ok_or(OpenError::NoAdapter)
 }
 
 impl Mlx5Ring {
     pub fn open(interface: &Interface, options: &RingOptions) -> Result<Self, OpenError> {
         let _turn = Turn::take().ok_or(OpenError::Forking)?;
-        let name = CStr::from_bytes_until_nul(&interface.name)
-            .ok()
-            .and_then(|name| name.to_str().ok());
-        let topology = name.and_then(|name| Topology::of(name).ok());
-        let topology = topology
-            .filter(Topology::is_mlx5)
-            .ok_or(OpenError::NoAdapter)?;
+        let topology = topology(interface)?;
         if !barrier::IS_IMPLEMENTED {
             return Err(OpenError::Unsupported("mlx5 on this processor"));
         }
@@ -107,7 +121,11 @@ impl Mlx5Ring {
             .iter()
             .map(|member| member.mtu)
             .fold(interface.mtu, u32::max);
-        let screen = Screen::open(interface.index, topology.vlan, options.min_fd)?;
+        let link = LinkHeader {
+            mac: interface.address,
+            vlan: topology.vlan,
+        };
+        let filter = ReceiveFilter::open(interface.index, link, options.min_fd)?;
 
         let (mut places, mut members) = (Vec::<DevicePort>::new(), Vec::new());
         for (name, place) in topology
@@ -153,7 +171,8 @@ impl Mlx5Ring {
                 options,
             )?;
             receivers.push((
-                rules::receivers(&port.receiver.queue, options.mlx5.hash_flows).map_err(refusal)?,
+                firmware::receivers(&port.receiver.queue, options.mlx5.hash_flows)
+                    .map_err(refusal)?,
                 port.place.number,
             ));
             tracing::debug!(
@@ -174,14 +193,14 @@ impl Mlx5Ring {
             .map(|device| device.attributes().max_tso as usize)
             .min();
         let mut ring = Self {
-            rules: Rules::new(receivers, interface.address, topology.vlan),
+            rules: Rules::new(Installer::new(receivers, link)),
             data_form: Form::NONE,
             bare_form: Form::NONE,
             ports,
             pool,
             intake: Intake {
                 buffers,
-                screen,
+                filter,
                 stats: RingStats::default(),
             },
             plain_limit: if bond.is_none() && topology.vlan.is_none() {
@@ -203,6 +222,8 @@ impl Mlx5Ring {
             faults: (0, Instant::now()),
             has_failed: false,
             hashes: options.mlx5.hash_flows,
+            has_groups: false,
+            bounce: None,
         };
         ring.follow_bond();
         Ok(ring)
@@ -215,14 +236,14 @@ impl Mlx5Ring {
                 .into_iter()
                 .chain([port.alarm()])
         });
-        let sockets = self.intake.screen.sockets().iter().map(Fd::raw);
+        let sockets = self.intake.filter.sockets().iter().map(Fd::raw);
         ports
             .chain(sockets)
             .chain(self.bond.iter().flat_map(Bond::descriptors))
             .collect()
     }
 
-    /// The adapter does not tell a queue of the frames that found it full.
+    /// The adapter reports the frames that found the queue full with the next one that it delivers.
     pub fn stats(&self) -> RingStats {
         let mut stats = self.intake.stats;
         for port in &self.ports {
@@ -236,16 +257,49 @@ impl Mlx5Ring {
     /// False if the bond has other members than the ring has ports for.
     fn follow_bond(&mut self) -> bool {
         let is_same = self.bond.as_mut().is_none_or(Bond::follow);
+        self.set_roles();
+        is_same
+    }
+
+    /// Whether the ring has shown that it can receive.
+    fn is_proven(&self) -> bool {
+        self.intake.filter.has_dropped_copy
+            || self.ports.iter().any(|port| port.receiver.frames > 0)
+    }
+
+    fn steer_flow(&mut self, flow: &Flow, soon: bool) -> io::Result<()> {
+        self.rules.steer(flow, soon, self.is_proven())?;
+        if flow.transport == Transport::Udp {
+            self.has_groups |= is_shared(flow.local.ip());
+            self.intake.filter.drops_copies |=
+                self.rules.installer().is_delegated() && !self.is_proven();
+            self.set_roles();
+        }
+        Ok(())
+    }
+
+    /// Lets frames take the short way again, once those that need the receive filter have ended.
+    fn relax_filter(&mut self) {
+        if self.has_groups || self.intake.filter.drops_copies {
+            let (groups, unicast) = self.rules.copied_datagrams();
+            // Frames of a rule that is gone may still wait.
+            if !self.ports.iter().any(|port| port.receiver.is_ready()) {
+                self.has_groups &= groups;
+                self.intake.filter.drops_copies &= unicast;
+            }
+        }
+    }
+
+    fn set_roles(&mut self) {
         for (index, port) in self.ports.iter_mut().enumerate() {
             let standby = self
                 .bond
                 .as_ref()
                 .is_some_and(|bond| !bond.active.contains(&index));
-            let strict =
-                self.hashes || self.vlan.is_some() || !self.intake.buffers.shape.is_striding();
+            let filters = self.vlan.is_some() || self.has_groups || self.intake.filter.drops_copies;
+            let strict = filters || self.hashes || !self.intake.buffers.shape.is_striding();
             port.receiver.set_role(standby, strict);
         }
-        is_same
     }
 
     #[inline(never)]
@@ -319,7 +373,7 @@ impl Ring for Mlx5Ring {
     }
 
     fn steer(&mut self, flow: &Flow) -> io::Result<()> {
-        self.rules.steer(flow, false)
+        self.steer_flow(flow, false)
     }
 
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
@@ -393,7 +447,7 @@ impl Ring for Mlx5Ring {
             return Some(io::Error::from_raw_os_error(libc::EIO));
         }
         let (is_same_bond, was) = (self.follow_bond(), self.interface);
-        let socket = self.intake.screen.sockets().first()?;
+        let socket = self.intake.filter.sockets().first()?;
         let now = interface::check_up(socket, was.index)
             .and_then(|()| Interface::query(socket, was.index));
         match now {

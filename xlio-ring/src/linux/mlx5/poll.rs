@@ -2,7 +2,7 @@
 //!
 //! Each way is a function of its own, so that none pays for the registers of another.
 
-use super::completions::Entry;
+use super::completions::Cqe;
 use super::port::Port;
 use super::{Mlx5Ring, first};
 use crate::RxPiece;
@@ -23,11 +23,11 @@ impl Mlx5Ring {
     #[inline(always)]
     fn poll_only(&mut self, batch: &mut Vec<RxPiece>) {
         let receiver = &first(&mut self.ports).receiver;
-        if let Some(entry) = receiver.completions.cursor.frame() {
-            // SAFETY: it is the next entry, and a lone one is not the last.
+        if let Some(cqe) = receiver.completions.cursor.frame() {
+            // SAFETY: it is the next CQE, and a lone one is not the last.
             unsafe {
-                match receiver.completions.cursor.is_lone(entry) {
-                    true => self.take_lone(batch, entry),
+                match receiver.completions.cursor.is_lone(cqe) {
+                    true => self.take_lone(batch, cqe),
                     false => self.take_run(batch, 0),
                 }
             }
@@ -71,14 +71,14 @@ impl Mlx5Ring {
     }
 
     /// # Safety
-    /// `entry` is the first port's next, a frame, and not the last of its lap.
+    /// `cqe` is the first port's next, a frame, and not the last of its lap.
     #[inline(never)]
-    unsafe fn take_lone(&mut self, batch: &mut Vec<RxPiece>, entry: Entry) {
+    unsafe fn take_lone(&mut self, batch: &mut Vec<RxPiece>, cqe: Cqe) {
         let Port {
             receiver, clock, ..
         } = first(&mut self.ports);
         // SAFETY: passed on to the caller.
-        if !unsafe { receiver.receive_lone(entry, batch, &mut self.pool, &clock.conversion) } {
+        if !unsafe { receiver.receive_lone(cqe, batch, &mut self.pool, &clock.conversion) } {
             self.take_run(batch, 0);
         }
     }
@@ -99,7 +99,7 @@ impl Mlx5Ring {
         }
     }
 
-    /// Starts with an entry that a run does not take.
+    /// Starts with a CQE that a run does not take.
     #[inline(never)]
     fn take_in(&mut self, batch: &mut Vec<RxPiece>, index: usize) {
         let (port, pool, intake) = (&mut self.ports[index], &mut self.pool, &mut self.intake);

@@ -65,8 +65,13 @@ impl Port {
             Ok(Self {
                 sender: Sender::new(&keys.domain, place.number, &channel, &options.mlx5)?,
                 receiver: Receiver::new(&keys, &channel, buffers)?,
+                clock: Clock::new(
+                    &keys.domain,
+                    place.number,
+                    &channel,
+                    options.mlx5.timestamps,
+                )?,
                 keys,
-                clock: Clock::new(device, options.mlx5.timestamps),
                 moderator: Moderator::new(options.mlx5.moderation, device.attributes().moderation),
                 place,
                 channel,

@@ -10,9 +10,9 @@ use xlio_verbs::{CompletionChannel, Result};
 use super::barrier;
 use super::buffers::Buffers;
 use super::clock::Conversion;
-use super::completions::{Completions, Entry, Fault, RECEIVED};
+use super::completions::{Completions, Cqe, Fault, RECEIVED};
+use super::filter::ReceiveFilter;
 use super::keys::Keys;
-use super::screen::Screen;
 use crate::pool::Relender;
 use crate::{Buf, Pool, RingStats, RxPiece};
 
@@ -51,7 +51,7 @@ unsafe impl Sync for Receiver {}
 /// What a ring's receivers share.
 pub struct Intake {
     pub buffers: Buffers,
-    pub screen: Screen,
+    pub filter: ReceiveFilter,
     pub stats: RingStats,
 }
 
@@ -190,7 +190,7 @@ impl Receiver {
         self.completions.cursor.peek().is_some()
     }
 
-    /// Takes the next entry, whatever it is, if `batch` has room for a frame. False if it took none.
+    /// Takes the next CQE, whatever it is, if `batch` has room for a frame. False if it took none.
     #[inline(always)]
     pub fn receive_any(
         &mut self,
@@ -199,7 +199,7 @@ impl Receiver {
         intake: &mut Intake,
         clock: &Conversion,
     ) -> std::result::Result<bool, Fault> {
-        let Some(entry) = self
+        let Some(cqe) = self
             .completions
             .cursor
             .peek()
@@ -208,8 +208,8 @@ impl Receiver {
             return Ok(false);
         };
         let finished = self.finished;
-        if !self.receive_one(entry, batch, pool, intake, clock) {
-            return Err(entry.fault());
+        if !self.receive_one(cqe, batch, pool, intake, clock) {
+            return Err(cqe.fault());
         }
         self.completions.release();
         if self.finished != finished {
@@ -223,23 +223,23 @@ impl Receiver {
     /// from the same buffer.
     ///
     /// # Safety
-    /// `entry` is a received frame, and `start` where the last one ended.
+    /// `cqe` is a received frame, and `start` where the last one ended.
     #[inline(always)]
     unsafe fn lend_usual(
         &self,
-        entry: Entry,
+        cqe: Cqe,
         start: &mut *mut u8,
         loans: &mut Relender<'_>,
         buffers: Option<&mut Buffers>,
     ) -> Option<Buf> {
         // A filler's mark makes it too large.
-        let bytes = entry.byte_count();
+        let bytes = cqe.byte_count();
         let size = (bytes >> 16) as usize * self.stride;
         // SAFETY: the first check keeps the frame inside the buffer, which is not posted again while
         // it has loans. Owners are buffers' numbers.
         unsafe {
             if start.addr() + size >= self.run_end
-                || !entry.is_sound()
+                || !cqe.is_sound()
                 || start.add(12).cast::<[u8; 2]>().read() == [0x81, 0]
             {
                 return None;
@@ -260,29 +260,29 @@ impl Receiver {
     }
 
     /// # Safety
-    /// `count` frames were lent from `bytes`, and `entry` follows theirs in the same lap.
+    /// `count` frames were lent from `bytes`, and `cqe` follows theirs in the same lap.
     #[inline(always)]
     unsafe fn account(
         &mut self,
         loans: Relender<'_>,
         count: usize,
         bytes: Range<*mut u8>,
-        entry: Entry,
+        cqe: Cqe,
     ) {
         loans.finish(bytes.end.addr() - bytes.start.addr());
         (self.next, self.frames) = (bytes.end, self.frames + count as u64);
         // SAFETY: passed on to the caller.
-        unsafe { self.completions.cursor.skip_to(entry, count as u32) };
+        unsafe { self.completions.cursor.skip_to(cqe, count as u32) };
     }
 
     /// Takes one frame, if it is usual. That spares a request or a reply the setting up of a run.
     ///
     /// # Safety
-    /// `entry` is the cursor's frame, and not the last of its lap.
+    /// `cqe` is the cursor's frame, and not the last of its lap.
     #[inline(always)]
     pub unsafe fn receive_lone(
         &mut self,
-        entry: Entry,
+        cqe: Cqe,
         batch: &mut Vec<RxPiece>,
         pool: &mut Pool,
         clock: &Conversion,
@@ -292,13 +292,13 @@ impl Receiver {
         unsafe {
             if filled != batch.capacity()
                 && let Some(mut loans) = pool.relender(self.capacity)
-                && let Some(buf) = self.lend_usual(entry, &mut start, &mut loans, None)
+                && let Some(buf) = self.lend_usual(cqe, &mut start, &mut loans, None)
             {
-                self.account(loans, 1, from..start, entry.following());
+                self.account(loans, 1, from..start, cqe.following());
                 batch
                     .as_mut_ptr()
                     .add(filled)
-                    .write(describe(buf, true, entry, clock));
+                    .write(describe(buf, true, cqe, clock));
                 batch.set_len(filled + 1);
                 self.completions.release();
                 return true;
@@ -316,7 +316,9 @@ impl Receiver {
         buffers: &mut Buffers,
         clock: &Conversion,
     ) {
-        if self.strict || !buffers.can_lend() {
+        // Drops are reported with the first frame of a new WQE, and a run never crosses into one.
+        let is_usual = (self.completions.cursor.frame()).is_some_and(|cqe| cqe.drops() == 0);
+        if self.strict || !is_usual || !buffers.can_lend() {
             self.run_end = 0;
             return;
         }
@@ -325,39 +327,39 @@ impl Receiver {
             return;
         };
         let (cursor, filled, mut start) = (&self.completions.cursor, batch.len(), self.next);
-        let (mut entry, most) = cursor.rest_of_lap();
+        let (mut cqe, most) = cursor.rest_of_lap();
         // SAFETY: `last` keeps to the lap and the batch.
         unsafe {
             let first = batch.as_mut_ptr().add(filled);
             let (mut piece, last) = (first, first.add(most.min(batch.capacity() - filled)));
             while piece != last
-                && cursor.frame_at(entry).is_some()
-                && let Some(buf) = self.lend_usual(entry, &mut start, &mut loans, Some(buffers))
+                && cursor.frame_at(cqe).is_some()
+                && let Some(buf) = self.lend_usual(cqe, &mut start, &mut loans, Some(buffers))
             {
-                piece.write(describe(buf, true, entry, clock));
-                (piece, entry) = (piece.add(1), entry.following());
+                piece.write(describe(buf, true, cqe, clock));
+                (piece, cqe) = (piece.add(1), cqe.following());
             }
             let count = piece.offset_from_unsigned(first);
             batch.set_len(filled + count);
-            self.account(loans, count, self.next..start, entry);
+            self.account(loans, count, self.next..start, cqe);
         }
         self.completions.release();
     }
 
-    /// Any case. False if the entry reports an error, or is not what must come next.
+    /// Any case. False if the CQE reports that the queue has failed, or is not what must come next.
     #[inline(always)]
     fn receive_one(
         &mut self,
-        entry: Entry,
+        cqe: Cqe,
         batch: &mut Vec<RxPiece>,
         pool: &mut Pool,
         intake: &mut Intake,
         clock: &Conversion,
     ) -> bool {
-        let (shape, bytes) = (intake.buffers.shape, entry.byte_count());
+        let (shape, bytes) = (intake.buffers.shape, cqe.byte_count());
         let (offset, strides, len) = match shape.is_striding() {
             true => (
-                u32::from(entry.counter()) << shape.stride_shift,
+                u32::from(cqe.counter()) << shape.stride_shift,
                 bytes >> 16 & 0x3fff,
                 bytes & 0xffff,
             ),
@@ -365,8 +367,11 @@ impl Receiver {
         };
         let (size, capacity) = (strides << shape.stride_shift, self.capacity as u32);
         let (buffer, start) = (self.buffer, self.next);
+        if cqe.is_frame_error() {
+            return self.skip_lost_frame(size, intake);
+        }
         let is_filler = shape.is_striding() && bytes & FILLER != 0;
-        if !entry.is(RECEIVED)
+        if !cqe.is(RECEIVED)
             || intake.buffers.start(buffer).wrapping_add(offset as usize) != start
             || offset + size > capacity
             || len > size && !is_filler
@@ -374,17 +379,38 @@ impl Receiver {
             return false;
         }
         self.completions.cursor.advance();
+        intake.stats.rx_drops += u64::from(cqe.drops());
         if !is_filler {
             // SAFETY: the checks above keep the frame inside its buffer.
-            let buf = unsafe { self.admit(entry, (start, len, size), buffer, pool, intake) };
+            let buf = unsafe { self.admit(cqe, (start, len, size), buffer, pool, intake) };
             self.frames += u64::from(buf.is_some());
             batch.extend(buf.map(|buf| RxPiece {
-                flow_hash: entry.flow_hash(),
-                ..describe(buf, entry.checksums_ok(), entry, clock)
+                flow_hash: cqe.flow_hash(),
+                ..describe(buf, cqe.checksums_ok(), cqe, clock)
             }));
         }
         self.next = start.wrapping_add(size as usize);
         if offset + size == capacity {
+            self.retire(&mut intake.buffers);
+        }
+        true
+    }
+
+    /// Passes over the `size` bytes that a lost frame has used up. False if the buffer has fewer.
+    #[cold]
+    fn skip_lost_frame(&mut self, size: u32, intake: &mut Intake) -> bool {
+        let end = intake
+            .buffers
+            .start(self.buffer)
+            .wrapping_add(self.capacity);
+        let next = self.next.wrapping_add(size as usize);
+        if next > end {
+            return false;
+        }
+        self.completions.cursor.advance();
+        intake.stats.rx_drops += 1;
+        self.next = next;
+        if next == end {
             self.retire(&mut intake.buffers);
         }
         true
@@ -397,7 +423,7 @@ impl Receiver {
     #[inline(always)]
     unsafe fn admit(
         &self,
-        entry: Entry,
+        cqe: Cqe,
         (start, len, size): (*mut u8, u32, u32),
         buffer: u32,
         pool: &mut Pool,
@@ -405,9 +431,7 @@ impl Receiver {
     ) -> Option<Buf> {
         // SAFETY: passed on to the caller. Nobody else knows of the frame yet.
         let whole = unsafe { std::slice::from_raw_parts_mut(start, len as usize) };
-        let frame = intake
-            .screen
-            .admit(whole, entry.is_transport(), self.standby, pool)?;
+        let frame = intake.filter.admit(whole, cqe, self.standby, pool)?;
         let skipped = len - frame.len() as u32;
         intake.buffers.collect(pool);
         if intake.buffers.can_lend() {
@@ -430,14 +454,14 @@ impl Receiver {
 }
 
 #[inline(always)]
-fn describe(buf: Buf, checksum_ok: bool, entry: Entry, clock: &Conversion) -> RxPiece {
+fn describe(buf: Buf, checksum_ok: bool, cqe: Cqe, clock: &Conversion) -> RxPiece {
     RxPiece {
         buf,
         more: false,
         checksum_ok,
         segment_size: 0,
-        timestamp: clock.nanoseconds(entry.ticks()),
-        flow_tag: entry.flow_tag(),
+        timestamp: clock.nanoseconds(cqe.ticks()),
+        flow_tag: cqe.flow_tag(),
         flow_hash: 0,
     }
 }

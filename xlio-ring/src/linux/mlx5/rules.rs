@@ -5,77 +5,45 @@
 //! rule that only copies its frames, steering it is then free, and [`Chores`] later replaces the
 //! rule with one that takes them. Where the frames may go to either place until then, as datagrams
 //! may, or have yet to begin, the flow is steered *soon*: [`Chores`] makes its only rule.
+//!
+//! A [delegate](super::delegation) makes rules only for flows that are steered, so nothing is
+//! prepared then. Steering makes a rule that copies until the ring has received a frame.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
-use xlio_verbs::fork::Turn;
-use xlio_verbs::raw::{FlowRule, Match, Packets, Receiver, WorkQueue};
+use xlio_verbs::raw::Packets;
 
+use super::firmware::{Installed, Installer, Target};
 use super::keys::turn;
 use crate::linux::steering::key::Key;
 use crate::linux::steering::{MAX_FLOWS, is_shared};
-use crate::{Flow, HASH_KEY, Transport};
+use crate::{Flow, Transport};
 
 /// How long a prepared flow waits to be steered.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Most rules that one round of chores makes, so that its thread gets to its other work.
 const ROUND: usize = 32;
 
-/// The frames of one rule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Target {
-    local: IpAddr,
-    packets: Packets,
-    remote: Option<SocketAddr>,
-}
-
-impl Target {
-    fn exactly(flow: &Flow) -> Self {
-        let packets = match flow.transport {
-            Transport::Tcp => Packets::Tcp(flow.local.port()),
-            Transport::Udp => Packets::Udp(flow.local.port()),
-        };
-        Self {
-            local: flow.local.ip(),
-            packets,
-            remote: flow
-                .remote
-                .map(|remote| (remote.ip(), remote.port()).into()),
-        }
-    }
-
-    fn whole(flow: &Flow, packets: Packets) -> Self {
-        Self {
-            local: flow.local.ip(),
-            packets,
-            remote: None,
-        }
-    }
-
-    /// No rule can look at the packet that an ICMP error quotes, so the ring gets a copy of all.
-    fn errors(flow: &Flow) -> Option<Self> {
-        (flow.transport == Transport::Tcp).then(|| Self::whole(flow, Packets::Icmp))
-    }
-
-    fn is_only_copied(&self) -> bool {
-        matches!(self.packets, Packets::Icmp | Packets::All)
-    }
-}
-
 struct Entry {
     /// Times steered. 0 while it is only prepared.
     users: u32,
+    /// For the rule that takes.
     tag: u32,
     /// One for each port, or none yet.
-    rules: Vec<FlowRule>,
+    rules: Vec<Installed>,
     takes: bool,
     /// The chores could not make its rule.
     refused: bool,
     since: Instant,
+}
+
+impl Entry {
+    fn copies_datagrams(&self, target: &Target) -> bool {
+        matches!(target.packets, Packets::Udp(_)) && !self.rules.is_empty() && !self.takes
+    }
 }
 
 #[derive(Default)]
@@ -98,6 +66,12 @@ struct Table {
 }
 
 impl Table {
+    fn warn(&mut self, error: &io::Error) {
+        if !mem::replace(&mut self.warned, true) {
+            tracing::warn!("the adapter refused a steering rule: {error}");
+        }
+    }
+
     fn target(&self, flow: &Flow) -> Target {
         let exact = Target::exactly(flow);
         // A group's later fragments have no ports, so all of its packets are copied.
@@ -117,15 +91,9 @@ impl Table {
         }
         Ok(self.entries.entry(target).or_insert_with(|| {
             self.last_tag = self.last_tag % 0x00ff_fffe + 1;
-            // Processes can share a rule only if its tag is the same.
-            let tag = if target.is_only_copied() {
-                0
-            } else {
-                self.last_tag
-            };
             Entry {
                 users: 0,
-                tag,
+                tag: self.last_tag,
                 rules: Vec::new(),
                 takes: false,
                 refused: false,
@@ -139,9 +107,7 @@ struct Shared {
     table: Mutex<Table>,
     /// A rule is no longer under way.
     made: Condvar,
-    ports: Vec<(Vec<Receiver>, u8)>,
-    mac: [u8; 6],
-    vlan: Option<u16>,
+    installer: Installer,
 }
 
 impl Shared {
@@ -154,69 +120,26 @@ impl Shared {
         let waits = |table: &mut Table| table.under_way.iter().any(|target| matters(table, target));
         (self.made.wait_while(self.table(), waits)).unwrap_or_else(PoisonError::into_inner)
     }
-
-    fn install(
-        &self,
-        target: Target,
-        tag: u32,
-        takes: bool,
-        _: &Turn,
-    ) -> io::Result<Vec<FlowRule>> {
-        // RFC 1112 section 6.4 and RFC 2464 section 7.
-        let mac = match target.local {
-            IpAddr::V4(group) if group.is_multicast() => {
-                let [_, a, b, c] = group.octets();
-                [0x01, 0x00, 0x5e, a & 0x7f, b, c]
-            }
-            IpAddr::V6(group) if group.is_multicast() => {
-                let [.., a, b, c, d] = group.octets();
-                [0x33, 0x33, a, b, c, d]
-            }
-            _ if target.packets == Packets::All => [0xff; 6],
-            _ => self.mac,
-        };
-        let mut what = Match::new(mac, target.local, target.packets);
-        (what.vlan, what.remote, what.tag, what.shared) = (self.vlan, target.remote, tag, !takes);
-        // A connection beats any ring's listener, and the rule that takes hides the one that copies.
-        what.priority = u16::from(target.remote.is_none()) * 2 + u16::from(!takes);
-        self.ports
-            .iter()
-            .map(|(receivers, port)| {
-                let family = 2 * usize::from(target.local.is_ipv6());
-                let hashing = match target.packets {
-                    Packets::Tcp(_) => receivers.get(1 + family),
-                    Packets::Udp(_) => receivers.get(2 + family),
-                    _ => None,
-                };
-                Ok(FlowRule::new(
-                    hashing.unwrap_or(&receivers[0]),
-                    *port,
-                    &what,
-                )?)
-            })
-            .collect()
-    }
-}
-
-/// One that hashes nothing, and if wanted one for each family and transport: each hashes one kind.
-pub fn receivers(queue: &WorkQueue, hashing: bool) -> xlio_verbs::Result<Vec<Receiver>> {
-    let kinds = (0..4)
-        .filter(|_| hashing)
-        .map(|kind| Receiver::hashing(queue, HASH_KEY, kind >= 2, kind % 2 == 0));
-    [Receiver::new(queue)].into_iter().chain(kinds).collect()
 }
 
 pub struct Rules(Arc<Shared>);
 
 impl Rules {
-    pub fn new(ports: Vec<(Vec<Receiver>, u8)>, mac: [u8; 6], vlan: Option<u16>) -> Self {
+    pub fn new(installer: Installer) -> Self {
         Self(Arc::new(Shared {
             table: Mutex::default(),
             made: Condvar::new(),
-            ports,
-            mac,
-            vlan,
+            installer,
         }))
+    }
+
+    pub fn installer(&self) -> &Installer {
+        &self.0.installer
+    }
+
+    /// What is prepared is forgotten, since no delegate would make or keep its rules.
+    pub fn forget_prepared(&self) {
+        self.0.table().entries.retain(|_, entry| entry.users > 0);
     }
 
     /// Whether [`Self::steer`] would have nothing to wait for. If not, the chores will see to it.
@@ -228,6 +151,9 @@ impl Rules {
         }
         let mut table = self.0.table();
         let is_group = table.target(flow).is_only_copied();
+        if self.0.installer.is_delegated() {
+            return proven || !is_group;
+        }
         if needs_proof && proven && !is_group {
             // They have served, and the kernel has every datagram that they copy.
             if mem::take(&mut table.probes) {
@@ -256,7 +182,7 @@ impl Rules {
     }
 
     /// With `soon`, a rule that is missing is left to the chores.
-    pub fn steer(&self, flow: &Flow, soon: bool) -> io::Result<()> {
+    pub fn steer(&self, flow: &Flow, soon: bool, proven: bool) -> io::Result<()> {
         Key::new(flow)?;
         // Firmware refuses to make one rule twice.
         let mut table = self.0.table_after(|table, target| {
@@ -265,13 +191,46 @@ impl Rules {
             is_ours && has_none && (!soon || target.packets == Packets::All)
         });
         let target = table.target(flow);
+        table.proven = proven;
         self.hold(&mut table, target, soon)?;
-        let errors =
-            Target::errors(flow).map_or(Ok(()), |errors| self.hold(&mut table, errors, soon));
-        errors.inspect_err(|_| _ = let_go(&mut table, target))
+        Target::errors(flow)
+            .map_or(Ok(()), |errors| self.hold_icmp(&mut table, errors, soon))
+            .inspect_err(|_| _ = let_go(&mut table, target))
+    }
+
+    /// TCP works without ICMP errors, so a refusal is only noted, and [`Self::expire`] asks again.
+    fn hold_icmp(&self, table: &mut Table, target: Target, soon: bool) -> io::Result<()> {
+        if !table.entry(target)?.refused {
+            match self.hold(table, target, soon) {
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => table.warn(&error),
+                result => return result,
+            }
+        }
+        let entry = table.entry(target)?;
+        (entry.users, entry.refused) = (entry.users + 1, true);
+        Ok(())
+    }
+
+    /// Whether the adapter has refused to copy the ICMP errors about a steered flow.
+    pub fn misses_icmp(&self, flow: &Flow) -> bool {
+        let table = self.0.table();
+        let entry = Target::errors(flow).and_then(|target| table.entries.get(&target));
+        entry.is_some_and(|entry| entry.refused && entry.rules.is_empty())
+    }
+
+    /// Whether multicast or broadcast is steered, and whether the kernel has yet to give up
+    /// unicast datagrams that are.
+    pub fn copied_datagrams(&self) -> (bool, bool) {
+        let table = self.0.table();
+        let steered = || table.entries.iter().filter(|(_, entry)| entry.users > 0);
+        (
+            steered().any(|(target, _)| target.packets == Packets::All),
+            steered().any(|(target, entry)| entry.copies_datagrams(target)),
+        )
     }
 
     fn hold(&self, table: &mut Table, target: Target, soon: bool) -> io::Result<()> {
+        let may_take = table.proven || !self.0.installer.is_delegated();
         let entry = table.entry(target)?;
         // The caller shuts the kernel's copy of a group out, so it must hear of a refusal.
         if soon && entry.rules.is_empty() && target.packets != Packets::All {
@@ -280,9 +239,10 @@ impl Rules {
             return Ok(());
         }
         // Both the kernel and the caller would deliver a copied datagram.
-        if entry.rules.is_empty() || !entry.takes && matches!(target.packets, Packets::Udp(_)) {
-            let takes = !target.is_only_copied();
-            match turn().and_then(|turn| self.0.install(target, entry.tag, takes, &turn)) {
+        if entry.rules.is_empty() || may_take && entry.copies_datagrams(&target) {
+            let takes = may_take && !target.is_only_copied();
+            let tag = takes.then_some(entry.tag);
+            match turn().and_then(|turn| self.0.installer.install(target, tag, &turn)) {
                 Ok(rules) => (entry.rules, entry.takes) = (rules, takes),
                 Err(error) => {
                     if entry.users == 0 {
@@ -303,9 +263,13 @@ impl Rules {
     pub fn is_pending(&self, flow: &Flow) -> bool {
         let table = self.0.table();
         let targets = Target::errors(flow).into_iter().chain([table.target(flow)]);
+        let waits = |(target, entry): (&Target, &Entry)| {
+            let is_missing = entry.rules.is_empty() || entry.copies_datagrams(target);
+            entry.users > 0 && is_missing && !entry.refused
+        };
         targets
-            .filter_map(|target| table.entries.get(&target))
-            .any(|entry| entry.users > 0 && entry.rules.is_empty() && !entry.refused)
+            .filter_map(|target| table.entries.get_key_value(&target))
+            .any(waits)
     }
 
     pub fn unsteer(&self, flow: &Flow) -> io::Result<()> {
@@ -320,14 +284,14 @@ impl Rules {
         Target::errors(flow).map_or(Ok(()), |errors| let_go(&mut table, errors))
     }
 
-    /// The flow's tag, and whether the kernel is rid of its frames.
+    /// The tag on the flow's frames, and whether the kernel is rid of them.
     pub fn state(&self, flow: &Flow) -> Option<(u32, bool)> {
         let table = self.0.table();
         let entry = table
             .entries
             .get(&Target::exactly(flow))
             .or(table.entries.get(&Target::whole(flow, Packets::All)))?;
-        (entry.users > 0).then_some((entry.tag, entry.takes))
+        (entry.users > 0).then_some((if entry.takes { entry.tag } else { 0 }, entry.takes))
     }
 
     pub fn chores(&self, proven: bool) -> Option<Chores> {
@@ -392,24 +356,20 @@ impl Chores {
             let Some((target, tag, takes)) = self.next() else {
                 return;
             };
-            let made = self.0.install(target, tag, takes, &turn);
+            let made = (self.0.installer).install(target, takes.then_some(tag), &turn);
             let mut table = self.0.table();
-            if let Err(error) = &made
-                && !mem::replace(&mut table.warned, true)
-            {
-                tracing::warn!("the adapter refused a steering rule: {error}");
-            }
             // The flow may have gone, or got its rule, meanwhile.
             let wanted = |entry: &&mut Entry| {
                 entry.tag == tag && !entry.takes && (takes || entry.rules.is_empty())
             };
             let unwanted = match (table.entries.get_mut(&target).filter(wanted), made) {
                 (Some(entry), Ok(rules)) => {
-                    entry.takes = takes;
+                    (entry.takes, entry.refused) = (takes, false);
                     mem::replace(&mut entry.rules, rules)
                 }
-                (Some(entry), Err(_)) => {
+                (Some(entry), Err(error)) => {
                     entry.refused = true;
+                    table.warn(&error);
                     Vec::new()
                 }
                 (None, made) => made.unwrap_or_default(),

@@ -389,12 +389,12 @@ impl Sender {
 
     /// Frees what the adapter has sent.
     pub fn reap(&mut self, pool: &mut Pool) -> std::result::Result<(), Fault> {
-        while let Some(entry) = self.completions.cursor.peek() {
-            let expected = |mark: &mut Mark| entry.is(SENT) && mark.start == entry.counter();
+        while let Some(cqe) = self.completions.cursor.peek() {
+            let expected = |mark: &mut Mark| cqe.is(SENT) && mark.start == cqe.counter();
             let mark = self
                 .marks
                 .pop_front_if(expected)
-                .ok_or_else(|| entry.fault())?;
+                .ok_or_else(|| cqe.fault())?;
             self.completions.cursor.advance();
             self.completed = mark.end;
             self.let_go(self.released..mark.held, pool);

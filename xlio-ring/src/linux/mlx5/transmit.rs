@@ -97,12 +97,12 @@ impl Mlx5Ring {
             self.intake.stats.tx_drops += 1;
             return Ok(());
         };
-        let mut refusal = self.post(index, frame, len, cut).err();
+        let mut refusal = self.post_or_bounce(index, frame, len, cut).err();
         if let Some(Refusal::Full) = refusal {
             self.ports[index].sender.flush();
             self.reap(index);
             if !self.has_failed {
-                refusal = self.post(index, frame, len, cut).err();
+                refusal = self.post_or_bounce(index, frame, len, cut).err();
             }
         }
         match refusal {
@@ -119,6 +119,29 @@ impl Mlx5Ring {
                 self.intake.stats.tx_drops += 1;
                 Ok(())
             }
+        }
+    }
+
+    fn post_or_bounce(
+        &mut self,
+        index: usize,
+        frame: &TxFrame<'_>,
+        len: usize,
+        cut: Option<Offload>,
+    ) -> Result<(), Refusal> {
+        match (self.post(index, frame, len, cut), &mut self.bounce) {
+            (Err(Refusal::Registration(_)), Some(bounce)) => {
+                let payload = [bounce
+                    .copy(frame.payload, &mut self.pool)
+                    .ok_or(Refusal::Full)?];
+                self.post(
+                    index,
+                    &TxFrame::new(frame.head, &payload, frame.offload),
+                    len,
+                    cut,
+                )
+            }
+            (result, _) => result,
         }
     }
 
@@ -140,8 +163,11 @@ impl Mlx5Ring {
             self.scratch.clear();
             self.scratch.extend(&head[..12]);
             if let Some(vlan) = self.vlan {
-                self.scratch
-                    .extend((0x8100 << 16 | u32::from(vlan)).to_be_bytes());
+                (self.scratch).extend(
+                    [vlan.protocol, vlan.id]
+                        .map(u16::to_be_bytes)
+                        .as_flattened(),
+                );
                 (len, header_len) = (len + 4, header_len.map(|len| len + 4));
             }
             self.scratch.extend(&head[12..]);

@@ -10,6 +10,8 @@ const MAP_UPDATE_ELEM: u32 = 2;
 const MAP_DELETE_ELEM: u32 = 3;
 const PROG_LOAD: u32 = 5;
 const LINK_CREATE: u32 = 28;
+#[cfg(feature = "xdp")]
+const LINK_UPDATE: u32 = 29;
 
 /// # Safety
 /// The pointers in `attributes` must be what `command` expects.
@@ -134,4 +136,11 @@ pub fn link(program: &Fd, ifindex: u32, attach_type: u32, flags: u32) -> io::Res
     let attributes = [program.raw() as u32, ifindex, attach_type, flags];
     // SAFETY: no pointers, and the result is a new descriptor.
     unsafe { Ok(Fd::new(bpf(LINK_CREATE, &attributes)?)) }
+}
+
+/// Puts `program` in the place of a link's program.
+#[cfg(feature = "xdp")]
+pub fn update_link(link: &Fd, program: &Fd) -> io::Result<()> {
+    // SAFETY: no pointers.
+    unsafe { bpf(LINK_UPDATE, &[link.raw(), program.raw()]).map(drop) }
 }

@@ -13,6 +13,8 @@ use std::{fmt, io};
 
 use super::error::{Context, OpenError};
 use super::sys::{Fd, errno, socket_address};
+#[cfg(feature = "xdp")]
+use super::xdp::XdpAttachment;
 use crate::{Flow, Transport};
 use bpf::Map;
 use classic::Classic;
@@ -32,13 +34,17 @@ enum Claim {
 }
 
 enum Filter {
-    /// `link` holds the program that keeps the flows from the kernel.
-    Programs {
-        link: Option<Fd>,
-        flows: Map<Key>,
-        can_copy: bool,
-    },
+    Programs { ingress: Ingress, flows: Map<Key> },
     Classic(Classic),
+}
+
+/// The program that keeps the flows from the kernel.
+enum Ingress {
+    None,
+    /// Its BPF link.
+    Tcx(Fd),
+    #[cfg(feature = "xdp")]
+    Xdp(XdpAttachment),
 }
 
 struct Entry {
@@ -68,14 +74,10 @@ impl Steering {
             // tcx needs Linux 6.6 and CAP_NET_ADMIN.
             let link = bpf::load(Hook::Ingress, &flows.0)
                 .and_then(|program| bpf::link(&program, ifindex, bpf::ATTACH_TCX_INGRESS, 0));
-            let link = link.ok().map(|link| link.raised(min_fd));
-            Filter::Programs {
-                link,
-                flows,
-                can_copy: true,
-            }
+            let ingress = link.map_or(Ingress::None, |link| Ingress::Tcx(link.raised(min_fd)));
+            Filter::Programs { ingress, flows }
         } else {
-            let copy = socket.duplicate(min_fd).or_else(|_| socket.duplicate(0));
+            let copy = socket.copy_above(min_fd);
             Filter::Classic(copy.and_then(Classic::new).to("attach a filter")?)
         };
         Ok(Self {
@@ -89,14 +91,13 @@ impl Steering {
         Map::hash(MAX_FLOWS, min_fd)
     }
 
-    /// Steering by the XDP program that `link` holds and that reads `flows`.
+    /// Steering by the XDP program that reads `flows`.
     #[cfg(feature = "xdp")]
-    pub(super) fn for_xdp(flows: Map<Key>, link: Fd) -> Self {
+    pub(super) fn for_xdp(flows: Map<Key>, attachment: XdpAttachment) -> Self {
         Self {
             filter: Filter::Programs {
-                link: Some(link),
+                ingress: Ingress::Xdp(attachment),
                 flows,
-                can_copy: false,
             },
             table: BTreeMap::new(),
             ceded: BTreeSet::new(),
@@ -111,15 +112,34 @@ impl Steering {
     }
 
     pub(super) fn is_exclusive(&self) -> bool {
-        matches!(self.filter, Filter::Programs { link: Some(_), .. })
+        !matches!(self.ingress(), Ingress::None)
+    }
+
+    fn ingress(&self) -> &Ingress {
+        match &self.filter {
+            Filter::Programs { ingress, .. } => ingress,
+            Filter::Classic(_) => &Ingress::None,
+        }
+    }
+
+    /// As [`AnyRing::xdp_attachment`](crate::AnyRing::xdp_attachment).
+    #[cfg(feature = "xdp")]
+    pub fn xdp_attachment(&self) -> Option<XdpAttachment> {
+        match self.ingress() {
+            Ingress::Xdp(attachment) if attachment.is_native() => Some(attachment.clone()),
+            _ => None,
+        }
     }
 
     /// Every descriptor that it holds.
     pub fn descriptors(&self) -> Vec<RawFd> {
         match &self.filter {
-            Filter::Programs { link, flows, .. } => {
-                link.iter().chain([&flows.0]).map(Fd::raw).collect()
-            }
+            Filter::Programs { ingress, flows } => match ingress {
+                Ingress::None => vec![flows.0.raw()],
+                Ingress::Tcx(link) => vec![link.raw(), flows.0.raw()],
+                #[cfg(feature = "xdp")]
+                Ingress::Xdp(program) => [&program.descriptors()[..], &[flows.0.raw()]].concat(),
+            },
             Filter::Classic(classic) => vec![classic.socket.raw()],
         }
     }
@@ -129,15 +149,8 @@ impl Steering {
         let key = Key::new(flow)?;
         let udp = flow.transport == Transport::Udp;
         let shared = udp && is_shared(flow.local.ip());
-        if shared
-            && matches!(
-                self.filter,
-                Filter::Programs {
-                    can_copy: false,
-                    ..
-                }
-            )
-        {
+        #[cfg(feature = "xdp")]
+        if shared && matches!(self.ingress(), Ingress::Xdp(_)) {
             let cause = "xdp cannot share multicast or broadcast with the kernel";
             return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
         }

@@ -1,14 +1,16 @@
 //! The `xdp` back end: AF_XDP sockets on all queues of an interface, sharing one memory.
 
+mod attachment;
 pub(super) mod parts;
 mod queue;
 mod receiver;
 mod setup;
 mod transmitter;
+mod umem;
 
-use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use super::interface::{self, Interface};
 use super::mapping::Mapping;
@@ -16,12 +18,35 @@ use super::packet::sender::Sender;
 use super::sys::Fd;
 use super::{RingStats, Steering};
 use crate::{Capabilities, Flow, Pool, Ring, RxPiece, TxError, TxFrame};
+pub use attachment::XdpAttachment;
 use receiver::Receiver;
 use transmitter::Transmitter;
 
 const CHUNK: usize = 4096;
 /// Chunks in a 64 kB frame.
 const MAX_PIECES: usize = 18;
+
+/// How frames reach an `xdp` ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum XdpMode {
+    /// The program runs in the driver, and the device reads and writes the ring's memory.
+    ZeroCopy,
+    /// The program runs in the driver, and the kernel copies the frames.
+    Native,
+    /// The program runs on the kernel's socket buffers, and the kernel copies the frames.
+    Generic,
+}
+
+impl fmt::Display for XdpMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::ZeroCopy => "native, zero-copy",
+            Self::Native => "native, copying",
+            Self::Generic => "generic, copying",
+        })
+    }
+}
 
 pub struct XdpRing {
     /// `None` when another process steers. Dropped first, so that flows return to the kernel.
@@ -48,8 +73,7 @@ pub struct XdpRing {
     capabilities: Capabilities,
     stats: RingStats,
     interface: Interface,
-    /// The program runs on the kernel's buffers, not in the driver.
-    generic: bool,
+    pub mode: XdpMode,
     /// Dropped last, so that the next holder finds the interface free.
     lock: Fd,
 }
@@ -63,6 +87,10 @@ impl XdpRing {
         (self.steering.iter().flat_map(Steering::descriptors))
             .chain(own.map(Fd::raw))
             .collect()
+    }
+
+    pub fn attachment(&self) -> Option<XdpAttachment> {
+        self.steering.as_ref()?.xdp_attachment()
     }
 
     pub fn stats(&self) -> RingStats {
@@ -114,7 +142,7 @@ impl XdpRing {
         {
             receiver.receive(
                 &self.umem,
-                self.generic,
+                self.mode == XdpMode::Generic,
                 &mut self.pool,
                 batch,
                 &mut self.stats,
@@ -127,6 +155,13 @@ impl XdpRing {
         };
     }
 
+    /// Repeats the wake-ups that a driver may have missed.
+    fn wake_driver(&mut self) {
+        self.receivers.iter_mut().for_each(Receiver::refill);
+        self.tx.retry();
+        self.flush();
+    }
+
     /// The program knows the interface's address, and each of its queues needs a socket.
     fn check(&mut self) -> io::Result<()> {
         let error = self.receivers[0]
@@ -137,8 +172,11 @@ impl XdpRing {
             return Err(io::Error::from_raw_os_error(libc::ENODEV));
         }
         interface::check_up(&self.lock, self.interface.index)?;
+        let (was, zero_copy) = (self.interface, self.mode == XdpMode::ZeroCopy);
+        // With zero-copy, the number of chunks follows from the size of the driver's ring.
         let same = |now: Interface| {
-            (now.address, now.queues) == (self.interface.address, self.interface.queues)
+            (now.address, now.queues) == (was.address, was.queues)
+                && (!zero_copy || now.rx_ring <= was.rx_ring)
         };
         match Interface::query(&self.lock, self.interface.index)?.is_some_and(same) {
             true => Ok(()),
@@ -224,6 +262,6 @@ impl Ring for XdpRing {
     }
 
     fn failure(&mut self) -> Option<io::Error> {
-        self.check().err()
+        self.check().map(|()| self.wake_driver()).err()
     }
 }

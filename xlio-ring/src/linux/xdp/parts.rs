@@ -3,10 +3,11 @@
 use std::io;
 use std::sync::Arc;
 
-use super::XdpRing;
 use super::receiver::Receiver;
-use super::setup::{Bound, Copying, chunks, memory_len};
+use super::setup::{Bound, Sockets};
 use super::transmitter::Transmitter;
+use super::umem::Layout;
+use super::{XdpMode, XdpRing};
 use crate::linux::error::{Context, OpenError};
 use crate::linux::interface::Interface;
 use crate::linux::mapping::Mapping;
@@ -21,19 +22,23 @@ impl XdpRing {
         interface: &Interface,
         options: &RingOptions,
     ) -> Result<(RingParts, Steering), OpenError> {
-        let file = memory_file(memory_len(interface)).to("create packet memory")?;
-        let (bound, steering) = Bound::open(interface, options, Copying::Always, |len| {
-            Mapping::shared(&file, 0, len)
+        let mut file = None;
+        let (bound, steering) = Bound::open(interface, options, false, &mut |len| {
+            Mapping::shared(file.insert(memory_file(len)?), 0, len)
         })?;
+        let Sockets {
+            receivers, sender, ..
+        } = bound.sockets;
         let words = [
             interface.index,
-            interface.queues.unwrap_or(0),
-            bound.generic.into(),
-            bound.receivers.len() as u32,
+            bound.interface.queues.unwrap_or(0),
+            (bound.mode == XdpMode::Generic).into(),
+            receivers.len() as u32,
         ];
-        let descriptors = (bound.receivers.into_iter().map(Receiver::into_socket))
-            .chain([file, bound.lock])
-            .chain(bound.sender);
+        let descriptors = (receivers.into_iter().map(Receiver::into_socket))
+            .chain(file)
+            .chain([bound.lock])
+            .chain(sender);
         let parts = RingParts {
             descriptors: descriptors.map(Fd::into_owned).collect(),
             description: [FORMAT, words.map(u32::to_le_bytes).as_flattened()].concat(),
@@ -66,21 +71,27 @@ impl XdpRing {
         let mut descriptors = Fd::take_all(parts.descriptors, options.min_fd)?;
         let mut others = descriptors.split_off(sockets).into_iter();
         let (file, lock) = (others.next().zip(others.next())).ok_or(OpenError::InvalidParts)?;
-        let (chunks, most) = chunks(&interface);
-        let umem = Mapping::shared(&file, 0, memory_len(&interface)).to("map packet memory")?;
-        let umem = Arc::new(umem);
-        let tx = Transmitter::map(&descriptors[0], umem.clone(), chunks);
-        let receivers = descriptors.into_iter().map(|fd| Receiver::map(fd, most));
+        let layout = Layout::copying(&interface);
+        let umem = Arc::new(Mapping::shared(&file, 0, layout.len()).to("map packet memory")?);
+        let tx = Transmitter::map(&descriptors[0], umem.clone(), layout.rx_chunks);
+        let receivers = descriptors.into_iter().map(|fd| Receiver::map(fd, &layout));
         let bound = Bound {
-            receivers: (receivers.collect::<io::Result<_>>()).to("map AF_XDP queues")?,
-            tx: tx.to("map AF_XDP queues")?,
-            umem,
-            sender: others.next(),
+            sockets: Sockets {
+                receivers: (receivers.collect::<io::Result<_>>()).to("map AF_XDP queues")?,
+                tx: tx.to("map AF_XDP queues")?,
+                umem,
+                layout,
+                sender: others.next(),
+                multi_buffer: true,
+            },
             lock,
-            mode: libc::XDP_COPY | libc::XDP_USE_SG,
-            generic: generic != 0,
+            mode: match generic {
+                0 => XdpMode::Native,
+                _ => XdpMode::Generic,
+            },
+            interface,
         };
-        bound.start(&interface, None, options)
+        bound.start(None, options)
     }
 }
 

@@ -6,6 +6,7 @@ use std::{io, slice};
 use libc::xdp_desc;
 
 use super::queue::{Kind, Queue};
+use super::umem::Layout;
 use super::{CHUNK, MAX_PIECES};
 use crate::checksum::Checksum;
 use crate::linux::mapping::Mapping;
@@ -25,10 +26,10 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    pub fn map(socket: Fd, chunks: usize) -> io::Result<Self> {
+    pub fn map(socket: Fd, layout: &Layout) -> io::Result<Self> {
         Ok(Self {
-            rx: Queue::map(&socket, Kind::Rx, chunks)?,
-            fill: Queue::map(&socket, Kind::Fill, chunks)?,
+            rx: Queue::map(&socket, Kind::Rx, layout.rx_entries)?,
+            fill: Queue::map(&socket, Kind::Fill, layout.fill_entries)?,
             lendable: 0,
             socket,
         })
@@ -42,9 +43,9 @@ impl Receiver {
         self.socket
     }
 
-    /// Gives the queue its chunks.
-    pub fn provide(&mut self, chunks: Range<usize>) {
-        self.lendable = chunks.len() * 3 / 8;
+    /// Gives the queue its chunks, of which it may lend so many.
+    pub fn provide(&mut self, (chunks, lendable): (Range<usize>, usize)) {
+        self.lendable = lendable;
         chunks.for_each(|chunk| self.fill.push((chunk * CHUNK) as u64));
         self.refill();
     }
@@ -55,7 +56,8 @@ impl Receiver {
         self.fill.push((chunk * CHUNK) as u64);
     }
 
-    fn refill(&mut self) {
+    /// Shows the kernel the chunks that have come back, and wakes a driver that waits for them.
+    pub fn refill(&mut self) {
         self.fill.publish();
         if self.fill.needs_wakeup() {
             // SAFETY: no pointers.
@@ -139,8 +141,9 @@ impl Receiver {
                 None => stats.rx_drops += 1,
             }
         }
-        self.rx.consume(taken);
+        // In this order, a process that stops in between holds no more chunks than the RX ring does.
         self.refill();
+        self.rx.consume(taken);
     }
 }
 

@@ -116,7 +116,7 @@ impl Transmitter {
                 }
                 // In copy mode, one call sends 32 frames.
                 Err(libc::EAGAIN | libc::ENOBUFS) => {}
-                // The interface is down. The frames leave with the first flush after it is up.
+                // The interface is down. The frames leave at a `retry` after it is up.
                 Err(_) => break,
             }
             let after = self.tx.outstanding();
@@ -126,6 +126,12 @@ impl Transmitter {
             }
         }
         self.reap();
+    }
+
+    /// Has the next flush wake the driver, if frames still wait for it. A driver ignores a wake-up
+    /// while it resets or has no carrier.
+    pub fn retry(&mut self) {
+        self.stalled |= self.tx.outstanding() > 0;
     }
 
     fn reap(&mut self) {

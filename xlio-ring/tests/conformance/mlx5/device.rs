@@ -127,6 +127,38 @@ pub fn moderation_and_pacing_reach_the_adapter(rig: Rig) {
     assert!(start.elapsed() >= Duration::from_millis(100));
 }
 
+pub fn completion_queues_are_spread_over_the_vectors(rig: Rig) {
+    let _rings = [(); 4].map(|()| rig.near());
+    let mut vectors = rig.adapters().record(0).vectors;
+    vectors.sort();
+    assert!(vectors.into_iter().eq(0..xlio_software_adapter::VECTORS));
+}
+
+pub fn memory_that_cannot_be_pinned_is_sent_through_bounce_buffers(rig: Rig) {
+    let (mut far, mut near) = (listening(rig.far(), FAR), rig.near());
+    near.prepare_to_drop_privileges().unwrap();
+    rig.adapters().inject(0, |faults| {
+        faults.refuse = Some((Operation::Register, libc::ENOMEM))
+    });
+    // These use up what is registered.
+    let _held = [2048, Pool::MAX_BLOCK].map(|size| [(); 40].map(|()| near.pool_mut().alloc(size)));
+    for round in 0..60 {
+        let payloads: Vec<_> = (0..20)
+            .map(|index| noise(300 + 17 * round + index))
+            .collect();
+        payloads
+            .iter()
+            .for_each(|payload| queue_offloaded(&mut near, &outbound(payload), 0));
+        near.flush();
+        expect_payloads(
+            &mut far,
+            &payloads.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+        );
+        poll(&mut near);
+    }
+    assert!(near.failure().is_none() && near.stats().tx_drops == 0);
+}
+
 pub fn a_basic_adapter_works_too(rig: Rig) {
     rig.adapters().inject(0, |faults| faults.basic = true);
     let (mut far, mut near) = (

@@ -28,6 +28,8 @@ pub fn bursts_arrive_and_overflow_passes(rig: Rig) {
         );
     }
     let record = rig.adapters().record(0);
+    // The adapter reports at most 255 drops, with the next frame that it delivers.
+    assert_eq!(near.stats().rx_drops, record.overflowed.min(255));
     let striding = rig.kind == Kind::Mlx5;
     assert_eq!(
         (record.strided > 0, record.fillers > 0),
@@ -80,6 +82,39 @@ pub fn buffers_are_reused_lap_after_lap(rig: Rig) {
     );
 }
 
+pub fn a_length_error_loses_only_its_frame(rig: Rig) {
+    let (mut far, mut near) = (rig.far(), listening(rig.near(), NEAR));
+    // Enough of them to end buffers, and far more than a ring forgives of real failures.
+    for lost in 1..=200 {
+        rig.adapters().inject(0, |faults| faults.length_errors = 1);
+        let payload = noise(6 * lost);
+        send(&mut far, &inbound(&noise(1400)));
+        send(&mut far, &inbound(&payload));
+        expect_payloads(&mut near, &[&payload]);
+        assert_eq!(near.stats().rx_drops, lost as u64);
+        poll(&mut far);
+    }
+    assert!(near.failure().is_none());
+}
+
+pub fn multicast_from_this_host_is_left_to_the_kernel(rig: Rig) {
+    let (mut far, mut near, mut neighbour) = (rig.far(), rig.near(), rig.near());
+    let group = "239.1.1.1:7".parse().unwrap();
+    near.steer(&udp_flow(group, None)).unwrap();
+    let from = |host, payload: &[u8]| {
+        let mut frame = udp(at(host, false, 8), group, payload);
+        frame[..6].copy_from_slice(&[0x01, 0x00, 0x5e, 1, 1, 1]);
+        frame
+    };
+    // Several rounds, since only a frame that follows a returned one can take the short way.
+    for round in 1..=4 {
+        send(&mut neighbour, &from(NEAR, b"looped back"));
+        until(|| rig.adapters().record(0).received == 2 * round - 1);
+        send(&mut far, &from(FAR, b"from the wire"));
+        expect_payloads(&mut near, &[b"from the wire"]);
+    }
+}
+
 pub fn an_empty_pool_drops_and_recovers(rig: Rig) {
     let (mut far, mut near) = (
         rig.far(),
@@ -121,6 +156,11 @@ pub fn held_pieces_outlive_the_ring(rig: Rig) {
     until(|| rig.adapters().record(0).objects == 0);
 }
 
+pub fn timestamps_need_no_clock_register(rig: Rig) {
+    rig.adapters().inject(0, |faults| faults.large_pages = true);
+    timestamps_follow_the_system_clock(rig);
+}
+
 pub fn timestamps_follow_the_system_clock(rig: Rig) {
     const HOUR: u64 = 3_600_000_000_000;
     let mut far = rig.far();
@@ -133,12 +173,17 @@ pub fn timestamps_follow_the_system_clock(rig: Rig) {
         time.abs_diff(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64) < HOUR / 360
     };
     let mut near = listening(rig.near(), NEAR);
-    assert!(is_now(stamp(&mut near)));
+    until(|| {
+        near.tend();
+        is_now(stamp(&mut near))
+    });
     rig.adapters()
         .inject(0, |faults| faults.clock_offset = HOUR / 4);
     assert!(is_now(stamp(&mut near) - HOUR));
-    near.tend();
-    assert!(is_now(stamp(&mut near)));
+    until(|| {
+        near.tend();
+        is_now(stamp(&mut near))
+    });
     drop(near);
     for (clock, expected) in [
         (Timestamps::Off, 0..1),

@@ -1,5 +1,11 @@
 //! Steering rules, and who makes them.
 
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
+
+use xlio_ring::{ForeignRule, RuleDelegate, RuleMaker, RuleRequest};
+
 use super::*;
 
 pub fn prepared_flows_are_copied_and_then_taken(rig: Rig) {
@@ -33,7 +39,8 @@ pub fn prepared_flows_are_copied_and_then_taken(rig: Rig) {
     for taken in [false, true] {
         send(&mut far, &tcp(remote, local, 1, 1, b"once"));
         let piece = next_piece(&mut near);
-        assert!(piece.flow_tag != 0 && Some(piece.flow_tag) == near.flow_tag(&flow));
+        // The kernel's copy would have a tag for its mark.
+        assert!((piece.flow_tag != 0) == taken && Some(piece.flow_tag) == near.flow_tag(&flow));
         assert!(near.takes(&flow) == taken && poll(&mut near).is_empty());
         near.chores().into_iter().for_each(xlio_ring::Chores::run);
         assert_eq!(rules(), (1, 1));
@@ -123,4 +130,113 @@ pub fn a_connection_beats_another_rings_listener(rig: Rig) {
     send(&mut far, &tcp(at(FAR, true, 9), local, 1, 1, b"new"));
     expect_payloads(&mut listener, &[b"new"]);
     expect_payloads(&mut other, &[b"known"]);
+}
+
+pub fn tcp_does_without_its_icmp_rule(rig: Rig) {
+    rig.adapters()
+        .inject(0, |faults| faults.no_icmp_rules = true);
+    let (mut far, mut near) = (rig.far(), rig.near());
+    let remote = at(FAR, false, 8);
+    let flows = [7, 9].map(|port| tcp_flow(at(GHOST, false, port), remote));
+    assert!(!near.prepare(&flows[0]));
+    near.chores().unwrap().run();
+    assert!(near.prepare(&flows[0]));
+    for flow in flows {
+        near.steer(&flow).unwrap();
+        assert!(near.misses_icmp(&flow) && !near.is_pending(&flow));
+        send(&mut far, &tcp(remote, flow.local, 1, 1, b"steered"));
+        expect_payloads(&mut near, &[b"steered"]);
+    }
+    flows.iter().for_each(|flow| near.unsteer(flow).unwrap());
+
+    // The same for a ring whose first rule was not prepared.
+    let mut other = rig.near();
+    other.steer(&flows[0]).unwrap();
+    assert!(other.misses_icmp(&flows[0]) && other.takes(&flows[0]));
+}
+
+pub fn lone_rules_share_their_flow_tables(rig: Rig) {
+    let mut near = rig.near();
+    for port in 1..20 {
+        let flow = tcp_flow(at(GHOST, false, port), at(FAR, false, 8));
+        near.prepare(&flow);
+        near.chores().unwrap().run();
+        near.steer(&flow)
+            .and_then(|()| near.unsteer(&flow))
+            .unwrap();
+        for flow in [flow, udp_flow(flow.local, None)] {
+            near.steer(&flow)
+                .and_then(|()| near.unsteer(&flow))
+                .unwrap();
+        }
+    }
+    assert_eq!(rig.adapters().record(0).flow_tables, 4);
+}
+
+/// Plays the privileged process.
+struct Delegate(RuleMaker, Mutex<Vec<ForeignRule>>);
+
+impl RuleDelegate for Delegate {
+    fn create(&self, device: BorrowedFd<'_>, request: &RuleRequest) -> io::Result<u32> {
+        let rule = self.0.create(device.try_clone_to_owned()?, request)?;
+        let handle = rule.handle();
+        self.1.lock().unwrap().push(rule);
+        Ok(handle)
+    }
+
+    fn destroy(&self, _: &RuleRequest, handle: u32) -> io::Result<()> {
+        self.1
+            .lock()
+            .unwrap()
+            .retain(|rule| rule.handle() != handle);
+        Ok(())
+    }
+}
+
+pub fn delegated_rules_copy_until_the_ring_is_proven(rig: Rig) {
+    let rules = || (rig.adapters()).look(0, |record| (record.copying_rules, record.taking_rules));
+    for ipv6 in [false, true] {
+        let (mut far, mut near) = (rig.far(), rig.near());
+        let delegate = Arc::new(Delegate(
+            RuleMaker::new(IFINDEX[0]).unwrap(),
+            Mutex::default(),
+        ));
+        near.prepare_to_drop_privileges().unwrap();
+        near.delegate_rules(delegate.clone());
+        let (local, remote) = (at(GHOST, ipv6, 7), at(FAR, ipv6, 8));
+        let (datagrams, connection) = (udp_flow(local, None), tcp_flow(local, remote));
+        assert!(near.prepare(&datagrams) && near.prepare(&connection) && rules() == (0, 0));
+        near.steer(&datagrams)
+            .and_then(|()| near.steer(&connection))
+            .unwrap();
+        assert!(near.is_pending(&datagrams) && near.chores().is_none() && rules() == (3, 0));
+
+        // The kernel delivers this one, so the ring must not.
+        send(&mut far, &udp(remote, local, b"proof"));
+        until(|| {
+            assert!(poll(&mut near).is_empty());
+            near.chores().map(xlio_ring::Chores::run).is_some()
+        });
+        assert!(!near.is_pending(&datagrams) && near.takes(&connection) && rules() == (1, 2));
+        send(&mut far, &tcp(at(FAR, ipv6, 9), local, 1, 1, b"another's"));
+        send(&mut far, &udp(remote, local, b"datagram"));
+        send(&mut far, &tcp(remote, local, 1, 1, b"segment"));
+        for flow in [datagrams, connection] {
+            assert_eq!(Some(next_piece(&mut near).flow_tag), near.flow_tag(&flow));
+            near.unsteer(&flow).unwrap();
+        }
+        assert_eq!(rules(), (1, 0));
+
+        let request = RuleRequest {
+            flow: connection,
+            tag: None,
+            queue_pair: 0,
+        };
+        let not_the_adapter = std::fs::File::open("/dev/zero").unwrap();
+        let refusal = delegate
+            .0
+            .create(not_the_adapter.into(), &request)
+            .unwrap_err();
+        assert!(refusal.to_string().contains("not the interface's adapter"));
+    }
 }

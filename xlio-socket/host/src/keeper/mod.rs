@@ -4,10 +4,12 @@
 //! was killed. Its *door* is a socket pair that children inherit; through it each process passes a
 //! *line* of its own, whose end of stream tells the keeper that the process is gone.
 
+mod adapter_rules;
 mod client;
 mod launch;
 mod line;
 mod protocol;
+mod rings;
 mod session;
 
 use std::os::fd::{AsFd, OwnedFd};

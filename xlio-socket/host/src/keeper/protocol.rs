@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use xlio_netstack::{TcpError, TcpSnapshot, TcpState};
-use xlio_ring::{Backend, Flow, Transport};
+use xlio_ring::{Backend, Flow, RuleRequest, Transport};
 
 use crate::{Error, Severity};
 
@@ -49,6 +49,9 @@ macro_rules! requests {
 
 requests! {
     0 OpenRing { ring: u32, interface: u32, backend: Option<Backend> }
+    32 DelegateRules { ring: u32, interface: u32 }
+    33 CreateRule { ring: u32, rule: RuleRequest }
+    34 DestroyRule { ring: u32, rule: RuleRequest, handle: u32 }
     1 Steer { ring: u32, flow: Flow }
     2 Unsteer { ring: u32, flow: Flow }
     3 Vet { flow: Flow }
@@ -136,6 +139,15 @@ converted!(
         transport,
         local,
         remote
+    })
+);
+converted!(
+    RuleRequest as (Flow, (Option<u32>, u32)),
+    |rule| (rule.flow, (rule.tag, rule.queue_pair)),
+    |(flow, (tag, queue_pair))| Some(RuleRequest {
+        flow,
+        tag,
+        queue_pair
     })
 );
 converted!(

@@ -5,10 +5,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
-use xlio_ring::{AnyRing, Backend, Flow, RingOptions, Steering, Transport};
+use xlio_ring::{Backend, Flow, Transport};
 
 use super::line;
 use super::protocol::{Request, decode, encode};
+use super::rings::Rings;
 use crate::error::Step;
 use crate::inject::{self, SYN, Segment};
 use crate::netlink::policy;
@@ -25,7 +26,7 @@ const RINGS_PER_INTERFACE: usize = 512;
 #[derive(Default)]
 struct Session<'a> {
     interfaces: &'a [String],
-    rings: BTreeMap<u32, Steering>,
+    rings: Rings,
     /// A flow's socket is held so that nobody else can come to own its addresses.
     steered: BTreeMap<(u32, Flow), Vec<OwnedFd>>,
     parked: BTreeMap<u64, OwnedFd>,
@@ -81,7 +82,7 @@ fn is_parked(shadow: Shadow<'_>) -> bool {
     shadow.flag(IPPROTO_TCP, libc::TCP_REPAIR)
 }
 
-fn refusal(what: &str) -> Error {
+pub(super) fn refusal(what: &str) -> Error {
     Error::new(Severity::Never, format!("the keeper refuses {what}"))
 }
 
@@ -104,36 +105,32 @@ impl Session<'_> {
                 if backend == Some(Backend::Xdp) && !may_have_xdp {
                     return Err(refusal("xdp where it was not named"));
                 }
-                if ring as usize >= self.interfaces.len() * RINGS_PER_INTERFACE {
-                    return Err(refusal("so many rings"));
-                }
-                self.close_ring(ring);
-                let mut options = RingOptions::new(interface);
-                options.backend = backend;
-                let opened = AnyRing::open_split(&options);
-                let (parts, steering) =
-                    opened.map_err(|error| Error::new(Severity::Never, error.to_string()))?;
-                self.rings.insert(ring, steering);
+                self.reuse_number(ring)?;
+                let parts = self.rings.open(ring, interface, backend)?;
                 *attached = parts.descriptors;
                 return Ok(parts.description);
+            }
+            Request::DelegateRules { ring, interface } => {
+                self.allow(interface)?;
+                self.reuse_number(ring)?;
+                self.rings.delegate_rules(ring, interface)?;
+            }
+            Request::CreateRule { ring, rule } => {
+                return Ok(encode(&self.rings.adapter(ring)?.create(socket?, rule)?));
+            }
+            Request::DestroyRule { ring, rule, handle } => {
+                self.rings.adapter(ring)?.destroy(rule, handle);
             }
             Request::CloseRing { ring } => self.close_ring(ring),
             Request::Steer { ring, flow } => {
                 let socket = socket?;
                 owns(Shadow(socket.as_fd()), &flow)?;
-                self.rings
-                    .get_mut(&ring)
-                    .ok_or_else(|| refusal("a ring that it did not open"))?
-                    .steer(&flow)
-                    .step("steering")?;
+                self.rings.steer(ring, flow)?;
                 self.steered.entry((ring, flow)).or_default().push(socket);
             }
             Request::Unsteer { ring, flow } => {
-                if let (Some(steering), Some(sockets)) = (
-                    self.rings.get_mut(&ring),
-                    self.steered.get_mut(&(ring, flow)),
-                ) {
-                    steering.unsteer(&flow).step("unsteering")?;
+                if let Some(sockets) = self.steered.get_mut(&(ring, flow)) {
+                    self.rings.unsteer(ring, flow)?;
                     sockets.pop();
                     if sockets.is_empty() {
                         self.steered.remove(&(ring, flow));
@@ -196,8 +193,17 @@ impl Session<'_> {
         Ok(Vec::new())
     }
 
+    /// Makes way for a new ring.
+    fn reuse_number(&mut self, ring: u32) -> Result<(), Error> {
+        if ring as usize >= self.interfaces.len() * RINGS_PER_INTERFACE {
+            return Err(refusal("so many rings"));
+        }
+        self.close_ring(ring);
+        Ok(())
+    }
+
     fn close_ring(&mut self, ring: u32) {
-        self.rings.remove(&ring);
+        self.rings.close(ring);
         self.steered.retain(|&(of, _), _| of != ring);
     }
 

@@ -1,19 +1,25 @@
 //! A named interface, and its engine while it has one.
 
+mod backoff;
+mod opening;
+
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use xlio_host::{Agent, Link, Reservations};
+use xlio_host::{Link, Routes};
 use xlio_netstack::{Instant, Stack};
-use xlio_ring::{AnyRing, Backend, Chores, OpenError, Ring, RingOptions};
+use xlio_ring::{Chores, Ring};
 use xlio_stats::Record;
 
 use crate::clock::{self, NEVER};
 use crate::engine::Engine;
 use crate::wait::BLIND_SLEEP;
 use crate::{Endpoint, InterfaceName, Reason, Runtime, Thread, lock};
+use backoff::Backoff;
+pub(crate) use opening::open_ring;
+use opening::{OpenFailure, Spare};
 
 /// Sleeping threads that a frame wakes.
 const WATCHERS: usize = 2;
@@ -31,8 +37,8 @@ pub(crate) struct Interface {
     /// The engine's interface index, or 0 without an engine.
     index: AtomicU32,
     engine: Mutex<Option<Engine>>,
-    /// Why it will never have an engine again.
-    refusal: Mutex<Option<Reason>>,
+    backoff: Mutex<Backoff>,
+    spare: Mutex<Option<Spare>>,
     warned: AtomicBool,
 }
 
@@ -62,17 +68,6 @@ impl DerefMut for Driving<'_> {
     }
 }
 
-/// Falls back to `packet` where another ring has the interface's `xdp` queues, and says so.
-pub(crate) fn open_ring(mut options: RingOptions) -> Result<(AnyRing, bool), OpenError> {
-    match AnyRing::open(&options) {
-        Err(OpenError::Held) => {
-            options.backend = Some(Backend::Packet);
-            Ok((AnyRing::open(&options)?, true))
-        }
-        other => Ok((other?, false)),
-    }
-}
-
 impl Interface {
     pub(crate) fn new(name: InterfaceName, number: usize, worker: Option<usize>) -> Self {
         Self {
@@ -82,7 +77,8 @@ impl Interface {
             wanted: AtomicU32::new(0),
             index: AtomicU32::new(0),
             engine: Mutex::new(None),
-            refusal: Mutex::new(None),
+            backoff: Mutex::default(),
+            spare: Mutex::new(None),
             warned: AtomicBool::new(false),
         }
     }
@@ -172,19 +168,25 @@ impl Interface {
         link: &Link,
     ) -> Result<Driving<'_>, Reason> {
         let mut slot = self.lock();
+        if !link.running {
+            return Err(Reason::LINK_DOWN);
+        }
         if slot.is_none() {
-            if let Some(reason) = &*lock(&self.refusal) {
-                return Err(reason.clone());
-            }
-            if !link.running {
-                return Err(Reason::passing("its interface is down"));
-            }
-            let engine = self.start(runtime, link).inspect_err(|cause| {
-                if cause.is_lasting() {
-                    self.warn(format_args!("{cause}; its traffic stays on the kernel"));
-                    *lock(&self.refusal) = Some(cause.clone());
+            lock(&self.backoff).check(clock::now())?;
+            let mut engine = self.start(runtime, link).map_err(|failure| match failure {
+                OpenFailure::Momentary(reason) => reason,
+                OpenFailure::Retry(reason) => self.back_off(reason),
+                OpenFailure::Permanent(reason) => {
+                    self.warn(format_args!("{reason}; its traffic stays on the kernel"));
+                    lock(&self.backoff).give_up(reason.clone());
+                    reason
                 }
             })?;
+            // Attaching an XDP program may have reset the link. Housekeeping hears when it is back.
+            if engine.stack.ring().xdp_attachment().is_some() || engine.delegated.is_some() {
+                let now = Routes::open().and_then(|routes| routes.link(&self.name.name));
+                engine.link.running = now.is_ok_and(|now| now.running);
+            }
             *slot = Some(engine);
             self.index.store(link.index, Relaxed);
             self.worker
@@ -193,7 +195,8 @@ impl Interface {
         }
         let engine = Driving(slot);
         match &engine.retiring {
-            Some(reason) => Err(reason.clone()),
+            Some(reason) => Err(reason.clone().for_now()),
+            None if !engine.link.running => Err(Reason::LINK_DOWN),
             None if engine.link.index != link.index => {
                 Err(Reason::passing("its interface has been replaced"))
             }
@@ -201,65 +204,14 @@ impl Interface {
         }
     }
 
-    fn start(&self, runtime: &'static Runtime, link: &Link) -> Result<Engine, Reason> {
-        // As a namespace's init the program would have the keeper for a child, and its death ends both.
-        if !rustix::process::getpid().is_init() {
-            runtime.start_keeper();
-        }
-        let mut options = RingOptions::new(link.index);
-        options.backend = self.name.backend;
-        options.pool_limit = runtime.options.memory_limit;
-        options.min_fd = Reservations::floor();
-        options.mlx5 = runtime.options.mlx5.clone();
-        let mut agent = lock(&runtime.agent);
-        let delegated = (agent.has_keeper() && !Agent::is_privileged()).then_some(self.number);
-        let ring = if let Some(number) = delegated {
-            self.have_ring_opened(runtime, &mut agent, number, options)?
-        } else {
-            self.open_ring(runtime, options).map_err(|error| {
-                Reason::new(error.to_string(), !matches!(error, OpenError::Forking))
-            })?
-        };
-        if delegated.is_some() && self.name.backend == Some(Backend::Mlx5) {
-            self.warn("the process has dropped its privileges, so it uses packet; for mlx5, start it as its own user with ambient CAP_NET_RAW and CAP_NET_ADMIN");
-        }
-        tracing::debug!("{}: opened a {} ring", self.name.name, ring.backend());
-        let worker = self.worker.map(|worker| &runtime.workers.all[worker]);
-        Ok(Engine::new(runtime, ring, link.clone(), delegated, worker))
-    }
-
-    /// Through the keeper, which has no `mlx5`. Whatever stands in the way of `xdp`, it is `packet`.
-    fn have_ring_opened(
-        &self,
-        runtime: &Runtime,
-        agent: &mut Agent,
-        number: u32,
-        mut options: RingOptions,
-    ) -> Result<AnyRing, Reason> {
-        if options.backend == Some(Backend::Xdp) {
-            match agent.open_ring(number, &options) {
-                Ok(ring) => return Ok(ring),
-                Err(_) if self.has_open_sibling(runtime) => {}
-                Err(error) => self.warn(format_args!("this process uses packet ({error})")),
-            }
-        }
-        options.backend = Some(Backend::Packet);
-        (agent.open_ring(number, &options)).map_err(|error| Reason::new(error.message, true))
-    }
-
-    fn open_ring(&self, runtime: &Runtime, options: RingOptions) -> Result<AnyRing, OpenError> {
-        let (ring, was_held) = open_ring(options)?;
-        let name = &self.name.name;
-        if was_held && !self.has_open_sibling(runtime) {
-            self.warn(format_args!("another process holds its xdp queues, so this one uses packet; name it {name}:packet to choose that"));
-        }
-        Ok(ring)
-    }
-
-    /// Whether another worker has a ring here, and so may hold the `xdp` queues.
-    fn has_open_sibling(&self, runtime: &Runtime) -> bool {
-        (runtime.interfaces.iter())
-            .any(|other| other.name.name == self.name.name && other.index() != 0)
+    /// Notes that a ring failed or did not open, and gives the reason that sockets get meanwhile.
+    fn back_off(&self, reason: Reason) -> Reason {
+        self.warn(format_args!(
+            "{reason}; its traffic stays on the kernel until a later try succeeds"
+        ));
+        let delay = lock(&self.backoff).fail(reason.clone(), clock::now());
+        tracing::debug!("{}: {reason}; the next try is in {delay:?}", self.name.name);
+        reason.for_now()
     }
 
     /// Makes the steering rules that are due, without holding the engine. Says whether any were.
@@ -279,16 +231,19 @@ impl Interface {
         })
     }
 
-    /// Closes the engine if it has no sockets. After a lasting failure none is opened again.
+    /// Closes the engine if it has no sockets. After a failure, the next one has to wait.
     pub(crate) fn close_if_unused(&self) {
         let mut slot = self.lock();
         if let Some(engine) = slot.take_if(|engine| engine.owners.is_empty()) {
             self.index.store(0, Relaxed);
             if let Some(reason) = engine.retiring.clone().filter(Reason::is_lasting) {
-                self.warn(format_args!("{reason}; its traffic stays on the kernel"));
-                *lock(&self.refusal) = Some(reason);
+                self.back_off(reason);
             }
+            let attachment = engine.stack.ring().xdp_attachment();
             engine.close();
+            attachment
+                .into_iter()
+                .for_each(|it| self.keep_spare(Spare::Xdp(it)));
         }
     }
 
@@ -298,11 +253,13 @@ impl Interface {
         if let Some(engine) = lock(&self.engine).take() {
             engine.disown();
         }
+        lock(&self.spare).take().into_iter().for_each(Spare::disown);
     }
 
     /// In a new network namespace.
     pub(crate) fn forgive(&self) {
-        *lock(&self.refusal) = None;
+        *lock(&self.backoff) = Backoff::default();
+        self.close_spare();
     }
 
     /// What a thread that is about to sleep must watch, and when it must wake.

@@ -2,6 +2,10 @@
 
 use std::os::fd::RawFd;
 
+use xlio_verbs::topology::Vlan;
+
+use super::completions::Cqe;
+use super::firmware::LinkHeader;
 use crate::linux::OpenError;
 use crate::linux::packet::loopback::Loopback;
 use crate::linux::sys::Fd;
@@ -10,8 +14,12 @@ use crate::{Pool, RingStats, TxFrame};
 
 const TAG: usize = 4;
 
-pub struct Screen {
-    vlan: u16,
+pub struct ReceiveFilter {
+    link: LinkHeader,
+    /// Unicast datagrams without a flow tag are copies, which the caller reads from the kernel.
+    pub drops_copies: bool,
+    /// Such a copy has arrived, which shows that the ring can receive.
+    pub has_dropped_copy: bool,
     /// The way back to the kernel.
     kernel: Loopback,
 }
@@ -22,13 +30,15 @@ enum Kind {
     Other,
 }
 
-impl Screen {
-    pub fn open(ifindex: u32, vlan: Option<u16>, min_fd: RawFd) -> Result<Self, OpenError> {
+impl ReceiveFilter {
+    pub fn open(ifindex: u32, link: LinkHeader, min_fd: RawFd) -> Result<Self, OpenError> {
         let sockets = Loopback::open(ifindex)?
             .into_iter()
             .map(|socket| socket.raised(min_fd));
         Ok(Self {
-            vlan: vlan.unwrap_or(0),
+            link,
+            drops_copies: false,
+            has_dropped_copy: false,
             kernel: Loopback::new(sockets.collect(), ifindex),
         })
     }
@@ -41,25 +51,36 @@ impl Screen {
     pub fn admit<'a>(
         &mut self,
         mut frame: &'a mut [u8],
-        is_transport: bool,
+        cqe: Cqe,
         standby: bool,
         pool: &Pool,
     ) -> Option<&'a mut [u8]> {
         if frame.len() < ETHERNET + TAG {
             return None;
         }
-        // A rule can ask for a VLAN, but not for none.
-        let tag = (get(frame, 12) == 0x8100).then(|| get(frame, 14) & 0x0fff);
-        let is_group = frame[0] & 1 != 0;
-        // A switch floods groups to a bond's standby port too.
-        if tag.unwrap_or(0) != self.vlan || is_group && standby {
+        // A rule can ask for an 802.1Q VLAN, but not for an 802.1ad one, nor for none.
+        let (protocol, id) = (get(frame, 12), get(frame, 14) & 0x0fff);
+        let is_tagged = matches!(protocol, Vlan::CUSTOMER | Vlan::SERVICE);
+        // VLAN 0 only carries a priority.
+        let vlan = (is_tagged && id != 0).then_some(Vlan { protocol, id });
+        if vlan != self.link.vlan.filter(|own| own.id != 0) {
             return None;
         }
-        if tag.is_some() {
+        // A switch floods groups to a bond's standby port too. And the adapter loops back those
+        // that this host sends, which the kernel has delivered already if IP_MULTICAST_LOOP is on.
+        let is_group = frame[0] & 1 != 0;
+        if is_group && (standby || frame[6..12] == self.link.mac) {
+            return None;
+        }
+        if self.drops_copies && !is_group && cqe.is_udp() && cqe.flow_tag() == 0 {
+            self.has_dropped_copy = true;
+            return None;
+        }
+        if is_tagged {
             frame.copy_within(..12, TAG);
             frame = &mut frame[TAG..];
         }
-        if is_transport {
+        if cqe.is_transport() {
             return Some(frame);
         }
         match kind(frame)? {

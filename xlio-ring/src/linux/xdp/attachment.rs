@@ -1,0 +1,122 @@
+//! The XDP program's attachment to an interface, which can outlive a ring.
+//!
+//! Many drivers reset the link when they gain or lose a program, but none does when one program
+//! replaces another. So a ring that succeeds another takes over its attachment.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::linux::error::{Context, OpenError};
+use crate::linux::steering::bpf;
+use crate::linux::sys::{Fd, errno, syscall};
+
+/// `XDP_FLAGS_SKB_MODE` and `XDP_FLAGS_DRV_MODE`.
+const SKB_MODE: u32 = 1 << 1;
+const DRV_MODE: u32 = 1 << 2;
+
+/// Keeps an `xdp` ring's program on its interface. Without a ring, the program passes every frame
+/// to the kernel. It is detached when the last clone and the last ring are gone.
+#[derive(Clone, Debug)]
+pub struct XdpAttachment(Arc<Attached>);
+
+#[derive(Debug)]
+struct Attached {
+    link: Fd,
+    /// Dropped last, so that the next holder finds the interface free.
+    lock: Fd,
+    ifindex: u32,
+    native: bool,
+}
+
+impl XdpAttachment {
+    /// Attaches `program` in the driver if `native`, and otherwise in generic mode.
+    pub(super) fn new(
+        program: &Fd,
+        ifindex: u32,
+        native: bool,
+        lock: &Fd,
+        min_fd: RawFd,
+    ) -> Result<Self, OpenError> {
+        let lock = lock.copy_above(min_fd).to("lock the interface")?;
+        let mode = if native { DRV_MODE } else { SKB_MODE };
+        let attach = || bpf::link(program, ifindex, bpf::ATTACH_XDP, mode);
+        let link = retry_while_busy(Duration::from_millis(100), attach);
+        Ok(Self(Arc::new(Attached {
+            link: or_busy(link, "attach the XDP program")?.raised(min_fd),
+            lock,
+            ifindex,
+            native,
+        })))
+    }
+
+    pub(super) fn replace_program(&self, program: &Fd) -> Result<Self, OpenError> {
+        bpf::update_link(&self.0.link, program).to("replace the XDP program")?;
+        Ok(self.clone())
+    }
+
+    pub(super) fn lock(&self) -> &Fd {
+        &self.0.lock
+    }
+
+    /// Whether the program runs in the driver.
+    pub(in crate::linux) fn is_native(&self) -> bool {
+        self.0.native
+    }
+
+    /// The index of its interface.
+    pub fn ifindex(&self) -> u32 {
+        self.0.ifindex
+    }
+
+    /// Its descriptors, which its ring lists too.
+    pub fn descriptors(&self) -> [RawFd; 2] {
+        [self.0.link.raw(), self.0.lock.raw()]
+    }
+}
+
+/// Claims an interface's `xdp` queues among the users of this crate.
+///
+/// An abstract socket's name belongs to one network namespace, and is freed when its holder dies.
+pub(super) fn lock(ifindex: u32) -> Result<Fd, OpenError> {
+    let socket = Fd::socket(libc::AF_UNIX, libc::SOCK_STREAM, 0).to("open a socket")?;
+    let name = format!("\0xlio-ring/xdp/{ifindex}");
+    let address = [&(libc::AF_UNIX as u16).to_ne_bytes(), name.as_bytes()].concat();
+    match socket.bind(&address[..]) {
+        Err(error) if errno(&error) == libc::EADDRINUSE => Err(OpenError::Held),
+        result => result.map(|()| socket).to("lock the interface"),
+    }
+}
+
+fn is_busy(error: &io::Error) -> bool {
+    matches!(errno(error), libc::EBUSY | libc::EEXIST)
+}
+
+pub(super) fn or_busy<T>(result: io::Result<T>, action: &'static str) -> Result<T, OpenError> {
+    match result {
+        Err(error) if is_busy(&error) => Err(OpenError::Busy),
+        result => result.to(action),
+    }
+}
+
+/// The kernel frees a closed socket's queue, or a dead process's program, a moment later.
+pub(super) fn retry_while_busy<T>(
+    limit: Duration,
+    attempt: impl Fn() -> io::Result<T>,
+) -> io::Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(error) if is_busy(&error) && start.elapsed() < limit => {
+                let pause = libc::timespec {
+                    tv_sec: 0,
+                    tv_nsec: 2_000_000,
+                };
+                // SAFETY: the kernel only reads `pause`.
+                let _ = unsafe { syscall!(SYS_nanosleep, &raw const pause, 0) };
+            }
+            result => return result,
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The keeper's part in one process's rings.
+
+use std::collections::BTreeMap;
+
+use xlio_ring::{AnyRing, Backend, Flow, RingOptions, RingParts, Steering, XdpAttachment};
+
+use super::adapter_rules::AdapterRules;
+use super::session::refusal;
+use crate::error::Step;
+use crate::{Error, Severity};
+
+enum Ring {
+    /// The keeper has opened it, and keeps the choice of its flows.
+    Split(Steering),
+    /// An `mlx5` ring that the process opened while it could.
+    Adapter(AdapterRules),
+    /// It is closed, and its XDP program waits for the next ring with this number.
+    Closed(XdpAttachment),
+}
+
+/// By the numbers that the process has given them.
+#[derive(Default)]
+pub(super) struct Rings(BTreeMap<u32, Ring>);
+
+impl Rings {
+    /// The number is free, or its ring is closed.
+    pub(super) fn open(
+        &mut self,
+        number: u32,
+        interface: u32,
+        backend: Option<Backend>,
+    ) -> Result<RingParts, Error> {
+        let mut options = RingOptions::new(interface);
+        options.backend = backend;
+        if let Some(Ring::Closed(attachment)) = self.0.get(&number) {
+            options.xdp_attachment = Some(attachment.clone());
+        }
+        let (parts, steering) = AnyRing::open_split(&options)
+            .map_err(|error| Error::new(Severity::Never, error.to_string()))?;
+        self.0.insert(number, Ring::Split(steering));
+        Ok(parts)
+    }
+
+    pub(super) fn delegate_rules(&mut self, number: u32, interface: u32) -> Result<(), Error> {
+        self.0
+            .insert(number, Ring::Adapter(AdapterRules::new(interface)?));
+        Ok(())
+    }
+
+    /// Gives its flows back to the kernel. A program in the driver stays, since detaching it may
+    /// reset the link.
+    pub(super) fn close(&mut self, number: u32) {
+        let attachment = match self.0.remove(&number) {
+            Some(Ring::Split(steering)) => steering.xdp_attachment(),
+            Some(Ring::Closed(attachment)) => Some(attachment),
+            _ => None,
+        };
+        self.0
+            .extend(attachment.map(|attachment| (number, Ring::Closed(attachment))));
+    }
+
+    pub(super) fn steer(&mut self, number: u32, flow: Flow) -> Result<(), Error> {
+        match self.0.get_mut(&number) {
+            Some(Ring::Split(steering)) => steering.steer(&flow).step("steering")?,
+            _ => self.adapter(number)?.allow(flow),
+        }
+        Ok(())
+    }
+
+    pub(super) fn unsteer(&mut self, number: u32, flow: Flow) -> Result<(), Error> {
+        match self.0.get_mut(&number) {
+            Some(Ring::Split(steering)) => steering.unsteer(&flow).step("unsteering")?,
+            _ => self.adapter(number)?.disallow(flow),
+        }
+        Ok(())
+    }
+
+    pub(super) fn adapter(&mut self, number: u32) -> Result<&mut AdapterRules, Error> {
+        match self.0.get_mut(&number) {
+            Some(Ring::Adapter(rules)) => Ok(rules),
+            _ => Err(refusal("a ring that it does not know")),
+        }
+    }
+}
