@@ -190,6 +190,22 @@ impl<'a> Entry<'a> {
         }
     }
 
+    /// A copy for an endpoint that will connect to `name`.
+    pub fn with_destination(self, name: &[u8]) -> io::Result<Infos> {
+        let copy = self.to_owned()?;
+        // SAFETY: the copy is ours, and libfabric frees its addresses with `free`.
+        unsafe {
+            let address = libc::malloc(name.len());
+            if address.is_null() {
+                return Err(io::ErrorKind::OutOfMemory.into());
+            }
+            name.as_ptr().copy_to(address.cast(), name.len());
+            libc::free(mem::replace(&mut (*copy.0).dest_addr, address));
+            (*copy.0).dest_addrlen = name.len();
+        }
+        Ok(copy)
+    }
+
     /// Reads one of the entry's own strings.
     fn text(self, text: *const c_char) -> Option<String> {
         // SAFETY: one that is not null is a C string.
