@@ -133,13 +133,18 @@ impl Domain {
 
     /// Opens a flow for reading.
     pub fn reader(&self, id: Uuid) -> Result<Reader> {
+        self.flow(id, false).map(Reader::new)
+    }
+
+    /// Opens a flow, and takes no lock.
+    pub(crate) fn flow(&self, id: Uuid, writable: bool) -> Result<Flow> {
         let directory = self.directory(id);
-        match Flow::open(&directory, false) {
+        match Flow::open(&directory, writable) {
             Err(_) if !directory.exists() => Err(Error::NoFlow(format!(
                 "{} has no flow {id}",
                 self.path.display()
             ))),
-            opened => opened.map(Reader::new),
+            opened => opened,
         }
     }
 

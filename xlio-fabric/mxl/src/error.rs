@@ -64,15 +64,20 @@ pub(crate) fn invalid(text: impl Into<String>) -> Error {
     Error::Invalid(text.into())
 }
 
-/// Names the action and the file that an error of the system belongs to.
-pub(crate) trait Doing<T> {
-    fn doing(self, action: &str, path: &std::path::Path) -> Result<T>;
+/// Names the action that an error of the system belongs to.
+pub(crate) trait Doing<T>: Sized {
+    fn trying(self, action: impl fmt::Display) -> Result<T>;
+
+    /// For an action on a file.
+    fn doing(self, action: &str, path: &std::path::Path) -> Result<T> {
+        self.trying(format_args!("{action} {}", path.display()))
+    }
 }
 
 impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
-    fn doing(self, action: &str, path: &std::path::Path) -> Result<T> {
+    fn trying(self, action: impl fmt::Display) -> Result<T> {
         self.map_err(|source| Error::System {
-            action: format!("{action} {}", path.display()),
+            action: action.to_string(),
             source: source.into(),
         })
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
 
 use crate::error::{Doing, Error, Result, require};
-use crate::mapped::Mapped;
+use crate::mapped::{Mapped, Mapping};
 use crate::{Definition, Format, Interlace, WriterOptions, time};
 
 const DATA_SIZE: usize = 2064;
@@ -21,7 +21,7 @@ const INODE: usize = 2048;
 const COUNTER: usize = 2056;
 
 /// Where a grain's index, flags, size and slice counts begin.
-pub(crate) const GRAIN_STATE: usize = 8;
+const GRAIN_STATE: usize = 8;
 const GRAIN_FLAGS: usize = 16;
 const GRAIN_VALID: usize = 26;
 pub(crate) const PAYLOAD: usize = 8192;
@@ -264,12 +264,7 @@ impl Layout {
         if let Ring::Grains { slices, .. } = self.ring {
             make("access", 0, &[])?;
             fs::create_dir(directory.join("grains")).doing("create grains in", directory)?;
-            header = [
-                &1u32.to_le_bytes()[..],
-                &4096u32.to_le_bytes(),
-                &grain_state(0, self.ring.unit_size(), slices),
-            ]
-            .concat();
+            header = grain_header(Slot::opened(0), self.ring.unit_size(), slices);
         }
         self.media_files()
             .iter()
@@ -277,14 +272,16 @@ impl Layout {
     }
 }
 
-/// The header, from [`GRAIN_STATE`] on, of a grain that has been opened and has no valid slice.
-pub(crate) fn grain_state(index: u64, size: usize, slices: u16) -> Vec<u8> {
+/// The fields at the start of a grain's file, for a grain of `size` bytes in `slices` slices.
+pub(crate) fn grain_header(slot: Slot, size: usize, slices: u16) -> Vec<u8> {
     [
-        &index.to_le_bytes()[..],
-        &[0; 4],
+        &1u32.to_le_bytes()[..],
+        &4096u32.to_le_bytes(),
+        &slot.index.to_le_bytes(),
+        &u32::from(slot.is_invalid).to_le_bytes(),
         &(size as u32).to_le_bytes(),
         &slices.to_le_bytes(),
-        &[0; 2],
+        &slot.valid.to_le_bytes(),
     ]
     .concat()
 }
@@ -295,6 +292,30 @@ pub(crate) struct Slot {
     pub index: u64,
     pub is_invalid: bool,
     pub valid: u16,
+}
+
+impl Slot {
+    /// A grain that has no valid slice yet.
+    pub fn opened(index: u64) -> Self {
+        Self {
+            index,
+            is_invalid: false,
+            valid: 0,
+        }
+    }
+
+    pub fn invalid(index: u64) -> Self {
+        Self {
+            is_invalid: true,
+            ..Self::opened(index)
+        }
+    }
+}
+
+/// Whether a grain's header is that of a grain of `size` bytes in `slices` slices.
+pub(crate) fn header_fits(grain: &Mapping, size: usize, slices: u16) -> bool {
+    let word = |offset| grain.field::<AtomicU32>(offset).load(Relaxed);
+    word(0) == 1 && word(20) as usize == size && word(24) as u16 == slices
 }
 
 /// An open flow: what its readers and writers have in common.
@@ -356,12 +377,8 @@ impl Flow {
             .collect::<Result<_>>()?;
         if let Ring::Grains { slices, .. } = ring {
             for grain in &media {
-                let word = |offset| grain.field::<AtomicU32>(offset).load(Relaxed);
-                let is_sound = word(0) == 1
-                    && word(20) as usize == ring.unit_size()
-                    && word(24) as u16 == slices;
                 require!(
-                    is_sound,
+                    header_fits(grain, ring.unit_size(), slices),
                     "{} is inconsistent: its header does not fit the flow",
                     grain.path.display()
                 );
@@ -500,11 +517,11 @@ impl Flow {
             "{bytes} bytes are not whole samples of {channels} channels"
         );
         require!(
-            count <= length / 2 && count as u64 <= head,
-            "{count} samples are more than half the ring, or than the head"
+            count <= length / 2,
+            "{count} samples are more than half the ring"
         );
         self.media[0].check()?;
-        let start = ((head - count as u64) % length as u64) as usize;
+        let start = ((head % length as u64) as usize + length - count) % length;
         let first = count.min(length - start);
         let pieces = (0..channels).flat_map(move |channel| {
             let piece = |at: usize, from: usize, to: usize| {

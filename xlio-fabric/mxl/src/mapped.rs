@@ -1,12 +1,13 @@
 //! A file that other processes change while we have it mapped.
 
 use std::fs::{File, OpenOptions};
+use std::ops::Deref;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::ptr;
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
+use std::{io, ptr};
 
-use rustix::mm::{MapFlags, ProtFlags};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use crate::error::{Doing, Result, require};
 
@@ -16,17 +17,22 @@ impl Field for AtomicU16 {}
 impl Field for AtomicU32 {}
 impl Field for AtomicU64 {}
 
-pub struct Mapped {
-    pub file: File,
-    pub path: PathBuf,
+/// Memory that others change while we have it mapped.
+pub struct Mapping {
     start: *mut u8,
     pub len: usize,
 }
 
+pub struct Mapped {
+    pub file: File,
+    pub path: PathBuf,
+    mapping: Mapping,
+}
+
 // SAFETY: the mapping belongs to no thread, and is reached only through atomics and raw copies.
-unsafe impl Send for Mapped {}
+unsafe impl Send for Mapping {}
 // SAFETY: as above.
-unsafe impl Sync for Mapped {}
+unsafe impl Sync for Mapping {}
 
 impl Mapped {
     /// Maps a file that must have exactly `len` bytes.
@@ -38,27 +44,43 @@ impl Mapped {
             .open(path)
             .doing("open", path)?;
         check_size(&file, path, len)?;
-        let protection = if writable {
-            ProtFlags::READ | ProtFlags::WRITE
-        } else {
-            ProtFlags::READ
-        };
-        // SAFETY: the kernel chooses a free address.
-        let start = unsafe {
-            rustix::mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, &file, 0)
-        }
-        .doing("map", path)?;
         Ok(Self {
+            mapping: Mapping::of(&file, len, writable).doing("map", path)?,
             file,
             path: path.into(),
-            start: start.cast(),
-            len,
         })
     }
 
     /// Fails if the file has been cut since, when touching it would raise SIGBUS.
     pub fn check(&self) -> Result<()> {
         check_size(&self.file, &self.path, self.len)
+    }
+}
+
+impl Deref for Mapped {
+    type Target = Mapping;
+
+    fn deref(&self) -> &Mapping {
+        &self.mapping
+    }
+}
+
+impl Mapping {
+    pub fn of(file: &File, len: usize, writable: bool) -> io::Result<Self> {
+        let mut protection = ProtFlags::READ;
+        protection.set(ProtFlags::WRITE, writable);
+        // SAFETY: the kernel chooses a free address.
+        let start = unsafe { mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, 0) }?;
+        let start = start.cast();
+        Ok(Self { start, len })
+    }
+
+    pub fn zeroed(len: usize) -> io::Result<Self> {
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: as above.
+        let start = unsafe { mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) }?;
+        let start = start.cast();
+        Ok(Self { start, len })
     }
 
     pub fn range(&self, offset: usize, len: usize) -> *mut u8 {
@@ -81,6 +103,16 @@ impl Mapped {
         }
     }
 
+    /// Copies a range of another mapping to the same place in this one.
+    pub fn copy_from(&self, other: &Self, bytes: std::ops::Range<usize>) {
+        let (start, len) = (bytes.start, bytes.len());
+        // SAFETY: the range is inside both mappings. Callers check afterwards for a writer.
+        unsafe {
+            self.range(start, len)
+                .copy_from(other.range(start, len), len)
+        }
+    }
+
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         // SAFETY: the range is inside the mapping, which is a writer's.
         unsafe {
@@ -100,7 +132,7 @@ fn check_size(file: &File, path: &Path, len: usize) -> Result<()> {
     Ok(())
 }
 
-impl Drop for Mapped {
+impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is this mapping, and nothing borrows it.
         let _ = unsafe { rustix::mm::munmap(self.start.cast(), self.len) };

@@ -118,6 +118,7 @@ impl Reader {
     /// channel 1 and so on.
     pub fn samples(&self, head: u64, planar: &mut [u8], timeout: Duration) -> Result<()> {
         let (count, pieces) = self.pieces(head, planar.len())?;
+        require!(count <= head, "{count} samples are more than the head");
         let is_kept = |newest: u64| match self.layout().ring {
             Ring::Samples { length, .. }
                 if head - count < newest.saturating_sub(length as u64 / 2) =>

@@ -21,26 +21,11 @@ pub fn load<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> 
         "{} is larger than 1 MiB",
         path.display()
     );
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(
-            &bytes
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(unit)
-                .collect::<Vec<_>>(),
-        )
-        .ok()
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let parsed = match is_malformed {
+        true => Err(invalid("it is not UTF-8 text")),
+        false => parse(&text),
     };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let parsed = text
-        .ok_or_else(|| invalid("it is not UTF-8 text"))
-        .and_then(|text| parse(&text));
     parsed.map_err(|error| invalid(format!("{}: {error}", path.display())))
 }
 
@@ -55,7 +40,7 @@ pub fn json<T: DeserializeOwned>(what: &str, text: &str) -> Result<T> {
 }
 
 /// A whole number, which JSON may also spell `48000.0`.
-#[derive(Clone, Copy, serde::Deserialize)]
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 #[serde(try_from = "f64")]
 pub struct Whole(pub u32);
 

@@ -28,20 +28,44 @@ impl Writer {
     pub fn open_grain(&mut self, index: u64) -> Result<OpenGrain<'_>> {
         self.grains()?;
         self.grain_file(index).check()?;
-        self.set_slot(Slot {
-            index,
-            is_invalid: false,
-            valid: 0,
-        });
+        self.set_slot(Slot::opened(index));
         Ok(OpenGrain {
             writer: self,
             index,
         })
     }
 
-    /// Publishes a slot. Readers of upstream's SDK do not look at a slot's index, so every grain
-    /// that the new head makes readable and that is not there is marked invalid first.
     pub(crate) fn commit(&mut self, slot: Slot) -> Result<()> {
+        self.store_grain(slot)?;
+        self.publish_grain(slot.index);
+        Ok(())
+    }
+
+    pub(crate) fn publish_grain(&mut self, index: u64) {
+        let (now, accessed) = (time::now(), accessed(self));
+        self.data.field::<AtomicU64>(LAST_WRITE).store(now, Relaxed);
+        if std::mem::replace(&mut self.accessed, accessed) != accessed {
+            self.data.field::<AtomicU64>(LAST_READ).store(now, Relaxed);
+        }
+        self.publish(index);
+    }
+
+    /// Commits the samples before `head`: those of channel 0, then of channel 1 and so on, at most
+    /// half the ring. Samples that were skipped become silence.
+    pub fn write_samples(&mut self, head: u64, planar: &[u8]) -> Result<()> {
+        let count = self.pieces(head, planar.len())?.0;
+        require!(count <= head, "{count} samples are more than the head");
+        self.store_samples(head, planar, self.head()?)?;
+        self.publish(head);
+        Ok(())
+    }
+}
+
+/// The steps of a commit that come before the head moves.
+impl Flow {
+    /// Readers of upstream's SDK do not look at a slot's index, so every grain that the new head
+    /// will make readable and that is not there is marked invalid.
+    pub(crate) fn store_grain(&self, slot: Slot) -> Result<()> {
         let (count, slices, _) = self.grains()?;
         require!(
             slot.valid <= slices,
@@ -53,31 +77,24 @@ impl Writer {
             self.media.iter().try_for_each(|grain| grain.check())?;
             for index in slot.index.saturating_sub(count - 1)..slot.index {
                 let found = self.slot(index);
+                // An initiator may have begun on the slot's next grain, whose header is all that
+                // the SDK's protocol says of it.
+                let is_arriving = found.index > head && found.index.wrapping_sub(index) == count;
                 // Beyond the old head, a grain without slices was opened and never committed.
-                if found.index != index || (index > head && found.valid == 0) {
-                    self.set_slot(Slot {
-                        index,
-                        is_invalid: true,
-                        valid: 0,
-                    });
+                let is_missing = found.index != index || (index > head && found.valid == 0);
+                if is_missing && !is_arriving {
+                    self.set_slot(Slot::invalid(index));
                 }
             }
         }
         self.set_slot(slot);
-        let (now, accessed) = (time::now(), accessed(self));
-        self.data.field::<AtomicU64>(LAST_WRITE).store(now, Relaxed);
-        if std::mem::replace(&mut self.accessed, accessed) != accessed {
-            self.data.field::<AtomicU64>(LAST_READ).store(now, Relaxed);
-        }
-        self.publish(slot.index);
         Ok(())
     }
 
-    /// Commits the samples before `head`: those of channel 0, then of channel 1 and so on, at most
-    /// half the ring. Samples that were skipped become silence.
-    pub fn write_samples(&mut self, head: u64, planar: &[u8]) -> Result<()> {
+    /// Also silences whatever lies between the last batch, which ended at `earlier`, and this one.
+    pub(crate) fn store_samples(&self, head: u64, planar: &[u8], earlier: u64) -> Result<()> {
         let (count, pieces) = self.pieces(head, planar.len())?;
-        let (start, earlier) = (head - count, self.head()?);
+        let start = head.saturating_sub(count);
         if let Ring::Samples { length, .. } = self.layout().ring
             && earlier != 0
             && (start > earlier || head < earlier)
@@ -90,7 +107,6 @@ impl Writer {
                 .for_each(|(offset, range)| self.media[0].write(offset, &silence[range]));
         }
         pieces.for_each(|(offset, range)| self.media[0].write(offset, &planar[range]));
-        self.publish(head);
         Ok(())
     }
 }
@@ -147,10 +163,6 @@ impl OpenGrain<'_> {
 
     /// Publishes the grain as invalid: time moves on, and the payload is not to be used.
     pub fn commit_invalid(self) -> Result<()> {
-        self.writer.commit(Slot {
-            index: self.index,
-            is_invalid: true,
-            valid: 0,
-        })
+        self.writer.commit(Slot::invalid(self.index))
     }
 }

@@ -13,7 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use rustix::time::{ClockId, clock_gettime};
 use xlio_mxl::fabrics::{
-    self, Arrival, Config, Initiator, Interface, Statistics, Status, Target, TargetId, TargetInfo,
+    self, Arrival, Config, Initiator, Interface, Protocol, Statistics, Status, Target, TargetId,
+    TargetInfo,
 };
 use xlio_mxl::{Definition, Domain, Flow, Ring, WriterOptions};
 
@@ -40,8 +41,8 @@ struct Arguments {
     /// efa, verbs, tcp, shm or ofi:NAME [default: the first of those that is here; for an initiator, its target's]
     #[arg(short, long)]
     provider: Option<String>,
-    /// The local address [default: chosen automatically]
-    #[arg(short, long, value_name = "ADDRESS")]
+    /// The local address, or its device [default: chosen automatically]
+    #[arg(short, long, value_name = "ADDRESS|DEVICE")]
     node: Option<String>,
     /// The local port, or for shm a name [default: chosen automatically]
     #[arg(short, long)]
@@ -182,12 +183,19 @@ fn receive(arguments: &Arguments, domain: &Domain) -> Result<()> {
         )
         .with_context(|| format!("cannot write {path}"))?;
     }
-    say!("Listening at {}", target.info().address());
+    say!("Listening at {}", target.info());
+    if let Some(address) = target.info().sdk_address() {
+        say!("Listening at {address} for the SDK's protocol");
+    }
     say!("Target info:  {}", target.info().to_base64());
     let (mut meter, mut refusal) = (Meter::new(target.flow()), String::new());
     while !is_stopped() {
         match target.progress(TICK)? {
             Some(Arrival::Connected(address)) => say!("Connected to {address}"),
+            Some(Arrival::ConnectedBySdk(address)) => {
+                let address = address.map_or("an initiator".into(), |it| it.to_string());
+                say!("Connected to {address} by the SDK's protocol");
+            }
             Some(Arrival::Disconnected) => say!("The initiator has gone"),
             Some(Arrival::Refused(reason)) if reason != refusal => {
                 say!("Refused an initiator: {reason}");
@@ -202,7 +210,7 @@ fn receive(arguments: &Arguments, domain: &Domain) -> Result<()> {
     Ok(())
 }
 
-/// Whoever waits for a new file never sees half of it. What is there already, be it a link or a
+/// A new file is private, since it holds the keys, and nobody sees half of it. What is there already, be it a link or a
 /// pipe, is written through.
 fn save(path: &str, text: &str) -> std::io::Result<()> {
     if fs::symlink_metadata(path).is_ok() {
@@ -212,7 +220,7 @@ fn save(path: &str, text: &str) -> std::io::Result<()> {
     let mut file = OpenOptions::new()
         .write(true)
         .create_new(true)
-        .mode(0o644)
+        .mode(0o600)
         .open(&temporary)?;
     file.write_all(text.as_bytes())
         .and_then(|()| fs::rename(&temporary, path))
@@ -294,7 +302,7 @@ fn send(arguments: &Arguments, domain: &Domain) -> Result<()> {
                 .target(id)
                 .map(|(_, total)| total)
                 .unwrap_or_default(),
-            &format!(" | {}", info.address()),
+            &format!(" | {info}"),
         );
     }
     Ok(())
@@ -305,10 +313,14 @@ impl Destination<'_> {
         let Some((status, statistics)) = initiator.target(self.id) else {
             return;
         };
-        let address = self.info.address();
+        let address = &self.info;
         if *status != self.status {
             self.status = status.clone();
             match status {
+                Status::Connected if initiator.protocol(self.id) == Some(Protocol::Sdk) => {
+                    let address = self.info.sdk_address().unwrap_or_default();
+                    say!("Connected to {address} by the SDK's protocol");
+                }
                 Status::Connected => say!("Connected to {address}"),
                 Status::Down(reason) | Status::Mismatched(reason) => {
                     eprintln!("Not connected to {address}: {reason}")
@@ -317,18 +329,15 @@ impl Destination<'_> {
             }
         }
         self.meter.show(statistics, &format!(" | {address}"));
-        // A target that has moved has rewritten its file.
+        // A target that has moved, or has other keys, has rewritten its file.
         if self.status != Status::Connected
             && let Ok(info) = read_info(self.argument)
-            && (info.address() != address || info.flow() != self.info.flow())
+            && info != self.info
         {
-            initiator.remove_target(self.id);
-            if let Ok(id) = initiator
-                .add_target(&info)
-                .or_else(|_| initiator.add_target(&self.info))
-            {
-                (self.id, self.info, self.meter) = (id, info, Meter::new(initiator.flow()));
+            if let Err(error) = initiator.update_target(self.id, &info) {
+                eprintln!("Cannot use the new {}: {error}", self.argument);
             }
+            self.info = info;
         }
     }
 }

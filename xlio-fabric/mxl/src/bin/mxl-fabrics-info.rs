@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use xlio_mxl::Domain;
-use xlio_mxl::fabrics::{interfaces, provider_name};
+use xlio_mxl::fabrics::{capabilities, interfaces, provider_name};
 
 use crate::common::say;
 
@@ -22,8 +22,8 @@ struct Arguments {
     /// any, efa, verbs, tcp, shm, ofi, or ofi:NAME for one of libfabric's providers
     #[arg(short, long, default_value = "any")]
     provider: String,
-    /// Only interfaces at this address
-    #[arg(short, long, value_name = "ADDRESS")]
+    /// Only interfaces at this address, or on this device
+    #[arg(short, long, value_name = "ADDRESS|DEVICE")]
     node: Option<String>,
     /// Also show limits, capabilities and attributes
     #[arg(short, long)]
@@ -56,9 +56,24 @@ fn main() -> ExitCode {
             say!("interface {provider}-{number}");
             say!("  provider:      {provider}");
             say!("  node:          {node}");
-            say!("  max message:   {} bytes", xlio_fabric::MAX_TRANSFER);
-            say!("  capabilities:  BLOCKING_OPERATIONS|REMOTE_WRITE|SEND_RECEIVE");
-            say!("  info:\n    device_name: {device}");
+            let found = capabilities(&interface);
+            // Where libfabric cannot sleep, the library polls.
+            let names = [
+                (true, "BLOCKING_OPERATIONS"),
+                (found.remote_write, "REMOTE_WRITE"),
+                (found.send_receive, "SEND_RECEIVE"),
+            ];
+            let names: Vec<_> = names.iter().filter(|it| it.0).map(|it| it.1).collect();
+            say!("  max message:   {} bytes", found.max_message);
+            say!("  capabilities:  {}", names.join("|"));
+            say!("  info:");
+            for (name, value) in found.attributes {
+                match (name, value.as_f64(), value.as_str()) {
+                    ("link_speed", Some(bits), _) => say!("    {name}: {} gbit/s", bits / 1e9),
+                    (_, _, Some(text)) => say!("    {name}: {text}"),
+                    _ => say!("    {name}: {value}"),
+                }
+            }
         }
         Ok(())
     })

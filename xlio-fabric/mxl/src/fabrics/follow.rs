@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Initiator;
-use super::initiator::Source;
+use super::link::Failure;
 use crate::error::{Error, Result};
 use crate::{Domain, Ring};
 
@@ -100,13 +100,12 @@ impl Initiator {
         match domain.reader(old.definition().id()) {
             Err(Error::NoFlow(_)) => std::thread::sleep(patience),
             reader => {
-                self.source = Source::new(reader?, &self.station)?;
-                self.position = None;
                 // Its geometry has to be checked again.
                 for route in self.routes.values_mut() {
-                    route.say_goodbye(&self.station);
-                    route.hang_up(&self.station, "the source has restarted");
+                    route.disconnect(Failure::Lost("the source has restarted".into()));
                 }
+                self.source.replace(reader?)?;
+                self.position = None;
             }
         }
         Ok(())

@@ -1,56 +1,65 @@
 //! The sending side.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use xlio_fabric::{Access, Region};
-
 use super::follow::Position;
-use super::message::{Event, Station};
-use super::route::{Job, Route};
-use super::{Config, Statistics, Status, TargetInfo};
-use crate::error::{Error, Result, require};
+use super::route::{Route, has_fallback};
+use super::sender::{Batch, Origin};
+use super::{
+    Config, POLL_INTERVAL, Protocol, Statistics, Status, TargetInfo, native, provider_name, sdk,
+};
+use crate::error::{Error, Result, invalid, require};
 use crate::{Flow, Reader, Ring, time};
 
 /// With every target's window full, the endpoint's queue still is not.
 const MAX_TARGETS: usize = 24;
-/// How often targets that are down get attention.
-const TICK: Duration = Duration::from_millis(50);
 
 /// Names one of an initiator's targets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TargetId(u64);
 
+/// The flow, and the two transports that have it registered. libfabric's part is set up when a
+/// target needs it.
 pub(super) struct Source {
     pub reader: Reader,
-    /// Each grain's file, which is sent from where it lies.
-    pub regions: Vec<Region>,
+    pub native: native::Source,
+    sdk: Option<sdk::Source>,
+    sdk_grains: Option<Arc<[sdk::SourceGrain]>>,
+    config: Config,
 }
 
 impl Source {
-    pub fn new(reader: Reader, station: &Station) -> Result<Self> {
-        let grains = reader.media.iter().filter(|_| reader.grains().is_ok());
-        let register = |grain: &crate::mapped::Mapped| {
-            let map = |file: &File| station.domain.map_file(file, grain.len, Access::empty());
-            // Before Linux 6.2 an adapter cannot pin a shared mapping that is read-only.
-            map(&grain.file).or_else(|error| {
-                match File::options().read(true).write(true).open(&grain.path) {
-                    Ok(file) => map(&file),
-                    Err(_) => Err(error),
-                }
-            })
+    pub fn sdk(&mut self) -> Result<&sdk::Source> {
+        let sdk = match self.sdk.take() {
+            Some(sdk) => sdk,
+            None => sdk::Source::open(&self.config, &self.reader)?,
         };
-        let regions = grains.map(register).collect::<xlio_fabric::Result<_>>()?;
-        Ok(Self { reader, regions })
+        Ok(self.sdk.insert(sdk))
+    }
+
+    pub fn sdk_grains(&mut self) -> Result<Arc<[sdk::SourceGrain]>> {
+        let grains = match (&self.sdk_grains, &self.sdk) {
+            (Some(grains), _) => grains.clone(),
+            (None, Some(sdk)) => sdk.register(&self.reader)?,
+            (None, None) => return Ok(Arc::default()),
+        };
+        Ok(self.sdk_grains.insert(grains).clone())
+    }
+
+    /// Goes on with a flow that has replaced the old one.
+    pub fn replace(&mut self, reader: Reader) -> Result<()> {
+        self.native.register(&reader)?;
+        (self.reader, self.sdk, self.sdk_grains) = (reader, None, None);
+        Ok(())
     }
 }
 
 /// Sends a flow to up to 24 targets. A target that is not connected misses what is sent meanwhile.
 pub struct Initiator {
     pub(super) routes: BTreeMap<TargetId, Route>,
-    pub(super) station: Station,
     pub(super) source: Source,
     pub(super) position: Option<Position>,
     added: u64,
@@ -59,11 +68,15 @@ pub struct Initiator {
 impl Initiator {
     /// Opens an endpoint for sending the reader's flow.
     pub fn new(reader: Reader, config: &Config) -> Result<Self> {
-        let station = Station::open(config, None)?;
         Ok(Self {
             routes: BTreeMap::new(),
-            source: Source::new(reader, &station)?,
-            station,
+            source: Source {
+                native: native::Source::open(config, &reader)?,
+                reader,
+                sdk: None,
+                sdk_grains: None,
+                config: config.clone(),
+            },
             position: None,
             added: 0,
         })
@@ -74,98 +87,156 @@ impl Initiator {
         &self.source.reader
     }
 
-    /// Adds a target. Connecting, and reconnecting, happen during progress.
+    /// Adds a target, ours or the SDK's. Connecting, and reconnecting, happen during progress.
     pub fn add_target(&mut self, info: &TargetInfo) -> Result<TargetId> {
-        let ours = self.station.endpoint.address().provider();
-        require!(
-            info.address.provider() == ours,
-            "the target uses {}, and the initiator {ours}",
-            info.provider
-        );
-        require!(
-            self.routes
-                .values()
-                .all(|route| route.info.address != info.address),
-            "{} is a target already",
-            info.address
-        );
         require!(
             self.routes.len() < MAX_TARGETS,
             "an initiator has at most {MAX_TARGETS} targets"
         );
+        let id = TargetId(self.added + 1);
+        self.prepare(id, info)?;
         self.added += 1;
-        self.routes
-            .insert(TargetId(self.added), Route::new(info.clone()));
-        Ok(TargetId(self.added))
+        self.routes.insert(id, Route::new(info.clone()));
+        Ok(id)
+    }
+
+    /// Connects anew, to a target that has moved or has other keys. Its statistics go on.
+    pub fn update_target(&mut self, id: TargetId, info: &TargetInfo) -> Result<()> {
+        self.prepare(id, info)?;
+        let route = (self.routes.get_mut(&id)).ok_or_else(|| invalid("there is no such target"))?;
+        let mut sender = std::mem::take(&mut route.sender);
+        sender.disconnect();
+        *route = Route::new(info.clone());
+        route.sender = sender;
+        Ok(())
+    }
+
+    /// Checks that target `id` can be at `info`.
+    fn prepare(&mut self, id: TargetId, info: &TargetInfo) -> Result<()> {
+        let ours = provider_name(&self.source.config.interface);
+        require!(
+            info.provider == ours,
+            "the target uses {}, and the initiator {ours}",
+            info.provider
+        );
+        require!(
+            (self.routes.iter()).all(|(other, it)| *other == id || it.info.address != info.address),
+            "{info} is a target already"
+        );
+        // Loading libfabric takes longer than a grain lasts, so it is not left until a target fails.
+        if info.flow.is_none() {
+            self.source.sdk()?;
+        } else if has_fallback(info)
+            && let Err(error) = self.source.sdk()
+        {
+            tracing::debug!("only the native protocol is available: {error}");
+        }
+        Ok(())
     }
 
     /// Removes a target at once, with whatever is queued for it. False if there is none.
     pub fn remove_target(&mut self, id: TargetId) -> bool {
-        let Some(mut route) = self.routes.remove(&id) else {
-            return false;
-        };
-        route.say_goodbye(&self.station);
-        route.hang_up(&self.station, "removed");
-        true
+        self.routes.remove(&id).is_some()
     }
 
     /// How things stand with a target, and what it has been sent. Here latency ends when the
     /// bytes have landed.
     pub fn target(&self, id: TargetId) -> Option<(&Status, Statistics)> {
-        self.routes
-            .get(&id)
-            .map(|route| (&route.status, route.statistics()))
+        let route = self.routes.get(&id)?;
+        Some((&route.status, route.sender.statistics(self.flow())))
     }
 
-    /// Queues slices of a grain for every target; `0..u16::MAX` is the whole grain. An invalid
-    /// grain goes as such.
+    /// What is spoken with a target that is connected.
+    pub fn protocol(&self, id: TargetId) -> Option<Protocol> {
+        self.routes.get(&id)?.protocol
+    }
+
+    /// Queues committed slices of a grain for every target; `0..u16::MAX` is the whole grain. An
+    /// invalid grain goes as such.
     pub fn send_grain(&mut self, index: u64, slices: Range<u16>) -> Result<()> {
-        let reader = &self.source.reader;
-        let (end, now) = (slices.end.min(reader.grains()?.1), time::now());
+        let end = slices.end.min(self.flow().grains()?.1);
+        self.source.reader.grain(index, end, Duration::ZERO)?;
+        self.queue_grain(index, slices.start..end, Origin::Committed)
+    }
+
+    /// Queues slices of a grain whether or not they have been committed, as the SDK's
+    /// `mxlFabricsInitiatorTransferGrain` does. If its slot holds another grain, it goes as invalid.
+    pub fn transfer_grain(&mut self, index: u64, slices: Range<u16>) -> Result<()> {
+        self.flow().grains()?;
+        self.flow().grain_file(index).check()?;
+        self.queue_grain(index, slices, Origin::Requested)
+    }
+
+    fn queue_grain(&mut self, index: u64, slices: Range<u16>, origin: Origin) -> Result<()> {
+        let flow = self.flow();
+        let total = flow.grains()?.1;
         require!(
-            slices.start <= end,
-            "{slices:?} is not a range of a grain's slices"
+            slices.start <= slices.end && slices.end <= total,
+            "{slices:?} is not a range of a grain's {total} slices"
         );
-        reader.grain(index, end, Duration::ZERO)?;
-        let stamp = if reader.head()? == index {
-            reader.last_write_and_read().0
-        } else {
-            reader.definition().rate().time_of(index)
+        let stamp = match flow.head()? == index {
+            true => flow.last_write_and_read().0,
+            false => flow.definition().rate().time_of(index),
         };
-        self.send(index, slices.start.into()..end.into(), stamp.min(now));
+        self.queue(Batch {
+            index,
+            start: slices.start.into(),
+            end: slices.end.into(),
+            stamp: stamp.min(time::now()),
+            origin,
+        });
         Ok(())
     }
 
-    /// Queues the `count` samples before `head` for every target.
+    /// Queues the `count` committed samples before `head` for every target.
     pub fn send_samples(&mut self, head: u64, count: usize) -> Result<()> {
-        let Ring::Samples { length, .. } = self.flow().layout().ring else {
-            return Err(Error::Invalid("only an audio flow has samples".into()));
-        };
+        let readable = self.check_count(count)?;
         require!(
-            (1..=length / 2).contains(&count) && count as u64 <= head,
-            "{count} samples are none, or more than half the ring"
+            count as u64 <= head,
+            "{count} samples are more than the head"
         );
         match self.flow().head()? {
             newest if head > newest => return Err(Error::TooEarly),
-            newest if newest - (head - count as u64) > length as u64 / 2 => {
-                return Err(Error::TooLate);
-            }
-            _ => self.send(head, 0..count as u64, time::now()),
+            newest if newest - (head - count as u64) > readable => return Err(Error::TooLate),
+            _ => self.queue_samples(head, count, Origin::Committed),
         }
         Ok(())
     }
 
-    fn send(&mut self, index: u64, range: Range<u64>, stamp: u64) {
+    /// Queues them whether or not they have been committed, as the SDK's
+    /// `mxlFabricsInitiatorTransferSamples` does. Those that have been overwritten are not sent.
+    pub fn transfer_samples(&mut self, head: u64, count: usize) -> Result<()> {
+        self.check_count(count)?;
+        self.queue_samples(head, count, Origin::Requested);
+        Ok(())
+    }
+
+    /// Gives the most samples that can be read at once.
+    fn check_count(&self, count: usize) -> Result<u64> {
+        let Ring::Samples { length, .. } = self.flow().layout().ring else {
+            return Err(Error::Invalid("only an audio flow has samples".into()));
+        };
+        require!(
+            (1..=length / 2).contains(&count),
+            "{count} samples are none, or more than half the ring"
+        );
+        Ok(length as u64 / 2)
+    }
+
+    fn queue_samples(&mut self, head: u64, count: usize, origin: Origin) {
+        self.queue(Batch {
+            index: head,
+            start: 0,
+            end: count as u64,
+            stamp: time::now(),
+            origin,
+        });
+    }
+
+    fn queue(&mut self, batch: Batch) {
         for route in self.routes.values_mut() {
-            route.enqueue(
-                Job {
-                    index,
-                    range: range.clone(),
-                    stamp,
-                },
-                self.source.reader.layout().ring,
-            );
-            route.tend(&self.station, &self.source);
+            route.sender.enqueue(batch.clone(), &self.source.reader);
+            route.progress(&mut self.source);
         }
     }
 
@@ -182,47 +253,38 @@ impl Initiator {
     ) -> Result<bool> {
         let start = Instant::now();
         loop {
-            self.routes
-                .values_mut()
-                .for_each(|route| route.tend(&self.station, &self.source));
+            (self.routes.values_mut()).for_each(|route| route.progress(&mut self.source));
             let is_done = self.routes.values().all(&is_done);
-            let left = if is_done {
-                Duration::ZERO
-            } else {
-                timeout.saturating_sub(start.elapsed())
+            let left = match is_done {
+                true => Duration::ZERO,
+                false => timeout.saturating_sub(start.elapsed()).min(POLL_INTERVAL),
             };
-            let Some(event) = self.station.next(left.min(TICK))? else {
-                if left.is_zero() {
-                    return Ok(is_done);
-                }
-                continue;
-            };
-            let session = match &event {
-                Event::Message(session, _) => *session,
-                Event::Done(done) => done.context,
-            };
-            match (
-                self.routes
-                    .values_mut()
-                    .find(|route| route.session == session),
-                event,
-            ) {
-                (Some(route), Event::Message(_, message)) => {
-                    route.on_message(message, &self.station, &self.source)
-                }
-                (Some(route), Event::Done(done)) => {
-                    route.on_done(&done, &self.station, &self.source)
-                }
-                (None, _) => {}
+            let waits_for_sdk = self.routes.values().any(Route::waits_for_sdk);
+            let patience = if waits_for_sdk { Duration::ZERO } else { left };
+            match self.source.native.next_event(patience)? {
+                Some(event) => self.dispatch(event),
+                None if left.is_zero() => return Ok(is_done),
+                None if waits_for_sdk => self.sleep_on_sdk(left),
+                None => {}
             }
         }
     }
-}
 
-impl Drop for Initiator {
-    fn drop(&mut self) {
-        self.routes
-            .values()
-            .for_each(|route| route.say_goodbye(&self.station));
+    fn dispatch(&mut self, event: native::Event) {
+        let is_for = |route: &&mut Route| route.native.as_ref().is_some_and(|it| it.owns(&event));
+        if let Some(route) = self.routes.values_mut().find(is_for) {
+            route.on_native_event(event, &mut self.source);
+        }
+    }
+
+    fn sleep_on_sdk(&self, limit: Duration) {
+        let mut sleep = sdk::Sleep::new(limit);
+        for route in self.routes.values().filter(|route| !route.is_idle()) {
+            match route.sdk.as_ref().filter(|_| route.waits_for_sdk()) {
+                Some(link) => link.arm(&mut sleep),
+                None => sleep.shorten(),
+            }
+        }
+        sleep.run();
     }
 }

@@ -5,26 +5,28 @@ use std::path::PathBuf;
 use std::process::{Child, Command};
 
 use anyhow::{Result, ensure};
+use xlio_mxl::fabrics::TargetInfo;
 use xlio_tests::{Family, Host, Network, guest, wait_until};
 
-const DEMO: &str = env!("CARGO_BIN_EXE_mxl-fabrics-demo");
+pub const DEMO: &str = env!("CARGO_BIN_EXE_mxl-fabrics-demo");
+pub const INFO: &str = env!("CARGO_BIN_EXE_mxl-fabrics-info");
 const FLOW: &str = env!("CARGO_BIN_EXE_mxl-flow");
-const ID: &str = "5FBEC3B1-1B0F-417D-9059-8B94A47197ED";
-const MEDIA: [&str; 3] = [
+pub const ID: &str = "5FBEC3B1-1B0F-417D-9059-8B94A47197ED";
+pub const MEDIA: [&str; 3] = [
     "video --size 320x180 --alpha --interlaced",
     "audio --channels 3",
     "data --rate 50",
 ];
 
 /// A process that is killed when it is dropped.
-struct Running(Child, PathBuf);
+pub struct Running(Child, PathBuf);
 
 impl Running {
-    fn log(&self) -> String {
+    pub fn log(&self) -> String {
         fs::read_to_string(&self.1).unwrap_or_default()
     }
 
-    fn wait_for(&mut self, text: &str, times: usize) -> Result<()> {
+    pub fn wait_for(&mut self, text: &str, times: usize) -> Result<()> {
         let start = std::time::Instant::now();
         while self.log().matches(text).count() < times {
             ensure!(
@@ -37,7 +39,14 @@ impl Running {
         Ok(())
     }
 
-    fn finish(mut self) -> Result<String> {
+    /// Ends it in good order, so that a peer that cannot see it die does not wait for it.
+    pub fn stop(self) -> Result<String> {
+        let id = rustix::process::Pid::from_child(&self.0);
+        rustix::process::kill_process(id, rustix::process::Signal::INT)?;
+        self.finish()
+    }
+
+    pub fn finish(mut self) -> Result<String> {
         ensure!(self.0.wait()?.success(), "{}", self.log());
         Ok(self.log())
     }
@@ -50,7 +59,8 @@ impl Drop for Running {
 }
 
 /// A directory with the flow `flow.json`, its generator, and the domains `0` to `2` and `source`.
-struct Studio<'a> {
+/// Its programs look for libraries in `lib` first.
+pub struct Studio<'a> {
     directory: tempfile::TempDir,
     /// The sender's host and the receivers', unless this is the guest.
     hosts: Option<[&'a Host; 2]>,
@@ -60,7 +70,7 @@ struct Studio<'a> {
 }
 
 impl<'a> Studio<'a> {
-    fn new(hosts: Option<[&'a Host; 2]>, interfaces: &'a str, media: &str) -> Result<Self> {
+    pub fn new(hosts: Option<[&'a Host; 2]>, interfaces: &'a str, media: &str) -> Result<Self> {
         let studio = Self {
             directory: tempfile::tempdir_in("/dev/shm")?,
             hosts,
@@ -69,6 +79,7 @@ impl<'a> Studio<'a> {
             started: 0.into(),
         };
         let root = studio.directory.path();
+        fs::create_dir(root.join("lib"))?;
         for domain in ["0", "1", "2", "source"] {
             fs::create_dir(root.join(domain))?;
             // Enough for a loaded machine.
@@ -86,6 +97,10 @@ impl<'a> Studio<'a> {
         Ok(studio)
     }
 
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
     fn start(&self, host: usize, program: &str, arguments: &str) -> Result<Running> {
         let log = self.directory.path().join(format!(
             "{}.log",
@@ -98,6 +113,8 @@ impl<'a> Studio<'a> {
             .stdout(file.try_clone()?)
             .stderr(file);
         command
+            .env("LD_LIBRARY_PATH", self.path("lib"))
+            .env("XDG_STATE_HOME", self.path("state"))
             .env("XLIO_INTERFACES", self.interfaces)
             .env("FI_XLIO_PEER_TIMEOUT_MS", self.peer_timeout_ms);
         Ok(Running(
@@ -108,11 +125,11 @@ impl<'a> Studio<'a> {
         ))
     }
 
-    fn run(&self, program: &str, arguments: &str) -> Result<String> {
+    pub fn run(&self, program: &str, arguments: &str) -> Result<String> {
         self.start(0, program, arguments)?.finish()
     }
 
-    fn generator(&self) -> Result<Running> {
+    pub fn generator(&self) -> Result<Running> {
         // Video is committed, and so sent, in parts.
         let hints = r#"{"maxCommitBatchSizeHint": 30, "maxSyncBatchSizeHint": 30}"#;
         let is_video =
@@ -129,7 +146,7 @@ impl<'a> Studio<'a> {
         generator.wait_for("Writing", 1).map(|()| generator)
     }
 
-    fn target(&self, number: usize, choice: &str) -> Result<Running> {
+    pub fn target(&self, number: usize, choice: &str) -> Result<Running> {
         let mut target = self.start(
             1,
             DEMO,
@@ -138,12 +155,12 @@ impl<'a> Studio<'a> {
         target.wait_for("Target info:", 1).map(|()| target)
     }
 
-    fn initiator(&self, infos: &str) -> Result<Running> {
+    pub fn initiator(&self, infos: &str) -> Result<Running> {
         self.start(0, DEMO, &format!("-i -d source -f {ID} {infos}"))
     }
 
     /// Checks what arrives. Losses depend on the machine's load, and wrong bytes do not.
-    fn verify(&self, targets: usize) -> Result<()> {
+    pub fn verify(&self, targets: usize) -> Result<()> {
         let start = |number| {
             self.start(
                 0,
@@ -155,6 +172,22 @@ impl<'a> Studio<'a> {
             assert!(verifier?.finish()?.contains("are bit-exact"));
         }
         Ok(())
+    }
+}
+
+impl Drop for Studio<'_> {
+    /// A killed target leaves the file of libfabric's `shm` for its successor.
+    fn drop(&mut self) {
+        for number in 0..3 {
+            let info = TargetInfo::load(self.path(&format!("{number}.json")));
+            let address = info
+                .ok()
+                .and_then(|info| info.sdk_address())
+                .unwrap_or_default();
+            if let Some(name) = address.strip_prefix("fi_ns://") {
+                let _ = fs::remove_file(format!("/dev/shm/{name}"));
+            }
+        }
     }
 }
 
@@ -174,10 +207,7 @@ fn carry(hosts: [&Host; 2], interfaces: &str, choice: &str) -> Result<()> {
             )?;
             initiator.wait_for("Connected to", count)?;
             studio.verify(count)?;
-            // So that a peer that cannot see it die does not wait for it.
-            let id = rustix::process::Pid::from_child(&initiator.0);
-            rustix::process::kill_process(id, rustix::process::Signal::INT)?;
-            assert_eq!(initiator.finish()?.matches("Total:").count(), count);
+            assert_eq!(initiator.stop()?.matches("Total:").count(), count);
         }
     }
     Ok(())
@@ -243,7 +273,7 @@ fn restart_each_side(studio: &Studio, choice: &str) -> Result<[Running; 2]> {
 fn over_verbs_with_restarts() -> Result<()> {
     guest::test(|| {
         let studio = Studio::new(None, "", "video --size 96x16 --rate 10")?;
-        let listing = studio.run(env!("CARGO_BIN_EXE_mxl-fabrics-info"), "-p verbs")?;
+        let listing = studio.run(INFO, "-p verbs")?;
         assert!(listing.contains(&format!(
             "verbs-0 node {} dev {}",
             guest::ADDRESS,
@@ -374,14 +404,7 @@ fn a_full_tmpfs_leaves_nothing_behind() -> Result<()> {
 #[test]
 fn interfaces_are_listed_in_order_and_filtered() -> Result<()> {
     let host = Host::alone()?;
-    let list = |arguments| {
-        anyhow::Ok(
-            host.command(env!("CARGO_BIN_EXE_mxl-fabrics-info"))
-                .words(arguments)
-                .run()?
-                .stdout,
-        )
-    };
+    let list = |arguments| anyhow::Ok(host.command(INFO).words(arguments).run()?.stdout);
     let all = list("-p any")?;
     assert!(
         all.starts_with("interface tcp-0 node 127.0.0.1 dev lo\n")

@@ -383,12 +383,11 @@ fn target_info_has_upstreams_shape_and_survives_pasting() -> Result<()> {
             assert_eq!(&TargetInfo::parse(&text)?, info);
         }
         assert!(TargetInfo::parse(&base64[..100]).is_err());
-        json.as_object_mut().unwrap().remove("flowId");
+        json["regions"][0]["rkey"] = json!("12x");
+        let error = TargetInfo::parse(&json.to_string()).unwrap_err();
         assert!(
-            TargetInfo::parse(&json.to_string())
-                .unwrap_err()
-                .to_string()
-                .contains("upstream")
+            error.to_string().contains("\"12x\" is not a 64-bit number"),
+            "{error}"
         );
         Ok(())
     })
@@ -409,6 +408,7 @@ fn stored_target_info_still_opens() -> Result<()> {
         ),
     ] {
         let info = TargetInfo::parse(text)?;
+        assert_eq!(info.sdk_address(), None);
         assert_eq!(info.flow(), Definition::parse(flow)?.id());
         assert_eq!(info.address().to_string(), address);
         let (stored, now): (Value, Value) = (text.parse()?, info.to_json().parse()?);
@@ -416,6 +416,15 @@ fn stored_target_info_still_opens() -> Result<()> {
             assert_eq!(&now[key], value, "{key}");
         }
     }
+    Ok(())
+}
+
+#[test]
+fn the_sdks_target_info_opens_and_is_written_back_unchanged() -> Result<()> {
+    let text = include_str!("samples/video.sdk_target_info.json");
+    let info = TargetInfo::parse(text)?;
+    assert_eq!(info.sdk_address().as_deref(), Some("tcp://127.0.0.1:13120"));
+    assert_eq!(info.to_json(), text.trim());
     Ok(())
 }
 

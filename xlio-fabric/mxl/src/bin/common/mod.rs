@@ -29,8 +29,8 @@ fn handle(signal: libc::c_int, handler: extern "C" fn(libc::c_int)) {
     }
 }
 
-/// Makes signals end the command in good order. Libraries that libfabric loads install handlers
-/// of their own, so call it again after opening an interface.
+/// Makes signals end the command in good order. libfabric's `shm` installs handlers of its own,
+/// so call it again after opening an interface.
 pub fn catch_signals() {
     extern "C" fn stop(_: libc::c_int) {
         STOPPED.store(true, Ordering::Relaxed);
@@ -50,6 +50,8 @@ pub fn catch_signals() {
 
 pub fn run(command: impl FnOnce() -> anyhow::Result<()>) -> ExitCode {
     use tracing_subscriber::filter::LevelFilter;
+    // SAFETY: there is only this thread yet.
+    unsafe { xlio_mxl::fabrics::disable_registration_cache() };
     let level = std::env::var("MXL_LOG_LEVEL")
         .ok()
         .and_then(|level| level.parse().ok())
@@ -58,6 +60,7 @@ pub fn run(command: impl FnOnce() -> anyhow::Result<()>) -> ExitCode {
         .with_max_level(level)
         .with_writer(std::io::stderr)
         .without_time()
+        .with_target(false)
         .init();
     catch_signals();
     command().map_or_else(

@@ -1,8 +1,11 @@
-//! The messages around the media, and the endpoint that carries both.
+//! The native protocol, which two of our own ends speak over `xlio-fabric`.
 //!
 //! For each grain the initiator writes the slot's header, which withdraws the old grain, and then
 //! the payload. When that has landed and the source still holds the grain, it sends `Grain`, and
 //! the target commits. A slot is not written again until the target has acknowledged that.
+
+mod link;
+mod listener;
 
 use std::time::Duration;
 
@@ -12,32 +15,30 @@ use xlio_fabric::{
     Peer, Receive, Region, Transmit,
 };
 
+pub use self::link::{Link, Source};
+pub use self::listener::Listener;
 use super::Config;
 use crate::time::Rate;
 use crate::{Format, Result};
 
-pub const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// Room for the target info of the longest ring.
 const MAX_MESSAGE: usize = 96 << 10;
 const INBOXES: u64 = 8;
-/// A bounce entry begins with room for a head and a count, as upstream's does.
-pub const ENTRY_HEADER: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
-    /// `flow` and `keys` are the ids in the target info that the initiator has. It is repeated while an
-    /// answer is overdue.
+    /// It is repeated while an answer is overdue. Target info of release 0.1.0 has no `secret`.
     Hello {
         version: u32,
         address: String,
-        flow: String,
-        keys: u64,
+        secret: Option<String>,
         format: Format,
         rate: Rate,
     },
-    /// With the target info, if the initiator's is out of date.
+    /// Target info whose regions have this session's keys.
     Welcome {
-        info: Option<String>,
+        info: String,
     },
     Refusal {
         reason: String,
@@ -68,11 +69,12 @@ pub enum Event {
 }
 
 /// Names one connection to a target. It is also the context of its operations, so it is no inbox.
-pub fn new_session() -> u64 {
+fn new_session() -> u64 {
     crate::domain::random().max(INBOXES)
 }
 
-pub struct Station {
+/// An endpoint, with buffers posted for control messages.
+pub struct Control {
     pub endpoint: Endpoint,
     pub domain: Domain,
     pub peers: AddressVector,
@@ -80,26 +82,26 @@ pub struct Station {
     inboxes: Region,
 }
 
-impl Station {
-    /// Tries `preferred` if the configuration names no service.
-    pub fn open(config: &Config, preferred: Option<&str>) -> Result<Self> {
+impl Control {
+    /// Without a `service` it tries `preferred`, and then takes any.
+    pub fn open(config: &Config, service: Option<&str>, preferred: Option<&str>) -> Result<Self> {
         let domain = Fabric::open(&config.interface).domain(config.options.clone())?;
         let (peers, queue) = (domain.address_vector()?, domain.completion_queue(4096)?);
         let open = |service| domain.endpoint(service, &peers, &queue, &queue);
-        let endpoint = match config.service.as_deref() {
+        let endpoint = match service {
             None => open(preferred).or_else(|_| open(None)),
             service => open(service),
         }?;
         let inboxes = domain.allocate(INBOXES as usize * MAX_MESSAGE, Access::empty())?;
-        let station = Self {
+        let control = Self {
             endpoint,
             domain,
             peers,
             queue,
             inboxes,
         };
-        (0..INBOXES).try_for_each(|inbox| station.post(inbox))?;
-        Ok(station)
+        (0..INBOXES).try_for_each(|inbox| control.post(inbox))?;
+        Ok(control)
     }
 
     fn post(&self, inbox: u64) -> Result<()> {
