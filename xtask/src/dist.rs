@@ -11,6 +11,9 @@ use crate::{execute, root};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SONAME: &str = "libxlio.so.3";
+pub const MXL_SONAME: &str = "libmxl-fabrics.so.1";
+/// The release of the MXL SDK whose interface that library has.
+const MXL_VERSION: &str = "1.2.0";
 
 /// Built files, and the directory that each goes to.
 const PRODUCTS: &[(&str, &str)] = &[("xlio", "bin"), ("xlio_stats", "bin")];
@@ -18,6 +21,7 @@ const PRODUCTS: &[(&str, &str)] = &[("xlio", "bin"), ("xlio_stats", "bin")];
 /// The same for `xlio-fabric`. With `--from`, those that are absent are left out.
 pub const FABRIC_PRODUCTS: &[(&str, &str)] = &[
     ("libxlio-fi.so", "lib/libfabric"),
+    (MXL_SONAME, "lib"),
     ("mxl-fabrics-demo", "bin"),
     ("mxl-fabrics-info", "bin"),
     ("mxl-flow", "bin"),
@@ -111,12 +115,29 @@ fn stage(built: &Path, prefix: &Path) -> Result<()> {
         )?;
     }
     symlink("xlio.1", prefix.join("share/man/man1/xlio_stats.1"))?;
+    if built.join(MXL_SONAME).exists() {
+        symlink(MXL_SONAME, prefix.join("lib/libmxl-fabrics.so"))?;
+        copy(
+            &root().join("xlio-fabric/mxl/c/include"),
+            &prefix.join("include"),
+        )?;
+        pkg_config(prefix, "mxl-fabrics", MXL_VERSION, "The MXL Fabrics API")?;
+    }
+    pkg_config(
+        prefix,
+        "xlio",
+        VERSION,
+        "Sockets on a user-space TCP and UDP stack",
+    )
+}
+
+fn pkg_config(prefix: &Path, library: &str, version: &str, description: &str) -> Result<()> {
     write(
-        &prefix.join("lib/pkgconfig/libxlio.pc"),
+        &prefix.join(format!("lib/pkgconfig/lib{library}.pc")),
         format!(
             "prefix=${{pcfiledir}}/../..\nlibdir=${{prefix}}/lib\nincludedir=${{prefix}}/include\n\n\
-             Name: libxlio\nDescription: Sockets on a user-space TCP and UDP stack\nVersion: {VERSION}\n\
-             Libs: -L${{libdir}} -lxlio\nCflags: -I${{includedir}}\n"
+             Name: lib{library}\nDescription: {description}\nVersion: {version}\n\
+             Libs: -L${{libdir}} -l{library}\nCflags: -I${{includedir}}\n"
         ),
     )
 }
@@ -134,6 +155,7 @@ fn debian(tree: &Path, out: &Path) -> Result<()> {
         format!(
             "Package: xlio\nVersion: {VERSION}\nArchitecture: {architecture}\nMaintainer: XLIO in Rust\n\
              Section: net\nPriority: optional\nDepends: libc6 (>= {libc}), libgcc-s1\n\
+             Suggests: libfabric1\n\
              Conflicts: libxlio, libxlio-dev, libxlio-utils\n\
              Description: sockets on a user-space TCP and UDP stack\n \
              Preload libxlio.so, and an unmodified program's traffic bypasses the kernel.\n \

@@ -85,15 +85,22 @@ fn build() -> Result<PathBuf> {
     Ok(library)
 }
 
-/// Builds libxlio-fi.so and the MXL commands, and returns their directory.
+/// Builds libxlio-fi.so, libmxl-fabrics.so.1 and the MXL commands, and returns their directory.
 fn build_fabric() -> Result<PathBuf> {
-    let cargos = xlio_tests::build_release(&["xlio-fabric-provider", "xlio-mxl"], "libxlio_fi.so")?;
-    // Cargo allows no hyphen in a library's name, and libfabric loads no name without one.
-    let libfabrics = cargos.with_file_name("libxlio-fi.so");
-    let _ = std::fs::remove_file(&libfabrics);
-    std::fs::hard_link(&cargos, &libfabrics)
-        .with_context(|| format!("cannot make {}", libfabrics.display()))?;
-    Ok(cargos.with_file_name(""))
+    let packages = ["xlio-fabric-provider", "xlio-mxl", "xlio-mxl-c"];
+    let built = xlio_tests::build_release(&packages, "libxlio_fi.so")?.with_file_name("");
+    // Cargo allows no hyphen in a library's name, and these are looked for with one.
+    for (cargos, name) in [
+        ("libxlio_fi.so", "libxlio-fi.so"),
+        ("libmxl_fabrics.so", "libmxl-fabrics.so"),
+        ("libmxl_fabrics.so", dist::MXL_SONAME),
+    ] {
+        let link = built.join(name);
+        let _ = std::fs::remove_file(&link);
+        std::fs::hard_link(built.join(cargos), &link)
+            .with_context(|| format!("cannot make {}", link.display()))?;
+    }
+    Ok(built)
 }
 
 /// The workspace's root.

@@ -269,8 +269,11 @@ pub fn run(mut options: Options) -> Result<()> {
         save(mpi::NAME, mpi::run(&crate::build_fabric()?, cpus, rounds)?)?;
     }
     if is_chosen(&options.workloads, mxl::NAME) {
-        let duration = std::time::Duration::from_secs(if options.quick { 5 } else { 60 });
-        save(mxl::NAME, mxl::run(&crate::build_fabric()?, duration)?)?;
+        let seconds = 5 * if options.quick { 1 } else { options.seconds };
+        save(
+            mxl::NAME,
+            mxl::run(&crate::build_fabric()?, rounds, seconds)?,
+        )?;
     }
     if is_chosen(&options.workloads, flex::NAME) {
         save(flex::NAME, flex::run()?)?;

@@ -1,4 +1,4 @@
-//! MXL flows beside a bare copy, and beside upstream's demo if `MXL_UPSTREAM_DEMO` names it.
+//! MXL flows beside a bare copy, and beside the SDK's demo if `MXL_UPSTREAM_DEMO` names it.
 //!
 //! Every figure is taken from outside, from the two flows' files and from `/proc`, so both
 //! programs are measured alike and a flow that stalls shows as loss.
@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use xlio_tests::{Family, Host, Network, Process, Signal, wait_until};
 
 use super::footprint::cpu_time;
+use crate::dist::MXL_SONAME;
 use crate::table;
 
 pub const NAME: &str = "mxl";
@@ -96,14 +97,43 @@ fn cpu(process: &Process) -> Result<f64> {
     Ok(cpu_time(process.id())?.as_secs_f64() * 1e3)
 }
 
+/// A program at one end.
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    Ours,
+    Sdk,
+    /// The SDK's demo on our `libmxl-fabrics.so.1`.
+    SdkOnOurs,
+}
+
+/// A name, the initiator and the target, the provider, and `XLIO_INTERFACES`.
+type Variant = (&'static str, [End; 2], &'static str, &'static str);
+
+const VARIANTS: [Variant; 9] = [
+    ("shm: the SDK", [End::Sdk; 2], "shm", ""),
+    ("shm: ours", [End::Ours; 2], "shm", ""),
+    (
+        "shm: its demo on our library",
+        [End::SdkOnOurs; 2],
+        "shm",
+        "",
+    ),
+    ("tcp: the SDK", [End::Sdk; 2], "tcp", ""),
+    ("tcp: ours", [End::Ours; 2], "tcp", ""),
+    (
+        "tcp: its demo on our library",
+        [End::SdkOnOurs; 2],
+        "tcp",
+        "",
+    ),
+    ("tcp: ours to the SDK", [End::Ours, End::Sdk], "tcp", ""),
+    ("tcp: the SDK to ours", [End::Sdk, End::Ours], "tcp", ""),
+    ("tcp: ours on packet", [End::Ours; 2], "tcp", "veth0:packet"),
+];
+
 /// What [`watch`] gives, and the CPU time of each side for a grain.
-fn carry(
-    flow: &Path,
-    demo: &Path,
-    provider: &str,
-    interfaces: &str,
-    duration: Duration,
-) -> Result<Vec<f64>> {
+fn carry(built: &Path, sdk: &Path, variant: Variant, duration: Duration) -> Result<Vec<f64>> {
+    let ((_, [sender, receiver], provider, interfaces), flow) = (variant, &built.join("mxl-flow"));
     let (net, directory) = (Network::new()?, tempfile::tempdir_in("/dev/shm")?);
     let (near, far) = (
         &net.client,
@@ -123,27 +153,30 @@ fn carry(
         directory.path().join("flow.json"),
         near.command(flow).words(define).run()?.stdout,
     )?;
-    let start = |host: &Host, program: &Path, arguments: String| {
-        let command = host
-            .command(program)
-            .words(arguments)
-            .env("XLIO_INTERFACES", interfaces);
-        command.limit(duration + Duration::from_secs(60)).spawn()
+    let limit = duration + Duration::from_secs(60);
+    let start = |host: &Host, end: End, arguments: String| {
+        let command = match end {
+            End::Ours => host.command(built.join("mxl-fabrics-demo")),
+            End::Sdk => host.command(sdk),
+            End::SdkOnOurs => host.command(sdk).env("LD_PRELOAD", built.join(MXL_SONAME)),
+        };
+        let command = command.words(arguments).env("XLIO_INTERFACES", interfaces);
+        command
+            .env("XDG_STATE_HOME", host.dir())
+            .limit(limit)
+            .spawn()
     };
     let on = |host: &Host, service: u16| match provider {
-        // Upstream's two ends would choose the same name.
+        // The SDK's two ends would choose the same name.
         "shm" => format!("-p shm -s {service}"),
         _ => format!("-p {provider} -n {}", host.ip(Family::V4)),
     };
-    let mut generator = start(
-        near,
-        flow,
-        format!("generate -d {root}/source -f {root}/flow.json"),
-    )?;
+    let generate = format!("generate -d {root}/source -f {root}/flow.json");
+    let mut generator = near.command(flow).words(generate).limit(limit).spawn()?;
     generator.wait_for_stdout("Writing")?;
     let mut target = start(
         far,
-        demo,
+        receiver,
         format!(
             "-d {root}/copy -f {root}/flow.json -t {root}/info {}",
             on(far, 7001)
@@ -155,7 +188,7 @@ fn carry(
     })?;
     let mut initiator = start(
         near,
-        demo,
+        sender,
         format!(
             "-i -d {root}/source -f {ID} -t @{root}/info {}",
             on(near, 7002)
@@ -190,7 +223,33 @@ fn carry(
     Ok(figures)
 }
 
-pub fn run(built: &Path, duration: Duration) -> Result<Value> {
+/// Grains are summed over the rounds. The rest are medians, but for the worst latency.
+fn combine(rounds: &[Vec<f64>]) -> [f64; 6] {
+    std::array::from_fn(|column| {
+        let mut values: Vec<_> = rounds.iter().map(|round| round[column]).collect();
+        values.sort_by(f64::total_cmp);
+        match column {
+            0 | 1 => values.iter().sum(),
+            3 => values[values.len() - 1],
+            _ => values[values.len() / 2],
+        }
+    })
+}
+
+pub fn run(built: &Path, rounds: u32, seconds: u32) -> Result<Value> {
+    let sdk = PathBuf::from(std::env::var_os("MXL_UPSTREAM_DEMO").unwrap_or_default());
+    let can_run = |variant: &&Variant| variant.1 == [End::Ours; 2] || sdk != Path::new("");
+    let mut results: Vec<_> = VARIANTS
+        .iter()
+        .filter(can_run)
+        .map(|it| (*it, Vec::new()))
+        .collect();
+    for _ in 0..rounds {
+        for (variant, numbers) in &mut results {
+            let duration = Duration::from_secs(seconds.into());
+            numbers.push(carry(built, &sdk, *variant, duration).context(variant.0)?);
+        }
+    }
     let heading = [
         "",
         "grains",
@@ -201,43 +260,16 @@ pub fn run(built: &Path, duration: Duration) -> Result<Value> {
         "target",
     ];
     let (mut rows, mut figures) = (vec![heading.map(String::from).to_vec()], json!({}));
-    let ours = Some(built.join("mxl-fabrics-demo"));
-    let upstream = std::env::var_os("MXL_UPSTREAM_DEMO").map(PathBuf::from);
-    for (name, demo, provider, interfaces) in [
-        ("upstream, shm", &upstream, "shm", ""),
-        ("shm", &ours, "shm", ""),
-        ("upstream, tcp", &upstream, "tcp", ""),
-        ("tcp, kernel sockets", &ours, "tcp", ""),
-        ("tcp, packet", &ours, "tcp", "veth0:packet"),
-    ] {
-        let Some(demo) = demo else { continue };
-        let numbers = match carry(
-            &built.join("mxl-flow"),
-            demo,
-            provider,
-            interfaces,
-            duration,
-        ) {
-            Err(error) if name.starts_with("upstream") => {
-                eprintln!("{name}: {error:#}");
-                continue;
-            }
-            numbers => numbers.context(name)?,
-        };
-        let cells = numbers
-            .iter()
-            .zip([0, 0, 2, 2, 2, 2])
+    for ((name, ..), numbers) in results {
+        let numbers = combine(&numbers);
+        let cells = (numbers.iter().zip([0, 0, 2, 2, 2, 2]))
             .map(|(number, digits)| format!("{number:.digits$}"));
         rows.push([name.into()].into_iter().chain(cells).collect());
-        figures[name] = heading[1..]
-            .iter()
-            .zip(numbers)
-            .map(|(key, number)| (key.to_string(), number))
-            .collect();
+        figures[name] = heading[1..].iter().copied().zip(numbers).collect();
     }
     let copy = bare_copy();
     figures["bare copy, ms"] = copy.into();
-    println!("\n2160p59.94 v210 for {duration:?}, with its generator on the same cores");
+    println!("\n2160p59.94 v210, {rounds} x {seconds} s, with its generator on the same cores");
     table::print(&rows);
     println!("  A bare copy of a grain takes {copy:.2} ms\n");
     Ok(figures)

@@ -61,6 +61,13 @@ fn cargo_install_the_tarball_and_the_debian_package_each_accelerate() -> Result<
 
     let products = installed.join("bin");
     fs::copy(library()?, products.join("libxlio.so"))?;
+    let mxl = std::env::current_exe()?.with_file_name("libmxl_fabrics.so");
+    output(
+        Command::new("strip")
+            .arg(mxl)
+            .arg("-o")
+            .arg(products.join("libmxl-fabrics.so.1")),
+    )?;
     let mut xtask = Command::new(env!("CARGO_BIN_EXE_xtask"));
     let made = output(
         xtask
@@ -97,16 +104,27 @@ fn cargo_install_the_tarball_and_the_debian_package_each_accelerate() -> Result<
         ] {
             assert!(prefix.join(file).is_file(), "{file}");
         }
-        links_by_soname(&prefix)?;
+        links_by_soname(
+            &prefix,
+            "libxlio.so.3",
+            "share/doc/xlio/examples/ultra_server.c",
+        )?;
+        let program =
+            "#include <mxl/fabrics.h>\nint main(void) { return mxlFabricsFreeInterfaceList(0); }";
+        fs::write(prefix.join("mxl.c"), program)?;
+        links_by_soname(&prefix, "libmxl-fabrics.so.1", "mxl.c")?;
     }
     Ok(())
 }
 
-fn links_by_soname(prefix: &Path) -> Result<()> {
+fn links_by_soname(prefix: &Path, soname: &str, example: &str) -> Result<()> {
     let mut query = Command::new("pkg-config");
     query.env("PKG_CONFIG_PATH", prefix.join("lib/pkgconfig"));
-    let flags = output(query.args(["--cflags", "--libs", "libxlio"]))?;
-    let example = "share/doc/xlio/examples/ultra_server.c";
+    let flags = output(
+        query
+            .args(["--cflags", "--libs"])
+            .args(soname.split('.').next()),
+    )?;
     output(
         Command::new("cc")
             .current_dir(prefix)
@@ -116,6 +134,9 @@ fn links_by_soname(prefix: &Path) -> Result<()> {
     let mut program = Command::new(prefix.join("a.out"));
     program.env("LD_LIBRARY_PATH", prefix.join("lib"));
     let loaded = output(program.env("LD_TRACE_LOADED_OBJECTS", "1"))?;
-    assert!(loaded.contains("libxlio.so.3 => "), "{loaded}");
+    assert!(
+        loaded.contains(&format!("{soname} => {}", prefix.display())),
+        "{loaded}"
+    );
     Ok(())
 }
