@@ -207,6 +207,11 @@ impl TargetInfo {
         let fields: Fields = text::json("target info", json)?;
         let provider = fields.provider;
         require!(
+            matches!(provider.as_str(), "tcp" | "verbs" | "efa" | "shm")
+                || provider.starts_with("ofi:"),
+            "the target info's provider {provider:?} is not tcp, verbs, efa, shm or ofi:NAME"
+        );
+        require!(
             (1..=MAX_REGIONS).contains(&fields.regions.len()),
             "the target info has {} regions, not 1 to {MAX_REGIONS}",
             fields.regions.len()
@@ -224,21 +229,29 @@ impl TargetInfo {
             format: fields.address_format.0,
             bytes: from_base64(&fields.fabric_address).unwrap_or_default(),
         };
-        let address = match &fields.xlio {
-            Some(extension) => extension.address.parse()?,
-            None => (fabric_address.to_address(&provider, flow.is_some())).ok_or_else(|| {
+        let native = fields
+            .xlio
+            .as_ref()
+            .map(|it| it.address.parse())
+            .transpose()?;
+        let is_native = match &native {
+            Some(native) => fabric_address == FabricAddress::of_native(native),
+            None => flow.is_some(),
+        };
+        let described = fabric_address
+            .to_address(&provider, is_native)
+            .ok_or_else(|| {
                 invalid(format!(
                     "the target info's fabricAddress is not an address of {provider:?}"
                 ))
-            })?,
-        };
+            })?;
         Ok(Self {
             id: fields.id,
             provider,
             fabric_address,
             regions: fields.regions,
             bounce: fields.bounce_buffer_info,
-            address,
+            address: native.unwrap_or(described),
             flow,
             node: fields.node,
             extension: fields.xlio,

@@ -57,7 +57,8 @@ pub fn has_fallback(info: &TargetInfo) -> bool {
     info.sdk_address().is_some()
         && (info.extension.as_ref()).is_some_and(|extension| match info.provider() {
             "shm" => is_elsewhere(&extension.namespace),
-            provider => provider != "efa",
+            // No firewall tells the ports of an RDMA network apart.
+            provider => provider == "tcp",
         })
 }
 

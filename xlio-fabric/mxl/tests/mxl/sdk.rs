@@ -401,10 +401,8 @@ fn a_caller_without_the_keys_changes_nothing_and_keeps_nobody_out() -> Result<()
         let (mut wrong, _silent) = (ours.call(TCP)?, ours.call(TCP)?);
         wrong.info["regions"][0]["rkey"] = json!("1");
         assert!(ours.send(&mut wrong, 10, 0, 0..8).is_err());
-        assert_eq!(
-            (&ours.arrivals, ours.served(10)?),
-            (&vec![], Some((0, vec![0; SIZE])))
-        );
+        ours.until(|it| matches!(it, Arrival::Refused(why) if why.contains("may be old")))?;
+        assert_eq!(ours.served(10)?, Some((0, vec![0; SIZE])));
 
         let mut peer = ours.call(TCP)?;
         ours.deliver(&mut peer, 10, 0, 0..8)?;

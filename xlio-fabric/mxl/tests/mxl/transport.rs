@@ -172,6 +172,16 @@ fn each_medium_goes_over_verbs_to_three_targets_and_to_one() -> Result<()> {
     })
 }
 
+/// These are large enough to be spliced into a socket, and to fill it.
+#[test]
+fn full_hd_grains_arrive_whole_at_two_targets() -> Result<()> {
+    on_shm_and_tcp(|provider| {
+        let flow = changed(VIDEO, json!({ "media_type": "video/v210a" }))?;
+        let mut rig = Rig::new(provider, flow, 2)?;
+        (1..=2).try_for_each(|round| carry_noise(&mut rig, round))
+    })
+}
+
 fn whole(index: u64) -> Option<(u8, Vec<u8>)> {
     Some((8, vec![index as u8; 8 * (256 + 128)]))
 }
@@ -383,6 +393,8 @@ fn target_info_has_upstreams_shape_and_survives_pasting() -> Result<()> {
             assert_eq!(&TargetInfo::parse(&text)?, info);
         }
         assert!(TargetInfo::parse(&base64[..100]).is_err());
+        json["fabricAddress"] = json!("AgAz");
+        assert!(TargetInfo::parse(&json.to_string()).is_err());
         json["regions"][0]["rkey"] = json!("12x");
         let error = TargetInfo::parse(&json.to_string()).unwrap_err();
         assert!(

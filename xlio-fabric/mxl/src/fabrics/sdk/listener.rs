@@ -235,12 +235,16 @@ impl Listener {
             }
             let gone = &mut self.callers[number];
             gone.open = None;
-            self.arrivals
-                .extend(gone.heard.take().map(|_| Arrival::Disconnected));
+            let was_initiator = gone.heard.take().is_some();
+            self.arrivals.push_back(match was_initiator {
+                true => Arrival::Disconnected,
+                // libfabric tells a target nothing of a write that it has refused.
+                false => Arrival::Refused("a caller by the SDK's protocol left without delivering anything: its target info may be old, or its grains larger".into()),
+            });
             if self.passive.is_some() {
                 self.callers.remove(number);
             }
-            if self.callers.is_empty() || !self.arrivals.is_empty() {
+            if self.callers.is_empty() || was_initiator {
                 self.forget_unannounced(receiver)?;
             }
         }
