@@ -41,6 +41,7 @@ impl Buffer {
     /// From when the buffer is posted until its operation completes or its endpoint is dropped,
     /// the bytes must stay valid and unchanged. Those of a receive or a read must be writable,
     /// and not be read either.
+    #[inline(always)]
     pub unsafe fn from_raw(start: *const u8, len: usize) -> Self {
         match len {
             0 => Self::empty(),
@@ -107,8 +108,14 @@ impl Buffer {
         }
     }
 
+    /// The bytes, if it was made by [`from_raw`](Self::from_raw), and so has nothing to keep alive.
+    #[inline(always)]
+    pub(crate) fn as_raw(&self) -> Option<*mut [u8]> {
+        let start = ptr::with_exposed_provenance_mut(self.address);
+        matches!(self.owner, Owner::Caller).then(|| ptr::slice_from_raw_parts_mut(start, self.len))
+    }
+
     /// Whether `test` holds for any region that it points into.
-    #[inline]
     pub(crate) fn any_memory(&self, test: &impl Fn(&Memory) -> bool) -> bool {
         match &self.owner {
             Owner::Caller | Owner::Copy { .. } => false,

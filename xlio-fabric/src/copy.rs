@@ -1,7 +1,24 @@
-//! Copying into a peer's mapping.
+//! Copying to and from memory that is shared with a peer.
 
 /// From this size a write would only push the writer's own data out of its cache.
 pub(crate) const UNCACHED_FROM: usize = 2 << 20;
+
+/// Copies without a call if there are 8 to 16 bytes, as in most small messages.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub(crate) unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise, and both words lie inside the `len` bytes.
+    unsafe {
+        if (8..=16).contains(&len) {
+            from.copy_to_nonoverlapping(to, 8);
+            from.add(len - 8).copy_to_nonoverlapping(to.add(len - 8), 8);
+        } else {
+            from.copy_to_nonoverlapping(to, len);
+        }
+    }
+}
 
 /// Copies with stores that bypass the cache, where the processor has them.
 ///

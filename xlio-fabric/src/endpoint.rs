@@ -1,5 +1,6 @@
 //! Reliable connectionless endpoints.
 
+use std::mem;
 use std::sync::Arc;
 
 use crate::address::{Address, Peer};
@@ -76,19 +77,22 @@ impl Endpoint {
     }
 
     /// Sends a message.
-    #[inline]
+    #[inline(always)]
     pub fn send(&self, to: Peer, buffer: Buffer, how: Transmit) -> Result<()> {
-        self.check(&buffer, false)?;
-        if buffer.is_contiguous() && self.send_short(to, buffer.run_at(0), &how)? {
+        if let Some(bytes) = buffer.as_raw()
+            && self.send_short(to, bytes, &how)?
+        {
+            // There is nothing to drop, which the compiler cannot see.
+            mem::forget(buffer);
             return Ok(());
         }
-        self.post(to, Request::new(Action::Send, buffer, how))
+        self.post_send(to, buffer, how)
     }
 
     /// Sends up to [`MAX_INJECT`] bytes, which may be reused at once.
-    #[inline]
+    #[inline(always)]
     pub fn inject(&self, to: Peer, bytes: &[u8], how: Transmit) -> Result<()> {
-        if self.send_short(to, bytes, &how)? {
+        if bytes.len() <= MAX_INJECT && self.send_short(to, bytes, &how)? {
             return Ok(());
         }
         self.post_injected(to, Action::Send, bytes, how)
@@ -96,14 +100,12 @@ impl Endpoint {
 
     #[inline(always)]
     fn send_short(&self, to: Peer, bytes: *const [u8], how: &Transmit) -> Result<bool> {
-        if bytes.len() > MAX_INJECT {
-            return Ok(false);
-        }
-        let mut state = self.domain.open()?;
+        let state = &mut *self.domain.open()?;
         // SAFETY: both callers hold the bytes for this call.
-        Ok(state.act(self.index, |engine, shared| unsafe {
-            engine.send_short(to, bytes, how, shared)
-        }))
+        let is_sent =
+            unsafe { state.engines[self.index].send_short(to, bytes, how, &mut state.shared) };
+        state.wake();
+        Ok(is_sent)
     }
 
     /// Writes to a peer's region. The data is there when the write completes.
@@ -169,10 +171,20 @@ impl Endpoint {
     /// Posts a buffer for the oldest matching message, whether that has arrived or not.
     #[inline(always)]
     pub fn receive(&self, buffer: Buffer, which: Receive) -> Result<()> {
-        self.check(&buffer, true)?;
-        self.domain.open()?.act(self.index, |engine, shared| {
-            engine.receive(buffer, which, shared)
-        })
+        if buffer.as_raw().is_none() {
+            self.check(&buffer, true)?;
+        }
+        let state = &mut *self.domain.open()?;
+        let (engine, shared) = (&mut state.engines[self.index], &mut state.shared);
+        match buffer.as_raw() {
+            // SAFETY: the buffer's maker has promised the same.
+            Some(bytes) if unsafe { engine.post_at_once(bytes, &which, shared) }? => {
+                mem::forget(buffer)
+            }
+            _ => engine.receive(buffer, which, shared)?,
+        }
+        state.wake();
+        Ok(())
     }
 
     /// Looks for the message that a receive would take now, and leaves it there.
@@ -221,6 +233,11 @@ impl Endpoint {
         } else {
             Ok(())
         }
+    }
+
+    #[inline(never)]
+    fn post_send(&self, to: Peer, buffer: Buffer, how: Transmit) -> Result<()> {
+        self.post(to, Request::new(Action::Send, buffer, how))
     }
 
     #[inline(never)]

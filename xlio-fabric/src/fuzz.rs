@@ -161,7 +161,7 @@ fn generated_frames_do_no_harm() {
             };
             let [mut len, key, offset, data, mut address] = [(); 5].map(|()| number().into());
             let (kind, flags, status, id) = (
-                random.u8(1..21),
+                random.u8(1..23),
                 random.u8(..),
                 random.u16(..3).into(),
                 random.u32(..4).into(),

@@ -7,8 +7,8 @@
 
 use std::ops::{Deref, DerefMut};
 use std::os::fd::AsRawFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -39,7 +39,11 @@ struct Core {
     /// The program has made progress since the thread last looked.
     program_is_active: AtomicBool,
     thread_must_stop: AtomicBool,
+    /// The queue that the lock's last holder emptied, or [`NO_QUEUE`].
+    just_emptied: AtomicUsize,
 }
+
+const NO_QUEUE: usize = usize::MAX;
 
 /// The domain's lock. Releasing it brings the wait objects up to date.
 pub struct Guard<'a>(MutexGuard<'a, State>);
@@ -72,7 +76,9 @@ impl Drop for Guard<'_> {
 impl Core {
     #[inline(always)]
     fn lock(&self) -> Guard<'_> {
-        Guard(self.state.lock().unwrap_or_else(PoisonError::into_inner))
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        self.just_emptied.store(NO_QUEUE, Relaxed);
+        Guard(state)
     }
 
     /// Sleeps without the lock until something may have happened. False if a signal handler ran.
@@ -128,6 +134,7 @@ impl Inner {
                 state: Mutex::new(state),
                 program_is_active: AtomicBool::new(true),
                 thread_must_stop: AtomicBool::new(false),
+                just_emptied: AtomicUsize::new(NO_QUEUE),
             }),
             thread: Mutex::new(None),
         }
@@ -153,6 +160,22 @@ impl Inner {
     pub fn open_for_progress(&self) -> Result<Guard<'_>> {
         self.core.program_is_active.store(true, Relaxed);
         self.open()
+    }
+
+    /// Call this under the lock, after taking the last completions of `queue`.
+    #[inline(always)]
+    pub fn note_emptied(&self, queue: usize) {
+        self.core.just_emptied.store(queue, Relaxed);
+    }
+
+    /// Whether nothing has been done with the domain since that. It says so only once.
+    #[inline(always)]
+    pub fn take_emptied(&self, queue: usize) -> bool {
+        let is_emptied = self.core.just_emptied.load(Relaxed) == queue;
+        if is_emptied {
+            self.core.just_emptied.store(NO_QUEUE, Relaxed);
+        }
+        is_emptied
     }
 
     /// Makes progress, and then sleeps, until `is_over` says so. False if `timeout` passed or a

@@ -37,12 +37,23 @@ impl CompletionQueue {
 
     /// Makes progress, and takes completions for as long as `take` accepts them. The first that it
     /// refuses stays in the queue. It runs under the domain's lock, so it must not use the domain.
+    ///
+    /// Programs read until there is nothing, before they act on what they got. So a call that
+    /// directly follows one that emptied the queue makes no progress.
     #[inline(always)]
     pub fn read_while(&self, take: impl FnMut(&Completion) -> bool) -> Result<()> {
+        if self.0.domain.take_emptied(self.0.index) {
+            return Ok(());
+        }
         let mut state = self.0.domain.open_for_progress()?;
         state.progress_for(self.0.index);
         let queue = &mut state.shared.queues[self.0.index];
-        queue.pop_while(take);
+        if !queue.is_empty() {
+            queue.pop_while(take);
+            if queue.is_empty() {
+                self.0.domain.note_emptied(self.0.index);
+            }
+        }
         // A program that sleeps on the descriptor has had its signal by now.
         queue.signalled &= queue.wait_object.is_none();
         Ok(())

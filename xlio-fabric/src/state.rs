@@ -81,8 +81,9 @@ impl State {
     }
 
     /// Says whether anything moved.
-    #[inline]
+    #[inline(never)]
     pub fn progress(&mut self) -> bool {
+        self.shared.has_batches = false;
         let mut moved = false;
         for (_, engine) in &mut self.engines {
             moved |= engine.progress(&mut self.shared);
@@ -95,7 +96,10 @@ impl State {
 
     #[inline]
     pub fn progress_for(&mut self, queue: usize) -> bool {
-        if self.lazy_reads < LAZY_READS && !self.shared.queues[queue].is_empty() {
+        if self.lazy_reads < LAZY_READS
+            && !self.shared.has_batches
+            && !self.shared.queues[queue].is_empty()
+        {
             self.lazy_reads += 1;
             return false;
         }

@@ -17,6 +17,8 @@ pub struct Counters {
     pub atomics: u64,
     /// Bytes of unexpected messages that are held now.
     pub unexpected_bytes: u64,
+    /// Links that are open now.
+    pub links: u64,
     /// Links that were dropped because of a malformed frame.
     pub protocol_errors: u64,
 }

@@ -12,8 +12,8 @@ pub const VERSION: u64 = 2;
 pub const HEADER: usize = size_of::<Header>();
 /// The longest address in a `Hello`.
 pub const MAX_HELLO: usize = 1024;
-/// The longest message that is sent before it has matched.
-pub const MAX_EAGER: usize = 64 << 10;
+/// The longest message that may be sent before it has matched.
+pub const MAX_EAGER: usize = 256 << 10;
 /// How many messages and remote completions a sender may have credit for.
 pub const MESSAGE_CREDIT: u64 = 4096;
 /// How many bytes those messages may hold.
@@ -25,7 +25,8 @@ pub const MAX_UNANSWERED: usize = 1024;
 /// in its initiator's numbering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
-    /// First in each direction. `key`: magic; `offset`: version; body: the sender's address.
+    /// First in each direction. `key`: magic; `offset`: version; `data`: the sender's number for
+    /// the link; `address`: its endpoint's nonce; body: its address.
     Hello = 1,
     /// `key`: tag; `data`; body: the message.
     Message,
@@ -66,6 +67,11 @@ pub enum Frame {
     /// `key`; `offset`; `data`; `address`: the operation, packed; body: the operands, and then
     /// the values to compare with.
     Atomic,
+    /// The sender moves to the link that its peer opened. Nothing follows on this one.
+    Retire,
+    /// What follows comes after all that was sent on a retired link. `data`: the receiver's number
+    /// for that.
+    Resume,
 }
 
 pub const TAGGED: u8 = 1;
@@ -75,6 +81,8 @@ pub const CONFIRM_DELIVERY: u8 = 8;
 pub const PLACED: u8 = 16;
 pub const DIRECT: u8 = 32;
 pub const MAPPABLE: u8 = 64;
+/// A `ReadyToSend` that has spent credit for its bytes, and is to be buffered if it does not match.
+pub const BUFFERED: u8 = 128;
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -90,6 +98,9 @@ pub struct Header {
     pub address: U64,
 }
 
+/// A header as it is passed where every instruction counts.
+pub type HeaderWords = [u64; HEADER / 8];
+
 const FAULTS: [Fault; 3] = [Fault::BadKey, Fault::OutOfRange, Fault::AccessDenied];
 
 impl Header {
@@ -103,7 +114,7 @@ impl Header {
 
     pub fn frame(&self) -> Option<Frame> {
         use Frame::*;
-        const ALL: [Frame; 19] = [
+        const ALL: [Frame; 21] = [
             Hello,
             Message,
             ReadyToSend,
@@ -123,6 +134,8 @@ impl Header {
             Pong,
             Goodbye,
             Atomic,
+            Retire,
+            Resume,
         ];
         ALL.get(usize::from(self.kind).wrapping_sub(1)).copied()
     }

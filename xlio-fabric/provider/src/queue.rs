@@ -120,6 +120,28 @@ fn translate_error(done: &Completion, fault: Fault) -> CqErrEntry {
     }
 }
 
+/// How long a read waits for its first entry. Each kind gets its own copy of the loop.
+trait Wait {
+    fn read(self, queue: &CompletionQueue, take: impl FnMut(&Completion) -> bool) -> Result;
+}
+
+struct NoWait;
+
+impl Wait for NoWait {
+    #[inline(always)]
+    fn read(self, queue: &CompletionQueue, take: impl FnMut(&Completion) -> bool) -> Result {
+        Ok(queue.read_while(take)?)
+    }
+}
+
+struct Milliseconds(c_int);
+
+impl Wait for Milliseconds {
+    fn read(self, queue: &CompletionQueue, take: impl FnMut(&Completion) -> bool) -> Result {
+        Ok(queue.wait_and_read_while(timeout(self.0), take)?)
+    }
+}
+
 impl Queue {
     /// Writes entry number `index`. Each format is a beginning of the longest.
     ///
@@ -142,7 +164,7 @@ impl Queue {
         }
     }
 
-    /// Reads up to the first error. With `milliseconds` it waits for the first entry.
+    /// Reads up to the first error.
     ///
     /// # Safety
     /// `into`, and `sources` unless it is null, have room for `most` entries.
@@ -152,7 +174,7 @@ impl Queue {
         into: *mut c_void,
         most: usize,
         sources: *mut u64,
-        milliseconds: Option<c_int>,
+        wait: impl Wait,
     ) -> Result<usize> {
         let (mut count, mut next_is_error) = (0, None);
         let take = |done: &Completion| {
@@ -172,12 +194,7 @@ impl Queue {
             count += 1;
             true
         };
-        match milliseconds {
-            None => self.inner.read_while(take)?,
-            Some(milliseconds) => self
-                .inner
-                .wait_and_read_while(timeout(milliseconds), take)?,
-        }
+        wait.read(&self.inner, take)?;
         match (count, next_is_error) {
             (0, None) => Err(AGAIN),
             (0, Some(true)) => Err(Errno(FI_EAVAIL)),
@@ -230,7 +247,7 @@ pub unsafe extern "C" fn open(
 
 unsafe extern "C" fn read(fid: *mut Fid, into: *mut c_void, most: usize) -> isize {
     // SAFETY: the caller's promise.
-    unsafe { readfrom(fid, into, most, ptr::null_mut()) }
+    count(|| unsafe { Queue::of(fid).read(into, most, ptr::null_mut(), NoWait) })
 }
 
 unsafe extern "C" fn readfrom(
@@ -240,7 +257,7 @@ unsafe extern "C" fn readfrom(
     sources: *mut u64,
 ) -> isize {
     // SAFETY: the caller's promise.
-    count(|| unsafe { Queue::of(fid).read(into, most, sources, None) })
+    count(|| unsafe { Queue::of(fid).read(into, most, sources, NoWait) })
 }
 
 unsafe extern "C" fn sread(
@@ -263,7 +280,7 @@ unsafe extern "C" fn sreadfrom(
     timeout: c_int,
 ) -> isize {
     // SAFETY: the caller's promise.
-    count(|| unsafe { Queue::of(fid).read(into, most, sources, Some(timeout)) })
+    count(|| unsafe { Queue::of(fid).read(into, most, sources, Milliseconds(timeout)) })
 }
 
 unsafe extern "C" fn readerr(fid: *mut Fid, into: *mut CqErrEntry, _: u64) -> isize {

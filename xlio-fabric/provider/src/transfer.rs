@@ -149,11 +149,11 @@ impl Endpoint {
             None => {}
         }
         // SAFETY: the caller's promise.
-        let buffer = unsafe { buffer_of(parts) };
+        let buffer = || unsafe { buffer_of(parts) };
         match (flags & (FI_PEEK | FI_CLAIM | FI_DISCARD), tag) {
-            (0, _) => Ok(self.enabled()?.receive(buffer, which)?),
+            (0, _) => Ok(self.enabled()?.receive(buffer(), which)?),
             (FI_DISCARD, _) | (_, None) => Err(Errno(FI_EBADFLAGS)),
-            (_, Some((tag, _))) => self.probe(buffer, which, tag, context.addr(), flags),
+            (_, Some((tag, _))) => self.probe(buffer(), which, tag, context.addr(), flags),
         }
     }
 

@@ -211,8 +211,39 @@ impl Accounts {
         }
     }
 
-    /// `read_count` counts the completion when it has been read, or at once if there is none.
+    /// What `end_receive` does for a receive that is reported and took its message whole.
     #[inline(always)]
+    pub fn end_plain_receive(
+        &mut self,
+        context: u64,
+        address: usize,
+        envelope: &Envelope,
+        shared: &mut Shared,
+    ) {
+        let Envelope {
+            len,
+            tag,
+            data,
+            peer,
+        } = *envelope;
+        let queue = &mut shared.queues[self.bound.receive_queue];
+        queue.release();
+        queue.push(
+            Completion {
+                len,
+                tag,
+                data,
+                peer,
+                address,
+                ..Completion::new(Kind::Receive, context)
+            },
+            None,
+        );
+        self.receives -= 1;
+        shared.count(self.counter(Counted::Receives), true);
+    }
+
+    /// `read_count` counts the completion when it has been read, or at once if there is none.
     pub fn end_receive(
         &mut self,
         receive: PostedReceive,

@@ -9,15 +9,16 @@ use slab::Slab;
 use super::accounts::Accounts;
 use super::credit::{Credit, InjectThrottle, ReceiveWindow, STALL};
 use super::grants::Grants;
-use super::incoming::{Reader, Rendezvous};
+use super::incoming::{Reader, Rendezvous, SHARED_COPY_FROM};
 use super::matching::{ConnectionId, Matcher};
 use super::outgoing::{Body, Operation, Outgoing};
 use super::shared::{Limit, Shared, coarse_now};
 use crate::address::{Address, Peer};
 use crate::buffer::Buffer;
 use crate::error::Fault;
+use crate::options::Options;
 use crate::provider::{Link, Watch};
-use crate::wire::{Frame, Header, MAGIC, VERSION};
+use crate::wire::{Frame, Header, MAGIC, MAX_EAGER, VERSION};
 
 /// How often silence is measured.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -29,6 +30,14 @@ pub struct Context<'a> {
     pub accounts: &'a mut Accounts,
 }
 
+/// What the peer's `Hello` said.
+#[derive(Clone, Copy)]
+pub struct Remote {
+    /// Its name for this connection.
+    pub id: ConnectionId,
+    pub nonce: u64,
+}
+
 pub struct Connection {
     pub id: ConnectionId,
     pub link: Box<dyn Link>,
@@ -36,7 +45,22 @@ pub struct Connection {
     pub peer: Option<Peer>,
     /// Set once; the engine then drops the connection.
     pub fault: Option<Fault>,
-    pub has_hello: bool,
+    /// We opened it.
+    pub is_active: bool,
+    pub remote: Option<Remote>,
+    /// One end has moved to another link.
+    pub is_retired: bool,
+    /// Nothing is read until this connection has ended.
+    pub paused_for: Option<ConnectionId>,
+    /// The longest message whose send ends before it has matched.
+    pub eager_limit: usize,
+    /// The longest of those that go in a frame even if the peer could fetch them.
+    pub inline_limit: usize,
+    /// Sends since progress was last made.
+    pub burst: usize,
+    /// Whole frames of a burst, which leave together.
+    pub batch: Vec<u8>,
+    pub batch_limit: usize,
     /// The peer has said goodbye.
     pub peer_is_closing: bool,
     pub readable: bool,
@@ -63,11 +87,31 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(id: ConnectionId, link: Box<dyn Link>, own_address: &str) -> Self {
+    pub fn new(
+        id: ConnectionId,
+        mut link: Box<dyn Link>,
+        own_address: &str,
+        nonce: u64,
+        options: &Options,
+    ) -> Self {
+        // A program that wants its queues fixed also gets less buffered for it.
+        let most = if options.cq_overcommit {
+            MAX_EAGER
+        } else {
+            MAX_EAGER / 4
+        };
+        let (eager_limit, batch_limit) = (link.eager_limit().min(most), link.batch_limit());
+        // Fetching needs the receiver's progress, which only a thread makes certain.
+        let inline_limit = match options.progress_thread && link.direct().is_some() {
+            true => eager_limit.min(SHARED_COPY_FROM),
+            false => eager_limit,
+        };
         let hello = Header {
             len: (own_address.len() as u64).into(),
             key: MAGIC.into(),
             offset: VERSION.into(),
+            data: id.pack().into(),
+            address: nonce.into(),
             ..Header::new(Frame::Hello, 0)
         };
         Self {
@@ -76,7 +120,15 @@ impl Connection {
             address: None,
             peer: None,
             fault: None,
-            has_hello: false,
+            is_active: false,
+            remote: None,
+            is_retired: false,
+            paused_for: None,
+            eager_limit,
+            inline_limit,
+            burst: 0,
+            batch: Vec::new(),
+            batch_limit,
             peer_is_closing: false,
             readable: true,
             operations: Slab::new(),
@@ -99,9 +151,17 @@ impl Connection {
         }
     }
 
+    /// We have opened it to this peer.
     pub fn set_peer(&mut self, address: Arc<Address>, peer: Peer) {
         self.address = Some(address);
         self.peer = Some(peer);
+        self.is_active = true;
+    }
+
+    /// Whether nothing new should be sent on it.
+    #[inline]
+    pub fn is_ending(&self) -> bool {
+        self.peer_is_closing || self.is_retired || self.fault.is_some()
     }
 
     pub fn fail(&mut self, fault: Fault) {
@@ -113,7 +173,7 @@ impl Connection {
         self.fail(match error.kind() {
             std::io::ErrorKind::InvalidData => Fault::Protocol,
             std::io::ErrorKind::TimedOut => Fault::TimedOut,
-            _ if self.has_hello => Fault::PeerLost,
+            _ if self.remote.is_some() => Fault::PeerLost,
             _ => Fault::Unreachable,
         });
     }
@@ -123,9 +183,29 @@ impl Connection {
         self.outgoing.push_back(Outgoing::new(header, Body::None));
     }
 
-    #[inline]
+    /// Says whether anything moved.
+    #[inline(always)]
     pub fn progress(&mut self, reads_all: bool, context: &mut Context<'_>) -> bool {
-        let (mut moved, is_drained) = self.receive_at_once(context);
+        let (moved, is_drained) = self.receive_at_once(context);
+        self.burst = 0;
+        let is_done = is_drained
+            && self.batch.is_empty()
+            && self.outgoing.is_empty()
+            && self.backlog.is_empty()
+            && !self.grants.has_work()
+            && !self.window.needs_attention();
+        moved | (!is_done && self.progress_in_full(is_drained, reads_all, context))
+    }
+
+    #[inline(never)]
+    fn progress_in_full(
+        &mut self,
+        is_drained: bool,
+        reads_all: bool,
+        context: &mut Context<'_>,
+    ) -> bool {
+        self.send_batch();
+        let mut moved = false;
         if !is_drained
             && (std::mem::take(&mut self.readable)
                 || reads_all
@@ -151,7 +231,7 @@ impl Connection {
 
     #[inline(always)]
     pub fn return_credit(&mut self) {
-        if let Some(credit) = self.window.take_due() {
+        if let Some(credit) = self.window.take_due().filter(|_| !self.is_retired) {
             self.queue_credit(credit);
         }
     }
@@ -184,10 +264,11 @@ impl Connection {
 
     /// Whether the peer owes us something.
     fn is_waiting(&self) -> bool {
-        !(self.has_hello
+        !(self.remote.is_some()
             && self.operations.is_empty()
             && self.rendezvous.is_empty()
             && self.outgoing.is_empty()
+            && self.paused_for.is_none()
             && self.reader.is_between_frames())
     }
 
@@ -203,7 +284,10 @@ impl Connection {
         }
         self.silence += elapsed;
         let timeout = context.shared.options.peer_timeout;
-        let is_alive = self.link.is_alive().filter(|_| self.address.is_some());
+        let is_alive = self
+            .link
+            .is_alive()
+            .filter(|_| self.address.is_some() && self.paused_for.is_none());
         if !is_alive.unwrap_or(self.silence < timeout) {
             self.fail(Fault::TimedOut);
         } else if is_alive.is_none() && self.silence >= timeout / 4 && !self.pinged {
@@ -222,6 +306,9 @@ impl Connection {
             && counters.unexpected_bytes < options.max_buffered_bytes as u64
         {
             watch.at_most(STALL);
+        }
+        if self.paused_for.is_some() {
+            return watch.at_most(TICK);
         }
         for descriptor in [self.link.descriptor(), self.link.exit_descriptor()]
             .into_iter()
@@ -256,7 +343,9 @@ impl Connection {
 
     /// The peer, if it went without saying goodbye.
     pub fn lost_peer(&self) -> Option<(Peer, Fault)> {
-        self.peer.zip(self.fault).filter(|_| !self.peer_is_closing)
+        self.peer
+            .zip(self.fault)
+            .filter(|_| !self.peer_is_closing && !self.is_retired)
     }
 
     pub fn abandon(mut self, context: &mut Context<'_>) {

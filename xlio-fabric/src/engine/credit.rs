@@ -66,6 +66,14 @@ impl ReceiveWindow {
         self.allowed.messages < MESSAGE_CREDIT / 4
     }
 
+    /// False if `take_due` would give nothing and the peer has credit enough.
+    #[inline(always)]
+    pub fn needs_attention(&self) -> bool {
+        // Whatever has been consumed was first spent.
+        self.allowed.messages <= MESSAGE_CREDIT - MESSAGE_CREDIT / 4
+            || self.allowed.bytes <= BYTE_CREDIT - BYTE_CREDIT / 4
+    }
+
     /// The credit to return now. It goes in batches, unless the peer is running out.
     #[inline(always)]
     pub fn take_due(&mut self) -> Option<Credit> {

@@ -38,6 +38,11 @@ impl Grants {
         !self.pending.is_empty() || self.unconfirmed != 0
     }
 
+    /// Whether we have nothing of the peer's regions on this link.
+    pub fn is_unused(&self) -> bool {
+        self.held.is_empty() && self.asked.is_none()
+    }
+
     /// Whether a frame that is sent now arrives after every earlier direct transfer.
     pub fn is_idle(&self) -> bool {
         self.pending.is_empty()

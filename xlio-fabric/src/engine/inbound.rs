@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
-use super::connection::{Connection, Context};
+use super::connection::{Connection, Context, Remote};
 use super::incoming::{Reader, Rendezvous, Sink};
-use super::matching::{Payload, PostedReceive, Unexpected};
+use super::matching::{ConnectionId, Payload, PostedReceive, Unexpected};
 use super::outgoing::Stage;
 use super::request::Action;
 use crate::address::Address;
@@ -16,8 +16,8 @@ use crate::error::Fault;
 use crate::memory::Access;
 use crate::operation::MAX_TRANSFER;
 use crate::wire::{
-    BYTE_CREDIT, CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HAS_DATA, HEADER, Header, MAGIC,
-    MAX_EAGER, MAX_HELLO, MESSAGE_CREDIT, PLACED, VERSION,
+    BUFFERED, BYTE_CREDIT, CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HAS_DATA, HEADER, Header,
+    MAGIC, MAX_EAGER, MAX_HELLO, MESSAGE_CREDIT, PLACED, VERSION,
 };
 
 /// How many bytes one link may receive before the others get their turn.
@@ -28,7 +28,7 @@ impl Connection {
     #[inline(never)]
     pub fn receive(&mut self, context: &mut Context<'_>) -> bool {
         let mut received = 0;
-        while self.fault.is_none() && received < BUDGET {
+        while self.fault.is_none() && self.paused_for.is_none() && received < BUDGET {
             match self.read_some() {
                 Ok(0) if self.send_failed => self.fail_link(&std::io::ErrorKind::BrokenPipe.into()),
                 Ok(0) => break,
@@ -73,7 +73,7 @@ impl Connection {
         };
         let left = header.len.get() as usize - *filled;
         match left.min(space.len()) {
-            0 => self.link.receive(&mut vec![0; left.min(MAX_EAGER)]),
+            0 => self.link.receive(&mut vec![0; left.min(64 << 10)]),
             len => self.link.receive(&mut space[..len]),
         }
     }
@@ -96,7 +96,7 @@ impl Connection {
     fn on_header(&mut self, header: &Header, context: &mut Context<'_>) -> Option<()> {
         let frame = header
             .frame()
-            .filter(|&frame| (frame == Frame::Hello) != self.has_hello)?;
+            .filter(|&frame| (frame == Frame::Hello) != self.remote.is_some())?;
         let (id, key, offset, len) = (
             header.id.get(),
             header.key.get(),
@@ -120,7 +120,9 @@ impl Connection {
                 });
             }
             Frame::ReadyToSend => {
-                self.window.allowed.spend(0)?;
+                self.window
+                    .allowed
+                    .spend(if header.has(BUFFERED) { len as u64 } else { 0 })?;
                 let address = header.address.get();
                 self.on_message(header, Payload::Rendezvous { address }, context)?;
             }
@@ -181,6 +183,15 @@ impl Connection {
             }
             Frame::Ping => self.queue(Header::new(Frame::Pong, 0)),
             Frame::Pong => {}
+            Frame::Retire => {
+                require(!self.is_active)?;
+                self.is_retired = true;
+                self.fail(Fault::PeerLost);
+            }
+            Frame::Resume => {
+                require(self.is_active)?;
+                self.paused_for = Some(ConnectionId::unpack(header.data.get()));
+            }
             Frame::Goodbye => self.peer_is_closing = true,
         }
         Some(())
@@ -196,7 +207,10 @@ impl Connection {
                 let claimed: Address = str::from_utf8(&text).ok()?.parse().ok()?;
                 let address = self.address.get_or_insert_with(|| Arc::new(claimed));
                 self.peer = context.shared.vectors[context.accounts.bound.vector].peer(address);
-                self.has_hello = true;
+                self.remote = Some(Remote {
+                    id: ConnectionId::unpack(header.data.get()),
+                    nonce: header.address.get(),
+                });
                 tracing::info!("connected to {address} through {}", self.link.path());
             }
             Sink::Matched(receive, envelope) => {
@@ -251,7 +265,7 @@ impl Connection {
         payload: Payload,
         context: &mut Context<'_>,
     ) -> Option<()> {
-        let message = Unexpected {
+        let mut message = Unexpected {
             envelope: header.envelope(self.peer),
             payload,
             id: header.id.get(),
@@ -259,7 +273,14 @@ impl Connection {
             connection: self.id,
             sequence: context.matcher.next_sequence(),
         };
-        match context.matcher.take_posted(&message.envelope) {
+        let receive = context.matcher.take_posted(&message.envelope);
+        if header.frame() == Some(Frame::ReadyToSend) && header.has(BUFFERED) {
+            let must_buffer = receive.is_none() && !header.has(CONFIRM_DELIVERY);
+            if !(must_buffer && self.fetch_unexpected(&mut message, context)) {
+                self.window.consumed.bytes += header.len.get();
+            }
+        }
+        match receive {
             Some(receive) => self.deliver(message, receive, context),
             None => {
                 context.shared.counters.unexpected_bytes += message.footprint();
@@ -303,8 +324,7 @@ impl Connection {
     }
 
     /// Ends a receive whose message came in one frame. `confirm` is the send that waits for that.
-    #[inline(always)]
-    pub fn end_eager(
+    fn end_eager(
         &mut self,
         confirm: Option<u32>,
         receive: PostedReceive,
@@ -318,7 +338,6 @@ impl Connection {
         self.end_receive(receive, envelope, context);
     }
 
-    #[inline(always)]
     pub fn end_receive(
         &mut self,
         receive: PostedReceive,

@@ -7,6 +7,9 @@ use crate::completion::Envelope;
 use crate::error::Fault;
 use crate::wire::Header;
 
+/// From this size, the two ends of a link each copy half of a message where they can.
+pub const SHARED_COPY_FROM: usize = 16 << 10;
+
 /// Where a frame's body goes. What does not fit is thrown away.
 pub enum Sink {
     Hello(Vec<u8>),

@@ -75,6 +75,19 @@ pub struct ConnectionId {
     pub serial: u32,
 }
 
+impl ConnectionId {
+    pub fn pack(self) -> u64 {
+        u64::from(self.serial) << 32 | u64::from(self.index)
+    }
+
+    pub fn unpack(packed: u64) -> Self {
+        Self {
+            index: packed as u32,
+            serial: (packed >> 32) as u32,
+        }
+    }
+}
+
 /// Where the bytes of an unexpected message are.
 pub enum Payload {
     Eager {
@@ -137,10 +150,15 @@ impl<T> ByPeer<T> {
     fn push(&mut self, peer: Option<Peer>, item: T) {
         let index = queue_of(peer);
         if index >= self.queues.len() {
-            self.queues.resize_with(index + 1, VecDeque::new);
+            self.add_queues(index + 1);
         }
         self.queues[index].push_back(item);
         self.len += 1;
+    }
+
+    #[cold]
+    fn add_queues(&mut self, count: usize) {
+        self.queues.resize_with(count, VecDeque::new);
     }
 
     /// The first item of a queue that passes `test`, and its position.
@@ -211,7 +229,6 @@ impl Matcher {
     }
 
     /// The oldest posted receive that takes this message.
-    #[inline(always)]
     pub fn take_posted(&mut self, envelope: &Envelope) -> Option<PostedReceive> {
         let posted = &mut self.posted[class(envelope.tag)];
         let takes_it = |receive: &PostedReceive| tags_match(&receive.which, envelope);
@@ -227,6 +244,41 @@ impl Matcher {
             None => posted.remove((queue, position)),
             piece => piece,
         }
+    }
+
+    /// The same, if that is the first receive of the only queue that could take the message, and a
+    /// plain one: reported, contiguous and long enough. It is given to `fill`.
+    #[inline(always)]
+    pub fn take_first_posted(
+        &mut self,
+        envelope: &Envelope,
+        fill: impl FnOnce(&PostedReceive),
+    ) -> Option<()> {
+        let ByPeer { queues, len } = &mut self.posted[class(envelope.tag)];
+        let (from_anyone, directed) = queues.split_first_mut()?;
+        let queue = match envelope
+            .peer
+            .and_then(|peer| directed.get_mut(peer.0 as usize))
+        {
+            Some(directed) if from_anyone.is_empty() => directed,
+            Some(directed) if !directed.is_empty() => return None,
+            _ => from_anyone,
+        };
+        fill(queue.front().filter(|receive| {
+            tags_match(&receive.which, envelope)
+                && !receive.is_piece()
+                && !receive.which.silent
+                && receive.buffer.is_contiguous()
+                && envelope.len <= receive.buffer.len()
+        })?);
+        queue.pop_front();
+        *len -= 1;
+        Some(())
+    }
+
+    #[inline(always)]
+    pub fn has_posted(&self) -> bool {
+        self.posted[0].len + self.posted[1].len != 0
     }
 
     #[inline]

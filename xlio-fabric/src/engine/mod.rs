@@ -9,6 +9,7 @@ mod grants;
 mod inbound;
 mod incoming;
 mod matching;
+mod merging;
 mod outbound;
 mod outgoing;
 mod peers;
@@ -29,12 +30,14 @@ use self::matching::{ConnectionId, Matcher};
 use self::shared::{Limit, Shared, coarse_now};
 use crate::address::{Address, Peer};
 use crate::error::Fault;
-use crate::provider::{Link, Port, Watch};
+use crate::provider::{Link, Port, Watch, random};
 
 /// The most links that an endpoint accepts.
 const MAX_LINKS: usize = 65536;
 /// Up to this many sockets are each read in every round; more are polled together first.
 const MAX_UNPOLLED_SOCKETS: usize = 2;
+/// How many rounds in a row may go without reading the clock.
+const MAX_BUSY_ROUNDS: u8 = 4;
 
 pub struct Engine {
     /// These go before the ports that made them.
@@ -47,6 +50,11 @@ pub struct Engine {
     /// Peers that went without saying goodbye, and have not been connected to since.
     lost: HashSet<Peer>,
     own_address: String,
+    /// Tells this endpoint from an earlier one at its address.
+    nonce: u64,
+    may_merge: bool,
+    /// Rounds in a row that moved something, and so did not read the clock.
+    busy_rounds: u8,
     serial: u64,
     sockets: usize,
     watch: Watch,
@@ -67,6 +75,9 @@ impl Engine {
             routes: Vec::new(),
             lost: Default::default(),
             own_address: address.to_string(),
+            nonce: random(),
+            may_merge: false,
+            busy_rounds: 0,
             serial: 0,
             sockets: 0,
             watch: Watch::new(Duration::ZERO),
@@ -80,37 +91,71 @@ impl Engine {
     }
 
     /// Says whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self, shared: &mut Shared) -> bool {
-        let (now, reads_all) = (coarse_now(), self.sockets <= MAX_UNPOLLED_SOCKETS);
-        let is_due = self.polled != Some(now) || !reads_all;
-        let mut moved = (is_due || self.must_drive) && self.drive_ports(shared);
-        if is_due {
-            self.polled = Some(now);
+        let reads_all = self.sockets <= MAX_UNPOLLED_SOCKETS;
+        let mut moved = self.must_drive && self.drive_ports(shared);
+        if !reads_all {
             moved |= self.poll_descriptors(shared);
         }
+        moved |= self.progress_connections(reads_all, shared);
+        // A message that has just arrived is not kept waiting for the clock.
+        self.busy_rounds += 1;
+        if !moved || self.busy_rounds == MAX_BUSY_ROUNDS || self.polled.is_none() {
+            self.busy_rounds = 0;
+            moved |= self.progress_if_due(shared);
+        }
+        moved
+    }
+
+    #[inline(always)]
+    fn progress_connections(&mut self, reads_all: bool, shared: &mut Shared) -> bool {
         let mut context = Context {
             shared,
             matcher: &mut self.matcher,
             accounts: &mut self.accounts,
         };
-        let mut any_failed = false;
+        let (mut moved, mut is_any_stopped) = (false, false);
         for (_, connection) in &mut self.connections {
             moved |= connection.progress(reads_all, &mut context);
-            any_failed |= connection.fault.is_some();
+            is_any_stopped |= connection.fault.is_some() | connection.paused_for.is_some();
         }
-        if is_due && now - self.ticked >= TICK {
+        if is_any_stopped {
+            moved |= self.drop_failed(shared);
+            moved |= self.resume_links();
+        }
+        moved
+    }
+
+    /// Does what is needed only once for each step of the clock.
+    #[inline(always)]
+    fn progress_if_due(&mut self, shared: &mut Shared) -> bool {
+        let now = coarse_now();
+        self.polled != Some(now) && self.on_clock_step(now, shared)
+    }
+
+    #[inline(never)]
+    fn on_clock_step(&mut self, now: Duration, shared: &mut Shared) -> bool {
+        self.polled = Some(now);
+        let mut moved = self.drive_ports(shared) | self.poll_descriptors(shared);
+        if self.may_merge {
+            self.may_merge = self.merge_links();
+        }
+        moved |= self.progress_connections(false, shared);
+        if now - self.ticked >= TICK {
             // Time in which we made no progress ourselves is not the peer's silence.
             let elapsed = (now - std::mem::replace(&mut self.ticked, now)).min(TICK * 5);
+            let mut context = Context {
+                shared,
+                matcher: &mut self.matcher,
+                accounts: &mut self.accounts,
+            };
             for (_, connection) in &mut self.connections {
                 connection.tick(elapsed, &mut context);
-                any_failed |= connection.fault.is_some();
             }
+            moved |= self.drop_failed(shared);
         }
-        if any_failed {
-            self.drop_failed(shared);
-        }
-        moved | any_failed
+        moved
     }
 
     #[inline(never)]
@@ -175,7 +220,7 @@ impl Engine {
             } else if !shared.queues[self.accounts.bound.receive_queue].has_room(true) {
                 "its completion queue is full".into()
             } else {
-                self.add(link);
+                self.add(link, shared);
                 continue;
             };
             shared.report(Limit::Links, || {
@@ -185,25 +230,36 @@ impl Engine {
         self.connections.len() > before
     }
 
-    fn add(&mut self, link: Box<dyn Link>) -> usize {
+    fn add(&mut self, link: Box<dyn Link>, shared: &mut Shared) -> usize {
+        shared.counters.links += 1;
         self.serial += 1;
+        self.may_merge = true;
         self.sockets += usize::from(link.is_socket());
         let id = ConnectionId {
             index: self.connections.vacant_key() as u32,
             serial: self.serial as u32,
         };
-        self.connections
-            .insert(Connection::new(id, link, &self.own_address))
+        self.connections.insert(Connection::new(
+            id,
+            link,
+            &self.own_address,
+            self.nonce,
+            &shared.options,
+        ))
     }
 
     /// Drops the connections that have failed, with an error completion for all that they held.
-    fn drop_failed(&mut self, shared: &mut Shared) {
+    /// Says whether there were any.
+    #[inline(never)]
+    fn drop_failed(&mut self, shared: &mut Shared) -> bool {
+        let before = self.connections.len();
         while let Some((index, _)) = self
             .connections
             .iter()
             .find(|(_, connection)| connection.fault.is_some())
         {
             let connection = self.connections.remove(index);
+            shared.counters.links -= 1;
             self.sockets -= usize::from(connection.link.is_socket());
             self.routes
                 .iter_mut()
@@ -219,12 +275,13 @@ impl Engine {
                 && self
                     .connections
                     .iter()
-                    .all(|(_, other)| other.peer != Some(peer))
+                    .all(|(_, other)| other.peer != Some(peer) || other.is_retired)
             {
                 self.lost.insert(peer);
                 self.fail_receives_from(peer, fault, shared);
             }
         }
+        self.connections.len() < before
     }
 
     fn fail_receives_from(&mut self, peer: Peer, fault: Fault, shared: &mut Shared) {
@@ -255,6 +312,7 @@ impl Engine {
                 connection.peer = Some(peer);
             }
         }
+        self.may_merge = true;
         self.matcher
             .relabel(None, Some(peer), |sender| sender == address);
     }

@@ -10,10 +10,10 @@ use super::request::{Action, Request};
 use crate::buffer::Buffer;
 use crate::error::Fault;
 use crate::operation::Level;
-use crate::wire::{CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HEADER, Header, MAX_EAGER};
+use crate::wire::{BUFFERED, CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HEADER, Header};
 
 /// How many frames go to the link in one call.
-const BATCH: usize = 8;
+const FRAMES_AT_ONCE: usize = 32;
 /// How many bytes one link may send before the others get their turn.
 const BUDGET: usize = 4 << 20;
 
@@ -29,7 +29,7 @@ impl Connection {
         } = request;
         let is_plain = *action == Action::Send
             && how.level == Level::Inject
-            && buffer.len() <= MAX_EAGER
+            && buffer.len() <= self.inline_limit
             && buffer.is_contiguous();
         if !(is_plain
             && self.backlog.is_empty()
@@ -51,6 +51,7 @@ impl Connection {
 
     pub fn post(&mut self, request: Request, context: &mut Context<'_>) {
         let (injected, len) = (request.injected, request.buffer.len());
+        self.send_batch();
         let begun = self.send_at_once(&request);
         if begun.is_some_and(|(_, sent)| sent == HEADER + len) {
             return context
@@ -105,7 +106,7 @@ impl Connection {
     pub fn transmit(&mut self, context: &mut Context<'_>) -> bool {
         let (mut moved, mut sent) = (false, 0);
         while self.fault.is_none() && !self.send_failed && sent < BUDGET {
-            while self.outgoing.len() < BATCH
+            while self.outgoing.len() < FRAMES_AT_ONCE
                 && let Some(&id) = self.backlog.front()
                 && self.start(id, context)
             {
@@ -131,42 +132,66 @@ impl Connection {
     }
 
     fn start_message(&mut self, id: usize) -> bool {
-        let operation = &mut self.operations[id];
         let Request {
             buffer,
             how,
             injected,
             ..
-        } = &operation.request;
-        let len = buffer.len();
-        let mut header = message_header(id, len, how);
-        if len <= MAX_EAGER && self.credit.spend(len as u64).is_some() {
-            let (stage, flag) = match how.level {
+        } = &self.operations[id].request;
+        let (len, level, mut header) = (
+            buffer.len(),
+            how.level,
+            message_header(id, buffer.len(), how),
+        );
+        // An injected buffer is about to move.
+        let address = (!injected && buffer.is_contiguous()).then(|| buffer.start().addr() as u64);
+        let is_eager = len <= self.eager_limit && self.credit.spend(len as u64).is_some();
+        if !is_eager && self.credit.spend(0).is_none() {
+            return false;
+        }
+        let address =
+            address.filter(|_| (!is_eager || len > self.inline_limit) && self.reaches_any_memory());
+        if is_eager && address.is_none() {
+            let (stage, flag) = match level {
                 Level::Inject => (Stage::Leaving, 0),
                 Level::Transmit => (Stage::Framed, CONFIRM_ARRIVAL),
                 Level::Delivery => (Stage::Framed, CONFIRM_DELIVERY),
             };
             header.flags |= flag;
-            operation.stage = stage;
+            self.operations[id].stage = stage;
             self.queue_part(header, id, 0, len);
-        } else if self.credit.spend(0).is_some() {
-            header.kind = Frame::ReadyToSend as u8;
-            // An injected buffer is about to move.
-            if !injected
-                && buffer.is_contiguous()
-                && self
-                    .link
-                    .direct()
-                    .is_some_and(|direct| direct.reaches_any_memory())
-            {
-                header.address = (buffer.start().addr() as u64).into();
-            }
-            operation.stage = Stage::Rendezvous;
-            self.queue(header);
         } else {
-            return false;
+            header.kind = Frame::ReadyToSend as u8;
+            header.address = address.unwrap_or(0).into();
+            header.flags |= if is_eager { BUFFERED } else { 0 };
+            header.flags |= if level == Level::Delivery {
+                CONFIRM_DELIVERY
+            } else {
+                0
+            };
+            self.operations[id].stage = Stage::Rendezvous;
+            self.queue(header);
         }
         true
+    }
+
+    /// Sends the batched messages, which come before anything in `outgoing`.
+    #[inline]
+    pub fn send_batch(&mut self) {
+        if self.batch.is_empty() {
+            return;
+        }
+        let sent = self.link.send(&[IoSlice::new(&self.batch)]);
+        self.send_failed |= sent.is_err();
+        if let rest @ [_, ..] = &self.batch[sent.unwrap_or(0)..] {
+            // It has its headers inside, so its own counts as sent.
+            let rest = Outgoing::new(Header::default(), Body::Buffer(Buffer::owning(rest.into())));
+            self.outgoing.push_front(Outgoing {
+                sent: HEADER,
+                ..rest
+            });
+        }
+        self.batch.clear();
     }
 
     pub fn queue_part(&mut self, header: Header, id: usize, offset: usize, len: usize) {
@@ -175,15 +200,16 @@ impl Connection {
             .push_back(Outgoing::new(header, Body::Operation { id, offset, len }));
     }
 
-    /// Offers the link one batch of frames, and says how many bytes it took.
+    /// Offers the link some frames, and says how many bytes it took.
     pub fn flush(&mut self, context: &mut Context<'_>) -> usize {
         static ZEROS: [u8; 4096] = [0; 4096];
+        self.send_batch();
         if self.outgoing.is_empty() {
             return 0;
         }
-        let mut parts = [IoSlice::new(&[]); 2 * BATCH];
+        let mut parts = [IoSlice::new(&[]); 2 * FRAMES_AT_ONCE];
         let mut count = 0;
-        for frame in self.outgoing.iter().take(BATCH) {
+        for frame in self.outgoing.iter().take(FRAMES_AT_ONCE) {
             let skip = frame.sent.saturating_sub(HEADER);
             let left = frame.len() - HEADER - skip;
             let run = match &frame.body {

@@ -3,7 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::address::{Address, Peer};
-use crate::error::{Result, invalid};
+use crate::error::{Error, Result, invalid};
+
+#[cold]
+fn unknown(peer: Peer) -> Error {
+    invalid(format!("peer {} is not in the address vector", peer.0))
+}
 
 #[derive(Default)]
 pub struct Table {
@@ -14,12 +19,12 @@ pub struct Table {
 }
 
 impl Table {
-    #[inline]
+    #[inline(always)]
     pub fn address(&self, peer: Peer) -> Result<&Address> {
         let entry = self.entries.get(peer.0 as usize).and_then(Option::as_ref);
         entry
             .map(|(address, _)| address)
-            .ok_or_else(|| invalid(format!("peer {} is not in the address vector", peer.0)))
+            .ok_or_else(|| unknown(peer))
     }
 
     pub fn peer(&self, address: &Address) -> Option<Peer> {

@@ -16,9 +16,7 @@ use crate::operation::Receive;
 impl Engine {
     pub fn post(&mut self, to: Peer, request: Request, shared: &mut Shared) -> Result<()> {
         // Otherwise a caller who only posts would go on writing to a peer that has died.
-        if self.polled != Some(coarse_now()) {
-            self.progress(shared);
-        }
+        self.progress_if_due(shared);
         self.accounts.admit_transmit(&request, shared)?;
         // A key may have been revoked and given to another region since progress was last made.
         if request.action != Action::Send
@@ -28,7 +26,7 @@ impl Engine {
             self.progress(shared);
         }
         let route = match self.routes.get(to.0 as usize) {
-            Some(&Some(index)) if !self.connections[index].peer_is_closing => Some(index),
+            Some(&Some(index)) if !self.connections[index].is_ending() => Some(index),
             _ => self.route(to, shared)?,
         };
         let Some(index) = route else {
@@ -60,11 +58,13 @@ impl Engine {
     }
 
     /// Picks the connection to a peer: one that the peer made, or else a new one.
-    fn route(&mut self, to: Peer, shared: &Shared) -> Result<Option<usize>> {
-        let address = shared.vectors[self.accounts.bound.vector].address(to)?;
+    fn route(&mut self, to: Peer, shared: &mut Shared) -> Result<Option<usize>> {
+        let address = &shared.vectors[self.accounts.bound.vector]
+            .address(to)?
+            .clone();
         let existing = self.connections.iter().find(|(_, connection)| {
             connection.peer == Some(to)
-                && !connection.peer_is_closing
+                && !connection.is_ending()
                 && connection.link.comes_from(address)
         });
         let index = match existing {
@@ -83,7 +83,7 @@ impl Engine {
                 let Some(link) = link else {
                     return Ok(None);
                 };
-                let index = self.add(link);
+                let index = self.add(link, shared);
                 self.connections[index].set_peer(Arc::new(address.clone()), to);
                 index
             }
@@ -96,20 +96,16 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub fn receive(&mut self, buffer: Buffer, which: Receive, shared: &mut Shared) -> Result<()> {
+    pub fn begin_receive(&mut self, which: &Receive, shared: &mut Shared) -> Result<()> {
         if let Some(peer) = which.from {
             shared.vectors[self.accounts.bound.vector].address(peer)?;
         }
-        self.accounts.begin_receive(which.silent, shared)?;
-        if self.lost.is_empty() && !self.matcher.has_unexpected(&which) {
-            self.matcher.post(PostedReceive::new(buffer, which));
-            return Ok(());
-        }
-        self.match_receive(buffer, which, shared)
+        self.accounts.begin_receive(which.silent, shared)
     }
 
     #[inline(never)]
-    fn match_receive(&mut self, buffer: Buffer, which: Receive, shared: &mut Shared) -> Result<()> {
+    pub fn receive(&mut self, buffer: Buffer, which: Receive, shared: &mut Shared) -> Result<()> {
+        self.begin_receive(&which, shared)?;
         let mut posted = PostedReceive::new(buffer, which);
         while let Some(message) = self.matcher.take_unexpected(&which) {
             match posted.split(message.envelope.len) {

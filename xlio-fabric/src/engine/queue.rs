@@ -1,6 +1,5 @@
 //! The contents of completion queues and counters.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -56,7 +55,10 @@ impl WaitObject {
 }
 
 pub struct Queue {
-    entries: VecDeque<(Completion, Option<ReadCount>)>,
+    /// Those before `head` have been read. A queue that is read to its end starts again in the
+    /// same cache lines, which a ring would not.
+    entries: Vec<(Completion, Option<ReadCount>)>,
+    head: usize,
     /// How many entries it may hold or have reserved.
     pub limit: usize,
     reserved: usize,
@@ -67,7 +69,8 @@ pub struct Queue {
 impl Queue {
     pub fn new(size: usize, options: &Options) -> Self {
         Self {
-            entries: VecDeque::with_capacity(size.min(1024)),
+            entries: Vec::new(),
+            head: 0,
             limit: match options.cq_overcommit {
                 // Room for an endpoint's transmits and receives, and for those that have ended.
                 true => size.max(4 * options.max_operations),
@@ -82,7 +85,7 @@ impl Queue {
     /// Whether one more operation may start. A silent one takes room only by failing.
     #[inline]
     pub fn has_room(&self, silent: bool) -> bool {
-        let used = self.entries.len() + self.reserved;
+        let used = self.entries.len() - self.head + self.reserved;
         used < self.limit || (silent && used < self.limit + MAX_UNRESERVED)
     }
 
@@ -98,7 +101,7 @@ impl Queue {
 
     #[inline(always)]
     pub fn push(&mut self, completion: Completion, read_count: Option<ReadCount>) {
-        self.entries.push_back((completion, read_count));
+        self.entries.push((completion, read_count));
     }
 
     #[inline]
@@ -109,14 +112,19 @@ impl Queue {
     /// Takes entries, oldest first, for as long as `take` accepts them.
     #[inline(always)]
     pub fn pop_while(&mut self, mut take: impl FnMut(&Completion) -> bool) {
-        while self
-            .entries
-            .front()
-            .is_some_and(|(completion, _)| take(completion))
+        while let Some((completion, read_count)) = self.entries.get(self.head)
+            && take(completion)
         {
-            if let Some((_, Some(read_count))) = self.entries.pop_front() {
+            if let Some(read_count) = read_count {
                 read_count.fetch_add(1, Ordering::Relaxed);
             }
+            self.head += 1;
+        }
+        if self.head == self.entries.len() {
+            self.entries.clear();
+            self.head = 0;
+        } else if self.head > self.entries.len() / 2 {
+            self.entries.drain(..std::mem::take(&mut self.head));
         }
     }
 

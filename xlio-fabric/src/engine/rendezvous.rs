@@ -3,12 +3,13 @@
 use std::collections::hash_map::Entry;
 
 use super::connection::{Connection, Context};
-use super::incoming::Rendezvous;
+use super::incoming::{Rendezvous, SHARED_COPY_FROM};
+use super::matching::{Payload, Unexpected};
 use super::outgoing::Stage;
 use crate::buffer::Buffer;
 use crate::error::Fault;
 use crate::provider::{Mechanism, Started, Transfer, Window};
-use crate::wire::{Frame, Header, MAX_EAGER, PLACED};
+use crate::wire::{Frame, Header, PLACED};
 
 /// The receiver's side.
 impl Connection {
@@ -38,7 +39,7 @@ impl Connection {
         let is_near = buffer.is_contiguous() && self.reaches_any_memory();
         let own_share = match len {
             _ if !is_near || address == 0 => 0,
-            0..=MAX_EAGER => len,
+            0..SHARED_COPY_FROM => len,
             _ => len / 2,
         };
         let target = if is_near {
@@ -62,6 +63,29 @@ impl Connection {
         } else {
             self.queue(clear_to_send(0, own_share));
         }
+    }
+
+    /// Fetches a message that has not matched, so that its send ends. False if that is not possible.
+    pub fn fetch_unexpected(
+        &mut self,
+        message: &mut Unexpected,
+        context: &mut Context<'_>,
+    ) -> bool {
+        let Payload::Rendezvous { address } = message.payload else {
+            return false;
+        };
+        let mut bytes = vec![0; message.envelope.len].into_boxed_slice();
+        // SAFETY: nothing else uses the bytes until the copy has ended.
+        let local = unsafe { Buffer::from_raw(bytes.as_mut_ptr(), bytes.len()) };
+        let is_fetched = self.copy(false, &local, address, 0, context);
+        if is_fetched {
+            message.payload = Payload::Eager {
+                bytes,
+                confirms_delivery: false,
+            };
+            self.queue(Header::new(Frame::Done, message.id));
+        }
+        is_fetched
     }
 
     /// `len` more bytes of the send `id` are in place.

@@ -31,6 +31,8 @@ pub struct Shared {
     pub completion_counters: Slab<CounterState>,
     pub vectors: Slab<Table>,
     pub counters: Counters,
+    /// Sends have completed whose frames leave with the next round of progress.
+    pub has_batches: bool,
     reported: Vec<Limit>,
 }
 
@@ -43,6 +45,7 @@ impl Shared {
             completion_counters: Slab::new(),
             vectors: Slab::new(),
             counters: Counters::default(),
+            has_batches: false,
             reported: Vec::new(),
         }
     }

@@ -22,7 +22,7 @@ pub(crate) use crate::memory::Registration;
 use crate::memory::{Access, Exposed, Memory};
 use crate::options::Options;
 use crate::statistics::Counters;
-use crate::wire::Header;
+use crate::wire::HeaderWords;
 
 pub fn open(interface: &Interface, options: &Options) -> Result<Box<dyn Transport>> {
     Ok(match interface.provider {
@@ -85,11 +85,21 @@ pub trait Link: Send {
         "libfabric"
     }
 
+    /// The longest message that is best sent before it has matched.
+    fn eager_limit(&self) -> usize {
+        64 << 10
+    }
+
+    /// How many bytes of short messages are worth collecting for one `send`.
+    fn batch_limit(&self) -> usize {
+        64 << 10
+    }
+
     /// Sends a whole frame with next to no work, or else nothing.
     ///
     /// # Safety
     /// `body` is readable.
-    unsafe fn send_short(&mut self, _header: &Header, _body: *const [u8]) -> bool {
+    unsafe fn send_short(&mut self, _header: &HeaderWords, _body: *const [u8]) -> bool {
         false
     }
 
@@ -214,7 +224,7 @@ pub trait Direct {
     }
 
     /// Whether the peer can reach unregistered memory, through a window with token 0.
-    fn reaches_any_memory(&self) -> bool {
+    fn reaches_any_memory(&mut self) -> bool {
         false
     }
 

@@ -8,6 +8,7 @@ use xlio_fabric::*;
 use xlio_tests::wait_until;
 
 use crate::settings::{Node, with};
+use crate::side::pattern;
 
 fn growing(change: impl FnOnce(&mut Options)) -> Result<Node> {
     with(|options| {
@@ -143,5 +144,47 @@ fn descriptors_are_readable_while_there_is_something_to_read() -> Result<()> {
         assert_eq!(readable(0), [false, true]);
         assert_eq!(counter.read()?.successes, round);
     }
+    Ok(())
+}
+
+/// Bursts are batched, and on `shm` the receiver fetches the longer messages. Neither may need
+/// another call from the sender, or a receive.
+#[test]
+fn sends_end_before_they_match_and_arrive_in_order_while_the_sender_computes() -> Result<()> {
+    let (sender, receiver) = (growing(|_| ())?, growing(|_| ())?);
+    let peer = sender.peers.insert(receiver.endpoint.address())?;
+    let (bytes, inbox) = (
+        pattern(1, 65536),
+        receiver.domain.allocate(65536, Access::empty())?,
+    );
+    let sizes = [8, 8, 8, 100, 5000, 8, 20_000, 8, 65536, 9, 10, 500, 11];
+    let send_all = || {
+        sizes.iter().try_for_each(|&size| {
+            // SAFETY: the bytes outlive the completions, and stay as they are.
+            let buffer = unsafe { Buffer::from_raw(bytes.as_ptr(), size) };
+            sender.endpoint.send(peer, buffer, Transmit::new(0))
+        })
+    };
+    let end_sends = || {
+        sizes
+            .iter()
+            .try_for_each(|_| sender.next().map(|done| assert_eq!(done.fault, None)))
+    };
+    let receive_all = || {
+        sizes.iter().try_for_each(|&size| {
+            receiver
+                .endpoint
+                .receive(inbox.slice(..)?, Receive::new(0))?;
+            assert!(inbox.to_vec(..receiver.next()?.len)? == bytes[..size]);
+            anyhow::Ok(())
+        })
+    };
+    for _ in 0..10 {
+        send_all()?;
+        end_sends().and_then(|()| receive_all())?;
+        send_all()?;
+        receive_all().and_then(|()| end_sends())?;
+    }
+    assert!(receiver.domain.counters().bulk_bytes > 0);
     Ok(())
 }

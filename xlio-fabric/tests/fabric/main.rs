@@ -23,6 +23,7 @@ const SUITE: &[(&str, Case)] = &[
     ("directed receives", messages::directed),
     ("multi-receive", messages::multi_receive),
     ("inject", messages::inject),
+    ("connecting at the same time", messages::crossing),
     ("delivery of messages", messages::delivery),
     ("push-back", messages::push_back),
     ("sleeping", messages::sleeping),

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
 use xlio_fabric::*;
 
-use crate::side::{Side, pattern};
+use crate::side::{PATIENCE, Side, pattern};
 
 /// Every way that a message can travel, expected and unexpected, and cut short.
 pub fn sizes(side: &mut Side) -> Result<()> {
@@ -196,6 +196,33 @@ pub fn inject(side: &mut Side) -> Result<()> {
         assert!(inbox.to_vec(..)? == [round as u8; MAX_INJECT]);
     }
     Ok(())
+}
+
+/// Both sides connect at once. Their two links become one, with messages under way and in order.
+pub fn crossing(side: &mut Side) -> Result<()> {
+    let (mut sent, mut received, start) = (0, 0, Instant::now());
+    side.sync_idle()?;
+    loop {
+        for _ in 0..20 {
+            side.endpoint
+                .inject(side.peer, &[], Transmit::silent().data(sent))?;
+            sent += 1;
+        }
+        if sent == 20 {
+            side.sync_idle()?;
+        }
+        while received < sent {
+            side.endpoint
+                .receive(Buffer::empty(), Receive::new(1).from(side.peer))?;
+            assert_eq!(side.done(1)?.data, Some(received));
+            received += 1;
+        }
+        let links = side.domain.counters().links;
+        if side.sync(links)? + links == 2 {
+            return Ok(());
+        }
+        assert!(start.elapsed() < PATIENCE, "there are still {links} links");
+    }
 }
 
 pub fn delivery(side: &mut Side) -> Result<()> {

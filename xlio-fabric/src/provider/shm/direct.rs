@@ -6,7 +6,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use super::ShmLink;
@@ -16,7 +16,7 @@ use crate::copy::{UNCACHED_FROM, uncached};
 use crate::memory::Exposed;
 use crate::memory::Mapping;
 use crate::provider::{Direct, Link, Mechanism, Started, Transfer, Window};
-use crate::{Access, Counters};
+use crate::{Access, Buffer, Counters};
 
 /// The ticket in lease 0, which covers the buffers of messages and ends with the link.
 pub const WHOLE_LINK: u64 = u64::MAX;
@@ -226,7 +226,28 @@ impl Direct for ShmLink {
         true
     }
 
-    fn reaches_any_memory(&self) -> bool {
+    fn reaches_any_memory(&mut self) -> bool {
+        let address =
+            (self.segment.as_ref()).map_or(0, |segment| segment.theirs().address.0.load(Acquire));
+        // Yama and seccomp forbid it on many hosts, which only trying shows.
+        if address != 0 && !std::mem::replace(&mut self.is_probed, true) {
+            let mut byte = 0;
+            let transfer = Transfer {
+                write: false,
+                // SAFETY: the byte outlives the transfer.
+                local: &unsafe { Buffer::from_raw(&raw mut byte, 1) },
+                window: Window {
+                    address,
+                    token: 0,
+                    mappable: false,
+                },
+                offset: 0,
+                prefer: Mechanism::BulkOnly,
+            };
+            if self.through_kernel(&transfer, &mut Counters::default()) != Started::Done {
+                self.process = None;
+            }
+        }
         self.process.is_some()
     }
 

@@ -26,7 +26,7 @@ use crate::error::{Doing, Result};
 use crate::interface::local_addresses;
 use crate::memory::{Mapping, sealed_file};
 use crate::provider::listener::{FLAGS, Listener};
-use crate::wire::Header;
+use crate::wire::HeaderWords;
 use crate::{Address, Options};
 
 /// Each packet on the socket is one number: one of these, or the lease that its file belongs to.
@@ -168,6 +168,8 @@ struct ShmLink {
     ended: Option<io::ErrorKind>,
     /// The peer's process, unless its memory has proved to be out of reach.
     process: Option<libc::pid_t>,
+    /// Whether its memory has been tried.
+    is_probed: bool,
     /// Shows its death even while a child of its holds the socket open.
     pidfd: Option<(libc::pid_t, OwnedFd)>,
     /// Files whose grants have not been read yet.
@@ -213,6 +215,7 @@ impl ShmLink {
             segment: None,
             ended: None,
             process,
+            is_probed: false,
             pidfd,
             files: VecDeque::new(),
             mappings: HashMap::new(),
@@ -235,6 +238,7 @@ impl ShmLink {
             .process
             .0
             .store(std::process::id().into(), Release);
+        segment.ours().address.0.store(segment.address(), Release);
         segment.ours().leases[0].store(direct::WHOLE_LINK, Release);
         self.segment = Some(segment);
     }
@@ -343,7 +347,12 @@ impl Link for ShmLink {
         }
     }
 
-    unsafe fn send_short(&mut self, header: &Header, body: *const [u8]) -> bool {
+    /// The reader is idle while the first batch is collected.
+    fn batch_limit(&self) -> usize {
+        2048
+    }
+
+    unsafe fn send_short(&mut self, header: &HeaderWords, body: *const [u8]) -> bool {
         let segment = self.segment.as_mut().filter(|_| self.ended.is_none());
         // SAFETY: the caller's promise.
         let is_sent = segment.is_some_and(|segment| unsafe { segment.send_short(header, body) });

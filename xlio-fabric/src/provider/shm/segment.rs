@@ -14,14 +14,17 @@ use std::sync::atomic::Ordering::Acquire;
 use rustix::fs::SealFlags;
 
 use super::protocol::{announce_sleep, publish};
+use crate::copy::copy_short;
 use crate::memory::Mapping;
-use crate::wire::{HEADER, Header};
+use crate::wire::{HEADER, HeaderWords};
 
 const DESCRIPTORS: u32 = 256;
 const INLINE: usize = 120;
 const DATA: u32 = 256 << 10;
 /// The reader copies one chunk out while the writer copies the next in.
 const MAX_CHUNK: usize = 8192 + 64;
+/// So much of a chunk is asked for at once. The processor notices longer runs itself.
+const PREFETCHED: usize = 1024;
 const CACHE_LINE: u32 = 64;
 pub const LEASES: usize = 2048;
 
@@ -41,6 +44,8 @@ struct Descriptor {
 pub struct Control {
     /// Its process id, as it sees it.
     pub process: Line,
+    /// Where it has mapped the segment.
+    pub address: Line,
     /// How far it has read the other's rings, as a [`Position`].
     consumed: Line,
     wants_chunks: Line,
@@ -140,6 +145,10 @@ impl Segment {
         })
     }
 
+    pub fn address(&self) -> u64 {
+        self.mapping.start().addr() as u64
+    }
+
     /// The mapping holds two sides, is aligned to a page and cannot shrink.
     #[inline(always)]
     fn side(&self, index: usize) -> *mut Side {
@@ -236,11 +245,17 @@ impl Segment {
     /// # Safety
     /// `body` is readable.
     #[inline(always)]
-    pub unsafe fn send_short(&mut self, header: &Header, body: *const [u8]) -> bool {
-        // SAFETY: the chunk has room for both; the rest is the caller's promise.
+    pub unsafe fn send_short(&mut self, header: &HeaderWords, body: *const [u8]) -> bool {
+        // SAFETY: the chunk is aligned to 8 bytes and has room for both; the rest is the caller's promise.
         self.produce(HEADER + body.len(), |chunk| unsafe {
-            ptr::copy_nonoverlapping(body.cast(), chunk.add(HEADER), body.len());
-            chunk.cast::<Header>().write_unaligned(*header);
+            copy_short(body.cast(), chunk.add(HEADER), body.len());
+            // The words have just been stored, and a wider load would have to wait for that.
+            for (index, word) in header.iter().enumerate() {
+                chunk
+                    .cast::<u64>()
+                    .add(index)
+                    .write(ptr::read_volatile(word));
+            }
         })
     }
 
@@ -258,6 +273,12 @@ impl Segment {
             }
             self.chunk_len =
                 Some(stamp as u32 as usize).filter(|len| (1..=MAX_CHUNK).contains(len))?;
+            if self.chunk_len > INLINE {
+                let chunk = self.chunk(side, self.consumed, self.chunk_len);
+                for at in (0..self.chunk_len.min(PREFETCHED)).step_by(CACHE_LINE as usize) {
+                    prefetch(chunk.wrapping_add(at));
+                }
+            }
         }
         let start = self
             .chunk(side, self.consumed, self.chunk_len)

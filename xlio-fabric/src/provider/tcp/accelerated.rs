@@ -16,6 +16,7 @@ use crate::provider::{Link, Port, Watch};
 
 /// The stack takes a send whole or not at all, so long ones are offered in pieces.
 const PIECE: usize = 256 << 10;
+const MAX_PARTS: usize = 64;
 /// How long closed connections get to deliver what they hold before the stack goes away.
 const LINGER: Duration = Duration::from_secs(1);
 /// The token of sockets that have no link.
@@ -193,18 +194,23 @@ impl Link for StackLink {
         "the user-space stack"
     }
 
+    /// A rendezvous would save no copy, and costs a round trip.
+    fn eager_limit(&self) -> usize {
+        usize::MAX
+    }
+
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let Stack { streams, group, .. } = &mut *self.stack.lock();
         let stream = &streams[self.index];
         if !stream.is_open {
             return Ok(0);
         }
-        let (mut pieces, mut len) = ([IoSlice::new(&[]); 16], 0);
+        let (mut pieces, mut len) = ([IoSlice::new(&[]); MAX_PARTS], 0);
         for (piece, part) in pieces.iter_mut().zip(parts) {
             *piece = IoSlice::new(&part[..part.len().min(PIECE - len)]);
             len += piece.len();
         }
-        match group.send_inline(stream.socket, &pieces[..parts.len().min(16)]) {
+        match group.send_inline(stream.socket, &pieces[..parts.len().min(MAX_PARTS)]) {
             Ok(()) => group.flush(stream.socket),
             Err(error) if matches!(error.errno(), Errno::NOMEM | Errno::AGAIN) => return Ok(0),
             Err(error) => return Err(error.into()),

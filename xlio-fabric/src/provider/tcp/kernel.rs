@@ -16,6 +16,8 @@ use crate::{Address, Options};
 
 /// Small frames are read many at a time through a buffer of this size. Large ones go around it.
 const STAGE: usize = 16 << 10;
+/// The kernel takes up to this much faster in one piece than as a list.
+const FLATTEN: usize = 4096;
 
 #[derive(Clone, Copy)]
 struct Settings {
@@ -119,6 +121,7 @@ struct Stream {
     peer: IpAddr,
     timeout: Duration,
     opened: Instant,
+    flat: Box<[u8]>,
     stage: Box<[u8]>,
     staged: Range<usize>,
     /// The last read emptied the socket, so the next would be wasted.
@@ -133,6 +136,7 @@ impl Stream {
             peer,
             timeout: settings.timeout,
             opened: Instant::now(),
+            flat: vec![0; FLATTEN].into(),
             stage,
             staged: 0..0,
             drained: false,
@@ -145,12 +149,15 @@ impl Link for Stream {
         "a kernel socket"
     }
 
+    /// A rendezvous would save no copy, and costs a round trip.
+    fn eager_limit(&self) -> usize {
+        usize::MAX
+    }
+
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        // The kernel takes one small piece faster than a list.
-        let result = if total(parts) <= 512 {
-            let mut flat = [0; 512];
-            let len = gather(parts, 0, &mut flat);
-            net::send(&self.socket, &flat[..len], SendFlags::NOSIGNAL)
+        let result = if total(parts) <= FLATTEN {
+            let len = gather(parts, 0, &mut self.flat);
+            net::send(&self.socket, &self.flat[..len], SendFlags::NOSIGNAL)
         } else {
             net::sendmsg(
                 &self.socket,
