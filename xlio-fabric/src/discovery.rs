@@ -1,11 +1,12 @@
-//! Finding the interfaces that endpoints can be opened on.
+//! Finding the interfaces that endpoints can be opened on, and opening their providers.
 
 use std::net::{IpAddr, ToSocketAddrs};
 
 use crate::address::Provider;
 use crate::error::{Doing, Result};
 use crate::interface::{Interface, host_name, local_addresses, scope_of};
-use crate::provider::{ofi, verbs};
+use crate::options::Options;
+use crate::provider::{Transport, ofi, shm, tcp, verbs};
 
 /// Which interfaces to list. An empty query lists all.
 #[derive(Clone, Debug, Default)]
@@ -105,4 +106,17 @@ pub fn interfaces(query: &Query) -> Result<Vec<Interface>> {
         );
     }
     Ok(found)
+}
+
+/// Opens the provider of `interface` for one domain.
+pub(crate) fn open_transport(
+    interface: &Interface,
+    options: &Options,
+) -> Result<Box<dyn Transport>> {
+    Ok(match interface.provider {
+        Provider::Shm => Box::new(shm::Shm::new(options)),
+        Provider::Tcp => Box::new(tcp::Tcp::new(interface, options)?),
+        Provider::Verbs => Box::new(verbs::Verbs::open(interface, options)?),
+        Provider::Ofi => Box::new(ofi::Ofi::open(interface)?),
+    })
 }

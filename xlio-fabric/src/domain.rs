@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustix::fs::OFlags;
 
 use crate::counter::{self, Counter};
+use crate::discovery::open_transport;
 use crate::endpoint::{Endpoint, EndpointOptions};
 use crate::engine::Engine;
 use crate::engine::accounts::Bindings;
@@ -16,7 +17,7 @@ use crate::interface::Interface;
 use crate::memory::{Access, Exposed, Mapping, Memory, sealed_file};
 use crate::options::{MAX_COMPLETIONS, Options};
 use crate::progress::Inner;
-use crate::provider::{self, random};
+use crate::provider::random;
 use crate::queue::{self, CompletionQueue};
 use crate::region::Region;
 use crate::state::State;
@@ -39,7 +40,7 @@ impl Fabric {
 
     /// Opens a domain on it.
     pub fn domain(&self, options: Options) -> Result<Domain> {
-        let transport = provider::open(&self.interface, &options)?;
+        let transport = open_transport(&self.interface, &options)?;
         let has_thread = options.progress_thread;
         let domain = Domain::new(self.interface.clone(), State::new(transport, options));
         if has_thread {

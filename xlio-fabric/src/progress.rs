@@ -73,6 +73,15 @@ impl Drop for Guard<'_> {
     }
 }
 
+#[derive(PartialEq, Eq)]
+enum Wakeup {
+    /// A descriptor is ready, or the time is up.
+    Links,
+    OtherThread,
+    /// A signal handler ran.
+    Signal,
+}
+
 impl Core {
     #[inline(always)]
     fn lock(&self) -> Guard<'_> {
@@ -81,8 +90,8 @@ impl Core {
         Guard(state)
     }
 
-    /// Sleeps without the lock until something may have happened. False if a signal handler ran.
-    fn sleep(&self, mut guard: Guard<'_>, limit: Duration) -> io::Result<bool> {
+    /// Sleeps without the lock until something may have happened.
+    fn sleep(&self, mut guard: Guard<'_>, limit: Duration) -> io::Result<Wakeup> {
         let (state, mut watch) = (&mut *guard, Watch::new(limit));
         for (_, engine) in &mut state.engines {
             engine.arm(&state.shared, &mut watch);
@@ -94,17 +103,26 @@ impl Core {
         watch.read(wakeup.as_raw_fd());
         state.sleepers.push(wakeup.clone());
         drop(guard);
-        let undisturbed = watch.wait();
+        let mut cause = if watch.wait() {
+            Wakeup::Links
+        } else {
+            Wakeup::Signal
+        };
         let mut state = self.lock();
         match (state.sleepers.iter()).position(|other| Arc::ptr_eq(other, &wakeup)) {
             Some(unsignalled) => drop(state.sleepers.swap_remove(unsignalled)),
-            None => drop(rustix::io::read(&wakeup, &mut [0; 8])),
+            None => {
+                let _ = rustix::io::read(&wakeup, &mut [0; 8]);
+                if cause == Wakeup::Links {
+                    cause = Wakeup::OtherThread;
+                }
+            }
         }
         state.spare_eventfds.push(wakeup);
         for (_, engine) in &mut state.engines {
             engine.woke();
         }
-        Ok(undisturbed)
+        Ok(cause)
     }
 
     fn run_thread(&self) {
@@ -116,7 +134,11 @@ impl Core {
                 return;
             }
             let is_running = state.is_some_and(|mut state| {
-                state.progress() || self.sleep(state, Duration::MAX).is_ok()
+                // A program that only posts would otherwise wake the thread with each call.
+                state.progress()
+                    || self
+                        .sleep(state, Duration::MAX)
+                        .is_ok_and(|cause| cause == Wakeup::Links)
             });
             if !is_running {
                 thread::park_timeout(TAKE_OVER_AFTER);
@@ -201,7 +223,7 @@ impl Inner {
             if moved {
                 active = now;
             } else if now - active > SPIN
-                && !self.core.sleep(state, left).doing("make an eventfd")?
+                && self.core.sleep(state, left).doing("make an eventfd")? == Wakeup::Signal
             {
                 return Ok(false);
             }

@@ -16,7 +16,7 @@ use crate::provider::Transport;
 /// How long a closing endpoint tries to send what it has promised.
 const LINGER: Duration = Duration::from_secs(1);
 /// How many reads in a row may hand out a waiting completion without making progress.
-const LAZY_READS: u8 = 16;
+const READS_WITHOUT_PROGRESS: u8 = 16;
 
 pub struct State {
     pub engines: Slab<Engine>,
@@ -28,7 +28,7 @@ pub struct State {
     pub spare_eventfds: Vec<Arc<OwnedFd>>,
     /// Whether any queue or counter has ever had a wait object.
     pub has_wait_objects: bool,
-    lazy_reads: u8,
+    reads_without_progress: u8,
 }
 
 impl State {
@@ -40,7 +40,7 @@ impl State {
             sleepers: Vec::new(),
             spare_eventfds: Vec::new(),
             has_wait_objects: false,
-            lazy_reads: 0,
+            reads_without_progress: 0,
         }
     }
 
@@ -96,14 +96,14 @@ impl State {
 
     #[inline]
     pub fn progress_for(&mut self, queue: usize) -> bool {
-        if self.lazy_reads < LAZY_READS
+        if self.reads_without_progress < READS_WITHOUT_PROGRESS
             && !self.shared.has_batches
             && !self.shared.queues[queue].is_empty()
         {
-            self.lazy_reads += 1;
+            self.reads_without_progress += 1;
             return false;
         }
-        self.lazy_reads = 0;
+        self.reads_without_progress = 0;
         self.progress()
     }
 

@@ -7,7 +7,7 @@ use xlio_fabric_abi::*;
 use crate::object::{INVALID, Result};
 
 /// The most local buffers of one operation.
-pub const IOV_LIMIT: usize = 8;
+pub const IOV_LIMIT: usize = 4;
 pub const TX_FLAGS: u64 = FI_COMPLETION
     | FI_INJECT
     | FI_INJECT_COMPLETE

@@ -55,8 +55,8 @@ pub struct Accounts {
     pub posts: u64,
     /// Operations end without completions.
     pub closing: bool,
-    /// Since when each transmit, and each receive, has been refused.
-    refused_since: [Option<Duration>; 2],
+    /// The first and the last of the refusals in a row, for transmits and for receives.
+    refusals: [Option<(Duration, Duration)>; 2],
 }
 
 impl Accounts {
@@ -68,7 +68,7 @@ impl Accounts {
             injected_bytes: 0,
             posts: 0,
             closing: false,
-            refused_since: [None; 2],
+            refusals: [None; 2],
         }
     }
 
@@ -88,7 +88,7 @@ impl Accounts {
         } else if self.injected_bytes + request.copied_len() > most_bytes {
             (Limit::InjectedBytes, most_bytes)
         } else {
-            self.refused_since[0] = None;
+            self.refusals[0] = None;
             return Ok(());
         };
         // MPI_Send injects, and may wait for its receiver for as long as that takes.
@@ -107,7 +107,7 @@ impl Accounts {
                 queue.reserve();
             }
             self.receives += 1;
-            self.refused_since[1] = None;
+            self.refusals[1] = None;
             return Ok(());
         };
         Err(self.refuse(1, limit, value, false, shared))
@@ -125,7 +125,10 @@ impl Accounts {
         shared: &mut Shared,
     ) -> Error {
         let (now, grows) = (coarse_now(), shared.options.cq_overcommit);
-        let waited = now - *self.refused_since[direction].get_or_insert(now);
+        let earlier = self.refusals[direction].filter(|&(_, last)| now - last < REPORT_FULL_AFTER);
+        let first = earlier.map_or(now, |(first, _)| first);
+        self.refusals[direction] = Some((first, now));
+        let waited = now - first;
         let describe = || {
             let what = match limit {
                 Limit::Transmits => "unfinished transmits",

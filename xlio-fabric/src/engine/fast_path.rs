@@ -62,11 +62,13 @@ impl Engine {
             // SAFETY: the caller's promise.
             unsafe { connection.add_to_batch(header, bytes) };
             shared.has_batches = true;
-        // SAFETY: the caller's promise.
-        } else if !(connection.batch.is_empty()
-            && unsafe { connection.link.send_short(&header, bytes) })
-        {
-            return false;
+        } else {
+            // SAFETY: the caller's promise.
+            let is_sent = connection.batch.is_empty()
+                && unsafe { connection.link.send_short(&header, bytes) };
+            if !is_sent {
+                return false;
+            }
         }
         connection.credit = credit;
         self.accounts

@@ -133,7 +133,7 @@ struct ByPeer<T> {
 
 #[inline(always)]
 fn queue_of(peer: Option<Peer>) -> usize {
-    peer.map_or(0, |peer| peer.0 as usize + 1)
+    peer.map_or(0, |peer| (peer.0 as usize).saturating_add(1))
 }
 
 impl<T> Default for ByPeer<T> {
@@ -291,7 +291,7 @@ impl Matcher {
         let queues = match which.from {
             _ if unexpected.len == 0 => 0..0,
             None => 0..unexpected.queues.len(),
-            peer => queue_of(peer)..queue_of(peer) + 1,
+            peer => queue_of(peer)..queue_of(peer).saturating_add(1),
         };
         let candidates = queues.filter_map(|queue| {
             let (position, message) =

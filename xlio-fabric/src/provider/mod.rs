@@ -6,32 +6,21 @@
 
 mod listener;
 pub mod ofi;
-mod shm;
-mod tcp;
+pub mod shm;
+pub mod tcp;
 pub mod verbs;
 
 use std::io::{self, IoSlice};
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use crate::address::{Address, Provider};
+use crate::address::Address;
 use crate::buffer::Buffer;
 use crate::error::{Fault, Result, invalid};
-use crate::interface::Interface;
 pub(crate) use crate::memory::Registration;
 use crate::memory::{Access, Exposed, Memory};
-use crate::options::Options;
 use crate::statistics::Counters;
 use crate::wire::HeaderWords;
-
-pub fn open(interface: &Interface, options: &Options) -> Result<Box<dyn Transport>> {
-    Ok(match interface.provider {
-        Provider::Shm => Box::new(shm::Shm::new(options)),
-        Provider::Tcp => Box::new(tcp::Tcp::new(interface, options)?),
-        Provider::Verbs => Box::new(verbs::Verbs::open(interface, options)?),
-        Provider::Ofi => Box::new(ofi::Ofi::open(interface)?),
-    })
-}
 
 /// An endpoint's address, and its ports in the order in which to try them.
 pub type Listening = (Address, Vec<Box<dyn Port>>);

@@ -175,8 +175,9 @@ static MPI_Win window_on(void *memory, size_t len, int unit) {
     MPI_Info info;
     MPI_Win window;
     MPI_Info_create(&info);
-    /* Without this, MPICH does its atomics with messages of its own. */
+    /* Without these, MPICH does its atomics with messages of its own. */
     MPI_Info_set(info, "disable_shm_accumulate", "true");
+    MPI_Info_set(info, "accumulate_ops", "same_op");
     MPI_Win_create(memory, len, unit, info, WORLD, &window);
     MPI_Info_free(&info);
     return window;

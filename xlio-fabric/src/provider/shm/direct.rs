@@ -11,15 +11,13 @@ use std::time::{Duration, Instant};
 
 use super::ShmLink;
 use super::protocol::{current_copy, end_lease, under_lease};
-use super::segment::LEASES;
+use super::segment::{LEASES, WHOLE_LINK};
+use crate::buffer::Buffer;
 use crate::copy::{UNCACHED_FROM, uncached};
-use crate::memory::Exposed;
-use crate::memory::Mapping;
+use crate::memory::{Access, Exposed, Mapping};
 use crate::provider::{Direct, Link, Mechanism, Started, Transfer, Window};
-use crate::{Access, Buffer, Counters};
+use crate::statistics::Counters;
 
-/// The ticket in lease 0, which covers the buffers of messages and ends with the link.
-pub const WHOLE_LINK: u64 = u64::MAX;
 /// How much is copied before the lease is looked at again.
 const STRIDE: usize = 2 << 20;
 

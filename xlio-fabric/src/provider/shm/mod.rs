@@ -21,13 +21,13 @@ use rustix::net::{
 
 use self::segment::Segment;
 use super::{Direct, Link, Listening, Port, Transport, Watch, random};
-use crate::address::Place;
+use crate::address::{Address, Place};
 use crate::error::{Doing, Result};
 use crate::interface::local_addresses;
 use crate::memory::{Mapping, sealed_file};
+use crate::options::Options;
 use crate::provider::listener::{FLAGS, Listener};
 use crate::wire::HeaderWords;
-use crate::{Address, Options};
 
 /// Each packet on the socket is one number: one of these, or the lease that its file belongs to.
 const WAKEUP: u64 = 0;
@@ -239,7 +239,7 @@ impl ShmLink {
             .0
             .store(std::process::id().into(), Release);
         segment.ours().address.0.store(segment.address(), Release);
-        segment.ours().leases[0].store(direct::WHOLE_LINK, Release);
+        segment.ours().leases[0].store(segment::WHOLE_LINK, Release);
         self.segment = Some(segment);
     }
 

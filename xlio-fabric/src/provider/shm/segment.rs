@@ -27,6 +27,8 @@ const MAX_CHUNK: usize = 8192 + 64;
 const PREFETCHED: usize = 1024;
 const CACHE_LINE: u32 = 64;
 pub const LEASES: usize = 2048;
+/// The ticket in lease 0, which covers the buffers of messages and ends with the link.
+pub const WHOLE_LINK: u64 = u64::MAX;
 
 /// A word with its cache line, and the one that is prefetched with it, to itself.
 #[repr(C, align(128))]

@@ -11,7 +11,7 @@ use slab::Slab;
 use xlio_socket::ultra::{self, EventKind, Group, GroupOptions, RecvBuf, SocketId};
 use xlio_socket::{Errno, InterfaceName};
 
-use crate::Address;
+use crate::address::Address;
 use crate::provider::{Link, Port, Watch};
 
 /// The stack takes a send whole or not at all, so long ones are offered in pieces.

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
 
+use crate::address::Address;
 use crate::interface::scoped;
+use crate::options::Options;
 use crate::provider::listener::{FLAGS, Listener};
 use crate::provider::{Link, Port, Watch, gather, total};
-use crate::{Address, Options};
 
 /// Small frames are read many at a time through a buffer of this size. Large ones go around it.
 const STAGE: usize = 16 << 10;

@@ -9,9 +9,10 @@ use xlio_socket::InterfaceName;
 
 use super::shm::Shm;
 use super::{Listening, Transport, port_number};
+use crate::address::Address;
 use crate::error::{Doing, Result, invalid};
-use crate::interface::local_addresses;
-use crate::{Address, Interface, Options};
+use crate::interface::{Interface, local_addresses};
+use crate::options::Options;
 
 pub struct Tcp {
     ip: IpAddr,

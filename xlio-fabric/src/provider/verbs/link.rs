@@ -10,8 +10,10 @@ use xlio_verbs::ProtectionDomain;
 use xlio_verbs::cm::{EventKind, Id};
 
 use super::pair::Pair;
+use crate::address::Address;
+use crate::error::Fault;
 use crate::provider::{Direct, Link, Started, Transfer, Watch};
-use crate::{Address, Counters, Fault};
+use crate::statistics::Counters;
 
 pub struct VerbsLink {
     pair: Option<Pair>,
@@ -100,7 +102,7 @@ impl Link for VerbsLink {
         ) {
             (0, Some(kind)) => Err(kind.into()),
             (len, _) => {
-                // Data can overtake the news that the connection is up.
+                // Data can overtake the event that the connection is up.
                 self.is_established |= len != 0;
                 Ok(len)
             }

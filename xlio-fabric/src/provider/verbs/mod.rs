@@ -16,11 +16,11 @@ use xlio_verbs::{Device, ProtectionDomain};
 use self::link::VerbsLink;
 use super::shm::Shm;
 use super::{Link, Listening, Port, Registration, Transport, port_number};
-use crate::address::Place;
+use crate::address::{Address, Place, Provider};
 use crate::error::{Doing, Result};
-use crate::interface::{scope_of, scoped};
-use crate::memory::Memory;
-use crate::{Access, Address, Interface, Options, Provider};
+use crate::interface::{Interface, scope_of, scoped};
+use crate::memory::{Access, Memory};
+use crate::options::Options;
 
 /// The device that rdmacm uses for a local address.
 fn device_at(ip: IpAddr, scope: u32) -> io::Result<Device> {

@@ -14,9 +14,12 @@ use xlio_verbs::{
     ProtectionDomain, QueuePair, Remote, Segment, SendRequest,
 };
 
+use crate::buffer::Buffer;
+use crate::error::Fault;
 use crate::memory::{Mapping, sealed_file};
+use crate::operation::MAX_INJECT;
 use crate::provider::{Mechanism, Started, Transfer, gather, total};
-use crate::{Buffer, Counters, Fault, MAX_INJECT};
+use crate::statistics::Counters;
 
 const SLOT: usize = 16 << 10;
 /// Receives have the first slots, and sends as many again.
