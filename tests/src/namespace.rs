@@ -10,8 +10,14 @@ use std::process::{Child, Command, Stdio};
 use std::{panic, thread};
 
 use anyhow::{Context, Result};
-use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::fs::CWD;
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount, mount_change,
+    move_mount, open_tree,
+};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+
+const CGROUPS: &str = "/sys/fs/cgroup";
 
 /// Waits for a line or the end of its input, which SIGKILL of this process also brings. It then
 /// kills what runs in the namespace, daemons included, and removes the directory. It holds the
@@ -101,7 +107,17 @@ pub(crate) fn mount_sysfs() -> rustix::io::Result<()> {
         "/",
         MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
     )?;
-    mount("sysfs", "/sys", "sysfs", MountFlags::RDONLY, None)
+    // As on a real host, programs find their cgroups there.
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let cgroups = open_tree(CWD, CGROUPS, flags | OpenTreeFlags::AT_RECURSIVE);
+    mount("sysfs", "/sys", "sysfs", MountFlags::RDONLY, None)?;
+    move_mount(
+        cgroups?,
+        "",
+        CWD,
+        CGROUPS,
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+    )
 }
 
 impl AsFd for Namespace {

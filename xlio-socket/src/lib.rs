@@ -8,6 +8,7 @@
 //! [`ultra`] is the other way in: a zero-copy API whose sockets never touch the kernel.
 
 pub mod address;
+mod admission;
 mod burst;
 mod clock;
 mod datagram;
@@ -48,9 +49,9 @@ pub use socket::{Incoming, Outgoing, Queue, Received, Socket, Stop};
 pub use thread::{Caller, Thread};
 pub use wait::{Wait, Woken, poll};
 pub use watch::{Place, Watcher, Watchers};
-pub use xlio_host::keeper;
 #[doc(hidden)]
 pub use xlio_host::{PrivateFd, Shadow};
+pub use xlio_host::{keeper, policy};
 pub use xlio_netstack::{Congestion, Readiness};
 pub use xlio_ring::{Backend, Mlx5Options, Moderation, Strides, Timestamps, Transport};
 

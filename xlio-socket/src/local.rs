@@ -5,12 +5,16 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
-use xlio_host::{KernelTcpInfo, Shadow};
+use xlio_host::policy::{Carrier, Direction, Refusal, Release, Request, Review};
+use xlio_host::{KernelTcpInfo, LOOPBACK_INDEX, Shadow};
 use xlio_local::{Channel, Halt, Lookout, Meeting, Offer, Verdict};
 use xlio_netstack::Readiness;
+use xlio_ring::Transport;
 use xlio_stats::Record;
 use zerocopy::IntoBytes;
 
+use crate::admission::Admitted;
+use crate::network::route_key;
 use crate::stream::{check_call, has_kernel_only_option, recv_mode};
 use crate::{Endpoint, Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop};
 
@@ -24,6 +28,7 @@ pub(crate) struct LocalStream {
     runtime: &'static Runtime,
     owner: Weak<Endpoint>,
     channel: Box<Channel>,
+    admitted: Box<Admitted>,
     /// Whether it is on housekeeping's list.
     examined: bool,
 }
@@ -50,22 +55,24 @@ impl LocalStream {
         if has_kernel_only_option(shadow) {
             return Err(Reason::UNSUPPORTED);
         }
-        follow_option(shadow, SOL_SOCKET, libc::SO_RCVLOWAT)?;
+        check_low_water_mark(shadow)?;
+        let admitted = runtime.admit(shadow, request(shadow)?)?;
+        let release = || runtime.release(admitted, Release::Returned);
         if let Err(reason) = commit() {
+            release();
             offer.keep(channel);
             return Err(reason);
         }
         runtime.same_host.mark_used();
-        runtime
-            .same_host
-            .lock()
-            .hub
-            .attach(&mut channel, shadow, accepted, owner.clone())?;
+        let attached =
+            (runtime.same_host.lock().hub).attach(&mut channel, shadow, accepted, owner.clone());
+        attached.inspect_err(|_| release())?;
         runtime.kick();
         Ok(Some(Self {
             runtime,
             owner: Arc::downgrade(owner),
             channel,
+            admitted: Box::new(admitted),
             examined: false,
         }))
     }
@@ -77,7 +84,9 @@ impl LocalStream {
             .lock()
             .hub
             .detach(&self.channel, Some(shadow));
-        self.channel.retire(shadow, closing)
+        let is_intact = self.channel.retire(shadow, closing);
+        self.runtime.release(*self.admitted, Release::Returned);
+        is_intact
     }
 
     /// Its shadow is gone.
@@ -87,6 +96,32 @@ impl LocalStream {
             .lock()
             .hub
             .detach(&self.channel, None);
+        self.runtime.release(*self.admitted, Release::Returned);
+    }
+
+    pub(crate) fn refusal<'a>(&self, review: &'a Review) -> Option<&'a Refusal> {
+        self.admitted.refusal(review)
+    }
+
+    /// The shadow stays live, so it alone follows every option but these.
+    pub(crate) fn follow_option(
+        &mut self,
+        shadow: Shadow<'_>,
+        level: c_int,
+        name: c_int,
+    ) -> Result<(), Reason> {
+        match (level, name) {
+            (SOL_SOCKET, libc::SO_RCVLOWAT) => check_low_water_mark(shadow),
+            (SOL_SOCKET, libc::SO_MARK | libc::SO_PRIORITY)
+            | (libc::IPPROTO_IP, libc::IP_TOS)
+            | (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
+                let admitted = self.runtime.admit(shadow, request(shadow)?)?;
+                let replaced = std::mem::replace(&mut *self.admitted, admitted);
+                self.runtime.release(replaced, Release::Returned);
+                Ok(())
+            }
+            _ => Ok(()),
+        }
     }
 
     #[inline]
@@ -151,11 +186,24 @@ impl LocalStream {
     }
 }
 
-/// The shadow stays live, so it alone follows every option but this one.
-pub(crate) fn follow_option(shadow: Shadow<'_>, level: c_int, name: c_int) -> Result<(), Reason> {
-    let raised = (level, name) == (SOL_SOCKET, libc::SO_RCVLOWAT)
-        && shadow.int(level, name).is_ok_and(|bytes| bytes > 1);
-    if raised { Err(LOW_WATER_MARK) } else { Ok(()) }
+fn check_low_water_mark(shadow: Shadow<'_>) -> Result<(), Reason> {
+    match shadow.int(SOL_SOCKET, libc::SO_RCVLOWAT) {
+        Ok(2..) => Err(LOW_WATER_MARK),
+        _ => Ok(()),
+    }
+}
+
+/// In the kernel, a connection within one host goes through the loopback device.
+fn request(shadow: Shadow<'_>) -> Result<Request, Reason> {
+    let key = route_key(shadow, Transport::Tcp, shadow.local()?, shadow.remote()?);
+    let (direction, carrier) = (Direction::Both, Carrier::SharedMemory);
+    Ok(Request::new(
+        shadow,
+        key,
+        LOOPBACK_INDEX,
+        direction,
+        carrier,
+    ))
 }
 
 #[inline]

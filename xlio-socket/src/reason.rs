@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use xlio_host::Severity;
+use xlio_host::policy::{Cause, Refusal};
 
 /// Why a socket's data goes through the kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,6 +72,13 @@ impl fmt::Display for Reason {
 impl From<xlio_host::Error> for Reason {
     fn from(error: xlio_host::Error) -> Self {
         Self::new(error.message, error.severity != Severity::Later)
+    }
+}
+
+impl From<Refusal> for Reason {
+    /// Any policy may change, but a connection keeps its translation for life.
+    fn from(refusal: Refusal) -> Self {
+        Self::new(refusal.detail, refusal.cause == Cause::Nat)
     }
 }
 

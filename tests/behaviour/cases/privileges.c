@@ -97,7 +97,8 @@ CASE(network_namespace_and_back, RETURNS | ALONE) {
     stream();
 }
 
-CASE(new_root_directory, RETURNS | ALONE) {
+/* The keeper reads the policy. A same-host connection has none, and so stays on the kernel. */
+CASE(new_root_directory, RETURNS | ALONE | VETH) {
     SELF SHOW(chroot("."));
     address server = of_side(true, family, fresh_port());
     int fd = connection(server, server, subject);

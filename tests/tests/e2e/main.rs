@@ -9,6 +9,7 @@ mod instructions;
 mod interfaces;
 mod mlx5;
 mod mlx5_dropped_root;
+mod policy;
 mod same_host;
 mod servers;
 mod settings;

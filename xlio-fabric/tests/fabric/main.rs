@@ -105,6 +105,35 @@ fn tcp_v6_accelerated_with_a_kernel_peer() -> Result<()> {
 }
 
 #[test]
+fn tcp_accelerated_obeys_each_hosts_firewall() -> Result<()> {
+    let setup = || {
+        let net = Network::new()?;
+        for (host, rule) in [
+            (&net.client, "ct state invalid drop"),
+            (&net.server, "quota over 1000000 mbytes drop"),
+        ] {
+            let chain = format!("chain i {{ type filter hook input priority 0; {rule}; }}");
+            host.command("nft")
+                .arg(format!("table ip f {{ {chain}; }}"))
+                .run()?;
+        }
+        Ok(Setup::TwoHosts(net))
+    };
+    let query = |rank| {
+        let node = format!("198.18.0.{}", side::host_number(rank));
+        (Query::new().provider(Provider::Tcp).node(&node), true)
+    };
+    in_two_processes(setup, query, |hosts| {
+        let [client, server] = [hosts[0].counters()?, hosts[1].counters()?];
+        ensure!(
+            client.bypassed() && !server.kernel_had_under(2),
+            "{client:?} {server:?}"
+        );
+        Ok(())
+    })
+}
+
+#[test]
 fn ofi_tcp() -> Result<()> {
     on_one_host(Query::new().ofi_provider("tcp").node("127.0.0.1"))
 }

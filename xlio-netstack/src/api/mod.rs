@@ -89,6 +89,8 @@ pub struct Path {
     pub traffic_class: u8,
     /// An 802.1Q tag to insert.
     pub vlan: Option<u16>,
+    /// A TCP connection sends and receives nothing on it, as if every segment were lost.
+    pub blocked: bool,
 }
 
 impl Path {
@@ -101,6 +103,7 @@ impl Path {
             hop_limit: 64,
             traffic_class: 0,
             vlan: None,
+            blocked: false,
         }
     }
 }

@@ -197,7 +197,11 @@ impl<R: Ring> TcpStack for NetStack<R> {
 
     fn tcp_set_path(&mut self, now: Instant, id: TcpId, path: Path) {
         if let Ok((connection, env)) = self.enter(now, id) {
+            let was_blocked = connection.path().blocked;
             connection.set_path(env, &path);
+            if was_blocked != path.blocked {
+                self.connections.set_reachable(&self.env, id.0, was_blocked);
+            }
         }
     }
 }

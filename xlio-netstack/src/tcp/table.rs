@@ -178,6 +178,18 @@ impl Table {
         }
     }
 
+    /// Lets arriving segments find a connection, or stops that.
+    pub fn set_reachable(&mut self, env: &Env<impl Ring>, key: Key, is_reachable: bool) {
+        let Some(flow) = self.slab.get(key).map(|connection| connection.flow) else {
+            return;
+        };
+        if !is_reachable {
+            self.unhash(env, &flow, key);
+        } else if self.index_of(env, &flow).is_none() {
+            self.flows.insert(key.index, hash_of(&self.slab, env));
+        }
+    }
+
     fn unhash(&mut self, env: &Env<impl Ring>, flow: &FlowKey, key: Key) {
         if self
             .flows

@@ -12,6 +12,9 @@ use crate::Path;
 const TRANSPORT: usize = 18 + 40;
 const IPV4: usize = TRANSPORT - 20;
 const IPV6: usize = TRANSPORT - 40;
+/// Where the frames of a blocked path start. That leaves them shorter than an Ethernet header, so
+/// every ring refuses them, and the frames of other paths pay for no test.
+const BLOCKED: u8 = TRANSPORT as u8 + 20;
 const DONT_FRAGMENT: u16 = 0x4000;
 
 pub(crate) const MAX_HEADERS: usize = TRANSPORT + 60;
@@ -42,7 +45,7 @@ impl Template {
         let pseudo_sum = flow.local.sum() + flow.remote.sum() + u64::from(protocol);
         let mut template = Self {
             bytes: [0; _],
-            start: start as u8,
+            start: if path.blocked { BLOCKED } else { start as u8 },
             ipv6,
             traffic_class: path.traffic_class,
             pseudo_sum: fold(pseudo_sum),
@@ -83,8 +86,18 @@ impl Template {
         usize::from(self.start) == IPV4 - 14 && !self.ipv6
     }
 
-    /// What it was made from.
+    pub fn is_blocked(&self) -> bool {
+        self.start == BLOCKED
+    }
+
+    /// What it was made from. Of a blocked path, only that and the MTU are kept.
     pub fn path(&self, mtu: u32) -> Path {
+        if self.is_blocked() {
+            return Path {
+                blocked: true,
+                ..Path::new([0; 6], [0; 6], mtu)
+            };
+        }
         let start = usize::from(self.start);
         let address = |at: usize| std::array::from_fn(|index| self.bytes[at + index]);
         let (network, hop_limit) = if self.ipv6 { (IPV6, 7) } else { (IPV4, 8) };

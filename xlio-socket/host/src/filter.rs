@@ -3,8 +3,10 @@
 use std::io;
 use std::net::IpAddr;
 
+use xlio_ring::Flow;
+
 use libc::{
-    BPF_ABS, BPF_ALU, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_RSH, BPF_W, sock_filter,
+    BPF_ABS, BPF_ALU, BPF_B, BPF_H, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_RSH, BPF_W, sock_filter,
 };
 
 use crate::Shadow;
@@ -26,10 +28,10 @@ pub fn drop_all(shadow: Shadow<'_>) -> io::Result<()> {
     attach(shadow, &[DROP])
 }
 
-/// Drops the datagrams that arrive on these interfaces for these addresses.
+/// Drops the datagrams that arrive on these interfaces for these flows, whatever their local port.
 ///
 /// Multicast that the host loops back to itself passes, since no ring sees it.
-pub fn drop_copies(shadow: Shadow<'_>, copied: &[(u32, IpAddr)]) -> io::Result<()> {
+pub fn drop_copies(shadow: Shadow<'_>, copied: &[(u32, Flow)]) -> io::Result<()> {
     let ancillary =
         |field: i32| statement(BPF_LD | BPF_W | BPF_ABS, (libc::SKF_AD_OFF + field) as u32);
     let header = |size: u32, offset: usize| {
@@ -46,10 +48,11 @@ pub fn drop_copies(shadow: Shadow<'_>, copied: &[(u32, IpAddr)]) -> io::Result<(
         },
         ACCEPT,
     ];
-    for &(interface, address) in copied {
-        let (version, offset, octets) = match address {
-            IpAddr::V4(address) => (4, 16, address.octets().to_vec()),
-            IpAddr::V6(address) => (6, 24, address.octets().to_vec()),
+    for &(interface, flow) in copied {
+        // The offsets of the source and the destination in the IP header.
+        let (version, source, destination) = match flow.local.ip() {
+            IpAddr::V4(_) => (4, 12, 16),
+            IpAddr::V6(_) => (6, 8, 24),
         };
         let equals = |value: u32| statement(BPF_JMP | BPF_JEQ, value);
         let mut rule = vec![
@@ -59,12 +62,23 @@ pub fn drop_copies(shadow: Shadow<'_>, copied: &[(u32, IpAddr)]) -> io::Result<(
             statement(BPF_ALU | BPF_RSH, 4),
             equals(version),
         ];
-        for (index, word) in octets.as_chunks::<4>().0.iter().enumerate() {
-            rule.extend([
-                header(BPF_W, offset + 4 * index),
-                equals(u32::from_be_bytes(*word)),
-            ]);
+        let remote = flow.remote.map(|remote| (source, remote.ip()));
+        for (offset, address) in remote.into_iter().chain([(destination, flow.local.ip())]) {
+            let octets = crate::netlink::octets(address);
+            for (index, word) in octets.as_chunks::<4>().0.iter().enumerate() {
+                rule.extend([
+                    header(BPF_W, offset + 4 * index),
+                    equals(u32::from_be_bytes(*word)),
+                ]);
+            }
         }
+        // The filter's packet begins with the UDP header, and that with the source port.
+        rule.extend(flow.remote.into_iter().flat_map(|remote| {
+            [
+                statement(BPF_LD | BPF_H | BPF_ABS, 0),
+                equals(remote.port().into()),
+            ]
+        }));
         rule.push(DROP);
         let len = rule.len();
         for (index, instruction) in rule.iter_mut().enumerate() {

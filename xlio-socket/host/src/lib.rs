@@ -1,5 +1,5 @@
-//! What a user-space stack needs from Linux: routes, neighbours, and moving TCP connections in and
-//! out of the kernel.
+//! What a user-space stack needs from Linux: routes, neighbours, the host's [policy], and moving
+//! TCP connections in and out of the kernel.
 
 mod agent;
 mod error;
@@ -8,6 +8,7 @@ mod inject;
 pub mod keeper;
 mod link;
 mod netlink;
+pub mod policy;
 mod private;
 pub mod repair;
 mod shadow;
@@ -16,7 +17,7 @@ mod tcp_info;
 pub use agent::Agent;
 pub use error::{Error, Severity};
 pub use link::Link;
-pub use netlink::{Change, LocalPeer, Monitor, Neighbour, Route, RouteKey, Routes};
+pub use netlink::{Change, LOOPBACK_INDEX, LocalPeer, Monitor, Neighbour, Route, RouteKey, Routes};
 pub use private::{PrivateFd, Reservations};
 pub use shadow::{Shadow, canonical};
 pub use tcp_info::KernelTcpInfo;

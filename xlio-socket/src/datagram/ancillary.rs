@@ -151,6 +151,28 @@ impl Writer<'_> {
     }
 }
 
+/// One control message.
+pub(super) struct Message<'a> {
+    pub(super) level: c_int,
+    pub(super) kind: c_int,
+    pub(super) data: &'a [u8],
+}
+
+/// The messages in a buffer. One whose length is wrong is `None`, and the last.
+#[inline]
+pub(super) fn messages(mut control: &[u8]) -> impl Iterator<Item = Option<Message<'_>>> {
+    std::iter::from_fn(move || {
+        let bytes = Some(std::mem::take(&mut control)).filter(|bytes| bytes.len() >= HEADER)?;
+        let len = usize::from_ne_bytes(field(bytes, 0)?);
+        let [level, kind] =
+            [WORD, WORD + 4].map(|offset| field(bytes, offset).map_or(0, c_int::from_ne_bytes));
+        Some(bytes.get(HEADER..len).map(|data| {
+            control = bytes.get(len.next_multiple_of(WORD)..).unwrap_or_default();
+            Message { level, kind, data }
+        }))
+    })
+}
+
 /// What a send's control messages ask for.
 #[derive(Default)]
 pub(super) struct Asked {
@@ -162,13 +184,10 @@ pub(super) struct Asked {
 
 impl Asked {
     /// `None` if any message is one for the kernel to judge.
-    pub(super) fn parse(mut control: &[u8], ipv4: bool) -> Option<Self> {
+    pub(super) fn parse(control: &[u8], ipv4: bool) -> Option<Self> {
         let mut asked = Self::default();
-        while control.len() >= HEADER {
-            let len = usize::from_ne_bytes(field(control, 0)?);
-            let [level, kind] = [WORD, WORD + 4]
-                .map(|offset| field(control, offset).map_or(0, c_int::from_ne_bytes));
-            let data = control.get(HEADER..len)?;
+        for message in messages(control) {
+            let Message { level, kind, data } = message?;
             match (level, kind, data.len(), ipv4) {
                 (libc::SOL_UDP, libc::UDP_SEGMENT, 2, _) => {
                     asked.segment_size = field(data, 0).map(u16::from_ne_bytes)
@@ -192,9 +211,6 @@ impl Asked {
                 }
                 _ => return None,
             }
-            control = control
-                .get(len.next_multiple_of(WORD)..)
-                .unwrap_or_default();
         }
         asked.source = asked.source.filter(|source| !source.is_unspecified());
         Some(asked)

@@ -1,15 +1,18 @@
 //! Which of a socket's datagrams the engines take.
 
+use std::collections::BTreeSet;
 use std::io::IoSliceMut;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use xlio_host::policy::Release;
 use xlio_host::{Link, Shadow, filter};
 use xlio_netstack::{Datagram, RecvMode, UdpId, UdpStack};
 use xlio_ring::{Backend, Flow, Ring, Transport};
 
 use super::Datagrams;
 use super::options::GROUP_OFFSET;
+use super::senders::Martians;
 use crate::address::{self, field};
 use crate::endpoint::Choices;
 use crate::engine::Engine;
@@ -32,6 +35,7 @@ pub(super) struct Attachment {
     pub(super) filters: Vec<SourceFilter>,
     /// What `IP_PKTINFO` gives as the local address of a multicast datagram.
     pub(super) primary: Option<IpAddr>,
+    pub(super) martians: Martians,
 }
 
 impl Attachment {
@@ -90,22 +94,28 @@ impl SourceFilter {
 
 /// What one engine should take.
 pub(super) struct Share {
-    interface: &'static Interface,
-    link: Link,
-    flows: Vec<Flow>,
+    pub(super) interface: &'static Interface,
+    pub(super) link: Link,
+    pub(super) flows: Vec<Flow>,
     filters: Vec<SourceFilter>,
     primary: Option<IpAddr>,
+    martians: Martians,
 }
 
 impl Datagrams {
     /// The interfaces that the socket may use, and what it hears on each.
-    pub(super) fn plan(&self, shadow: Shadow<'_>, choices: &Choices) -> Result<Vec<Share>, Reason> {
+    pub(super) fn plan(
+        &mut self,
+        shadow: Shadow<'_>,
+        choices: &Choices,
+    ) -> Result<Vec<Share>, Reason> {
         let (runtime, settings) = (self.runtime, &self.settings);
         let mut links = runtime.links()?;
         links.retain(|(_, link)| {
             link.running && (settings.device == 0 || settings.device == link.index)
         });
         let addresses = runtime.network(|network| Ok(network.routes.addresses()?))?;
+        self.senders.own = addresses.iter().map(|&(_, ip)| ip).collect();
         let local = settings.local.ip();
         if let Some(remote) = settings.remote {
             runtime
@@ -169,11 +179,16 @@ impl Datagrams {
                     remote: settings.remote,
                 })
                 .collect();
+            let primary = own().find(IpAddr::is_ipv4);
+            let probe = |routes: &_| Martians::probe(routes, link.index, primary);
             Share {
                 interface,
                 flows,
                 filters,
-                primary: own().find(IpAddr::is_ipv4),
+                primary,
+                martians: (runtime.network(|network| Ok(probe(&network.routes))).ok())
+                    .filter(|_| !link.loopback)
+                    .unwrap_or_default(),
                 link,
             }
         };
@@ -198,11 +213,7 @@ impl Datagrams {
         shadow: Shadow<'_>,
         mut plan: Vec<Share>,
     ) -> Result<(), Reason> {
-        lock(&self.runtime.agent).vet(
-            Transport::Udp,
-            self.settings.local,
-            self.settings.remote.unwrap_or(self.settings.local),
-        )?;
+        self.admit_plan(shadow, &mut plan)?;
         let mut refusal = Reason::NOT_NAMED;
         for share in &plan {
             if self
@@ -225,6 +236,7 @@ impl Datagrams {
                         flows: Vec::new(),
                         filters: Vec::new(),
                         primary: None,
+                        martians: share.martians,
                     });
                 }
                 Err(reason) => refusal = reason,
@@ -238,6 +250,7 @@ impl Datagrams {
             let share = plan
                 .iter()
                 .position(|share| std::ptr::eq(share.interface, attachment.interface));
+            attachment.martians = share.map_or(attachment.martians, |index| plan[index].martians);
             let (flows, filters, primary) = share
                 .map(|index| plan.swap_remove(index))
                 .map_or_else(Default::default, |share| {
@@ -249,25 +262,22 @@ impl Datagrams {
         Ok(())
     }
 
-    fn rebind(
+    /// The flows that reach both a ring and the kernel, but for those of one attachment.
+    pub(super) fn copied(&self, except: Option<usize>) -> Vec<(u32, Flow)> {
+        let others = (self.attachments.iter().enumerate()).filter(|&(it, _)| Some(it) != except);
+        others
+            .filter_map(|(_, other)| Some(other.copied(&*other.interface.engine()?)))
+            .flatten()
+            .collect()
+    }
+
+    pub(super) fn rebind(
         &mut self,
         shadow: Shadow<'_>,
         position: usize,
         wanted: &[Flow],
     ) -> Result<(), Reason> {
-        let mut copied: Vec<_> = self
-            .attachments
-            .iter()
-            .enumerate()
-            .filter(|&(other, _)| other != position)
-            .flat_map(|(_, other)| {
-                other
-                    .interface
-                    .engine()
-                    .map(|engine| other.copied(&engine))
-                    .unwrap_or_default()
-            })
-            .collect();
+        let mut copied = self.copied(Some(position));
         let attachment = &mut self.attachments[position];
         let Some(mut engine) = attachment.interface.engine() else {
             return Ok(());
@@ -275,12 +285,10 @@ impl Datagrams {
         engine
             .stack
             .udp_set_buffer(attachment.id, self.settings.buffer);
-        let (kept, dropped): (Vec<_>, Vec<_>) = attachment
-            .flows
-            .iter()
-            .partition(|flow| wanted.contains(flow));
-        let mut added = wanted.to_vec();
-        added.retain(|flow| !kept.contains(flow));
+        let mut added: BTreeSet<_> = wanted.iter().copied().collect();
+        let (kept, dropped): (Vec<_>, Vec<_>) =
+            (attachment.flows.iter()).partition(|flow| added.remove(flow));
+        let mut added = Vec::from_iter(added);
         engine.prepare_datagrams(&mut added);
         // A flow that the ring refuses, such as multicast on xdp, is heard through the shadow.
         added.retain(|&flow| engine.steer(shadow, flow).is_ok());
@@ -366,17 +374,25 @@ impl Datagrams {
             engine.stack.udp_remove(attachment.id);
             engine.owners.try_remove(attachment.token);
         }
+        self.forget_destinations();
+        for admitted in self.senders.remove_all() {
+            self.runtime.release(admitted, Release::Returned);
+        }
         unread
     }
 }
 
 impl Attachment {
-    /// The addresses whose datagrams reach both the ring and the kernel.
-    fn copied(&self, engine: &Engine) -> Vec<(u32, IpAddr)> {
+    pub(super) fn would_copy(&self, flow: &Flow) -> bool {
+        (self.interface.engine()).is_some_and(|engine| is_copied(&engine, flow))
+    }
+
+    /// The flows whose datagrams reach both the ring and the kernel.
+    fn copied(&self, engine: &Engine) -> Vec<(u32, Flow)> {
         self.flows
             .iter()
             .filter(|flow| is_copied(engine, flow))
-            .map(|flow| (self.index, flow.local.ip()))
+            .map(|&flow| (self.index, flow))
             .collect()
     }
 }

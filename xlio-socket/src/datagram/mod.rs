@@ -8,12 +8,13 @@ mod senders;
 mod transmit;
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::net::Shutdown;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
-use rustix::io::Errno;
 use xlio_host::Shadow;
+use xlio_host::policy::{Refusal, Release, Request, Review};
 use xlio_netstack::{Instant, Readiness};
 use xlio_stats::Record;
 
@@ -21,11 +22,15 @@ use bindings::Attachment;
 use options::Settings;
 pub(crate) use options::{note_choice, supports};
 use senders::Senders;
-use transmit::Destination;
+use transmit::{Addressing, Destination};
 
+use crate::admission::Admitted;
 use crate::endpoint::Choices;
 use crate::monitor::Traffic;
-use crate::{Endpoint, Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop};
+use crate::{Endpoint, Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop, clock};
+
+/// A flow that has been silent this long returns to the kernel, so that its conntrack entry can expire.
+const IDLE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Datagrams {
     runtime: &'static Runtime,
@@ -33,9 +38,10 @@ pub(crate) struct Datagrams {
     accelerates: bool,
     settings: Settings,
     attachments: Vec<Attachment>,
-    /// By source address, if the call chose one, and destination.
-    destinations: BTreeMap<(Option<IpAddr>, SocketAddr), Destination>,
+    destinations: BTreeMap<Addressing, Destination>,
     senders: Senders,
+    /// The last reason that the host's policy gave for keeping one of its flows on the kernel.
+    refusal: Option<Refusal>,
     /// Datagrams to take from the engines before the shadow has a turn. At 0 it is read dry.
     shadow_turn: u32,
     /// Whether the shadow may still hold datagrams from before the adoption.
@@ -67,6 +73,7 @@ impl Datagrams {
             attachments: Vec::new(),
             destinations: BTreeMap::new(),
             senders: Senders::default(),
+            refusal: None,
             shadow_turn: 0,
             backlog: true,
             awaits_rule: false,
@@ -96,7 +103,66 @@ impl Datagrams {
         self.attach(owner, shadow, plan)
     }
 
-    pub(crate) fn record(&self, record: Record) -> Record {
+    fn admit(&mut self, shadow: Shadow<'_>, request: Request) -> Result<Admitted, Refusal> {
+        let result = self.runtime.admit(shadow, request);
+        match &result {
+            Err(refusal) => self.note_refusal(&request, refusal),
+            Ok(_) => drop(self.refusal.take_if(|it| it.cause.is_transient())),
+        }
+        result
+    }
+
+    fn note_refusal(&mut self, request: &Request, refusal: &Refusal) {
+        // The wait for a flow's first packets must not hide what keeps another on the kernel for good.
+        let is_news = (self.refusal.as_ref()).is_none_or(|known| {
+            known != refusal && (known.cause.is_transient() || !refusal.cause.is_transient())
+        });
+        if is_news {
+            let (local, remote) = (request.key.local, request.key.remote);
+            tracing::info!("udp local={local} remote={remote} path=kernel reason={refusal}");
+            self.refusal = Some(refusal.clone());
+        }
+    }
+
+    /// Stops bypassing the kernel where a review says so. If true, the caller must [follow](Self::follow).
+    pub(crate) fn release_refused(&mut self, review: &Review) -> bool {
+        let arriving = self.senders.remove_refused(review);
+        let leaving = self.destinations.extract_if(.., |_, it| {
+            it.admitted.is_some_and(|it| it.refusal(review).is_some())
+        });
+        let leaving: Vec<_> = leaving.filter_map(|(_, it)| it.admitted).collect();
+        for &admitted in arriving.iter().chain(&leaving) {
+            if let Some(refusal) = admitted.refusal(review) {
+                self.note_refusal(&admitted.request, refusal);
+            }
+            self.runtime.release(admitted, Release::Returned);
+        }
+        !arriving.is_empty()
+    }
+
+    /// The same for flows that have fallen silent.
+    pub(crate) fn release_idle(&mut self) -> bool {
+        let now = clock::now();
+        let arriving = self.senders.remove_idle(now);
+        let leaving = self.destinations.extract_if(.., |_, it| it.is_idle(now));
+        for admitted in leaving
+            .filter_map(|(_, it)| it.admitted)
+            .chain(arriving.clone())
+        {
+            self.runtime.release(admitted, Release::Returned);
+        }
+        !arriving.is_empty()
+    }
+
+    pub(crate) fn record(&self, mut record: Record) -> Record {
+        if let Some(refusal) = &self.refusal {
+            record = record.text("reason", refusal);
+            if self.attachments.iter().all(|it| it.flows.is_empty())
+                && self.destinations.values().all(|it| it.admitted.is_none())
+            {
+                return record.text("path", "kernel");
+            }
+        }
         let first = self.attachments.iter().min_by_key(|it| it.index);
         let record = first
             .iter()
@@ -145,10 +211,7 @@ impl Socket for Datagrams {
         shadow: BorrowedFd<'_>,
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Stop> {
-        match (self.receive(Shadow(shadow), message), &self.senders.refusal) {
-            (Err(Errno::AGAIN), Some(reason)) => Err(Stop::HandBack(reason.clone())),
-            (result, _) => Ok(result?),
-        }
+        Ok(self.receive(Shadow(shadow), message)?)
     }
 
     fn readiness(&mut self, _: BorrowedFd<'_>) -> Readiness {

@@ -79,7 +79,7 @@ impl Datagrams {
         if self.awaits_rule {
             self.runtime.drive_at(clock::now());
             if self.pending().is_none() {
-                return kernel::recv(shadow.0, message);
+                return self.receive_from_shadow(shadow, message);
             }
             (self.awaits_rule, self.backlog) = (self.lacks_rule(), true);
         }
@@ -98,7 +98,7 @@ impl Datagrams {
         if spares && !first {
             return Err(Errno::AGAIN);
         }
-        let result = kernel::recv(shadow.0, message);
+        let result = self.receive_from_shadow(shadow, message);
         if consumes || result.is_err() {
             self.shadow_turn = attention;
         } else {
@@ -116,6 +116,18 @@ impl Datagrams {
     }
 
     #[inline]
+    fn receive_from_shadow(
+        &mut self,
+        shadow: Shadow<'_>,
+        message: &mut Incoming<'_, '_>,
+    ) -> Result<Received, Errno> {
+        if self.senders.wants_sample() {
+            self.sample(shadow)?;
+        }
+        kernel::recv(shadow.0, message).inspect(|_| self.senders.count())
+    }
+
+    #[inline]
     fn take(&mut self, message: &mut Incoming<'_, '_>) -> Option<Received> {
         let mode = if message.flags & libc::MSG_PEEK == 0 {
             RecvMode::Consume
@@ -128,28 +140,25 @@ impl Datagrams {
             if engine.stack.udp_pending(attachment.id).is_none() {
                 engine.poll(clock::now());
             }
-            attachment.skip_refused(&mut engine);
-            // A connected socket hears only the address that it asked for.
-            if self.settings.remote.is_none() {
-                let next = engine
-                    .stack
-                    .udp_recv(attachment.id, &mut [], RecvMode::Peek)?;
-                self.senders
-                    .admit(self.runtime, next.source, next.destination)
-                    .then_some(())?;
-            }
-            let datagram = if self
+            let coalesces = self
                 .settings
                 .wanted
-                .allows_coalescing(message.control.len())
-            {
-                engine
-                    .stack
-                    .udp_recv_coalesced(attachment.id, message.data, mode)
-            } else {
-                engine.stack.udp_recv(attachment.id, message.data, mode)
-            };
-            Some((attachment, datagram?))
+                .allows_coalescing(message.control.len());
+            loop {
+                attachment.skip_refused(&mut engine);
+                let datagram = match coalesces {
+                    true => (engine.stack).udp_recv_coalesced(attachment.id, message.data, mode),
+                    false => engine.stack.udp_recv(attachment.id, message.data, mode),
+                }?;
+                if (self.senders).accepts(attachment.index, attachment.martians, &datagram) {
+                    return Some((attachment, datagram));
+                }
+                if mode == RecvMode::Peek {
+                    engine
+                        .stack
+                        .udp_recv(attachment.id, &mut [], RecvMode::Discard);
+                }
+            }
         })?;
 
         if mode == RecvMode::Consume {

@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
 use rustix::io::Errno;
+use xlio_host::policy::{Direction, Release, Request};
 use xlio_host::{Shadow, canonical};
 use xlio_netstack::{Instant, UdpHeader, UdpStack};
 use xlio_ring::Transport;
 
-use super::Datagrams;
 use super::ancillary::Asked;
+use super::{Datagrams, IDLE};
+use crate::admission::Admitted;
 use crate::interface::Interface;
 use crate::network::{hop_limit, route_key};
-use crate::{Outgoing, Role, address, clock, kernel, lock};
+use crate::{Outgoing, Role, address, clock, kernel};
 
 /// Destinations remembered for one socket.
 const MAX_DESTINATIONS: usize = 4096;
@@ -25,16 +27,37 @@ const UNRESOLVED_LIFETIME: Duration = Duration::from_millis(1);
 /// ICMP errors land in the shadow.
 const ERROR_CHECK: Duration = Duration::from_micros(100);
 
+/// What a send says of its datagram's way.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Addressing {
+    remote: SocketAddr,
+    /// These two are present if a control message chose them.
+    source: Option<IpAddr>,
+    traffic_class: Option<u8>,
+}
+
+/// The interface, its index and the headers for a destination.
+type Way = (&'static Interface, u32, UdpHeader);
+
 #[derive(Default)]
 pub(super) struct Destination {
-    sends: u32,
+    /// Datagrams that the kernel has taken for it.
+    carried: u32,
+    /// Lookups in a row that found no way.
+    failures: u32,
     expires: Instant,
-    way: Option<(&'static Interface, u32, UdpHeader)>,
+    way: Option<Way>,
+    pub(super) admitted: Option<Admitted>,
 }
 
 impl Destination {
     pub(super) fn expire(&mut self) {
-        self.expires = Instant::default();
+        self.expires = self.expires.min(clock::now());
+    }
+
+    /// One that is in use is looked up again soon after it expires.
+    pub(super) fn is_idle(&self, now: Instant) -> bool {
+        self.admitted.is_some() && clock::between(self.expires, now) > IDLE
     }
 }
 
@@ -52,24 +75,26 @@ impl Datagrams {
                 return Err(Errno::from_raw_os_error(code));
             }
         }
-        match self.bypass(shadow, message, now) {
-            Some(()) => Ok(message.data.iter().map(|slice| slice.len()).sum()),
-            None => {
-                // On this host its error has come by the time that it returns.
-                self.error_check = now;
-                kernel::send(shadow.0, message)
-            }
+        let addressed = self.address(message);
+        if let Some((addressing, asked)) = &addressed
+            && self
+                .bypass(shadow, message, addressing, asked, now)
+                .is_some()
+        {
+            return Ok(message.data.iter().map(|slice| slice.len()).sum());
         }
+        // On this host its error has come by the time that it returns.
+        self.error_check = now;
+        let sent = kernel::send(shadow.0, message)?;
+        if let Some(destination) = addressed.and_then(|(it, _)| self.destinations.get_mut(&it)) {
+            destination.carried = destination.carried.saturating_add(1);
+        }
+        Ok(sent)
     }
 
     /// `None` leaves it to the kernel, which also has the right error for whatever is wrong.
     #[inline]
-    fn bypass(
-        &mut self,
-        shadow: Shadow<'_>,
-        message: &Outgoing<'_, '_>,
-        now: Instant,
-    ) -> Option<()> {
+    fn address(&self, message: &Outgoing<'_, '_>) -> Option<(Addressing, Asked)> {
         if message.flags
             & !(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_CONFIRM | libc::MSG_EOR)
             != 0
@@ -90,38 +115,41 @@ impl Datagrams {
             return None;
         }
         let asked = Asked::parse(message.control, remote.is_ipv4())?;
+        let addressing = Addressing {
+            remote,
+            source: asked.source,
+            traffic_class: asked.traffic_class,
+        };
+        Some((addressing, asked))
+    }
+
+    #[inline]
+    fn bypass(
+        &mut self,
+        shadow: Shadow<'_>,
+        message: &Outgoing<'_, '_>,
+        addressing: &Addressing,
+        asked: &Asked,
+        now: Instant,
+    ) -> Option<()> {
         if self.destinations.len() >= MAX_DESTINATIONS {
-            self.destinations.clear();
+            self.forget_destinations();
         }
-        let key = (asked.source, remote);
-        let destination = self.destinations.entry(key).or_default();
+        let destination = self.destinations.entry(*addressing).or_default();
         let mut way = destination.way;
         if now >= destination.expires {
-            destination.sends = destination.sends.saturating_add(1);
-            // Without a first datagram the kernel would have no neighbour and no NAT entry to show us.
-            if destination.sends <= WARM_UP.min(self.runtime.options.adopt_after).max(1) {
+            // The kernel's firewall judges the first datagram, which also resolves the neighbour.
+            if destination.carried < WARM_UP.min(self.runtime.options.adopt_after).max(1) {
                 return None;
             }
-            let sends = destination.sends;
-            way = self.look_up(shadow, asked.source, remote, way.is_some());
-            let lifetime = if way.is_some() {
-                LIFETIME
-            } else {
-                (UNRESOLVED_LIFETIME * sends).min(LIFETIME)
-            };
-            self.destinations.insert(
-                key,
-                Destination {
-                    sends: sends.saturating_mul(2),
-                    expires: clock::after(now, lifetime),
-                    way,
-                },
-            );
+            let mut destination = std::mem::take(destination);
+            self.renew(shadow, addressing, &mut destination, now);
+            way = destination.way;
+            self.destinations.insert(*addressing, destination);
         }
         let (interface, index, mut header) =
             way.filter(|&(_, index, _)| asked.interface == 0 || asked.interface == index)?;
         header.segment_size = asked.segment_size.unwrap_or(self.settings.segment_size);
-        header.path.traffic_class = asked.traffic_class.unwrap_or(header.path.traffic_class);
         let mut engine = interface
             .engine()
             .filter(|engine| engine.link.index == index && engine.retiring.is_none())?;
@@ -130,13 +158,43 @@ impl Datagrams {
         sent.ok()
     }
 
-    fn look_up(
-        &self,
+    pub(super) fn forget_destinations(&mut self) {
+        let all = std::mem::take(&mut self.destinations).into_values();
+        for admitted in all.filter_map(|destination| destination.admitted) {
+            self.runtime.release(admitted, Release::Returned);
+        }
+    }
+
+    /// Looks a destination's way up, and has it admitted unless it is already.
+    #[cold]
+    fn renew(
+        &mut self,
         shadow: Shadow<'_>,
-        source: Option<IpAddr>,
-        remote: SocketAddr,
-        vetted: bool,
-    ) -> Option<(&'static Interface, u32, UdpHeader)> {
+        addressing: &Addressing,
+        destination: &mut Destination,
+        now: Instant,
+    ) {
+        let found = self.look_up(shadow, addressing);
+        let request = found.as_ref().map(|&(_, request)| request);
+        if let Some(stale) = (destination.admitted).take_if(|it| Some(it.request) != request) {
+            self.runtime.release(stale, Release::Returned);
+        }
+        if destination.admitted.is_none() {
+            destination.admitted = request.and_then(|request| self.admit(shadow, request).ok());
+        }
+        destination.way = destination.admitted.and(found).map(|(way, _)| way);
+        let lifetime = if destination.way.is_some() {
+            destination.failures = 0;
+            LIFETIME
+        } else {
+            destination.failures = (destination.failures + 1).min(10);
+            (UNRESOLVED_LIFETIME * (2 << destination.failures)).min(LIFETIME)
+        };
+        destination.expires = clock::after(now, lifetime);
+    }
+
+    fn look_up(&self, shadow: Shadow<'_>, addressing: &Addressing) -> Option<(Way, Request)> {
+        let Addressing { remote, source, .. } = *addressing;
         let (runtime, settings) = (self.runtime, &self.settings);
         let (level, anywhere) = match remote {
             SocketAddr::V4(_) if settings.v6_only => return None,
@@ -199,6 +257,7 @@ impl Datagrams {
         } else {
             key.interface
         };
+        key.tos = addressing.traffic_class.unwrap_or(key.tos);
         let hop = runtime.hop(&key).ok()?;
         self.attachments
             .iter()
@@ -212,11 +271,6 @@ impl Datagrams {
             key.remote,
             path,
         );
-        if !vetted {
-            lock(&runtime.agent)
-                .vet(Transport::Udp, header.source, header.destination)
-                .ok()?;
-        }
         let discovery = shadow
             .int(
                 level,
@@ -229,6 +283,13 @@ impl Datagrams {
             .ok()?;
         header.dont_fragment = discovery >= libc::IP_PMTUDISC_DO
             || (remote.is_ipv6() && shadow.flag(level, libc::IPV6_DONTFRAG));
-        Some((hop.interface, hop.link.index, header))
+        // With the source that routing chose, a second lookup may lack the device that led to it.
+        if key.local != header.source && remote.ip().is_multicast() {
+            key.interface = hop.link.index;
+        }
+        key.local = header.source;
+        let (index, carrier) = (hop.link.index, hop.interface.name.carrier());
+        let request = Request::new(shadow, key, index, Direction::Outbound, carrier);
+        Some(((hop.interface, index, header), request))
     }
 }

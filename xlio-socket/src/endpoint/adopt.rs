@@ -111,7 +111,7 @@ impl Held<'_> {
         }
         let commit = |wire: bool| {
             if wire {
-                runtime.check_capabilities(endpoint.transport)?;
+                runtime.check_capabilities()?;
             }
             if endpoint.in_kernel.load(SeqCst) != 0
                 || endpoint.watchers.any(|watcher| !watcher.prepare())

@@ -14,7 +14,7 @@ use xlio_ring::Transport;
 use super::{Held, Locked, Path};
 use crate::extensions::{self, Extension};
 use crate::workers::Claim;
-use crate::{Congestion, Queue, Reason, Runtime, Socket, Stop, datagram, local, stream};
+use crate::{Congestion, Queue, Reason, Runtime, Socket, Stop, datagram, stream};
 
 /// What the program has asked for that cannot be read back from the shadow.
 #[derive(Clone, Default)]
@@ -94,8 +94,8 @@ impl Held<'_> {
             Some((shadow, Path::Datagrams(datagrams), choices)) => {
                 datagrams.follow(endpoint, shadow, choices)
             }
-            Some((shadow, Path::Local(_), _)) => option.map_or(Ok(()), |(level, name)| {
-                local::follow_option(shadow, level, name)
+            Some((shadow, Path::Local(stream), _)) => option.map_or(Ok(()), |(level, name)| {
+                stream.follow_option(shadow, level, name)
             }),
             _ => return,
         };
@@ -103,7 +103,8 @@ impl Held<'_> {
             self.patience = self.shadow().map(Patience::read).unwrap_or_default();
         }
         if let Err(reason) = followed {
-            self.hand_back(reason, true);
+            let can_wait = matches!(&self.path, Path::Stream(stream) if stream.is_blocked());
+            self.hand_back(reason, !can_wait);
         }
     }
 }

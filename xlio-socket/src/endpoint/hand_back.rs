@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use xlio_host::Severity;
+use xlio_host::policy::{Cause, Review};
 use xlio_netstack::Readiness;
 
 use super::{Endpoint, Held, Locked, Path};
@@ -116,10 +117,39 @@ impl Endpoint {
     /// Looks for signs that it is better off on the kernel.
     pub(crate) fn examine(self: &Arc<Self>) {
         let mut held = self.hold();
-        if let Some((shadow, Path::Stream(stream), _)) = held.split()
-            && let Err(reason) = stream.examine(shadow)
-        {
+        let examined = match held.split() {
+            Some((shadow, Path::Stream(stream), _)) => stream.examine(shadow),
+            Some((shadow, Path::Datagrams(datagrams), choices)) => match datagrams.release_idle() {
+                true => datagrams.follow(self, shadow, choices),
+                false => Ok(()),
+            },
+            _ => Ok(()),
+        };
+        if let Err(reason) = examined {
             held.hand_back(reason, false);
+        }
+    }
+
+    /// Returns to the kernel whatever a review has refused.
+    pub(crate) fn follow_policy(self: &Arc<Self>, review: &Review) {
+        let mut held = self.hold();
+        let refusal = match &mut held.path {
+            Path::Stream(stream) => stream.refusal(review),
+            Path::Local(stream) => stream.refusal(review),
+            Path::Datagrams(datagrams) => {
+                if datagrams.release_refused(review) {
+                    drop(held);
+                    self.follow_network();
+                }
+                return;
+            }
+            _ => None,
+        };
+        let Some(refusal) = refusal else { return };
+        // One that is blocked waits for the policy to allow it, which needs the policy to be readable.
+        held.hand_back(refusal.clone().into(), refusal.cause == Cause::Unreadable);
+        if let Path::Stream(stream) = &mut held.path {
+            stream.block();
         }
     }
 

@@ -138,7 +138,7 @@ impl Endpoint {
         fd: RawFd,
         transport: Transport,
     ) -> Arc<Self> {
-        runtime.introduce(transport);
+        runtime.introduce();
         let endpoint = Self::with(runtime, fd, transport, Choices::default());
         let mut held = endpoint.hold();
         held.apply_defaults();

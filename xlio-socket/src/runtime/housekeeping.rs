@@ -9,6 +9,7 @@ use xlio_netstack::{Instant, Stack};
 use xlio_ring::{Chores, Ring};
 
 use super::Runtime;
+use crate::admission::{REVIEW_INTERVAL, REVIEW_PAUSE};
 use crate::clock::{self, NEVER};
 use crate::interface::Interface;
 use crate::wait::{BLIND_SLEEP, readable};
@@ -36,6 +37,8 @@ struct Rounds {
     caller: Caller,
     sweep: Instant,
     refresh: Instant,
+    /// Of the flows that have left the kernel, against the host's policy.
+    review: Instant,
     confirm: Instant,
     /// Of same-host streams.
     examine: Instant,
@@ -64,6 +67,7 @@ pub(super) fn run(runtime: &'static Runtime) {
         caller,
         sweep: clock::after(now, SWEEP),
         refresh: NEVER,
+        review: clock::after(now, REVIEW_INTERVAL),
         examine: NEVER,
         confirm,
         confirmations: 0,
@@ -118,6 +122,10 @@ impl Rounds {
         if now >= self.refresh {
             self.refresh = NEVER;
             self.follow_network();
+            self.review = now;
+        }
+        if now >= self.review {
+            self.review(now);
         }
         if now >= self.sweep {
             self.sweep(now);
@@ -133,6 +141,17 @@ impl Rounds {
             let end = clock::now();
             self.examine = clock::after(end, EXAMINE.max(clock::between(now, end) * 20).min(SWEEP));
         }
+    }
+
+    fn review(&mut self, now: Instant) {
+        let review = lock(&self.runtime.agent).review();
+        if !review.refused.is_empty() {
+            (self.runtime.adopted().iter()).for_each(|endpoint| endpoint.follow_policy(&review));
+        }
+        self.review = match review.is_unfinished {
+            true => clock::after(clock::now(), REVIEW_PAUSE),
+            false => clock::after(now, REVIEW_INTERVAL),
+        };
     }
 
     fn serve_reader(&mut self, now: Instant) {
@@ -163,6 +182,7 @@ impl Rounds {
         let mut until = self
             .sweep
             .min(self.refresh)
+            .min(self.review)
             .min(self.confirm)
             .min(self.serve)
             .min(self.examine);

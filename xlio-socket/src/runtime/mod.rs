@@ -13,7 +13,6 @@ use xlio_host::keeper::Launch;
 use xlio_host::repair::Limits;
 use xlio_host::{Agent, Reservations};
 use xlio_netstack::Instant;
-use xlio_ring::Transport;
 
 pub use fork::Fork;
 use housekeeper::Housekeeper;
@@ -167,7 +166,7 @@ impl Runtime {
     }
 
     /// At the first socket: says what stands in the way, since a short program never gets further.
-    pub(crate) fn introduce(&self, transport: Transport) {
+    pub(crate) fn introduce(&self) {
         if self.interfaces.is_empty()
             || self.introduced.load(Ordering::Relaxed)
             || self.introduced.swap(true, Ordering::Relaxed)
@@ -188,11 +187,11 @@ impl Runtime {
             interface.warn("no such interface, so its traffic stays on the kernel; set XLIO_INTERFACES to a name that `ip link` shows");
         }
         if !known.is_empty() {
-            let _ = self.check_capabilities(transport);
+            let _ = self.check_capabilities();
         }
     }
 
-    pub(crate) fn check_capabilities(&self, transport: Transport) -> Result<(), Reason> {
+    pub(crate) fn check_capabilities(&self) -> Result<(), Reason> {
         let held = held_capabilities();
         let missing = match (
             held.contains(CapabilitySet::NET_RAW),
@@ -200,8 +199,8 @@ impl Runtime {
         ) {
             (false, false) => "CAP_NET_RAW and CAP_NET_ADMIN",
             (false, true) => "CAP_NET_RAW",
-            (true, false) if transport == Transport::Tcp => "CAP_NET_ADMIN",
-            (true, _) => return Ok(()),
+            (true, false) => "CAP_NET_ADMIN",
+            (true, true) => return Ok(()),
         };
         if lock(&self.agent).has_keeper() {
             return Ok(());
@@ -218,6 +217,7 @@ impl Runtime {
     /// Starts the keeper once, while the process still has something to give it.
     pub(crate) fn start_keeper(&self) {
         if self.interfaces.is_empty()
+            || self.keeper_tried.load(Ordering::Relaxed)
             || !Agent::is_privileged()
             || !Launch::is_harmless()
             || self.keeper_tried.swap(true, Ordering::Relaxed)

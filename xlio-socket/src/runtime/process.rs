@@ -45,6 +45,7 @@ impl Runtime {
             .iter()
             .for_each(|interface| interface.close_if_unused());
         self.same_host.lock().hub.prune();
+        lock(&self.agent).close_admission();
         *lock(&self.network) = None;
         suspension
     }

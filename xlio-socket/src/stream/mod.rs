@@ -1,5 +1,6 @@
 //! A TCP connection on an engine.
 
+mod admission;
 mod autocork;
 mod driving;
 mod info;
@@ -19,6 +20,7 @@ pub(crate) use info::answers;
 use options::Settings;
 pub(crate) use options::{has_kernel_only_option, supports};
 
+use crate::admission::Admitted;
 use crate::interface::Interface;
 use crate::workers::Lane;
 use crate::{
@@ -35,6 +37,8 @@ pub(crate) struct Stream {
     flow: Flow,
     key: RouteKey,
     path: Path,
+    /// `None` while the policy refuses it and the kernel cannot take it back. Its path is then blocked.
+    admitted: Option<Admitted>,
     settings: Settings,
     /// The kernel's counters at adoption, to which ours are added.
     before: KernelTcpInfo,

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use libc::SOL_SOCKET;
+use xlio_host::policy::{Direction, Release, Request};
 use xlio_host::{Error, Severity, Shadow, repair};
-use xlio_netstack::{Readiness, TcpError, TcpStack};
+use xlio_netstack::{Readiness, TcpError, TcpStack, TcpState};
 use xlio_ring::{Flow, Transport};
 
 use super::Stream;
 use super::options::Settings;
+use crate::admission::Admitted;
 use crate::endpoint::Choices;
 use crate::engine::Engine;
-use crate::network::{hop_limit, route_key};
+use crate::network::{Hop, hop_limit, route_key};
 use crate::{Endpoint, Reason, Runtime, clock, lock};
 
 /// Timeouts after which a connection that has heard nothing since adoption gives up on us.
@@ -38,12 +40,29 @@ impl Stream {
             .remote()
             .map_err(|_| Reason::passing("it is not connected"))?;
         let key = route_key(shadow, Transport::Tcp, shadow.local()?, remote);
-        let mut hop = runtime.hop(&key)?;
+        let hop = runtime.hop(&key)?;
+        runtime.check_capabilities()?;
+        let carrier = hop.interface.name.carrier();
+        let request = Request::new(shadow, key, hop.link.index, Direction::Both, carrier);
+        let admitted = runtime.admit(shadow, request)?;
+        Self::take(runtime, owner, shadow, choices, hop, admitted, commit)
+            .inspect_err(|_| runtime.release(admitted, Release::Returned))
+    }
+
+    fn take(
+        runtime: &'static Runtime,
+        owner: &Arc<Endpoint>,
+        shadow: Shadow<'_>,
+        choices: &Choices,
+        mut hop: Hop,
+        admitted: Admitted,
+        commit: impl FnOnce() -> Result<(), Reason>,
+    ) -> Result<Self, Reason> {
+        let key = admitted.request.key;
         let settings = Settings::read(runtime, shadow, choices)?;
         let mut path = runtime.path(&hop, &key, hop_limit(shadow, key.remote.ip()), None)?;
         path.vlan = settings.vlan;
         commit()?;
-        lock(&runtime.agent).vet(Transport::Tcp, key.local, key.remote)?;
 
         let awaited = choices.awaited_worker.take().map(|claim| claim.worker);
         hop.interface = runtime.assign(hop.interface, choices.affinity.or(awaited));
@@ -122,6 +141,7 @@ impl Stream {
             flow,
             key,
             path,
+            admitted: Some(admitted),
             settings,
             before,
             inherited,
@@ -151,6 +171,10 @@ impl Stream {
             .stack
             .tcp_export(clock::now(), self.id)
             .ok_or_else(gone);
+        let how = match snapshot.as_ref().map(|snapshot| snapshot.state) {
+            Ok(TcpState::Closed | TcpState::TimeWait) => Release::Closed,
+            _ => Release::Returned,
+        };
         let restored = snapshot.and_then(|snapshot| {
             if self.settings.reuse_address {
                 let _ = shadow.set(SOL_SOCKET, libc::SO_REUSEADDR, &1);
@@ -168,6 +192,8 @@ impl Stream {
         if restored.is_ok() {
             self.forget(&mut engine);
             self.settings.put_back(shadow);
+            drop(engine);
+            self.release(how);
         } else if !steered {
             let _ = engine.steer(shadow, self.flow);
         }
@@ -184,6 +210,7 @@ impl Stream {
             self.forget(&mut engine);
         }
         lock(&self.runtime.agent).release(self.cookie, true);
+        self.release(Release::Closed);
         if shadow.remote().is_ok() {
             repair::abandon(shadow);
         }
@@ -220,6 +247,7 @@ impl Stream {
             engine.unsteer(self.flow);
             self.forget(&mut engine);
         }
+        self.release(Release::Closed);
         lock(&self.runtime.agent).release(self.cookie, false);
     }
 
@@ -237,7 +265,7 @@ impl Stream {
             .for_each(|desk| desk.unseat(self.token));
     }
 
-    /// Follows the kernel's routes. With no route at all it waits, as the kernel would.
+    /// Follows the kernel's routes. One that has none is blocked by the review that follows.
     pub(crate) fn reroute(&mut self, shadow: Shadow<'_>) -> Result<(), Reason> {
         let moved = Reason::passing("its route has moved");
         let hop = match self.runtime.hop(&self.key) {
@@ -251,14 +279,8 @@ impl Stream {
             hop_limit(shadow, self.key.remote.ip()),
             Some(self.path.destination),
         )?;
-        path.vlan = self.settings.vlan;
-        if std::mem::replace(&mut self.path, path) != path
-            && let Ok(mut engine) = self.engine()
-        {
-            let now = clock::now();
-            engine.stack.tcp_set_path(now, self.id, path);
-            engine.flush(now);
-        }
+        (path.vlan, path.blocked) = (self.settings.vlan, self.path.blocked);
+        self.set_path(path);
         Ok(())
     }
 
@@ -284,6 +306,10 @@ impl Stream {
                 Some(TcpError::TimedOut | TcpError::Unreachable) => Ok(()),
                 _ => Err(Reason::lasting("it has ended")),
             };
+        }
+        if self.admitted.is_none() {
+            drop(engine);
+            return Ok(self.renew_admission(shadow)?);
         }
         let Some(info) = engine.stack.tcp_info(now, self.id) else {
             return Ok(());

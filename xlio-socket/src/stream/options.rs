@@ -223,9 +223,14 @@ impl Stream {
                 settings.vlan = choices.vlan;
                 return self.reroute(shadow);
             }
-            (SOL_SOCKET, libc::SO_MARK | libc::SO_BINDTODEVICE | libc::SO_BINDTOIFINDEX)
+            (
+                SOL_SOCKET,
+                libc::SO_MARK | libc::SO_PRIORITY | libc::SO_BINDTODEVICE | libc::SO_BINDTOIFINDEX,
+            )
             | (IPPROTO_IP | IPPROTO_IPV6, _) => {
                 self.key = route_key(shadow, Transport::Tcp, self.key.local, self.key.remote);
+                // If it cannot be handed back for want of a route, nothing must leave meanwhile.
+                self.renew_admission(shadow).inspect_err(|_| self.block())?;
                 return self.reroute(shadow);
             }
             _ => {

@@ -5,10 +5,11 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use xlio_netstack::{Instant, Path, TcpSnapshot};
+use xlio_netstack::Instant;
 use xlio_ring::{Buf, Flow, Pool, Span};
 
 use super::SocketId;
+use super::moves::Abandoned;
 use super::sleep::Timer;
 use crate::lock;
 
@@ -22,7 +23,7 @@ pub(super) enum Note {
     /// A connection that had left a listener's flow is over.
     Reclaimed { port: usize, flow: Flow },
     /// A detached connection was dropped, and its peer must hear of that.
-    Abandoned(usize, Box<(TcpSnapshot, Path)>),
+    Abandoned(Box<Abandoned>),
 }
 
 #[derive(Default)]

@@ -3,6 +3,7 @@
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use xlio_host::policy::Release;
 use xlio_netstack::{Instant, Stack, TcpStack};
 use xlio_ring::{Pool, Ring};
 
@@ -12,7 +13,7 @@ use super::{Error, Group, SocketId};
 use crate::{Errno, clock, lock};
 
 /// How long a closed socket waits for its peer to take more, as in the stack.
-const ORPHAN_PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const ORPHAN_PATIENCE: Duration = Duration::from_secs(120);
 
 impl Connection {
     /// The caller cannot know of data that was not delivered yet, so that is no cause for a reset.
@@ -61,10 +62,20 @@ impl Group {
                     &options,
                 );
             }
+            State::OnKernel(_) => {
+                let abort = entry.settings.abort;
+                self.close_on_kernel(socket, abort);
+            }
             _ => {
-                if let State::Listening(bindings) = std::mem::replace(&mut entry.state, State::Over)
-                {
-                    self.unlisten(socket, bindings);
+                if let Ok(shadow) = entry.shadow() {
+                    self.kernel.remove(socket, shadow);
+                }
+                match std::mem::replace(&mut entry.state, State::Over) {
+                    State::Listening(bindings) => self.unlisten(socket, bindings),
+                    State::KernelListening(unannounced) => unannounced
+                        .into_iter()
+                        .try_for_each(|child| self.close(child))?,
+                    _ => {}
                 }
                 entry::find(&mut self.sockets, socket)?.shadow = None;
             }
@@ -84,6 +95,7 @@ impl Group {
             State::Connected(connection) => {
                 (self.ports[connection.port].stack).tcp_close(self.now, connection.id, true)
             }
+            State::OnKernel(_) => self.close_on_kernel(socket, true),
             _ => entry.state = State::Over,
         }
     }
@@ -92,6 +104,10 @@ impl Group {
     pub(super) fn forget(&mut self, socket: SocketId) {
         let entry = self.sockets.remove(socket.index as usize);
         self.backlog -= entry.outbox.backlog.len();
+        self.host.release(entry.admitted, Release::Closed);
+        if let Ok(shadow) = entry.shadow() {
+            self.kernel.remove(socket, shadow);
+        }
         let State::Connected(mut connection) = entry.state else {
             return;
         };
@@ -128,9 +144,16 @@ impl Drop for Group {
         let now = clock::now();
         self.read_notes();
         for (_, entry) in &self.sockets {
-            if let State::Connected(connection) = entry.state {
-                (self.ports[connection.port].stack).tcp_close(now, connection.id, true);
+            match &entry.state {
+                State::Connected(connection) => {
+                    (self.ports[connection.port].stack).tcp_close(now, connection.id, true)
+                }
+                State::OnKernel(_) => drop(entry.shadow().map(rustix::net::connect_unspec)),
+                State::Listening(bindings) => (bindings.iter())
+                    .for_each(|it| self.host.release(Some(it.admitted), Release::Returned)),
+                _ => {}
             }
+            self.host.release(entry.admitted, Release::Closed);
         }
         for port in &mut self.ports {
             port.stack.flush(now);

@@ -5,11 +5,13 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use xlio_host::policy::Release;
 use xlio_host::{Route, RouteKey, canonical, repair};
 use xlio_netstack::{Instant, OpenError, Stack, TcpOpen};
 use xlio_ring::{Ring, Transport};
 
 use super::entry::{self, Connection, Entry, State, Steering};
+use super::kernel::OnKernel;
 use super::options::Settings;
 use super::{Error, Group, SocketId};
 use crate::{Errno, address, clock};
@@ -100,7 +102,9 @@ impl Group {
             State::Fresh if remote.is_ipv6() != entry.ipv6 => Some(Errno::AFNOSUPPORT),
             State::Fresh if remote.port() == 0 => Some(Errno::CONNREFUSED),
             State::Fresh => None,
-            State::Resolving { .. } | State::Connected(_) if !entry.told.established => {
+            State::Resolving { .. } | State::Connected(_) | State::OnKernel(_)
+                if !entry.told.established =>
+            {
                 Some(Errno::ALREADY)
             }
             _ => Some(Errno::ISCONN),
@@ -112,6 +116,7 @@ impl Group {
         }
         let mut key = RouteKey::new(Transport::Tcp, local, canonical(remote));
         entry.settings.describe(&mut key);
+        key.uid = Some(rustix::fs::fstat(entry.shadow()?)?.st_uid);
         if key.interface == 0 {
             key.interface = address::scope(remote);
         }
@@ -127,10 +132,30 @@ impl Group {
             rustix::net::bind(shadow, &entry.present(key.local, route.interface))?;
             key.local.set_port(shadow.local()?.port());
         }
-        if !self.ports[port].is_exclusive() {
-            repair::park_unconnected(shadow, None, remote).map_err(not_silenced)?;
-        }
         self.now = clock::now();
+        let admitted = self.admit_flow(socket, port, key, false)?;
+        let entry = entry::find(&mut self.sockets, socket)?;
+        let shadow = entry.shadow()?;
+        let admitted = match admitted {
+            Ok(admitted) => admitted,
+            Err(refusal) => {
+                entry.settings.apply_to_kernel(shadow);
+                return match rustix::net::connect(shadow, &remote) {
+                    Ok(()) | Err(Errno::INPROGRESS) => self.run_on_kernel(
+                        socket,
+                        OnKernel::new(port, key, self.now),
+                        refusal.into(),
+                    ),
+                    Err(errno) => Err(errno.into()),
+                };
+            }
+        };
+        if !self.ports[port].is_exclusive() {
+            repair::park_unconnected(shadow, None, remote)
+                .inspect_err(|_| self.host.release(Some(admitted), Release::Returned))
+                .map_err(not_silenced)?;
+        }
+        entry.admitted = Some(admitted);
         entry.state = State::Resolving {
             key,
             until: clock::after(self.now, RESOLUTION),

@@ -10,21 +10,26 @@ use xlio_host::{RouteKey, Shadow};
 use xlio_netstack::{Instant, TcpId};
 use xlio_ring::{Flow, Transport};
 
+use super::kernel::{OnKernel, Unannounced};
 use super::listen::Binding;
 use super::moves::Cession;
 use super::options::Settings;
 use super::send::Outbox;
 use super::{Error, Group, SocketId};
+use crate::admission::Admitted;
 use crate::{Errno, address};
 
 pub(super) struct Entry {
     pub(super) id: SocketId,
     pub(super) token: u64,
     pub(super) ipv6: bool,
-    /// Reserves the port, and keeps the kernel from answering. Accepted sockets need none.
+    /// Reserves the port, and keeps the kernel from answering. Sockets that were accepted in
+    /// user space need none. On the kernel it is the connection itself.
     pub(super) shadow: Option<OwnedFd>,
     pub(super) settings: Settings,
     pub(super) state: State,
+    /// Present while a connection may use its ring.
+    pub(super) admitted: Option<Admitted>,
     pub(super) error: Option<Errno>,
     pub(super) told: Told,
     pub(super) closing: bool,
@@ -57,7 +62,10 @@ pub(super) enum State {
         steered: Option<usize>,
     },
     Connected(Connection),
+    OnKernel(OnKernel),
     Listening(Vec<Binding>),
+    /// The kernel makes its handshakes.
+    KernelListening(Unannounced),
     Over,
 }
 
@@ -109,6 +117,7 @@ impl Entry {
             shadow: None,
             settings,
             state: State::Fresh,
+            admitted: None,
             error: None,
             told: Told::default(),
             closing: false,
@@ -152,6 +161,7 @@ impl Entry {
     fn key(&self) -> Option<&RouteKey> {
         match &self.state {
             State::Resolving { key, .. } | State::Connected(Connection { key, .. }) => Some(key),
+            State::OnKernel(on_kernel) => Some(&on_kernel.key),
             _ => None,
         }
     }

@@ -56,6 +56,9 @@ impl Group {
             port.stack.poll(self.now);
         }
         self.gather();
+        if self.now >= self.kernel.due {
+            self.poll_kernel();
+        }
         if self.now >= self.upkeep.due {
             self.keep_up();
         }
@@ -82,7 +85,8 @@ impl Group {
     #[inline]
     pub(super) fn read_notes(&mut self) {
         self.home.collect(&mut self.notes);
-        for note in self.notes.drain(..) {
+        let mut notes = std::mem::take(&mut self.notes);
+        for note in notes.drain(..) {
             match note {
                 Note::Released { port, socket, buf } => {
                     let pool = self.ports[port].stack.ring_mut().pool_mut();
@@ -102,16 +106,10 @@ impl Group {
                 Note::Reclaimed { port, flow } => {
                     let _ = self.ports[port].stack.ring_mut().cede(&flow, false);
                 }
-                Note::Abandoned(port, state) => {
-                    let (stack, options) = (&mut self.ports[port].stack, Default::default());
-                    if let Ok(id) =
-                        stack.tcp_import(self.now, &state.0, state.1, &options, u64::MAX)
-                    {
-                        stack.tcp_release(self.now, id, true);
-                    }
-                }
+                Note::Abandoned(connection) => self.abort_detached(&connection),
             }
         }
+        self.notes = notes;
     }
 
     /// The next event of the last poll. Those of one socket come in the order of [`EventKind`]'s
@@ -146,7 +144,11 @@ impl Group {
         let entry = &mut self.sockets[index];
         match entry.state {
             State::Connected(connection) => self.examine_connection(socket, &connection),
+            State::OnKernel(on_kernel) => self.examine_on_kernel(socket, on_kernel.port),
             State::Listening(_) => self.accept(socket).map(EventKind::Accepted),
+            State::KernelListening(ref mut unannounced) => (unannounced.pop_front())
+                .or_else(|| self.accept_from_kernel(socket))
+                .map(EventKind::Accepted),
             _ if entry.closing => {
                 self.forget(socket);
                 Some(EventKind::Terminated)

@@ -3,24 +3,30 @@
 use std::net::SocketAddr;
 
 use libc::SOL_SOCKET;
+use xlio_host::policy::{Release, Review, anywhere};
 use xlio_host::{RouteKey, canonical, filter};
 use xlio_netstack::{ListenerId, TcpOpen};
 use xlio_ring::{Flow, Ring, Transport};
 
 use super::connect::{not_opened, not_silenced};
 use super::entry::{self, Connection, Entry, State, Steering};
+use super::options::Settings;
+use super::port::Port;
 use super::{Error, Group, SocketId};
 use crate::Errno;
+use crate::admission::Admitted;
 
 /// Linux's default `somaxconn`. Beyond this many handshakes the stack answers with cookies.
-const BACKLOG: u32 = 4096;
+pub(super) const BACKLOG: u32 = 4096;
 
 /// A listener at one address.
 #[derive(Clone, Copy)]
 pub(super) struct Binding {
     pub(super) port: usize,
-    id: ListenerId,
+    /// Absent while the host lacks the address.
+    id: Option<ListenerId>,
     local: SocketAddr,
+    pub(super) admitted: Admitted,
 }
 
 impl Binding {
@@ -30,6 +36,21 @@ impl Binding {
             local: self.local,
             remote: None,
         }
+    }
+}
+
+impl Port {
+    fn listen(
+        &mut self,
+        local: SocketAddr,
+        settings: &Settings,
+        socket: SocketId,
+    ) -> Result<ListenerId, Error> {
+        let path = settings.path(&self.link, None, [0; 6]);
+        (self
+            .stack
+            .tcp_listen(local, BACKLOG, path, &settings.tcp(), socket.index.into()))
+        .map_err(not_opened)
     }
 }
 
@@ -51,7 +72,7 @@ impl Group {
         let entry = entry::find(&mut self.sockets, socket)?;
         match entry.state {
             State::Fresh if !entry.closing => {}
-            State::Listening(_) => return Ok(()),
+            State::Listening(_) | State::KernelListening(_) => return Ok(()),
             _ => return Err(Errno::INVAL.into()),
         }
         let ports = self.places(socket)?.into_iter().map(|(port, _)| port);
@@ -74,6 +95,9 @@ impl Group {
         self.rebind(socket).inspect_err(|_| {
             let entry = &mut self.sockets[socket.index as usize];
             let _ = entry.shadow().map(rustix::net::connect_unspec);
+            if let Ok(shadow) = entry.shadow() {
+                self.kernel.remove(socket, shadow);
+            }
             if let State::Listening(bindings) = std::mem::replace(&mut entry.state, State::Fresh) {
                 self.unlisten(socket, bindings);
             }
@@ -110,39 +134,67 @@ impl Group {
         addresses.into_iter().map(place).collect()
     }
 
-    /// Listens at those of its addresses that are new. One that is gone receives nothing anyway.
+    /// Listens at those of its addresses that are new, or back.
     pub(super) fn rebind(&mut self, socket: SocketId) -> Result<(), Error> {
-        let places = self.places(socket)?;
-        let entry = entry::find(&mut self.sockets, socket)?;
-        let State::Listening(bindings) = &mut entry.state else {
-            return Ok(());
-        };
-        for (index, local) in places {
-            if (bindings.iter()).any(|known| (known.port, known.local) == (index, local)) {
+        for (index, local) in self.places(socket)? {
+            let entry = entry::find(&mut self.sockets, socket)?;
+            let State::Listening(bindings) = &mut entry.state else {
+                break;
+            };
+            if let Some(known) =
+                (bindings.iter_mut()).find(|known| (known.port, known.local) == (index, local))
+            {
+                if known.id.is_none() {
+                    known.id = Some(self.ports[index].listen(local, &entry.settings, socket)?);
+                }
                 continue;
             }
-            let port = &mut self.ports[index];
-            let path = entry.settings.path(&port.link, None, [0; 6]);
-            let listening = (port.stack).tcp_listen(
-                local,
-                BACKLOG,
-                path,
-                &entry.settings.tcp(),
-                socket.index.into(),
-            );
-            let binding = Binding {
-                port: index,
-                id: listening.map_err(not_opened)?,
-                local,
-            };
-            (port.stack.ring_mut().steer(&binding.flow()))
-                .inspect_err(|_| port.stack.tcp_unlisten(self.now, binding.id))?;
+            let mut key = RouteKey::new(Transport::Tcp, local, anywhere(local));
+            entry.settings.describe(&mut key);
+            match self.admit_flow(socket, index, key, false)? {
+                Ok(admitted) => (self.bind_ring(socket, index, admitted))
+                    .inspect_err(|_| self.host.release(Some(admitted), Release::Returned))?,
+                Err(refusal) => self.listen_on_kernel(socket, &refusal)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn bind_ring(
+        &mut self,
+        socket: SocketId,
+        index: usize,
+        admitted: Admitted,
+    ) -> Result<(), Error> {
+        let (entry, port) = (
+            &mut self.sockets[socket.index as usize],
+            &mut self.ports[index],
+        );
+        let local = admitted.request.key.local;
+        let id = port.listen(local, &entry.settings, socket)?;
+        let binding = Binding {
+            port: index,
+            id: Some(id),
+            local,
+            admitted,
+        };
+        (port.stack.ring_mut().steer(&binding.flow()))
+            .inspect_err(|_| port.stack.tcp_unlisten(self.now, id))?;
+        if let State::Listening(bindings) = &mut entry.state {
             bindings.push(binding);
         }
         Ok(())
     }
 
     pub(super) fn accept(&mut self, listener: SocketId) -> Option<SocketId> {
+        let socket = self.take_accepted(listener)?;
+        // Nothing filters, but the route to this peer has yet to be seen.
+        self.renew_admission(socket);
+        Some(socket)
+    }
+
+    /// The next connection that the stack has completed. It is not admitted yet.
+    pub(super) fn take_accepted(&mut self, listener: SocketId) -> Option<SocketId> {
         let id = entry::next_id(&self.sockets);
         let parent = entry::find(&mut self.sockets, listener).ok()?;
         let State::Listening(bindings) = &parent.state else {
@@ -150,11 +202,10 @@ impl Group {
         };
         let (binding, (tcp, remote)) = bindings.iter().find_map(|binding| {
             let stack = &mut self.ports[binding.port].stack;
-            Some((binding, stack.tcp_accept(binding.id, id.index.into())?))
+            Some((binding, stack.tcp_accept(binding.id?, id.index.into())?))
         })?;
         let mut key = RouteKey::new(Transport::Tcp, binding.local, remote);
-        parent.settings.describe(&mut key);
-        key.interface = self.ports[binding.port].link.index;
+        (parent.settings).describe_accepted(&mut key, self.ports[binding.port].link.index);
         parent
             .settings
             .apply(&mut self.ports[binding.port], self.now, tcp);
@@ -171,6 +222,24 @@ impl Group {
         Some(id)
     }
 
+    /// Stops listening at the addresses that the host has lost. Their frames still come to the ring,
+    /// since the connections there may go on when an address is back.
+    pub(super) fn pause_listening(&mut self, listener: SocketId, review: &Review) {
+        let State::Listening(bindings) = &mut self.sockets[listener.index as usize].state else {
+            return;
+        };
+        for binding in bindings
+            .iter_mut()
+            .filter(|it| it.admitted.refusal(review).is_some())
+        {
+            let stack = &mut self.ports[binding.port].stack;
+            binding
+                .id
+                .take()
+                .inspect(|&id| stack.tcp_unlisten(self.now, id));
+        }
+    }
+
     /// Stops listening. The connections that came from it go on under their own flows.
     pub(super) fn unlisten(&mut self, listener: SocketId, bindings: Vec<Binding>) {
         let is_child = |entry: &&Entry| matches!(&entry.state, State::Connected(connection) if connection.steering == Steering::Listener(listener));
@@ -184,8 +253,9 @@ impl Group {
         }
         for binding in bindings {
             let stack = &mut self.ports[binding.port].stack;
-            stack.tcp_unlisten(self.now, binding.id);
+            binding.id.inspect(|&id| stack.tcp_unlisten(self.now, id));
             let _ = stack.ring_mut().unsteer(&binding.flow());
+            self.host.release(Some(binding.admitted), Release::Returned);
         }
     }
 
@@ -195,8 +265,10 @@ impl Group {
             return Ok(());
         };
         let port = &mut self.ports[connection.port];
-        if !port.is_exclusive() {
-            entry.park(&connection.key, port.link.index)?;
+        // Admission asks about a flow through its own socket from now on.
+        match entry.park(&connection.key, port.link.index) {
+            Err(error) if !port.is_exclusive() => return Err(error),
+            _ => {}
         }
         port.stack.ring_mut().steer(&entry::flow(&connection.key))?;
         connection.steering = Steering::Own;

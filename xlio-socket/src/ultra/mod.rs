@@ -22,12 +22,14 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod admission;
 mod buffers;
 mod close;
 mod connect;
 mod entry;
 mod error;
 mod events;
+mod kernel;
 mod listen;
 mod moves;
 mod options;
@@ -38,6 +40,7 @@ mod sleep;
 mod upkeep;
 
 use std::collections::VecDeque;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use slab::Slab;
@@ -133,6 +136,10 @@ pub struct Group {
     dirty: Vec<SocketId>,
     /// Sockets whose data waits until the caller gives buffers back.
     throttled: Vec<SocketId>,
+    /// Connections that the policy refuses and that the kernel cannot take back for want of a route.
+    blocked: Vec<SocketId>,
+    host: admission::Host,
+    kernel: kernel::KernelSockets,
     /// Bytes in all sockets' backlogs.
     backlog: usize,
     home: Arc<Home>,
@@ -157,8 +164,13 @@ impl Group {
                 "no interface is accelerated: name one, as with XLIO_INTERFACES",
             ));
         }
+        let (alarm, kernel) = (sleep::Alarm::new()?, kernel::KernelSockets::new()?);
+        alarm.watch(kernel.as_fd())?;
         Ok(Self {
             page: options.runtime.map(records::Page::new),
+            host: admission::Host::new(options.runtime),
+            blocked: Vec::new(),
+            kernel,
             options,
             upkeep: upkeep::Upkeep::new()?,
             routes: Routes::open()?,
@@ -173,7 +185,7 @@ impl Group {
             notes: Vec::new(),
             held: 0,
             now: clock::now(),
-            alarm: sleep::Alarm::new()?,
+            alarm,
         })
     }
 

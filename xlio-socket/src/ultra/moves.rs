@@ -1,9 +1,10 @@
 //! Moving a connection from one group to another.
 
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use xlio_host::policy::{Release, Request};
 use xlio_host::{RouteKey, Shadow, repair};
 use xlio_netstack::{Path, Readiness, Stack, TcpSnapshot, TcpStack};
 use xlio_ring::{Flow, Ring};
@@ -11,11 +12,9 @@ use xlio_ring::{Flow, Ring};
 use super::buffers::{Home, Note};
 use super::connect::{kernel_socket, not_opened, not_silenced};
 use super::entry::{self, Connection, Entry, State, Steering};
+use super::kernel::OnKernel;
 use super::{Error, Group, Refused, SocketId};
-use crate::{Errno, clock};
-
-/// A device that has not sent a frame by then never will.
-const DEVICE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
+use crate::{Errno, Reason, clock};
 
 /// A connection between two groups. It sends and receives nothing, so attach it soon.
 ///
@@ -24,12 +23,23 @@ pub struct Detached(Option<Box<Parcel>>);
 
 struct Parcel {
     entry: Entry,
-    snapshot: TcpSnapshot,
+    /// What its stack knew, or why it is on the kernel.
+    state: Result<(TcpSnapshot, Path), Reason>,
     key: RouteKey,
-    path: Path,
     interface: u32,
+    /// What it was admitted as, if it was on a ring.
+    request: Option<Request>,
     home: Arc<Home>,
     port: usize,
+}
+
+/// A connection that was dropped between groups.
+pub(super) struct Abandoned {
+    port: usize,
+    snapshot: TcpSnapshot,
+    path: Path,
+    shadow: OwnedFd,
+    request: Request,
 }
 
 /// Keeps a listener's ring from taking the frames of a connection that has left it.
@@ -64,9 +74,22 @@ impl Detached {
 
 impl Drop for Detached {
     fn drop(&mut self) {
-        if let Some(parcel) = self.0.take() {
-            let state = Box::new((parcel.snapshot, parcel.path));
-            parcel.home.post(Note::Abandoned(parcel.port, state));
+        let Some(parcel) = self.0.take() else { return };
+        match parcel.state {
+            Ok((snapshot, path)) => {
+                if let (Some(shadow), Some(request)) = (parcel.entry.shadow, parcel.request) {
+                    let port = parcel.port;
+                    let connection = Abandoned {
+                        port,
+                        snapshot,
+                        path,
+                        shadow,
+                        request,
+                    };
+                    parcel.home.post(Note::Abandoned(Box::new(connection)));
+                }
+            }
+            Err(_) => drop(parcel.entry.shadow().map(rustix::net::connect_unspec)),
         }
     }
 }
@@ -127,14 +150,20 @@ impl Group {
         let entry = entry::find(&mut self.sockets, socket)?;
         let mut connection = match entry.state {
             State::Connected(connection) if entry.told.established && !entry.closing => connection,
-            State::Listening(_) => return Err(Errno::NOTSUP.into()),
+            State::OnKernel(on_kernel) if entry.told.established && !entry.closing => {
+                return self.detach_from_kernel(socket, &on_kernel);
+            }
+            State::Listening(_) | State::KernelListening(_) => return Err(Errno::NOTSUP.into()),
             _ => return Err(Errno::INVAL.into()),
         };
         let info = self.ports[connection.port]
             .stack
             .tcp_info(self.now, connection.id);
         let queued = info.map_or(0, |info| info.unacked as usize + info.unread as usize);
-        if queued > self.options.memory_limit / 4 || !entry.outbox.backlog.is_empty() {
+        // A blocked connection has no path for the next group to take over.
+        let is_blocked = entry.admitted.is_none();
+        if queued > self.options.memory_limit / 4 || !entry.outbox.backlog.is_empty() || is_blocked
+        {
             return Err(Errno::NOMEM.into());
         }
         self.leave_ring(socket, &connection)?;
@@ -155,33 +184,73 @@ impl Group {
         connection.unsteer(port);
         entry.outbox.look(port, self.now, connection.id);
         port.stack.tcp_remove(connection.id);
+        entry.outbox.release_buffers(port);
+        entry.outbox.restart_count();
+        Ok(self.pack(
+            socket,
+            connection.port,
+            connection.key,
+            Ok((snapshot, path)),
+        ))
+    }
 
-        let patience = clock::after(self.now, DEVICE_PATIENCE);
-        // The next stack counts from nothing.
-        let mut entry = self.sockets.remove(socket.index as usize);
-        let acked = std::mem::take(&mut entry.outbox.acked);
-        entry.outbox.taken -= acked;
-        for loan in &mut entry.outbox.loans {
-            loan.end = loan.end.saturating_sub(acked);
-            if let Some(buf) = loan.buf.take() {
-                // The next group will complete it, so our device must be done with it by then.
-                while !port.stack.ring().pool().is_sole(&buf) && clock::now() < patience {
-                    port.stack.poll(clock::now());
-                }
-                port.stack.ring_mut().pool_mut().release(buf);
-            }
+    fn detach_from_kernel(
+        &mut self,
+        socket: SocketId,
+        on_kernel: &OnKernel,
+    ) -> Result<Detached, Error> {
+        self.write_to_kernel(socket);
+        let entry = &self.sockets[socket.index as usize];
+        if !entry.outbox.backlog.is_empty() {
+            return Err(Errno::NOMEM.into());
         }
+        let reason = self
+            .kernel
+            .remove(socket, entry.shadow()?)
+            .ok_or(Errno::INVAL)?;
+        Ok(self.pack(socket, on_kernel.port, on_kernel.key, Err(reason)))
+    }
+
+    fn pack(
+        &mut self,
+        socket: SocketId,
+        port: usize,
+        key: RouteKey,
+        state: Result<(TcpSnapshot, Path), Reason>,
+    ) -> Detached {
+        let mut entry = self.sockets.remove(socket.index as usize);
+        let request = entry.admitted.map(|admitted| admitted.request);
+        self.host.release(entry.admitted.take(), Release::Returned);
         entry.held = 0;
         [entry.ready, entry.waiting, entry.dirty, entry.throttled] = [false; 4];
-        Ok(Detached(Some(Box::new(Parcel {
+        Detached(Some(Box::new(Parcel {
             entry,
-            snapshot,
-            key: connection.key,
-            path,
-            interface: port.link.index,
+            state,
+            key,
+            interface: self.ports[port].link.index,
+            request,
             home: self.home.clone(),
-            port: connection.port,
-        }))))
+            port,
+        })))
+    }
+
+    /// Resets it, if the policy still lets it send, and ends its conntrack entry.
+    pub(super) fn abort_detached(&mut self, connection: &Abandoned) {
+        let Abandoned {
+            port,
+            snapshot,
+            path,
+            shadow,
+            request,
+        } = connection;
+        let Ok(admitted) = self.host.admit(Shadow(shadow.as_fd()), *request) else {
+            return;
+        };
+        let stack = &mut self.ports[*port].stack;
+        if let Ok(id) = stack.tcp_import(self.now, snapshot, *path, &Default::default(), u64::MAX) {
+            stack.tcp_release(self.now, id, true);
+        }
+        self.host.release(Some(admitted), Release::Closed);
     }
 
     /// Carries on a connection that was [detached](Self::detach), under a new id.
@@ -190,10 +259,19 @@ impl Group {
         let imported = (detached.0.as_ref().ok_or(Errno::BADF.into()))
             .and_then(|parcel| self.import(parcel, id));
         match (imported, detached.0.take()) {
-            (Ok(connection), Some(mut parcel)) => {
-                (parcel.entry.id, parcel.entry.state) = (id, State::Connected(connection));
+            (Ok((port, state)), Some(mut parcel)) => {
+                (parcel.entry.id, parcel.entry.state) = (id, state);
                 parcel.entry.queue(&mut self.ready);
                 self.sockets.insert(parcel.entry);
+                match parcel.state {
+                    Ok(_) => self.renew_admission(id),
+                    Err(reason) => {
+                        let on_kernel = OnKernel::new(port, parcel.key, self.now);
+                        if let Err(error) = self.run_on_kernel(id, on_kernel, reason) {
+                            self.fail(id, error.errno());
+                        }
+                    }
+                }
                 Ok(id)
             }
             (imported, parcel) => Err(Refused {
@@ -203,23 +281,28 @@ impl Group {
         }
     }
 
-    fn import(&mut self, parcel: &Parcel, socket: SocketId) -> Result<Connection, Error> {
+    /// The port and the state of a connection that arrives.
+    fn import(&mut self, parcel: &Parcel, socket: SocketId) -> Result<(usize, State), Error> {
         self.now = clock::now();
         let index = self.port(parcel.interface)?;
+        let Ok((snapshot, path)) = &parcel.state else {
+            return Ok((index, State::Over));
+        };
         let (stack, flow) = (&mut self.ports[index].stack, entry::flow(&parcel.key));
         stack.ring_mut().steer(&flow)?;
         let (options, token) = (parcel.entry.settings.tcp(), socket.index.into());
-        let id = (stack.tcp_import(self.now, &parcel.snapshot, parcel.path, &options, token))
+        let id = (stack.tcp_import(self.now, snapshot, *path, &options, token))
             .map_err(not_opened)
             .inspect_err(|_| drop(stack.ring_mut().unsteer(&flow)))?;
         let port = &mut self.ports[index];
         port.report_acknowledgments(self.now, id);
         port.stack.flush(self.now);
-        Ok(Connection {
+        let connection = Connection {
             port: index,
             id,
             key: parcel.key,
             steering: Steering::Own,
-        })
+        };
+        Ok((index, State::Connected(connection)))
     }
 }

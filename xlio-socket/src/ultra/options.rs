@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, c_int};
-use xlio_host::{Link, Route, RouteKey};
+use xlio_host::{Link, Route, RouteKey, Shadow};
 use xlio_netstack::{Congestion, Instant, Keepalive, Path, Stack, TcpId, TcpOptions, TcpStack};
 
 use super::entry::{self, State};
 use super::port::Port;
 use super::send::MAX_SEND;
 use super::{Error, Group, GroupOptions, SocketId};
-use crate::address::field;
+use crate::address::{field, scope, scoped};
+use crate::admission::Admitted;
 use crate::extensions::{self, Extension};
 use crate::{Errno, clock};
 
@@ -24,7 +25,8 @@ pub(super) struct Settings {
     pub(super) abort: bool,
     pub(super) interface: u32,
     mark: u32,
-    traffic_class: u8,
+    pub(super) traffic_class: u8,
+    pub(super) priority: u32,
     hop_limit: Option<u8>,
     vlan: Option<u16>,
     mtu: Option<u32>,
@@ -52,6 +54,7 @@ impl Settings {
             interface: 0,
             mark: 0,
             traffic_class: 0,
+            priority: 0,
             hop_limit: None,
             vlan: None,
             mtu: group.mtu,
@@ -69,6 +72,13 @@ impl Settings {
         (key.interface, key.mark, key.tos) = (self.interface, self.mark, self.traffic_class);
     }
 
+    /// The same for a connection that came in on `interface`, to which only link-local addresses tie it.
+    pub(super) fn describe_accepted(&self, key: &mut RouteKey, interface: u32) {
+        self.describe(key);
+        let scopes = [key.local, key.remote].map(|end| scope(scoped(end, interface)));
+        key.interface = scopes.into_iter().fold(key.interface, u32::max);
+    }
+
     pub(super) fn path(&self, link: &Link, route: Option<&Route>, next_hop: [u8; 6]) -> Path {
         let limits = [route.and_then(|route| route.mtu), Some(65_535)];
         let mtu = limits.into_iter().flatten().fold(link.mtu, u32::min);
@@ -80,13 +90,62 @@ impl Settings {
 
     pub(super) fn apply(&self, port: &mut Port, now: Instant, id: TcpId) {
         port.stack.tcp_set_options(now, id, &self.tcp());
-        if let Some(old) = port.stack.tcp_path(id) {
+        if let Some(old) = port.stack.tcp_path(id).filter(|path| !path.blocked) {
             let mut path = old;
             self.mark_path(&mut path);
             if path != old {
                 port.stack.tcp_set_path(now, id, path);
             }
         }
+    }
+
+    /// Gives a kernel socket these options. It refuses those of the other address family.
+    pub(super) fn apply_to_kernel(&self, shadow: Shadow<'_>) {
+        let (options, (is_kept_alive, keepalive)) = (&self.options, &self.keepalive);
+        let user_timeout = options.user_timeout.unwrap_or_default();
+        let hop_limit = self.hop_limit.map_or(-1, c_int::from);
+        let values: [(c_int, c_int, c_int); 13] = [
+            (IPPROTO_TCP, libc::TCP_NODELAY, options.nodelay.into()),
+            (IPPROTO_TCP, libc::TCP_CORK, options.cork.into()),
+            (
+                IPPROTO_TCP,
+                libc::TCP_KEEPIDLE,
+                keepalive.idle.as_secs() as c_int,
+            ),
+            (
+                IPPROTO_TCP,
+                libc::TCP_KEEPINTVL,
+                keepalive.interval.as_secs() as c_int,
+            ),
+            (IPPROTO_TCP, libc::TCP_KEEPCNT, keepalive.probes as c_int),
+            (
+                IPPROTO_TCP,
+                libc::TCP_USER_TIMEOUT,
+                user_timeout.as_millis() as c_int,
+            ),
+            (
+                IPPROTO_TCP,
+                libc::TCP_MAXSEG,
+                self.mtu.map_or(0, |mtu| mtu as c_int - 40),
+            ),
+            (SOL_SOCKET, libc::SO_KEEPALIVE, (*is_kept_alive).into()),
+            (IPPROTO_IP, libc::IP_TTL, hop_limit),
+            (IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS, hop_limit),
+            (IPPROTO_IP, libc::IP_TOS, self.traffic_class.into()),
+            (IPPROTO_IPV6, libc::IPV6_TCLASS, self.traffic_class.into()),
+            // After `IP_TOS`, which changes it.
+            (SOL_SOCKET, libc::SO_PRIORITY, self.priority as c_int),
+        ];
+        for (level, name, value) in values {
+            let _ = shadow.set(level, name, &value);
+        }
+        let rate = options.max_pacing_rate.unwrap_or(u64::MAX);
+        let _ = shadow.set(SOL_SOCKET, libc::SO_MAX_PACING_RATE, &rate);
+        let congestion = match options.congestion {
+            Congestion::Cubic => "cubic",
+            _ => "reno",
+        };
+        let _ = shadow.set(IPPROTO_TCP, libc::TCP_CONGESTION, congestion);
     }
 
     fn mark_path(&self, path: &mut Path) {
@@ -143,10 +202,9 @@ impl Settings {
             }
             // Less IPv4's and TCP's headers.
             (IPPROTO_TCP, libc::TCP_MAXSEG) => self.mtu = Some(within(88, 32_767)? as u32 + 40),
-            // These tell the kernel how to queue and to poll, and it does neither.
-            (SOL_SOCKET, libc::SO_PRIORITY | libc::SO_BUSY_POLL | libc::SO_INCOMING_CPU) => {
-                int().map(drop)?
-            }
+            (SOL_SOCKET, libc::SO_PRIORITY) => self.priority = int()? as u32,
+            // These tell the kernel how to poll, and it does not.
+            (SOL_SOCKET, libc::SO_BUSY_POLL | libc::SO_INCOMING_CPU) => int().map(drop)?,
             _ => return Err(Errno::NOPROTOOPT),
         }
         Ok(())
@@ -196,6 +254,16 @@ impl Group {
             }
             None => entry.settings.set(level, name, value)?,
         }
+        if matches!(entry.state, State::OnKernel(_) | State::KernelListening(_)) {
+            entry.settings.apply_to_kernel(entry.shadow()?);
+        }
+        let (class, priority) = (entry.settings.traffic_class, entry.settings.priority);
+        let is_stale =
+            |it: Admitted| (it.request.key.tos, it.request.priority) != (class, priority);
+        if entry.admitted.is_some_and(is_stale) {
+            self.renew_admission(socket);
+        }
+        let entry = entry::find(&mut self.sockets, socket)?;
         if let State::Connected(connection) = entry.state {
             self.now = clock::now();
             let port = &mut self.ports[connection.port];
@@ -208,6 +276,10 @@ impl Group {
     /// Takes a connection's frames off the ring, while the kernel stays silent too.
     fn stop_receiving(&mut self, socket: SocketId) -> Result<(), Error> {
         let entry = entry::find(&mut self.sockets, socket)?;
+        if matches!(entry.state, State::OnKernel(_)) {
+            entry.told.closed = true;
+            return Ok(());
+        }
         let State::Connected(mut connection) = entry.state else {
             return Err(Errno::NOTCONN.into());
         };

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use xlio_host::policy::Carrier;
 use xlio_host::{Link, Reservations, Route, RouteKey};
 use xlio_netstack::Instant;
 use xlio_ring::{AnyRing, Backend, Chores, Ring, RingOptions};
@@ -25,6 +26,7 @@ pub(super) struct Port {
     pub(super) stack: EngineStack,
     pub(super) name: String,
     pub(super) link: Link,
+    pub(super) carrier: Carrier,
     /// Its ring no longer works. It stays for the sake of the buffers on loan.
     pub(super) failed: bool,
     /// How many of the pool's regions the caller has heard of.
@@ -136,6 +138,7 @@ impl Group {
             stack: engine::new_stack(ring, self.options.runtime),
             name: name.name.clone(),
             link,
+            carrier: name.carrier(),
             failed: false,
             announced: 0,
             watched: false,
@@ -172,6 +175,7 @@ impl Group {
     fn ring_of(&mut self, socket: SocketId) -> Result<&mut AnyRing, Error> {
         let port = match entry::find(&mut self.sockets, socket)?.state {
             State::Connected(connection) => connection.port,
+            State::OnKernel(on_kernel) => on_kernel.port,
             State::Resolving { key, .. } => self.route(&key)?.0,
             _ => return Err(Errno::NOTCONN.into()),
         };
@@ -179,7 +183,12 @@ impl Group {
     }
 
     /// The back end that carries a socket that is connecting or connected.
+    ///
+    /// One that is on the kernel gives `ENODEV`, with the [reason](Self::kernel_reason).
     pub fn backend(&mut self, socket: SocketId) -> Result<Backend, Error> {
+        if let Some(reason) = self.kernel_reason(socket)? {
+            return Err(Error::because(Errno::NODEV, reason.to_string()));
+        }
         Ok(self.ring_of(socket)?.backend())
     }
 

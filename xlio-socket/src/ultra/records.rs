@@ -83,6 +83,23 @@ impl Group {
                     .text("state", "listen"),
             )
         });
-        ports.chain(listeners).chain(sockets).collect()
+        let on_kernel = self.sockets.iter().filter_map(|(_, entry)| {
+            let reason = self.kernel.reason(entry.id)?;
+            let record = Record::new("socket")
+                .number(
+                    "inode",
+                    rustix::fs::fstat(entry.shadow().ok()?).ok()?.st_ino,
+                )
+                .text("protocol", "tcp")
+                .text("local", entry.local_addr().ok()?)
+                .text("path", "kernel")
+                .text("reason", reason)
+                .number("group", page.number as u64);
+            Some(match entry.peer_addr() {
+                Ok(remote) => record.text("remote", remote),
+                Err(_) => record.text("remote", "*"),
+            })
+        });
+        (ports.chain(listeners).chain(sockets).chain(on_kernel)).collect()
     }
 }

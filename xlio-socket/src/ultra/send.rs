@@ -17,6 +17,8 @@ use crate::{Errno, clock};
 pub(super) const MAX_SEND: usize = 512 << 20;
 /// The most pieces of the caller's memory that one socket has under way.
 const MAX_LOANS: usize = 1 << 16;
+/// A device that has not sent a frame by then never will.
+const DEVICE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// What a socket has taken and the peer has yet to acknowledge.
 #[derive(Default)]
@@ -35,7 +37,7 @@ pub(super) struct Outbox {
 
 /// A piece of the caller's memory.
 pub(super) struct Loan {
-    /// `None` once the connection has moved to another group, which copied the bytes.
+    /// `None` once the connection has moved to another group or to the kernel, which copied the bytes.
     pub(super) buf: Option<Buf>,
     /// Of the stream, as in [`Outbox::taken`].
     pub(super) end: u64,
@@ -45,6 +47,38 @@ pub(super) struct Loan {
 impl Outbox {
     pub(super) fn look(&mut self, port: &Port, now: Instant, id: TcpId) {
         self.acked = (port.stack.tcp_info(now, id)).map_or(self.acked, |info| info.bytes_acked);
+    }
+
+    /// Counts from the first unacknowledged byte, as a stack does that imports the connection.
+    pub(super) fn restart_count(&mut self) {
+        let acked = std::mem::take(&mut self.acked);
+        self.taken -= acked;
+        (self.loans.iter_mut()).for_each(|loan| loan.end = loan.end.saturating_sub(acked));
+    }
+
+    /// After the connection has left the stack with a copy of its bytes.
+    pub(super) fn release_buffers(&mut self, port: &mut Port) {
+        let patience = clock::after(clock::now(), DEVICE_PATIENCE);
+        for buf in self.loans.iter_mut().filter_map(|loan| loan.buf.take()) {
+            // Its loan will end elsewhere, so our device must be done with it by then.
+            while !port.stack.ring().pool().is_sole(&buf) && clock::now() < patience {
+                port.stack.poll(clock::now());
+            }
+            port.stack.ring_mut().pool_mut().release(buf);
+        }
+    }
+
+    /// Raises `then` when all that was taken so far is acknowledged.
+    #[inline]
+    fn finally(&mut self, then: EventKind) {
+        match self.loans.back_mut() {
+            Some(last) if last.then.is_none() && last.end == self.taken => last.then = Some(then),
+            _ => self.loans.push_back(Loan {
+                buf: None,
+                end: self.taken,
+                then: Some(then),
+            }),
+        }
     }
 
     /// Any one message fits while nothing is under way.
@@ -112,21 +146,6 @@ impl Admitted<'_> {
         }
         Ok(())
     }
-
-    /// Raises `then` when all that was taken so far is acknowledged.
-    #[inline]
-    fn finally(self, then: EventKind) {
-        match self.outbox.loans.back_mut() {
-            Some(last) if last.then.is_none() && last.end == self.outbox.taken => {
-                last.then = Some(then)
-            }
-            _ => self.outbox.loans.push_back(Loan {
-                buf: None,
-                end: self.outbox.taken,
-                then: Some(then),
-            }),
-        }
-    }
 }
 
 impl Entry {
@@ -138,7 +157,7 @@ impl Entry {
     }
 }
 
-fn total(data: &[IoSlice<'_>]) -> usize {
+pub(super) fn total(data: &[IoSlice<'_>]) -> usize {
     (data.iter()).fold(0, |sum, slice| sum.saturating_add(slice.len()))
 }
 
@@ -191,6 +210,11 @@ impl Group {
         })
     }
 
+    #[inline]
+    fn finally(&mut self, socket: SocketId, then: EventKind) {
+        self.sockets[socket.index as usize].outbox.finally(then);
+    }
+
     /// Has the next poll look at a socket for which the stack may raise no event.
     fn revisit(&mut self, socket: SocketId) {
         if let Ok(entry) = entry::find(&mut self.sockets, socket) {
@@ -206,7 +230,10 @@ impl Group {
     #[inline]
     pub fn send_inline(&mut self, socket: SocketId, data: &[IoSlice<'_>]) -> Result<(), Error> {
         let len = total(data);
-        self.backlog += self.admit(socket, len, len)?.copy(data, len);
+        match self.admit(socket, len, len) {
+            Ok(admitted) => self.backlog += admitted.copy(data, len),
+            Err(errno) => self.send_on_kernel(socket, data, errno)?,
+        }
         Ok(())
     }
 
@@ -225,14 +252,18 @@ impl Group {
                 if bytes.is_empty() {
                     self.revisit(socket);
                 }
-                let mut admitted = self.admit(socket, bytes.len(), 0)?;
-                let key = admitted.port.key_of(&data.region)?;
-                // SAFETY: the loan keeps `data`, which nothing else can reach.
-                unsafe { admitted.lend(&[IoSlice::new(bytes)], key) }?;
-                Ok(admitted)
+                let pieces = [IoSlice::new(bytes)];
+                match self.admit(socket, bytes.len(), 0) {
+                    Ok(mut admitted) => {
+                        let key = admitted.port.key_of(&data.region)?;
+                        // SAFETY: the loan keeps `data`, which nothing else can reach.
+                        Ok(unsafe { admitted.lend(&pieces, key) }?)
+                    }
+                    Err(errno) => Ok(self.send_on_kernel(socket, &pieces, errno)?),
+                }
             });
         match lent {
-            Ok(admitted) => admitted.finally(EventKind::Sent(data)),
+            Ok(()) => self.finally(socket, EventKind::Sent(data)),
             Err(error) => return Err(Refused { error, value: data }),
         }
         Ok(())
@@ -274,11 +305,13 @@ impl Group {
         tag: Option<u64>,
     ) -> Result<(), Error> {
         let len = total(data);
-        let mut admitted = self.admit(socket, len, 0)?;
-        // SAFETY: passed on to the caller.
-        unsafe { admitted.lend(data, key) }?;
+        match self.admit(socket, len, 0) {
+            // SAFETY: passed on to the caller.
+            Ok(mut admitted) => unsafe { admitted.lend(data, key) }?,
+            Err(errno) => self.send_on_kernel(socket, data, errno)?,
+        }
         if let Some(tag) = tag {
-            admitted.finally(EventKind::Completed(tag));
+            self.finally(socket, EventKind::Completed(tag));
         }
         if len == 0 {
             self.revisit(socket);
@@ -291,6 +324,7 @@ impl Group {
     fn push(&mut self, socket: SocketId) -> Option<usize> {
         let entry = entry::find(&mut self.sockets, socket).ok()?;
         let State::Connected(connection) = entry.state else {
+            self.write_to_kernel(socket);
             return None;
         };
         let stack = &mut self.ports[connection.port].stack;
@@ -318,8 +352,9 @@ impl Group {
         self.now = clock::now();
         let mut dirty = std::mem::take(&mut self.dirty);
         for socket in dirty.drain(..) {
-            if self.push(socket).is_some() {
-                self.sockets[socket.index as usize].dirty = false;
+            self.push(socket);
+            if let Ok(entry) = entry::find(&mut self.sockets, socket) {
+                entry.dirty = false;
             }
         }
         self.dirty = dirty;

@@ -49,7 +49,7 @@ impl Alarm {
         Ok(alarm)
     }
 
-    fn watch(&self, fd: BorrowedFd<'_>) -> Result<(), Errno> {
+    pub(super) fn watch(&self, fd: BorrowedFd<'_>) -> Result<(), Errno> {
         epoll::add(
             &self.set,
             fd,
@@ -83,6 +83,7 @@ impl Group {
         self.now = clock::now();
         (self.ports.iter_mut()).for_each(|port| port.stack.flush(self.now));
         self.gather();
+        self.kernel.ask_at_next_poll();
         if !self.ready.is_empty() {
             return Ok(false);
         }

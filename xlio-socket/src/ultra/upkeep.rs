@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
+use xlio_host::policy::Release;
 use xlio_host::{Change, Monitor, Route};
 use xlio_netstack::{Instant, TcpStack};
 use xlio_ring::Ring;
@@ -28,6 +29,8 @@ pub(super) struct Upkeep {
     pub(super) due: Instant,
     tick: Instant,
     monitor: Monitor,
+    /// When flows are next held against the host's policy.
+    policy: Instant,
     review: Instant,
     /// The slot that a review has reached, while one is under way.
     cursor: Option<usize>,
@@ -41,6 +44,7 @@ impl Upkeep {
         Ok(Self {
             due: now,
             tick: now,
+            policy: now,
             monitor: Monitor::open()?,
             review: clock::after(now, REVIEW),
             cursor: None,
@@ -89,6 +93,12 @@ impl Group {
             self.upkeep.tick = clock::after(self.now, TICK);
             self.tick();
         }
+        if self.now >= self.upkeep.policy {
+            self.upkeep.policy = match self.follow_policy() {
+                true => clock::after(self.now, STEP),
+                false => self.upkeep.tick,
+            };
+        }
         if let Some(first) = self.upkeep.cursor {
             let end = (first + BATCH).min(self.sockets.capacity());
             for index in first..end {
@@ -100,7 +110,7 @@ impl Group {
         }
         self.upkeep.due = match self.upkeep.cursor {
             Some(_) => clock::after(self.now, STEP),
-            None => self.upkeep.tick,
+            None => self.upkeep.policy,
         };
     }
 
@@ -134,6 +144,7 @@ impl Group {
         for index in 0..self.ports.len() {
             self.check_port(index, reviews);
         }
+        self.retry_adoptions();
         self.publish();
         let sockets = &mut self.sockets;
         for list in [&mut self.dirty, &mut self.throttled] {
@@ -173,6 +184,7 @@ impl Group {
                 State::Listening(bindings) => {
                     for binding in bindings.extract_if(.., |binding| binding.port == index) {
                         let _ = port.stack.ring_mut().unsteer(&binding.flow());
+                        self.host.release(Some(binding.admitted), Release::Returned);
                     }
                 }
                 _ => {}
@@ -181,24 +193,18 @@ impl Group {
         (lost.into_iter()).for_each(|socket| self.fail(socket, Errno::CONNABORTED));
     }
 
-    /// A connection whose route has left its interface keeps its old path.
+    /// Follows a connection's route and next hop, and a listener's addresses.
     fn review(&mut self, socket: SocketId) {
-        let connection = match self.sockets[socket.index as usize].state {
-            State::Connected(connection) => connection,
+        let entry = &self.sockets[socket.index as usize];
+        let connection = match entry.state {
+            State::Connected(connection) if entry.admitted.is_some() => connection,
             State::Listening(_) => return drop(self.rebind(socket)),
             _ => return,
         };
-        let route = self.routes.route(&connection.key).ok();
-        let interface = self.ports[connection.port].link.index;
-        let Some(route) = route.filter(|route| route.interface == interface) else {
-            return;
-        };
-        let Some(next_hop) = self.next_hop(connection.port, &route) else {
+        let Some(path) = self.path_for(socket, connection.port, &connection.key) else {
             return;
         };
         let port = &mut self.ports[connection.port];
-        let settings = &self.sockets[socket.index as usize].settings;
-        let path = settings.path(&port.link, Some(&route), next_hop);
         if port.stack.tcp_path(connection.id) != Some(path) {
             port.stack.tcp_set_path(self.now, connection.id, path);
         }

@@ -11,6 +11,7 @@ mod mpi;
 mod mxl;
 mod nginx;
 mod parts;
+mod policy;
 mod report;
 mod workloads;
 
@@ -33,7 +34,7 @@ const FIRST_EXCHANGES: u64 = 6000;
 #[derive(clap::Args)]
 pub struct Options {
     /// The workloads to run [default: all but cycles]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, mpi::NAME, mxl::NAME, parts::STACK, mlx5::NAME, flex::NAME])))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, mpi::NAME, mxl::NAME, parts::STACK, policy::ADMISSION, mlx5::NAME, flex::NAME])))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
     #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
@@ -126,6 +127,7 @@ pub fn run(mut options: Options) -> Result<()> {
     let settings = options.set.join(";");
     let fixed = [
         parts::STACK,
+        policy::ADMISSION,
         fabric::PINGPONG,
         mpi::NAME,
         mxl::NAME,
@@ -257,6 +259,10 @@ pub fn run(mut options: Options) -> Result<()> {
     }
     if is_chosen(&options.workloads, parts::STACK) {
         save(parts::STACK, parts::stack()?)?;
+    }
+    if is_chosen(&options.workloads, policy::ADMISSION) {
+        packages::install(&["nft"])?;
+        save(policy::ADMISSION, policy::admission()?)?;
     }
     if is_chosen(&options.workloads, fabric::PINGPONG) {
         packages::install(&["fi_pingpong"])?;

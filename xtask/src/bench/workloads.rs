@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use anyhow::{Context, Result};
 use xlio_tests::{Command, Family, Host, Impairment, Network, Output};
 
-use super::{Variant, footprint, nginx};
+use super::{Variant, footprint, nginx, policy};
 use crate::machine::Cpus;
 use crate::probe;
 
@@ -217,6 +217,24 @@ pub const WORKLOADS: &[Workload] = &[
         title: "Time until a client learns that its server was killed",
         unit: "ms",
         run: footprint::killed,
+        ..IDLE_CPU
+    },
+    Workload {
+        name: "firewall-rtt",
+        title: "sockperf TCP round trip behind stateful firewalls that change every second",
+        programs: &["sockperf", "nft"],
+        can_spin: false,
+        run: |setup| policy::behind_firewalls(setup, TCP_ROUND_TRIP.run),
+        ..TCP_ROUND_TRIP
+    },
+    Workload {
+        name: "new-rule",
+        title: "Time until a new firewall rule stops a connection",
+        unit: "ms",
+        programs: &["nft"],
+        // Its client is not preloaded, and it checks the server's path itself.
+        stays_on_kernel: true,
+        run: policy::new_rule,
         ..IDLE_CPU
     },
     Workload {

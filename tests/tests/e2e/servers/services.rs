@@ -6,7 +6,7 @@ use std::net::TcpListener;
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, kill_process};
-use xlio_tests::{Path, Signal, require_root, wait_until};
+use xlio_tests::{Signal, require_root, wait_until};
 
 use super::{ask, close, echo, in_parallel};
 use crate::matrix::Case;
@@ -128,7 +128,7 @@ fn memcached_with(case: &Case, workers: u32) -> Result<()> {
     })
 }
 
-/// A `packet` ring goes on without its keeper. An `xdp` ring cannot, and must not hang its program.
+/// Without its keeper the process can neither follow the host's policy nor hand back. It must not hang.
 fn keeper_dies(case: &Case) -> Result<()> {
     if !require_root("setuid") {
         return Ok(());
@@ -149,9 +149,6 @@ fn keeper_dies(case: &Case) -> Result<()> {
     let id = keeper().and_then(|id| Pid::from_raw(id as i32));
     kill_process(id.context("there is no keeper")?, Signal::KILL)?;
     wait_until("the keeper is gone", || Ok(keeper().is_none()))?;
-    if case.server == Path::Packet {
-        return echo(&mut stream);
-    }
     wait_until("the program hears of it", || {
         let _ = stream.write_all(b"x");
         Ok(server.stdout().contains("failed"))

@@ -14,6 +14,7 @@ use xlio_socket::ultra::{Event, EventKind, Group, GroupOptions, SocketId};
 use xlio_tests::{CapabilitySet, Family, Host, Network, require_root};
 
 use crate::PORT;
+pub use programs::c_program;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 

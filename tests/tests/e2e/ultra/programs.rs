@@ -25,7 +25,7 @@ fn rust_example(name: &str) -> Result<PathBuf> {
 }
 
 /// Compiles against the headers, with the library installed under its soname.
-fn c_program(host: &Host, source: &str, flags: &str) -> Result<PathBuf> {
+pub fn c_program(host: &Host, source: &str, flags: &str) -> Result<PathBuf> {
     let program = host.dir().join(source.replace(['/', '.'], "_"));
     for name in ["libxlio.so", "libxlio.so.3"] {
         let _ = std::os::unix::fs::symlink(library()?, host.dir().join(name));
@@ -243,13 +243,10 @@ fn the_examples_run_on_mlx5_and_send_from_their_own_memory() -> Result<()> {
         let client = net
             .on_adapters(client, true)?
             .env("XLIO_RELAXED_ORDERING", "1");
-        assert_eq!(
-            client
-                .words(format!("{} {PORT}", address.ip()))
-                .run()?
-                .stdout,
-            "4000000 bytes echoed\n"
-        );
+        let client = client.env("XLIO_TRACELEVEL", "details");
+        let output = client.words(format!("{} {PORT}", address.ip())).run()?;
+        assert_eq!(output.stdout, "4000000 bytes echoed\n");
+        assert!(!output.stderr.contains("path=kernel"), "{output}");
         let record = net.adapters()?.record(0);
         assert_eq!(record.rules_by_main_thread, by_listener);
         let &(start, len, access) = record

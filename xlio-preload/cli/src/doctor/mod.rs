@@ -2,6 +2,7 @@
 
 mod backends;
 mod links;
+mod policy;
 mod self_test;
 
 use std::io::{Write, stdout};
@@ -32,6 +33,7 @@ struct Findings {
     settings: Result<()>,
     local: Verdict,
     links: Vec<(Link, Vec<Verdict>)>,
+    policy: policy::Survey,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
@@ -59,6 +61,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             .map(|file| file.map_or("inside this command".into(), |it| it.display().to_string())),
         settings: xlio_config::load().map(drop).map_err(Into::into),
         local: machine.local(),
+        policy: policy::Survey::of(links.iter().map(|link| link.index)),
         links: links.into_iter().map(judge).collect(),
     };
     let text = if options.json {
@@ -115,6 +118,7 @@ impl Findings {
                     .iter()
                     .map(|it| verdict(it, format!("-i {}:{} ", quoted(&link.name), it.backend))),
             );
+            text += &self.policy.to_text(link.index);
         }
         text
     }
@@ -132,7 +136,7 @@ impl Findings {
                 .iter()
                 .map(|it| (it.backend, verdict(it)))
                 .collect();
-            json!({"name": link.name, "driver": link.driver, "mtu": link.mtu, "backends": backends})
+            json!({"name": link.name, "driver": link.driver, "mtu": link.mtu, "backends": backends, "policy": self.policy.to_json(link.index)})
         });
         let errors = [self.library.as_ref().err(), self.settings.as_ref().err()];
         json!({

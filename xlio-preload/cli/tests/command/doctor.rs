@@ -47,6 +47,52 @@ fn it_names_what_is_missing_and_its_fix_works() -> Result<()> {
 }
 
 #[test]
+fn it_reports_what_the_policy_keeps_on_the_kernel() -> Result<()> {
+    let net = Network::new()?;
+    let doctor = || anyhow::Ok(xlio(&net.client, "doctor veth0").run()?.stdout);
+    // In a user namespace, the programs on its cgroup are hidden from it.
+    assert_eq!(
+        doctor()?.contains("policy  nothing filters"),
+        is_real_root()
+    );
+
+    let rules = "table inet f {
+        chain i {
+            type filter hook input priority 0; policy drop
+            tcp dport 80 quota over 1 mbytes drop
+            ct state established accept
+            limit rate 3/minute log
+        }
+        chain n { type nat hook postrouting priority 0; masquerade; }
+    }";
+    net.client.command("nft").arg(rules).run()?;
+    let shaper = "qdisc add dev veth0 root tbf rate 1gbit burst 1mb latency 1s";
+    net.client.command("tc").words(shaper).run()?;
+    let text = doctor()?;
+    for finding in [
+        "first packets, since the host has a firewall",
+        "against a quota: rule 3 of chain `inet f i`",
+        "tbf on veth0",
+        "(NAT)",
+    ] {
+        assert!(text.contains(finding), "{finding}: {text}");
+    }
+    // No established flow reaches these.
+    assert!(
+        !text.contains("limits its rate") && !text.contains("drops"),
+        "{text}"
+    );
+
+    let unprivileged = xlio(&net.client, "doctor --json veth0").without(CapabilitySet::NET_ADMIN);
+    let findings: Value = serde_json::from_str(&unprivileged.output()?.stdout)?;
+    assert_eq!(
+        findings["interfaces"][0]["policy"][0]["cause"],
+        "unreadable"
+    );
+    Ok(())
+}
+
+#[test]
 fn it_sees_that_xdp_is_taken() -> Result<()> {
     if !require_root("xdp") {
         return Ok(());

@@ -96,6 +96,29 @@ fn column(process: &Value, name: &str) -> Value {
 }
 
 #[test]
+fn the_rule_that_keeps_a_socket_on_the_kernel_is_named() -> Result<()> {
+    let talker = Talker::start(Path::Packet, "")?;
+    let rules = "table ip f { chain c { type filter hook prerouting priority 0; limit rate 9/second; }; \
+                 chain o { type filter hook output priority 0; udp dport 5201 drop; }; }";
+    talker.net.client.command("nft").arg(rules).run()?;
+    let paths = json!(["kernel", "kernel", "kernel", "kernel", "kernel"]);
+    wait_until("both move", || {
+        Ok(column(&talker.json("")?, "path") == paths)
+    })?;
+    let reasons = column(&talker.json("")?, "reason");
+    assert_eq!(
+        reasons[0],
+        "a firewall rule limits its rate: rule 3 of chain `ip f c`"
+    );
+    let for_udp = reasons[2].as_str().unwrap_or_default();
+    assert!(
+        for_udp.contains("rule ") && for_udp.contains("of chain `ip f "),
+        "{reasons}"
+    );
+    Ok(())
+}
+
+#[test]
 fn each_socket_has_its_path_or_its_reason_in_every_format() -> Result<()> {
     let talker = Talker::start(Path::Packet, "")?;
     let process = talker.json("")?;

@@ -23,6 +23,8 @@ impl Loopback {
             socket.set_buffer(libc::SO_SNDBUFFORCE, libc::SO_SNDBUF, 2 << 20)?;
             if family == libc::AF_INET {
                 socket.set(libc::SOL_SOCKET, libc::SO_BROADCAST, &1)?;
+                // Connection tracking would hold a fragment back on its way out, to wait for the others.
+                socket.set(libc::SOL_IP, libc::IP_NODEFRAG, &1)?;
                 // `struct ip_mreqn`.
                 socket.set(libc::SOL_IP, libc::IP_MULTICAST_IF, &[0, 0, ifindex])?;
             } else {

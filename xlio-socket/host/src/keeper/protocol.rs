@@ -6,7 +6,8 @@ use std::time::Duration;
 use xlio_netstack::{TcpError, TcpSnapshot, TcpState};
 use xlio_ring::{Backend, Flow, RuleRequest, Transport};
 
-use crate::{Error, Severity};
+use crate::policy::{self, Carrier, Cause, Direction, Refusal, Release, Review, Ticket};
+use crate::{Error, RouteKey, Severity};
 
 /// The library's file may be replaced between a program's start and its keeper's.
 pub(super) const VERSION: &[u8] = env!("CARGO_PKG_VERSION").as_bytes();
@@ -54,7 +55,9 @@ requests! {
     34 DestroyRule { ring: u32, rule: RuleRequest, handle: u32 }
     1 Steer { ring: u32, flow: Flow }
     2 Unsteer { ring: u32, flow: Flow }
-    3 Vet { flow: Flow }
+    3 Admit { ticket: Ticket, request: policy::Request }
+    20 Review {}
+    21 ReleaseFlow { ticket: Ticket, how: Release }
     4 Solicit { interface: u32, address: IpAddr }
     5 Park {}
     6 Hold {}
@@ -110,6 +113,16 @@ macro_rules! listed {
 
 listed!(Backend: Packet, Xdp);
 listed!(Transport: Tcp, Udp);
+listed!(Direction: Inbound, Outbound, Both);
+listed!(Carrier: SharedMemory, Ring, RingOrAdapter);
+listed!(Release: Returned, Closed);
+listed!(
+    Cause: Unreadable, FirstPackets, Tracking, Route, Interface, Ipsec, Nat, Firewall,
+    PerPacketRule, TrafficControl, Cgroup, SocketOption
+);
+converted!(String as Vec<u8>, |text| text.clone().into(), |bytes| {
+    String::from_utf8(bytes).ok()
+});
 listed!(Severity: Lost, Later, Never, Denied);
 listed!(TcpError: Reset, TimedOut);
 listed!(TcpState: Closed, Established, FinWait1, FinWait2, TimeWait, CloseWait, LastAck, Closing);
@@ -211,6 +224,42 @@ impl<T: Field, E: Field> Field for Result<T, E> {
         })
     }
 }
+
+impl<K: Field + Ord, V: Field> Field for std::collections::BTreeMap<K, V> {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.len().put(out);
+        for (key, value) in self {
+            key.put(out);
+            value.put(out);
+        }
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        (0..usize::take(bytes)?)
+            .map(|_| Field::take(bytes))
+            .collect()
+    }
+}
+
+/// A struct that travels as its fields.
+macro_rules! fields {
+    ($kind:ty: $($field:ident)*) => {
+        impl Field for $kind {
+            fn put(&self, out: &mut Vec<u8>) {
+                $(self.$field.put(out);)*
+            }
+
+            fn take(bytes: &mut &[u8]) -> Option<Self> {
+                Some(Self { $($field: Field::take(bytes)?),* })
+            }
+        }
+    };
+}
+
+fields!(RouteKey: transport local remote interface mark uid tos);
+fields!(policy::Request: key interface direction carrier priority gid kernel_has_carried);
+fields!(Refusal: cause detail);
+fields!(Review: refused is_unfinished);
 
 macro_rules! snapshot {
     ($($field:ident)*) => {

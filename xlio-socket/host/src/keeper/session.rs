@@ -12,7 +12,7 @@ use super::protocol::{Request, decode, encode};
 use super::rings::Rings;
 use crate::error::Step;
 use crate::inject::{self, SYN, Segment};
-use crate::netlink::policy;
+use crate::policy::{self, Admission, Ticket};
 use crate::repair::{self, Ends};
 use crate::{Error, Routes, Severity, Shadow, canonical, filter};
 
@@ -30,11 +30,17 @@ struct Session<'a> {
     /// A flow's socket is held so that nobody else can come to own its addresses.
     steered: BTreeMap<(u32, Flow), Vec<OwnedFd>>,
     parked: BTreeMap<u64, OwnedFd>,
+    /// The process at the other end.
+    process: Option<u32>,
+    admission: Option<Admission>,
 }
 
 pub(super) fn run(line: &OwnedFd, interfaces: &[String]) {
     let mut session = Session {
         interfaces,
+        process: rustix::net::sockopt::socket_peercred(line)
+            .ok()
+            .map(|peer| peer.pid.as_raw_pid() as u32),
         ..Session::default()
     };
     while let Ok((request, mut descriptors)) = line::receive(line.as_fd()) {
@@ -54,6 +60,7 @@ pub(super) fn run(line: &OwnedFd, interfaces: &[String]) {
         std::thread::sleep(Duration::from_millis(pause));
         orphans.iter().for_each(probe);
     }
+    session.admission.iter_mut().for_each(Admission::close_all);
 }
 
 fn abandon(socket: OwnedFd) -> Option<Ends> {
@@ -137,11 +144,17 @@ impl Session<'_> {
                     }
                 }
             }
-            Request::Vet { flow } => policy::vet(
-                flow.transport,
-                flow.local,
-                flow.remote.unwrap_or(flow.local),
-            )?,
+            Request::Admit { ticket, request } => {
+                let refusal = self.admit(Shadow(socket?.as_fd()), ticket, &request)?;
+                return Ok(encode(&refusal));
+            }
+            Request::Review {} => {
+                let review = self.admission.as_mut().map(Admission::review);
+                return Ok(encode(&review.unwrap_or_default()));
+            }
+            Request::ReleaseFlow { ticket, how } => {
+                (self.admission.iter_mut()).for_each(|admission| admission.release(ticket, how));
+            }
             Request::Solicit { interface, address } => {
                 self.allow(interface)?;
                 Routes::open()
@@ -200,6 +213,30 @@ impl Session<'_> {
         }
         self.close_ring(ring);
         Ok(())
+    }
+
+    /// An admitted flow's conntrack entry is changed, so the process must have a socket at its address.
+    fn admit(
+        &mut self,
+        shadow: Shadow<'_>,
+        ticket: Ticket,
+        request: &policy::Request,
+    ) -> Result<Option<policy::Refusal>, Error> {
+        let (bound, key) = (canonical(shadow.local().step("getsockname")?), &request.key);
+        let is_bound_there = shadow.int(SOL_SOCKET, libc::SO_PROTOCOL).ok()
+            == Some(crate::netlink::protocol(key.transport).into())
+            && bound.port() == key.local.port()
+            && (bound.ip() == key.local.ip()
+                || bound.ip().is_unspecified()
+                || bound.ip().is_multicast());
+        if !is_bound_there {
+            return Err(refusal("a flow that is not this socket's"));
+        }
+        let admission = match &mut self.admission {
+            Some(admission) => admission,
+            empty => empty.insert(Admission::for_process(self.process).step("netlink")?),
+        };
+        Ok(admission.admit(ticket, request).err())
     }
 
     fn close_ring(&mut self, ring: u32) {

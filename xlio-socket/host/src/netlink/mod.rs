@@ -3,28 +3,33 @@
 mod diag;
 mod monitor;
 mod neighbour;
-pub(crate) mod policy;
 mod route;
+mod subscription;
 
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
-use netlink_packet_core::{NLM_F_REQUEST, NetlinkBuffer, NlasIterator};
+use netlink_packet_core::{NLA_F_NESTED, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NlasIterator};
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use xlio_ring::Transport;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use diag::LocalPeer;
 pub use monitor::{Change, Monitor};
 pub use neighbour::Neighbour;
-
+pub(crate) use route::LinkHeader;
 pub use route::{Route, RouteKey, Routes};
+pub(crate) use subscription::{ROUTING_GROUPS, Subscription};
+
+/// The index of the loopback device, in every network namespace.
+pub const LOOPBACK_INDEX: u32 = 1;
 
 /// The kernel sizes the parts of a dump to fit the reader's buffer, up to this.
 const BUFFER: usize = 32 << 10;
 const HEADER: usize = 16;
 
-fn open(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
+pub(crate) fn open(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
     Ok(rustix::net::socket_with(
         AddressFamily::NETLINK,
         SocketType::RAW,
@@ -34,10 +39,10 @@ fn open(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
 }
 
 /// A request under construction.
-struct Request(Vec<u8>);
+pub(crate) struct Request(Vec<u8>);
 
 impl Request {
-    fn new(kind: u16, flags: u16, header: &(impl IntoBytes + Immutable)) -> Self {
+    pub(crate) fn new(kind: u16, flags: u16, header: &(impl IntoBytes + Immutable)) -> Self {
         let mut bytes = vec![0; HEADER];
         bytes[4..6].copy_from_slice(&kind.to_ne_bytes());
         bytes[6..8].copy_from_slice(&(flags | NLM_F_REQUEST).to_ne_bytes());
@@ -45,13 +50,19 @@ impl Request {
         Self(bytes)
     }
 
-    fn with(mut self, kind: u16, value: &(impl IntoBytes + Immutable + ?Sized)) -> Self {
+    pub(crate) fn with(mut self, kind: u16, value: &(impl IntoBytes + Immutable + ?Sized)) -> Self {
         self.0.extend(attribute(kind, value.as_bytes()));
         self
     }
 
+    pub(crate) fn with_text(self, kind: u16, text: &str) -> Self {
+        self.with(kind, &[text.as_bytes(), &[0]].concat()[..])
+    }
+
     /// Sends it and shows `each` the body of every answer. The kernel answers before `send` returns.
-    fn ask(mut self, socket: impl AsFd, mut each: impl FnMut(&[u8])) -> io::Result<()> {
+    pub(crate) fn ask(mut self, socket: impl AsFd, mut each: impl FnMut(&[u8])) -> io::Result<()> {
+        // ctnetlink marks even a single answer as one of many.
+        let is_dump = read::<u16>(&self.0[6..]).is_some_and(|flags| flags & NLM_F_DUMP != 0);
         let len = self.0.len() as u32;
         self.0[..4].copy_from_slice(&len.to_ne_bytes());
         rustix::net::send(&socket, &self.0, SendFlags::empty())?;
@@ -63,7 +74,7 @@ impl Request {
                 rustix::buffer::spare_capacity(&mut buffer),
                 RecvFlags::DONTWAIT,
             )?;
-            for (kind, flags, body) in messages(&buffer) {
+            for (kind, body) in messages(&buffer) {
                 if matches!(i32::from(kind), libc::NLMSG_ERROR | libc::NLMSG_DONE) {
                     return match read::<i32>(body) {
                         Some(code) if code < 0 => Err(io::Error::from_raw_os_error(-code)),
@@ -71,7 +82,7 @@ impl Request {
                     };
                 }
                 each(body);
-                if i32::from(flags) & libc::NLM_F_MULTI == 0 {
+                if !is_dump {
                     return Ok(());
                 }
             }
@@ -79,47 +90,75 @@ impl Request {
     }
 }
 
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let mut bytes = [(4 + value.len() as u16).as_bytes(), kind.as_bytes(), value].concat();
     bytes.resize(bytes.len().next_multiple_of(4), 0);
     bytes
 }
 
-/// The kind, flags and body of each message in a datagram.
-fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u16, u16, &[u8])> {
+pub(crate) fn nested(kind: u16, members: &[Vec<u8>]) -> Vec<u8> {
+    attribute(kind | NLA_F_NESTED, &members.concat())
+}
+
+/// The kind and body of each message in a datagram.
+fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     std::iter::from_fn(move || {
         let message = NetlinkBuffer::new(bytes).ok()?;
         let len = message.length() as usize;
         let body = bytes.get(HEADER..len)?;
         bytes = bytes.get(len.next_multiple_of(4)..).unwrap_or_default();
-        Some((message.message_type(), message.flags(), body))
+        Some((message.message_type(), body))
     })
 }
 
-/// The value of the first attribute of this kind.
-fn find(attributes: &[u8], kind: u16) -> Option<&[u8]> {
-    NlasIterator::new(attributes)
-        .ok()?
-        .find(|attribute| attribute.kind_bare() == kind)
-        .map(|attribute| attribute.value())
+/// The kind and value of each attribute.
+pub(crate) fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    let all = NlasIterator::new(bytes).into_iter().flatten();
+    all.map(|attribute| (attribute.kind_bare(), attribute.value()))
 }
 
-fn read<T: FromBytes>(bytes: &[u8]) -> Option<T> {
+/// The value of the first attribute of this kind.
+pub(crate) fn find(bytes: &[u8], kind: u16) -> Option<&[u8]> {
+    attributes(bytes).find_map(|(found, value)| (found == kind).then_some(value))
+}
+
+/// An attribute in network byte order, as netfilter's are.
+pub(crate) fn be32(bytes: &[u8], kind: u16) -> Option<u32> {
+    read(find(bytes, kind)?).map(u32::from_be_bytes)
+}
+
+pub(crate) fn text(bytes: &[u8], kind: u16) -> Option<String> {
+    find(bytes, kind).map(c_string)
+}
+
+/// The text before the first NUL.
+pub(crate) fn c_string(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+pub(crate) fn read<T: FromBytes>(bytes: &[u8]) -> Option<T> {
     T::read_from_prefix(bytes).ok().map(|(value, _)| value)
 }
 
-fn ip(bytes: &[u8]) -> Option<IpAddr> {
+pub(crate) fn ip(bytes: &[u8]) -> Option<IpAddr> {
     netlink_packet_core::parse_ip(bytes).ok()
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
+pub(crate) fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(address) => address.octets().into(),
         IpAddr::V6(address) => address.octets().into(),
     }
 }
 
-fn family(address: IpAddr) -> u8 {
+pub(crate) fn protocol(transport: Transport) -> u8 {
+    match transport {
+        Transport::Tcp => libc::IPPROTO_TCP as u8,
+        Transport::Udp => libc::IPPROTO_UDP as u8,
+    }
+}
+
+pub(crate) fn family(address: IpAddr) -> u8 {
     (if address.is_ipv4() {
         libc::AF_INET
     } else {

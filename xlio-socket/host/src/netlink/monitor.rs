@@ -6,12 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use rustix::net::netlink::SocketAddrNetlink;
 
-use super::{BUFFER, messages, neighbour, open};
-use crate::PrivateFd;
-
-const RTNLGRP_NEXTHOP: u32 = 32;
+use super::{BUFFER, ROUTING_GROUPS, Subscription, messages, neighbour};
 
 /// Something that the kernel changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,26 +29,13 @@ pub enum Change {
 
 /// A subscription to changes. Its descriptor polls readable when there are some.
 #[derive(Debug)]
-pub struct Monitor(PrivateFd);
+pub struct Monitor(Subscription);
 
 impl Monitor {
     /// Subscribes in the calling thread's namespace.
     pub fn open() -> io::Result<Self> {
-        let groups = [
-            libc::RTNLGRP_LINK,
-            libc::RTNLGRP_NEIGH,
-            libc::RTNLGRP_IPV4_IFADDR,
-            libc::RTNLGRP_IPV4_ROUTE,
-            libc::RTNLGRP_IPV4_RULE,
-            libc::RTNLGRP_IPV6_IFADDR,
-            libc::RTNLGRP_IPV6_ROUTE,
-            libc::RTNLGRP_IPV6_RULE,
-            RTNLGRP_NEXTHOP,
-        ];
-        let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
-        let socket = open(None)?;
-        rustix::net::bind(&socket, &SocketAddrNetlink::new(0, mask))?;
-        PrivateFd::copy_of(socket).map(Self)
+        let groups = [&ROUTING_GROUPS[..], &[libc::RTNLGRP_NEIGH]].concat();
+        Subscription::open(None, &groups).map(Self)
     }
 
     /// Shows `each` the changes so far, without waiting.
@@ -69,7 +52,7 @@ impl Monitor {
                 Err(Errno::NOBUFS) => each(Change::Routing),
                 Err(_) => return,
             }
-            for (kind, _, body) in messages(&buffer) {
+            for (kind, body) in messages(&buffer) {
                 if !matches!(
                     kind,
                     libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH | libc::RTM_GETNEIGH

@@ -2,13 +2,13 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::NLM_F_DUMP;
 use xlio_ring::Transport;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{Request, family, find, ip, octets, open, read};
+use super::{Request, family, find, ip, octets, open, protocol, read};
 use crate::{Link, PrivateFd, Shadow};
 
 // From linux/rtnetlink.h.
@@ -37,12 +37,12 @@ struct RouteHeader {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct LinkHeader {
-    family: u16,
-    kind: u16,
-    index: u32,
-    flags: u32,
-    change: u32,
+pub(crate) struct LinkHeader {
+    pub family: u16,
+    pub kind: u16,
+    pub index: u32,
+    pub flags: u32,
+    pub change: u32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -106,6 +106,8 @@ pub struct Route {
     pub hop_limit: Option<u8>,
     /// Whether the destination is a broadcast address.
     pub broadcast: bool,
+    /// Whether the destination is one of this host's addresses.
+    pub local: bool,
     /// Whether the kernel wraps these packets in a tunnel header.
     pub encapsulated: bool,
 }
@@ -127,45 +129,38 @@ impl Routes {
 
     /// How the kernel would send such a packet.
     pub fn route(&self, key: &RouteKey) -> io::Result<Route> {
-        let (local, remote) = (key.local.ip(), key.remote.ip());
-        let bits = if remote.is_ipv4() { 32 } else { 128 };
-        let header = RouteHeader {
-            family: family(remote),
-            destination_len: bits,
-            source_len: if local.is_unspecified() { 0 } else { bits },
-            tos: key.tos & !3,
-            ..RouteHeader::new_zeroed()
-        };
-        let protocol = if key.transport == Transport::Tcp {
-            libc::IPPROTO_TCP
-        } else {
-            libc::IPPROTO_UDP
-        };
-        let mut request = Request::new(libc::RTM_GETROUTE, 0, &header)
-            .with(libc::RTA_DST, &octets(remote)[..])
+        let mut request = lookup(key, key.local, key.remote)
             .with(libc::RTA_OIF, &key.interface)
-            .with(libc::RTA_MARK, &key.mark)
-            .with(RTA_IP_PROTO, &(protocol as u8))
-            .with(RTA_SPORT, &key.local.port().to_be())
-            .with(RTA_DPORT, &key.remote.port().to_be());
-        if !local.is_unspecified() {
-            request = request.with(libc::RTA_SRC, &octets(local)[..]);
-        }
+            .with(libc::RTA_MARK, &key.mark);
         if let Some(uid) = key.uid {
             request = request.with(RTA_UID, &uid);
         }
         let mut route = None;
-        request.ask(&self.0, |body| route = parse_route(body, local, remote))?;
+        request.ask(&self.0, |body| {
+            route = parse_route(body, key.local.ip(), key.remote.ip());
+        })?;
         route.ok_or_else(|| io::ErrorKind::NetworkUnreachable.into())
+    }
+
+    /// Whether the kernel would deliver the peer's packets to a socket if they came in on `interface`.
+    ///
+    /// It refuses those with a martian source, and those that fail `rp_filter`.
+    pub fn delivers(&self, key: &RouteKey, interface: u32) -> bool {
+        let mut kind = None;
+        let _ = lookup(&RouteKey { tos: 0, ..*key }, key.remote, key.local)
+            .with(libc::RTA_IIF, &interface)
+            .ask(&self.0, |body| {
+                kind = read::<RouteHeader>(body).map(|header| header.kind);
+            });
+        matches!(kind, Some(libc::RTN_LOCAL | libc::RTN_MULTICAST))
     }
 
     /// The interface with this name.
     pub fn link(&self, name: &str) -> io::Result<Link> {
-        let name = [name.as_bytes(), &[0]].concat();
         let request = Request::new(libc::RTM_GETLINK, 0, &LinkHeader::new_zeroed());
         let mut link = None;
         request
-            .with(libc::IFLA_IFNAME, &name[..])
+            .with_text(libc::IFLA_IFNAME, name)
             .ask(&self.0, |body| link = parse_link(body))?;
         link.ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
@@ -176,6 +171,34 @@ impl Routes {
         let request = Request::new(libc::RTM_GETADDR, NLM_F_DUMP, &AddressHeader::new_zeroed());
         request.ask(&self.0, |body| addresses.extend(parse_address(body)))?;
         Ok(addresses)
+    }
+}
+
+impl AsFd for Routes {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The start of a question about one packet.
+fn lookup(key: &RouteKey, source: SocketAddr, destination: SocketAddr) -> Request {
+    let bits = if destination.is_ipv4() { 32 } else { 128 };
+    let has_source = !source.ip().is_unspecified();
+    let header = RouteHeader {
+        family: family(destination.ip()),
+        destination_len: bits,
+        source_len: if has_source { bits } else { 0 },
+        tos: key.tos & !3,
+        ..RouteHeader::new_zeroed()
+    };
+    let request = Request::new(libc::RTM_GETROUTE, 0, &header)
+        .with(libc::RTA_DST, &octets(destination.ip())[..])
+        .with(RTA_IP_PROTO, &protocol(key.transport))
+        .with(RTA_SPORT, &source.port().to_be())
+        .with(RTA_DPORT, &destination.port().to_be());
+    match has_source {
+        true => request.with(libc::RTA_SRC, &octets(source.ip())[..]),
+        false => request,
     }
 }
 
@@ -196,6 +219,7 @@ fn parse_route(body: &[u8], local: IpAddr, remote: IpAddr) -> Option<Route> {
         mtu: metric(RTAX_MTU),
         hop_limit: metric(RTAX_HOPLIMIT).and_then(|limit| limit.try_into().ok()),
         broadcast: header.kind == libc::RTN_BROADCAST,
+        local: header.kind == libc::RTN_LOCAL,
         encapsulated: find(attributes, RTA_ENCAP).is_some(),
     })
 }

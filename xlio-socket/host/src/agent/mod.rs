@@ -1,5 +1,7 @@
 //! Privileged steps, taken by this process when it may and by the keeper when it may not.
 
+mod admission;
+
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,7 +12,7 @@ use xlio_ring::{AnyRing, Flow, RingOptions, RingParts, RuleRequest, Transport};
 
 use crate::error::Step;
 use crate::keeper::{Keeper, Launch, Request};
-use crate::netlink::{Routes, policy};
+use crate::netlink::Routes;
 use crate::{Error, Severity, Shadow, inject, repair};
 
 thread_local! {
@@ -21,6 +23,7 @@ thread_local! {
 #[derive(Debug, Default)]
 pub struct Agent {
     keeper: Option<Keeper>,
+    flows: admission::Flows,
 }
 
 impl Agent {
@@ -77,6 +80,7 @@ impl Agent {
 
     /// Leaves the parent's line to the keeper, so that the parent's death is still noticed.
     pub fn after_fork(&mut self) {
+        self.flows = admission::Flows::default();
         if let Some(keeper) = &mut self.keeper {
             keeper.hang_up();
         }
@@ -163,23 +167,6 @@ impl Agent {
     /// Undoes [`steer`](Self::steer).
     pub fn unsteer(&mut self, ring: u32, flow: Flow) {
         let _ = self.ask(&Request::Unsteer { ring, flow }, None);
-    }
-
-    /// Refuses a flow that the kernel would encrypt or translate.
-    pub fn vet(
-        &mut self,
-        transport: Transport,
-        local: SocketAddr,
-        remote: SocketAddr,
-    ) -> Result<(), Error> {
-        let request = || Request::Vet {
-            flow: Flow {
-                transport,
-                local,
-                remote: Some(remote),
-            },
-        };
-        self.either(request, None, || policy::vet(transport, local, remote))
     }
 
     /// Has the kernel resolve or confirm a next hop.

@@ -1,0 +1,83 @@
+//! Admission in the keeper where there is one, and otherwise in this process.
+//!
+//! The keeper goes on reading the policy after the process has dropped its privileges, and ends
+//! the conntrack entries of a process that has died.
+
+use std::collections::BTreeSet;
+
+use super::Agent;
+use crate::keeper::{self, decode};
+use crate::policy::{Admission, Refusal, Release, Request, Review, Ticket};
+use crate::{Error, Severity, Shadow};
+
+#[derive(Debug, Default)]
+pub(super) struct Flows {
+    next_ticket: Ticket,
+    own: Option<Admission>,
+    in_keeper: BTreeSet<Ticket>,
+}
+
+impl Agent {
+    /// [`Admission::admit`] for a flow of `shadow`, or of a connection that it has accepted.
+    pub fn admit(&mut self, shadow: Shadow<'_>, request: &Request) -> Result<Ticket, Refusal> {
+        self.flows.next_ticket += 1;
+        let (ticket, request) = (self.flows.next_ticket, *request);
+        match self.ask(&keeper::Request::Admit { ticket, request }, Some(shadow)) {
+            Ok(reply) => {
+                decode::<Option<Refusal>>(&reply)
+                    .ok_or_else(|| Refusal::unreadable("the keeper's reply is malformed"))?
+                    .map_or(Ok(()), Err)?;
+                self.flows.in_keeper.insert(ticket);
+            }
+            // There is no keeper, or it has gone.
+            Err(Error {
+                severity: Severity::Denied,
+                ..
+            }) => match &mut self.flows.own {
+                Some(own) => own.admit(ticket, &request)?,
+                empty => empty.insert(Admission::open()?).admit(ticket, &request)?,
+            },
+            Err(error) => return Err(Refusal::unreadable(error)),
+        }
+        Ok(ticket)
+    }
+
+    /// [`Admission::release`].
+    pub fn release_flow(&mut self, ticket: Ticket, how: Release) {
+        if self.flows.in_keeper.remove(&ticket) {
+            let _ = self.ask(&keeper::Request::ReleaseFlow { ticket, how }, None);
+        } else if let Some(own) = &mut self.flows.own {
+            own.release(ticket, how);
+        }
+    }
+
+    /// [`Admission::review`].
+    pub fn review(&mut self) -> Review {
+        let mut review = self
+            .flows
+            .own
+            .as_mut()
+            .map(Admission::review)
+            .unwrap_or_default();
+        if self.flows.in_keeper.is_empty() {
+            return review;
+        }
+        let reply = self.ask(&keeper::Request::Review {}, None).ok();
+        match reply.and_then(|reply| decode::<Review>(&reply)) {
+            Some(mut theirs) => {
+                review.refused.append(&mut theirs.refused);
+                review.is_unfinished |= theirs.is_unfinished;
+            }
+            None => {
+                let gone = |&ticket| (ticket, Refusal::unreadable("the keeper is gone"));
+                review.refused.extend(self.flows.in_keeper.iter().map(gone));
+            }
+        }
+        review
+    }
+
+    /// Closes what admission has open in this process, unless it has flows.
+    pub fn close_admission(&mut self) {
+        self.flows.own.take_if(|own| own.is_empty());
+    }
+}

@@ -1,0 +1,306 @@
+//! The host's policy as it stands, and the one function that applies it to a flow.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::{Duration, Instant};
+
+use rustix::thread::CapabilitySet;
+
+use super::conntrack::{self, Entry};
+use super::firewall::{Firewall, Subject};
+use super::ipsec::Ipsec;
+use super::links::Interface;
+use super::programs::Programs;
+use super::{Cause, Refusal, Request, anywhere};
+use crate::netlink::{ROUTING_GROUPS, Subscription};
+use crate::{PrivateFd, RouteKey, Routes};
+
+/// What the kernel announces no change of is read again once it is this old.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How often to start again when nftables changes while a flow is being judged.
+const TRIES: u32 = 4;
+
+pub(super) struct Policy {
+    /// Counts the changes that have been noticed.
+    pub generation: u64,
+    /// Whose sockets are judged, if not this process's.
+    process: Option<u32>,
+    routes: Routes,
+    notices: Subscription,
+    interfaces: BTreeMap<u32, Interface>,
+    /// The parts that only CAP_NET_ADMIN may read, or why they are not at hand.
+    protected: Result<Protected, Refusal>,
+    /// Whether the process has that capability, over this network namespace.
+    may_read: bool,
+    /// Present from the first flow that needed it.
+    programs: Option<Programs>,
+    polled: Option<Instant>,
+}
+
+struct Protected {
+    firewall: Firewall,
+    ipsec: Ipsec,
+}
+
+/// What is known of a flow that may leave the kernel.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Verdict {
+    pub entry: Option<Entry>,
+    /// It rests on a set that changes without notice, so it must be renewed at every poll.
+    pub is_volatile: bool,
+}
+
+impl Policy {
+    /// The policy of the calling thread's network namespace.
+    pub fn open(process: Option<u32>) -> io::Result<Self> {
+        let groups = [
+            &ROUTING_GROUPS[..],
+            &[libc::RTNLGRP_TC, libc::RTNLGRP_IPV4_NETCONF],
+        ];
+        Ok(Self {
+            generation: 0,
+            process,
+            routes: Routes::open()?,
+            notices: Subscription::open(None, &groups.concat())?,
+            interfaces: BTreeMap::new(),
+            protected: Err(Refusal::unreadable("it has not been asked for")),
+            may_read: true,
+            programs: None,
+            polled: None,
+        })
+    }
+
+    /// The socket for ctnetlink.
+    pub fn netfilter(&self) -> Result<&PrivateFd, Refusal> {
+        Ok(&self
+            .protected
+            .as_ref()
+            .map_err(Clone::clone)?
+            .firewall
+            .socket)
+    }
+
+    /// Notices what has changed since the last call.
+    pub fn refresh(&mut self) {
+        let mut changed = self.notices.take_any();
+        if changed {
+            self.interfaces.clear();
+        }
+        let polls = self.polled.is_none_or(|at| at.elapsed() >= POLL_INTERVAL);
+        if polls {
+            self.polled = Some(Instant::now());
+            changed |= self.programs.as_mut().is_some_and(Programs::poll);
+        }
+        match self.refresh_protected(polls) {
+            Ok(found) => changed |= found,
+            Err(error) => {
+                changed |= self.protected.is_ok();
+                self.may_read = error.kind() != io::ErrorKind::PermissionDenied;
+                self.protected = Err(match self.may_read {
+                    true => error.into(),
+                    false => Refusal::unreadable("the process lacks CAP_NET_ADMIN"),
+                });
+            }
+        }
+        self.generation += u64::from(changed);
+    }
+
+    fn refresh_protected(&mut self, polls: bool) -> io::Result<bool> {
+        let held = rustix::thread::capabilities(None)?;
+        if !held.effective.contains(CapabilitySet::NET_ADMIN) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        let is_new = self.protected.is_err();
+        if is_new {
+            self.protected = Ok(Protected {
+                firewall: Firewall::open()?,
+                ipsec: Ipsec::open()?,
+            });
+        }
+        let Ok(Protected { firewall, ipsec }) = &mut self.protected else {
+            return Ok(true);
+        };
+        let legacy_changed = (polls || is_new) && firewall.poll()?;
+        Ok(is_new | legacy_changed | firewall.refresh()? | ipsec.refresh()?)
+    }
+
+    /// Refuses a flow unless the kernel would carry all of its packets, unchanged, on that interface.
+    pub fn judge(&mut self, request: &Request) -> Result<Verdict, Refusal> {
+        for _ in 0..TRIES {
+            let verdict = self.judge_once(request);
+            // Rules are fetched as they are needed, and might be from two generations.
+            let Ok(Protected { firewall, .. }) = &mut self.protected else {
+                return verdict;
+            };
+            if !firewall.take_fetched() || !firewall.refresh()? {
+                return verdict;
+            }
+            self.generation += 1;
+        }
+        Err(Refusal::unreadable("nftables keeps changing"))
+    }
+
+    fn judge_once(&mut self, request: &Request) -> Result<Verdict, Refusal> {
+        check_routes(&self.routes, request)?;
+        let interface = interface(&mut self.interfaces, &self.routes, request.interface)?;
+        interface.judge(request)?;
+        let Protected { firewall, ipsec } = match &mut self.protected {
+            Ok(protected) => protected,
+            Err(_) if request.is_same_host() && !self.may_read => return Ok(Verdict::default()),
+            Err(refusal) => return Err(refusal.clone()),
+        };
+        let devices = &interface.devices[..];
+        // Shared memory has no other need of bpf(2), which a seccomp filter may punish with death.
+        if !request.is_same_host() || is_unconfined() {
+            let programs = (self.programs).get_or_insert_with(|| Programs::new(self.process));
+            programs.judge(devices, request)?;
+        }
+        // For IPv4 the loopback device is exempt from IPsec (`disable_xfrm` and `disable_policy`).
+        if !request.is_same_host() || request.key.local.is_ipv6() {
+            ipsec.judge(request)?;
+        }
+        let mut subject = Subject {
+            request,
+            routes: &self.routes,
+            devices,
+            entry: None,
+        };
+        if request.is_for_any_peer() || !request.kernel_has_carried {
+            let filters = [
+                (
+                    firewall.reach(subject)?.has_rules,
+                    "the host has a firewall",
+                ),
+                (ipsec.has_policies(), "the host has IPsec policies"),
+                (
+                    interface.checks_sources(request),
+                    "routing checks sources (rp_filter)",
+                ),
+                (
+                    self.programs
+                        .as_ref()
+                        .is_some_and(Programs::is_cgroup_hidden),
+                    "the programs on the process's cgroup cannot be read",
+                ),
+            ];
+            return match filters.into_iter().find(|&(filters, _)| filters) {
+                Some((_, why)) => Err(Refusal::new(
+                    Cause::FirstPackets,
+                    format!("the kernel carries each flow's first packets, since {why}"),
+                )),
+                None => Ok(Verdict::default()),
+            };
+        }
+        if firewall.is_empty() {
+            return Ok(Verdict::default());
+        }
+        if conntrack::is_loaded() {
+            subject.entry = conntrack::find_entry(&firewall.socket, &request.key)?;
+        }
+        subject.entry.iter().try_for_each(check_entry)?;
+        Ok(Verdict {
+            entry: subject.entry,
+            is_volatile: firewall.judge(subject)?,
+        })
+    }
+
+    /// What would keep some flows like `request`, which is for any peer, on the kernel.
+    pub fn survey(&mut self, request: &Request) -> Result<Vec<Refusal>, Refusal> {
+        let mut found: Vec<_> = self.judge(request).err().into_iter().collect();
+        let interface = interface(&mut self.interfaces, &self.routes, request.interface)?;
+        let Protected { firewall, ipsec } = self.protected.as_mut().map_err(|it| it.clone())?;
+        let subject = Subject {
+            request,
+            routes: &self.routes,
+            devices: &interface.devices,
+            entry: Some(Entry::ESTABLISHED),
+        };
+        if ipsec.has_policies() {
+            found.push(Refusal::new(Cause::Ipsec, "an IPsec policy selects it"));
+        }
+        if firewall.reach(subject)?.has_nat {
+            found.push(translated());
+        }
+        found.extend(firewall.survey(subject));
+        Ok(found)
+    }
+}
+
+fn interface<'a>(
+    known: &'a mut BTreeMap<u32, Interface>,
+    routes: &Routes,
+    index: u32,
+) -> io::Result<&'a Interface> {
+    use std::collections::btree_map::Entry::{Occupied, Vacant};
+    Ok(match known.entry(index) {
+        Occupied(interface) => interface.into_mut(),
+        Vacant(place) => place.insert(Interface::read(routes, index)?),
+    })
+}
+
+fn is_unconfined() -> bool {
+    // SAFETY: this option takes no argument.
+    unsafe { libc::syscall(libc::SYS_prctl, libc::PR_GET_SECCOMP, 0, 0, 0, 0) == 0 }
+}
+
+fn translated() -> Refusal {
+    Refusal::new(Cause::Nat, "the host translates its addresses (NAT)")
+}
+
+fn check_entry(entry: &Entry) -> Result<(), Refusal> {
+    if entry.is_translated() {
+        return Err(translated());
+    }
+    if entry.needs_its_packets() {
+        let detail = "a conntrack helper or a SYN proxy has to see each of its packets";
+        return Err(Refusal::new(Cause::PerPacketRule, detail));
+    }
+    Ok(())
+}
+
+/// Has the kernel route the flow's packets both ways, so that rules, blackholes and `rp_filter`
+/// apply as they stand.
+fn check_routes(routes: &Routes, request: &Request) -> Result<(), Refusal> {
+    let key = &request.key;
+    let refuse = |detail: String| Err(Refusal::new(Cause::Route, detail));
+    let local = key.local.ip();
+    // Looped-back packets are not routed again, and IPv6 has no check of a group's senders.
+    let routes_inbound = request.direction.has_inbound()
+        && !request.is_for_any_peer()
+        && request.interface != crate::netlink::LOOPBACK_INDEX
+        && !(local.is_ipv6() && local.is_multicast());
+    let is_delivered = routes_inbound && routes.delivers(key, request.interface);
+    if !(is_delivered || local.is_multicast() || local.is_unspecified() || is_own(routes, request))
+    {
+        return refuse(format!("the host no longer has its address {local}"));
+    }
+    if request.is_for_any_peer() {
+        return Ok(());
+    }
+    if request.direction.has_outbound() {
+        match routes.route(key) {
+            Ok(route) if request.is_same_host() && route.local => return Ok(()),
+            Ok(route) if route.interface == request.interface && !route.encapsulated => {}
+            Ok(_) => return refuse("its route has moved".into()),
+            Err(error) => return refuse(format!("there is no route to its peer: {error}")),
+        }
+    }
+    if routes_inbound && !is_delivered {
+        return refuse(
+            "routing refuses its peer's packets, as rp_filter or a routing rule does".into(),
+        );
+    }
+    Ok(())
+}
+
+fn is_own(routes: &Routes, request: &Request) -> bool {
+    let local = request.key.local;
+    let mut key = RouteKey::new(request.key.transport, anywhere(local), local);
+    if matches!(local.ip(), std::net::IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+        key.interface = request.key.interface;
+        if key.interface == 0 {
+            key.interface = request.interface;
+        }
+    }
+    routes.route(&key).is_ok_and(|route| route.local)
+}

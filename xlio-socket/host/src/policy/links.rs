@@ -1,0 +1,300 @@
+//! An interface and the devices below it, with their queueing disciplines and tc filters.
+
+use std::io;
+
+use netlink_packet_core::NLM_F_DUMP;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::{Carrier, Cause, Refusal};
+use crate::Routes;
+use crate::netlink::{LinkHeader, Request, find, read, text};
+
+/// Devices that one interface may rest on, such as a bridge's ports.
+const MAX_DEVICES: usize = 1024;
+
+// From linux/if_link.h, linux/netconf.h, linux/fib_rules.h and linux/pkt_sched.h.
+const IFLA_XDP_ATTACHED: u16 = 2;
+const IFLA_VLAN_EGRESS_QOS: u16 = 3;
+const NETCONFA_IFINDEX: u16 = 1;
+const NETCONFA_RP_FILTER: u16 = 3;
+const NETCONFA_IFINDEX_ALL: i32 = -1;
+const FRA_PRIORITY: u16 = 6;
+const TCA_FQ_FLOW_MAX_RATE: u16 = 7;
+/// The parents of the filters on the ingress and clsact disciplines.
+const INGRESS_FILTERS: u32 = 0xffff_fff2;
+const EGRESS_FILTERS: u32 = 0xffff_fff3;
+
+/// Disciplines that send each packet as soon as the device can take it, whatever its priority.
+const PLAIN: [&str; 10] = [
+    "noqueue", "noop", "mq", "pfifo", "bfifo", "fq_codel", "codel", "pie", "fq_pie", "sfq",
+];
+/// The same, but with three bands that [`DEFAULT_BAND`] chooses from.
+const BANDED: [&str; 2] = ["pfifo_fast", "fq"];
+/// The priorities, as bits, that Linux's default `priomap` puts in the same band as 0.
+const DEFAULT_BAND: u16 = 0xff11;
+/// The same, but with a map of priorities of their own.
+const PRIORITISED: [&str; 3] = ["prio", "mqprio", "multiq"];
+
+/// `struct tcmsg`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct TcHeader {
+    family: u32,
+    index: u32,
+    handle: u32,
+    parent: u32,
+    info: u32,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Device {
+    pub index: u32,
+    pub name: String,
+    /// `ARPHRD_*`.
+    pub hardware_type: u16,
+    pub group: u32,
+    kind: String,
+    master: Option<u32>,
+    /// The device in this namespace that a VLAN or a macvlan is on.
+    parent: Option<u32>,
+    has_xdp: bool,
+    maps_priorities: bool,
+}
+
+impl Device {
+    pub fn is_loopback(&self) -> bool {
+        self.hardware_type == libc::ARPHRD_LOOPBACK
+    }
+
+    /// A final `*` makes `pattern` a prefix.
+    pub fn is_named(&self, pattern: &str) -> bool {
+        (pattern.strip_suffix('*')).map_or(self.name == pattern, |it| self.name.starts_with(it))
+    }
+
+    fn parse(body: &[u8]) -> Option<Self> {
+        let (header, link) = LinkHeader::read_from_prefix(body).ok()?;
+        let number = |kind| find(link, kind).and_then(read::<u32>);
+        let info = find(link, libc::IFLA_LINKINFO).unwrap_or_default();
+        let kind = text(info, libc::IFLA_INFO_KIND).unwrap_or_default();
+        let is_parent_here = kind != "veth" && number(libc::IFLA_LINK_NETNSID).is_none();
+        let xdp = find(link, libc::IFLA_XDP).and_then(|xdp| find(xdp, IFLA_XDP_ATTACHED));
+        let data = find(info, libc::IFLA_INFO_DATA).unwrap_or_default();
+        Some(Self {
+            index: header.index,
+            name: text(link, libc::IFLA_IFNAME)?,
+            hardware_type: header.kind,
+            group: number(libc::IFLA_GROUP).unwrap_or(0),
+            master: number(libc::IFLA_MASTER),
+            parent: number(libc::IFLA_LINK).filter(|&parent| is_parent_here && parent != 0),
+            has_xdp: xdp.is_some_and(|mode| mode != [0]),
+            maps_priorities: kind == "vlan" && find(data, IFLA_VLAN_EGRESS_QOS).is_some(),
+            kind,
+        })
+    }
+}
+
+/// What lies between a socket and the wire on one interface.
+pub(super) struct Interface {
+    /// The interface itself comes first.
+    pub devices: Vec<Device>,
+    /// What has to see every arriving packet, and every leaving one.
+    ingress: Option<String>,
+    egress: Option<String>,
+    /// What sorts packets by priority, and the priorities, as bits, that it treats like 0.
+    prioritiser: Option<(String, u16)>,
+    /// Whether routing can refuse an arriving packet for its source: IPv4, and IPv6.
+    checks_sources: [bool; 2],
+}
+
+impl Interface {
+    pub fn read(routes: &Routes, index: u32) -> io::Result<Self> {
+        let rp_filter = rp_filter(routes, NETCONFA_IFINDEX_ALL) || rp_filter(routes, index as i32);
+        let mut interface = Self {
+            devices: devices(routes, index)?,
+            ingress: None,
+            egress: None,
+            prioritiser: None,
+            checks_sources: [
+                rp_filter || has_early_rules(routes, libc::AF_INET),
+                has_early_rules(routes, libc::AF_INET6),
+            ],
+        };
+        interface.read_traffic_control(routes)?;
+        Ok(interface)
+    }
+
+    fn read_traffic_control(&mut self, routes: &Routes) -> io::Result<()> {
+        if let Some(vlan) = self.devices.iter().find(|device| device.maps_priorities) {
+            self.prioritiser = Some((format!("the egress QoS map of {}", vlan.name), 1));
+        }
+        let mut disciplines = Vec::new();
+        Request::new(libc::RTM_GETQDISC, NLM_F_DUMP, &TcHeader::new_zeroed()).ask(
+            routes,
+            |body| {
+                if let Ok((header, attributes)) = TcHeader::read_from_prefix(body)
+                    && let Some(device) = self.devices.iter().find(|it| it.index == header.index)
+                {
+                    let kind = text(attributes, libc::TCA_KIND).unwrap_or_default();
+                    let options = find(attributes, libc::TCA_OPTIONS).unwrap_or_default();
+                    let limits_rate = kind == "fq"
+                        && find(options, TCA_FQ_FLOW_MAX_RATE).and_then(read) != Some(u32::MAX);
+                    disciplines.push((device.clone(), header.handle, kind, limits_rate));
+                }
+            },
+        )?;
+        for (device, handle, kind, limits_rate) in disciplines {
+            let name = format!("the queueing discipline {kind} on {}", device.name);
+            let filter = |parent, side: &str| {
+                let found = has_filters(routes, device.index, parent)?;
+                io::Result::Ok(found.then(|| format!("an {side} tc filter on {}", device.name)))
+            };
+            let (ingress, egress) = match kind.as_str() {
+                "ingress" => (filter(INGRESS_FILTERS, "ingress")?, None),
+                "clsact" => (
+                    filter(INGRESS_FILTERS, "ingress")?,
+                    filter(EGRESS_FILTERS, "egress")?,
+                ),
+                kind if limits_rate
+                    || ![&PLAIN[..], &BANDED, &PRIORITISED].concat().contains(&kind) =>
+                {
+                    (None, Some(name.clone()))
+                }
+                // A default discipline has no handle, so no filter can name it.
+                _ if handle == 0 => (None, None),
+                _ => (None, filter(handle, "egress")?),
+            };
+            self.ingress = self.ingress.take().or(ingress);
+            self.egress = self.egress.take().or(egress);
+            if PRIORITISED.contains(&kind.as_str()) {
+                self.prioritiser = Some((name, 1));
+            } else if BANDED.contains(&kind.as_str()) {
+                self.prioritiser.get_or_insert((name, DEFAULT_BAND));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn checks_sources(&self, request: &super::Request) -> bool {
+        request.direction.has_inbound()
+            && self.checks_sources[usize::from(request.key.local.is_ipv6())]
+    }
+
+    pub fn judge(&self, request: &super::Request) -> Result<(), Refusal> {
+        let (device, direction) = (&self.devices[0], request.direction);
+        if device.master.is_some() {
+            let detail = format!("{} belongs to a bridge, a bond or a VRF", device.name);
+            return Err(Refusal::new(Cause::Interface, detail));
+        }
+        let xdp = (self.devices.iter())
+            .find(|device| device.has_xdp && request.carrier == Carrier::RingOrAdapter)
+            .filter(|_| xlio_ring::AnyRing::mlx5_interfaces().contains(&device.name))
+            .map(|device| format!("the XDP program on {}", device.name));
+        let ingress = self
+            .ingress
+            .clone()
+            .or(xdp)
+            .filter(|_| direction.has_inbound());
+        if let Some(what) = ingress.or(self.egress.clone().filter(|_| direction.has_outbound())) {
+            return Err(Self::must_see(&what));
+        }
+        if !direction.has_outbound() {
+            return Ok(());
+        }
+        let option = |detail| Err(Refusal::new(Cause::SocketOption, detail));
+        let is_ordinary =
+            |ordinary: u16| ordinary.checked_shr(request.priority).unwrap_or(0) & 1 != 0;
+        match &self.prioritiser {
+            Some((name, ordinary)) if !is_ordinary(*ordinary) => option(format!(
+                "it has a priority (SO_PRIORITY or IP_TOS), which {name} acts on"
+            )),
+            // A tunnel routes by it again, and a bridge has chains of its own.
+            _ if request.key.mark != 0
+                && !["", "veth", "vlan", "bond"].contains(&&*device.kind) =>
+            {
+                option(format!("it has SO_MARK, which {} passes on", device.name))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn must_see(what: &str) -> Refusal {
+        let detail = format!("{what} has to see each of its packets");
+        Refusal::new(Cause::TrafficControl, detail)
+    }
+}
+
+/// A device and all that lie below it.
+fn devices(routes: &Routes, index: u32) -> io::Result<Vec<Device>> {
+    let ask = |request: Request| {
+        let mut found = Vec::new();
+        request.ask(routes, |body| found.extend(Device::parse(body)))?;
+        io::Result::Ok(found)
+    };
+    let by_index = |index| {
+        let header = LinkHeader {
+            index,
+            ..LinkHeader::new_zeroed()
+        };
+        ask(Request::new(libc::RTM_GETLINK, 0, &header))
+    };
+    let mut devices = by_index(index)?;
+    let mut next = 0;
+    while let Some(device) = devices.get(next) {
+        let mut lower = device.parent.map_or(Ok(Vec::new()), by_index)?;
+        if ["bond", "team", "bridge"].contains(&device.kind.as_str()) {
+            let all = Request::new(libc::RTM_GETLINK, NLM_F_DUMP, &LinkHeader::new_zeroed());
+            lower.extend(ask(all.with(libc::IFLA_MASTER, &device.index))?);
+        }
+        lower.retain(|lower| devices.iter().all(|known| known.index != lower.index));
+        devices.extend(lower);
+        next += 1;
+    }
+    match devices.len() {
+        1..=MAX_DEVICES => Ok(devices),
+        _ => Err(io::Error::other(format!(
+            "its interface rests on over {MAX_DEVICES} devices"
+        ))),
+    }
+}
+
+fn has_filters(routes: &Routes, index: u32, parent: u32) -> io::Result<bool> {
+    let header = TcHeader {
+        index,
+        parent,
+        ..TcHeader::new_zeroed()
+    };
+    let mut found = false;
+    Request::new(libc::RTM_GETTFILTER, NLM_F_DUMP, &header).ask(routes, |_| found = true)?;
+    Ok(found)
+}
+
+fn rp_filter(routes: &Routes, index: i32) -> bool {
+    let mut is_on = false;
+    // The only failure is that the device has no IPv4.
+    let _ = Request::new(libc::RTM_GETNETCONF, 0, &[libc::AF_INET as u8, 0, 0, 0])
+        .with(NETCONFA_IFINDEX, &index)
+        .ask(routes, |body| {
+            let mode = body
+                .get(4..)
+                .and_then(|rest| find(rest, NETCONFA_RP_FILTER));
+            is_on = mode.and_then(read) != Some(0u32);
+        });
+    is_on
+}
+
+/// Whether a routing rule comes before the default one that looks the host's own addresses up.
+fn has_early_rules(routes: &Routes, family: i32) -> bool {
+    /// The length of `struct fib_rule_hdr`, whose fifth byte is the table.
+    const HEADER: usize = 12;
+    let (mut header, mut is_first_default) = ([0; HEADER], None);
+    header[0] = family as u8;
+    // The only failure is that the kernel has no routing rules.
+    let _ = Request::new(libc::RTM_GETRULE, NLM_F_DUMP, &header).ask(routes, |body| {
+        if let Some((header, rule)) = body.split_first_chunk::<HEADER>() {
+            let is_default =
+                header[4] == libc::RT_TABLE_LOCAL && find(rule, FRA_PRIORITY).is_none();
+            is_first_default.get_or_insert(is_default);
+        }
+    });
+    is_first_default == Some(false)
+}
