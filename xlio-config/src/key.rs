@@ -24,6 +24,8 @@ pub(crate) struct Spec {
     #[cfg_attr(not(feature = "schema"), expect(dead_code))]
     pub upstream: Option<&'static str>,
     pub no_effect: Option<&'static str>,
+    /// Upstream has no such variable, so no existing script relies on a wrong value being tolerated.
+    pub is_own: bool,
 }
 
 /// Starts the declaration of a key that `variable` also sets.
@@ -36,10 +38,18 @@ pub(crate) const fn var(variable: &'static str) -> Spec {
         power_of_two: false,
         upstream: None,
         no_effect: None,
+        is_own: false,
     }
 }
 
 impl Spec {
+    pub const fn own(self) -> Self {
+        Self {
+            is_own: true,
+            ..self
+        }
+    }
+
     pub const fn min(self, min: i64) -> Self {
         Self { min, ..self }
     }

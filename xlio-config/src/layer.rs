@@ -16,11 +16,15 @@ const RENAMED: [(&str, &str); 2] = [
 ];
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Layer(Map<String, Value>);
+pub(crate) struct Layer {
+    values: Map<String, Value>,
+    /// One line for each wrong value that stops nothing.
+    pub warnings: Vec<String>,
+}
 
 impl Layer {
     pub fn get(&self, key: &Key) -> Option<&Value> {
-        self.0.get(key.name())
+        self.values.get(key.name())
     }
 
     pub fn insert(&mut self, key: &Key, raw: Value) -> Result<(), Error> {
@@ -37,8 +41,13 @@ impl Layer {
                 format!("{} is already set by {earlier}", key.name()),
             ));
         }
-        assign(key, &raw, &mut Settings::default())?;
-        self.0.insert(key.name().to_owned(), raw);
+        match assign(key, &raw, &mut Settings::default()) {
+            Ok(()) => drop(self.values.insert(key.name().to_owned(), raw)),
+            Err(error) if key.no_effect().is_some() => self
+                .warnings
+                .push(format!("{error}; it is ignored, and would have no effect")),
+            Err(error) => return Err(error),
+        }
         Ok(())
     }
 }
@@ -49,7 +58,7 @@ impl Source for Layer {
     }
 
     fn collect(&self) -> Result<Map<String, Value>, ConfigError> {
-        Ok(self.0.clone())
+        Ok(self.values.clone())
     }
 }
 

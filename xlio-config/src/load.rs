@@ -23,7 +23,8 @@ pub(crate) const DEFAULT_FILES: [&str; 2] = ["/etc/libxlio.conf", "/etc/libxlio_
 pub struct Loaded {
     /// The result of all layers.
     pub settings: Settings,
-    /// One line for each key that was set but has no effect, and each unknown `XLIO_*` variable.
+    /// One line for each key that was set but has no effect, and each `XLIO_*` variable that is unknown
+    /// or was not taken as it stands.
     pub warnings: Vec<String>,
     origins: BTreeMap<String, String>,
 }
@@ -141,6 +142,7 @@ fn resolve(
     mut layers: Vec<Layer>,
     mut warnings: Vec<String>,
 ) -> Result<Loaded, Error> {
+    warnings.extend(layers.iter_mut().flat_map(|layer| layer.warnings.drain(..)));
     // The profile lies under the user's layers, which are merged first to learn its name.
     let mut loaded = merge(keys, &layers)?;
     for key in keys {

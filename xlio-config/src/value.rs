@@ -47,6 +47,21 @@ pub(crate) enum Shape {
 }
 
 impl Shape {
+    /// The allowed number that is nearest to the one in `text`, if that is a number.
+    pub fn nearest(&self, text: &str, spec: &Spec) -> Option<i64> {
+        let word = text.trim().to_ascii_lowercase();
+        let number = match *self {
+            Self::Integer { min, max } => integer(&word)?.clamp(min, max),
+            Self::Size { min, max } => size(&word)?.clamp(min, max),
+            _ => return None,
+        };
+        if spec.power_of_two {
+            number.checked_ilog2().map(|exponent| 1 << exponent)
+        } else {
+            Some(number)
+        }
+    }
+
     /// The allowed values in words, for errors and the reference.
     pub fn describe(&self, spec: &Spec) -> String {
         let power = if spec.power_of_two {

@@ -75,7 +75,21 @@ pub(crate) fn parse(
             (_, Shape::Boolean) if word.parse::<i64>().is_ok_and(|number| number != 0) => "true",
             _ => word,
         };
-        layer.insert(key, Value::new(Some(name), text))?;
+        let error = match layer.insert(key, Value::new(Some(name), text)) {
+            Err(error) if !key.spec.is_own => error,
+            result => {
+                result?;
+                continue;
+            }
+        };
+        // Upstream never stops for a variable, so people's scripts have values that are out of range.
+        match key.value(&defaults).shape(key.spec).nearest(text, key.spec) {
+            Some(number) => {
+                layer.insert(key, Value::new(Some(name), number.to_string()))?;
+                warnings.push(format!("{error}; {number} is used"));
+            }
+            None => warnings.push(format!("{error}; it is ignored")),
+        }
     }
     Ok(layer)
 }

@@ -457,6 +457,51 @@ fn inline_settings_take_tails_lists_and_both_separators() {
 }
 
 #[test]
+fn upstreams_variables_and_settings_without_effect_never_stop_a_program() {
+    let loaded = variables(&[
+        ("XLIO_MTU", "12000"),
+        ("XLIO_SPEC", "nvme_bf2"),
+        ("XLIO_STRQ_NUM_STRIDES", "3000"),
+        ("XLIO_INLINE_CONFIG", "fork_support=perhaps"),
+    ])
+    .unwrap();
+    let expected = inline("mtu=9000;strides_num=2048").unwrap();
+    assert_eq!(loaded.settings, expected);
+    let endings = [
+        "9000 is used",
+        "it is ignored",
+        "2048 is used",
+        "would have no effect",
+    ];
+    assert_eq!(
+        loaded.warnings.len(),
+        endings.len(),
+        "{:?}",
+        loaded.warnings
+    );
+    for (warning, ending) in loaded.warnings.iter().zip(endings) {
+        assert!(warning.ends_with(ending), "{warning}");
+    }
+    let stops = |variable: &&str| {
+        let values = ["-7", "99999999999999999999", "4294967297", "3", "\u{fffd}"];
+        values
+            .iter()
+            .any(|value| variables(&[(variable, value)]).is_err())
+    };
+    let keys = keys();
+    let mut strict: Vec<_> = keys
+        .iter()
+        .filter_map(|key| key.variable())
+        .filter(stops)
+        .collect();
+    strict.sort();
+    assert_eq!(
+        strict.join(" ").replace("XLIO_", ""),
+        "ADOPT_AFTER CAPTURE FIND_ADAPTERS INTERFACES KEEPER LOCAL TCP_AUTOCORK WORKER_CPUS WORKER_POLICY"
+    );
+}
+
+#[test]
 fn variables_keep_their_legacy_meanings() {
     let pairs = [
         ("XLIO_TRACELEVEL", "4"),

@@ -135,9 +135,9 @@ pub(crate) fn with_socket<T>(
 
 /// Makes a call that may block, with handlers and cancellation free to act, and then drops `held`.
 #[inline]
-pub(crate) fn outside<T, H>(inside: Inside, held: H, call: impl FnOnce() -> T) -> T {
+pub(crate) fn outside<T, H>(inside: Inside, held: H, call: impl FnOnce(&H) -> T) -> T {
     drop(inside);
-    let result = call();
+    let result = call(&held);
     match Inside::enter_anyway() {
         Some(_inside) => drop(held),
         None => std::mem::forget(held),

@@ -7,6 +7,7 @@ mod adapter;
 mod api;
 mod arch;
 mod calls;
+mod elf;
 mod environment;
 mod epoll;
 mod inside;

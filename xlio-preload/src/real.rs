@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_ulong, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use libc::{
-    FILE, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t, pollfd,
+    FILE, aiocb, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t, pollfd,
     posix_spawn_file_actions_t, posix_spawnattr_t,
 };
 use libc::{sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t};
@@ -74,40 +74,80 @@ pub(crate) fn finish<T: Failure>(result: Result<T, c_int>) -> T {
     result.unwrap_or_else(fail)
 }
 
-/// The next definition of a name, which ends in a null byte. `cell` remembers it.
-#[inline]
-pub(crate) fn address(cell: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
-    let address = cell.load(Relaxed);
-    if address.is_null() {
-        resolve(cell, name)
-    } else {
+/// Where the next definition of a name is, after ours.
+pub(crate) struct Next {
+    /// It ends in a null byte.
+    name: &'static str,
+    address: AtomicPtr<c_void>,
+}
+
+impl Next {
+    const fn new(name: &'static str) -> Self {
+        Self {
+            name,
+            address: AtomicPtr::new(std::ptr::null_mut()),
+        }
+    }
+
+    /// Null if this C library lacks it.
+    #[inline]
+    pub(crate) fn address(&self) -> *mut c_void {
+        let address = self.address.load(Relaxed);
+        if address.is_null() {
+            self.resolve()
+        } else {
+            address
+        }
+    }
+
+    #[cold]
+    fn resolve(&self) -> *mut c_void {
+        let Ok(name) = CStr::from_bytes_with_nul(self.name.as_bytes()) else {
+            return std::ptr::null_mut();
+        };
+        // SAFETY: the name is a C string.
+        let address = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) };
+        self.address.store(address, Relaxed);
         address
+    }
+
+    /// Calls it with arguments that we pass on unread. Those beyond its own do no harm.
+    ///
+    /// # Safety
+    /// Its arguments are integers or pointers and meet its contract, and it returns a `T`.
+    #[inline]
+    pub(crate) unsafe fn call<T: Failure>(&self, [a, b, c, d, e]: [usize; 5]) -> T {
+        let address = self.address();
+        if address.is_null() {
+            return fail(libc::ENOSYS);
+        }
+        // SAFETY: on our two architectures, variadic and fixed arguments take the same registers.
+        unsafe {
+            std::mem::transmute::<*mut c_void, unsafe extern "C" fn(usize, ...) -> T>(address)(
+                a, b, c, d, e,
+            )
+        }
     }
 }
 
-#[cold]
-fn resolve(cell: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
-    let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
-        return std::ptr::null_mut();
-    };
-    // SAFETY: the name is a C string.
-    let address = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) };
-    cell.store(address, Relaxed);
-    address
-}
-
-/// Arguments after a `;` are variadic in C.
+/// Arguments after a `;` are variadic in C. The names under `untyped` only get their [`Next`].
 macro_rules! real {
-    ($(fn $name:ident($($argument:ident: $kind:ty),* $(; $($extra:ident: $extra_kind:ty),*)?) -> $result:ty;)*) => {
+    (
+        $(fn $name:ident($($argument:ident: $kind:ty),* $(; $($extra:ident: $extra_kind:ty),*)?) -> $result:ty;)*
+        untyped { $($untyped:ident)* }
+    ) => {
         #[allow(non_upper_case_globals)]
-        mod cells {
-            use super::*;
-            $(pub(super) static $name: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());)*
+        pub(crate) mod cells {
+            use super::Next;
+            $(pub(super) static $name: Next = Next::new(concat!(stringify!($name), "\0"));)*
+            $(pub(crate) static $untyped: Next = Next::new(concat!(stringify!($untyped), "\0"));)*
         }
 
         /// Looking a name up later might happen in a signal handler or a `vfork` child.
         pub(crate) fn resolve_all() {
-            $(resolve(&cells::$name, concat!(stringify!($name), "\0"));)*
+            for next in [$(&cells::$name,)* $(&cells::$untyped,)*] {
+                next.resolve();
+            }
             // SAFETY: always safe. A name that this libc lacks must not show up in the program's call.
             unsafe { libc::dlerror() };
         }
@@ -116,7 +156,7 @@ macro_rules! real {
             #[inline]
             #[allow(clippy::too_many_arguments)]
             pub(crate) unsafe fn $name($($argument: $kind),* $($(, $extra: $extra_kind)*)?) -> $result {
-                let address = address(&cells::$name, concat!(stringify!($name), "\0"));
+                let address = cells::$name.address();
                 if address.is_null() {
                     return fail(libc::ENOSYS);
                 }
@@ -160,9 +200,9 @@ real! {
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int;
     fn sendfile(to: c_int, from: c_int, offset: *mut off_t, count: usize) -> isize;
     fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: usize, flags: c_uint) -> isize;
-    fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE;
-    fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int;
-    fn __vdprintf_chk(fd: c_int, flag: c_int, format: *const c_char, arguments: *mut c_void) -> c_int;
+    fn backtrace_symbols_fd(addresses: *const *mut c_void, count: c_int, fd: c_int) -> ();
+    fn __backtrace_symbols_fd(addresses: *const *mut c_void, count: c_int, fd: c_int) -> ();
+    fn lio_listio(mode: c_int, list: *const *const aiocb, count: c_int, event: *mut c_void) -> c_int;
 
     fn poll(set: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
     fn ppoll(set: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int;
@@ -185,6 +225,7 @@ real! {
     fn __register_atfork(before: Hook, parent: Hook, child: Hook, owner: *mut c_void) -> c_int;
     fn _Fork() -> pid_t;
     fn clone(start: *const c_void, stack: *mut c_void, flags: c_int, argument: *mut c_void; parent: usize, tls: usize, child: usize) -> c_int;
+    fn __clone(start: *const c_void, stack: *mut c_void, flags: c_int, argument: *mut c_void; parent: usize, tls: usize, child: usize) -> c_int;
     fn _exit(status: c_int) -> ();
     fn quick_exit(status: c_int) -> ();
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
@@ -196,6 +237,7 @@ real! {
     fn posix_spawn(pid: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
     fn posix_spawnp(pid: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
     fn posix_spawn_file_actions_adddup2(actions: *mut posix_spawn_file_actions_t, fd: c_int, target: c_int) -> c_int;
+    fn wordexp(words: *const c_char, result: *mut c_void, flags: c_int) -> c_int;
     fn system(command: *const c_char) -> c_int;
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
 
@@ -214,7 +256,21 @@ real! {
     fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    fn __sigaction(signal: c_int, action: *const libc::sigaction, before: *mut libc::sigaction) -> c_int;
     fn pthread_cancel(thread: libc::pthread_t) -> c_int;
+
+    untyped {
+        __read __write __send __connect __fcntl __close __dup2 __poll __select _IO_popen
+        eventfd_read eventfd_write aio_read aio_read64 aio_write aio_write64
+        dprintf __dprintf_chk vdprintf __vdprintf_chk
+        fopen fopen64 _IO_fopen freopen freopen64 tmpfile tmpfile64 fdopen _IO_fdopen
+        fclose _IO_fclose pclose
+        open open64 __open __open64 __open_2 __open64_2 openat openat64 __openat_2 __openat64_2
+        creat creat64 open_by_handle_at shm_open memfd_create pidfd_getfd
+        mkstemp mkstemp64 mkstemps mkstemps64 mkostemp mkostemp64 mkostemps mkostemps64
+        eventfd signalfd timerfd_create inotify_init inotify_init1 fanotify_init
+        posix_openpt getpt openpty pipe __pipe pipe2 socketpair
+    }
 }
 
 unsafe extern "C" {

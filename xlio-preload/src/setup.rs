@@ -10,8 +10,8 @@ use xlio_config::settings::Toggle;
 use xlio_config::{CongestionControl, Rules, Settings};
 use xlio_socket::keeper::Launch;
 use xlio_socket::{
-    Backend, Congestion, Frontend, InterfaceName, Monitoring, Options, Report, Role, Runtime,
-    WorkerPolicy, lock,
+    Backend, Congestion, EventLoop, Frontend, InterfaceName, Monitoring, Options, Report, Role,
+    Runtime, WorkerPolicy, lock,
 };
 
 use crate::signals::Shield;
@@ -87,8 +87,25 @@ pub(crate) fn external_memory() -> usize {
 }
 
 fn install(settings: &Settings) -> Option<&'static Runtime> {
-    let options = options(settings);
-    if options.interfaces.is_empty() && !options.local {
+    let mut options = options(settings);
+    let is_idle = |options: &Options| options.interfaces.is_empty() && !options.local;
+    if let Some(call) = (!is_idle(&options))
+        .then(xlio_socket::seccomp::fatal_call)
+        .flatten()
+    {
+        let cause = format_args!(
+            "a seccomp filter would kill the process for calling {}",
+            call.name()
+        );
+        if options.interfaces.is_empty() {
+            tracing::info!("{cause}");
+        } else {
+            tracing::warn!("no interface is accelerated: {cause}");
+        }
+        options.interfaces.clear();
+        options.local &= call.is_only_for_rings();
+    }
+    if is_idle(&options) {
         return None;
     }
     let keeper = (settings.acceleration_control.keeper && !options.interfaces.is_empty())
@@ -97,6 +114,7 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
     let preload = Box::leak(Box::new(Preload { keeper }));
     inside::claim_process();
     calls::fork::install_handlers();
+    calls::lookup::start();
     Some(Runtime::install(options, preload))
 }
 
@@ -210,8 +228,8 @@ impl Frontend for Preload {
         lock(&SETTINGS).as_ref()?.0.verdict(role, first, second)
     }
 
-    fn has_unseen_event_loop(&self) -> bool {
-        crate::unseen::exists()
+    fn unseen_event_loop(&self) -> Option<EventLoop> {
+        crate::unseen::event_loop()
     }
 
     fn keeper(&self) -> Option<Launch> {

@@ -284,11 +284,15 @@ pub(crate) unsafe fn exchange(
     signal: c_int,
     action: *const sigaction,
     before: *mut sigaction,
+    next: unsafe fn(c_int, *const sigaction, *mut sigaction) -> c_int,
 ) -> c_int {
     // SAFETY: the pointers are the caller's, and may be the same.
     unsafe {
-        if !is_deferrable(signal) || setup::is_inert() {
-            return real::sigaction(signal, action, before);
+        // Another preloaded library may pass our own call back to us, under the other name.
+        let is_ours =
+            |action: &sigaction| action.sa_sigaction == trampoline as Handler as sighandler_t;
+        if !is_deferrable(signal) || setup::is_inert() || action.as_ref().is_some_and(is_ours) {
+            return next(signal, action, before);
         }
         let (handler, wants_info) = &HANDLERS[signal as usize];
         let old = (handler.load(SeqCst), wants_info.load(SeqCst));
@@ -302,14 +306,15 @@ pub(crate) unsafe fn exchange(
             action.sa_sigaction = trampoline as Handler as sighandler_t;
             action.sa_flags |= SA_SIGINFO;
         }
-        let result = real::sigaction(
+        let result = next(
             signal,
             action.as_ref().map_or(null(), std::ptr::from_ref),
             before,
         );
-        if let Some(before) = before.as_mut().filter(|before| {
-            result == 0 && before.sa_sigaction == trampoline as Handler as sighandler_t
-        }) {
+        if let Some(before) = before
+            .as_mut()
+            .filter(|before| result == 0 && is_ours(before))
+        {
             before.sa_sigaction = old.0;
             before.sa_flags &= if old.1 { !0 } else { !SA_SIGINFO };
         }
@@ -327,7 +332,7 @@ pub(crate) fn rewrap(signal: c_int, install: impl FnOnce() -> sighandler_t) -> s
     let action = installed(signal);
     if is_function(action.sa_sigaction) {
         // SAFETY: the action is valid.
-        unsafe { exchange(signal, &raw const action, null_mut()) };
+        unsafe { exchange(signal, &raw const action, null_mut(), real::sigaction) };
     }
     if before == trampoline as Handler as sighandler_t {
         old

@@ -11,6 +11,7 @@ use crate::epoll::Set;
 const PAGE: usize = 1024;
 /// Descriptors from 4,194,304 up stay on the kernel.
 const PAGES: usize = 4096;
+pub(crate) const CAPACITY: usize = PAGE * PAGES;
 
 static TABLE: [OnceLock<Box<Page>>; PAGES] = [const { OnceLock::new() }; PAGES];
 static PAGES_USED: AtomicUsize = AtomicUsize::new(0);
@@ -58,7 +59,7 @@ fn make(fd: RawFd) -> Option<(&'static Page, usize)> {
 
 /// Whether the table has room for this number.
 pub(crate) fn covers(fd: RawFd) -> bool {
-    (fd as usize) < PAGE * PAGES
+    (fd as usize) < CAPACITY
 }
 
 #[inline]

@@ -14,9 +14,9 @@ pub trait Frontend: Sync {
         None
     }
 
-    /// Whether the program may wait for sockets in a way that the frontend cannot answer.
-    fn has_unseen_event_loop(&self) -> bool {
-        false
+    /// A way in which the program may use sockets without the frontend.
+    fn unseen_event_loop(&self) -> Option<EventLoop> {
+        None
     }
 
     /// How to start the keeper, if there is to be one.
@@ -35,6 +35,15 @@ pub trait Frontend: Sync {
 
     /// Runs on the housekeeping thread if it is the last: the process should now exit.
     fn last_thread_exited(&self) {}
+}
+
+/// A kernel facility that does not know of adopted sockets. The later one can do more with a socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum EventLoop {
+    /// An epoll set, which would never report them as ready.
+    Epoll,
+    /// An io_uring, which could also send and receive on their shadows.
+    IoUring,
 }
 
 /// A use of a socket that the user may keep on the kernel.

@@ -10,6 +10,7 @@
 pub mod address;
 mod admission;
 mod burst;
+mod call_stack;
 mod clock;
 mod datagram;
 mod endpoint;
@@ -37,10 +38,11 @@ mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use datagram::note_reported_error;
 #[doc(hidden)]
 pub use endpoint::{AtOnce, Patience};
 pub use endpoint::{Endpoint, KernelCall, Locked, Outcome};
-pub use frontend::{Frontend, Role};
+pub use frontend::{EventLoop, Frontend, Role};
 pub use options::{InterfaceName, Monitoring, Options, Report, WorkerPolicy};
 pub use reason::Reason;
 pub use runtime::{Fork, Runtime, Suspension};
@@ -51,7 +53,7 @@ pub use wait::{Wait, Woken, poll};
 pub use watch::{Place, Watcher, Watchers};
 #[doc(hidden)]
 pub use xlio_host::{PrivateFd, Shadow};
-pub use xlio_host::{keeper, policy};
+pub use xlio_host::{keeper, policy, seccomp};
 pub use xlio_netstack::{Congestion, Readiness};
 pub use xlio_ring::{Backend, Mlx5Options, Moderation, Strides, Timestamps, Transport};
 

@@ -437,3 +437,36 @@ CASE(shared_port_loses_nothing, STARTS | UDP) {
     }
     SELF SHOW(__builtin_popcountl(receivers) > 1), SHOW(harvest(set_fd, 0));
 }
+
+CASE(error_after_pollerr, STAYS | UDP) {
+    int fd = datagrams(family, true), set = watch(fd, 0);
+    PEER close(fd);
+    SELF
+        for (int i = 0; i < 4; i++) {
+            SHOW(send(fd, "x", 1, 0));
+            if (i % 2) SHOW(harvest(set, -1));
+            else await(fd, POLLERR);
+            if (i >= 2) SHOW(send(fd, buffer, 65530, 0));
+            SHOW(send(fd, "x", 1, 0));
+        }
+}
+
+CASE(dont_fragment_flag, STAYS | UDP | TWO_LINKS | ALONE) {
+    int fd = datagrams(AF_INET, false), port = fresh_port();
+    int wire = OK(socket(AF_INET, SOCK_RAW, IPPROTO_UDP));
+    meet();
+    for (int locked = 0; locked < 2; locked++) {
+        if (locked) SELF shell("ip route add 198.18.0.2 dev veth0 mtu lock 1400");
+        for (int mode = IP_PMTUDISC_DONT; mode <= IP_PMTUDISC_OMIT; mode++) {
+            SELF {
+                set(fd, IPPROTO_IP, IP_MTU_DISCOVER, mode);
+                for (int i = 0; i < 3; i++) send_to(fd, "x", of_side(false, AF_INET, port));
+            }
+            PEER
+                for (int i = 0; i < 3; i++)
+                    OK(read(wire, buffer, 60)), say("mode %d, flags %x", mode, buffer[6]);
+        }
+    }
+    close(wire);
+    prove(fd);
+}

@@ -321,3 +321,19 @@ CASE(busy_set_still_hears_the_kernel, STAYS) {
     }
     prove(fd);
 }
+
+CASE(negative_time_limits, STAYS | LATE) {
+    int fd = stream();
+    struct timeval past = {-1, 999000};
+    SELF {
+        SHOW(setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &past, sizeof past));
+        SHOW(read(fd, buffer, 1));
+        set_timeout(fd, SO_RCVTIMEO, 0);
+    }
+    prove(fd);
+    SELF {
+        SHOW(setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &past, sizeof past));
+        while (write(fd, buffer, sizeof buffer) > 0) {}
+        SHOW(errno);
+    }
+}

@@ -29,6 +29,7 @@ topics!(
     closing,
     corners,
     descriptors,
+    entry_points,
     fallback,
     generated,
     idle,

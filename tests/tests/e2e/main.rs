@@ -10,6 +10,7 @@ mod interfaces;
 mod mlx5;
 mod mlx5_dropped_root;
 mod policy;
+mod preloading;
 mod same_host;
 mod servers;
 mod settings;

@@ -7,17 +7,17 @@ sections! {
     AccelerationControl {
         /// Interfaces to accelerate. Without a suffix, each gets the fastest back end that can be
         /// opened. The library attaches to no other, except as `find_adapters` says.
-        interfaces: Vec<Interface> = Vec::new(), var("XLIO_INTERFACES");
+        interfaces: Vec<Interface> = Vec::new(), var("XLIO_INTERFACES").own();
         /// Also accelerate, on `mlx5`, the interfaces that NVIDIA adapters have when the program starts.
-        find_adapters: bool = true, var("XLIO_FIND_ADAPTERS");
+        find_adapters: bool = true, var("XLIO_FIND_ADAPTERS").own();
         /// Data calls on a socket before it leaves the kernel. 0 adopts a connection before `connect`
         /// or `accept` reports it.
-        adopt_after: u32 = 32, var("XLIO_ADOPT_AFTER");
+        adopt_after: u32 = 32, var("XLIO_ADOPT_AFTER").own();
         /// Move TCP connections between preloaded programs of one user on this host to shared memory.
-        local: bool = true, var("XLIO_LOCAL");
+        local: bool = true, var("XLIO_LOCAL").own();
         /// Run the keeper, a small process that adopts connections for programs that have dropped
         /// their privileges, and tells peers when a program is killed.
-        keeper: bool = true, var("XLIO_KEEPER");
+        keeper: bool = true, var("XLIO_KEEPER").own();
         /// Whether to accelerate a socket that no rule matches.
         default_acceleration: bool = true, var("XLIO_OFFLOADED_SOCKETS");
         /// This process's application id, which selects groups of rules.

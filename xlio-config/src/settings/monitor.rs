@@ -55,7 +55,7 @@ sections! {
     Capture {
         /// The file to which accelerated frames are added, as pcapng. The first `%d` becomes the
         /// process id.
-        file_path: String = String::new(), var("XLIO_CAPTURE");
+        file_path: String = String::new(), var("XLIO_CAPTURE").own();
     }
 }
 

@@ -30,7 +30,7 @@ sections! {
         /// 40 µs after 32 writes that were under 2 µs apart, and on `packet` and `xdp` up to 100 µs
         /// while a thread answers several sockets that one `epoll_wait` reported. If the program
         /// then makes no socket call, they wait 0.5 ms.
-        autocork: bool = true, var("XLIO_TCP_AUTOCORK");
+        autocork: bool = true, var("XLIO_TCP_AUTOCORK").own();
         /// Close with a reset instead of a FIN.
         linger_0: bool = false, var("XLIO_TCP_ABORT_ON_CLOSE");
         /// The congestion control algorithm. `lwip` is Reno.

@@ -92,9 +92,9 @@ sections! {
         /// Threads that run the stack for the program. With 0, it runs inside the program's own calls.
         worker_threads: u32 = 0, var("XLIO_WORKER_THREADS").range(0, 512);
         /// Which worker gets a new connection.
-        worker_policy: WorkerPolicy = WorkerPolicy::RoundRobin, var("XLIO_WORKER_POLICY");
+        worker_policy: WorkerPolicy = WorkerPolicy::RoundRobin, var("XLIO_WORKER_POLICY").own();
         /// Each worker is pinned to one of these CPUs, in turn. -1 leaves them unpinned.
-        worker_cpus: CpuList = CpuList::default(), var("XLIO_WORKER_CPUS");
+        worker_cpus: CpuList = CpuList::default(), var("XLIO_WORKER_CPUS").own();
         /// Sleep on contended locks.
         mutex_over_spinlock: bool = false, var("XLIO_MULTILOCK").no_effect("there is one kind of lock");
         => internal_handler: InternalHandler

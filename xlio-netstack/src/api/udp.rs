@@ -81,6 +81,8 @@ pub struct UdpHeader {
     pub segment_size: u16,
     /// Fail rather than fragment.
     pub dont_fragment: bool,
+    /// Set IPv4's Don't Fragment flag on a datagram that fits the path's MTU (RFC 1191 section 2).
+    pub discovers_mtu: bool,
 }
 
 impl UdpHeader {
@@ -92,6 +94,7 @@ impl UdpHeader {
             path,
             segment_size: 0,
             dont_fragment: false,
+            discovers_mtu: true,
         }
     }
 }

@@ -67,7 +67,7 @@ impl Sender {
             let count = size.min(len - offset);
             self.id = self.id.wrapping_add(1);
             template.id = self.id;
-            let (headers, offload) = template.udp(count as u32, header.dont_fragment);
+            let (headers, offload) = template.udp(count as u32, header.discovers_mtu);
             self.frame.clear();
             self.frame.extend_from_slice(headers);
             slice_bytes(data, offset, count).for_each(|bytes| self.frame.extend_from_slice(bytes));

@@ -65,12 +65,19 @@ unsafe extern "C" fn getsockopt(
 
 /// The third argument is variadic in C, and on our two architectures passed like any other.
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
-    let call = || real::fcntl(fd, command, argument);
+unsafe extern "C" fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
+    fcntl_with(fd, command, || real::fcntl(fd, command, argument))
+}
+
+#[inline]
+pub(super) unsafe fn fcntl_with(
+    fd: c_int,
+    command: c_int,
+    call: impl Fn() -> c_int + Copy,
+) -> c_int {
     match (table::tag(fd), command) {
-        (Tag::Ordinary, _) => call(),
-        (Tag::Private, _) if !crate::signals::is_shielded() => fail(libc::EBADF),
         (_, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC) => descriptors::duplicate(fd, call),
+        (Tag::Private, _) if !crate::signals::is_shielded() => fail(libc::EBADF),
         (Tag::Socket, libc::F_SETFL) => change_flags(fd, call),
         _ => call(),
     }
@@ -82,8 +89,17 @@ unsafe extern "C" fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_in
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int {
-    let call = || real::ioctl(fd, request, argument);
+unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int {
+    ioctl_with(fd, request, argument, || real::ioctl(fd, request, argument))
+}
+
+#[inline]
+pub(super) unsafe fn ioctl_with(
+    fd: c_int,
+    request: c_ulong,
+    argument: usize,
+    call: impl Fn() -> c_int + Copy,
+) -> c_int {
     if table::tag(fd) != Tag::Socket {
         return call();
     }

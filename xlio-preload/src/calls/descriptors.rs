@@ -5,21 +5,22 @@ use std::os::fd::RawFd;
 
 use xlio_socket::Reason;
 
-use super::surrender;
+use super::creating::new_descriptor;
+use super::{stdio, surrender};
 use crate::inside::Inside;
 use crate::real::{self, check, fail, finish};
 use crate::signals;
 use crate::table::{self, Entry, Tag};
 
-/// The C library reads and writes the standard streams with calls that we cannot see.
+/// The C library reads, writes and closes a stdio stream with calls that we cannot see.
 pub(super) fn is_trackable(fd: RawFd) -> bool {
-    fd > libc::STDERR_FILENO && table::covers(fd)
+    table::covers(fd) && !stdio::has_stream(fd)
 }
 
 /// Enters a descriptor that the kernel has just made.
-pub(super) fn opened(inside: &Inside, fd: RawFd, entry: Entry) {
+pub(super) fn opened(inside: &Inside, fd: RawFd, entry: Option<Entry>) {
     // An entry is left over if the program closed its descriptor past us.
-    match table::replace(fd, Some(entry)) {
+    match table::replace(fd, entry) {
         Some(Entry::Socket(stale)) => stale.lock(inside).vanished(fd),
         Some(Entry::Epoll(stale)) => stale.closing(inside, fd),
         None => {}
@@ -116,18 +117,27 @@ unsafe extern "C" fn closefrom(first: c_int) {
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn dup(fd: c_int) -> c_int {
+unsafe extern "C" fn dup(fd: c_int) -> c_int {
     duplicate(fd, || real::dup(fd))
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn dup2(fd: c_int, target: c_int) -> c_int {
+unsafe extern "C" fn dup2(fd: c_int, target: c_int) -> c_int {
     duplicate_onto(fd, target, || real::dup2(fd, target))
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int {
-    let call = || real::dup3(fd, target, flags);
+unsafe extern "C" fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int {
+    dup3_with(fd, target, flags, || real::dup3(fd, target, flags))
+}
+
+#[inline]
+pub(super) unsafe fn dup3_with(
+    fd: c_int,
+    target: c_int,
+    flags: c_int,
+    call: impl Fn() -> c_int + Copy,
+) -> c_int {
     if flags & !libc::O_CLOEXEC == 0 {
         duplicate_onto(fd, target, call)
     } else {
@@ -135,7 +145,11 @@ pub(super) unsafe extern "C" fn dup3(fd: c_int, target: c_int, flags: c_int) -> 
     }
 }
 
-unsafe fn duplicate_onto(fd: RawFd, target: RawFd, call: impl FnOnce() -> c_int) -> c_int {
+pub(super) unsafe fn duplicate_onto(
+    fd: RawFd,
+    target: RawFd,
+    call: impl FnOnce() -> c_int,
+) -> c_int {
     if fd == target || signals::is_shielded() {
         return call();
     }
@@ -156,7 +170,7 @@ unsafe fn duplicate_onto(fd: RawFd, target: RawFd, call: impl FnOnce() -> c_int)
 /// Runs a call that returns a new descriptor for `fd`.
 pub(super) unsafe fn duplicate(fd: RawFd, call: impl FnOnce() -> c_int) -> c_int {
     match table::tag(fd) {
-        Tag::Ordinary => return call(),
+        Tag::Ordinary => return new_descriptor(call()),
         _ if signals::is_shielded() => return call(),
         Tag::Private => return fail(libc::EBADF),
         _ => {}
@@ -169,15 +183,15 @@ pub(super) unsafe fn duplicate(fd: RawFd, call: impl FnOnce() -> c_int) -> c_int
     match (result, table::get(fd)) {
         (Ok(copy), Some(Entry::Socket(endpoint))) if is_trackable(copy) => {
             endpoint.lock(&inside).duplicated(copy);
-            opened(&inside, copy, Entry::Socket(endpoint));
+            opened(&inside, copy, Some(Entry::Socket(endpoint)));
         }
         (Ok(copy), Some(Entry::Epoll(set))) if is_trackable(copy) => {
             set.duplicated(copy);
-            opened(&inside, copy, Entry::Epoll(set));
+            opened(&inside, copy, Some(Entry::Epoll(set)));
         }
         (Ok(_), Some(Entry::Socket(endpoint))) => endpoint
             .lock(&inside)
-            .hand_back(Reason::lasting("it is a standard stream")),
+            .hand_back(Reason::lasting("it is under a stdio stream")),
         (Ok(_), Some(Entry::Epoll(set))) => set.expose(&inside),
         _ => {}
     }

@@ -23,23 +23,37 @@ unsafe extern "C" fn epoll_create1(flags: c_int) -> c_int {
 }
 
 fn created(fd: c_int) -> c_int {
+    super::creating::new_descriptor(fd);
     if let Some(inside) = descriptors::is_trackable(fd).then(Inside::enter).flatten() {
         let set = Arc::new(Set::default());
         set.duplicated(fd);
-        descriptors::opened(&inside, fd, Entry::Epoll(set));
+        descriptors::opened(&inside, fd, Some(Entry::Epoll(set)));
     }
     fd
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn epoll_ctl(
+unsafe extern "C" fn epoll_ctl(
     set: c_int,
     operation: c_int,
     fd: c_int,
     event: *mut epoll_event,
 ) -> c_int {
+    epoll_ctl_with(set, operation, fd, event, || {
+        real::epoll_ctl(set, operation, fd, event)
+    })
+}
+
+#[inline]
+pub(super) unsafe fn epoll_ctl_with(
+    set: c_int,
+    operation: c_int,
+    fd: c_int,
+    event: *mut epoll_event,
+    call: impl Fn() -> c_int + Copy,
+) -> c_int {
     let call = || {
-        let result = real::epoll_ctl(set, operation, fd, event);
+        let result = call();
         end_lulls();
         result
     };
@@ -71,32 +85,57 @@ pub(super) unsafe extern "C" fn epoll_ctl(
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn epoll_wait(
+unsafe extern "C" fn epoll_wait(
     set: c_int,
     events: *mut epoll_event,
     count: c_int,
     timeout: c_int,
+) -> c_int {
+    epoll_wait_with(set, events, count, timeout, || {
+        real::epoll_wait(set, events, count, timeout)
+    })
+}
+
+#[inline]
+pub(super) unsafe fn epoll_wait_with(
+    set: c_int,
+    events: *mut epoll_event,
+    count: c_int,
+    timeout: c_int,
+    call: impl Fn() -> c_int + Copy,
 ) -> c_int {
     wait(
         set,
         (events, count),
         milliseconds(timeout),
         std::ptr::null(),
-        || real::epoll_wait(set, events, count, timeout),
+        call,
     )
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn epoll_pwait(
+unsafe extern "C" fn epoll_pwait(
     set: c_int,
     events: *mut epoll_event,
     count: c_int,
     timeout: c_int,
     mask: *const sigset_t,
 ) -> c_int {
-    wait(set, (events, count), milliseconds(timeout), mask, || {
+    epoll_pwait_with(set, events, count, timeout, mask, || {
         real::epoll_pwait(set, events, count, timeout, mask)
     })
+}
+
+#[inline]
+pub(super) unsafe fn epoll_pwait_with(
+    set: c_int,
+    events: *mut epoll_event,
+    count: c_int,
+    timeout: c_int,
+    mask: *const sigset_t,
+    call: impl Fn() -> c_int + Copy,
+) -> c_int {
+    wait(set, (events, count), milliseconds(timeout), mask, call)
 }
 
 #[unsafe(no_mangle)]

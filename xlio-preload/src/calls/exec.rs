@@ -1,6 +1,6 @@
 //! New programs, which must inherit ordinary sockets.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 
 use libc::{FILE, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 use xlio_socket::Reason;
@@ -14,7 +14,7 @@ use crate::table::{self, Tag};
 const INHERITED: Reason = Reason::lasting("another program inherits it");
 
 /// Hands back whatever is not close-on-exec in the calling process, which may be a `vfork` child.
-fn surrender_inheritable() {
+pub(super) fn surrender_inheritable() {
     for (fd, tag) in table::tagged(0) {
         // SAFETY: it takes no pointer.
         let inheritable = || unsafe { real::fcntl(fd, libc::F_GETFD, 0) } == 0;
@@ -158,5 +158,15 @@ unsafe extern "C" fn system(command: *const c_char) -> c_int {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
     surrender_inheritable();
-    real::popen(command, mode)
+    super::stdio::new_stream(real::popen(command, mode))
+}
+
+/// It runs a shell for a command substitution.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn wordexp(words: *const c_char, result: *mut c_void, flags: c_int) -> c_int {
+    const WRDE_NOCMD: c_int = 1 << 2;
+    if flags & WRDE_NOCMD == 0 {
+        surrender_inheritable();
+    }
+    real::wordexp(words, result, flags)
 }

@@ -80,6 +80,7 @@ fn attempt(task: impl FnOnce(&mut Caller) -> Option<AtOnce>) -> Tried {
 pub(super) fn on_kernel(call: KernelCall, kernel: impl FnOnce() -> isize) -> isize {
     let mut call = ManuallyDrop::new(Some(call));
     let (result, errno) = (kernel(), real::errno());
+    call.iter().for_each(|call| _ = call.counted(result));
     if briefly(|_| call.take().map(drop)).0.is_none()
         && let Some(_inside) = Inside::enter_anyway()
     {

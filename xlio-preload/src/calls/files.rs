@@ -1,15 +1,14 @@
-//! Sockets as files: `sendfile`, `splice` and stdio.
+//! Sockets as files: `sendfile` and `splice`.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint};
 use std::io::IoSlice;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use libc::{FILE, off_t};
+use libc::off_t;
 use xlio_socket::{Endpoint, Errno, Outcome, Outgoing, Place, Reason, Transport};
 
-use super::{descriptors, surrender, transfer};
-use crate::arch::after_hook;
+use super::{surrender, transfer};
 use crate::inside::Inside;
 use crate::real::{self, check};
 use crate::table::{self, Tag};
@@ -19,7 +18,6 @@ const CHUNK: usize = 64 << 10;
 /// sendfile(2): the most that one call transfers.
 const MAX_COUNT: usize = 0x7fff_f000;
 const SPLICED: Reason = Reason::lasting("it is spliced, which the kernel does without copying");
-const PRINTED: Reason = Reason::lasting("the C library's stdio uses it");
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sendfile(to: c_int, from: c_int, offset: *mut off_t, count: usize) -> isize {
@@ -127,50 +125,3 @@ unsafe extern "C" fn splice(
     surrender(to, SPLICED);
     real::splice(from, from_offset, to, to_offset, len, flags)
 }
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE {
-    descriptors::forget(fd, PRINTED);
-    real::fdopen(fd, mode)
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
-    surrender(fd, PRINTED);
-    real::vdprintf(fd, format, arguments)
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn __vdprintf_chk(
-    fd: c_int,
-    flag: c_int,
-    format: *const c_char,
-    arguments: *mut c_void,
-) -> c_int {
-    surrender(fd, PRINTED);
-    real::__vdprintf_chk(fd, flag, format, arguments)
-}
-
-macro_rules! printer {
-    ($name:ident, $symbol:literal) => {
-        #[unsafe(naked)]
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name() {
-            after_hook!($name::hook)
-        }
-
-        mod $name {
-            use super::*;
-
-            pub(super) extern "C" fn hook(fd: c_int) -> *mut c_void {
-                static NEXT: std::sync::atomic::AtomicPtr<c_void> =
-                    std::sync::atomic::AtomicPtr::new(std::ptr::null_mut());
-                surrender(fd, PRINTED);
-                real::address(&NEXT, $symbol)
-            }
-        }
-    };
-}
-
-printer!(dprintf, "dprintf\0");
-printer!(__dprintf_chk, "__dprintf_chk\0");

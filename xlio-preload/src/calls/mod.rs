@@ -8,13 +8,17 @@
     reason = "whole bodies rest on the C caller's contract"
 )]
 
+mod aliases;
+mod asynchronous;
 mod control;
+mod creating;
 mod descriptors;
 mod epoll;
 mod exec;
 mod express;
 mod files;
 pub(crate) mod fork;
+pub(crate) mod lookup;
 mod open;
 pub(crate) mod poll;
 mod privileges;
@@ -23,6 +27,7 @@ mod receive;
 mod remainder;
 mod select;
 mod signal;
+mod stdio;
 mod syscall;
 mod transfer;
 mod transmit;
@@ -50,6 +55,26 @@ fn surrender(fd: RawFd, reason: Reason) {
         _ => {}
     }
 }
+
+/// Defines functions that leave the socket in their first argument to the kernel, and then go on in
+/// the C library with every argument as it was.
+macro_rules! surrendering {
+    ($reason:expr; $($name:ident)*) => {$(
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name() {
+            crate::arch::after_hook!($name::hook)
+        }
+
+        mod $name {
+            pub(super) extern "C" fn hook(fd: libc::c_int) -> *mut libc::c_void {
+                crate::calls::surrender(fd, $reason);
+                crate::real::cells::$name.address()
+            }
+        }
+    )*};
+}
+use surrendering;
 
 /// The caller's array, which may be null when it is empty.
 pub(crate) unsafe fn array<'a, T>(start: *const T, len: usize) -> &'a [T] {

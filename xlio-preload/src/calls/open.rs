@@ -8,6 +8,7 @@ use std::sync::Arc;
 use libc::{AF_INET, AF_INET6, sockaddr, socklen_t};
 use xlio_socket::{Endpoint, Reason, Transport};
 
+use super::creating::new_descriptor;
 use super::descriptors::{self, is_trackable};
 use super::surrender;
 use crate::inside::{Inside, with_socket};
@@ -16,7 +17,7 @@ use crate::table::{self, Entry, Tag};
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-    let fd = real::socket(domain, kind, protocol);
+    let fd = new_descriptor(real::socket(domain, kind, protocol));
     let transport = match (
         domain,
         kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC),
@@ -37,7 +38,7 @@ fn track(fd: RawFd, make: impl FnOnce(&Inside) -> Option<Arc<Endpoint>>) -> RawF
     if let Some(inside) = is_trackable(fd).then(Inside::enter).flatten()
         && let Some(endpoint) = make(&inside)
     {
-        descriptors::opened(&inside, fd, Entry::Socket(endpoint.clone()));
+        descriptors::opened(&inside, fd, Some(Entry::Socket(endpoint.clone())));
         endpoint.lock(&inside).addresses_changed();
     }
     fd
@@ -59,7 +60,7 @@ unsafe extern "C" fn accept4(
 }
 
 unsafe fn accepted(listener: RawFd, fd: RawFd) -> RawFd {
-    track(fd, |inside| {
+    track(new_descriptor(fd), |inside| {
         let listener = table::socket(listener);
         // A listener that came through `exec` or a Unix socket is not in the table.
         let (mut domain, mut len) = (AF_INET, size_of::<c_int>() as socklen_t);

@@ -196,29 +196,49 @@ unsafe fn wait(
     };
     let result = match Members::of(&inside, set) {
         Ok(members) => members.poll(&mut inside, set, limits, |entry| entry.revents != 0),
-        Err(calls) => return outside(inside, calls, kernel),
+        Err(calls) => return outside(inside, calls, |_| kernel()),
     };
+    if set.iter().any(|entry| entry.revents & libc::POLLERR != 0) {
+        xlio_socket::note_reported_error();
+    }
     conclude(inside, result)
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn poll(set: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
-    wait(
-        set,
-        count,
-        (milliseconds(timeout), std::ptr::null()),
-        || real::poll(set, count, timeout),
-    )
+unsafe extern "C" fn poll(set: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
+    poll_with(set, count, timeout, || real::poll(set, count, timeout))
+}
+
+#[inline]
+pub(super) unsafe fn poll_with(
+    set: *mut pollfd,
+    count: nfds_t,
+    timeout: c_int,
+    call: impl Fn() -> c_int + Copy,
+) -> c_int {
+    wait(set, count, (milliseconds(timeout), std::ptr::null()), call)
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn ppoll(
+unsafe extern "C" fn ppoll(
     set: *mut pollfd,
     count: nfds_t,
     timeout: *const timespec,
     mask: *const sigset_t,
 ) -> c_int {
-    let call = || real::ppoll(set, count, timeout, mask);
+    ppoll_with(set, count, timeout, mask, || {
+        real::ppoll(set, count, timeout, mask)
+    })
+}
+
+#[inline]
+pub(super) unsafe fn ppoll_with(
+    set: *mut pollfd,
+    count: nfds_t,
+    timeout: *const timespec,
+    mask: *const sigset_t,
+    call: impl Fn() -> c_int + Copy,
+) -> c_int {
     time_limit(timeout).map_or_else(call, |limit| wait(set, count, (limit, mask), call))
 }
 

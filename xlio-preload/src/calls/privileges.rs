@@ -92,18 +92,28 @@ unsafe extern "C" fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn unshare(flags: c_int) -> c_int {
+unsafe extern "C" fn unshare(flags: c_int) -> c_int {
+    unshare_with(flags, || real::unshare(flags))
+}
+
+#[inline]
+pub(super) unsafe fn unshare_with(flags: c_int, call: impl Fn() -> c_int + Copy) -> c_int {
     moving(
         flags & (libc::CLONE_NEWNET | libc::CLONE_NEWUSER | libc::CLONE_FILES) != 0,
-        || real::unshare(flags),
+        call,
     )
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn setns(fd: c_int, kind: c_int) -> c_int {
+unsafe extern "C" fn setns(fd: c_int, kind: c_int) -> c_int {
+    setns_with(kind, || real::setns(fd, kind))
+}
+
+#[inline]
+pub(super) unsafe fn setns_with(kind: c_int, call: impl Fn() -> c_int + Copy) -> c_int {
     moving(
         kind == 0 || kind & (libc::CLONE_NEWNET | libc::CLONE_NEWUSER) != 0,
-        || real::setns(fd, kind),
+        call,
     )
 }
 

@@ -119,7 +119,11 @@ unsafe extern "C" fn recvfrom(
 unsafe extern "C" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
     let call = || real::recvmsg(fd, message, flags);
     if table::tag(fd) != Tag::Socket || message.is_null() {
-        return call();
+        let len = call();
+        if len >= 0 {
+            super::creating::new_rights(&*message);
+        }
+        return len;
     }
     receive_into(fd, message, flags, call)
 }
@@ -139,18 +143,32 @@ unsafe fn receive_into(
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn recvmmsg(
+unsafe extern "C" fn recvmmsg(
     fd: c_int,
     messages: *mut mmsghdr,
     count: c_uint,
     flags: c_int,
     timeout: *mut timespec,
 ) -> c_int {
+    recvmmsg_with(fd, messages, count, flags, timeout, |rest, count, flags| {
+        real::recvmmsg(fd, rest, count, flags, timeout)
+    })
+}
+
+#[inline]
+pub(super) unsafe fn recvmmsg_with(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    timeout: *mut timespec,
+    call: impl Fn(*mut mmsghdr, c_uint, c_int) -> c_int,
+) -> c_int {
     let limit = (table::tag(fd) == Tag::Socket && !messages.is_null())
         .then(|| time_limit(timeout))
         .flatten();
     let Some(limit) = limit else {
-        return real::recvmmsg(fd, messages, count, flags, timeout);
+        return call(messages, count, flags);
     };
     let (start, errno) = (limit.map(|limit| (Instant::now(), limit)), real::errno());
     let mut flags = flags;
@@ -161,20 +179,15 @@ pub(super) unsafe extern "C" fn recvmmsg(
     {
         let (header, mut batch) = (&raw mut (*message).msg_hdr, None);
         let rest = || {
-            *batch.insert(real::recvmmsg(
-                fd,
-                message,
-                count - done as c_uint,
-                flags,
-                timeout,
-            )) as isize
+            let received = call(message, count - done as c_uint, flags);
+            super::transfer::bytes_in(message, *batch.insert(received))
         };
         let len = receive_into(fd, header, flags & !libc::MSG_WAITFORONE, rest);
         if len < 0 && done > 0 {
             real::set_errno(errno);
             return done as c_int;
         } else if len < 0 || batch.is_some() {
-            return done as c_int + len as c_int;
+            return done as c_int + batch.unwrap_or(-1);
         }
         (*message).msg_len = len as c_uint;
         if flags & libc::MSG_WAITFORONE != 0 {

@@ -109,7 +109,7 @@ unsafe fn wait(
         Ok(members) => members.poll(&mut inside, &mut entries, limits, |entry| {
             invalid(entry) || (0..3).any(|kind| is_ready(entry, kind))
         }),
-        Err(calls) => return outside(inside, (calls, entries), kernel),
+        Err(calls) => return outside(inside, (calls, entries), |_| kernel()),
     };
     let result = result.and_then(|_| {
         if entries.iter().any(invalid) {
@@ -123,14 +123,27 @@ unsafe fn wait(
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn select(
+unsafe extern "C" fn select(
     count: c_int,
     read: *mut fd_set,
     write: *mut fd_set,
     except: *mut fd_set,
     timeout: *mut timeval,
 ) -> c_int {
-    let call = || real::select(count, read, write, except, timeout);
+    select_with(count, read, write, except, timeout, || {
+        real::select(count, read, write, except, timeout)
+    })
+}
+
+#[inline]
+pub(super) unsafe fn select_with(
+    count: c_int,
+    read: *mut fd_set,
+    write: *mut fd_set,
+    except: *mut fd_set,
+    timeout: *mut timeval,
+    call: impl Fn() -> c_int + Copy,
+) -> c_int {
     let limit = match timeout
         .as_ref()
         .map(|time| (u64::try_from(time.tv_sec), u64::try_from(time.tv_usec)))
@@ -164,7 +177,7 @@ pub(super) unsafe extern "C" fn select(
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn pselect(
+unsafe extern "C" fn pselect(
     count: c_int,
     read: *mut fd_set,
     write: *mut fd_set,
@@ -172,7 +185,21 @@ pub(super) unsafe extern "C" fn pselect(
     timeout: *const timespec,
     mask: *const sigset_t,
 ) -> c_int {
-    let call = || real::pselect(count, read, write, except, timeout, mask);
+    pselect_with(count, read, write, except, timeout, mask, || {
+        real::pselect(count, read, write, except, timeout, mask)
+    })
+}
+
+#[inline]
+pub(super) unsafe fn pselect_with(
+    count: c_int,
+    read: *mut fd_set,
+    write: *mut fd_set,
+    except: *mut fd_set,
+    timeout: *const timespec,
+    mask: *const sigset_t,
+    call: impl Fn() -> c_int + Copy,
+) -> c_int {
     time_limit(timeout).map_or_else(call, |limit| {
         wait(count, [read, write, except], (limit, mask), call)
     })

@@ -15,7 +15,16 @@ unsafe extern "C" fn sigaction(
     action: *const libc::sigaction,
     before: *mut libc::sigaction,
 ) -> c_int {
-    exchange(number, action, before)
+    exchange(number, action, before, real::sigaction)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __sigaction(
+    number: c_int,
+    action: *const libc::sigaction,
+    before: *mut libc::sigaction,
+) -> c_int {
+    exchange(number, action, before, real::__sigaction)
 }
 
 #[unsafe(no_mangle)]
@@ -25,6 +34,11 @@ unsafe extern "C" fn signal(number: c_int, handler: sighandler_t) -> sighandler_
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn bsd_signal(number: c_int, handler: sighandler_t) -> sighandler_t {
+    signal(number, handler)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ssignal(number: c_int, handler: sighandler_t) -> sighandler_t {
     signal(number, handler)
 }
 

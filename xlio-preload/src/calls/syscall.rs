@@ -1,4 +1,7 @@
 //! `syscall`, through which programs reach calls that their C library lacks or would make cancellable.
+//!
+//! What we leave to the kernel goes to the next `syscall`, never to the function of the call's name:
+//! another preloaded library may implement that with `syscall`, and we would call each other for ever.
 
 #![allow(non_upper_case_globals, reason = "libc's names")]
 
@@ -7,8 +10,8 @@ use std::ffi::c_long;
 use xlio_socket::Reason;
 
 use super::{
-    control, descriptors, epoll, exec, fork, poll, privileges, process, receive, surrender,
-    transmit,
+    asynchronous, control, creating, descriptors, epoll, exec, fork, poll, privileges, process,
+    receive, select, surrender, transmit,
 };
 use crate::{real, setup, signals};
 
@@ -47,36 +50,59 @@ unsafe extern "C" fn syscall(
         return call();
     }
     let fd = a as c_int;
+    let int = || call() as c_int;
+    // `sendmmsg` and `recvmmsg` may leave the kernel only the last of their messages.
+    let batch = |rest: *mut mmsghdr, count: c_uint, flags: c_int| {
+        real::syscall(
+            number,
+            a,
+            rest as usize,
+            count as usize,
+            flags as usize,
+            e,
+            f,
+        ) as c_int
+    };
     let result = match number {
-        SYS_close => descriptors::close_with(fd, || call() as c_int),
+        SYS_close => descriptors::close_with(fd, int),
         SYS_close_range => descriptors::close_range(a as _, b as _, c as _),
-        SYS_dup => descriptors::dup(fd),
-        SYS_dup3 => descriptors::dup3(fd, b as _, c as _),
-        SYS_fcntl => control::fcntl(fd, b as _, c),
-        SYS_ioctl => control::ioctl(fd, b as _, c),
-        SYS_sendmsg => return transmit::sendmsg(fd, b as _, c as _) as c_long,
-        SYS_sendmmsg => transmit::sendmmsg(fd, b as _, c as _, d as _),
-        SYS_recvmmsg => receive::recvmmsg(fd, b as _, c as _, d as _, e as _),
-        SYS_ppoll => poll::ppoll(a as _, b as _, c as _, d as _),
+        SYS_dup => descriptors::duplicate(fd, int),
+        SYS_dup3 => descriptors::dup3_with(fd, b as _, c as _, int),
+        SYS_fcntl => control::fcntl_with(fd, b as _, int),
+        SYS_ioctl => control::ioctl_with(fd, b as _, c, int),
+        SYS_sendmsg => {
+            return transmit::sendmsg_with(fd, b as _, c as _, || call() as isize) as c_long;
+        }
+        SYS_sendmmsg => transmit::sendmmsg_with(fd, b as _, c as _, d as _, |rest, count| {
+            batch(rest, count, d as _)
+        }),
+        SYS_recvmmsg => receive::recvmmsg_with(fd, b as _, c as _, d as _, e as _, batch),
+        SYS_ppoll => poll::ppoll_with(a as _, b as _, c as _, d as _, int),
         SYS_pselect6 => {
             // Its last argument holds the mask's address and size.
             let mask = (f as *const *const sigset_t)
                 .as_ref()
                 .map_or(std::ptr::null(), |&mask| mask);
-            super::select::pselect(fd, b as _, c as _, d as _, e as _, mask)
+            select::pselect_with(fd, b as _, c as _, d as _, e as _, mask, int)
         }
         #[cfg(target_arch = "x86_64")]
-        SYS_select => super::select::select(fd, b as _, c as _, d as _, e as _),
-        SYS_epoll_ctl => epoll::epoll_ctl(fd, b as _, c as _, d as _),
-        SYS_epoll_pwait => epoll::epoll_pwait(fd, b as _, c as _, d as _, e as _),
-        SYS_unshare => privileges::unshare(fd),
-        SYS_setns => privileges::setns(fd, b as _),
+        SYS_select => select::select_with(fd, b as _, c as _, d as _, e as _, int),
+        SYS_epoll_ctl => epoll::epoll_ctl_with(fd, b as _, c as _, d as _, int),
+        SYS_epoll_pwait => epoll::epoll_pwait_with(fd, b as _, c as _, d as _, e as _, int),
+        SYS_unshare => privileges::unshare_with(fd, int),
+        SYS_setns => privileges::setns_with(b as _, int),
         #[cfg(target_arch = "x86_64")]
-        SYS_dup2 => descriptors::dup2(fd, b as _),
+        SYS_dup2 => descriptors::duplicate_onto(fd, b as _, int),
         #[cfg(target_arch = "x86_64")]
-        SYS_poll => poll::poll(a as _, b as _, c as _),
+        SYS_poll => poll::poll_with(a as _, b as _, c as _, int),
         #[cfg(target_arch = "x86_64")]
-        SYS_epoll_wait => epoll::epoll_wait(fd, b as _, c as _, d as _),
+        SYS_epoll_wait => epoll::epoll_wait_with(fd, b as _, c as _, d as _, int),
+        SYS_openat | SYS_openat2 | SYS_memfd_create | SYS_socket | SYS_accept | SYS_accept4
+        | SYS_eventfd2 | SYS_pidfd_getfd => creating::new_descriptor(int()),
+        #[cfg(target_arch = "x86_64")]
+        SYS_open | SYS_creat => creating::new_descriptor(int()),
+        SYS_pipe2 => creating::new_pair(int(), a as _),
+        SYS_socketpair => creating::new_pair(int(), d as _),
         #[cfg(target_arch = "x86_64")]
         SYS_fork => return fork::bare_fork(0, call),
         SYS_clone => return fork::bare_fork(fd, call),
@@ -104,6 +130,7 @@ unsafe extern "C" fn syscall(
                 SYS_read | SYS_readv | SYS_preadv2 | SYS_recvfrom | SYS_recvmsg | SYS_write
                 | SYS_writev | SYS_pwritev2 | SYS_sendto | SYS_shutdown | SYS_connect
                 | SYS_setsockopt | SYS_getsockopt | SYS_epoll_pwait2 => surrender(fd, RAW),
+                SYS_io_submit => asynchronous::submitting(c as _, b as _),
                 SYS_splice => [a, c]
                     .into_iter()
                     .for_each(|fd| surrender(fd as c_int, RAW)),

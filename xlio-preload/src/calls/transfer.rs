@@ -48,6 +48,16 @@ pub(super) unsafe fn pieces<'a>(message: &msghdr) -> Option<&'a [iovec]> {
     (pieces.iter().all(sound) && message.msg_namelen <= c_int::MAX as u32).then_some(pieces)
 }
 
+/// The bytes in the `count` messages that `sendmmsg` or `recvmmsg` transferred, or its failure.
+pub(super) unsafe fn bytes_in(messages: *const libc::mmsghdr, count: c_int) -> isize {
+    usize::try_from(count).map_or(-1, |count| {
+        (array(messages, count)
+            .iter()
+            .map(|message| message.msg_len as isize))
+        .sum()
+    })
+}
+
 /// Runs `attempt` until it ends the call. `kernel` is told how much was transferred before its turn.
 #[inline]
 pub(super) fn run(
@@ -96,7 +106,9 @@ fn resume(
                     return fail(libc::EINTR);
                 }
             }
-            Outcome::Kernel { done, call } => return outside(inside, call, || kernel(done)),
+            Outcome::Kernel { done, call } => {
+                return outside(inside, call, |call| call.counted(kernel(done)));
+            }
         }
     }
 }

@@ -118,8 +118,17 @@ unsafe extern "C" fn sendto(
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
-    let call = || real::sendmsg(fd, message, flags);
+unsafe extern "C" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
+    sendmsg_with(fd, message, flags, || real::sendmsg(fd, message, flags))
+}
+
+#[inline]
+pub(super) unsafe fn sendmsg_with(
+    fd: c_int,
+    message: *const msghdr,
+    flags: c_int,
+    call: impl FnOnce() -> isize,
+) -> isize {
     match message.as_ref() {
         Some(message) if table::tag(fd) == Tag::Socket => transfer::send(fd, message, flags, call),
         Some(message) => {
@@ -131,30 +140,46 @@ pub(super) unsafe extern "C" fn sendmsg(fd: c_int, message: *const msghdr, flags
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn sendmmsg(
+unsafe extern "C" fn sendmmsg(
     fd: c_int,
     messages: *mut mmsghdr,
     count: c_uint,
     flags: c_int,
 ) -> c_int {
+    sendmmsg_with(fd, messages, count, flags, |rest, count| {
+        real::sendmmsg(fd, rest, count, flags)
+    })
+}
+
+#[inline]
+pub(super) unsafe fn sendmmsg_with(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    call: impl Fn(*mut mmsghdr, c_uint) -> c_int,
+) -> c_int {
     let all = array_mut(messages, (count as usize).min(libc::UIO_MAXIOV as usize));
     if table::tag(fd) != Tag::Socket || all.is_empty() {
         all.iter()
             .for_each(|message| surrender_rights(&message.msg_hdr));
-        return real::sendmmsg(fd, messages, count, flags);
+        return call(messages, count);
     }
     let (count, errno) = (all.len(), real::errno());
     for done in 0..count {
         let (message, mut batch) = (messages.add(done), None);
         let header = (*message).msg_hdr;
         let len = transfer::send(fd, &header, flags, || {
-            *batch.insert(real::sendmmsg(fd, message, (count - done) as c_uint, flags)) as isize
+            transfer::bytes_in(
+                message,
+                *batch.insert(call(message, (count - done) as c_uint)),
+            )
         });
         if len < 0 && done > 0 {
             real::set_errno(errno);
             return done as c_int;
         } else if len < 0 || batch.is_some() {
-            return done as c_int + len as c_int;
+            return done as c_int + batch.unwrap_or(-1);
         }
         (*message).msg_len = len as c_uint;
         if (len as usize)
@@ -172,6 +197,13 @@ pub(super) unsafe extern "C" fn sendmmsg(
 
 /// The receiver of `SCM_RIGHTS` must get an ordinary socket.
 unsafe fn surrender_rights(message: &msghdr) {
+    each_right(message, |fd| {
+        surrender(fd, Reason::lasting("it was passed to another process"))
+    });
+}
+
+/// Visits the descriptors in a message's `SCM_RIGHTS`.
+pub(super) unsafe fn each_right(message: &msghdr, visit: impl Fn(c_int)) {
     if message.msg_control.is_null() || crate::setup::runtime().is_none() {
         return;
     }
@@ -189,7 +221,7 @@ unsafe fn surrender_rights(message: &msghdr) {
                     .cast::<c_int>()
                     .add(index)
                     .read_unaligned();
-                surrender(fd, Reason::lasting("it was passed to another process"));
+                visit(fd);
             }
         }
         next = libc::CMSG_NXTHDR(message, next);

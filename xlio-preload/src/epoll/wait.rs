@@ -52,7 +52,7 @@ pub(crate) unsafe fn wait(
         set.kernel_waiters.fetch_add(1, SeqCst);
         let waiter = KernelWaiter(set.clone());
         if set.outside.load(SeqCst) == 0 {
-            return outside(inside, (waiter, set), kernel);
+            return outside(inside, (waiter, set), |_| kernel());
         }
     }
 
@@ -142,6 +142,9 @@ impl Set {
                 .or_else(|errno| if ours > 0 { Ok(0) } else { Err(errno) })?;
             (0..ours, ours..ours + theirs)
         };
+        if (events[theirs.clone()].iter()).any(|event| event.events & libc::EPOLLERR as u32 != 0) {
+            xlio_socket::note_reported_error();
+        }
         let mut count = ours.len() + theirs.len();
         if count == events.len() && ask_kernel {
             self.kernel_first.fetch_xor(true, Relaxed);

@@ -11,6 +11,7 @@ mod netlink;
 pub mod policy;
 mod private;
 pub mod repair;
+pub mod seccomp;
 mod shadow;
 mod tcp_info;
 

@@ -102,6 +102,24 @@ impl Shadow<'_> {
         self.queue_len(libc::TIOCOUTQ)
     }
 
+    /// How many bytes programs have at least written to an established connection and read from it.
+    pub fn transferred(self) -> Option<u64> {
+        /// `TCP_ESTABLISHED`. In later states a FIN counts as a byte.
+        const ESTABLISHED: u8 = 1;
+        // The queues are read last, so that what the peer does meanwhile can only lower the sum.
+        let info = self
+            .tcp_info()
+            .ok()
+            .filter(|info| info.state == ESTABLISHED)?;
+        let (unacknowledged, unread) = (
+            self.unacknowledged().ok()?,
+            self.queue_len(libc::FIONREAD).ok()?,
+        );
+        // An acknowledged SYN counts as a byte too.
+        let written = (info.bytes_acked + unacknowledged as u64).saturating_sub(1);
+        Some(written + info.bytes_received.saturating_sub(unread as u64))
+    }
+
     /// The answer to an `ioctl` that reports the length of a queue.
     pub(crate) fn queue_len(self, request: libc::c_ulong) -> io::Result<usize> {
         let mut len: c_int = 0;

@@ -22,6 +22,7 @@ use bindings::Attachment;
 use options::Settings;
 pub(crate) use options::{note_choice, supports};
 use senders::Senders;
+pub use transmit::note_reported_error;
 use transmit::{Addressing, Destination};
 
 use crate::admission::Admitted;
@@ -54,6 +55,7 @@ pub(crate) struct Datagrams {
     spares_shadow: bool,
     /// When a send next asks the shadow for an ICMP error.
     error_check: Instant,
+    reported_errors: u32,
     traffic: Traffic,
 }
 
@@ -80,6 +82,7 @@ impl Datagrams {
             streak: 0,
             spares_shadow: false,
             error_check: Instant::default(),
+            reported_errors: 0,
             traffic: Traffic::default(),
         };
         let plan = datagrams.plan(shadow, choices)?;

@@ -234,7 +234,9 @@ impl Datagrams {
             senders.candidates.clear();
         }
         if !senders.candidates.insert(flow) {
-            (0..self.attachments.len()).for_each(|position| self.take_flow(shadow, position, flow));
+            for position in 0..self.attachments.len() {
+                crate::call_stack::with_room(|| self.take_flow(shadow, position, flow));
+            }
         }
         Ok(())
     }

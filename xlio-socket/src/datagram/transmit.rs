@@ -1,18 +1,20 @@
 //! Sending datagrams through an engine when we know the way, and through the shadow when not.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
+use libc::{IPPROTO_IP, IPPROTO_IPV6};
 use rustix::io::Errno;
 use xlio_host::policy::{Direction, Release, Request};
 use xlio_host::{Shadow, canonical};
-use xlio_netstack::{Instant, UdpHeader, UdpStack};
+use xlio_netstack::{Instant, Readiness, UdpHeader, UdpStack};
 use xlio_ring::Transport;
 
 use super::ancillary::Asked;
 use super::{Datagrams, IDLE};
 use crate::admission::Admitted;
+use crate::call_stack::with_room;
 use crate::interface::Interface;
 use crate::network::{hop_limit, route_key};
 use crate::{Outgoing, Role, address, clock, kernel};
@@ -23,9 +25,20 @@ const MAX_DESTINATIONS: usize = 4096;
 const WARM_UP: u32 = 4;
 /// The kernel announces no change of a path's MTU, so routes are looked up again.
 const LIFETIME: Duration = Duration::from_secs(1);
-const UNRESOLVED_LIFETIME: Duration = Duration::from_millis(1);
+const SHORTEST_LIFETIME: Duration = Duration::from_millis(2);
 /// ICMP errors land in the shadow.
 const ERROR_CHECK: Duration = Duration::from_micros(100);
+
+/// What fits any path without fragments (RFC 1122 section 3.3.3), less the headers.
+const ALWAYS_FITS: usize = 548;
+
+/// Counts the waits that have reported an error on any descriptor.
+static REPORTED_ERRORS: AtomicU32 = AtomicU32::new(0);
+
+/// A wait is about to report `POLLERR`, so the next send on that socket must give the error.
+pub fn note_reported_error() {
+    REPORTED_ERRORS.fetch_add(1, Relaxed);
+}
 
 /// What a send says of its datagram's way.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,9 +58,17 @@ pub(super) struct Destination {
     carried: u32,
     /// Lookups in a row that found no way.
     failures: u32,
+    /// The largest datagram since the path's MTU last changed, and the lookups since that was sent.
+    largest: usize,
+    lookups: u32,
     expires: Instant,
     way: Option<Way>,
     pub(super) admitted: Option<Admitted>,
+}
+
+/// The time to the next lookup after `tries` of them.
+fn backoff(tries: u32) -> Duration {
+    (SHORTEST_LIFETIME * (1 << tries.min(10))).min(LIFETIME)
 }
 
 impl Destination {
@@ -69,19 +90,19 @@ impl Datagrams {
         message: &Outgoing<'_, '_>,
     ) -> Result<usize, Errno> {
         let now = clock::now();
-        if self.settings.hears_errors && now >= self.error_check {
-            self.error_check = clock::after(now, ERROR_CHECK);
-            if let Ok(code @ 1..) = shadow.int(SOL_SOCKET, libc::SO_ERROR) {
-                return Err(Errno::from_raw_os_error(code));
-            }
-        }
-        let addressed = self.address(message);
+        let len = message.data.iter().map(|slice| slice.len()).sum();
+        // The kernel knows whether a pending error or one of this call's own comes first.
+        let addressed = if self.has_error(shadow, now) {
+            None
+        } else {
+            self.address(message)
+        };
         if let Some((addressing, asked)) = &addressed
             && self
                 .bypass(shadow, message, addressing, asked, now)
                 .is_some()
         {
-            return Ok(message.data.iter().map(|slice| slice.len()).sum());
+            return Ok(len);
         }
         // On this host its error has come by the time that it returns.
         self.error_check = now;
@@ -90,6 +111,23 @@ impl Datagrams {
             destination.carried = destination.carried.saturating_add(1);
         }
         Ok(sent)
+    }
+
+    /// Whether an ICMP error is pending. It may be noticed late, unless a wait has reported it.
+    #[inline]
+    fn has_error(&mut self, shadow: Shadow<'_>, now: Instant) -> bool {
+        let reported = REPORTED_ERRORS.load(Relaxed);
+        if !self.settings.hears_errors || now < self.error_check && reported == self.reported_errors
+        {
+            return false;
+        }
+        (self.error_check, self.reported_errors) = (clock::after(now, ERROR_CHECK), reported);
+        let has_error = kernel::readiness(shadow.0).contains(Readiness::ERROR);
+        if has_error {
+            // It may have lowered a path's MTU.
+            self.destinations.values_mut().for_each(Destination::expire);
+        }
+        has_error
     }
 
     /// `None` leaves it to the kernel, which also has the right error for whatever is wrong.
@@ -136,6 +174,12 @@ impl Datagrams {
             self.forget_destinations();
         }
         let destination = self.destinations.entry(*addressing).or_default();
+        let len: usize = message.data.iter().map(|slice| slice.len()).sum();
+        if len > destination.largest.max(ALWAYS_FITS) && destination.way.is_some() {
+            // A router may refuse it, and those that follow are lost until we learn the new MTU.
+            (destination.largest, destination.lookups) = (len.next_multiple_of(8), 0);
+            destination.expires = destination.expires.min(clock::after(now, backoff(0)));
+        }
         let mut way = destination.way;
         if now >= destination.expires {
             // The kernel's firewall judges the first datagram, which also resolves the neighbour.
@@ -143,7 +187,7 @@ impl Datagrams {
                 return None;
             }
             let mut destination = std::mem::take(destination);
-            self.renew(shadow, addressing, &mut destination, now);
+            with_room(|| self.renew(shadow, addressing, &mut destination, now));
             way = destination.way;
             self.destinations.insert(*addressing, destination);
         }
@@ -182,13 +226,25 @@ impl Datagrams {
         if destination.admitted.is_none() {
             destination.admitted = request.and_then(|request| self.admit(shadow, request).ok());
         }
-        destination.way = destination.admitted.and(found).map(|(way, _)| way);
+        let mtu = |way: Option<Way>| way.map(|(.., header)| header.path.mtu);
+        let before = std::mem::replace(
+            &mut destination.way,
+            destination.admitted.and(found).map(|(way, _)| way),
+        );
+        if mtu(before) != mtu(destination.way) {
+            destination.largest = 0;
+        }
         let lifetime = if destination.way.is_some() {
             destination.failures = 0;
-            LIFETIME
+            destination.lookups = destination.lookups.saturating_add(1);
+            if destination.largest == 0 {
+                LIFETIME
+            } else {
+                backoff(destination.lookups)
+            }
         } else {
-            destination.failures = (destination.failures + 1).min(10);
-            (UNRESOLVED_LIFETIME * (2 << destination.failures)).min(LIFETIME)
+            destination.failures = destination.failures.saturating_add(1);
+            backoff(destination.failures)
         };
         destination.expires = clock::after(now, lifetime);
     }
@@ -283,6 +339,10 @@ impl Datagrams {
             .ok()?;
         header.dont_fragment = discovery >= libc::IP_PMTUDISC_DO
             || (remote.is_ipv6() && shadow.flag(level, libc::IPV6_DONTFRAG));
+        header.discovers_mtu = match discovery {
+            libc::IP_PMTUDISC_WANT => !hop.route.mtu_is_locked,
+            other => matches!(other, libc::IP_PMTUDISC_DO | libc::IP_PMTUDISC_PROBE),
+        };
         // With the source that routing chose, a second lookup may lack the device that led to it.
         if key.local != header.source && remote.ip().is_multicast() {
             key.interface = hop.link.index;

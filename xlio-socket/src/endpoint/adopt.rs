@@ -8,17 +8,23 @@ use xlio_host::{Shadow, canonical, filter};
 use xlio_local::Offer;
 use xlio_ring::Transport;
 
-use super::{Held, Locked, Path, Patience};
+use super::{Held, Locked, Path};
+use crate::call_stack::with_room;
 use crate::datagram::Datagrams;
 use crate::local::{self, LocalStream};
 use crate::stream::Stream;
-use crate::{Place, Reason, Role};
+use crate::{EventLoop, Place, Reason, Role};
 
 /// Most data calls between two tries.
 const MAX_BACKOFF: u32 = 2048;
 const PATIENT_TRIES: u32 = 4;
 const YIELDING_CALLS: u32 = 64;
 const UNSETTLED: Reason = Reason::passing("it has unacknowledged data");
+const IO_URING: Reason =
+    Reason::lasting("the process uses io_uring, where we cannot see its socket calls");
+const UNSEEN_EPOLL: Reason =
+    Reason::passing("the program may wait for it with inline system calls");
+const UNSEEN_BYTES: Reason = Reason::lasting("the program also uses it without the C library");
 
 impl Locked<'_> {
     /// Readies it for use: recalls it from the parent process, or adopts it if that is due.
@@ -43,7 +49,7 @@ impl Locked<'_> {
             held.countdown == 0
         };
         if due && matches!(held.path, Path::Kernel(_)) {
-            held.try_adopt();
+            with_room(|| held.try_adopt());
         }
     }
 }
@@ -63,6 +69,9 @@ impl Held<'_> {
             return;
         }
         self.endpoint.runtime.open_board();
+        if self.has_unseen_bytes() {
+            return self.stay(UNSEEN_BYTES);
+        }
         self.yielding = 0;
         let mut offer = std::mem::take(&mut self.offer);
         let adopted = self.adopt(&mut offer);
@@ -100,14 +109,27 @@ impl Held<'_> {
         }
     }
 
+    /// Whether the kernel has moved more bytes than the calls that we saw asked it to.
+    ///
+    /// Our count is complete only until the first try at adoption, and only in a sole holder.
+    fn has_unseen_bytes(&mut self) -> bool {
+        let endpoint = self.endpoint;
+        !std::mem::replace(&mut self.was_tried, true)
+            && endpoint.transport == Transport::Tcp
+            && self.holders.is_none()
+            && endpoint.in_kernel.load(SeqCst) == 0
+            && (self.shadow().and_then(Shadow::transferred))
+                .is_some_and(|bytes| bytes > endpoint.kernel_bytes.load(SeqCst))
+    }
+
     fn adopt(&mut self, offer: &mut Offer) -> Result<Path, Reason> {
         let (endpoint, runtime, tries) = (self.endpoint, self.endpoint.runtime, self.backoff);
         let (shadow, _, choices) = self.split().ok_or(Reason::lasting("it is closed"))?;
         let nonblocking = check_plain(shadow, endpoint.transport)?;
-        if nonblocking && !choices.polled && runtime.frontend.has_unseen_event_loop() {
-            return Err(Reason::passing(
-                "the program may wait for it with inline system calls or io_uring",
-            ));
+        match runtime.frontend.unseen_event_loop() {
+            Some(EventLoop::IoUring) => return Err(IO_URING),
+            Some(EventLoop::Epoll) if nonblocking && !choices.polled => return Err(UNSEEN_EPOLL),
+            _ => {}
         }
         let commit = |wire: bool| {
             if wire {
@@ -173,7 +195,7 @@ impl Held<'_> {
                 || commit(true),
             )?)),
         };
-        self.patience = Patience::read(shadow);
+        self.read_patience();
         Ok(path)
     }
 

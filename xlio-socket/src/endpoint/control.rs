@@ -12,9 +12,10 @@ use xlio_host::Shadow;
 use xlio_ring::Transport;
 
 use super::{Held, Locked, Path};
+use crate::call_stack::with_room;
 use crate::extensions::{self, Extension};
 use crate::workers::Claim;
-use crate::{Congestion, Queue, Reason, Runtime, Socket, Stop, datagram, stream};
+use crate::{Congestion, Queue, Reason, Runtime, Socket, Stop, address, datagram, stream};
 
 /// What the program has asked for that cannot be read back from the shadow.
 #[derive(Clone, Default)]
@@ -23,6 +24,9 @@ pub(crate) struct Choices {
     pub(crate) unsupported: bool,
     /// The program has waited for it through us.
     pub(crate) polled: bool,
+    /// A negative `SO_SNDTIMEO` or `SO_RCVTIMEO` means not to wait, yet reads back as no limit.
+    pub(super) never_waits_to_send: bool,
+    pub(super) never_waits_to_receive: bool,
     /// `TCP_CONGESTION`, and whether we have that one. Otherwise the kernel's default gives way to ours.
     pub(crate) congestion: Option<Option<Congestion>>,
     pub(crate) vlan: Option<u16>,
@@ -69,6 +73,16 @@ impl Patience {
 }
 
 impl Held<'_> {
+    pub(super) fn read_patience(&mut self) {
+        self.patience = self.shadow().map(Patience::read).unwrap_or_default();
+        if self.choices.never_waits_to_send {
+            self.patience.send = Some(Duration::ZERO);
+        }
+        if self.choices.never_waits_to_receive {
+            self.patience.recv = Some(Duration::ZERO);
+        }
+    }
+
     pub(super) fn apply_defaults(&mut self) {
         if self.endpoint.runtime.options.nodelay && self.endpoint.transport == Transport::Tcp {
             self.shadow()
@@ -92,7 +106,7 @@ impl Held<'_> {
                     stream.follow_option(shadow, choices, level, name)
                 }),
             Some((shadow, Path::Datagrams(datagrams), choices)) => {
-                datagrams.follow(endpoint, shadow, choices)
+                with_room(|| datagrams.follow(endpoint, shadow, choices))
             }
             Some((shadow, Path::Local(stream), _)) => option.map_or(Ok(()), |(level, name)| {
                 stream.follow_option(shadow, level, name)
@@ -100,7 +114,7 @@ impl Held<'_> {
             _ => return,
         };
         if option.is_some_and(|(level, _)| level == SOL_SOCKET) {
-            self.patience = self.shadow().map(Patience::read).unwrap_or_default();
+            self.read_patience();
         }
         if let Err(reason) = followed {
             let can_wait = matches!(&self.path, Path::Stream(stream) if stream.is_blocked());
@@ -135,6 +149,12 @@ impl Locked<'_> {
         result.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::INVAL))?;
         if (level, name) == (IPPROTO_TCP, libc::TCP_CONGESTION) {
             held.choices.congestion = Some(extensions::congestion(value));
+        }
+        let is_negative = address::field(value, 0).is_some_and(|it| i64::from_ne_bytes(it) < 0);
+        match (level, name) {
+            (SOL_SOCKET, libc::SO_SNDTIMEO) => held.choices.never_waits_to_send = is_negative,
+            (SOL_SOCKET, libc::SO_RCVTIMEO) => held.choices.never_waits_to_receive = is_negative,
+            _ => {}
         }
         datagram::note_choice(&mut held.choices, level, name, value);
         if supported {

@@ -7,6 +7,7 @@ use xlio_host::policy::{Cause, Review};
 use xlio_netstack::Readiness;
 
 use super::{Endpoint, Held, Locked, Path};
+use crate::call_stack::with_room;
 use crate::{Reason, local};
 
 pub(super) const URGENT: Reason = Reason::lasting("its peer sent urgent data");
@@ -21,6 +22,10 @@ impl Locked<'_> {
 
 impl Held<'_> {
     pub(super) fn hand_back(&mut self, reason: Reason, must: bool) {
+        with_room(|| self.move_to_kernel(reason, must));
+    }
+
+    fn move_to_kernel(&mut self, reason: Reason, must: bool) {
         let was_ours = self.path.is_ours();
         let (mut reason, record) = (reason, self.final_record());
         match self.split() {

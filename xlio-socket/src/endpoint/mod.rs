@@ -13,7 +13,7 @@ mod transfer;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::atomic::{
-    AtomicBool, AtomicU32,
+    AtomicBool, AtomicU32, AtomicU64,
     Ordering::{Acquire, Relaxed},
 };
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -41,6 +41,8 @@ pub struct Endpoint {
     pub(crate) watchers: Watchers,
     /// Calls that the kernel is serving. It would not notice if we took the socket from under them.
     in_kernel: AtomicU32,
+    /// What those calls have sent and received.
+    kernel_bytes: AtomicU64,
     pinned: AtomicBool,
     closed: AtomicBool,
 }
@@ -54,6 +56,8 @@ struct State {
     /// Data calls left before the next try at adoption, and how many to leave after a failure.
     countdown: u32,
     backoff: u32,
+    /// Whether there has been a try.
+    was_tried: bool,
     /// Calls that are blocked in user space. As in Linux, they outlive `close`.
     blocked: u32,
     /// Data calls left that wait in user space while it is on the kernel, to open a gap for adoption.
@@ -193,6 +197,7 @@ impl Endpoint {
             path: Path::Kernel(Reason::YOUNG),
             countdown: runtime.options.adopt_after,
             backoff: 0,
+            was_tried: false,
             blocked: 0,
             yielding: 0,
             offer: Offer::default(),
@@ -207,6 +212,7 @@ impl Endpoint {
             state: Mutex::new(state),
             watchers: Watchers::default(),
             in_kernel: AtomicU32::new(0),
+            kernel_bytes: AtomicU64::new(0),
             pinned: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         })

@@ -44,6 +44,13 @@ impl KernelCall {
         endpoint.in_kernel.fetch_add(1, SeqCst);
         Self(endpoint.clone())
     }
+
+    /// Takes note of what the call returned: a count of bytes, or -1.
+    #[inline]
+    pub fn counted(&self, result: isize) -> isize {
+        self.0.kernel_bytes.fetch_add(result.max(0) as u64, SeqCst);
+        result
+    }
 }
 
 impl Drop for KernelCall {
@@ -233,7 +240,7 @@ impl Endpoint {
         locked.begin_data_call();
         let yields = locked.held.yielding > 0 && flags & MSG_PEEK == 0;
         if yields {
-            locked.held.patience = locked.held.shadow().map(Patience::read).unwrap_or_default();
+            locked.held.read_patience();
         }
         let patience = locked.held.patience;
         let blocks = !patience.nonblocking && flags & (MSG_DONTWAIT | libc::MSG_ERRQUEUE) == 0;

@@ -84,7 +84,7 @@ impl Fork {
         runtime
             .interfaces
             .iter()
-            .for_each(|interface| interface.disown());
+            .for_each(|interface| crate::call_stack::with_room(|| interface.disown()));
         runtime.same_host.disown();
         runtime.monitor.disown();
         *lock(&runtime.network) = None;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use xlio_host::{Agent, Reservations};
 
 use super::Runtime;
+use crate::call_stack::with_room;
 use crate::{Caller, Reason, lock};
 
 /// Keeps every socket on the kernel until it is dropped.
@@ -43,7 +44,7 @@ impl Runtime {
         self.stop_housekeeping(caller);
         self.interfaces
             .iter()
-            .for_each(|interface| interface.close_if_unused());
+            .for_each(|interface| with_room(|| interface.close_if_unused()));
         self.same_host.lock().hub.prune();
         lock(&self.agent).close_admission();
         *lock(&self.network) = None;
@@ -65,12 +66,12 @@ impl Runtime {
         if self.interfaces.is_empty() || !Agent::is_privileged() {
             return None;
         }
-        self.start_keeper();
+        with_room(|| self.start_keeper());
         // The keeper will have what the process has now.
         self.limits();
         let kept = lock(&self.agent).has_keeper();
         for interface in self.interfaces.iter().filter(|_| kept) {
-            interface.prepare_to_drop_privileges(self);
+            with_room(|| interface.prepare_to_drop_privileges(self));
         }
         (!kept).then(|| {
             self.stand_down(
@@ -82,7 +83,7 @@ impl Runtime {
 
     /// Call before the process changes its root directory.
     pub fn before_chroot(&self, _caller: &Caller) {
-        self.start_keeper();
+        with_room(|| self.start_keeper());
     }
 
     /// Frees a number that [`Frontend::reserve`](crate::Frontend::reserve) reported, for the program's use.
@@ -99,7 +100,7 @@ impl Runtime {
             ));
             self.interfaces
                 .iter()
-                .for_each(|interface| interface.close_spare());
+                .for_each(|interface| with_room(|| interface.close_spare()));
         }
     }
 }

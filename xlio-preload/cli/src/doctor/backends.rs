@@ -8,6 +8,8 @@ use rustix::thread::{CapabilitySet, capabilities};
 use xlio_verbs::Device;
 use xlio_verbs::topology::Topology;
 
+use xlio_host::seccomp;
+
 use super::links::Link;
 
 /// What `xdp` locks for up to four queues, without zero-copy.
@@ -48,6 +50,8 @@ pub struct Machine {
     version: (u32, u32),
     capabilities: CapabilitySet,
     in_user_namespace: bool,
+    /// A call for which a seccomp filter would kill a program that is started from here.
+    fatal_call: Option<seccomp::Call>,
 }
 
 /// Something that stands in a back end's way.
@@ -96,6 +100,7 @@ impl Machine {
             capabilities: capabilities(None)?.effective,
             in_user_namespace: users
                 .is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"])),
+            fatal_call: seccomp::fatal_call(),
             release,
         })
     }
@@ -116,6 +121,18 @@ impl Machine {
     fn any(&self, backend: &'static str) -> Verdict {
         let mut verdict = Verdict::new(backend);
         verdict.need(self.version >= (5, 14), "Linux is older than 5.14", None);
+        if let Some(call) = self
+            .fatal_call
+            .filter(|call| backend != "local" || !call.is_only_for_rings())
+        {
+            let name = call.name();
+            let missing = format!("a seccomp filter kills a process for calling {name}");
+            verdict.need(
+                false,
+                &missing,
+                Some(format!("add SystemCallFilter={name} to its systemd unit")),
+            );
+        }
         verdict
     }
 

@@ -18,6 +18,7 @@ const RTA_UID: u16 = 25;
 const RTA_IP_PROTO: u16 = 27;
 const RTA_SPORT: u16 = 28;
 const RTA_DPORT: u16 = 29;
+const RTAX_LOCK: u16 = 1;
 const RTAX_MTU: u16 = 2;
 const RTAX_HOPLIMIT: u16 = 10;
 
@@ -102,6 +103,8 @@ pub struct Route {
     pub next_hop: IpAddr,
     /// The route's own MTU, or one learned from the path.
     pub mtu: Option<u32>,
+    /// Whether path MTU discovery is off for it.
+    pub mtu_is_locked: bool,
     /// The route's own hop limit.
     pub hop_limit: Option<u8>,
     /// Whether the destination is a broadcast address.
@@ -217,6 +220,7 @@ fn parse_route(body: &[u8], local: IpAddr, remote: IpAddr) -> Option<Route> {
         },
         next_hop: gateway.and_then(ip).unwrap_or(remote),
         mtu: metric(RTAX_MTU),
+        mtu_is_locked: metric(RTAX_LOCK).is_some_and(|locks| locks & 1 << RTAX_MTU != 0),
         hop_limit: metric(RTAX_HOPLIMIT).and_then(|limit| limit.try_into().ok()),
         broadcast: header.kind == libc::RTN_BROADCAST,
         local: header.kind == libc::RTN_LOCAL,

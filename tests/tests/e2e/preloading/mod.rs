@@ -1,0 +1,156 @@
+//! Preloading kills no program, whatever else is in its process, and misses none of glibc's names.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+use xlio_tests::{Family, Network, Path, library};
+
+use crate::ultra::c_program;
+use crate::{PORT, counted, probe, start_echo};
+
+/// Makes 1,000 exchanges with `sys.argv[1]`, waiting and sending in several ways. `sys.argv[2]` runs first.
+const CLIENT: &str = "
+import ctypes, fcntl, os, select, signal, socket, sys, termios
+exec(sys.argv[2])
+s = socket.create_connection((sys.argv[1], 5201))
+signal.signal(signal.SIGUSR1, lambda *_: None)
+signal.raise_signal(signal.SIGUSR1)
+waits = [select.poll(), select.epoll()]
+for wait in waits: wait.register(s, select.POLLIN)
+for i in range(1000):
+    s.sendmsg([b'%8d' % i])
+    assert waits[i % 2].poll() and select.select([s], [], [])[0]
+    assert fcntl.ioctl(s, termios.FIONREAD, bytes(4)) == (8).to_bytes(4, sys.byteorder)
+    os.close(os.dup(s.fileno()))
+    assert s.recv(8) == b'%8d' % i
+";
+
+/// Runs the client after the words of `launcher`. Gives its log, and whether it bypassed the kernel.
+fn client(net: &Network, launcher: &[&str], prelude: &str) -> Result<(String, bool)> {
+    let address = net.server.address(Family::V4, PORT);
+    let _server = start_echo(probe(&net.server, format!("echo {address}")))?;
+    let python = (net.client.command("env").args(launcher))
+        .args([
+            "python3",
+            "-S",
+            "-c",
+            CLIENT,
+            &address.ip().to_string(),
+            prelude,
+        ])
+        .path(Path::Packet);
+    let (output, sent) = counted(&net.client, python)?;
+    Ok((output.stderr, sent.bypassed()))
+}
+
+#[test]
+fn every_public_name_of_a_replaced_function_is_replaced() -> Result<()> {
+    let net = Network::new()?;
+    let symbols = |file: &str| {
+        net.client
+            .command("nm")
+            .words("-D --defined-only")
+            .arg(file)
+            .run()
+    };
+    let maps = std::fs::read_to_string("/proc/self/maps")?;
+    let libc = (maps
+        .split_whitespace()
+        .find(|word| word.ends_with("/libc.so.6")))
+    .context("no glibc")?;
+    let (ours, theirs) = (
+        symbols(&library()?.to_string_lossy())?.stdout,
+        symbols(libc)?.stdout,
+    );
+    let ours: BTreeSet<_> = ours
+        .lines()
+        .filter_map(|line| line.split(' ').nth(2))
+        .collect();
+    let mut by_address = BTreeMap::<_, Vec<_>>::new();
+    for line in theirs
+        .lines()
+        .filter(|line| !line.ends_with("GLIBC_PRIVATE"))
+    {
+        if let [address, _, name, ..] = line.split([' ', '@']).collect::<Vec<_>>()[..] {
+            by_address.entry(address).or_default().push(name);
+        }
+    }
+    by_address.retain(|_, names| names.iter().any(|name| ours.contains(name)));
+    assert!(by_address.len() > 100);
+    let missed: Vec<_> = by_address
+        .values()
+        .flatten()
+        .filter(|name| !ours.contains(*name))
+        .collect();
+    assert!(missed.is_empty(), "{missed:?}");
+    Ok(())
+}
+
+#[test]
+fn a_second_preloaded_library_costs_no_acceleration() -> Result<()> {
+    let net = Network::new()?;
+    let second = c_program(
+        &net.client,
+        "tests/tests/e2e/preloading/second.c",
+        "-shared -fPIC",
+    )?;
+    let both = format!("LD_PRELOAD={} {}", library()?.display(), second.display());
+    assert_eq!(client(&net, &[&both], "")?, (String::new(), true));
+    Ok(())
+}
+
+#[test]
+fn an_inherited_seccomp_filter_kills_nothing() -> Result<()> {
+    for (number, name) in [
+        (libc::SYS_bpf, Some("bpf")),
+        (libc::SYS_memfd_create, Some("memfd_create")),
+        (libc::SYS_reboot, None),
+    ] {
+        let net = Network::new()?;
+        let filter = c_program(&net.client, "tests/tests/e2e/preloading/filter.c", "")?;
+        let launcher = [&*filter.to_string_lossy(), &number.to_string()].map(str::to_owned);
+        let (log, bypassed) = client(&net, &[&launcher[0], &launcher[1]], "")?;
+        assert_eq!(bypassed, name.is_none(), "{log}");
+        assert!(
+            name.is_none_or(|name| log.contains(&format!("for calling {name}"))),
+            "{log}"
+        );
+    }
+    Ok(())
+}
+
+/// Defines `syscall`, which is found by version so that the library does not see its calls.
+const UNSEEN: &str = "
+libc = ctypes.CDLL('libc.so.6')
+libc.dlvsym.restype = ctypes.c_void_p
+found = [libc.dlvsym(ctypes.c_void_p(libc._handle), b'syscall', it) for it in (b'GLIBC_2.2.5', b'GLIBC_2.17')]
+syscall = ctypes.CFUNCTYPE(*[ctypes.c_long] * 3, ctypes.c_void_p, ctypes.c_long)(found[0] or found[1])
+";
+
+#[test]
+fn sockets_that_may_be_used_past_the_c_library_stay_on_the_kernel() -> Result<()> {
+    let [setup, read, write] = [libc::SYS_io_uring_setup, libc::SYS_read, libc::SYS_write];
+    for (prelude, reason) in [
+        (
+            format!("assert syscall({setup}, 8, bytes(bytearray(120)), 0) >= 0"),
+            "uses io_uring",
+        ),
+        (
+            format!(
+                "socket.socket.sendmsg = lambda s, it: (s.send(it[0][:4], socket.MSG_MORE), syscall({write}, s.fileno(), it[0][4:], 4))"
+            ),
+            "without the C library",
+        ),
+        (
+            format!(
+                "socket.socket.recv = lambda s, n: (it := bytes(bytearray(n)))[:syscall({read}, s.fileno(), it, n)]"
+            ),
+            "without the C library",
+        ),
+    ] {
+        let settings = ["XLIO_TRACELEVEL=details", "XLIO_ADOPT_AFTER="];
+        let (log, bypassed) = client(&Network::new()?, &settings, &[UNSEEN, &prelude].concat())?;
+        assert!(!bypassed && log.contains(reason), "{log}");
+    }
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! POSIX and Linux asynchronous I/O, whose transfers we cannot see.
+
+use std::ffi::{c_int, c_long, c_void};
+
+use libc::aiocb;
+use xlio_socket::Reason;
+
+use super::{array, surrender};
+use crate::real::{self, cells};
+
+const ASYNCHRONOUS: Reason = Reason::lasting("it is used with asynchronous I/O");
+
+macro_rules! requests {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(request: *const aiocb) -> c_int {
+            surrender((*request).aio_fildes, ASYNCHRONOUS);
+            cells::$name.call([request as usize, 0, 0, 0, 0])
+        }
+    )*};
+}
+
+requests!(aio_read aio_read64 aio_write aio_write64);
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn lio_listio(
+    mode: c_int,
+    list: *const *const aiocb,
+    count: c_int,
+    event: *mut c_void,
+) -> c_int {
+    array(list, count.max(0) as usize)
+        .iter()
+        .filter_map(|request| request.as_ref())
+        .for_each(|request| surrender(request.aio_fildes, ASYNCHRONOUS));
+    real::lio_listio(mode, list, count, event)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn lio_listio64(
+    mode: c_int,
+    list: *const *const aiocb,
+    count: c_int,
+    event: *mut c_void,
+) -> c_int {
+    lio_listio(mode, list, count, event)
+}
+
+/// Call before `io_submit`.
+pub(super) unsafe fn submitting(list: *const *const libc::iocb, count: c_long) {
+    array(list, count.max(0) as usize)
+        .iter()
+        .filter_map(|request| request.as_ref())
+        .for_each(|request| surrender(request.aio_fildes as c_int, ASYNCHRONOUS));
+}

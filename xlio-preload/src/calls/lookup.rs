@@ -1,0 +1,76 @@
+//! `dlsym` on the C library's own handle, as .NET, Julia and Python's ctypes use it.
+//!
+//! That would give the C library's functions, which know nothing of an adopted socket. We answer
+//! with ours.
+
+use std::ffi::{c_char, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use super::privileges;
+use crate::arch::after_hook;
+use crate::elf;
+
+/// The handles of this library and of the C library.
+static HANDLES: OnceLock<[usize; 2]> = OnceLock::new();
+
+/// From now on, lookups in other handles can give our functions.
+pub(crate) fn start() {
+    // SAFETY: the names are C strings, and nothing is loaded.
+    let handles = [c"libxlio.so.3", c"libc.so.6"].map(|name| unsafe {
+        libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) as usize
+    });
+    if !handles.contains(&0) {
+        let _ = HANDLES.set(handles);
+    }
+}
+
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dlsym() {
+    after_hook!(choose)
+}
+
+/// The two pseudo-handles depend on who calls, so for them we jump on and leave no frame of ours.
+extern "C" fn choose(handle: *mut c_void) -> *mut c_void {
+    if [libc::RTLD_NEXT, libc::RTLD_DEFAULT].contains(&handle) || HANDLES.get().is_none() {
+        real_dlsym()
+    } else {
+        in_library as *mut c_void
+    }
+}
+
+fn real_dlsym() -> *mut c_void {
+    static ADDRESS: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+    if ADDRESS.load(Relaxed).is_null() {
+        // SAFETY: the C library and what precedes it are never unloaded.
+        let address = unsafe { elf::next_definition(c"dlsym") };
+        ADDRESS.store(address.unwrap_or_default(), Relaxed);
+    }
+    ADDRESS.load(Relaxed)
+}
+
+unsafe extern "C" fn in_library(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+    let find = |handle| std::mem::transmute::<*mut c_void, Dlsym>(real_dlsym())(handle, name);
+    let found = find(handle);
+    let (false, Some(&[own, c_library])) = (found.is_null(), HANDLES.get()) else {
+        return found;
+    };
+    // A search of our handle goes on into the C library, so it differs only for a name that we define.
+    let [ours, original] = [own, c_library].map(|handle| find(handle as *mut c_void));
+    let is_replaced = found == original && ours != original;
+    let is_next = is_replaced && find(libc::RTLD_NEXT) == original;
+    // The caller's lookup succeeded, whatever became of ours.
+    libc::dlerror();
+    if is_next {
+        return ours;
+    }
+    if is_replaced {
+        // The caller may be the library between us and the C library, which must not get us again.
+        privileges::give_up(
+            "the process looks up the C library's calls past a second preloaded library",
+        );
+    }
+    found
+}

@@ -1,0 +1,115 @@
+//! Finds a function in the loaded objects' own symbol tables (elf(5)).
+//!
+//! We replace `dlsym`, so we cannot ask it for itself. Nor can we ask `dlvsym`, which another
+//! preloaded library may replace and implement with `dlsym`.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use libc::Elf64_Sym;
+
+const DT_STRTAB: i64 = 5;
+const DT_SYMTAB: i64 = 6;
+const DT_GNU_HASH: i64 = 0x6fff_fef5;
+
+/// `Elf64_Dyn`.
+#[repr(C)]
+struct Dynamic {
+    tag: i64,
+    value: usize,
+}
+
+/// The public part of `struct link_map`.
+#[repr(C)]
+struct Object {
+    base: usize,
+    name: *const c_char,
+    dynamic: *const Dynamic,
+    next: *const Object,
+}
+
+/// The start of `struct r_debug`.
+#[repr(C)]
+struct Debug {
+    version: i32,
+    first: *const Object,
+}
+
+unsafe extern "C" {
+    static _r_debug: Debug;
+    /// This library's own dynamic section.
+    static _DYNAMIC: Dynamic;
+}
+
+/// The first definition after ours. If this library was loaded by `dlopen`, that may come before it.
+///
+/// # Safety
+/// No object up to that one is being unloaded.
+pub(crate) unsafe fn next_definition(name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: the dynamic linker keeps the list, and the objects' tables, valid while they are loaded.
+    unsafe {
+        let all = || std::iter::successors(_r_debug.first.as_ref(), |object| object.next.as_ref());
+        let is_another = |object: &&Object| object.dynamic != &raw const _DYNAMIC;
+        let earlier = all()
+            .take_while(is_another)
+            .filter_map(|object| object.find(name));
+        let mut later = all().skip_while(is_another).skip(1);
+        // Under `dlopen` the objects after ours come and go, so only one that was preloaded looks there.
+        let is_c_library = |object: &Object| object.find(c"gnu_get_libc_version").is_some();
+        if all().take_while(is_another).any(is_c_library) {
+            earlier.last()
+        } else {
+            later.find_map(|object| object.find(name))
+        }
+    }
+}
+
+impl Object {
+    unsafe fn table<T>(&self, tag: i64) -> Option<*const T> {
+        // SAFETY: a dynamic section ends with a tag of 0.
+        let entries = (0..).map(|index| unsafe { &*self.dynamic.add(index) });
+        let address = entries
+            .take_while(|entry| entry.tag != 0)
+            .find(|entry| entry.tag == tag)?
+            .value;
+        // The linker leaves a read-only section, such as the vDSO's, unrelocated.
+        Some(
+            (if address < self.base {
+                self.base + address
+            } else {
+                address
+            }) as *const T,
+        )
+    }
+
+    /// The GNU hash table has a header of four words, a Bloom filter, buckets and chains.
+    unsafe fn find(&self, name: &CStr) -> Option<*mut c_void> {
+        let hash = (name.to_bytes().iter()).fold(5381u32, |hash, &byte| {
+            hash.wrapping_mul(33).wrapping_add(byte.into())
+        });
+        // SAFETY: every index comes from the object's own tables, which the dynamic linker trusts too.
+        unsafe {
+            let (strings, symbols) = (
+                self.table::<c_char>(DT_STRTAB)?,
+                self.table::<Elf64_Sym>(DT_SYMTAB)?,
+            );
+            let header = self.table::<u32>(DT_GNU_HASH)?;
+            let [bucket_count, first_hashed, filter_words] =
+                header.cast::<[u32; 3]>().read().map(|it| it as usize);
+            let buckets = header.add(4 + 2 * filter_words);
+            let mut index = *buckets.add((hash as usize).checked_rem(bucket_count)?) as usize;
+            loop {
+                let link = *buckets.add(bucket_count + index.checked_sub(first_hashed)?);
+                let symbol = &*symbols.add(index);
+                if symbol.st_shndx != 0
+                    && CStr::from_ptr(strings.add(symbol.st_name as usize)) == name
+                {
+                    return Some((self.base + symbol.st_value as usize) as *mut c_void);
+                }
+                if link & 1 != 0 {
+                    return None;
+                }
+                index += 1;
+            }
+        }
+    }
+}

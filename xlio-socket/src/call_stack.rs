@@ -1,0 +1,73 @@
+//! A stack of our own for the deep calls: adoption, hand-back and the host's policy.
+//!
+//! They run on the program's threads, which may have only 16 KiB, as may its coroutines.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicPtr, Ordering::AcqRel};
+
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+
+/// Only the pages that are touched take memory.
+const LEN: usize = 512 << 10;
+/// The lowest bytes, which fault. As large as any architecture's page.
+const GUARD: usize = 64 << 10;
+
+/// The last stack that was used, since mapping one costs more than a hand-back.
+static SPARE: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+
+thread_local! {
+    static IS_SWITCHED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A mapping of `LEN` bytes that nothing else uses.
+struct CallStack(*mut c_void);
+
+impl CallStack {
+    fn take() -> Option<Self> {
+        let spare = SPARE.swap(std::ptr::null_mut(), AcqRel);
+        if !spare.is_null() {
+            return Some(Self(spare));
+        }
+        let (access, flags) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE | MapFlags::STACK,
+        );
+        // SAFETY: a new mapping replaces nothing, and the guard is part of it.
+        unsafe {
+            let start = mmap_anonymous(std::ptr::null_mut(), LEN, access, flags).ok()?;
+            let _ = mprotect(start, GUARD, MprotectFlags::empty());
+            Some(Self(start))
+        }
+    }
+}
+
+impl Drop for CallStack {
+    fn drop(&mut self) {
+        let displaced = SPARE.swap(self.0, AcqRel);
+        if !displaced.is_null() {
+            // SAFETY: the swap made that stack ours, and nothing runs on it.
+            let _ = unsafe { munmap(displaced, LEN) };
+        }
+    }
+}
+
+/// Runs `task` with plenty of stack, unless memory has run out. A panic in it aborts.
+#[inline(never)]
+pub(crate) fn with_room<T>(task: impl FnOnce() -> T) -> T {
+    /// Keeps the task's frame out of its caller's, which is on the small stack.
+    #[inline(never)]
+    fn call<T>(task: impl FnOnce() -> T) -> T {
+        task()
+    }
+
+    let Some(stack) = (!IS_SWITCHED.get()).then(CallStack::take).flatten() else {
+        return call(task);
+    };
+    IS_SWITCHED.set(true);
+    // SAFETY: the mapping is aligned and ours alone until the task returns. No unwinding leaves it, since
+    // `psm` calls it through `extern "C"`.
+    let result = unsafe { psm::on_stack(stack.0.cast(), LEN, || call(task)) };
+    IS_SWITCHED.set(false);
+    result
+}
