@@ -14,6 +14,8 @@ use crate::wire::{BUFFERED, CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HEADER, He
 
 /// How many frames go to the link in one call.
 const FRAMES_AT_ONCE: usize = 32;
+/// Below this size a copy costs less than the extra system calls.
+const MIN_IN_PLACE: usize = 256 << 10;
 /// How many bytes one link may send before the others get their turn.
 const BUDGET: usize = 4 << 20;
 
@@ -200,6 +202,22 @@ impl Connection {
             .push_back(Outgoing::new(header, Body::Operation { id, offset, len }));
     }
 
+    /// A write ends only when the peer has its bytes, so a large one need not be copied. Only our
+    /// own mappings go that way: after a failure the link might still send what the memory then holds.
+    fn goes_in_place(&self, frame: &Outgoing) -> bool {
+        let Body::Operation {
+            id,
+            len: MIN_IN_PLACE..,
+            ..
+        } = frame.body
+        else {
+            return false;
+        };
+        let request = &self.operations[id].request;
+        matches!(request.action, Action::Write(_))
+            && (request.buffer.memory()).is_some_and(|memory| memory.mapping.is_some())
+    }
+
     /// Offers the link some frames, and says how many bytes it took.
     pub fn flush(&mut self, context: &mut Context<'_>) -> usize {
         static ZEROS: [u8; 4096] = [0; 4096];
@@ -208,7 +226,7 @@ impl Connection {
             return 0;
         }
         let mut parts = [IoSlice::new(&[]); 2 * FRAMES_AT_ONCE];
-        let mut count = 0;
+        let (mut count, mut in_place) = (0, None);
         for frame in self.outgoing.iter().take(FRAMES_AT_ONCE) {
             let skip = frame.sent.saturating_sub(HEADER);
             let left = frame.len() - HEADER - skip;
@@ -222,13 +240,22 @@ impl Connection {
             };
             let body = &run[..left.min(run.len())];
             parts[count] = IoSlice::new(&frame.header.as_bytes()[frame.sent - skip..]);
+            if self.goes_in_place(frame) {
+                in_place = (frame.sent >= HEADER).then_some(body);
+                count += 1;
+                break;
+            }
             parts[count + 1] = IoSlice::new(body);
             count += 2;
             if body.len() < left {
                 break;
             }
         }
-        let sent = self.link.send(&parts[..count]).unwrap_or_else(|error| {
+        let sent = match in_place {
+            Some(body) => self.link.send_in_place(body),
+            None => self.link.send(&parts[..count]),
+        };
+        let sent = sent.unwrap_or_else(|error| {
             tracing::debug!(peer = ?self.address, %error, "cannot send");
             self.send_failed = true;
             0

@@ -66,6 +66,12 @@ pub trait Link: Send {
     /// Takes as many bytes as fit now, perhaps none.
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
 
+    /// The same for bytes that the link may go on reading until the peer has answered for them.
+    /// Once begun, they are all sent this way.
+    fn send_in_place(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.send(&[IoSlice::new(bytes)])
+    }
+
     /// Gives the bytes that are there now, perhaps none. The end of the stream is an error.
     fn receive(&mut self, into: &mut [u8]) -> io::Result<usize>;
 

@@ -3,12 +3,13 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
 
+use super::splice::Splicer;
 use crate::address::Address;
 use crate::interface::scoped;
 use crate::options::Options;
@@ -127,6 +128,8 @@ struct Stream {
     staged: Range<usize>,
     /// The last read emptied the socket, so the next would be wasted.
     drained: bool,
+    /// Made at the first large write.
+    splicer: Option<Option<Splicer>>,
 }
 
 impl Stream {
@@ -141,6 +144,7 @@ impl Stream {
             stage,
             staged: 0..0,
             drained: false,
+            splicer: None,
         })
     }
 }
@@ -170,6 +174,13 @@ impl Link for Stream {
         match result {
             Err(Errno::AGAIN | Errno::INTR) => Ok(0),
             result => Ok(result?),
+        }
+    }
+
+    fn send_in_place(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self.splicer.get_or_insert_with(Splicer::new) {
+            Some(splicer) => splicer.send(self.socket.as_fd(), bytes),
+            None => self.send(&[IoSlice::new(bytes)]),
         }
     }
 

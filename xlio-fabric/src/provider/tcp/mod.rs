@@ -2,6 +2,7 @@
 
 mod accelerated;
 mod kernel;
+mod splice;
 
 use std::net::{IpAddr, SocketAddr};
 
