@@ -9,7 +9,7 @@ use std::{io, mem, ptr, slice};
 use crate::*;
 
 struct Library {
-    version: u32,
+    release: u32,
     getinfo: unsafe extern "C" fn(
         u32,
         *const c_char,
@@ -56,7 +56,7 @@ fn library() -> io::Result<&'static Library> {
         let symbol = |name: &CStr| ptr::NonNull::new(libc::dlsym(handle.as_ptr(), name.as_ptr()));
         let theirs: unsafe extern "C" fn() -> u32 = mem::transmute(symbol(c"fi_version")?);
         Some(Library {
-            version: theirs().min(version(1, 17)),
+            release: theirs(),
             getinfo: mem::transmute(symbol(c"fi_getinfo")?),
             dupinfo: mem::transmute(symbol(c"fi_dupinfo")?),
             freeinfo: mem::transmute(symbol(c"fi_freeinfo")?),
@@ -68,6 +68,11 @@ fn library() -> io::Result<&'static Library> {
         let advice = "libfabric.so.1 cannot be loaded: install libfabric1 (Debian, Ubuntu) or libfabric (Fedora, RHEL)";
         io::Error::new(io::ErrorKind::NotFound, advice)
     })
+}
+
+/// The major and minor number of the library that is loaded.
+pub fn release() -> io::Result<(u32, u32)> {
+    library().map(|library| (library.release >> 16, library.release & 0xffff))
 }
 
 /// Turns a call's negative result into an error.
@@ -128,7 +133,7 @@ impl Infos {
                 (*hints.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
             }
             check((library.getinfo)(
-                library.version,
+                library.release.min(version(1, 17)),
                 raw(&node),
                 raw(&service),
                 flags,

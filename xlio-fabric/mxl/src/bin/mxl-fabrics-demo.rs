@@ -186,6 +186,14 @@ fn receive(arguments: &Arguments, domain: &Domain) -> Result<()> {
     say!("Listening at {}", target.info());
     if let Some(address) = target.info().sdk_address() {
         say!("Listening at {address} for the SDK's protocol");
+        if target.info().provider() == "shm"
+            && let Some(release) = fabrics::capabilities(&config.interface)
+                .attributes
+                .get("libfabric")
+        {
+            let release = release.as_str().unwrap_or_default();
+            say!("  Its initiators must load libfabric {release} too");
+        }
     }
     say!("Target info:  {}", target.info().to_base64());
     let (mut meter, mut refusal) = (Meter::new(target.flow()), String::new());

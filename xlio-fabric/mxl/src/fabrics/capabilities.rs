@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use serde_json::Value;
 use xlio_fabric::Interface;
-use xlio_fabric_abi::system::Entry;
+use xlio_fabric_abi::system::{Entry, release};
 use xlio_fabric_abi::{FI_EP_MSG, FI_MSG, FI_RMA, Fid};
 
 use super::sdk;
@@ -20,8 +20,8 @@ pub struct Capabilities {
     pub remote_write: bool,
     /// It has messages.
     pub send_receive: bool,
-    /// The SDK's attributes where they are known, such as `device_name` and `link_speed`, and
-    /// `protocols`: which of ours and the SDK's a target here listens for.
+    /// The SDK's attributes where they are known, such as `device_name` and `link_speed`, `libfabric`
+    /// for its release, and `protocols`: which of ours and the SDK's a target here listens for.
     pub attributes: BTreeMap<&'static str, Value>,
 }
 
@@ -124,6 +124,13 @@ pub fn capabilities(interface: &Interface) -> Capabilities {
         };
         found.attributes.extend([
             ("ep_type", kind.into()),
+            (
+                "libfabric",
+                release()
+                    .ok()
+                    .map(|(major, minor)| format!("{major}.{minor}"))
+                    .into(),
+            ),
             ("fi_domain_name", name.into()),
             ("fi_domain_cq_cnt", domain.cq_cnt.into()),
             ("fi_domain_ep_cnt", domain.ep_cnt.into()),
