@@ -45,6 +45,7 @@ pub struct Interface {
     pub name: [u8; 16],
     pub loopback: bool,
     pub veth: bool,
+    pub virtio: bool,
     pub address: [u8; 6],
     pub mtu: u32,
     /// Receive queues, if the driver tells.
@@ -86,13 +87,16 @@ impl Interface {
                 .ok()
                 .map(|_| words)
         };
+        let info = ethtool(ETHTOOL_GDRVINFO).unwrap_or([0; _]);
+        // `driver`, with its terminator.
+        let driver = [info[1], info[2], info[3]].map(u32::to_ne_bytes);
         Ok(Some(Self {
             index,
             #[cfg(feature = "mlx5")]
             name,
             loopback: kind == libc::ARPHRD_LOOPBACK,
-            veth: ethtool(ETHTOOL_GDRVINFO)
-                .is_some_and(|info| info[1].to_ne_bytes() == *b"veth" && info[2] == 0),
+            veth: driver.as_flattened().starts_with(b"veth\0"),
+            virtio: driver.as_flattened().starts_with(b"virtio_net\0"),
             address: std::array::from_fn(|i| link[2 + i]),
             mtu: u32::from_ne_bytes(std::array::from_fn(|i| mtu[i])),
             // `rx_count` and `combined_count`.

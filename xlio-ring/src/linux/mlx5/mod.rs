@@ -50,7 +50,7 @@ use firmware::{Installer, LinkHeader};
 use form::Form;
 pub use options::{Mlx5Options, Moderation, Strides, Timestamps};
 use port::{Port, refusal};
-use receiver::Intake;
+use receiver::ReceiveState;
 pub use rules::Chores;
 use rules::Rules;
 
@@ -69,7 +69,7 @@ pub struct Mlx5Ring {
     rules: Rules,
     ports: Vec<Port>,
     pool: Pool,
-    intake: Intake,
+    rx: ReceiveState,
     /// The longest frame that may take the short way: 0 on a VLAN, on a bond, and after a failure.
     plain_limit: usize,
     /// The forms of the last such frames with a payload, and without.
@@ -198,7 +198,7 @@ impl Mlx5Ring {
             bare_form: Form::NONE,
             ports,
             pool,
-            intake: Intake {
+            rx: ReceiveState {
                 buffers,
                 filter,
                 stats: RingStats::default(),
@@ -236,7 +236,7 @@ impl Mlx5Ring {
                 .into_iter()
                 .chain([port.alarm()])
         });
-        let sockets = self.intake.filter.sockets().iter().map(Fd::raw);
+        let sockets = self.rx.filter.sockets().iter().map(Fd::raw);
         ports
             .chain(sockets)
             .chain(self.bond.iter().flat_map(Bond::descriptors))
@@ -245,7 +245,7 @@ impl Mlx5Ring {
 
     /// The adapter reports the frames that found the queue full with the next one that it delivers.
     pub fn stats(&self) -> RingStats {
-        let mut stats = self.intake.stats;
+        let mut stats = self.rx.stats;
         for port in &self.ports {
             stats.rx_frames += port.receiver.frames;
             stats.tx_frames += port.sender.frames();
@@ -263,15 +263,14 @@ impl Mlx5Ring {
 
     /// Whether the ring has shown that it can receive.
     fn is_proven(&self) -> bool {
-        self.intake.filter.has_dropped_copy
-            || self.ports.iter().any(|port| port.receiver.frames > 0)
+        self.rx.filter.has_dropped_copy || self.ports.iter().any(|port| port.receiver.frames > 0)
     }
 
     fn steer_flow(&mut self, flow: &Flow, soon: bool) -> io::Result<()> {
         self.rules.steer(flow, soon, self.is_proven())?;
         if flow.transport == Transport::Udp {
             self.has_groups |= is_shared(flow.local.ip());
-            self.intake.filter.drops_copies |=
+            self.rx.filter.drops_copies |=
                 self.rules.installer().is_delegated() && !self.is_proven();
             self.set_roles();
         }
@@ -280,12 +279,12 @@ impl Mlx5Ring {
 
     /// Lets frames take the short way again, once those that need the receive filter have ended.
     fn relax_filter(&mut self) {
-        if self.has_groups || self.intake.filter.drops_copies {
+        if self.has_groups || self.rx.filter.drops_copies {
             let (groups, unicast) = self.rules.copied_datagrams();
             // Frames of a rule that is gone may still wait.
             if !self.ports.iter().any(|port| port.receiver.is_ready()) {
                 self.has_groups &= groups;
-                self.intake.filter.drops_copies &= unicast;
+                self.rx.filter.drops_copies &= unicast;
             }
         }
     }
@@ -296,8 +295,8 @@ impl Mlx5Ring {
                 .bond
                 .as_ref()
                 .is_some_and(|bond| !bond.active.contains(&index));
-            let filters = self.vlan.is_some() || self.has_groups || self.intake.filter.drops_copies;
-            let strict = filters || self.hashes || !self.intake.buffers.shape.is_striding();
+            let filters = self.vlan.is_some() || self.has_groups || self.rx.filter.drops_copies;
+            let strict = filters || self.hashes || !self.rx.buffers.shape.is_striding();
             port.receiver.set_role(standby, strict);
         }
     }
@@ -447,7 +446,7 @@ impl Ring for Mlx5Ring {
             return Some(io::Error::from_raw_os_error(libc::EIO));
         }
         let (is_same_bond, was) = (self.follow_bond(), self.interface);
-        let socket = self.intake.filter.sockets().first()?;
+        let socket = self.rx.filter.sockets().first()?;
         let now = interface::check_up(socket, was.index)
             .and_then(|()| Interface::query(socket, was.index));
         match now {

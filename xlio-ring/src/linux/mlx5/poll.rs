@@ -91,7 +91,7 @@ impl Mlx5Ring {
         receiver.receive_run(
             batch,
             &mut self.pool,
-            &mut self.intake.buffers,
+            &mut self.rx.buffers,
             &clock.conversion,
         );
         if receiver.is_ready() {
@@ -102,17 +102,17 @@ impl Mlx5Ring {
     /// Starts with a CQE that a run does not take.
     #[inline(never)]
     fn take_in(&mut self, batch: &mut Vec<RxPiece>, index: usize) {
-        let (port, pool, intake) = (&mut self.ports[index], &mut self.pool, &mut self.intake);
+        let (port, pool, rx) = (&mut self.ports[index], &mut self.pool, &mut self.rx);
         let (receiver, clock) = (&mut port.receiver, &port.clock.conversion);
         // Bounded, in case all that comes is dropped.
         for _ in 0..batch.capacity() {
-            match receiver.receive_any(batch, pool, intake, clock) {
+            match receiver.receive_any(batch, pool, rx, clock) {
                 Ok(true) if receiver.completions.cursor.frame().is_none() => {}
-                Ok(true) => receiver.receive_run(batch, pool, &mut intake.buffers, clock),
+                Ok(true) => receiver.receive_run(batch, pool, &mut rx.buffers, clock),
                 Ok(false) => return,
                 Err(fault) => {
-                    intake.stats.rx_drops += 1;
-                    let restarted = receiver.restart(&mut intake.buffers, &port.keys);
+                    rx.stats.rx_drops += 1;
+                    let restarted = receiver.restart(&mut rx.buffers, &port.keys);
                     if restarted.is_err() {
                         receiver.completions.discard();
                     }

@@ -20,9 +20,9 @@ const FILLER: u32 = 1 << 31;
 
 pub struct Receiver {
     layout: Layout,
-    /// The buffer in each descriptor.
+    /// The buffer in each WQE.
     posted: Vec<u32>,
-    /// Descriptors used up.
+    /// WQEs used up.
     finished: u32,
     /// The next one's buffer, and where in that the next frame starts.
     buffer: u32,
@@ -49,7 +49,7 @@ unsafe impl Send for Receiver {}
 unsafe impl Sync for Receiver {}
 
 /// What a ring's receivers share.
-pub struct Intake {
+pub struct ReceiveState {
     pub buffers: Buffers,
     pub filter: ReceiveFilter,
     pub stats: RingStats,
@@ -58,7 +58,7 @@ pub struct Intake {
 impl Receiver {
     pub fn new(keys: &Keys, channel: &CompletionChannel, buffers: &mut Buffers) -> Result<Self> {
         let (domain, shape) = (&keys.domain, buffers.shape);
-        // A buffer is posted again only after its entries are read, so this cannot overflow.
+        // A buffer is posted again only after its CQEs are read, so this cannot overflow.
         let completions = Completions::new(
             domain.device(),
             shape.buffers << shape.strides_shift,
@@ -101,11 +101,11 @@ impl Receiver {
             && self.completions.is_plain()
     }
 
-    /// Posts every descriptor of an empty queue.
+    /// Posts every WQE of an empty queue.
     pub fn fill(&mut self, buffers: &Buffers, keys: &Keys) {
         let size = self.layout.stride as usize;
         for (slot, &buffer) in self.posted.iter().enumerate() {
-            // A striding descriptor starts with 16 reserved bytes.
+            // A striding WQE starts with 16 reserved bytes.
             let mut whole = [0; 32];
             whole[16..20].copy_from_slice(&(1u32 << buffers.shape.buffer_shift()).to_be_bytes());
             whole[20..24].copy_from_slice(&keys.regions[0]);
@@ -130,8 +130,8 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn move_to(&mut self, descriptor: u32, buffers: &Buffers) {
-        self.finished = descriptor;
+    fn move_to(&mut self, wqe: u32, buffers: &Buffers) {
+        self.finished = wqe;
         self.buffer = self.posted[self.slot()];
         (self.next, self.run_end) = (buffers.start(self.buffer), 0);
     }
@@ -162,7 +162,7 @@ impl Receiver {
         (self.finished & (self.layout.count - 1)) as usize
     }
 
-    /// Moves on from a descriptor, and puts a spare in it if its buffer has frames on loan.
+    /// Moves on from a WQE, and puts a spare in it if its buffer has frames on loan.
     fn retire(&mut self, buffers: &mut Buffers) {
         let slot = self.slot();
         let users = &mut buffers.users[self.posted[slot] as usize];
@@ -173,7 +173,7 @@ impl Receiver {
                 (slot + 1) * self.layout.stride as usize,
                 buffers.start(spare) as u64,
             );
-            // SAFETY: the address ends the descriptor, which the adapter is done with.
+            // SAFETY: the address ends the WQE, which the adapter is done with.
             unsafe {
                 self.layout
                     .entries
@@ -196,7 +196,7 @@ impl Receiver {
         &mut self,
         batch: &mut Vec<RxPiece>,
         pool: &mut Pool,
-        intake: &mut Intake,
+        rx: &mut ReceiveState,
         clock: &Conversion,
     ) -> std::result::Result<bool, Fault> {
         let Some(cqe) = self
@@ -208,7 +208,7 @@ impl Receiver {
             return Ok(false);
         };
         let finished = self.finished;
-        if !self.receive_one(cqe, batch, pool, intake, clock) {
+        if !self.receive_one(cqe, batch, pool, rx, clock) {
             return Err(cqe.fault());
         }
         self.completions.release();
@@ -353,10 +353,10 @@ impl Receiver {
         cqe: Cqe,
         batch: &mut Vec<RxPiece>,
         pool: &mut Pool,
-        intake: &mut Intake,
+        rx: &mut ReceiveState,
         clock: &Conversion,
     ) -> bool {
-        let (shape, bytes) = (intake.buffers.shape, cqe.byte_count());
+        let (shape, bytes) = (rx.buffers.shape, cqe.byte_count());
         let (offset, strides, len) = match shape.is_striding() {
             true => (
                 u32::from(cqe.counter()) << shape.stride_shift,
@@ -368,21 +368,21 @@ impl Receiver {
         let (size, capacity) = (strides << shape.stride_shift, self.capacity as u32);
         let (buffer, start) = (self.buffer, self.next);
         if cqe.is_frame_error() {
-            return self.skip_lost_frame(size, intake);
+            return self.skip_lost_frame(size, rx);
         }
         let is_filler = shape.is_striding() && bytes & FILLER != 0;
         if !cqe.is(RECEIVED)
-            || intake.buffers.start(buffer).wrapping_add(offset as usize) != start
+            || rx.buffers.start(buffer).wrapping_add(offset as usize) != start
             || offset + size > capacity
             || len > size && !is_filler
         {
             return false;
         }
         self.completions.cursor.advance();
-        intake.stats.rx_drops += u64::from(cqe.drops());
+        rx.stats.rx_drops += u64::from(cqe.drops());
         if !is_filler {
             // SAFETY: the checks above keep the frame inside its buffer.
-            let buf = unsafe { self.admit(cqe, (start, len, size), buffer, pool, intake) };
+            let buf = unsafe { self.admit(cqe, (start, len, size), buffer, pool, rx) };
             self.frames += u64::from(buf.is_some());
             batch.extend(buf.map(|buf| RxPiece {
                 flow_hash: cqe.flow_hash(),
@@ -391,27 +391,24 @@ impl Receiver {
         }
         self.next = start.wrapping_add(size as usize);
         if offset + size == capacity {
-            self.retire(&mut intake.buffers);
+            self.retire(&mut rx.buffers);
         }
         true
     }
 
     /// Passes over the `size` bytes that a lost frame has used up. False if the buffer has fewer.
     #[cold]
-    fn skip_lost_frame(&mut self, size: u32, intake: &mut Intake) -> bool {
-        let end = intake
-            .buffers
-            .start(self.buffer)
-            .wrapping_add(self.capacity);
+    fn skip_lost_frame(&mut self, size: u32, rx: &mut ReceiveState) -> bool {
+        let end = rx.buffers.start(self.buffer).wrapping_add(self.capacity);
         let next = self.next.wrapping_add(size as usize);
         if next > end {
             return false;
         }
         self.completions.cursor.advance();
-        intake.stats.rx_drops += 1;
+        rx.stats.rx_drops += 1;
         self.next = next;
         if next == end {
-            self.retire(&mut intake.buffers);
+            self.retire(&mut rx.buffers);
         }
         true
     }
@@ -427,25 +424,25 @@ impl Receiver {
         (start, len, size): (*mut u8, u32, u32),
         buffer: u32,
         pool: &mut Pool,
-        intake: &mut Intake,
+        rx: &mut ReceiveState,
     ) -> Option<Buf> {
         // SAFETY: passed on to the caller. Nobody else knows of the frame yet.
         let whole = unsafe { std::slice::from_raw_parts_mut(start, len as usize) };
-        let frame = intake.filter.admit(whole, cqe, self.standby, pool)?;
+        let frame = rx.filter.admit(whole, cqe, self.standby, pool)?;
         let skipped = len - frame.len() as u32;
-        intake.buffers.collect(pool);
-        if intake.buffers.can_lend() {
+        rx.buffers.collect(pool);
+        if rx.buffers.can_lend() {
             // SAFETY: as above.
             let lent = unsafe {
                 pool.lend_bytes(frame.as_mut_ptr(), len - skipped, size - skipped, buffer)
             };
             if lent.is_some() {
-                intake.buffers.users[buffer as usize] += 1;
+                rx.buffers.users[buffer as usize] += 1;
                 return lent;
             }
         }
         let Some(mut buf) = pool.alloc(frame.len()) else {
-            intake.stats.rx_drops += 1;
+            rx.stats.rx_drops += 1;
             return None;
         };
         pool.append(&mut buf, frame);

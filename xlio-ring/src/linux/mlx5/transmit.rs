@@ -94,7 +94,7 @@ impl Mlx5Ring {
             .map_or(Some(0), |bond| bond.choose(frame));
         let fits = packet <= network_offset(frame.head) + self.interface.mtu as usize;
         let Some(index) = index.filter(|_| fits && !self.has_failed) else {
-            self.intake.stats.tx_drops += 1;
+            self.rx.stats.tx_drops += 1;
             return Ok(());
         };
         let mut refusal = self.post_or_bounce(index, frame, len, cut).err();
@@ -116,7 +116,7 @@ impl Mlx5Ring {
                 self.fail(format_args!(
                     "{error}: raise `ulimit -l`, or grant CAP_IPC_LOCK"
                 ));
-                self.intake.stats.tx_drops += 1;
+                self.rx.stats.tx_drops += 1;
                 Ok(())
             }
         }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::linux::error::{Context, OpenError};
+use crate::linux::interface::Interface;
 use crate::linux::steering::bpf;
 use crate::linux::sys::{Fd, errno, syscall};
 
@@ -28,23 +29,29 @@ struct Attached {
     lock: Fd,
     ifindex: u32,
     native: bool,
+    added_queues: u32,
 }
 
 impl XdpAttachment {
     /// Attaches `program` in the driver if `native`, and otherwise in generic mode.
     pub(super) fn new(
         program: &Fd,
-        ifindex: u32,
+        interface: &Interface,
         native: bool,
         lock: &Fd,
         min_fd: RawFd,
     ) -> Result<Self, OpenError> {
+        let ifindex = interface.index;
         let lock = lock.copy_above(min_fd).to("lock the interface")?;
         let mode = if native { DRV_MODE } else { SKB_MODE };
         let attach = || bpf::link(program, ifindex, bpf::ATTACH_XDP, mode);
         let link = retry_while_busy(Duration::from_millis(100), attach);
+        let link = or_busy(link, "attach the XDP program")?.raised(min_fd);
+        let now = Interface::query(&lock, ifindex).to("query the interface")?;
+        let queues = |interface: Option<Interface>| interface.and_then(|it| it.queues).unwrap_or(0);
         Ok(Self(Arc::new(Attached {
-            link: or_busy(link, "attach the XDP program")?.raised(min_fd),
+            added_queues: queues(now).saturating_sub(queues(Some(*interface))),
+            link,
             lock,
             ifindex,
             native,
@@ -54,6 +61,11 @@ impl XdpAttachment {
     pub(super) fn replace_program(&self, program: &Fd) -> Result<Self, OpenError> {
         bpf::update_link(&self.0.link, program).to("replace the XDP program")?;
         Ok(self.clone())
+    }
+
+    /// How many of the interface's last queues the driver has only while a program is attached.
+    pub(super) fn added_queues(&self) -> u32 {
+        self.0.added_queues
     }
 
     pub(super) fn lock(&self) -> &Fd {

@@ -16,6 +16,7 @@ use crate::linux::interface::Interface;
 use crate::linux::mapping::Mapping;
 use crate::linux::packet::sender::{self, Sender};
 use crate::linux::steering::bpf::{self, Map};
+use crate::linux::steering::key::Key;
 use crate::linux::steering::program::Hook;
 use crate::linux::sys::{Fd, errno, syscall};
 use crate::{Capabilities, Pool, RingOptions, RingStats, Steering};
@@ -45,6 +46,25 @@ pub(super) struct Bound {
     pub(super) interface: Interface,
 }
 
+/// The steering program, and the maps that it reads.
+struct Program {
+    fd: Fd,
+    flows: Map<Key>,
+    /// The socket of each queue. The program keeps this map.
+    xsks: Map<u32>,
+}
+
+impl Program {
+    fn load(interface: &Interface, min_fd: RawFd) -> Result<Self, OpenError> {
+        let queues = interface.queues.unwrap_or(MAX_PROBED_QUEUES);
+        let flows = Steering::flow_map(min_fd).needing("CAP_BPF", "create a BPF map")?;
+        let xsks = Map::sockets(queues, min_fd).needing("CAP_NET_ADMIN", "create a BPF map")?;
+        let fd = bpf::load(Hook::xdp(&xsks.0, interface), &flows.0)
+            .needing("CAP_NET_ADMIN", "load the XDP program")?;
+        Ok(Self { fd, flows, xsks })
+    }
+}
+
 /// Maps so many bytes for the UMEM.
 pub(super) type MapMemory<'a> = &'a mut dyn FnMut(usize) -> io::Result<Mapping>;
 
@@ -56,63 +76,71 @@ impl Bound {
         may_share_memory: bool,
         memory: MapMemory<'_>,
     ) -> Result<(Self, Steering), OpenError> {
-        let earlier = (options.xdp_attachment.as_ref())
-            .filter(|attachment| attachment.ifindex() == interface.index);
-        let mut open = |interface: &Interface, earlier: Option<&XdpAttachment>| {
-            Self::open_once(interface, options.min_fd, earlier, may_share_memory, memory)
-        };
-        let (bound, steering) = open(interface, earlier)?;
-        // virtio_net adds a queue for each CPU when it gets a program, and may receive on those.
-        let now = Interface::find(interface.index)?;
-        match steering.xdp_attachment() {
-            Some(attachment) if now.queues != interface.queues => {
-                drop((steering, bound));
-                open(&now, Some(&attachment))
-            }
-            _ => Ok((bound, steering)),
+        if interface.loopback {
+            return Err(OpenError::Unsupported("xdp on the loopback device"));
         }
+        // Of all that may be missing, this is the first to report.
+        drop(socket(options.min_fd)?);
+        let mut earlier = (options.xdp_attachment.clone())
+            .filter(|attachment| attachment.ifindex() == interface.index);
+        let mut interface = *interface;
+        // virtio_net keeps its link up when it gets a program, but adds a queue for each CPU if the
+        // device has them, and may receive on those. So there the program comes before the sockets.
+        if interface.virtio && earlier.is_none() {
+            let lock = attachment::lock(interface.index)?;
+            let program = Program::load(&interface, options.min_fd)?.fd;
+            earlier = match XdpAttachment::new(&program, &interface, true, &lock, options.min_fd) {
+                Err(OpenError::System { .. }) => None,
+                result => Some(result?),
+            };
+            interface = Interface::find(interface.index)?;
+        }
+        Self::bind_and_attach(
+            &interface,
+            options.min_fd,
+            earlier.as_ref(),
+            may_share_memory,
+            memory,
+        )
     }
 
     /// Whatever else can fail comes before attaching, which may reset the link.
-    fn open_once(
+    fn bind_and_attach(
         interface: &Interface,
         min_fd: RawFd,
         earlier: Option<&XdpAttachment>,
         may_share_memory: bool,
         memory: MapMemory<'_>,
     ) -> Result<(Self, Steering), OpenError> {
-        if interface.loopback {
-            return Err(OpenError::Unsupported("xdp on the loopback device"));
-        }
-        // The cause that matters most is the one to report.
-        drop(socket(min_fd)?);
-        let queues = interface.queues.unwrap_or(MAX_PROBED_QUEUES);
-        let flows = Steering::flow_map(min_fd).needing("CAP_BPF", "create a BPF map")?;
-        // The program keeps this map.
-        let xsks =
-            Map::<u32>::sockets(queues, min_fd).needing("CAP_NET_ADMIN", "create a BPF map")?;
-        let program = bpf::load(Hook::xdp(&xsks.0, interface), &flows.0)
-            .needing("CAP_NET_ADMIN", "load the XDP program")?;
+        let Program {
+            fd: program,
+            flows,
+            xsks,
+        } = Program::load(interface, min_fd)?;
         let lock = match earlier {
             Some(earlier) => (earlier.lock().copy_above(min_fd)).to("lock the interface")?,
             None => attachment::lock(interface.index)?.raised(min_fd),
         };
         let attach = |native| match earlier {
             Some(earlier) => earlier.replace_program(&program),
-            None => XdpAttachment::new(&program, interface.index, native, &lock, min_fd),
+            None => XdpAttachment::new(&program, interface, native, &lock, min_fd),
         };
 
         // Native XDP on veth turns the peer's segmentation offload off. On a bond, which reports no
         // queues, it runs on the devices below, whose frames our sockets would refuse.
         let native = !interface.veth && interface.queues.is_some();
         let zero_copy = (native && may_share_memory).then(|| {
-            let sockets = Sockets::bind(interface, true, &xsks, min_fd, memory)?;
+            // virtio_net cannot unbind zero-copy from a queue that has gone with the program, and
+            // goes on using freed memory (Linux 7.3). A process that dies cannot choose the order.
+            let added = earlier.map_or(0, XdpAttachment::added_queues);
+            let lasting = interface.queues.unwrap_or(0).saturating_sub(added).max(1);
+            let sockets = Sockets::bind(interface, lasting, &xsks, min_fd, memory)?;
             Ok((sockets, attach(true)?, XdpMode::ZeroCopy))
         });
         let (sockets, attachment, mode) = match zero_copy {
             Some(result @ (Ok(_) | Err(OpenError::Busy))) => result?,
             _ => {
-                let sockets = Sockets::bind(interface, false, &xsks, min_fd, memory)?;
+                let sockets = Sockets::bind(interface, 0, &xsks, min_fd, memory)?;
                 let attachment = match attach(native) {
                     Err(OpenError::System { .. }) if native => attach(false)?,
                     result => result?,
@@ -188,15 +216,16 @@ impl Bound {
 }
 
 impl Sockets {
-    /// Binds a socket to each queue, and puts it in `xsks`.
+    /// Binds a socket to each queue, and puts it in `xsks`. The first so many have zero-copy.
     fn bind(
         interface: &Interface,
-        zero_copy: bool,
+        zero_copy_queues: u32,
         xsks: &Map<u32>,
         min_fd: RawFd,
         memory: MapMemory<'_>,
     ) -> Result<Self, OpenError> {
         let queues = interface.queues.unwrap_or(MAX_PROBED_QUEUES);
+        let zero_copy = zero_copy_queues > 0;
         let layout = match zero_copy {
             true => Layout::zero_copy(interface, queues as usize),
             false => Layout::copying(interface),
@@ -215,7 +244,7 @@ impl Sockets {
 
         let first = socket(min_fd)?;
         let umem = memory(layout.len())
-            .and_then(|umem| umem::register(&first, umem))
+            .and_then(|umem| umem::register(&first, &umem).map(|()| Arc::new(umem)))
             .to("pin packet memory")?;
         let tx = (Kind::Tx.create(&first, TX_CHUNKS))
             .and_then(|()| Kind::Completion.create(&first, TX_CHUNKS))
@@ -223,13 +252,28 @@ impl Sockets {
             .to("create AF_XDP queues")?;
         let mut receivers = vec![receiver(first, 0)?];
         let flags = bind_first(receivers[0].socket(), interface, zero_copy)?;
+        let mut owner = receivers[0].socket().raw();
         for queue in 1..queues {
             let socket = socket(min_fd)?;
+            // A socket has the mode of the one whose UMEM it shares. So the first that copies
+            // registers the same memory again, for itself and those after it.
+            let (flags, shared_with) = if queue == zero_copy_queues {
+                umem::register(&socket, &umem).to("pin packet memory")?;
+                owner = socket.raw();
+                (libc::XDP_COPY | flags & libc::XDP_USE_SG, 0)
+            } else {
+                (libc::XDP_SHARED_UMEM, owner)
+            };
             // The kernel wants one on each socket, although only the first transmits.
             (Kind::Completion.create(&socket, 1)).to("create AF_XDP queues")?;
             let receiver = receiver(socket, queue)?;
-            let (shared, owner) = (libc::XDP_SHARED_UMEM, receivers[0].socket().raw());
-            match bind(receiver.socket(), interface.index, queue, shared, owner) {
+            match bind(
+                receiver.socket(),
+                interface.index,
+                queue,
+                flags,
+                shared_with,
+            ) {
                 Err(error) if errno(&error) == libc::EINVAL && interface.queues.is_none() => break,
                 result => or_busy(result, "bind an AF_XDP socket")?,
             }

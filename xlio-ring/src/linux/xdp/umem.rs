@@ -2,7 +2,6 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::CHUNK;
 use super::transmitter::TX_CHUNKS;
@@ -78,7 +77,7 @@ fn share_to_lend(chunks: usize) -> usize {
     chunks * 3 / 8
 }
 
-pub(super) fn register(socket: &Fd, umem: Mapping) -> io::Result<Arc<Mapping>> {
+pub(super) fn register(socket: &Fd, umem: &Mapping) -> io::Result<()> {
     /// The first version of `struct xdp_umem_reg`.
     #[repr(C)]
     struct Registration {
@@ -94,6 +93,5 @@ pub(super) fn register(socket: &Fd, umem: Mapping) -> io::Result<Arc<Mapping>> {
         chunk_size: CHUNK as u32,
         headroom: 0,
     };
-    socket.set(libc::SOL_XDP, libc::XDP_UMEM_REG, &registration)?;
-    Ok(Arc::new(umem))
+    socket.set(libc::SOL_XDP, libc::XDP_UMEM_REG, &registration)
 }
