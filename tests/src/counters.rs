@@ -93,8 +93,9 @@ impl std::ops::Sub for Counters {
             tcp_out_segs: self.tcp_out_segs - earlier.tcp_out_segs,
             udp_out_datagrams: self.udp_out_datagrams - earlier.udp_out_datagrams,
             udp_in_datagrams: self.udp_in_datagrams - earlier.udp_in_datagrams,
-            frames: self.frames - earlier.frames,
-            bytes: self.bytes - earlier.bytes,
+            // Some drivers start counting afresh when their queues change.
+            frames: self.frames.saturating_sub(earlier.frames),
+            bytes: self.bytes.saturating_sub(earlier.bytes),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::{Context, Result};
 
 use crate::namespace::Namespace;
-use crate::netlink::Netlink;
+use crate::netlink::{End, Netlink};
 use crate::{Command, Counters, wait_until};
 
 /// An IP version.
@@ -163,6 +163,20 @@ impl Host {
     /// The same, counting frames on one link only. The kernel's counters are not per link.
     pub fn counters_on(&self, link: u8) -> Result<Counters> {
         self.enter(|| Counters::read(&[Self::interface(link)]))
+    }
+}
+
+/// A namespace gives its adapters back only when its last socket has closed, which may take minutes.
+impl Drop for Host {
+    fn drop(&mut self) {
+        if self.has_adapter
+            && let Ok(home) = fs::File::open("/proc/self/ns/net")
+        {
+            let _ = self.enter(|| {
+                let (netlink, name, namespace) = (Netlink::open()?, "free%d", home.as_fd());
+                netlink.move_link(netlink.index("eth0")?, End { name, namespace }, 1500)
+            });
+        }
     }
 }
 

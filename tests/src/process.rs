@@ -11,12 +11,18 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
-/// Polls until `condition` holds, and fails after 30 seconds, which allows for a loaded machine.
+/// Polls until `condition` holds, and fails after 30 seconds (120 in a guest), which allows for a
+/// loaded machine.
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
-    let deadline = Instant::now() + Duration::from_secs(30);
+    // The guest is slower, and asking often would take its CPUs from what is being waited for.
+    let (seconds, pause) = match crate::guest::is_inside() {
+        true => (120, Duration::from_millis(100)),
+        false => (30, Duration::from_millis(5)),
+    };
+    let deadline = Instant::now() + Duration::from_secs(seconds);
     while !condition()? {
         ensure!(Instant::now() < deadline, "timed out waiting until {what}");
-        thread::sleep(Duration::from_millis(5));
+        thread::sleep(pause);
     }
     Ok(())
 }

@@ -17,9 +17,9 @@ apt=()
 use_suite() {
     local mirror lists=$staging/$1
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p)
-    mkdir -p "$lists"/{partial,none}
+    mkdir -p "$lists/partial" none
     echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${mirror:?run apt-get update} $1 main" >"$1.list"
-    apt=(-o "Dir::Etc::SourceList=$staging/$1.list" -o "Dir::Etc::SourceParts=$lists/none"
+    apt=(-o "Dir::Etc::SourceList=$staging/$1.list" -o "Dir::Etc::SourceParts=$staging/none"
         -o "Dir::State::Lists=$lists" -o "Dir::Cache=$lists" -o Dir::State::status=/dev/null)
     apt-get "${apt[@]}" -qq update
 }
