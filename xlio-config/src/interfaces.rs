@@ -40,7 +40,7 @@ impl fmt::Display for Backend {
 pub struct Interface {
     /// The kernel's name for it.
     pub name: String,
-    /// `None` asks for the fastest back end that can be opened.
+    /// `None` asks for `mlx5` on an NVIDIA adapter, and otherwise `packet`.
     pub backend: Option<Backend>,
 }
 

@@ -12,7 +12,7 @@ use xlio_ring::{AnyRing, Backend, Mlx5Options};
 pub struct InterfaceName {
     /// The kernel's name for it.
     pub name: String,
-    /// `None` asks for the fastest back end that can be opened.
+    /// `None` asks for `mlx5` on an NVIDIA adapter, and otherwise `packet`.
     pub backend: Option<Backend>,
 }
 

@@ -5,8 +5,8 @@ use crate::{Interface, RuleGroup};
 sections! {
     /// Which traffic leaves the kernel.
     AccelerationControl {
-        /// Interfaces to accelerate. Without a suffix, each gets the fastest back end that can be
-        /// opened. The library attaches to no other, except as `find_adapters` says.
+        /// Interfaces to accelerate. Without a suffix, each gets `mlx5` on an NVIDIA adapter and
+        /// otherwise `packet`. The library attaches to no other, except as `find_adapters` says.
         interfaces: Vec<Interface> = Vec::new(), var("XLIO_INTERFACES").own();
         /// Also accelerate, on `mlx5`, the interfaces that NVIDIA adapters have when the program starts.
         find_adapters: bool = true, var("XLIO_FIND_ADAPTERS").own();
