@@ -32,32 +32,33 @@ if [[ -d $cache/qemu ]]; then
 fi
 mapfile -t devices <devices
 # The taps that join its adapters exist only in this namespace, which has nothing else.
-isolate=()
+isolate=() cpu=max tuning=quiet
 if [[ $machine == adapters ]]; then
     isolate=(unshare --net)
     ((EUID == 0)) || isolate+=(--map-root-user)
     isolate+=(bash cables.sh)
+    # These are slow to emulate: five levels of page tables, string instructions, clearing every page,
+    # and the clocks that replace the TSC when a busy host makes it look unsteady.
+    cpu+=,la57=off,erms=off,fsrm=off
+    # Level 5 has the kernel's warnings.
+    tuning='init_on_alloc=0 tsc=reliable norandmaps loglevel=5'
 fi
-# These are slow to emulate: five levels of page tables, string instructions that copy byte by byte,
-# clearing every page, and the clocks that replace the TSC when a busy host makes it look unsteady.
-cpu=max,la57=off,erms=off,fsrm=off
-tuning='init_on_alloc=0 tsc=reliable norandmaps'
 # Software emulation works everywhere, and the guest has no network path to the host.
 start() {
     : >console
     "${isolate[@]}" "${emulator[@]}" -accel tcg -cpu "$cpu" -smp 2 -m 2048 -nodefaults -nic none -display none -no-reboot \
         -kernel "$cache/vmlinuz" -initrd initrd.cpio -serial file:console -serial pipe:requests \
-        -append "console=ttyS0 loglevel=5 panic=-1 mitigations=off cryptomgr.notests $tuning machine=$machine" \
+        -append "console=ttyS0 panic=-1 mitigations=off cryptomgr.notests $tuning machine=$machine" \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
         -virtfs local,path=jobs,mount_tag=jobs,security_model=none "${devices[@]}" </dev/null &
-    qemu=$!
+    qemu=$! SECONDS=0
 }
 start
 while kill -0 "$qemu" 2>/dev/null; do
     # A status above 128 is the time limit; any other is a line or the end of the input.
     read -r -t 1 _ || (($? > 128)) || break
     # On a very busy host, an emulated CPU can lose its timer while Linux boots, and never wake again.
-    if [[ ! -e jobs/ready ]] && grep -q 'rcu.*detected stalls' console; then
+    if [[ ! -e jobs/ready ]] && { ((SECONDS > 150)) || grep -q 'rcu.*detected stalls' console; }; then
         kill "$qemu" && wait "$qemu" || true
         start
     fi
