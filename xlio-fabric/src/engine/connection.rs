@@ -61,6 +61,8 @@ pub struct Connection {
     /// Whole frames of a burst, which leave together.
     pub batch: Vec<u8>,
     pub batch_limit: usize,
+    /// The link has not refused a zero-copy send.
+    pub has_zero_copy: bool,
     /// The peer has said goodbye.
     pub peer_is_closing: bool,
     pub readable: bool,
@@ -128,8 +130,8 @@ impl Connection {
             inline_limit,
             burst: 0,
             batch: Vec::new(),
-            batch_limit,
-            peer_is_closing: false,
+            batch_limit, has_zero_copy: true,
+peer_is_closing: false,
             readable: true,
             operations: Slab::new(),
             backlog: VecDeque::new(),

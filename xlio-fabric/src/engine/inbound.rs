@@ -244,7 +244,7 @@ impl Connection {
         let operation = self
             .operations
             .get(id)
-            .filter(|operation| operation.frames == 0)?;
+            .filter(|operation| operation.frames == 0 && operation.zero_copy_send <= self.link.zero_copy_sends_ended())?;
         let request = &operation.request;
         let lacks_reply = request.reply_buffer().is_some() && fault.is_none();
         match (request.action, operation.stage) {

@@ -1,6 +1,6 @@
 //! Turning operations into frames, and frames into bytes.
 
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 
 use zerocopy::IntoBytes;
 
@@ -16,6 +16,8 @@ use crate::wire::{BUFFERED, CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HEADER, He
 const FRAMES_AT_ONCE: usize = 32;
 /// Below this size a copy costs less than the extra system calls.
 const MIN_IN_PLACE: usize = 256 << 10;
+/// From this size, bytes that the peer will answer for are not copied if the link can do without.
+const ZERO_COPY_FROM: usize = 32 << 10;
 /// How many bytes one link may send before the others get their turn.
 const BUDGET: usize = 4 << 20;
 
@@ -69,7 +71,7 @@ impl Connection {
                 Stage::Backlog
             },
             order: context.accounts.posts,
-            frames: usize::from(begun.is_some()),
+            frames: usize::from(begun.is_some()), zero_copy_send: 0,
         });
         match begun {
             Some((header, sent)) => self.outgoing.push_back(Outgoing {
@@ -220,11 +222,48 @@ impl Connection {
 
     /// Offers the link some frames, and says how many bytes it took.
     pub fn flush(&mut self, context: &mut Context<'_>) -> usize {
-        static ZEROS: [u8; 4096] = [0; 4096];
         self.send_batch();
         if self.outgoing.is_empty() {
             return 0;
         }
+        let sent = (self.send_zero_copy().unwrap_or_else(|| self.send_frames())).unwrap_or_else(|error| {
+            tracing::debug!(peer = ?self.address, %error, "cannot send");
+            self.send_failed = true;
+            0
+        });
+        self.advance_outgoing(sent, context);
+        sent
+    }
+
+    /// The operation that a frame's body belongs to, if it keeps its buffer until the peer's `Done`.
+    fn zero_copy_source(&self, frame: &Outgoing) -> Option<usize> {
+        let Body::Operation { id, len, .. } = frame.body else {
+            return None;
+        };
+        let is_suitable = len >= ZERO_COPY_FROM && self.operations[id].stage != Stage::Leaving;
+        (is_suitable && self.has_zero_copy).then_some(id)
+    }
+
+    fn send_zero_copy(&mut self) -> Option<io::Result<usize>> {
+        let frame = self.outgoing.front()?;
+        let (id, skip) = (self.zero_copy_source(frame)?, frame.sent.checked_sub(HEADER)?);
+        let Body::Operation { offset, len, .. } = frame.body else {
+            return None;
+        };
+        let operation = &mut self.operations[id];
+        let run = operation.request.buffer.bytes_at(offset + skip);
+        // SAFETY: `on_done` ends no operation before its sends have ended, and the link is dropped
+        // before the operations of a connection that has failed.
+        let result = unsafe { self.link.send_zero_copy(&run[..run.len().min(len - skip)]) };
+        self.has_zero_copy = result.is_some();
+        Some(result?.map(|(sent, number)| {
+            operation.zero_copy_send = number;
+            sent
+        }))
+    }
+
+    fn send_frames(&mut self) -> io::Result<usize> {
+        static ZEROS: [u8; 4096] = [0; 4096];
         let mut parts = [IoSlice::new(&[]); 2 * FRAMES_AT_ONCE];
         let (mut count, mut in_place) = (0, None);
         for frame in self.outgoing.iter().take(FRAMES_AT_ONCE) {
@@ -232,6 +271,7 @@ impl Connection {
             let left = frame.len() - HEADER - skip;
             let run = match &frame.body {
                 Body::None => &[],
+_ if self.zero_copy_source(frame).is_some() => &[],
                 Body::Operation { id, offset, .. } => {
                     self.operations[*id].request.buffer.bytes_at(offset + skip)
                 }
@@ -251,15 +291,13 @@ impl Connection {
                 break;
             }
         }
-        let sent = match in_place {
+        match in_place {
             Some(body) => self.link.send_in_place(body),
             None => self.link.send(&parts[..count]),
-        };
-        let sent = sent.unwrap_or_else(|error| {
-            tracing::debug!(peer = ?self.address, %error, "cannot send");
-            self.send_failed = true;
-            0
-        });
+        }
+    }
+
+    fn advance_outgoing(&mut self, sent: usize, context: &mut Context<'_>) {
         let mut left = sent;
         while let Some(frame) = self.outgoing.front_mut() {
             let taken = left.min(frame.len() - frame.sent);
@@ -279,6 +317,5 @@ impl Connection {
                 }
             }
         }
-        sent
     }
 }

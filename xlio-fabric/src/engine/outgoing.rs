@@ -26,6 +26,8 @@ pub struct Operation {
     pub order: u64,
     /// How many outgoing frames point into its buffer.
     pub frames: usize,
+    /// The number of the last zero-copy send from its buffer, or 0.
+    pub zero_copy_send: u64,
 }
 
 impl Operation {

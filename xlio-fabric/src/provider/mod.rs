@@ -72,6 +72,20 @@ pub trait Link: Send {
         self.send(&[IoSlice::new(bytes)])
     }
 
+    /// Takes as many bytes as fit now without copying them, and numbers that send from 1. `None`
+    /// leaves it to `send`.
+    ///
+    /// # Safety
+    /// The bytes stay valid and unchanged until `zero_copy_sends_ended` has reached that number, or
+    /// the link is dropped.
+    unsafe fn send_zero_copy(&mut self, _bytes: &[u8]) -> Option<io::Result<(usize, u64)>> {
+        None
+    }
+
+    fn zero_copy_sends_ended(&self) -> u64 {
+        0
+    }
+
     /// Gives the bytes that are there now, perhaps none. The end of the stream is an error.
     fn receive(&mut self, into: &mut [u8]) -> io::Result<usize>;
 

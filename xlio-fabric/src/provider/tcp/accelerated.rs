@@ -28,6 +28,8 @@ struct Stream {
     offset: usize,
     is_open: bool,
     ended: Option<ErrorKind>,
+    zero_copy_sends: u64,
+    zero_copy_sends_ended: u64,
 }
 
 /// Buffers go before the group that lent them.
@@ -60,7 +62,7 @@ impl Stack {
             inbox: VecDeque::new(),
             offset: 0,
             is_open,
-            ended: None,
+            ended: None, zero_copy_sends: 0, zero_copy_sends_ended: 0,
         });
         let _ = self.group.set_token(socket, index as u64);
         index
@@ -80,6 +82,7 @@ impl Stack {
                 }
                 (EventKind::Established, Some(stream)) => stream.is_open = true,
                 (EventKind::Received(bytes), Some(stream)) => stream.inbox.push_back(bytes),
+                (EventKind::Completed(number), Some(stream)) => stream.zero_copy_sends_ended = number,
                 (EventKind::Closed, Some(stream)) => stream.ended = Some(ErrorKind::UnexpectedEof),
                 (EventKind::Failed(errno), Some(stream)) => stream.ended = Some(errno.kind()),
                 (EventKind::Terminated, _) => self.closing.retain(|&socket| socket != event.socket),
@@ -142,11 +145,11 @@ impl Port for Shared {
         let to = to.socket_address().ok_or(ErrorKind::InvalidInput)?;
         let stack = &mut *self.lock();
         let socket = stack.group.socket(to.is_ipv6())?;
-        let dialled = stack
+        let connected = stack
             .set_traffic_class(socket)
             .and_then(|()| stack.group.bind(socket, (stack.source, 0).into()))
             .and_then(|()| stack.group.connect(socket, to));
-        if let Err(error) = dialled {
+        if let Err(error) = connected {
             let _ = stack.group.close(socket);
             return Err(error.into());
         }
@@ -218,6 +221,28 @@ impl Link for StackLink {
         Ok(len)
     }
 
+    unsafe fn send_zero_copy(&mut self, bytes: &[u8]) -> Option<io::Result<(usize, u64)>> {
+        let Stack { streams, group, .. } = &mut *self.stack.lock();
+        let stream = &mut streams[self.index];
+        // An adapter would need the memory registered.
+        if !matches!(group.protection_domain(stream.socket), Ok(None)) {
+            return None;
+        }
+        let (piece, number) = (&bytes[..bytes.len().min(PIECE)], stream.zero_copy_sends + 1);
+        // SAFETY: the caller's promise, and dropping the link resets a connection that has any.
+        match unsafe { group.send_raw(stream.socket, &[IoSlice::new(piece)], 0, Some(number)) } {
+            Ok(()) => group.flush(stream.socket),
+            Err(error) if matches!(error.errno(), Errno::NOMEM | Errno::AGAIN) => return Some(Ok((0, number - 1))),
+            Err(error) => return Some(Err(error.into())),
+        }
+        stream.zero_copy_sends = number;
+        Some(Ok((piece.len(), number)))
+    }
+
+    fn zero_copy_sends_ended(&self) -> u64 {
+        self.stack.lock().streams[self.index].zero_copy_sends_ended
+    }
+
     fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let stream = &mut self.stack.lock().streams[self.index];
         let mut filled = 0;
@@ -253,9 +278,13 @@ impl Drop for StackLink {
         let Stream {
             socket,
             is_open,
-            ended,
+            ended, zero_copy_sends, zero_copy_sends_ended,
             ..
         } = stack.streams.remove(self.index);
+        if zero_copy_sends != zero_copy_sends_ended {
+            let reset = [1i32, 0].map(i32::to_ne_bytes).concat();
+            let _ = stack.group.set_option(socket, libc::SOL_SOCKET, libc::SO_LINGER, &reset);
+        }
         if stack.group.close(socket).is_ok() && is_open && ended.is_none() {
             stack.closing.push(socket);
         }
