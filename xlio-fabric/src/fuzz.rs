@@ -69,7 +69,7 @@ impl Link for Playing {
 }
 
 /// Panics unless every operation completes exactly once and no byte changes outside the writable
-/// region and the posted buffers. A valid greeting comes first, unless the input has its own.
+/// region and the posted buffers. A valid `Hello` comes first, unless the input has its own.
 pub fn frames(input: &[u8]) {
     play(input).expect("the set-up is valid");
 }

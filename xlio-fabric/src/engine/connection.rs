@@ -63,6 +63,8 @@ pub struct Connection {
     pub batch_limit: usize,
     /// The link has not refused a zero-copy send.
     pub has_zero_copy: bool,
+    /// Operations that end, in this way, once their zero-copy sends have.
+    pub releasing: VecDeque<(usize, Option<Fault>)>,
     /// The peer has said goodbye.
     pub peer_is_closing: bool,
     pub readable: bool,
@@ -130,8 +132,10 @@ impl Connection {
             inline_limit,
             burst: 0,
             batch: Vec::new(),
-            batch_limit, has_zero_copy: true,
-peer_is_closing: false,
+            batch_limit,
+            has_zero_copy: true,
+            releasing: VecDeque::new(),
+            peer_is_closing: false,
             readable: true,
             operations: Slab::new(),
             backlog: VecDeque::new(),
@@ -190,6 +194,7 @@ peer_is_closing: false,
     pub fn progress(&mut self, reads_all: bool, context: &mut Context<'_>) -> bool {
         let (moved, is_drained) = self.receive_at_once(context);
         self.burst = 0;
+        // A link that can be peeked at has no zero-copy sends.
         let is_done = is_drained
             && self.batch.is_empty()
             && self.outgoing.is_empty()
@@ -217,6 +222,13 @@ peer_is_closing: false,
             moved |= self.receive(context);
             // Bytes may be left in the link's own buffer, where polling does not see them.
             self.readable = moved;
+        }
+        while let Some(&(id, fault)) = self.releasing.front()
+            && self.operations[id].zero_copy_send <= self.link.zero_copy_sends_ended()
+        {
+            self.releasing.pop_front();
+            self.finish(id, fault, context);
+            moved = true;
         }
         if self.grants.has_work() {
             moved |= self.collect_transfers(context);

@@ -244,7 +244,7 @@ impl Connection {
         let operation = self
             .operations
             .get(id)
-            .filter(|operation| operation.frames == 0 && operation.zero_copy_send <= self.link.zero_copy_sends_ended())?;
+            .filter(|operation| operation.frames == 0)?;
         let request = &operation.request;
         let lacks_reply = request.reply_buffer().is_some() && fault.is_none();
         match (request.action, operation.stage) {
@@ -254,7 +254,12 @@ impl Connection {
             (_, Stage::Framed | Stage::Answered) => self.grants.framed_writes -= 1,
             _ => return None,
         }
-        self.finish(id, fault, context);
+        if operation.zero_copy_send == 0 {
+            self.finish(id, fault, context);
+        } else {
+            self.operations[id].stage = Stage::Releasing;
+            self.releasing.push_back((id, fault));
+        }
         Some(())
     }
 

@@ -71,7 +71,8 @@ impl Connection {
                 Stage::Backlog
             },
             order: context.accounts.posts,
-            frames: usize::from(begun.is_some()), zero_copy_send: 0,
+            frames: usize::from(begun.is_some()),
+            zero_copy_send: 0,
         });
         match begun {
             Some((header, sent)) => self.outgoing.push_back(Outgoing {
@@ -226,11 +227,12 @@ impl Connection {
         if self.outgoing.is_empty() {
             return 0;
         }
-        let sent = (self.send_zero_copy().unwrap_or_else(|| self.send_frames())).unwrap_or_else(|error| {
-            tracing::debug!(peer = ?self.address, %error, "cannot send");
-            self.send_failed = true;
-            0
-        });
+        let sent =
+            (self.send_zero_copy().unwrap_or_else(|| self.send_frames())).unwrap_or_else(|error| {
+                tracing::debug!(peer = ?self.address, %error, "cannot send");
+                self.send_failed = true;
+                0
+            });
         self.advance_outgoing(sent, context);
         sent
     }
@@ -246,13 +248,16 @@ impl Connection {
 
     fn send_zero_copy(&mut self) -> Option<io::Result<usize>> {
         let frame = self.outgoing.front()?;
-        let (id, skip) = (self.zero_copy_source(frame)?, frame.sent.checked_sub(HEADER)?);
+        let (id, skip) = (
+            self.zero_copy_source(frame)?,
+            frame.sent.checked_sub(HEADER)?,
+        );
         let Body::Operation { offset, len, .. } = frame.body else {
             return None;
         };
         let operation = &mut self.operations[id];
         let run = operation.request.buffer.bytes_at(offset + skip);
-        // SAFETY: `on_done` ends no operation before its sends have ended, and the link is dropped
+        // SAFETY: `on_done` has an operation wait until its sends have ended, and the link is dropped
         // before the operations of a connection that has failed.
         let result = unsafe { self.link.send_zero_copy(&run[..run.len().min(len - skip)]) };
         self.has_zero_copy = result.is_some();
@@ -271,7 +276,7 @@ impl Connection {
             let left = frame.len() - HEADER - skip;
             let run = match &frame.body {
                 Body::None => &[],
-_ if self.zero_copy_source(frame).is_some() => &[],
+                _ if self.zero_copy_source(frame).is_some() => &[],
                 Body::Operation { id, offset, .. } => {
                     self.operations[*id].request.buffer.bytes_at(offset + skip)
                 }

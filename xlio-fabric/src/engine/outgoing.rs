@@ -16,6 +16,8 @@ pub enum Stage {
     Answered,
     /// Answers `ClearToSend`, and ends with the peer's `Done`.
     Rendezvous,
+    /// The peer is done, but the link may still point into its buffer.
+    Releasing,
     /// Ends when the provider says so.
     Direct,
 }

@@ -78,7 +78,11 @@ impl Job {
 
     /// Runs the cases, and checks which way their bytes went.
     fn run(self, variables: &[&str], cases: &str) -> Result<Output> {
-        let (_turn, net) = (take_turn(), Network::new()?);
+        self.run_on(Network::new()?, variables, cases)
+    }
+
+    fn run_on(self, net: Network, variables: &[&str], cases: &str) -> Result<Output> {
+        let _turn = take_turn();
         let output = self.command(&net, "", variables, cases)?.run()?;
         let paths: &[&str] = match (self.hosts, self.is_accelerated) {
             (1, _) => &[SHM],
@@ -174,6 +178,15 @@ fn a_rank_on_the_stack_may_compute_for_longer_than_the_timeout() -> Result<()> {
     let variables = ["FI_XLIO_PEER_TIMEOUT_MS=3000"];
     two_hosts_packet::JOB
         .run(&variables, "computing_peer point_to_point")
+        .map(drop)
+}
+
+/// The stack retransmits long messages from the program's own buffers.
+#[test]
+fn the_stack_carries_mpi_over_a_lossy_network() -> Result<()> {
+    let net = Network::builder().loss(1.0).build()?;
+    two_hosts_packet::JOB
+        .run_on(net, &[], "point_to_point collectives")
         .map(drop)
 }
 

@@ -62,7 +62,9 @@ impl Stack {
             inbox: VecDeque::new(),
             offset: 0,
             is_open,
-            ended: None, zero_copy_sends: 0, zero_copy_sends_ended: 0,
+            ended: None,
+            zero_copy_sends: 0,
+            zero_copy_sends_ended: 0,
         });
         let _ = self.group.set_token(socket, index as u64);
         index
@@ -82,7 +84,9 @@ impl Stack {
                 }
                 (EventKind::Established, Some(stream)) => stream.is_open = true,
                 (EventKind::Received(bytes), Some(stream)) => stream.inbox.push_back(bytes),
-                (EventKind::Completed(number), Some(stream)) => stream.zero_copy_sends_ended = number,
+                (EventKind::Completed(number), Some(stream)) => {
+                    stream.zero_copy_sends_ended = number
+                }
                 (EventKind::Closed, Some(stream)) => stream.ended = Some(ErrorKind::UnexpectedEof),
                 (EventKind::Failed(errno), Some(stream)) => stream.ended = Some(errno.kind()),
                 (EventKind::Terminated, _) => self.closing.retain(|&socket| socket != event.socket),
@@ -232,7 +236,9 @@ impl Link for StackLink {
         // SAFETY: the caller's promise, and dropping the link resets a connection that has any.
         match unsafe { group.send_raw(stream.socket, &[IoSlice::new(piece)], 0, Some(number)) } {
             Ok(()) => group.flush(stream.socket),
-            Err(error) if matches!(error.errno(), Errno::NOMEM | Errno::AGAIN) => return Some(Ok((0, number - 1))),
+            Err(error) if matches!(error.errno(), Errno::NOMEM | Errno::AGAIN) => {
+                return Some(Ok((0, number - 1)));
+            }
             Err(error) => return Some(Err(error.into())),
         }
         stream.zero_copy_sends = number;
@@ -278,12 +284,16 @@ impl Drop for StackLink {
         let Stream {
             socket,
             is_open,
-            ended, zero_copy_sends, zero_copy_sends_ended,
+            ended,
+            zero_copy_sends,
+            zero_copy_sends_ended,
             ..
         } = stack.streams.remove(self.index);
         if zero_copy_sends != zero_copy_sends_ended {
             let reset = [1i32, 0].map(i32::to_ne_bytes).concat();
-            let _ = stack.group.set_option(socket, libc::SOL_SOCKET, libc::SO_LINGER, &reset);
+            let _ = stack
+                .group
+                .set_option(socket, libc::SOL_SOCKET, libc::SO_LINGER, &reset);
         }
         if stack.group.close(socket).is_ok() && is_open && ended.is_none() {
             stack.closing.push(socket);
