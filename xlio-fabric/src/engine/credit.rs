@@ -13,6 +13,10 @@ use crate::wire::{BYTE_CREDIT, MESSAGE_CREDIT};
 /// After this long without a message taken, a receiver is thought to wait for a later one.
 pub const STALL: Duration = Duration::from_millis(10);
 
+/// The bytes that go with each further message. Leaving so few with their sender would save little
+/// memory, and cost a round trip for each receive.
+const ADVANCED_BYTES: u64 = 64;
+
 #[derive(Clone, Copy, Default)]
 pub struct Credit {
     pub messages: u64,
@@ -91,6 +95,7 @@ impl ReceiveWindow {
         let surplus = (credit.messages + self.allowed.messages).saturating_sub(MESSAGE_CREDIT);
         self.advanced = self.advanced.saturating_sub(surplus);
         credit.messages -= surplus;
+        credit.bytes = credit.bytes.min(BYTE_CREDIT - self.allowed.bytes);
         self.allowed.messages += credit.messages;
         self.allowed.bytes += credit.bytes;
         self.stalled_since = None;
@@ -102,13 +107,15 @@ impl ReceiveWindow {
         now - *self.stalled_since.get_or_insert(now) >= STALL
     }
 
-    /// Gives credit for messages, though not for their bytes, beyond those that were consumed.
+    /// Gives credit for messages beyond those that were consumed.
     pub fn advance(&mut self) -> Credit {
         let messages = MESSAGE_CREDIT - self.allowed.messages;
         self.allowed.messages = MESSAGE_CREDIT;
         self.advanced += messages;
         self.peak_advanced = self.peak_advanced.max(self.advanced);
-        Credit { messages, bytes: 0 }
+        let bytes = (messages * ADVANCED_BYTES).min(BYTE_CREDIT - self.allowed.bytes);
+        self.allowed.bytes += bytes;
+        Credit { messages, bytes }
     }
 }
 
