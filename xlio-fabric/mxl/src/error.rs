@@ -13,6 +13,8 @@ pub enum Error {
     TooEarly,
     /// They have been overwritten.
     TooLate,
+    /// A target's queue is full, so nothing was queued. Make progress and try again.
+    QueueFull,
     /// The flow does not exist, or has been removed or replaced since it was opened.
     NoFlow(String),
     /// A definition, an option, a file or an argument is wrong, as the text says.
@@ -34,6 +36,7 @@ impl fmt::Display for Error {
         match self {
             Self::TooEarly => f.write_str("too early: that has not been written yet"),
             Self::TooLate => f.write_str("too late: that has been overwritten"),
+            Self::QueueFull => f.write_str("a target's queue is full"),
             Self::NoFlow(text) | Self::Invalid(text) => f.write_str(text),
             Self::System { action, source } => write!(f, "cannot {action}: {source}"),
             Self::Fabric(error) => error.fmt(f),

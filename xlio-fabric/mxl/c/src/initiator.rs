@@ -181,7 +181,8 @@ pub extern "C" fn mxlFabricsInitiatorTransferGrain(
             return Err(Status::InvalidState.because(format!("a grain has only {slices} slices")));
         }
         this.initiator.transfer_grain(index, start..end)?;
-        // The SDK's writes need no further call, and its demo makes none after an invalid grain.
+        // This sends an invalid grain, after which the SDK's demo makes no further call. A valid
+        // one is committed only when its payload has landed, which takes a later `MakeProgress`.
         this.progress(Duration::ZERO).map(drop)
     };
     run("mxlFabricsInitiatorTransferGrain", || {

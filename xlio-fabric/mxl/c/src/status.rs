@@ -42,6 +42,7 @@ impl From<Status> for Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
+            Error::QueueFull => return Status::NotReady.into(),
             Error::Invalid(_) => Status::InvalidArg,
             Error::NoFlow(_) => Status::FlowNotFound,
             // As the SDK reports libfabric's and the system's errors.

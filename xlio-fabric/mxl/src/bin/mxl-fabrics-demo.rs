@@ -2,9 +2,9 @@
 
 mod common;
 
-use std::fs::{self, OpenOptions};
+use std::fs::{self, OpenOptions, Permissions};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -219,10 +219,24 @@ fn receive(arguments: &Arguments, domain: &Domain) -> Result<()> {
 }
 
 /// A new file is private, since it holds the keys, and nobody sees half of it. What is there already, be it a link or a
-/// pipe, is written through.
+/// pipe, is written through; a regular file is first closed to all but its owner and group.
 fn save(path: &str, text: &str) -> std::io::Result<()> {
     if fs::symlink_metadata(path).is_ok() {
-        return fs::write(path, text);
+        let mut file = OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(path)?;
+        let about = file.metadata()?;
+        if about.is_file() {
+            let mode = about.permissions().mode();
+            if mode & 0o007 != 0 {
+                file.set_permissions(Permissions::from_mode(mode & !0o007))?;
+            }
+            file.set_len(0)?;
+        }
+        return file.write_all(text.as_bytes());
     }
     let temporary = format!("{path}.{}.tmp", std::process::id());
     let mut file = OpenOptions::new()

@@ -161,6 +161,7 @@ impl Initiator {
 
     /// Queues slices of a grain whether or not they have been committed, as the SDK's
     /// `mxlFabricsInitiatorTransferGrain` does. If its slot holds another grain, it goes as invalid.
+    /// It is never skipped: when 4096 batches wait for a target, this gives [`Error::QueueFull`].
     pub fn transfer_grain(&mut self, index: u64, slices: Range<u16>) -> Result<()> {
         self.flow().grains()?;
         self.flow().grain_file(index).check()?;
@@ -184,8 +185,7 @@ impl Initiator {
             end: slices.end.into(),
             stamp: stamp.min(time::now()),
             origin,
-        });
-        Ok(())
+        })
     }
 
     /// Queues the `count` committed samples before `head` for every target.
@@ -196,19 +196,17 @@ impl Initiator {
             "{count} samples are more than the head"
         );
         match self.flow().head()? {
-            newest if head > newest => return Err(Error::TooEarly),
-            newest if newest - (head - count as u64) > readable => return Err(Error::TooLate),
+            newest if head > newest => Err(Error::TooEarly),
+            newest if newest - (head - count as u64) > readable => Err(Error::TooLate),
             _ => self.queue_samples(head, count, Origin::Committed),
         }
-        Ok(())
     }
 
     /// Queues them whether or not they have been committed, as the SDK's
     /// `mxlFabricsInitiatorTransferSamples` does. Those that have been overwritten are not sent.
     pub fn transfer_samples(&mut self, head: u64, count: usize) -> Result<()> {
         self.check_count(count)?;
-        self.queue_samples(head, count, Origin::Requested);
-        Ok(())
+        self.queue_samples(head, count, Origin::Requested)
     }
 
     /// Gives the most samples that can be read at once.
@@ -223,21 +221,25 @@ impl Initiator {
         Ok(length as u64 / 2)
     }
 
-    fn queue_samples(&mut self, head: u64, count: usize, origin: Origin) {
+    fn queue_samples(&mut self, head: u64, count: usize, origin: Origin) -> Result<()> {
         self.queue(Batch {
             index: head,
             start: 0,
             end: count as u64,
             stamp: time::now(),
             origin,
-        });
+        })
     }
 
-    fn queue(&mut self, batch: Batch) {
+    fn queue(&mut self, batch: Batch) -> Result<()> {
+        if self.routes.values().any(Route::is_full) {
+            return Err(Error::QueueFull);
+        }
         for route in self.routes.values_mut() {
             route.sender.enqueue(batch.clone(), &self.source.reader);
             route.progress(&mut self.source);
         }
+        Ok(())
     }
 
     /// Makes progress until every target that is up has committed all that was queued, and says

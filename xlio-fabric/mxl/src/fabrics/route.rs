@@ -76,13 +76,23 @@ impl Route {
         }
     }
 
+    /// Whether it is connected to a target that has stopped answering. That holds up no other.
+    fn is_stalled(&self) -> bool {
+        self.protocol.is_some() && self.status != Status::Connected
+    }
+
+    pub fn is_full(&self) -> bool {
+        !self.is_stalled() && self.sender.is_full()
+    }
+
     pub fn is_idle(&self) -> bool {
-        self.status != Status::Connecting && self.sender.is_idle()
+        self.is_stalled() || self.status != Status::Connecting && self.sender.is_idle()
     }
 
     /// Whether it has work that waits for the transport, and not only for an acknowledgement.
     pub fn is_busy(&self) -> bool {
-        self.status == Status::Connecting || self.sender.is_busy() || self.waits_for_sdk()
+        !self.is_stalled()
+            && (self.status == Status::Connecting || self.sender.is_busy() || self.waits_for_sdk())
     }
 
     pub fn waits_for_sdk(&self) -> bool {
@@ -129,6 +139,7 @@ impl Route {
                     self.status = Status::Down("the target does not answer".into());
                     break;
                 }
+                None if self.is_stalled() => self.status = Status::Connected,
                 None => break,
             }
         }

@@ -101,7 +101,15 @@ impl Sender {
         !self.is_busy() && (self.session.as_ref()).is_none_or(|it| it.unacknowledged.is_empty())
     }
 
-    /// Queues a batch. A target that has fallen most of the source's ring behind skips to it.
+    /// Whether the queue is at its limit, with batches that may not be skipped.
+    pub fn is_full(&self) -> bool {
+        self.session.as_ref().is_some_and(|Session { queue, .. }| {
+            queue.len() >= MAX_QUEUED && queue.iter().any(|it| it.origin == Origin::Requested)
+        })
+    }
+
+    /// Queues a batch, if there is room. A target that has fallen most of the source's ring behind
+    /// skips to it, but never past what the application requested.
     pub fn enqueue(&mut self, batch: Batch, flow: &Flow) {
         let (units, ring) = (batch.units(flow), flow.layout().ring);
         match &mut self.ends {
@@ -117,11 +125,18 @@ impl Sender {
             Ring::Samples { length, .. } => length / 2,
         };
         let is_too_old = |oldest: &Batch| oldest.index.abs_diff(batch.index) > backlog as u64;
-        if queue.len() >= MAX_QUEUED || queue.front().is_some_and(is_too_old) {
-            queue.clear();
+        let oldest = queue.iter().find(|it| it.origin != Origin::Requested);
+        if queue.len() >= MAX_QUEUED || oldest.is_some_and(is_too_old) {
+            queue.retain(|it| it.origin == Origin::Requested);
+        }
+        if queue.len() >= MAX_QUEUED {
+            return;
         }
         match queue.back_mut() {
-            Some(last) if last.index == batch.index && matches!(ring, Ring::Grains { .. }) => {
+            Some(last)
+                if (last.index, last.origin) == (batch.index, batch.origin)
+                    && matches!(ring, Ring::Grains { .. }) =>
+            {
                 (last.start, last.end) = (last.start.min(batch.start), last.end.max(batch.end));
                 last.stamp = batch.stamp;
             }

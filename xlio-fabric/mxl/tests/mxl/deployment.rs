@@ -28,6 +28,21 @@ fn as_the_sdk_has_it(info: &mut serde_json::Map<String, Value>) {
 }
 
 #[test]
+fn an_existing_info_file_is_closed_to_others() -> Result<()> {
+    let host = Host::alone()?;
+    let studio = Studio::new(Some([&host; 2]), "", MEDIA[0])?;
+    let path = studio.path("0.json");
+    fs::write(&path, "x".repeat(10_000))?;
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o644))?;
+    let _target = studio.target(0, "-p tcp")?;
+    xlio_tests::wait_until("the info is saved", || {
+        Ok(serde_json::from_slice::<Value>(&fs::read(&path)?).is_ok())
+    })?;
+    assert_eq!(fs::metadata(&path)?.permissions().mode() & 0o777, 0o640);
+    Ok(())
+}
+
+#[test]
 fn the_address_and_the_flows_id_let_nobody_in() -> Result<()> {
     let host = Host::alone()?;
     let studio = Studio::new(Some([&host; 2]), "", MEDIA[0])?;

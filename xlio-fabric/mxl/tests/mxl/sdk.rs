@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use rustix::process::Signal;
 use serde_json::json;
 use xlio_mxl::fabrics::*;
 use xlio_mxl::{Definition, Domain, Writer, WriterOptions};
@@ -205,9 +206,13 @@ struct Sending {
 
 impl Sending {
     fn new(place: [&str; 2], flow: &Definition, peer: Peer) -> Result<Self> {
+        Self::with_config(&config(place)?, flow, peer)
+    }
+
+    fn with_config(config: &Config, flow: &Definition, peer: Peer) -> Result<Self> {
         let (_directory, domain) = new_domain()?;
         let writer = domain.writer(flow, WriterOptions::default())?;
-        let mut initiator = Initiator::new(domain.reader(flow.id())?, &config(place)?)?;
+        let mut initiator = Initiator::new(domain.reader(flow.id())?, config)?;
         let id = initiator.add_target(&TargetInfo::parse(&peer.info.to_string())?)?;
         wait_until("the first attempt ends", || Ok(initiator.progress(NOW)?))?;
         Ok(Self {
@@ -363,6 +368,42 @@ fn on_shm_a_second_initiator_neither_writes_nor_does_harm_by_leaving() -> Result
 fn both_roles_on_verbs() -> Result<()> {
     std::sync::LazyLock::force(&PROGRAM);
     guest::test(|| both_roles(["verbs", &guest::ADDRESS.to_string()]))
+}
+
+#[test]
+fn a_target_that_stalls_is_down_but_keeps_its_connection() -> Result<()> {
+    Host::alone()?.enter(|| {
+        let mut config = config(TCP)?;
+        config.options.peer_timeout = Duration::from_secs(3);
+        let peer = Peer::target(TCP, 3, 8192 + SIZE, false)?;
+        let mut ours = Sending::with_config(&config, &small_video()?, peer)?;
+        ours.peer.signal(Signal::STOP)?;
+        // Enough to fill the sockets' buffers.
+        let mut index = 5;
+        wait_until("it is down", || {
+            for _ in 0..100 {
+                index += 1;
+                ours.send(index, 0..8)?;
+                ours.initiator.progress(NOW)?;
+            }
+            Ok(matches!(
+                ours.initiator.target(ours.id),
+                Some((Status::Down(_), _))
+            ))
+        })?;
+        assert_eq!(ours.initiator.protocol(ours.id), Some(Protocol::Sdk));
+        assert!(ours.initiator.progress(NOW)?, "it holds up other targets");
+        ours.peer.signal(Signal::CONT)?;
+        wait_until("the last grain arrives", || {
+            ours.initiator.progress(NOW)?;
+            ours.has(index, 0, 8)
+        })?;
+        assert!(matches!(
+            ours.initiator.target(ours.id),
+            Some((Status::Connected, _))
+        ));
+        Ok(())
+    })
 }
 
 #[test]

@@ -457,3 +457,34 @@ fn a_grain_whose_initiator_went_away_is_invalid() -> Result<()> {
     assert_eq!([rig.served(0, 6)?, rig.served(0, 7)?], [None, whole(7)]);
     Ok(())
 }
+
+#[test]
+fn requested_grains_are_never_skipped_and_a_full_queue_refuses() -> Result<()> {
+    Host::alone()?.enter(|| {
+        let mut rig = Rig::new("tcp", small_video()?, 1)?;
+        (1000..1005).try_for_each(|index| rig.write(index))?;
+        // The source has none after these five, so the rest go as invalid.
+        let refusal = (1000..10_000)
+            .find_map(|index| Some((index, rig.initiator.transfer_grain(index, 0..8).err()?)));
+        let Some((end @ 5096.., xlio_mxl::Error::QueueFull)) = refusal else {
+            panic!("{refusal:?}");
+        };
+        let mut arrived = Vec::new();
+        rig.until(0, |rig| {
+            while let Some(arrival) = rig.targets[0].progress(NOW)? {
+                if let Arrival::Grain {
+                    index,
+                    valid_slices,
+                    ..
+                } = arrival
+                {
+                    arrived.push((index, valid_slices));
+                }
+            }
+            Ok(rig.initiator.progress(NOW)?)
+        })?;
+        let wanted = (1000..end).map(|index| (index, if index < 1005 { 8 } else { 0 }));
+        assert_eq!(arrived, wanted.collect::<Vec<_>>());
+        Ok(rig.initiator.transfer_grain(end, 0..8)?)
+    })
+}

@@ -158,7 +158,8 @@ mxlStatus mxlFabricsInitiatorAddTarget(mxlFabricsInitiator initiator, mxlFabrics
 mxlStatus mxlFabricsInitiatorRemoveTarget(mxlFabricsInitiator initiator, mxlFabricsTargetInfo info);
 
 /* Queues the slices from `start` to before `end` for each target that is connected. Send an invalid
- * grain as 0, 0. A grain that its slot does not hold, or no longer holds, arrives as invalid. */
+ * grain as 0, 0. A grain that its slot does not hold, or no longer holds, arrives as invalid. A valid
+ * one needs a later MakeProgress. Both transfers give MXL_ERR_NOT_READY if a queue is full. */
 mxlStatus mxlFabricsInitiatorTransferGrain(mxlFabricsInitiator initiator, uint64_t index, uint16_t start,
                                            uint16_t end);
 /* Queues the `count` samples before `head`. Each target takes its flow's maxSyncBatchSizeHint at once. */

@@ -146,6 +146,7 @@ impl Source {
             open: None,
             is_ordered: fabric.has_connections(),
             is_connected: false,
+            is_only_choice: info.flow.is_none(),
             peer_file,
             last_progress: Instant::now(),
             timeout: self.timeout,
@@ -235,6 +236,8 @@ pub struct Link {
     /// Whether writes act in the order of posting, as on a connection.
     is_ordered: bool,
     is_connected: bool,
+    /// The target's info has no native protocol.
+    is_only_choice: bool,
     peer_file: Option<ShmFile>,
     last_progress: Instant,
     timeout: Duration,
@@ -297,10 +300,12 @@ impl Link {
         }
         // Each call to a `shm` target takes one of its 256 places for good, so the first is kept.
         let keeps_calling = self.peer_file.is_some() && !self.is_connected;
+        // When its connection closes, the SDK's target listens on a new port unless it was given one.
+        let keeps_connection = self.is_only_choice && self.is_ordered && self.is_connected;
         match self.endpoint.next_event() {
             Some(CmEvent::Connected) => Ok(Some(Event::Connected)),
             Some(CmEvent::Ended(error)) => Err(error),
-            _ if self.is_overdue() && !keeps_calling => {
+            _ if self.is_overdue() && !keeps_calling && !keeps_connection => {
                 Err(io::Error::other("the target does not answer"))
             }
             _ if self.last_progress.elapsed() > Duration::from_millis(100)
