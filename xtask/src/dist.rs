@@ -121,23 +121,36 @@ fn stage(built: &Path, prefix: &Path) -> Result<()> {
             &root().join("xlio-fabric/mxl/c/include"),
             &prefix.join("include"),
         )?;
-        pkg_config(prefix, "mxl-fabrics", MXL_VERSION, "The MXL Fabrics API")?;
+        pkg_config(
+            prefix,
+            "mxl-fabrics",
+            MXL_VERSION,
+            "The MXL Fabrics API",
+            "libmxl",
+        )?;
     }
     pkg_config(
         prefix,
         "xlio",
         VERSION,
         "Sockets on a user-space TCP and UDP stack",
+        "",
     )
 }
 
-fn pkg_config(prefix: &Path, library: &str, version: &str, description: &str) -> Result<()> {
+fn pkg_config(
+    prefix: &Path,
+    library: &str,
+    version: &str,
+    description: &str,
+    requires: &str,
+) -> Result<()> {
     write(
         &prefix.join(format!("lib/pkgconfig/lib{library}.pc")),
         format!(
             "prefix=${{pcfiledir}}/../..\nlibdir=${{prefix}}/lib\nincludedir=${{prefix}}/include\n\n\
              Name: lib{library}\nDescription: {description}\nVersion: {version}\n\
-             Libs: -L${{libdir}} -l{library}\nCflags: -I${{includedir}}\n"
+             Requires: {requires}\nLibs: -L${{libdir}} -l{library}\nCflags: -I${{includedir}}\n"
         ),
     )
 }

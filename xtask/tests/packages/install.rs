@@ -109,8 +109,10 @@ fn cargo_install_the_tarball_and_the_debian_package_each_accelerate() -> Result<
             "libxlio.so.3",
             "share/doc/xlio/examples/ultra_server.c",
         )?;
-        let program =
-            "#include <mxl/fabrics.h>\nint main(void) { return mxlFabricsFreeInterfaceList(0); }";
+        // A stand-in for the SDK's file, whose flags must come with ours.
+        let libmxl = "Name: libmxl\nDescription: MXL\nVersion: 1.2.0\nCflags: -DFROM_LIBMXL=0\n";
+        fs::write(prefix.join("lib/pkgconfig/libmxl.pc"), libmxl)?;
+        let program = "#include <mxl/fabrics.h>\nint main(void) { return mxlFabricsFreeInterfaceList(FROM_LIBMXL); }";
         fs::write(prefix.join("mxl.c"), program)?;
         links_by_soname(&prefix, "libmxl-fabrics.so.1", "mxl.c")?;
     }
