@@ -94,7 +94,7 @@ impl Core {
     fn sleep(&self, mut guard: Guard<'_>, limit: Duration) -> io::Result<Wakeup> {
         let (state, mut watch) = (&mut *guard, Watch::new(limit));
         for (_, engine) in &mut state.engines {
-            engine.arm(&state.shared, &mut watch);
+            engine.arm(&mut watch);
         }
         let wakeup = match state.spare_eventfds.pop() {
             Some(spare) => spare,

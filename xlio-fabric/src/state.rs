@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use crate::engine::Engine;
-use crate::engine::shared::Shared;
+use crate::engine::shared::{Limit, Shared};
 use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::options::Options;
 use crate::provider::Transport;
 
-/// How long a closing endpoint tries to send what it has promised.
+/// How long a closing endpoint tries to send what it has promised. Where queues grow, it
+/// waits beyond that for completed sends, until their peer takes them, closes or is lost.
 const LINGER: Duration = Duration::from_secs(1);
 /// How many reads in a row may hand out a waiting completion without making progress.
 const READS_WITHOUT_PROGRESS: u8 = 16;
@@ -132,7 +133,24 @@ impl State {
         }
         self.engines[index].begin_closing(&mut self.shared);
         let start = Instant::now();
-        while !self.engines[index].is_flushed() && start.elapsed() < LINGER {
+        // This domain's own endpoints cannot post a receive while we hold its lock.
+        let own: Vec<_> = self
+            .engines
+            .iter()
+            .map(|(_, engine)| engine.nonce())
+            .collect();
+        while !self.engines[index].is_flushed() {
+            if start.elapsed() >= LINGER {
+                if !(self.shared.options.cq_overcommit
+                    && self.engines[index].holds_completed_sends(&own))
+                {
+                    break;
+                }
+                self.shared.report(Limit::Linger, || {
+                    "a closing endpoint waits for a peer to take messages that were sent to it"
+                        .into()
+                });
+            }
             if !self.progress() {
                 std::thread::sleep(Duration::from_micros(200));
             }

@@ -83,6 +83,8 @@ pub const DIRECT: u8 = 32;
 pub const MAPPABLE: u8 = 64;
 /// A `ReadyToSend` that has spent credit for its bytes, and is to be buffered if it does not match.
 pub const BUFFERED: u8 = 128;
+/// The same bit on `Hello` and `Credit`: byte credit will come even if no message is received.
+pub const ADVANCES: u8 = 128;
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -18,7 +18,7 @@ use crate::buffer::Buffer;
 use crate::error::Fault;
 use crate::options::Options;
 use crate::provider::{Link, Watch};
-use crate::wire::{Frame, Header, MAGIC, MAX_EAGER, VERSION};
+use crate::wire::{ADVANCES, Frame, Header, MAGIC, MAX_EAGER, VERSION};
 
 /// How often silence is measured.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -82,6 +82,8 @@ pub struct Connection {
 
     /// What we may send.
     pub credit: Credit,
+    /// Byte credit is worth waiting for. Until its `Hello`, the peer is taken to be set up as we are.
+    pub peer_advances: bool,
     pub window: ReceiveWindow,
     pub throttle: InjectThrottle,
 
@@ -111,6 +113,7 @@ impl Connection {
             false => eager_limit,
         };
         let hello = Header {
+            flags: if options.cq_overcommit { ADVANCES } else { 0 },
             len: (own_address.len() as u64).into(),
             key: MAGIC.into(),
             offset: VERSION.into(),
@@ -149,7 +152,8 @@ impl Connection {
             rendezvous: HashMap::new(),
             grants: Grants::default(),
             credit: Credit::FULL,
-            window: ReceiveWindow::new(),
+            peer_advances: options.cq_overcommit,
+            window: ReceiveWindow::new(options.cq_overcommit),
             throttle: InjectThrottle::new(),
             heard: false,
             silence: Duration::ZERO,
@@ -234,7 +238,10 @@ impl Connection {
             moved |= self.collect_transfers(context);
         }
         self.return_credit();
-        if self.window.is_short() && context.shared.options.cq_overcommit {
+        if context.shared.options.cq_overcommit
+            && (self.window.is_short() || !self.window.advances)
+            && !self.is_retired
+        {
             self.advance_credit(context);
         }
         if !(self.outgoing.is_empty() && self.backlog.is_empty()) {
@@ -254,14 +261,24 @@ impl Connection {
     fn advance_credit(&mut self, context: &mut Context<'_>) {
         let shared = &mut *context.shared;
         let most = shared.options.max_buffered_bytes;
-        if !(self.window.is_stalled(coarse_now())
+        let has_room = shared.counters.unexpected_bytes < most as u64;
+        if has_room && !self.window.advances {
+            self.window.advances = true;
+            self.queue_credit(Credit::default());
+        }
+        if !(self.window.is_short()
+            && self.window.is_stalled(coarse_now())
             && shared.queues[context.accounts.bound.receive_queue].has_room(false))
         {
             return;
         }
-        if shared.counters.unexpected_bytes < most as u64 {
+        if has_room {
             let credit = self.window.advance();
             return self.queue_credit(credit);
+        }
+        // With the message credit that it has left, the peer can still announce what we wait for.
+        if std::mem::take(&mut self.window.advances) {
+            self.queue_credit(Credit::default());
         }
         shared.report(Limit::UnexpectedBytes, || {
             format!("unexpected messages have reached their limit of {most} bytes, so their senders have to wait; FI_XLIO_MAX_BUFFERED_BYTES raises it")
@@ -270,6 +287,7 @@ impl Connection {
 
     fn queue_credit(&mut self, credit: Credit) {
         self.queue(Header {
+            flags: if self.window.advances { ADVANCES } else { 0 },
             len: credit.bytes.into(),
             data: credit.messages.into(),
             ..Header::new(Frame::Credit, 0)
@@ -290,7 +308,9 @@ impl Connection {
     pub fn tick(&mut self, elapsed: Duration, context: &mut Context<'_>) {
         let heard = std::mem::take(&mut self.heard);
         self.pinged &= !heard;
-        let is_expected = || self.peer.is_some_and(|peer| context.matcher.expects(peer));
+        let is_expected = || {
+            context.accounts.closing || self.peer.is_some_and(|peer| context.matcher.expects(peer))
+        };
         // A stranger that never finishes its `Hello` gets no more time for dribbling it.
         if self.address.is_some() && (heard || !(self.is_waiting() || is_expected())) {
             self.silence = Duration::ZERO;
@@ -311,14 +331,8 @@ impl Connection {
         }
     }
 
-    pub fn arm(&mut self, shared: &Shared, watch: &mut Watch) {
-        let Shared {
-            options, counters, ..
-        } = shared;
-        if self.window.is_short()
-            && options.cq_overcommit
-            && counters.unexpected_bytes < options.max_buffered_bytes as u64
-        {
+    pub fn arm(&mut self, watch: &mut Watch) {
+        if self.window.is_short() && self.window.advances {
             watch.at_most(STALL);
         }
         if self.paused_for.is_some() {
@@ -347,12 +361,20 @@ impl Connection {
     }
 
     pub fn is_flushed(&mut self) -> bool {
-        let is_promised =
-            |(_, operation): (_, &Operation)| operation.request.injected && !operation.has_left();
         self.peer_is_closing
-            || (self.outgoing.is_empty()
-                && !self.operations.iter().any(is_promised)
-                && self.link.is_flushed())
+            || (self.outgoing.is_empty() && self.owed() == 0 && self.link.is_flushed())
+    }
+
+    fn owed(&self) -> usize {
+        let operations = self.operations.iter();
+        operations
+            .filter(|(_, operation)| operation.is_owed())
+            .count()
+    }
+
+    /// Whether closing now could lose what the program takes as sent.
+    pub fn holds_completed_sends(&mut self) -> bool {
+        !self.is_flushed() && (self.operations.is_empty() || self.owed() != 0)
     }
 
     /// The peer, if it went without saying goodbye.
@@ -367,6 +389,9 @@ impl Connection {
         if fault == Fault::Protocol {
             context.shared.counters.protocol_errors += 1;
             tracing::warn!(peer = ?self.address, "dropped a link: {fault}");
+        }
+        if let owed @ 1.. = self.owed() {
+            tracing::warn!(peer = ?self.address, "dropped {owed} injected operations that the peer had not taken: {fault}");
         }
         if !self.link.direct().is_none_or(|direct| direct.revoke(None)) {
             // The peer is stopped inside a copy, so what it can reach must never be reused.

@@ -3,19 +3,18 @@
 //! Messages match in order, so one that a program waits for can be stuck behind any number that it
 //! has not asked for yet. Where queues grow, a receiver that has stopped taking a peer's messages
 //! therefore goes on giving credit. One that is only slower than the sender does not.
+//!
+//! Such a receiver says so with [`ADVANCES`](crate::wire::ADVANCES). Its peer then waits for byte
+//! credit, since a send that has been announced without its bytes ends only when it matches.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::queue::ReadCount;
-use crate::wire::{BYTE_CREDIT, MESSAGE_CREDIT};
+use crate::wire::{BYTE_CREDIT, MAX_EAGER, MESSAGE_CREDIT};
 
 /// After this long without a message taken, a receiver is thought to wait for a later one.
 pub const STALL: Duration = Duration::from_millis(10);
-
-/// The bytes that go with each further message. Leaving so few with their sender would save little
-/// memory, and cost a round trip for each receive.
-const ADVANCED_BYTES: u64 = 64;
 
 #[derive(Clone, Copy, Default)]
 pub struct Credit {
@@ -46,6 +45,8 @@ pub struct ReceiveWindow {
     /// What has been consumed here and not yet returned.
     pub consumed: Credit,
     pub read_count: ReadCount,
+    /// The peer has been told that more credit will come even if nothing is consumed.
+    pub advances: bool,
     /// Credit that was given for messages that were still held, now and at most.
     advanced: u64,
     pub peak_advanced: u64,
@@ -54,8 +55,9 @@ pub struct ReceiveWindow {
 }
 
 impl ReceiveWindow {
-    pub fn new() -> Self {
+    pub fn new(advances: bool) -> Self {
         Self {
+            advances,
             allowed: Credit::FULL,
             consumed: Credit::default(),
             read_count: ReadCount::default(),
@@ -67,7 +69,7 @@ impl ReceiveWindow {
 
     #[inline(always)]
     pub fn is_short(&self) -> bool {
-        self.allowed.messages < MESSAGE_CREDIT / 4
+        self.allowed.messages < MESSAGE_CREDIT / 4 || self.allowed.bytes < MAX_EAGER as u64
     }
 
     /// False if `take_due` would give nothing and the peer has credit enough.
@@ -107,14 +109,14 @@ impl ReceiveWindow {
         now - *self.stalled_since.get_or_insert(now) >= STALL
     }
 
-    /// Gives credit for messages beyond those that were consumed.
+    /// Gives credit beyond what was consumed.
     pub fn advance(&mut self) -> Credit {
         let messages = MESSAGE_CREDIT - self.allowed.messages;
         self.allowed.messages = MESSAGE_CREDIT;
         self.advanced += messages;
         self.peak_advanced = self.peak_advanced.max(self.advanced);
-        let bytes = (messages * ADVANCED_BYTES).min(BYTE_CREDIT - self.allowed.bytes);
-        self.allowed.bytes += bytes;
+        let bytes = BYTE_CREDIT - self.allowed.bytes;
+        self.allowed.bytes = BYTE_CREDIT;
         Credit { messages, bytes }
     }
 }

@@ -16,8 +16,8 @@ use crate::error::Fault;
 use crate::memory::Access;
 use crate::operation::MAX_TRANSFER;
 use crate::wire::{
-    BUFFERED, BYTE_CREDIT, CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HAS_DATA, HEADER, Header,
-    MAGIC, MAX_EAGER, MAX_HELLO, MESSAGE_CREDIT, PLACED, VERSION,
+    ADVANCES, BUFFERED, BYTE_CREDIT, CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HAS_DATA, HEADER,
+    Header, MAGIC, MAX_EAGER, MAX_HELLO, MESSAGE_CREDIT, PLACED, VERSION,
 };
 
 /// How many bytes one link may receive before the others get their turn.
@@ -108,6 +108,7 @@ impl Connection {
         match frame {
             Frame::Hello => {
                 require(key == MAGIC && offset == VERSION && len <= MAX_HELLO)?;
+                self.peer_advances = header.has(ADVANCES);
                 self.reader.sink = Some(Sink::Hello(vec![0; len]));
             }
             Frame::Message => {
@@ -175,6 +176,7 @@ impl Connection {
             Frame::Revoke => self.on_revoke(key),
             Frame::Revoked => self.on_revoked()?,
             Frame::Credit => {
+                self.peer_advances = header.has(ADVANCES);
                 self.credit.messages = self.credit.messages.checked_add(header.data.get())?;
                 self.credit.bytes += len as u64;
                 require(

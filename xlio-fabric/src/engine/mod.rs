@@ -62,6 +62,8 @@ pub struct Engine {
     polled: Option<Duration>,
     ticked: Duration,
     must_drive: bool,
+    /// New links wait in their ports' backlogs until there is room.
+    defers_links: bool,
 }
 
 impl Engine {
@@ -77,6 +79,7 @@ impl Engine {
             own_address: address.to_string(),
             nonce: random(),
             may_merge: false,
+            defers_links: false,
             busy_rounds: 0,
             serial: 0,
             sockets: 0,
@@ -138,6 +141,11 @@ impl Engine {
     fn on_clock_step(&mut self, now: Duration, shared: &mut Shared) -> bool {
         self.polled = Some(now);
         let mut moved = self.drive_ports(shared) | self.poll_descriptors(shared);
+        if std::mem::take(&mut self.defers_links) {
+            for port in 0..self.ports.len() {
+                moved |= self.accept(port, shared);
+            }
+        }
         if self.may_merge {
             self.may_merge = self.merge_links();
         }
@@ -204,28 +212,48 @@ impl Engine {
         moved
     }
 
-    /// Takes the links that wait, and drops those for which there is no room.
-    fn accept(&mut self, port: usize, shared: &mut Shared) -> bool {
+    /// Why no link can be accepted now.
+    fn lack_of_room(&self, shared: &Shared) -> Option<&'static str> {
         // Credit bounds each link's unexpected messages, but they outlive their links.
         let most_bytes = 2 * shared.options.max_buffered_bytes as u64;
+        if self.connections.len() >= MAX_LINKS {
+            Some("it has all the links that it can have")
+        } else if self.accounts.closing {
+            // A peer that is closing too waits for our goodbye.
+            None
+        } else if shared.counters.unexpected_bytes >= most_bytes {
+            Some("its unexpected messages hold twice FI_XLIO_MAX_BUFFERED_BYTES")
+        } else if !shared.queues[self.accounts.bound.receive_queue].has_room(true) {
+            Some("its completion queue is full")
+        } else {
+            None
+        }
+    }
+
+    /// Takes the links that wait, if there is room. None is dropped, since sends on it may have
+    /// completed already.
+    fn accept(&mut self, port: usize, shared: &mut Shared) -> bool {
         let before = self.connections.len();
-        for link in std::iter::from_fn(|| self.ports[port].accept())
-            .take(1024)
-            .collect::<Vec<_>>()
-        {
-            let full = if self.connections.len() >= MAX_LINKS {
-                format!("it has {MAX_LINKS} links")
-            } else if shared.counters.unexpected_bytes >= most_bytes {
-                "its unexpected messages hold twice FI_XLIO_MAX_BUFFERED_BYTES".into()
-            } else if !shared.queues[self.accounts.bound.receive_queue].has_room(true) {
-                "its completion queue is full".into()
-            } else {
-                self.add(link, shared);
-                continue;
+        for _ in 0..1024 {
+            if let Some(reason) = self.lack_of_room(shared) {
+                self.defers_links = true;
+                self.ports[port].defer();
+                shared.report(Limit::Links, || {
+                    format!("new peers have to wait for an endpoint: {reason}")
+                });
+                break;
+            }
+            let Some(link) = self.ports[port].accept() else {
+                break;
             };
-            shared.report(Limit::Links, || {
-                format!("an endpoint refuses new peers: {full}")
-            });
+            let index = self.add(link, shared);
+            if self.accounts.closing {
+                self.connections[index].say_goodbye(&mut Context {
+                    shared,
+                    matcher: &mut self.matcher,
+                    accounts: &mut self.accounts,
+                });
+            }
         }
         self.connections.len() > before
     }
@@ -289,13 +317,19 @@ impl Engine {
         self.accounts.fail_receives(receives, fault, shared);
     }
 
-    pub fn arm(&mut self, shared: &Shared, watch: &mut Watch) {
+    pub fn arm(&mut self, watch: &mut Watch) {
         for (_, connection) in &mut self.connections {
-            connection.arm(shared, watch);
+            connection.arm(watch);
         }
 
         for port in &mut self.ports {
-            if let Some(descriptor) = port.descriptor() {
+            if self.defers_links {
+                watch.at_most(TICK);
+            }
+            // A listener stays readable for as long as a link waits.
+            if let Some(descriptor) = port.descriptor()
+                && (!self.defers_links || port.carries_links())
+            {
                 watch.read(descriptor);
             }
             port.arm(watch);
@@ -368,6 +402,18 @@ impl Engine {
         self.connections
             .iter_mut()
             .all(|(_, connection)| connection.is_flushed())
+    }
+
+    pub fn nonce(&self) -> u64 {
+        self.nonce
+    }
+
+    /// Whether closing now could lose completed sends, other than to the endpoints with these nonces.
+    pub fn holds_completed_sends(&mut self, except: &[u64]) -> bool {
+        self.connections.iter_mut().any(|(_, connection)| {
+            !(connection.remote).is_some_and(|remote| except.contains(&remote.nonce))
+                && connection.holds_completed_sends()
+        })
     }
 
     pub fn close(mut self, shared: &mut Shared) {

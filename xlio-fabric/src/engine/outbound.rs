@@ -151,7 +151,8 @@ impl Connection {
         // An injected buffer is about to move.
         let address = (!injected && buffer.is_contiguous()).then(|| buffer.start().addr() as u64);
         let is_eager = len <= self.eager_limit && self.credit.spend(len as u64).is_some();
-        if !is_eager && self.credit.spend(0).is_none() {
+        let waits_for_credit = len <= self.eager_limit && self.peer_advances;
+        if !is_eager && (waits_for_credit || self.credit.spend(0).is_none()) {
             return false;
         }
         let address =

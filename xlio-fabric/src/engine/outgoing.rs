@@ -33,8 +33,9 @@ pub struct Operation {
 }
 
 impl Operation {
-    pub fn has_left(&self) -> bool {
-        self.stage == Stage::Framed && self.frames == 0
+    /// Whether the program takes it as done, although the peer does not have its bytes.
+    pub fn is_owed(&self) -> bool {
+        self.request.injected && !(self.stage == Stage::Framed && self.frames == 0)
     }
 }
 

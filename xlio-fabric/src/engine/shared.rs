@@ -13,7 +13,7 @@ use crate::memory::{Access, Exposed, check};
 use crate::options::Options;
 use crate::statistics::Counters;
 
-/// A bound on memory that an endpoint can reach.
+/// A bound that an endpoint can reach.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Limit {
     Transmits,
@@ -22,6 +22,7 @@ pub enum Limit {
     InjectedBytes,
     UnexpectedBytes,
     Links,
+    Linger,
 }
 
 pub struct Shared {

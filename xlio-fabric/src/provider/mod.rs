@@ -42,6 +42,9 @@ pub trait Port: Send {
 
     fn accept(&mut self) -> Option<Box<dyn Link>>;
 
+    /// Called in place of `accept` while new links have to wait.
+    fn defer(&mut self) {}
+
     /// A descriptor that is readable when `accept` is worth calling.
     fn descriptor(&self) -> Option<RawFd> {
         None

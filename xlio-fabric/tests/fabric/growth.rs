@@ -1,5 +1,6 @@
 //! Queues that grow, their bounds, and the progress thread.
 
+use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -187,4 +188,143 @@ fn sends_end_before_they_match_and_arrive_in_order_while_the_sender_computes() -
     }
     assert!(receiver.domain.counters().bulk_bytes > 0);
     Ok(())
+}
+
+/// Runs a case on `shm`, and on kernel sockets. It is given a way to open nodes with a bound.
+fn on_both_links(case: impl Fn(&dyn Fn(usize) -> Result<Node>) -> Result<()>) -> Result<()> {
+    let tcp = Query::new().provider(Provider::Tcp).node("127.0.0.1");
+    for query in [Query::new().provider(Provider::Shm), tcp] {
+        case(&|bound| {
+            let mut options = Options::default();
+            options.cq_overcommit = true;
+            options.progress_thread = true;
+            options.same_host_shm = false;
+            options.max_buffered_bytes = bound;
+            Node::open(&query, options, 16)
+        })?;
+    }
+    Ok(())
+}
+
+const SMALL_BOUND: usize = 1 << 20;
+const LARGE_BOUND: usize = 256 << 20;
+
+fn inject_numbered(sender: &Node, receiver: &Node, count: usize) -> Result<()> {
+    let peer = sender.peers.insert(receiver.endpoint.address())?;
+    (0..count).try_for_each(|number| {
+        let (bytes, how) = (pattern(number, 4096), Transmit::silent().tag(0));
+        retrying(sender, || sender.endpoint.inject(peer, &bytes, how))
+    })
+}
+
+fn receive_numbered(receiver: &Node, count: usize, len: usize) -> Result<()> {
+    let inbox = receiver.domain.allocate(len, Access::empty())?;
+    for number in 0..count {
+        let which = Receive::new(0).tag(0, 0);
+        receiver.endpoint.receive(inbox.slice(..)?, which)?;
+        assert_eq!(receiver.next()?.fault, None);
+        assert!(inbox.to_vec(..)? == pattern(number, len));
+    }
+    Ok(())
+}
+
+#[test]
+fn closing_waits_until_a_late_receiver_has_the_injected_messages() -> Result<()> {
+    on_both_links(|open| {
+        let (sender, receiver) = (open(LARGE_BOUND)?, open(SMALL_BOUND)?);
+        inject_numbered(&sender, &receiver, 800)?;
+        thread::scope(|scope| {
+            scope.spawn(|| drop(sender));
+            // Longer than an endpoint lingers for anything else.
+            thread::sleep(Duration::from_secs(2));
+            receive_numbered(&{ receiver }, 800, 4096)
+        })
+    })
+}
+
+#[test]
+fn closing_does_not_wait_for_a_peer_that_can_never_receive() -> Result<()> {
+    on_both_links(|open| {
+        let (one, other) = (open(2 * SMALL_BOUND)?, open(2 * SMALL_BOUND)?);
+        inject_numbered(&one, &other, 900)?;
+        inject_numbered(&other, &one, 900)?;
+        let closing = [one, other].map(|node| thread::spawn(|| drop(node)));
+        wait_until("both have closed", || {
+            Ok(closing.iter().all(|thread| thread.is_finished()))
+        })
+    })
+}
+
+#[test]
+fn blocking_sends_beyond_the_byte_credit_end_before_any_receive() -> Result<()> {
+    on_both_links(|open| {
+        let nodes = [open(LARGE_BOUND)?, open(LARGE_BOUND)?];
+        for (sender, receiver) in [(&nodes[0], &nodes[1]), (&nodes[1], &nodes[0])] {
+            let peer = sender.peers.insert(receiver.endpoint.address())?;
+            let outbox = sender.domain.allocate(8192, Access::empty())?;
+            for number in 0..600 {
+                outbox.write(0, &pattern(number, 8192))?;
+                let how = Transmit::new(0).tag(0);
+                sender.endpoint.send(peer, outbox.slice(..)?, how)?;
+                assert_eq!(sender.next()?.fault, None);
+            }
+        }
+        nodes
+            .iter()
+            .try_for_each(|node| receive_numbered(node, 600, 8192))
+    })
+}
+
+#[test]
+fn a_message_gets_past_data_that_the_bound_leaves_with_its_sender() -> Result<()> {
+    on_both_links(|open| {
+        let (sender, receiver) = (open(LARGE_BOUND)?, open(SMALL_BOUND)?);
+        inject_numbered(&sender, &receiver, 800)?;
+        let peer = sender.peers.insert(receiver.endpoint.address())?;
+        sender
+            .endpoint
+            .inject(peer, &[], Transmit::silent().tag(1))?;
+        receiver
+            .endpoint
+            .receive(Buffer::empty(), Receive::new(1).tag(1, 0))?;
+        assert_eq!(receiver.next()?.tag, Some(1));
+        assert!(receiver.domain.counters().unexpected_bytes < 5 * SMALL_BOUND as u64 / 2);
+        receive_numbered(&receiver, 800, 4096)
+    })
+}
+
+#[test]
+fn a_peer_that_connects_at_the_bound_is_heard_once_there_is_room() -> Result<()> {
+    on_both_links(|open| {
+        let (receiver, late) = (open(SMALL_BOUND)?, open(SMALL_BOUND)?);
+        let early = [open(LARGE_BOUND)?, open(LARGE_BOUND)?];
+        let held = || receiver.domain.counters().unexpected_bytes as usize;
+        // The first stays below twice the bound, so that the second is accepted.
+        for (sender, total) in early.iter().zip([1, 2]) {
+            inject_numbered(sender, &receiver, 256)?;
+            wait_until(
+                "the messages are held",
+                || Ok(held() >= total * SMALL_BOUND),
+            )?;
+        }
+        let peer = late.peers.insert(receiver.endpoint.address())?;
+        late.endpoint
+            .send(peer, Buffer::empty(), Transmit::new(0).tag(1))?;
+        assert_eq!(late.next()?.fault, None);
+        receiver
+            .endpoint
+            .receive(Buffer::empty(), Receive::new(1).tag(1, 0))?;
+        assert_eq!(receiver.queue.wait(Some(Duration::from_millis(300)))?, None);
+        drop(late);
+        let inbox = receiver.domain.allocate(4096, Access::empty())?;
+        for _ in 0..512 {
+            receiver
+                .endpoint
+                .receive(inbox.slice(..)?, Receive::new(0).tag(0, 0))?;
+        }
+        for _ in 0..=512 {
+            assert_eq!(receiver.next()?.fault, None);
+        }
+        Ok(())
+    })
 }

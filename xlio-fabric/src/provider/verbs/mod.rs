@@ -3,7 +3,7 @@
 mod link;
 mod pair;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -21,6 +21,9 @@ use crate::error::{Doing, Result};
 use crate::interface::{Interface, scope_of, scoped};
 use crate::memory::{Access, Memory};
 use crate::options::Options;
+
+/// How many peers may wait to be accepted.
+const BACKLOG: usize = 1024;
 
 /// The device that rdmacm uses for a local address.
 fn device_at(ip: IpAddr, scope: u32) -> io::Result<Device> {
@@ -91,7 +94,7 @@ impl Transport for Verbs {
         let listen = || -> io::Result<Listening> {
             let events = EventChannel::new()?;
             let id = self.bind(&events, wanted.port())?;
-            id.listen(1024)?;
+            id.listen(BACKLOG as _)?;
             let address = Address(Place::Verbs(
                 id.local_address().ok_or(io::ErrorKind::AddrNotAvailable)?,
             ));
@@ -102,6 +105,7 @@ impl Transport for Verbs {
                     events,
                     verbs: self.clone(),
                     links: HashMap::new(),
+                    requests: VecDeque::new(),
                 })],
             ))
         };
@@ -143,6 +147,8 @@ impl Transport for Verbs {
 }
 
 struct Listener {
+    /// Peers that wait to be accepted.
+    requests: VecDeque<Id>,
     _id: Id,
     events: EventChannel,
     verbs: Verbs,
@@ -151,6 +157,21 @@ struct Listener {
 }
 
 impl Listener {
+    /// Hands links their events, until a peer asks to connect.
+    fn next_request(&mut self) -> Option<Id> {
+        loop {
+            let event = self.events.take_event().ok()??;
+            match event.kind {
+                EventKind::ConnectRequest(id) => return Some(id),
+                kind => drop(
+                    self.links
+                        .get(&event.token)
+                        .map(|(link, _)| link.send(kind)),
+                ),
+            }
+        }
+    }
+
     fn link(&mut self, id: Id, is_active: bool) -> io::Result<Box<dyn Link>> {
         let (sender, receiver) = channel();
         let token = id.token();
@@ -177,17 +198,19 @@ impl Port for Listener {
 
     fn accept(&mut self) -> Option<Box<dyn Link>> {
         loop {
-            let event = self.events.take_event().ok()??;
-            match event.kind {
-                EventKind::ConnectRequest(id) => match self.link(id, false) {
-                    Ok(link) => return Some(link),
-                    Err(error) => tracing::warn!(%error, "cannot accept an RDMA connection"),
-                },
-                kind => drop(
-                    self.links
-                        .get(&event.token)
-                        .map(|(link, _)| link.send(kind)),
-                ),
+            let id = self.requests.pop_front().or_else(|| self.next_request())?;
+            match self.link(id, false) {
+                Ok(link) => return Some(link),
+                Err(error) => tracing::warn!(%error, "cannot accept an RDMA connection"),
+            }
+        }
+    }
+
+    /// The events of existing links come through the same channel.
+    fn defer(&mut self) {
+        while let Some(id) = self.next_request() {
+            if self.requests.len() < BACKLOG {
+                self.requests.push_back(id);
             }
         }
     }
