@@ -21,6 +21,9 @@ use crate::{Endpoint, Incoming, Outgoing, Queue, Reason, Received, Runtime, Sock
 pub(crate) const WITHDRAWN: Reason = Reason::passing("its peer has left shared memory");
 pub(crate) const ALONE: Reason =
     Reason::passing("its peer on this host is not preloaded, or has not come yet");
+const NO_ADDRESS_SPACE: Reason = Reason::passing(
+    "same-host streams have their share of the process's address space (ulimit -v)",
+);
 const LOW_WATER_MARK: Reason =
     Reason::lasting("it has a receive low-water mark, which same-host streams lack");
 
@@ -42,6 +45,12 @@ impl LocalStream {
         offer: &mut Offer,
         commit: impl FnOnce() -> Result<(), Reason>,
     ) -> Result<Option<Self>, Reason> {
+        if runtime.same_host.lock().hub.is_short_of_address_space() {
+            return match shadow.local_peer()? {
+                Some(_) => Err(NO_ADDRESS_SPACE),
+                None => Ok(None),
+            };
+        }
         let meeting = runtime.same_host.lock().hub.meet(shadow, offer);
         let mut channel = match meeting {
             Ok(Meeting::Ready(channel)) => channel,
@@ -56,6 +65,7 @@ impl LocalStream {
             return Err(Reason::UNSUPPORTED);
         }
         check_low_water_mark(shadow)?;
+        check_buffers(shadow)?;
         let admitted = runtime.admit(shadow, request(shadow)?)?;
         let release = || runtime.release(admitted, Release::Returned);
         if let Err(reason) = commit() {
@@ -112,6 +122,10 @@ impl LocalStream {
     ) -> Result<(), Reason> {
         match (level, name) {
             (SOL_SOCKET, libc::SO_RCVLOWAT) => check_low_water_mark(shadow),
+            (
+                SOL_SOCKET,
+                libc::SO_SNDBUF | libc::SO_RCVBUF | libc::SO_SNDBUFFORCE | libc::SO_RCVBUFFORCE,
+            ) => check_buffers(shadow),
             (SOL_SOCKET, libc::SO_MARK | libc::SO_PRIORITY)
             | (libc::IPPROTO_IP, libc::IP_TOS)
             | (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
@@ -191,6 +205,24 @@ fn check_low_water_mark(shadow: Shadow<'_>) -> Result<(), Reason> {
         Ok(2..) => Err(LOW_WATER_MARK),
         _ => Ok(()),
     }
+}
+
+/// A program that makes a direction's two buffers far smaller than a ring counts on being held up.
+fn check_buffers(shadow: Shadow<'_>) -> Result<(), Reason> {
+    /// Linux's default for the receive buffer alone.
+    const LEAST: u32 = 128 << 10;
+    let [send, receive] = [libc::SO_SNDBUF, libc::SO_RCVBUF]
+        .map(|name| shadow.get(SOL_SOCKET, name).unwrap_or(LEAST));
+    if send.min(receive) < LEAST
+        && let Some(peer) = shadow.local_peer()?
+        && (send.saturating_add(peer.receive_buffer)).min(receive.saturating_add(peer.send_buffer))
+            < LEAST
+    {
+        return Err(Reason::lasting(
+            "its buffers are smaller than a same-host ring",
+        ));
+    }
+    Ok(())
 }
 
 /// In the kernel, a connection within one host goes through the loopback device.

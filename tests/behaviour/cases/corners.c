@@ -190,3 +190,12 @@ CASE(queued_signals_keep_their_order, STAYS) {
     PEER put(fd, "x");
     SELF finish(&task);
 }
+
+CASE(small_buffers_hold_a_writer_up, STARTS) {
+    int fd = stream();
+    PEER set(fd, SOL_SOCKET, SO_RCVBUF, 4096);
+    SELF set(fd, SOL_SOCKET, SO_SNDBUF, 4096);
+    /* The window that the peer has already offered still stands. */
+    long total = swap(subject ? fill(fd) : 0);
+    PEER SHOW(total < 200000), get_pattern(fd, 0, total);
+}

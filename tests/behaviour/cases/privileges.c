@@ -60,9 +60,10 @@ CASE(unprivileged_worker, RETURNS | ALONE | SETUID) {
 CASE(unprivileged_and_killed, STAYS | ALONE | SETUID) {
     TURN (subject || loopback) become_nobody();
     int fd = stream();
+    long total = swap(subject ? fill(fd) : 0);
     part();
     if (subject) raise(SIGKILL);
-    SHOW(read(fd, buffer, 1) == 0 || errno == ECONNRESET);
+    SHOW(get_pattern(fd, 0, total + 1) == total), SHOW(read(fd, buffer, 1));
 }
 
 CASE(capabilities_dropped, RETURNS | ALONE) {

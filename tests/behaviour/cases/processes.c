@@ -260,26 +260,6 @@ CASE(exit_while_threads_are_in_calls, RETURNS | ALONE) {
     READ(recv(idle, buffer, 60, MSG_WAITALL));
 }
 
-/* Linux sends the queue and a FIN. We cannot, so lost bytes must show as a reset. */
-CASE(killed, STAYS | ALONE) {
-    int idle = stream(), busy = stream();
-    long total = swap(subject ? fill(busy) : 0), got;
-    part();
-    if (subject) raise(SIGKILL);
-    SHOW(read(idle, buffer, 1) == 0 || errno == ECONNRESET);
-    while ((got = read(busy, buffer, sizeof buffer)) > 0) total -= got;
-    SHOW(got == 0 ? total == 0 : errno == ECONNRESET);
-}
-
-CASE(killed_while_a_child_lives, STAYS | ALONE) {
-    int fd = stream();
-    part();
-    if (subject && fork() == 0) close(fd), _exit(read(LINE, buffer, 1));
-    if (subject) raise(SIGKILL);
-    SHOW(read(fd, buffer, 1) == 0 || errno == ECONNRESET);
-    put(LINE, "x");
-}
-
 CASE(child_made_without_fork_handlers, RETURNS | ALONE) {
     int fd = stream();
     deliver(fd, "unread");

@@ -28,6 +28,7 @@ topics!(
     calls,
     closing,
     corners,
+    deaths,
     descriptors,
     entry_points,
     fallback,

@@ -164,11 +164,21 @@ pub fn ordinary() -> Result<()> {
         }
         Ok(start.elapsed().as_secs_f64() * 1e9 / f64::from(BATCH))
     };
+    // The library would answer `dlsym` with its own function.
+    let version = if cfg!(target_arch = "x86_64") {
+        c"GLIBC_2.2.5"
+    } else {
+        c"GLIBC_2.17"
+    };
     // SAFETY: the names are C strings, and `Read` is the function's signature.
     let own = unsafe {
         let library = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY);
         ensure!(!library.is_null(), "the C library is not glibc");
-        std::mem::transmute::<*mut c_void, Option<Read>>(libc::dlsym(library, c"read".as_ptr()))
+        std::mem::transmute::<*mut c_void, Option<Read>>(libc::dlvsym(
+            library,
+            c"read".as_ptr(),
+            version.as_ptr(),
+        ))
     };
     let own = own.context("the C library has no read")?;
     let extra = (0..1000).map(|_| Ok(nanos(libc::read)? - nanos(own)?));

@@ -16,7 +16,7 @@ sections! {
         /// Move TCP connections between preloaded programs of one user on this host to shared memory.
         local: bool = true, var("XLIO_LOCAL").own();
         /// Run the keeper, a small process that adopts connections for programs that have dropped
-        /// their privileges, and tells peers when a program is killed.
+        /// their privileges, and delivers what a killed program had written.
         keeper: bool = true, var("XLIO_KEEPER").own();
         /// Whether to accelerate a socket that no rule matches.
         default_acceleration: bool = true, var("XLIO_OFFLOADED_SOCKETS");

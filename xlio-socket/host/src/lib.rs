@@ -2,6 +2,7 @@
 //! TCP connections in and out of the kernel.
 
 mod agent;
+mod checkpoint;
 mod error;
 pub mod filter;
 mod inject;
@@ -16,6 +17,7 @@ mod shadow;
 mod tcp_info;
 
 pub use agent::Agent;
+pub use checkpoint::Checkpoint;
 pub use error::{Error, Severity};
 pub use link::Link;
 pub use netlink::{Change, LOOPBACK_INDEX, LocalPeer, Monitor, Neighbour, Route, RouteKey, Routes};

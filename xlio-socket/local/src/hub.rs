@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 use xlio_host::{PrivateFd, Shadow};
 use xlio_netstack::Readiness;
@@ -118,6 +119,15 @@ impl<T> Hub<T> {
         link.inbox().set_asleep(self.asleep);
         self.links.push(link.clone());
         Ok(link)
+    }
+
+    /// Whether one more stream would take too much of a limited address space from the program.
+    pub fn is_short_of_address_space(&self) -> bool {
+        const SHARE: u64 = 32;
+        let mapped = (self.owners().len() as u64 + 1) * 2 * crate::ring::CAPACITY as u64;
+        getrlimit(Resource::As)
+            .current
+            .is_some_and(|limit| mapped > limit / SHARE)
     }
 
     /// Drops the links that carry no stream.

@@ -230,7 +230,7 @@ impl Runtime {
             .map(|launch| lock(&self.agent).start_keeper(&launch))
         {
             tracing::warn!(
-                "cannot start the keeper: {error}; peers will be slow to notice if this process is killed. XLIO_KEEPER=0 silences this"
+                "cannot start the keeper: {error}; queued data is lost if this process is killed. XLIO_KEEPER=0 silences this"
             );
         }
     }

@@ -2,6 +2,7 @@
 
 mod admission;
 mod autocork;
+mod checkpoint;
 mod driving;
 mod info;
 mod moves;
@@ -12,7 +13,7 @@ use std::net::Shutdown;
 use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
-use xlio_host::{KernelTcpInfo, RouteKey};
+use xlio_host::{Checkpoint, KernelTcpInfo, RouteKey};
 use xlio_netstack::{Path, Readiness, RecvMode, TcpError, TcpId, TcpStack};
 use xlio_ring::Flow;
 
@@ -34,6 +35,8 @@ pub(crate) struct Stream {
     token: usize,
     /// Names the shadow to the keeper.
     cookie: u64,
+    /// Present if there is a keeper.
+    checkpoint: Option<Checkpoint>,
     flow: Flow,
     key: RouteKey,
     path: Path,
@@ -53,6 +56,14 @@ pub(crate) struct Stream {
 impl Stream {
     pub(crate) fn interface(&self) -> &'static Interface {
         self.interface
+    }
+
+    #[inline]
+    fn received(&self, len: usize, mode: RecvMode) -> Received {
+        if let Some(checkpoint) = self.checkpoint.as_ref().filter(|_| mode != RecvMode::Peek) {
+            checkpoint.count_read(len);
+        }
+        Received::bytes(len)
     }
 }
 
@@ -108,28 +119,21 @@ impl Socket for Stream {
         check_call(message)?;
         let more = message.flags & libc::MSG_MORE != 0;
         let ends_record = message.flags & libc::MSG_EOR != 0;
-        if !ends_record
-            && let Some(sent) = self
-                .lane
-                .as_mut()
-                .and_then(|lane| lane.send(message.data, more))
-        {
+        let len = message.data.iter().map(|slice| slice.len()).sum();
+        if !ends_record && let Some(sent) = self.queue_in_lane(message.data, len, more) {
             return Ok(sent);
         }
-        let (now, len) = (
-            clock::now(),
-            message.data.iter().map(|slice| slice.len()).sum(),
-        );
+        let now = clock::now();
         let gathers = self.runtime.options.autocork && self.lane.is_none();
         let holds = gathers && self.autocork.holds(now, len) && !ends_record;
         let mut engine = self.engine()?;
-        let mut result = engine.stack.tcp_send(now, self.id, message.data, more);
+        let mut result = self.queue(&mut engine, now, message.data, len, more)?;
         if holds && result == Ok(len) {
             engine.flush_soon();
             return Ok(len);
         }
         if result == Err(TcpError::WouldBlock) && engine.poll(now) > 0 {
-            result = engine.stack.tcp_send(now, self.id, message.data, more);
+            result = self.queue(&mut engine, now, message.data, len, more)?;
         }
         if ends_record && result == Ok(len) {
             engine.stack.tcp_end_record(self.id);
@@ -156,7 +160,7 @@ impl Socket for Stream {
         let lane = self.lane.as_mut().filter(|_| mode == RecvMode::Consume);
         match lane.and_then(|lane| lane.recv(message.data)) {
             Some(0) => return Err(Errno::AGAIN.into()),
-            Some(len) => return Ok(Received::bytes(len)),
+            Some(len) => return Ok(self.received(len, mode)),
             None => {}
         }
         let (mut engine, now) = (self.engine()?, clock::now());
@@ -169,7 +173,7 @@ impl Socket for Stream {
             engine.flush(now);
             result
         });
-        Ok(Received::bytes(result.map_err(errno)?))
+        Ok(self.received(result.map_err(errno)?, mode))
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use libc::SOL_SOCKET;
 use xlio_host::policy::{Direction, Release, Request};
-use xlio_host::{Error, Severity, Shadow, repair};
+use xlio_host::{Checkpoint, Error, Severity, Shadow, repair};
 use xlio_netstack::{Readiness, TcpError, TcpStack, TcpState};
 use xlio_ring::{Flow, Transport};
 
@@ -83,24 +83,28 @@ impl Stream {
         let before = shadow.tcp_info().inspect_err(|_| engine.unsteer(flow))?;
         // The parked shadow must not probe, hear nothing and give up.
         let _ = shadow.set(SOL_SOCKET, libc::SO_KEEPALIVE, &0);
-        let (mut agent, mut inherited) = (lock(&runtime.agent), 0);
+        let (mut agent, mut inherited, mut checkpoint) = (lock(&runtime.agent), 0, None);
         let adopted = agent.park(shadow).and_then(|mut snapshot| {
             inherited = snapshot.send_queue.len() as u64;
             snapshot.mss = snapshot.mss.min(runtime.options.mss.unwrap_or(u16::MAX));
             let token = engine.owners.vacant_key();
-            let imported = engine.stack.tcp_import(
-                clock::now(),
-                &snapshot,
-                path,
-                &settings.options,
-                token as u64,
-            );
+            let imported = agent.checkpoint(cookie, &snapshot).and_then(|made| {
+                checkpoint = made;
+                let options = &settings.options;
+                (engine
+                    .stack
+                    .tcp_import(clock::now(), &snapshot, path, options, token as u64))
+                .map_err(|error| {
+                    Error::new(
+                        Severity::Later,
+                        format!("the stack did not take it: {error:?}"),
+                    )
+                })
+            });
             imported.map(|id| (id, token)).or_else(|error| {
-                agent.restore(shadow, snapshot)?;
-                Err(Error::new(
-                    Severity::Later,
-                    format!("the stack did not take it: {error:?}"),
-                ))
+                let restored = agent.restore(shadow, snapshot);
+                checkpoint.take().into_iter().for_each(Checkpoint::remove);
+                restored.and(Err(error))
             })
         });
         drop(agent);
@@ -138,6 +142,7 @@ impl Stream {
             id,
             token,
             cookie,
+            checkpoint,
             flow,
             key,
             path,
@@ -193,7 +198,7 @@ impl Stream {
             self.forget(&mut engine);
             self.settings.put_back(shadow);
             drop(engine);
-            self.release(how);
+            self.leave(how);
         } else if !steered {
             let _ = engine.steer(shadow, self.flow);
         }
@@ -210,7 +215,7 @@ impl Stream {
             self.forget(&mut engine);
         }
         lock(&self.runtime.agent).release(self.cookie, true);
-        self.release(Release::Closed);
+        self.leave(Release::Closed);
         if shadow.remote().is_ok() {
             repair::abandon(shadow);
         }
@@ -235,10 +240,15 @@ impl Stream {
             self.settings.linger == Some(0) || self.runtime.options.abort_on_close,
         );
         engine.flush(now);
-        engine
+        let is_finished = engine
             .stack
             .tcp_readiness(self.id)
-            .contains(Readiness::FINISHED)
+            .contains(Readiness::FINISHED);
+        // The program may not call again for long, and the peer's port is taken until its FIN is acknowledged.
+        if !is_finished && std::mem::take(&mut engine.driven) {
+            self.runtime.kick();
+        }
+        is_finished
     }
 
     /// Our close is complete. A parked shadow closes silently.
@@ -247,8 +257,17 @@ impl Stream {
             engine.unsteer(self.flow);
             self.forget(&mut engine);
         }
-        self.release(Release::Closed);
+        self.leave(Release::Closed);
         lock(&self.runtime.agent).release(self.cookie, false);
+    }
+
+    /// It is off its engine for good.
+    fn leave(&mut self, how: Release) {
+        self.checkpoint
+            .take()
+            .into_iter()
+            .for_each(Checkpoint::remove);
+        self.release(how);
     }
 
     fn forget(&self, engine: &mut Engine) {
@@ -306,6 +325,10 @@ impl Stream {
                 Some(TcpError::TimedOut | TcpError::Unreachable) => Ok(()),
                 _ => Err(Reason::lasting("it has ended")),
             };
+        }
+        if let Some(checkpoint) = &self.checkpoint {
+            self.note_acknowledgments(checkpoint, &engine);
+            checkpoint.trim();
         }
         if self.admitted.is_none() {
             drop(engine);

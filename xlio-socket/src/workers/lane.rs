@@ -131,14 +131,21 @@ impl Lane {
             .saturating_sub(self.written)
     }
 
+    /// Whether a [`send`](Self::send) of `len` bytes is worth trying.
+    #[inline]
+    pub(crate) fn would_take(&self, len: usize) -> bool {
+        self.shared.state.load(Acquire) & PLAIN != 0
+            && (1..=MAX_BLANKS * BLANKS[1].0).contains(&len)
+            && len as u64 <= self.credit()
+    }
+
     /// Takes all of `data`, or nothing.
     #[inline]
     pub(crate) fn send(&mut self, data: &[IoSlice<'_>], more: bool) -> Option<usize> {
         let total = (data.iter()).fold(0, |sum: usize, slice| sum.saturating_add(slice.len()));
         let class = usize::from(total > BLANKS[0].0);
         let count = total.div_ceil(BLANKS[class].0);
-        let plain = self.shared.state.load(Acquire) & PLAIN != 0;
-        if !plain || !(1..=MAX_BLANKS).contains(&count) || total as u64 > self.credit() {
+        if !self.would_take(total) {
             return None;
         }
         let blanks: SmallVec<[Blank; MAX_BLANKS]> = (0..count)

@@ -10,6 +10,7 @@ use rustix::thread::CapabilitySet;
 use xlio_netstack::TcpSnapshot;
 use xlio_ring::{AnyRing, Flow, RingOptions, RingParts, RuleRequest, Transport};
 
+use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::error::Step;
 use crate::keeper::{Keeper, Launch, Request};
 use crate::netlink::Routes;
@@ -24,6 +25,7 @@ thread_local! {
 pub struct Agent {
     keeper: Option<Keeper>,
     flows: admission::Flows,
+    checkpoints: Option<Checkpoints>,
 }
 
 impl Agent {
@@ -81,6 +83,7 @@ impl Agent {
     /// Leaves the parent's line to the keeper, so that the parent's death is still noticed.
     pub fn after_fork(&mut self) {
         self.flows = admission::Flows::default();
+        self.checkpoints = None;
         if let Some(keeper) = &mut self.keeper {
             keeper.hang_up();
         }
@@ -192,6 +195,28 @@ impl Agent {
             let _ = self.ask(&Request::Hold {}, Some(shadow));
         }
         own
+    }
+
+    /// Starts the record from which the keeper hands a parked connection back if this process dies.
+    /// `None` if there is no keeper.
+    pub fn checkpoint(
+        &mut self,
+        cookie: u64,
+        snapshot: &TcpSnapshot,
+    ) -> Result<Option<Checkpoint>, Error> {
+        if self.checkpoints.is_none() && self.has_keeper() {
+            // A keeper that has died takes nothing over, which is no reason to stay on the kernel.
+            let share = |file: BorrowedFd<'_>| {
+                _ = self.ask(&Request::ShareCheckpoints {}, Some(Shadow(file)))
+            };
+            self.checkpoints =
+                Some(Checkpoints::open(share).step("making a file for checkpoints")?);
+        }
+        let added = self
+            .checkpoints
+            .as_ref()
+            .map(|all| all.add(cookie, snapshot));
+        added.transpose().step("making a checkpoint")
     }
 
     /// [`repair::restore`].

@@ -1,6 +1,6 @@
 //! The keeper: a small privileged process that lives as long as the programs that it serves.
 //!
-//! It acts for programs that have dropped their privileges, and resets the connections of one that
+//! It acts for programs that have dropped their privileges, and gives the kernel the connections of one that
 //! was killed. Its *door* is a socket pair that children inherit; through it each process passes a
 //! *line* of its own, whose end of stream tells the keeper that the process is gone.
 
@@ -11,6 +11,7 @@ mod line;
 mod protocol;
 mod rings;
 mod session;
+mod takeover;
 
 use std::os::fd::{AsFd, OwnedFd};
 

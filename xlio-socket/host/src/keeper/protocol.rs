@@ -65,6 +65,7 @@ requests! {
     8 Release { cookie: u64, reset: bool }
     9 Redeliver { flow: Flow, payload: Vec<u8> }
     10 CloseRing { ring: u32 }
+    11 ShareCheckpoints {}
 }
 
 macro_rules! integers {

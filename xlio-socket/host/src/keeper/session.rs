@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use xlio_ring::{Backend, Flow, Transport};
@@ -10,15 +9,10 @@ use xlio_ring::{Backend, Flow, Transport};
 use super::line;
 use super::protocol::{Request, decode, encode};
 use super::rings::Rings;
+use super::takeover::{self, abandon, draw_reset, is_parked};
 use crate::error::Step;
-use crate::inject::{self, SYN, Segment};
 use crate::policy::{self, Admission, Ticket};
-use crate::repair::{self, Ends};
-use crate::{Error, Routes, Severity, Shadow, canonical, filter};
-
-/// Pauses between the probes that a dead process's peers get, in case some are lost. The first
-/// lets the process's ring go, and Linux answers one such segment in 500 ms (`tcp_invalid_ratelimit`).
-const PROBE_PAUSES_MS: [u64; 4] = [50, 520, 520, 520];
+use crate::{Error, Routes, Severity, Shadow, canonical, filter, inject, repair};
 
 /// One for each worker thread.
 const RINGS_PER_INTERFACE: usize = 512;
@@ -30,6 +24,8 @@ struct Session<'a> {
     /// A flow's socket is held so that nobody else can come to own its addresses.
     steered: BTreeMap<(u32, Flow), Vec<OwnedFd>>,
     parked: BTreeMap<u64, OwnedFd>,
+    /// The file in which the process keeps those connections' checkpoints.
+    checkpoints: Option<OwnedFd>,
     /// The process at the other end.
     process: Option<u32>,
     admission: Option<Admission>,
@@ -55,38 +51,8 @@ pub(super) fn run(line: &OwnedFd, interfaces: &[String]) {
     }
     // The kernel must see the peers' answers.
     drop((session.rings, session.steered));
-    let orphans: Vec<_> = session.parked.into_values().filter_map(abandon).collect();
-    for pause in PROBE_PAUSES_MS.into_iter().filter(|_| !orphans.is_empty()) {
-        std::thread::sleep(Duration::from_millis(pause));
-        orphans.iter().for_each(probe);
-    }
+    takeover::run(session.parked, session.checkpoints);
     session.admission.iter_mut().for_each(Admission::close_all);
-}
-
-fn abandon(socket: OwnedFd) -> Option<Ends> {
-    let shadow = Shadow(socket.as_fd());
-    let ends = Ends::of(shadow).ok().filter(|_| is_parked(shadow))?;
-    repair::abandon(shadow);
-    Some(ends)
-}
-
-/// Only the dead process knew the sequence numbers. A SYN draws a challenge ACK (RFC 5961
-/// section 4.2), which the kernel answers with a reset that carries the right one.
-fn probe(ends: &Ends) {
-    let _ = inject::segment(
-        ends.local,
-        ends.remote,
-        &Segment {
-            seq: 0,
-            ack: 0,
-            flags: SYN,
-            window: 0,
-        },
-    );
-}
-
-fn is_parked(shadow: Shadow<'_>) -> bool {
-    shadow.flag(IPPROTO_TCP, libc::TCP_REPAIR)
 }
 
 pub(super) fn refusal(what: &str) -> Error {
@@ -174,6 +140,7 @@ impl Session<'_> {
                 self.parked.insert(cookie, socket);
                 return Ok(encode(&snapshot));
             }
+            Request::ShareCheckpoints {} => self.checkpoints = Some(socket?),
             Request::Hold {} => {
                 let socket = socket?;
                 self.parked
@@ -189,7 +156,7 @@ impl Session<'_> {
             }
             Request::Release { cookie, reset } => {
                 let socket = self.parked.remove(&cookie).filter(|_| reset);
-                socket.and_then(abandon).iter().for_each(probe);
+                socket.and_then(abandon).iter().for_each(draw_reset);
             }
             Request::Redeliver { flow, payload } => {
                 owns(Shadow(socket?.as_fd()), &flow)?;

@@ -6,11 +6,12 @@ use std::net::SocketAddr;
 use rustix::net::netlink;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Request, family, octets, open, read};
+use super::{Request, family, find, octets, open, read};
 use crate::{Shadow, canonical};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const ESTABLISHED: u8 = 1;
+const INET_DIAG_SKMEMINFO: u16 = 7;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -26,7 +27,8 @@ struct SocketId {
 struct Question {
     family: u8,
     protocol: u8,
-    extensions: u16,
+    extensions: u8,
+    padding: u8,
     states: u32,
     id: SocketId,
 }
@@ -53,6 +55,10 @@ pub struct LocalPeer {
     pub uid: Option<u32>,
     /// Whether neither end has begun to close.
     pub established: bool,
+    /// Its `SO_RCVBUF`.
+    pub receive_buffer: u32,
+    /// Its `SO_SNDBUF`.
+    pub send_buffer: u32,
 }
 
 impl Shadow<'_> {
@@ -79,18 +85,24 @@ impl Shadow<'_> {
         let question = Question {
             family: family(ends[0].ip()),
             protocol: libc::IPPROTO_TCP as u8,
-            extensions: 0,
+            extensions: 1 << (INET_DIAG_SKMEMINFO - 1),
+            padding: 0,
             states: u32::MAX,
             id,
         };
-        let mut answer = None;
-        match Request::new(SOCK_DIAG_BY_FAMILY, 0, &question)
-            .ask(open(Some(netlink::SOCK_DIAG))?, |body| {
-                answer = read::<Answer>(body)
-            }) {
+        let (mut answer, mut memory) = (None, None);
+        match Request::new(SOCK_DIAG_BY_FAMILY, 0, &question).ask(
+            open(Some(netlink::SOCK_DIAG))?,
+            |body| {
+                answer = read::<Answer>(body);
+                let attributes = body.get(size_of::<Answer>()..).unwrap_or_default();
+                memory = find(attributes, INET_DIAG_SKMEMINFO).and_then(read::<[u32; 4]>);
+            },
+        ) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}
         }
+        let size = |index: libc::c_int| memory.map_or(u32::MAX, |it| it[index as usize]);
         // With no such connection the kernel answers with a wildcard listener on the port.
         Ok(answer
             .filter(|answer| answer.id.ports[1] != 0)
@@ -98,6 +110,8 @@ impl Shadow<'_> {
                 cookie: u64::from(answer.id.cookie[1]) << 32 | u64::from(answer.id.cookie[0]),
                 uid: (answer.inode != 0).then_some(answer.uid),
                 established: answer.state == ESTABLISHED,
+                receive_buffer: size(libc::SK_MEMINFO_RCVBUF),
+                send_buffer: size(libc::SK_MEMINFO_SNDBUF),
             }))
     }
 }

@@ -107,6 +107,31 @@ pub fn park_unconnected(
     Ok(rustix::net::connect(shadow, &remote)?)
 }
 
+/// Has a live connection send a segment that its peer must acknowledge.
+pub(crate) fn probe(shadow: Shadow<'_>) -> io::Result<()> {
+    in_repair_mode(shadow, REPAIR_OFF, || Ok(()))
+}
+
+/// The sequence number of the last segment in which a live connection's peer gave its window.
+pub(crate) fn peer_sequence(shadow: Shadow<'_>) -> io::Result<u32> {
+    let window = || shadow.get::<RepairWindow>(IPPROTO_TCP, libc::TCP_REPAIR_WINDOW);
+    Ok(in_repair_mode(shadow, REPAIR_OFF_WITHOUT_PROBE, window)?.snd_wl1)
+}
+
+fn in_repair_mode<T>(
+    shadow: Shadow<'_>,
+    off: c_int,
+    task: impl FnOnce() -> io::Result<T>,
+) -> io::Result<T> {
+    // Leaving repair mode clears it.
+    let reuse = shadow.int(SOL_SOCKET, libc::SO_REUSEADDR)?;
+    shadow.set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)?;
+    let result = task();
+    shadow.set(IPPROTO_TCP, libc::TCP_REPAIR, &off)?;
+    shadow.set(SOL_SOCKET, libc::SO_REUSEADDR, &reuse)?;
+    result
+}
+
 /// Ends a parked connection that cannot be restored, so that calls on it fail with an error.
 pub fn abandon(shadow: Shadow<'_>) {
     let _ = rustix::net::connect_unspec(shadow);

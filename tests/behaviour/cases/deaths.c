@@ -1,0 +1,91 @@
+/* What a write accepted arrives, however the writer ends. */
+#include "case.h"
+
+static void all_then_the_end(int fd, long total) {
+    SHOW(get_pattern(fd, 0, total + 1) == total), SHOW(read(fd, buffer, 1));
+}
+
+CASE(killed, STAYS | ALONE) {
+    int idle = stream(), busy = stream();
+    long total = swap(subject ? fill(busy) : 0);
+    part();
+    if (subject) raise(SIGKILL);
+    /* The reader is slow, so the peer's window is shut at the takeover. */
+    all_then_the_end(idle, 0), usleep(200000), all_then_the_end(busy, total);
+}
+
+CASE(aborted_after_small_writes, STAYS | ALONE) {
+    int fd = stream();
+    part();
+    if (subject) {
+        for (int i = 0; i < 500; i++) put_pattern(fd, i * 10, 10);
+        setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0}), abort();
+    }
+    all_then_the_end(fd, 5000);
+}
+
+CASE(terminated_after_its_close, STAYS | ALONE | LEAVES_LOCAL) {
+    int fd = stream();
+    PEER shutdown(fd, SHUT_WR);
+    SELF SHOW(read(fd, buffer, 1));
+    long total = swap(subject ? fill(fd) : 0);
+    part();
+    if (subject) close(fd), raise(SIGTERM);
+    usleep(200000), all_then_the_end(fd, total);
+}
+
+CASE(killed_with_unread_data, STAYS | ALONE) {
+    int fd = stream();
+    deliver(fd, "unread");
+    part();
+    if (subject) raise(SIGKILL);
+    SHOW(read(fd, buffer, 1) < 0 && (errno == ECONNRESET || same_host));
+}
+
+CASE(killed_while_a_child_lives, STAYS | ALONE) {
+    int fd = stream();
+    part();
+    if (subject && fork() == 0) close(fd), _exit(read(LINE, buffer, 1));
+    if (subject) raise(SIGKILL);
+    all_then_the_end(fd, 0);
+    put(LINE, "x");
+}
+
+/* Writes pieces of all sizes, and counts what was accepted where its parent can see that. */
+static _Noreturn void write_until_killed(address to, unsigned seed, _Atomic long *accepted) {
+    int fd = OK(socket(family, SOCK_STREAM, 0));
+    OK(connect(fd, NAME(to)));
+    for (long most = 1L << rand_r(&seed) % 18;;) {
+        long len = 1 + rand_r(&seed) % most;
+        pattern(buffer, *accepted, len);
+        *accepted += OK(write(fd, buffer, len));
+    }
+}
+
+CASE(killed_at_random_instants, STARTS | ALONE) {
+    _Atomic long *accepted =
+        mmap(NULL, sizeof *accepted, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    address end = of_side(false, family, fresh_port());
+    int listener = subject ? -1 : bound(SOCK_STREAM, end);
+    PEER OK(listen(listener, 1));
+    for (unsigned round = 0; round < atoi(getenv("BEHAVIOUR_KILLS") ?: "10"); round++) {
+        unsigned seed = round;
+        long got = 0;
+        renew_patience();
+        if (subject) {
+            *accepted = 0;
+            pid_t child = fork();
+            if (child == 0) write_until_killed(end, seed, accepted);
+            UNTIL(*accepted > 0);
+            usleep(rand_r(&seed) % 3000), kill(child, SIGKILL), reap(child);
+        } else {
+            int fd = OK(accept(listener, NULL, NULL));
+            usleep(rand_r(&seed) % 4000);
+            got = get_pattern(fd, 0, 1L << 40);
+            CHECK(read(fd, buffer, 1) == 0);
+            close(fd);
+        }
+        long written = swap(*accepted);
+        CHECK(subject || got >= written);
+    }
+}

@@ -1,0 +1,106 @@
+//! Blocks of a file that the process maps and the keeper reads.
+
+use std::io;
+use std::ptr::NonNull;
+
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
+use rustix::process::{Resource, getrlimit};
+
+use crate::PrivateFd;
+
+/// The file grows by at least this much. Smaller blocks are cut from such a segment.
+const SEGMENT: usize = 256 << 10;
+/// A free block this large gives its memory back. No architecture's page is larger.
+const LARGE: usize = 64 << 10;
+
+/// A power of two of bytes, which stay mapped for the life of the process and have one owner.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Block {
+    pub start: NonNull<u8>,
+    /// Where it is in the file.
+    pub offset: u64,
+    pub len: usize,
+}
+
+// SAFETY: a block's owner is the only one in this process to touch it, on whichever thread.
+unsafe impl Send for Block {}
+
+#[derive(Debug)]
+pub(super) struct Arena {
+    pub file: PrivateFd,
+    file_len: u64,
+    /// By the logarithm of their length.
+    free: [Vec<Block>; 32],
+}
+
+impl Arena {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            file: PrivateFd::copy_of(memfd_create(c"xlio-checkpoints", MemfdFlags::CLOEXEC)?)?,
+            file_len: 0,
+            free: Default::default(),
+        })
+    }
+
+    /// A block of `len` bytes, which is a power of two. The first that is asked for is at offset 0.
+    pub fn allocate(&mut self, len: usize) -> io::Result<Block> {
+        let class = len.ilog2() as usize;
+        if let Some(block) = self
+            .free
+            .get_mut(class)
+            .ok_or(io::ErrorKind::OutOfMemory)?
+            .pop()
+        {
+            return Ok(block);
+        }
+        if len >= SEGMENT {
+            return self.grow(len);
+        }
+        let whole = self.allocate(len * 2)?;
+        self.free[class].push(Block {
+            // SAFETY: the middle of a block is within its mapping.
+            start: unsafe { whole.start.add(len) },
+            offset: whole.offset + len as u64,
+            len,
+        });
+        Ok(Block { len, ..whole })
+    }
+
+    pub fn free(&mut self, block: Block) {
+        if block.len >= LARGE {
+            // SAFETY: whole pages of our own, which nobody owns now.
+            let _ = unsafe { madvise(block.start.as_ptr().cast(), block.len, Advice::LinuxRemove) };
+        }
+        self.free[block.len.ilog2() as usize].push(block);
+    }
+
+    fn grow(&mut self, len: usize) -> io::Result<Block> {
+        let (offset, end) = (self.file_len, self.file_len + len as u64);
+        // Passing this limit would raise SIGXFSZ.
+        if getrlimit(Resource::Fsize)
+            .current
+            .is_some_and(|limit| end > limit)
+        {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        ftruncate(&self.file, end)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping replaces nothing. A child, which starts an arena of its own, does not get it.
+        let start = unsafe {
+            let start = mmap(
+                std::ptr::null_mut(),
+                len,
+                access,
+                MapFlags::SHARED,
+                &self.file,
+                offset,
+            )?;
+            let _ = madvise(start, len, Advice::LinuxDontFork);
+            start
+        };
+        self.file_len = end;
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Block { start, offset, len })
+    }
+}

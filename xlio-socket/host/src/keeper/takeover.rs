@@ -1,0 +1,130 @@
+//! The connections of a process that has died.
+//!
+//! Linux would deliver what the process had written and then end the stream, or reset the
+//! connection if something was left unread. We rebuild each one in the kernel from its
+//! [checkpoint](crate::checkpoint), hear from its peer which of the two is due, and close it.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use libc::{IPPROTO_TCP, SOL_SOCKET};
+
+use crate::Shadow;
+use crate::checkpoint::Reader;
+use crate::inject::{self, SYN, Segment};
+use crate::repair::{self, Ends};
+
+/// The process's rings must be gone before the kernel can see the peers' answers.
+const RING_CLOSING: Duration = Duration::from_millis(50);
+/// Probes can be lost, and Linux answers one in 500 ms (`tcp_invalid_ratelimit`).
+const PROBE_PAUSE: Duration = Duration::from_millis(520);
+const PROBES: u32 = 4;
+const LOOK_PAUSE: Duration = Duration::from_millis(1);
+
+/// A connection that is live in the kernel again, and has yet to hear from its peer.
+struct Orphan {
+    socket: OwnedFd,
+    ends: Ends,
+    /// The sequence number of the first byte that the program had not read.
+    unread: u32,
+}
+
+/// `parked` has the process's sockets by their cookies.
+pub(super) fn run(parked: BTreeMap<u64, OwnedFd>, checkpoints: Option<OwnedFd>) {
+    if parked.is_empty() {
+        return;
+    }
+    let reader = checkpoints.and_then(|file| Reader::new(file).ok());
+    std::thread::sleep(RING_CLOSING);
+    let (mut orphans, mut lost) = (Vec::new(), Vec::new());
+    for (cookie, socket) in parked {
+        let shadow = Shadow(socket.as_fd());
+        let Ok(ends) = Ends::of(shadow) else { continue };
+        match reader
+            .as_ref()
+            .and_then(|reader| rebuild(reader, cookie, shadow, ends))
+        {
+            Some(unread) => orphans.push(Orphan {
+                socket,
+                ends,
+                unread,
+            }),
+            None => lost.extend(abandon(socket)),
+        }
+    }
+    for _ in 0..PROBES {
+        lost.iter().for_each(draw_reset);
+        let start = Instant::now();
+        while start.elapsed() < PROBE_PAUSE && !(orphans.is_empty() && lost.is_empty()) {
+            std::thread::sleep(if orphans.is_empty() {
+                PROBE_PAUSE
+            } else {
+                LOOK_PAUSE
+            });
+            for orphan in orphans.extract_if(.., |orphan| orphan.has_heard()) {
+                lost.extend(orphan.close().inspect(draw_reset));
+            }
+        }
+        orphans
+            .iter()
+            .for_each(|orphan| _ = repair::probe(Shadow(orphan.socket.as_fd())));
+    }
+}
+
+/// Gives the sequence number of the first unread byte.
+fn rebuild(reader: &Reader, cookie: u64, shadow: Shadow<'_>, ends: Ends) -> Option<u32> {
+    let snapshot = reader.snapshot(cookie, ends)?;
+    // It died in the middle of a hand-back, and the kernel may have only part of the queue.
+    if !is_parked(shadow) {
+        repair::park(shadow).ok()?;
+    }
+    // A server that is started again must get its port.
+    let _ = shadow.set(SOL_SOCKET, libc::SO_REUSEADDR, &1);
+    repair::restore(shadow, &snapshot).ok()?;
+    Some(snapshot.recv_seq)
+}
+
+impl Orphan {
+    fn has_heard(&self) -> bool {
+        !Shadow(self.socket.as_fd())
+            .tcp_info()
+            .is_ok_and(|info| info.segs_in == 0)
+    }
+
+    /// Gives its addresses if its peer is due a reset.
+    fn close(self) -> Option<Ends> {
+        let shadow = Shadow(self.socket.as_fd());
+        // One more may be the peer's FIN.
+        let has_unread =
+            repair::peer_sequence(shadow).is_ok_and(|seq| seq.wrapping_sub(self.unread) as i32 > 1);
+        has_unread.then(|| {
+            repair::abandon(shadow);
+            self.ends
+        })
+    }
+}
+
+/// Ends a parked connection. Gives its addresses, since its peer has yet to learn of that.
+pub(super) fn abandon(socket: OwnedFd) -> Option<Ends> {
+    let shadow = Shadow(socket.as_fd());
+    let ends = Ends::of(shadow).ok().filter(|_| is_parked(shadow))?;
+    repair::abandon(shadow);
+    Some(ends)
+}
+
+/// We do not know the number that a reset must carry. A SYN draws a challenge ACK (RFC 5961
+/// section 4.2), which the kernel answers with a reset that has the right one.
+pub(super) fn draw_reset(ends: &Ends) {
+    let syn = Segment {
+        seq: 0,
+        ack: 0,
+        flags: SYN,
+        window: 0,
+    };
+    let _ = inject::segment(ends.local, ends.remote, &syn);
+}
+
+pub(super) fn is_parked(shadow: Shadow<'_>) -> bool {
+    shadow.flag(IPPROTO_TCP, libc::TCP_REPAIR)
+}

@@ -1,0 +1,95 @@
+//! Keeping the keeper's copy of the send queue ahead of the stack's.
+
+use std::io::IoSlice;
+
+use xlio_host::Checkpoint;
+use xlio_netstack::{Instant, TcpError, TcpStack};
+
+use super::Stream;
+use crate::engine::Engine;
+use crate::{Reason, Stop, clock};
+
+/// A write of up to this many bytes is copied whole, without asking how much the stack will take.
+const SMALL: usize = 4096;
+/// The stack may pass `TCP_NOTSENT_LOWAT` by as much as it sends in one frame.
+const MAX_FRAME: usize = 64 << 10;
+
+const NO_MEMORY: Stop = Stop::HandBack(Reason::passing(
+    "there is no memory for the keeper's copy of its send queue",
+));
+
+impl Stream {
+    /// Gives the stack as much as it takes of `data`, which is `len` bytes.
+    #[inline(always)]
+    pub(super) fn queue(
+        &self,
+        engine: &mut Engine,
+        now: Instant,
+        data: &[IoSlice<'_>],
+        len: usize,
+        more: bool,
+    ) -> Result<Result<usize, TcpError>, Stop> {
+        let Some(checkpoint) = &self.checkpoint else {
+            return Ok(engine.stack.tcp_send(now, self.id, data, more));
+        };
+        let copied = match len <= SMALL && checkpoint.has_room(len) {
+            true => len,
+            false => self.make_room(checkpoint, engine, len)?,
+        };
+        checkpoint.append(data, copied);
+        let result = engine.stack.tcp_send(now, self.id, data, more);
+        debug_assert!(result.unwrap_or(0) <= copied);
+        if result != Ok(copied) {
+            checkpoint.retract(copied.saturating_sub(result.unwrap_or(0)));
+        }
+        Ok(result)
+    }
+
+    /// The same through a worker's lane, which takes all or nothing.
+    #[inline]
+    pub(super) fn queue_in_lane(
+        &mut self,
+        data: &[IoSlice<'_>],
+        len: usize,
+        more: bool,
+    ) -> Option<usize> {
+        self.lane.as_ref().filter(|lane| lane.would_take(len))?;
+        if let Some(checkpoint) = &self.checkpoint {
+            if !checkpoint.has_room(len) {
+                self.note_acknowledgments(checkpoint, &*self.interface.engine()?);
+                // Asking takes the worker's lock, so it is to be rare.
+                checkpoint.reserve(len.max(MAX_FRAME / 2)).ok()?;
+            }
+            checkpoint.append(data, len);
+        }
+        let sent = self.lane.as_mut()?.send(data, more);
+        if let (None, Some(checkpoint)) = (sent, &self.checkpoint) {
+            checkpoint.retract(len);
+        }
+        sent
+    }
+
+    /// Makes room for the most that the stack could take of `len` bytes, and says how much that is.
+    #[inline(never)]
+    fn make_room(
+        &self,
+        checkpoint: &Checkpoint,
+        engine: &Engine,
+        len: usize,
+    ) -> Result<usize, Stop> {
+        self.note_acknowledgments(checkpoint, engine);
+        let options = &self.settings.options;
+        let most = (options.send_buffer as usize)
+            .saturating_sub(checkpoint.queued())
+            .min(options.notsent_lowat as usize + MAX_FRAME);
+        let len = len.min(most.max(SMALL));
+        checkpoint.reserve(len).map_err(|_| NO_MEMORY)?;
+        Ok(len)
+    }
+
+    pub(super) fn note_acknowledgments(&self, checkpoint: &Checkpoint, engine: &Engine) {
+        if let Some(info) = engine.stack.tcp_info(clock::now(), self.id) {
+            checkpoint.acknowledge(info.bytes_acked);
+        }
+    }
+}
