@@ -246,7 +246,14 @@ impl Datagrams {
         let (interface, arrival) = (attachment.interface, (attachment.index, flow));
         let is_full = senders.admitted.len() >= MAX_FLOWS
             || attachment.would_copy(&flow) && self.copied(None).len() >= MAX_COPIED_FLOWS;
+        // An adapter steers a datagram's first fragment, which the ring passes on to the kernel through a
+        // raw socket. For IPv6, connection tracking would hold it there and never join it to the others.
+        let would_lose_fragments = flow.local.is_ipv6()
+            && !attachment.would_copy(&flow)
+            && (interface.engine())
+                .is_some_and(|engine| engine.stack.ring().backend() == xlio_ring::Backend::Mlx5);
         if is_full
+            || would_lose_fragments
             || senders.admitted.contains_key(&arrival)
             || !(senders.filtered.iter()).any(|(on, it)| *on == arrival.0 && covers(it, &flow))
         {

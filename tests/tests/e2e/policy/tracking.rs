@@ -67,6 +67,21 @@ fn a_udp_entry_lives_as_long_as_its_flow() -> Result<()> {
     })
 }
 
+#[test]
+fn fragmented_ipv6_datagrams_arrive() -> Result<()> {
+    on(&WAYS, Family::V6, |rig| {
+        rig.filter("ct state established accept; drop", "")?;
+        let mut subject = rig.subject()?;
+        subject.run("u = udp(); exchange(u, 2000)")?;
+        if rig.way != Way::Mlx5 {
+            subject.bypasses("u")?;
+        }
+        let large = "sum(u.send(bytes(3000)) == len(u.recv(4000)) for _ in range(20))";
+        assert_eq!(subject.run(large)?, "20");
+        Ok(())
+    })
+}
+
 fn entries(rig: &Rig, with: &str) -> Result<usize> {
     let listed = rig.host().command("conntrack").arg("-L").run()?.stdout;
     Ok(listed.lines().filter(|line| line.contains(with)).count())
