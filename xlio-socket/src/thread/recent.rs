@@ -1,6 +1,6 @@
 //! The endpoints that a thread used last, so that finding one again takes no lock and no count.
 
-use std::cell::UnsafeCell;
+use std::cell::RefCell;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -12,14 +12,14 @@ const SLOTS: usize = 64;
 type Slot = Option<(RawFd, Arc<Endpoint>)>;
 
 /// An entry outlives its descriptor, so whoever uses one checks it.
-pub(super) struct Recent(UnsafeCell<[Slot; SLOTS]>);
+pub(super) struct Recent(RefCell<[Slot; SLOTS]>);
 
-// SAFETY: only the thread that owns the record touches it, through its one `Caller`.
+// SAFETY: only the thread that owns the record touches it, through a `Caller`, which cannot leave that thread.
 unsafe impl Sync for Recent {}
 
 impl Default for Recent {
     fn default() -> Self {
-        Self(UnsafeCell::new([const { None }; SLOTS]))
+        Self(RefCell::new([const { None }; SLOTS]))
     }
 }
 
@@ -38,8 +38,9 @@ impl Caller {
         find: impl FnOnce() -> Option<Arc<Endpoint>>,
         task: impl FnOnce(&Arc<Endpoint>) -> Option<T>,
     ) -> Option<T> {
-        // SAFETY: as for `Sync`, and the caller is borrowed exclusively.
-        let slot = unsafe { &mut (*self.thread().recent.0.get())[fd as usize % SLOTS] };
+        // `find` and `task` could make a second `Caller`, and come here again.
+        let mut slots = self.thread().recent.0.try_borrow_mut().ok()?;
+        let slot = &mut slots[fd as usize % SLOTS];
         let endpoint = match slot {
             Some((known, endpoint)) if *known == fd && !endpoint.is_pinned() => endpoint,
             _ => &mut slot.insert((fd, find()?)).1,
@@ -50,5 +51,19 @@ impl Caller {
             *slot = None;
         }
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_second_caller_gets_no_second_reference() {
+        let again = || {
+            Caller::enter().with_recent(3, || panic!("the slot was lent twice"), |_| Some(()));
+            None
+        };
+        assert_eq!(Caller::enter().with_recent(3, again, |_| Some(())), None);
     }
 }
