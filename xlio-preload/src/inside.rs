@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use xlio_socket::{Caller, Endpoint, Runtime};
 
-use crate::signals::{self, Shield};
+use crate::signals::{self, SignalGuard};
 use crate::{real, setup, table};
 
 /// The process whose descriptors the table describes.
@@ -28,20 +28,20 @@ pub(crate) fn claim_process() {
 }
 
 /// Whether this is a `vfork` child, which shares the table but not the descriptors. A system call.
-pub(crate) fn is_stranger() -> bool {
+pub(crate) fn is_vfork_child() -> bool {
     let owner = OWNER.load(Ordering::Relaxed);
-    let stranger = owner != 0 && std::process::id() as i32 != owner;
-    VFORKED.set(stranger);
-    stranger
+    let is_child = owner != 0 && std::process::id() as i32 != owner;
+    VFORKED.set(is_child);
+    is_child
 }
 
-/// Whether [`is_stranger`] is worth asking.
+/// Whether [`is_vfork_child`] is worth asking.
 #[inline]
-pub(crate) fn may_be_stranger() -> bool {
+pub(crate) fn may_be_vfork_child() -> bool {
     VFORKED.get()
 }
 
-pub(crate) fn expect_stranger() {
+pub(crate) fn expect_vfork_child() {
     VFORKED.set(true);
 }
 
@@ -49,7 +49,7 @@ pub(crate) fn expect_stranger() {
 pub(crate) struct Inside {
     pub(crate) runtime: &'static Runtime,
     caller: Caller,
-    pub(crate) shield: Shield,
+    pub(crate) guard: SignalGuard,
     _restore: Restore,
 }
 
@@ -68,7 +68,7 @@ impl Inside {
     /// `None` if nothing is accelerated, or if the call is our own or a `vfork` child's.
     #[inline]
     pub(crate) fn enter() -> Option<Self> {
-        if may_be_stranger() && is_stranger() {
+        if may_be_vfork_child() && is_vfork_child() {
             return None;
         }
         Self::enter_anyway()
@@ -76,27 +76,27 @@ impl Inside {
 
     /// For a change to the table, which a `vfork` child must not make.
     pub(crate) fn enter_as_owner() -> Option<Self> {
-        (setup::runtime().is_some() && !signals::is_shielded() && !is_stranger())
+        (setup::runtime().is_some() && !signals::are_deferred() && !is_vfork_child())
             .then(Self::enter_anyway)?
     }
 
     /// Also in a `vfork` child.
     #[inline]
     pub(crate) fn enter_anyway() -> Option<Self> {
-        Self::behind(Shield::against_signals()?)
+        Self::behind(SignalGuard::against_signals()?)
     }
 
     /// For a call that began on the express path, so that no signal's interruption is forgotten.
     #[inline]
-    pub(crate) fn behind(shield: Shield) -> Option<Self> {
+    pub(crate) fn behind(guard: SignalGuard) -> Option<Self> {
         let runtime = setup::runtime()?;
         let errno = real::errno();
-        let shield = shield.against_cancellation_too();
+        let guard = guard.against_cancellation_too();
         let caller = Caller::enter();
-        caller.thread().set_cancellable(shield.was_cancellable());
+        caller.thread().set_cancellable(guard.was_cancellable());
         Some(Self {
             runtime,
-            shield,
+            guard,
             caller,
             _restore: Restore { errno },
         })
@@ -104,7 +104,7 @@ impl Inside {
 
     /// Leaves after a wait was interrupted. The handlers run; says whether the call may restart.
     pub(crate) fn leave_interrupted(mut self) -> bool {
-        let restarts = self.shield.interrupted();
+        let restarts = self.guard.interrupted();
         drop(self);
         real::pthread_testcancel();
         restarts

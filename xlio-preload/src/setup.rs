@@ -14,7 +14,7 @@ use xlio_socket::{
     Runtime, WorkerPolicy, lock,
 };
 
-use crate::signals::Shield;
+use crate::signals::SignalGuard;
 use crate::{calls, inside, keeper, log, real, table};
 
 /// Set once the library is loaded: `None` if there is nothing to accelerate.
@@ -246,11 +246,11 @@ impl Frontend for Preload {
 
     fn thread_started(&self) {
         // All of its calls are our own.
-        std::mem::forget(Shield::raise());
+        std::mem::forget(SignalGuard::raise());
     }
 
     fn last_thread_exited(&self) {
-        crate::signals::unshield();
+        crate::signals::stop_deferring();
         // SAFETY: no other thread is left to race with.
         unsafe { libc::exit(0) };
     }

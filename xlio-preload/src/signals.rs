@@ -26,7 +26,7 @@ static HANDLERS: [(AtomicUsize, AtomicBool); SIGNALS] =
     [const { (AtomicUsize::new(SIG_DFL), AtomicBool::new(false)) }; SIGNALS];
 
 struct Local {
-    shielded: Cell<bool>,
+    deferring: Cell<bool>,
     /// Signals that the trampoline has blocked, as a kernel mask.
     deferred: AtomicU64,
     /// Whether any of them lacks `SA_RESTART`.
@@ -34,16 +34,16 @@ struct Local {
 }
 
 thread_local! {
-    static LOCAL: Local = const { Local { shielded: Cell::new(false), deferred: AtomicU64::new(0), breaks_calls: Cell::new(false) } };
+    static LOCAL: Local = const { Local { deferring: Cell::new(false), deferred: AtomicU64::new(0), breaks_calls: Cell::new(false) } };
 }
 
 #[inline]
-pub(crate) fn is_shielded() -> bool {
-    LOCAL.with(|local| local.shielded.get())
+pub(crate) fn are_deferred() -> bool {
+    LOCAL.with(|local| local.deferring.get())
 }
 
 /// While this lives, the thread's handlers do not run and it cannot be cancelled.
-pub(crate) struct Shield {
+pub(crate) struct SignalGuard {
     /// The state to come back to, if it was changed.
     cancel_state: Option<c_int>,
     /// The mask to come back to, if the call brought its own.
@@ -51,7 +51,7 @@ pub(crate) struct Shield {
     interrupted: bool,
 }
 
-impl Shield {
+impl SignalGuard {
     /// `None` if the thread has one already.
     #[inline]
     pub(crate) fn raise() -> Option<Self> {
@@ -70,7 +70,7 @@ impl Shield {
     /// One that leaves cancellation as it is.
     #[inline(always)]
     pub(crate) fn against_signals() -> Option<Self> {
-        if LOCAL.with(|local| local.shielded.replace(true)) {
+        if LOCAL.with(|local| local.deferring.replace(true)) {
             return None;
         }
         compiler_fence(SeqCst);
@@ -126,7 +126,7 @@ impl Shield {
     }
 }
 
-impl Drop for Shield {
+impl Drop for SignalGuard {
     #[inline(always)]
     fn drop(&mut self) {
         // Before any handler runs, since one may never return.
@@ -140,7 +140,7 @@ impl Drop for Shield {
         }
         let pending = LOCAL.with(|local| {
             compiler_fence(SeqCst);
-            local.shielded.set(false);
+            local.deferring.set(false);
             compiler_fence(SeqCst);
             local.deferred.load(Relaxed) != 0
         });
@@ -199,7 +199,7 @@ fn breaks_calls_unseen(signal: c_int) -> bool {
 
 unsafe extern "C" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     // Signals that are deferred but not yet let in belong to the interrupted code's mask.
-    if LOCAL.with(|local| local.shielded.get() || local.deferred.load(Relaxed) != 0)
+    if LOCAL.with(|local| local.deferring.get() || local.deferred.load(Relaxed) != 0)
         && !context.is_null()
     {
         // SAFETY: the kernel made both.
@@ -299,7 +299,7 @@ pub(crate) unsafe fn exchange(
         let mut action = action.as_ref().copied();
         if let Some(action) = action
             .as_mut()
-            .filter(|action| is_function(action.sa_sigaction) && !inside::is_stranger())
+            .filter(|action| is_function(action.sa_sigaction) && !inside::is_vfork_child())
         {
             handler.store(action.sa_sigaction, SeqCst);
             wants_info.store(action.sa_flags & SA_SIGINFO != 0, SeqCst);
@@ -341,7 +341,7 @@ pub(crate) fn rewrap(signal: c_int, install: impl FnOnce() -> sighandler_t) -> s
     }
 }
 
-/// Undoes a [`Shield`] that was forgotten.
-pub(crate) fn unshield() {
-    LOCAL.with(|local| local.shielded.set(false));
+/// Undoes a [`SignalGuard`] that was forgotten.
+pub(crate) fn stop_deferring() {
+    LOCAL.with(|local| local.deferring.set(false));
 }

@@ -10,7 +10,7 @@ use xlio_ring::{AnyRing, Backend, Chores, Flow, Ring, Transport};
 
 use crate::monitor::Tap;
 use crate::sleepers::Sleepers;
-use crate::workers::{Desk, Worker};
+use crate::workers::{Dispatcher, Worker};
 use crate::{Endpoint, Reason, Runtime, clock, lock};
 
 pub(crate) type EngineStack = NetStack<Tap>;
@@ -33,7 +33,7 @@ pub(crate) struct Engine {
     /// The keeper knows the ring by this number, and steers for it.
     pub(crate) delegated: Option<u32>,
     /// Present if a worker drives it.
-    pub(crate) desk: Option<Box<Desk>>,
+    pub(crate) dispatcher: Option<Box<Dispatcher>>,
     /// Indexed by the stack's tokens.
     pub(crate) owners: Slab<Arc<Endpoint>>,
     /// Whether the program has polled since housekeeping last looked.
@@ -64,7 +64,7 @@ impl Engine {
         Self {
             runtime,
             stack: new_stack(ring, Some(runtime)),
-            desk: worker.map(|worker| Box::new(Desk::new(worker))),
+            dispatcher: worker.map(|worker| Box::new(Dispatcher::new(worker))),
             link,
             delegated,
             owners: Slab::new(),
@@ -87,7 +87,7 @@ impl Engine {
         frames
     }
 
-    /// Runs a batch of its lanes' jobs.
+    /// Runs a batch of its proxies' jobs.
     pub(crate) fn run_jobs(&mut self) {
         self.work_off(false);
     }
@@ -99,10 +99,10 @@ impl Engine {
 
     fn work_off(&mut self, all: bool) {
         let now = clock::now();
-        if let Some(desk) = &mut self.desk
-            && desk.run(&mut self.stack, now, all)
+        if let Some(dispatcher) = &mut self.dispatcher
+            && dispatcher.run(&mut self.stack, now, all)
         {
-            desk.worker.wake();
+            dispatcher.worker.wake();
         }
         self.flush(now);
     }
@@ -149,8 +149,8 @@ impl Engine {
             let Some(owner) = self.owners.get(event.token as usize) else {
                 continue;
             };
-            if let Some(desk) = &mut self.desk {
-                desk.publish(&mut self.stack, event.token as usize);
+            if let Some(dispatcher) = &mut self.dispatcher {
+                dispatcher.publish(&mut self.stack, event.token as usize);
                 if event.what == Readiness::ACKNOWLEDGED {
                     continue;
                 }
@@ -173,8 +173,8 @@ impl Engine {
 
     #[cold]
     fn call_for(&mut self, due: Instant) {
-        match &self.desk {
-            Some(desk) => desk.worker.wake(),
+        match &self.dispatcher {
+            Some(dispatcher) => dispatcher.worker.wake(),
             None if clock::after(due, self.runtime.options.drain_interval) < self.next_visit => {
                 self.runtime.kick()
             }
@@ -279,7 +279,7 @@ impl Engine {
     }
 
     /// Whether the kernel sees nothing of a steered flow.
-    pub(crate) fn shields(&self, flow: &Flow) -> bool {
+    pub(crate) fn diverts(&self, flow: &Flow) -> bool {
         self.stack.ring().takes(flow) && self.retiring.is_none()
     }
 

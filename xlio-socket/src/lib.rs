@@ -40,7 +40,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use datagram::note_reported_error;
 #[doc(hidden)]
-pub use endpoint::{AtOnce, Patience};
+pub use endpoint::{AtOnce, Blocking};
 pub use endpoint::{Endpoint, KernelCall, Locked, Outcome};
 pub use frontend::{EventLoop, Frontend, Role};
 pub use options::{InterfaceName, Monitoring, Options, Report, WorkerPolicy};

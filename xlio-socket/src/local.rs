@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
 use xlio_host::policy::{Carrier, Direction, Refusal, Release, Request, Review};
 use xlio_host::{KernelTcpInfo, LOOPBACK_INDEX, Shadow};
-use xlio_local::{Channel, Halt, Lookout, Meeting, Offer, Verdict};
+use xlio_local::{Channel, Halt, Lookout, Offer, Pairing, Verdict};
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 use xlio_stats::Record;
@@ -51,11 +51,11 @@ impl LocalStream {
                 None => Ok(None),
             };
         }
-        let meeting = runtime.same_host.lock().hub.meet(shadow, offer);
-        let mut channel = match meeting {
-            Ok(Meeting::Ready(channel)) => channel,
-            Ok(Meeting::Never(reason)) => return Err(Reason::lasting(reason)),
-            Ok(Meeting::Waiting) => return Err(ALONE),
+        let pairing = runtime.same_host.lock().hub.pair(shadow, offer);
+        let mut channel = match pairing {
+            Ok(Pairing::Ready(channel)) => channel,
+            Ok(Pairing::Never(reason)) => return Err(Reason::lasting(reason)),
+            Ok(Pairing::Waiting) => return Err(ALONE),
             Ok(_) => return Ok(None),
             // The wire does not need what has failed.
             Err(_) if !runtime.interfaces.is_empty() => return Ok(None),

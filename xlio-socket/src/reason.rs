@@ -21,7 +21,7 @@ impl Reason {
     pub(crate) const UNSUPPORTED: Self =
         Self::lasting("it has an option that only the kernel implements");
     pub(crate) const SHUT_DOWN: Self = Self::lasting("it was shut down");
-    pub(crate) const DEAF: Self = Self::lasting("its packets do not reach our ring");
+    pub(crate) const NOT_RECEIVING: Self = Self::lasting("its packets do not reach our ring");
     pub(crate) const LINK_DOWN: Self = Self::passing("its interface is down");
     pub(crate) const RULE: Self = Self::lasting("an acceleration rule says so");
     pub(crate) const NOT_NAMED: Self = Self::lasting("its interface is not in XLIO_INTERFACES");

@@ -21,14 +21,14 @@ pub(crate) const BLIND_SLEEP: Duration = Duration::from_millis(1);
 /// Futile spins that are put down to chance.
 const FORGIVEN: u32 = 3;
 /// At worst one wait in two to this power spins.
-const MAX_HOLIDAY_SHIFT: u32 = 9;
+const MAX_BACKOFF_SHIFT: u32 = 9;
 
 /// A peer or a worker that shares our processor answers while we yield, which is cheaper than sleeping.
 const YIELDS: u32 = 2;
 /// After a yield this long, the processor went to something else. A sleeper would have got it back.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
 /// Waits that do not yield after that, at first and at most.
-const YIELD_HOLIDAYS: (u32, u32) = (16, 1 << 16);
+const YIELD_BACKOFF: (u32, u32) = (16, 1 << 16);
 
 /// Why [`Wait::next`] returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,15 +74,15 @@ impl<'a> Wait<'a> {
     ) -> Self {
         let now = clock::now();
         caller.thread().answers.expect(0);
-        let holiday = &caller.thread().spin_holiday;
+        let backoff = &caller.thread().spin_backoff;
         let left = if spin.is_zero() {
             0
         } else {
-            holiday.load(Relaxed)
+            backoff.load(Relaxed)
         };
         let spinning = !spin.is_zero() && left == 0;
         if left > 0 {
-            holiday.store(left - 1, Relaxed);
+            backoff.store(left - 1, Relaxed);
         }
         Self {
             runtime,
@@ -187,19 +187,19 @@ impl<'a> Wait<'a> {
         if self.yields == 0 || !peer_is_here {
             return false;
         }
-        if let Some(left) = thread.yield_holiday.load(Relaxed).checked_sub(1) {
-            thread.yield_holiday.store(left, Relaxed);
+        if let Some(left) = thread.yield_backoff.load(Relaxed).checked_sub(1) {
+            thread.yield_backoff.store(left, Relaxed);
             self.yields = 0;
             return false;
         }
         self.yields -= 1;
         self.caller.outside(rustix::thread::sched_yield);
-        let (least, most) = YIELD_HOLIDAYS;
+        let (least, most) = YIELD_BACKOFF;
         let penalty = thread.yield_penalty.load(Relaxed);
         let penalty = if clock::between(now, clock::now()) < SLOW_YIELD {
             penalty.saturating_sub(1)
         } else {
-            thread.yield_holiday.store(penalty.max(least), Relaxed);
+            thread.yield_backoff.store(penalty.max(least), Relaxed);
             (penalty * 4).clamp(least, most)
         };
         thread.yield_penalty.store(penalty, Relaxed);
@@ -263,11 +263,11 @@ impl<'a> Wait<'a> {
         let futile = if paid {
             futile / 2
         } else {
-            (futile + 1).min(FORGIVEN + MAX_HOLIDAY_SHIFT)
+            (futile + 1).min(FORGIVEN + MAX_BACKOFF_SHIFT)
         };
         thread.futile_spins.store(futile, Relaxed);
         if !paid && futile > FORGIVEN {
-            thread.spin_holiday.store(1 << (futile - FORGIVEN), Relaxed);
+            thread.spin_backoff.store(1 << (futile - FORGIVEN), Relaxed);
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::{TcpError, TcpState};
 /// Twice the maximum segment lifetime, as Linux counts it. Also its `tcp_fin_timeout`.
 const TIME_WAIT: u64 = 60 * SECOND;
 /// How long a closed socket waits for the peer to take any more of its data.
-const ORPHAN_PATIENCE: u64 = 120 * SECOND;
+const ORPHAN_TIMEOUT: u64 = 120 * SECOND;
 
 impl Connection {
     pub fn shutdown(&mut self, env: &mut Env<impl Ring>, how: Shutdown) -> Result<(), TcpError> {
@@ -70,12 +70,12 @@ impl Connection {
     }
 
     fn arm_orphan(&mut self, env: &mut Env<impl Ring>) {
-        let patience = if self.state == TcpState::FinWait2 {
+        let timeout = if self.state == TcpState::FinWait2 {
             TIME_WAIT
         } else {
-            ORPHAN_PATIENCE
+            ORPHAN_TIMEOUT
         };
-        self.arm(env, Timer::Expire, env.now + patience);
+        self.arm(env, Timer::Expire, env.now + timeout);
     }
 
     /// The peer has acknowledged something since the program ended its direction.

@@ -2,11 +2,11 @@
 
 use xlio_ring::Ring;
 
-use super::calm::Calm;
 use super::chrono::{Chrono, Limit};
 use super::congestion::{Controller, Growth};
 use super::delayed_ack::DelayedAck;
 use super::input::ReplyLimit;
+use super::prediction::Prediction;
 use super::probe::LossProbe;
 use super::rack::Rack;
 use super::reassembly::Reassembly;
@@ -139,14 +139,14 @@ pub(super) struct Totals {
     pub bytes_received: u64,
 }
 
-/// What a calm dialogue touches comes first, so that it takes few cache lines.
+/// What a predicted dialogue touches comes first, so that it takes few cache lines.
 #[repr(C)]
 pub(crate) struct Connection {
     pub key: Key,
     pub flow: FlowKey,
     pub token: u64,
     pub custody: Custody,
-    pub(super) calm: Calm,
+    pub(super) prediction: Prediction,
     /// Timeouts or probes in a row that went unanswered.
     pub(super) retries: u8,
     /// Keepalive probes since the peer was last heard.
@@ -202,7 +202,7 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    /// How many of its first bytes a calm dialogue touches.
+    /// How many of its first bytes a predicted dialogue touches.
     pub const HOT: usize = std::mem::offset_of!(Self, timers) + Timers::HOT;
 
     /// A closed connection, to be opened or imported.
@@ -216,7 +216,7 @@ impl Connection {
             custody: Custody::Caller,
             awake: false,
             vlan: path.vlan.unwrap_or(0) & 0xfff,
-            calm: Calm::default(),
+            prediction: Prediction::default(),
             options: Settings::new(options),
             error: None,
             soft_error: None,

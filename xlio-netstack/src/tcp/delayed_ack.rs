@@ -36,7 +36,7 @@ pub(super) struct DelayedAck {
 
 impl DelayedAck {
     /// Whether a small segment that comes alone may wait for its acknowledgment.
-    pub fn is_calm(&self) -> bool {
+    pub fn is_predictable(&self) -> bool {
         self.hurried == 0 && !self.probe_due && (self.dialogue || self.opening == 0)
     }
 

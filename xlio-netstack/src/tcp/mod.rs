@@ -2,7 +2,6 @@
 
 mod ack;
 mod calls;
-mod calm;
 mod chrono;
 mod close;
 mod congestion;
@@ -21,6 +20,7 @@ mod migrate;
 mod output;
 mod pacing;
 mod path;
+mod prediction;
 mod probe;
 mod rack;
 mod reassembly;

@@ -46,11 +46,11 @@ impl Connection {
         }
     }
 
-    /// `start_waiting` and `arm_loss_probe` for a lone message on a calm connection.
+    /// `start_waiting` and `arm_loss_probe` for a lone message on a predictable connection.
     #[inline(always)]
     pub(super) fn await_message(&mut self, env: &mut Env<impl Ring>, now: u64) {
         let mut wait = self.rtt.measured_rto();
-        if self.calm.impatient {
+        if self.prediction.has_user_timeout {
             std::hint::cold_path();
             wait = wait.min(self.options.user_timeout.map_or(wait, u64::from));
         }

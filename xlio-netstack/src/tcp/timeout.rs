@@ -17,7 +17,7 @@ const MAX_RETRIES: u8 = 15;
 impl Connection {
     #[inline(always)]
     pub(super) fn arm_retransmit(&mut self, env: &mut Env<impl Ring>) {
-        let deadline = (env.now + self.rtt.rto()).min(self.patience_ends());
+        let deadline = (env.now + self.rtt.rto()).min(self.user_deadline());
         self.arm(env, Timer::Retransmit, deadline);
     }
 
@@ -29,7 +29,7 @@ impl Connection {
     }
 
     #[inline]
-    fn patience_ends(&self) -> u64 {
+    fn user_deadline(&self) -> u64 {
         self.options
             .user_timeout
             .map_or(NEVER, |timeout| self.timers.waiting_since + timeout.get())
@@ -49,7 +49,7 @@ impl Connection {
             MAX_RETRIES
         };
         let exhausted = self.options.user_timeout.is_none() && self.retries >= limit;
-        if exhausted || env.now >= self.patience_ends() {
+        if exhausted || env.now >= self.user_deadline() {
             return self.give_up(env);
         }
         if self.is_opening() {

@@ -13,7 +13,7 @@ pub(super) enum Timer {
     /// Retransmission, or with nothing outstanding a window probe.
     Retransmit,
     Ack,
-    /// The end of TIME-WAIT, or of an orphan's patience.
+    /// The end of TIME-WAIT, or of an orphan's timeout.
     Expire,
     Reorder,
     Pace,
@@ -56,7 +56,7 @@ impl Default for Timers {
 }
 
 impl Timers {
-    /// How many of its first bytes a calm dialogue touches.
+    /// How many of its first bytes a predicted dialogue touches.
     pub const HOT: usize = std::mem::offset_of!(Self, deadlines) + 8 * (Timer::Ack as usize + 1);
 
     #[inline]

@@ -77,7 +77,7 @@ pub(super) unsafe fn fcntl_with(
 ) -> c_int {
     match (table::tag(fd), command) {
         (_, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC) => descriptors::duplicate(fd, call),
-        (Tag::Private, _) if !crate::signals::is_shielded() => fail(libc::EBADF),
+        (Tag::Private, _) if !crate::signals::are_deferred() => fail(libc::EBADF),
         (Tag::Socket, libc::F_SETFL) => change_flags(fd, call),
         _ => call(),
     }

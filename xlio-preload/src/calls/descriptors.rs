@@ -58,7 +58,7 @@ unsafe extern "C" fn close(fd: c_int) -> c_int {
 pub(super) fn close_with(fd: RawFd, call: impl FnOnce() -> c_int) -> c_int {
     match table::tag(fd) {
         Tag::Ordinary => {}
-        Tag::Private if !signals::is_shielded() => return fail(libc::EBADF),
+        Tag::Private if !signals::are_deferred() => return fail(libc::EBADF),
         _ => Inside::enter_as_owner()
             .iter()
             .for_each(|inside| closing(inside, fd)),
@@ -82,7 +82,7 @@ pub(super) unsafe extern "C" fn close_range(first: c_uint, last: c_uint, flags: 
     // Asking about no descriptor shows whether the kernel has the call at all.
     let closes = flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0
         && first <= last
-        && !signals::is_shielded();
+        && !signals::are_deferred();
     let Some(start) = RawFd::try_from(first).ok().filter(|&start| {
         closes && table::tagged(start).next().is_some() && call(c_uint::MAX, c_uint::MAX) == 0
     }) else {
@@ -150,7 +150,7 @@ pub(super) unsafe fn duplicate_onto(
     target: RawFd,
     call: impl FnOnce() -> c_int,
 ) -> c_int {
-    if fd == target || signals::is_shielded() {
+    if fd == target || signals::are_deferred() {
         return call();
     }
     // A call that is going to fail must leave the target alone.
@@ -171,7 +171,7 @@ pub(super) unsafe fn duplicate_onto(
 pub(super) unsafe fn duplicate(fd: RawFd, call: impl FnOnce() -> c_int) -> c_int {
     match table::tag(fd) {
         Tag::Ordinary => return new_descriptor(call()),
-        _ if signals::is_shielded() => return call(),
+        _ if signals::are_deferred() => return call(),
         Tag::Private => return fail(libc::EBADF),
         _ => {}
     }

@@ -7,7 +7,7 @@ use libc::{epoll_event, sigset_t, timespec};
 use xlio_socket::Reason;
 
 use super::{descriptors, express, milliseconds, surrender, time_limit};
-use crate::epoll::{Set, change_in_place, end_lulls, wait};
+use crate::epoll::{Set, change_in_place, reset_kernel_backoffs, wait};
 use crate::inside::{Inside, with_socket};
 use crate::real::{self, check, finish};
 use crate::table::{self, Entry, Tag};
@@ -54,7 +54,7 @@ pub(super) unsafe fn epoll_ctl_with(
 ) -> c_int {
     let call = || {
         let result = call();
-        end_lulls();
+        reset_kernel_backoffs();
         result
     };
     let deletes = operation == libc::EPOLL_CTL_DEL;

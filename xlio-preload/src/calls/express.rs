@@ -11,7 +11,7 @@ use xlio_socket::{AtOnce, Caller, Endpoint, Errno, KernelCall, Watcher};
 
 use super::{array, array_mut};
 use crate::inside::{self, Inside};
-use crate::signals::Shield;
+use crate::signals::SignalGuard;
 use crate::{real, table};
 
 /// The program cancels threads, which could then be unwound with our locks held.
@@ -30,7 +30,7 @@ pub(super) fn close(inside: &Inside) {
 /// What the full path takes over from a try that did not end the call.
 #[derive(Default)]
 pub(super) struct Handover {
-    pub(super) shield: Option<Shield>,
+    pub(super) guard: Option<SignalGuard>,
     /// The bytes that were sent, and the socket that they went to, whatever has its number now.
     pub(super) begun: Option<(usize, Arc<Endpoint>)>,
 }
@@ -42,21 +42,21 @@ pub(super) enum Tried {
     Unfinished(Handover),
 }
 
-/// The shield outlasts the gate, and may be handed on.
+/// The signal guard outlasts the gate, and may be handed on.
 #[inline(always)]
-fn briefly<T>(task: impl FnOnce(&mut Caller) -> Option<T>) -> (Option<T>, Option<Shield>) {
-    let Some(shield) = Shield::against_signals() else {
+fn briefly<T>(task: impl FnOnce(&mut Caller) -> Option<T>) -> (Option<T>, Option<SignalGuard>) {
+    let Some(guard) = SignalGuard::against_signals() else {
         return (None, None);
     };
     let (errno, mut caller) = (real::errno(), Caller::enter());
     let result = (!CLOSED.load(Ordering::SeqCst)).then(|| task(&mut caller));
     real::set_errno(errno);
-    (result.flatten(), Some(shield))
+    (result.flatten(), Some(guard))
 }
 
 #[inline(always)]
 fn is_open() -> bool {
-    !CLOSED.load(Ordering::Relaxed) && !inside::may_be_stranger()
+    !CLOSED.load(Ordering::Relaxed) && !inside::may_be_vfork_child()
 }
 
 #[inline(always)]
@@ -65,14 +65,14 @@ fn attempt(task: impl FnOnce(&mut Caller) -> Option<AtOnce>) -> Tried {
         return Tried::Unfinished(Handover::default());
     }
     real::pthread_testcancel();
-    let (result, shield) = briefly(task);
+    let (result, guard) = briefly(task);
     let begun = match result {
         Some(AtOnce::Done(result)) => return Tried::Done(result),
         Some(AtOnce::Kernel(call)) => return Tried::Kernel(call),
         Some(AtOnce::Part(sent, endpoint)) => Some((sent, endpoint)),
         None => None,
     };
-    Tried::Unfinished(Handover { shield, begun })
+    Tried::Unfinished(Handover { guard, begun })
 }
 
 /// Makes the program's own call, with handlers and cancellation free to act.

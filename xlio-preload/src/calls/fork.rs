@@ -108,7 +108,7 @@ pub(super) fn bare_fork<T>(flags: c_int, call: impl FnOnce() -> T) -> T {
             suspension
         });
     // The child's copy of this thread then checks who it is before it trusts the table.
-    inside::expect_stranger();
+    inside::expect_vfork_child();
     call()
 }
 

@@ -48,7 +48,7 @@ fn surrender(fd: RawFd, reason: Reason) {
     let Some(inside) = Inside::enter_anyway() else {
         return;
     };
-    match (table::get(fd), inside::is_stranger()) {
+    match (table::get(fd), inside::is_vfork_child()) {
         (Some(Entry::Socket(endpoint)), false) => endpoint.lock(&inside).hand_back(reason),
         (Some(Entry::Socket(endpoint)), true) => endpoint.hand_back_in_parent(&inside, reason),
         (Some(Entry::Epoll(set)), false) => set.expose(&inside),

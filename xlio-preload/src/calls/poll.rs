@@ -77,7 +77,7 @@ impl Members {
         if ready > 0 || (timeout == Some(Duration::ZERO) && mask.is_null()) {
             return Ok(ready);
         }
-        inside.shield.wait_with(mask);
+        inside.guard.wait_with(mask);
         for (index, endpoint) in &self.0 {
             let wants = |bits, flag| {
                 if set[*index].events & bits != 0 {

@@ -8,7 +8,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use libc::iovec;
-use xlio_socket::{Patience, Shadow};
+use xlio_socket::{Blocking, Shadow};
 
 use crate::real;
 
@@ -19,7 +19,7 @@ const RECHECK: Duration = Duration::from_millis(100);
 /// Sends what follows the first `done` bytes, and returns the count in all.
 #[cold]
 pub(super) unsafe fn send(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int) -> isize {
-    let socket = Socket::new(fd, flags, |patience| patience.send);
+    let socket = Socket::new(fd, flags, |blocking| blocking.send);
     let flags = flags | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
     each_piece(pieces, done, |start, len| {
         let mut sent = 0;
@@ -50,7 +50,7 @@ pub(super) unsafe fn send(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int
 /// The same for a read with `MSG_WAITALL`.
 #[cold]
 pub(super) unsafe fn receive(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int) -> isize {
-    let socket = Socket::new(fd, flags, |patience| patience.recv);
+    let socket = Socket::new(fd, flags, |blocking| blocking.recv);
     // `poll` alone would overlook bytes below the low-water mark.
     let has_bytes = || socket.ask(libc::FIONREAD) > 0;
     each_piece(pieces, done, |start, len| {
@@ -99,14 +99,14 @@ struct Socket {
 }
 
 impl Socket {
-    unsafe fn new(fd: RawFd, flags: c_int, limit: fn(Patience) -> Option<Duration>) -> Self {
+    unsafe fn new(fd: RawFd, flags: c_int, limit: fn(Blocking) -> Option<Duration>) -> Self {
         let shadow = Shadow(BorrowedFd::borrow_raw(fd));
-        let patience = Patience::read(shadow);
+        let blocking = Blocking::read(shadow);
         Self {
             fd,
             cookie: shadow.cookie().ok(),
-            blocks: flags & libc::MSG_DONTWAIT == 0 && !patience.nonblocking,
-            deadline: limit(patience).and_then(|limit| Instant::now().checked_add(limit)),
+            blocks: flags & libc::MSG_DONTWAIT == 0 && !blocking.nonblocking,
+            deadline: limit(blocking).and_then(|limit| Instant::now().checked_add(limit)),
         }
     }
 

@@ -46,7 +46,7 @@ unsafe extern "C" fn syscall(
 ) -> c_long {
     use libc::*;
     let call = || real::syscall(number, a, b, c, d, e, f);
-    if number == SYS_futex || setup::runtime().is_none() || signals::is_shielded() {
+    if number == SYS_futex || setup::runtime().is_none() || signals::are_deferred() {
         return call();
     }
     let fd = a as c_int;

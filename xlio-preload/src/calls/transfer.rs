@@ -72,13 +72,13 @@ pub(super) fn run(
 fn resume(
     fd: RawFd,
     Handover {
-        mut shield,
+        mut guard,
         mut begun,
     }: Handover,
     mut attempt: impl FnMut(&Inside, &Arc<Endpoint>) -> Outcome<usize>,
     kernel: impl FnOnce(usize) -> isize,
 ) -> isize {
-    if shield.is_none() {
+    if guard.is_none() {
         real::pthread_testcancel();
     }
     loop {
@@ -86,7 +86,7 @@ fn resume(
             let known = begun.take().map(|(_, endpoint)| endpoint);
             Some((known.or_else(|| table::socket(fd))?, inside))
         };
-        let Some((endpoint, inside)) = shield
+        let Some((endpoint, inside)) = guard
             .take()
             .map_or_else(Inside::enter, Inside::behind)
             .and_then(find)

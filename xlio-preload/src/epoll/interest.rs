@@ -138,7 +138,7 @@ impl Interest {
         if let set @ 0.. = self.set.descriptor() {
             // SAFETY: the event is valid. After `fork` the other process may have done this already.
             unsafe { real::epoll_ctl(set, operation, self.fd, &raw mut event) };
-            super::end_lulls();
+            super::reset_kernel_backoffs();
         }
     }
 }

@@ -5,7 +5,7 @@
 
 mod control;
 mod interest;
-mod lull;
+mod kernel_backoff;
 mod wait;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -18,7 +18,7 @@ use xlio_socket::{Caller, PrivateFd, Readiness, Reason, Watchers, lock};
 
 pub(crate) use control::change_in_place;
 use interest::Interest;
-pub(crate) use lull::end_lulls;
+pub(crate) use kernel_backoff::reset_kernel_backoffs;
 pub(crate) use wait::wait;
 
 const EXPOSED: Reason = Reason::lasting("its epoll set is itself polled or passed on");
@@ -42,7 +42,7 @@ pub(crate) struct Set {
     inherited: AtomicBool,
     /// Whose events come first takes turns, so that a short array starves neither.
     kernel_first: AtomicBool,
-    lull: lull::Lull,
+    kernel_backoff: kernel_backoff::KernelBackoff,
 }
 
 /// The ways to reach the kernel's set.

@@ -59,11 +59,14 @@ pub(crate) unsafe fn wait(
     // SAFETY: the caller's array.
     let events = unsafe { std::slice::from_raw_parts_mut(events, count as usize) };
     inside.runtime.drive(&inside);
-    let (skips, ours) = (set.lull.allows_skipping(), set.outside.load(Relaxed));
+    let (skips, ours) = (
+        set.kernel_backoff.allows_skipping(),
+        set.outside.load(Relaxed),
+    );
     let mut result = set.collect(&inside, fd, events, !skips);
     if result == Ok(0) && timeout != Some(Duration::ZERO) {
         // SAFETY: the caller's mask.
-        unsafe { inside.shield.wait_with(mask) };
+        unsafe { inside.guard.wait_with(mask) };
         result = set.block(&inside, events, timeout);
     } else if result == Ok(0) && (skips || set.outside.load(Relaxed) < ours) {
         result = set.collect(&inside, fd, events, true);
@@ -87,7 +90,7 @@ impl Set {
             timeout,
             inside.runtime.options().multiplex_spin,
         );
-        if self.lull.is_on() {
+        if self.kernel_backoff.is_on() {
             wait.expect_nothing_from_kernel();
         }
         let result = loop {
@@ -126,7 +129,7 @@ impl Set {
                 real::epoll_wait(fd, events.as_mut_ptr(), events.len() as c_int, 0)
             })
             .map(|count| count as usize)
-            .inspect(|&count| self.lull.looked(count)),
+            .inspect(|&count| self.kernel_backoff.looked(count)),
             false => Ok(0),
         };
         let mut in_both = SmallVec::<[usize; 8]>::new();

@@ -18,7 +18,7 @@ use xlio_netstack::Readiness;
 
 use crate::Channel;
 use crate::link::{Link, SLOTS};
-use crate::meeting::Standing;
+use crate::pairing::Standing;
 use crate::ring::{self, Memory};
 
 /// Processes that one process shares memory with. Each costs two descriptors.

@@ -1,6 +1,6 @@
 //! Moves a TCP connection between two processes of one host onto shared memory.
 //!
-//! The kernel makes the connection. Its two ends find each other with [`Hub::meet`], and each
+//! The kernel makes the connection. Its two ends find each other with [`Hub::pair`], and each
 //! direction then moves to a ring at an agreed byte offset. The kernel's connection stays as the
 //! sign of life and the way back: after [`Channel::retire`], each writer sends through it whatever
 //! the reader had not taken. Nothing read from shared memory is trusted.
@@ -10,7 +10,7 @@ mod channel;
 mod hub;
 mod link;
 mod mapping;
-mod meeting;
+mod pairing;
 mod protocol;
 mod ring;
 #[cfg(test)]
@@ -18,5 +18,5 @@ mod tests;
 
 pub use channel::{Channel, Halt, Verdict};
 pub use hub::Hub;
-pub use meeting::{Meeting, Offer};
+pub use pairing::{Offer, Pairing};
 pub use ring::Lookout;

@@ -9,7 +9,7 @@ use xlio_netstack::{Readiness, RecvMode};
 
 use crate::mapping::Mapping;
 use crate::ring::{CAPACITY, Header};
-use crate::{Channel, Halt, Hub, Meeting, Offer};
+use crate::{Channel, Halt, Hub, Offer, Pairing};
 
 struct End {
     stream: TcpStream,
@@ -50,12 +50,12 @@ fn share(
 ) -> [End; 2] {
     let mut offer = Offer::default();
     assert!(matches!(
-        hubs[0].meet(Shadow(client.as_fd()), &mut offer),
-        Ok(Meeting::Waiting)
+        hubs[0].pair(Shadow(client.as_fd()), &mut offer),
+        Ok(Pairing::Waiting)
     ));
     let mut join = |side: usize, stream: TcpStream, offer: &mut Offer| {
-        let Ok(Meeting::Ready(mut channel)) = hubs[side].meet(Shadow(stream.as_fd()), offer) else {
-            panic!("no meeting")
+        let Ok(Pairing::Ready(mut channel)) = hubs[side].pair(Shadow(stream.as_fd()), offer) else {
+            panic!("no pairing")
         };
         hubs[side]
             .attach(&mut channel, Shadow(stream.as_fd()), side == 1, owner)

@@ -17,7 +17,7 @@ use crate::{EventLoop, Place, Reason, Role};
 
 /// Most data calls between two tries.
 const MAX_BACKOFF: u32 = 2048;
-const PATIENT_TRIES: u32 = 4;
+const UNSETTLED_TRIES: u32 = 4;
 const YIELDING_CALLS: u32 = 64;
 const UNSETTLED: Reason = Reason::passing("it has unacknowledged data");
 const IO_URING: Reason =
@@ -176,7 +176,7 @@ impl Held<'_> {
             (Some(stream), _) => Path::Local(stream),
             // Moving unacknowledged data may cost the port's listener a SYN, so wait a little for a better moment.
             (None, Transport::Tcp)
-                if choices.accepted && tries < PATIENT_TRIES && shadow.unacknowledged()? > 0 =>
+                if choices.accepted && tries < UNSETTLED_TRIES && shadow.unacknowledged()? > 0 =>
             {
                 return Err(UNSETTLED);
             }
@@ -195,7 +195,7 @@ impl Held<'_> {
                 || commit(true),
             )?)),
         };
-        self.read_patience();
+        self.read_blocking();
         Ok(path)
     }
 

@@ -50,7 +50,7 @@ impl Choices {
 
 /// How long calls may block.
 #[derive(Clone, Copy, Default)]
-pub struct Patience {
+pub struct Blocking {
     /// `O_NONBLOCK`.
     pub nonblocking: bool,
     /// `SO_SNDTIMEO`.
@@ -60,7 +60,7 @@ pub struct Patience {
     pub(super) recv_lowat: usize,
 }
 
-impl Patience {
+impl Blocking {
     /// Asks the kernel.
     pub fn read(shadow: Shadow<'_>) -> Self {
         Self {
@@ -73,13 +73,13 @@ impl Patience {
 }
 
 impl Held<'_> {
-    pub(super) fn read_patience(&mut self) {
-        self.patience = self.shadow().map(Patience::read).unwrap_or_default();
+    pub(super) fn read_blocking(&mut self) {
+        self.blocking = self.shadow().map(Blocking::read).unwrap_or_default();
         if self.choices.never_waits_to_send {
-            self.patience.send = Some(Duration::ZERO);
+            self.blocking.send = Some(Duration::ZERO);
         }
         if self.choices.never_waits_to_receive {
-            self.patience.recv = Some(Duration::ZERO);
+            self.blocking.recv = Some(Duration::ZERO);
         }
     }
 
@@ -114,7 +114,7 @@ impl Held<'_> {
             _ => return,
         };
         if option.is_some_and(|(level, _)| level == SOL_SOCKET) {
-            self.read_patience();
+            self.read_blocking();
         }
         if let Err(reason) = followed {
             let can_wait = matches!(&self.path, Path::Stream(stream) if stream.is_blocked());
@@ -216,7 +216,7 @@ impl Locked<'_> {
             self.held.path.is_ours(),
             self.held.shadow().map(fcntl_getfl),
         ) {
-            self.held.patience.nonblocking = flags.contains(OFlags::NONBLOCK);
+            self.held.blocking.nonblocking = flags.contains(OFlags::NONBLOCK);
             if flags.contains(OFlags::ASYNC) {
                 self.hand_back(Reason::UNSUPPORTED);
             }

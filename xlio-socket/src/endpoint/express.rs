@@ -80,7 +80,7 @@ impl Caller {
                 Path::Stream(stream) => stream.send(shadow, &message),
                 _ => return Some(while_young(endpoint, &mut state)),
             };
-            let blocks = !state.patience.nonblocking && flags & MSG_DONTWAIT == 0;
+            let blocks = !state.blocking.nonblocking && flags & MSG_DONTWAIT == 0;
             Some(conclude(result, blocks).map(|result| match result {
                 Ok(sent) if blocks && sent < bytes.len() => AtOnce::Part(sent, endpoint.clone()),
                 result => AtOnce::Done(result),
@@ -124,16 +124,16 @@ impl Caller {
             let mut watched = None;
             loop {
                 let (mut state, shadow) = hold(endpoint, fd)?;
-                let blocks = !state.patience.nonblocking && flags & MSG_DONTWAIT == 0;
+                let blocks = !state.blocking.nonblocking && flags & MSG_DONTWAIT == 0;
                 let mut message = Incoming {
                     data: &mut [IoSliceMut::new(buffer)],
                     name: &mut [],
                     control: &mut [],
                     flags,
                 };
-                let State { path, patience, .. } = &mut *state;
+                let State { path, blocking, .. } = &mut *state;
                 let result = match path {
-                    _ if patience.recv_lowat > 1 => return Some(None),
+                    _ if blocking.recv_lowat > 1 => return Some(None),
                     Path::Local(stream) => stream.recv(shadow, &mut message),
                     Path::Stream(stream) => stream.recv(shadow, &mut message),
                     _ => return Some(while_young(endpoint, &mut state)),

@@ -35,7 +35,8 @@ impl Held<'_> {
                 Err(error)
                     if !must
                         && error.severity != Severity::Lost
-                        && (reason != Reason::DEAF || error.severity != Severity::Denied) =>
+                        && (reason != Reason::NOT_RECEIVING
+                            || error.severity != Severity::Denied) =>
                 {
                     return;
                 }

@@ -24,8 +24,8 @@ use xlio_local::Offer;
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 
+pub use control::Blocking;
 pub(crate) use control::Choices;
-pub use control::Patience;
 pub use express::AtOnce;
 use path::Path;
 pub use transfer::{KernelCall, Outcome};
@@ -66,7 +66,7 @@ struct State {
     holders: Option<Holders>,
     /// Whether this process has stopped counting itself among the holders.
     left: bool,
-    patience: Patience,
+    blocking: Blocking,
     choices: Choices,
 }
 
@@ -203,7 +203,7 @@ impl Endpoint {
             offer: Offer::default(),
             holders: None,
             left: false,
-            patience: Patience::default(),
+            blocking: Blocking::default(),
             choices,
         };
         Arc::new(Self {

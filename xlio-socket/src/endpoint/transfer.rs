@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 
-use super::{Endpoint, Locked, Path, Patience};
+use super::{Blocking, Endpoint, Locked, Path};
 use crate::{
     Caller, Incoming, Outgoing, Place, Queue, Reason, Received, Socket, Stop, Wait, Woken,
 };
@@ -91,7 +91,7 @@ impl Locked<'_> {
     fn attempt<T>(
         &mut self,
         yields: bool,
-        attempt: &mut impl FnMut(&mut Path, BorrowedFd<'_>, &Patience) -> Result<T, Stop>,
+        attempt: &mut impl FnMut(&mut Path, BorrowedFd<'_>, &Blocking) -> Result<T, Stop>,
     ) -> Outcome<T> {
         loop {
             if let Some(call) = (!yields || self.held.endpoint.is_pinned())
@@ -100,11 +100,11 @@ impl Locked<'_> {
             {
                 return Outcome::Kernel { done: 0, call };
             }
-            let patience = self.held.patience;
+            let blocking = self.held.blocking;
             let Some((shadow, path, _)) = self.held.split() else {
                 return Outcome::Done(Err(Errno::BADF));
             };
-            match attempt(path, shadow.0, &patience) {
+            match attempt(path, shadow.0, &blocking) {
                 Ok(result) => return Outcome::Done(Ok(result)),
                 Err(Stop::Failed(errno)) => return Outcome::Done(Err(errno)),
                 Err(Stop::HandBack(reason)) => self.hand_back(reason),
@@ -178,7 +178,7 @@ impl Endpoint {
             caller,
             Readiness::READABLE,
             (flags, &Cell::new(false)),
-            |path, shadow, patience| {
+            |path, shadow, blocking| {
                 if done > 0
                     && path.queued(shadow, Queue::Unread).unwrap_or(0) == 0
                     && path.readiness(shadow).contains(Readiness::ERROR)
@@ -189,7 +189,7 @@ impl Endpoint {
                 let wanted = if flags & MSG_WAITALL != 0 {
                     total
                 } else {
-                    patience.recv_lowat.min(total)
+                    blocking.recv_lowat.min(total)
                 };
                 if self.transport == Transport::Udp
                     || received.len == 0
@@ -227,7 +227,7 @@ impl Endpoint {
         caller: &Caller,
         wanted: Readiness,
         (flags, begun): (c_int, &Cell<bool>),
-        mut attempt: impl FnMut(&mut Path, BorrowedFd<'_>, &Patience) -> Result<T, Stop>,
+        mut attempt: impl FnMut(&mut Path, BorrowedFd<'_>, &Blocking) -> Result<T, Stop>,
     ) -> Outcome<T> {
         let mut locked = self.lock(caller);
         // The number may name another file by now.
@@ -240,10 +240,10 @@ impl Endpoint {
         locked.begin_data_call();
         let yields = locked.held.yielding > 0 && flags & MSG_PEEK == 0;
         if yields {
-            locked.held.read_patience();
+            locked.held.read_blocking();
         }
-        let patience = locked.held.patience;
-        let blocks = !patience.nonblocking && flags & (MSG_DONTWAIT | libc::MSG_ERRQUEUE) == 0;
+        let blocking = locked.held.blocking;
+        let blocks = !blocking.nonblocking && flags & (MSG_DONTWAIT | libc::MSG_ERRQUEUE) == 0;
         let is_shadow_idle = blocks && wanted == Readiness::READABLE && locked.spare_shadow();
         let outcome = locked.attempt(yields, &mut attempt);
         if !(blocks && matches!(outcome, Outcome::Done(Err(Errno::AGAIN)))) {
@@ -254,9 +254,9 @@ impl Endpoint {
         self.watchers.subscribe(caller.thread(), wanted);
         drop(locked);
         let timeout = if wanted == Readiness::READABLE {
-            patience.recv
+            blocking.recv
         } else {
-            patience.send
+            blocking.send
         };
         let mut wait = Wait::new(
             self.runtime,

@@ -23,7 +23,7 @@ pub(crate) use records::{Traffic, stack_record, tcp_record};
 use crate::{Reason, Runtime, clock, lock};
 
 /// A group that is being polled looks for requests more often than this.
-const GROUP_PATIENCE: Duration = Duration::from_millis(400);
+const GROUP_TIMEOUT: Duration = Duration::from_millis(400);
 
 #[derive(Default)]
 pub(crate) struct Monitor {
@@ -96,7 +96,7 @@ impl Runtime {
         let mut groups = lock(&self.monitor.groups);
         if let Some(request) = request {
             groups.iter_mut().for_each(|(_, records)| *records = None);
-            *pending = Some((request, clock::after(clock::now(), GROUP_PATIENCE)));
+            *pending = Some((request, clock::after(clock::now(), GROUP_TIMEOUT)));
         }
         let complete = || groups.iter().all(|(_, records)| records.is_some());
         let Some((request, _)) = pending.take_if(|(_, until)| complete() || clock::now() >= *until)

@@ -83,8 +83,8 @@ impl Runtime {
                 let record =
                     stack_record(&engine.stack, id, &interface.name.name, engine.owners.len());
                 let record = interface.label_worker(record);
-                (engine.desk.iter()).fold(record, |record, desk| {
-                    record.number("queue_full", desk.overflows())
+                (engine.dispatcher.iter()).fold(record, |record, dispatcher| {
+                    record.number("queue_full", dispatcher.overflows())
                 })
             }));
         }

@@ -45,15 +45,15 @@ impl Stream {
         Ok(result)
     }
 
-    /// The same through a worker's lane, which takes all or nothing.
+    /// The same through a worker's proxy, which takes all or nothing.
     #[inline]
-    pub(super) fn queue_in_lane(
+    pub(super) fn queue_for_worker(
         &mut self,
         data: &[IoSlice<'_>],
         len: usize,
         more: bool,
     ) -> Option<usize> {
-        self.lane.as_ref().filter(|lane| lane.would_take(len))?;
+        self.proxy.as_ref().filter(|proxy| proxy.would_take(len))?;
         if let Some(checkpoint) = &self.checkpoint {
             if !checkpoint.has_room(len) {
                 self.note_acknowledgments(checkpoint, &*self.interface.engine()?);
@@ -62,7 +62,7 @@ impl Stream {
             }
             checkpoint.append(data, len);
         }
-        let sent = self.lane.as_mut()?.send(data, more);
+        let sent = self.proxy.as_mut()?.send(data, more);
         if let (None, Some(checkpoint)) = (sent, &self.checkpoint) {
             checkpoint.retract(len);
         }

@@ -9,7 +9,7 @@ use crate::clock;
 use crate::engine::Engine;
 use crate::interface::Driving;
 
-/// An engine whose stack has the whole truth about one connection, since its lane is closed.
+/// An engine whose stack has the whole truth about one connection, since its proxy is closed.
 pub(super) struct Serving<'a> {
     engine: Driving<'static>,
     stream: &'a Stream,
@@ -20,9 +20,11 @@ impl Stream {
     #[inline]
     pub(super) fn engine(&self) -> Result<Serving<'_>, Errno> {
         let mut engine = self.interface.engine().ok_or(Errno::CONNABORTED)?;
-        let Engine { desk, stack, .. } = &mut *engine;
-        if let (Some(lane), Some(desk)) = (&self.lane, desk) {
-            desk.close(stack, clock::now(), lane);
+        let Engine {
+            dispatcher, stack, ..
+        } = &mut *engine;
+        if let (Some(proxy), Some(dispatcher)) = (&self.proxy, dispatcher) {
+            dispatcher.close(stack, clock::now(), proxy);
         }
         Ok(Serving {
             engine,
@@ -34,9 +36,11 @@ impl Stream {
 impl Drop for Serving<'_> {
     #[inline]
     fn drop(&mut self) {
-        let Engine { desk, stack, .. } = &mut *self.engine;
-        if let Some(desk) = desk {
-            desk.reopen(stack, self.stream.token, &self.stream.settings.options);
+        let Engine {
+            dispatcher, stack, ..
+        } = &mut *self.engine;
+        if let Some(dispatcher) = dispatcher {
+            dispatcher.reopen(stack, self.stream.token, &self.stream.settings.options);
             // The jobs that were run for the worker may have left frames and events.
             self.engine.flush(clock::now());
         }

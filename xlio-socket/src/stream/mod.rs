@@ -23,7 +23,7 @@ pub(crate) use options::{has_kernel_only_option, supports};
 
 use crate::admission::Admitted;
 use crate::interface::Interface;
-use crate::workers::Lane;
+use crate::workers::Proxy;
 use crate::{
     Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop, Thread, burst, clock,
 };
@@ -50,7 +50,7 @@ pub(crate) struct Stream {
     silence: moves::Silence,
     autocork: autocork::Autocork,
     /// Present if a worker drives its engine.
-    lane: Option<Box<Lane>>,
+    proxy: Option<Box<Proxy>>,
 }
 
 impl Stream {
@@ -120,11 +120,11 @@ impl Socket for Stream {
         let more = message.flags & libc::MSG_MORE != 0;
         let ends_record = message.flags & libc::MSG_EOR != 0;
         let len = message.data.iter().map(|slice| slice.len()).sum();
-        if !ends_record && let Some(sent) = self.queue_in_lane(message.data, len, more) {
+        if !ends_record && let Some(sent) = self.queue_for_worker(message.data, len, more) {
             return Ok(sent);
         }
         let now = clock::now();
-        let gathers = self.runtime.options.autocork && self.lane.is_none();
+        let gathers = self.runtime.options.autocork && self.proxy.is_none();
         let holds = gathers && self.autocork.holds(now, len) && !ends_record;
         let mut engine = self.engine()?;
         let mut result = self.queue(&mut engine, now, message.data, len, more)?;
@@ -157,8 +157,8 @@ impl Socket for Stream {
     ) -> Result<Received, Stop> {
         let mode = recv_mode(message.flags)?;
         self.autocork.interrupt();
-        let lane = self.lane.as_mut().filter(|_| mode == RecvMode::Consume);
-        match lane.and_then(|lane| lane.recv(message.data)) {
+        let proxy = self.proxy.as_mut().filter(|_| mode == RecvMode::Consume);
+        match proxy.and_then(|proxy| proxy.recv(message.data)) {
             Some(0) => return Err(Errno::AGAIN.into()),
             Some(len) => return Ok(self.received(len, mode)),
             None => {}
@@ -178,7 +178,7 @@ impl Socket for Stream {
 
     #[inline]
     fn readiness(&mut self, _: BorrowedFd<'_>) -> Readiness {
-        if let Some(readiness) = self.lane.as_ref().and_then(|lane| lane.readiness()) {
+        if let Some(readiness) = self.proxy.as_ref().and_then(|proxy| proxy.readiness()) {
             return readiness;
         }
         self.engine()

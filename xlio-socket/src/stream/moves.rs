@@ -17,7 +17,7 @@ use crate::network::{Hop, hop_limit, route_key};
 use crate::{Endpoint, Reason, Runtime, clock, lock};
 
 /// Timeouts after which a connection that has heard nothing since adoption gives up on us.
-const DEAF_BACKOFF: u32 = 2;
+const SUSPECT_BACKOFF: u32 = 2;
 
 /// Evidence that the peer's packets reach the shadow but not the ring.
 #[derive(Default)]
@@ -125,11 +125,13 @@ impl Stream {
         let before = since
             .filter(|since| since.segs_in > before.segs_in)
             .unwrap_or(before);
-        let Engine { desk, stack, .. } = &mut *engine;
-        let lane = desk.as_mut().map(|desk| {
-            let lane = desk.seat(hop.interface, token, id);
-            desk.reopen(stack, token, &settings.options);
-            Box::new(lane)
+        let Engine {
+            dispatcher, stack, ..
+        } = &mut *engine;
+        let proxy = dispatcher.as_mut().map(|dispatcher| {
+            let proxy = dispatcher.add(hop.interface, token, id);
+            dispatcher.reopen(stack, token, &settings.options);
+            Box::new(proxy)
         });
         engine.poll(clock::now());
         let silence = Silence {
@@ -152,7 +154,7 @@ impl Stream {
             inherited,
             silence,
             autocork: Default::default(),
-            lane,
+            proxy,
         })
     }
 
@@ -164,7 +166,7 @@ impl Stream {
             .stack
             .tcp_info(clock::now(), self.id)
             .is_some_and(|info| info.segments_in > 0);
-        let mut steered = engine.shields(&self.flow)
+        let mut steered = engine.diverts(&self.flow)
             && heard
             && self.silence.strikes == 0
             && lock(&self.runtime.agent).acts_itself();
@@ -187,7 +189,7 @@ impl Stream {
             if !steered {
                 return lock(&self.runtime.agent).restore(shadow, snapshot);
             }
-            repair::restore_shielded(shadow, &snapshot, || {
+            repair::restore_diverted(shadow, &snapshot, || {
                 engine.unsteer(self.flow);
                 steered = false;
             })?;
@@ -279,9 +281,9 @@ impl Stream {
         engine.stack.tcp_remove(self.id);
         engine.owners.try_remove(self.token);
         engine
-            .desk
+            .dispatcher
             .iter_mut()
-            .for_each(|desk| desk.unseat(self.token));
+            .for_each(|dispatcher| dispatcher.remove(self.token));
     }
 
     /// Follows the kernel's routes. One that has none is blocked by the review that follows.
@@ -305,7 +307,7 @@ impl Stream {
 
     /// Finds a connection that has ended, or whose packets take a way that the ring cannot see.
     pub(crate) fn examine(&mut self, shadow: Shadow<'_>) -> Result<(), Reason> {
-        // This only looks, so a lane may go on meanwhile.
+        // This only looks, so a proxy may go on meanwhile.
         let Some(mut engine) = self.interface.engine() else {
             return Ok(());
         };
@@ -338,11 +340,11 @@ impl Stream {
             return Ok(());
         };
         engine.acknowledged |= info.bytes_acked > self.inherited;
-        if info.backoff >= DEAF_BACKOFF && engine.retire_if_unproven() {
-            return Err(Reason::DEAF);
+        if info.backoff >= SUSPECT_BACKOFF && engine.retire_if_unproven() {
+            return Err(Reason::NOT_RECEIVING);
         }
         // Its segments may be too large for the path, and only the kernel would hear of that.
-        if info.backoff >= DEAF_BACKOFF && engine.stack.ring().misses_icmp(&self.flow) {
+        if info.backoff >= SUSPECT_BACKOFF && engine.stack.ring().misses_icmp(&self.flow) {
             return Err(Reason::lasting(
                 "it stalled, and its ring gets no ICMP errors",
             ));
@@ -351,8 +353,8 @@ impl Stream {
             (self.silence.segments, self.silence.strikes) = (info.segments_in, 0);
             return Ok(());
         }
-        if info.segments_in == 0 && info.backoff >= DEAF_BACKOFF {
-            return Err(Reason::DEAF);
+        if info.segments_in == 0 && info.backoff >= SUSPECT_BACKOFF {
+            return Err(Reason::NOT_RECEIVING);
         }
         // The first rise may be old: the shadow also drops its copies of what we do receive.
         let drops = shadow.drops();
@@ -366,7 +368,7 @@ impl Stream {
         }
         if self.silence.strikes > u32::from(info.segments_in != 0) {
             engine.retire_if_unproven();
-            Err(Reason::DEAF)
+            Err(Reason::NOT_RECEIVING)
         } else {
             Ok(())
         }

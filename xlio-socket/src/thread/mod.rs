@@ -51,9 +51,9 @@ pub struct Thread {
     /// Recent spins that ended with nothing.
     pub(crate) futile_spins: AtomicU32,
     /// Waits left that go straight to sleep.
-    pub(crate) spin_holiday: AtomicU32,
+    pub(crate) spin_backoff: AtomicU32,
     /// Waits left that do not yield first, and how many follow the next slow yield.
-    pub(crate) yield_holiday: AtomicU32,
+    pub(crate) yield_backoff: AtomicU32,
     pub(crate) yield_penalty: AtomicU32,
     pub(crate) answers: Answers,
     recent: recent::Recent,

@@ -13,7 +13,7 @@ use super::{Error, Group, SocketId};
 use crate::{Errno, clock, lock};
 
 /// How long a closed socket waits for its peer to take more, as in the stack.
-pub(super) const ORPHAN_PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const ORPHAN_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Connection {
     /// The caller cannot know of data that was not delivered yet, so that is no cause for a reset.
@@ -55,7 +55,7 @@ impl Group {
             }
             State::Connected(connection) => {
                 let mut options = entry.settings.tcp();
-                options.user_timeout.get_or_insert(ORPHAN_PATIENCE);
+                options.user_timeout.get_or_insert(ORPHAN_TIMEOUT);
                 (self.ports[connection.port].stack).tcp_set_options(
                     self.now,
                     connection.id,

@@ -12,7 +12,7 @@ use xlio_ring::{Flow, Transport};
 
 use super::kernel::{OnKernel, Unannounced};
 use super::listen::Binding;
-use super::moves::Cession;
+use super::moves::Exclusion;
 use super::options::Settings;
 use super::send::Outbox;
 use super::{Error, Group, SocketId};
@@ -36,7 +36,7 @@ pub(super) struct Entry {
     /// Bytes of packet memory that the caller holds of what it received.
     pub(super) held: usize,
     pub(super) outbox: Outbox,
-    pub(super) cession: Option<Cession>,
+    pub(super) exclusion: Option<Exclusion>,
     /// Whether it is on the group's list of that name.
     pub(super) ready: bool,
     pub(super) waiting: bool,
@@ -123,7 +123,7 @@ impl Entry {
             closing: false,
             held: 0,
             outbox: Outbox::default(),
-            cession: None,
+            exclusion: None,
             ready: false,
             waiting: false,
             dirty: false,

@@ -13,7 +13,7 @@ use xlio_host::{RouteKey, Shadow, canonical, filter};
 use xlio_netstack::Instant;
 use xlio_ring::{Pool, Ring, Transport};
 
-use super::close::ORPHAN_PATIENCE;
+use super::close::ORPHAN_TIMEOUT;
 use super::entry::{self, Entry, State};
 use super::listen::BACKLOG;
 use super::send::{MAX_SEND, Outbox};
@@ -466,8 +466,8 @@ impl Group {
             let _ = rustix::net::connect_unspec(shadow);
             entry.error.get_or_insert(Errno::CONNABORTED);
         } else if entry.settings.tcp().user_timeout.is_none() {
-            let patience = ORPHAN_PATIENCE.as_millis() as u32;
-            let _ = rustix::net::sockopt::set_tcp_user_timeout(shadow, patience);
+            let timeout = ORPHAN_TIMEOUT.as_millis() as u32;
+            let _ = rustix::net::sockopt::set_tcp_user_timeout(shadow, timeout);
         }
         self.write_to_kernel(socket);
     }

@@ -19,9 +19,9 @@ use crate::{Errno, Reason, clock};
 /// A connection between two groups. It sends and receives nothing, so attach it soon.
 ///
 /// Dropping it resets the connection at its last group's next poll.
-pub struct Detached(Option<Box<Parcel>>);
+pub struct Detached(Option<Box<InTransit>>);
 
-struct Parcel {
+struct InTransit {
     entry: Entry,
     /// What its stack knew, or why it is on the kernel.
     state: Result<(TcpSnapshot, Path), Reason>,
@@ -43,13 +43,13 @@ pub(super) struct Abandoned {
 }
 
 /// Keeps a listener's ring from taking the frames of a connection that has left it.
-pub(super) struct Cession {
+pub(super) struct Exclusion {
     home: Arc<Home>,
     port: usize,
     flow: Flow,
 }
 
-impl Drop for Cession {
+impl Drop for Exclusion {
     fn drop(&mut self) {
         let (port, flow) = (self.port, self.flow);
         self.home.post(Note::Reclaimed { port, flow });
@@ -74,11 +74,14 @@ impl Detached {
 
 impl Drop for Detached {
     fn drop(&mut self) {
-        let Some(parcel) = self.0.take() else { return };
-        match parcel.state {
+        let Some(in_transit) = self.0.take() else {
+            return;
+        };
+        match in_transit.state {
             Ok((snapshot, path)) => {
-                if let (Some(shadow), Some(request)) = (parcel.entry.shadow, parcel.request) {
-                    let port = parcel.port;
+                if let (Some(shadow), Some(request)) = (in_transit.entry.shadow, in_transit.request)
+                {
+                    let port = in_transit.port;
                     let connection = Abandoned {
                         port,
                         snapshot,
@@ -86,10 +89,10 @@ impl Drop for Detached {
                         shadow,
                         request,
                     };
-                    parcel.home.post(Note::Abandoned(Box::new(connection)));
+                    in_transit.home.post(Note::Abandoned(Box::new(connection)));
                 }
             }
-            Err(_) => drop(parcel.entry.shadow().map(rustix::net::connect_unspec)),
+            Err(_) => drop(in_transit.entry.shadow().map(rustix::net::connect_unspec)),
         }
     }
 }
@@ -130,9 +133,9 @@ impl Group {
             entry::flow(&connection.key),
         );
         entry.park(&connection.key, port.link.index)?;
-        if matches!(connection.steering, Steering::Listener(_)) && entry.cession.is_none() {
+        if matches!(connection.steering, Steering::Listener(_)) && entry.exclusion.is_none() {
             port.stack.ring_mut().cede(&flow, true)?;
-            entry.cession = Some(Cession {
+            entry.exclusion = Some(Exclusion {
                 home: self.home.clone(),
                 port: connection.port,
                 flow,
@@ -223,7 +226,7 @@ impl Group {
         self.host.release(entry.admitted.take(), Release::Returned);
         entry.held = 0;
         [entry.ready, entry.waiting, entry.dirty, entry.throttled] = [false; 4];
-        Detached(Some(Box::new(Parcel {
+        Detached(Some(Box::new(InTransit {
             entry,
             state,
             key,
@@ -257,16 +260,16 @@ impl Group {
     pub fn attach(&mut self, mut detached: Detached) -> Result<SocketId, Refused<Detached>> {
         let id = entry::next_id(&self.sockets);
         let imported = (detached.0.as_ref().ok_or(Errno::BADF.into()))
-            .and_then(|parcel| self.import(parcel, id));
+            .and_then(|in_transit| self.import(in_transit, id));
         match (imported, detached.0.take()) {
-            (Ok((port, state)), Some(mut parcel)) => {
-                (parcel.entry.id, parcel.entry.state) = (id, state);
-                parcel.entry.queue(&mut self.ready);
-                self.sockets.insert(parcel.entry);
-                match parcel.state {
+            (Ok((port, state)), Some(mut in_transit)) => {
+                (in_transit.entry.id, in_transit.entry.state) = (id, state);
+                in_transit.entry.queue(&mut self.ready);
+                self.sockets.insert(in_transit.entry);
+                match in_transit.state {
                     Ok(_) => self.renew_admission(id),
                     Err(reason) => {
-                        let on_kernel = OnKernel::new(port, parcel.key, self.now);
+                        let on_kernel = OnKernel::new(port, in_transit.key, self.now);
                         if let Err(error) = self.run_on_kernel(id, on_kernel, reason) {
                             self.fail(id, error.errno());
                         }
@@ -274,23 +277,27 @@ impl Group {
                 }
                 Ok(id)
             }
-            (imported, parcel) => Err(Refused {
+            (imported, in_transit) => Err(Refused {
                 error: imported.err().unwrap_or(Errno::BADF.into()),
-                value: Detached(parcel),
+                value: Detached(in_transit),
             }),
         }
     }
 
     /// The port and the state of a connection that arrives.
-    fn import(&mut self, parcel: &Parcel, socket: SocketId) -> Result<(usize, State), Error> {
+    fn import(
+        &mut self,
+        in_transit: &InTransit,
+        socket: SocketId,
+    ) -> Result<(usize, State), Error> {
         self.now = clock::now();
-        let index = self.port(parcel.interface)?;
-        let Ok((snapshot, path)) = &parcel.state else {
+        let index = self.port(in_transit.interface)?;
+        let Ok((snapshot, path)) = &in_transit.state else {
             return Ok((index, State::Over));
         };
-        let (stack, flow) = (&mut self.ports[index].stack, entry::flow(&parcel.key));
+        let (stack, flow) = (&mut self.ports[index].stack, entry::flow(&in_transit.key));
         stack.ring_mut().steer(&flow)?;
-        let (options, token) = (parcel.entry.settings.tcp(), socket.index.into());
+        let (options, token) = (in_transit.entry.settings.tcp(), socket.index.into());
         let id = (stack.tcp_import(self.now, snapshot, *path, &options, token))
             .map_err(not_opened)
             .inspect_err(|_| drop(stack.ring_mut().unsteer(&flow)))?;
@@ -300,7 +307,7 @@ impl Group {
         let connection = Connection {
             port: index,
             id,
-            key: parcel.key,
+            key: in_transit.key,
             steering: Steering::Own,
         };
         Ok((index, State::Connected(connection)))

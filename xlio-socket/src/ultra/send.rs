@@ -18,7 +18,7 @@ pub(super) const MAX_SEND: usize = 512 << 20;
 /// The most pieces of the caller's memory that one socket has under way.
 const MAX_LOANS: usize = 1 << 16;
 /// A device that has not sent a frame by then never will.
-const DEVICE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
+const DEVICE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// What a socket has taken and the peer has yet to acknowledge.
 #[derive(Default)]
@@ -58,10 +58,10 @@ impl Outbox {
 
     /// After the connection has left the stack with a copy of its bytes.
     pub(super) fn release_buffers(&mut self, port: &mut Port) {
-        let patience = clock::after(clock::now(), DEVICE_PATIENCE);
+        let deadline = clock::after(clock::now(), DEVICE_TIMEOUT);
         for buf in self.loans.iter_mut().filter_map(|loan| loan.buf.take()) {
             // Its loan will end elsewhere, so our device must be done with it by then.
-            while !port.stack.ring().pool().is_sole(&buf) && clock::now() < patience {
+            while !port.stack.ring().pool().is_sole(&buf) && clock::now() < deadline {
                 port.stack.poll(clock::now());
             }
             port.stack.ring_mut().pool_mut().release(buf);

@@ -1,20 +1,20 @@
 //! Worker-threads mode: threads of ours drive the engines, and the program's only copy data.
 //!
-//! A connection's [`Lane`] passes data to and from its worker without a lock. The stack stays the
+//! A connection's [`Proxy`] passes data to and from its worker without a lock. The stack stays the
 //! only record of the connection, so every rarer call takes the engine's lock, brings the stack up
 //! to date and goes on as in the other mode.
 
 mod bounded;
-mod desk;
-mod lane;
+mod dispatcher;
+mod proxy;
 
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::*, fence};
 use std::sync::{Arc, Mutex};
 
 use xlio_host::PrivateFd;
 
-pub(crate) use desk::Desk;
-pub(crate) use lane::Lane;
+pub(crate) use dispatcher::Dispatcher;
+pub(crate) use proxy::Proxy;
 
 use crate::interface::Interface;
 use crate::{Caller, Runtime, Thread, Wait, WorkerPolicy, lock};

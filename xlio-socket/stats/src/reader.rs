@@ -85,8 +85,8 @@ impl Reader {
 
     /// The answer, or `None` from a process that has no thread to give one.
     ///
-    /// Fails with `TimedOut` if it takes longer than `patience`, as when the process is stopped.
-    pub fn answer(&self, patience: Duration) -> io::Result<Option<Vec<Record>>> {
+    /// Fails with `TimedOut` if it takes longer than `timeout`, as when the process is stopped.
+    pub fn answer(&self, timeout: Duration) -> io::Result<Option<Vec<Record>>> {
         let start = Instant::now();
         loop {
             let text = ANSWER.read(self.file.as_fd()).unwrap_or_default();
@@ -97,7 +97,7 @@ impl Reader {
             if self.about().and_then(|about| about.count("answering")) != Some(1) {
                 return Ok(None);
             }
-            if start.elapsed() >= patience {
+            if start.elapsed() >= timeout {
                 return Err(io::ErrorKind::TimedOut.into());
             }
             std::thread::sleep(PAUSE);

@@ -10,7 +10,7 @@ use anyhow::{Result, bail, ensure};
 use xlio_stats::{Reader, Record, Request};
 
 /// For all processes together. Each looks for requests twice a second.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Linux's `TCP_*` states, from 1.
 const STATES: [&str; 11] = [
     "established",
@@ -75,7 +75,7 @@ impl Choice {
                 Err(_) => {}
             }
         }
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         let samples = asked.into_iter().map(|asked| asked.finish(deadline));
         Ok(samples
             .filter(|sample| self.pid.is_some() || !sample.records.is_empty())
@@ -134,8 +134,8 @@ struct Asked {
 
 impl Asked {
     fn finish(self, deadline: Instant) -> Sample {
-        let patience = deadline.saturating_duration_since(Instant::now());
-        let (answer, silence) = match self.reader.as_ref().map(|it| it.answer(patience)) {
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        let (answer, silence) = match self.reader.as_ref().map(|it| it.answer(timeout)) {
             Some(Ok(answer)) => (answer, None),
             Some(Err(_)) => (None, Some("the process does not answer; it may be stopped")),
             None => (

@@ -34,7 +34,7 @@ pub fn restore(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> 
 /// [`restore`] for a caller who keeps every segment from the kernel until `release` is called.
 ///
 /// This cannot cost other clients of the same port a SYN.
-pub fn restore_shielded(
+pub fn restore_diverted(
     shadow: Shadow<'_>,
     snapshot: &TcpSnapshot,
     release: impl FnOnce(),

@@ -21,7 +21,7 @@ use crate::ring::{CAPACITY, Corrupt, Lookout, Memory, ROOM, Reader, Writer};
 /// A long write is published in pieces, so that the reader copies while the writer does.
 const PIECE: usize = 64 << 10;
 /// Calls through the kernel after which a peer that has not attached is given up.
-const PATIENCE: u32 = 4096;
+const MAX_KERNEL_CALLS: u32 = 4096;
 /// With more than this still in the kernel's queue, the ring's bytes might not fit behind it.
 const BACKLOG: usize = 64 << 10;
 

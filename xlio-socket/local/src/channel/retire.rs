@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use xlio_host::{Shadow, repair};
 use xlio_netstack::Readiness;
 
-use super::{Channel, PATIENCE, Sending, kernel};
+use super::{Channel, MAX_KERNEL_CALLS, Sending, kernel};
 use crate::ring::{CAPACITY, ROOM};
 
 /// How long a reader waits for the writer to give the kernel what was in the ring.
@@ -44,7 +44,7 @@ impl Channel {
     #[inline(always)]
     pub fn is_over(&self) -> bool {
         self.reader.cursors().is_retired()
-            || self.kernel_calls > PATIENCE
+            || self.kernel_calls > MAX_KERNEL_CALLS
             || (self.fate.orphaned && !matches!(self.reader.available(), Ok(1..)))
     }
 

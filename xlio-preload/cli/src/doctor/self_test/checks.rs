@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use xlio_ring::Transport::{self, Tcp, Udp};
 use xlio_ring::{Chores, Ring};
 
-use super::pair::{Headers, PATIENCE, Pair, SEGMENT};
+use super::pair::{Headers, Pair, SEGMENT, TIMEOUT};
 
 /// From the ranges for benchmarks (RFC 2544 and RFC 5180).
 const IPV4: [IpAddr; 2] = [
@@ -144,7 +144,7 @@ fn sleeping(pair: &mut Pair) -> Result<String> {
             let alarm = unsafe { BorrowedFd::borrow_raw(alarm) };
             let woken = poll(
                 &mut [PollFd::new(&alarm, PollFlags::IN)],
-                Some(&PATIENCE.try_into()?),
+                Some(&TIMEOUT.try_into()?),
             )?;
             ensure!(woken == 1, "no interrupt in round {round}");
             pair.expect(&headers, &[round; 64])?;
@@ -160,7 +160,7 @@ fn timestamps(pair: &mut Pair) -> Result<String> {
         .elapsed()?
         .abs_diff(Duration::from_nanos(pair.timestamp));
     ensure!(
-        error < PATIENCE,
+        error < TIMEOUT,
         "a frame was stamped {error:?} away from the system's time"
     );
     Ok(format!("stamped {error:?} from when it was read"))

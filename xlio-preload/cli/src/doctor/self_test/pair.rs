@@ -9,7 +9,7 @@ use xlio_ring::{AnyRing, Flow, Offload, Ring, RingOptions, Transport, TxFrame};
 
 /// The payload of each TCP segment that the adapter cuts.
 pub const SEGMENT: usize = 1000;
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const TIMEOUT: Duration = Duration::from_secs(5);
 const ETHERNET: usize = 14;
 
 /// What frames look like.
@@ -152,7 +152,7 @@ impl Pair {
         let (start, mut arrived, mut batch) =
             (Instant::now(), Vec::<u8>::new(), Vec::with_capacity(64));
         while arrived.len() < payload.len() || self.sender.pool().in_use() > 0 {
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > TIMEOUT {
                 let failure = self.sender.failure().or(self.receiver.failure());
                 let (sender, receiver, bytes) =
                     (self.sender.stats(), self.receiver.stats(), arrived.len());

@@ -17,31 +17,31 @@ use crate::wire::tcp::{ACK, Header, PSH};
 use crate::{Readiness, TcpState};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Calm {
-    /// The longest message, which is less than a segment. 0 while the connection is not calm.
+pub(super) struct Prediction {
+    /// The longest message, which is less than a segment. 0 while the connection is not predictable.
     limit: u16,
     /// The window field while nothing is unread.
     field: u16,
     /// There is a user timeout. Knowing it here keeps the options out of the cache.
-    pub impatient: bool,
+    pub has_user_timeout: bool,
 }
 
 impl Connection {
     #[inline(always)]
     pub fn disturb(&mut self) {
-        self.calm.limit = 0;
+        self.prediction.limit = 0;
     }
 
-    fn assess(&self) -> Calm {
+    fn assess(&self) -> Prediction {
         let (snd, options, timers) = (&self.snd, &self.options, &self.timers);
-        let calm = self.state == TcpState::Established
+        let prediction = self.state == TcpState::Established
             && self.custody == Custody::Caller
             && self.is_untroubled()
             && !self.reassembly.has_blocks()
             && self.soft_error.is_none()
             && snd.record_ends.is_empty()
             && snd.limit.is_none()
-            && self.acks.is_calm()
+            && self.acks.is_predictable()
             && self.rtt.smoothed != 0
             && self.rtt.backoff | self.retries | self.keepalives == 0
             && !timers.is_set(Timer::Cork)
@@ -49,31 +49,31 @@ impl Connection {
             && !(options.cork | options.quickack | self.ecn.enabled)
             && options.recv_lowat == 1
             && options.max_pacing_rate.is_none();
-        if !calm {
-            return Calm::default();
+        if !prediction {
+            return Prediction::default();
         }
         // Such a message leaves the socket writable.
         let room = options.send_buffer.min(options.notsent_lowat - 1) / 2;
-        Calm {
+        Prediction {
             limit: room.min(snd.mss - 1).min(PACKED as u32) as u16,
             field: self.widest_window(),
-            impatient: options.user_timeout.is_some(),
+            has_user_timeout: options.user_timeout.is_some(),
         }
     }
 
     /// After the general code has run: asks again, unless it is busy with more than a message.
     #[inline]
     pub(super) fn settle(&mut self) {
-        if self.calm.limit == 0 && self.snd.queue.len() < self.snd.mss {
-            self.calm = self.assess();
+        if self.prediction.limit == 0 && self.snd.queue.len() < self.snd.mss {
+            self.prediction = self.assess();
         }
     }
 
-    /// Whether it is calm, and `len` bytes are a message.
+    /// Whether it is predictable, and `len` bytes are a message.
     #[inline(always)]
     fn is_message(&self, env: &Env<impl Ring>, len: usize) -> bool {
-        debug_assert!(self.calm.limit == 0 || self.calm == self.assess());
-        env.takes_shortcuts() && len.wrapping_sub(1) < self.calm.limit.into()
+        debug_assert!(self.prediction.limit == 0 || self.prediction == self.assess());
+        env.takes_shortcuts() && len.wrapping_sub(1) < self.prediction.limit.into()
     }
 
     /// Queues all of `data`, or does nothing.
@@ -104,7 +104,7 @@ impl Connection {
         if start != self.snd.una || !self.is_message(env, len as usize) {
             return false;
         }
-        let edge = self.rcv.nxt + (u32::from(self.calm.field) << self.window.scale);
+        let edge = self.rcv.nxt + (u32::from(self.prediction.field) << self.window.scale);
         if len > self.snd.wnd
             || !self.snd.queue.is_whole()
             || self.snd.unpushed
@@ -147,7 +147,7 @@ impl Connection {
             seq: self.snd.nxt,
             ack: self.rcv.nxt,
             flags: ACK | PSH,
-            window: self.calm.field,
+            window: self.prediction.field,
             timestamp: self.timestamps.option(env.now),
         };
         let body = Body {

@@ -1,4 +1,4 @@
-//! The engine's side of the lanes: running their jobs, and publishing what the stack has.
+//! The engine's side of the proxies: running their jobs, and publishing what the stack has.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -10,7 +10,7 @@ use xlio_netstack::{Instant, Readiness, TcpId, TcpOptions, TcpStack, TcpState};
 use xlio_ring::{Buf, Ring};
 
 use super::Worker;
-use super::lane::{BLANKS, Blank, Bytes, Inbox, Job, Lane, MORE, PLAIN, Shared};
+use super::proxy::{Bytes, Inbox, Job, MORE, PLAIN, Proxy, SEND_BUFFERS, SendBuffer, Shared};
 use crate::engine::EngineStack;
 use crate::interface::Interface;
 
@@ -18,7 +18,7 @@ use crate::interface::Interface;
 const BATCH: usize = 256;
 
 /// One connection.
-struct Seat {
+struct Served {
     shared: Arc<Shared>,
     id: TcpId,
     /// The start of the stack's receive queue, which the program has been offered.
@@ -28,27 +28,27 @@ struct Seat {
     read: u64,
     written: u64,
     send_buffer: u32,
-    /// Not while a call has the stack to itself, or with an option that a lane knows nothing of.
+    /// Not while a call has the stack to itself, or with an option that a proxy knows nothing of.
     open: bool,
     /// Whether it is listed in `touched`.
     touched: bool,
 }
 
-pub(crate) struct Desk {
+pub(crate) struct Dispatcher {
     pub(crate) worker: &'static Worker,
     inbox: Arc<Inbox>,
     /// Indexed by the stack's tokens.
-    seats: Vec<Option<Seat>>,
+    served: Vec<Option<Served>>,
     /// Those that the jobs of this batch were for.
     touched: Vec<u32>,
 }
 
-impl Desk {
+impl Dispatcher {
     pub(crate) fn new(worker: &'static Worker) -> Self {
         Self {
             worker,
             inbox: Arc::new(Inbox::new()),
-            seats: Vec::new(),
+            served: Vec::new(),
             touched: Vec::new(),
         }
     }
@@ -58,12 +58,12 @@ impl Desk {
         self.inbox.overflows.load(Relaxed)
     }
 
-    /// A lane for a new connection, closed until it is [`reopen`](Self::reopen)ed.
-    pub(crate) fn seat(&mut self, interface: &'static Interface, token: usize, id: TcpId) -> Lane {
+    /// A proxy for a new connection, closed until it is [`reopen`](Self::reopen)ed.
+    pub(crate) fn add(&mut self, interface: &'static Interface, token: usize, id: TcpId) -> Proxy {
         let shared = Arc::new(Shared::new());
-        self.seats
-            .resize_with(self.seats.len().max(token + 1), || None);
-        self.seats[token] = Some(Seat {
+        self.served
+            .resize_with(self.served.len().max(token + 1), || None);
+        self.served[token] = Some(Served {
             shared: shared.clone(),
             id,
             lent: VecDeque::new(),
@@ -74,7 +74,7 @@ impl Desk {
             open: false,
             touched: false,
         });
-        Lane {
+        Proxy {
             worker: self.worker,
             interface,
             inbox: self.inbox.clone(),
@@ -86,33 +86,36 @@ impl Desk {
         }
     }
 
-    /// Only for a lane that is [closed](Self::close).
-    pub(crate) fn unseat(&mut self, token: usize) {
-        self.seats.get_mut(token).map(Option::take);
+    /// Only for a proxy that is [closed](Self::close).
+    pub(crate) fn remove(&mut self, token: usize) {
+        self.served.get_mut(token).map(Option::take);
     }
 
     /// Runs a batch of jobs, or with `all` every one so far. Says whether the batch was full.
     pub(crate) fn run(&mut self, stack: &mut EngineStack, now: Instant, all: bool) -> bool {
         let Self {
             inbox,
-            seats,
+            served,
             touched,
             ..
         } = self;
         let mut count = 0;
         let mut run = |job: Job| {
             let (Job::Send { token, .. } | Job::Read { token, .. }) = job;
-            // A lane's jobs are all run before it loses its seat.
-            let Some(Some(seat)) = seats.get_mut(token as usize) else {
+            // A proxy's jobs are all run before it is removed.
+            let Some(Some(connection)) = served.get_mut(token as usize) else {
                 return;
             };
             match job {
                 Job::Send {
-                    blank, len, more, ..
-                } => seat.send(stack, now, (inbox, blank), len as usize, more),
-                Job::Read { len, .. } => seat.read(stack, now, len),
+                    outgoing,
+                    len,
+                    more,
+                    ..
+                } => connection.send(stack, now, (inbox, outgoing), len as usize, more),
+                Job::Read { len, .. } => connection.read(stack, now, len),
             }
-            if !std::mem::replace(&mut seat.touched, true) {
+            if !std::mem::replace(&mut connection.touched, true) {
                 touched.push(token);
             }
             count += 1;
@@ -124,27 +127,27 @@ impl Desk {
                 .for_each(&mut run),
         }
         for token in touched.drain(..) {
-            if let Some(seat) = &mut seats[token as usize] {
-                seat.touched = false;
-                seat.publish(stack);
+            if let Some(connection) = &mut served[token as usize] {
+                connection.touched = false;
+                connection.publish(stack);
             }
         }
         self.restock(stack);
         count == BATCH
     }
 
-    /// With a low pool the lanes run out of blanks, and the stack's own limits apply.
+    /// With a low pool the proxies run out of send buffers, and the stack's own limits apply.
     fn restock(&self, stack: &mut EngineStack) {
         let pool = stack.ring_mut().pool_mut();
-        for (blanks, (size, count)) in self.inbox.blanks.iter().zip(BLANKS) {
-            // Idle blanks must not be what makes a small pool low.
-            while blanks.len() < count && pool.in_use() + size <= pool.limit() / 4 {
+        for (send_buffers, (size, count)) in self.inbox.send_buffers.iter().zip(SEND_BUFFERS) {
+            // Idle send buffers must not be what makes a small pool low.
+            while send_buffers.len() < count && pool.in_use() + size <= pool.limit() / 4 {
                 let Some(mut buf) = pool.alloc(size) else {
                     break;
                 };
                 let bytes = Bytes(pool.expose(&mut buf));
-                if let Err(blank) = blanks.push(Blank { buf, bytes }) {
-                    pool.release(blank.buf);
+                if let Err(outgoing) = send_buffers.push(SendBuffer { buf, bytes }) {
+                    pool.release(outgoing.buf);
                     break;
                 }
             }
@@ -154,65 +157,72 @@ impl Desk {
     /// Call before the connection's watchers hear of an event.
     #[inline]
     pub(crate) fn publish(&mut self, stack: &mut EngineStack, token: usize) {
-        if let Some(Some(seat)) = self.seats.get_mut(token) {
-            seat.publish(stack);
+        if let Some(Some(connection)) = self.served.get_mut(token) {
+            connection.publish(stack);
         }
     }
 
     /// Makes the stack the whole truth about a connection, for a call that holds its endpoint.
-    pub(crate) fn close(&mut self, stack: &mut EngineStack, now: Instant, lane: &Lane) {
+    pub(crate) fn close(&mut self, stack: &mut EngineStack, now: Instant, proxy: &Proxy) {
         self.run(stack, now, true);
-        if let Some(Some(seat)) = self.seats.get_mut(lane.token as usize) {
-            lane.current.take();
-            seat.shared.pieces.drain(drop);
+        if let Some(Some(connection)) = self.served.get_mut(proxy.token as usize) {
+            proxy.current.take();
+            connection.shared.pieces.drain(drop);
             let pool = stack.ring_mut().pool_mut();
-            seat.lent.drain(..).for_each(|buf| pool.release(buf));
-            (seat.lent_len, seat.open) = (0, false);
-            seat.shared.state.store(0, Release);
-            seat.shared.offered.store(seat.read, Release);
+            connection.lent.drain(..).for_each(|buf| pool.release(buf));
+            (connection.lent_len, connection.open) = (0, false);
+            connection.shared.state.store(0, Release);
+            connection.shared.offered.store(connection.read, Release);
         }
     }
 
     pub(crate) fn reopen(&mut self, stack: &mut EngineStack, token: usize, options: &TcpOptions) {
-        if let Some(Some(seat)) = self.seats.get_mut(token) {
-            seat.open = options.recv_lowat <= 1 && options.notsent_lowat == u32::MAX;
-            seat.send_buffer = options.send_buffer;
-            seat.shared.ample.store(options.send_buffer / 2, Release);
-            seat.publish(stack);
+        if let Some(Some(connection)) = self.served.get_mut(token) {
+            connection.open = options.recv_lowat <= 1 && options.notsent_lowat == u32::MAX;
+            connection.send_buffer = options.send_buffer;
+            connection
+                .shared
+                .ample
+                .store(options.send_buffer / 2, Release);
+            connection.publish(stack);
         }
     }
 }
 
-impl Seat {
+impl Served {
     fn send(
         &mut self,
         stack: &mut EngineStack,
         now: Instant,
-        (inbox, blank): (&Inbox, Blank),
+        (inbox, outgoing): (&Inbox, SendBuffer),
         len: usize,
         more: bool,
     ) {
         self.written += len as u64;
-        let size = blank.bytes.0.len();
+        let size = outgoing.bytes.0.len();
         let mut sent = 0;
         // The bytes of a connection that has failed are lost. Its error is for the program's next call.
         if len == 0 || stack.tcp_readiness(self.id).contains(Readiness::FINISHED) {
             sent = len;
         } else if len <= size / 4 {
             // SAFETY: the program has written it, and is done.
-            let data = &unsafe { blank.bytes.0.as_ref() }[..len];
+            let data = &unsafe { outgoing.bytes.0.as_ref() }[..len];
             sent = (stack.tcp_send(now, self.id, &[IoSlice::new(data)], more)).unwrap_or(0);
         }
         let unused = if sent < len {
-            // This needs no memory, and the lane's credit has made sure of the room.
-            let _ =
-                stack.tcp_send_span(now, self.id, blank.buf.span().slice(sent, len - sent), more);
-            Err(blank)
+            // This needs no memory, and the proxy's credit has made sure of the room.
+            let _ = stack.tcp_send_span(
+                now,
+                self.id,
+                outgoing.buf.span().slice(sent, len - sent),
+                more,
+            );
+            Err(outgoing)
         } else {
-            inbox.blanks[usize::from(size > BLANKS[0].0)].push(blank)
+            inbox.send_buffers[usize::from(size > SEND_BUFFERS[0].0)].push(outgoing)
         };
-        if let Err(blank) = unused {
-            stack.ring_mut().pool_mut().release(blank.buf);
+        if let Err(outgoing) = unused {
+            stack.ring_mut().pool_mut().release(outgoing.buf);
         }
     }
 
@@ -249,7 +259,7 @@ impl Seat {
             self.lent.push_back(pool.retain(span));
             self.lent_len += span.len() as u32;
         }
-        // Blanks may be left when the pool is low, and the socket is then not writable for all that.
+        // Send buffers may be left when the pool is low, and the socket is then not writable for all that.
         let room = match stack.ring().pool().is_low() {
             true => 0,
             false => self.send_buffer.saturating_sub(info.unacked),

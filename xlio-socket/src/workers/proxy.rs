@@ -17,12 +17,12 @@ use super::Worker;
 use super::bounded::Queue;
 use crate::interface::Interface;
 
-/// The sizes of blanks, and how many of each an engine keeps ready.
-pub(super) const BLANKS: [(usize, usize); 2] = [(2048, 256), (Pool::MAX_BLOCK, 16)];
+/// The sizes of send buffers, and how many of each an engine keeps ready.
+pub(super) const SEND_BUFFERS: [(usize, usize); 2] = [(2048, 256), (Pool::MAX_BLOCK, 16)];
 const JOBS: usize = 1024;
 const PIECES: usize = 32;
-/// The most blanks that one send takes.
-const MAX_BLANKS: usize = 8;
+/// The most send buffers that one send takes.
+const MAX_SEND_BUFFERS: usize = 8;
 
 /// In [`Shared::state`]: nothing has ended or failed, and no option changes what calls answer.
 pub(super) const PLAIN: u32 = 1;
@@ -37,7 +37,7 @@ pub(super) struct Bytes(pub(super) NonNull<[u8]>);
 unsafe impl Send for Bytes {}
 
 /// A block for the program to write a message in.
-pub(super) struct Blank {
+pub(super) struct SendBuffer {
     pub(super) buf: Buf,
     pub(super) bytes: Bytes,
 }
@@ -45,7 +45,7 @@ pub(super) struct Blank {
 pub(super) enum Job {
     Send {
         token: u32,
-        blank: Blank,
+        outgoing: SendBuffer,
         len: u32,
         more: bool,
     },
@@ -53,10 +53,10 @@ pub(super) enum Job {
     Read { token: u32, len: u32 },
 }
 
-/// What all of an engine's lanes share.
+/// What all of an engine's proxies share.
 pub(super) struct Inbox {
     pub(super) jobs: Queue<Job>,
-    pub(super) blanks: [Queue<Blank>; 2],
+    pub(super) send_buffers: [Queue<SendBuffer>; 2],
     /// How often `jobs` was full.
     pub(super) overflows: AtomicU64,
 }
@@ -66,7 +66,7 @@ impl Inbox {
         Self {
             jobs: Queue::new(JOBS),
             overflows: 0.into(),
-            blanks: BLANKS.map(|(_, count)| Queue::new(count)),
+            send_buffers: SEND_BUFFERS.map(|(_, count)| Queue::new(count)),
         }
     }
 }
@@ -96,7 +96,7 @@ impl Shared {
 }
 
 /// Used under the endpoint's lock. Each call gives `None` when only the stack has the answer.
-pub(crate) struct Lane {
+pub(crate) struct Proxy {
     pub(super) worker: &'static Worker,
     pub(super) interface: &'static Interface,
     pub(super) inbox: Arc<Inbox>,
@@ -108,7 +108,7 @@ pub(crate) struct Lane {
     pub(super) current: Cell<Option<Bytes>>,
 }
 
-impl Lane {
+impl Proxy {
     /// A full queue makes the caller wait for the engine, and work the queue off itself.
     #[inline]
     fn submit(&self, mut job: Job) {
@@ -135,7 +135,7 @@ impl Lane {
     #[inline]
     pub(crate) fn would_take(&self, len: usize) -> bool {
         self.shared.state.load(Acquire) & PLAIN != 0
-            && (1..=MAX_BLANKS * BLANKS[1].0).contains(&len)
+            && (1..=MAX_SEND_BUFFERS * SEND_BUFFERS[1].0).contains(&len)
             && len as u64 <= self.credit()
     }
 
@@ -143,21 +143,21 @@ impl Lane {
     #[inline]
     pub(crate) fn send(&mut self, data: &[IoSlice<'_>], more: bool) -> Option<usize> {
         let total = (data.iter()).fold(0, |sum: usize, slice| sum.saturating_add(slice.len()));
-        let class = usize::from(total > BLANKS[0].0);
-        let count = total.div_ceil(BLANKS[class].0);
+        let class = usize::from(total > SEND_BUFFERS[0].0);
+        let count = total.div_ceil(SEND_BUFFERS[class].0);
         if !self.would_take(total) {
             return None;
         }
-        let blanks: SmallVec<[Blank; MAX_BLANKS]> = (0..count)
-            .map_while(|_| self.inbox.blanks[class].pop())
+        let send_buffers: SmallVec<[SendBuffer; MAX_SEND_BUFFERS]> = (0..count)
+            .map_while(|_| self.inbox.send_buffers[class].pop())
             .collect();
         // With too few, those that we have go back empty.
-        let taken = (blanks.len() == count).then_some(total);
+        let taken = (send_buffers.len() == count).then_some(total);
         let (mut left, mut slices, mut from) = (taken.unwrap_or(0), data.iter(), &[][..]);
-        for mut blank in blanks {
-            let len = left.min(blank.bytes.0.len());
-            // SAFETY: nothing else touches a blank between its pop and its job.
-            let mut to = &mut unsafe { blank.bytes.0.as_mut() }[..len];
+        for mut outgoing in send_buffers {
+            let len = left.min(outgoing.bytes.0.len());
+            // SAFETY: nothing else touches a send buffer between its pop and its job.
+            let mut to = &mut unsafe { outgoing.bytes.0.as_mut() }[..len];
             while !to.is_empty() {
                 while from.is_empty() {
                     from = slices.next()?;
@@ -170,7 +170,7 @@ impl Lane {
             self.written += len as u64;
             self.submit(Job::Send {
                 token: self.token,
-                blank,
+                outgoing,
                 len: len as u32,
                 more: more || left > 0,
             });

@@ -14,13 +14,13 @@ static CHANGES: AtomicU32 = AtomicU32::new(0);
 
 /// After an entry was added to a set in the kernel, or changed. It may be ready at once.
 #[inline]
-pub(crate) fn end_lulls() {
+pub(crate) fn reset_kernel_backoffs() {
     CHANGES.fetch_add(1, Relaxed);
 }
 
 /// Threads that race here only cause a look more or less.
 #[derive(Default)]
-pub(super) struct Lull {
+pub(super) struct KernelBackoff {
     streak: AtomicU32,
     /// [`CHANGES`] when the streak began.
     changes: AtomicU32,
@@ -32,7 +32,7 @@ fn now() -> u64 {
     START.elapsed().as_nanos() as u64
 }
 
-impl Lull {
+impl KernelBackoff {
     #[inline]
     pub(super) fn is_on(&self) -> bool {
         self.streak.load(Relaxed) >= STREAK && self.changes.load(Relaxed) == CHANGES.load(Relaxed)

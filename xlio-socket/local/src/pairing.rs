@@ -31,7 +31,7 @@ const PIDFS_MAGIC: u64 = 0x5049_4446;
 
 /// How far two ends have come.
 #[non_exhaustive]
-pub enum Meeting {
+pub enum Pairing {
     /// The peer is on another host.
     Remote,
     /// It never will work, for this reason.
@@ -47,7 +47,7 @@ pub enum Meeting {
 pub struct Offer(Option<Arc<Mutex<Standing>>>);
 
 impl Offer {
-    /// Keeps a channel that cannot be attached just now for the next [`Hub::meet`].
+    /// Keeps a channel that cannot be attached just now for the next [`Hub::pair`].
     pub fn keep(&mut self, channel: Box<Channel>) {
         self.0 = Some(Arc::new(Mutex::new(Standing::Answered(channel))));
     }
@@ -66,7 +66,7 @@ fn lock(standing: &Mutex<Standing>) -> MutexGuard<'_, Standing> {
 
 impl<T> Hub<T> {
     /// Takes the next step towards sharing memory with the peer of a connected socket. Never blocks.
-    pub fn meet(&mut self, shadow: Shadow<'_>, offer: &mut Offer) -> io::Result<Meeting> {
+    pub fn pair(&mut self, shadow: Shadow<'_>, offer: &mut Offer) -> io::Result<Pairing> {
         if let Some(shared) = offer.0.take() {
             let mut standing = lock(&shared);
             self.answer(&mut standing);
@@ -77,27 +77,27 @@ impl<T> Hub<T> {
                         .local_peer()?
                         .is_some_and(|peer| peer.uid.is_some_and(is_our_user));
                     return Ok(if ours {
-                        Meeting::Ready(channel)
+                        Pairing::Ready(channel)
                     } else {
-                        Meeting::Waiting
+                        Pairing::Waiting
                     });
                 }
                 open @ Standing::Open(..) => {
                     *standing = open;
                     offer.0 = Some(shared.clone());
-                    return Ok(Meeting::Waiting);
+                    return Ok(Pairing::Waiting);
                 }
                 Standing::Lapsed => {}
             }
         }
         let Some(peer) = shadow.local_peer()? else {
-            return Ok(Meeting::Remote);
+            return Ok(Pairing::Remote);
         };
         if peer.uid.is_some_and(|uid| !is_our_user(uid)) {
-            return Ok(Meeting::Never("its peer belongs to another user"));
+            return Ok(Pairing::Never("its peer belongs to another user"));
         }
         if !peer.established {
-            return Ok(Meeting::Waiting);
+            return Ok(Pairing::Waiting);
         }
         let (ours, theirs) = (shadow.cookie()?, peer.cookie);
         // The 1 is the version of everything in this crate that the two ends share.
@@ -114,12 +114,12 @@ impl<T> Hub<T> {
                 )));
                 self.remember(&standing);
                 offer.0 = Some(standing);
-                Ok(Meeting::Waiting)
+                Ok(Pairing::Waiting)
             }
             Err(Errno::ADDRINUSE) if net::connect(&socket, &name).is_ok() => {
                 self.invite(&socket, peer)
             }
-            Err(Errno::ADDRINUSE) => Ok(Meeting::Waiting),
+            Err(Errno::ADDRINUSE) => Ok(Pairing::Waiting),
             Err(errno) => Err(errno.into()),
         }
     }
@@ -139,10 +139,10 @@ impl<T> Hub<T> {
         }
     }
 
-    fn invite(&mut self, socket: &OwnedFd, peer: LocalPeer) -> io::Result<Meeting> {
+    fn invite(&mut self, socket: &OwnedFd, peer: LocalPeer) -> io::Result<Pairing> {
         let (uid, process) = identify(socket.as_fd())?;
         if peer.uid != Some(uid) || !is_our_user(uid) {
-            return Ok(Meeting::Waiting);
+            return Ok(Pairing::Waiting);
         }
         let (memory, file) = Mapping::<Header>::create()?;
         let known = self.links.iter().find(|link| {
@@ -175,7 +175,7 @@ impl<T> Hub<T> {
                 link
             }
         };
-        Ok(Meeting::Ready(Box::new(Channel::new(memory.into(), link))))
+        Ok(Pairing::Ready(Box::new(Channel::new(memory.into(), link))))
     }
 
     /// Takes an invitation, if a good one has come. Anything else is dropped.
