@@ -476,6 +476,35 @@ fn multicast_from_this_host_arrives_once() -> Result<()> {
 }
 
 #[test]
+fn ipv6_multicast_with_its_loop_off_is_not_heard_on_this_host() -> Result<()> {
+    let net = network()?;
+    let script = format!(
+        "import socket, time
+index = socket.if_nametoindex('veth0')
+s = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
+s.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_LOOP, 0)
+s.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_IF, index)
+for _ in range(200): s.sendto(b'x', ('ff15::18', {PORT})); time.sleep(0.002)"
+    );
+    let subscribe = |host: &Host| {
+        host.enter(|| {
+            let socket = std::net::UdpSocket::bind(("::", PORT))?;
+            let index = rustix::net::netdevice::name_to_index(&socket, "veth0")?;
+            socket.join_multicast_v6(&"ff15::18".parse()?, index)?;
+            anyhow::Ok(socket)
+        })
+    };
+    let (near, far) = (subscribe(&net.server)?, subscribe(&net.client)?);
+    let sender = logged(&net, net.server.command("python3").args(["-c", &script]))?.run()?;
+    assert!(sender.stderr.contains("path=mlx5"), "{sender}");
+    far.set_read_timeout(Some(Duration::from_secs(30)))?;
+    (0..100).try_for_each(|_| far.recv(&mut [0]).map(drop))?;
+    near.set_nonblocking(true)?;
+    assert!(near.recv(&mut [0]).is_err());
+    Ok(())
+}
+
+#[test]
 fn a_ring_that_never_receives_hands_back() -> Result<()> {
     falls_back(true, |faults| faults.deaf = true, &["has never received"])
 }

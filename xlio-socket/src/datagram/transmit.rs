@@ -318,6 +318,11 @@ impl Datagrams {
         self.attachments
             .iter()
             .find(|attachment| attachment.index == hop.link.index)?;
+        // An adapter loops multicast back. The kernel drops that as its own only for IPv4.
+        let is_adapter = hop.interface.engine()?.stack.ring().backend() == xlio_ring::Backend::Mlx5;
+        if is_adapter && remote.is_ipv6() && remote.ip().is_multicast() {
+            return None;
+        }
         let path = runtime
             .path(&hop, &key, hop_limit(shadow, remote.ip()), None)
             .ok()

@@ -57,7 +57,10 @@ fn run_in_guest(name: &str, cable: usize) -> Result<()> {
     // A driver that warns has been misused, whatever the test saw.
     let console = guest.console();
     ensure!(
-        output.status.success() && !console.contains("WARNING:"),
+        output.status.success()
+            && !["WARNING:", "BUG:", "Oops"]
+                .iter()
+                .any(|it| console.contains(it)),
         "{}\n-- console\n{}",
         output.stderr,
         console
