@@ -279,6 +279,8 @@ fn sigstop(case: Case) -> Result<()> {
     }
     check_the_hosts_traffic(&rig, 4)?;
     server.signal(Signal::CONT)?;
+    // The first answers to the datagrams that have waited may leave through the kernel.
+    rig.accelerate(&server, || exchange(&mut connections, 20))?;
     rig.prove(&server, || exchange(&mut connections, 200))?;
     rig.check(&server, 0)
 }
