@@ -55,7 +55,7 @@ const NFT_MATCHES: &[&str] = &[
     "fib saddr type != { local, broadcast }",
     "tcp flags syn",
     "tcp flags & (syn | urg) == 0",
-    "exthdr rt exists",
+    "exthdr mh exists",
     "counter",
 ];
 const NFT_VERDICTS: &[&str] = &[

@@ -55,8 +55,8 @@ fn capture_spares_other_files_and_the_program() -> Result<()> {
     assert!(program.process.stderr().contains("it holds something else"));
 
     let mut program = Program::start("capture.file_path=frames.pcapng")?;
-    program.run("import resource, signal|signal.signal(signal.SIGXFSZ, signal.SIG_DFL)|resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))")?;
     let mut peer = program.connect()?;
+    program.run("import resource, signal|signal.signal(signal.SIGXFSZ, signal.SIG_DFL)|resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))")?;
     program.run("s.sendall(bytes(8000))")?;
     peer.read_exact(&mut [0; 8000])?;
     assert!(program.process.stderr().contains("the capture ends here"));
