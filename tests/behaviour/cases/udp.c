@@ -438,7 +438,8 @@ CASE(shared_port_loses_nothing, STARTS | UDP) {
     SELF SHOW(__builtin_popcountl(receivers) > 1), SHOW(harvest(set_fd, 0));
 }
 
-CASE(error_after_pollerr, STAYS | UDP) {
+/* On hosts of its own, since Linux sends a peer only six ICMP errors in a burst. */
+CASE(error_after_pollerr, STAYS | UDP | TWO_LINKS | ALONE) {
     int fd = datagrams(family, true), set = watch(fd, 0);
     PEER close(fd);
     SELF
