@@ -18,19 +18,18 @@ mod offload;
 mod pool;
 mod prefetch;
 mod ring;
+mod rules;
 
 pub use flow::Flow;
 pub use frame::{HASH_KEY, Offload, RxPiece, Transport, TxFrame};
 #[cfg(feature = "mlx5")]
-pub use linux::mlx5::{
-    Chores, ForeignRule, Mlx5Options, Moderation, RuleDelegate, RuleMaker, RuleRequest, Strides,
-    Timestamps,
-};
+pub use linux::mlx5::{ForeignRule, Mlx5Options, Moderation, RuleMaker, Strides, Timestamps};
 #[cfg(feature = "packet")]
-pub use linux::{AnyRing, Backend, OpenError, RingOptions, RingParts, RingStats, Steering};
+pub use linux::{AnyRing, Backend, OpenError, RingOptions, RingParts, Steering};
 #[cfg(feature = "xdp")]
 pub use linux::{XdpAttachment, XdpMode};
 pub use pool::{Buf, Pool, Span, Supply};
 #[doc(hidden)]
 pub use prefetch::{prefetch, prefetch_front};
-pub use ring::{Capabilities, Ring, TxError};
+pub use ring::{Capabilities, Ring, RingStats, TxError};
+pub use rules::{FlowRules, RuleDelegate, RuleRequest, RuleState, SteeringUpdates};

@@ -160,6 +160,7 @@ impl MemoryRing {
                 max_tx_spans: options.max_tx_spans,
                 max_rx_pieces: Pool::MAX_BLOCK.div_ceil(piece_size),
                 exclusive: options.exclusive,
+                ..Capabilities::default()
             },
             pool: Pool::new(options.pool_limit),
             rx: Arc::default(),

@@ -5,9 +5,13 @@ use std::io;
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
 
-use crate::{Flow, Pool, RxPiece, TxFrame};
+use crate::{Flow, FlowRules, Pool, RxPiece, TxFrame};
 
 /// One interface's transmit and receive queues, and the memory they use.
+///
+/// A new back end implements the methods that have no default. The others are for devices that can
+/// do more, and callers learn of that from their answers and from the [`Capabilities`], never from
+/// the kind of ring.
 pub trait Ring {
     /// What the device does for its caller. Constant for the life of the ring.
     fn capabilities(&self) -> Capabilities;
@@ -38,6 +42,11 @@ pub trait Ring {
 
     /// Gives a flow back to the kernel. One that is not steered gives `NotFound`.
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()>;
+
+    /// Steering that does not wait, if a device's firmware has to make a rule for each flow.
+    fn flow_rules(&mut self) -> Option<&mut dyn FlowRules> {
+        None
+    }
 
     /// Leaves one connection to another ring although a wider flow is steered here, or stops that.
     ///
@@ -81,6 +90,16 @@ pub trait Ring {
     ///
     /// Call it when the descriptor of [`Self::arm`] polls with an error, which this clears.
     fn failure(&mut self) -> Option<io::Error>;
+
+    /// Does the device's periodic work, such as following a bond's failover or the system's clock.
+    ///
+    /// Call it about twice a second, and when a link changes. It opens no descriptor.
+    fn maintain(&mut self) {}
+
+    /// Frames and drops so far, or zeros if it does not count. May cost a system call for each queue.
+    fn stats(&self) -> RingStats {
+        RingStats::default()
+    }
 }
 
 /// What a [`Ring`] can do. Every ring finishes transmit checksums, in software if it must.
@@ -95,6 +114,16 @@ pub struct Capabilities {
     pub max_rx_pieces: usize,
     /// Whether the kernel stops seeing a steered flow. If not, both get a copy.
     pub exclusive: bool,
+    /// Whether a flush makes no system call, so that holding frames back for one saves nothing.
+    pub flushes_in_user_space: bool,
+    /// Whether it is to stay open while its link is down, since opening it again could reset the link
+    /// or needs privileges that the process may have dropped.
+    pub outlasts_link_down: bool,
+    /// Whether the multicast that it sends is looped back to this host's kernel.
+    pub loops_multicast: bool,
+    /// Whether only the first fragment of a steered datagram reaches it, which it passes to the kernel
+    /// through a raw socket.
+    pub splits_fragments: bool,
 }
 
 impl Default for Capabilities {
@@ -104,8 +133,26 @@ impl Default for Capabilities {
             max_tx_spans: 8,
             max_rx_pieces: 1,
             exclusive: false,
+            flushes_in_user_space: false,
+            outlasts_link_down: false,
+            loops_multicast: false,
+            splits_fragments: false,
         }
     }
+}
+
+/// Counts since a ring was opened. A frame that is coalesced or yet to be segmented counts once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RingStats {
+    /// Frames handed to the caller.
+    pub rx_frames: u64,
+    /// Frames lost because the ring or the pool was full, or that the device found faulty.
+    pub rx_drops: u64,
+    /// Frames handed to the device.
+    pub tx_frames: u64,
+    /// Frames that the kernel refused: too large for the link, link down, or queue full.
+    pub tx_drops: u64,
 }
 
 /// Why a frame was not queued.

@@ -6,7 +6,7 @@ use rustix::thread::CapabilitySet;
 use slab::Slab;
 use xlio_host::{Agent, Link, Reservations, Shadow};
 use xlio_netstack::{Instant, NetStack, Readiness, Stack, StackOptions};
-use xlio_ring::{AnyRing, Backend, Chores, Flow, Ring, Transport};
+use xlio_ring::{AnyRing, Backend, Flow, Ring, SteeringUpdates, Transport};
 
 use crate::monitor::Tap;
 use crate::sleepers::Sleepers;
@@ -185,13 +185,13 @@ impl Engine {
 
     /// Refuses until steering `flow` no longer means waiting for an adapter's firmware.
     pub(crate) fn prepare(&mut self, flow: &Flow) -> Result<(), Reason> {
-        let ring = self.stack.ring();
+        let ring = self.stack.ring_mut();
         if ring.prepare(flow) {
             return Ok(());
         }
         // The user has asked for it to move before the program sees it.
         if self.runtime.options.adopt_after == 0 {
-            ring.chores().into_iter().for_each(Chores::run);
+            ring.chores().into_iter().for_each(SteeringUpdates::run);
             return Ok(());
         }
         self.runtime.kick();
@@ -222,7 +222,7 @@ impl Engine {
     /// Keeps the UDP flows that can be steered now. Housekeeping comes back for the rest.
     pub(crate) fn prepare_datagrams(&mut self, flows: &mut Vec<Flow>) {
         let wanted = flows.len();
-        flows.retain(|flow| self.stack.ring().prepare(flow));
+        flows.retain(|flow| self.stack.ring_mut().prepare(flow));
         if flows.len() < wanted {
             self.awaits_proof = true;
             self.runtime.kick();
@@ -279,8 +279,8 @@ impl Engine {
     }
 
     /// Whether the kernel sees nothing of a steered flow.
-    pub(crate) fn diverts(&self, flow: &Flow) -> bool {
-        self.stack.ring().takes(flow) && self.retiring.is_none()
+    pub(crate) fn diverts(&mut self, flow: &Flow) -> bool {
+        self.stack.ring_mut().takes(flow) && self.retiring.is_none()
     }
 
     /// Takes in what the ring has now, within a bound.

@@ -16,7 +16,7 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::ptr::NonNull;
 use std::{fmt, io};
 
-use crate::{Capabilities, Flow, Pool, Ring, RxPiece, TxError, TxFrame};
+use crate::{Capabilities, Flow, FlowRules, Pool, Ring, RingStats, RxPiece, TxError, TxFrame};
 pub use error::OpenError;
 use interface::Interface;
 use packet::{PacketRing, Sockets};
@@ -81,20 +81,6 @@ impl RingOptions {
             xdp_attachment: None,
         }
     }
-}
-
-/// Counts since a ring was opened. A frame that is coalesced or yet to be segmented counts once.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RingStats {
-    /// Frames handed to the caller.
-    pub rx_frames: u64,
-    /// Frames lost because the ring or the pool was full, or that the device found faulty.
-    pub rx_drops: u64,
-    /// Frames handed to the device.
-    pub tx_frames: u64,
-    /// Frames that the kernel refused: too large for the link, link down, or queue full.
-    pub tx_drops: u64,
 }
 
 /// A ring on its way to another process. Pass the descriptors in order.
@@ -235,9 +221,19 @@ impl AnyRing {
         dispatch!(&self.0, ring => ring.descriptors())
     }
 
-    /// Frames and drops so far. Costs a system call for each receive queue.
-    pub fn stats(&self) -> RingStats {
-        dispatch!(&self.0, ring => ring.stats())
+    /// The interfaces that `mlx5` serves: NVIDIA adapters' own, their VLANs, and their bonds in place
+    /// of those bonds' members. Without RDMA devices this costs one system call.
+    #[cfg(feature = "mlx5")]
+    pub fn mlx5_interfaces() -> Vec<String> {
+        xlio_verbs::topology::mlx5_interfaces()
+    }
+
+    /// For a caller whose fork handler waits for the threads that use rings: see
+    /// [`xlio_verbs::fork`]. While another thread forks, opening then gives
+    /// [`Forking`](OpenError::Forking), and steering and registering `WouldBlock`.
+    #[cfg(feature = "mlx5")]
+    pub fn guard_forks() {
+        xlio_verbs::fork::guard();
     }
 }
 
@@ -284,6 +280,18 @@ impl Ring for AnyRing {
 
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
         dispatch!(&mut self.0, ring => ring.unsteer(flow))
+    }
+
+    fn flow_rules(&mut self) -> Option<&mut dyn FlowRules> {
+        dispatch!(&mut self.0, ring => ring.flow_rules())
+    }
+
+    fn maintain(&mut self) {
+        dispatch!(&mut self.0, ring => ring.maintain())
+    }
+
+    fn stats(&self) -> RingStats {
+        dispatch!(&self.0, ring => ring.stats())
     }
 
     fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {

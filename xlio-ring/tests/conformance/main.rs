@@ -241,7 +241,7 @@ fn main() {
         mlx5::relaxed_ordering_is_for_the_rings_own_memory,
         mlx5::prepared_flows_are_copied_and_then_taken,
         mlx5::datagrams_are_copied_only_until_the_ring_is_proven,
-        mlx5::a_flow_steered_soon_gets_its_rule_from_the_chores,
+        mlx5::a_flow_steered_soon_gets_its_rule_from_the_updates,
         mlx5::a_connection_beats_another_rings_listener,
         mlx5::tcp_does_without_its_icmp_rule,
         mlx5::lone_rules_share_their_flow_tables,

@@ -47,8 +47,8 @@ impl Datagrams {
 
     fn lacks_rule(&self) -> bool {
         self.attachments.iter().any(|attachment| {
-            attachment.interface.engine().is_some_and(|engine| {
-                (attachment.flows.iter()).any(|flow| engine.stack.ring().is_pending(flow))
+            attachment.interface.engine().is_some_and(|mut engine| {
+                (attachment.flows.iter()).any(|flow| engine.stack.ring_mut().is_pending(flow))
             })
         })
     }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use xlio_host::{Link, Routes};
 use xlio_netstack::{Instant, Stack};
-use xlio_ring::{Chores, Ring};
+use xlio_ring::{Ring, SteeringUpdates};
 use xlio_stats::Record;
 
 use crate::clock::{self, NEVER};
@@ -217,8 +217,8 @@ impl Interface {
     /// Makes the steering rules that are due, without holding the engine. Says whether any were.
     pub(crate) fn do_chores(&self) -> bool {
         let engine = (self.index() != 0).then(|| self.engine()).flatten();
-        let chores = engine.and_then(|engine| engine.stack.ring().chores());
-        chores.map(Chores::run).is_some()
+        let chores = engine.and_then(|mut engine| engine.stack.ring_mut().chores());
+        chores.map(SteeringUpdates::run).is_some()
     }
 
     pub(crate) fn owners(&self) -> Vec<Arc<Endpoint>> {

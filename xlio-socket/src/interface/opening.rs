@@ -213,7 +213,9 @@ impl Interface {
         index: u32,
     ) -> Result<(), Reason> {
         lock(&runtime.agent).delegate_rules(self.number, index)?;
-        ring.delegate_rules(Arc::new(KeeperRules(runtime, self.number)));
+        if let Some(rules) = ring.flow_rules() {
+            rules.delegate(Arc::new(KeeperRules(runtime, self.number)));
+        }
         Ok(())
     }
 
@@ -231,7 +233,11 @@ impl Interface {
         if let Some(mut engine) = self.engine() {
             if engine.stack.ring().backend() == Backend::Mlx5 && engine.delegated.is_none() {
                 let index = engine.link.index;
-                engine.stack.ring_mut().prepare_to_drop_privileges()?;
+                engine
+                    .stack
+                    .ring_mut()
+                    .flow_rules()
+                    .map_or(Ok(()), |rules| rules.prepare_to_drop_privileges())?;
                 self.delegate_rules(runtime, engine.stack.ring_mut(), index)?;
                 engine.delegated = Some(self.number);
             }
@@ -245,7 +251,8 @@ impl Interface {
         options.backend = Some(Backend::Mlx5);
         let mut ring =
             AnyRing::open(&options).map_err(|error| Reason::new(error.to_string(), false))?;
-        ring.prepare_to_drop_privileges()?;
+        ring.flow_rules()
+            .map_or(Ok(()), |rules| rules.prepare_to_drop_privileges())?;
         self.keep_spare(Spare::Mlx5(Box::new(ring)));
         Ok(())
     }

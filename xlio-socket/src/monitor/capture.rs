@@ -155,6 +155,32 @@ pub(crate) struct Tap {
 }
 
 impl Tap {
+    pub(crate) fn prepare(&mut self, flow: &Flow) -> bool {
+        self.flow_rules().is_none_or(|rules| rules.prepare(flow))
+    }
+    pub(crate) fn steer_soon(&mut self, flow: &Flow) -> io::Result<()> {
+        match self.flow_rules() {
+            Some(rules) => rules.steer_soon(flow),
+            None => self.steer(flow),
+        }
+    }
+    pub(crate) fn is_pending(&mut self, flow: &Flow) -> bool {
+        self.flow_rules()
+            .is_some_and(|rules| rules.state(flow).is_pending)
+    }
+    pub(crate) fn misses_icmp(&mut self, flow: &Flow) -> bool {
+        self.flow_rules()
+            .is_some_and(|rules| rules.state(flow).misses_icmp)
+    }
+    pub(crate) fn takes(&mut self, flow: &Flow) -> bool {
+        let exclusive = self.capabilities().exclusive;
+        self.flow_rules()
+            .map_or(exclusive, |rules| rules.state(flow).is_exclusive)
+    }
+    pub(crate) fn chores(&mut self) -> Option<xlio_ring::SteeringUpdates> {
+        self.flow_rules()?.updates()
+    }
+
     pub(crate) fn new(ring: AnyRing, runtime: Option<&'static Runtime>) -> Self {
         let recorder = runtime.and_then(Runtime::capture).map(|capture| Recorder {
             capture,
@@ -238,6 +264,15 @@ impl Ring for Tap {
         self.ring.unsteer(flow)
     }
 
+    fn flow_rules(&mut self) -> Option<&mut dyn xlio_ring::FlowRules> {
+        self.ring.flow_rules()
+    }
+    fn maintain(&mut self) {
+        self.ring.maintain()
+    }
+    fn stats(&self) -> xlio_ring::RingStats {
+        self.ring.stats()
+    }
     fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
         self.ring.cede(flow, ceded)
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use xlio_host::{Monitor, PrivateFd};
-use xlio_ring::{AnyRing, Backend, Chores};
+use xlio_ring::{AnyRing, Backend, SteeringUpdates};
 
 use super::{Runtime, housekeeping};
 use crate::thread::without_signals;
@@ -27,7 +27,7 @@ pub(super) struct Housekeeper {
     pub(super) monitor: Mutex<Option<Monitor>>,
     pub(super) recall: Mutex<Option<RecallLine>>,
     /// An Ultra group's. The others offer theirs again at their next poll.
-    pub(super) chores: Mutex<Option<Chores>>,
+    pub(super) chores: Mutex<Option<SteeringUpdates>>,
 }
 
 /// How a child asks for a socket back. Its end stops working when this process is gone.
@@ -78,7 +78,7 @@ impl Runtime {
     }
 
     /// Leaves slow work to housekeeping, if that runs.
-    pub(crate) fn take_on(&self, chores: Chores) {
+    pub(crate) fn take_on(&self, chores: SteeringUpdates) {
         if !self.has_housekeeping() || self.is_stopping() {
             return chores.run();
         }

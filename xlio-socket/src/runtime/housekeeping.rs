@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use xlio_host::{Agent, Change};
 use xlio_netstack::{Instant, Stack};
-use xlio_ring::{Chores, Ring};
+use xlio_ring::{Ring, SteeringUpdates};
 
 use super::Runtime;
 use crate::admission::{REVIEW_INTERVAL, REVIEW_PAUSE};
@@ -95,7 +95,7 @@ impl Rounds {
             }
         }
         let chores = lock(&runtime.housekeeper.chores).take();
-        chores.into_iter().for_each(Chores::run);
+        chores.into_iter().for_each(SteeringUpdates::run);
         if runtime
             .interfaces
             .iter()
@@ -328,7 +328,7 @@ impl Rounds {
                             engine.retire(Reason::passing("its interface's MTU grew"));
                         }
                         engine.link = link;
-                        engine.stack.ring_mut().tend();
+                        engine.stack.ring_mut().maintain();
                     }
                     _ => engine.retire(Reason::passing("its interface went down or away")),
                 }
@@ -362,7 +362,7 @@ impl Rounds {
         let runtime = self.runtime;
         for mut engine in runtime.interfaces.iter().filter_map(Interface::engine) {
             engine.check_ring();
-            engine.stack.ring_mut().tend();
+            engine.stack.ring_mut().maintain();
             if !engine.driven {
                 engine.stack.ring_mut().pool_mut().trim();
             }

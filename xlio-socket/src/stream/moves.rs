@@ -344,7 +344,7 @@ impl Stream {
             return Err(Reason::NOT_RECEIVING);
         }
         // Its segments may be too large for the path, and only the kernel would hear of that.
-        if info.backoff >= SUSPECT_BACKOFF && engine.stack.ring().misses_icmp(&self.flow) {
+        if info.backoff >= SUSPECT_BACKOFF && engine.stack.ring_mut().misses_icmp(&self.flow) {
             return Err(Reason::lasting(
                 "it stalled, and its ring gets no ICMP errors",
             ));

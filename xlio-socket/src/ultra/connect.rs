@@ -176,7 +176,7 @@ impl Group {
         } = entry.state
             && let port = &mut self.ports[index]
             && !port.failed
-            && port.stack.ring().is_pending(&entry::flow(key))
+            && port.stack.ring_mut().is_pending(&entry::flow(key))
         {
             port.start_chores(self.now, waited(self.now, until), self.options.runtime);
             return entry.wait(&mut self.waiting);
@@ -217,7 +217,7 @@ impl Group {
             port.stack.ring_mut().steer_soon(&flow)?;
             *steered = Some(index);
         }
-        if port.stack.ring().is_pending(&flow) {
+        if port.stack.ring_mut().is_pending(&flow) {
             port.start_chores(self.now, waited(self.now, *until), self.options.runtime);
             return Ok(false);
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use xlio_host::policy::Carrier;
 use xlio_host::{Link, Reservations, Route, RouteKey};
 use xlio_netstack::Instant;
-use xlio_ring::{AnyRing, Backend, Chores, Ring, RingOptions};
+use xlio_ring::{AnyRing, Backend, Ring, RingOptions, SteeringUpdates};
 
 use super::buffers::Region;
 use super::entry::{self, State};
@@ -61,7 +61,7 @@ impl Port {
             true => std::thread::yield_now(),
             false => std::thread::sleep(Duration::from_micros(50)),
         }
-        let ring = self.stack.ring();
+        let ring = self.stack.ring_mut();
         let is_idle = self.chores.as_ref().is_none_or(JoinHandle::is_finished);
         let Some(chores) = is_idle.then(|| ring.chores()).flatten() else {
             return;
@@ -73,7 +73,7 @@ impl Port {
         let thread = std::thread::Builder::new().name("xlio-rules".into());
         self.chores = without_signals(|| thread.spawn(|| chores.run())).ok();
         if self.chores.is_none() {
-            ring.chores().into_iter().for_each(Chores::run);
+            ring.chores().into_iter().for_each(SteeringUpdates::run);
         }
     }
 

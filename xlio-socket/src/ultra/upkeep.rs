@@ -155,7 +155,7 @@ impl Group {
     fn check_port(&mut self, index: usize, reviews: bool) {
         let port = &mut self.ports[index];
         port.forget_freed_regions();
-        port.stack.ring_mut().tend();
+        port.stack.ring_mut().maintain();
         if reviews {
             // The caller may have registered the pages that it has heard of with a device.
             if port.announced == 0 {

@@ -17,19 +17,7 @@ use super::firmware::{LinkHeader, Target};
 use crate::linux::OpenError;
 use crate::linux::interface::Interface;
 use crate::linux::steering::is_shared;
-use crate::{Flow, Transport};
-
-/// A rule that a ring asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RuleRequest {
-    /// The frames. With local port 0, TCP stands for the ICMP to that address, and UDP for all
-    /// packets to that multicast or broadcast address.
-    pub flow: Flow,
-    /// The flow tag of a rule that takes the frames from the kernel, or `None` to copy them.
-    pub tag: Option<u32>,
-    /// The kernel's handle of the queue pair that gets them.
-    pub queue_pair: u32,
-}
+use crate::{Flow, RuleDelegate, RuleRequest, Transport};
 
 impl RuleRequest {
     pub(super) fn new(target: Target, tag: Option<u32>, queue_pair: u32) -> Self {
@@ -73,15 +61,6 @@ impl RuleRequest {
             _ => target == Target::exactly(flow) && !is_group,
         }
     }
-}
-
-/// The way to a privileged process.
-pub trait RuleDelegate: Send + Sync {
-    /// Has a rule made on `device`, and gives its [handle](ForeignRule::handle).
-    fn create(&self, device: BorrowedFd<'_>, request: &RuleRequest) -> io::Result<u32>;
-
-    /// Has it removed, if it is still there. Fails only if the other process is gone.
-    fn destroy(&self, request: &RuleRequest, handle: u32) -> io::Result<()>;
 }
 
 /// The asker's side of a rule.

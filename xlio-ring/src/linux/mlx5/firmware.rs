@@ -8,8 +8,8 @@ use xlio_verbs::fork::Turn;
 use xlio_verbs::raw::{FlowRule, Match, Packets, Receiver, WorkQueue};
 use xlio_verbs::topology::Vlan;
 
-use super::delegation::{DelegatedRule, RuleDelegate, RuleRequest};
-use crate::{Flow, HASH_KEY, Transport};
+use super::delegation::DelegatedRule;
+use crate::{Flow, HASH_KEY, RuleDelegate, RuleRequest, Transport};
 
 /// Rules have this many priorities, and Linux keeps a flow table for each.
 const PRIORITIES: usize = 4;

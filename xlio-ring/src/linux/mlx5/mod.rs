@@ -9,9 +9,9 @@ mod clock_queue;
 mod completions;
 mod delegation;
 mod descriptor;
-mod extras;
 mod filter;
 mod firmware;
+mod flow_rules;
 mod form;
 mod keys;
 mod moderation;
@@ -39,19 +39,18 @@ use super::steering::is_shared;
 use super::sys::Fd;
 use super::{OpenError, RingOptions, RingStats};
 use crate::offload::ETHERNET;
-use crate::{Capabilities, Flow, Pool, Ring, RxPiece, Transport, TxError, TxFrame};
+use crate::{Capabilities, Flow, FlowRules, Pool, Ring, RxPiece, Transport, TxError, TxFrame};
 use bond::Bond;
 use bounce::BounceBuffers;
 use buffers::{Buffers, Shape};
 use completions::Fault;
-pub use delegation::{ForeignRule, RuleDelegate, RuleMaker, RuleRequest};
+pub use delegation::{ForeignRule, RuleMaker};
 use filter::ReceiveFilter;
 use firmware::{Installer, LinkHeader};
 use form::Form;
 pub use options::{Mlx5Options, Moderation, Strides, Timestamps};
 use port::{Port, refusal};
 use receiver::ReceiveState;
-pub use rules::Chores;
 use rules::Rules;
 
 /// A ring gives up at this many errors, unless it had this long without one in between.
@@ -213,6 +212,10 @@ impl Mlx5Ring {
                 max_tx_spans: sender::MAX_SPANS,
                 max_rx_pieces: 1,
                 exclusive: true,
+                flushes_in_user_space: true,
+                outlasts_link_down: true,
+                loops_multicast: true,
+                splits_fragments: true,
             },
             vlan: topology.vlan,
             bond,
@@ -244,16 +247,6 @@ impl Mlx5Ring {
     }
 
     /// The adapter reports the frames that found the queue full with the next one that it delivers.
-    pub fn stats(&self) -> RingStats {
-        let mut stats = self.rx.stats;
-        for port in &self.ports {
-            stats.rx_frames += port.receiver.frames;
-            stats.tx_frames += port.sender.frames();
-            stats.tx_drops += port.sender.lost;
-        }
-        stats
-    }
-
     /// False if the bond has other members than the ring has ports for.
     fn follow_bond(&mut self) -> bool {
         let is_same = self.bond.as_mut().is_none_or(Bond::follow);
@@ -435,6 +428,27 @@ impl Ring for Mlx5Ring {
                 .as_ref()
                 .map_or(self.ports[0].alarm(), |bond| bond.alarm.raw())
         })
+    }
+
+    fn flow_rules(&mut self) -> Option<&mut dyn FlowRules> {
+        Some(self)
+    }
+
+    fn maintain(&mut self) {
+        self.relax_filter();
+        self.follow_bond();
+        self.ports.iter_mut().for_each(Port::tend);
+        self.rules.expire();
+    }
+
+    fn stats(&self) -> RingStats {
+        let mut stats = self.rx.stats;
+        for port in &self.ports {
+            stats.rx_frames += port.receiver.frames;
+            stats.tx_frames += port.sender.frames();
+            stats.tx_drops += port.sender.lost;
+        }
+        stats
     }
 
     fn failure(&mut self) -> Option<io::Error> {

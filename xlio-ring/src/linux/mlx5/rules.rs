@@ -1,10 +1,10 @@
 //! Steering rules, and making them away from the caller's thread.
 //!
 //! The firmware takes long over a rule, and a rule that takes a connection's frames must appear
-//! just when the caller takes over the connection. So a flow can be *prepared*: [`Chores`] makes a
-//! rule that only copies its frames, steering it is then free, and [`Chores`] later replaces the
+//! just when the caller takes over the connection. So a flow can be *prepared*: [`SteeringUpdates`] make a
+//! rule that only copies its frames, steering it is then free, and they later replace the
 //! rule with one that takes them. Where the frames may go to either place until then, as datagrams
-//! may, or have yet to begin, the flow is steered *soon*: [`Chores`] makes its only rule.
+//! may, or have yet to begin, the flow is steered *soon*: [`SteeringUpdates`] make its only rule.
 //!
 //! A [delegate](super::delegation) makes rules only for flows that are steered, so nothing is
 //! prepared then. Steering makes a rule that copies until the ring has received a frame.
@@ -12,7 +12,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
-use std::{fmt, io, mem};
+use std::{io, mem};
 
 use xlio_verbs::raw::Packets;
 
@@ -20,11 +20,11 @@ use super::firmware::{Installed, Installer, Target};
 use super::keys::turn;
 use crate::linux::steering::key::Key;
 use crate::linux::steering::{MAX_FLOWS, is_shared};
-use crate::{Flow, Transport};
+use crate::{Flow, SteeringUpdates, Transport};
 
 /// How long a prepared flow waits to be steered.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// Most rules that one round of chores makes, so that its thread gets to its other work.
+/// Most rules that one round of updates makes, so that its thread gets to its other work.
 const ROUND: usize = 32;
 
 struct Entry {
@@ -35,7 +35,7 @@ struct Entry {
     /// One for each port, or none yet.
     rules: Vec<Installed>,
     takes: bool,
-    /// The chores could not make its rule.
+    /// The updates could not make its rule.
     refused: bool,
     since: Instant,
 }
@@ -58,7 +58,7 @@ struct Table {
     proven: bool,
     /// Whether UDP flows are copied only to get that proof.
     probes: bool,
-    /// Rules that the chores are making now. One of them may yet start to copy.
+    /// Rules that the updates are making now. One of them may yet start to copy.
     under_way: Vec<Target>,
     /// Whether a refusal has been logged.
     warned: bool,
@@ -142,7 +142,7 @@ impl Rules {
         self.0.table().entries.retain(|_, entry| entry.users > 0);
     }
 
-    /// Whether [`Self::steer`] would have nothing to wait for. If not, the chores will see to it.
+    /// Whether [`Self::steer`] would have nothing to wait for. If not, the updates will see to it.
     pub fn prepare(&self, flow: &Flow, proven: bool) -> bool {
         // A stream notices a deaf ring by itself. Datagrams would just be lost.
         let needs_proof = flow.transport == Transport::Udp;
@@ -181,7 +181,7 @@ impl Rules {
         is_ready
     }
 
-    /// With `soon`, a rule that is missing is left to the chores.
+    /// With `soon`, a rule that is missing is left to the updates.
     pub fn steer(&self, flow: &Flow, soon: bool, proven: bool) -> io::Result<()> {
         Key::new(flow)?;
         // Firmware refuses to make one rule twice.
@@ -259,7 +259,7 @@ impl Rules {
         Ok(())
     }
 
-    /// Whether the chores have yet to make a rule for a flow that is steered.
+    /// Whether the updates have yet to make a rule for a flow that is steered.
     pub fn is_pending(&self, flow: &Flow) -> bool {
         let table = self.0.table();
         let targets = Target::errors(flow).into_iter().chain([table.target(flow)]);
@@ -294,11 +294,14 @@ impl Rules {
         (entry.users > 0).then_some((if entry.takes { entry.tag } else { 0 }, entry.takes))
     }
 
-    pub fn chores(&self, proven: bool) -> Option<Chores> {
+    pub fn updates(&self, proven: bool) -> Option<SteeringUpdates> {
         let mut table = self.0.table();
         table.proven = proven;
         let is_due = table.to_make.len() + table.to_copy.len() > 0;
-        (is_due || proven && !table.to_take.is_empty()).then(|| Chores(self.0.clone()))
+        (is_due || proven && !table.to_take.is_empty()).then(|| {
+            let shared = self.0.clone();
+            SteeringUpdates::new(move || shared.run_updates())
+        })
     }
 
     /// Forgets the flows that were prepared in vain, and asks again for rules that were refused.
@@ -321,7 +324,7 @@ impl Rules {
     }
 }
 
-/// The rules go at once, although chores that are under way keep the rest.
+/// The rules go at once, although updates that are under way keep the rest.
 impl Drop for Rules {
     fn drop(&mut self) {
         *self.0.table() = Table::default();
@@ -344,20 +347,16 @@ fn let_go(table: &mut Table, target: Target) -> io::Result<()> {
     Ok(())
 }
 
-/// Slow work of an `mlx5` ring, which any thread can do while another uses the ring.
-#[must_use]
-pub struct Chores(Arc<Shared>);
-
-impl Chores {
+impl Shared {
     /// Makes some of the steering rules that are due.
-    pub fn run(self) {
+    fn run_updates(&self) {
         for _ in 0..ROUND {
             let Ok(turn) = turn() else { return };
-            let Some((target, tag, takes)) = self.next() else {
+            let Some((target, tag, takes)) = self.next_update() else {
                 return;
             };
-            let made = (self.0.installer).install(target, takes.then_some(tag), &turn);
-            let mut table = self.0.table();
+            let made = self.installer.install(target, takes.then_some(tag), &turn);
+            let mut table = self.table();
             // The flow may have gone, or got its rule, meanwhile.
             let wanted = |entry: &&mut Entry| {
                 entry.tag == tag && !entry.takes && (takes || entry.rules.is_empty())
@@ -376,15 +375,15 @@ impl Chores {
             };
             drop(table);
             drop(unwanted);
-            let under_way = &mut self.0.table().under_way;
+            let under_way = &mut self.table().under_way;
             let at = under_way.iter().position(|other| *other == target);
             at.map(|at| under_way.swap_remove(at));
-            self.0.made.notify_all();
+            self.made.notify_all();
         }
     }
 
-    fn next(&self) -> Option<(Target, u32, bool)> {
-        let table = &mut *self.0.table();
+    fn next_update(&self) -> Option<(Target, u32, bool)> {
+        let table = &mut *self.table();
         while let Some(target) = table.to_make.pop_front() {
             let is_wanted = |entry: &&Entry| entry.users > 0 && entry.rules.is_empty();
             if let Some(entry) = table.entries.get(&target).filter(is_wanted) {
@@ -409,11 +408,5 @@ impl Chores {
                 _ => {}
             }
         }
-    }
-}
-
-impl fmt::Debug for Chores {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Chores")
     }
 }

@@ -54,6 +54,7 @@ impl PacketRing {
                 max_tx_spans: sender::MAX_SPANS,
                 max_rx_pieces: 1,
                 exclusive: sockets.exclusive,
+                ..Capabilities::default()
             },
             stats: RingStats::default(),
             backlog: false,
@@ -69,13 +70,6 @@ impl PacketRing {
         }
         all.extend(self.steering.iter().flat_map(Steering::descriptors));
         all
-    }
-
-    pub fn stats(&self) -> RingStats {
-        RingStats {
-            rx_drops: self.stats.rx_drops + self.rx.kernel_drops(),
-            ..self.stats
-        }
     }
 
     /// Whether the socket is still bound: a new interface may have taken a deleted one's index.
@@ -162,6 +156,13 @@ impl Ring for PacketRing {
 
     fn arm(&mut self) -> Option<RawFd> {
         (!self.backlog && !self.rx.is_ready()).then(|| self.rx.socket().raw())
+    }
+
+    fn stats(&self) -> RingStats {
+        RingStats {
+            rx_drops: self.stats.rx_drops + self.rx.kernel_drops(),
+            ..self.stats
+        }
     }
 
     fn failure(&mut self) -> Option<io::Error> {

@@ -93,14 +93,6 @@ impl XdpRing {
         self.steering.as_ref()?.xdp_attachment()
     }
 
-    pub fn stats(&self) -> RingStats {
-        let kernel: u64 = self.receivers.iter().map(Receiver::kernel_drops).sum();
-        RingStats {
-            rx_drops: self.stats.rx_drops + kernel,
-            ..self.stats
-        }
-    }
-
     fn push(&mut self, frame: &TxFrame<'_>, len: usize) -> Result<(), TxError> {
         let plain =
             len <= self.max_frame && !frame.offload.is_some_and(|offload| offload.is_cut(len));
@@ -259,6 +251,14 @@ impl Ring for XdpRing {
                 .unwrap_or(self.receivers[0].socket())
                 .raw(),
         )
+    }
+
+    fn stats(&self) -> RingStats {
+        let kernel: u64 = self.receivers.iter().map(Receiver::kernel_drops).sum();
+        RingStats {
+            rx_drops: self.stats.rx_drops + kernel,
+            ..self.stats
+        }
     }
 
     fn failure(&mut self) -> Option<io::Error> {

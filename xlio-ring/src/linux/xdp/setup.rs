@@ -202,6 +202,8 @@ impl Bound {
                 max_tx_spans: sender::MAX_SPANS,
                 max_rx_pieces: MAX_PIECES,
                 exclusive: true,
+                outlasts_link_down: true,
+                ..Capabilities::default()
             },
             sender: sender.map(Sender::new),
             backlog: false,

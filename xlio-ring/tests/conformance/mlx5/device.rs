@@ -110,9 +110,9 @@ pub fn moderation_and_pacing_reach_the_adapter(rig: Rig) {
     );
     (0..100).for_each(|_| send(&mut far, &inbound(b"stream")));
     expect(&mut near, 100);
-    near.tend();
+    near.maintain();
     assert_eq!(moderation(), (2, 900));
-    near.tend();
+    near.maintain();
     assert_eq!(moderation(), (0, 0));
 
     assert_eq!(near.pace(999).unwrap_err().kind(), ErrorKind::InvalidInput);
@@ -136,7 +136,7 @@ pub fn completion_queues_are_spread_over_the_vectors(rig: Rig) {
 
 pub fn memory_that_cannot_be_pinned_is_sent_through_bounce_buffers(rig: Rig) {
     let (mut far, mut near) = (listening(rig.far(), FAR), rig.near());
-    near.prepare_to_drop_privileges().unwrap();
+    near.rules().prepare_to_drop_privileges().unwrap();
     rig.adapters().inject(0, |faults| {
         faults.refuse = Some((Operation::Register, libc::ENOMEM))
     });

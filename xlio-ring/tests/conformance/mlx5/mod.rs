@@ -69,3 +69,11 @@ fn next_piece(ring: &mut AnyRing) -> RxPiece {
 fn whole(head: &[u8]) -> TxFrame<'_> {
     TxFrame::new(head, &[], None)
 }
+
+trait HasRules: Ring {
+    fn rules(&mut self) -> &mut dyn xlio_ring::FlowRules {
+        self.flow_rules().unwrap()
+    }
+}
+
+impl HasRules for AnyRing {}

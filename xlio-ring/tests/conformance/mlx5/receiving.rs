@@ -174,14 +174,14 @@ pub fn timestamps_follow_the_system_clock(rig: Rig) {
     };
     let mut near = listening(rig.near(), NEAR);
     until(|| {
-        near.tend();
+        near.maintain();
         is_now(stamp(&mut near))
     });
     rig.adapters()
         .inject(0, |faults| faults.clock_offset = HOUR / 4);
     assert!(is_now(stamp(&mut near) - HOUR));
     until(|| {
-        near.tend();
+        near.maintain();
         is_now(stamp(&mut near))
     });
     drop(near);

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use xlio_ring::Transport::{self, Tcp, Udp};
-use xlio_ring::{Chores, Ring};
+use xlio_ring::{Ring, SteeringUpdates};
 
 use super::pair::{Headers, Pair, SEGMENT, TIMEOUT};
 
@@ -81,21 +81,27 @@ fn exchange(
 fn copying_rule(pair: &mut Pair) -> Result<String> {
     let headers = unicast(pair, Tcp, IPV4);
     let flow = headers.flow();
-    pair.receiver.prepare(&flow);
-    pair.receiver.chores().into_iter().for_each(Chores::run);
+    pair.rules()?.prepare(&flow);
+    pair.rules()?
+        .updates()
+        .into_iter()
+        .for_each(SteeringUpdates::run);
     pair.steered(&headers, |pair| {
         ensure!(
-            !pair.receiver.takes(&flow),
+            !pair.rules()?.state(&flow).is_exclusive,
             "the adapter refused the rule that copies"
         );
         ensure!(
-            !pair.receiver.misses_icmp(&flow),
+            !pair.rules()?.state(&flow).misses_icmp,
             "the adapter refused the rule for ICMP"
         );
         pair.exchange(&headers, 64, 1)?;
-        pair.receiver.chores().into_iter().for_each(Chores::run);
+        pair.rules()?
+            .updates()
+            .into_iter()
+            .for_each(SteeringUpdates::run);
         ensure!(
-            pair.receiver.takes(&flow),
+            pair.rules()?.state(&flow).is_exclusive,
             "the adapter refused the rule that takes"
         );
         pair.exchange(&headers, 64, 2)?;
@@ -154,7 +160,7 @@ fn sleeping(pair: &mut Pair) -> Result<String> {
 }
 
 fn timestamps(pair: &mut Pair) -> Result<String> {
-    pair.receiver.tend();
+    pair.receiver.maintain();
     exchange(pair, Tcp, IPV4, 64, 1)?;
     let error = SystemTime::UNIX_EPOCH
         .elapsed()?

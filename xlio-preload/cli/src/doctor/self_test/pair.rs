@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use xlio_ring::checksum::{self, Checksum};
-use xlio_ring::{AnyRing, Flow, Offload, Ring, RingOptions, Transport, TxFrame};
+use xlio_ring::{AnyRing, Flow, FlowRules, Offload, Ring, RingOptions, Transport, TxFrame};
 
 /// The payload of each TCP segment that the adapter cuts.
 pub const SEGMENT: usize = 1000;
@@ -96,6 +96,11 @@ pub struct Pair {
 }
 
 impl Pair {
+    /// The receiver's steering rules.
+    pub fn rules(&mut self) -> Result<&mut dyn FlowRules> {
+        (self.receiver.flow_rules()).context("the ring has no steering rules")
+    }
+
     pub fn open(options: &RingOptions, mac: [u8; 6]) -> Result<Self> {
         Ok(Self {
             sender: AnyRing::open(options)?,
@@ -148,7 +153,7 @@ impl Pair {
 
     /// Waits for `payload`, in frames that have good checksums and the flow's tag.
     pub fn expect(&mut self, headers: &Headers, payload: &[u8]) -> Result<()> {
-        let tag = self.receiver.flow_tag(&headers.flow());
+        let tag = self.rules()?.state(&headers.flow()).tag;
         let (start, mut arrived, mut batch) =
             (Instant::now(), Vec::<u8>::new(), Vec::with_capacity(64));
         while arrived.len() < payload.len() || self.sender.pool().in_use() > 0 {
