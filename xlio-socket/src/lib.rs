@@ -7,11 +7,9 @@
 //!
 //! [`ultra`] is the other way in: a zero-copy API whose sockets never touch the kernel.
 
-pub mod address;
 mod admission;
 mod burst;
 mod call_stack;
-mod clock;
 mod datagram;
 mod endpoint;
 mod engine;
@@ -51,9 +49,10 @@ pub use socket::{Incoming, Outgoing, Queue, Received, Socket, Stop};
 pub use thread::{Caller, Thread};
 pub use wait::{Wait, Woken, poll};
 pub use watch::{Place, Watcher, Watchers};
+use xlio_host::clock;
 #[doc(hidden)]
 pub use xlio_host::{PrivateFd, Shadow};
-pub use xlio_host::{keeper, policy, seccomp};
+pub use xlio_host::{address, keeper, policy, seccomp};
 pub use xlio_netstack::{Congestion, Readiness};
 pub use xlio_ring::{Backend, Mlx5Options, Moderation, Strides, Timestamps, Transport};
 

@@ -1,25 +1,34 @@
 //! What a user-space stack needs from Linux: routes, neighbours, the host's [policy], and moving
 //! TCP connections in and out of the kernel.
 
+pub mod address;
 mod agent;
 mod checkpoint;
+pub mod clock;
 mod error;
+#[cfg(feature = "fake")]
+pub mod fake;
 pub mod filter;
+mod host;
 mod inject;
 pub mod keeper;
 mod link;
+mod linux;
 mod netlink;
 pub mod policy;
 mod private;
 pub mod repair;
 pub mod seccomp;
 mod shadow;
+pub mod sync;
 mod tcp_info;
 
 pub use agent::Agent;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Severity};
+pub use host::{Host, Parked};
 pub use link::Link;
+pub use linux::LinuxHost;
 pub use netlink::{Change, LOOPBACK_INDEX, LocalPeer, Monitor, Neighbour, Route, RouteKey, Routes};
 pub use private::{PrivateFd, Reservations};
 pub use shadow::{Shadow, canonical};

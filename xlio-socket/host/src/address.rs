@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use smallvec::SmallVec;
+use arrayvec::ArrayVec;
 
 const INET: [u8; 2] = (libc::AF_INET as u16).to_ne_bytes();
 const INET6: [u8; 2] = (libc::AF_INET6 as u16).to_ne_bytes();
@@ -20,8 +20,9 @@ pub fn parse(name: &[u8]) -> Option<SocketAddr> {
     }
 }
 
-pub(crate) fn encode(address: SocketAddr) -> SmallVec<[u8; 28]> {
-    let mut name = SmallVec::from_buf([0; 28]);
+/// The `sockaddr` of an address.
+pub fn encode(address: SocketAddr) -> ArrayVec<u8, 28> {
+    let mut name = ArrayVec::from([0; 28]);
     name[2..4].copy_from_slice(&address.port().to_be_bytes());
     match address {
         SocketAddr::V4(address) => {
@@ -48,7 +49,7 @@ pub fn write(address: SocketAddr, into: &mut [u8]) -> usize {
 }
 
 /// The IPv6 form of an address.
-pub(crate) fn mapped(ip: IpAddr) -> std::net::Ipv6Addr {
+pub fn mapped(ip: IpAddr) -> std::net::Ipv6Addr {
     match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,
@@ -56,7 +57,7 @@ pub(crate) fn mapped(ip: IpAddr) -> std::net::Ipv6Addr {
 }
 
 /// The interface that a link-local address belongs to, or 0.
-pub(crate) fn scope(address: SocketAddr) -> u32 {
+pub fn scope(address: SocketAddr) -> u32 {
     match address {
         SocketAddr::V6(address)
             if address.ip().is_unicast_link_local() || address.ip().is_multicast() =>
@@ -68,7 +69,7 @@ pub(crate) fn scope(address: SocketAddr) -> u32 {
 }
 
 /// A link-local address with its interface.
-pub(crate) fn scoped(mut address: SocketAddr, interface: u32) -> SocketAddr {
+pub fn scoped(mut address: SocketAddr, interface: u32) -> SocketAddr {
     match &mut address {
         SocketAddr::V6(address) if address.ip().is_unicast_link_local() => {
             address.set_scope_id(interface)
@@ -78,7 +79,8 @@ pub(crate) fn scoped(mut address: SocketAddr, interface: u32) -> SocketAddr {
     address
 }
 
-pub(crate) fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+/// The `N` bytes at `offset` of a structure, if it is long enough.
+pub fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
     bytes.get(offset..)?.first_chunk().copied()
 }
 

@@ -1,0 +1,32 @@
+//! The monotonic clock, in the stack's terms.
+
+use std::time::Duration;
+
+use xlio_netstack::Instant;
+
+/// A deadline that never comes.
+pub const NEVER: Instant = Instant::from_nanos(u64::MAX);
+
+/// `CLOCK_MONOTONIC`.
+#[inline]
+pub fn now() -> Instant {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is valid, and this clock always exists.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
+    Instant::from_nanos(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}
+
+/// `start` plus `delay`, or [`NEVER`] if that is too far off.
+#[inline]
+pub fn after(start: Instant, delay: Duration) -> Instant {
+    let delay = delay.as_nanos().try_into().unwrap_or(u64::MAX);
+    Instant::from_nanos(start.as_nanos().saturating_add(delay))
+}
+
+/// The time from `start` to `end`, or zero if `end` is earlier.
+pub fn between(start: Instant, end: Instant) -> Duration {
+    Duration::from_nanos(end.as_nanos().saturating_sub(start.as_nanos()))
+}

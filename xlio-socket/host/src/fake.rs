@@ -1,0 +1,236 @@
+//! A [`Host`] in memory, for simulations and for rings whose interface Linux does not know.
+//!
+//! It has one interface, a clock that the caller sets, and for a kernel a [`NetStack`] on a memory
+//! ring. The caller changes its [`State`] as an administrator would change a real host's.
+
+use std::cell::{RefCell, RefMut};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use xlio_netstack::{
+    Instant, NetStack, Path, StackOptions, TcpId, TcpOptions, TcpSnapshot, TcpStack, TcpState,
+};
+use xlio_ring::Flow;
+use xlio_ring::memory::{MemoryOptions, MemoryRing};
+
+use crate::policy::{Carrier, Cause, Direction, Refusal, Release, Request, Review, Ticket};
+use crate::{Error, Host, Link, Neighbour, Parked, Route, RouteKey, Severity};
+
+/// The index of the one interface.
+const INTERFACE: u32 = 2;
+
+/// A handle on a host in memory. Its sockets are positions in [`State::sockets`].
+#[derive(Clone)]
+pub struct FakeHost(Rc<RefCell<State>>);
+
+/// All that a [`FakeHost`] knows.
+#[non_exhaustive]
+pub struct State {
+    /// The time.
+    pub now: Instant,
+    /// Its interface.
+    pub link: Link,
+    /// The resolved next hops. Every destination is on the link.
+    pub neighbours: BTreeMap<IpAddr, [u8; 6]>,
+    /// The next hops that were solicited.
+    pub solicited: BTreeSet<IpAddr>,
+    /// Destinations without a route. Their flows are refused, and cannot be restored.
+    pub unreachable: BTreeSet<IpAddr>,
+    /// The local ports whose flows the firewall must see.
+    pub filtered_ports: BTreeSet<u16>,
+    /// The flows that bypass the kernel now.
+    pub admitted: BTreeMap<Ticket, Request>,
+    /// How many flows were released as [closed](Release::Closed).
+    pub closed_flows: usize,
+    /// The next call that parks or restores fails, and changes nothing.
+    pub fails_next_move: bool,
+    /// The kernel's own TCP.
+    pub kernel: NetStack<MemoryRing>,
+    /// Each socket's connection in that stack, or `None` while it is parked.
+    pub sockets: Vec<Option<TcpId>>,
+    next_ticket: Ticket,
+}
+
+impl FakeHost {
+    /// A host with this Ethernet address, and no firewall, neighbours or sockets.
+    pub fn new(address: [u8; 6]) -> Self {
+        let (ring, now) = (
+            MemoryRing::new(&MemoryOptions::default()),
+            Instant::default(),
+        );
+        Self(Rc::new(RefCell::new(State {
+            now,
+            link: Link {
+                index: INTERFACE,
+                address,
+                mtu: 1500,
+                running: true,
+                loopback: false,
+            },
+            neighbours: BTreeMap::new(),
+            solicited: BTreeSet::new(),
+            unreachable: BTreeSet::new(),
+            filtered_ports: BTreeSet::new(),
+            admitted: BTreeMap::new(),
+            closed_flows: 0,
+            fails_next_move: false,
+            kernel: NetStack::new(ring, StackOptions::new([0; 16]), now),
+            sockets: Vec::new(),
+            next_ticket: 0,
+        })))
+    }
+
+    /// Its state, to read or change. Let go of it before the next call on the host.
+    pub fn state(&self) -> RefMut<'_, State> {
+        self.0.borrow_mut()
+    }
+
+    /// A request to carry both directions of a flow on its interface.
+    pub fn request(key: RouteKey) -> Request {
+        Request {
+            key,
+            interface: INTERFACE,
+            direction: Direction::Both,
+            carrier: Carrier::Ring,
+            priority: 0,
+            gid: None,
+            kernel_has_carried: true,
+        }
+    }
+}
+
+impl State {
+    fn refusal(&self, request: &Request) -> Option<Refusal> {
+        if self.unreachable.contains(&request.key.remote.ip()) {
+            return Some(Refusal::new(Cause::Route, "it has no route"));
+        }
+        (self.filtered_ports.contains(&request.key.local.port()))
+            .then(|| Refusal::new(Cause::PerPacketRule, "a rule has to see its packets"))
+    }
+
+    fn check_move(&mut self) -> Result<(), Error> {
+        match std::mem::take(&mut self.fails_next_move) {
+            true => Err(Error::new(Severity::Later, "the move failed")),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Host for FakeHost {
+    type Socket<'a> = usize;
+
+    fn now(&self) -> Instant {
+        self.state().now
+    }
+
+    fn is_privileged(&self) -> bool {
+        true
+    }
+
+    fn link(&self, _name: &str) -> io::Result<Link> {
+        Ok(self.state().link.clone())
+    }
+
+    fn route(&self, key: &RouteKey) -> io::Result<Route> {
+        if self.state().unreachable.contains(&key.remote.ip()) {
+            return Err(io::ErrorKind::NetworkUnreachable.into());
+        }
+        Ok(Route {
+            interface: INTERFACE,
+            source: key.local.ip(),
+            next_hop: key.remote.ip(),
+            mtu: None,
+            mtu_is_locked: false,
+            hop_limit: None,
+            broadcast: false,
+            local: false,
+            encapsulated: false,
+        })
+    }
+
+    fn neighbour(&self, _interface: u32, ip: IpAddr) -> Neighbour {
+        let address = self.state().neighbours.get(&ip).copied();
+        let idle = address.is_none();
+        Neighbour { address, idle }
+    }
+
+    fn solicit(&self, _interface: u32, ip: IpAddr) {
+        self.state().solicited.insert(ip);
+    }
+
+    fn admit(&self, _socket: usize, request: &Request) -> Result<Ticket, Refusal> {
+        let state = &mut *self.state();
+        state.refusal(request).map_or(Ok(()), Err)?;
+        state.next_ticket += 1;
+        state.admitted.insert(state.next_ticket, *request);
+        Ok(state.next_ticket)
+    }
+
+    fn release_flow(&self, ticket: Ticket, how: Release) {
+        let mut state = self.state();
+        state.admitted.remove(&ticket);
+        state.closed_flows += usize::from(how == Release::Closed);
+    }
+
+    fn review(&self) -> Review {
+        let state = self.state();
+        let refused = (state.admitted.iter())
+            .filter_map(|(&ticket, request)| Some((ticket, state.refusal(request)?)));
+        Review {
+            refused: refused.collect(),
+            is_unfinished: false,
+        }
+    }
+
+    fn park(&self, socket: usize, _takeover: bool) -> Result<Parked, Error> {
+        let state = &mut *self.state();
+        state.check_move()?;
+        let not_established = || Error::new(Severity::Never, "it is not established");
+        let id = state.sockets[socket].ok_or_else(not_established)?;
+        let snapshot = (state.kernel.tcp_export(state.now, id))
+            .filter(|snapshot| snapshot.state == TcpState::Established)
+            .ok_or_else(not_established)?;
+        state.kernel.tcp_remove(id);
+        state.sockets[socket] = None;
+        Ok(Parked {
+            snapshot,
+            cookie: socket as u64,
+            drops: 0,
+            checkpoint: None,
+        })
+    }
+
+    fn restore(
+        &self,
+        socket: usize,
+        snapshot: TcpSnapshot,
+        unsteer: Option<&mut dyn FnMut()>,
+    ) -> Result<(), Error> {
+        let mut guard = self.state();
+        let state = &mut *guard;
+        state.check_move()?;
+        let peer = snapshot.remote.ip();
+        let next_hop = (state.neighbours.get(&peer))
+            .filter(|_| !state.unreachable.contains(&peer))
+            .ok_or_else(|| Error::new(Severity::Later, "there is no route"))?;
+        let path = Path::new(state.link.address, *next_hop, state.link.mtu);
+        let (options, token) = (TcpOptions::default(), socket as u64);
+        let id = (state.kernel)
+            .tcp_import(state.now, &snapshot, path, &options, token)
+            .map_err(|error| Error::new(Severity::Lost, format!("{error:?}")))?;
+        state.sockets[socket] = Some(id);
+        drop(guard);
+        unsteer.into_iter().for_each(|unsteer| unsteer());
+        Ok(())
+    }
+
+    fn release_socket(&self, _cookie: u64, _reset: bool) {}
+
+    fn steer(&self, _socket: usize, _ring: u32, _flow: Flow) -> Result<(), Error> {
+        Err(Error::new(Severity::Denied, "there is no keeper"))
+    }
+
+    fn unsteer(&self, _ring: u32, _flow: Flow) {}
+}
