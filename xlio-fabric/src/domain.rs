@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::fs::OFlags;
+use xlio_shm::{Mapping, sealed_file};
 
 use crate::counter::{self, Counter};
 use crate::discovery::open_transport;
@@ -14,7 +15,7 @@ use crate::engine::accounts::Bindings;
 use crate::engine::queue::Queue;
 use crate::error::{Doing, Error, Result, invalid};
 use crate::interface::Interface;
-use crate::memory::{Access, Exposed, Mapping, Memory, sealed_file};
+use crate::memory::{Access, Exposed, FILE_NAME, Memory, protection};
 use crate::options::{MAX_COMPLETIONS, Options};
 use crate::progress::Inner;
 use crate::provider::random;
@@ -186,7 +187,7 @@ impl Domain {
 
     /// Makes a region of zeroed memory, which peers on this host can map.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
-        let file = sealed_file(len).doing(format_args!("allocate {len} bytes"))?;
+        let file = sealed_file(FILE_NAME, len).doing(format_args!("allocate {len} bytes"))?;
         self.map(file, len, true, access)
     }
 
@@ -213,7 +214,8 @@ impl Domain {
         if len == 0 {
             return Err(invalid("a region needs at least one byte"));
         }
-        let mapping = Mapping::new(&file, len, writable).doing(format_args!("map {len} bytes"))?;
+        let mapping = Mapping::file(&file, len, protection(writable))
+            .doing(format_args!("map {len} bytes"))?;
         let memory = Memory {
             registration: None,
             address: mapping.start().expose_provenance(),

@@ -1,87 +1,23 @@
 //! The memory behind regions, and what peers may do to it.
 
 use std::any::Any;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::{io, ptr};
 
-use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{MapFlags, ProtFlags};
+use xlio_shm::{Mapping, Protection};
 
 use crate::error::Fault;
 
-/// A shared mapping of the beginning of a file.
-pub(crate) struct Mapping {
-    start: *mut u8,
-    len: usize,
-}
+/// What the fabric's shared files are called in `/proc/PID/maps`.
+pub(crate) const FILE_NAME: &std::ffi::CStr = c"xlio-fabric";
 
-// SAFETY: a mapping belongs to no thread, and hands out only raw pointers.
-unsafe impl Send for Mapping {}
-// SAFETY: as above.
-unsafe impl Sync for Mapping {}
-
-impl Mapping {
-    /// Fails if the file is shorter than `len`, since touching the rest would raise SIGBUS.
-    pub fn new(file: impl AsFd, len: usize, writable: bool) -> io::Result<Self> {
-        if (rustix::fs::fstat(&file)?.st_size as u64) < len as u64 {
-            return Err(io::Error::new(
-                io::ErrorKind::UnexpectedEof,
-                "the file is too short",
-            ));
-        }
-        let protection = if writable {
-            ProtFlags::READ | ProtFlags::WRITE
-        } else {
-            ProtFlags::READ
-        };
-        // SAFETY: the kernel chooses a free address.
-        let start = unsafe {
-            rustix::mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, 0)
-        }?;
-        Ok(Self {
-            start: start.cast(),
-            len,
-        })
+/// How a file is mapped.
+pub(crate) fn protection(writable: bool) -> Protection {
+    if writable {
+        Protection::ReadWrite
+    } else {
+        Protection::Read
     }
-
-    /// Fills the page tables now, which is much cheaper than a fault for each page later.
-    pub fn populate(&self) {
-        // SAFETY: this advice changes no contents. Without it the pages only come later.
-        let _ = unsafe {
-            rustix::mm::madvise(
-                self.start.cast(),
-                self.len,
-                rustix::mm::Advice::LinuxPopulateRead,
-            )
-        };
-    }
-
-    pub fn start(&self) -> *mut u8 {
-        self.start
-    }
-
-    pub fn len(&self) -> usize {
-        self.len
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: the range is this mapping, and its users hold it alive.
-        let _ = unsafe { rustix::mm::munmap(self.start.cast(), self.len) };
-    }
-}
-
-/// A file in memory that nobody can resize.
-pub(crate) fn sealed_file(len: usize) -> io::Result<OwnedFd> {
-    let file = rustix::fs::memfd_create(
-        "xlio-fabric",
-        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-    )?;
-    rustix::fs::ftruncate(&file, len as u64)?;
-    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-    Ok(file)
 }
 
 /// What is behind a region.

@@ -1,13 +1,12 @@
 //! What the processes that share a socket after `fork` know of each other.
 
 use std::io;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::thread::{Timespec, futex};
+use xlio_shm::{Mapping, Shareable};
 
 #[repr(C)]
 struct Slot {
@@ -19,43 +18,21 @@ struct Slot {
     wanted: AtomicU32,
 }
 
-/// Slots in memory that stays shared across `fork`.
-struct Page(NonNull<[Slot]>);
-
-// SAFETY: it holds only atomics.
-unsafe impl Send for Page {}
-// SAFETY: as above.
-unsafe impl Sync for Page {}
-
-impl Drop for Page {
-    fn drop(&mut self) {
-        // SAFETY: our own mapping, which nothing borrows any more.
-        let _ = unsafe { munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<Slot>()) };
-    }
-}
+// SAFETY: only atomics.
+unsafe impl Shareable for Slot {}
 
 /// One socket's slot.
 #[derive(Clone)]
 pub(crate) struct Holders {
-    page: Arc<Page>,
+    /// Slots in memory that stays shared across `fork`.
+    page: Arc<Mapping>,
     index: usize,
 }
 
 impl Holders {
     /// Slots with no holder yet.
     pub(crate) fn allocate(count: usize) -> io::Result<impl Iterator<Item = Self>> {
-        let len = count.max(1);
-        // SAFETY: a new mapping, whose zeros are valid slots.
-        let start = unsafe {
-            mmap_anonymous(
-                std::ptr::null_mut(),
-                len * size_of::<Slot>(),
-                ProtFlags::READ | ProtFlags::WRITE,
-                MapFlags::SHARED,
-            )
-        }?;
-        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let page = Arc::new(Page(NonNull::slice_from_raw_parts(start, len)));
+        let page = Arc::new(Mapping::shared_anonymous(count.max(1) * size_of::<Slot>())?);
         Ok((0..count).map(move |index| Self {
             page: page.clone(),
             index,
@@ -63,8 +40,7 @@ impl Holders {
     }
 
     fn slot(&self) -> &Slot {
-        // SAFETY: mapped for as long as `page` lives.
-        unsafe { &self.page.0.as_ref()[self.index] }
+        self.page.field(self.index * size_of::<Slot>())
     }
 
     pub(crate) fn join(&self) {

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
 
+use xlio_shm::Mapping;
+
 use crate::error::{Doing, Error, Result, require};
-use crate::mapped::{Mapped, Mapping};
+use crate::mapped::Mapped;
 use crate::{Definition, Format, Interlace, WriterOptions, time};
 
 const DATA_SIZE: usize = 2064;

@@ -8,11 +8,11 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use rustix::mm::{MapFlags, ProtFlags};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SocketFlags,
 };
+use xlio_shm::Mapping;
 
 use crate::bus::{Process, number};
 use crate::command::{Objects, READY_TO_SEND, REQUEST};
@@ -30,30 +30,19 @@ const PAGES_LEN: usize = (CLOCK_PAGE + 1) * PAGE;
 const BURST: usize = 64;
 
 /// The registers that a process maps.
-pub struct Pages(OwnedFd, usize);
+pub struct Pages(OwnedFd, Mapping);
 
 impl Pages {
     fn new() -> io::Result<Self> {
         let file =
             rustix::fs::memfd_create("/dev/infiniband/uverbs", rustix::fs::MemfdFlags::CLOEXEC)?;
         rustix::fs::ftruncate(&file, PAGES_LEN as u64)?;
-        // SAFETY: a new mapping.
-        let start = unsafe {
-            rustix::mm::mmap(
-                std::ptr::null_mut(),
-                PAGES_LEN,
-                ProtFlags::READ | ProtFlags::WRITE,
-                MapFlags::SHARED,
-                &file,
-                0,
-            )?
-        };
-        Ok(Self(file, start.expose_provenance()))
+        let mapping = Mapping::at(&file, 0, PAGES_LEN)?;
+        Ok(Self(file, mapping))
     }
 
     fn register(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: the offsets of this file are aligned and inside the mapping.
-        unsafe { AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(self.1 + offset)) }
+        self.1.field(offset)
     }
 
     /// What was written to a send queue's two registers since the last look.
@@ -62,14 +51,6 @@ impl Pages {
             self.register(register / 4 * PAGE + 0x800 + register % 4 * 512 + twin)
                 .swap(0, SeqCst)
         })
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours.
-        let _ =
-            unsafe { rustix::mm::munmap(std::ptr::with_exposed_provenance_mut(self.1), PAGES_LEN) };
     }
 }
 

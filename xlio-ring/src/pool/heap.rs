@@ -10,14 +10,14 @@ unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
-impl Mapping {
-    pub fn anonymous(len: usize) -> Result<Self, ()> {
-        let layout = Layout::from_size_align(len.max(1), 16).map_err(drop)?;
-        // SAFETY: the size is not zero.
-        let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or(())?;
-        Ok(Self(start, layout))
-    }
+pub(crate) fn anonymous(len: usize) -> Result<Mapping, ()> {
+    let layout = Layout::from_size_align(len.max(1), 16).map_err(drop)?;
+    // SAFETY: the size is not zero.
+    let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or(())?;
+    Ok(Mapping(start, layout))
+}
 
+impl Mapping {
     pub fn start(&self) -> *mut u8 {
         self.0.as_ptr()
     }

@@ -19,10 +19,10 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 #[cfg(feature = "packet")]
-use crate::linux::mapping::Mapping;
+use crate::linux::mapping::{Mapping, anonymous};
 pub use handle::{Buf, Span};
 #[cfg(not(feature = "packet"))]
-use heap::Mapping;
+use heap::{Mapping, anonymous};
 #[cfg(feature = "mlx5")]
 pub(crate) use pinned::Relender;
 use region::Region;

@@ -76,7 +76,7 @@ impl Pool {
 
     pub(super) fn new_region(&self) -> Option<Region> {
         let Some(supply) = &self.supply else {
-            return Some(Region::Mapped(Arc::new(Mapping::anonymous(REGION).ok()?)));
+            return Some(Region::Mapped(Arc::new(super::anonymous(REGION).ok()?)));
         };
         let offset = supply.free().pop()?;
         // SAFETY: the region is writable and nobody else's. Blocks must be initialised.

@@ -2,6 +2,8 @@
 
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
+pub(crate) use xlio_shm::WakeFlag;
+
 /// A full fence that follows a read-modify-write, which on x86-64 is one already.
 #[inline]
 pub(crate) fn fence_after_update() {

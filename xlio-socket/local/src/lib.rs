@@ -9,7 +9,6 @@ mod atomic;
 mod channel;
 mod hub;
 mod link;
-mod mapping;
 mod pairing;
 mod protocol;
 mod ring;

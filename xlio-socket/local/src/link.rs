@@ -5,10 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{RecvFlags, SendFlags};
 use xlio_host::PrivateFd;
+use xlio_shm::{Shareable, Shared, unix};
 
-use crate::mapping::{Mapping, Shareable};
 use crate::protocol::Inbox;
 
 /// Streams in one process.
@@ -22,9 +21,7 @@ pub(crate) struct Inboxes {
 }
 
 // SAFETY: only atomics.
-unsafe impl Shareable for Inboxes {
-    const TAIL: usize = 0;
-}
+unsafe impl Shareable for Inboxes {}
 
 pub(crate) struct Link {
     pub(crate) id: u64,
@@ -32,7 +29,7 @@ pub(crate) struct Link {
     pub(crate) process: Option<u64>,
     /// 0 for the side that made it.
     pub(crate) side: usize,
-    memory: Mapping<Inboxes>,
+    memory: Shared<Inboxes>,
     /// Wakes threads that sleep for data. Sockets, because a send to one can be told not to block.
     pub(crate) doorbell: PrivateFd,
     /// Carries the slots that the peer's housekeeping should look at. It ends when the peer does.
@@ -45,7 +42,7 @@ impl Link {
         id: u64,
         process: Option<u64>,
         side: usize,
-        memory: Mapping<Inboxes>,
+        memory: Shared<Inboxes>,
         doorbell: &OwnedFd,
         control: &OwnedFd,
     ) -> io::Result<Self> {
@@ -76,32 +73,19 @@ impl Link {
     #[inline]
     pub(crate) fn signal(&self, slot: usize) {
         if self.memory.inboxes[(self.side + 1) % 2].post(slot) {
-            let _ = rustix::net::send(
-                &self.doorbell,
-                &[0],
-                SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-            );
+            let _ = unix::send(&self.doorbell, 0, &[]);
         }
     }
 
     /// Tells the peer's housekeeping to look at a stream. If it is far behind, a stall tells it later.
     pub(crate) fn announce(&self, slot: usize) {
-        let _ = rustix::net::send(
-            &self.control,
-            &(slot as u32).to_ne_bytes(),
-            SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-        );
+        let _ = unix::send(&self.control, slot as u64, &[]);
     }
 
     /// Takes one message from one of its sockets, and notes if that has ended.
     pub(crate) fn receive(&self, socket: &PrivateFd) -> Option<usize> {
-        let mut message = [0; 4];
-        match rustix::net::recv(socket, &mut message, RecvFlags::DONTWAIT) {
-            Ok((1.., _)) => return Some(u32::from_ne_bytes(message) as usize),
-            Err(rustix::io::Errno::AGAIN) => {}
-            _ => self.broken.store(true, Relaxed),
-        }
-        None
+        let message = unix::receive(socket).inspect_err(|_| self.broken.store(true, Relaxed));
+        Some(message.ok()??.number as usize)
     }
 
     pub(crate) fn is_broken(&self) -> bool {

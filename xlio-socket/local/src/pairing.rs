@@ -3,27 +3,23 @@
 //! Both derive one abstract socket name from the two sockets' cookies. The first to come listens
 //! there; the second connects and sends the memory.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, SocketAddrUnix};
 use xlio_host::{LocalPeer, PrivateFd, Shadow};
+use xlio_shm::Shared;
+use xlio_shm::unix::{self, Credentials, Message};
 
 use crate::link::Link;
-use crate::mapping::Mapping;
-use crate::ring::Header;
+use crate::ring::Rings;
 use crate::{Channel, Hub};
 
 /// Open offers in one process. Each holds a descriptor, and most peers never come.
 const MAX_OFFERS: usize = 32;
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-const CONTROL: usize = rustix::cmsg_space!(ScmRights(3));
+const FILE_NAME: &std::ffi::CStr = c"xlio-local";
 /// What a user with no name in our user namespace shows as.
 const OVERFLOW_UID: u32 = 65_534;
 const SO_PEERPIDFD: libc::c_int = 77;
@@ -104,7 +100,7 @@ impl<T> Hub<T> {
         let name = SocketAddrUnix::new_abstract_name(
             format!("xlio-local-1-{:x}-{:x}", ours.min(theirs), ours.max(theirs)).as_bytes(),
         )?;
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+        let socket = unix::socket()?;
         match net::bind(&socket, &name) {
             Ok(()) => {
                 net::listen(&socket, 2)?;
@@ -144,21 +140,20 @@ impl<T> Hub<T> {
         if peer.uid != Some(uid) || !is_our_user(uid) {
             return Ok(Pairing::Waiting);
         }
-        let (memory, file) = Mapping::<Header>::create()?;
+        let (memory, file) = Shared::<Rings>::create(FILE_NAME)?;
         let known = self.links.iter().find(|link| {
             link.side == 0 && process.is_some() && link.process == process && !link.is_broken()
         });
         let link = match known.filter(|link| link.is_joined()).cloned() {
             Some(link) => {
-                send(socket, link.id, &[file.as_fd()])?;
+                unix::send(socket, link.id, &[file.as_fd()])?;
                 link
             }
             None => {
                 let mut id = [0; 8];
                 rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
-                let (inboxes, inbox_file) = Mapping::create()?;
-                let (ours, theirs) =
-                    net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+                let (inboxes, inbox_file) = Shared::create(FILE_NAME)?;
+                let (ours, theirs) = unix::pair()?;
                 let link = self.add_link(Link::new(
                     u64::from_ne_bytes(id),
                     process,
@@ -167,7 +162,7 @@ impl<T> Hub<T> {
                     &ours,
                     socket,
                 )?)?;
-                send(
+                unix::send(
                     socket,
                     link.id,
                     &[file.as_fd(), inbox_file.as_fd(), theirs.as_fd()],
@@ -185,7 +180,7 @@ impl<T> Hub<T> {
         };
         let caller = match waiting.take() {
             Some(caller) => caller.as_fd().try_clone_to_owned().ok(),
-            None => net::accept_with(&*listener, FLAGS).ok(),
+            None => unix::accept(&*listener).ok(),
         };
         let Some(caller) = caller else { return };
         match self.accept_invitation(&caller) {
@@ -202,25 +197,26 @@ impl<T> Hub<T> {
         if !is_our_user(uid) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        let (id, files) = receive(caller)?;
-        let (memory, link): (Mapping<Header>, _) = match &files[..] {
+        let Message { number: id, files } =
+            unix::receive(caller)?.ok_or(io::ErrorKind::WouldBlock)?;
+        let (memory, link): (Shared<Rings>, _) = match &files[..] {
             [memory] => {
                 let link = self
                     .links
                     .iter()
                     .find(|link| link.side == 1 && link.id == id && link.process == process);
                 (
-                    Mapping::open(memory)?,
+                    Shared::open(memory)?,
                     link.cloned().ok_or(io::ErrorKind::NotFound)?,
                 )
             }
             [memory, inboxes, doorbell] => (
-                Mapping::open(memory)?,
+                Shared::open(memory)?,
                 self.add_link(Link::new(
                     id,
                     process,
                     1,
-                    Mapping::open(inboxes)?,
+                    Shared::open(inboxes)?,
                     doorbell,
                     caller,
                 )?)?,
@@ -241,7 +237,7 @@ fn is_our_user(uid: u32) -> bool {
 
 /// The user at the other end of a Unix socket, and a name for its process.
 fn identify(socket: BorrowedFd<'_>) -> io::Result<(u32, Option<u64>)> {
-    let [pid, uid, _gid] = Shadow(socket).get::<[u32; 3]>(libc::SOL_SOCKET, libc::SO_PEERCRED)?;
+    let Credentials { uid, pid } = unix::credentials(socket)?;
     // A process in another PID namespace has no number here, but since Linux 6.9 it has an inode.
     let inode = || {
         // SAFETY: the option makes a new descriptor.
@@ -251,37 +247,5 @@ fn identify(socket: BorrowedFd<'_>) -> io::Result<(u32, Option<u64>)> {
         (rustix::fs::fstatfs(&pidfd).ok()?.f_type as u64 == PIDFS_MAGIC)
             .then_some(rustix::fs::fstat(&pidfd).ok()?.st_ino | 1 << 63)
     };
-    Ok((uid, if pid == 0 { inode() } else { Some(pid.into()) }))
-}
-
-fn send(socket: &OwnedFd, link: u64, files: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); CONTROL];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(files));
-    net::sendmsg(
-        socket,
-        &[IoSlice::new(&link.to_ne_bytes())],
-        &mut control,
-        SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-    )?;
-    Ok(())
-}
-
-fn receive(socket: &OwnedFd) -> io::Result<(u64, Vec<OwnedFd>)> {
-    let (mut link, mut space) = ([0; 8], [MaybeUninit::uninit(); CONTROL]);
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    net::recvmsg(
-        socket,
-        &mut [IoSliceMut::new(&mut link)],
-        &mut control,
-        RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC,
-    )?;
-    let files = control.drain().filter_map(|message| {
-        if let RecvAncillaryMessage::ScmRights(files) = message {
-            Some(files)
-        } else {
-            None
-        }
-    });
-    Ok((u64::from_ne_bytes(link), files.flatten().collect()))
+    Ok((uid, pid.map(|pid| pid as u64).or_else(inode)))
 }

@@ -3,8 +3,10 @@
 //! Each hand-over is a store, a full fence and a load on both sides, so at least one side sees the
 //! other. All zeros is the starting state. Loom checks this same file.
 
-use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use crate::atomic::{AtomicU32, AtomicU64, fence, fence_after_update};
+use xlio_shm::CacheAligned;
+
+use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::atomic::{AtomicU32, AtomicU64, WakeFlag, fence_after_update};
 
 /// The reader wants to be told of the next bytes.
 const ARMED: u32 = 1;
@@ -21,22 +23,17 @@ const ROOM_GRANTED: u32 = 32;
 /// In `taken`: no more may be taken.
 const REVOKED: u64 = 1 << 63;
 
-/// Two cache lines, since processors fetch them in pairs.
-#[derive(Default)]
-#[repr(C, align(128))]
-struct Apart<T>(T);
-
 /// One direction's positions, in bytes since its ring came into use.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Cursors {
     /// How much is written, and the position that lies at the ring's start.
-    written: Apart<[AtomicU64; 2]>,
-    taken: Apart<AtomicU64>,
+    written: CacheAligned<[AtomicU64; 2]>,
+    taken: CacheAligned<AtomicU64>,
     /// Rarely changed, so both sides read it from their own cache.
-    flags: Apart<AtomicU32>,
+    flags: CacheAligned<AtomicU32>,
     /// One more than the count of bytes that went through the kernel first, or 0 until that is known.
-    switch: Apart<AtomicU64>,
+    switch: CacheAligned<AtomicU64>,
 }
 
 /// What a writer must do after publishing.
@@ -48,9 +45,9 @@ pub(crate) struct Published {
 impl Cursors {
     #[inline(always)]
     pub(crate) fn publish(&self, written: u64) -> Published {
-        self.written.0[0].swap(written, AcqRel);
+        self.written[0].swap(written, AcqRel);
         fence_after_update();
-        let flags = self.flags.0.load(Relaxed);
+        let flags = self.flags.load(Relaxed);
         Published {
             signal: flags & ARMED != 0 && self.clear(ARMED),
             retired: flags & RETIRED != 0,
@@ -59,17 +56,17 @@ impl Cursors {
 
     #[inline]
     pub(crate) fn written(&self) -> u64 {
-        self.written.0[0].load(Acquire)
+        self.written[0].load(Acquire)
     }
 
     /// Writer, only while the ring is empty. The next `publish` makes it visible.
     pub(crate) fn set_origin(&self, origin: u64) {
-        self.written.0[1].store(origin, Relaxed);
+        self.written[1].store(origin, Relaxed);
     }
 
     #[inline]
     pub(crate) fn origin(&self) -> u64 {
-        self.written.0[1].load(Relaxed)
+        self.written[1].load(Relaxed)
     }
 
     /// Reader: asks for a signal. Bytes beyond the result will bring one.
@@ -82,14 +79,13 @@ impl Cursors {
     #[inline]
     pub(crate) fn take(&self, from: u64, to: u64) -> bool {
         self.taken
-            .0
             .compare_exchange(from, to, AcqRel, Relaxed)
             .is_ok()
     }
 
     #[inline]
     pub(crate) fn taken(&self) -> u64 {
-        self.taken.0.load(Acquire) & !REVOKED
+        self.taken.load(Acquire) & !REVOKED
     }
 
     /// Writer: asks for a signal. Look at `taken` afterwards.
@@ -101,7 +97,7 @@ impl Cursors {
     #[inline]
     pub(crate) fn grant_room(&self) -> bool {
         fence_after_update();
-        let granted = self.flags.0.load(Relaxed) & WANTS_ROOM != 0 && self.clear(WANTS_ROOM);
+        let granted = self.flags.load(Relaxed) & WANTS_ROOM != 0 && self.clear(WANTS_ROOM);
         if granted {
             self.raise(ROOM_GRANTED);
         }
@@ -116,7 +112,7 @@ impl Cursors {
     /// Either side: ends the use of the ring, and says how much of it was taken.
     pub(crate) fn revoke(&self) -> u64 {
         self.raise(RETIRED);
-        self.taken.0.fetch_or(REVOKED, AcqRel) & !REVOKED
+        self.taken.fetch_or(REVOKED, AcqRel) & !REVOKED
     }
 
     #[inline]
@@ -141,25 +137,25 @@ impl Cursors {
     }
 
     pub(crate) fn set_switch(&self, kernel_bytes: u64) {
-        self.switch.0.store(kernel_bytes + 1, Release);
+        self.switch.store(kernel_bytes + 1, Release);
     }
 
     pub(crate) fn switch(&self) -> Option<u64> {
-        self.switch.0.load(Acquire).checked_sub(1)
+        self.switch.load(Acquire).checked_sub(1)
     }
 
     #[inline]
     fn has(&self, flag: u32) -> bool {
-        self.flags.0.load(Acquire) & flag != 0
+        self.flags.load(Acquire) & flag != 0
     }
 
     fn raise(&self, flag: u32) {
-        self.flags.0.fetch_or(flag, AcqRel);
+        self.flags.fetch_or(flag, AcqRel);
         fence_after_update();
     }
 
     fn clear(&self, flag: u32) -> bool {
-        self.flags.0.fetch_and(!flag, AcqRel) & flag != 0
+        self.flags.fetch_and(!flag, AcqRel) & flag != 0
     }
 }
 
@@ -168,7 +164,7 @@ impl Cursors {
 pub(crate) struct Inbox<const WORDS: usize> {
     /// A bit for each group of words that may have a bit set.
     summary: AtomicU64,
-    asleep: AtomicU32,
+    asleep: WakeFlag,
     words: [AtomicU64; WORDS],
 }
 
@@ -178,7 +174,7 @@ impl<const WORDS: usize> Default for Inbox<WORDS> {
     fn default() -> Self {
         Self {
             summary: AtomicU64::new(0),
-            asleep: AtomicU32::new(0),
+            asleep: WakeFlag::default(),
             words: std::array::from_fn(|_| AtomicU64::new(0)),
         }
     }
@@ -191,7 +187,7 @@ impl<const WORDS: usize> Inbox<WORDS> {
         self.words[word].fetch_or(1 << (slot % 64), AcqRel);
         self.summary.fetch_or(1 << (word / GROUP), AcqRel);
         fence_after_update();
-        self.asleep.load(Relaxed) != 0 && self.asleep.swap(0, AcqRel) != 0
+        self.asleep.take()
     }
 
     /// Owner: takes the signals.
@@ -217,8 +213,11 @@ impl<const WORDS: usize> Inbox<WORDS> {
 
     /// Owner: asks to be woken, or stops asking. Drain before sleeping.
     pub(crate) fn set_asleep(&self, asleep: bool) {
-        self.asleep.swap(asleep.into(), AcqRel);
-        fence(SeqCst);
+        if asleep {
+            self.asleep.raise();
+        } else {
+            self.asleep.lower();
+        }
     }
 }
 

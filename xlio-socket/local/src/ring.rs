@@ -4,7 +4,8 @@ use std::io::{IoSlice, IoSliceMut};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use crate::mapping::{Mapping, Shareable};
+use xlio_shm::{Bytes, Shareable, Shared};
+
 use crate::protocol::{Cursors, Published};
 
 /// What is left in a ring must fit the kernel's send buffer, whose default ceiling is 416 kB.
@@ -17,20 +18,24 @@ const LINE: usize = 64;
 const STRETCH: usize = 2048;
 const SMALL: usize = 512;
 
+/// All that the two ends of a stream share.
 #[repr(C)]
-pub(crate) struct Header {
+pub(crate) struct Rings {
     /// By the side that writes.
     pub(crate) cursors: [Cursors; 2],
     /// One more than each side's slot in its inbox, or 0 until that side has attached.
     pub(crate) slots: [AtomicU32; 2],
+    data: Data,
 }
 
-// SAFETY: only atomics.
-unsafe impl Shareable for Header {
-    const TAIL: usize = 2 * CAPACITY;
-}
+/// The two rings' bytes, by the side that writes. They start on a page, so that they can be freed.
+#[repr(C, align(4096))]
+struct Data(Bytes<{ 2 * CAPACITY }>);
 
-pub(crate) type Memory = Arc<Mapping<Header>>;
+// SAFETY: only atomics and `Bytes`.
+unsafe impl Shareable for Rings {}
+
+pub(crate) type Memory = Arc<Shared<Rings>>;
 
 /// The peer's position is impossible.
 #[derive(Debug, PartialEq, Eq)]
@@ -47,16 +52,17 @@ fn locate(position: u64, origin: u64, len: usize) -> (usize, usize) {
 fn read(memory: &Memory, side: usize, position: u64, origin: u64, bytes: &mut [u8]) {
     let (offset, first) = locate(position, origin, bytes.len());
     let (head, tail) = bytes.split_at_mut(first);
-    memory.read(side * CAPACITY + offset, head);
+    memory.data.0.read(side * CAPACITY + offset, head);
     if !tail.is_empty() {
-        memory.read(side * CAPACITY, tail);
+        memory.data.0.read(side * CAPACITY, tail);
     }
 }
 
 /// Fetches where the next message will be, so that it comes with the news of it and not after.
 #[inline]
 pub(crate) fn prefetch(memory: &Memory, side: usize, position: u64) {
-    memory.prefetch(side * CAPACITY + locate(position, memory.cursors[side % 2].origin(), 0).0);
+    let offset = locate(position, memory.cursors[side % 2].origin(), 0).0;
+    memory.data.0.load_line(side * CAPACITY + offset);
 }
 
 pub(crate) struct Writer {
@@ -140,9 +146,14 @@ impl Writer {
             let bytes = &bytes[..bytes.len().min(len)];
             let (offset, first) = locate(self.written, self.origin, bytes.len());
             self.memory
+                .data
+                .0
                 .write(self.side * CAPACITY + offset, &bytes[..first]);
             if first < bytes.len() {
-                self.memory.write(self.side * CAPACITY, &bytes[first..]);
+                self.memory
+                    .data
+                    .0
+                    .write(self.side * CAPACITY, &bytes[first..]);
             }
             self.written += bytes.len() as u64;
             len -= bytes.len();
@@ -160,7 +171,10 @@ impl Writer {
         if !is_simple {
             return None;
         }
-        self.memory.write(self.side * CAPACITY + offset, bytes);
+        self.memory
+            .data
+            .0
+            .write(self.side * CAPACITY + offset, bytes);
         self.written += len as u64;
         Some(self.cursors().publish(self.written))
     }
@@ -172,7 +186,7 @@ impl Writer {
         let end = (start + len + 1).next_multiple_of(STRETCH);
         let lines = (start + len).next_multiple_of(LINE)..end.min(start + free).min(CAPACITY);
         for line in lines.step_by(LINE) {
-            self.memory.write(self.side * CAPACITY + line, &[0]);
+            self.memory.data.0.clear(self.side * CAPACITY + line);
         }
     }
 
@@ -186,8 +200,8 @@ impl Writer {
         if self.spread && self.pending() == Ok(0) {
             self.spread = false;
             self.rewind();
-            self.memory
-                .discard(self.side * CAPACITY + PAGE..(self.side + 1) * CAPACITY);
+            let start = std::mem::offset_of!(Rings, data) + self.side * CAPACITY;
+            self.memory.discard(start + PAGE, CAPACITY - PAGE);
         }
     }
 
@@ -291,7 +305,7 @@ mod tests {
     fn bytes_arrive_in_order_across_wraps_rewinds_trims_and_revocation() {
         for seed in 0..40 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let memory: Memory = Arc::new(Mapping::create().unwrap().0);
+            let memory: Memory = Arc::new(Shared::create(c"test").unwrap().0);
             let (mut writer, mut reader) = (Writer::new(memory.clone(), 1), Reader::new(memory, 1));
             let (mut sent, mut received) = (Vec::new(), Vec::new());
             for _ in 0..200 {

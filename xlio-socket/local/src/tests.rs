@@ -7,8 +7,8 @@ use std::os::fd::AsFd;
 use xlio_host::Shadow;
 use xlio_netstack::{Readiness, RecvMode};
 
-use crate::mapping::Mapping;
-use crate::ring::{CAPACITY, Header};
+use crate::protocol::Cursors;
+use crate::ring::CAPACITY;
 use crate::{Channel, Halt, Hub, Offer, Pairing};
 
 struct End {
@@ -165,10 +165,8 @@ fn a_peer_that_scribbles_ends_that_connection_and_no_other() {
                 u64::MAX - random.u64(..9),
             ][random.usize(..4)];
             // Each field starts a block of 128 bytes, or follows one that does.
-            memory.scribble(
-                random.usize(..size_of::<Header>() / 128) * 16 + random.usize(..2),
-                word,
-            );
+            let block = random.usize(..=size_of::<[Cursors; 2]>() / 128);
+            (memory.mapping()).write(block * 128 + random.usize(..2) * 8, &word.to_ne_bytes());
             let shadow = Shadow(victim.stream.as_fd());
             match random.u8(..5) {
                 0 => _ = victim.channel.readiness(shadow),
@@ -183,16 +181,4 @@ fn a_peer_that_scribbles_ends_that_connection_and_no_other() {
         client.send(b"intact").unwrap();
         assert_eq!(server.recv(10).unwrap(), b"intact", "seed {seed}");
     }
-}
-
-#[test]
-fn memory_that_could_shrink_is_refused_and_ours_cannot() {
-    let (_, sealed) = Mapping::<Header>::create().unwrap();
-    assert_eq!(
-        rustix::fs::ftruncate(&sealed, 0),
-        Err(rustix::io::Errno::PERM)
-    );
-    let loose = rustix::fs::memfd_create("loose", rustix::fs::MemfdFlags::ALLOW_SEALING).unwrap();
-    rustix::fs::ftruncate(&loose, rustix::fs::fstat(&sealed).unwrap().st_size as u64).unwrap();
-    assert!(Mapping::<Header>::open(&loose).is_err());
 }

@@ -6,10 +6,15 @@ use loom::{model, thread};
 mod atomic {
     pub use loom::sync::atomic::*;
 
+    pub use crate::wake::WakeFlag;
+
     pub fn fence_after_update() {
         fence(Ordering::SeqCst);
     }
 }
+
+#[path = "../../shm/src/wake.rs"]
+mod wake;
 
 #[allow(dead_code)]
 #[path = "../src/protocol.rs"]

@@ -6,15 +6,18 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
+use xlio_shm::{Mapping, cannot_shrink, unix};
+
 use super::ShmLink;
-use super::protocol::{current_copy, end_lease, under_lease};
+use super::lease::{current_copy, end_lease, under_lease};
 use super::segment::{LEASES, WHOLE_LINK};
 use crate::buffer::Buffer;
 use crate::copy::{UNCACHED_FROM, uncached};
-use crate::memory::{Access, Exposed, Mapping};
+use crate::memory::{Access, Exposed, protection};
 use crate::provider::{Direct, Link, Mechanism, Started, Transfer, Window};
 use crate::statistics::Counters;
 
@@ -44,7 +47,7 @@ impl ShmLink {
         for at in (0..len.max(1)).step_by(STRIDE) {
             let stride = || copy(at, (len - at).min(STRIDE));
             match under_lease(
-                &segment.ours().copying.0,
+                &*segment.ours().copying,
                 &segment.theirs().leases[index],
                 ticket,
                 stride,
@@ -154,7 +157,7 @@ impl Direct for ShmLink {
             .memory
             .file
             .as_ref()
-            .is_some_and(|file| self.pass(token, Some(file.as_fd())).is_ok());
+            .is_some_and(|file| unix::send(&self.socket, token, &[file.as_fd()]).is_ok());
         Some(Window {
             address: region.memory.address as u64,
             token,
@@ -170,15 +173,17 @@ impl Direct for ShmLink {
         self.on_readable();
         if let Some((token, file)) = self.files.pop_front()
             && token == window.token
-            && let Ok(mapping) =
-                Mapping::new(&file, size as usize, access.contains(Access::REMOTE_WRITE))
+            && let Ok(mapping) = Mapping::file(
+                &file,
+                size as usize,
+                protection(access.contains(Access::REMOTE_WRITE)),
+            )
         {
             // Beyond this, a region is more likely sparse than used from end to end.
             if size <= 64 << 20 {
                 mapping.populate();
             }
-            let is_sealed = rustix::fs::fcntl_get_seals(&file)
-                .is_ok_and(|seals| seals.contains(rustix::fs::SealFlags::SHRINK));
+            let is_sealed = cannot_shrink(&file);
             self.mappings
                 .insert(token, (mapping, (!is_sealed).then_some(file)));
         } else {
@@ -199,18 +204,18 @@ impl Direct for ShmLink {
             Some((index, ticket)) if leases[index].load(Relaxed) == ticket => {
                 end_lease(&leases[index])
             }
-            Some(_) => <std::sync::atomic::AtomicU64 as super::protocol::Word>::fence(),
+            Some(_) => fence(SeqCst),
             None => leases
                 .iter()
                 .filter(|lease| lease.load(Relaxed) != 0)
                 .for_each(end_lease),
         }
-        let (start, copy) = (Instant::now(), current_copy(&segment.theirs().copying.0));
+        let (start, copy) = (Instant::now(), current_copy(&*segment.theirs().copying));
         let is_copying = |link: &Self| {
             let now = link
                 .segment
                 .as_ref()
-                .and_then(|segment| current_copy(&segment.theirs().copying.0));
+                .and_then(|segment| current_copy(&*segment.theirs().copying));
             link.ended.is_none() && copy.is_some() && now == copy
         };
         while is_copying(self) {
@@ -226,7 +231,7 @@ impl Direct for ShmLink {
 
     fn reaches_any_memory(&mut self) -> bool {
         let address =
-            (self.segment.as_ref()).map_or(0, |segment| segment.theirs().address.0.load(Acquire));
+            (self.segment.as_ref()).map_or(0, |segment| segment.theirs().address.load(Acquire));
         // Yama and seccomp forbid it on many hosts, which only trying shows.
         if address != 0 && !std::mem::replace(&mut self.is_probed, true) {
             let mut byte = 0;

@@ -2,31 +2,27 @@
 //! shows the peer's death; everything else goes through shared memory.
 
 mod direct;
-mod protocol;
+mod lease;
 mod segment;
 
 use std::collections::{HashMap, VecDeque};
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::{self, IoSlice};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
-use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketType,
-};
+use rustix::net::{self, SocketAddrUnix};
+use xlio_shm::{Mapping, unix};
 
-use self::segment::Segment;
+use self::segment::{Segment, Sides};
 use super::{Direct, Link, Listening, Port, Transport, Watch, random};
 use crate::address::{Address, Place};
 use crate::error::{Doing, Result};
 use crate::interface::local_addresses;
-use crate::memory::{Mapping, sealed_file};
+use crate::memory::FILE_NAME;
 use crate::options::Options;
-use crate::provider::listener::{FLAGS, Listener};
+use crate::provider::listener::Listener;
 use crate::wire::HeaderWords;
 
 /// Each packet on the socket is one number: one of these, or the lease that its file belongs to.
@@ -60,7 +56,7 @@ impl Shm {
     /// Connects to peers, and listens for those that know us as `address`.
     fn port(self, address: Option<&Address>) -> io::Result<Box<dyn Port>> {
         let listen = |address| {
-            let socket = socket()?;
+            let socket = unix::socket()?;
             net::bind(&socket, &socket_name(address)?)?;
             Listener::new(socket)
         };
@@ -80,15 +76,6 @@ impl Transport for Shm {
             .doing(format_args!("listen at {address}"))?;
         Ok((address, vec![port]))
     }
-}
-
-fn socket() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(
-        AddressFamily::UNIX,
-        SocketType::SEQPACKET,
-        FLAGS,
-        None,
-    )?)
 }
 
 /// An abstract name, which leaves nothing behind and is private to the network namespace.
@@ -120,7 +107,7 @@ struct ShmPort {
 
 impl Port for ShmPort {
     fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>> {
-        let socket = socket()?;
+        let socket = unix::socket()?;
         if let Err(error) = net::connect(&socket, &socket_name(to)?) {
             // A tcp endpoint on this host may listen on every address.
             let Place::Tcp(at) = to.0 else {
@@ -129,9 +116,9 @@ impl Port for ShmPort {
             net::connect(&socket, &socket_name(&wildcard_for(at).ok_or(error)?)?)?;
         }
         let mut link = ShmLink::new(socket, self.settings)?;
-        let file = sealed_file(segment::SIZE)?;
-        link.attach(Segment::map(&file, true)?);
-        link.pass(SEGMENT, Some(file.as_fd()))?;
+        let (sides, file) = Sides::create(FILE_NAME)?;
+        link.attach(Segment::new(sides, true));
+        unix::send(&link.socket, SEGMENT, &[file.as_fd()])?;
         Ok(Box::new(link))
     }
 
@@ -183,32 +170,21 @@ struct ShmLink {
 
 impl ShmLink {
     fn new(socket: OwnedFd, settings: Shm) -> io::Result<Self> {
-        let mut peer = libc::ucred {
-            pid: 0,
-            uid: u32::MAX,
-            gid: 0,
-        };
-        let mut len = size_of_val(&peer) as libc::socklen_t;
-        // SAFETY: `peer` has `len` bytes. (rustix cannot express the id 0 of a foreign process.)
-        unsafe {
-            libc::getsockopt(
-                socket.as_raw_fd(),
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                (&raw mut peer).cast(),
-                &mut len,
-            )
-        };
+        let peer = unix::credentials(&socket)?;
         if peer.uid != rustix::process::geteuid().as_raw() {
             return Err(io::Error::new(
                 io::ErrorKind::PermissionDenied,
                 "the peer is another user",
             ));
         }
-        let process = (peer.pid > 0).then_some(peer.pid);
+        let process = peer.pid;
         let watch =
             |pid| rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).ok();
-        let pidfd = process.zip(rustix::process::Pid::from_raw(peer.pid).and_then(watch));
+        let pidfd = process.zip(
+            process
+                .and_then(rustix::process::Pid::from_raw)
+                .and_then(watch),
+        );
         Ok(Self {
             socket,
             settings,
@@ -229,59 +205,26 @@ impl ShmLink {
     fn is_peer(&self, process: libc::pid_t) -> bool {
         self.segment
             .as_ref()
-            .is_some_and(|segment| segment.theirs().process.0.load(Acquire) == process as u64)
+            .is_some_and(|segment| segment.theirs().process.load(Acquire) == process as u64)
     }
 
     fn attach(&mut self, segment: Segment) {
         segment
             .ours()
             .process
-            .0
             .store(std::process::id().into(), Release);
-        segment.ours().address.0.store(segment.address(), Release);
+        segment.ours().address.store(segment.address(), Release);
         segment.ours().leases[0].store(segment::WHOLE_LINK, Release);
         self.segment = Some(segment);
     }
 
-    #[inline(never)]
-    fn pass(&self, number: u64, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if file.is_some() {
-            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
-        }
-        net::sendmsg(
-            &self.socket,
-            &[IoSlice::new(&number.to_ne_bytes())],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        )?;
-        Ok(())
-    }
-
     /// Reads one packet. False if there was none.
     fn read_packet(&mut self) -> io::Result<bool> {
-        let mut number = [0; 8];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        match net::recvmsg(
-            &self.socket,
-            &mut [IoSliceMut::new(&mut number)],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        ) {
-            Err(Errno::AGAIN) => return Ok(false),
-            // A peer that left with a wake-up unread shows as a reset, ahead of its last packets.
-            Err(Errno::INTR | Errno::CONNRESET) => return Ok(true),
-            Ok(packet) if packet.bytes != 0 => {}
-            _ => return Err(io::ErrorKind::UnexpectedEof.into()),
-        }
-        let file = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-            _ => None,
-        });
-        match (u64::from_ne_bytes(number), file, self.segment.is_some()) {
-            (SEGMENT, Some(file), false) => self.attach(Segment::map(file, false)?),
+        let Some(mut packet) = unix::receive(&self.socket)? else {
+            return Ok(false);
+        };
+        match (packet.number, packet.files.pop(), self.segment.is_some()) {
+            (SEGMENT, Some(file), false) => self.attach(Segment::new(Sides::open(file)?, false)),
             (lease, Some(file), true) if self.files.len() < 8 => {
                 self.files.push_back((lease, file))
             }
@@ -299,7 +242,7 @@ impl ShmLink {
             .is_some_and(|segment| std::mem::take(&mut segment.must_wake))
         {
             // A full socket wakes the peer as well, and a closed one shows when it is read.
-            let _ = self.pass(WAKEUP, None);
+            let _ = unix::send(&self.socket, WAKEUP, &[]);
         }
     }
 }

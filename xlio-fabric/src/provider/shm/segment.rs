@@ -6,16 +6,13 @@
 //! any time, so references are made only to atomic words, and bytes are copied through pointers.
 
 use std::io::{self, IoSlice};
-use std::os::fd::AsFd;
 use std::ptr;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 
-use rustix::fs::SealFlags;
+use xlio_shm::{Bytes, CacheAligned, Shareable, Shared, WakeFlag, copy};
 
-use super::protocol::{announce_sleep, publish};
 use crate::copy::copy_short;
-use crate::memory::Mapping;
 use crate::wire::{HEADER, HeaderWords};
 
 const DESCRIPTORS: u32 = 256;
@@ -30,43 +27,43 @@ pub const LEASES: usize = 2048;
 /// The ticket in lease 0, which covers the buffers of messages and ends with the link.
 pub const WHOLE_LINK: u64 = u64::MAX;
 
-/// A word with its cache line, and the one that is prefetched with it, to itself.
-#[repr(C, align(128))]
-pub struct Line(pub AtomicU64);
-
 #[repr(C, align(128))]
 struct Descriptor {
     /// The chunk's number, counted from 1, above 32 bits of length.
     stamp: AtomicU64,
-    inline: [u8; INLINE],
+    inline: Bytes<INLINE>,
 }
 
 /// The words that one end writes.
 #[repr(C)]
 pub struct Control {
     /// Its process id, as it sees it.
-    pub process: Line,
+    pub process: CacheAligned<AtomicU64>,
     /// Where it has mapped the segment.
-    pub address: Line,
+    pub address: CacheAligned<AtomicU64>,
     /// How far it has read the other's rings, as a [`Position`].
-    consumed: Line,
-    wants_chunks: Line,
-    wants_room: Line,
+    consumed: CacheAligned<AtomicU64>,
+    wants_chunks: CacheAligned<WakeFlag>,
+    wants_room: CacheAligned<WakeFlag>,
     /// Counts up as it begins and ends each copy to or from the other's memory.
-    pub copying: Line,
+    pub copying: CacheAligned<AtomicU64>,
     /// What the other may reach of its memory.
     pub leases: [AtomicU64; LEASES],
 }
 
 /// All that one end writes.
 #[repr(C)]
-struct Side {
+pub struct Side {
     control: Control,
     descriptors: [Descriptor; DESCRIPTORS as usize],
-    data: [u8; DATA as usize],
+    data: Bytes<{ DATA as usize }>,
 }
 
-pub const SIZE: usize = 2 * size_of::<Side>();
+// SAFETY: only atomics and `Bytes`.
+unsafe impl Shareable for Side {}
+
+/// The accepting end's side, then the connecting end's.
+pub type Sides = Shared<[Side; 2]>;
 
 /// A place in both rings. The counts wrap.
 #[derive(Clone, Copy, Default)]
@@ -114,8 +111,8 @@ impl Position {
 }
 
 pub struct Segment {
-    mapping: Mapping,
-    own: usize,
+    sides: Sides,
+    is_active: bool,
     produced: Position,
     /// The peer's `consumed`, when we last looked.
     freed: Position,
@@ -130,13 +127,10 @@ pub struct Segment {
 }
 
 impl Segment {
-    pub fn map(file: impl AsFd, is_active: bool) -> io::Result<Self> {
-        if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        Ok(Self {
-            mapping: Mapping::new(file, SIZE, true)?,
-            own: usize::from(is_active),
+    pub fn new(sides: Sides, is_active: bool) -> Self {
+        Self {
+            sides,
+            is_active,
             produced: Position::default(),
             freed: Position::default(),
             consumed: Position::default(),
@@ -144,49 +138,41 @@ impl Segment {
             chunk_len: 0,
             offset: 0,
             must_wake: false,
-        })
+        }
     }
 
     pub fn address(&self) -> u64 {
-        self.mapping.start().addr() as u64
+        self.sides.as_ptr().addr() as u64
     }
 
-    /// The mapping holds two sides, is aligned to a page and cannot shrink.
     #[inline(always)]
-    fn side(&self, index: usize) -> *mut Side {
-        self.mapping.start().cast::<Side>().wrapping_add(index)
+    fn side(&self, is_active: bool) -> &Side {
+        &self.sides[usize::from(is_active)]
     }
 
     #[inline(always)]
     pub fn ours(&self) -> &Control {
-        // SAFETY: it is inside the mapping, and all of it is atomic.
-        unsafe { &(*self.side(self.own)).control }
+        &self.side(self.is_active).control
     }
 
     #[inline(always)]
     pub fn theirs(&self) -> &Control {
-        // SAFETY: as above.
-        unsafe { &(*self.side(1 - self.own)).control }
+        &self.side(!self.is_active).control
     }
 
     /// The stamp and the inline bytes of the chunk at `position`.
     #[inline(always)]
-    fn descriptor(&self, side: usize, position: Position) -> (&AtomicU64, *mut u8) {
-        // SAFETY: it is inside the mapping, and only the atomic word is borrowed.
-        unsafe {
-            let descriptor =
-                &raw mut (*self.side(side)).descriptors[(position.chunks % DESCRIPTORS) as usize];
-            (&(*descriptor).stamp, (&raw mut (*descriptor).inline).cast())
-        }
+    fn descriptor(&self, side: bool, position: Position) -> (&AtomicU64, *mut u8) {
+        let descriptor = &self.side(side).descriptors[(position.chunks % DESCRIPTORS) as usize];
+        (&descriptor.stamp, descriptor.inline.start())
     }
 
     /// The room for the chunk at `position`, which has at most [`MAX_CHUNK`] bytes.
     #[inline(always)]
-    fn chunk(&self, side: usize, position: Position, len: usize) -> *mut u8 {
+    fn chunk(&self, side: bool, position: Position, len: usize) -> *mut u8 {
         match len {
             0..=INLINE => self.descriptor(side, position).1,
-            // SAFETY: `place` gives an offset inside the ring.
-            _ => unsafe { &raw mut (*self.side(side)).data[position.place(len).0 as usize] },
+            _ => (self.side(side).data.start()).wrapping_add(position.place(len).0 as usize),
         }
     }
 
@@ -194,7 +180,7 @@ impl Segment {
     fn has_room(&mut self, len: usize) -> bool {
         let (_, after) = self.produced.place(len);
         after.is_within(self.freed, 1) || {
-            self.freed = Position::unpack(self.theirs().consumed.0.load(Acquire));
+            self.freed = Position::unpack(self.theirs().consumed.load(Acquire));
             after.is_within(self.freed, 1)
         }
     }
@@ -205,12 +191,12 @@ impl Segment {
         if len > MAX_CHUNK || !self.has_room(len) {
             return false;
         }
-        fill(self.chunk(self.own, self.produced, len));
+        fill(self.chunk(self.is_active, self.produced, len));
         let (_, after) = self.produced.place(len);
         self.must_wake |= publish(
-            self.descriptor(self.own, self.produced).0,
+            self.descriptor(self.is_active, self.produced).0,
             u64::from(after.chunks) << 32 | len as u64,
-            &self.theirs().wants_chunks.0,
+            &self.theirs().wants_chunks,
         );
         self.produced = after;
         true
@@ -228,7 +214,7 @@ impl Segment {
                     let count = rest.len().min(len - filled);
                     // SAFETY: the chunk has `len` bytes. A peer that has not really given them
                     // back can only garble what it gets.
-                    unsafe { ptr::copy_nonoverlapping(rest.as_ptr(), chunk.add(filled), count) };
+                    unsafe { copy(rest.as_ptr(), chunk.add(filled), count) };
                     filled += count;
                     (index, offset) = match count == rest.len() {
                         true => (index + 1, 0),
@@ -264,7 +250,7 @@ impl Segment {
     /// What is unread of the next chunk, if the peer has written it. `None` if its stamp is absurd.
     #[inline(always)]
     pub fn unread(&mut self) -> Option<*const [u8]> {
-        let side = 1 - self.own;
+        let side = !self.is_active;
         if self.offset == 0 {
             let (stamp, inline) = self.descriptor(side, self.consumed);
             // A message's second line then comes together with its first.
@@ -303,9 +289,9 @@ impl Segment {
         if !self.consumed.is_within(self.published, 8) {
             self.published = self.consumed;
             self.must_wake |= publish(
-                &self.ours().consumed.0,
+                &self.ours().consumed,
                 self.consumed.pack(),
-                &self.theirs().wants_room.0,
+                &self.theirs().wants_room,
             );
         }
     }
@@ -319,7 +305,7 @@ impl Segment {
                 break;
             }
             // SAFETY: both have at least `len` bytes.
-            unsafe { ptr::copy_nonoverlapping(unread.cast(), into[filled..].as_mut_ptr(), len) };
+            unsafe { copy(unread.cast(), into[filled..].as_mut_ptr(), len) };
             self.consume(len);
             filled += len;
         }
@@ -328,13 +314,21 @@ impl Segment {
 
     /// Asks to be woken. False if there is work already.
     pub fn arm(&mut self, sending: bool) -> bool {
-        announce_sleep(&self.ours().wants_chunks.0);
+        self.ours().wants_chunks.raise();
         if sending {
-            announce_sleep(&self.ours().wants_room.0);
+            self.ours().wants_room.raise();
         }
         self.unread().is_some_and(|unread| unread.is_empty())
             && !(sending && self.has_room(MAX_CHUNK))
     }
+}
+
+/// Stores `value`, and says whether the other end sleeps and must be woken.
+#[inline(always)]
+fn publish(word: &AtomicU64, value: u64, sleeper: &WakeFlag) -> bool {
+    word.store(value, Release);
+    fence(SeqCst);
+    sleeper.take()
 }
 
 #[inline(always)]
@@ -348,8 +342,11 @@ fn prefetch(_line: *const u8) {
 
 #[test]
 fn a_stream_crosses_the_rings_whole_where_their_counts_wrap() -> io::Result<()> {
-    let file = crate::memory::sealed_file(SIZE)?;
-    let (mut writer, mut reader) = (Segment::map(&file, true)?, Segment::map(&file, false)?);
+    let (sides, file) = Sides::create(c"test")?;
+    let (mut writer, mut reader) = (
+        Segment::new(sides, true),
+        Segment::new(Sides::open(file)?, false),
+    );
     let start = Position {
         chunks: u32::MAX - 1000,
         bytes: u32::MAX - (3 * DATA - 1),
@@ -360,13 +357,9 @@ fn a_stream_crosses_the_rings_whole_where_their_counts_wrap() -> io::Result<()> 
         reader.consumed,
         reader.published,
     ) = (start, start, start, start);
-    reader
-        .ours()
-        .consumed
-        .0
-        .store(start.pack(), std::sync::atomic::Ordering::Release);
+    reader.ours().consumed.store(start.pack(), Release);
     let mut random = fastrand::Rng::with_seed(1);
-    let (mut stream, mut copy) = (vec![0; 8 << 20], vec![0; 8 << 20]);
+    let (mut stream, mut arrived) = (vec![0; 8 << 20], vec![0; 8 << 20]);
     random.fill(&mut stream);
     let (mut sent, mut received) = (0, 0);
     while received < stream.len() {
@@ -377,8 +370,8 @@ fn a_stream_crosses_the_rings_whole_where_their_counts_wrap() -> io::Result<()> 
         let middle = end(sent);
         let parts = [&stream[sent..middle], &[], &stream[middle..end(middle)]];
         sent += writer.send(&parts.map(IoSlice::new));
-        received += reader.receive(&mut copy[received..end(received)])?;
+        received += reader.receive(&mut arrived[received..end(received)])?;
     }
-    assert!(stream == copy);
+    assert!(stream == arrived);
     Ok(())
 }

@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind, IoSlice};
 use std::slice;
 use std::sync::Arc;
 
+use xlio_shm::Mapping;
 use xlio_verbs::cm::Id;
 use xlio_verbs::{
     Access, Completion, CompletionChannel, CompletionQueue, Limits, MemoryRegion, Operation,
@@ -16,7 +17,6 @@ use xlio_verbs::{
 
 use crate::buffer::Buffer;
 use crate::error::Fault;
-use crate::memory::{Mapping, sealed_file};
 use crate::operation::MAX_INJECT;
 use crate::provider::{Mechanism, Started, Transfer, gather, total};
 use crate::statistics::Counters;
@@ -73,7 +73,7 @@ impl Pair {
         )?;
         let mut limits = Limits::default();
         (limits.sends, limits.receives) = ((SLOTS + TRANSFERS) as u32, SLOTS as u32);
-        let slots = Mapping::new(sealed_file(2 * SLOTS * SLOT)?, 2 * SLOTS * SLOT, true)?;
+        let slots = Mapping::shared_anonymous(2 * SLOTS * SLOT)?;
         // SAFETY: the mapping is dropped after the region.
         let region = unsafe { domain.register(slots.start(), slots.len(), Access::LOCAL_WRITE) }?;
         let pair = id.queue_pair(domain, &queue, &queue, limits)?;

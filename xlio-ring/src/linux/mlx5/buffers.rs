@@ -7,7 +7,7 @@ use xlio_verbs::mlx5::Striding;
 
 use super::Strides;
 use crate::Pool;
-use crate::linux::mapping::Mapping;
+use crate::linux::mapping::{self, Mapping};
 
 /// What one port can take in before anyone looks.
 const POSTED_BYTES: usize = 4 << 20;
@@ -79,7 +79,7 @@ impl Buffers {
     pub fn new(shape: Shape, ports: usize) -> io::Result<Self> {
         let count = shape.buffers * ports as u32 + shape.buffers / 2 + ports as u32 - 1;
         Ok(Self {
-            memory: Arc::new(Mapping::anonymous(
+            memory: Arc::new(mapping::anonymous(
                 (count as usize) << shape.buffer_shift(),
             )?),
             shape,

@@ -10,7 +10,7 @@ use std::{ptr, slice};
 
 use super::{sender, vnet};
 use crate::linux::error::{Context, OpenError};
-use crate::linux::mapping::Mapping;
+use crate::linux::mapping::{self, Mapping};
 use crate::linux::sys::{self, Fd, errno, syscall};
 use crate::{Pool, RingStats, RxPiece};
 
@@ -65,7 +65,7 @@ impl Receiver {
     }
 
     pub fn new(socket: Fd, loopback: bool) -> Result<Self, OpenError> {
-        let slots = Mapping::shared(&socket, 0, SLOT * SLOTS).to("map the receive ring")?;
+        let slots = mapping::shared(&socket, 0, SLOT * SLOTS).to("map the receive ring")?;
         Ok(Self {
             socket,
             slots,

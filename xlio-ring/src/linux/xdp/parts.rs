@@ -10,7 +10,7 @@ use super::umem::Layout;
 use super::{XdpMode, XdpRing};
 use crate::linux::error::{Context, OpenError};
 use crate::linux::interface::Interface;
-use crate::linux::mapping::Mapping;
+use crate::linux::mapping;
 use crate::linux::sys::{Fd, syscall};
 use crate::{RingOptions, RingParts, Steering};
 
@@ -24,7 +24,7 @@ impl XdpRing {
     ) -> Result<(RingParts, Steering), OpenError> {
         let mut file = None;
         let (bound, steering) = Bound::open(interface, options, false, &mut |len| {
-            Mapping::shared(file.insert(memory_file(len)?), 0, len)
+            mapping::shared(file.insert(memory_file(len)?), 0, len)
         })?;
         let Sockets {
             receivers, sender, ..
@@ -72,7 +72,7 @@ impl XdpRing {
         let mut others = descriptors.split_off(sockets).into_iter();
         let (file, lock) = (others.next().zip(others.next())).ok_or(OpenError::InvalidParts)?;
         let layout = Layout::copying(&interface);
-        let umem = Arc::new(Mapping::shared(&file, 0, layout.len()).to("map packet memory")?);
+        let umem = Arc::new(mapping::shared(&file, 0, layout.len()).to("map packet memory")?);
         let tx = Transmitter::map(&descriptors[0], umem.clone(), layout.rx_chunks);
         let receivers = descriptors.into_iter().map(|fd| Receiver::map(fd, &layout));
         let bound = Bound {

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::linux::mapping::Mapping;
+use crate::linux::mapping::{self, Mapping};
 use crate::linux::sys::Fd;
 
 /// Which of a socket's queues, in the order of `struct xdp_mmap_offsets`.
@@ -57,7 +57,7 @@ impl<T: Copy> Queue<T> {
         let offsets = socket.get::<u64, 16>(libc::SOL_XDP, libc::XDP_MMAP_OFFSETS)?;
         let [producer, consumer, entries, flags] =
             offsets.as_chunks().0[kind as usize].map(|offset| offset as usize);
-        let mapping = Mapping::shared(socket, page, entries + len * size_of::<T>())?;
+        let mapping = mapping::shared(socket, page, entries + len * size_of::<T>())?;
         let at = |offset| mapping.start().wrapping_add(offset);
         Ok(Self {
             producer: at(producer).cast(),

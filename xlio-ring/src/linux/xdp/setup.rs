@@ -13,7 +13,7 @@ use super::umem::{self, Layout};
 use super::{CHUNK, MAX_PIECES, XdpMode, XdpRing};
 use crate::linux::error::{Context, OpenError};
 use crate::linux::interface::Interface;
-use crate::linux::mapping::Mapping;
+use crate::linux::mapping::{self, Mapping};
 use crate::linux::packet::sender::{self, Sender};
 use crate::linux::steering::bpf::{self, Map};
 use crate::linux::steering::key::Key;
@@ -299,7 +299,7 @@ impl Sockets {
 
 impl XdpRing {
     pub fn open(interface: &Interface, options: &RingOptions) -> Result<Self, OpenError> {
-        let (bound, steering) = Bound::open(interface, options, true, &mut Mapping::anonymous)?;
+        let (bound, steering) = Bound::open(interface, options, true, &mut mapping::anonymous)?;
         bound.start(Some(steering), options)
     }
 }

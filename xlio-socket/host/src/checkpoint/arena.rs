@@ -1,11 +1,13 @@
 //! Blocks of a file that the process maps and the keeper reads.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
+use rustix::mm::{Advice, madvise};
 use rustix::process::{Resource, getrlimit};
+use xlio_shm::Mapping;
 
 use crate::PrivateFd;
 
@@ -85,22 +87,11 @@ impl Arena {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         ftruncate(&self.file, end)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping replaces nothing. A child, which starts an arena of its own, does not get it.
-        let start = unsafe {
-            let start = mmap(
-                std::ptr::null_mut(),
-                len,
-                access,
-                MapFlags::SHARED,
-                &self.file,
-                offset,
-            )?;
-            let _ = madvise(start, len, Advice::LinuxDontFork);
-            start
-        };
+        // SAFETY: it is never dropped, and a child starts an arena of its own.
+        let mapping = unsafe { Mapping::at(&self.file, offset, len)?.dont_fork() }?;
+        let start = ManuallyDrop::new(mapping).start();
         self.file_len = end;
-        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let start = NonNull::new(start).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Block { start, offset, len })
     }
 }

@@ -37,7 +37,7 @@ impl Source {
     pub fn register(&mut self, flow: &Flow) -> Result<()> {
         let domain = &self.control.domain;
         let register = |grain: &Mapped| {
-            let map = |file: &File| domain.map_file(file, grain.len, Access::empty());
+            let map = |file: &File| domain.map_file(file, grain.len(), Access::empty());
             let writable = || File::options().read(true).write(true).open(&grain.path);
             // `ofi` would not fail, but copy.
             if domain.interface().provider == Provider::Ofi

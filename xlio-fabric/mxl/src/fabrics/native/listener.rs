@@ -60,7 +60,7 @@ impl Listener {
                 vec![domain.allocate((ring.entry_count * ring.entry_size) as usize, access)?]
             }
             None => (receiver.flow().media.iter())
-                .map(|grain| domain.map_file(&grain.file, grain.len, access))
+                .map(|grain| domain.map_file(&grain.file, grain.len(), access))
                 .collect::<xlio_fabric::Result<_>>()?,
         })
     }

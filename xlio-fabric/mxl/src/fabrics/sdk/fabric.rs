@@ -6,9 +6,9 @@ use std::ops::Deref;
 use xlio_fabric::{Interface, Provider};
 use xlio_fabric_abi::system::{Entry, Hints, Infos, OpenDomain, Registered};
 use xlio_fabric_abi::{FI_EP_MSG, FI_EP_RDM, FI_RMA, FI_RX_CQ_DATA};
+use xlio_shm::Mapping;
 
 use crate::fabrics::info::RemoteRegion;
-use crate::mapped::Mapping;
 
 /// libfabric's name for the interface's provider, if it is one of the four that the SDK knows.
 pub fn provider(interface: &Interface) -> Option<&'static str> {
@@ -93,7 +93,7 @@ impl Fabric {
     /// Registers memory whose key has been withdrawn. Only `tcp` and `shm` give it the same key.
     pub fn renew(&self, memory: &mut Memory) -> io::Result<()> {
         if memory.registered.is_none() {
-            let (start, len) = (memory.range(0, 0), memory.len);
+            let (start, len) = (memory.range(0, 0), memory.len());
             // SAFETY: the order of the fields ends the registration before the mapping.
             let registered = unsafe { self.domain.register(start, len, memory.access, memory.key) };
             memory.registered = Some(registered?);
@@ -126,7 +126,7 @@ impl Memory {
     pub fn remote(&self) -> Option<RemoteRegion> {
         self.registered.as_ref().map(|registered| RemoteRegion {
             addr: registered.base,
-            len: self.len as u64,
+            len: self.len() as u64,
             rkey: registered.region.key,
         })
     }

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use xlio_fabric::Provider;
 use xlio_fabric_abi::{FI_WRITE, socket_address_bytes};
+use xlio_shm::{Mapping, Protection};
 
 use super::endpoint::{CmEvent, Endpoint, Sleep};
 use super::fabric::{Fabric, Memory, first};
@@ -26,7 +27,7 @@ use crate::fabrics::info::{FabricAddress, RemoteRegion, description};
 use crate::fabrics::link::{self, Event, Failure, RemoteRing};
 use crate::fabrics::{Config, TargetInfo};
 use crate::files::{PAYLOAD, Slot, grain_header};
-use crate::mapped::{Mapped, Mapping};
+use crate::mapped::Mapped;
 use crate::{Flow, Ring};
 
 /// The most writes that libfabric has at a time.
@@ -79,10 +80,18 @@ impl Source {
                 io::Result::Ok(SourceGrain { memory, is_copy })
             };
             let writable = || File::options().read(true).write(true).open(&grain.path);
-            register(Mapping::of(&grain.file, grain.len, false), false)
-                .or_else(|_| register(Mapping::of(&writable()?, grain.len, true), false))
-                .or_else(|_| register(Mapping::zeroed(grain.len), true))
-                .doing("register with libfabric", &grain.path)
+            register(
+                Mapping::file(&grain.file, grain.len(), Protection::Read),
+                false,
+            )
+            .or_else(|_| {
+                register(
+                    Mapping::file(&writable()?, grain.len(), Protection::ReadWrite),
+                    false,
+                )
+            })
+            .or_else(|_| register(Mapping::anonymous(grain.len()), true))
+            .doing("register with libfabric", &grain.path)
         };
         let grains = flow.media.iter().filter(|_| flow.grains().is_ok());
         grains.map(register).collect()
@@ -110,7 +119,8 @@ impl Source {
         let (fabric, address) = (&self.fabric, &info.fabric_address);
         let peer_file = address.text().map(ShmFile::open).transpose()?;
         let stride = ring.entry_size.max(PAYLOAD);
-        let staging = fabric.register(Mapping::zeroed(MAX_POSTED * stride)?, FI_WRITE, random())?;
+        let staging =
+            fabric.register(Mapping::anonymous(MAX_POSTED * stride)?, FI_WRITE, random())?;
         let name = match address.socket_address() {
             Some(socket) => {
                 let mut name = socket_address_bytes(socket);
@@ -329,7 +339,7 @@ impl Link {
                     ((&self.grains[*slot].memory, bytes.clone()), bytes.start)
                 }
                 Bytes::Staged(bytes) => {
-                    let start = number % MAX_POSTED * (self.staging.len / MAX_POSTED);
+                    let start = number % MAX_POSTED * (self.staging.len() / MAX_POSTED);
                     self.staging.write(start, bytes);
                     ((&self.staging, start..start + bytes.len()), 0)
                 }

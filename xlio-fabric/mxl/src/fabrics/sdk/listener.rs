@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use xlio_fabric_abi::{FI_REMOTE_CQ_DATA, FI_REMOTE_WRITE};
+use xlio_shm::{Mapping, Protection};
 
 use super::endpoint::{CmEvent, Endpoint, Passive, Sleep};
 use super::fabric::{Fabric, Memory, provider};
@@ -21,7 +22,6 @@ use crate::fabrics::receiver::Receiver;
 use crate::fabrics::secret::Secret;
 use crate::fabrics::{Arrival, Config, POLL_INTERVAL, TAKEOVER};
 use crate::files::{PAYLOAD, Slot, grain_header, header_fits};
-use crate::mapped::Mapping;
 
 /// The most connections. Beyond it the oldest that has written nothing is closed.
 const MAX_CALLERS: usize = 8;
@@ -92,10 +92,10 @@ impl Listener {
         let flow = receiver.flow();
         let mappings: Vec<_> = match receiver.bounce {
             Some(ring) => (0..ring.entry_count)
-                .map(|_| Mapping::zeroed(ring.entry_size as usize))
+                .map(|_| Mapping::anonymous(ring.entry_size as usize))
                 .collect(),
             None => (flow.media.iter())
-                .map(|grain| Mapping::of(&grain.file, grain.len, true))
+                .map(|grain| Mapping::file(&grain.file, grain.len(), Protection::ReadWrite))
                 .collect(),
         };
         let description = description(flow.definition());
@@ -350,7 +350,7 @@ impl Listener {
             let Some(region) = self.regions.get(data as usize) else {
                 return Ok(None);
             };
-            let mut entry = vec![0; region.len];
+            let mut entry = vec![0; region.len()];
             region.read(0, &mut entry);
             region.field::<AtomicU64>(COUNT).store(0, Relaxed);
             return receiver.samples(&entry, None);

@@ -1,4 +1,6 @@
-//! The two atomic protocols of a link, written over a trait so that loom can check them.
+//! Leases: a peer copies to or from our memory only while a word in the segment holds its ticket.
+//!
+//! The protocol is written over a trait so that loom can check it.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 
@@ -26,23 +28,6 @@ macro_rules! word {
 word!(std);
 #[cfg(test)]
 word!(loom);
-
-/// Publishes `value`, and says whether the other side sleeps and must be woken.
-pub fn publish<W: Word>(word: &W, value: u64, asleep: &W) -> bool {
-    word.set(value, Release);
-    W::fence();
-    let must_wake = asleep.get(Relaxed) != 0;
-    if must_wake {
-        asleep.set(0, Relaxed);
-    }
-    must_wake
-}
-
-/// Asks to be woken. The caller must look for work once more before it sleeps.
-pub fn announce_sleep<W: Word>(asleep: &W) {
-    asleep.set(1, Relaxed);
-    W::fence();
-}
 
 /// Runs `copy` if `lease` still holds `ticket`, in such a way that a revoker notices.
 pub fn under_lease<W: Word, T>(
@@ -76,18 +61,6 @@ mod tests {
     use loom::sync::atomic::AtomicU64;
 
     use super::*;
-
-    #[test]
-    fn a_sleeper_sees_the_work_or_is_woken() {
-        loom::model(|| {
-            let words = Arc::new([AtomicU64::new(0), AtomicU64::new(0)]);
-            let theirs = words.clone();
-            let writer = loom::thread::spawn(move || publish(&theirs[0], 1, &theirs[1]));
-            announce_sleep(&words[1]);
-            let seen = words[0].load(Acquire) == 1;
-            assert!(writer.join().unwrap() || seen);
-        });
-    }
 
     #[test]
     fn no_copy_overlaps_the_reuse_of_revoked_memory() {
