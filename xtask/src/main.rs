@@ -6,6 +6,7 @@ mod dist;
 mod docs;
 mod headers;
 mod machine;
+mod modules;
 mod packages;
 mod table;
 mod test;
@@ -40,6 +41,11 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Check that no crate's modules import each other in a circle
+    Modules {
+        /// Check only this package, such as xlio-host
+        package: Option<String>,
+    },
     /// The socket program of the demo and the benchmark
     #[command(hide = true)]
     Probe { arguments: Vec<String> },
@@ -53,6 +59,7 @@ fn main() -> ExitCode {
         Task::Test { arguments } => test::run(&arguments),
         Task::Bench(options) => bench::run(options),
         Task::Docs { check } => docs::run(check),
+        Task::Modules { package } => modules::run(package.as_deref()),
         Task::Probe { arguments } => xlio_tests::probe::run(&arguments),
     };
     result.map_or_else(
