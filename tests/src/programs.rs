@@ -20,6 +20,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
         "/usr/lib/python3/dist-packages/gi/__init__.py",
         "python3-gi",
     ),
+    ("c++", "g++"),
     ("conntrack", "conntrack"),
     ("curl", "curl"),
     ("dbus-daemon", "dbus-daemon"),

@@ -6,9 +6,10 @@ mod policy;
 mod self_test;
 
 use std::io::{Write, stdout};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 
 use backends::{Machine, Verdict, quoted};
@@ -22,6 +23,9 @@ pub struct Options {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// The library, if `xlio run` will be given one
+    #[arg(long, value_name = "FILE")]
+    library: Option<PathBuf>,
     /// Pass frames through this NVIDIA adapter, from itself to itself, and print a report
     #[arg(long, value_name = "IFACE", conflicts_with_all = ["interfaces", "json"])]
     self_test: Option<String>,
@@ -55,9 +59,16 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         let verdicts = machine.backends(&link);
         (link, verdicts)
     };
+    let library = match &options.library {
+        Some(file) => file
+            .canonicalize()
+            .map(Some)
+            .map_err(|error| anyhow!("{}: {error}", file.display())),
+        None => crate::library::installed(),
+    };
     let findings = Findings {
         release: machine.release.clone(),
-        library: crate::library::installed()
+        library: library
             .map(|file| file.map_or("inside this command".into(), |it| it.display().to_string())),
         settings: xlio_config::load().map(drop).map_err(Into::into),
         local: machine.local(),

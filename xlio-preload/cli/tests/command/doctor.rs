@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rustix::thread::CapabilitySet;
 use serde_json::Value;
-use xlio_tests::{Command, Network, Path, is_real_root, require_root};
+use xlio_tests::{Command, Network, Path, is_real_root, library, require_root};
 
 use crate::xlio;
 
@@ -49,7 +49,10 @@ fn it_names_what_is_missing_and_its_fix_works() -> Result<()> {
 #[test]
 fn it_reports_what_the_policy_keeps_on_the_kernel() -> Result<()> {
     let net = Network::new()?;
-    let doctor = || anyhow::Ok(xlio(&net.client, "doctor veth0").run()?.stdout);
+    let doctor = || {
+        let command = xlio(&net.client, "doctor veth0 --library").arg(library()?);
+        anyhow::Ok(command.run()?.stdout)
+    };
     // In a user namespace, the programs on its cgroup are hidden from it.
     assert_eq!(
         doctor()?.contains("policy  nothing filters"),
