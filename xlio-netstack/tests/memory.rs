@@ -77,7 +77,7 @@ fn datagrams_and_their_fragments_allocate_nothing() {
         PATH,
     );
     let (id, mut bytes) = (receiver.udp_open(1 << 20, 0), [0; 9000]);
-    receiver.udp_bind(id, header.destination, None).unwrap();
+    receiver.udp(id).bind(header.destination, None).unwrap();
     let count = allocations(|| {
         for len in [64, 9000].into_iter().cycle().take(100) {
             sender

@@ -62,7 +62,6 @@ impl Checksum {
     ///
     /// # Panics
     /// If `to` is shorter.
-    #[cfg(any(test, feature = "packet"))]
     #[inline]
     pub(crate) fn add_and_copy(&mut self, bytes: &[u8], to: &mut [u8]) {
         let to = &mut to[..bytes.len()];

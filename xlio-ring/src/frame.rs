@@ -27,6 +27,22 @@ pub struct RxPiece {
     pub flow_hash: u32,
 }
 
+impl RxPiece {
+    /// A whole frame of which the device says nothing more: its checksum has yet to be verified.
+    #[inline]
+    pub const fn new(buf: Buf) -> Self {
+        Self {
+            buf,
+            more: false,
+            checksum_ok: false,
+            segment_size: 0,
+            timestamp: 0,
+            flow_tag: 0,
+            flow_hash: 0,
+        }
+    }
+}
+
 /// A frame to send: `head` followed by `payload`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]

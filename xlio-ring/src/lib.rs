@@ -28,8 +28,7 @@ pub use linux::mlx5::{ForeignRule, Mlx5Options, Moderation, RuleMaker, Strides, 
 pub use linux::{AnyRing, Backend, OpenError, RingOptions, RingParts, Steering};
 #[cfg(feature = "xdp")]
 pub use linux::{XdpAttachment, XdpMode};
-pub use pool::{Buf, Pool, Span, Supply};
-#[doc(hidden)]
+pub use pool::{Buf, OwnedPool, Pool, PoolMemory, Span, Supply};
 pub use prefetch::{prefetch, prefetch_front};
 pub use ring::{Capabilities, Ring, RingStats, TxError};
 pub use rules::{FlowRules, RuleDelegate, RuleRequest, RuleState, SteeringUpdates};

@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use spin::mutex::SpinMutex;
 use spin::relax::Yield;
 
-use crate::{Buf, Capabilities, Flow, Offload, Pool, Ring, RxPiece, TxError, TxFrame};
+use crate::{Buf, Capabilities, Flow, Offload, OwnedPool, Pool, Ring, RxPiece, TxError, TxFrame};
 
 /// What a [`MemoryRing`] pretends to be.
 #[derive(Clone, Copy, Debug)]
@@ -136,7 +136,7 @@ struct Wire {
 pub struct MemoryRing {
     options: MemoryOptions,
     capabilities: Capabilities,
-    pool: Pool,
+    pool: OwnedPool,
     rx: Arc<Wire>,
     tx: Arc<Wire>,
     unflushed: usize,
@@ -162,7 +162,7 @@ impl MemoryRing {
                 exclusive: options.exclusive,
                 ..Capabilities::default()
             },
-            pool: Pool::new(options.pool_limit),
+            pool: OwnedPool::new(options.pool_limit),
             rx: Arc::default(),
             tx: Arc::default(),
             unflushed: 0,

@@ -11,7 +11,7 @@ const CWR: u8 = 0x80;
 
 impl Offload {
     /// Offset of the checksum field in the transport header.
-    pub(crate) fn checksum_offset(&self) -> usize {
+    pub fn checksum_offset(&self) -> usize {
         match self.transport {
             Transport::Tcp => 16,
             Transport::Udp => 6,
@@ -103,7 +103,7 @@ impl TxFrame<'_> {
 
     /// The frame's length, if a ring with these capabilities can send it.
     #[inline(always)]
-    pub(crate) fn check(&self, capabilities: &Capabilities) -> Result<usize, TxError> {
+    pub fn check(&self, capabilities: &Capabilities) -> Result<usize, TxError> {
         let len = self.len();
         if self.head.len() < ETHERNET {
             return Err(TxError::Malformed);
@@ -145,10 +145,13 @@ impl TxFrame<'_> {
         }
     }
 
-    /// Like [`Self::copy_to`], and finishes the checksum in the same pass.
-    #[cfg(feature = "packet")]
+    /// Writes the frame's bytes to `out`, and finishes the transport checksum in the same pass. This
+    /// is all that a ring without offloads has to do with a frame that passed [`Self::check`].
+    ///
+    /// # Panics
+    /// If the frame did not pass, or `out` is shorter than the length that the check gave.
     #[inline]
-    pub(crate) fn finish_to(&self, pool: &Pool, out: &mut [u8]) {
+    pub fn finish_to(&self, pool: &Pool, out: &mut [u8]) {
         let Some(offload) = self.offload else {
             return self.copy_to(pool, out);
         };

@@ -1,4 +1,4 @@
-//! Asking for memory before it is needed.
+//! Cache prefetching for crates that forbid `unsafe`.
 
 /// Starts to load all of `value` into the cache. A hint, which does nothing on other processors than x86-64.
 #[inline(always)]
@@ -6,8 +6,7 @@ pub fn prefetch<T>(value: &T) {
     prefetch_front(value, size_of::<T>());
 }
 
-/// The same for its first `bytes`.
-#[doc(hidden)]
+/// Like [`prefetch`], for only the first `bytes` of a value whose busiest fields come first.
 #[inline(always)]
 pub fn prefetch_front<T>(value: &T, bytes: usize) {
     #[cfg(target_arch = "x86_64")]

@@ -19,7 +19,8 @@ pub trait Ring {
     /// The memory that frames live in.
     fn pool(&self) -> &Pool;
 
-    /// The memory that frames live in, to allocate, write and release.
+    /// The same pool, to allocate, write and release. An implementation stores an
+    /// [`OwnedPool`](crate::OwnedPool).
     fn pool_mut(&mut self) -> &mut Pool;
 
     /// Appends whole frames to `batch` without growing it, and reaps finished transmissions.

@@ -1,6 +1,6 @@
 //! The pool against a plain model.
 
-use xlio_ring::{Buf, Pool, Span};
+use xlio_ring::{Buf, OwnedPool, Pool, Span};
 
 struct Held {
     buf: Buf,
@@ -14,7 +14,7 @@ fn random_operations_match_the_model() {
     for seed in 0..20 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let limit = 1 << rng.usize(12..23);
-        let (mut pool, mut held) = (Pool::new(limit), Vec::<Held>::new());
+        let (mut pool, mut held) = (OwnedPool::new(limit), Vec::<Held>::new());
         for step in 0..3000 {
             let bits = rng.usize(1..18);
             let len = rng.usize(..1 << bits);
@@ -86,7 +86,7 @@ fn random_operations_match_the_model() {
 
 #[test]
 fn stale_and_foreign_handles_are_harmless() {
-    let (mut pool, mut other) = (Pool::new(1 << 20), Pool::new(1 << 20));
+    let (mut pool, mut other) = (OwnedPool::new(1 << 20), OwnedPool::new(1 << 20));
     assert_eq!(pool.bytes(Span::default()), b"");
     let mut buf = pool.alloc(5).unwrap();
     pool.append(&mut buf, b"stale");
@@ -121,7 +121,7 @@ fn memory_is_resident_only_while_it_is_used() {
     }
 
     for size in [256, 2048, 16 << 10, Pool::MAX_BLOCK] {
-        let mut pool = Pool::new(64 << 20);
+        let mut pool = OwnedPool::new(64 << 20);
         let fill = |pool: &mut Pool| -> Vec<Buf> {
             let mut bufs: Vec<_> = (0..(3 << 20) / size)
                 .map(|_| pool.alloc(size).unwrap())
@@ -158,7 +158,7 @@ fn memory_is_resident_only_while_it_is_used() {
 
 #[test]
 fn borrowed_bytes_keep_their_address_and_cost_no_room() {
-    let (mut pool, own) = (Pool::new(0), [7u8; 100]);
+    let (mut pool, own) = (OwnedPool::new(0), [7u8; 100]);
     // SAFETY: `own` outlives the pool's references.
     let mut buf = unsafe { pool.borrow(own.as_slice().into(), 42) }.unwrap();
     assert_eq!(pool.bytes(buf.span()).as_ptr_range(), own.as_ptr_range());
@@ -181,7 +181,7 @@ fn a_supplied_pool_stays_inside_its_supply_and_gives_it_back() {
     let supply =
         std::sync::Arc::new(unsafe { xlio_ring::Supply::new(memory.as_mut_slice().into()) });
     for _ in 0..2 {
-        let mut pool = Pool::new(usize::MAX);
+        let mut pool = OwnedPool::new(usize::MAX);
         pool.set_supply(supply.clone());
         let mut count = 0;
         while let Some(mut buf) = pool.alloc(Pool::MAX_BLOCK) {

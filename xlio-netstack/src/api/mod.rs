@@ -25,8 +25,11 @@ mod sealed {
 /// Socket calls queue frames on the ring; [`flush`](Self::flush) or [`poll`](Self::poll) sends them.
 /// The caller steers flows to the ring. Packets of an unknown flow are dropped, never answered.
 ///
-/// This trait and its parts are sealed: only [`NetStack`](crate::NetStack) implements them.
-pub trait Stack: TcpStack + TcpOpen + UdpStack {
+/// These four calls are all that an event loop needs. Sockets are made and moved, and their bytes sent
+/// and received, through [`TcpStack`], [`TcpOpen`] and [`UdpStack`]. What else can be done to one
+/// socket is on [`TcpControl`](crate::TcpControl) and [`UdpControl`](crate::UdpControl). The traits
+/// are sealed: only [`NetStack`](crate::NetStack) implements them.
+pub trait Stack: sealed::Sealed {
     /// Receives one batch, runs due timers and flushes. Returns how many frames came in.
     fn poll(&mut self, now: Instant) -> usize;
 

@@ -37,14 +37,8 @@ pub trait TcpOpen: Sealed {
     /// Takes the oldest waiting connection and its peer's address. It has raised no event so far.
     fn tcp_accept(&mut self, listener: ListenerId, token: u64) -> Option<(TcpId, SocketAddr)>;
 
-    /// How many connections wait to be accepted.
-    fn tcp_acceptable(&self, listener: ListenerId) -> usize;
-
     /// Stops listening, and resets the connections that were not accepted.
     fn tcp_unlisten(&mut self, now: Instant, listener: ListenerId);
-
-    /// Changes the token of a connection's events.
-    fn tcp_set_token(&mut self, id: TcpId, token: u64);
 }
 
 /// Names a listener. A stale id names nothing.

@@ -1,7 +1,6 @@
 //! TCP's side of the boundary.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::net::Shutdown;
 use std::time::Duration;
 
 use xlio_ring::{Buf, Span};
@@ -10,7 +9,7 @@ use super::sealed::Sealed;
 use crate::store::Key;
 use crate::{Instant, Path, Readiness, RecvMode, TcpSnapshot};
 
-/// The TCP calls of a [`Stack`](crate::Stack). They behave as Linux's non-blocking calls do.
+/// Moving TCP connections in and out of a [`Stack`](crate::Stack), and their bytes. The calls behave as Linux's non-blocking calls do.
 pub trait TcpStack: Sealed {
     /// Takes over a connection from another stack. Raises no event. Unsent data leaves with the
     /// next flush.
@@ -24,12 +23,8 @@ pub trait TcpStack: Sealed {
     ) -> Result<TcpId, OpenError>;
 
     /// Describes a synchronized connection so that another stack can carry on; follow with
-    /// [`tcp_remove`](Self::tcp_remove). Out-of-order data is left out.
+    /// [`remove`](crate::TcpControl::remove). Out-of-order data is left out.
     fn tcp_export(&self, now: Instant, id: TcpId) -> Option<TcpSnapshot>;
-
-    /// Forgets a connection and its pending events, silently. An id stays valid, whatever
-    /// the state, until this call or [`tcp_release`](Self::tcp_release).
-    fn tcp_remove(&mut self, id: TcpId);
 
     /// Queues as much of `data` as fits. `more` holds back a partial segment, like `MSG_MORE`.
     fn tcp_send(
@@ -39,9 +34,6 @@ pub trait TcpStack: Sealed {
         data: &[IoSlice<'_>],
         more: bool,
     ) -> Result<usize, TcpError>;
-
-    /// Ends a record at the last byte queued, like `MSG_EOR`: later bytes go in other segments.
-    fn tcp_end_record(&mut self, id: TcpId);
 
     /// Takes received bytes. 0 is the end of the stream, unless `into` is empty.
     fn tcp_recv(
@@ -69,41 +61,11 @@ pub trait TcpStack: Sealed {
     /// The caller releases the handle to the ring's pool.
     fn tcp_recv_buf(&mut self, now: Instant, id: TcpId) -> Result<Option<Buf>, TcpError>;
 
-    /// Names the received bytes from `offset` on that lie together, and leaves them unread. Empty
-    /// at the end of the queue. Seeking forwards takes constant time.
-    fn tcp_peek_span(&mut self, id: TcpId, offset: u32) -> Span;
-
-    /// Reads and throws away up to `len` bytes.
-    fn tcp_discard(&mut self, now: Instant, id: TcpId, len: u32);
-
-    /// Ends one direction or both.
-    fn tcp_shutdown(&mut self, now: Instant, id: TcpId, how: Shutdown) -> Result<(), TcpError>;
-
-    /// The program has let go: resets if `abort` or if data is unread, else sends the rest and a FIN.
-    /// [`Readiness::FINISHED`] follows within a bounded time.
-    fn tcp_close(&mut self, now: Instant, id: TcpId, abort: bool);
-
-    /// Like [`tcp_close`](Self::tcp_close), but ends the id at once. The stack finishes the close,
-    /// sits out TIME-WAIT and then forgets the connection.
-    fn tcp_release(&mut self, now: Instant, id: TcpId, abort: bool);
-
     /// What `poll` would report.
     fn tcp_readiness(&self, id: TcpId) -> Readiness;
 
-    /// Returns and clears the pending error, like `SO_ERROR`.
-    fn tcp_take_error(&mut self, id: TcpId) -> Option<TcpError>;
-
     /// State and counters.
     fn tcp_info(&self, now: Instant, id: TcpId) -> Option<TcpInfo>;
-
-    /// Applies new options. Lifting Nagle or the cork sends what they held back.
-    fn tcp_set_options(&mut self, now: Instant, id: TcpId, options: &TcpOptions);
-
-    /// The first hop that its frames take.
-    fn tcp_path(&self, id: TcpId) -> Option<Path>;
-
-    /// Follows a change of route, neighbour or MTU.
-    fn tcp_set_path(&mut self, now: Instant, id: TcpId, path: Path);
 }
 
 /// Names a connection. A stale id names nothing: calls on it fail with [`TcpError::NotConnected`].

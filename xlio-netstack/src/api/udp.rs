@@ -5,33 +5,15 @@ use std::net::SocketAddr;
 
 use super::sealed::Sealed;
 use crate::store::Key;
-use crate::{Instant, OpenError, Path, RecvMode};
+use crate::{Instant, Path, RecvMode};
 
 /// The UDP calls of a [`Stack`](crate::Stack). Addresses are as on the wire, never IPv4-mapped.
 pub trait UdpStack: Sealed {
-    /// Makes a receive queue of at most `buffer` bytes. It hears nothing until it is bound.
+    /// Makes a receive queue of at most `buffer` bytes. It hears nothing until it is
+    /// [bound](crate::UdpControl::bind).
     ///
     /// Each datagram counts 128 bytes more than its length. An empty queue takes any datagram.
     fn udp_open(&mut self, buffer: u32, token: u64) -> UdpId;
-
-    /// Adds an address to hear, from `remote` or from anyone. A queue may have several.
-    ///
-    /// A unicast datagram goes to the closest match; a multicast or broadcast one goes to all.
-    fn udp_bind(
-        &mut self,
-        id: UdpId,
-        local: SocketAddr,
-        remote: Option<SocketAddr>,
-    ) -> Result<(), OpenError>;
-
-    /// Removes an address. Queued datagrams stay.
-    fn udp_unbind(&mut self, id: UdpId, local: SocketAddr, remote: Option<SocketAddr>);
-
-    /// Changes the queue's limit.
-    fn udp_set_buffer(&mut self, id: UdpId, buffer: u32);
-
-    /// Drops the queue, its addresses and its pending events.
-    fn udp_remove(&mut self, id: UdpId);
 
     /// Sends one datagram, in fragments if the path needs them. No queue is needed for this.
     fn udp_send(

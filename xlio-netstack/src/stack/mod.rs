@@ -1,5 +1,6 @@
 //! The stack: its sockets, and the loop that drives them.
 
+mod control;
 mod input;
 mod open;
 mod tcp;
@@ -13,6 +14,7 @@ use crate::tcp::{Connection, Custody, Listeners, Table};
 use crate::time::{MICROSECOND, NEVER};
 use crate::udp::{Receivers, Sender};
 use crate::{Counters, Event, Instant, Readiness, Stack};
+pub use control::{TcpControl, UdpControl};
 
 /// Pieces in a batch, besides room for one frame of the most pieces.
 const BATCH: usize = 64;

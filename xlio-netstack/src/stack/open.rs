@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use xlio_ring::Ring;
 
 use super::NetStack;
-use super::tcp::held_mut;
 use crate::tcp::Custody;
 use crate::wire::FlowKey;
 use crate::{Instant, ListenerId, OpenError, Path, TcpId, TcpOpen, TcpOptions};
@@ -64,20 +63,10 @@ impl<R: Ring> TcpOpen for NetStack<R> {
         Some((TcpId(connection.key), connection.flow.remote()))
     }
 
-    fn tcp_acceptable(&self, listener: ListenerId) -> usize {
-        self.listeners.waiting(listener.0).unwrap_or(0)
-    }
-
     fn tcp_unlisten(&mut self, now: Instant, listener: ListenerId) {
         self.env.advance(now);
         self.listeners
             .remove(&mut self.env, &mut self.connections, listener.0);
         self.forget_stale_events();
-    }
-
-    fn tcp_set_token(&mut self, id: TcpId, token: u64) {
-        if let Some(connection) = held_mut(&mut self.connections, id.0) {
-            connection.token = token;
-        }
     }
 }

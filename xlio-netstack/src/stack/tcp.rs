@@ -1,7 +1,6 @@
 //! [`TcpStack`]: finds the connection, and passes the call on.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::net::Shutdown;
 
 use xlio_ring::{Buf, Ring, Span};
 
@@ -28,7 +27,7 @@ pub(super) fn held_mut(table: &mut Table, key: Key) -> Option<&mut Connection> {
 
 impl<R: Ring> NetStack<R> {
     #[inline]
-    fn held(&self, id: TcpId) -> Option<&Connection> {
+    pub(super) fn held(&self, id: TcpId) -> Option<&Connection> {
         self.connections
             .slab
             .get(id.0)
@@ -36,7 +35,7 @@ impl<R: Ring> NetStack<R> {
     }
 
     #[inline(always)]
-    fn enter(
+    pub(super) fn enter(
         &mut self,
         now: Instant,
         id: TcpId,
@@ -76,13 +75,6 @@ impl<R: Ring> TcpStack for NetStack<R> {
             .export(&self.env, self.env.now.max(now.as_nanos()))
     }
 
-    fn tcp_remove(&mut self, id: TcpId) {
-        if self.held(id).is_some() {
-            self.connections.remove(&mut self.env, id.0);
-            self.forget_stale_events();
-        }
-    }
-
     #[inline(always)]
     fn tcp_send(
         &mut self,
@@ -108,12 +100,6 @@ impl<R: Ring> TcpStack for NetStack<R> {
         connection.recv(env, into, mode)
     }
 
-    fn tcp_end_record(&mut self, id: TcpId) {
-        if let Some(connection) = held_mut(&mut self.connections, id.0) {
-            connection.end_record(&mut self.env);
-        }
-    }
-
     fn tcp_send_span(
         &mut self,
         now: Instant,
@@ -131,49 +117,11 @@ impl<R: Ring> TcpStack for NetStack<R> {
     }
 
     #[inline]
-    fn tcp_peek_span(&mut self, id: TcpId, offset: u32) -> Span {
-        held_mut(&mut self.connections, id.0).map_or(Span::default(), |connection| {
-            connection.peek_span(&self.env, offset)
-        })
-    }
-
-    #[inline]
-    fn tcp_discard(&mut self, now: Instant, id: TcpId, len: u32) {
-        if let Ok((connection, env)) = self.enter(now, id) {
-            connection.discard(env, len);
-        }
-    }
-
-    fn tcp_shutdown(&mut self, now: Instant, id: TcpId, how: Shutdown) -> Result<(), TcpError> {
-        let (connection, env) = self.enter(now, id)?;
-        connection.shutdown(env, how)
-    }
-
-    fn tcp_close(&mut self, now: Instant, id: TcpId, abort: bool) {
-        if let Ok((connection, env)) = self.enter(now, id) {
-            connection.close(env, abort);
-        }
-    }
-
-    fn tcp_release(&mut self, now: Instant, id: TcpId, abort: bool) {
-        if let Ok((connection, env)) = self.enter(now, id) {
-            connection.custody = Custody::Released;
-            connection.close(env, abort);
-            self.connections.reap(&mut self.env, id.0);
-            self.forget_stale_events();
-        }
-    }
-
-    #[inline]
     fn tcp_readiness(&self, id: TcpId) -> Readiness {
         self.held(id).map_or(
             Readiness::HANG_UP | Readiness::FINISHED,
             Connection::readiness,
         )
-    }
-
-    fn tcp_take_error(&mut self, id: TcpId) -> Option<TcpError> {
-        held_mut(&mut self.connections, id.0)?.take_error()
     }
 
     // Inlined, so that a caller pays only for the fields that it reads.
@@ -183,25 +131,5 @@ impl<R: Ring> TcpStack for NetStack<R> {
             self.held(id)?
                 .info(&self.env, self.env.now.max(now.as_nanos())),
         )
-    }
-
-    fn tcp_set_options(&mut self, now: Instant, id: TcpId, options: &TcpOptions) {
-        if let Ok((connection, env)) = self.enter(now, id) {
-            connection.set_options(env, options);
-        }
-    }
-
-    fn tcp_path(&self, id: TcpId) -> Option<Path> {
-        self.held(id).map(Connection::path)
-    }
-
-    fn tcp_set_path(&mut self, now: Instant, id: TcpId, path: Path) {
-        if let Ok((connection, env)) = self.enter(now, id) {
-            let was_blocked = connection.path().blocked;
-            connection.set_path(env, &path);
-            if was_blocked != path.blocked {
-                self.connections.set_reachable(&self.env, id.0, was_blocked);
-            }
-        }
     }
 }

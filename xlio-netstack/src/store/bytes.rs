@@ -405,7 +405,7 @@ mod tests {
     fn it_holds_what_a_vector_would() {
         for seed in 0..100 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (mut pool, mut chunks) = (Pool::new(1 << 20), Chunks::default());
+            let (mut pool, mut chunks) = (xlio_ring::OwnedPool::new(1 << 20), Chunks::default());
             let memory = &mut Memory {
                 pool: &mut pool,
                 chunks: &mut chunks,

@@ -299,7 +299,7 @@ mod tests {
                 _ => {}
             }
             if rng.u8(..20) == 0 {
-                stack.tcp_set_options(now, *id, &options);
+                stack.tcp(*id).set_options(now, &options);
             }
             stack.poll(now);
             let events: Vec<_> = std::iter::from_fn(|| stack.next_event()).collect();
@@ -326,7 +326,7 @@ mod tests {
                 )
             });
             if rng.u8(..40) == 0 {
-                stack.tcp_end_record(*id);
+                stack.tcp(*id).end_record();
             }
             stack.flush(now);
             let state = (

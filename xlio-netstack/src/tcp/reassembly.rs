@@ -184,7 +184,7 @@ impl Reassembly {
 
 #[cfg(test)]
 mod tests {
-    use xlio_ring::Pool;
+    use xlio_ring::OwnedPool;
 
     use super::*;
 
@@ -192,8 +192,11 @@ mod tests {
     fn it_agrees_with_a_flag_for_each_byte() {
         for seed in 0..300 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (mut pool, mut chunks, arena) =
-                (Pool::new(1 << 24), Arena::default(), &mut Arena::default());
+            let (mut pool, mut chunks, arena) = (
+                OwnedPool::new(1 << 24),
+                Arena::default(),
+                &mut Arena::default(),
+            );
             let memory = &mut Memory {
                 pool: &mut pool,
                 chunks: &mut chunks,

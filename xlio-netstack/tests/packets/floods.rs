@@ -48,7 +48,7 @@ fn time_wait_holds_a_bounded_number_of_released_connections() {
     for port in 1..=33_000 {
         wire.ends.peer.set_port(port);
         let id = import(&mut host, &wire, 1000);
-        host.stack.tcp_release(host.now, id, false);
+        host.stack.tcp(id).release(host.now, false);
         host.sent();
         host.receive(&wire.build("F. 0 ack=1"));
         assert_eq!(host.sent().len(), 1, "the last ACK");
@@ -89,7 +89,7 @@ fn scattered_bytes_pin_few_blocks() {
     (0..5000).for_each(|at| byte(&mut host, 100_000 + 2 * at));
     assert_eq!(host.in_use(), 256 * 256, "256 runs of one small block");
     // Closing gaps one by one must not leave a block behind for each.
-    host.stack.tcp_remove(id);
+    host.stack.tcp(id).remove();
     let id = import(&mut host, &wire, 1 << 20);
     (0..10_000).for_each(|at| byte(&mut host, at ^ 1));
     assert!(host.in_use() < 20_000, "{}", host.in_use());

@@ -98,9 +98,9 @@ fn frames() {
         }
         while host.stack.poll(host.now) > 0 {}
         assert_eq!(host.stack.counters().frames_in, 200);
-        host.stack.tcp_remove(id);
+        host.stack.tcp(id).remove();
         host.stack.tcp_unlisten(host.now, listener);
-        host.stack.udp_remove(queue);
+        host.stack.udp(queue).remove();
         host.wait(Duration::from_secs(30));
         assert_eq!((host.in_use(), host.stack.connections()), (0, 0));
     });
@@ -209,7 +209,9 @@ impl Session {
                 [10, 3000, 300_000, 5_000_000][rng.usize(..4)],
             )),
             40 if rng.bool() => {
-                _ = stack.tcp_shutdown(now, id, [Shutdown::Read, Shutdown::Write][rng.usize(..2)]);
+                _ = stack
+                    .tcp(id)
+                    .shutdown(now, [Shutdown::Read, Shutdown::Write][rng.usize(..2)]);
             }
             41..44 => {
                 let options = &mut self.options;
@@ -233,11 +235,10 @@ impl Session {
                     interval: time,
                     probes: 3,
                 });
-                stack.tcp_set_options(now, id, options);
+                stack.tcp(id).set_options(now, options);
             }
-            44 => stack.tcp_set_path(
+            44 => stack.tcp(id).set_path(
                 now,
-                id,
                 Path::new(
                     PATH.source,
                     PATH.destination,
@@ -301,7 +302,7 @@ fn segments() {
             .stack
             .tcp_import(other.now, &snapshot, PATH, &options, 1)
             .unwrap();
-        host.stack.tcp_release(host.now, id, false);
+        host.stack.tcp(id).release(host.now, false);
         for _ in 0..200 {
             host.stack.poll(host.now);
             host.sent();

@@ -217,7 +217,7 @@ impl Script {
                 self.path.traffic_class = number(&named, "class").unwrap_or(0) as u8;
                 self.path.hop_limit = number(&named, "hops").unwrap_or(64) as u8;
                 self.id
-                    .inspect(|&id| stack.tcp_set_path(now, id, self.path));
+                    .inspect(|&id| stack.tcp(id).set_path(now, self.path));
             }
             "port" => self.wire.ends.peer.set_port(words[0].parse().unwrap()),
             "import" => self.import(&named),
@@ -241,7 +241,7 @@ impl Script {
             "accept" => {
                 let accepted = stack.tcp_accept(self.listener.unwrap(), 1);
                 if let Some((id, _)) = accepted {
-                    self.id.replace(id).inspect(|&old| stack.tcp_remove(old));
+                    self.id.replace(id).inspect(|&old| stack.tcp(old).remove());
                 }
                 return Some((
                     format!("{:?}", accepted.map(|(_, peer)| peer.port())),
@@ -282,7 +282,7 @@ impl Script {
                     words.contains(&"more"),
                 );
                 if words.contains(&"eor") {
-                    stack.tcp_end_record(id);
+                    stack.tcp(id).end_record();
                 }
                 result.inspect(|&len| self.written += len as i64)
             }
@@ -308,13 +308,13 @@ impl Script {
                 } else {
                     Shutdown::Write
                 };
-                stack.tcp_shutdown(now, id, how).map(|()| 0)
+                stack.tcp(id).shutdown(now, how).map(|()| 0)
             }
-            "error" => return Some((format!("{:?}", stack.tcp_take_error(id)), "None".into())),
+            "error" => return Some((format!("{:?}", stack.tcp(id).take_error()), "None".into())),
             _ => {
                 match verb {
-                    "close" | "abort" => stack.tcp_close(now, id, verb == "abort"),
-                    "release" => stack.tcp_release(now, id, false),
+                    "close" | "abort" => stack.tcp(id).close(now, verb == "abort"),
+                    "release" => stack.tcp(id).release(now, false),
                     "ready" => assert_eq!(stack.tcp_readiness(id), readiness(words)),
                     "info" => check(stack.tcp_info(now, id).unwrap(), &fields(words)),
                     "snapshot" => check(stack.tcp_export(now, id).unwrap(), &fields(words)),
@@ -360,7 +360,7 @@ impl Script {
             }
         }
         self.id
-            .inspect(|&id| self.host.stack.tcp_set_options(self.host.now, id, options));
+            .inspect(|&id| self.host.stack.tcp(id).set_options(self.host.now, options));
     }
 
     fn import(&mut self, named: &Fields<'_>) {
@@ -396,7 +396,7 @@ impl Script {
 
     fn finish(&mut self) {
         assert!(self.sent.is_empty(), "unexpected {:#?}", self.sent);
-        self.id.inspect(|&id| self.host.stack.tcp_remove(id));
+        self.id.inspect(|&id| self.host.stack.tcp(id).remove());
         self.listener
             .inspect(|&id| self.host.stack.tcp_unlisten(self.host.now, id));
         assert_eq!(self.host.in_use(), 0, "a buffer is held");

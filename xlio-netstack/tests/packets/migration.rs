@@ -61,7 +61,7 @@ fn every_synchronized_state_comes_out_as_it_went_in() {
             host.stack.tcp_export(host.now, id) == Some(given),
             "{state:?}"
         );
-        host.stack.tcp_remove(id);
+        host.stack.tcp(id).remove();
         assert_eq!(
             (host.in_use(), host.sent().len(), host.events().len()),
             (0, 0, 0)
@@ -107,10 +107,10 @@ fn a_flow_has_one_live_owner_and_a_stale_id_names_nothing() {
     assert_eq!(import(&mut host, &snapshot()), Err(OpenError::AddressInUse));
     host.receive(&Wire::new(false).build("R 0"));
     let second = import(&mut host, &snapshot()).unwrap();
-    host.stack.tcp_remove(first);
+    host.stack.tcp(first).remove();
     host.receive(&Wire::new(false).build(". 0:10"));
     assert_eq!(host.events(), [(1, Readiness::READABLE)]);
-    host.stack.tcp_remove(second);
+    host.stack.tcp(second).remove();
     import(&mut host, &snapshot()).unwrap();
     assert_eq!(
         host.stack.tcp_send(host.now, second, &[], false),
@@ -153,7 +153,7 @@ fn initial_sequence_numbers_follow_the_clock_and_hide_behind_the_flow() {
             1,
         );
         wire.read(&host.sent()[0]);
-        host.stack.tcp_remove(id.unwrap());
+        host.stack.tcp(id.unwrap()).remove();
         wire.ours
     };
     let (first, neighbour) = (iss(&mut host, 1), iss(&mut host, 2));
@@ -235,7 +235,7 @@ fn a_reset_outlives_its_connection_in_a_full_ring() {
         .tcp_send(host.now, id, &[IoSlice::new(&[0])], false)
         .unwrap();
     host.stack.flush(host.now);
-    host.stack.tcp_release(host.now, id, true);
+    host.stack.tcp(id).release(host.now, true);
     assert_eq!((host.sent().len(), host.stack.connections()), (1, 0));
     host.wait(Duration::from_millis(1));
     assert!(Wire::new(false).read(&host.sent()[0]).starts_with("R. 1"));

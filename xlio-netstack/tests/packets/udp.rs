@@ -10,7 +10,7 @@ use crate::frames::{Ends, Host, PATH, pattern};
 
 pub fn bound(host: &mut Host, ends: Ends, buffer: u32) -> UdpId {
     let id = host.stack.udp_open(buffer, 1);
-    host.stack.udp_bind(id, ends.ours, None).unwrap();
+    host.stack.udp(id).bind(ends.ours, None).unwrap();
     id
 }
 
@@ -69,20 +69,21 @@ fn unicast_goes_to_the_closest_match() {
     both(|host, ends| {
         let (open, connected) = (bound(host, ends, 10_000), host.stack.udp_open(10_000, 2));
         host.stack
-            .udp_bind(connected, ends.ours, Some(ends.peer))
+            .udp(connected)
+            .bind(ends.ours, Some(ends.peer))
             .unwrap();
         let mut stranger = ends;
         stranger.peer.set_port(9);
         host.receive(&ends.udp(b"a"));
         host.receive(&stranger.udp(b"b"));
-        host.stack.udp_unbind(connected, ends.ours, Some(ends.peer));
+        host.stack.udp(connected).unbind(ends.ours, Some(ends.peer));
         host.receive(&ends.udp(b"c"));
         assert_eq!(
             (drain(host, connected).concat(), drain(host, open).concat()),
             (b"a".into(), b"bc".into())
         );
         host.receive(&ends.udp(b"d"));
-        host.stack.udp_remove(open);
+        host.stack.udp(open).remove();
         host.receive(&ends.udp(b"e"));
         assert_eq!((host.stack.counters().no_socket, host.sent().len()), (1, 0));
     });
@@ -103,7 +104,8 @@ fn multicast_and_broadcast_go_to_every_queue_once() {
         };
         let queues = [(); 3].map(|()| bound(&mut host, ends, 10_000));
         host.stack
-            .udp_bind(queues[0], ends.ours, Some(ends.peer))
+            .udp(queues[0])
+            .bind(ends.ours, Some(ends.peer))
             .unwrap();
         let mut frame = ends.udp(&pattern(0, 1000));
         frame[..6].fill(0xff);
@@ -125,7 +127,7 @@ fn a_full_queue_counts_its_drops() {
             (drain(host, id).len(), host.stack.counters().udp_overflows),
             (2, 3)
         );
-        host.stack.udp_set_buffer(id, 0);
+        host.stack.udp(id).set_buffer(0);
         host.receive(&ends.udp(&[0; 1000]));
         assert_eq!(
             host.stack

@@ -119,9 +119,9 @@ impl Program {
         if abort || (self.shut && self.ended && self.ready.contains(Readiness::FINISHED)) {
             self.error = self
                 .error
-                .or(stack.tcp_take_error(id))
+                .or(stack.tcp(id).take_error())
                 .or(abort.then_some(TcpError::Reset));
-            stack.tcp_release(now, id, abort);
+            stack.tcp(id).release(now, abort);
             (self.id, self.done) = (None, true);
         }
         self.resume_at = now.as_nanos()
@@ -137,7 +137,7 @@ impl Program {
             self.shut = true;
             let closed = stack.tcp_readiness(id).contains(Readiness::FINISHED);
             assert_eq!(
-                stack.tcp_shutdown(now, id, Shutdown::Write).is_err(),
+                stack.tcp(id).shutdown(now, Shutdown::Write).is_err(),
                 closed
             );
             return;
@@ -157,7 +157,7 @@ impl Program {
             stack.tcp_send(now, id, &[IoSlice::new(first), IoSlice::new(second)], more)
         };
         if result.is_ok_and(|len| len % 5 == 0) {
-            stack.tcp_end_record(id);
+            stack.tcp(id).end_record();
         }
         match result {
             Ok(len) => self.to_send = &self.to_send[len..],

@@ -358,7 +358,7 @@ impl Side {
     fn export(&mut self, index: usize, now: Instant, away: u64) -> Option<()> {
         let id = self.programs[index].id?;
         let snapshot = self.stack.tcp_export(now, id)?;
-        self.stack.tcp_remove(id);
+        self.stack.tcp(id).remove();
         self.programs[index].id = None;
         self.moving.push((now.as_nanos() + away, index, snapshot));
         Some(())

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use xlio_flex::{Model, Pipeline, Stage, Transmit};
 use xlio_ring::memory::{MemoryOptions, MemoryRing};
-use xlio_ring::{AnyRing, Buf, Pool, Ring, RingOptions, TxFrame};
+use xlio_ring::{AnyRing, Buf, OwnedPool, Ring, RingOptions, TxFrame};
 
 const QUEUES: usize = 512;
 const BURST: usize = 64;
@@ -122,7 +122,7 @@ fn capacities(len: usize) -> Result<Value> {
     // A queue for each, so that none is held to its share.
     let (mut transmit, payload) = (Transmit::new(&Model::new(100.0, 4096)?), vec![2; len]);
     let blocks = (0..).take_while(|&queue| transmit.push(queue, &payload, None).is_ok());
-    let mut pool = Pool::new(BLOCK_BYTES);
+    let mut pool = OwnedPool::new(BLOCK_BYTES);
     let held = std::iter::from_fn(|| pool.alloc(len)).count();
     Ok(json!({"bytes": len, "pool": held, "blocks": blocks.count()}))
 }

@@ -22,7 +22,6 @@ pub trait Stage {
 
 /// A ring with virtual queues in both directions. Nothing happens unless it is [polled](Self::poll).
 pub struct Pipeline<R: Ring> {
-    /// Dropped before the blocks that it may be reading.
     ring: R,
     transmit: Transmit,
     scheduler: Scheduler,
@@ -38,8 +37,7 @@ impl<R: Ring> Pipeline<R> {
     pub fn new(mut ring: R, model: &Model) -> io::Result<Self> {
         let (transmit, pieces) = (Transmit::new(model), ring.capabilities().max_rx_pieces);
         Ok(Self {
-            // SAFETY: the order of the fields sees to it, and nobody can take the ring out.
-            scheduler: unsafe { Scheduler::new(&mut ring, &transmit)? },
+            scheduler: Scheduler::new(&mut ring, &transmit)?,
             ring,
             transmit,
             inlet: Inlet::new(model),

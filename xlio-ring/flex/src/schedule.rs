@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use xlio_ring::{Buf, Ring, Span, TxError, TxFrame};
+use xlio_ring::{Buf, Pool, Ring, Span, TxError, TxFrame};
 
 use crate::descriptor::Descriptor;
 use crate::transmit::{BLOCK, Data, key};
@@ -53,9 +53,9 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// # Safety
-    /// `ring` is dropped before this, and is the one of every later call.
-    pub unsafe fn new(ring: &mut impl Ring, transmit: &Transmit) -> std::io::Result<Self> {
+    /// `ring` is the one of every later call.
+    pub fn new(ring: &mut impl Ring, transmit: &Transmit) -> std::io::Result<Self> {
+        ring.pool_mut().keep(transmit.data.clone());
         // SAFETY: the blocks are allocated.
         let key = unsafe { ring.register(transmit.data.0)? };
         Ok(Self {
@@ -75,6 +75,13 @@ impl Scheduler {
             Arc::ptr_eq(&self.data, &transmit.data),
             "a pipeline's queues were replaced"
         );
+    }
+
+    /// The pool that has the loans. Asking another one about them would free blocks that are still read.
+    fn pool<'a>(&self, ring: &'a mut impl Ring) -> &'a mut Pool {
+        let pool = ring.pool_mut();
+        assert!(pool.keeps(&self.data), "a ring's pool was replaced");
+        pool
     }
 
     /// Deficit round robin (Shreedhar and Varghese), until the ring is full or nothing is due.
@@ -182,15 +189,17 @@ impl Scheduler {
             let Some(span) = spans[..most].get_mut(self.loans.len() - before) else {
                 return false;
             };
-            // SAFETY: the blocks stay the frame's until `reap` has found these loans back.
-            let loan = unsafe { ring.pool_mut().borrow(NonNull::from(piece), self.key) };
+            // SAFETY: the pool keeps the blocks allocated, and they stay the frame's until `reap` has
+            // released these loans.
+            let loan = unsafe { self.pool(ring).borrow(NonNull::from(piece), self.key) };
             loan.map(|loan| (*span = loan.span(), self.loans.push_back(loan)))
                 .is_some()
         });
         if !is_lent {
+            let pool = self.pool(ring);
             self.loans
                 .drain(before..)
-                .for_each(|loan| ring.pool_mut().release(loan));
+                .for_each(|loan| pool.release(loan));
             self.scratch.clear();
             transmit
                 .pieces(descriptor)
@@ -200,9 +209,10 @@ impl Scheduler {
         let loans = self.loans.len() - before;
         let result = ring.transmit(&TxFrame::new(head, &spans[..loans], descriptor.offload()));
         if result == Err(TxError::Full) {
+            let pool = self.pool(ring);
             self.loans
                 .drain(before..)
-                .for_each(|loan| ring.pool_mut().release(loan));
+                .for_each(|loan| pool.release(loan));
         }
         (result, loans as u8)
     }
@@ -218,7 +228,7 @@ impl Scheduler {
     /// Frees the frames that the ring is done with.
     pub fn reap(&mut self, ring: &mut impl Ring, transmit: &mut Transmit) {
         self.check(transmit);
-        let pool = ring.pool_mut();
+        let pool = self.pool(ring);
         while let Some(flight) = self
             .flights
             .pop_front_if(|flight| (0..flight.loans).all(|at| pool.is_sole(&self.loans[at.into()])))

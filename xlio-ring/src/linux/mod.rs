@@ -177,7 +177,11 @@ impl AnyRing {
     /// Assembles what [`Self::open_split`] made, with the `pool_limit` and `min_fd` of `options`.
     ///
     /// Needs no privilege. The ring's `steer` and `unsteer` give [`io::ErrorKind::Unsupported`].
-    pub fn from_parts(parts: RingParts, options: &RingOptions) -> Result<Self, OpenError> {
+    ///
+    /// # Safety
+    /// `parts` are those of one call of `open_split`, and nothing else uses their descriptors. The ring
+    /// maps their memory, and relies on being the only one that takes frames from it.
+    pub unsafe fn from_parts(parts: RingParts, options: &RingOptions) -> Result<Self, OpenError> {
         #[cfg(feature = "xdp")]
         if parts.description.starts_with(xdp::parts::FORMAT) {
             return xdp::XdpRing::from_parts(parts, options).map(|ring| Self(Inner::Xdp(ring)));

@@ -1,6 +1,7 @@
 //! Blocks that stand for the caller's own memory, so that it is sent without a copy.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use super::{Block, Buf, FOREIGN, NONE, Pool, Span};
 
@@ -50,10 +51,32 @@ impl Pool {
         (usize::from(block.class) == FOREIGN).then_some(block.slab)
     }
 
+    /// Keeps `owner` alive for as long as the pool, so that its memory outlasts every loan of it.
+    pub fn keep(&mut self, owner: Arc<dyn Send + Sync>) {
+        self.owners.push(owner);
+    }
+
+    /// Whether this is the pool that [keeps](Self::keep) `owner`.
+    ///
+    /// [`Ring`](crate::Ring) is safe to implement, so a caller that lends through any ring must check
+    /// that it is still shown the pool that it lent to.
+    #[inline]
+    pub fn keeps<T>(&self, owner: &Arc<T>) -> bool {
+        (self.owners.iter()).any(|kept| std::ptr::addr_eq(Arc::as_ptr(kept), Arc::as_ptr(owner)))
+    }
+
     /// Grows `buf` to the end of its block, and gives those bytes for another thread to write.
     ///
-    /// They must not be read through the pool until that is done.
-    pub fn expose(&mut self, buf: &mut Buf) -> NonNull<[u8]> {
+    /// # Safety
+    /// Until the writing is done, `buf` stays held and nothing reads the bytes through the pool,
+    /// which takes them for finished.
+    ///
+    /// ```compile_fail,E0133
+    /// fn expose(pool: &mut xlio_ring::Pool, buf: &mut xlio_ring::Buf) {
+    ///     pool.expose(buf);
+    /// }
+    /// ```
+    pub unsafe fn expose(&mut self, buf: &mut Buf) -> NonNull<[u8]> {
         self.extend(buf, usize::MAX).into()
     }
 

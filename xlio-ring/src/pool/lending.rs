@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Block, Buf, LENT, Mapping, NONE, Pool, Region, Span};
+use super::{Block, Buf, LENT, Mapping, NONE, OwnedPool, Pool, Region, Span};
 
-impl Pool {
+impl OwnedPool {
     /// A pool whose first blocks are the first `count` chunks of `region`, all with the ring.
     pub(crate) fn with_chunks(
         limit: usize,
@@ -28,7 +28,9 @@ impl Pool {
         pool.regions.push(Region::Mapped(region));
         pool
     }
+}
 
+impl Pool {
     /// Whether `bytes` more may be held.
     pub(crate) fn has_room(&self, bytes: usize) -> bool {
         self.in_use + bytes <= self.limit

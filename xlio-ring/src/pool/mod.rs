@@ -15,6 +15,7 @@ mod pinned;
 mod region;
 mod slabs;
 
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::{ptr, slice};
 
@@ -26,7 +27,7 @@ use heap::{Mapping, anonymous};
 #[cfg(feature = "mlx5")]
 pub(crate) use pinned::Relender;
 use region::Region;
-pub use region::Supply;
+pub use region::{PoolMemory, Supply};
 use slabs::Slabs;
 
 /// Block sizes. The largest holds a 64 kB frame with its link header.
@@ -57,15 +58,25 @@ struct Block {
     recent: bool,
 }
 
-/// Packet memory that grows on demand up to a limit.
+/// Packet memory that grows on demand up to a limit. An [`OwnedPool`] holds one.
 ///
 /// Nothing here panics: a [`Span`] whose block is free reads as empty.
-pub struct Pool {
+///
+/// A device goes on reading and writing the pool that its ring was opened with. So a pool is
+/// unsized, like `str`, which keeps a caller with `&mut Pool` from moving or replacing it. That is
+/// the only purpose of the type parameter.
+///
+/// ```compile_fail,E0277
+/// fn exchange(a: &mut impl xlio_ring::Ring, b: &mut impl xlio_ring::Ring) {
+///     std::mem::swap(a.pool_mut(), b.pool_mut());
+/// }
+/// ```
+pub struct Pool<Tail: ?Sized = [()]> {
     blocks: Vec<Block>,
     /// Last in, first out, so that the warmest block is used next.
     free: [u32; LISTS],
     limit: usize,
-    /// Beyond this, it is low.
+    /// With more bytes than this in use, the pool [is low](Pool::is_low).
     plenty: usize,
     in_use: usize,
     slabs: Slabs,
@@ -73,20 +84,23 @@ pub struct Pool {
     supply: Option<Arc<Supply>>,
     /// A device has the regions' pages, and would not notice that they were replaced.
     pinned: bool,
+    /// What [`Pool::keep`] was given.
+    owners: Vec<Arc<dyn Send + Sync>>,
+    _tail: Tail,
 }
 
 // SAFETY: the pointers lead into regions that the pool keeps, and are written only through `&mut`.
-unsafe impl Send for Pool {}
+unsafe impl<Tail: ?Sized + Send> Send for Pool<Tail> {}
 // SAFETY: as above.
-unsafe impl Sync for Pool {}
+unsafe impl<Tail: ?Sized + Sync> Sync for Pool<Tail> {}
 
-impl Pool {
-    /// The most bytes that one block holds.
-    pub const MAX_BLOCK: usize = CLASSES[CLASSES.len() - 1];
+/// A [`Pool`] as its ring stores it.
+pub struct OwnedPool(Pool<[(); 0]>);
 
+impl OwnedPool {
     /// An empty pool that lends at most `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        Self {
+        Self(Pool {
             blocks: Vec::new(),
             free: [NONE; _],
             limit,
@@ -96,8 +110,31 @@ impl Pool {
             regions: Vec::new(),
             supply: None,
             pinned: false,
-        }
+            owners: Vec::new(),
+            _tail: [],
+        })
     }
+}
+
+impl Deref for OwnedPool {
+    type Target = Pool;
+
+    #[inline(always)]
+    fn deref(&self) -> &Pool {
+        &self.0
+    }
+}
+
+impl DerefMut for OwnedPool {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Pool {
+        &mut self.0
+    }
+}
+
+impl Pool {
+    /// The most bytes that one block holds.
+    pub const MAX_BLOCK: usize = CLASSES[CLASSES.len() - 1];
 
     /// An empty handle with room for `capacity` bytes, or for [`Self::MAX_BLOCK`] if that is less.
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Block, Buf, FOREIGN, LENT, Mapping, NONE, Pool, Region, Span};
+use super::{Block, Buf, FOREIGN, LENT, Mapping, NONE, OwnedPool, Pool, Region, Span};
 
 /// Where bytes are, for a descriptor.
 #[derive(Clone, Copy)]
@@ -14,7 +14,7 @@ pub(crate) struct Place {
     pub key: u32,
 }
 
-impl Pool {
+impl OwnedPool {
     /// A pool whose pages are never replaced. Its first region is `receiving`, the ring's to lend.
     pub(crate) fn pinned(limit: usize, receiving: Arc<Mapping>) -> Self {
         let mut pool = Self::new(limit);
@@ -22,7 +22,9 @@ impl Pool {
         pool.pinned = true;
         pool
     }
+}
 
+impl Pool {
     /// Empties a handle of [`Self::alloc`] to be written again, unless its block has other holders.
     pub(crate) fn clear_if_sole(&mut self, buf: &mut Buf) -> bool {
         let block = self.blocks.get_mut(buf.0.block as usize);

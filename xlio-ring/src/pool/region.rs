@@ -40,27 +40,37 @@ impl Supply {
     }
 }
 
+/// One [unit](Supply::UNIT) of a supply, which returns to it when this is dropped.
+pub(super) struct Unit {
+    supply: Arc<Supply>,
+    offset: usize,
+}
+
+impl Drop for Unit {
+    fn drop(&mut self) {
+        self.supply.free().push(self.offset);
+    }
+}
+
+#[derive(Clone)]
 pub(super) enum Region {
     Mapped(Arc<Mapping>),
-    Supplied(Arc<Supply>, usize),
+    Supplied(Arc<Unit>),
 }
 
 impl Region {
     pub(super) fn memory(&self) -> *mut [u8] {
         let (start, len) = match self {
             Self::Mapped(mapping) => (mapping.start(), mapping.len()),
-            Self::Supplied(supply, offset) => (supply.start.as_ptr().wrapping_add(*offset), REGION),
+            Self::Supplied(unit) => (unit.supply.start.as_ptr().wrapping_add(unit.offset), REGION),
         };
         std::ptr::slice_from_raw_parts_mut(start, len)
     }
 }
 
-impl Drop for Region {
-    fn drop(&mut self) {
-        if let Self::Supplied(supply, offset) = self {
-            supply.free().push(*offset);
-        }
-    }
+/// Keeps a pool's memory mapped after the pool is gone.
+pub struct PoolMemory {
+    _regions: Vec<Region>,
 }
 
 impl Pool {
@@ -74,6 +84,14 @@ impl Pool {
         self.regions.iter().map(Region::memory)
     }
 
+    /// A hold on the memory that the pool has now. Bytes that are still held when the ring is dropped
+    /// stay where they are, and unchanged, for as long as this lives.
+    pub fn hold_memory(&self) -> PoolMemory {
+        PoolMemory {
+            _regions: self.regions.clone(),
+        }
+    }
+
     pub(super) fn new_region(&self) -> Option<Region> {
         let Some(supply) = &self.supply else {
             return Some(Region::Mapped(Arc::new(super::anonymous(REGION).ok()?)));
@@ -81,6 +99,7 @@ impl Pool {
         let offset = supply.free().pop()?;
         // SAFETY: the region is writable and nobody else's. Blocks must be initialised.
         unsafe { supply.start.add(offset).write_bytes(0, REGION) };
-        Some(Region::Supplied(supply.clone(), offset))
+        let supply = supply.clone();
+        Some(Region::Supplied(Arc::new(Unit { supply, offset })))
     }
 }

@@ -168,7 +168,8 @@ pub fn split_needs_no_privilege(rig: Rig) {
     let split = || rig.privileged(|| AnyRing::open_split(&options)).unwrap();
     let assemble = |parts| {
         without(&Vec::from_iter(0..=40), || {
-            AnyRing::from_parts(parts, &RingOptions::new(0))
+            // SAFETY: each set of parts is used once. Those that are cut short are refused unmapped.
+            unsafe { AnyRing::from_parts(parts, &RingOptions::new(0)) }
         })
     };
     let (parts, mut steering) = split();

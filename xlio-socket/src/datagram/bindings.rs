@@ -284,7 +284,8 @@ impl Datagrams {
         };
         engine
             .stack
-            .udp_set_buffer(attachment.id, self.settings.buffer);
+            .udp(attachment.id)
+            .set_buffer(self.settings.buffer);
         let mut added: BTreeSet<_> = wanted.iter().copied().collect();
         let (kept, dropped): (Vec<_>, Vec<_>) =
             (attachment.flows.iter()).partition(|flow| added.remove(flow));
@@ -303,7 +304,8 @@ impl Datagrams {
             flows.into_iter().all(|flow| {
                 engine
                     .stack
-                    .udp_bind(attachment.id, flow.local, flow.remote)
+                    .udp(attachment.id)
+                    .bind(flow.local, flow.remote)
                     .is_ok()
             })
         };
@@ -321,7 +323,8 @@ impl Datagrams {
         dropped.iter().for_each(|flow| {
             engine
                 .stack
-                .udp_unbind(attachment.id, flow.local, flow.remote)
+                .udp(attachment.id)
+                .unbind(flow.local, flow.remote)
         });
         bound &= bind(&mut engine, twice);
         self.backlog = true;
@@ -371,7 +374,7 @@ impl Datagrams {
                         .map(|datagram| (datagram, attachment.index, payload)),
                 );
             }
-            engine.stack.udp_remove(attachment.id);
+            engine.stack.udp(attachment.id).remove();
             engine.owners.try_remove(attachment.token);
         }
         self.forget_destinations();

@@ -2,7 +2,7 @@
 
 use xlio_host::Shadow;
 use xlio_host::policy::{Direction, Refusal, Release, Request, Review};
-use xlio_netstack::{Path, TcpStack};
+use xlio_netstack::Path;
 
 use super::Stream;
 use crate::clock;
@@ -47,7 +47,7 @@ impl Stream {
             && let Ok(mut engine) = self.engine()
         {
             let now = clock::now();
-            engine.stack.tcp_set_path(now, self.id, path);
+            engine.stack.tcp(self.id).set_path(now, path);
             engine.flush(now);
         }
     }

@@ -68,7 +68,8 @@ impl Stream {
                 engine.poll(clock::now());
                 engine
                     .stack
-                    .tcp_take_error(self.id)
+                    .tcp(self.id)
+                    .take_error()
                     .map_or(0, |error| errno(error).raw_os_error())
             }
             (SOL_SOCKET, libc::SO_KEEPALIVE) => self.settings.options.keepalive.is_some().into(),

@@ -136,7 +136,7 @@ impl Socket for Stream {
             result = self.queue(&mut engine, now, message.data, len, more)?;
         }
         if ends_record && result == Ok(len) {
-            engine.stack.tcp_end_record(self.id);
+            engine.stack.tcp(self.id).end_record();
         }
         let is_one_of_many =
             gathers && Thread::existing().is_some_and(|thread| thread.answers.count(now));
@@ -190,7 +190,7 @@ impl Socket for Stream {
     fn shutdown(&mut self, how: Shutdown) -> Result<(), Stop> {
         let (mut engine, now) = (self.engine()?, clock::now());
         engine.poll(now);
-        let result = engine.stack.tcp_shutdown(now, self.id, how);
+        let result = engine.stack.tcp(self.id).shutdown(now, how);
         engine.flush(now);
         Ok(result.map_err(errno)?)
     }

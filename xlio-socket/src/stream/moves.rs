@@ -211,7 +211,7 @@ impl Stream {
     pub(crate) fn abort(&mut self, shadow: Shadow<'_>) {
         if let Ok(mut engine) = self.engine() {
             let now = clock::now();
-            engine.stack.tcp_close(now, self.id, true);
+            engine.stack.tcp(self.id).close(now, true);
             engine.flush(now);
             engine.unsteer(self.flow);
             self.forget(&mut engine);
@@ -236,9 +236,8 @@ impl Stream {
         let now = clock::now();
         // Data that has arrived unread makes the close a reset.
         engine.poll(now);
-        engine.stack.tcp_close(
+        engine.stack.tcp(self.id).close(
             now,
-            self.id,
             self.settings.linger == Some(0) || self.runtime.options.abort_on_close,
         );
         engine.flush(now);
@@ -278,7 +277,7 @@ impl Stream {
                 .stack
                 .tcp_info(clock::now(), self.id)
                 .is_some_and(|info| info.bytes_acked > self.inherited);
-        engine.stack.tcp_remove(self.id);
+        engine.stack.tcp(self.id).remove();
         engine.owners.try_remove(self.token);
         engine
             .dispatcher

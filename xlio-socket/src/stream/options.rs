@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, c_int};
 use xlio_host::Shadow;
-use xlio_netstack::{Keepalive, TcpOptions, TcpStack};
+use xlio_netstack::{Keepalive, TcpOptions};
 use xlio_ring::Transport;
 
 use super::Stream;
@@ -253,18 +253,19 @@ impl Stream {
                 // Setting it sends what is held back even if it was set, so it has to rise again.
                 let mut lowered = self.settings.options;
                 lowered.nodelay = false;
-                engine.stack.tcp_set_options(now, self.id, &lowered);
+                engine.stack.tcp(self.id).set_options(now, &lowered);
             }
             if (level, name) == (IPPROTO_TCP, libc::TCP_QUICKACK) && shadow.flag(level, name) {
                 // It is not a lasting option: it sends the acknowledgment that is due.
                 let mut prompt = self.settings.options;
                 prompt.quickack = true;
-                engine.stack.tcp_set_options(now, self.id, &prompt);
+                engine.stack.tcp(self.id).set_options(now, &prompt);
                 engine.flush(now);
             }
             engine
                 .stack
-                .tcp_set_options(now, self.id, &self.settings.options);
+                .tcp(self.id)
+                .set_options(now, &self.settings.options);
             engine.flush(now);
         }
         Ok(())

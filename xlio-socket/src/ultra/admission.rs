@@ -137,9 +137,9 @@ impl Group {
     fn block(&mut self, socket: SocketId) {
         if let State::Connected(connection) = self.sockets[socket.index as usize].state {
             let stack = &mut self.ports[connection.port].stack;
-            if let Some(mut path) = stack.tcp_path(connection.id) {
+            if let Some(mut path) = stack.tcp(connection.id).path() {
                 path.blocked = true;
-                stack.tcp_set_path(self.now, connection.id, path);
+                stack.tcp(connection.id).set_path(self.now, path);
             }
         }
     }
@@ -154,9 +154,9 @@ impl Group {
         self.renew_admission(socket);
         if self.sockets[socket.index as usize].admitted.is_some() {
             match self.path_for(socket, connection.port, &connection.key) {
-                Some(path) => {
-                    (self.ports[connection.port].stack).tcp_set_path(self.now, connection.id, path)
-                }
+                Some(path) => (self.ports[connection.port].stack)
+                    .tcp(connection.id)
+                    .set_path(self.now, path),
                 None => self.blocked.push(socket),
             }
         }
@@ -229,7 +229,7 @@ impl Group {
             }
             Err(_) => return Err(Errno::CONNABORTED.into()),
         }
-        port.stack.tcp_remove(connection.id);
+        port.stack.tcp(connection.id).remove();
         connection.unsteer(port);
         entry.outbox.release_buffers(port);
         self.backlog += unsent.len();

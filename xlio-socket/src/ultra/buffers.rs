@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use xlio_netstack::Instant;
-use xlio_ring::{Buf, Flow, Pool, Span};
+use xlio_ring::{Buf, Flow, Pool, PoolMemory, Span};
 
 use super::SocketId;
 use super::moves::Abandoned;
@@ -39,7 +39,7 @@ pub(super) struct Home {
     /// Only a hint: the lock orders the notes themselves.
     has_notes: AtomicBool,
     notes: Mutex<Notes>,
-    pub(super) pools: Mutex<Vec<Pool>>,
+    pub(super) pools: Mutex<Vec<PoolMemory>>,
 }
 
 impl Home {
@@ -97,7 +97,7 @@ unsafe impl Send for RecvBuf {}
 unsafe impl Sync for RecvBuf {}
 
 impl RecvBuf {
-    /// `pool` is that of the group's port `port`, and moves to `home` when the group is dropped.
+    /// `pool` is that of the group's port `port`, whose memory `home` holds when the group is dropped.
     #[inline]
     pub(super) fn new(
         pool: &Pool,

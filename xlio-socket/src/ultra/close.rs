@@ -4,8 +4,8 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use xlio_host::policy::Release;
-use xlio_netstack::{Instant, Stack, TcpStack};
-use xlio_ring::{Pool, Ring};
+use xlio_netstack::{Instant, Stack};
+use xlio_ring::Ring;
 
 use super::entry::{self, Connection, State, Steering};
 use super::port::Port;
@@ -18,8 +18,8 @@ pub(super) const ORPHAN_TIMEOUT: Duration = Duration::from_secs(120);
 impl Connection {
     /// The caller cannot know of data that was not delivered yet, so that is no cause for a reset.
     pub(super) fn close(&self, port: &mut Port, now: Instant, abort: bool) {
-        port.stack.tcp_discard(now, self.id, u32::MAX);
-        port.stack.tcp_close(now, self.id, abort);
+        port.stack.tcp(self.id).discard(now, u32::MAX);
+        port.stack.tcp(self.id).close(now, abort);
     }
 
     pub(super) fn unsteer(&mut self, port: &mut Port) {
@@ -56,11 +56,9 @@ impl Group {
             State::Connected(connection) => {
                 let mut options = entry.settings.tcp();
                 options.user_timeout.get_or_insert(ORPHAN_TIMEOUT);
-                (self.ports[connection.port].stack).tcp_set_options(
-                    self.now,
-                    connection.id,
-                    &options,
-                );
+                (self.ports[connection.port].stack)
+                    .tcp(connection.id)
+                    .set_options(self.now, &options);
             }
             State::OnKernel(_) => {
                 let abort = entry.settings.abort;
@@ -92,9 +90,9 @@ impl Group {
         entry.error.get_or_insert(errno);
         entry.queue(&mut self.ready);
         match entry.state {
-            State::Connected(connection) => {
-                (self.ports[connection.port].stack).tcp_close(self.now, connection.id, true)
-            }
+            State::Connected(connection) => (self.ports[connection.port].stack)
+                .tcp(connection.id)
+                .close(self.now, true),
             State::OnKernel(_) => self.close_on_kernel(socket, true),
             _ => entry.state = State::Over,
         }
@@ -116,8 +114,8 @@ impl Group {
         port.stack.flush(self.now);
         match connection.steering {
             // Its frames still come here, so the stack can sit out TIME-WAIT.
-            Steering::Listener(_) => port.stack.tcp_release(self.now, connection.id, false),
-            _ => port.stack.tcp_remove(connection.id),
+            Steering::Listener(_) => port.stack.tcp(connection.id).release(self.now, false),
+            _ => port.stack.tcp(connection.id).remove(),
         }
         connection.unsteer(port);
     }
@@ -145,9 +143,9 @@ impl Drop for Group {
         self.read_notes();
         for (_, entry) in &self.sockets {
             match &entry.state {
-                State::Connected(connection) => {
-                    (self.ports[connection.port].stack).tcp_close(now, connection.id, true)
-                }
+                State::Connected(connection) => (self.ports[connection.port].stack)
+                    .tcp(connection.id)
+                    .close(now, true),
                 State::OnKernel(_) => drop(entry.shadow().map(rustix::net::connect_unspec)),
                 State::Listening(bindings) => (bindings.iter())
                     .for_each(|it| self.host.release(Some(it.admitted), Release::Returned)),
@@ -159,8 +157,7 @@ impl Drop for Group {
             port.stack.flush(now);
             port.chores.take().map(JoinHandle::join);
             // Buffers that are still on loan keep their memory.
-            let pool = std::mem::replace(port.stack.ring_mut().pool_mut(), Pool::new(0));
-            lock(&self.home.pools).push(pool);
+            lock(&self.home.pools).push(port.stack.ring().pool().hold_memory());
         }
         self.ports.clear();
     }

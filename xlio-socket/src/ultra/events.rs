@@ -244,7 +244,7 @@ impl Group {
         let entry = &mut self.sockets[socket.index as usize];
         if readiness.contains(Readiness::ERROR) {
             let stack = &mut self.ports[connection.port].stack;
-            (stack.tcp_take_error(connection.id)).inspect(|&error| entry.note(error));
+            (stack.tcp(connection.id).take_error()).inspect(|&error| entry.note(error));
         }
         let errno = entry.error.filter(|_| !entry.told.failed)?;
         entry.told.failed = true;

@@ -181,12 +181,12 @@ impl Group {
             .stack
             .tcp_export(self.now, connection.id)
             .filter(|_| is_live);
-        let (Some(snapshot), Some(path)) = (exported, port.stack.tcp_path(connection.id)) else {
+        let (Some(snapshot), Some(path)) = (exported, port.stack.tcp(connection.id).path()) else {
             return Err(Errno::INVAL.into());
         };
         connection.unsteer(port);
         entry.outbox.look(port, self.now, connection.id);
-        port.stack.tcp_remove(connection.id);
+        port.stack.tcp(connection.id).remove();
         entry.outbox.release_buffers(port);
         entry.outbox.restart_count();
         Ok(self.pack(
@@ -251,7 +251,7 @@ impl Group {
         };
         let stack = &mut self.ports[*port].stack;
         if let Ok(id) = stack.tcp_import(self.now, snapshot, *path, &Default::default(), u64::MAX) {
-            stack.tcp_release(self.now, id, true);
+            stack.tcp(id).release(self.now, true);
         }
         self.host.release(Some(admitted), Release::Closed);
     }

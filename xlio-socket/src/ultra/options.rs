@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, c_int};
 use xlio_host::{Link, Route, RouteKey, Shadow};
-use xlio_netstack::{Congestion, Instant, Keepalive, Path, Stack, TcpId, TcpOptions, TcpStack};
+use xlio_netstack::{Congestion, Instant, Keepalive, Path, Stack, TcpId, TcpOptions};
 
 use super::entry::{self, State};
 use super::port::Port;
@@ -89,12 +89,12 @@ impl Settings {
     }
 
     pub(super) fn apply(&self, port: &mut Port, now: Instant, id: TcpId) {
-        port.stack.tcp_set_options(now, id, &self.tcp());
-        if let Some(old) = port.stack.tcp_path(id).filter(|path| !path.blocked) {
+        port.stack.tcp(id).set_options(now, &self.tcp());
+        if let Some(old) = port.stack.tcp(id).path().filter(|path| !path.blocked) {
             let mut path = old;
             self.mark_path(&mut path);
             if path != old {
-                port.stack.tcp_set_path(now, id, path);
+                port.stack.tcp(id).set_path(now, path);
             }
         }
     }

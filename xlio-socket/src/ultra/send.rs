@@ -180,7 +180,7 @@ impl Group {
         };
         let (port, id) = (&mut self.ports[connection.port], connection.id);
         if port.stack.tcp_readiness(id).contains(Readiness::FINISHED) {
-            (port.stack.tcp_take_error(id)).inspect(|&error| entry.note(error));
+            (port.stack.tcp(id).take_error()).inspect(|&error| entry.note(error));
             entry.queue(&mut self.ready);
             return Err(entry.error.unwrap_or(Errno::PIPE));
         }

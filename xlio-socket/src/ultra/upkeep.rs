@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use xlio_host::policy::Release;
 use xlio_host::{Change, Monitor, Route};
-use xlio_netstack::{Instant, TcpStack};
+use xlio_netstack::Instant;
 use xlio_ring::Ring;
 
 use super::entry::{self, State};
@@ -205,8 +205,8 @@ impl Group {
             return;
         };
         let port = &mut self.ports[connection.port];
-        if port.stack.tcp_path(connection.id) != Some(path) {
-            port.stack.tcp_set_path(self.now, connection.id, path);
+        if port.stack.tcp(connection.id).path() != Some(path) {
+            port.stack.tcp(connection.id).set_path(self.now, path);
         }
     }
 }

@@ -145,7 +145,8 @@ impl Dispatcher {
                 let Some(mut buf) = pool.alloc(size) else {
                     break;
                 };
-                let bytes = Bytes(pool.expose(&mut buf));
+                // SAFETY: the stack learns of the bytes only from the job that says they are written.
+                let bytes = Bytes(unsafe { pool.expose(&mut buf) });
                 if let Err(outgoing) = send_buffers.push(SendBuffer { buf, bytes }) {
                     pool.release(outgoing.buf);
                     break;
@@ -229,7 +230,7 @@ impl Served {
     fn read(&mut self, stack: &mut EngineStack, now: Instant, len: u32) {
         self.read += u64::from(len);
         self.lent_len -= len;
-        stack.tcp_discard(now, self.id, len);
+        stack.tcp(self.id).discard(now, len);
         let (pool, mut left) = (stack.ring_mut().pool_mut(), len as usize);
         while let Some(buf) = self.lent.pop_front_if(|buf| buf.len() <= left) {
             left -= buf.len();
@@ -251,7 +252,7 @@ impl Served {
             return shared.state.store(0, Release);
         };
         while self.lent_len < info.unread {
-            let span = stack.tcp_peek_span(self.id, self.lent_len);
+            let span = stack.tcp(self.id).peek_span(self.lent_len);
             let pool = stack.ring_mut().pool_mut();
             if span.is_empty() || shared.pieces.push(Bytes(pool.bytes(span).into())).is_err() {
                 break;

@@ -1,11 +1,13 @@
 //! Sharing, rates and spreading.
 
+use std::io;
+use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use etherparse::PacketBuilder;
 use xlio_flex::{MAX_FRAME, Model, Pipeline, PushError, Stage, Transmit, flow_hash};
 use xlio_ring::memory::{MemoryOptions, MemoryRing};
-use xlio_ring::{Ring, TxFrame};
+use xlio_ring::{Capabilities, Flow, OwnedPool, Pool, Ring, RxPiece, TxError, TxFrame};
 
 pub struct Idle;
 
@@ -24,7 +26,7 @@ struct Recorder(Vec<(usize, Vec<u8>)>);
 pub fn arrivals(ring: &mut MemoryRing) -> Vec<Vec<u8>> {
     let mut batch = Vec::with_capacity(4096);
     ring.receive(&mut batch);
-    let take = |piece: xlio_ring::RxPiece| {
+    let take = |piece: RxPiece| {
         let frame = ring.pool().bytes(piece.buf.span()).to_vec();
         ring.pool_mut().release(piece.buf);
         frame
@@ -192,4 +194,52 @@ fn it_does_not_sleep_on_a_full_ring_and_sees_a_failure() {
     assert!((0..200).any(is_stuck));
     run("ip", "link set veth0 down");
     assert!(pipeline.failure().is_some());
+}
+
+/// Shows another pool once a frame has been lent to the first.
+struct TwoPools {
+    pools: [OwnedPool; 2],
+    has_sent: bool,
+}
+
+impl Ring for TwoPools {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+    fn pool(&self) -> &Pool {
+        &self.pools[usize::from(self.has_sent)]
+    }
+    fn pool_mut(&mut self) -> &mut Pool {
+        &mut self.pools[usize::from(self.has_sent)]
+    }
+    fn receive(&mut self, _: &mut Vec<RxPiece>) {}
+    fn transmit(&mut self, _: &TxFrame<'_>) -> Result<(), TxError> {
+        self.has_sent = true;
+        Ok(())
+    }
+    fn flush(&mut self) {}
+    fn steer(&mut self, _: &Flow) -> io::Result<()> {
+        Ok(())
+    }
+    fn unsteer(&mut self, _: &Flow) -> io::Result<()> {
+        Ok(())
+    }
+    fn arm(&mut self) -> Option<RawFd> {
+        None
+    }
+    fn failure(&mut self) -> Option<io::Error> {
+        None
+    }
+}
+
+#[test]
+#[should_panic(expected = "a ring's pool was replaced")]
+fn lent_blocks_are_not_reused_on_the_word_of_another_pool() {
+    let ring = TwoPools {
+        pools: [OwnedPool::new(0), OwnedPool::new(0)],
+        has_sent: false,
+    };
+    let mut pipeline = Pipeline::new(ring, &Model::new(100.0, 1).unwrap()).unwrap();
+    pipeline.transmit().push(0, &[0; 4000], None).unwrap();
+    pipeline.poll(&mut Idle, Instant::now());
 }

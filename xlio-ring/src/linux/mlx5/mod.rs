@@ -39,7 +39,9 @@ use super::steering::is_shared;
 use super::sys::Fd;
 use super::{OpenError, RingOptions, RingStats};
 use crate::offload::ETHERNET;
-use crate::{Capabilities, Flow, FlowRules, Pool, Ring, RxPiece, Transport, TxError, TxFrame};
+use crate::{
+    Capabilities, Flow, FlowRules, OwnedPool, Pool, Ring, RxPiece, Transport, TxError, TxFrame,
+};
 use bond::Bond;
 use bounce::BounceBuffers;
 use buffers::{Buffers, Shape};
@@ -67,7 +69,7 @@ fn first(ports: &mut [Port]) -> &mut Port {
 pub struct Mlx5Ring {
     rules: Rules,
     ports: Vec<Port>,
-    pool: Pool,
+    pool: OwnedPool,
     rx: ReceiveState,
     /// The longest frame that may take the short way: 0 on a VLAN, on a bond, and after a failure.
     plain_limit: usize,
@@ -157,7 +159,7 @@ impl Mlx5Ring {
             options.mlx5.striding.zip(common),
         );
         let mut buffers = Buffers::new(shape, places.len()).to("map the receive buffers")?;
-        let pool = Pool::pinned(options.pool_limit, buffers.memory.clone());
+        let pool = OwnedPool::pinned(options.pool_limit, buffers.memory.clone());
 
         let (mut ports, mut receivers) = (Vec::new(), Vec::new());
         for (device, place) in devices.iter().zip(places) {

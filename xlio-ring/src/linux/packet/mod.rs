@@ -11,7 +11,7 @@ use std::os::fd::RawFd;
 
 use super::sys::{Fd, syscall};
 use super::{OpenError, RingOptions, RingStats, Steering, interface};
-use crate::{Capabilities, Flow, Pool, Ring, RxPiece, TxError, TxFrame};
+use crate::{Capabilities, Flow, OwnedPool, Pool, Ring, RxPiece, TxError, TxFrame};
 use loopback::Loopback;
 use receiver::Receiver;
 use sender::Sender;
@@ -27,7 +27,7 @@ pub struct PacketRing {
     steering: Option<Steering>,
     rx: Receiver,
     tx: Transmitter,
-    pool: Pool,
+    pool: OwnedPool,
     capabilities: Capabilities,
     stats: RingStats,
     /// A flush left frames behind.
@@ -48,7 +48,7 @@ impl PacketRing {
                 true => Transmitter::Loopback(Loopback::new(sockets.tx, sockets.ifindex)),
                 false => Transmitter::Device(Sender::new(sockets.tx.remove(0))),
             },
-            pool: Pool::new(options.pool_limit),
+            pool: OwnedPool::new(options.pool_limit),
             capabilities: Capabilities {
                 max_tso: if sockets.loopback { 0 } else { sender::MAX_TSO },
                 max_tx_spans: sender::MAX_SPANS,

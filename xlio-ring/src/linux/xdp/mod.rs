@@ -17,7 +17,7 @@ use super::mapping::Mapping;
 use super::packet::sender::Sender;
 use super::sys::Fd;
 use super::{RingStats, Steering};
-use crate::{Capabilities, Flow, Pool, Ring, RxPiece, TxError, TxFrame};
+use crate::{Capabilities, Flow, OwnedPool, Pool, Ring, RxPiece, TxError, TxFrame};
 pub use attachment::XdpAttachment;
 use receiver::Receiver;
 use transmitter::Transmitter;
@@ -68,7 +68,7 @@ pub struct XdpRing {
     backlog: bool,
     /// The interface was removed, which a socket reports only once.
     unbound: bool,
-    pool: Pool,
+    pool: OwnedPool,
     umem: Arc<Mapping>,
     capabilities: Capabilities,
     stats: RingStats,

@@ -19,7 +19,7 @@ use crate::linux::steering::bpf::{self, Map};
 use crate::linux::steering::key::Key;
 use crate::linux::steering::program::Hook;
 use crate::linux::sys::{Fd, errno, syscall};
-use crate::{Capabilities, Pool, RingOptions, RingStats, Steering};
+use crate::{Capabilities, OwnedPool, RingOptions, RingStats, Steering};
 
 /// How many queues to try when the driver does not say how many it has.
 const MAX_PROBED_QUEUES: u32 = 32;
@@ -208,7 +208,7 @@ impl Bound {
             sender: sender.map(Sender::new),
             backlog: false,
             unbound: false,
-            pool: Pool::with_chunks(options.pool_limit, umem.clone(), CHUNK, layout.rx_chunks),
+            pool: OwnedPool::with_chunks(options.pool_limit, umem.clone(), CHUNK, layout.rx_chunks),
             umem,
             stats: RingStats::default(),
             interface: self.interface,

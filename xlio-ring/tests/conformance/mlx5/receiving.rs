@@ -150,9 +150,11 @@ pub fn held_pieces_outlive_the_ring(rig: Rig) {
         .addr()
         .wrapping_sub(lent.addr());
     assert!(offset < lent.len(), "it was copied");
-    let pool = std::mem::replace(near.pool_mut(), Pool::new(0));
+    let bytes = std::ptr::from_ref(near.pool().bytes(piece.buf.span()));
+    let _memory = near.pool().hold_memory();
     drop(near);
-    assert_eq!(pool.bytes(piece.buf.span()), inbound(b"kept"));
+    // SAFETY: the piece was never released, and its memory is held.
+    assert_eq!(unsafe { &*bytes }, inbound(b"kept"));
     until(|| rig.adapters().record(0).objects == 0);
 }
 

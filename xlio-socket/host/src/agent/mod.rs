@@ -122,13 +122,16 @@ impl Agent {
             },
             None,
         )?;
-        let ring = AnyRing::from_parts(
-            RingParts {
-                descriptors,
-                description,
-            },
-            options,
-        );
+        // SAFETY: the keeper has just made the parts for this call, and keeps only their steering.
+        let ring = unsafe {
+            AnyRing::from_parts(
+                RingParts {
+                    descriptors,
+                    description,
+                },
+                options,
+            )
+        };
         ring.map_err(|error| Error::new(Severity::Never, error.to_string()))
     }
 
