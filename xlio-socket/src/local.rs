@@ -34,6 +34,8 @@ pub(crate) struct LocalStream {
     admitted: Box<Admitted>,
     /// Whether it is on housekeeping's list.
     examined: bool,
+    /// Why it is leaving shared memory, while it still reads what a stopped or dead peer has written.
+    leaving: Option<Reason>,
 }
 
 impl LocalStream {
@@ -84,7 +86,16 @@ impl LocalStream {
             channel,
             admitted: Box::new(admitted),
             examined: false,
+            leaving: None,
         }))
+    }
+
+    /// Why to hand it back, or `None` if it must first read a stopped or dead peer's bytes.
+    pub(crate) fn withdraw(&mut self, shadow: Shadow<'_>, reason: Reason) -> Option<Reason> {
+        if self.leaving.is_none() || reason.is_lasting() {
+            self.leaving = Some(reason);
+        }
+        self.leaving.take_if(|_| self.channel.withdraw(shadow))
     }
 
     /// False if bytes were lost, and the connection reset.

@@ -41,6 +41,7 @@ enum trait {
     SETUID = 1 << 9,        /* Needs real root. */
     UDP = 1 << 10,          /* Has no TCP connection, so the same-host path does not apply. */
     LEAVES_LOCAL = 1 << 11, /* On the same-host path it only STARTS. */
+    SAME_HOST = 1 << 12,    /* Runs only on the same-host path. */
 };
 
 #define CASE(name, traits)                                                                         \

@@ -51,6 +51,37 @@ CASE(killed_while_a_child_lives, STAYS | ALONE) {
     put(LINE, "x");
 }
 
+enum fate { STAYS_STOPPED, IS_KILLED, WAS_KILLED, GOES_ON };
+
+/* The subject hands back while its peer cannot resend what it wrote to a same-host ring. */
+static void read_from_a_stopped_writer(enum fate fate, bool shuts_down) {
+    enum { TOTAL = 50000 };
+    address end = of_side(true, family, fresh_port());
+    int listener = subject ? bound(SOCK_STREAM, end) : -1, fd = -1, status;
+    pid_t writer = 0;
+    SELF OK(listen(listener, 1));
+    if (!subject && (writer = fork()) == 0) {
+        fd = OK(socket(family, SOCK_STREAM, 0));
+        OK(connect(fd, NAME(end)));
+        exchange(fd, 100), put_pattern(fd, 0, TOTAL), raise(SIGSTOP);
+        put_pattern(fd, TOTAL, TOTAL), exit(0);
+    }
+    if (subject) exchange(fd = OK(accept(listener, NULL, NULL)), 100);
+    PEER OK(waitpid(writer, &status, WUNTRACED));
+    PEER if (fate == WAS_KILLED) kill(writer, SIGKILL), reap(writer);
+    SELF shuts_down ? (void)SHOW(shutdown(fd, SHUT_WR)) : hand_back(fd);
+    long early = fate == STAYS_STOPPED ? TOTAL : fate == GOES_ON ? 1000 : 0;
+    SELF await(fd, POLLIN), SHOW(queued(fd, FIONREAD) > 0), SHOW(get_pattern(fd, 0, early));
+    PEER if (fate != WAS_KILLED) kill(writer, fate == GOES_ON ? SIGCONT : SIGKILL);
+    SELF SHOW(get_pattern(fd, early, 3 * TOTAL)), SHOW(read(fd, buffer, 1)), close(fd);
+    PEER if (fate != WAS_KILLED) reap(writer);
+}
+
+CASE(writer_stopped_while_its_reader_hands_back, STARTS | ALONE | SAME_HOST) {
+    for (enum fate fate = STAYS_STOPPED; fate <= GOES_ON; fate++)
+        renew_patience(), read_from_a_stopped_writer(fate, fate % 2);
+}
+
 /* Writes pieces of all sizes, and counts what was accepted where its parent can see that. */
 static _Noreturn void write_until_killed(address to, unsigned seed, _Atomic long *accepted) {
     int fd = OK(socket(family, SOCK_STREAM, 0));

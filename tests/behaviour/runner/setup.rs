@@ -80,5 +80,6 @@ impl Setup {
         !(self.loopback && needs_veth)
             && (self.subject != Path::Local || reaches_local)
             && (self.adopt_after == 0 || case.is("LATE"))
+            && (matches!(self.subject, Path::Local | Path::Kernel) || !case.is("SAME_HOST"))
     }
 }

@@ -109,9 +109,14 @@ impl Cursors {
         self.has(ROOM_GRANTED) && self.clear(ROOM_GRANTED)
     }
 
+    /// Reader: asks the writer to revoke the ring. It may go on taking until that happens.
+    pub(crate) fn retire(&self) {
+        self.raise(RETIRED);
+    }
+
     /// Either side: ends the use of the ring, and says how much of it was taken.
     pub(crate) fn revoke(&self) -> u64 {
-        self.raise(RETIRED);
+        self.retire();
         self.taken.fetch_or(REVOKED, AcqRel) & !REVOKED
     }
 

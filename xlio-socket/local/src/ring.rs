@@ -295,6 +295,11 @@ impl Reader {
         self.taken += if claimed { len as u64 } else { 0 };
         claimed
     }
+
+    /// Passes over bytes of a ring that has been revoked.
+    pub(crate) fn skip(&mut self, len: usize) {
+        self.taken += len as u64;
+    }
 }
 
 #[cfg(test)]

@@ -32,6 +32,10 @@ impl End {
         Ok(bytes[..len].to_vec())
     }
 
+    fn withdraw(&mut self) -> bool {
+        self.channel.withdraw(Shadow(self.stream.as_fd()))
+    }
+
     fn retire(&mut self) -> bool {
         self.channel.retire(Shadow(self.stream.as_fd()), false)
     }
@@ -181,4 +185,64 @@ fn a_peer_that_scribbles_ends_that_connection_and_no_other() {
         client.send(b"intact").unwrap();
         assert_eq!(server.recv(10).unwrap(), b"intact", "seed {seed}");
     }
+}
+
+/// Reads through the channel until it is over, and then from the kernel to the end.
+fn read_all(end: &mut End) -> Vec<u8> {
+    let mut all = Vec::new();
+    loop {
+        match end.recv(3) {
+            Ok(bytes) if bytes.is_empty() => return all,
+            Ok(bytes) => all.extend(bytes),
+            Err(Halt::Over) if end.withdraw() => break,
+            Err(_) => std::thread::yield_now(),
+        }
+    }
+    assert!(end.retire());
+    end.stream.read_to_end(&mut all).unwrap();
+    all
+}
+
+#[test]
+fn a_reader_drains_the_ring_of_a_writer_that_stops_at_any_step() {
+    const RING: &[u8] = b"through the ring";
+    // How much of its resend the writer does, how much is read before, and whether it goes on.
+    let steps = [None, Some(0), Some(5), Some(RING.len())];
+    let cases = steps
+        .map(|resent| [0, 2, 9].map(|read| [false, true].map(|goes_on| (resent, read, goes_on))));
+    std::thread::scope(|scope| {
+        for &(resent, read, goes_on) in cases.as_flattened().as_flattened() {
+            scope.spawn(move || {
+                let (mut client, server) = connection();
+                client.write_all(b"first ").unwrap();
+                let mut hubs = Default::default();
+                let [mut writer, mut reader] = share(&mut hubs, (client, server), 0);
+                assert_eq!(writer.send(RING), Ok(RING.len()));
+                assert!(!reader.withdraw());
+                let cursors = &writer.channel.memory.cursors[writer.channel.link.side];
+                if let Some(resent) = resent {
+                    cursors.revoke();
+                    writer.stream.write_all(&RING[..resent]).unwrap();
+                }
+                let mut all = Vec::new();
+                while all.len() < read {
+                    all.extend(reader.recv(read - all.len()).unwrap_or_default());
+                }
+                match (goes_on, resent) {
+                    (false, _) => {}
+                    (true, None) => assert!(writer.retire()),
+                    (true, Some(resent)) => {
+                        writer.stream.write_all(&RING[resent..]).unwrap();
+                        cursors.set_resent();
+                    }
+                }
+                drop(writer);
+                all.extend(read_all(&mut reader));
+                assert_eq!(
+                    all, b"first through the ring",
+                    "{resent:?} {read} {goes_on}"
+                );
+            });
+        }
+    });
 }

@@ -35,7 +35,7 @@ impl Locked<'_> {
             Path::Kernel(_) | Path::Foreign(..) if !self.held.endpoint.is_pinned() => {
                 self.engage_slowly()
             }
-            Path::Local(stream) if stream.is_over() => self.hand_back(local::WITHDRAWN),
+            Path::Local(stream) if stream.is_over() => _ = self.withdraw(local::WITHDRAWN),
             _ => {}
         }
     }

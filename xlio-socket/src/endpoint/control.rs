@@ -118,7 +118,7 @@ impl Held<'_> {
         }
         if let Err(reason) = followed {
             let can_wait = matches!(&self.path, Path::Stream(stream) if stream.is_blocked());
-            self.hand_back(reason, !can_wait);
+            self.withdraw(reason, !can_wait);
         }
     }
 }
@@ -135,7 +135,7 @@ impl Locked<'_> {
             Transport::Udp => datagram::supports(level, name, value),
         };
         if !supported {
-            self.hand_back(Reason::passing(
+            self.withdraw(Reason::passing(
                 "it was asked for an option that only the kernel implements",
             ));
         }
@@ -161,7 +161,10 @@ impl Locked<'_> {
             held.follow(Some((level, name)));
         } else {
             held.choices.unsupported = true;
-            held.stay(Reason::UNSUPPORTED);
+            match held.path {
+                Path::Local(_) => _ = held.withdraw(Reason::UNSUPPORTED, true),
+                _ => held.stay(Reason::UNSUPPORTED),
+            }
         }
         Ok(())
     }
@@ -218,7 +221,7 @@ impl Locked<'_> {
         ) {
             self.held.blocking.nonblocking = flags.contains(OFlags::NONBLOCK);
             if flags.contains(OFlags::ASYNC) {
-                self.hand_back(Reason::UNSUPPORTED);
+                self.withdraw(Reason::UNSUPPORTED);
             }
         }
         result
@@ -240,7 +243,7 @@ impl Locked<'_> {
             Ok(()) => Some(Ok(())),
             Err(Stop::Failed(errno)) => Some(Err(errno)),
             Err(Stop::HandBack(reason)) => {
-                self.hand_back(reason);
+                self.withdraw(reason);
                 None
             }
         }

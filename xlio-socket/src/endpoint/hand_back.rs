@@ -18,9 +18,32 @@ impl Locked<'_> {
         self.recall();
         self.held.hand_back(reason, true);
     }
+
+    /// [`Held::withdraw`], for the program's calls.
+    pub(super) fn withdraw(&mut self, reason: Reason) -> bool {
+        self.recall();
+        self.held.withdraw(reason, true)
+    }
 }
 
 impl Held<'_> {
+    /// Hands back a socket whose reads will still come through us. False for a same-host stream whose
+    /// peer is stopped or dead: that follows once the peer's bytes are read, and until then any call
+    /// but a read may go to the shadow.
+    pub(super) fn withdraw(&mut self, reason: Reason, must: bool) -> bool {
+        let reason = match self.split() {
+            Some((shadow, Path::Local(stream), _)) => with_room(|| stream.withdraw(shadow, reason)),
+            _ => Some(reason),
+        };
+        let Some(reason) = reason else {
+            // A writer that waits for room in the ring now sends through the kernel.
+            self.endpoint.watchers.notify(Readiness::WRITABLE);
+            return false;
+        };
+        self.hand_back(reason, must);
+        true
+    }
+
     pub(super) fn hand_back(&mut self, reason: Reason, must: bool) {
         with_room(|| self.move_to_kernel(reason, must));
     }
@@ -82,7 +105,7 @@ impl Held<'_> {
 /// Housekeeping's calls.
 impl Endpoint {
     pub(crate) fn try_hand_back(self: &Arc<Self>, reason: &Reason) {
-        self.hold().hand_back(reason.clone(), false);
+        self.hold().withdraw(reason.clone(), false);
     }
 
     /// Acts on an event that no call of the program may be there to see.
@@ -103,7 +126,7 @@ impl Endpoint {
         if let Some((shadow, Path::Local(stream), _)) = held.split() {
             match stream.attend(shadow) {
                 Some(news) => self.watchers.notify(news),
-                None => held.hand_back(local::WITHDRAWN, true),
+                None => _ = held.withdraw(local::WITHDRAWN, true),
             }
         }
     }
@@ -115,7 +138,7 @@ impl Endpoint {
             return false;
         };
         stream.examine(shadow).unwrap_or_else(|reason| {
-            held.hand_back(reason, true);
+            held.withdraw(reason, true);
             false
         })
     }
@@ -153,7 +176,7 @@ impl Endpoint {
         };
         let Some(refusal) = refusal else { return };
         // One that is blocked waits for the policy to allow it, which needs the policy to be readable.
-        held.hand_back(refusal.clone().into(), refusal.cause == Cause::Unreadable);
+        held.withdraw(refusal.clone().into(), refusal.cause == Cause::Unreadable);
         if let Path::Stream(stream) = &mut held.path {
             stream.block();
         }

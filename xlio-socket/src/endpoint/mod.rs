@@ -274,7 +274,7 @@ impl Locked<'_> {
     pub fn readiness(&mut self) -> Readiness {
         match self.held.readiness() {
             readiness if readiness.contains(Readiness::URGENT) => {
-                self.hand_back(hand_back::URGENT);
+                self.withdraw(hand_back::URGENT);
                 Readiness::empty()
             }
             readiness => readiness,

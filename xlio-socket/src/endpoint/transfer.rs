@@ -13,7 +13,7 @@ use xlio_ring::Transport;
 
 use super::{Blocking, Endpoint, Locked, Path};
 use crate::{
-    Caller, Incoming, Outgoing, Place, Queue, Reason, Received, Socket, Stop, Wait, Woken,
+    Caller, Incoming, Outgoing, Place, Queue, Reason, Received, Socket, Stop, Wait, Woken, local,
 };
 
 /// How a send or a receive ended.
@@ -107,7 +107,13 @@ impl Locked<'_> {
             match attempt(path, shadow.0, &blocking) {
                 Ok(result) => return Outcome::Done(Ok(result)),
                 Err(Stop::Failed(errno)) => return Outcome::Done(Err(errno)),
-                Err(Stop::HandBack(reason)) => self.hand_back(reason),
+                Err(Stop::HandBack(reason)) => {
+                    let needs_kernel = reason != local::WITHDRAWN;
+                    if !self.withdraw(reason) && needs_kernel {
+                        let call = KernelCall::new(self.held.endpoint);
+                        return Outcome::Kernel { done: 0, call };
+                    }
+                }
             }
         }
     }
@@ -234,8 +240,9 @@ impl Endpoint {
         if begun.get() && locked.held.descriptors.is_empty() {
             return Outcome::Done(Err(Errno::BADF));
         }
-        if flags & MSG_OOB != 0 {
-            locked.hand_back(Reason::lasting("it carries urgent data"));
+        if flags & MSG_OOB != 0 && !locked.withdraw(Reason::lasting("it carries urgent data")) {
+            let call = KernelCall::new(self);
+            return Outcome::Kernel { done: 0, call };
         }
         locked.begin_data_call();
         let yields = locked.held.yielding > 0 && flags & MSG_PEEK == 0;

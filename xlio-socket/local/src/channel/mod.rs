@@ -158,6 +158,9 @@ impl Channel {
                 self.sending = Sending::Ring;
             }
         }
+        if self.fate.is_draining {
+            self.reconcile(shadow);
+        }
         if self.kernel_read.is_some() && self.kernel_read == self.reader.cursors().switch() {
             self.kernel_read = None;
             self.reader.cursors().set_caught_up();
@@ -267,7 +270,7 @@ impl Channel {
             return self.take(into, 0, mode);
         };
         // Looking past the kernel's bytes without taking them is not worth a mechanism.
-        if mode == RecvMode::Peek && self.reader.available()? > 0 {
+        if mode == RecvMode::Peek && self.reader.available()? > 0 && !self.fate.is_draining {
             return Err(Halt::Over);
         }
         self.kernel_calls += u32::from(!self.is_shared());
@@ -302,7 +305,9 @@ impl Channel {
             self.reader.copy(into, skip, len);
         }
         if mode != RecvMode::Peek {
-            self.reader.take(len).then_some(()).ok_or(Halt::Over)?;
+            if !self.reader.take(len) {
+                self.take_revoked(len)?;
+            }
             if len == available {
                 self.pace.emptied(len);
             }

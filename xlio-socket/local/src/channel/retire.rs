@@ -1,13 +1,17 @@
 //! The way back to the kernel, and the signs that it is time.
+//!
+//! Only a writer can put the bytes of its ring back into the kernel's connection. While it is stopped,
+//! or once it is dead, its reader therefore *drains* the ring: it sends through the kernel already,
+//! but reads from the ring until that is empty or the writer has resent the rest.
 
-use std::io::IoSlice;
+use std::io::{IoSlice, IoSliceMut};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use xlio_host::{Shadow, repair};
-use xlio_netstack::Readiness;
+use xlio_netstack::{Readiness, RecvMode};
 
-use super::{Channel, MAX_KERNEL_CALLS, Sending, kernel};
+use super::{Channel, Halt, MAX_KERNEL_CALLS, Sending, kernel};
 use crate::ring::{CAPACITY, ROOM};
 
 /// How long a reader waits for the writer to give the kernel what was in the ring.
@@ -21,6 +25,10 @@ const STALL: Duration = Duration::from_secs(1);
 pub(super) struct Fate {
     /// The peer ended without retiring. What it left in the ring is still to be read.
     orphaned: bool,
+    /// We have left, but the ring has bytes that the writer has not resent.
+    pub(super) is_draining: bool,
+    /// Bytes that we drained while the writer was resending them, and must discard from the kernel.
+    duplicates: usize,
     /// Bytes were lost, so the connection must end with a reset.
     lost: bool,
     /// How far the reader has come, and since when it has stood there.
@@ -43,9 +51,54 @@ impl Channel {
     /// Whether there is nothing more for the rings to do.
     #[inline(always)]
     pub fn is_over(&self) -> bool {
-        self.reader.cursors().is_retired()
+        let is_due = self.reader.cursors().is_retired()
             || self.kernel_calls > MAX_KERNEL_CALLS
-            || (self.fate.orphaned && !matches!(self.reader.available(), Ok(1..)))
+            || (self.fate.orphaned && !matches!(self.reader.available(), Ok(1..)));
+        is_due && !self.must_drain()
+    }
+
+    /// Whether the kernel's socket would give the reader too few bytes, or too many.
+    #[cold]
+    fn must_drain(&self) -> bool {
+        let is_owed =
+            matches!(self.reader.available(), Ok(1..)) && !self.reader.cursors().is_resent();
+        self.fate.is_draining && (is_owed || self.fate.duplicates != 0)
+    }
+
+    /// Accounts for bytes that were read from a ring that the writer had begun to resend.
+    #[cold]
+    pub(super) fn take_revoked(&mut self, len: usize) -> Result<(), Halt> {
+        if !self.fate.is_draining {
+            return Err(Halt::Over);
+        }
+        self.reader.skip(len);
+        self.fate.duplicates += len;
+        Ok(())
+    }
+
+    /// Keeps the ring and the kernel from both delivering a byte that the writer has resent.
+    pub(super) fn reconcile(&mut self, shadow: Shadow<'_>) {
+        if let (Some(read), Some(switch)) = (self.kernel_read, self.reader.cursors().switch())
+            && read > switch
+        {
+            let resent = (read - switch) as usize;
+            self.reader
+                .skip(resent.min(self.reader.available().unwrap_or(0)));
+            self.kernel_read = None;
+        }
+        if self.fate.duplicates == 0 {
+            return;
+        }
+        let has_ended = kernel::readiness(shadow).contains(Readiness::READ_HANG_UP);
+        let arrived = rustix::io::ioctl_fionread(shadow).unwrap_or(0) as usize;
+        let mut unwanted = vec![0; arrived.min(self.fate.duplicates)];
+        if !unwanted.is_empty() {
+            let into = &mut [IoSliceMut::new(&mut unwanted)];
+            self.fate.duplicates -= kernel::recv(shadow, into, RecvMode::Discard).unwrap_or(0);
+        }
+        if has_ended {
+            self.fate.duplicates = 0;
+        }
     }
 
     /// Acts on news from [`Hub::housekeeping`](crate::Hub::housekeeping).
@@ -55,6 +108,9 @@ impl Channel {
         // The peer retires before it closes or resends, so look at the flag last.
         let mut news = kernel::readiness(shadow);
         self.advance(shadow);
+        if self.fate.is_draining {
+            return (!self.is_over()).then_some(news);
+        }
         let ended = news
             .intersects(Readiness::READ_HANG_UP | Readiness::HANG_UP | Readiness::ERROR)
             || self.link.is_broken();
@@ -125,16 +181,47 @@ impl Channel {
         }
     }
 
-    /// Makes the kernel's socket the whole connection again. If bytes were lost on the way it is
-    /// reset instead, and the result is false.
-    ///
-    /// With `closing` the caller is about to close it, and nobody will read from it again.
-    pub fn retire(&mut self, shadow: Shadow<'_>, closing: bool) -> bool {
+    /// Sends through the kernel from now on, and asks the peer to do the same.
+    fn announce_retreat(&mut self, shadow: Shadow<'_>) {
         let peer_knows = self.reader.cursors().is_retired();
-        self.reader.cursors().revoke();
+        self.reader.cursors().retire();
         self.retreat(shadow);
         if let (false, Some(slot)) = (peer_knows, self.peer_slot()) {
             self.link.announce(slot);
+        }
+    }
+
+    /// Leaves shared memory as far as the peer allows, and says whether to [`retire`](Self::retire).
+    ///
+    /// If not, the peer is stopped or dead and the ring has bytes of its. Go on using the channel until
+    /// it [`is_over`](Self::is_over). Anything but a read may go to the kernel's socket meanwhile.
+    pub fn withdraw(&mut self, shadow: Shadow<'_>) -> bool {
+        if !self.fate.is_draining {
+            self.announce_retreat(shadow);
+            // A dead peer's last bytes come before the reset. After any other loss, none may follow.
+            if self.fate.lost && !self.fate.orphaned {
+                return true;
+            }
+            self.fate.is_draining = true;
+            if self.must_drain() {
+                self.await_resend(shadow);
+            }
+        }
+        self.reconcile(shadow);
+        !self.must_drain()
+    }
+
+    /// Makes the kernel's socket the whole connection again. If bytes were lost on the way it is
+    /// reset instead, and the result is false. Call [`withdraw`](Self::withdraw) first, unless the
+    /// socket is about to be read by other means.
+    ///
+    /// With `closing` the caller is about to close it, and nobody will read from it again.
+    pub fn retire(&mut self, shadow: Shadow<'_>, closing: bool) -> bool {
+        self.announce_retreat(shadow);
+        self.reader.cursors().revoke();
+        if self.fate.is_draining {
+            self.reconcile(shadow);
+            self.fate.lost |= self.fate.duplicates != 0;
         }
         match self.reader.available() {
             Ok(0) => {}
