@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use super::Initiator;
-use super::link::Failure;
 use crate::error::{Error, Result};
 use crate::{Domain, Ring};
 
@@ -100,11 +99,10 @@ impl Initiator {
         match domain.reader(old.definition().id()) {
             Err(Error::NoFlow(_)) => std::thread::sleep(patience),
             reader => {
-                // Its geometry has to be checked again.
-                for route in self.routes.values_mut() {
-                    route.disconnect(Failure::Lost("the source has restarted".into()));
-                }
                 self.source.replace(reader?)?;
+                for route in self.routes.values_mut() {
+                    route.on_source_replaced(&mut self.source);
+                }
                 self.position = None;
             }
         }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::follow::Position;
@@ -27,7 +26,7 @@ pub(super) struct Source {
     pub reader: Reader,
     pub native: native::Source,
     sdk: Option<sdk::Source>,
-    sdk_grains: Option<Arc<[sdk::SourceGrain]>>,
+    sdk_grains: Option<sdk::SourceGrains>,
     config: Config,
 }
 
@@ -40,11 +39,11 @@ impl Source {
         Ok(self.sdk.insert(sdk))
     }
 
-    pub fn sdk_grains(&mut self) -> Result<Arc<[sdk::SourceGrain]>> {
+    pub fn sdk_grains(&mut self) -> Result<sdk::SourceGrains> {
         let grains = match (&self.sdk_grains, &self.sdk) {
             (Some(grains), _) => grains.clone(),
             (None, Some(sdk)) => sdk.register(&self.reader)?,
-            (None, None) => return Ok(Arc::default()),
+            (None, None) => return Ok(sdk::SourceGrains::default()),
         };
         Ok(self.sdk_grains.insert(grains).clone())
     }
@@ -52,7 +51,10 @@ impl Source {
     /// Goes on with a flow that has replaced the old one.
     pub fn replace(&mut self, reader: Reader) -> Result<()> {
         self.native.register(&reader)?;
-        (self.reader, self.sdk, self.sdk_grains) = (reader, None, None);
+        if let Some(sdk) = &mut self.sdk {
+            sdk.set_flow(&reader);
+        }
+        (self.reader, self.sdk_grains) = (reader, None);
         Ok(())
     }
 }

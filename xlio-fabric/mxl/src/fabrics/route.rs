@@ -100,7 +100,7 @@ impl Route {
     }
 
     /// Ends both links, and leaves the next attempt to `progress`.
-    pub fn disconnect(&mut self, failure: Failure) {
+    fn disconnect(&mut self, failure: Failure) {
         (self.native, self.sdk, self.protocol) = (None, None, None);
         self.sender.disconnect();
         self.retry_at = Instant::now() + RETRY;
@@ -108,6 +108,21 @@ impl Route {
             Failure::Lost(reason) | Failure::Refused(reason) => Status::Down(reason),
             Failure::Mismatch(reason) => Status::Mismatched(reason),
         };
+    }
+
+    /// The source's writer has restarted, so the two flows have to be compared again.
+    pub fn on_source_replaced(&mut self, source: &mut Source) {
+        // The SDK's target listens on a new port once its connection closes, and so would be lost.
+        let Some(link) = self.sdk.as_mut().filter(|_| self.info.flow.is_none()) else {
+            return self.disconnect(Failure::Lost("the source has restarted".into()));
+        };
+        link.forget_flow();
+        self.sender.disconnect();
+        self.protocol = None;
+        if link.is_connected() {
+            self.use_sdk(source)
+                .unwrap_or_else(|failure| self.disconnect(failure));
+        }
     }
 
     /// Connects, takes the SDK's link's events, and sends what may be sent.
@@ -146,11 +161,19 @@ impl Route {
         Ok(())
     }
 
+    /// Starts to send on the SDK's link. If the flow does not fit, the link is kept for one that does.
     fn use_sdk(&mut self, source: &mut Source) -> Result<(), Failure> {
-        if let Some(link) = &mut self.sdk {
-            link.set_grains(source.sdk_grains()?);
-            self.sender.connect(link.ring, true);
-            (self.status, self.protocol) = (Status::Connected, Some(Protocol::Sdk));
+        let Some(link) = &mut self.sdk else {
+            return Ok(());
+        };
+        match source.sdk()?.check(&self.info) {
+            Ok(ring) => {
+                link.set_flow(ring, source.sdk_grains()?);
+                self.sender.connect(ring, true);
+                (self.status, self.protocol) = (Status::Connected, Some(Protocol::Sdk));
+            }
+            Err(Failure::Mismatch(reason)) => self.status = Status::Mismatched(reason),
+            Err(failure) => return Err(failure),
         }
         Ok(())
     }

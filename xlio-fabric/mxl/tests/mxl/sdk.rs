@@ -201,7 +201,7 @@ struct Sending {
     id: TargetId,
     peer: Peer,
     writer: Writer,
-    _directory: tempfile::TempDir,
+    directory: tempfile::TempDir,
 }
 
 impl Sending {
@@ -210,7 +210,7 @@ impl Sending {
     }
 
     fn with_config(config: &Config, flow: &Definition, peer: Peer) -> Result<Self> {
-        let (_directory, domain) = new_domain()?;
+        let (directory, domain) = new_domain()?;
         let writer = domain.writer(flow, WriterOptions::default())?;
         let mut initiator = Initiator::new(domain.reader(flow.id())?, config)?;
         let id = initiator.add_target(&TargetInfo::parse(&peer.info.to_string())?)?;
@@ -220,7 +220,7 @@ impl Sending {
             id,
             peer,
             writer,
-            _directory,
+            directory,
         })
     }
 
@@ -236,10 +236,14 @@ impl Sending {
         Ok(found)
     }
 
-    fn send(&mut self, index: u64, slices: Range<u16>) -> Result<()> {
+    fn commit(&mut self, index: u64) -> Result<()> {
         let mut grain = self.writer.open_grain(index)?;
         grain.payload().copy_from_slice(&picture(index));
-        grain.commit(8)?;
+        Ok(grain.commit(8)?)
+    }
+
+    fn send(&mut self, index: u64, slices: Range<u16>) -> Result<()> {
+        self.commit(index)?;
         Ok(self.initiator.send_grain(index, slices)?)
     }
 
@@ -403,6 +407,46 @@ fn a_target_that_stalls_is_down_but_keeps_its_connection() -> Result<()> {
             Some((Status::Connected, _))
         ));
         Ok(())
+    })
+}
+
+/// The peer takes one connection in its life, as the SDK's target does on any one port.
+fn a_target_outlives_restarts_of_the_source(place: [&str; 2]) -> Result<()> {
+    let (flow, peer) = (small_video()?, Peer::target(place, 3, 8192 + SIZE, false)?);
+    let larger = crate::changed(crate::VIDEO, json!({ "id": flow.id().to_string() }))?;
+    let mut ours = Sending::new(place, &flow, peer)?;
+    let domain = Domain::open(&ours.directory)?;
+    for (index, next) in [(10, &flow), (12, &larger), (20, &flow), (22, &flow)] {
+        if ours.writer.layout().ring.unit_size() == SIZE {
+            ours.commit(index)?;
+            wait_until("the grain arrives", || {
+                ours.initiator.follow(NOW)?;
+                ours.has(index, 0, 8)
+            })?;
+        } else {
+            wait_until("the flows are found to differ", || {
+                ours.initiator.follow(NOW)?;
+                Ok(matches!(
+                    ours.initiator.target(ours.id),
+                    Some((Status::Mismatched(_), _))
+                ))
+            })?;
+            ours.writer.open_grain(index)?.commit(1)?;
+            ours.initiator.follow(NOW)?;
+        }
+        drop(ours.writer);
+        ours.writer = domain.writer(next, WriterOptions::default())?;
+    }
+    // What fell between the last two writers is invalid, and not an older picture.
+    assert!(ours.has(20, 1, 0)? && ours.has(21, 1, 0)?);
+    Ok(())
+}
+
+#[test]
+fn a_restart_of_the_source_keeps_the_connection() -> Result<()> {
+    Host::alone()?.enter(|| {
+        a_target_outlives_restarts_of_the_source(TCP)?;
+        a_target_outlives_restarts_of_the_source(["shm", &host_name()])
     })
 }
 

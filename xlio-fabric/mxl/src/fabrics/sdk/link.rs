@@ -40,6 +40,9 @@ pub struct SourceGrain {
     is_copy: bool,
 }
 
+/// A flow's grains, by slot. A write holds its own, so that it can outlast the flow.
+pub type SourceGrains = Arc<[Arc<SourceGrain>]>;
+
 /// An initiator's domain.
 pub struct Source {
     fabric: Fabric,
@@ -70,14 +73,14 @@ impl Source {
 
     /// An adapter cannot pin a read-only mapping before Linux 6.2, nor EFA before libfabric 2.5.
     /// Then the file is mapped for writing, or if that is not allowed, sent from a copy.
-    pub fn register(&self, flow: &Flow) -> Result<Arc<[SourceGrain]>> {
+    pub fn register(&self, flow: &Flow) -> Result<SourceGrains> {
         if self.has_traffic_class {
             tracing::warn!("FI_XLIO_TRAFFIC_CLASS does not apply to the SDK's protocol");
         }
         let register = |grain: &Mapped| {
             let register = |mapping: io::Result<Mapping>, is_copy| {
                 let memory = self.fabric.register(mapping?, FI_WRITE, random())?;
-                io::Result::Ok(SourceGrain { memory, is_copy })
+                io::Result::Ok(Arc::new(SourceGrain { memory, is_copy }))
             };
             let writable = || File::options().read(true).write(true).open(&grain.path);
             register(
@@ -97,7 +100,18 @@ impl Source {
         grains.map(register).collect()
     }
 
+    /// Goes on with a flow that has replaced the old one.
+    pub fn set_flow(&mut self, flow: &Flow) {
+        self.ring = flow.layout().ring;
+        self.description = description(flow.definition());
+    }
+
     pub fn connect(&self, info: &TargetInfo) -> std::result::Result<Link, Failure> {
+        Ok(self.open_link(info, self.check(info)?).trying("connect")?)
+    }
+
+    /// The target's ring, if the flow fits it.
+    pub fn check(&self, info: &TargetInfo) -> std::result::Result<RemoteRing, Failure> {
         let ours = &self.description;
         if let Some(theirs) = info.extension.as_ref().filter(|it| it.format != *ours) {
             let theirs = theirs.format.replace(char::is_control, " ");
@@ -111,8 +125,7 @@ impl Source {
             let reason = "the target info does not have one region for each bounce entry";
             return Err(Failure::Mismatch(reason.into()));
         }
-        let ring = RemoteRing::new(self.ring, &info.regions, info.bounce)?;
-        Ok(self.open_link(info, ring).trying("connect")?)
+        RemoteRing::new(self.ring, &info.regions, info.bounce)
     }
 
     fn open_link(&self, info: &TargetInfo, ring: RemoteRing) -> io::Result<Link> {
@@ -213,7 +226,7 @@ impl ShmFile {
 
 enum Bytes {
     /// Of the source's slot, at the same offsets as the target's.
-    Grain(usize, Range<usize>),
+    Grain(Arc<SourceGrain>, Range<usize>),
     /// For the start of the region.
     Staged(Vec<u8>),
 }
@@ -224,19 +237,19 @@ struct Write {
     data: Option<u32>,
     /// What to report once it and all before it have completed.
     event: Option<Event>,
+    is_complete: bool,
 }
 
 /// The endpoint comes first, so that it is closed before the memory that it sends from.
 pub struct Link {
     endpoint: Endpoint,
-    grains: Arc<[SourceGrain]>,
+    grains: SourceGrains,
     /// One part for each write that can be posted.
     staging: Memory,
-    pub ring: RemoteRing,
+    ring: RemoteRing,
     regions: Vec<RemoteRegion>,
     waiting: VecDeque<Write>,
-    /// Each posted write's event, and whether it has completed.
-    posted: VecDeque<(Option<Event>, bool)>,
+    posted: VecDeque<Write>,
     /// How many writes have left `posted`. A write's context is its number, from 1.
     finished: usize,
     /// Batches of samples that have landed, which is all that this protocol acknowledges.
@@ -255,8 +268,18 @@ pub struct Link {
 
 impl Link {
     /// Call it before the first grain is sent.
-    pub fn set_grains(&mut self, grains: Arc<[SourceGrain]>) {
-        self.grains = grains;
+    pub fn set_flow(&mut self, ring: RemoteRing, grains: SourceGrains) {
+        (self.ring, self.grains) = (ring, grains);
+    }
+
+    /// Lets the writes of a flow that has ended finish without a report.
+    pub fn forget_flow(&mut self) {
+        for write in self.waiting.iter_mut().chain(&mut self.posted) {
+            write
+                .event
+                .take_if(|event| !matches!(event, Event::Connected));
+        }
+        (self.grains, self.acknowledgements, self.open) = (Arc::default(), 0, None);
     }
 
     pub fn is_connected(&self) -> bool {
@@ -290,7 +313,9 @@ impl Link {
             return Ok(Some(Event::Acknowledged));
         }
         loop {
-            while let Some((event, _)) = self.posted.pop_front_if(|(_, is_complete)| *is_complete) {
+            while let Some(Write { event, .. }) =
+                self.posted.pop_front_if(|write| write.is_complete)
+            {
                 self.finished += 1;
                 if event.is_some() {
                     return Ok(event);
@@ -304,8 +329,8 @@ impl Link {
             })?;
             let Some(done) = done else { break };
             let position = done.op_context.wrapping_sub(self.finished + 1);
-            if let Some((_, is_complete)) = self.posted.get_mut(position) {
-                (*is_complete, self.last_progress) = (true, Instant::now());
+            if let Some(write) = self.posted.get_mut(position) {
+                (write.is_complete, self.last_progress) = (true, Instant::now());
             }
         }
         // Each call to a `shm` target takes one of its 256 places for good, so the first is kept.
@@ -335,9 +360,7 @@ impl Link {
         {
             let number = self.finished + self.posted.len() + 1;
             let (from, offset) = match &write.bytes {
-                Bytes::Grain(slot, bytes) => {
-                    ((&self.grains[*slot].memory, bytes.clone()), bytes.start)
-                }
+                Bytes::Grain(grain, bytes) => ((&grain.memory, bytes.clone()), bytes.start),
                 Bytes::Staged(bytes) => {
                     let start = number % MAX_POSTED * (self.staging.len() / MAX_POSTED);
                     self.staging.write(start, bytes);
@@ -350,8 +373,7 @@ impl Link {
             if !unsafe { self.endpoint.write(from, to, write.data, number) }? {
                 break;
             }
-            let event = self.waiting.pop_front().and_then(|write| write.event);
-            self.posted.push_back((event, false));
+            self.posted.extend(self.waiting.pop_front());
         }
         Ok(())
     }
@@ -369,6 +391,7 @@ impl Link {
             region: region as usize,
             data,
             event,
+            is_complete: false,
         });
     }
 
@@ -400,8 +423,7 @@ impl link::Link for Link {
         bytes: Range<usize>,
         is_last: bool,
     ) -> Result<()> {
-        let slot = (index % self.grains.len() as u64) as usize;
-        let grain = &self.grains[slot];
+        let grain = self.grains[(index % self.grains.len() as u64) as usize].clone();
         if grain.is_copy {
             grain
                 .memory
@@ -411,10 +433,11 @@ impl link::Link for Link {
         loop {
             let end = bytes.end.min(start.saturating_add(self.endpoint.max_write));
             self.push(Write {
-                bytes: Bytes::Grain(slot, start..end),
+                bytes: Bytes::Grain(grain.clone(), start..end),
                 region: (index % self.ring.count) as usize,
                 data: None,
                 event: (is_last && end == bytes.end).then_some(Event::Landed),
+                is_complete: false,
             });
             if end == bytes.end {
                 return Ok(());

@@ -12,7 +12,7 @@ mod listener;
 
 pub use endpoint::Sleep;
 pub use fabric::{describe, provider};
-pub use link::{Link, Source, SourceGrain};
+pub use link::{Link, Source, SourceGrains};
 pub use listener::Listener;
 
 fn grain_data(slot: u64, end_slice: u16) -> u32 {
