@@ -1,7 +1,7 @@
 //! Atomic operations: libfabric's types and operators, and what they do to memory.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
 
 /// The most bytes that one atomic operation changes.
 pub const MAX_ATOMIC: usize = 4096;
@@ -257,7 +257,9 @@ unsafe fn update(element: *mut u8, size: usize, change: impl Fn(Bytes) -> Option
             // SAFETY: the caller's promise, and the element is aligned to its size.
             let word = unsafe { $atomic::from_ptr(element.cast()) };
             let change = |old: $integer| change(old.to_bytes()).map($integer::from_bytes);
-            let (Ok(old) | Err(old)) = word.fetch_update(SeqCst, SeqCst, change);
+            let (Ok(old) | Err(old)) = word.fetch_update(SeqCst, Relaxed, change);
+            // Only a relaxed load is allowed on read-only memory.
+            fence(SeqCst);
             old.to_bytes()
         }};
     }
@@ -270,9 +272,9 @@ unsafe fn update(element: *mut u8, size: usize, change: impl Fn(Bytes) -> Option
             let mut old = Bytes::default();
             // SAFETY: the caller's promise, and no element is longer than `Bytes`.
             unsafe {
-                element.copy_to_nonoverlapping(old.as_mut_ptr(), size);
+                xlio_shm::copy(element, old.as_mut_ptr(), size);
                 if let Some(new) = change(old) {
-                    element.copy_from_nonoverlapping(new.as_ptr(), size);
+                    xlio_shm::copy(new.as_ptr(), element, size);
                 }
             }
             old

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::{fmt, ptr};
 
 use crate::memory::Memory;
+use crate::span::{Span, SpanMut};
 
 #[derive(Clone)]
 enum Owner {
@@ -147,50 +148,40 @@ impl Buffer {
         }
     }
 
-    /// [`run_at`](Self::run_at) as a slice, for a link to copy from under the domain's lock.
+    /// [`run_at`](Self::run_at), to copy from.
     #[inline]
-    pub(crate) fn bytes_at(&self, offset: usize) -> &[u8] {
-        // SAFETY: the owner keeps them valid, and this process writes them only under that lock.
-        unsafe { &*self.run_at(offset) }
+    pub(crate) fn span_at(&self, offset: usize) -> Span<'_> {
+        // SAFETY: the owner keeps the bytes valid, and only a region's may change.
+        unsafe { Span::new(self.run_at(offset), self.is_shared()) }
     }
 
-    /// The same for writing. Endpoints refuse read-only memory where this would be called.
+    /// [`run_at`](Self::run_at), to copy to.
     #[inline]
-    pub(crate) fn bytes_at_mut(&mut self, offset: usize) -> &mut [u8] {
-        // SAFETY: as above, and no two such borrows are alive at once.
-        unsafe { &mut *self.run_at(offset) }
+    pub(crate) fn span_at_mut(&self, offset: usize) -> SpanMut<'_> {
+        // SAFETY: the owner keeps the bytes valid. Regions and endpoints refuse read-only memory
+        // where it would be written, and a copy is only ever sent.
+        unsafe { SpanMut::new(self.run_at(offset)) }
+    }
+
+    /// Whether others may change the bytes at any time.
+    #[inline]
+    pub(crate) fn is_shared(&self) -> bool {
+        self.any_memory(&|_| true)
     }
 
     /// Copies in as much of `source` as fits. The buffer must be writable.
-    ///
-    /// # Safety
-    /// `source` is readable, and is no part of this buffer.
-    #[inline]
-    pub(crate) unsafe fn copy_from_raw(&self, source: *const [u8]) {
-        let (mut done, len) = (0, source.len().min(self.len));
-        while done < len {
-            let run = self.run_at(done);
-            let count = run.len().min(len - done);
-            // SAFETY: the owner keeps the run valid; the rest is the caller's promise.
-            unsafe { ptr::copy_nonoverlapping(source.cast::<u8>().add(done), run.cast(), count) };
-            done += count;
-        }
-    }
-
     pub(crate) fn copy_from(&self, source: &[u8]) {
-        // SAFETY: no slice of a buffer's bytes is alive while the buffer is written.
-        unsafe { self.copy_from_raw(source) }
+        let mut done = 0;
+        while done < source.len().min(self.len) {
+            done += self.span_at_mut(done).fill(&source[done..]);
+        }
     }
 
     /// Copies out as many bytes as fit.
     pub(crate) fn copy_to(&self, target: &mut [u8]) {
-        let (mut done, len) = (0, target.len().min(self.len));
-        while done < len {
-            let run = self.run_at(done);
-            let count = run.len().min(len - done);
-            // SAFETY: the owner keeps the run valid, and `target` is borrowed exclusively.
-            unsafe { ptr::copy_nonoverlapping(run.cast(), target[done..].as_mut_ptr(), count) };
-            done += count;
+        let (mut done, mut target) = (0, SpanMut::from(target));
+        while done < self.len && target.len() != 0 {
+            done += target.fill(self.span_at(done));
         }
     }
 

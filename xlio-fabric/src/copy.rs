@@ -1,21 +1,41 @@
-//! Copying to and from memory that is shared with a peer.
+//! Copying to and from memory that is shared with a peer. Either side may change meanwhile.
+
+use xlio_shm::copy;
 
 /// From this size a write would only push the writer's own data out of its cache.
 pub(crate) const UNCACHED_FROM: usize = 2 << 20;
 
+/// A word at any address.
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Unaligned(u64);
+
+/// Loads a word exactly once. The compiler could repeat a plain load, and so use a value other than
+/// the one that was checked.
+///
+/// # Safety
+/// Eight bytes at `from` are readable.
+#[inline(always)]
+pub(crate) unsafe fn load_word(from: *const u8) -> u64 {
+    // SAFETY: the caller's promise.
+    unsafe { from.cast::<Unaligned>().read_volatile() }.0
+}
+
 /// Copies without a call if there are 8 to 16 bytes, as in most small messages.
 ///
 /// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
+/// As for [`xlio_shm::copy`].
 #[inline(always)]
 pub(crate) unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise, and both words lie inside the `len` bytes.
     unsafe {
         if (8..=16).contains(&len) {
-            from.copy_to_nonoverlapping(to, 8);
-            from.add(len - 8).copy_to_nonoverlapping(to.add(len - 8), 8);
+            for at in [0, len - 8] {
+                let word = Unaligned(load_word(from.add(at)));
+                to.add(at).cast::<Unaligned>().write_volatile(word);
+            }
         } else {
-            from.copy_to_nonoverlapping(to, len);
+            copy(from, to, len);
         }
     }
 }
@@ -23,7 +43,7 @@ pub(crate) unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
 /// Copies with stores that bypass the cache, where the processor has them.
 ///
 /// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
+/// As for [`xlio_shm::copy`].
 pub(crate) unsafe fn uncached(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") {
@@ -31,36 +51,36 @@ pub(crate) unsafe fn uncached(from: *const u8, to: *mut u8, len: usize) {
         return unsafe { stream(from, to, len) };
     }
     // SAFETY: the caller's promise.
-    unsafe { from.copy_to_nonoverlapping(to, len) }
+    unsafe { copy(from, to, len) }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
 unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
     let head = to.align_offset(64).min(len);
     let tail = head + (len - head) / 64 * 64;
-    // SAFETY: every access is below `len`, and the streamed ones are aligned. The fence orders
-    // them before whatever announces the data.
+    // SAFETY: every access is below `len`, and the streamed ones are aligned. They are in assembly
+    // because a race is no undefined behaviour there. The fence orders them before whatever
+    // announces the data.
     unsafe {
-        from.copy_to_nonoverlapping(to, head);
-        let (mut source, mut target) = (
-            from.add(head).cast::<__m256i>(),
-            to.add(head).cast::<__m256i>(),
-        );
-        let end = to.add(tail).cast();
-        while target != end {
-            let (low, high) = (
-                _mm256_loadu_si256(source),
-                _mm256_loadu_si256(source.add(1)),
+        copy(from, to, head);
+        for at in (head..tail).step_by(64) {
+            std::arch::asm!(
+                "vmovdqu {low}, [{from} + {at}]",
+                "vmovdqu {high}, [{from} + {at} + 32]",
+                "vmovntdq [{to} + {at}], {low}",
+                "vmovntdq [{to} + {at} + 32], {high}",
+                from = in(reg) from,
+                to = in(reg) to,
+                at = in(reg) at,
+                low = out(ymm_reg) _,
+                high = out(ymm_reg) _,
+                options(nostack, preserves_flags),
             );
-            _mm256_stream_si256(target, low);
-            _mm256_stream_si256(target.add(1), high);
-            (source, target) = (source.add(2), target.add(2));
         }
-        _mm_sfence();
-        from.add(tail)
-            .copy_to_nonoverlapping(to.add(tail), len - tail);
+        std::arch::x86_64::_mm_sfence();
+        std::arch::x86_64::_mm256_zeroupper();
+        copy(from.add(tail), to.add(tail), len - tail);
     }
 }
 

@@ -1,9 +1,10 @@
 //! Plays arbitrary bytes to an endpoint as if a peer had sent them.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io;
 
 use crate::provider::{Link, Listening, Port, Transport};
+use crate::span::{Span, SpanMut, total};
 use crate::state::State;
 use crate::wire::{Frame, Header, MAGIC, VERSION};
 use crate::{
@@ -37,23 +38,18 @@ impl Port for Script {
 struct Playing(VecDeque<u8>, usize);
 
 impl Link for Playing {
-    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        Ok(parts
-            .iter()
-            .map(|part| part.len())
-            .sum::<usize>()
-            .min(1 << 16))
+    fn send(&mut self, parts: &[Span<'_>]) -> io::Result<usize> {
+        Ok(total(parts).min(1 << 16))
     }
 
-    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+    fn receive(&mut self, mut into: SpanMut<'_>) -> io::Result<usize> {
         self.1 += 1;
         if self.1 < 8 || self.1.is_multiple_of(5) {
             return Ok(0);
         }
-        let len = into.len().min(37);
-        match io::Read::read(&mut self.0, &mut into[..len])? {
+        match into.fill(Span::from(self.0.as_slices().0).take(37)) {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            len => Ok(len),
+            len => Ok(self.0.drain(..len).len()),
         }
     }
 

@@ -97,11 +97,11 @@ fn is_link_local(ip: IpAddr) -> bool {
 
 /// The [scope](Interface::scope) of an address of the network interface `name`.
 pub(crate) fn scope_of(ip: IpAddr, name: &str) -> u32 {
-    match std::ffi::CString::new(name) {
-        // SAFETY: that is a C string.
-        Ok(name) if is_link_local(ip) => unsafe { libc::if_nametoindex(name.as_ptr()) },
-        _ => 0,
-    }
+    let index = || {
+        let socket = xlio_shm::unix::socket().ok()?;
+        rustix::net::netdevice::name_to_index(socket, name).ok()
+    };
+    is_link_local(ip).then(index).flatten().unwrap_or(0)
 }
 
 /// Puts a link-local address on the local link `scope`. A peer's own index means nothing here.

@@ -36,7 +36,6 @@ mod endpoint;
 mod engine;
 mod error;
 #[cfg(any(test, feature = "fuzz"))]
-#[doc(hidden)]
 pub mod fuzz;
 mod interface;
 mod memory;
@@ -46,6 +45,7 @@ mod progress;
 mod provider;
 mod queue;
 mod region;
+mod span;
 mod state;
 mod statistics;
 mod vector;

@@ -32,7 +32,7 @@ impl Region {
         self.memory.len
     }
 
-    /// The first byte, for accepted who keep track of who touches what.
+    /// The first byte, for callers that know when no peer or operation uses the bytes.
     pub fn as_ptr(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.memory.address)
     }

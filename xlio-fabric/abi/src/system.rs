@@ -197,14 +197,14 @@ impl<'a> Entry<'a> {
 
     /// A copy for an endpoint that will connect to `name`.
     pub fn with_destination(self, name: &[u8]) -> io::Result<Infos> {
-        let copy = self.to_owned()?;
+        let (copy, padded) = (self.to_owned()?, padded_name(name)?);
         // SAFETY: the copy is ours, and libfabric frees its addresses with `free`.
         unsafe {
-            let address = libc::malloc(name.len());
+            let address = libc::malloc(size_of_val(&padded));
             if address.is_null() {
                 return Err(io::ErrorKind::OutOfMemory.into());
             }
-            name.as_ptr().copy_to(address.cast(), name.len());
+            address.cast::<[u64; _]>().write(padded);
             libc::free(mem::replace(&mut (*copy.0).dest_addr, address));
             (*copy.0).dest_addrlen = name.len();
         }

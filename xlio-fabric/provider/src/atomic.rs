@@ -71,11 +71,12 @@ struct Call<'a> {
 impl<'a> Call<'a> {
     fn new(
         operands: &'a [Ioc],
-        (peer, offset, key): (u64, u64, u64),
-        (datatype, op): (c_int, c_int),
+        peer: u64,
+        at: Remote,
+        datatype: c_int,
+        op: c_int,
         context: Pointer,
     ) -> Self {
-        let at = Remote { key, offset };
         Self {
             operands,
             compare: None,
@@ -110,8 +111,13 @@ impl<'a> Call<'a> {
             flags: Flags::Given(flags),
             ..Self::new(
                 operands,
-                (m.addr, there.addr, there.key),
-                (m.datatype, m.op),
+                m.addr,
+                Remote {
+                    key: there.key,
+                    offset: there.addr,
+                },
+                m.datatype,
+                m.op,
                 m.context,
             )
         })
@@ -194,30 +200,30 @@ fn one(addr: Pointer, count: usize) -> [Ioc; 1] {
 
 table! { OPS: AtomicOps { writevalid, readwritevalid, compwritevalid }, ep,
     write(values: Pointer, n: usize, _: Pointer, peer: u64, offset: u64, key: u64, datatype: c_int, op: c_int, context: Pointer)
-        => ep.atomic(Call::new(&one(values, n), (peer, offset, key), (datatype, op), context));
+        => ep.atomic(Call::new(&one(values, n), peer, Remote { key, offset }, datatype, op, context));
     writev(values: *const Ioc, _: Pointer, n: usize, peer: u64, offset: u64, key: u64, datatype: c_int, op: c_int, context: Pointer)
-        => ep.atomic(Call::new(slice_of(values, n)?, (peer, offset, key), (datatype, op), context));
+        => ep.atomic(Call::new(slice_of(values, n)?, peer, Remote { key, offset }, datatype, op, context));
     writemsg(message: *const MsgAtomic, flags: u64)
         => ep.atomic(Call::of_message(message, flags)?);
     inject(values: Pointer, n: usize, peer: u64, offset: u64, key: u64, datatype: c_int, op: c_int)
-        => ep.atomic(Call { flags: Flags::Inject, ..Call::new(&one(values, n), (peer, offset, key), (datatype, op), NONE) });
+        => ep.atomic(Call { flags: Flags::Inject, ..Call::new(&one(values, n), peer, Remote { key, offset }, datatype, op, NONE) });
     readwrite(values: Pointer, n: usize, _: Pointer, result: Pointer, _: Pointer,
         peer: u64, offset: u64, key: u64, datatype: c_int, op: c_int, context: Pointer)
-        => ep.atomic(Call::new(&one(values, n), (peer, offset, key), (datatype, op), context).fetching(&one(result, n)));
+        => ep.atomic(Call::new(&one(values, n), peer, Remote { key, offset }, datatype, op, context).fetching(&one(result, n)));
     readwritev(values: *const Ioc, _: Pointer, n: usize, result: *const Ioc, _: Pointer, results: usize,
         peer: u64, offset: u64, key: u64, datatype: c_int, op: c_int, context: Pointer)
-        => ep.atomic(Call::new(slice_of(values, n)?, (peer, offset, key), (datatype, op), context)
+        => ep.atomic(Call::new(slice_of(values, n)?, peer, Remote { key, offset }, datatype, op, context)
             .fetching(slice_of(result, results)?));
     readwritemsg(message: *const MsgAtomic, result: *const Ioc, _: Pointer, results: usize, flags: u64)
         => ep.atomic(Call::of_message(message, flags)?.fetching(slice_of(result, results)?));
     compwrite(values: Pointer, n: usize, _: Pointer, compare: Pointer, _: Pointer, result: Pointer, _: Pointer,
         peer: u64, offset: u64, key: u64, datatype: c_int, op: c_int, context: Pointer)
-        => ep.atomic(Call::new(&one(values, n), (peer, offset, key), (datatype, op), context)
+        => ep.atomic(Call::new(&one(values, n), peer, Remote { key, offset }, datatype, op, context)
             .comparing(&one(compare, n)).fetching(&one(result, n)));
     compwritev(values: *const Ioc, _: Pointer, n: usize, compare: *const Ioc, _: Pointer, compares: usize,
         result: *const Ioc, _: Pointer, results: usize,
         peer: u64, offset: u64, key: u64, datatype: c_int, op: c_int, context: Pointer)
-        => ep.atomic(Call::new(slice_of(values, n)?, (peer, offset, key), (datatype, op), context)
+        => ep.atomic(Call::new(slice_of(values, n)?, peer, Remote { key, offset }, datatype, op, context)
             .comparing(slice_of(compare, compares)?).fetching(slice_of(result, results)?));
     compwritemsg(message: *const MsgAtomic, compare: *const Ioc, _: Pointer, compares: usize,
         result: *const Ioc, _: Pointer, results: usize, flags: u64)

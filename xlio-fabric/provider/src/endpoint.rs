@@ -37,7 +37,7 @@ pub struct Direction {
 }
 
 impl Direction {
-    fn new((flags, size): (u64, usize)) -> Self {
+    fn new(flags: u64, size: usize) -> Self {
         Self {
             depth: if size == 0 { QUEUE_DEPTH } else { size },
             queue: OnceLock::new(),
@@ -86,8 +86,14 @@ impl Endpoint {
             counters: Default::default(),
             port: source.map_or(0, |source| source.port()).into(),
             peers: OnceLock::new(),
-            tx: Direction::new(tx.map_or((0, 0), |tx| (tx.op_flags & TX_FLAGS, tx.size))),
-            rx: Direction::new(rx.map_or((0, 0), |rx| (rx.op_flags & RX_FLAGS, rx.size))),
+            tx: Direction::new(
+                tx.map_or(0, |tx| tx.op_flags & TX_FLAGS),
+                tx.map_or(0, |tx| tx.size),
+            ),
+            rx: Direction::new(
+                rx.map_or(0, |rx| rx.op_flags & RX_FLAGS),
+                rx.map_or(0, |rx| rx.size),
+            ),
             is_directed: info.caps & FI_DIRECTED_RECV != 0,
             min_multi_receive: 64.into(),
             claims: Mutex::default(),

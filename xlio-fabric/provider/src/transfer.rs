@@ -22,6 +22,20 @@ enum Target {
     Read(Remote),
 }
 
+/// The tags that a receive takes: those that equal `tag` in all bits that are not in `ignore`.
+#[derive(Clone, Copy)]
+struct TagFilter {
+    tag: u64,
+    ignore: u64,
+}
+
+/// The local side of a read or a write.
+struct Local<'a> {
+    parts: &'a [iovec],
+    /// That of the first part, or null.
+    descriptor: Pointer,
+}
+
 #[inline(always)]
 fn one(iov_base: Pointer, iov_len: usize) -> [iovec; 1] {
     [iovec { iov_base, iov_len }]
@@ -81,13 +95,11 @@ impl Endpoint {
         }?)
     }
 
-    /// `descriptor` is that of the first part, or null.
-    ///
     /// # Safety
     /// The bytes stay valid as libfabric demands.
     unsafe fn access(
         &self,
-        (parts, descriptor): (&[iovec], Pointer),
+        Local { parts, descriptor }: Local<'_>,
         peer: u64,
         target: Target,
         data: Option<u64>,
@@ -125,7 +137,7 @@ impl Endpoint {
         &self,
         parts: &[iovec],
         peer: u64,
-        tag: Option<(u64, u64)>,
+        tag: Option<TagFilter>,
         context: Pointer,
         flags: Option<u64>,
     ) -> Result {
@@ -142,7 +154,7 @@ impl Endpoint {
             which = which.from(Peer(peer));
         }
         match tag {
-            Some((tag, ignore)) => which = which.tag(tag, ignore),
+            Some(TagFilter { tag, ignore }) => which = which.tag(tag, ignore),
             None if flags & FI_MULTI_RECV != 0 => {
                 which = which.multi(self.min_multi_receive.load(Relaxed))
             }
@@ -153,7 +165,9 @@ impl Endpoint {
         match (flags & (FI_PEEK | FI_CLAIM | FI_DISCARD), tag) {
             (0, _) => Ok(self.enabled()?.receive(buffer(), which)?),
             (FI_DISCARD, _) | (_, None) => Err(Errno(FI_EBADFLAGS)),
-            (_, Some((tag, _))) => self.probe(buffer(), which, tag, context.addr(), flags),
+            (_, Some(TagFilter { tag, .. })) => {
+                self.probe(buffer(), which, tag, context.addr(), flags)
+            }
         }
     }
 
@@ -207,7 +221,8 @@ impl Endpoint {
     ) -> Result {
         // SAFETY: the caller's promise.
         unsafe {
-            let (parts, descriptor) = described(message.msg_iov, message.desc, message.iov_count)?;
+            let Local { parts, descriptor } =
+                described(message.msg_iov, message.desc, message.iov_count)?;
             let [there] = slice_of(message.rma_iov, message.rma_iov_count)? else {
                 return Err(INVALID);
             };
@@ -218,7 +233,10 @@ impl Endpoint {
                 left -= clipped.iov_len;
             }
             let (local, target) = (
-                (&clipped[..parts.len()], descriptor),
+                Local {
+                    parts: &clipped[..parts.len()],
+                    descriptor,
+                },
                 target(at(there.addr, there.key)),
             );
             self.access(
@@ -233,21 +251,22 @@ impl Endpoint {
     }
 }
 
-/// A list of buffers, and the first one's descriptor.
-///
 /// # Safety
 /// `parts`, and `descriptors` unless it is null, have `count` entries.
 unsafe fn described<'a>(
     parts: *const iovec,
     descriptors: Pointer,
     count: usize,
-) -> Result<(&'a [iovec], Pointer)> {
+) -> Result<Local<'a>> {
     // SAFETY: the caller's promise.
     unsafe {
         let first = (count != 0)
             .then(|| descriptors.cast::<Pointer>().as_ref())
             .flatten();
-        Ok((slice_of(parts, count)?, first.copied().unwrap_or(NONE)))
+        Ok(Local {
+            parts: slice_of(parts, count)?,
+            descriptor: first.copied().unwrap_or(NONE),
+        })
     }
 }
 
@@ -282,12 +301,12 @@ table! { MSG_OPS: MsgOps {}, ep,
 
 table! { TAGGED_OPS: TaggedOps {}, ep,
     recv(start: Pointer, len: usize, _: Pointer, peer: u64, tag: u64, ignore: u64, context: Pointer)
-        => ep.receive(&one(start, len), peer, Some((tag, ignore)), context, None);
+        => ep.receive(&one(start, len), peer, Some(TagFilter { tag, ignore }), context, None);
     recvv(parts: *const iovec, _: Pointer, n: usize, peer: u64, tag: u64, ignore: u64, context: Pointer)
-        => ep.receive(slice_of(parts, n)?, peer, Some((tag, ignore)), context, None);
+        => ep.receive(slice_of(parts, n)?, peer, Some(TagFilter { tag, ignore }), context, None);
     recvmsg(message: *const MsgTagged, flags: u64) => {
         let m = &*message;
-        ep.receive(slice_of(m.msg_iov, m.iov_count)?, m.addr, Some((m.tag, m.ignore)), m.context, Some(flags))
+        ep.receive(slice_of(m.msg_iov, m.iov_count)?, m.addr, Some(TagFilter { tag: m.tag, ignore: m.ignore }), m.context, Some(flags))
     };
     send(start: Pointer, len: usize, _: Pointer, peer: u64, tag: u64, context: Pointer)
         => ep.send(&one(start, len), peer, Some(tag), None, context, Flags::Default);
@@ -307,21 +326,21 @@ table! { TAGGED_OPS: TaggedOps {}, ep,
 
 table! { RMA_OPS: RmaOps {}, ep,
     read(start: Pointer, len: usize, desc: Pointer, peer: u64, offset: u64, key: u64, context: Pointer)
-        => ep.access((&one(start, len), desc), peer, Target::Read(at(offset, key)), None, context, Flags::Default);
+        => ep.access(Local { parts: &one(start, len), descriptor: desc }, peer, Target::Read(at(offset, key)), None, context, Flags::Default);
     readv(parts: *const iovec, desc: Pointer, n: usize, peer: u64, offset: u64, key: u64, context: Pointer)
         => ep.access(described(parts, desc, n)?, peer, Target::Read(at(offset, key)), None, context, Flags::Default);
     readmsg(message: *const MsgRma, flags: u64)
         => ep.access_message(&*message, Target::Read, None, flags);
     write(start: Pointer, len: usize, desc: Pointer, peer: u64, offset: u64, key: u64, context: Pointer)
-        => ep.access((&one(start, len), desc), peer, Target::Write(at(offset, key)), None, context, Flags::Default);
+        => ep.access(Local { parts: &one(start, len), descriptor: desc }, peer, Target::Write(at(offset, key)), None, context, Flags::Default);
     writev(parts: *const iovec, desc: Pointer, n: usize, peer: u64, offset: u64, key: u64, context: Pointer)
         => ep.access(described(parts, desc, n)?, peer, Target::Write(at(offset, key)), None, context, Flags::Default);
     writemsg(message: *const MsgRma, flags: u64)
         => ep.access_message(&*message, Target::Write, data_if_flagged((*message).data, flags), flags);
     inject(start: Pointer, len: usize, peer: u64, offset: u64, key: u64)
-        => ep.access((&one(start, len), NONE), peer, Target::Write(at(offset, key)), None, NONE, Flags::Inject);
+        => ep.access(Local { parts: &one(start, len), descriptor: NONE }, peer, Target::Write(at(offset, key)), None, NONE, Flags::Inject);
     writedata(start: Pointer, len: usize, desc: Pointer, data: u64, peer: u64, offset: u64, key: u64, context: Pointer)
-        => ep.access((&one(start, len), desc), peer, Target::Write(at(offset, key)), Some(data), context, Flags::Default);
+        => ep.access(Local { parts: &one(start, len), descriptor: desc }, peer, Target::Write(at(offset, key)), Some(data), context, Flags::Default);
     injectdata(start: Pointer, len: usize, data: u64, peer: u64, offset: u64, key: u64)
-        => ep.access((&one(start, len), NONE), peer, Target::Write(at(offset, key)), Some(data), NONE, Flags::Inject);
+        => ep.access(Local { parts: &one(start, len), descriptor: NONE }, peer, Target::Write(at(offset, key)), Some(data), NONE, Flags::Inject);
 }

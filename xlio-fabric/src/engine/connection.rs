@@ -17,7 +17,7 @@ use crate::address::{Address, Peer};
 use crate::buffer::Buffer;
 use crate::error::Fault;
 use crate::options::Options;
-use crate::provider::{Link, Watch};
+use crate::provider::{Link, Watch, ZeroCopy};
 use crate::wire::{ADVANCES, Frame, Header, MAGIC, MAX_EAGER, VERSION};
 
 /// How often silence is measured.
@@ -61,8 +61,8 @@ pub struct Connection {
     /// Whole frames of a burst, which leave together.
     pub batch: Vec<u8>,
     pub batch_limit: usize,
-    /// The link has not refused a zero-copy send.
-    pub has_zero_copy: bool,
+    /// What the link sends without a copy, until it has refused to.
+    pub zero_copy: Option<ZeroCopy>,
     /// Operations that end, in this way, once their zero-copy sends have.
     pub releasing: VecDeque<(usize, Option<Fault>)>,
     /// The peer has said goodbye.
@@ -123,6 +123,7 @@ impl Connection {
         };
         Self {
             id,
+            zero_copy: link.zero_copy(),
             link,
             address: None,
             peer: None,
@@ -136,7 +137,6 @@ impl Connection {
             burst: 0,
             batch: Vec::new(),
             batch_limit,
-            has_zero_copy: true,
             releasing: VecDeque::new(),
             peer_is_closing: false,
             readable: true,
@@ -311,7 +311,7 @@ impl Connection {
         let is_expected = || {
             context.accounts.closing || self.peer.is_some_and(|peer| context.matcher.expects(peer))
         };
-        // A stranger that never finishes its `Hello` gets no more time for dribbling it.
+        // A peer that has not finished its `Hello` gains no time by sending it slowly.
         if self.address.is_some() && (heard || !(self.is_waiting() || is_expected())) {
             self.silence = Duration::ZERO;
             return;

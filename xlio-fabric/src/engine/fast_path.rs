@@ -9,7 +9,7 @@ use super::shared::{Shared, coarse_now};
 use crate::address::Peer;
 use crate::buffer::Buffer;
 use crate::completion::Kind;
-use crate::copy::copy_short;
+use crate::copy::{copy_short, load_word};
 use crate::error::Result;
 use crate::operation::{Level, Receive, Transmit};
 use crate::wire::{CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HEADER, Header, HeaderWords};
@@ -177,8 +177,10 @@ impl Connection {
         context: &mut Context<'_>,
     ) -> Option<usize> {
         let room = bytes.len().checked_sub(HEADER)?;
-        // SAFETY: a header's worth is readable, and any bytes are a header.
-        let header = unsafe { bytes.cast::<Header>().read_unaligned() };
+        // SAFETY: a header's worth is readable.
+        let words: HeaderWords =
+            std::array::from_fn(|index| unsafe { load_word(bytes.cast::<u8>().add(8 * index)) });
+        let header: Header = zerocopy::transmute!(words);
         let (envelope, mut allowed) = (header.envelope(self.peer), self.window.allowed);
         if header.kind != Frame::Message as u8 || header.has(CONFIRM_ARRIVAL) || envelope.len > room
         {

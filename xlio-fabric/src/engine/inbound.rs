@@ -15,6 +15,7 @@ use crate::completion::{Envelope, Kind};
 use crate::error::Fault;
 use crate::memory::Access;
 use crate::operation::MAX_TRANSFER;
+use crate::span::SpanMut;
 use crate::wire::{
     ADVANCES, BUFFERED, BYTE_CREDIT, CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HAS_DATA, HEADER,
     Header, MAGIC, MAX_EAGER, MAX_HELLO, MESSAGE_CREDIT, PLACED, VERSION,
@@ -59,22 +60,28 @@ impl Connection {
             sink,
         } = &mut self.reader;
         let space = match sink {
-            None => return self.link.receive(&mut header.as_mut_bytes()[*filled..]),
+            None => {
+                return self
+                    .link
+                    .receive((&mut header.as_mut_bytes()[*filled..]).into());
+            }
             Some(Sink::Hello(bytes) | Sink::Unexpected(bytes) | Sink::Atomic(bytes, _)) => {
-                &mut bytes[*filled..]
+                SpanMut::from(&mut bytes[*filled..])
             }
             Some(
                 Sink::Matched(PostedReceive { buffer, .. }, _)
                 | Sink::Data(buffer)
                 | Sink::Region(Ok(buffer))
                 | Sink::Reply(buffer),
-            ) => buffer.bytes_at_mut(buffer.len().min(*filled)),
-            Some(Sink::Region(Err(_))) => &mut [],
+            ) => buffer.span_at_mut(buffer.len().min(*filled)),
+            Some(Sink::Region(Err(_))) => SpanMut::from(&mut [][..]),
         };
         let left = header.len.get() as usize - *filled;
         match left.min(space.len()) {
-            0 => self.link.receive(&mut vec![0; left.min(64 << 10)]),
-            len => self.link.receive(&mut space[..len]),
+            0 => self
+                .link
+                .receive(vec![0; left.min(64 << 10)].as_mut_slice().into()),
+            len => self.link.receive(space.take(len)),
         }
     }
 

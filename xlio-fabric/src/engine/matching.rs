@@ -172,8 +172,8 @@ impl<T> ByPeer<T> {
     }
 
     #[inline(always)]
-    fn remove(&mut self, (index, position): (usize, usize)) -> Option<T> {
-        let queue = &mut self.queues[index];
+    fn remove(&mut self, queue: usize, position: usize) -> Option<T> {
+        let queue = &mut self.queues[queue];
         let item = match position {
             0 => queue.pop_front(),
             _ => queue.remove(position),
@@ -241,7 +241,7 @@ impl Matcher {
             (None, any) => (0, any?.0),
         };
         match posted.queues[queue][position].split(envelope.len) {
-            None => posted.remove((queue, position)),
+            None => posted.remove(queue, position),
             piece => piece,
         }
     }
@@ -303,8 +303,8 @@ impl Matcher {
 
     /// The oldest unexpected message that this receive takes.
     pub fn take_unexpected(&mut self, which: &Receive) -> Option<Unexpected> {
-        let place = self.find_unexpected(which)?;
-        self.unexpected[class(which.tag)].remove(place)
+        let (queue, position) = self.find_unexpected(which)?;
+        self.unexpected[class(which.tag)].remove(queue, position)
     }
 
     pub fn peek(&self, which: &Receive) -> Option<Envelope> {
@@ -370,12 +370,12 @@ impl Matcher {
 
     pub fn take_by_context(&mut self, context: u64) -> Option<PostedReceive> {
         self.posted.iter_mut().find_map(|posted| {
-            let place = (0..posted.queues.len()).find_map(|queue| {
+            let (queue, position) = (0..posted.queues.len()).find_map(|queue| {
                 let (position, _) =
                     posted.find(queue, |receive| receive.which.context == context)?;
                 Some((queue, position))
             })?;
-            posted.remove(place)
+            posted.remove(queue, position)
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Turning operations into frames, and frames into bytes.
 
-use std::io::{self, IoSlice};
+use std::io;
 
 use zerocopy::IntoBytes;
 
@@ -10,14 +10,12 @@ use super::request::{Action, Request};
 use crate::buffer::Buffer;
 use crate::error::Fault;
 use crate::operation::Level;
+use crate::provider::MAX_PARTS;
+use crate::span::Span;
 use crate::wire::{BUFFERED, CONFIRM_ARRIVAL, CONFIRM_DELIVERY, Frame, HEADER, Header};
 
 /// How many frames go to the link in one call.
-const FRAMES_AT_ONCE: usize = 32;
-/// Below this size a copy costs less than the extra system calls.
-const MIN_IN_PLACE: usize = 256 << 10;
-/// From this size, bytes that the peer will answer for are not copied if the link can do without.
-const ZERO_COPY_FROM: usize = 32 << 10;
+const FRAMES_AT_ONCE: usize = MAX_PARTS / 2;
 /// How many bytes one link may send before the others get their turn.
 const BUDGET: usize = 4 << 20;
 
@@ -45,10 +43,9 @@ impl Connection {
         }
         self.credit.spend(buffer.len() as u64)?;
         let header = message_header(0, buffer.len(), how);
-        let sent = self.link.send(&[
-            IoSlice::new(header.as_bytes()),
-            IoSlice::new(buffer.bytes_at(0)),
-        ]);
+        let sent = self
+            .link
+            .send(&[header.as_bytes().into(), buffer.span_at(0)]);
         self.send_failed = sent.is_err();
         Some((header, sent.unwrap_or(0)))
     }
@@ -187,7 +184,7 @@ impl Connection {
         if self.batch.is_empty() {
             return;
         }
-        let sent = self.link.send(&[IoSlice::new(&self.batch)]);
+        let sent = self.link.send(&[self.batch[..].into()]);
         self.send_failed |= sent.is_err();
         if let rest @ [_, ..] = &self.batch[sent.unwrap_or(0)..] {
             // It has its headers inside, so its own counts as sent.
@@ -206,22 +203,6 @@ impl Connection {
             .push_back(Outgoing::new(header, Body::Operation { id, offset, len }));
     }
 
-    /// A write ends only when the peer has its bytes, so a large one need not be copied. Only our
-    /// own mappings go that way: after a failure the link might still send what the memory then holds.
-    fn goes_in_place(&self, frame: &Outgoing) -> bool {
-        let Body::Operation {
-            id,
-            len: MIN_IN_PLACE..,
-            ..
-        } = frame.body
-        else {
-            return false;
-        };
-        let request = &self.operations[id].request;
-        matches!(request.action, Action::Write(_))
-            && (request.buffer.memory()).is_some_and(|memory| memory.mapping.is_some())
-    }
-
     /// Offers the link some frames, and says how many bytes it took.
     pub fn flush(&mut self, context: &mut Context<'_>) -> usize {
         self.send_batch();
@@ -238,13 +219,14 @@ impl Connection {
         sent
     }
 
-    /// The operation that a frame's body belongs to, if it keeps its buffer until the peer's `Done`.
+    /// The operation that a frame's body belongs to, if the link can send that where it lies. Its
+    /// buffer must last until the peer's `Done`.
     fn zero_copy_source(&self, frame: &Outgoing) -> Option<usize> {
         let Body::Operation { id, len, .. } = frame.body else {
             return None;
         };
-        let is_suitable = len >= ZERO_COPY_FROM && self.operations[id].stage != Stage::Leaving;
-        (is_suitable && self.has_zero_copy).then_some(id)
+        let Operation { request, stage, .. } = &self.operations[id];
+        (*stage != Stage::Leaving && self.zero_copy?.takes(&request.buffer, len)).then_some(id)
     }
 
     fn send_zero_copy(&mut self) -> Option<io::Result<usize>> {
@@ -257,11 +239,11 @@ impl Connection {
             return None;
         };
         let operation = &mut self.operations[id];
-        let run = operation.request.buffer.bytes_at(offset + skip);
-        // SAFETY: `on_done` has an operation wait until its sends have ended, and the link is dropped
-        // before the operations of a connection that has failed.
-        let result = unsafe { self.link.send_zero_copy(&run[..run.len().min(len - skip)]) };
-        self.has_zero_copy = result.is_some();
+        let run = operation.request.buffer.span_at(offset + skip);
+        // SAFETY: the link's terms take the buffer. `on_done` has an operation wait until its sends
+        // have ended, and the link is dropped before the operations of a connection that has failed.
+        let result = unsafe { self.link.send_zero_copy(run.take(len - skip)) };
+        self.zero_copy.take_if(|_| result.is_none());
         Some(result?.map(|(sent, number)| {
             operation.zero_copy_send = number;
             sent
@@ -270,37 +252,28 @@ impl Connection {
 
     fn send_frames(&mut self) -> io::Result<usize> {
         static ZEROS: [u8; 4096] = [0; 4096];
-        let mut parts = [IoSlice::new(&[]); 2 * FRAMES_AT_ONCE];
-        let (mut count, mut in_place) = (0, None);
+        let mut parts = [Span::default(); MAX_PARTS];
+        let mut count = 0;
         for frame in self.outgoing.iter().take(FRAMES_AT_ONCE) {
             let skip = frame.sent.saturating_sub(HEADER);
             let left = frame.len() - HEADER - skip;
             let run = match &frame.body {
-                Body::None => &[],
-                _ if self.zero_copy_source(frame).is_some() => &[],
+                Body::None => Span::default(),
+                _ if self.zero_copy_source(frame).is_some() => Span::default(),
                 Body::Operation { id, offset, .. } => {
-                    self.operations[*id].request.buffer.bytes_at(offset + skip)
+                    self.operations[*id].request.buffer.span_at(offset + skip)
                 }
-                Body::Buffer(buffer) => buffer.bytes_at(skip),
-                Body::Zeros(_) => &ZEROS[..],
+                Body::Buffer(buffer) => buffer.span_at(skip),
+                Body::Zeros(_) => ZEROS[..].into(),
             };
-            let body = &run[..left.min(run.len())];
-            parts[count] = IoSlice::new(&frame.header.as_bytes()[frame.sent - skip..]);
-            if self.goes_in_place(frame) {
-                in_place = (frame.sent >= HEADER).then_some(body);
-                count += 1;
-                break;
-            }
-            parts[count + 1] = IoSlice::new(body);
+            parts[count] = frame.header.as_bytes()[frame.sent - skip..].into();
+            parts[count + 1] = run.take(left);
             count += 2;
-            if body.len() < left {
+            if run.len() < left {
                 break;
             }
         }
-        match in_place {
-            Some(body) => self.link.send_in_place(body),
-            None => self.link.send(&parts[..count]),
-        }
+        self.link.send(&parts[..count])
     }
 
     fn advance_outgoing(&mut self, sent: usize, context: &mut Context<'_>) {

@@ -10,7 +10,7 @@ pub mod shm;
 pub mod tcp;
 pub mod verbs;
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -19,8 +19,12 @@ use crate::buffer::Buffer;
 use crate::error::{Fault, Result, invalid};
 pub(crate) use crate::memory::Registration;
 use crate::memory::{Access, Exposed, Memory};
+use crate::span::{Span, SpanMut};
 use crate::statistics::Counters;
 use crate::wire::HeaderWords;
+
+/// The most parts in one [`Link::send`].
+pub const MAX_PARTS: usize = 64;
 
 /// An endpoint's address, and its ports in the order in which to try them.
 pub type Listening = (Address, Vec<Box<dyn Port>>);
@@ -66,22 +70,23 @@ pub trait Port: Send {
 
 /// An ordered, reliable byte stream to one peer. Nothing here blocks, unless it says so.
 pub trait Link: Send {
-    /// Takes as many bytes as fit now, perhaps none.
-    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
+    /// Takes as many bytes as fit now, perhaps none, of at most [`MAX_PARTS`] parts.
+    fn send(&mut self, parts: &[Span<'_>]) -> io::Result<usize>;
 
-    /// The same for bytes that the link may go on reading until the peer has answered for them.
-    /// Once begun, they are all sent this way.
-    fn send_in_place(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.send(&[IoSlice::new(bytes)])
+    /// What [`send_zero_copy`](Self::send_zero_copy) takes, if anything.
+    fn zero_copy(&self) -> Option<ZeroCopy> {
+        None
     }
 
-    /// Takes as many bytes as fit now without copying them, and numbers that send from 1. `None`
-    /// leaves it to `send`.
+    /// Takes as many bytes as fit now without copying them. Once begun, they are all sent this way.
+    /// `None` leaves these and all later ones to `send`.
+    ///
+    /// Also gives a number, from 1, if the link may read them even after the peer has answered.
     ///
     /// # Safety
-    /// The bytes stay valid and unchanged until `zero_copy_sends_ended` has reached that number, or
-    /// the link is dropped.
-    unsafe fn send_zero_copy(&mut self, _bytes: &[u8]) -> Option<io::Result<(usize, u64)>> {
+    /// The bytes meet the link's [terms](Self::zero_copy). They stay valid until the peer has answered
+    /// for them and `zero_copy_sends_ended` has reached that number, or until the link is dropped.
+    unsafe fn send_zero_copy(&mut self, _bytes: Span<'_>) -> Option<io::Result<(usize, u64)>> {
         None
     }
 
@@ -90,7 +95,7 @@ pub trait Link: Send {
     }
 
     /// Gives the bytes that are there now, perhaps none. The end of the stream is an error.
-    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize>;
+    fn receive(&mut self, into: SpanMut<'_>) -> io::Result<usize>;
 
     /// What carries it, for the log.
     fn path(&self) -> &'static str {
@@ -165,6 +170,30 @@ pub trait Link: Send {
     /// The way to the peer's memory.
     fn direct(&mut self) -> Option<&mut dyn Direct> {
         None
+    }
+}
+
+/// What a link can send without a copy, from the length at which that costs less than copying.
+#[derive(Clone, Copy)]
+pub enum ZeroCopy {
+    /// The kernel keeps the pages, and may send from them even after the link has failed. So they
+    /// must be of our own mappings, and not ones that the program will use again.
+    MappedPages { from: usize },
+    /// The link reads the bytes as a slice, so nobody else may be able to change them.
+    UnsharedBytes { from: usize },
+}
+
+impl ZeroCopy {
+    pub fn takes(self, buffer: &Buffer, len: usize) -> bool {
+        match self {
+            Self::MappedPages { from } => {
+                len >= from
+                    && buffer
+                        .memory()
+                        .is_some_and(|memory| memory.mapping.is_some())
+            }
+            Self::UnsharedBytes { from } => len >= from && !buffer.is_shared(),
+        }
     }
 }
 
@@ -283,7 +312,7 @@ impl Watch {
     }
 
     /// False if a signal handler ran. Another thread may close a descriptor meanwhile, which
-    /// costs at most a needless wake-up; that is why they are not borrowed.
+    /// costs at most a needless wake-up; that is why they are not borrowed, as rustix would need.
     pub fn wait(&mut self) -> bool {
         let limit = libc::timespec {
             tv_sec: self.limit.as_secs().min(3600) as _,
@@ -308,24 +337,4 @@ fn port_number(service: Option<&str>) -> Result<u16> {
         (service.parse())
             .map_err(|_| invalid(format!("the service {service:?} is not a port number")))
     })
-}
-
-/// Copies from `parts`, leaving out their first `skip` bytes, until `into` is full.
-fn gather(parts: &[IoSlice<'_>], mut skip: usize, into: &mut [u8]) -> usize {
-    let mut filled = 0;
-    for part in parts {
-        let rest = &part[skip.min(part.len())..];
-        skip -= part.len() - rest.len();
-        let len = rest.len().min(into.len() - filled);
-        into[filled..filled + len].copy_from_slice(&rest[..len]);
-        filled += len;
-        if filled == into.len() {
-            break;
-        }
-    }
-    filled
-}
-
-fn total(parts: &[IoSlice<'_>]) -> usize {
-    parts.iter().map(|part| part.len()).sum()
 }

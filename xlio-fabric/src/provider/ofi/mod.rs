@@ -1,8 +1,8 @@
 //! The `ofi` provider: links over one RDM endpoint of the system's libfabric. Frames go in its
 //! messages, and reads and writes of regions are its own.
 
-mod hub;
-mod station;
+mod endpoint;
+mod streams;
 
 use std::net::IpAddr;
 use std::{io, ptr};
@@ -13,7 +13,7 @@ use xlio_fabric_abi::{
     FI_REMOTE_WRITE, FI_RMA, FI_SEND, FI_WRITE,
 };
 
-use self::station::Station;
+use self::endpoint::RdmEndpoint;
 use super::{Listening, Registration, Transport, random};
 use crate::address::Place;
 use crate::error::{Doing, Result};
@@ -107,11 +107,13 @@ impl Ofi {
 
 impl Transport for Ofi {
     fn listen(&mut self, service: Option<&str>) -> Result<Listening> {
-        let station = with_entry(&self.interface, service, |entry| Station::open(self, entry))
-            .doing("open a libfabric endpoint")?;
+        let endpoint = with_entry(&self.interface, service, |entry| {
+            RdmEndpoint::open(self, entry)
+        })
+        .doing("open a libfabric endpoint")?;
         Ok((
-            Address(Place::Ofi(station.name.clone())),
-            vec![hub::port(station)],
+            Address(Place::Ofi(endpoint.name.clone())),
+            vec![streams::port(endpoint)],
         ))
     }
 

@@ -79,7 +79,7 @@ impl ShmLink {
         let is_uncached = transfer.write && len >= UNCACHED_FROM && !self.settings.system_memcpy;
         let started = self.leased(transfer, |at, len| {
             // SAFETY: the range is inside the buffer and the mapping, which is writable if the
-            // grant allows writes. Two mappings never share addresses.
+            // grant allows writes.
             unsafe {
                 let (local, remote) = (
                     transfer.local.start().add(at),
@@ -87,8 +87,8 @@ impl ShmLink {
                 );
                 match (transfer.write, is_uncached) {
                     (true, true) => uncached(local, remote, len),
-                    (true, false) => local.copy_to_nonoverlapping(remote, len),
-                    (false, _) => remote.copy_to_nonoverlapping(local, len),
+                    (true, false) => xlio_shm::copy(local, remote, len),
+                    (false, _) => xlio_shm::copy(remote, local, len),
                 }
             }
             Ok(())

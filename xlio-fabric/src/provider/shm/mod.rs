@@ -6,7 +6,7 @@ mod lease;
 mod segment;
 
 use std::collections::{HashMap, VecDeque};
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -23,6 +23,7 @@ use crate::interface::local_addresses;
 use crate::memory::FILE_NAME;
 use crate::options::Options;
 use crate::provider::listener::Listener;
+use crate::span::{Span, SpanMut};
 use crate::wire::HeaderWords;
 
 /// Each packet on the socket is one number: one of these, or the lease that its file belongs to.
@@ -252,7 +253,7 @@ impl Link for ShmLink {
         "shared memory"
     }
 
-    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    fn send(&mut self, parts: &[Span<'_>]) -> io::Result<usize> {
         if let Some(kind) = self.ended {
             return Err(kind.into());
         }
@@ -264,7 +265,7 @@ impl Link for ShmLink {
         Ok(sent)
     }
 
-    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+    fn receive(&mut self, into: SpanMut<'_>) -> io::Result<usize> {
         let received = self
             .segment
             .as_mut()

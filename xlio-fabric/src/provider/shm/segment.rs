@@ -5,14 +5,14 @@
 //! cache miss. A longer one is the next thing in the data ring. The peer can write all of this at
 //! any time, so references are made only to atomic words, and bytes are copied through pointers.
 
-use std::io::{self, IoSlice};
-use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
+use std::{io, ptr};
 
-use xlio_shm::{Bytes, CacheAligned, Shareable, Shared, WakeFlag, copy};
+use xlio_shm::{Bytes, CacheAligned, Shareable, Shared, WakeFlag};
 
 use crate::copy::copy_short;
+use crate::span::{Span, SpanMut, total};
 use crate::wire::{HEADER, HeaderWords};
 
 const DESCRIPTORS: u32 = 256;
@@ -202,25 +202,15 @@ impl Segment {
         true
     }
 
-    pub fn send(&mut self, parts: &[IoSlice<'_>]) -> usize {
-        let total: usize = parts.iter().map(|part| part.len()).sum();
-        let (mut sent, mut index, mut offset) = (0, 0, 0);
+    pub fn send(&mut self, parts: &[Span<'_>]) -> usize {
+        let (total, mut sent) = (total(parts), 0);
         while sent < total {
             let len = (total - sent).min(MAX_CHUNK);
-            let fill = |chunk: *mut u8| {
-                let mut filled = 0;
-                while filled < len {
-                    let rest = &parts[index][offset..];
-                    let count = rest.len().min(len - filled);
-                    // SAFETY: the chunk has `len` bytes. A peer that has not really given them
-                    // back can only garble what it gets.
-                    unsafe { copy(rest.as_ptr(), chunk.add(filled), count) };
-                    filled += count;
-                    (index, offset) = match count == rest.len() {
-                        true => (index + 1, 0),
-                        false => (index, offset + count),
-                    };
-                }
+            let fill = |chunk| {
+                // SAFETY: the chunk has `len` bytes. A peer that has not really given them back can
+                // only garble what it gets.
+                unsafe { SpanMut::new(ptr::slice_from_raw_parts_mut(chunk, len)) }
+                    .gather(parts, sent);
             };
             if !self.produce(len, fill) {
                 break;
@@ -242,7 +232,7 @@ impl Segment {
                 chunk
                     .cast::<u64>()
                     .add(index)
-                    .write(ptr::read_volatile(word));
+                    .write_volatile(ptr::read_volatile(word));
             }
         })
     }
@@ -296,16 +286,15 @@ impl Segment {
         }
     }
 
-    pub fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+    pub fn receive(&mut self, mut into: SpanMut<'_>) -> io::Result<usize> {
         let mut filled = 0;
-        while filled < into.len() {
+        while into.len() != 0 {
             let unread = self.unread().ok_or(io::ErrorKind::InvalidData)?;
-            let len = unread.len().min(into.len() - filled);
-            if len == 0 {
+            if unread.is_empty() {
                 break;
             }
-            // SAFETY: both have at least `len` bytes.
-            unsafe { copy(unread.cast(), into[filled..].as_mut_ptr(), len) };
+            // SAFETY: the bytes are inside the segment.
+            let len = into.fill(unsafe { Span::new(unread, true) });
             self.consume(len);
             filled += len;
         }
@@ -369,8 +358,8 @@ fn a_stream_crosses_the_rings_whole_where_their_counts_wrap() -> io::Result<()> 
         };
         let middle = end(sent);
         let parts = [&stream[sent..middle], &[], &stream[middle..end(middle)]];
-        sent += writer.send(&parts.map(IoSlice::new));
-        received += reader.receive(&mut arrived[received..end(received)])?;
+        sent += writer.send(&parts.map(Span::from));
+        received += reader.receive((&mut arrived[received..end(received)]).into())?;
     }
     assert!(stream == arrived);
     Ok(())

@@ -8,15 +8,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use xlio_socket::ultra::{self, EventKind, Group, GroupOptions, RecvBuf, SocketId};
+use xlio_socket::ultra::{self, EventKind, Group, GroupOptions, RecvBuf, SendBuf, SocketId};
 use xlio_socket::{Errno, InterfaceName};
 
 use crate::address::Address;
-use crate::provider::{Link, Port, Watch};
+use crate::provider::{Link, MAX_PARTS, Port, Watch, ZeroCopy};
+use crate::span::{Span, SpanMut};
 
 /// The stack takes a send whole or not at all, so long ones are offered in pieces.
 const PIECE: usize = 256 << 10;
-const MAX_PARTS: usize = 64;
+/// From this size it costs less to lend bytes to the stack than to have it copy them.
+const LEND_FROM: usize = 32 << 10;
+/// A copy that the stack refuses is wasted, so it is not made again at once.
+const RETRY_COPY_AFTER: Duration = Duration::from_millis(1);
+/// How many buffers of a [`PIECE`] are kept between sends.
+const MAX_SPARE: usize = 32;
 /// How long closed connections get to deliver what they hold before the stack goes away.
 const LINGER: Duration = Duration::from_secs(1);
 /// The token of sockets that have no link.
@@ -27,6 +33,8 @@ struct Stream {
     inbox: VecDeque<RecvBuf>,
     offset: usize,
     is_open: bool,
+    /// When a send was refused, unless the stack has since said that it would fit.
+    refused_at: Option<Instant>,
     ended: Option<ErrorKind>,
     zero_copy_sends: u64,
     zero_copy_sends_ended: u64,
@@ -38,6 +46,8 @@ struct Stack {
     accepted: VecDeque<usize>,
     /// Closed sockets that the peer has not finished with.
     closing: Vec<SocketId>,
+    /// Buffers for copies of shared bytes.
+    spare: Vec<SendBuf>,
     source: IpAddr,
     traffic_class: Option<u8>,
     group: Group,
@@ -62,12 +72,54 @@ impl Stack {
             inbox: VecDeque::new(),
             offset: 0,
             is_open,
+            refused_at: None,
             ended: None,
             zero_copy_sends: 0,
             zero_copy_sends_ended: 0,
         });
         let _ = self.group.set_token(socket, index as u64);
         index
+    }
+
+    /// An adapter would need the memory registered.
+    fn can_lend(&mut self, socket: SocketId) -> bool {
+        matches!(self.group.protection_domain(socket), Ok(None))
+    }
+
+    /// Sends a piece of bytes that others may change, which the stack must not see as a slice.
+    fn send_copy(&mut self, socket: SocketId, parts: &[Span<'_>]) -> Result<usize, ultra::Error> {
+        let mut buffer = self.spare.pop().unwrap_or_else(|| vec![0; PIECE].into());
+        let len = SpanMut::from(&mut buffer[..]).gather(parts, 0);
+        let result = if len >= LEND_FROM && self.can_lend(socket) {
+            let Err(refused) = self.group.send(socket, buffer, ..len) else {
+                return Ok(len);
+            };
+            buffer = refused.value;
+            Err(refused.error)
+        } else {
+            self.group
+                .send_inline(socket, &[IoSlice::new(&buffer[..len])])
+        };
+        self.spare.push(buffer);
+        result.map(|()| len)
+    }
+
+    /// Flushes what a send has taken. One that found no room has taken nothing.
+    fn finish_send(
+        &mut self,
+        index: usize,
+        sent: Result<usize, ultra::Error>,
+    ) -> io::Result<usize> {
+        let stream = &mut self.streams[index];
+        match sent {
+            Ok(_) => self.group.flush(stream.socket),
+            Err(error) if matches!(error.errno(), Errno::NOMEM | Errno::AGAIN) => {
+                stream.refused_at = Some(Instant::now());
+                return Ok(0);
+            }
+            Err(_) => {}
+        }
+        Ok(sent?)
     }
 
     fn poll(&mut self) {
@@ -86,6 +138,10 @@ impl Stack {
                 (EventKind::Received(bytes), Some(stream)) => stream.inbox.push_back(bytes),
                 (EventKind::Completed(number), Some(stream)) => {
                     stream.zero_copy_sends_ended = number
+                }
+                (EventKind::Writable, Some(stream)) => stream.refused_at = None,
+                (EventKind::Sent(buffer), _) if self.spare.len() < MAX_SPARE => {
+                    self.spare.push(buffer)
                 }
                 (EventKind::Closed, Some(stream)) => stream.ended = Some(ErrorKind::UnexpectedEof),
                 (EventKind::Failed(errno), Some(stream)) => stream.ended = Some(errno.kind()),
@@ -124,6 +180,7 @@ pub fn listen(
         streams: Slab::new(),
         accepted: VecDeque::new(),
         closing: Vec::new(),
+        spare: Vec::new(),
         source: at.ip(),
         traffic_class,
         group: Group::new(GroupOptions::new([interface]))?,
@@ -206,57 +263,72 @@ impl Link for StackLink {
         usize::MAX
     }
 
-    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        let Stack { streams, group, .. } = &mut *self.stack.lock();
-        let stream = &streams[self.index];
-        if !stream.is_open {
+    fn send(&mut self, parts: &[Span<'_>]) -> io::Result<usize> {
+        let stack = &mut *self.stack.lock();
+        let Stream {
+            socket,
+            is_open,
+            refused_at,
+            ..
+        } = stack.streams[self.index];
+        if !is_open {
             return Ok(0);
         }
         let (mut pieces, mut len) = ([IoSlice::new(&[]); MAX_PARTS], 0);
         for (piece, part) in pieces.iter_mut().zip(parts) {
-            *piece = IoSlice::new(&part[..part.len().min(PIECE - len)]);
-            len += piece.len();
+            let Some(bytes) = part.take(PIECE - len).as_slice() else {
+                if refused_at.is_some_and(|at| at.elapsed() < RETRY_COPY_AFTER) {
+                    return Ok(0);
+                }
+                let result = stack.send_copy(socket, parts);
+                return stack.finish_send(self.index, result);
+            };
+            *piece = IoSlice::new(bytes);
+            len += bytes.len();
         }
-        match group.send_inline(stream.socket, &pieces[..parts.len().min(MAX_PARTS)]) {
-            Ok(()) => group.flush(stream.socket),
-            Err(error) if matches!(error.errno(), Errno::NOMEM | Errno::AGAIN) => return Ok(0),
-            Err(error) => return Err(error.into()),
-        }
-        Ok(len)
+        let result = stack.group.send_inline(socket, &pieces[..parts.len()]);
+        stack.finish_send(self.index, result.map(|()| len))
     }
 
-    unsafe fn send_zero_copy(&mut self, bytes: &[u8]) -> Option<io::Result<(usize, u64)>> {
-        let Stack { streams, group, .. } = &mut *self.stack.lock();
-        let stream = &mut streams[self.index];
-        // An adapter would need the memory registered.
-        if !matches!(group.protection_domain(stream.socket), Ok(None)) {
-            return None;
-        }
-        let (piece, number) = (&bytes[..bytes.len().min(PIECE)], stream.zero_copy_sends + 1);
+    fn zero_copy(&self) -> Option<ZeroCopy> {
+        Some(ZeroCopy::UnsharedBytes { from: LEND_FROM })
+    }
+
+    unsafe fn send_zero_copy(&mut self, bytes: Span<'_>) -> Option<io::Result<(usize, u64)>> {
+        let stack = &mut *self.stack.lock();
+        let Stream {
+            socket,
+            zero_copy_sends,
+            ..
+        } = stack.streams[self.index];
+        let piece = bytes
+            .take(PIECE)
+            .as_slice()
+            .filter(|_| stack.can_lend(socket))?;
+        let number = Some(zero_copy_sends + 1);
         // SAFETY: the caller's promise, and dropping the link resets a connection that has any.
-        match unsafe { group.send_raw(stream.socket, &[IoSlice::new(piece)], 0, Some(number)) } {
-            Ok(()) => group.flush(stream.socket),
-            Err(error) if matches!(error.errno(), Errno::NOMEM | Errno::AGAIN) => {
-                return Some(Ok((0, number - 1)));
-            }
-            Err(error) => return Some(Err(error.into())),
-        }
-        stream.zero_copy_sends = number;
-        Some(Ok((piece.len(), number)))
+        let result = unsafe {
+            stack
+                .group
+                .send_raw(socket, &[IoSlice::new(piece)], 0, number)
+        };
+        let number = zero_copy_sends + u64::from(result.is_ok());
+        stack.streams[self.index].zero_copy_sends = number;
+        let sent = stack.finish_send(self.index, result.map(|()| piece.len()));
+        Some(sent.map(|len| (len, number)))
     }
 
     fn zero_copy_sends_ended(&self) -> u64 {
         self.stack.lock().streams[self.index].zero_copy_sends_ended
     }
 
-    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+    fn receive(&mut self, mut into: SpanMut<'_>) -> io::Result<usize> {
         let stream = &mut self.stack.lock().streams[self.index];
         let mut filled = 0;
-        while filled < into.len()
+        while into.len() != 0
             && let Some(bytes) = stream.inbox.front()
         {
-            let len = (bytes.len() - stream.offset).min(into.len() - filled);
-            into[filled..filled + len].copy_from_slice(&bytes[stream.offset..][..len]);
+            let len = into.fill(&bytes[stream.offset..]);
             filled += len;
             stream.offset += len;
             if stream.offset == bytes.len() {

@@ -14,7 +14,8 @@ use crate::address::Address;
 use crate::interface::scoped;
 use crate::options::Options;
 use crate::provider::listener::{FLAGS, Listener};
-use crate::provider::{Link, Port, Watch, gather, total};
+use crate::provider::{Link, MAX_PARTS, Port, Watch, ZeroCopy};
+use crate::span::{Span, SpanMut, total};
 
 /// Small frames are read many at a time through a buffer of this size. Large ones go around it.
 const STAGE: usize = 16 << 10;
@@ -129,7 +130,7 @@ struct Stream {
     /// The last read emptied the socket, so the next would be wasted.
     drained: bool,
     /// Made at the first large write.
-    splicer: Option<Option<Splicer>>,
+    splicer: Option<Splicer>,
 }
 
 impl Stream {
@@ -159,14 +160,20 @@ impl Link for Stream {
         usize::MAX
     }
 
-    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    fn send(&mut self, parts: &[Span<'_>]) -> io::Result<usize> {
         let result = if total(parts) <= FLATTEN {
-            let len = gather(parts, 0, &mut self.flat);
+            let len = SpanMut::from(&mut self.flat[..]).gather(parts, 0);
             net::send(&self.socket, &self.flat[..len], SendFlags::NOSIGNAL)
         } else {
+            let mut list = [IoSlice::new(&[]); MAX_PARTS];
+            for (entry, part) in list.iter_mut().zip(parts) {
+                // SAFETY: only the kernel reads through it.
+                *entry = unsafe { part.as_io_slice() };
+            }
+            let list = &list[..parts.len()];
             net::sendmsg(
                 &self.socket,
-                parts,
+                list,
                 &mut Default::default(),
                 SendFlags::NOSIGNAL,
             )
@@ -177,14 +184,19 @@ impl Link for Stream {
         }
     }
 
-    fn send_in_place(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match self.splicer.get_or_insert_with(Splicer::new) {
-            Some(splicer) => splicer.send(self.socket.as_fd(), bytes),
-            None => self.send(&[IoSlice::new(bytes)]),
-        }
+    fn zero_copy(&self) -> Option<ZeroCopy> {
+        Some(ZeroCopy::MappedPages { from: 256 << 10 })
     }
 
-    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+    unsafe fn send_zero_copy(&mut self, bytes: Span<'_>) -> Option<io::Result<(usize, u64)>> {
+        if self.splicer.is_none() {
+            self.splicer = Splicer::new();
+        }
+        let sent = self.splicer.as_mut()?.send(self.socket.as_fd(), bytes);
+        Some(sent.map(|len| (len, 0)))
+    }
+
+    fn receive(&mut self, mut into: SpanMut<'_>) -> io::Result<usize> {
         if self.staged.is_empty() {
             if std::mem::take(&mut self.drained) {
                 return Ok(0);
@@ -195,7 +207,11 @@ impl Link for Stream {
                     .map(|(len, _)| len),
                 _ => rustix::io::readv(
                     &self.socket,
-                    &mut [IoSliceMut::new(into), IoSliceMut::new(&mut self.stage)],
+                    &mut [
+                        // SAFETY: only the kernel writes through it.
+                        unsafe { into.as_io_slice() },
+                        IoSliceMut::new(&mut self.stage),
+                    ],
                 ),
             };
             let len = match result {
@@ -209,8 +225,7 @@ impl Link for Stream {
                 return Ok(len.min(direct));
             }
         }
-        let len = into.len().min(self.staged.len());
-        into[..len].copy_from_slice(&self.stage[self.staged.start..][..len]);
+        let len = into.fill(&self.stage[self.staged.clone()]);
         self.staged.start += len;
         Ok(len)
     }

@@ -2,11 +2,14 @@
 //!
 //! `MSG_ZEROCOPY` would do the same on an adapter, but copies for a peer behind veth or loopback.
 
+use std::io::IoSlice;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::{io, mem, ptr};
 
 use rustix::io::Errno;
 use rustix::pipe::{self, IoSliceRaw, PipeFlags, SpliceFlags};
+
+use crate::span::Span;
 
 /// The most that Linux gives a pipe without privilege.
 const PIPE_SIZE: usize = 1 << 20;
@@ -51,12 +54,14 @@ impl Splicer {
     }
 
     /// Sends as much as fits now. The next call must go on where that ends.
-    pub fn send(&mut self, socket: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
+    pub fn send(&mut self, socket: BorrowedFd<'_>, bytes: Span<'_>) -> io::Result<usize> {
         let flags = SpliceFlags::NONBLOCK;
         if self.queued == 0 {
-            // SAFETY: on a pipe's writing end this only takes references to the pages.
-            self.queued =
-                unsafe { pipe::vmsplice(&self.writer, &[IoSliceRaw::from_slice(bytes)], flags) }?;
+            // SAFETY: both types are an `iovec`. On a pipe's writing end this only takes references to the pages.
+            self.queued = unsafe {
+                let pages = mem::transmute::<IoSlice<'_>, IoSliceRaw<'_>>(bytes.as_io_slice());
+                pipe::vmsplice(&self.writer, &[pages], flags)
+            }?;
         }
         match without_sigpipe(|| pipe::splice(&self.reader, None, socket, None, self.queued, flags))
         {

@@ -1,6 +1,6 @@
 //! A link's way through rdmacm, from the address to the disconnection.
 
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Weak};
@@ -13,6 +13,7 @@ use super::pair::Pair;
 use crate::address::Address;
 use crate::error::Fault;
 use crate::provider::{Direct, Link, Started, Transfer, Watch};
+use crate::span::{Span, SpanMut};
 use crate::statistics::Counters;
 
 pub struct VerbsLink {
@@ -79,7 +80,7 @@ impl Link for VerbsLink {
         "verbs"
     }
 
-    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    fn send(&mut self, parts: &[Span<'_>]) -> io::Result<usize> {
         match (&mut self.pair, self.ended) {
             (_, Some(kind)) => Err(kind.into()),
             (Some(pair), _) if self.is_established => pair.send(parts),
@@ -87,7 +88,7 @@ impl Link for VerbsLink {
         }
     }
 
-    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+    fn receive(&mut self, into: SpanMut<'_>) -> io::Result<usize> {
         while let Ok(event) = self.events.try_recv() {
             if let Err(error) = self.follow(event) {
                 tracing::debug!(%error, "RDMA connection ended");

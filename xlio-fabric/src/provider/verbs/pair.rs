@@ -4,7 +4,7 @@
 //! immediate data says how many receives have been posted again, and one is kept for saying so.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 use std::slice;
 use std::sync::Arc;
 
@@ -18,7 +18,8 @@ use xlio_verbs::{
 use crate::buffer::Buffer;
 use crate::error::Fault;
 use crate::operation::MAX_INJECT;
-use crate::provider::{Mechanism, Started, Transfer, gather, total};
+use crate::provider::{Mechanism, Started, Transfer};
+use crate::span::{Span, SpanMut, total};
 use crate::statistics::Counters;
 
 const SLOT: usize = 16 << 10;
@@ -108,7 +109,7 @@ impl Pair {
     /// A slot that the adapter is not using.
     fn bytes(&mut self, slot: usize) -> &mut [u8] {
         assert!(slot < 2 * SLOTS);
-        // SAFETY: it is inside the mapping, and accepted name only slots that are not posted.
+        // SAFETY: it is inside the mapping, the slot is not posted, and no peer has a key for it.
         unsafe { slice::from_raw_parts_mut(self.slots.start().add(slot * SLOT), SLOT) }
     }
 
@@ -170,9 +171,9 @@ impl Pair {
     }
 
     /// Sends one slot of `parts`, after their first `skip` bytes.
-    fn post_send(&mut self, parts: &[IoSlice<'_>], skip: usize) -> io::Result<usize> {
+    fn post_send(&mut self, parts: &[Span<'_>], skip: usize) -> io::Result<usize> {
         let slot = SLOTS + self.sends_posted % SLOTS;
-        let len = gather(parts, skip, self.bytes(slot));
+        let len = SpanMut::from(self.bytes(slot)).gather(parts, skip);
         let segments = self.segment(slot, len)?;
         let mut request = SendRequest::new(SEND, Operation::Send, &segments[..len.min(1)]);
         request.immediate = Some(std::mem::take(&mut self.owed));
@@ -183,7 +184,7 @@ impl Pair {
         Ok(len)
     }
 
-    pub fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    pub fn send(&mut self, parts: &[Span<'_>]) -> io::Result<usize> {
         let mut sent = 0;
         while sent < total(parts) && self.can_send(1) {
             sent += self.post_send(parts, sent)?;
@@ -191,7 +192,7 @@ impl Pair {
         Ok(sent)
     }
 
-    pub fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+    pub fn receive(&mut self, mut into: SpanMut<'_>) -> io::Result<usize> {
         while self.received.is_empty() && self.poll() && !self.is_broken {}
         let Some(&(slot, len)) = self.received.front() else {
             return if self.is_broken {
@@ -201,7 +202,7 @@ impl Pair {
             };
         };
         let offset = self.offset;
-        let taken = gather(&[IoSlice::new(&self.bytes(slot)[..len])], offset, into);
+        let taken = into.fill(&self.bytes(slot)[offset..len]);
         self.offset += taken;
         if self.offset == len {
             self.offset = 0;

@@ -2,18 +2,17 @@
 //! out of order, and a window keeps the provider from buffering without bound.
 
 use std::collections::{HashMap, VecDeque};
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::station::{Event, Station};
+use super::endpoint::{Event, RdmEndpoint};
 use crate::address::Place;
-use crate::provider::{
-    Direct, Link, Mechanism, Port, Started, Transfer, Watch, gather, random, total,
-};
+use crate::provider::{Direct, Link, Mechanism, Port, Started, Transfer, Watch, random};
+use crate::span::{Span, SpanMut, total};
 use crate::{Address, Counters, Fault};
 
 /// How many messages of a stream may be unread.
@@ -21,7 +20,7 @@ const WINDOW: u64 = 16;
 /// The most streams that wait to be accepted, and the most peers that are remembered.
 const MAX_PEERS: usize = 4096;
 /// How long to sleep when the provider cannot wake us.
-const NAP: Duration = Duration::from_micros(250);
+const POLL_INTERVAL: Duration = Duration::from_micros(250);
 
 /// The first message of a stream; its body is the sender's address.
 const OPEN: u64 = u64::from_le_bytes(*b"XLIOOFI\x01");
@@ -31,7 +30,7 @@ const CLOSE: u64 = 3;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Label {
+struct StreamHeader {
     kind: U64,
     /// The receiver's name for the stream. The two ends' names differ in the lowest bit.
     stream: U64,
@@ -53,63 +52,65 @@ struct Stream {
     offset: usize,
     /// How many messages the peer sent before it closed.
     last: Option<u64>,
-    is_dialler: bool,
+    is_active: bool,
     is_broken: bool,
     unfinished_sends: usize,
     is_transferring: bool,
     outcome: Option<bool>,
 }
 
-struct Hub {
-    station: Station,
+/// All the streams on one endpoint.
+struct Multiplexer {
+    endpoint: RdmEndpoint,
     streams: HashMap<u64, Stream>,
     peers: HashMap<Vec<u8>, u64>,
-    callers: VecDeque<(u64, Vec<u8>)>,
+    /// Streams that wait to be accepted, each with its peer's address.
+    requests: VecDeque<(u64, Vec<u8>)>,
     /// libfabric said "not now", and will not say when.
     must_retry: bool,
 }
 
-impl Hub {
-    fn peer(&mut self, name: &[u8], is_dialling: bool) -> io::Result<u64> {
+impl Multiplexer {
+    fn peer(&mut self, name: &[u8], is_connecting: bool) -> io::Result<u64> {
         if let Some(&peer) = self.peers.get(name) {
             // With no stream left, the entry may describe a process that has since restarted.
-            if !is_dialling
+            if !is_connecting
                 || self.streams.values().any(|stream| stream.peer == peer)
-                || !self.station.is_idle()
+                || !self.endpoint.is_idle()
             {
                 return Ok(peer);
             }
             self.peers.remove(name);
-            self.station.remove(peer);
+            self.endpoint.remove(peer);
         }
         if self.peers.len() >= MAX_PEERS {
             let is_used = |peer: &u64| self.streams.values().any(|stream| stream.peer == *peer);
             self.peers
                 .extract_if(|_, peer| !is_used(peer))
-                .for_each(|(_, peer)| self.station.remove(peer));
+                .for_each(|(_, peer)| self.endpoint.remove(peer));
         }
-        let peer = self.station.insert(name)?;
+        let peer = self.endpoint.insert(name)?;
         self.peers.insert(name.into(), peer);
         Ok(peer)
     }
 
     /// Sends one message with as much of `parts` as fits after `skip`. `None` means "not now".
-    fn emit(&mut self, id: u64, kind: u64, parts: &[IoSlice<'_>], skip: usize) -> Option<usize> {
+    fn emit(&mut self, id: u64, kind: u64, parts: &[Span<'_>], skip: usize) -> Option<usize> {
         let stream = self
             .streams
             .get_mut(&id)
             .filter(|stream| !stream.is_broken)?;
-        let label = Label {
+        let header = StreamHeader {
             kind: kind.into(),
             stream: (id ^ 1).into(),
             number: stream.sent.into(),
             read: stream.read.into(),
         };
         let mut len = 0;
-        let taken = self.station.send(stream.peer, id, |message| {
-            let (head, body) = message.split_at_mut(size_of::<Label>());
-            head.copy_from_slice(label.as_bytes());
-            len = gather(parts, skip, body);
+        let taken = self.endpoint.send(stream.peer, id, |message| {
+            let (head, body) = message.split_at_mut(size_of::<StreamHeader>());
+            head.copy_from_slice(header.as_bytes());
+            len = SpanMut::from(body).gather(parts, skip);
             head.len() + len
         });
         stream.is_broken = taken.is_err();
@@ -125,12 +126,12 @@ impl Hub {
 
     fn poll(&mut self) {
         let Self {
-            station,
+            endpoint,
             streams,
-            callers,
+            requests,
             ..
         } = self;
-        station.poll(|event| match event {
+        endpoint.poll(|event| match event {
             Event::Ended {
                 link,
                 is_send,
@@ -147,13 +148,13 @@ impl Hub {
                 }
             }
             Event::Received(message) => {
-                let Ok((label, body)) = Label::read_from_prefix(message) else {
+                let Ok((header, body)) = StreamHeader::read_from_prefix(message) else {
                     return;
                 };
-                match streams.get_mut(&label.stream.get()) {
-                    Some(stream) => stream.take(&label, body),
-                    None if label.kind == OPEN && callers.len() < MAX_PEERS => {
-                        callers.push_back((label.stream.get(), body.into()))
+                match streams.get_mut(&header.stream.get()) {
+                    Some(stream) => stream.take(&header, body),
+                    None if header.kind == OPEN && requests.len() < MAX_PEERS => {
+                        requests.push_back((header.stream.get(), body.into()))
                     }
                     None => {}
                 }
@@ -163,10 +164,10 @@ impl Hub {
 }
 
 impl Stream {
-    fn take(&mut self, label: &Label, body: &[u8]) {
-        let number = label.number.get();
-        self.acknowledged = self.acknowledged.max(label.read.get().min(self.sent));
-        match label.kind.get() {
+    fn take(&mut self, header: &StreamHeader, body: &[u8]) {
+        let number = header.number.get();
+        self.acknowledged = self.acknowledged.max(header.read.get().min(self.sent));
+        match header.kind.get() {
             DATA if number.wrapping_sub(self.read) < WINDOW && !body.is_empty() => {
                 self.inbox[(number % WINDOW) as usize].get_or_insert_with(|| body.into());
             }
@@ -178,31 +179,31 @@ impl Stream {
 }
 
 #[derive(Clone)]
-struct Shared(Arc<Mutex<Hub>>);
+struct Shared(Arc<Mutex<Multiplexer>>);
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Hub> {
+    fn lock(&self) -> MutexGuard<'_, Multiplexer> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn link(&self, id: u64, stream: Stream) -> Box<dyn Link> {
         self.lock().streams.insert(id, stream);
         Box::new(OfiLink {
-            hub: self.clone(),
+            mux: self.clone(),
             id,
         })
     }
 }
 
-pub fn port(station: Station) -> Box<dyn Port> {
-    let hub = Hub {
-        station,
+pub fn port(endpoint: RdmEndpoint) -> Box<dyn Port> {
+    let mux = Multiplexer {
+        endpoint,
         streams: HashMap::new(),
         peers: HashMap::new(),
-        callers: VecDeque::new(),
+        requests: VecDeque::new(),
         must_retry: false,
     };
-    Box::new(Shared(Arc::new(Mutex::new(hub))))
+    Box::new(Shared(Arc::new(Mutex::new(mux))))
 }
 
 impl Port for Shared {
@@ -215,20 +216,20 @@ impl Port for Shared {
             random(),
             Stream {
                 peer,
-                is_dialler: true,
+                is_active: true,
                 ..Stream::default()
             },
         ))
     }
 
     fn accept(&mut self) -> Option<Box<dyn Link>> {
-        let mut hub = self.lock();
-        let (id, name) = hub
-            .callers
+        let mut mux = self.lock();
+        let (id, name) = mux
+            .requests
             .pop_front()
-            .filter(|(id, _)| !hub.streams.contains_key(id))?;
-        let peer = hub.peer(&name, false).ok()?;
-        drop(hub);
+            .filter(|(id, _)| !mux.streams.contains_key(id))?;
+        let peer = mux.peer(&name, false).ok()?;
+        drop(mux);
         Some(self.link(
             id,
             Stream {
@@ -244,59 +245,59 @@ impl Port for Shared {
     }
 
     fn drive(&mut self) -> bool {
-        let mut hub = self.lock();
-        hub.must_retry = false;
-        hub.poll();
-        !hub.callers.is_empty()
+        let mut mux = self.lock();
+        mux.must_retry = false;
+        mux.poll();
+        !mux.requests.is_empty()
     }
 
     fn arm(&mut self, watch: &mut Watch) {
-        let mut hub = self.lock();
-        match hub.station.try_wait() {
+        let mut mux = self.lock();
+        match mux.endpoint.try_wait() {
             Some(None) => watch.at_most(Duration::ZERO),
             Some(Some(descriptor)) => watch.read(descriptor),
-            None => watch.at_most(NAP),
+            None => watch.at_most(POLL_INTERVAL),
         }
-        if hub.must_retry || !hub.station.is_idle() {
-            watch.at_most(NAP);
+        if mux.must_retry || !mux.endpoint.is_idle() {
+            watch.at_most(POLL_INTERVAL);
         }
     }
 }
 
-impl Drop for Hub {
+impl Drop for Multiplexer {
     /// Gives the last `CLOSE` messages a moment to leave.
     fn drop(&mut self) {
         let start = Instant::now();
-        while !self.station.is_idle() && start.elapsed() < Duration::from_millis(20) {
+        while !self.endpoint.is_idle() && start.elapsed() < Duration::from_millis(20) {
             self.poll();
         }
     }
 }
 
 struct OfiLink {
-    hub: Shared,
+    mux: Shared,
     id: u64,
 }
 
 impl Link for OfiLink {
-    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        let hub = &mut *self.hub.lock();
+    fn send(&mut self, parts: &[Span<'_>]) -> io::Result<usize> {
+        let mux = &mut *self.mux.lock();
         let mut sent = 0;
         loop {
-            let stream = &hub.streams[&self.id];
+            let stream = &mux.streams[&self.id];
             if stream.is_broken && sent == 0 {
                 return Err(ErrorKind::BrokenPipe.into());
             }
-            if stream.is_dialler && stream.acknowledged == 0 {
+            if stream.is_active && stream.acknowledged == 0 {
                 // Data must not overtake this.
                 if stream.sent == 0 {
-                    hub.emit(self.id, OPEN, &[IoSlice::new(&hub.station.name.clone())], 0);
+                    mux.emit(self.id, OPEN, &[mux.endpoint.name.clone()[..].into()], 0);
                 }
                 return Ok(0);
             }
             let may_send = sent < total(parts) && stream.sent - stream.acknowledged < WINDOW;
             match may_send
-                .then(|| hub.emit(self.id, DATA, parts, sent))
+                .then(|| mux.emit(self.id, DATA, parts, sent))
                 .flatten()
             {
                 Some(len) => sent += len,
@@ -305,16 +306,16 @@ impl Link for OfiLink {
         }
     }
 
-    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let hub = &mut *self.hub.lock();
-        let stream = hub
+    fn receive(&mut self, mut into: SpanMut<'_>) -> io::Result<usize> {
+        let mux = &mut *self.mux.lock();
+        let stream = mux
             .streams
             .get_mut(&self.id)
             .ok_or(ErrorKind::NotConnected)?;
         let next = &mut stream.inbox[(stream.read % WINDOW) as usize];
         let len = match next {
             Some(message) => {
-                let len = gather(&[IoSlice::new(message)], stream.offset, into);
+                let len = into.fill(&message[stream.offset..]);
                 stream.offset += len;
                 if stream.offset == message.len() {
                     (*next, stream.offset) = (None, 0);
@@ -328,13 +329,13 @@ impl Link for OfiLink {
             None => 0,
         };
         if stream.read - stream.told >= WINDOW / 2 {
-            hub.emit(self.id, ACKNOWLEDGE, &[], 0);
+            mux.emit(self.id, ACKNOWLEDGE, &[], 0);
         }
         Ok(len)
     }
 
     fn is_flushed(&mut self) -> bool {
-        self.hub.lock().streams[&self.id].unfinished_sends == 0
+        self.mux.lock().streams[&self.id].unfinished_sends == 0
     }
 
     fn direct(&mut self) -> Option<&mut dyn Direct> {
@@ -345,8 +346,8 @@ impl Link for OfiLink {
 impl Direct for OfiLink {
     /// One transfer at a time, since few providers order large writes.
     fn start(&mut self, transfer: Transfer<'_>, counters: &mut Counters) -> io::Result<Started> {
-        let hub = &mut *self.hub.lock();
-        let stream = hub
+        let mux = &mut *self.mux.lock();
+        let stream = mux
             .streams
             .get_mut(&self.id)
             .ok_or(ErrorKind::NotConnected)?;
@@ -355,18 +356,18 @@ impl Direct for OfiLink {
             .memory()
             .and_then(|memory| memory.registration.as_ref());
         let Some(local) = local.filter(|_| {
-            transfer.prefer != Mechanism::Mapping && hub.station.can_transfer(transfer.local.len())
+            transfer.prefer != Mechanism::Mapping && mux.endpoint.can_transfer(transfer.local.len())
         }) else {
             return Ok(Started::Unable);
         };
         if stream.is_transferring {
             return Ok(Started::Busy);
         }
-        if !hub
-            .station
+        if !mux
+            .endpoint
             .transfer(stream.peer, self.id, &transfer, local)?
         {
-            hub.must_retry = true;
+            mux.must_retry = true;
             return Ok(Started::Busy);
         }
         stream.is_transferring = true;
@@ -375,8 +376,8 @@ impl Direct for OfiLink {
     }
 
     fn finished(&mut self) -> Option<Result<(), Fault>> {
-        let mut hub = self.hub.lock();
-        let stream = hub.streams.get_mut(&self.id)?;
+        let mut mux = self.mux.lock();
+        let stream = mux.streams.get_mut(&self.id)?;
         let succeeded = stream.outcome.take()?;
         stream.is_transferring = false;
         Some(if succeeded {
@@ -389,14 +390,14 @@ impl Direct for OfiLink {
 
 impl Drop for OfiLink {
     fn drop(&mut self) {
-        let mut hub = self.hub.lock();
-        if hub
+        let mut mux = self.mux.lock();
+        if mux
             .streams
             .get(&self.id)
             .is_some_and(|stream| stream.last.is_none() && stream.read != 0)
         {
-            hub.emit(self.id, CLOSE, &[], 0);
+            mux.emit(self.id, CLOSE, &[], 0);
         }
-        hub.streams.remove(&self.id);
+        mux.streams.remove(&self.id);
     }
 }

@@ -37,7 +37,7 @@ pub enum Event<'a> {
 }
 
 /// The fields are in the order in which they must be closed.
-pub struct Station {
+pub struct RdmEndpoint {
     endpoint: Object<abi::Ep>,
     queue: Object<abi::Cq>,
     vector: Object<abi::Av>,
@@ -62,7 +62,7 @@ fn posted(result: isize) -> io::Result<bool> {
     }
 }
 
-impl Station {
+impl RdmEndpoint {
     pub fn open(ofi: &Ofi, entry: Entry<'_>) -> io::Result<Self> {
         let (queue, descriptor) = ofi.open.completion_queue(2 * SLOTS, FI_CQ_FORMAT_MSG)?;
         let vector = ofi.open.address_vector(entry)?;
