@@ -35,7 +35,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let index = definition.rate().index_at(time::now());
     let mut grain = writer.open_grain(index)?;
-    grain.payload()[..5].copy_from_slice(b"hello");
+    grain.write(0, b"hello")?;
     grain.commit(4096)?;
     initiator.send_grain(index, 0..u16::MAX)?;
     while !matches!(

@@ -10,41 +10,17 @@ use rustix::fs::{CWD, RenameFlags};
 use serde::Deserialize;
 use uuid::Uuid;
 
+use crate::directory::{Temporary, remove};
 use crate::error::{Doing, Error, Result, invalid, require};
 use crate::{Definition, Flow, Layout, Reader, Writer, WriterOptions, text};
 
 const SUFFIX: &str = ".mxl-flow";
-
-pub(crate) fn random() -> u64 {
-    use std::hash::BuildHasher;
-    std::hash::RandomState::new().hash_one(std::process::id())
-}
 
 /// A directory of flows, normally on tmpfs.
 #[derive(Clone, Debug)]
 pub struct Domain {
     path: PathBuf,
     history: u64,
-}
-
-/// A directory that goes away with whatever is still in it.
-struct Temporary(PathBuf);
-
-impl Temporary {
-    fn beside(flow: &Path) -> Self {
-        Self(flow.with_file_name(format!(".mxl-tmp-{:016x}", random())))
-    }
-}
-
-impl Drop for Temporary {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
-}
-
-/// Removes a flow in one step, so that nobody sees half of it.
-pub(crate) fn remove(directory: &Path) -> Result<()> {
-    fs::rename(directory, &Temporary::beside(directory).0).doing("remove", directory)
 }
 
 /// The exclusive lock on a flow that no writer has open.

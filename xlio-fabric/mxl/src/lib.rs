@@ -5,10 +5,12 @@
 //! In [`fabrics`], an initiator copies a flow to targets on other hosts.
 
 mod definition;
+mod directory;
 mod domain;
 mod error;
 pub mod fabrics;
-mod files;
+mod flow;
+mod layout;
 mod mapped;
 mod reader;
 mod text;
@@ -18,7 +20,13 @@ mod writer;
 pub use definition::{Definition, Format, Interlace, WriterOptions};
 pub use domain::Domain;
 pub use error::{Error, Result};
-pub use files::{Flow, Layout, Ring};
+pub use flow::Flow;
+pub use layout::{Layout, Ring};
 pub use reader::{Grain, Reader};
 pub use uuid::Uuid;
 pub use writer::{OpenGrain, Writer};
+
+fn random() -> u64 {
+    use std::hash::BuildHasher;
+    std::hash::RandomState::new().hash_one(std::process::id())
+}

@@ -9,7 +9,8 @@ use rustix::fs::{Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
 use rustix::thread::futex;
 
 use crate::error::{Error, Result, require};
-use crate::files::PAYLOAD;
+use crate::flow::Grains;
+use crate::layout::PAYLOAD;
 use crate::{Flow, Ring};
 
 /// Follows a flow. It takes no lock, and maps everything read-only.
@@ -81,7 +82,11 @@ impl Reader {
 
     /// Waits until grain `index` has `slices` slices (`u16::MAX` for all) or is invalid.
     pub fn grain(&self, index: u64, slices: u16, timeout: Duration) -> Result<Grain<'_>> {
-        let (count, total, _) = self.grains()?;
+        let Grains {
+            count,
+            slices: total,
+            ..
+        } = self.grains()?;
         let grain = self.wait(timeout, |head| {
             self.grain_file(index).check()?;
             let slot = self.slot(index);

@@ -14,7 +14,7 @@ pub fn now() -> u64 {
         tv_sec: 0,
         tv_nsec: 0,
     };
-    // SAFETY: it stores one `timespec`.
+    // SAFETY: it stores one `timespec`. (rustix's own way to the vDSO crashes under Valgrind.)
     unsafe { libc::clock_gettime(libc::CLOCK_TAI, &mut now) };
     now.tv_sec as u64 * SECOND as u64 + now.tv_nsec as u64
 }

@@ -5,8 +5,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::error::{Result, require};
-use crate::files::{LAST_READ, LAST_WRITE, PAYLOAD, Slot};
-use crate::{Flow, Ring, domain, time};
+use crate::flow::Grains;
+use crate::layout::{LAST_READ, LAST_WRITE, PAYLOAD, Slot};
+use crate::{Flow, Ring, directory, time};
 
 /// Writes a flow, and keeps it from being collected.
 #[derive(Debug)]
@@ -66,7 +67,7 @@ impl Flow {
     /// Readers of upstream's SDK do not look at a slot's index, so every grain that the new head
     /// will make readable and that is not there is marked invalid.
     pub(crate) fn store_grain(&self, slot: Slot) -> Result<()> {
-        let (count, slices, _) = self.grains()?;
+        let Grains { count, slices, .. } = self.grains()?;
         require!(
             slot.valid <= slices,
             "a grain has {slices} slices, not {}",
@@ -126,7 +127,7 @@ impl Deref for Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         if self.data.file.try_lock().is_ok() && self.is_current() {
-            let _ = domain::remove(&self.directory);
+            let _ = directory::remove(&self.directory);
         }
     }
 }
@@ -139,11 +140,29 @@ pub struct OpenGrain<'a> {
 }
 
 impl OpenGrain<'_> {
-    /// The payload, plane after plane. It still holds an older grain's bytes.
-    pub fn payload(&mut self) -> &mut [u8] {
+    /// Copies bytes into the payload, which has its planes one after the other. The rest of it still
+    /// holds an older grain's bytes.
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let size = self.writer.layout().ring.unit_size();
+        require!(
+            offset <= size && bytes.len() <= size - offset,
+            "that range is outside a grain of {size} bytes"
+        );
+        self.writer
+            .grain_file(self.index)
+            .write(PAYLOAD + offset, bytes);
+        Ok(())
+    }
+
+    /// The payload in place, for making a picture without a copy.
+    ///
+    /// # Safety
+    /// While the slice lives, nothing else writes to this grain's slot: no other writer of the flow,
+    /// in any process, and no target. Readers do no harm.
+    pub unsafe fn payload(&mut self) -> &mut [u8] {
         let len = self.writer.layout().ring.unit_size();
-        // SAFETY: the range is inside this writer's own mapping, which is borrowed exclusively.
-        // Writers that share a flow agree among themselves who writes which grain.
+        // SAFETY: the range is inside this writer's own mapping, which is borrowed exclusively. The
+        // rest is the caller's promise.
         unsafe {
             std::slice::from_raw_parts_mut(
                 self.writer.grain_file(self.index).range(PAYLOAD, len),

@@ -18,7 +18,7 @@ use xlio_netstack::Readiness;
 
 use crate::Channel;
 use crate::link::{Link, SLOTS};
-use crate::pairing::Standing;
+use crate::offer::OfferState;
 use crate::ring::{self, Memory};
 
 /// Processes that one process shares memory with. Each costs two descriptors.
@@ -32,7 +32,7 @@ const LINK: u64 = 1 << 63;
 /// The streams of one process, each with an owner of type `T`.
 pub struct Hub<T> {
     pub(crate) links: Vec<Arc<Link>>,
-    pub(crate) offers: VecDeque<Weak<Mutex<Standing>>>,
+    pub(crate) offers: VecDeque<Weak<Mutex<OfferState>>>,
     streams: Slab<Entry<T>>,
     hot: Vec<usize>,
     sets: Option<Sets>,

@@ -9,6 +9,7 @@ mod atomic;
 mod channel;
 mod hub;
 mod link;
+mod offer;
 mod pairing;
 mod protocol;
 mod ring;
@@ -17,5 +18,6 @@ mod tests;
 
 pub use channel::{Channel, Halt, Verdict};
 pub use hub::Hub;
-pub use pairing::{Offer, Pairing};
+pub use offer::Offer;
+pub use pairing::Pairing;
 pub use ring::Lookout;

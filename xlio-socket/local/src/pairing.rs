@@ -5,7 +5,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix};
@@ -14,6 +14,7 @@ use xlio_shm::Shared;
 use xlio_shm::unix::{self, Credentials, Message};
 
 use crate::link::Link;
+use crate::offer::{Offer, OfferState, lock};
 use crate::ring::Rings;
 use crate::{Channel, Hub};
 
@@ -38,36 +39,14 @@ pub enum Pairing {
     Ready(Box<Channel>),
 }
 
-/// One connection's standing offer to its peer. Dropping it withdraws it.
-#[derive(Default)]
-pub struct Offer(Option<Arc<Mutex<Standing>>>);
-
-impl Offer {
-    /// Keeps a channel that cannot be attached just now for the next [`Hub::pair`].
-    pub fn keep(&mut self, channel: Box<Channel>) {
-        self.0 = Some(Arc::new(Mutex::new(Standing::Answered(channel))));
-    }
-}
-
-pub(crate) enum Standing {
-    /// The listener, and a caller whose message is still to come.
-    Open(PrivateFd, Option<PrivateFd>),
-    Answered(Box<Channel>),
-    Lapsed,
-}
-
-fn lock(standing: &Mutex<Standing>) -> MutexGuard<'_, Standing> {
-    standing.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl<T> Hub<T> {
     /// Takes the next step towards sharing memory with the peer of a connected socket. Never blocks.
     pub fn pair(&mut self, shadow: Shadow<'_>, offer: &mut Offer) -> io::Result<Pairing> {
         if let Some(shared) = offer.0.take() {
-            let mut standing = lock(&shared);
-            self.answer(&mut standing);
-            match std::mem::replace(&mut *standing, Standing::Lapsed) {
-                Standing::Answered(channel) => {
+            let mut state = lock(&shared);
+            self.answer(&mut state);
+            match std::mem::replace(&mut *state, OfferState::Evicted) {
+                OfferState::Answered(channel) => {
                     // It may have been accepted, or given away, since we made the offer.
                     let ours = shadow
                         .local_peer()?
@@ -78,12 +57,12 @@ impl<T> Hub<T> {
                         Pairing::Waiting
                     });
                 }
-                open @ Standing::Open(..) => {
-                    *standing = open;
+                open @ OfferState::Open(..) => {
+                    *state = open;
                     offer.0 = Some(shared.clone());
                     return Ok(Pairing::Waiting);
                 }
-                Standing::Lapsed => {}
+                OfferState::Evicted => {}
             }
         }
         let Some(peer) = shadow.local_peer()? else {
@@ -104,12 +83,12 @@ impl<T> Hub<T> {
         match net::bind(&socket, &name) {
             Ok(()) => {
                 net::listen(&socket, 2)?;
-                let standing = Arc::new(Mutex::new(Standing::Open(
+                let state = Arc::new(Mutex::new(OfferState::Open(
                     PrivateFd::copy_of(socket)?,
                     None,
                 )));
-                self.remember(&standing);
-                offer.0 = Some(standing);
+                self.remember(&state);
+                offer.0 = Some(state);
                 Ok(Pairing::Waiting)
             }
             Err(Errno::ADDRINUSE) if net::connect(&socket, &name).is_ok() => {
@@ -120,17 +99,17 @@ impl<T> Hub<T> {
         }
     }
 
-    fn remember(&mut self, standing: &Arc<Mutex<Standing>>) {
+    fn remember(&mut self, state: &Arc<Mutex<OfferState>>) {
         self.offers.retain(|offer| offer.strong_count() > 0);
-        self.offers.push_back(Arc::downgrade(standing));
+        self.offers.push_back(Arc::downgrade(state));
         if let Some(oldest) = (self.offers.len() > MAX_OFFERS)
             .then(|| self.offers.pop_front()?.upgrade())
             .flatten()
         {
             let mut oldest = lock(&oldest);
             self.answer(&mut oldest);
-            if matches!(*oldest, Standing::Open(..)) {
-                *oldest = Standing::Lapsed;
+            if matches!(*oldest, OfferState::Open(..)) {
+                *oldest = OfferState::Evicted;
             }
         }
     }
@@ -174,8 +153,8 @@ impl<T> Hub<T> {
     }
 
     /// Takes an invitation, if a good one has come. Anything else is dropped.
-    fn answer(&mut self, standing: &mut Standing) {
-        let Standing::Open(listener, waiting) = standing else {
+    fn answer(&mut self, state: &mut OfferState) {
+        let OfferState::Open(listener, waiting) = state else {
             return;
         };
         let caller = match waiting.take() {
@@ -184,7 +163,7 @@ impl<T> Hub<T> {
         };
         let Some(caller) = caller else { return };
         match self.accept_invitation(&caller) {
-            Ok(channel) => *standing = Standing::Answered(Box::new(channel)),
+            Ok(channel) => *state = OfferState::Answered(Box::new(channel)),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 *waiting = PrivateFd::copy_of(caller).ok()
             }

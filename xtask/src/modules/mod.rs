@@ -18,8 +18,6 @@ use tree::Tree;
 const EXEMPT: &[&str] = &[
     "xlio-config",
     "xlio-host",
-    "xlio-local",
-    "xlio-mxl",
     "xlio-netstack",
     "xlio-preload",
     "xlio-ring",

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Initiator;
+use super::initiator::{Initiator, Position};
 use crate::error::{Error, Result};
 use crate::{Domain, Ring};
 
@@ -10,13 +10,6 @@ use crate::{Domain, Ring};
 /// left alone while the other is waited for.
 const WHILE_SENDING: Duration = Duration::from_millis(1);
 const WHILE_IDLE: Duration = Duration::from_millis(10);
-
-/// What is to be sent next: a grain and how many of its slices have gone, or a sample.
-#[derive(Clone, Copy)]
-pub(super) struct Position {
-    index: u64,
-    slices: u16,
-}
 
 impl Initiator {
     /// For about `duration`, sends whatever is committed to the flow, from its newest grain or
@@ -26,15 +19,15 @@ impl Initiator {
         let start = Instant::now();
         loop {
             let is_quiet = self.progress_until(WHILE_SENDING, |route| !route.is_busy())?;
-            let patience = if is_quiet {
+            let timeout = if is_quiet {
                 WHILE_IDLE.min(duration)
             } else {
                 Duration::ZERO
             };
-            match self.forward(patience) {
+            match self.forward(timeout) {
                 Ok(()) | Err(Error::TooEarly) => {}
                 Err(Error::TooLate) => self.position = None,
-                Err(Error::NoFlow(_)) => self.reopen(patience)?,
+                Err(Error::NoFlow(_)) => self.reopen(timeout)?,
                 Err(error) => return Err(error),
             }
             if start.elapsed() >= duration {
@@ -43,9 +36,9 @@ impl Initiator {
         }
     }
 
-    fn forward(&mut self, patience: Duration) -> Result<()> {
+    fn forward(&mut self, timeout: Duration) -> Result<()> {
         let reader = &self.source.reader;
-        let head = reader.next_head(0, patience)?;
+        let head = reader.next_head(0, timeout)?;
         // A head that has gone back means a source on another clock.
         let position = self
             .position
@@ -57,7 +50,7 @@ impl Initiator {
         self.position = Some(Position { index, slices });
         match reader.layout().ring {
             Ring::Samples { length, .. } => {
-                let head = reader.next_head(index, patience)?;
+                let head = reader.next_head(index, timeout)?;
                 let count = head
                     .checked_sub(index)
                     .filter(|&count| count <= length as u64 / 2)
@@ -74,7 +67,7 @@ impl Initiator {
                     index: index.saturating_add(1),
                     slices: 0,
                 };
-                let grain = match reader.grain(index, slices.saturating_add(batch), patience) {
+                let grain = match reader.grain(index, slices.saturating_add(batch), timeout) {
                     // The writer has left it unfinished for two grains.
                     Err(Error::TooEarly) if head > next.index => {
                         self.position = Some(next);
@@ -93,11 +86,11 @@ impl Initiator {
         }
     }
 
-    fn reopen(&mut self, patience: Duration) -> Result<()> {
+    fn reopen(&mut self, timeout: Duration) -> Result<()> {
         let old = &self.source.reader;
         let domain = Domain::open(old.directory.parent().unwrap_or(&old.directory))?;
         match domain.reader(old.definition().id()) {
-            Err(Error::NoFlow(_)) => std::thread::sleep(patience),
+            Err(Error::NoFlow(_)) => std::thread::sleep(timeout),
             reader => {
                 self.source.replace(reader?)?;
                 for route in self.routes.values_mut() {

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::follow::Position;
 use super::route::{Route, has_fallback};
 use super::sender::{Batch, Origin};
+use super::source::Source;
 use super::{
     Config, POLL_INTERVAL, Protocol, Statistics, Status, TargetInfo, native, provider_name, sdk,
 };
@@ -20,43 +20,11 @@ const MAX_TARGETS: usize = 24;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TargetId(u64);
 
-/// The flow, and the two transports that have it registered. libfabric's part is set up when a
-/// target needs it.
-pub(super) struct Source {
-    pub reader: Reader,
-    pub native: native::Source,
-    sdk: Option<sdk::Source>,
-    sdk_grains: Option<sdk::SourceGrains>,
-    config: Config,
-}
-
-impl Source {
-    pub fn sdk(&mut self) -> Result<&sdk::Source> {
-        let sdk = match self.sdk.take() {
-            Some(sdk) => sdk,
-            None => sdk::Source::open(&self.config, &self.reader)?,
-        };
-        Ok(self.sdk.insert(sdk))
-    }
-
-    pub fn sdk_grains(&mut self) -> Result<sdk::SourceGrains> {
-        let grains = match (&self.sdk_grains, &self.sdk) {
-            (Some(grains), _) => grains.clone(),
-            (None, Some(sdk)) => sdk.register(&self.reader)?,
-            (None, None) => return Ok(sdk::SourceGrains::default()),
-        };
-        Ok(self.sdk_grains.insert(grains).clone())
-    }
-
-    /// Goes on with a flow that has replaced the old one.
-    pub fn replace(&mut self, reader: Reader) -> Result<()> {
-        self.native.register(&reader)?;
-        if let Some(sdk) = &mut self.sdk {
-            sdk.set_flow(&reader);
-        }
-        (self.reader, self.sdk_grains) = (reader, None);
-        Ok(())
-    }
+/// What [`Initiator::follow`] sends next: a grain and how many of its slices have gone, or a sample.
+#[derive(Clone, Copy)]
+pub(super) struct Position {
+    pub index: u64,
+    pub slices: u16,
 }
 
 /// Sends a flow to up to 24 targets. A target that is not connected misses what is sent meanwhile.
@@ -72,13 +40,7 @@ impl Initiator {
     pub fn new(reader: Reader, config: &Config) -> Result<Self> {
         Ok(Self {
             routes: BTreeMap::new(),
-            source: Source {
-                native: native::Source::open(config, &reader)?,
-                reader,
-                sdk: None,
-                sdk_grains: None,
-                config: config.clone(),
-            },
+            source: Source::open(reader, config)?,
             position: None,
             added: 0,
         })
@@ -156,7 +118,7 @@ impl Initiator {
     /// Queues committed slices of a grain for every target; `0..u16::MAX` is the whole grain. An
     /// invalid grain goes as such.
     pub fn send_grain(&mut self, index: u64, slices: Range<u16>) -> Result<()> {
-        let end = slices.end.min(self.flow().grains()?.1);
+        let end = slices.end.min(self.flow().grains()?.slices);
         self.source.reader.grain(index, end, Duration::ZERO)?;
         self.queue_grain(index, slices.start..end, Origin::Committed)
     }
@@ -172,7 +134,7 @@ impl Initiator {
 
     fn queue_grain(&mut self, index: u64, slices: Range<u16>, origin: Origin) -> Result<()> {
         let flow = self.flow();
-        let total = flow.grains()?.1;
+        let total = flow.grains()?.slices;
         require!(
             slices.start <= slices.end && slices.end <= total,
             "{slices:?} is not a range of a grain's {total} slices"
@@ -264,8 +226,8 @@ impl Initiator {
                 false => timeout.saturating_sub(start.elapsed()).min(POLL_INTERVAL),
             };
             let waits_for_sdk = self.routes.values().any(Route::waits_for_sdk);
-            let patience = if waits_for_sdk { Duration::ZERO } else { left };
-            match self.source.native.next_event(patience)? {
+            let wait = if waits_for_sdk { Duration::ZERO } else { left };
+            match self.source.native.next_event(wait)? {
                 Some(event) => self.dispatch(event),
                 None if left.is_zero() => return Ok(is_done),
                 None if waits_for_sdk => self.sleep_on_sdk(left),

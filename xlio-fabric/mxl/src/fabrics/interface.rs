@@ -1,6 +1,5 @@
 //! Interfaces under MXL's names for providers.
 
-use std::ffi::CString;
 use std::net::{IpAddr, UdpSocket};
 
 use xlio_fabric::{Interface, Provider, Query};
@@ -88,8 +87,8 @@ pub fn interfaces(provider: &str, node: Option<&str>) -> Result<Vec<Interface>> 
 
 /// 0 if there is no such network interface.
 fn index_of(name: &str) -> u32 {
-    // SAFETY: that is a C string.
-    CString::new(name).map_or(0, |name| unsafe { libc::if_nametoindex(name.as_ptr()) })
+    let index = |socket| rustix::net::netdevice::name_to_index(socket, name).ok();
+    xlio_shm::unix::socket().ok().and_then(index).unwrap_or(0)
 }
 
 /// The interface of a target's provider that the route to it uses, or else the first.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::ENTRY_HEADER;
 use super::info::{Bounce, RemoteRegion};
-use crate::files::{PAYLOAD, Slot};
+use crate::layout::{PAYLOAD, Slot};
 use crate::{Error, Flow, Result, Ring};
 
 /// The most batches that are on their way or unacknowledged.

@@ -18,24 +18,37 @@ mod route;
 mod sdk;
 mod secret;
 mod sender;
+mod source;
 mod statistics;
 mod target;
 
 use std::time::Duration;
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 pub use capabilities::{Capabilities, capabilities};
 pub use info::TargetInfo;
 pub use initiator::{Initiator, TargetId};
 pub use interface::{interface_towards, interfaces, provider_name};
+pub use receiver::Arrival;
 pub use route::{Protocol, Status};
 pub use statistics::Statistics;
-pub use target::{Arrival, Target};
+pub use target::Target;
 pub use xlio_fabric::{Interface, Options};
 
 use crate::Result;
 
-/// Audio passes through a ring of entries at the target. Each begins with a head and a count.
-const ENTRY_HEADER: usize = 16;
+/// Audio passes through a ring of entries at the target. Each begins with this.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct EntryHeader {
+    /// One past its newest sample.
+    head: u64,
+    /// The samples of each channel.
+    count: u64,
+}
+
+const ENTRY_HEADER: usize = size_of::<EntryHeader>();
 /// An initiator that has been silent for this long gives way to another.
 const TAKEOVER: Duration = Duration::from_secs(2);
 /// The two protocols cannot be slept on together. While one is, the other waits this long at most.

@@ -1,9 +1,47 @@
 //! Putting what has arrived, by either protocol, into a target's flow.
 
+use std::net::SocketAddr;
+
+use xlio_fabric::Address;
+use zerocopy::FromBytes;
+
 use super::info::Bounce;
-use super::{Arrival, ENTRY_HEADER, Statistics};
-use crate::files::Slot;
+use super::{ENTRY_HEADER, EntryHeader, Statistics};
+use crate::flow::Grains;
+use crate::layout::Slot;
 use crate::{Flow, Result, Ring, Writer};
+
+/// What a target has committed to its flow, or learned.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Arrival {
+    /// A grain, or more of it.
+    #[non_exhaustive]
+    Grain {
+        /// Its index.
+        index: u64,
+        /// How many slices are there now.
+        valid_slices: u16,
+        /// It is marked invalid.
+        is_invalid: bool,
+    },
+    /// Samples.
+    #[non_exhaustive]
+    Samples {
+        /// One past the newest.
+        head: u64,
+        /// How many.
+        count: u64,
+    },
+    /// An initiator has connected by the native protocol.
+    Connected(Address),
+    /// An initiator has begun to write by the SDK's protocol. `shm` and EFA do not say from where.
+    ConnectedBySdk(Option<SocketAddr>),
+    /// An initiator was turned away, for this reason.
+    Refused(String),
+    /// The initiator has gone.
+    Disconnected,
+}
 
 /// Who moves the flow's head.
 pub enum Committer {
@@ -56,7 +94,9 @@ impl Receiver {
     /// that is known. Gives `None` if it does not fit the flow.
     pub fn grain(&mut self, slot: Slot, stamp: Option<u64>) -> Result<Option<Arrival>> {
         let (flow, index, last) = (self.flow(), slot.index, self.position()?);
-        let Some((count, slices, _)) = flow.grains().ok().filter(|it| slot.valid <= it.1) else {
+        let Some(Grains { count, slices, .. }) =
+            flow.grains().ok().filter(|it| slot.valid <= it.slices)
+        else {
             return Ok(None);
         };
         if index != last {
@@ -99,8 +139,10 @@ impl Receiver {
 
     /// Takes a bounce entry. Gives `None` if it is empty, or says more than it holds.
     pub fn samples(&mut self, entry: &[u8], stamp: Option<u64>) -> Result<Option<Arrival>> {
-        let (flow, (header, rest)) = (self.flow(), entry.split_at(ENTRY_HEADER));
-        let [head, count] = [0, 1].map(|word| u64::from_le_bytes(header.as_chunks().0[word]));
+        let Ok((EntryHeader { head, count }, rest)) = EntryHeader::read_from_prefix(entry) else {
+            return Ok(None);
+        };
+        let flow = self.flow();
         let len = (count as usize).saturating_mul(flow.layout().ring.unit_size());
         let Some(planar) = rest.get(..len).filter(|_| count != 0) else {
             return Ok(None);

@@ -7,9 +7,9 @@
 use std::time::{Duration, Instant};
 
 use super::info::network_namespace;
-use super::initiator::Source;
 use super::link::{Event, Failure};
 use super::sender::Sender;
+use super::source::Source;
 use super::{TargetInfo, native, sdk};
 
 const RETRY: Duration = Duration::from_millis(200);

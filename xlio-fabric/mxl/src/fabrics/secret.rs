@@ -40,7 +40,7 @@ fn read_key(path: &Path) -> io::Result<Key> {
 /// The file appears whole, and of two targets that start together only one makes it.
 fn write_key(path: &Path, key: &Key) -> io::Result<()> {
     path.parent().map(fs::create_dir_all).transpose()?;
-    let temporary = path.with_file_name(format!(".xlio-tmp-{:016x}", crate::domain::random()));
+    let temporary = path.with_file_name(format!(".xlio-tmp-{:016x}", crate::random()));
     let mut options = File::options();
     let mut file = options
         .write(true)

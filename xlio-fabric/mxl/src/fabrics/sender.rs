@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{Ordering::Acquire, fence};
 
+use zerocopy::IntoBytes;
+
 use super::link::{Link, RemoteRing, WINDOW};
-use super::{ENTRY_HEADER, Statistics};
-use crate::files::{PAYLOAD, Slot};
+use super::{ENTRY_HEADER, EntryHeader, Statistics};
+use crate::layout::{PAYLOAD, Slot};
 use crate::{Flow, Result, Ring};
 
 const MAX_QUEUED: usize = 4096;
@@ -199,7 +201,7 @@ impl Sender {
 
     /// Has the target commit a batch: as invalid, unless the source still holds the grain.
     fn commit_grain(&mut self, batch: &Batch, link: &mut dyn Link, flow: &Flow) -> Result<()> {
-        let (found, (_, slices, _)) = (flow.slot(batch.index), flow.grains()?);
+        let (found, slices) = (flow.slot(batch.index), flow.grains()?.slices);
         let is_intact = found.index == batch.index
             && match batch.origin {
                 Origin::Committed => !found.is_invalid && u64::from(found.valid) >= batch.end,
@@ -308,7 +310,8 @@ impl Session {
     }
 
     fn write_grain(&mut self, batch: Batch, link: &mut dyn Link, flow: &Flow) -> Result<()> {
-        let (index, (_, slices, [fill, alpha])) = (batch.index, flow.grains()?);
+        let (index, grains) = (batch.index, flow.grains()?);
+        let (slices, [fill, alpha]) = (grains.slices, grains.slice_sizes);
         let sent = match self.open {
             Some((open, sent)) if open == index => sent,
             _ => link.open_grain(flow, index).map(|()| 0)?,
@@ -355,7 +358,7 @@ impl Session {
                 ..batch
             });
         }
-        let mut bytes = [head, count].map(u64::to_le_bytes).concat();
+        let mut bytes = EntryHeader { head, count }.as_bytes().to_vec();
         bytes.resize(ENTRY_HEADER + count as usize * ring.unit_size(), 0);
         if batch.origin != Origin::Filler {
             let planar = &mut bytes[ENTRY_HEADER..];

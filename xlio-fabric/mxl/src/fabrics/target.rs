@@ -1,48 +1,15 @@
 //! The receiving side.
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use uuid::Uuid;
-use xlio_fabric::{Address, Provider};
+use xlio_fabric::Provider;
 
 use super::info::{Extension, description, network_namespace};
-use super::receiver::{Committer, Receiver};
+use super::receiver::{Arrival, Committer, Receiver};
 use super::secret::Secret;
 use super::{Config, POLL_INTERVAL, Statistics, TargetInfo, native, sdk};
 use crate::{Domain, Flow, Result, Writer};
-
-/// What a target has committed to its flow, or learned.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Arrival {
-    /// A grain, or more of it.
-    #[non_exhaustive]
-    Grain {
-        /// Its index.
-        index: u64,
-        /// How many slices are there now.
-        valid_slices: u16,
-        /// It is marked invalid.
-        is_invalid: bool,
-    },
-    /// Samples.
-    #[non_exhaustive]
-    Samples {
-        /// One past the newest.
-        head: u64,
-        /// How many.
-        count: u64,
-    },
-    /// An initiator has connected by the native protocol.
-    Connected(Address),
-    /// An initiator has begun to write by the SDK's protocol. `shm` and EFA do not say from where.
-    ConnectedBySdk(Option<SocketAddr>),
-    /// An initiator was turned away, for this reason.
-    Refused(String),
-    /// The initiator has gone.
-    Disconnected,
-}
 
 /// Receives a flow from one initiator at a time, ours or the SDK's. Video and data land directly
 /// in the flow's grain files.
@@ -147,8 +114,8 @@ impl Target {
             }
             let left = timeout.saturating_sub(start.elapsed()).min(POLL_INTERVAL);
             let (sleeps_on_sdk, now) = (!is_native && sdk.has_callers(), Instant::now());
-            let patience = if sleeps_on_sdk { Duration::ZERO } else { left };
-            if let Some(arrival) = native.poll(receiver, sdk.is_active(), patience)? {
+            let wait = if sleeps_on_sdk { Duration::ZERO } else { left };
+            if let Some(arrival) = native.poll(receiver, sdk.is_active(), wait)? {
                 if matches!(arrival, Arrival::Connected(_)) {
                     sdk.close_callers(receiver)?;
                 }

@@ -66,7 +66,8 @@ fn files_match_upstreams_dumps() -> Result<()> {
     assert_matches(&path(&domain, &video, "data"), "video.data.fresh")?;
     assert_matches(&path(&domain, &video, "grains/data.3"), "video.grain.fresh")?;
     let mut grain = writer.open_grain(53_946_053_948)?;
-    grain.payload()[..16].copy_from_slice(&std::array::from_fn::<_, 16, _>(|byte| byte as u8));
+    grain.write(0, &std::array::from_fn::<_, 16, _>(|byte| byte as u8))?;
+    assert!(grain.write(usize::MAX, &[0]).is_err());
     grain.commit(1080)?;
     assert_matches(&path(&domain, &video, "data"), "video.data.committed")?;
     assert_matches(

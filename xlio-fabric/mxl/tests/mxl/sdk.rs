@@ -238,7 +238,7 @@ impl Sending {
 
     fn commit(&mut self, index: u64) -> Result<()> {
         let mut grain = self.writer.open_grain(index)?;
-        grain.payload().copy_from_slice(&picture(index));
+        grain.write(0, &picture(index))?;
         Ok(grain.commit(8)?)
     }
 

@@ -91,8 +91,9 @@ impl Rig {
     }
 
     fn write(&mut self, index: u64) -> Result<()> {
+        let payload = vec![index as u8; self.writer.layout().ring.unit_size()];
         let mut grain = self.writer.open_grain(index)?;
-        grain.payload().fill(index as u8);
+        grain.write(0, &payload)?;
         Ok(grain.commit(8)?)
     }
 
@@ -126,7 +127,7 @@ fn carry_noise(rig: &mut Rig, round: u64) -> Result<()> {
     let index = round * count as u64;
     if let Ring::Grains { slices, .. } = ring {
         let mut grain = rig.writer.open_grain(index)?;
-        grain.payload().copy_from_slice(&bytes);
+        grain.write(0, &bytes)?;
         grain.commit(slices)?;
         rig.initiator.send_grain(index, 0..slices)?;
     } else {
@@ -225,7 +226,7 @@ fn skipped_unfinished_and_overwritten_grains_are_invalid_and_counted() -> Result
         rig.settle()?;
         // The source comes round before the transfer has been seen to end.
         rig.send(17)?;
-        rig.writer.open_grain(22)?.payload().fill(22);
+        rig.writer.open_grain(22)?.write(0, &[22; 64])?;
         rig.settle()?;
         rig.send(18)?;
         rig.settle()?;

@@ -49,7 +49,7 @@ enum Sending {
     Paused,
     Ring,
     /// Through the kernel again, while there is still something to read from the ring.
-    Retreated,
+    FellBack,
 }
 
 /// One end of a connection on shared memory. No call blocks, and each is given the kernel's socket.
@@ -67,7 +67,7 @@ pub struct Channel {
     /// The kernel has had no room, so a writer may be waiting to hear of some.
     kernel_was_full: bool,
     pace: pace::Pace,
-    fate: retire::Fate,
+    retirement: retire::Retirement,
 }
 
 impl Channel {
@@ -84,7 +84,7 @@ impl Channel {
             kernel_calls: 0,
             kernel_was_full: false,
             pace: pace::Pace::default(),
-            fate: retire::Fate::default(),
+            retirement: retire::Retirement::default(),
         }
     }
 
@@ -158,7 +158,7 @@ impl Channel {
                 self.sending = Sending::Ring;
             }
         }
-        if self.fate.is_draining {
+        if self.retirement.is_draining {
             self.reconcile(shadow);
         }
         if self.kernel_read.is_some() && self.kernel_read == self.reader.cursors().switch() {
@@ -206,7 +206,7 @@ impl Channel {
     fn follow_up(&mut self, shadow: Shadow<'_>, published: &Published) {
         if published.retired {
             // The reader is not waiting for these, so they must be with the kernel before we return.
-            self.retreat(shadow);
+            self.fall_back(shadow);
         } else if published.signal {
             self.signal();
         }
@@ -218,7 +218,7 @@ impl Channel {
             _ if self.is_over() => return Err(Halt::Over),
             Sending::Ring => {}
             Sending::Paused => return Err(Halt::Failed(Errno::AGAIN)),
-            Sending::Kernel | Sending::Retreated => {
+            Sending::Kernel | Sending::FellBack => {
                 self.kernel_calls += u32::from(self.sending == Sending::Kernel);
                 let sent = kernel::send(shadow, data);
                 self.kernel_was_full |= sent != Ok(data.iter().map(|slice| slice.len()).sum());
@@ -270,7 +270,7 @@ impl Channel {
             return self.take(into, 0, mode);
         };
         // Looking past the kernel's bytes without taking them is not worth a mechanism.
-        if mode == RecvMode::Peek && self.reader.available()? > 0 && !self.fate.is_draining {
+        if mode == RecvMode::Peek && self.reader.available()? > 0 && !self.retirement.is_draining {
             return Err(Halt::Over);
         }
         self.kernel_calls += u32::from(!self.is_shared());

@@ -22,9 +22,9 @@ const FULL_STALL: Duration = Duration::from_millis(50);
 const STALL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Fate {
+pub(super) struct Retirement {
     /// The peer ended without retiring. What it left in the ring is still to be read.
-    orphaned: bool,
+    peer_has_ended: bool,
     /// We have left, but the ring has bytes that the writer has not resent.
     pub(super) is_draining: bool,
     /// Bytes that we drained while the writer was resending them, and must discard from the kernel.
@@ -53,7 +53,7 @@ impl Channel {
     pub fn is_over(&self) -> bool {
         let is_due = self.reader.cursors().is_retired()
             || self.kernel_calls > MAX_KERNEL_CALLS
-            || (self.fate.orphaned && !matches!(self.reader.available(), Ok(1..)));
+            || (self.retirement.peer_has_ended && !matches!(self.reader.available(), Ok(1..)));
         is_due && !self.must_drain()
     }
 
@@ -62,17 +62,17 @@ impl Channel {
     fn must_drain(&self) -> bool {
         let is_owed =
             matches!(self.reader.available(), Ok(1..)) && !self.reader.cursors().is_resent();
-        self.fate.is_draining && (is_owed || self.fate.duplicates != 0)
+        self.retirement.is_draining && (is_owed || self.retirement.duplicates != 0)
     }
 
     /// Accounts for bytes that were read from a ring that the writer had begun to resend.
     #[cold]
     pub(super) fn take_revoked(&mut self, len: usize) -> Result<(), Halt> {
-        if !self.fate.is_draining {
+        if !self.retirement.is_draining {
             return Err(Halt::Over);
         }
         self.reader.skip(len);
-        self.fate.duplicates += len;
+        self.retirement.duplicates += len;
         Ok(())
     }
 
@@ -86,18 +86,19 @@ impl Channel {
                 .skip(resent.min(self.reader.available().unwrap_or(0)));
             self.kernel_read = None;
         }
-        if self.fate.duplicates == 0 {
+        if self.retirement.duplicates == 0 {
             return;
         }
         let has_ended = kernel::readiness(shadow).contains(Readiness::READ_HANG_UP);
         let arrived = rustix::io::ioctl_fionread(shadow).unwrap_or(0) as usize;
-        let mut unwanted = vec![0; arrived.min(self.fate.duplicates)];
+        let mut unwanted = vec![0; arrived.min(self.retirement.duplicates)];
         if !unwanted.is_empty() {
             let into = &mut [IoSliceMut::new(&mut unwanted)];
-            self.fate.duplicates -= kernel::recv(shadow, into, RecvMode::Discard).unwrap_or(0);
+            self.retirement.duplicates -=
+                kernel::recv(shadow, into, RecvMode::Discard).unwrap_or(0);
         }
         if has_ended {
-            self.fate.duplicates = 0;
+            self.retirement.duplicates = 0;
         }
     }
 
@@ -108,7 +109,7 @@ impl Channel {
         // The peer retires before it closes or resends, so look at the flag last.
         let mut news = kernel::readiness(shadow);
         self.advance(shadow);
-        if self.fate.is_draining {
+        if self.retirement.is_draining {
             return (!self.is_over()).then_some(news);
         }
         let ended = news
@@ -117,13 +118,13 @@ impl Channel {
         if self.is_over() || news.contains(Readiness::URGENT) || (ended && !self.is_shared()) {
             return None;
         }
-        if ended && !std::mem::replace(&mut self.fate.orphaned, true) {
+        if ended && !std::mem::replace(&mut self.retirement.peer_has_ended, true) {
             // Had they been in its kernel queue, the peer's end would have been a reset.
-            self.fate.lost = self.writer.pending() != Ok(0);
-            self.sending = Sending::Retreated;
+            self.retirement.lost = self.writer.pending() != Ok(0);
+            self.sending = Sending::FellBack;
         } else if !ended && self.kernel_read.is_none() && news.contains(Readiness::READABLE) {
             // The peer has written past the library. If the ring has bytes too, their order is unknown.
-            self.fate.lost |=
+            self.retirement.lost |=
                 self.reader.available() != Ok(0) && !self.reader.cursors().is_retired();
             return None;
         }
@@ -141,7 +142,7 @@ impl Channel {
     pub fn examine(&mut self, shadow: Shadow<'_>) -> Verdict {
         self.advance(shadow);
         let (pending, position) = match (self.sending, self.writer.pending()) {
-            (Sending::Kernel | Sending::Retreated, _) => return Verdict::Idle,
+            (Sending::Kernel | Sending::FellBack, _) => return Verdict::Idle,
             (Sending::Paused, _) => (CAPACITY, [0, shadow.unacknowledged().unwrap_or(0) as u64]),
             (Sending::Ring, Ok(pending)) => (pending, [1, self.writer.written() - pending as u64]),
             (Sending::Ring, Err(_)) => return Verdict::Stalled,
@@ -149,17 +150,17 @@ impl Channel {
         // A stall is timed from when there was something to take.
         let position = [position[0] << 1 | u64::from(pending > 0), position[1]];
         let since = self
-            .fate
+            .retirement
             .progress
             .filter(|&(before, _)| before == position)
             .map_or_else(Instant::now, |(_, since)| since);
-        self.fate.progress = Some((position, since));
+        self.retirement.progress = Some((position, since));
         match since.elapsed() {
             still if still >= FULL_STALL && CAPACITY - pending < ROOM => Verdict::Stalled,
             still if still < STALL => Verdict::Busy,
             _ if pending > 0 => Verdict::Stalled,
             _ => {
-                self.fate.progress = None;
+                self.retirement.progress = None;
                 self.writer.trim();
                 Verdict::Idle
             }
@@ -167,25 +168,25 @@ impl Channel {
     }
 
     /// Gives the kernel what the reader has not taken. From here on we send through it.
-    pub(super) fn retreat(&mut self, shadow: Shadow<'_>) {
-        if std::mem::replace(&mut self.sending, Sending::Retreated) == Sending::Retreated {
+    pub(super) fn fall_back(&mut self, shadow: Shadow<'_>) {
+        if std::mem::replace(&mut self.sending, Sending::FellBack) == Sending::FellBack {
             return;
         }
         match self.writer.revoke() {
             Ok(left) if resend(shadow, &left) => self.writer.cursors().set_resent(),
             _ => {
                 // No byte may follow the gap.
-                self.fate.lost = true;
+                self.retirement.lost = true;
                 let _ = rustix::net::connect_unspec(shadow);
             }
         }
     }
 
     /// Sends through the kernel from now on, and asks the peer to do the same.
-    fn announce_retreat(&mut self, shadow: Shadow<'_>) {
+    fn announce_fallback(&mut self, shadow: Shadow<'_>) {
         let peer_knows = self.reader.cursors().is_retired();
         self.reader.cursors().retire();
-        self.retreat(shadow);
+        self.fall_back(shadow);
         if let (false, Some(slot)) = (peer_knows, self.peer_slot()) {
             self.link.announce(slot);
         }
@@ -196,13 +197,13 @@ impl Channel {
     /// If not, the peer is stopped or dead and the ring has bytes of its. Go on using the channel until
     /// it [`is_over`](Self::is_over). Anything but a read may go to the kernel's socket meanwhile.
     pub fn withdraw(&mut self, shadow: Shadow<'_>) -> bool {
-        if !self.fate.is_draining {
-            self.announce_retreat(shadow);
+        if !self.retirement.is_draining {
+            self.announce_fallback(shadow);
             // A dead peer's last bytes come before the reset. After any other loss, none may follow.
-            if self.fate.lost && !self.fate.orphaned {
+            if self.retirement.lost && !self.retirement.peer_has_ended {
                 return true;
             }
-            self.fate.is_draining = true;
+            self.retirement.is_draining = true;
             if self.must_drain() {
                 self.await_resend(shadow);
             }
@@ -217,11 +218,11 @@ impl Channel {
     ///
     /// With `closing` the caller is about to close it, and nobody will read from it again.
     pub fn retire(&mut self, shadow: Shadow<'_>, closing: bool) -> bool {
-        self.announce_retreat(shadow);
+        self.announce_fallback(shadow);
         self.reader.cursors().revoke();
-        if self.fate.is_draining {
+        if self.retirement.is_draining {
             self.reconcile(shadow);
-            self.fate.lost |= self.fate.duplicates != 0;
+            self.retirement.lost |= self.retirement.duplicates != 0;
         }
         match self.reader.available() {
             Ok(0) => {}
@@ -229,13 +230,13 @@ impl Channel {
             Ok(_) if closing => {
                 _ = rustix::net::sockopt::set_socket_linger(shadow, Some(Duration::ZERO))
             }
-            Ok(_) => self.fate.lost |= !self.await_resend(shadow),
-            Err(_) => self.fate.lost = true,
+            Ok(_) => self.retirement.lost |= !self.await_resend(shadow),
+            Err(_) => self.retirement.lost = true,
         }
-        if self.fate.lost {
+        if self.retirement.lost {
             let _ = rustix::net::connect_unspec(shadow);
         }
-        !self.fate.lost
+        !self.retirement.lost
     }
 
     /// False if the writer died first. One that is only stopped will resend when it goes on.
@@ -244,7 +245,7 @@ impl Channel {
         while !self.reader.cursors().is_resent() && start.elapsed() < RESEND_WAIT {
             // A writer resends before it lets the kernel send a FIN.
             let has_closed = kernel::readiness(shadow).contains(Readiness::READ_HANG_UP);
-            if self.fate.orphaned || has_closed || self.link.pause(pause) {
+            if self.retirement.peer_has_ended || has_closed || self.link.pause(pause) {
                 return self.reader.cursors().is_resent();
             }
             pause = (pause * 2).min(2_000_000);

@@ -57,7 +57,8 @@ pub fn generate(mut writer: Writer, count: u64) -> Result<()> {
                 for first in (0..slices).step_by(layout.commit_batch as usize) {
                     let last = slices.min(first + layout.commit_batch as usize);
                     sleep_until(start + (end - start) / slices as u64 * first as u64);
-                    grains.fill(index, first..last, grain.payload());
+                    // SAFETY: the signal fills every grain, so its flow is one that has no other writer.
+                    grains.fill(index, first..last, unsafe { grain.payload() });
                     grain.commit(last as u16)?;
                 }
             }

@@ -11,7 +11,7 @@ use super::{Control, Event, Message, VERSION, new_session};
 use crate::fabrics::info::RemoteRegion;
 use crate::fabrics::link::{self, Failure, RemoteRing, WINDOW};
 use crate::fabrics::{Config, TargetInfo};
-use crate::files::{Slot, grain_header};
+use crate::layout::{Slot, grain_header};
 use crate::mapped::Mapped;
 use crate::{Flow, Result};
 
@@ -183,7 +183,7 @@ impl Link {
 impl link::Link for Link {
     fn open_grain(&mut self, flow: &Flow, index: u64) -> Result<()> {
         let size = flow.layout().ring.unit_size();
-        let header = grain_header(Slot::opened(index), size, flow.grains()?.1);
+        let header = grain_header(Slot::opened(index), size, flow.grains()?.slices);
         let (at, how) = (
             self.in_slot(index, 0),
             Transmit::new(self.session).report(false),

@@ -10,7 +10,7 @@ use super::{Control, Event, Message, VERSION};
 use crate::fabrics::info::{FabricAddress, RemoteRegion, description};
 use crate::fabrics::receiver::Receiver;
 use crate::fabrics::{Arrival, Config, TAKEOVER, TargetInfo, provider_name};
-use crate::files::Slot;
+use crate::layout::Slot;
 use crate::{Flow, Result};
 
 /// How many callers' addresses are kept, so that answers to them can leave.
@@ -76,7 +76,7 @@ impl Listener {
             rkey: region.key(),
         };
         TargetInfo {
-            id: crate::domain::random(),
+            id: crate::random(),
             provider: provider_name(interface),
             fabric_address: FabricAddress::of_native(address),
             regions: regions.iter().map(describe).collect(),

@@ -70,7 +70,7 @@ pub enum Event {
 
 /// Names one connection to a target. It is also the context of its operations, so it is no inbox.
 fn new_session() -> u64 {
-    crate::domain::random().max(INBOXES)
+    crate::random().max(INBOXES)
 }
 
 /// An endpoint, with buffers posted for control messages.

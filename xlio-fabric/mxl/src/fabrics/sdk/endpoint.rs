@@ -15,7 +15,7 @@ use xlio_fabric_abi::{self as abi, *};
 use super::fabric::{Fabric, Memory, first};
 
 /// How long to sleep when the provider cannot wake us, as `shm` cannot.
-const NAP: Duration = Duration::from_micros(250);
+const POLL_INTERVAL: Duration = Duration::from_micros(250);
 /// On `verbs`, each write with immediate data uses up a posted receive.
 const RECEIVES: usize = 64;
 
@@ -75,7 +75,7 @@ impl Sleep {
 
     /// For work that no descriptor announces.
     pub fn shorten(&mut self) {
-        self.limit = self.limit.min(NAP);
+        self.limit = self.limit.min(POLL_INTERVAL);
     }
 
     fn add<T>(
@@ -360,14 +360,15 @@ impl Endpoint {
         }
     }
 
-    /// Starts a write to `address` under `key`. False means "not now".
+    /// Starts to write a range of `memory`. False means "not now".
     ///
     /// # Safety
     /// `memory` must live until the completion, or until the endpoint is dropped.
     pub unsafe fn write(
         &self,
-        (memory, bytes): (&Memory, Range<usize>),
-        (address, key): (u64, u64),
+        memory: &Memory,
+        bytes: Range<usize>,
+        to: RmaIov,
         data: Option<u32>,
         context: usize,
     ) -> io::Result<bool> {
@@ -381,11 +382,7 @@ impl Endpoint {
             desc: (&raw mut descriptor).cast(),
             iov_count: 1,
             addr: self.peer,
-            rma_iov: &RmaIov {
-                addr: address,
-                len,
-                key,
-            },
+            rma_iov: &to,
             rma_iov_count: 1,
             context: ptr::without_provenance_mut(context),
             data: data.unwrap_or(0).into(),

@@ -15,19 +15,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use xlio_fabric::Provider;
-use xlio_fabric_abi::{FI_WRITE, socket_address_bytes};
+use xlio_fabric_abi::{FI_WRITE, RmaIov, socket_address_bytes};
 use xlio_shm::{Mapping, Protection};
 
 use super::endpoint::{CmEvent, Endpoint, Sleep};
 use super::fabric::{Fabric, Memory, first};
 use super::grain_data;
-use crate::domain::random;
 use crate::error::{Doing, Result};
 use crate::fabrics::info::{FabricAddress, RemoteRegion, description};
 use crate::fabrics::link::{self, Event, Failure, RemoteRing};
 use crate::fabrics::{Config, TargetInfo};
-use crate::files::{PAYLOAD, Slot, grain_header};
+use crate::layout::{PAYLOAD, Slot, grain_header};
 use crate::mapped::Mapped;
+use crate::random;
 use crate::{Flow, Ring};
 
 /// The most writes that libfabric has at a time.
@@ -359,18 +359,22 @@ impl Link {
             && (self.is_ordered || write.data.is_none() || self.posted.is_empty())
         {
             let number = self.finished + self.posted.len() + 1;
-            let (from, offset) = match &write.bytes {
-                Bytes::Grain(grain, bytes) => ((&grain.memory, bytes.clone()), bytes.start),
+            let (memory, bytes, offset) = match &write.bytes {
+                Bytes::Grain(grain, bytes) => (&grain.memory, bytes.clone(), bytes.start),
                 Bytes::Staged(bytes) => {
                     let start = number % MAX_POSTED * (self.staging.len() / MAX_POSTED);
                     self.staging.write(start, bytes);
-                    ((&self.staging, start..start + bytes.len()), 0)
+                    (&self.staging, start..start + bytes.len(), 0)
                 }
             };
             let region = self.regions[write.region];
-            let to = (region.addr.wrapping_add(offset as u64), region.rkey);
+            let to = RmaIov {
+                addr: region.addr.wrapping_add(offset as u64),
+                len: bytes.len(),
+                key: region.rkey,
+            };
             // SAFETY: the link holds both kinds of memory, and drops its endpoint first.
-            if !unsafe { self.endpoint.write(from, to, write.data, number) }? {
+            if !unsafe { self.endpoint.write(memory, bytes, to, write.data, number) }? {
                 break;
             }
             self.posted.extend(self.waiting.pop_front());
@@ -397,7 +401,7 @@ impl Link {
 
     /// The fields of a grain's header, and for a grain that is new to the target all 8 KiB of it.
     fn header(&mut self, flow: &Flow, slot: Slot) -> Result<Vec<u8>> {
-        let mut header = grain_header(slot, flow.layout().ring.unit_size(), flow.grains()?.1);
+        let mut header = grain_header(slot, flow.layout().ring.unit_size(), flow.grains()?.slices);
         if self.open.replace(slot.index) != Some(slot.index) {
             let fields = header.len();
             header.resize(PAYLOAD, 0);

@@ -20,8 +20,9 @@ use crate::error::{Doing, Result};
 use crate::fabrics::info::{FabricAddress, RemoteRegion, description};
 use crate::fabrics::receiver::Receiver;
 use crate::fabrics::secret::Secret;
-use crate::fabrics::{Arrival, Config, POLL_INTERVAL, TAKEOVER};
-use crate::files::{PAYLOAD, Slot, grain_header, header_fits};
+use crate::fabrics::{Arrival, Config, EntryHeader, POLL_INTERVAL, TAKEOVER};
+use crate::flow::Grains;
+use crate::layout::{PAYLOAD, Slot, grain_header, header_fits};
 
 /// The most connections. Beyond it the oldest that has written nothing is closed.
 const MAX_CALLERS: usize = 8;
@@ -29,8 +30,7 @@ const MAX_CALLERS: usize = 8;
 const BUDGET: usize = 64;
 /// Where a slot's marker is: in the padding after the header, which a grain's first write covers.
 const MARKER: usize = PAYLOAD - 8;
-/// Where a bounce entry's count is.
-const COUNT: usize = 8;
+const COUNT: usize = std::mem::offset_of!(EntryHeader, count);
 
 struct Caller {
     endpoint: Endpoint,
@@ -130,7 +130,7 @@ impl Listener {
             fabric,
             address,
             cq_depth: config.cq_depth,
-            marker: crate::domain::random(),
+            marker: crate::random(),
             arrivals: VecDeque::new(),
             polled: Instant::now(),
         })
@@ -207,7 +207,7 @@ impl Listener {
     /// Gives a slot a sound header, for the invalid grain that readers may ask it for.
     fn withdraw(&self, slot: usize, receiver: &Receiver) -> Result<()> {
         let (flow, newest) = (receiver.flow(), receiver.position()?);
-        let (count, slices, _) = flow.grains()?;
+        let Grains { count, slices, .. } = flow.grains()?;
         let age = (newest % count + count - slot as u64) % count;
         let state = Slot::invalid(newest.saturating_sub(age));
         self.regions[slot].write(
@@ -360,7 +360,7 @@ impl Listener {
             return Ok(None);
         };
         grain.check()?;
-        let (size, (count, slices, _)) = (flow.layout().ring.unit_size(), flow.grains()?);
+        let (size, Grains { count, slices, .. }) = (flow.layout().ring.unit_size(), flow.grains()?);
         let (is_new, header) = (self.take_header(slot), flow.slot(slot as u64));
         let caller = &mut self.callers[number];
         let fits = header_fits(grain, size, slices) && end <= slices;
