@@ -53,13 +53,23 @@ start() {
         -virtfs local,path=jobs,mount_tag=jobs,security_model=none "${devices[@]}" </dev/null &
     qemu=$! SECONDS=0
 }
+is_running() { kill -0 "$qemu" 2>/dev/null; }
+# On a very busy host two things go wrong while Linux boots. An emulated CPU can lose its timer and
+# never wake again. And QEMU can abort in `iotlb_to_section`, when one CPU moves a PCI device's memory
+# under the other. Nothing has run by then, so it boots again.
+has_failed_to_boot() {
+    [[ ! -e jobs/ready ]] && { ! is_running || ((SECONDS > 150)) || grep -q 'rcu.*detected stalls' console; }
+}
 start
-while kill -0 "$qemu" 2>/dev/null; do
+boots=1
+while :; do
     # A status above 128 is the time limit; any other is a line or the end of the input.
     read -r -t 1 _ || (($? > 128)) || break
-    # On a very busy host, an emulated CPU can lose its timer while Linux boots, and never wake again.
-    if [[ ! -e jobs/ready ]] && { ((SECONDS > 150)) || grep -q 'rcu.*detected stalls' console; }; then
-        kill "$qemu" && wait "$qemu" || true
+    if ((boots < 4)) && has_failed_to_boot; then
+        kill "$qemu" 2>/dev/null && wait "$qemu" || true
         start
+        boots=$((boots + 1))
+    elif ! is_running && { [[ -e jobs/ready ]] || ((boots == 4)); }; then
+        break
     fi
 done

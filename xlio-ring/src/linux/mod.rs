@@ -211,7 +211,7 @@ impl AnyRing {
     }
 
     /// What [the next ring](RingOptions::xdp_attachment) needs to take over this one's program, if
-    /// that runs in the driver. Drop this ring before opening the next.
+    /// detaching that may reset the link. Drop this ring before opening the next.
     #[cfg(feature = "xdp")]
     pub fn xdp_attachment(&self) -> Option<XdpAttachment> {
         match &self.0 {

@@ -74,7 +74,7 @@ impl Fd {
         (passed.into_iter().map(take).collect::<io::Result<_>>()).to("take a descriptor")
     }
 
-    fn from_owned(fd: OwnedFd) -> io::Result<Self> {
+    pub fn from_owned(fd: OwnedFd) -> io::Result<Self> {
         let fd = Self(fd.into_raw_fd());
         // SAFETY: no pointers.
         unsafe { syscall!(SYS_fcntl, fd.0, libc::F_SETFD, libc::FD_CLOEXEC)? };

@@ -226,23 +226,22 @@ pub fn set_option<T>(socket: &impl AsRawFd, level: i32, name: i32, value: &T) ->
 pub fn coalesced_datagrams_keep_their_bounds(rig: Rig) {
     let mut ring = rig.near();
     let local = at(NEAR, false, 7);
-    let (own, peer) = (
-        kernel_socket(local),
-        rig.link.far(|| kernel_socket(at(FAR, false, 8))),
-    );
+    let peer = rig.link.far(|| kernel_socket(at(FAR, false, 8)));
     ring.steer(&udp_flow(local, None)).unwrap();
-    assert!(set_option(&peer, libc::SOL_UDP, libc::UDP_SEGMENT, &1000));
-    let payload = noise(5000);
-    peer.send_to(&payload, local).unwrap();
-    if rig.is_xdp() {
-        payload
-            .chunks(1000)
-            .for_each(|datagram| assert_eq!(read(&own), datagram));
-    } else {
+    // The second batch is below the MTU, so nothing in its bytes tells it from one datagram.
+    for (size, count) in [(1000u16, 5), (100, 10)] {
+        assert!(set_option(
+            &peer,
+            libc::SOL_UDP,
+            libc::UDP_SEGMENT,
+            &i32::from(size)
+        ));
+        let payload = noise(usize::from(size) * count);
+        peer.send_to(&payload, local).unwrap();
         let frame = expect(&mut ring, 1).remove(0);
         assert_eq!(
             (frame.segment_size, &frame.bytes[42..]),
-            (1000, &payload[..])
+            (size, &payload[..])
         );
     }
 }

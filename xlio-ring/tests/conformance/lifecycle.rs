@@ -5,7 +5,7 @@ use std::fs;
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::RawFd;
 
-use xlio_ring::{AnyRing, Backend, OpenError, Ring, RingOptions};
+use xlio_ring::{AnyRing, Backend, OpenError, Ring, RingOptions, XdpAttachment};
 
 use crate::kernel_peer::{is_readable, set_option};
 use crate::link::{FAR, IFINDEX, NEAR, ip};
@@ -252,4 +252,33 @@ pub fn xdp_has_one_holder(rig: Rig) {
         assert_eq!(read(&own), b"detached");
         exchange(&rig, &mut open().unwrap(), true);
     }
+}
+
+/// The driver ignores the wake-up for a frame that is queued while the link is down.
+pub fn xdp_repeats_a_missed_wake_up(rig: Rig) {
+    let mut ring = rig.near();
+    let (local, remote) = (at(NEAR, false, 7), at(FAR, false, 8));
+    let peer = rig.link.far(|| kernel_socket(remote));
+    ip("link set near down");
+    send(&mut ring, &udp(local, remote, b"late"));
+    ip("link set near up");
+    crate::link::settle("near");
+    rig.link.far(|| crate::link::settle("far"));
+
+    ring.flush();
+    assert!(poll(&mut ring).is_empty());
+    peer.set_nonblocking(true).unwrap();
+    assert_eq!(
+        peer.recv(&mut [0]).unwrap_err().kind(),
+        ErrorKind::WouldBlock
+    );
+    peer.set_nonblocking(false).unwrap();
+    assert!(ring.failure().is_none());
+    assert_eq!(read(&peer), b"late");
+}
+
+pub fn only_an_xdp_link_is_taken_over(_: Rig) {
+    let other = fs::File::open("/dev/null").unwrap();
+    let taken = XdpAttachment::from_link(other.into(), IFINDEX[0]);
+    assert!(matches!(taken, Err(OpenError::InvalidParts)));
 }

@@ -260,7 +260,11 @@ fn main() {
         kernel_peer::loopback_reaches_rings_and_sockets,
         tagged_frames_are_segmented
     ];
-    let xdp_only = named![lifecycle::xdp_has_one_holder];
+    let xdp_only = named![
+        lifecycle::xdp_has_one_holder,
+        lifecycle::xdp_repeats_a_missed_wake_up,
+        lifecycle::only_an_xdp_link_is_taken_over
+    ];
     for kind in [
         Kind::Packet,
         Kind::Shared,

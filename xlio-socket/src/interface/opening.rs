@@ -168,27 +168,34 @@ impl Interface {
         runtime: &'static Runtime,
         mut options: RingOptions,
     ) -> Result<AnyRing, OpenFailure> {
-        if let Some(Spare::Mlx5(mut ring)) = self.take_spare()
-            && ring.failure().is_none()
-            && self
-                .delegate_rules(runtime, &mut ring, options.ifindex)
-                .is_ok()
-        {
-            return Ok(*ring);
+        let mut xdp_link = None;
+        match self.take_spare() {
+            Some(Spare::Mlx5(mut ring)) => {
+                let index = options.ifindex;
+                if ring.failure().is_none()
+                    && self.delegate_rules(runtime, &mut ring, index).is_ok()
+                {
+                    return Ok(*ring);
+                }
+            }
+            Some(Spare::Xdp(attachment)) if attachment.ifindex() == options.ifindex => {
+                xdp_link = attachment.into_link()
+            }
+            _ => {}
         }
         if self.is_on_adapter() {
             self.warn("the process has no privileges for opening an mlx5 ring, so it uses packet; for mlx5, start it as its own user with ambient CAP_NET_RAW and CAP_NET_ADMIN");
         }
         let mut agent = lock(&runtime.agent);
         if options.backend == Some(Backend::Xdp) {
-            match agent.open_ring(self.number, &options) {
+            match agent.open_ring(self.number, &options, xdp_link) {
                 Ok(ring) => return Ok(ring),
                 Err(_) if self.has_open_sibling(runtime) => {}
                 Err(error) => self.warn(format_args!("this process uses packet ({error})")),
             }
         }
         options.backend = Some(Backend::Packet);
-        (agent.open_ring(self.number, &options))
+        (agent.open_ring(self.number, &options, None))
             .map_err(|error| OpenFailure::Retry(Reason::new(error.message, false)))
     }
 

@@ -2,11 +2,13 @@
 //!
 //! Tests are named like `igb::xdp::redis`. Each driver and back end has a cable of its own, so they
 //! run side by side in one boot. For each test this program runs again in the guest, as
-//! `drivers in-guest NAME`, and as `drivers probe ...` it is the server.
+//! `drivers in-guest NAME`, and as `drivers probe ...` or `drivers server ADDRESS` it is
+//! the server.
 
 mod peer;
 mod rig;
 mod scenarios;
+mod server;
 
 use std::process::{Command, ExitCode};
 use std::sync::{LazyLock, Mutex, PoisonError};
@@ -42,6 +44,7 @@ fn tests() -> impl Iterator<Item = (String, usize, Case, Scenario)> {
                 )
             })
         })
+        .filter(|(name, _, case, _)| scenarios::applies(name, *case))
 }
 
 fn run_in_guest(name: &str, cable: usize) -> Result<()> {
@@ -72,6 +75,7 @@ fn main() -> Result<ExitCode> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &arguments[..] {
         [role, rest @ ..] if role == "probe" => probe::run(rest)?,
+        [role, address] if role == "server" => server::run(address.parse()?)?,
         [role, wanted] if role == "in-guest" => {
             let test = tests().find(|(name, ..)| name == wanted);
             let (_, _, case, scenario) = test.context("there is no such test")?;

@@ -11,6 +11,9 @@ use xlio_tests::probe::{digest, payload};
 /// Allows for TCP's back-off over a link reset, on a loaded machine.
 const LIMIT: Duration = Duration::from_secs(60);
 
+/// The bytes in each request of [`Connection::exchange`].
+pub const REQUEST: usize = 400;
+
 pub struct Connection(pub TcpStream, u32);
 
 impl Connection {
@@ -33,7 +36,7 @@ impl Connection {
     pub fn exchange(&mut self, times: u32) -> Result<()> {
         for _ in 0..times {
             self.1 += 1;
-            let (request, mut reply) = (self.1.to_be_bytes().repeat(100), [0; 400]);
+            let (request, mut reply) = (self.1.to_be_bytes().repeat(REQUEST / 4), [0; REQUEST]);
             self.0.write_all(&request)?;
             self.0.read_exact(&mut reply)?;
             ensure!(reply == *request, "reply {} differs", self.1);

@@ -85,11 +85,11 @@ impl Rig {
         Ok(self.xlio("run --library").arg(library()?).words(options))
     }
 
-    pub fn probe(&self, words: &str) -> Result<Process> {
+    /// Runs this program with these arguments, until it is ready.
+    pub fn serve(&self, words: &str) -> Result<Process> {
         let mut server = self
             .run()?
             .arg(std::env::current_exe()?)
-            .arg("probe")
             .words(words)
             .spawn()?;
         server.wait_for_stdout("ready")?;
@@ -98,17 +98,23 @@ impl Rig {
 
     pub fn echo(&self, addresses: &[SocketAddr]) -> Result<Process> {
         let addresses: Vec<_> = addresses.iter().map(ToString::to_string).collect();
-        self.probe(&format!("echo {}", addresses.join(" ")))
+        self.serve(&format!("probe echo {}", addresses.join(" ")))
+    }
+
+    /// A number under the server's `/sys/class/net/eth0`.
+    pub fn statistic(&self, file: &str) -> Result<u64> {
+        let read = self.net.server.command("cat");
+        Ok(read
+            .arg(format!("/sys/class/net/eth0/{file}"))
+            .run()?
+            .stdout
+            .trim()
+            .parse()?)
     }
 
     /// How often the server's adapter has lost its carrier since the last call.
-    pub fn new_carrier_losses(&mut self) -> Result<u32> {
-        let count = self
-            .net
-            .server
-            .command("cat")
-            .arg("/sys/class/net/eth0/carrier_down_count");
-        let all = count.run()?.stdout.trim().parse()?;
+    fn new_carrier_losses(&mut self) -> Result<u32> {
+        let all = self.statistic("carrier_down_count")? as u32;
         Ok(all - std::mem::replace(&mut self.losses, all))
     }
 
@@ -117,7 +123,7 @@ impl Rig {
         (self.driver == Driver::Igb && matches!(self.xdp, Xdp::Native | Xdp::ZeroCopy)).into()
     }
 
-    fn expect_carrier_losses(&mut self, expected: u32) -> Result<()> {
+    pub fn expect_carrier_losses(&mut self, expected: u32) -> Result<()> {
         let losses = self.new_carrier_losses()?;
         ensure!(
             losses == expected,

@@ -1,7 +1,7 @@
 //! The `packet` back end: a mapped AF_PACKET ring in, `sendmmsg` out.
 
 pub(super) mod loopback;
-mod receiver;
+pub(super) mod receiver;
 pub(super) mod sender;
 mod sockets;
 mod vnet;

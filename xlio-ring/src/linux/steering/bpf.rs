@@ -144,3 +144,34 @@ pub fn update_link(link: &Fd, program: &Fd) -> io::Result<()> {
     // SAFETY: no pointers.
     unsafe { bpf(LINK_UPDATE, &[link.raw(), program.raw()]).map(drop) }
 }
+
+/// The interface that an XDP link is attached to, or `None` for any other descriptor.
+#[cfg(feature = "xdp")]
+pub fn xdp_link_interface(link: &Fd) -> Option<u32> {
+    const OBJ_GET_INFO_BY_FD: u32 = 15;
+    const LINK_TYPE_XDP: u32 = 6;
+    #[repr(C)]
+    struct Query {
+        fd: u32,
+        len: u32,
+        info: u64,
+    }
+    // `struct bpf_link_info`: the type, two ids, padding, and for XDP the interface.
+    let mut info = [0u32; 5];
+    let mut query = Query {
+        fd: link.raw() as u32,
+        len: size_of_val(&info) as u32,
+        info: info.as_mut_ptr() as u64,
+    };
+    // SAFETY: the kernel writes only `len`, and at most so many bytes of `info`.
+    unsafe {
+        syscall!(
+            SYS_bpf,
+            OBJ_GET_INFO_BY_FD,
+            &raw mut query,
+            size_of::<Query>()
+        )
+    }
+    .ok()?;
+    (info[0] == LINK_TYPE_XDP).then_some(info[4])
+}

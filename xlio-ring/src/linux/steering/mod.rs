@@ -24,27 +24,32 @@ use program::Hook;
 /// The kernel allocates 16 bytes for each at once.
 pub(super) const MAX_FLOWS: u32 = 1 << 17;
 
-/// Whether the kernel keeps its copy of a flow.
+/// What becomes of a flow's frames. It is the value in the map that the programs read.
 #[derive(Clone, Copy, PartialEq)]
 enum Claim {
+    /// The AF_PACKET socket and the kernel both get them.
     Copy,
+    /// The AF_PACKET socket gets them, and the tcx program drops the kernel's copy.
     Take,
-    /// Not ours, although a wider flow is.
+    /// The XDP program redirects them to an AF_XDP socket.
+    Redirect,
+    /// They are the kernel's, although a wider flow is ours.
     Cede,
 }
 
 enum Filter {
-    Programs { ingress: Ingress, flows: Map<Key> },
+    Programs(Programs),
     Classic(Classic),
 }
 
-/// The program that keeps the flows from the kernel.
-enum Ingress {
-    None,
-    /// Its BPF link.
-    Tcx(Fd),
+/// The eBPF programs that are attached to the interface, and the map that they share with any socket
+/// filter.
+struct Programs {
+    /// The BPF link of the tcx program.
+    tcx: Option<Fd>,
     #[cfg(feature = "xdp")]
-    Xdp(XdpAttachment),
+    xdp: Option<XdpAttachment>,
+    flows: Map<Key>,
 }
 
 struct Entry {
@@ -63,45 +68,52 @@ pub struct Steering {
 impl Steering {
     /// Filters an AF_PACKET socket with the best means that the kernel allows us.
     pub(super) fn for_packet(socket: &Fd, ifindex: u32, min_fd: RawFd) -> Result<Self, OpenError> {
-        let programs = || {
-            let flows = Self::flow_map(min_fd)?;
-            let program = bpf::load(Hook::Socket, &flows.0)?;
-            socket.set(libc::SOL_SOCKET, libc::SO_ATTACH_BPF, &program.raw())?;
-            io::Result::Ok(flows)
+        let flows = Self::flow_map(min_fd);
+        let filter = match flows.and_then(|flows| filter_socket(socket, &flows).map(|()| flows)) {
+            Ok(flows) => Filter::Programs(Programs {
+                tcx: attach_tcx(ifindex, &flows, min_fd).ok(),
+                #[cfg(feature = "xdp")]
+                xdp: None,
+                flows,
+            }),
+            Err(_) => {
+                let copy = socket.copy_above(min_fd);
+                Filter::Classic(copy.and_then(Classic::new).to("attach a filter")?)
+            }
         };
-        let filter = if let Ok(flows) = programs() {
-            (socket.set(libc::SOL_SOCKET, libc::SO_LOCK_FILTER, &1)).to("lock the filter")?;
-            // tcx needs Linux 6.6 and CAP_NET_ADMIN.
-            let link = bpf::load(Hook::Ingress, &flows.0)
-                .and_then(|program| bpf::link(&program, ifindex, bpf::ATTACH_TCX_INGRESS, 0));
-            let ingress = link.map_or(Ingress::None, |link| Ingress::Tcx(link.raised(min_fd)));
-            Filter::Programs { ingress, flows }
-        } else {
-            let copy = socket.copy_above(min_fd);
-            Filter::Classic(copy.and_then(Classic::new).to("attach a filter")?)
-        };
-        Ok(Self {
+        Ok(Self::new(filter))
+    }
+
+    fn new(filter: Filter) -> Self {
+        Self {
             filter,
             table: BTreeMap::new(),
             ceded: BTreeSet::new(),
-        })
+        }
     }
 
     pub(super) fn flow_map(min_fd: RawFd) -> io::Result<Map<Key>> {
         Map::hash(MAX_FLOWS, min_fd)
     }
 
-    /// Steering by the XDP program that reads `flows`.
+    /// Steering by the XDP program that reads `flows`. With `datagrams`, an AF_PACKET socket, UDP
+    /// flows go to that instead.
     #[cfg(feature = "xdp")]
-    pub(super) fn for_xdp(flows: Map<Key>, attachment: XdpAttachment) -> Self {
-        Self {
-            filter: Filter::Programs {
-                ingress: Ingress::Xdp(attachment),
-                flows,
-            },
-            table: BTreeMap::new(),
-            ceded: BTreeSet::new(),
-        }
+    pub(super) fn for_xdp(
+        flows: Map<Key>,
+        attachment: XdpAttachment,
+        datagrams: Option<&Fd>,
+        min_fd: RawFd,
+    ) -> Result<Self, OpenError> {
+        let tcx = datagrams.map(|socket| {
+            filter_socket(socket, &flows)?;
+            attach_tcx(attachment.ifindex(), &flows, min_fd)
+        });
+        Ok(Self::new(Filter::Programs(Programs {
+            tcx: tcx.transpose().to("steer UDP to an AF_PACKET socket")?,
+            xdp: Some(attachment),
+            flows,
+        })))
     }
 
     /// A ring's steering, unless it stayed with the process that opened the ring.
@@ -112,34 +124,41 @@ impl Steering {
     }
 
     pub(super) fn is_exclusive(&self) -> bool {
-        !matches!(self.ingress(), Ingress::None)
+        self.has_tcx() || self.has_xdp()
     }
 
-    fn ingress(&self) -> &Ingress {
-        match &self.filter {
-            Filter::Programs { ingress, .. } => ingress,
-            Filter::Classic(_) => &Ingress::None,
+    fn has_tcx(&self) -> bool {
+        matches!(self.filter, Filter::Programs(Programs { tcx: Some(_), .. }))
+    }
+
+    fn has_xdp(&self) -> bool {
+        match self.filter {
+            #[cfg(feature = "xdp")]
+            Filter::Programs(Programs { xdp: Some(_), .. }) => true,
+            _ => false,
         }
     }
 
     /// As [`AnyRing::xdp_attachment`](crate::AnyRing::xdp_attachment).
     #[cfg(feature = "xdp")]
     pub fn xdp_attachment(&self) -> Option<XdpAttachment> {
-        match self.ingress() {
-            Ingress::Xdp(attachment) if attachment.is_native() => Some(attachment.clone()),
-            _ => None,
+        match &self.filter {
+            Filter::Programs(programs) => {
+                programs.xdp.clone().filter(XdpAttachment::may_reset_link)
+            }
+            Filter::Classic(_) => None,
         }
     }
 
     /// Every descriptor that it holds.
     pub fn descriptors(&self) -> Vec<RawFd> {
         match &self.filter {
-            Filter::Programs { ingress, flows } => match ingress {
-                Ingress::None => vec![flows.0.raw()],
-                Ingress::Tcx(link) => vec![link.raw(), flows.0.raw()],
+            Filter::Programs(programs) => {
+                let all = programs.tcx.iter().chain([&programs.flows.0]).map(Fd::raw);
                 #[cfg(feature = "xdp")]
-                Ingress::Xdp(program) => [&program.descriptors()[..], &[flows.0.raw()]].concat(),
-            },
+                let all = all.chain(programs.xdp.iter().flat_map(XdpAttachment::descriptors));
+                all.collect()
+            }
             Filter::Classic(classic) => vec![classic.socket.raw()],
         }
     }
@@ -149,8 +168,7 @@ impl Steering {
         let key = Key::new(flow)?;
         let udp = flow.transport == Transport::Udp;
         let shared = udp && is_shared(flow.local.ip());
-        #[cfg(feature = "xdp")]
-        if shared && matches!(self.ingress(), Ingress::Xdp(_)) {
+        if shared && self.has_xdp() {
             let cause = "xdp cannot share multicast or broadcast with the kernel";
             return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
         }
@@ -159,13 +177,16 @@ impl Steering {
             return Ok(());
         }
         let fragments = shared || udp && !self.is_exclusive();
-        self.hold(
-            key,
-            if shared { Claim::Copy } else { Claim::Take },
-            fragments,
-        )?;
+        let claim = if shared {
+            Claim::Copy
+        } else if self.has_xdp() && !(udp && self.has_tcx()) {
+            Claim::Redirect
+        } else {
+            Claim::Take
+        };
+        self.hold(key, claim, fragments)?;
         if fragments && let Err(error) = self.hold(key.fragments(), Claim::Copy, false) {
-            let _ = self.let_go(&key);
+            let _ = self.release(&key);
             return Err(error);
         }
         Ok(())
@@ -179,16 +200,16 @@ impl Steering {
             Entry {
                 count: 1,
                 fragments: true,
-            } => self.let_go(&key.fragments()),
+            } => self.release(&key.fragments()),
             _ => Ok(()),
         };
-        self.let_go(&key).and(fragments)
+        self.release(&key).and(fragments)
     }
 
     /// As [`Ring::cede`](crate::Ring::cede). A classic filter takes nothing from other rings.
     pub fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
         let key = Key::new(flow)?;
-        let Filter::Programs { flows, .. } = &self.filter else {
+        let Filter::Programs(Programs { flows, .. }) = &self.filter else {
             return Ok(());
         };
         let changed = match ceded {
@@ -221,23 +242,23 @@ impl Steering {
             },
         );
         let result = match &mut self.filter {
-            Filter::Programs { flows, .. } => flows.insert(&key, claim as u32),
+            Filter::Programs(Programs { flows, .. }) => flows.insert(&key, claim as u32),
             Filter::Classic(classic) => classic.update(&key, true, self.table.keys()),
         };
-        result.inspect_err(|_| drop(self.let_go(&key)))
+        result.inspect_err(|_| drop(self.release(&key)))
     }
 
-    fn let_go(&mut self, key: &Key) -> io::Result<()> {
+    fn release(&mut self, key: &Key) -> io::Result<()> {
         if let Some(entry) = self.table.get_mut(key).filter(|entry| entry.count > 1) {
             entry.count -= 1;
             return Ok(());
         }
         self.table.remove(key);
         match &mut self.filter {
-            Filter::Programs { flows, .. } if self.ceded.contains(key) => {
+            Filter::Programs(Programs { flows, .. }) if self.ceded.contains(key) => {
                 flows.insert(key, Claim::Cede as u32)
             }
-            Filter::Programs { flows, .. } => flows.remove(key),
+            Filter::Programs(Programs { flows, .. }) => flows.remove(key),
             Filter::Classic(classic) => classic.update(key, false, self.table.keys()),
         }
     }
@@ -247,7 +268,7 @@ impl Drop for Steering {
     /// The socket may live on in another process, and must then receive nothing more.
     fn drop(&mut self) {
         match &mut self.filter {
-            Filter::Programs { flows, .. } => {
+            Filter::Programs(Programs { flows, .. }) => {
                 self.table.keys().for_each(|key| drop(flows.remove(key)))
             }
             Filter::Classic(classic) => drop(classic.refuse_all()),
@@ -261,6 +282,19 @@ impl fmt::Debug for Steering {
             .field("exclusive", &self.is_exclusive())
             .finish_non_exhaustive()
     }
+}
+
+/// Lets only the map's flows into an AF_PACKET socket. Whoever is passed the socket cannot undo that.
+fn filter_socket(socket: &Fd, flows: &Map<Key>) -> io::Result<()> {
+    let program = bpf::load(Hook::Socket, &flows.0)?;
+    socket.set(libc::SOL_SOCKET, libc::SO_ATTACH_BPF, &program.raw())?;
+    socket.set(libc::SOL_SOCKET, libc::SO_LOCK_FILTER, &1)
+}
+
+/// Drops the kernel's copy of the flows that a socket takes. Needs Linux 6.6 and CAP_NET_ADMIN.
+fn attach_tcx(ifindex: u32, flows: &Map<Key>, min_fd: RawFd) -> io::Result<Fd> {
+    let program = bpf::load(Hook::Ingress, &flows.0)?;
+    Ok(bpf::link(&program, ifindex, bpf::ATTACH_TCX_INGRESS, 0)?.raised(min_fd))
 }
 
 /// Whether other sockets may want datagrams to `address` too.

@@ -7,8 +7,6 @@ use super::assembler::Size::{Byte, Half, Word};
 use super::assembler::Test::{Above, AnyBit, Equal, NotEqual};
 use super::assembler::*;
 use super::key::{FRAGMENT, Key, TCP, UDP};
-#[cfg(feature = "xdp")]
-use crate::linux::interface::Interface;
 use crate::linux::sys::Fd;
 
 /// Where a program runs, and what it does with a steered frame.
@@ -20,29 +18,13 @@ pub enum Hook<'a> {
     Ingress,
     /// Redirects it to the AF_XDP socket of its queue.
     #[cfg_attr(not(feature = "xdp"), expect(dead_code))]
-    Xdp {
-        sockets: &'a Fd,
-        address: [u8; 6],
-        mtu: u32,
-    },
-}
-
-#[cfg(feature = "xdp")]
-impl<'a> Hook<'a> {
-    pub fn xdp(sockets: &'a Fd, interface: &Interface) -> Self {
-        Self::Xdp {
-            sockets,
-            address: interface.address,
-            mtu: interface.mtu,
-        }
-    }
+    Xdp { sockets: &'a Fd, address: [u8; 6] },
 }
 
 // Helpers.
 const MAP_LOOKUP_ELEM: i32 = 1;
 const SKB_LOAD_BYTES: i32 = 26;
 const REDIRECT_MAP: i32 = 51;
-const XDP_GET_BUFF_LEN: i32 = 188;
 const XDP_LOAD_BYTES: i32 = 189;
 
 // Fields of `struct __sk_buff` and `struct xdp_md`.
@@ -263,7 +245,7 @@ impl Program<'_> {
         self.read(IP, len);
     }
 
-    /// Goes on with the flow's claim behind R0.
+    /// Goes on with the flow's claim in R1, unless it is ceded.
     fn look_up(&mut self, flows: &Fd) {
         let [ports, exact, any_remote, hit] = [(); 4].map(|()| self.code.label());
         let miss = self.miss;
@@ -292,12 +274,6 @@ impl Program<'_> {
         self.code.place(self.transport);
         self.code.jump_if(PROTOCOL, Equal, TCP.into(), ports);
         self.code.jump_if(PROTOCOL, NotEqual, UDP.into(), miss);
-        if let Hook::Xdp { mtu, .. } = self.hook {
-            // These are several datagrams, and only the kernel knows where to cut them.
-            self.code.copy(R1, CONTEXT);
-            self.code.call(XDP_GET_BUFF_LEN);
-            self.code.jump_if(R0, Above, mtu as i32 + 14, miss);
-        }
         self.code.place(ports);
         self.read(REMOTE_PORT, 4);
 
@@ -322,12 +298,12 @@ impl Program<'_> {
                 0
             }
             Hook::Ingress => {
-                code.load(Word, R1, R0, 0);
-                code.jump_if(R1, NotEqual, Claim::Take as i32, self.miss);
+                code.jump_if(R1, Equal, Claim::Copy as i32, self.miss);
                 code.set(R0, TCX_DROP);
                 TCX_NEXT
             }
             Hook::Xdp { sockets, .. } => {
+                code.jump_if(R1, NotEqual, Claim::Redirect as i32, self.miss);
                 code.map(R1, sockets);
                 code.load(Word, R2, CONTEXT, RX_QUEUE_INDEX);
                 code.set(R3, XDP_PASS);

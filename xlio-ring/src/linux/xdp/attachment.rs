@@ -4,7 +4,7 @@
 //! replaces another. So a ring that succeeds another takes over its attachment.
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -29,6 +29,7 @@ struct Attached {
     lock: Fd,
     ifindex: u32,
     native: bool,
+    may_reset_link: bool,
     added_queues: u32,
 }
 
@@ -55,6 +56,31 @@ impl XdpAttachment {
             lock,
             ifindex,
             native,
+            may_reset_link: native && !interface.virtio,
+        })))
+    }
+
+    /// Gives up the claim on the interface, and leaves the program attached for as long as the
+    /// returned BPF link is open. `None` while a clone or a ring still has it.
+    pub fn into_link(self) -> Option<OwnedFd> {
+        Some(Arc::into_inner(self.0)?.link.into_owned())
+    }
+
+    /// Takes over what [`Self::into_link`] gave in another process, for [`AnyRing::open_split`].
+    ///
+    /// [`AnyRing::open_split`]: crate::AnyRing::open_split
+    pub fn from_link(link: OwnedFd, ifindex: u32) -> Result<Self, OpenError> {
+        let link = Fd::from_owned(link).to("take a descriptor")?;
+        if bpf::xdp_link_interface(&link) != Some(ifindex) {
+            return Err(OpenError::InvalidParts);
+        }
+        Ok(Self(Arc::new(Attached {
+            link,
+            lock: lock(ifindex)?,
+            ifindex,
+            native: true,
+            may_reset_link: true,
+            added_queues: 0,
         })))
     }
 
@@ -73,8 +99,13 @@ impl XdpAttachment {
     }
 
     /// Whether the program runs in the driver.
-    pub(in crate::linux) fn is_native(&self) -> bool {
+    pub(super) fn is_native(&self) -> bool {
         self.0.native
+    }
+
+    /// Whether detaching the program may reset the link, so that the next ring should take it over.
+    pub(in crate::linux) fn may_reset_link(&self) -> bool {
+        self.0.may_reset_link
     }
 
     /// The index of its interface.

@@ -14,6 +14,7 @@ use std::{fmt, io};
 
 use super::interface::{self, Interface};
 use super::mapping::Mapping;
+use super::packet::receiver::Receiver as PacketReceiver;
 use super::packet::sender::Sender;
 use super::sys::Fd;
 use super::{RingStats, Steering};
@@ -54,7 +55,10 @@ pub struct XdpRing {
     /// An epoll set of the sockets, if there are several.
     waiter: Option<Fd>,
     receivers: Vec<Receiver>,
-    /// The receiver to read first. It rotates, so that none starves.
+    /// In generic mode, UDP arrives here instead. The kernel has then not yet cut a `UDP_SEGMENT` or
+    /// GRO batch into its datagrams, and only AF_PACKET says where they end.
+    datagrams: Option<PacketReceiver>,
+    /// The receiver to read first, or one past the last for `datagrams`. It rotates, so that none starves.
     first: usize,
     /// Chunks for each receiver.
     share: usize,
@@ -81,6 +85,7 @@ pub struct XdpRing {
 impl XdpRing {
     pub fn descriptors(&self) -> Vec<RawFd> {
         let own = (self.receivers.iter().map(Receiver::socket))
+            .chain(self.datagrams.as_ref().map(PacketReceiver::socket))
             .chain(self.sender.as_ref().map(Sender::socket))
             .chain(&self.waiter)
             .chain([&self.lock]);
@@ -120,27 +125,34 @@ impl XdpRing {
         }
     }
 
+    #[inline]
+    fn has_datagrams(&self) -> bool {
+        self.datagrams
+            .as_ref()
+            .is_some_and(PacketReceiver::is_ready)
+    }
+
     fn receive_ready(&mut self, batch: &mut Vec<RxPiece>) {
         while let Some(chunk) = self.pool.reclaim() {
             if let Some(receiver) = self.receivers.get_mut(chunk / self.share) {
                 receiver.take_back(chunk);
             }
         }
-        let (later, sooner) = self.receivers.split_at_mut(self.first);
-        for receiver in sooner
-            .iter_mut()
-            .chain(later)
-            .filter(|receiver| receiver.is_ready())
-        {
-            receiver.receive(
-                &self.umem,
-                self.mode == XdpMode::Generic,
-                &mut self.pool,
-                batch,
-                &mut self.stats,
-            );
+        let sources = self.receivers.len() + usize::from(self.datagrams.is_some());
+        let generic = self.mode == XdpMode::Generic;
+        let (pool, stats) = (&mut self.pool, &mut self.stats);
+        for index in (self.first..sources).chain(0..self.first) {
+            match (self.receivers.get_mut(index), &mut self.datagrams) {
+                (Some(receiver), _) if receiver.is_ready() => {
+                    receiver.receive(&self.umem, generic, pool, batch, stats)
+                }
+                (None, Some(datagrams)) if datagrams.is_ready() => {
+                    datagrams.receive(pool, batch, stats)
+                }
+                _ => {}
+            }
         }
-        self.first = if self.first + 1 < self.receivers.len() {
+        self.first = if self.first + 1 < sources {
             self.first + 1
         } else {
             0
@@ -160,6 +172,10 @@ impl XdpRing {
             .socket()
             .get::<u32, 1>(libc::SOL_SOCKET, libc::SO_ERROR)?;
         self.unbound |= error != [0];
+        if let Some(datagrams) = &self.datagrams {
+            // Reading the pending error clears it. Until then the socket polls ready.
+            (datagrams.socket()).get::<u32, 1>(libc::SOL_SOCKET, libc::SO_ERROR)?;
+        }
         if self.unbound {
             return Err(io::Error::from_raw_os_error(libc::ENODEV));
         }
@@ -200,7 +216,7 @@ impl Ring for XdpRing {
         if self.backlog {
             self.send_queued();
         }
-        if self.receivers.iter().any(Receiver::is_ready) {
+        if self.receivers.iter().any(Receiver::is_ready) || self.has_datagrams() {
             self.receive_ready(batch);
         }
     }
@@ -242,7 +258,7 @@ impl Ring for XdpRing {
     }
 
     fn arm(&mut self) -> Option<RawFd> {
-        if self.backlog || self.receivers.iter().any(Receiver::is_ready) {
+        if self.backlog || self.receivers.iter().any(Receiver::is_ready) || self.has_datagrams() {
             return None;
         }
         Some(
@@ -255,8 +271,9 @@ impl Ring for XdpRing {
 
     fn stats(&self) -> RingStats {
         let kernel: u64 = self.receivers.iter().map(Receiver::kernel_drops).sum();
+        let datagrams = (self.datagrams.as_ref()).map_or(0, PacketReceiver::kernel_drops);
         RingStats {
-            rx_drops: self.stats.rx_drops + kernel,
+            rx_drops: self.stats.rx_drops + kernel + datagrams,
             ..self.stats
         }
     }

@@ -15,7 +15,7 @@ use crate::linux::sys::{Fd, syscall};
 use crate::{RingOptions, RingParts, Steering};
 
 /// Starts a description. The digit changes with the layout of the description or of the ring.
-pub const FORMAT: &[u8] = b"xdp1";
+pub const FORMAT: &[u8] = b"xdp2";
 
 impl XdpRing {
     pub fn open_split(
@@ -38,6 +38,7 @@ impl XdpRing {
         let descriptors = (receivers.into_iter().map(Receiver::into_socket))
             .chain(file)
             .chain([bound.lock])
+            .chain(bound.datagrams)
             .chain(sender);
         let parts = RingParts {
             descriptors: descriptors.map(Fd::into_owned).collect(),
@@ -63,7 +64,7 @@ impl XdpRing {
         let interface = Interface::find(index)?;
         // The sizes follow from the number of queues.
         if sockets == 0
-            || parts.descriptors.len() != sockets + 3
+            || parts.descriptors.len() != sockets + 3 + usize::from(generic != 0)
             || interface.queues.unwrap_or(0) != queues
         {
             return Err(OpenError::InvalidParts);
@@ -76,6 +77,7 @@ impl XdpRing {
         let tx = Transmitter::map(&descriptors[0], umem.clone(), layout.rx_chunks);
         let receivers = descriptors.into_iter().map(|fd| Receiver::map(fd, &layout));
         let bound = Bound {
+            datagrams: (generic != 0).then(|| others.next()).flatten(),
             sockets: Sockets {
                 receivers: (receivers.collect::<io::Result<_>>()).to("map AF_XDP queues")?,
                 tx: tx.to("map AF_XDP queues")?,

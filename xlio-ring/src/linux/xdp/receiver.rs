@@ -155,7 +155,7 @@ fn bytes(umem: &Mapping, entry: xdp_desc) -> &[u8] {
 
 /// Whether the checksum field holds just the pseudo-header's sum, as a sender on this host leaves it
 /// for the device, and as GRO leaves it in a frame that it has verified and coalesced. Generic XDP
-/// sees both kinds and marks neither.
+/// sees both kinds and marks neither. It takes only TCP.
 fn is_unfinished(frame: &[u8]) -> bool {
     let parse = || {
         let ip = frame.get(ETHERNET..).filter(|ip| ip.len() >= 28)?;
@@ -175,11 +175,8 @@ fn is_unfinished(frame: &[u8]) -> bool {
             protocol = *ip.get(start)?;
             start += 8 + 8 * usize::from(*ip.get(start + 1)?);
         }
-        let field = match protocol.into() {
-            libc::IPPROTO_TCP => start + 16,
-            libc::IPPROTO_UDP => start + 6,
-            _ => return None,
-        };
+        (protocol == libc::IPPROTO_TCP as u8).then_some(())?;
+        let field = start + 16;
         let mut sum = Checksum::new();
         sum.add(addresses);
         sum.add_u16(protocol.into());

@@ -14,6 +14,7 @@ use super::{CHUNK, MAX_PIECES, XdpMode, XdpRing};
 use crate::linux::error::{Context, OpenError};
 use crate::linux::interface::Interface;
 use crate::linux::mapping::{self, Mapping};
+use crate::linux::packet::receiver::Receiver as PacketReceiver;
 use crate::linux::packet::sender::{self, Sender};
 use crate::linux::steering::bpf::{self, Map};
 use crate::linux::steering::key::Key;
@@ -41,6 +42,8 @@ pub(super) struct Sockets {
 /// A ring whose program is attached, and which has yet to receive anything.
 pub(super) struct Bound {
     pub(super) sockets: Sockets,
+    /// The socket for [`XdpRing::datagrams`].
+    pub(super) datagrams: Option<Fd>,
     pub(super) lock: Fd,
     pub(super) mode: XdpMode,
     pub(super) interface: Interface,
@@ -59,8 +62,11 @@ impl Program {
         let queues = interface.queues.unwrap_or(MAX_PROBED_QUEUES);
         let flows = Steering::flow_map(min_fd).needing("CAP_BPF", "create a BPF map")?;
         let xsks = Map::sockets(queues, min_fd).needing("CAP_NET_ADMIN", "create a BPF map")?;
-        let fd = bpf::load(Hook::xdp(&xsks.0, interface), &flows.0)
-            .needing("CAP_NET_ADMIN", "load the XDP program")?;
+        let hook = Hook::Xdp {
+            sockets: &xsks.0,
+            address: interface.address,
+        };
+        let fd = bpf::load(hook, &flows.0).needing("CAP_NET_ADMIN", "load the XDP program")?;
         Ok(Self { fd, flows, xsks })
     }
 }
@@ -86,7 +92,7 @@ impl Bound {
         let mut interface = *interface;
         // virtio_net keeps its link up when it gets a program, but adds a queue for each CPU if the
         // device has them, and may receive on those. So there the program comes before the sockets.
-        if interface.virtio && earlier.is_none() {
+        if interface.virtio && suits_native_mode(&interface) {
             let lock = attachment::lock(interface.index)?;
             let program = Program::load(&interface, options.min_fd)?.fd;
             earlier = match XdpAttachment::new(&program, &interface, true, &lock, options.min_fd) {
@@ -126,9 +132,7 @@ impl Bound {
             None => XdpAttachment::new(&program, interface, native, &lock, min_fd),
         };
 
-        // Native XDP on veth turns the peer's segmentation offload off. On a bond, which reports no
-        // queues, it runs on the devices below, whose frames our sockets would refuse.
-        let native = !interface.veth && interface.queues.is_some();
+        let native = suits_native_mode(interface);
         let zero_copy = (native && may_share_memory).then(|| {
             // virtio_net cannot unbind zero-copy from a queue that has gone with the program, and
             // goes on using freed memory (Linux 7.3). A process that dies cannot choose the order.
@@ -152,13 +156,22 @@ impl Bound {
                 (sockets, attachment, mode)
             }
         };
+        let datagrams = (mode == XdpMode::Generic)
+            .then(PacketReceiver::open)
+            .transpose()?;
+        let datagrams = datagrams.map(|socket| socket.raised(min_fd));
+        let steering = Steering::for_xdp(flows, attachment, datagrams.as_ref(), min_fd)?;
+        if let Some(socket) = &datagrams {
+            sender::bind(socket, interface.index, libc::ETH_P_ALL as u16)?;
+        }
         let bound = Self {
             sockets,
+            datagrams,
             lock,
             mode,
             interface: *interface,
         };
-        Ok((bound, Steering::for_xdp(flows, attachment)))
+        Ok((bound, steering))
     }
 
     pub(super) fn start(
@@ -181,7 +194,16 @@ impl Bound {
                 receiver.provide(layout.of_queue(queue, queues));
             }
         }
-        let waiter = (queues > 1).then(|| waiter(&receivers)).transpose();
+        let sockets = Vec::from_iter(
+            receivers
+                .iter()
+                .map(Receiver::socket)
+                .chain(&self.datagrams),
+        );
+        let waiter = (sockets.len() > 1).then(|| waiter(&sockets)).transpose();
+        let datagrams = self
+            .datagrams
+            .map(|socket| PacketReceiver::new(socket, false));
         Ok(XdpRing {
             steering,
             mode: self.mode,
@@ -189,6 +211,7 @@ impl Bound {
                 .to("create an epoll set")?
                 .map(|fd| fd.raised(options.min_fd)),
             receivers,
+            datagrams: datagrams.transpose()?,
             first: 0,
             share: layout.rx_chunks / queues,
             tx,
@@ -304,6 +327,19 @@ impl XdpRing {
     }
 }
 
+/// Whether the program should run in the driver, if the driver can do that.
+fn suits_native_mode(interface: &Interface) -> bool {
+    // The buffers that virtio_net has posted before it gets a program have no headroom. It copies
+    // their frames to a new page, and drops those that do not fit there with the headroom and
+    // `skb_shared_info` (`mergeable_xdp_get_buf`). That loses the next hundred or so jumbo frames on
+    // each queue, the host's too, and TCP's retransmissions take minutes to use the buffers up.
+    const VIRTIO_MAX_MTU: u32 = 3000;
+    let drops_frames = interface.virtio && interface.mtu > VIRTIO_MAX_MTU;
+    // Native XDP on veth turns the peer's segmentation offload off. On a bond, which reports no
+    // queues, it runs on the devices below, whose frames our sockets would refuse.
+    !drops_frames && !interface.veth && interface.queues.is_some()
+}
+
 fn socket(min_fd: RawFd) -> Result<Fd, OpenError> {
     match Fd::socket(libc::AF_XDP, libc::SOCK_RAW, 0) {
         Err(error) if errno(&error) == libc::EAFNOSUPPORT => {
@@ -349,14 +385,14 @@ fn bind(socket: &Fd, ifindex: u32, queue: u32, flags: u16, owner: RawFd) -> io::
 }
 
 /// One descriptor that is readable when any of the sockets is.
-fn waiter(receivers: &[Receiver]) -> io::Result<Fd> {
+fn waiter(sockets: &[&Fd]) -> io::Result<Fd> {
     // SAFETY: no pointers, and the result is a new descriptor.
     let set = unsafe { Fd::new(syscall!(SYS_epoll_create1, libc::EPOLL_CLOEXEC)?) };
     let event = libc::epoll_event {
         events: libc::EPOLLIN as u32,
         u64: 0,
     };
-    for socket in receivers.iter().map(|receiver| receiver.socket().raw()) {
+    for socket in sockets.iter().map(|socket| socket.raw()) {
         // SAFETY: the kernel only reads `event`.
         unsafe {
             syscall!(

@@ -4,7 +4,7 @@ mod admission;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::thread::CapabilitySet;
 use xlio_netstack::TcpSnapshot;
@@ -108,8 +108,14 @@ impl Agent {
 
     /// Has the keeper open a ring, in place of any earlier one with this small number.
     ///
-    /// Its flows are steered with [`steer`](Self::steer).
-    pub fn open_ring(&mut self, ring: u32, options: &RingOptions) -> Result<AnyRing, Error> {
+    /// Its flows are steered with [`steer`](Self::steer). With `xdp_link`, it takes over the XDP program
+    /// that this process attached while it had the privileges.
+    pub fn open_ring(
+        &mut self,
+        ring: u32,
+        options: &RingOptions,
+        xdp_link: Option<OwnedFd>,
+    ) -> Result<AnyRing, Error> {
         let keeper = self
             .keeper
             .as_mut()
@@ -120,7 +126,7 @@ impl Agent {
                 interface: options.ifindex,
                 backend: options.backend,
             },
-            None,
+            xdp_link.as_ref().map(AsFd::as_fd),
         )?;
         // SAFETY: the keeper has just made the parts for this call, and keeps only their steering.
         let ring = unsafe {

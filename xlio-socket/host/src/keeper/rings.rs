@@ -1,8 +1,11 @@
 //! The keeper's part in one process's rings.
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 
-use xlio_ring::{AnyRing, Backend, Flow, RingOptions, RingParts, Steering, XdpAttachment};
+use xlio_ring::{
+    AnyRing, Backend, Flow, OpenError, RingOptions, RingParts, Steering, XdpAttachment,
+};
 
 use super::adapter_rules::AdapterRules;
 use super::session::refusal;
@@ -29,14 +32,19 @@ impl Rings {
         number: u32,
         interface: u32,
         backend: Option<Backend>,
+        xdp_link: Option<OwnedFd>,
     ) -> Result<RingParts, Error> {
         let mut options = RingOptions::new(interface);
         options.backend = backend;
         if let Some(Ring::Closed(attachment)) = self.0.get(&number) {
             options.xdp_attachment = Some(attachment.clone());
         }
-        let (parts, steering) = AnyRing::open_split(&options)
-            .map_err(|error| Error::new(Severity::Never, error.to_string()))?;
+        let failed = |error: OpenError| Error::new(Severity::Never, error.to_string());
+        if let Some(link) = xdp_link {
+            options.xdp_attachment =
+                Some(XdpAttachment::from_link(link, interface).map_err(failed)?);
+        }
+        let (parts, steering) = AnyRing::open_split(&options).map_err(failed)?;
         self.0.insert(number, Ring::Split(steering));
         Ok(parts)
     }

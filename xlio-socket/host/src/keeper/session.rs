@@ -51,7 +51,7 @@ pub(super) fn run(line: &OwnedFd, interfaces: &[String]) {
     }
     // The kernel must see the peers' answers.
     drop((session.rings, session.steered));
-    takeover::run(session.parked, session.checkpoints);
+    takeover::run(session.parked, session.checkpoints, interfaces);
     session.admission.iter_mut().for_each(Admission::close_all);
 }
 
@@ -79,7 +79,7 @@ impl Session<'_> {
                     return Err(refusal("xdp where it was not named"));
                 }
                 self.reuse_number(ring)?;
-                let parts = self.rings.open(ring, interface, backend)?;
+                let parts = self.rings.open(ring, interface, backend, socket.ok())?;
                 *attached = parts.descriptors;
                 return Ok(parts.description);
             }

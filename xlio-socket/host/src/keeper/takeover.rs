@@ -10,16 +10,18 @@ use std::time::{Duration, Instant};
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 
-use crate::Shadow;
 use crate::checkpoint::Reader;
 use crate::inject::{self, SYN, Segment};
 use crate::repair::{self, Ends};
+use crate::{Routes, Shadow};
 
 /// The process's rings must be gone before the kernel can see the peers' answers.
 const RING_CLOSING: Duration = Duration::from_millis(50);
 /// Probes can be lost, and Linux answers one in 500 ms (`tcp_invalid_ratelimit`).
 const PROBE_PAUSE: Duration = Duration::from_millis(520);
 const PROBES: u32 = 4;
+/// Detaching a native XDP program resets many drivers, and their links take seconds to come back.
+const LINK_RESET: Duration = Duration::from_secs(30);
 const LOOK_PAUSE: Duration = Duration::from_millis(1);
 
 /// A connection that is live in the kernel again, and has yet to hear from its peer.
@@ -31,7 +33,11 @@ struct Orphan {
 }
 
 /// `parked` has the process's sockets by their cookies.
-pub(super) fn run(parked: BTreeMap<u64, OwnedFd>, checkpoints: Option<OwnedFd>) {
+pub(super) fn run(
+    parked: BTreeMap<u64, OwnedFd>,
+    checkpoints: Option<OwnedFd>,
+    interfaces: &[String],
+) {
     if parked.is_empty() {
         return;
     }
@@ -53,7 +59,11 @@ pub(super) fn run(parked: BTreeMap<u64, OwnedFd>, checkpoints: Option<OwnedFd>) 
             None => lost.extend(abandon(socket)),
         }
     }
-    for _ in 0..PROBES {
+    let (died, mut probes) = (Instant::now(), 0);
+    while probes < PROBES && !(orphans.is_empty() && lost.is_empty()) {
+        if died.elapsed() > LINK_RESET || !is_any_resetting(interfaces) {
+            probes += 1;
+        }
         lost.iter().for_each(draw_reset);
         let start = Instant::now();
         while start.elapsed() < PROBE_PAUSE && !(orphans.is_empty() && lost.is_empty()) {
@@ -70,6 +80,16 @@ pub(super) fn run(parked: BTreeMap<u64, OwnedFd>, checkpoints: Option<OwnedFd>) 
             .iter()
             .for_each(|orphan| _ = repair::probe(Shadow(orphan.socket.as_fd())));
     }
+}
+
+/// Whether an interface that was named with `:xdp` has no carrier, so that probes are lost.
+fn is_any_resetting(interfaces: &[String]) -> bool {
+    let mut names = interfaces
+        .iter()
+        .filter_map(|name| name.strip_suffix(":xdp"));
+    names.any(|name| {
+        (Routes::open().and_then(|routes| routes.link(name))).is_ok_and(|link| !link.running)
+    })
 }
 
 /// Gives the sequence number of the first unread byte.
