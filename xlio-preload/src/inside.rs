@@ -3,47 +3,14 @@
 //! Signal handlers and cancellation wait for its end, so `siglongjmp`, unwinding and handlers that
 //! call back in never find anything half done.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::ops::Deref;
-use std::os::fd::RawFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, Ordering};
 
-use xlio_socket::{Caller, Endpoint, Runtime};
+use xlio_socket::{Caller, Runtime};
 
-use crate::signals::{self, SignalGuard};
-use crate::{real, setup, table};
-
-/// The process whose descriptors the table describes.
-static OWNER: AtomicI32 = AtomicI32::new(0);
-
-thread_local! {
-    /// A `vfork` child has run on this thread, and may still be doing so.
-    static VFORKED: Cell<bool> = const { Cell::new(false) };
-}
-
-pub(crate) fn claim_process() {
-    OWNER.store(std::process::id() as i32, Ordering::Relaxed);
-}
-
-/// Whether this is a `vfork` child, which shares the table but not the descriptors. A system call.
-pub(crate) fn is_vfork_child() -> bool {
-    let owner = OWNER.load(Ordering::Relaxed);
-    let is_child = owner != 0 && std::process::id() as i32 != owner;
-    VFORKED.set(is_child);
-    is_child
-}
-
-/// Whether [`is_vfork_child`] is worth asking.
-#[inline]
-pub(crate) fn may_be_vfork_child() -> bool {
-    VFORKED.get()
-}
-
-pub(crate) fn expect_vfork_child() {
-    VFORKED.set(true);
-}
+use crate::process::{self, is_vfork_child, may_be_vfork_child};
+use crate::real::{self, fail, finish};
+use crate::signals::{self, CANCELLATION, SignalGuard};
 
 /// Fields drop in this order: the gate, then signals and cancellation, then `errno`.
 pub(crate) struct Inside {
@@ -76,24 +43,28 @@ impl Inside {
 
     /// For a change to the table, which a `vfork` child must not make.
     pub(crate) fn enter_as_owner() -> Option<Self> {
-        (setup::runtime().is_some() && !signals::are_deferred() && !is_vfork_child())
+        (process::runtime().is_some() && !signals::are_deferred() && !is_vfork_child())
             .then(Self::enter_anyway)?
     }
 
     /// Also in a `vfork` child.
     #[inline]
     pub(crate) fn enter_anyway() -> Option<Self> {
-        Self::behind(SignalGuard::against_signals()?)
+        Self::with_guard(SignalGuard::against_signals()?)
     }
 
     /// For a call that began on the express path, so that no signal's interruption is forgotten.
     #[inline]
-    pub(crate) fn behind(guard: SignalGuard) -> Option<Self> {
-        let runtime = setup::runtime()?;
+    pub(crate) fn with_guard(guard: SignalGuard) -> Option<Self> {
+        let runtime = process::runtime()?;
         let errno = real::errno();
         let guard = guard.against_cancellation_too();
         let caller = Caller::enter();
-        caller.thread().set_cancellable(guard.was_cancellable());
+        caller.thread().mask_interrupts(if guard.was_cancellable() {
+            0
+        } else {
+            CANCELLATION
+        });
         Some(Self {
             runtime,
             guard,
@@ -119,20 +90,6 @@ impl Deref for Inside {
     }
 }
 
-/// Runs `task` on a socket that is in the table.
-#[inline]
-pub(crate) fn with_socket<T>(
-    fd: RawFd,
-    task: impl FnOnce(&Inside, &Arc<Endpoint>) -> T,
-) -> Option<T> {
-    if !matches!(table::tag(fd), table::Tag::Socket | table::Tag::Pinned) {
-        return None;
-    }
-    let inside = Inside::enter()?;
-    let endpoint = table::socket(fd)?;
-    Some(task(&inside, &endpoint))
-}
-
 /// Makes a call that may block, with handlers and cancellation free to act, and then drops `held`.
 #[inline]
 pub(crate) fn outside<T, H>(inside: Inside, held: H, call: impl FnOnce(&H) -> T) -> T {
@@ -143,4 +100,14 @@ pub(crate) fn outside<T, H>(inside: Inside, held: H, call: impl FnOnce(&H) -> T)
         None => std::mem::forget(held),
     }
     result
+}
+
+/// Ends a wait on many descriptors, which is never restarted.
+pub(crate) fn conclude(inside: Inside, result: Result<usize, c_int>) -> c_int {
+    if result == Err(libc::EINTR) {
+        inside.leave_interrupted();
+        return fail(libc::EINTR);
+    }
+    drop(inside);
+    finish(result.map(|count| count as c_int))
 }

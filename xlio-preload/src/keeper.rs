@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString, OsStr, c_char, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use xlio_socket::keeper::{DOOR, Launch, serve};
+use xlio_host::keeper::{DOOR, Launch, serve};
 use xlio_socket::{Backend, InterfaceName};
 
 pub(crate) fn launch(interfaces: &[InterfaceName]) -> Option<Launch> {

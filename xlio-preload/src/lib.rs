@@ -2,18 +2,28 @@
 //!
 //! A call on a descriptor that is not in our [`table`] goes straight to the C library. Any other
 //! runs [`inside`], where signals and cancellation wait until we hold nothing.
+//!
+//! [`calls`] has the C library's names, and [`api`] XLIO's own. [`real`] reaches the functions that
+//! they replace. The sockets themselves are `xlio-socket`'s endpoints: this crate adds what a C program
+//! expects around them, which is descriptors, [`epoll`], [`signals`], cancellation and [`fork`].
 
 mod adapter;
 mod api;
 mod arch;
+mod arguments;
 mod calls;
 mod elf;
 mod environment;
 mod epoll;
+mod fork;
+mod frontend;
 mod inside;
 mod keeper;
 mod log;
+mod process;
 mod real;
+mod recent;
+mod rules;
 mod setup;
 mod signals;
 mod table;

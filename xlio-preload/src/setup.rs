@@ -1,41 +1,16 @@
 //! Start-up: from the user's settings to a runtime.
 
-use std::ffi::CStr;
-use std::net::SocketAddr;
-use std::os::fd::RawFd;
-use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use xlio_config::settings::Toggle;
-use xlio_config::{CongestionControl, Rules, Settings};
-use xlio_socket::keeper::Launch;
+use xlio_config::{CongestionControl, Settings};
+use xlio_host::Reservations;
 use xlio_socket::{
-    Backend, Congestion, EventLoop, Frontend, InterfaceName, Monitoring, Options, Report, Role,
-    Runtime, WorkerPolicy, lock,
+    Backend, Congestion, InterfaceName, Monitoring, Options, Report, Runtime, WorkerPolicy,
 };
 
-use crate::signals::SignalGuard;
-use crate::{calls, inside, keeper, log, real, table};
-
-/// Set once the library is loaded: `None` if there is nothing to accelerate.
-static RUNTIME: OnceLock<Option<&'static Runtime>> = OnceLock::new();
-
-/// The program may add rules while it runs.
-static SETTINGS: Mutex<Option<(Rules, Settings)>> = Mutex::new(None);
-
-unsafe extern "C" {
-    static program_invocation_short_name: *const std::ffi::c_char;
-}
-
-#[inline]
-pub(crate) fn runtime() -> Option<&'static Runtime> {
-    *RUNTIME.get()?
-}
-
-/// Whether we know that there will never be a runtime.
-pub(crate) fn is_inert() -> bool {
-    matches!(RUNTIME.get(), Some(None))
-}
+use crate::frontend::Preload;
+use crate::{calls, keeper, log, process, real, rules, table};
 
 pub(crate) extern "C" fn load() {
     let errno = real::errno();
@@ -58,39 +33,16 @@ pub(crate) extern "C" fn load() {
             .for_each(|line| tracing::info!("{line}"));
     }
     let runtime = install(&loaded.settings);
-    *lock(&SETTINGS) = Some((rules(&loaded.settings), loaded.settings));
-    let _ = RUNTIME.set(runtime);
+    rules::keep(loaded.settings);
+    let _ = process::RUNTIME.set(runtime);
     real::set_errno(errno);
-}
-
-fn rules(settings: &Settings) -> Rules {
-    // SAFETY: the C library sets it before any constructor runs.
-    let program = unsafe { CStr::from_ptr(program_invocation_short_name) };
-    settings.rules_for(&program.to_string_lossy())
-}
-
-pub(crate) fn add_rules(statements: &str) -> Result<(), xlio_config::Error> {
-    if let Some((current, settings)) = &mut *lock(&SETTINGS) {
-        settings.prepend_rules("add_conf_rule", statements)?;
-        *current = rules(settings);
-    }
-    Ok(())
-}
-
-/// How much to ask of a program's own allocator.
-pub(crate) fn external_memory() -> usize {
-    let limit = |(_, settings): &(Rules, Settings)| settings.core.resources.external_memory_limit;
-    match lock(&SETTINGS).as_ref().map_or(0, limit) {
-        0 => runtime().map_or(0, |runtime| runtime.options().memory_limit),
-        limit => limit as usize,
-    }
 }
 
 fn install(settings: &Settings) -> Option<&'static Runtime> {
     let mut options = options(settings);
     let is_idle = |options: &Options| options.interfaces.is_empty() && !options.local;
     if let Some(call) = (!is_idle(&options))
-        .then(xlio_socket::seccomp::fatal_call)
+        .then(xlio_host::seccomp::fatal_call)
         .flatten()
     {
         let cause = format_args!(
@@ -108,14 +60,14 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
     if is_idle(&options) {
         return None;
     }
-    let keeper = (settings.acceleration_control.keeper && !options.interfaces.is_empty())
+    options.keeper = (settings.acceleration_control.keeper && !options.interfaces.is_empty())
         .then(|| keeper::launch(&options.interfaces))
         .flatten();
-    let preload = Box::leak(Box::new(Preload { keeper }));
-    inside::claim_process();
+    Reservations::observe(table::reserve);
+    process::claim_process();
     calls::fork::install_handlers();
     calls::lookup::start();
-    Some(Runtime::install(options, preload))
+    Some(Runtime::install(options, &Preload))
 }
 
 fn options(settings: &Settings) -> Options {
@@ -209,49 +161,4 @@ fn monitoring(settings: &xlio_config::settings::Monitor) -> Monitoring {
         _ => Report::Never,
     };
     options
-}
-
-struct Preload {
-    keeper: Option<Launch>,
-}
-
-impl Frontend for Preload {
-    fn allows(&self, role: Role, first: SocketAddr, second: Option<SocketAddr>) -> Option<bool> {
-        let role = match role {
-            Role::TcpServer => xlio_config::Role::TcpServer,
-            Role::TcpClient => xlio_config::Role::TcpClient,
-            Role::UdpReceiver => xlio_config::Role::UdpReceiver,
-            Role::UdpSender => xlio_config::Role::UdpSender,
-            Role::UdpConnect => xlio_config::Role::UdpConnect,
-            _ => return None,
-        };
-        lock(&SETTINGS).as_ref()?.0.verdict(role, first, second)
-    }
-
-    fn unseen_event_loop(&self) -> Option<EventLoop> {
-        crate::unseen::event_loop()
-    }
-
-    fn keeper(&self) -> Option<Launch> {
-        self.keeper.clone()
-    }
-
-    fn reserve(&self, fd: RawFd, private: bool) {
-        table::reserve(fd, private);
-    }
-
-    fn change_log(&self, level: Option<&str>, details: Option<u32>) {
-        log::change(level, details);
-    }
-
-    fn thread_started(&self) {
-        // All of its calls are our own.
-        std::mem::forget(SignalGuard::raise());
-    }
-
-    fn last_thread_exited(&self) {
-        crate::signals::stop_deferring();
-        // SAFETY: no other thread is left to race with.
-        unsafe { libc::exit(0) };
-    }
 }

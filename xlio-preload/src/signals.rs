@@ -14,7 +14,11 @@ use libc::{
 };
 use xlio_socket::Thread;
 
-use crate::{inside, real, setup};
+use crate::{process, real};
+
+/// The causes for which we [interrupt](Thread::interrupt) a wait.
+const SIGNAL: u32 = 1;
+pub(crate) const CANCELLATION: u32 = 2;
 
 const SIGNALS: usize = 65;
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
@@ -114,7 +118,7 @@ impl SignalGuard {
 
     #[cold]
     fn let_signals_in(&self) {
-        Thread::existing().map(Thread::take_interruption);
+        Thread::existing().map(Thread::take_interrupts);
         let deferred = LOCAL.with(|local| {
             local.breaks_calls.set(false);
             local.deferred.swap(0, SeqCst)
@@ -235,7 +239,7 @@ unsafe fn defer(signal: c_int, info: *mut siginfo_t, context: *mut libc::ucontex
             local.breaks_calls.set(true);
         }
     });
-    Thread::existing().inspect(|thread| thread.interrupt());
+    Thread::existing().inspect(|thread| thread.interrupt(SIGNAL));
     real::set_errno(errno);
 }
 
@@ -291,7 +295,7 @@ pub(crate) unsafe fn exchange(
         // Another preloaded library may pass our own call back to us, under the other name.
         let is_ours =
             |action: &sigaction| action.sa_sigaction == trampoline as Handler as sighandler_t;
-        if !is_deferrable(signal) || setup::is_inert() || action.as_ref().is_some_and(is_ours) {
+        if !is_deferrable(signal) || process::is_inert() || action.as_ref().is_some_and(is_ours) {
             return next(signal, action, before);
         }
         let (handler, wants_info) = &HANDLERS[signal as usize];
@@ -299,7 +303,7 @@ pub(crate) unsafe fn exchange(
         let mut action = action.as_ref().copied();
         if let Some(action) = action
             .as_mut()
-            .filter(|action| is_function(action.sa_sigaction) && !inside::is_vfork_child())
+            .filter(|action| is_function(action.sa_sigaction) && !process::is_vfork_child())
         {
             handler.store(action.sa_sigaction, SeqCst);
             wants_info.store(action.sa_flags & SA_SIGINFO != 0, SeqCst);
@@ -324,7 +328,7 @@ pub(crate) unsafe fn exchange(
 
 /// Runs `signal` or one of its kin, which choose the flags, and then puts the trampoline in.
 pub(crate) fn rewrap(signal: c_int, install: impl FnOnce() -> sighandler_t) -> sighandler_t {
-    if !is_deferrable(signal) || setup::is_inert() {
+    if !is_deferrable(signal) || process::is_inert() {
         return install();
     }
     let old = HANDLERS[signal as usize].0.load(SeqCst);

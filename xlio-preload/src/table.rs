@@ -1,12 +1,14 @@
 //! What we know of each descriptor. Pages appear as their numbers come into use.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use xlio_socket::{Endpoint, lock};
+use xlio_host::sync::lock;
+use xlio_socket::Endpoint;
 
 use crate::epoll::Set;
+use crate::inside::Inside;
 
 const PAGE: usize = 1024;
 /// Descriptors from 4,194,304 up stay on the kernel.
@@ -15,6 +17,9 @@ pub(crate) const CAPACITY: usize = PAGE * PAGES;
 
 static TABLE: [OnceLock<Box<Page>>; PAGES] = [const { OnceLock::new() }; PAGES];
 static PAGES_USED: AtomicUsize = AtomicUsize::new(0);
+
+/// A bit for each descriptor that has a stdio stream. Only the pages in use take memory.
+static STREAMS: [AtomicU64; CAPACITY / 64] = [const { AtomicU64::new(0) }; _];
 
 /// Tags are apart from entries, so that an ordinary descriptor costs one byte's load.
 struct Page {
@@ -57,6 +62,23 @@ fn make(fd: RawFd) -> Option<(&'static Page, usize)> {
     find(fd)
 }
 
+fn stream_bit(fd: RawFd) -> Option<(&'static AtomicU64, u64)> {
+    Some((STREAMS.get(fd as usize / 64)?, 1 << (fd as usize % 64)))
+}
+
+pub(crate) fn has_stream(fd: RawFd) -> bool {
+    fd <= libc::STDERR_FILENO
+        || stream_bit(fd).is_some_and(|(word, bit)| word.load(Ordering::Relaxed) & bit != 0)
+}
+
+pub(crate) fn set_stream(fd: RawFd, has_stream: bool) {
+    match stream_bit(fd) {
+        Some((word, bit)) if has_stream => word.fetch_or(bit, Ordering::Relaxed),
+        Some((word, bit)) => word.fetch_and(!bit, Ordering::Relaxed),
+        None => 0,
+    };
+}
+
 /// Whether the table has room for this number.
 pub(crate) fn covers(fd: RawFd) -> bool {
     (fd as usize) < CAPACITY
@@ -89,6 +111,20 @@ pub(crate) fn socket(fd: RawFd) -> Option<Arc<Endpoint>> {
         Entry::Socket(endpoint) => Some(endpoint),
         Entry::Epoll(_) => None,
     }
+}
+
+/// Runs `task` on a socket that is in the table.
+#[inline]
+pub(crate) fn with_socket<T>(
+    fd: RawFd,
+    task: impl FnOnce(&Inside, &Arc<Endpoint>) -> T,
+) -> Option<T> {
+    if !matches!(tag(fd), Tag::Socket | Tag::Pinned) {
+        return None;
+    }
+    let inside = Inside::enter()?;
+    let endpoint = socket(fd)?;
+    Some(task(&inside, &endpoint))
 }
 
 pub(crate) fn epoll(fd: RawFd) -> Option<Arc<Set>> {

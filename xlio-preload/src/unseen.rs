@@ -3,15 +3,39 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use xlio_socket::{EventLoop, lock};
+use xlio_host::sync::lock;
+use xlio_socket::Reason;
 
 use crate::table::{self, Tag};
 
 /// How long an answer is believed. An io_uring counts for good.
 const FRESH: Duration = Duration::from_secs(1);
 
+pub(crate) const IO_URING: Reason =
+    Reason::lasting("the process uses io_uring, where we cannot see its socket calls");
+
+/// A kernel facility that does not know of adopted sockets. The later one can do more with a socket.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum EventLoop {
+    /// It would never report them as ready.
+    Epoll,
+    /// It could also send and receive on their shadows.
+    IoUring,
+}
+
+/// Refuses a socket that such a loop may use. `waits_unseen` says that we have seen no wait for it.
+pub(crate) fn check(waits_unseen: bool) -> Result<(), Reason> {
+    match event_loop() {
+        Some(EventLoop::IoUring) => Err(IO_URING),
+        Some(EventLoop::Epoll) if waits_unseen => Err(Reason::passing(
+            "the program may wait for it with inline system calls",
+        )),
+        _ => Ok(()),
+    }
+}
+
 /// The process's io_uring, or else an epoll set that was not made through us.
-pub(crate) fn event_loop() -> Option<EventLoop> {
+fn event_loop() -> Option<EventLoop> {
     static ANSWER: Mutex<Option<(Option<EventLoop>, Instant)>> = Mutex::new(None);
     let mut answer = lock(&ANSWER);
     answer.take_if(|(found, when)| *found != Some(EventLoop::IoUring) && when.elapsed() > FRESH);

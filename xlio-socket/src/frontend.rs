@@ -1,11 +1,13 @@
 //! The boundary between the sockets and what presents them to a program.
 
+use std::any::Any;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
-use xlio_host::keeper::Launch;
+use crate::{Caller, Reason};
 
-/// What a [`Runtime`](crate::Runtime) asks of the code that embeds it.
+/// What a [`Runtime`](crate::Runtime) asks of the code that embeds it. The defaults suit a program
+/// that uses its [endpoints](crate::Endpoint) directly.
 pub trait Frontend: Sync {
     /// Whether the user wants this use accelerated. [`Role`] says what the addresses are.
     ///
@@ -14,18 +16,12 @@ pub trait Frontend: Sync {
         None
     }
 
-    /// A way in which the program may use sockets without the frontend.
-    fn unseen_event_loop(&self) -> Option<EventLoop> {
-        None
+    /// Refuses an adoption because the program may use sockets in a way that the frontend cannot see.
+    ///
+    /// `waits_unseen` says that this one is non-blocking, and was never [polled](crate::Locked::note_polled).
+    fn check_adoption(&self, _waits_unseen: bool) -> Result<(), Reason> {
+        Ok(())
     }
-
-    /// How to start the keeper, if there is to be one.
-    fn keeper(&self) -> Option<Launch> {
-        None
-    }
-
-    /// A descriptor became the runtime's own, or stopped being so. The program must not close it.
-    fn reserve(&self, _fd: RawFd, _private: bool) {}
 
     /// `xlio stats` asks for another log level, or for other details on each line.
     fn change_log(&self, _level: Option<&str>, _details: Option<u32>) {}
@@ -33,17 +29,27 @@ pub trait Frontend: Sync {
     /// Runs first on each thread of the runtime's own.
     fn thread_started(&self) {}
 
-    /// Runs on the housekeeping thread if it is the last: the process should now exit.
-    fn last_thread_exited(&self) {}
+    /// The frontend's turn on the housekeeping thread, at least twice a second. Input on the descriptor
+    /// that it gives brings the next turn.
+    fn housekeeping(&self, _caller: &Caller) -> Option<RawFd> {
+        None
+    }
 }
 
-/// A kernel facility that does not know of adopted sockets. The later one can do more with a socket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum EventLoop {
-    /// An epoll set, which would never report them as ready.
-    Epoll,
-    /// An io_uring, which could also send and receive on their shadows.
-    IoUring,
+/// What the processes that hold one socket know of each other. A frontend that follows `fork`
+/// [gives](crate::Locked::holders) one to each socket that it shares.
+pub trait Holders: Any + Send {
+    /// Whether another process holds the socket too, which keeps it on the kernel.
+    fn is_shared(&self) -> bool;
+
+    /// Says whether this process still counts among them.
+    fn set_holding(&mut self, holds: bool);
+
+    /// Says whether this process has the socket outside the kernel.
+    fn set_adopted(&self, adopted: bool);
+
+    /// Waits until the process that adopted the socket has handed it back. False if that one died.
+    fn recall(&self) -> bool;
 }
 
 /// A use of a socket that the user may keep on the kernel.

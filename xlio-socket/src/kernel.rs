@@ -1,14 +1,40 @@
-//! Calls on the shadow that never block.
+//! The kernel as a data path: calls on the shadow that never block.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use xlio_host::Shadow;
 use xlio_netstack::Readiness;
 
-use crate::{Incoming, Outgoing, Received};
+use crate::data_path::{DataPath, Stop};
+use crate::{Incoming, Outgoing, Queue, Received};
 
-pub(crate) fn send(shadow: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Errno> {
+pub(crate) struct Kernel;
+
+impl DataPath for Kernel {
+    fn send(&mut self, shadow: Shadow<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
+        Ok(send(shadow, message)?)
+    }
+
+    fn recv(
+        &mut self,
+        shadow: Shadow<'_>,
+        message: &mut Incoming<'_, '_>,
+    ) -> Result<Received, Stop> {
+        Ok(recv(shadow, message)?)
+    }
+
+    fn readiness(&mut self, shadow: Shadow<'_>) -> Readiness {
+        readiness(shadow)
+    }
+
+    fn queued(&mut self, _: Shadow<'_>, _: Queue) -> Option<usize> {
+        None
+    }
+}
+
+pub(crate) fn send(shadow: Shadow<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Errno> {
     let header = libc::msghdr {
         msg_name: if message.name.is_empty() {
             std::ptr::null_mut()
@@ -27,17 +53,14 @@ pub(crate) fn send(shadow: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result
     length(unsafe {
         libc::syscall(
             libc::SYS_sendmsg,
-            shadow.as_raw_fd(),
+            shadow.0.as_raw_fd(),
             &raw const header,
             flags,
         )
     })
 }
 
-pub(crate) fn recv(
-    shadow: BorrowedFd<'_>,
-    message: &mut Incoming<'_, '_>,
-) -> Result<Received, Errno> {
+pub(crate) fn recv(shadow: Shadow<'_>, message: &mut Incoming<'_, '_>) -> Result<Received, Errno> {
     let mut header = libc::msghdr {
         msg_name: message.name.as_mut_ptr().cast(),
         msg_namelen: message.name.len() as _,
@@ -52,7 +75,7 @@ pub(crate) fn recv(
     let len = length(unsafe {
         libc::syscall(
             libc::SYS_recvmsg,
-            shadow.as_raw_fd(),
+            shadow.0.as_raw_fd(),
             &raw mut header,
             flags,
         )
@@ -65,13 +88,13 @@ pub(crate) fn recv(
     })
 }
 
-pub(crate) fn readiness(shadow: BorrowedFd<'_>) -> Readiness {
+pub(crate) fn readiness(shadow: Shadow<'_>) -> Readiness {
     let mut set = [libc::pollfd {
-        fd: shadow.as_raw_fd(),
+        fd: shadow.0.as_raw_fd(),
         events: libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP,
         revents: 0,
     }];
-    let _ = crate::wait::poll(&mut set, Some(Duration::ZERO));
+    let _ = xlio_host::sync::poll(&mut set, Some(Duration::ZERO));
     Readiness::from_bits_truncate(set[0].revents as u32)
 }
 

@@ -1,63 +1,49 @@
-//! Kernel sockets whose data moves to a user-space stack and back.
+//! Kernel sockets whose data moves to a user-space stack or to shared memory, and back.
 //!
-//! A [`Runtime`] has an engine for each named interface. An [`Endpoint`] stands beside one kernel
-//! socket, its *shadow*, and chooses the path that its data takes: the kernel at first, a
-//! [`Socket`] on an engine once it has seen some use, and the kernel again whenever we cannot do
-//! what the program asks. A [`Frontend`] presents all this to programs.
+//! An [`Endpoint`] stands beside one kernel socket, its *shadow*. It is a state machine over three
+//! data paths: the kernel at first, an engine or shared memory once it has seen some use, and the
+//! kernel again whenever we cannot do what the program asks. The [`Runtime`] has the process's engines
+//! and its housekeeping thread. A [`Frontend`], such as `libxlio.so`, presents all this to programs.
 //!
-//! [`ultra`] is the other way in: a zero-copy API whose sockets never touch the kernel.
+//! Each module uses only those before it in this list:
+//! - `thread`, `watch`, `owner`: who calls in, who waits, and how the layers below reach an endpoint;
+//! - `context`, `workers`, `interface`, `same_host`, `runtime`: the engines, and who drives them;
+//! - `data_path`: the trait that `kernel`, `stream`, `datagram` and `local` implement;
+//! - `endpoint`: the state machine, and blocking calls.
+//!
+//! [`ultra`] is the other way in: a zero-copy API on engines of its own.
 
-mod admission;
-mod burst;
 mod call_stack;
+mod capture;
+mod choices;
+mod context;
+mod data_path;
 mod datagram;
 mod endpoint;
-mod engine;
-mod extensions;
+mod files;
 mod frontend;
-mod holders;
 mod interface;
 mod kernel;
 mod local;
-mod monitor;
-mod network;
 mod options;
-mod reason;
+mod owner;
 mod runtime;
 mod same_host;
-mod sleepers;
-mod socket;
 mod stream;
 mod thread;
-pub mod ultra;
-mod wait;
 mod watch;
 mod workers;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+pub use data_path::{Incoming, Outgoing, Queue, Received};
 pub use datagram::note_reported_error;
-#[doc(hidden)]
-pub use endpoint::{AtOnce, Blocking};
-pub use endpoint::{Endpoint, KernelCall, Locked, Outcome};
-pub use frontend::{EventLoop, Frontend, Role};
-pub use options::{InterfaceName, Monitoring, Options, Report, WorkerPolicy};
-pub use reason::Reason;
-pub use runtime::{Fork, Runtime, Suspension};
+pub use endpoint::{Blocking, Endpoint, KernelCall, Locked, Outcome};
+pub use frontend::{Frontend, Holders, Role};
+pub use options::{Monitoring, Options, Report, WorkerPolicy};
+pub use runtime::{Runtime, Suspension, Wait, Woken};
 pub use rustix::io::Errno;
-pub use socket::{Incoming, Outgoing, Queue, Received, Socket, Stop};
-pub use thread::{Caller, Thread};
-pub use wait::{Wait, Woken, poll};
+pub use thread::{Caller, Stopped, Thread};
 pub use watch::{Place, Watcher, Watchers};
-use xlio_host::clock;
-#[doc(hidden)]
-pub use xlio_host::{PrivateFd, Shadow};
-pub use xlio_host::{address, keeper, policy, seccomp};
+pub use xlio_engine::{InterfaceName, Reason};
 pub use xlio_netstack::{Congestion, Readiness};
 pub use xlio_ring::{Backend, Mlx5Options, Moderation, Strides, Timestamps, Transport};
-
-/// Locks a mutex whose data stays valid at every step, so that poison means nothing.
-#[doc(hidden)]
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use xlio_ultra as ultra;

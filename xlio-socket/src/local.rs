@@ -1,37 +1,29 @@
-//! A TCP connection on shared memory.
+//! The data path of a TCP connection on shared memory. Its shadow stays live, and carries no data.
 
-use std::net::Shutdown;
-use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
-use xlio_host::policy::{Carrier, Direction, Refusal, Release, Request, Review};
-use xlio_host::{KernelTcpInfo, LOOPBACK_INDEX, Shadow};
+use xlio_engine::Admitted;
+use xlio_host::policy::{Carrier, Direction, Refusal, Request, Review};
+use xlio_host::{KernelTcpInfo, LOOPBACK_INDEX, LinuxHost, Shadow};
 use xlio_local::{Channel, Halt, Lookout, Offer, Pairing, Verdict};
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 use xlio_stats::Record;
 use zerocopy::IntoBytes;
 
-use crate::admission::Admitted;
-use crate::network::route_key;
-use crate::stream::{check_call, has_kernel_only_option, recv_mode};
-use crate::{Endpoint, Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop};
-
-pub(crate) const WITHDRAWN: Reason = Reason::passing("its peer has left shared memory");
-pub(crate) const ALONE: Reason =
-    Reason::passing("its peer on this host is not preloaded, or has not come yet");
-const NO_ADDRESS_SPACE: Reason = Reason::passing(
-    "same-host streams have their share of the process's address space (ulimit -v)",
-);
-const LOW_WATER_MARK: Reason =
-    Reason::lasting("it has a receive low-water mark, which same-host streams lack");
+use crate::choices::{Choices, route_key};
+use crate::data_path::{DataPath, Stop};
+use crate::owner::Owner;
+use crate::stream::has_kernel_only_option;
+use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime};
 
 pub(crate) struct LocalStream {
     runtime: &'static Runtime,
-    owner: Weak<Endpoint>,
+    owner: Weak<dyn Owner>,
     channel: Box<Channel>,
-    admitted: Box<Admitted>,
+    /// Present until it leaves.
+    admitted: Option<Box<Admitted<LinuxHost>>>,
     /// Whether it is on housekeeping's list.
     examined: bool,
     /// Why it is leaving shared memory, while it still reads what a stopped or dead peer has written.
@@ -42,14 +34,15 @@ impl LocalStream {
     /// `None` if the peer is on another host. `commit` has the last word before the move.
     pub(crate) fn adopt(
         runtime: &'static Runtime,
-        owner: &Arc<Endpoint>,
-        (shadow, accepted): (Shadow<'_>, bool),
+        owner: &Arc<dyn Owner>,
+        shadow: Shadow<'_>,
+        choices: &Choices,
         offer: &mut Offer,
         commit: impl FnOnce() -> Result<(), Reason>,
     ) -> Result<Option<Self>, Reason> {
         if runtime.same_host.lock().hub.is_short_of_address_space() {
             return match shadow.local_peer()? {
-                Some(_) => Err(NO_ADDRESS_SPACE),
+                Some(_) => Err(Reason::NoAddressSpace),
                 None => Ok(None),
             };
         }
@@ -57,34 +50,35 @@ impl LocalStream {
         let mut channel = match pairing {
             Ok(Pairing::Ready(channel)) => channel,
             Ok(Pairing::Never(reason)) => return Err(Reason::lasting(reason)),
-            Ok(Pairing::Waiting) => return Err(ALONE),
+            Ok(Pairing::Waiting) => return Err(Reason::PeerNotPreloaded),
             Ok(_) => return Ok(None),
             // The wire does not need what has failed.
             Err(_) if !runtime.interfaces.is_empty() => return Ok(None),
             Err(error) => return Err(error.into()),
         };
         if has_kernel_only_option(shadow) {
-            return Err(Reason::UNSUPPORTED);
+            return Err(Reason::UnsupportedOption);
         }
         check_low_water_mark(shadow)?;
         check_buffers(shadow)?;
-        let admitted = runtime.admit(shadow, request(shadow)?)?;
-        let release = || runtime.release(admitted, Release::Returned);
+        let admitted = admit(runtime, shadow)?;
         if let Err(reason) = commit() {
-            release();
             offer.keep(channel);
             return Err(reason);
         }
         runtime.same_host.mark_used();
-        let attached =
-            (runtime.same_host.lock().hub).attach(&mut channel, shadow, accepted, owner.clone());
-        attached.inspect_err(|_| release())?;
-        runtime.kick();
+        (runtime.same_host.lock().hub).attach(
+            &mut channel,
+            shadow,
+            choices.accepted,
+            owner.clone(),
+        )?;
+        runtime.wake_housekeeping();
         Ok(Some(Self {
             runtime,
             owner: Arc::downgrade(owner),
             channel,
-            admitted: Box::new(admitted),
+            admitted: Some(admitted),
             examined: false,
             leaving: None,
         }))
@@ -106,22 +100,22 @@ impl LocalStream {
             .hub
             .detach(&self.channel, Some(shadow));
         let is_intact = self.channel.retire(shadow, closing);
-        self.runtime.release(*self.admitted, Release::Returned);
+        self.admitted = None;
         is_intact
     }
 
     /// Its shadow is gone.
-    pub(crate) fn abandon(&self) {
+    pub(crate) fn abandon(&mut self) {
         self.runtime
             .same_host
             .lock()
             .hub
             .detach(&self.channel, None);
-        self.runtime.release(*self.admitted, Release::Returned);
+        self.admitted = None;
     }
 
     pub(crate) fn refusal<'a>(&self, review: &'a Review) -> Option<&'a Refusal> {
-        self.admitted.refusal(review)
+        self.admitted.as_ref()?.refusal(review)
     }
 
     /// The shadow stays live, so it alone follows every option but these.
@@ -140,9 +134,7 @@ impl LocalStream {
             (SOL_SOCKET, libc::SO_MARK | libc::SO_PRIORITY)
             | (libc::IPPROTO_IP, libc::IP_TOS)
             | (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
-                let admitted = self.runtime.admit(shadow, request(shadow)?)?;
-                let replaced = std::mem::replace(&mut *self.admitted, admitted);
-                self.runtime.release(replaced, Release::Returned);
+                self.admitted = Some(admit(self.runtime, shadow)?);
                 Ok(())
             }
             _ => Ok(()),
@@ -166,14 +158,17 @@ impl LocalStream {
         self.channel.attend(shadow)
     }
 
-    /// Whether to examine it again.
-    pub(crate) fn examine(&mut self, shadow: Shadow<'_>) -> Result<bool, Reason> {
+    /// Looks for a stall, and has housekeeping come back while it is being written to.
+    pub(crate) fn check(&mut self, shadow: Shadow<'_>) -> Result<(), Reason> {
         match self.channel.examine(shadow) {
-            _ if self.is_over() => return Err(WITHDRAWN),
-            Verdict::Stalled => return Err(Reason::passing("its peer has stopped reading")),
+            _ if self.is_over() => return Err(Reason::PeerLeft),
+            Verdict::Stalled => return Err(Reason::PeerStalled),
             verdict => self.examined = verdict == Verdict::Busy,
         }
-        Ok(self.examined)
+        if self.examined {
+            self.runtime.same_host.examine_soon(self.owner.clone());
+        }
+        Ok(())
     }
 
     #[inline]
@@ -181,7 +176,7 @@ impl LocalStream {
         if !std::mem::replace(&mut self.examined, true)
             && self.runtime.same_host.examine_soon(self.owner.clone())
         {
-            self.runtime.kick();
+            self.runtime.wake_housekeeping();
         }
     }
 
@@ -213,7 +208,7 @@ impl LocalStream {
 
 fn check_low_water_mark(shadow: Shadow<'_>) -> Result<(), Reason> {
     match shadow.int(SOL_SOCKET, libc::SO_RCVLOWAT) {
-        Ok(2..) => Err(LOW_WATER_MARK),
+        Ok(2..) => Err(Reason::LowWaterMark),
         _ => Ok(()),
     }
 }
@@ -229,39 +224,32 @@ fn check_buffers(shadow: Shadow<'_>) -> Result<(), Reason> {
         && (send.saturating_add(peer.receive_buffer)).min(receive.saturating_add(peer.send_buffer))
             < LEAST
     {
-        return Err(Reason::lasting(
-            "its buffers are smaller than a same-host ring",
-        ));
+        return Err(Reason::SmallBuffers);
     }
     Ok(())
 }
 
 /// In the kernel, a connection within one host goes through the loopback device.
-fn request(shadow: Shadow<'_>) -> Result<Request, Reason> {
+fn admit(runtime: &Runtime, shadow: Shadow<'_>) -> Result<Box<Admitted<LinuxHost>>, Reason> {
     let key = route_key(shadow, Transport::Tcp, shadow.local()?, shadow.remote()?);
     let (direction, carrier) = (Direction::Both, Carrier::SharedMemory);
-    Ok(Request::new(
-        shadow,
-        key,
-        LOOPBACK_INDEX,
-        direction,
-        carrier,
-    ))
+    let request = Request::new(shadow, key, LOOPBACK_INDEX, direction, carrier);
+    Ok(Box::new(Admitted::new(runtime.host(), shadow, request)?))
 }
 
 #[inline]
 fn stop(halt: Halt) -> Stop {
     match halt {
         Halt::Failed(errno) => Stop::Failed(errno),
-        _ => Stop::HandBack(WITHDRAWN),
+        _ => Stop::HandBack(Reason::PeerLeft),
     }
 }
 
-impl Socket for LocalStream {
+impl DataPath for LocalStream {
     #[inline(always)]
-    fn send(&mut self, shadow: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
-        check_call(message)?;
-        let result = self.channel.send(Shadow(shadow), message.data);
+    fn send(&mut self, shadow: Shadow<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
+        message.check_for_stream()?;
+        let result = self.channel.send(shadow, message.data);
         self.examine_soon();
         result.map_err(stop)
     }
@@ -269,25 +257,22 @@ impl Socket for LocalStream {
     #[inline(always)]
     fn recv(
         &mut self,
-        shadow: BorrowedFd<'_>,
+        shadow: Shadow<'_>,
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Stop> {
+        let mode = message.stream_mode()?;
         self.channel
-            .recv(Shadow(shadow), message.data, recv_mode(message.flags)?)
+            .recv(shadow, message.data, mode)
             .map(Received::bytes)
             .map_err(stop)
     }
 
     #[inline]
-    fn readiness(&mut self, shadow: BorrowedFd<'_>) -> Readiness {
-        self.channel.readiness(Shadow(shadow))
+    fn readiness(&mut self, shadow: Shadow<'_>) -> Readiness {
+        self.channel.readiness(shadow)
     }
 
-    fn shutdown(&mut self, _: Shutdown) -> Result<(), Stop> {
-        Err(Stop::HandBack(Reason::SHUT_DOWN))
-    }
-
-    fn queued(&mut self, shadow: BorrowedFd<'_>, queue: Queue) -> Option<usize> {
-        (queue == Queue::Unread).then(|| self.channel.unread(Shadow(shadow)))
+    fn queued(&mut self, shadow: Shadow<'_>, queue: Queue) -> Option<usize> {
+        (queue == Queue::Unread).then(|| self.channel.unread(shadow))
     }
 }

@@ -3,64 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use xlio_engine::InterfaceName;
+use xlio_host::keeper::Launch;
 use xlio_netstack::Congestion;
-use xlio_ring::{AnyRing, Backend, Mlx5Options};
-
-/// An interface to accelerate.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct InterfaceName {
-    /// The kernel's name for it.
-    pub name: String,
-    /// `None` asks for `mlx5` on an NVIDIA adapter, and otherwise `packet`.
-    pub backend: Option<Backend>,
-}
-
-impl InterfaceName {
-    /// An interface with these fields.
-    pub fn new(name: impl Into<String>, backend: Option<Backend>) -> Self {
-        Self {
-            name: name.into(),
-            backend,
-        }
-    }
-
-    /// `named`, and then on `mlx5` the other interfaces that NVIDIA adapters have now.
-    pub fn with_adapters(named: impl IntoIterator<Item = Self>) -> Vec<Self> {
-        let mut all: Vec<_> = named.into_iter().collect();
-        for name in AnyRing::mlx5_interfaces() {
-            AnyRing::guard_forks();
-            if all.iter().all(|other| other.name != name) {
-                all.push(Self {
-                    name,
-                    backend: Some(Backend::Mlx5),
-                });
-            }
-        }
-        all
-    }
-}
-
-/// `NAME`, `NAME:packet`, `NAME:xdp` or `NAME:mlx5`.
-impl std::str::FromStr for InterfaceName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (name, backend) = match text.split_once(':') {
-            None => (text, None),
-            Some((name, "packet")) => (name, Some(Backend::Packet)),
-            Some((name, "xdp")) => (name, Some(Backend::Xdp)),
-            Some((name, "mlx5")) => (name, Some(Backend::Mlx5)),
-            Some((_, other)) => {
-                return Err(format!(
-                    "{other:?} is not a back end; allowed: packet, xdp, mlx5"
-                ));
-            }
-        };
-        let name = name.to_owned();
-        Ok(Self { name, backend })
-    }
-}
+use xlio_ring::Mlx5Options;
 
 /// Which worker gets a new connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,6 +25,8 @@ pub enum WorkerPolicy {
 pub struct Options {
     /// No other interface is ever touched. [`InterfaceName::with_adapters`] adds NVIDIA's.
     pub interfaces: Vec<InterfaceName>,
+    /// How to start the keeper, if there is to be one.
+    pub keeper: Option<Launch>,
     /// Whether connections within this host move to shared memory.
     pub local: bool,
     /// Whether a socket is accelerated when the frontend has no rule for it.
@@ -182,6 +130,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             interfaces: Vec::new(),
+            keeper: None,
             local: true,
             accelerate: true,
             adopt_after: 32,

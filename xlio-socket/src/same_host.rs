@@ -4,10 +4,11 @@ use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use xlio_host::sync::lock;
 use xlio_local::Hub;
 
-use crate::sleepers::Sleepers;
-use crate::{Endpoint, Thread, lock};
+use crate::owner::{Notice, Owner};
+use crate::thread::{Sleepers, Thread};
 
 #[derive(Default)]
 pub(crate) struct SameHost {
@@ -15,19 +16,19 @@ pub(crate) struct SameHost {
     /// Whether there has ever been a stream.
     used: AtomicBool,
     /// Streams that were written to lately. Housekeeping looks at no others.
-    examined: Mutex<Vec<Weak<Endpoint>>>,
+    examined: Mutex<Vec<Weak<dyn Owner>>>,
 }
 
 #[derive(Default)]
 pub(crate) struct Shared {
-    pub(crate) hub: Hub<Arc<Endpoint>>,
+    pub(crate) hub: Hub<Arc<dyn Owner>>,
     sleepers: Sleepers,
 }
 
 impl Shared {
     #[inline]
     fn poll(&mut self) {
-        self.hub.poll(|owner, what| owner.watchers.notify(what));
+        self.hub.poll(|owner, what| _ = owner.notify(what));
     }
 }
 
@@ -44,7 +45,7 @@ impl SameHost {
         self.used.load(Relaxed)
     }
 
-    pub(crate) fn owners(&self) -> Vec<Arc<Endpoint>> {
+    pub(crate) fn owners(&self) -> Vec<Arc<dyn Owner>> {
         self.lock().hub.owners().cloned().collect()
     }
 
@@ -82,9 +83,9 @@ impl SameHost {
     }
 
     /// Has housekeeping examine a stream. True if it must be woken for that.
-    pub(crate) fn examine_soon(&self, endpoint: Weak<Endpoint>) -> bool {
+    pub(crate) fn examine_soon(&self, owner: Weak<dyn Owner>) -> bool {
         let mut examined = lock(&self.examined);
-        examined.push(endpoint);
+        examined.push(owner);
         examined.len() == 1
     }
 
@@ -94,14 +95,10 @@ impl SameHost {
 
     pub(crate) fn examine(&self) {
         let mut due = std::mem::take(&mut *lock(&self.examined));
-        due.sort_unstable_by_key(Weak::as_ptr);
-        due.dedup_by_key(|endpoint| endpoint.as_ptr());
-        due.retain(|endpoint| {
-            endpoint
-                .upgrade()
-                .is_some_and(|endpoint| endpoint.examine_local())
-        });
-        lock(&self.examined).append(&mut due);
+        due.sort_unstable_by_key(|owner| owner.as_ptr().addr());
+        due.dedup_by_key(|owner| owner.as_ptr().addr());
+        // One that is still busy puts itself back on the list.
+        (due.iter().filter_map(Weak::upgrade)).for_each(|owner| owner.handle(&Notice::Check));
     }
 
     /// In a new process, whose parent keeps the streams.

@@ -5,9 +5,10 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
+use xlio_host::sync::lock;
 use xlio_netstack::Readiness;
 
-use crate::{Thread, lock};
+use crate::Thread;
 
 /// Where a socket's readiness is to be found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +89,6 @@ impl Watchers {
     }
 
     /// In a new process, where no thread is waiting.
-    #[doc(hidden)]
     pub fn forget_threads(&self) {
         lock(&self.0).threads.clear();
     }
@@ -97,7 +97,9 @@ impl Watchers {
         lock(&self.0).lasting.push(watcher);
     }
 
-    pub(crate) fn any(&self, test: impl Fn(&dyn Watcher) -> bool) -> bool {
+    /// Offers each lasting watcher to `test`, until that takes one.
+    #[inline]
+    pub fn any(&self, test: impl Fn(&dyn Watcher) -> bool) -> bool {
         lock(&self.0).lasting.iter().any(|watcher| test(&**watcher))
     }
 

@@ -38,6 +38,8 @@ static void receive_some(struct flow *flow, int flags) {
 }
 
 static void close_flow(struct flow *flow) {
+    /* Moves must not let the buffer outgrow what the kernel would tune it to. */
+    CHECK(get(flow->fd, SOL_SOCKET, SO_RCVBUF) <= 64 << 20);
     meet();
     OK(shutdown(flow->fd, SHUT_WR));
     SHOW(read(flow->fd, buffer, 1));

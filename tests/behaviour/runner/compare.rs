@@ -126,15 +126,11 @@ fn same(who: &str, expected: &Side, actual: &Side) -> Result<()> {
 
 fn show_logs(record: &Record) {
     for (who, side) in [("subject", &record.subject), ("peer", &record.peer)] {
-        let lines: Vec<_> = side
-            .transcript
-            .lines()
-            .last()
-            .into_iter()
-            .chain(side.log.lines())
-            .collect();
-        for line in &lines[lines.len().saturating_sub(LINES_SHOWN)..] {
-            eprintln!("  {who}| {line}");
+        for text in [&side.transcript, &side.log] {
+            let lines: Vec<_> = text.lines().collect();
+            for line in &lines[lines.len().saturating_sub(LINES_SHOWN)..] {
+                eprintln!("  {who}| {line}");
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use xlio_socket::lock;
+use xlio_host::sync::lock;
 use xlio_socket::ultra::RecvBuf;
 
 use super::guarded;

@@ -5,11 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use libc::pthread_t;
-use xlio_socket::{Caller, Endpoint, Errno, Reason, lock};
+use xlio_host::sync::lock;
+use xlio_socket::{Caller, Endpoint, Errno, Reason};
 
 use super::call;
 use crate::inside::Inside;
-use crate::{log, real, setup, table};
+use crate::{log, real, rules, table};
 
 /// What each thread's new sockets are to do.
 static THREADS: Mutex<Vec<(pthread_t, bool)>> = Mutex::new(Vec::new());
@@ -46,7 +47,7 @@ pub unsafe extern "C" fn xlio_add_conf_rule(rule: *const c_char) -> c_int {
         let text = rule
             .as_ref()
             .map(|rule| CStr::from_ptr(rule).to_string_lossy());
-        setup::add_rules(&text.ok_or(Errno::INVAL)?).map_err(|error| {
+        rules::add_rules(&text.ok_or(Errno::INVAL)?).map_err(|error| {
             tracing::warn!("{error}");
             Errno::INVAL
         })?;

@@ -6,28 +6,14 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use xlio_socket::ultra::{Error, Event, EventKind, Group};
-use xlio_socket::{Errno, lock};
+use xlio_host::sync::lock;
+use xlio_socket::Errno;
+use xlio_socket::ultra::{Event, EventKind};
 
-use super::buffers::Spares;
-use super::sockets::Socket;
+use super::handles::{PollGroup, Socket, State};
 use super::types::*;
 use super::{call, guarded, library};
 use crate::inside::Inside;
-
-/// What a handle points to. No callback runs under its lock.
-pub(super) struct PollGroup(Mutex<Option<State>>);
-
-pub(super) struct State {
-    pub(super) group: Group,
-    pub(super) attr: xlio_poll_group_attr,
-    /// The handles that it owns.
-    pub(super) sockets: BTreeSet<xlio_socket_t>,
-    spares: Arc<Spares>,
-    memory_cb: xlio_memory_cb_t,
-    /// The application's own block, which it has heard of as a whole.
-    reported: std::ops::Range<usize>,
-}
 
 /// A call into the application.
 enum Callback {
@@ -41,35 +27,6 @@ enum Callback {
         *mut xlio_buf,
     ),
     Accept(xlio_socket_accept_cb_t, xlio_socket_t, xlio_socket_t),
-}
-
-impl PollGroup {
-    /// # Safety
-    /// `handle` is 0, or names a group that is not destroyed while the result is in use.
-    #[inline]
-    pub(super) unsafe fn of<'a>(handle: xlio_poll_group_t) -> Result<&'a Self, Errno> {
-        let group = std::ptr::with_exposed_provenance::<Self>(handle);
-        group.as_ref().ok_or(Errno::INVAL)
-    }
-
-    #[inline]
-    pub(super) fn with<T>(
-        &self,
-        task: impl FnOnce(&mut State) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        task(lock(&self.0).as_mut().ok_or(Errno::INVAL)?)
-    }
-
-    /// Resets its connections. Its handles stay valid, and calls on them fail.
-    pub(super) fn shut(&self) {
-        drop(lock(&self.0).take());
-    }
-
-    pub(super) fn disown(&self) {
-        if let Some(state) = lock(&self.0).take() {
-            state.group.disown();
-        }
-    }
 }
 
 impl State {
@@ -237,6 +194,16 @@ pub unsafe extern "C" fn xlio_poll_group_destroy(group: xlio_poll_group_t) -> c_
             PollGroup,
         >(group)))
     });
+    0
+}
+
+/// Destroys the groups that are left. Sockets of the C library go on working.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xlio_exit() -> c_int {
+    while let Some(group) = guarded(library::pop_group) {
+        xlio_poll_group_destroy(group);
+    }
+    library::end();
     0
 }
 

@@ -4,13 +4,14 @@ use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
+use xlio_host::sync::lock;
+use xlio_socket::Errno;
 use xlio_socket::ultra::{Error, Group, GroupOptions, Supply};
-use xlio_socket::{Errno, lock};
 
-use super::groups::{self, PollGroup};
+use super::handles::PollGroup;
 use super::types::{xlio_init_attr, xlio_memory_cb_t, xlio_poll_group_t};
 use super::{call, guarded};
-use crate::{real, setup};
+use crate::{process, real, rules};
 
 /// `None` before the start and after the end.
 static LIBRARY: Mutex<Option<Library>> = Mutex::new(None);
@@ -35,7 +36,7 @@ pub(super) fn with<T>(task: impl FnOnce(&mut Library) -> T) -> T {
 }
 
 fn options() -> GroupOptions {
-    setup::runtime().map_or_else(|| GroupOptions::new([]), GroupOptions::from)
+    process::runtime().map_or_else(|| GroupOptions::new([]), GroupOptions::from)
 }
 
 pub(super) fn new_group() -> Result<Group, Error> {
@@ -64,7 +65,7 @@ pub unsafe extern "C" fn xlio_init_ex(attr: *const xlio_init_attr) -> c_int {
     if call(|| Group::new(options()).map(|_| 0)) != 0 {
         return -1;
     }
-    let len = guarded(setup::external_memory).max(Supply::UNIT);
+    let len = guarded(rules::external_memory).max(Supply::UNIT);
     let mut memory = None;
     if let Some(alloc) = attr.memory_alloc {
         let Some(start) = NonNull::new(alloc(len)) else {
@@ -91,12 +92,13 @@ pub unsafe extern "C" fn xlio_init_ex(attr: *const xlio_init_attr) -> c_int {
     })
 }
 
-/// Destroys the groups that are left. Sockets of the C library go on working.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn xlio_exit() -> c_int {
-    while let Some(group) = guarded(|| lock(&LIBRARY).as_mut()?.groups.pop()) {
-        groups::xlio_poll_group_destroy(group);
-    }
+/// Takes a group off the list.
+pub(super) fn pop_group() -> Option<xlio_poll_group_t> {
+    lock(&LIBRARY).as_mut()?.groups.pop()
+}
+
+/// Ends the API, and frees the application's memory unless buffers in it are still held.
+pub(super) unsafe fn end() {
     let unused = guarded(|| {
         let block = lock(&LIBRARY).take()?.block?;
         Arc::into_inner(block.supply).map(|_| (block.free, block.range.start))
@@ -104,7 +106,6 @@ pub unsafe extern "C" fn xlio_exit() -> c_int {
     if let Some((Some(free), start)) = unused {
         free(std::ptr::with_exposed_provenance_mut(start));
     }
-    0
 }
 
 /// At the end of the process, so that peers hear of it. Other threads may still be in calls.

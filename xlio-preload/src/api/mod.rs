@@ -11,6 +11,7 @@
 mod buffers;
 pub(crate) mod extra;
 mod groups;
+mod handles;
 pub(crate) mod library;
 mod sending;
 mod sockets;

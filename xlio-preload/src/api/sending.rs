@@ -7,11 +7,11 @@ use std::ptr::NonNull;
 use libc::{iovec, size_t};
 use xlio_socket::Errno;
 
-use super::groups::PollGroup;
-use super::sockets::attached;
+use super::handles::PollGroup;
+use super::handles::attached;
 use super::types::*;
 use super::{call, guarded};
-use crate::calls::array;
+use crate::arguments::array;
 
 /// libibverbs's protection domain.
 pub struct ibv_pd;

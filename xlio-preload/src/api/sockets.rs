@@ -1,83 +1,17 @@
 //! A socket's life: making it, its addresses and options, and moving it between groups.
 
-use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{sockaddr, socklen_t};
-use xlio_socket::ultra::{Detached, Error, SocketId};
-use xlio_socket::{Errno, address};
+use xlio_host::address;
+use xlio_socket::Errno;
 
 use super::call;
-use super::groups::{PollGroup, State};
+use super::handles::{Place, PollGroup, Socket, attached};
 use super::types::{xlio_poll_group_t, xlio_socket_attr, xlio_socket_t};
-use crate::calls::{array, array_mut};
-
-/// What a handle points to. It stays where it is when the socket moves.
-pub(super) struct Socket {
-    /// Changed only by detaching and attaching, which no other call on the socket may overlap.
-    place: UnsafeCell<Place>,
-    pub(super) userdata: AtomicUsize,
-    destroyed: AtomicBool,
-}
-
-enum Place {
-    Group(xlio_poll_group_t, SocketId),
-    /// `None` only during an attach.
-    Detached(Option<Detached>),
-}
-
-impl Socket {
-    pub(super) fn create(
-        state: &mut State,
-        group: xlio_poll_group_t,
-        id: SocketId,
-        userdata: usize,
-    ) -> xlio_socket_t {
-        let socket = Box::new(Self {
-            place: UnsafeCell::new(Place::Group(group, id)),
-            userdata: AtomicUsize::new(userdata),
-            destroyed: AtomicBool::new(false),
-        });
-        let handle = Box::into_raw(socket).expose_provenance();
-        let _ = state.group.set_token(id, handle as u64);
-        state.sockets.insert(handle);
-        handle
-    }
-
-    /// # Safety
-    /// `handle` is 0, or names a socket that is not freed while the result is in use.
-    #[inline]
-    pub(super) unsafe fn of<'a>(handle: xlio_socket_t) -> Result<&'a Self, Errno> {
-        let socket = std::ptr::with_exposed_provenance::<Self>(handle);
-        socket.as_ref().ok_or(Errno::INVAL)
-    }
-
-    /// # Safety
-    /// `handle` names a socket, and is never used again.
-    pub(super) unsafe fn free(handle: xlio_socket_t) {
-        drop(Box::from_raw(
-            std::ptr::with_exposed_provenance_mut::<Self>(handle),
-        ));
-    }
-
-    pub(super) fn is_destroyed(&self) -> bool {
-        self.destroyed.load(Relaxed)
-    }
-}
-
-/// Runs `task` on a socket that is in a group.
-#[inline]
-pub(super) unsafe fn attached<T>(
-    handle: xlio_socket_t,
-    task: impl FnOnce(&mut State, SocketId) -> Result<T, Error>,
-) -> Result<T, Error> {
-    match *Socket::of(handle)?.place.get() {
-        Place::Group(group, id) => PollGroup::of(group)?.with(|state| task(state, id)),
-        Place::Detached(_) => Err(Errno::INVAL.into()),
-    }
-}
+use crate::arguments::{array, array_mut};
 
 /// Makes a socket, which takes one descriptor. Errors: EINVAL, EMFILE, ENOMEM.
 #[unsafe(no_mangle)]

@@ -63,7 +63,7 @@ static TABLE: xlio_api_t = xlio_api_t {
     thread_offload: extra::xlio_thread_offload,
     dump_fd_stats: extra::xlio_dump_fd_stats,
     xlio_init_ex: library::xlio_init_ex,
-    xlio_exit: library::xlio_exit,
+    xlio_exit: groups::xlio_exit,
     xlio_poll_group_create: groups::xlio_poll_group_create,
     xlio_poll_group_destroy: groups::xlio_poll_group_destroy,
     xlio_poll_group_poll: groups::xlio_poll_group_poll,

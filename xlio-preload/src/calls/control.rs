@@ -6,8 +6,8 @@ use libc::socklen_t;
 use xlio_socket::{Queue, Reason};
 
 use super::{array, array_mut, descriptors, surrender};
-use crate::inside::with_socket;
 use crate::real::{self, check, fail, finish};
+use crate::table::with_socket;
 use crate::table::{self, Tag};
 
 // From linux/sockios.h.

@@ -9,21 +9,8 @@ use std::os::fd::RawFd;
 
 use libc::msghdr;
 
-use super::descriptors;
-use crate::inside::Inside;
+use super::descriptors::new_descriptor;
 use crate::real::cells;
-use crate::table::{self, Tag};
-
-/// Takes the result of a call that returns a new descriptor, or -1.
-#[inline]
-pub(super) fn new_descriptor(fd: RawFd) -> RawFd {
-    if !matches!(table::tag(fd), Tag::Ordinary | Tag::Private)
-        && let Some(inside) = Inside::enter_as_owner()
-    {
-        descriptors::opened(&inside, fd, None);
-    }
-    fd
-}
 
 /// Takes the result of a call that has stored two new descriptors if it returns 0.
 pub(super) unsafe fn new_pair(result: c_int, pair: *const [RawFd; 2]) -> c_int {

@@ -5,26 +5,49 @@ use std::os::fd::RawFd;
 
 use xlio_socket::Reason;
 
-use super::creating::new_descriptor;
-use super::{stdio, surrender};
+use super::surrender;
 use crate::inside::Inside;
 use crate::real::{self, check, fail, finish};
 use crate::signals;
 use crate::table::{self, Entry, Tag};
 
 /// The C library reads, writes and closes a stdio stream with calls that we cannot see.
-pub(super) fn is_trackable(fd: RawFd) -> bool {
-    table::covers(fd) && !stdio::has_stream(fd)
+fn is_trackable(fd: RawFd) -> bool {
+    table::covers(fd) && !table::has_stream(fd)
 }
 
 /// Enters a descriptor that the kernel has just made.
-pub(super) fn opened(inside: &Inside, fd: RawFd, entry: Option<Entry>) {
+fn opened(inside: &Inside, fd: RawFd, entry: Option<Entry>) {
     // An entry is left over if the program closed its descriptor past us.
     match table::replace(fd, entry) {
         Some(Entry::Socket(stale)) => stale.lock(inside).vanished(fd),
         Some(Entry::Epoll(stale)) => stale.closing(inside, fd),
         None => {}
     }
+}
+
+/// Takes the result of a call that returns a new descriptor, or -1.
+#[inline]
+pub(super) fn new_descriptor(fd: RawFd) -> RawFd {
+    if !matches!(table::tag(fd), Tag::Ordinary | Tag::Private)
+        && let Some(inside) = Inside::enter_as_owner()
+    {
+        opened(&inside, fd, None);
+    }
+    fd
+}
+
+/// Enters a descriptor that the kernel has just made as what `make` gives, if we can follow it.
+pub(super) fn track(fd: RawFd, make: impl FnOnce(&Inside) -> Option<Entry>) -> RawFd {
+    let Some(inside) = is_trackable(fd).then(Inside::enter).flatten() else {
+        return new_descriptor(fd);
+    };
+    let entry = make(&inside);
+    opened(&inside, fd, entry.clone());
+    if let Some(Entry::Socket(endpoint)) = entry {
+        endpoint.lock(&inside).addresses_changed();
+    }
+    fd
 }
 
 /// Call while the descriptor is still open.

@@ -2,14 +2,16 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::time::Duration;
 
 use libc::{epoll_event, sigset_t, timespec};
 use xlio_socket::Reason;
 
-use super::{descriptors, express, milliseconds, surrender, time_limit};
-use crate::epoll::{Set, change_in_place, reset_kernel_backoffs, wait};
-use crate::inside::{Inside, with_socket};
+use super::{array_mut, descriptors, express, milliseconds, surrender, time_limit};
+use crate::epoll::{self, Change, Set, WaitRequest, change_in_place, reset_kernel_backoffs};
+use crate::inside::Inside;
 use crate::real::{self, check, finish};
+use crate::table::with_socket;
 use crate::table::{self, Entry, Tag};
 
 #[unsafe(no_mangle)]
@@ -23,13 +25,42 @@ unsafe extern "C" fn epoll_create1(flags: c_int) -> c_int {
 }
 
 fn created(fd: c_int) -> c_int {
-    super::creating::new_descriptor(fd);
-    if let Some(inside) = descriptors::is_trackable(fd).then(Inside::enter).flatten() {
+    descriptors::track(fd, |_| {
         let set = Arc::new(Set::default());
         set.duplicated(fd);
-        descriptors::opened(&inside, fd, Some(Entry::Epoll(set)));
+        Some(Entry::Epoll(set))
+    })
+}
+
+/// `kernel` makes the program's own call.
+unsafe fn wait(
+    fd: c_int,
+    events: *mut epoll_event,
+    count: c_int,
+    timeout: Option<Duration>,
+    mask: *const sigset_t,
+    kernel: impl FnOnce() -> c_int,
+) -> c_int {
+    if table::tag(fd) != Tag::Epoll || count <= 0 || events.is_null() {
+        return kernel();
     }
-    fd
+    real::pthread_testcancel();
+    let Some((set, inside)) = Inside::enter().and_then(|inside| Some((table::epoll(fd)?, inside)))
+    else {
+        return kernel();
+    };
+    let events = array_mut(events, count as usize);
+    epoll::wait(
+        inside,
+        set,
+        WaitRequest {
+            fd,
+            events,
+            timeout,
+            mask,
+        },
+        kernel,
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -64,7 +95,11 @@ pub(super) unsafe fn epoll_ctl_with(
         } else {
             event.read_unaligned()
         };
-        let request = (operation, fd, event);
+        let request = Change {
+            operation,
+            fd,
+            event,
+        };
         if express::change_watcher(fd, |watcher| change_in_place(watcher, set, request)) {
             return 0;
         }
@@ -106,7 +141,8 @@ pub(super) unsafe fn epoll_wait_with(
 ) -> c_int {
     wait(
         set,
-        (events, count),
+        events,
+        count,
         milliseconds(timeout),
         std::ptr::null(),
         call,
@@ -135,7 +171,7 @@ pub(super) unsafe fn epoll_pwait_with(
     mask: *const sigset_t,
     call: impl Fn() -> c_int + Copy,
 ) -> c_int {
-    wait(set, (events, count), milliseconds(timeout), mask, call)
+    wait(set, events, count, milliseconds(timeout), mask, call)
 }
 
 #[unsafe(no_mangle)]
@@ -147,5 +183,5 @@ unsafe extern "C" fn epoll_pwait2(
     mask: *const sigset_t,
 ) -> c_int {
     let call = || real::epoll_pwait2(set, events, count, timeout, mask);
-    time_limit(timeout).map_or_else(call, |limit| wait(set, (events, count), limit, mask, call))
+    time_limit(timeout).map_or_else(call, |limit| wait(set, events, count, limit, mask, call))
 }

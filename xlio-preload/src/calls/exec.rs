@@ -39,7 +39,13 @@ pub(super) fn replacing<T>(call: impl FnOnce() -> T) -> T {
     });
     let result = call();
     if let Some(inside) = Inside::enter_as_owner() {
-        table::sockets().for_each(|(_, endpoint)| endpoint.lock(&inside).rejoin());
+        table::sockets().for_each(|(_, endpoint)| {
+            endpoint
+                .lock(&inside)
+                .holders()
+                .iter_mut()
+                .for_each(|it| it.set_holding(true))
+        });
     }
     result
 }

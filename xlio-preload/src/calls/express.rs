@@ -1,18 +1,25 @@
-//! A first try at the commonest calls, which leaves cancellation on, since it never waits for long.
+//! A first try at the commonest calls, with nothing that they do not need.
+//!
+//! It finds the socket in the thread's own cache and makes one try, which neither waits nor moves the
+//! socket. It can therefore leave cancellation on. Whatever it does not finish goes to [`super::transfer`].
 
 use std::ffi::c_int;
+use std::io::{IoSlice, IoSliceMut};
 use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use libc::iovec;
-use xlio_socket::{AtOnce, Caller, Endpoint, Errno, KernelCall, Watcher};
+use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, iovec};
+use xlio_socket::{Caller, Endpoint, Errno, Incoming, KernelCall, Outcome, Outgoing, Watcher};
 
 use super::{array, array_mut};
-use crate::inside::{self, Inside};
+use crate::inside::Inside;
 use crate::signals::SignalGuard;
-use crate::{real, table};
+use crate::{process, real, recent};
+
+/// Looks at a same-host ring, of some microseconds in all, before a blocking read starts a full wait.
+const LOOKS: u32 = 256;
 
 /// The program cancels threads, which could then be unwound with our locks held.
 static CLOSED: AtomicBool = AtomicBool::new(false);
@@ -35,44 +42,24 @@ pub(super) struct Handover {
     pub(super) begun: Option<(usize, Arc<Endpoint>)>,
 }
 
-/// What a first try leaves to do.
-pub(super) enum Tried {
-    Done(Result<usize, Errno>),
-    Kernel(KernelCall),
-    Unfinished(Handover),
-}
-
-/// The signal guard outlasts the gate, and may be handed on.
-#[inline(always)]
-fn briefly<T>(task: impl FnOnce(&mut Caller) -> Option<T>) -> (Option<T>, Option<SignalGuard>) {
-    let Some(guard) = SignalGuard::against_signals() else {
-        return (None, None);
-    };
-    let (errno, mut caller) = (real::errno(), Caller::enter());
-    let result = (!CLOSED.load(Ordering::SeqCst)).then(|| task(&mut caller));
-    real::set_errno(errno);
-    (result.flatten(), Some(guard))
-}
-
 #[inline(always)]
 fn is_open() -> bool {
-    !CLOSED.load(Ordering::Relaxed) && !inside::may_be_vfork_child()
+    !CLOSED.load(Ordering::Relaxed) && !process::may_be_vfork_child()
 }
 
+/// Runs `task` inside the gate. Signals stay deferred until the returned guard drops, so that the full
+/// path can go on from here.
 #[inline(always)]
-fn attempt(task: impl FnOnce(&mut Caller) -> Option<AtOnce>) -> Tried {
-    if !is_open() {
-        return Tried::Unfinished(Handover::default());
-    }
-    real::pthread_testcancel();
-    let (result, guard) = briefly(task);
-    let begun = match result {
-        Some(AtOnce::Done(result)) => return Tried::Done(result),
-        Some(AtOnce::Kernel(call)) => return Tried::Kernel(call),
-        Some(AtOnce::Part(sent, endpoint)) => Some((sent, endpoint)),
-        None => None,
+fn with_signals_deferred<T>(
+    task: impl FnOnce(&Caller, &mut SignalGuard) -> Option<T>,
+) -> (Option<T>, Option<SignalGuard>) {
+    let Some(mut guard) = SignalGuard::against_signals() else {
+        return (None, None);
     };
-    Tried::Unfinished(Handover { guard, begun })
+    let (errno, caller) = (real::errno(), Caller::enter());
+    let result = (!CLOSED.load(Ordering::SeqCst)).then(|| task(&caller, &mut guard));
+    real::set_errno(errno);
+    (result.flatten(), Some(guard))
 }
 
 /// Makes the program's own call, with handlers and cancellation free to act.
@@ -81,7 +68,9 @@ pub(super) fn on_kernel(call: KernelCall, kernel: impl FnOnce() -> isize) -> isi
     let mut call = ManuallyDrop::new(Some(call));
     let (result, errno) = (kernel(), real::errno());
     call.iter().for_each(|call| _ = call.counted(result));
-    if briefly(|_| call.take().map(drop)).0.is_none()
+    if with_signals_deferred(|_, _| call.take().map(drop))
+        .0
+        .is_none()
         && let Some(_inside) = Inside::enter_anyway()
     {
         call.take();
@@ -90,28 +79,95 @@ pub(super) fn on_kernel(call: KernelCall, kernel: impl FnOnce() -> isize) -> isi
     result
 }
 
+/// One try at sending a message of one piece.
 #[inline(always)]
-pub(super) unsafe fn send(fd: RawFd, piece: Option<&iovec>, flags: c_int) -> Tried {
-    let Some(piece) = piece else {
-        return Tried::Unfinished(Handover::default());
-    };
-    let bytes = array(piece.iov_base.cast(), piece.iov_len);
-    attempt(|caller| caller.send_at_once((fd, || table::socket(fd)), bytes, flags))
+pub(super) unsafe fn send(
+    fd: RawFd,
+    piece: Option<&iovec>,
+    flags: c_int,
+) -> Result<Outcome<usize>, Handover> {
+    let is_plain = flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) == 0;
+    let piece = piece
+        .filter(|_| is_plain && is_open())
+        .ok_or_else(Handover::default)?;
+    let data = &mut [IoSlice::new(array(piece.iov_base.cast(), piece.iov_len))];
+    let (message, mut begun) = (
+        Outgoing {
+            data,
+            name: &[],
+            control: &[],
+            flags,
+        },
+        None,
+    );
+    real::pthread_testcancel();
+    let (outcome, guard) = with_signals_deferred(|caller, guard| {
+        recent::with_socket(caller, guard, fd, |endpoint, mut socket| {
+            match socket.try_send(&message)? {
+                Outcome::Done(Ok(sent)) if sent < piece.iov_len && socket.blocks(flags) => {
+                    begun = Some((sent, endpoint.clone()));
+                    None
+                }
+                Outcome::Done(Err(Errno::AGAIN)) if socket.blocks(flags) => None,
+                outcome => Some(outcome),
+            }
+        })
+    });
+    outcome.ok_or(Handover { guard, begun })
 }
 
+/// One try at receiving, and a second if a peer on this host answers within microseconds.
 #[inline(always)]
-pub(super) unsafe fn receive(fd: RawFd, piece: Option<&iovec>, flags: c_int) -> Tried {
-    let Some(piece) = piece else {
-        return Tried::Unfinished(Handover::default());
+pub(super) unsafe fn receive(
+    fd: RawFd,
+    piece: Option<&iovec>,
+    flags: c_int,
+) -> Result<Outcome<usize>, Handover> {
+    let is_plain =
+        |piece: &&iovec| flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) == 0 && piece.iov_len > 0;
+    let piece = piece
+        .filter(|piece| is_plain(piece) && is_open())
+        .ok_or_else(Handover::default)?;
+    let data = &mut [IoSliceMut::new(array_mut(
+        piece.iov_base.cast(),
+        piece.iov_len,
+    ))];
+    let mut message = Incoming {
+        data,
+        name: &mut [],
+        control: &mut [],
+        flags,
     };
-    let buffer = array_mut(piece.iov_base.cast(), piece.iov_len);
-    attempt(|caller| caller.recv_at_once((fd, || table::socket(fd)), buffer, flags))
+    real::pthread_testcancel();
+    let (outcome, guard) = with_signals_deferred(|caller, guard| {
+        recent::with_socket(caller, guard, fd, |endpoint, mut socket| {
+            let mut has_spun = false;
+            loop {
+                match socket.try_recv(&mut message)? {
+                    Outcome::Done(Err(Errno::AGAIN)) if socket.blocks(flags) => {}
+                    outcome => return Some(outcome),
+                }
+                let spins =
+                    !std::mem::replace(&mut has_spun, true) && caller.thread().spinning_pays();
+                let lookout = spins.then(|| socket.lookout())??;
+                // Another thread may want to send meanwhile.
+                drop(socket);
+                socket = lookout
+                    .sees_bytes(LOOKS)
+                    .then(|| endpoint.lock_descriptor(caller, fd))??;
+            }
+        })
+    });
+    outcome.ok_or(Handover { guard, begun: None })
 }
 
 /// Whether `change` took one of an accelerated connection's watchers.
 #[inline]
 pub(super) fn change_watcher(fd: RawFd, change: impl Fn(&dyn Watcher) -> bool) -> bool {
-    let task =
-        |caller: &mut Caller| Some(caller.change_watcher((fd, || table::socket(fd)), change));
-    is_open() && briefly(task).0 == Some(true)
+    let task = |caller: &Caller, guard: &mut SignalGuard| {
+        recent::with_socket(caller, guard, fd, |endpoint, socket| {
+            Some(socket.is_steady_stream() && endpoint.watchers().any(change))
+        })
+    };
+    is_open() && with_signals_deferred(task).0 == Some(true)
 }

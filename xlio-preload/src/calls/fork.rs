@@ -3,16 +3,16 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Once};
+use std::sync::Once;
 
-use xlio_socket::{Fork, Reason};
+use xlio_socket::Reason;
 
-use crate::inside::{self, Inside};
-use crate::real;
-use crate::table::{self, Tag};
+use crate::fork::Fork;
+use crate::inside::Inside;
+use crate::{process, real, table};
 
 thread_local! {
-    static IN_PROGRESS: Cell<Option<ManuallyDrop<(Fork, Inside)>>> = const { Cell::new(None) };
+    static IN_PROGRESS: Cell<Option<ManuallyDrop<Fork>>> = const { Cell::new(None) };
     static DAEMONIZING: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -46,18 +46,8 @@ unsafe extern "C" fn __register_atfork(
 }
 
 extern "C" fn prepare() {
-    let Some(inside) = Inside::enter_as_owner() else {
-        return;
-    };
-    let fork = inside
-        .runtime
-        .prepare_fork(&inside, !DAEMONIZING.get(), || {
-            let mut endpoints: Vec<_> = table::sockets().map(|(_, endpoint)| endpoint).collect();
-            endpoints.sort_unstable_by_key(Arc::as_ptr);
-            endpoints.dedup_by_key(|endpoint| Arc::as_ptr(endpoint));
-            endpoints
-        });
-    IN_PROGRESS.set(Some(ManuallyDrop::new((fork, inside))));
+    let fork = Inside::enter_as_owner().map(|inside| Fork::prepare(inside, !DAEMONIZING.get()));
+    IN_PROGRESS.set(fork.map(ManuallyDrop::new));
 }
 
 extern "C" fn in_parent() {
@@ -67,16 +57,10 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    let Some((fork, _inside)) = IN_PROGRESS.take().map(ManuallyDrop::into_inner) else {
-        return;
-    };
-    inside::claim_process();
-    table::tagged(0)
-        .filter(|&(_, tag)| tag == Tag::Epoll)
-        .filter_map(|(fd, _)| table::epoll(fd))
-        .for_each(|set| set.forget_threads());
-    crate::api::library::disown();
-    fork.in_child();
+    if let Some(fork) = IN_PROGRESS.take().map(ManuallyDrop::into_inner) {
+        crate::api::library::disown();
+        fork.in_child();
+    }
 }
 
 /// Its parent exits inside the C library, where we cannot hand anything back.
@@ -108,7 +92,7 @@ pub(super) fn bare_fork<T>(flags: c_int, call: impl FnOnce() -> T) -> T {
             suspension
         });
     // The child's copy of this thread then checks who it is before it trusts the table.
-    inside::expect_vfork_child();
+    process::expect_vfork_child();
     call()
 }
 

@@ -20,7 +20,7 @@ mod files;
 pub(crate) mod fork;
 pub(crate) mod lookup;
 mod open;
-pub(crate) mod poll;
+mod poll;
 mod privileges;
 pub(crate) mod process;
 mod receive;
@@ -37,7 +37,8 @@ use std::time::Duration;
 
 use xlio_socket::Reason;
 
-use crate::inside::{self, Inside};
+use crate::arguments::{array, array_mut};
+use crate::inside::Inside;
 use crate::table::{self, Entry, Tag};
 
 /// Leaves a socket, or all in an epoll set, to the kernel for good.
@@ -48,9 +49,11 @@ fn surrender(fd: RawFd, reason: Reason) {
     let Some(inside) = Inside::enter_anyway() else {
         return;
     };
-    match (table::get(fd), inside::is_vfork_child()) {
+    match (table::get(fd), crate::process::is_vfork_child()) {
         (Some(Entry::Socket(endpoint)), false) => endpoint.lock(&inside).hand_back(reason),
-        (Some(Entry::Socket(endpoint)), true) => endpoint.hand_back_in_parent(&inside, reason),
+        (Some(Entry::Socket(endpoint)), true) => {
+            crate::fork::hand_back_in_parent(&inside, &endpoint, reason)
+        }
         (Some(Entry::Epoll(set)), false) => set.expose(&inside),
         _ => {}
     }
@@ -75,23 +78,6 @@ macro_rules! surrendering {
     )*};
 }
 use surrendering;
-
-/// The caller's array, which may be null when it is empty.
-pub(crate) unsafe fn array<'a, T>(start: *const T, len: usize) -> &'a [T] {
-    if start.is_null() {
-        &[]
-    } else {
-        std::slice::from_raw_parts(start, len)
-    }
-}
-
-pub(crate) unsafe fn array_mut<'a, T>(start: *mut T, len: usize) -> &'a mut [T] {
-    if start.is_null() {
-        &mut []
-    } else {
-        std::slice::from_raw_parts_mut(start, len)
-    }
-}
 
 /// A limit in milliseconds, where a negative one is none.
 fn milliseconds(timeout: i32) -> Option<Duration> {

@@ -3,21 +3,19 @@
 use std::ffi::c_int;
 use std::net::Shutdown;
 use std::os::fd::RawFd;
-use std::sync::Arc;
 
 use libc::{AF_INET, AF_INET6, sockaddr, socklen_t};
 use xlio_socket::{Endpoint, Reason, Transport};
 
-use super::creating::new_descriptor;
-use super::descriptors::{self, is_trackable};
+use super::descriptors::{new_descriptor, track};
 use super::surrender;
-use crate::inside::{Inside, with_socket};
 use crate::real::{self, finish};
+use crate::table::with_socket;
 use crate::table::{self, Entry, Tag};
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-    let fd = new_descriptor(real::socket(domain, kind, protocol));
+    let fd = real::socket(domain, kind, protocol);
     let transport = match (
         domain,
         kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC),
@@ -25,23 +23,13 @@ unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_in
     ) {
         (AF_INET | AF_INET6, libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => Transport::Tcp,
         (AF_INET | AF_INET6, libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP) => Transport::Udp,
-        _ => return fd,
+        _ => return new_descriptor(fd),
     };
     track(fd, |inside| {
         let endpoint = Endpoint::new(inside.runtime, inside, fd, transport);
         crate::api::extra::apply_thread_rule(&endpoint, inside);
-        Some(endpoint)
+        Some(Entry::Socket(endpoint))
     })
-}
-
-fn track(fd: RawFd, make: impl FnOnce(&Inside) -> Option<Arc<Endpoint>>) -> RawFd {
-    if let Some(inside) = is_trackable(fd).then(Inside::enter).flatten()
-        && let Some(endpoint) = make(&inside)
-    {
-        descriptors::opened(&inside, fd, Some(Entry::Socket(endpoint.clone())));
-        endpoint.lock(&inside).addresses_changed();
-    }
-    fd
 }
 
 #[unsafe(no_mangle)]
@@ -60,7 +48,7 @@ unsafe extern "C" fn accept4(
 }
 
 unsafe fn accepted(listener: RawFd, fd: RawFd) -> RawFd {
-    track(new_descriptor(fd), |inside| {
+    track(fd, |inside| {
         let listener = table::socket(listener);
         // A listener that came through `exec` or a Unix socket is not in the table.
         let (mut domain, mut len) = (AF_INET, size_of::<c_int>() as socklen_t);
@@ -73,8 +61,14 @@ unsafe fn accepted(listener: RawFd, fd: RawFd) -> RawFd {
                 &raw mut len,
             );
         }
-        matches!(domain, AF_INET | AF_INET6)
-            .then(|| Endpoint::accepted(inside.runtime, inside, fd, listener.as_ref()))
+        matches!(domain, AF_INET | AF_INET6).then(|| {
+            Entry::Socket(Endpoint::accepted(
+                inside.runtime,
+                inside,
+                fd,
+                listener.as_ref(),
+            ))
+        })
     })
 }
 

@@ -1,6 +1,6 @@
 //! `poll` over sockets in both places, which `select` also uses.
 
-use std::ffi::{c_int, c_short};
+use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,18 +9,10 @@ use smallvec::SmallVec;
 use xlio_socket::{Endpoint, KernelCall, Place, Readiness, Wait, Woken};
 
 use super::{array_mut, milliseconds, time_limit};
-use crate::inside::{Inside, outside};
-use crate::real::{self, fail, finish};
+use crate::arguments::poll_bits;
+use crate::inside::{Inside, conclude, outside};
+use crate::real;
 use crate::table::{self, Entry, Tag};
-
-/// The flags of `poll` and `epoll` for a readiness.
-#[inline]
-pub(crate) fn poll_bits(readiness: Readiness) -> c_short {
-    let normal = |flag, bit| if readiness.contains(flag) { bit } else { 0 };
-    readiness.bits() as c_short
-        | normal(Readiness::READABLE, libc::POLLRDNORM)
-        | normal(Readiness::WRITABLE, libc::POLLWRNORM)
-}
 
 #[inline]
 pub(super) fn concerns_us(fd: c_int) -> bool {
@@ -50,7 +42,7 @@ impl Members {
             if let Some(Entry::Socket(endpoint)) = table::get(entry.fd) {
                 let mut locked = endpoint.lock(inside);
                 locked.note_polled();
-                locked.engage();
+                locked.advance();
                 calls.extend(locked.kernel_call());
                 drop(locked);
                 members.push((index, endpoint));
@@ -68,7 +60,8 @@ impl Members {
         &self,
         inside: &mut Inside,
         set: &mut [pollfd],
-        (timeout, mask): (Option<Duration>, *const sigset_t),
+        timeout: Option<Duration>,
+        mask: *const sigset_t,
         counts: impl Fn(&pollfd) -> bool,
     ) -> Result<usize, c_int> {
         let mut kernel: SmallVec<[pollfd; 8]> = SmallVec::from_slice(set);
@@ -148,7 +141,7 @@ impl Members {
         }
         if ask_kernel && kernel.iter().any(|entry| entry.fd >= 0) {
             // A signal is found again by the wait.
-            xlio_socket::poll(kernel, Some(Duration::ZERO)).or_else(|errno| {
+            xlio_host::sync::poll(kernel, Some(Duration::ZERO)).or_else(|errno| {
                 if errno == libc::EINTR {
                     Ok(0)
                 } else {
@@ -165,20 +158,11 @@ impl Members {
     }
 }
 
-/// Ends a wait on many descriptors, which is never restarted.
-pub(crate) fn conclude(inside: Inside, result: Result<usize, c_int>) -> c_int {
-    if result == Err(libc::EINTR) {
-        inside.leave_interrupted();
-        return fail(libc::EINTR);
-    }
-    drop(inside);
-    finish(result.map(|count| count as c_int))
-}
-
 unsafe fn wait(
     set: *mut pollfd,
     count: nfds_t,
-    limits: (Option<Duration>, *const sigset_t),
+    timeout: Option<Duration>,
+    mask: *const sigset_t,
     kernel: impl FnOnce() -> c_int,
 ) -> c_int {
     // The kernel refuses more entries than a process may have descriptors.
@@ -195,7 +179,7 @@ unsafe fn wait(
         return kernel();
     };
     let result = match Members::of(&inside, set) {
-        Ok(members) => members.poll(&mut inside, set, limits, |entry| entry.revents != 0),
+        Ok(members) => members.poll(&mut inside, set, timeout, mask, |entry| entry.revents != 0),
         Err(calls) => return outside(inside, calls, |_| kernel()),
     };
     if set.iter().any(|entry| entry.revents & libc::POLLERR != 0) {
@@ -216,7 +200,7 @@ pub(super) unsafe fn poll_with(
     timeout: c_int,
     call: impl Fn() -> c_int + Copy,
 ) -> c_int {
-    wait(set, count, (milliseconds(timeout), std::ptr::null()), call)
+    wait(set, count, milliseconds(timeout), std::ptr::null(), call)
 }
 
 #[unsafe(no_mangle)]
@@ -239,7 +223,7 @@ pub(super) unsafe fn ppoll_with(
     mask: *const sigset_t,
     call: impl Fn() -> c_int + Copy,
 ) -> c_int {
-    time_limit(timeout).map_or_else(call, |limit| wait(set, count, (limit, mask), call))
+    time_limit(timeout).map_or_else(call, |limit| wait(set, count, limit, mask, call))
 }
 
 #[unsafe(no_mangle)]

@@ -34,20 +34,16 @@ pub(super) fn dropping<T>(call: impl FnOnce() -> T) -> T {
 }
 
 /// Leaves everything to the kernel from now on.
-pub(super) fn give_up(reason: &'static str) {
+pub(super) fn give_up(reason: Reason) {
     let Some(inside) = Inside::enter_as_owner() else {
         return;
     };
-    inside
-        .runtime
-        .stand_down(&inside, &Reason::lasting(reason))
-        .keep();
-    table::sockets()
-        .for_each(|(_, endpoint)| endpoint.lock(&inside).hand_back(Reason::lasting(reason)));
+    inside.runtime.stand_down(&inside, &reason).keep();
+    table::sockets().for_each(|(_, endpoint)| endpoint.lock(&inside).hand_back(reason.clone()));
 }
 
-pub(super) const SECCOMP: &str =
-    "the process has a seccomp filter, which might forbid our system calls";
+pub(super) const SECCOMP: Reason =
+    Reason::lasting("the process has a seccomp filter, which might forbid our system calls");
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn setuid(user: uid_t) -> c_int {

@@ -8,7 +8,8 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use libc::iovec;
-use xlio_socket::{Blocking, Shadow};
+use xlio_host::Shadow;
+use xlio_socket::Blocking;
 
 use crate::real;
 

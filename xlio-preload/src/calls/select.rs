@@ -9,9 +9,9 @@ use libc::{
 };
 use smallvec::SmallVec;
 
-use super::poll::{Members, concerns_us, conclude};
+use super::poll::{Members, concerns_us};
 use super::time_limit;
-use crate::inside::{Inside, outside};
+use crate::inside::{Inside, conclude, outside};
 use crate::real;
 
 /// For each of the three sets: what to ask `poll`, and which answers count (select(2)).
@@ -92,7 +92,8 @@ fn bits_in_use(count: usize) -> usize {
 unsafe fn wait(
     count: c_int,
     sets: [*mut fd_set; 3],
-    limits: (Option<Duration>, *const sigset_t),
+    timeout: Option<Duration>,
+    mask: *const sigset_t,
     kernel: impl FnOnce() -> c_int,
 ) -> c_int {
     let sets = Sets(sets, bits_in_use(count.max(0) as usize));
@@ -106,7 +107,7 @@ unsafe fn wait(
     let mut entries: SmallVec<[pollfd; 8]> = sets.entries().collect();
     let invalid = |entry: &pollfd| entry.revents & libc::POLLNVAL != 0;
     let result = match Members::of(&inside, &entries) {
-        Ok(members) => members.poll(&mut inside, &mut entries, limits, |entry| {
+        Ok(members) => members.poll(&mut inside, &mut entries, timeout, mask, |entry| {
             invalid(entry) || (0..3).any(|kind| is_ready(entry, kind))
         }),
         Err(calls) => return outside(inside, (calls, entries), |_| kernel()),
@@ -148,7 +149,7 @@ pub(super) unsafe fn select_with(
         .as_ref()
         .map(|time| (u64::try_from(time.tv_sec), u64::try_from(time.tv_usec)))
     {
-        _ if crate::setup::runtime().is_none() => return call(),
+        _ if crate::process::runtime().is_none() => return call(),
         Some((Ok(seconds), Ok(micros))) => {
             Some(Duration::from_secs(seconds).saturating_add(Duration::from_micros(micros)))
         }
@@ -159,7 +160,8 @@ pub(super) unsafe fn select_with(
     let result = wait(
         count,
         [read, write, except],
-        (limit, std::ptr::null()),
+        limit,
+        std::ptr::null(),
         || {
             ours = false;
             call()
@@ -201,6 +203,6 @@ pub(super) unsafe fn pselect_with(
     call: impl Fn() -> c_int + Copy,
 ) -> c_int {
     time_limit(timeout).map_or_else(call, |limit| {
-        wait(count, [read, write, except], (limit, mask), call)
+        wait(count, [read, write, except], limit, mask, call)
     })
 }

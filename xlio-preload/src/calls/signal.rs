@@ -7,7 +7,7 @@ use xlio_socket::Thread;
 
 use crate::inside::Inside;
 use crate::real;
-use crate::signals::{exchange, rewrap};
+use crate::signals::{CANCELLATION, exchange, rewrap};
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(
@@ -64,7 +64,7 @@ unsafe extern "C" fn pthread_cancel(thread: libc::pthread_t) -> c_int {
     Inside::enter().iter().for_each(super::express::close);
     let result = real::pthread_cancel(thread);
     if let Some(inside) = (result == 0).then(Inside::enter).flatten() {
-        Thread::interrupt_other(&inside, thread);
+        Thread::find(&inside, thread).inspect(|thread| thread.interrupt(CANCELLATION));
     }
     result
 }

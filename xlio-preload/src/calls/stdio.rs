@@ -7,28 +7,16 @@
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use libc::FILE;
 use xlio_socket::Reason;
 
-use super::creating::new_descriptor;
+use super::descriptors::new_descriptor;
 use super::{descriptors, surrendering};
 use crate::real::{self, cells};
 use crate::table;
 
 const PRINTED: Reason = Reason::lasting("the C library's stdio uses it");
-
-/// A bit for each descriptor that has a stream. Only the pages in use take memory.
-static STREAMS: [AtomicU64; table::CAPACITY / 64] = [const { AtomicU64::new(0) }; _];
-
-fn bit(fd: RawFd) -> Option<(&'static AtomicU64, u64)> {
-    Some((STREAMS.get(fd as usize / 64)?, 1 << (fd as usize % 64)))
-}
-
-pub(super) fn has_stream(fd: RawFd) -> bool {
-    fd <= libc::STDERR_FILENO || bit(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
-}
 
 /// -1 for no stream, and for one in memory.
 unsafe fn descriptor_of(stream: *mut FILE) -> RawFd {
@@ -44,9 +32,7 @@ unsafe fn descriptor_of(stream: *mut FILE) -> RawFd {
 
 /// Takes the result of a call that opens a stream.
 pub(super) unsafe fn new_stream(stream: *mut FILE) -> *mut FILE {
-    if let Some((word, bit)) = bit(new_descriptor(descriptor_of(stream))) {
-        word.fetch_or(bit, Relaxed);
-    }
+    table::set_stream(new_descriptor(descriptor_of(stream)), true);
     stream
 }
 
@@ -54,9 +40,7 @@ unsafe fn ending_stream(stream: *mut FILE) {
     let fd = descriptor_of(stream);
     // The stream may be one that the C library opened for itself.
     descriptors::forget(fd, PRINTED);
-    if let Some((word, bit)) = bit(fd) {
-        word.fetch_and(!bit, Relaxed);
-    }
+    table::set_stream(fd, false);
 }
 
 macro_rules! opening {

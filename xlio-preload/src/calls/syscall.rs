@@ -13,7 +13,7 @@ use super::{
     asynchronous, control, creating, descriptors, epoll, exec, fork, poll, privileges, process,
     receive, select, surrender, transmit,
 };
-use crate::{real, setup, signals};
+use crate::{real, signals};
 
 const RAW: Reason = Reason::lasting("the program makes raw system calls on it");
 
@@ -46,7 +46,7 @@ unsafe extern "C" fn syscall(
 ) -> c_long {
     use libc::*;
     let call = || real::syscall(number, a, b, c, d, e, f);
-    if number == SYS_futex || setup::runtime().is_none() || signals::are_deferred() {
+    if number == SYS_futex || crate::process::runtime().is_none() || signals::are_deferred() {
         return call();
     }
     let fd = a as c_int;
@@ -98,9 +98,9 @@ unsafe extern "C" fn syscall(
         #[cfg(target_arch = "x86_64")]
         SYS_epoll_wait => epoll::epoll_wait_with(fd, b as _, c as _, d as _, int),
         SYS_openat | SYS_openat2 | SYS_memfd_create | SYS_socket | SYS_accept | SYS_accept4
-        | SYS_eventfd2 | SYS_pidfd_getfd => creating::new_descriptor(int()),
+        | SYS_eventfd2 | SYS_pidfd_getfd => descriptors::new_descriptor(int()),
         #[cfg(target_arch = "x86_64")]
-        SYS_open | SYS_creat => creating::new_descriptor(int()),
+        SYS_open | SYS_creat => descriptors::new_descriptor(int()),
         SYS_pipe2 => creating::new_pair(int(), a as _),
         SYS_socketpair => creating::new_pair(int(), d as _),
         #[cfg(target_arch = "x86_64")]
@@ -124,9 +124,7 @@ unsafe extern "C" fn syscall(
                 SYS_seccomp if a <= SECCOMP_SET_MODE_FILTER as usize && (c != 0 || a + b == 0) => {
                     privileges::give_up(privileges::SECCOMP)
                 }
-                SYS_io_uring_setup => privileges::give_up(
-                    "the process uses io_uring, where we cannot see its socket calls",
-                ),
+                SYS_io_uring_setup => privileges::give_up(crate::unseen::IO_URING),
                 SYS_read | SYS_readv | SYS_preadv2 | SYS_recvfrom | SYS_recvmsg | SYS_write
                 | SYS_writev | SYS_pwritev2 | SYS_sendto | SYS_shutdown | SYS_connect
                 | SYS_setsockopt | SYS_getsockopt | SYS_epoll_pwait2 => surrender(fd, RAW),

@@ -9,7 +9,7 @@ use libc::{iovec, msghdr};
 use smallvec::SmallVec;
 use xlio_socket::{Endpoint, Errno, Incoming, Outcome, Outgoing, Received, Transport};
 
-use super::express::{self, Handover, Tried};
+use super::express::{self, Handover};
 use super::{array, array_mut, remainder};
 use crate::inside::{Inside, outside};
 use crate::real::{self, fail};
@@ -88,7 +88,7 @@ fn resume(
         };
         let Some((endpoint, inside)) = guard
             .take()
-            .map_or_else(Inside::enter, Inside::behind)
+            .map_or_else(Inside::enter, Inside::with_guard)
             .and_then(find)
         else {
             return kernel(0);
@@ -123,15 +123,16 @@ pub(super) unsafe fn send(
 ) -> isize {
     let piece = lone_piece(message).filter(|_| message.msg_controllen == 0);
     match express::send(fd, piece, flags) {
-        Tried::Done(Ok(sent)) => sent as isize,
-        Tried::Kernel(call) => express::on_kernel(call, kernel),
-        Tried::Done(Err(errno)) => {
+        Ok(Outcome::Done(Ok(sent))) => sent as isize,
+        Ok(Outcome::Kernel { call, .. }) => express::on_kernel(call, kernel),
+        Ok(Outcome::Done(Err(errno))) => {
             if errno == Errno::PIPE && flags & libc::MSG_NOSIGNAL == 0 {
                 libc::raise(libc::SIGPIPE);
             }
             fail(errno.raw_os_error())
         }
-        Tried::Unfinished(handover) => send_slowly((fd, handover), message, flags, kernel),
+        Ok(Outcome::Interrupted { .. }) => fail(libc::EINTR),
+        Err(handover) => send_slowly(fd, handover, message, flags, kernel),
     }
 }
 
@@ -146,7 +147,8 @@ unsafe fn lone_piece<'a>(message: &msghdr) -> Option<&'a iovec> {
 
 #[inline(never)]
 unsafe fn send_slowly(
-    (fd, handover): (RawFd, Handover),
+    fd: RawFd,
+    handover: Handover,
     message: &msghdr,
     flags: c_int,
     kernel: impl FnOnce() -> isize,
@@ -201,13 +203,14 @@ pub(super) unsafe fn receive(
     kernel: impl FnOnce() -> isize,
 ) -> (isize, bool) {
     match express::receive(fd, lone_piece(message), flags) {
-        Tried::Done(Ok(len)) => {
+        Ok(Outcome::Done(Ok(len))) => {
             fill_in(message, &Received::default());
             (len as isize, true)
         }
-        Tried::Kernel(call) => (express::on_kernel(call, kernel), false),
-        Tried::Done(Err(errno)) => (fail(errno.raw_os_error()), false),
-        Tried::Unfinished(handover) => receive_slowly((fd, handover), message, flags, kernel),
+        Ok(Outcome::Kernel { call, .. }) => (express::on_kernel(call, kernel), false),
+        Ok(Outcome::Done(Err(errno))) => (fail(errno.raw_os_error()), false),
+        Ok(Outcome::Interrupted { .. }) => (fail(libc::EINTR), false),
+        Err(handover) => receive_slowly(fd, handover, message, flags, kernel),
     }
 }
 
@@ -221,7 +224,8 @@ fn fill_in(message: &mut msghdr, received: &Received) {
 
 #[inline(never)]
 unsafe fn receive_slowly(
-    (fd, handover): (RawFd, Handover),
+    fd: RawFd,
+    handover: Handover,
     message: &mut msghdr,
     flags: c_int,
     kernel: impl FnOnce() -> isize,

@@ -204,7 +204,7 @@ unsafe fn surrender_rights(message: &msghdr) {
 
 /// Visits the descriptors in a message's `SCM_RIGHTS`.
 pub(super) unsafe fn each_right(message: &msghdr, visit: impl Fn(c_int)) {
-    if message.msg_control.is_null() || crate::setup::runtime().is_none() {
+    if message.msg_control.is_null() || crate::process::runtime().is_none() {
         return;
     }
     let end = message.msg_control as usize + message.msg_controllen;

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
-use xlio_socket::{Caller, Endpoint, Locked, Place, Reason, Watcher, lock};
+use xlio_host::sync::lock;
+use xlio_socket::{Caller, Endpoint, Locked, Place, Reason, Watcher};
 
 use super::{EXPOSED, Interest, Set};
 
@@ -21,13 +22,25 @@ const WITH_EXCLUSIVE: u32 = (libc::EPOLLIN
     | libc::EPOLLET) as u32
     | EXCLUSIVE;
 
+/// The arguments of `epoll_ctl`, less the set.
+#[derive(Clone, Copy)]
+pub(crate) struct Change {
+    pub(crate) operation: c_int,
+    pub(crate) fd: RawFd,
+    pub(crate) event: epoll_event,
+}
+
 /// Does what event loops ask at every request, if `watcher` is the entry in question and nothing is
 /// unusual. Its connection is locked and in user space.
 #[inline]
 pub(crate) fn change_in_place(
     watcher: &dyn Watcher,
     set: RawFd,
-    (operation, fd, event): (c_int, RawFd, epoll_event),
+    Change {
+        operation,
+        fd,
+        event,
+    }: Change,
 ) -> bool {
     let Some(interest) = (watcher as &dyn Any).downcast_ref::<Interest>() else {
         return false;
@@ -56,7 +69,11 @@ impl Set {
         self: &Arc<Self>,
         caller: &Caller,
         endpoint: &Arc<Endpoint>,
-        (operation, fd, event): (c_int, RawFd, epoll_event),
+        Change {
+            operation,
+            fd,
+            event,
+        }: Change,
         kernel: impl FnOnce() -> Result<c_int, c_int>,
     ) -> Result<c_int, c_int> {
         let mut locked = endpoint.lock(caller);
@@ -67,7 +84,7 @@ impl Set {
         existing
             .iter()
             .for_each(|interest| interest.rearming.store(operation == EPOLL_CTL_MOD, Relaxed));
-        locked.engage();
+        locked.advance();
         if self.inherited.load(SeqCst) && locked.is_shared() {
             locked.hand_back(Reason::lasting(
                 "two processes use its entry in one epoll set",
@@ -161,7 +178,7 @@ impl Set {
         if self.exposed.load(SeqCst) {
             locked.hand_back(EXPOSED);
         } else if locked.place() != Place::Kernel && !interest.prepare() {
-            locked.hand_back(Reason::BUSY);
+            locked.hand_back(Reason::WaitingInKernel);
         }
         interest.rearming.store(false, Relaxed);
         if locked.place() != Place::User {

@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 
 use libc::{EPOLLERR, EPOLLET, EPOLLHUP, EPOLLONESHOT, epoll_event};
-use xlio_socket::{Endpoint, Place, Readiness, Transport, Watcher, lock};
+use xlio_host::sync::lock;
+use xlio_socket::{Endpoint, Place, Readiness, Transport, Watcher};
 
 use super::Set;
-use crate::calls::poll::poll_bits;
+use crate::arguments::poll_bits;
 use crate::real;
 
 const ONESHOT: u32 = EPOLLONESHOT as u32;

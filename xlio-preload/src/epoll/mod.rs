@@ -14,12 +14,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use xlio_socket::{Caller, PrivateFd, Readiness, Reason, Watchers, lock};
+use xlio_host::PrivateFd;
+use xlio_host::sync::lock;
+use xlio_socket::{Caller, Readiness, Reason, Watchers};
 
-pub(crate) use control::change_in_place;
+pub(crate) use control::{Change, change_in_place};
 use interest::Interest;
 pub(crate) use kernel_backoff::reset_kernel_backoffs;
-pub(crate) use wait::wait;
+pub(crate) use wait::{WaitRequest, wait};
 
 const EXPOSED: Reason = Reason::lasting("its epoll set is itself polled or passed on");
 

@@ -8,14 +8,22 @@ use std::time::Duration;
 
 use libc::{epoll_event, pollfd, sigset_t};
 use smallvec::SmallVec;
-use xlio_socket::{Caller, Place, Readiness, Wait, Woken, lock};
+use xlio_host::sync::lock;
+use xlio_socket::{Caller, Place, Readiness, Wait, Woken};
 
 use super::Set;
-use crate::calls::poll::conclude;
-use crate::inside::{Inside, outside};
+use crate::inside::{Inside, conclude, outside};
 use crate::real::{self, check};
-use crate::table::{self, Tag};
 
+/// The arguments of `epoll_pwait2`.
+pub(crate) struct WaitRequest<'a> {
+    pub(crate) fd: RawFd,
+    pub(crate) events: &'a mut [epoll_event],
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) mask: *const sigset_t,
+}
+
+/// Counts a thread that waits on a set in the kernel alone.
 struct KernelWaiter(Arc<Set>);
 
 impl Drop for KernelWaiter {
@@ -31,23 +39,19 @@ impl Drop for KernelWaiter {
 /// `kernel` makes the program's own call.
 ///
 /// # Safety
-/// As for `epoll_pwait`.
+/// `mask` is null or readable.
 pub(crate) unsafe fn wait(
-    fd: RawFd,
-    (events, count): (*mut epoll_event, c_int),
-    timeout: Option<Duration>,
-    mask: *const sigset_t,
+    mut inside: Inside,
+    set: Arc<Set>,
+    request: WaitRequest<'_>,
     kernel: impl FnOnce() -> c_int,
 ) -> c_int {
-    if table::tag(fd) != Tag::Epoll || count <= 0 || events.is_null() {
-        return kernel();
-    }
-    real::pthread_testcancel();
-    let Some((set, mut inside)) =
-        Inside::enter().and_then(|inside| Some((table::epoll(fd)?, inside)))
-    else {
-        return kernel();
-    };
+    let WaitRequest {
+        fd,
+        events,
+        timeout,
+        mask,
+    } = request;
     if set.outside.load(SeqCst) == 0 {
         set.kernel_waiters.fetch_add(1, SeqCst);
         let waiter = KernelWaiter(set.clone());
@@ -56,8 +60,6 @@ pub(crate) unsafe fn wait(
         }
     }
 
-    // SAFETY: the caller's array.
-    let events = unsafe { std::slice::from_raw_parts_mut(events, count as usize) };
     inside.runtime.drive(&inside);
     let (skips, ours) = (
         set.kernel_backoff.allows_skipping(),
@@ -196,7 +198,7 @@ impl Set {
             interest.queued.store(false, SeqCst);
             let mut locked = interest.endpoint.lock(caller);
             if interest.events() != 0 {
-                locked.engage();
+                locked.advance();
             }
             let Some((mut event, level)) = interest.fire(locked.readiness()) else {
                 continue;
@@ -213,7 +215,7 @@ impl Set {
                 again.push(interest);
             }
         }
-        caller.thread().reported(count);
+        caller.thread().expect_replies(count);
         if !again.is_empty() {
             lock(&self.ready).extend(again);
             self.waiters.notify(Readiness::READABLE);

@@ -192,7 +192,7 @@ impl Host for FakeHost {
         let snapshot = (state.kernel.tcp_export(state.now, id))
             .filter(|snapshot| snapshot.state == TcpState::Established)
             .ok_or_else(not_established)?;
-        state.kernel.tcp_remove(id);
+        state.kernel.tcp(id).remove();
         state.sockets[socket] = None;
         Ok(Parked {
             snapshot,

@@ -5,10 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, c_int};
 use xlio_host::Shadow;
+use xlio_host::address::{field, mapped};
 use xlio_netstack::Datagram;
 use zerocopy::IntoBytes;
-
-use crate::address::{field, mapped};
 
 const WORD: usize = size_of::<usize>();
 const HEADER: usize = size_of::<libc::cmsghdr>();

@@ -5,102 +5,19 @@ use std::io::IoSliceMut;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use xlio_host::policy::Release;
-use xlio_host::{Link, Shadow, filter};
-use xlio_netstack::{Datagram, RecvMode, UdpId, UdpStack};
-use xlio_ring::{Backend, Flow, Ring, Transport};
+use xlio_host::{Link, Shadow, address, filter};
+use xlio_netstack::{Datagram, RecvMode, UdpStack};
+use xlio_ring::{Flow, Transport};
 
 use super::Datagrams;
-use super::options::GROUP_OFFSET;
-use super::senders::Martians;
-use crate::address::{self, field};
-use crate::endpoint::Choices;
-use crate::engine::Engine;
-use crate::interface::Interface;
-use crate::network::route_key;
-use crate::{Endpoint, Reason, Role, clock, lock};
+use super::attachment::{Attachment, Martians, Share, SourceFilter, is_copied};
+use crate::choices::{Choices, route_key};
+use crate::interface::{Interface, SocketEngine};
+use crate::owner::Owner;
+use crate::{Reason, Role};
 
-/// A longer source filter, or more addresses on one interface, are left to the kernel.
-const MAX_SOURCES: usize = 64;
+/// Further addresses on one interface are left to the kernel.
 const MAX_ADDRESSES: usize = 16;
-const SOCKADDR_STORAGE: usize = 128;
-
-/// A socket's receive queue on one engine.
-pub(super) struct Attachment {
-    pub(super) interface: &'static Interface,
-    pub(super) index: u32,
-    pub(super) id: UdpId,
-    token: usize,
-    pub(super) flows: Vec<Flow>,
-    pub(super) filters: Vec<SourceFilter>,
-    /// What `IP_PKTINFO` gives as the local address of a multicast datagram.
-    pub(super) primary: Option<IpAddr>,
-    pub(super) martians: Martians,
-}
-
-impl Attachment {
-    /// The multicast groups that it hears.
-    pub(super) fn groups(&self) -> impl Iterator<Item = String> {
-        let addresses = self.flows.iter().map(|flow| flow.local.ip());
-        addresses
-            .filter(IpAddr::is_multicast)
-            .map(|ip| ip.to_string())
-    }
-}
-
-/// RFC 3678 section 3.
-pub(super) struct SourceFilter {
-    group: IpAddr,
-    include: bool,
-    sources: Vec<IpAddr>,
-}
-
-impl SourceFilter {
-    pub(super) fn refuses(&self, group: IpAddr, source: IpAddr) -> bool {
-        group == self.group && self.sources.contains(&source) != self.include
-    }
-
-    /// The socket's membership of a group on an interface, if it has one.
-    fn read(shadow: Shadow<'_>, interface: u32, group: IpAddr) -> Option<Self> {
-        // `struct group_filter`.
-        const MODE: usize = GROUP_OFFSET + SOCKADDR_STORAGE;
-        const SOURCES: usize = MODE + 8;
-        let mut bytes = vec![0; SOURCES + MAX_SOURCES * SOCKADDR_STORAGE];
-        let name = address::encode(SocketAddr::new(group, 0));
-        bytes[..4].copy_from_slice(&interface.to_ne_bytes());
-        bytes[GROUP_OFFSET..][..name.len()].copy_from_slice(&name);
-        bytes[MODE + 4..SOURCES].copy_from_slice(&(MAX_SOURCES as u32).to_ne_bytes());
-        let level = if group.is_ipv4() {
-            libc::IPPROTO_IP
-        } else {
-            libc::IPPROTO_IPV6
-        };
-        shadow
-            .get_bytes(level, libc::MCAST_MSFILTER, &mut bytes)
-            .ok()?;
-        let count = u32::from_ne_bytes(field(&bytes, MODE + 4)?) as usize;
-        let sources = bytes[SOURCES..]
-            .chunks(SOCKADDR_STORAGE)
-            .take(count)
-            .filter_map(address::parse);
-        let include = i32::from_ne_bytes(field(&bytes, MODE)?) == libc::MCAST_INCLUDE;
-        (count <= MAX_SOURCES).then(|| Self {
-            group,
-            include,
-            sources: sources.map(|source| source.ip()).collect(),
-        })
-    }
-}
-
-/// What one engine should take.
-pub(super) struct Share {
-    pub(super) interface: &'static Interface,
-    pub(super) link: Link,
-    pub(super) flows: Vec<Flow>,
-    filters: Vec<SourceFilter>,
-    primary: Option<IpAddr>,
-    martians: Martians,
-}
 
 impl Datagrams {
     /// The interfaces that the socket may use, and what it hears on each.
@@ -110,20 +27,21 @@ impl Datagrams {
         choices: &Choices,
     ) -> Result<Vec<Share>, Reason> {
         let (runtime, settings) = (self.runtime, &self.settings);
-        let mut links = runtime.links()?;
+        let mut links = Vec::from_iter(runtime.links());
         links.retain(|(_, link)| {
             link.running && (settings.device == 0 || settings.device == link.index)
         });
-        let addresses = runtime.network(|network| Ok(network.routes.addresses()?))?;
+        let addresses = runtime.host().addresses()?;
         self.senders.own = addresses.iter().map(|&(_, ip)| ip).collect();
         let local = settings.local.ip();
         if let Some(remote) = settings.remote {
             runtime
+                .context
                 .frontend
                 .allows(Role::UdpConnect, remote, Some(settings.local))
                 .unwrap_or(self.accelerates)
                 .then_some(())
-                .ok_or(Reason::RULE)?;
+                .ok_or(Reason::AccelerationRule)?;
         }
         if let Some(remote) = settings.remote.filter(|remote| !remote.ip().is_multicast()) {
             // It may connect elsewhere later, so nothing here is for good.
@@ -136,7 +54,7 @@ impl Datagrams {
             });
         }
         if links.is_empty() {
-            return Err(Reason::NOT_NAMED.for_now());
+            return Err(Reason::InterfaceNotNamed.for_now());
         }
         let share = |(interface, link): (&'static Interface, Link)| {
             let own = || {
@@ -168,6 +86,7 @@ impl Datagrams {
                 .map(|ip| SocketAddr::new(ip, settings.local.port()));
             let allowed = heard.filter(|&local| {
                 runtime
+                    .context
                     .frontend
                     .allows(Role::UdpReceiver, local, None)
                     .unwrap_or(self.accelerates)
@@ -186,7 +105,7 @@ impl Datagrams {
                 flows,
                 filters,
                 primary,
-                martians: (runtime.network(|network| Ok(probe(&network.routes))).ok())
+                martians: (runtime.host().with_routes(|routes| Ok(probe(routes))).ok())
                     .filter(|_| !link.loopback)
                     .unwrap_or_default(),
                 link,
@@ -197,11 +116,12 @@ impl Datagrams {
         let anywhere = settings.remote.unwrap_or(SocketAddr::new(local, 0));
         if plan.iter().all(|share| share.flows.is_empty())
             && !runtime
+                .context
                 .frontend
                 .allows(Role::UdpSender, anywhere, None)
                 .unwrap_or(self.accelerates)
         {
-            return Err(Reason::RULE.for_now());
+            return Err(Reason::AccelerationRule.for_now());
         }
         Ok(plan)
     }
@@ -209,12 +129,12 @@ impl Datagrams {
     /// Makes the engines match a plan. Queues that it no longer names keep what they hold.
     pub(super) fn attach(
         &mut self,
-        owner: &Arc<Endpoint>,
+        owner: &Arc<dyn Owner>,
         shadow: Shadow<'_>,
         mut plan: Vec<Share>,
     ) -> Result<(), Reason> {
         self.admit_plan(shadow, &mut plan)?;
-        let mut refusal = Reason::NOT_NAMED;
+        let mut refusal = Reason::InterfaceNotNamed;
         for share in &plan {
             if self
                 .attachments
@@ -223,10 +143,12 @@ impl Datagrams {
             {
                 continue;
             }
-            match share.interface.open(self.runtime, &share.link) {
+            match share.interface.open(&share.link) {
                 Ok(mut engine) => {
                     let token = engine.owners.insert(owner.clone());
-                    let id = engine.stack.udp_open(self.settings.buffer, token as u64);
+                    let id = engine
+                        .stack_mut()
+                        .udp_open(self.settings.buffer, token as u64);
                     let (interface, index) = (share.interface, share.link.index);
                     self.attachments.push(Attachment {
                         interface,
@@ -283,27 +205,32 @@ impl Datagrams {
             return Ok(());
         };
         engine
-            .stack
+            .stack_mut()
             .udp(attachment.id)
             .set_buffer(self.settings.buffer);
         let mut added: BTreeSet<_> = wanted.iter().copied().collect();
         let (kept, dropped): (Vec<_>, Vec<_>) =
             (attachment.flows.iter()).partition(|flow| added.remove(flow));
         let mut added = Vec::from_iter(added);
-        engine.prepare_datagrams(&mut added);
+        // Housekeeping comes back for the flows whose rules are not ready.
+        added.retain(|flow| engine.prepare(flow));
+        if !added.is_empty() {
+            // What the ring has of them so far, the kernel has too.
+            engine.drain();
+        }
         // A flow that the ring refuses, such as multicast on xdp, is heard through the shadow.
         added.retain(|&flow| engine.steer(shadow, flow).is_ok());
         if added.is_empty() && dropped.is_empty() {
             return Ok(());
         }
-        self.awaits_rule |= engine.stack.ring().backend() == Backend::Mlx5;
+        self.awaits_rule |= engine.has_flow_rules();
         attachment.flows = [kept, added.clone()].concat();
         let (twice, once): (Vec<_>, Vec<_>) =
             added.into_iter().partition(|flow| is_copied(&engine, flow));
-        let bind = |engine: &mut Engine, flows: Vec<Flow>| {
+        let bind = |engine: &mut SocketEngine, flows: Vec<Flow>| {
             flows.into_iter().all(|flow| {
                 engine
-                    .stack
+                    .stack_mut()
                     .udp(attachment.id)
                     .bind(flow.local, flow.remote)
                     .is_ok()
@@ -319,19 +246,17 @@ impl Datagrams {
             filter::drop_copies(shadow, &copied)
         };
         // The shadow has had its own copy of whatever came before the filter.
-        engine.drain(clock::now());
+        engine.drain();
         dropped.iter().for_each(|flow| {
             engine
-                .stack
+                .stack_mut()
                 .udp(attachment.id)
                 .unbind(flow.local, flow.remote)
         });
         bound &= bind(&mut engine, twice);
         self.backlog = true;
         filtered?;
-        bound
-            .then_some(())
-            .ok_or(Reason::passing("another socket has its addresses"))
+        bound.then_some(()).ok_or(Reason::AddressInUse)
     }
 
     /// Leaves the engines, and moves unread unicast datagrams to the shadow.
@@ -339,7 +264,7 @@ impl Datagrams {
         let unread = self.detach(true);
         filter::detach(shadow);
         for (datagram, index, payload) in unread {
-            lock(&self.runtime.agent).redeliver(
+            self.runtime.host().agent().redeliver(
                 shadow,
                 datagram.source,
                 address::scoped(datagram.destination, index),
@@ -359,10 +284,10 @@ impl Datagrams {
                 .flows
                 .iter()
                 .for_each(|&flow| engine.unsteer(flow));
-            engine.drain(clock::now());
-            while let (true, Some(len)) = (keep, engine.stack.udp_pending(attachment.id)) {
+            engine.drain();
+            while let (true, Some(len)) = (keep, engine.stack().udp_pending(attachment.id)) {
                 let mut payload = vec![0; len];
-                let datagram = engine.stack.udp_recv(
+                let datagram = engine.stack_mut().udp_recv(
                     attachment.id,
                     &mut [IoSliceMut::new(&mut payload)],
                     RecvMode::Consume,
@@ -374,32 +299,11 @@ impl Datagrams {
                         .map(|datagram| (datagram, attachment.index, payload)),
                 );
             }
-            engine.stack.udp(attachment.id).remove();
+            engine.stack_mut().udp(attachment.id).remove();
             engine.owners.try_remove(attachment.token);
         }
-        self.forget_destinations();
-        for admitted in self.senders.remove_all() {
-            self.runtime.release(admitted, Release::Returned);
-        }
+        self.destinations.clear();
+        self.senders.clear();
         unread
     }
-}
-
-impl Attachment {
-    pub(super) fn would_copy(&self, flow: &Flow) -> bool {
-        (self.interface.engine()).is_some_and(|engine| is_copied(&engine, flow))
-    }
-
-    /// The flows whose datagrams reach both the ring and the kernel.
-    fn copied(&self, engine: &Engine) -> Vec<(u32, Flow)> {
-        self.flows
-            .iter()
-            .filter(|flow| is_copied(engine, flow))
-            .map(|&flow| (self.index, flow))
-            .collect()
-    }
-}
-
-fn is_copied(engine: &Engine, flow: &Flow) -> bool {
-    flow.local.ip().is_multicast() || !engine.stack.ring().capabilities().exclusive
 }

@@ -1,6 +1,12 @@
-//! A UDP socket with a part on the engines. Its shadow stays live and serves everything else.
+//! The data path of a UDP socket with a part on the engines. Its shadow stays live and serves
+//! everything else.
+//!
+//! It has a receive queue, an [`attachment`], on each interface that it hears. [`bindings`] decides which
+//! of its addresses those take, and [`senders`] from whom. [`transmit`] sends through an engine once the
+//! kernel has shown the way to a destination.
 
 mod ancillary;
+mod attachment;
 mod bindings;
 mod options;
 mod receive;
@@ -8,27 +14,37 @@ mod senders;
 mod transmit;
 
 use std::collections::BTreeMap;
-use std::net::Shutdown;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xlio_host::Shadow;
-use xlio_host::policy::{Refusal, Release, Request, Review};
+use xlio_host::policy::{Refusal, Request, Review};
+use xlio_host::{LinuxHost, Shadow, clock};
 use xlio_netstack::{Instant, Readiness};
 use xlio_stats::Record;
 
-use bindings::Attachment;
+use attachment::Attachment;
 use options::Settings;
 pub(crate) use options::{note_choice, supports};
 use senders::Senders;
 pub use transmit::note_reported_error;
 use transmit::{Addressing, Destination};
 
-use crate::admission::Admitted;
-use crate::endpoint::Choices;
-use crate::monitor::Traffic;
-use crate::{Endpoint, Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop, clock};
+use crate::choices::Choices;
+use crate::data_path::{DataPath, Stop};
+use crate::owner::Owner;
+use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime};
+
+type Admitted = xlio_engine::Admitted<LinuxHost>;
+
+/// What a socket has carried since its adoption.
+#[derive(Default)]
+struct Traffic {
+    rx_bytes: u64,
+    rx_packets: u64,
+    tx_bytes: u64,
+    tx_packets: u64,
+    drops: u32,
+}
 
 /// A flow that has been silent this long returns to the kernel, so that its conntrack entry can expire.
 const IDLE: Duration = Duration::from_secs(10);
@@ -63,14 +79,14 @@ impl Datagrams {
     /// Attaches a bound socket to the engines. `commit` has the last word before that.
     pub(crate) fn adopt(
         runtime: &'static Runtime,
-        owner: &Arc<Endpoint>,
+        owner: &Arc<dyn Owner>,
         shadow: Shadow<'_>,
         choices: &Choices,
         commit: impl FnOnce() -> Result<(), Reason>,
     ) -> Result<Self, Reason> {
         let mut datagrams = Self {
             runtime,
-            accelerates: choices.accelerates(runtime),
+            accelerates: choices.accelerates(runtime.options()),
             settings: Settings::read(runtime, shadow, choices)?,
             attachments: Vec::new(),
             destinations: BTreeMap::new(),
@@ -96,7 +112,7 @@ impl Datagrams {
     /// Follows a change to the shadow's options or addresses, or to the network.
     pub(crate) fn follow(
         &mut self,
-        owner: &Arc<Endpoint>,
+        owner: &Arc<dyn Owner>,
         shadow: Shadow<'_>,
         choices: &Choices,
     ) -> Result<(), Reason> {
@@ -107,7 +123,8 @@ impl Datagrams {
     }
 
     fn admit(&mut self, shadow: Shadow<'_>, request: Request) -> Result<Admitted, Refusal> {
-        let result = self.runtime.admit(shadow, request);
+        self.runtime.context.start_keeper_for_rings();
+        let result = Admitted::new(self.runtime.host(), shadow, request);
         match &result {
             Err(refusal) => self.note_refusal(&request, refusal),
             Ok(_) => drop(self.refusal.take_if(|it| it.cause.is_transient())),
@@ -130,15 +147,14 @@ impl Datagrams {
     /// Stops bypassing the kernel where a review says so. If true, the caller must [follow](Self::follow).
     pub(crate) fn release_refused(&mut self, review: &Review) -> bool {
         let arriving = self.senders.remove_refused(review);
-        let leaving = self.destinations.extract_if(.., |_, it| {
-            it.admitted.is_some_and(|it| it.refusal(review).is_some())
-        });
+        let is_refused = |it: &Admitted| it.refusal(review).is_some();
+        let leaving = (self.destinations)
+            .extract_if(.., |_, it| it.admitted.as_ref().is_some_and(is_refused));
         let leaving: Vec<_> = leaving.filter_map(|(_, it)| it.admitted).collect();
-        for &admitted in arriving.iter().chain(&leaving) {
+        for admitted in arriving.iter().chain(&leaving) {
             if let Some(refusal) = admitted.refusal(review) {
-                self.note_refusal(&admitted.request, refusal);
+                self.note_refusal(admitted.request(), refusal);
             }
-            self.runtime.release(admitted, Release::Returned);
         }
         !arriving.is_empty()
     }
@@ -146,15 +162,8 @@ impl Datagrams {
     /// The same for flows that have fallen silent.
     pub(crate) fn release_idle(&mut self) -> bool {
         let now = clock::now();
-        let arriving = self.senders.remove_idle(now);
-        let leaving = self.destinations.extract_if(.., |_, it| it.is_idle(now));
-        for admitted in leaving
-            .filter_map(|(_, it)| it.admitted)
-            .chain(arriving.clone())
-        {
-            self.runtime.release(admitted, Release::Returned);
-        }
-        !arriving.is_empty()
+        self.destinations.retain(|_, it| !it.is_idle(now));
+        self.senders.remove_idle(now)
     }
 
     pub(crate) fn record(&self, mut record: Record) -> Record {
@@ -177,7 +186,12 @@ impl Datagrams {
             .collect();
         groups.sort();
         groups.dedup();
-        let record = self.traffic.record(record);
+        let record = record
+            .number("rx_bytes", self.traffic.rx_bytes)
+            .number("tx_bytes", self.traffic.tx_bytes)
+            .number("rx_packets", self.traffic.rx_packets)
+            .number("tx_packets", self.traffic.tx_packets)
+            .number("drops", self.traffic.drops);
         if groups.is_empty() {
             record
         } else {
@@ -194,15 +208,13 @@ impl Datagrams {
     }
 }
 
-impl Socket for Datagrams {
+impl DataPath for Datagrams {
     #[inline]
-    fn send(&mut self, shadow: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
+    fn send(&mut self, shadow: Shadow<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
         if message.flags & libc::MSG_MORE != 0 {
-            return Err(Stop::HandBack(Reason::lasting(
-                "it builds datagrams with MSG_MORE",
-            )));
+            return Err(Stop::HandBack(Reason::CorkedDatagrams));
         }
-        let sent = self.transmit(Shadow(shadow), message)?;
+        let sent = self.transmit(shadow, message)?;
         self.traffic.tx_packets += 1;
         self.traffic.tx_bytes += sent as u64;
         Ok(sent)
@@ -211,13 +223,13 @@ impl Socket for Datagrams {
     #[inline]
     fn recv(
         &mut self,
-        shadow: BorrowedFd<'_>,
+        shadow: Shadow<'_>,
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Stop> {
-        Ok(self.receive(Shadow(shadow), message)?)
+        Ok(self.receive(shadow, message)?)
     }
 
-    fn readiness(&mut self, _: BorrowedFd<'_>) -> Readiness {
+    fn readiness(&mut self, _: Shadow<'_>) -> Readiness {
         if self.pending().is_some() {
             Readiness::READABLE
         } else {
@@ -225,11 +237,7 @@ impl Socket for Datagrams {
         }
     }
 
-    fn shutdown(&mut self, _: Shutdown) -> Result<(), Stop> {
-        Err(Stop::HandBack(Reason::SHUT_DOWN))
-    }
-
-    fn queued(&mut self, _: BorrowedFd<'_>, queue: Queue) -> Option<usize> {
-        (queue == Queue::Unread).then(|| self.pending())?
+    fn queued(&mut self, shadow: Shadow<'_>, queue: Queue) -> Option<usize> {
+        (queue == Queue::Unread).then(|| self.next_len(shadow))?
     }
 }

@@ -3,11 +3,11 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP, c_int};
+use xlio_host::address::{self, field};
 use xlio_host::{Shadow, canonical};
 
 use super::ancillary::Wanted;
-use crate::address::{self, field};
-use crate::endpoint::Choices;
+use crate::choices::{Choices, is_common_option};
 use crate::{Reason, Runtime};
 
 /// Groups whose membership we follow. Further ones are heard through the kernel.
@@ -21,8 +21,7 @@ pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
     let membership = (MCAST_JOIN_GROUP..=MCAST_MSFILTER).contains(&name);
     let listed = match level {
         SOL_SOCKET => {
-            crate::socket::supports(name)
-                || matches!(name, SO_TIMESTAMP | SO_TIMESTAMPNS | SO_RXQ_OVFL)
+            is_common_option(name) || matches!(name, SO_TIMESTAMP | SO_TIMESTAMPNS | SO_RXQ_OVFL)
         }
         SOL_UDP => matches!(name, UDP_SEGMENT | UDP_GRO),
         IPPROTO_IP => {
@@ -118,7 +117,7 @@ impl Settings {
     ) -> Result<Self, Reason> {
         let local = shadow.local()?;
         if local.port() == 0 {
-            return Err(Reason::passing("it is not bound"));
+            return Err(Reason::NotBound);
         }
         let socket = |name| shadow.get::<u32>(SOL_SOCKET, name).unwrap_or(0);
         Ok(Self {
@@ -131,7 +130,7 @@ impl Settings {
             hears_errors: shadow.remote().is_ok()
                 || shadow.flag(IPPROTO_IP, libc::IP_RECVERR)
                 || shadow.flag(IPPROTO_IPV6, libc::IPV6_RECVERR),
-            buffer: socket(libc::SO_RCVBUF).max(runtime.options.min_datagram_buffer),
+            buffer: socket(libc::SO_RCVBUF).max(runtime.options().min_datagram_buffer),
             segment_size: shadow.int(SOL_UDP, libc::UDP_SEGMENT).unwrap_or(0) as u16,
             multicast_source: shadow
                 .get::<[u8; 4]>(IPPROTO_IP, libc::IP_MULTICAST_IF)

@@ -1,32 +1,13 @@
 //! Taking datagrams from the engines and from the shadow.
 
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
 
 use rustix::io::Errno;
-use xlio_host::Shadow;
-use xlio_netstack::{RecvMode, UdpStack};
+use xlio_host::{Shadow, address, clock};
+use xlio_netstack::{Readiness, RecvMode, UdpStack};
 
 use super::Datagrams;
-use super::bindings::Attachment;
-use crate::engine::Engine;
-use crate::{Incoming, Received, address, clock, kernel};
-
-impl Attachment {
-    /// Drops what the source filters refuse from the front of the queue.
-    #[inline]
-    fn skip_refused(&self, engine: &mut Engine) {
-        while !self.filters.is_empty()
-            && let Some(next) = engine.stack.udp_recv(self.id, &mut [], RecvMode::Peek)
-            && self
-                .filters
-                .iter()
-                .any(|filter| filter.refuses(next.destination.ip(), next.source.ip()))
-        {
-            engine.stack.udp_recv(self.id, &mut [], RecvMode::Discard);
-        }
-    }
-}
+use crate::{Incoming, Received, kernel};
 
 impl Datagrams {
     /// Before a receive that will wait if it finds nothing. Says whether it leaves the shadow to
@@ -41,27 +22,25 @@ impl Datagrams {
         self.attachments.iter().find_map(|attachment| {
             let mut engine = attachment.interface.engine()?;
             attachment.skip_refused(&mut engine);
-            engine.stack.udp_pending(attachment.id)
+            engine.stack().udp_pending(attachment.id)
         })
     }
 
     fn lacks_rule(&self) -> bool {
         self.attachments.iter().any(|attachment| {
             attachment.interface.engine().is_some_and(|mut engine| {
-                (attachment.flows.iter()).any(|flow| engine.stack.ring_mut().is_pending(flow))
+                (attachment.flows.iter()).any(|flow| engine.rule_state(flow).is_pending)
             })
         })
     }
 
     /// `FIONREAD`, or `None` if the shadow has the answer. The next receive takes that datagram.
-    pub(crate) fn next_len(&mut self, shadow: Shadow<'_>) -> Option<usize> {
+    pub(super) fn next_len(&mut self, shadow: Shadow<'_>) -> Option<usize> {
         self.runtime.drive_at(clock::now());
         let ours = self.pending();
         if ours.is_none() || self.backlog || self.awaits_rule || self.shadow_turn == 0 {
-            let mut entry = [crate::wait::readable(shadow.0.as_raw_fd())];
-            let _ = crate::wait::poll(&mut entry, Some(std::time::Duration::ZERO));
-            self.backlog = entry[0].revents & libc::POLLIN != 0;
-            self.shadow_turn = self.runtime.options.kernel_attention;
+            self.backlog = kernel::readiness(shadow).contains(Readiness::READABLE);
+            self.shadow_turn = self.runtime.options().kernel_attention;
         }
         (!self.backlog).then(|| ours.unwrap_or(0))
     }
@@ -74,7 +53,7 @@ impl Datagrams {
     ) -> Result<Received, Errno> {
         let spares = std::mem::take(&mut self.spares_shadow);
         if message.flags & libc::MSG_ERRQUEUE != 0 {
-            return kernel::recv(shadow.0, message);
+            return kernel::recv(shadow, message);
         }
         if self.awaits_rule {
             self.runtime.drive_at(clock::now());
@@ -83,7 +62,7 @@ impl Datagrams {
             }
             (self.awaits_rule, self.backlog) = (self.lacks_rule(), true);
         }
-        let attention = self.runtime.options.kernel_attention;
+        let attention = self.runtime.options().kernel_attention;
         let consumes = message.flags & libc::MSG_PEEK == 0;
         if !self.backlog
             && (self.shadow_turn > 0 || attention == 0)
@@ -124,7 +103,7 @@ impl Datagrams {
         if self.senders.wants_sample() {
             self.sample(shadow)?;
         }
-        kernel::recv(shadow.0, message).inspect(|_| self.senders.count())
+        kernel::recv(shadow, message).inspect(|_| self.senders.count())
     }
 
     #[inline]
@@ -137,7 +116,7 @@ impl Datagrams {
         let (attachment, datagram) = self.attachments.iter().find_map(|attachment| {
             let mut engine = attachment.interface.engine()?;
             // While there is a queue the ring is the better buffer.
-            if engine.stack.udp_pending(attachment.id).is_none() {
+            if engine.stack().udp_pending(attachment.id).is_none() {
                 engine.poll(clock::now());
             }
             let coalesces = self
@@ -147,15 +126,21 @@ impl Datagrams {
             loop {
                 attachment.skip_refused(&mut engine);
                 let datagram = match coalesces {
-                    true => (engine.stack).udp_recv_coalesced(attachment.id, message.data, mode),
-                    false => engine.stack.udp_recv(attachment.id, message.data, mode),
+                    true => {
+                        engine
+                            .stack_mut()
+                            .udp_recv_coalesced(attachment.id, message.data, mode)
+                    }
+                    false => engine
+                        .stack_mut()
+                        .udp_recv(attachment.id, message.data, mode),
                 }?;
                 if (self.senders).accepts(attachment.index, attachment.martians, &datagram) {
                     return Some((attachment, datagram));
                 }
                 if mode == RecvMode::Peek {
                     engine
-                        .stack
+                        .stack_mut()
                         .udp_recv(attachment.id, &mut [], RecvMode::Discard);
                 }
             }
@@ -171,26 +156,21 @@ impl Datagrams {
         if self.settings.inet6 && source.is_ipv4() {
             source = SocketAddr::from((address::mapped(source.ip()), source.port()));
         }
-        let name = address::encode(source);
-        message
-            .name
-            .iter_mut()
-            .zip(&name)
-            .for_each(|(to, from)| *to = *from);
+        let name_len = address::write(source, message.name);
         let (control_len, cut) = self.settings.wanted.write(
             &datagram,
             attachment.index,
             attachment.primary,
             message.control,
         );
-        let room: usize = message.data.iter().map(|slice| slice.len()).sum();
+        let room = message.room();
         Some(Received {
             len: if message.flags & libc::MSG_TRUNC == 0 {
                 datagram.len.min(room)
             } else {
                 datagram.len
             },
-            name_len: name.len(),
+            name_len,
             control_len,
             flags: if datagram.len > room {
                 libc::MSG_TRUNC

@@ -6,20 +6,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::IoSliceMut;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use rustix::io::Errno;
-use xlio_host::policy::{Cause, Direction, Refusal, Release, Request, Review, anywhere};
-use xlio_host::{RouteKey, Routes, Shadow, canonical};
+use xlio_host::policy::{Cause, Direction, Refusal, Request, Review, anywhere};
+use xlio_host::{Shadow, address, canonical, clock};
 use xlio_netstack::{Datagram, Instant};
-use xlio_ring::{Flow, Transport};
+use xlio_ring::{Flow, Ring, Transport};
 
-use super::bindings::Share;
-use super::{Datagrams, IDLE};
-use crate::admission::Admitted;
+use super::attachment::{Martians, Share};
+use super::{Admitted, Datagrams, IDLE};
+use crate::choices::route_key;
 use crate::interface::Interface;
-use crate::network::route_key;
-use crate::{Incoming, Reason, address, clock, kernel};
+use crate::{Incoming, Reason, kernel};
 
 /// Flows that one socket has admitted one by one. Further senders are heard through the kernel.
 const MAX_FLOWS: usize = 1024;
@@ -53,29 +52,6 @@ struct Heard {
     /// When a sampled flow was last known to be in use. The others never expire.
     used: Option<Instant>,
     is_active: bool,
-}
-
-/// The sources that Linux drops on one interface as martians, unless it is told otherwise.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Martians {
-    own: bool,
-    loopback: bool,
-}
-
-impl Martians {
-    /// Asks about `accept_local` and `route_localnet` by routing such packets to `primary`.
-    pub(super) fn probe(routes: &Routes, interface: u32, primary: Option<IpAddr>) -> Self {
-        let refuses = |source: Option<IpAddr>| {
-            source.zip(primary).is_none_or(|(source, primary)| {
-                let key = RouteKey::new(Transport::Udp, (primary, 0).into(), (source, 0).into());
-                !routes.delivers(&key, interface)
-            })
-        };
-        Self {
-            own: refuses(primary),
-            loopback: refuses(Some(Ipv4Addr::LOCALHOST.into())),
-        }
-    }
 }
 
 impl Senders {
@@ -117,9 +93,8 @@ impl Senders {
         !self.filtered.is_empty() && self.countdown == 0
     }
 
-    pub(super) fn remove_all(&mut self) -> impl Iterator<Item = Admitted> {
-        let all = std::mem::take(&mut self.admitted).into_values();
-        all.map(|heard| heard.admitted)
+    pub(super) fn clear(&mut self) {
+        self.admitted.clear();
     }
 
     pub(super) fn remove_refused(&mut self, review: &Review) -> Vec<Admitted> {
@@ -128,7 +103,8 @@ impl Senders {
         refused.map(|(_, heard)| heard.admitted).collect()
     }
 
-    pub(super) fn remove_idle(&mut self, now: Instant) -> Vec<Admitted> {
+    /// Says whether any flow was idle.
+    pub(super) fn remove_idle(&mut self, now: Instant) -> bool {
         self.last = None;
         let is_idle = |_: &_, heard: &mut Heard| {
             if std::mem::take(&mut heard.is_active) {
@@ -138,8 +114,7 @@ impl Senders {
                 .used
                 .is_some_and(|used| clock::between(used, now) > IDLE)
         };
-        let idle = self.admitted.extract_if(.., is_idle);
-        idle.map(|(_, heard)| heard.admitted).collect()
+        self.admitted.extract_if(.., is_idle).count() > 0
     }
 }
 
@@ -210,9 +185,6 @@ impl Datagrams {
                 self.senders.admitted.extend(admitted);
             }
         }
-        for heard in before.into_values() {
-            self.runtime.release(heard.admitted, Release::Returned);
-        }
         result
     }
 
@@ -251,7 +223,7 @@ impl Datagrams {
         let would_lose_fragments = flow.local.is_ipv6()
             && !attachment.would_copy(&flow)
             && (interface.engine())
-                .is_some_and(|engine| engine.stack.ring().backend() == xlio_ring::Backend::Mlx5);
+                .is_some_and(|engine| engine.ring().capabilities().splits_fragments);
         if is_full
             || would_lose_fragments
             || senders.admitted.contains_key(&arrival)
@@ -287,13 +259,13 @@ fn peek_flow(shadow: Shadow<'_>) -> Result<Option<Flow>, Errno> {
         control: &mut control,
         flags: libc::MSG_PEEK,
     };
-    kernel::recv(shadow.0, &mut message)?;
+    kernel::recv(shadow, &mut message)?;
     let Some(source) = address::parse(message.name).map(canonical) else {
         return Ok(None);
     };
     let (level, option) = OPTIONS[usize::from(source.is_ipv6())];
     let _ = shadow.set(level, option, &1);
-    let peeked = kernel::recv(shadow.0, &mut message);
+    let peeked = kernel::recv(shadow, &mut message);
     let _ = shadow.set(level, option, &0);
     let destination = super::ancillary::messages(&control[..peeked?.control_len])
         .flatten()

@@ -6,18 +6,17 @@ use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 use rustix::io::Errno;
-use xlio_host::policy::{Direction, Release, Request};
-use xlio_host::{Shadow, canonical};
+use xlio_host::policy::{Direction, Request};
+use xlio_host::{Shadow, address, canonical, clock};
 use xlio_netstack::{Instant, Readiness, UdpHeader, UdpStack};
-use xlio_ring::Transport;
+use xlio_ring::{Ring, Transport};
 
 use super::ancillary::Asked;
-use super::{Datagrams, IDLE};
-use crate::admission::Admitted;
+use super::{Admitted, Datagrams, IDLE};
 use crate::call_stack::with_room;
+use crate::choices::{path_options, route_key};
 use crate::interface::Interface;
-use crate::network::{hop_limit, route_key};
-use crate::{Outgoing, Role, address, clock, kernel};
+use crate::{Outgoing, Role, kernel};
 
 /// Destinations remembered for one socket.
 const MAX_DESTINATIONS: usize = 4096;
@@ -49,8 +48,13 @@ pub(super) struct Addressing {
     traffic_class: Option<u8>,
 }
 
-/// The interface, its index and the headers for a destination.
-type Way = (&'static Interface, u32, UdpHeader);
+/// How datagrams reach a destination.
+#[derive(Clone, Copy)]
+struct Way {
+    interface: &'static Interface,
+    index: u32,
+    header: UdpHeader,
+}
 
 #[derive(Default)]
 pub(super) struct Destination {
@@ -90,7 +94,6 @@ impl Datagrams {
         message: &Outgoing<'_, '_>,
     ) -> Result<usize, Errno> {
         let now = clock::now();
-        let len = message.data.iter().map(|slice| slice.len()).sum();
         // The kernel knows whether a pending error or one of this call's own comes first.
         let addressed = if self.has_error(shadow, now) {
             None
@@ -98,15 +101,13 @@ impl Datagrams {
             self.address(message)
         };
         if let Some((addressing, asked)) = &addressed
-            && self
-                .bypass(shadow, message, addressing, asked, now)
-                .is_some()
+            && let Some(len) = self.bypass(shadow, message, addressing, asked, now)
         {
             return Ok(len);
         }
         // On this host its error has come by the time that it returns.
         self.error_check = now;
-        let sent = kernel::send(shadow.0, message)?;
+        let sent = kernel::send(shadow, message)?;
         if let Some(destination) = addressed.and_then(|(it, _)| self.destinations.get_mut(&it)) {
             destination.carried = destination.carried.saturating_add(1);
         }
@@ -122,7 +123,7 @@ impl Datagrams {
             return false;
         }
         (self.error_check, self.reported_errors) = (clock::after(now, ERROR_CHECK), reported);
-        let has_error = kernel::readiness(shadow.0).contains(Readiness::ERROR);
+        let has_error = kernel::readiness(shadow).contains(Readiness::ERROR);
         if has_error {
             // It may have lowered a path's MTU.
             self.destinations.values_mut().for_each(Destination::expire);
@@ -161,6 +162,7 @@ impl Datagrams {
         Some((addressing, asked))
     }
 
+    /// Sends it through an engine if the way is known, and gives its length.
     #[inline]
     fn bypass(
         &mut self,
@@ -169,12 +171,12 @@ impl Datagrams {
         addressing: &Addressing,
         asked: &Asked,
         now: Instant,
-    ) -> Option<()> {
+    ) -> Option<usize> {
         if self.destinations.len() >= MAX_DESTINATIONS {
-            self.forget_destinations();
+            self.destinations.clear();
         }
         let destination = self.destinations.entry(*addressing).or_default();
-        let len: usize = message.data.iter().map(|slice| slice.len()).sum();
+        let len = message.len();
         if len > destination.largest.max(ALWAYS_FITS) && destination.way.is_some() {
             // A router may refuse it, and those that follow are lost until we learn the new MTU.
             (destination.largest, destination.lookups) = (len.next_multiple_of(8), 0);
@@ -183,7 +185,7 @@ impl Datagrams {
         let mut way = destination.way;
         if now >= destination.expires {
             // The kernel's firewall judges the first datagram, which also resolves the neighbour.
-            if destination.carried < WARM_UP.min(self.runtime.options.adopt_after).max(1) {
+            if destination.carried < WARM_UP.min(self.runtime.options().adopt_after).max(1) {
                 return None;
             }
             let mut destination = std::mem::take(destination);
@@ -191,22 +193,18 @@ impl Datagrams {
             way = destination.way;
             self.destinations.insert(*addressing, destination);
         }
-        let (interface, index, mut header) =
-            way.filter(|&(_, index, _)| asked.interface == 0 || asked.interface == index)?;
+        let Way {
+            interface,
+            index,
+            mut header,
+        } = way.filter(|way| asked.interface == 0 || asked.interface == way.index)?;
         header.segment_size = asked.segment_size.unwrap_or(self.settings.segment_size);
         let mut engine = interface
             .engine()
-            .filter(|engine| engine.link.index == index && engine.retiring.is_none())?;
-        let sent = engine.stack.udp_send(now, &header, message.data);
+            .filter(|engine| engine.link().index == index && engine.retirement().is_none())?;
+        let sent = engine.stack_mut().udp_send(now, &header, message.data);
         engine.poll(now);
-        sent.ok()
-    }
-
-    pub(super) fn forget_destinations(&mut self) {
-        let all = std::mem::take(&mut self.destinations).into_values();
-        for admitted in all.filter_map(|destination| destination.admitted) {
-            self.runtime.release(admitted, Release::Returned);
-        }
+        sent.ok().map(|()| len)
     }
 
     /// Looks a destination's way up, and has it admitted unless it is already.
@@ -220,16 +218,14 @@ impl Datagrams {
     ) {
         let found = self.look_up(shadow, addressing);
         let request = found.as_ref().map(|&(_, request)| request);
-        if let Some(stale) = (destination.admitted).take_if(|it| Some(it.request) != request) {
-            self.runtime.release(stale, Release::Returned);
-        }
+        (destination.admitted).take_if(|it| Some(*it.request()) != request);
         if destination.admitted.is_none() {
             destination.admitted = request.and_then(|request| self.admit(shadow, request).ok());
         }
-        let mtu = |way: Option<Way>| way.map(|(.., header)| header.path.mtu);
+        let mtu = |way: Option<Way>| way.map(|way| way.header.path.mtu);
         let before = std::mem::replace(
             &mut destination.way,
-            destination.admitted.and(found).map(|(way, _)| way),
+            destination.admitted.as_ref().and(found).map(|(way, _)| way),
         );
         if mtu(before) != mtu(destination.way) {
             destination.largest = 0;
@@ -286,9 +282,7 @@ impl Datagrams {
         }
         // The kernel checks a source address that the call chose, but not in a route lookup.
         let own = |ip| {
-            runtime
-                .network(|network| Ok(network.routes.addresses()?))
-                .is_ok_and(|all| all.iter().any(|&(_, own)| own == ip))
+            (runtime.host().addresses()).is_ok_and(|all| all.iter().any(|&(_, own)| own == ip))
         };
         let valid = remote.port() != 0
             && !remote.ip().is_unspecified()
@@ -296,6 +290,7 @@ impl Datagrams {
             && source.is_none_or(own);
         if !valid
             || !runtime
+                .context
                 .frontend
                 .allows(Role::UdpSender, canonical(remote), None)
                 .unwrap_or(self.accelerates)
@@ -314,17 +309,20 @@ impl Datagrams {
             key.interface
         };
         key.tos = addressing.traffic_class.unwrap_or(key.tos);
-        let hop = runtime.hop(&key).ok()?;
+        let mut hop = runtime.hop(&key).ok()?;
         self.attachments
             .iter()
             .find(|attachment| attachment.index == hop.link.index)?;
         // An adapter loops multicast back. The kernel drops that as its own only for IPv4.
-        let is_adapter = hop.interface.engine()?.stack.ring().backend() == xlio_ring::Backend::Mlx5;
-        if is_adapter && remote.is_ipv6() && remote.ip().is_multicast() {
-            return None;
+        let mut engine = hop.interface.engine()?;
+        if remote.ip().is_multicast() {
+            if remote.is_ipv6() && engine.ring().capabilities().loops_multicast {
+                return None;
+            }
+            hop.route.next_hop = remote.ip();
         }
-        let path = runtime
-            .path(&hop, &key, hop_limit(shadow, remote.ip()), None)
+        let path = engine
+            .path(&hop.route, &path_options(shadow, &key, runtime.options()))
             .ok()
             .filter(|path| path.hop_limit != 0)?;
         let mut header = UdpHeader::new(
@@ -355,6 +353,13 @@ impl Datagrams {
         key.local = header.source;
         let (index, carrier) = (hop.link.index, hop.interface.name.carrier());
         let request = Request::new(shadow, key, index, Direction::Outbound, carrier);
-        Some(((hop.interface, index, header), request))
+        Some((
+            Way {
+                interface: hop.interface,
+                index,
+                header,
+            },
+            request,
+        ))
     }
 }

@@ -1,276 +1,187 @@
-//! When a socket leaves the kernel.
+//! The moves out of the kernel.
 
-use std::os::fd::AsRawFd;
-use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use xlio_host::{Shadow, canonical, filter};
-use xlio_local::Offer;
 use xlio_ring::Transport;
 
-use super::{Held, Locked, Path};
+use super::state::{OnKernel, State};
+use super::{Endpoint, Locked};
 use crate::call_stack::with_room;
+use crate::choices::Choices;
 use crate::datagram::Datagrams;
-use crate::local::{self, LocalStream};
+use crate::local::LocalStream;
+use crate::owner::Owner;
 use crate::stream::Stream;
-use crate::{EventLoop, Place, Reason, Role};
+use crate::{Place, Reason, Role};
 
-/// Most data calls between two tries.
-const MAX_BACKOFF: u32 = 2048;
-const UNSETTLED_TRIES: u32 = 4;
-const YIELDING_CALLS: u32 = 64;
-const UNSETTLED: Reason = Reason::passing("it has unacknowledged data");
-const IO_URING: Reason =
-    Reason::lasting("the process uses io_uring, where we cannot see its socket calls");
-const UNSEEN_EPOLL: Reason =
-    Reason::passing("the program may wait for it with inline system calls");
-const UNSEEN_BYTES: Reason = Reason::lasting("the program also uses it without the C library");
+/// Tries that wait for an accepted connection's data to be acknowledged.
+const UNACKNOWLEDGED_TRIES: u32 = 4;
 
 impl Locked<'_> {
-    /// Readies it for use: recalls it from the parent process, or adopts it if that is due.
+    /// Makes the move that is due before it is used, if one is: back from the parent process, out of
+    /// the kernel, or after a peer that has left shared memory.
     #[inline]
-    #[doc(hidden)]
-    pub fn engage(&mut self) {
-        match &self.held.path {
-            Path::Kernel(_) | Path::Foreign(..) if !self.held.endpoint.is_pinned() => {
-                self.engage_slowly()
+    pub fn advance(&mut self) {
+        match &self.inner.state {
+            State::Kernel(_) | State::Parent(_) if !self.endpoint.is_pinned() => {
+                self.adopt_if_due()
             }
-            Path::Local(stream) if stream.is_over() => _ = self.withdraw(local::WITHDRAWN),
+            State::Local(stream) if stream.is_over() => _ = self.withdraw(Reason::PeerLeft),
             _ => {}
         }
     }
 
-    fn engage_slowly(&mut self) {
+    fn adopt_if_due(&mut self) {
         self.recall();
-        let held = &mut self.held;
-        let due = if held.yielding > 0 {
-            held.endpoint.in_kernel.load(SeqCst) == 0
-        } else {
-            held.countdown == 0
+        let has_calls = self.endpoint.has_calls_in_kernel();
+        if self
+            .inner
+            .state
+            .attempts()
+            .is_some_and(|it| it.is_due(has_calls))
+        {
+            with_room(|| self.try_adoption());
+        }
+    }
+
+    fn try_adoption(&mut self) {
+        let endpoint = self.endpoint;
+        // These cost little to find, so they need no backoff.
+        if self.is_shared() {
+            return self.stay(Reason::SharedWithProcess);
+        }
+        let is_sole_holder = self.inner.holders.is_none();
+        let Some((shadow, State::Kernel(on_kernel), choices)) = self.inner.split() else {
+            return;
         };
-        if due && matches!(held.path, Path::Kernel(_)) {
-            with_room(|| held.try_adopt());
+        let is_unconnected = || endpoint.transport == Transport::Tcp && shadow.remote().is_err();
+        if endpoint.runtime.is_suspended() || endpoint.is_pinned() || is_unconnected() {
+            return;
+        }
+        endpoint.runtime.open_board();
+        // Our count of bytes is complete only until the first try, and only in a sole holder.
+        if on_kernel.attempts.begin() && is_sole_holder && endpoint.has_unseen_bytes(shadow) {
+            return self.stay(Reason::UnseenCalls);
+        }
+        match endpoint.adopt(shadow, on_kernel, choices) {
+            Ok(state) => {
+                self.read_blocking();
+                self.enter(state);
+            }
+            Err(Reason::Unacknowledged) => on_kernel.attempts.retry_at_once(),
+            // Watchers that were asked to prepare stay prepared for the next try.
+            Err(reason @ Reason::WaitingInKernel) => {
+                on_kernel
+                    .attempts
+                    .back_off_for_waiter(endpoint.has_calls_in_kernel());
+                self.stay(reason);
+            }
+            Err(reason) => {
+                on_kernel.attempts.back_off();
+                endpoint.watchers.moved(Place::Kernel);
+                self.stay(reason);
+            }
         }
     }
 }
 
-impl Held<'_> {
-    fn try_adopt(&mut self) {
-        // These cost little to find, so they need no backoff.
-        if self.is_shared() {
-            return self.stay(Reason::SHARED);
-        }
-        if self.endpoint.runtime.is_suspended() || self.endpoint.is_pinned() {
-            return;
-        }
-        if self.endpoint.transport == Transport::Tcp
-            && self.shadow().is_none_or(|shadow| shadow.remote().is_err())
-        {
-            return;
-        }
-        self.endpoint.runtime.open_board();
-        if self.has_unseen_bytes() {
-            return self.stay(UNSEEN_BYTES);
-        }
-        self.yielding = 0;
-        let mut offer = std::mem::take(&mut self.offer);
-        let adopted = self.adopt(&mut offer);
-        self.offer = offer;
-        match adopted {
-            Ok(path) => {
-                self.path = path;
-                self.backoff = 0;
-                self.holders
-                    .iter()
-                    .for_each(|holders| holders.set_adopted(true));
-                self.endpoint.watchers.moved(self.path.place());
-                self.report();
-            }
-            Err(reason) if reason == UNSETTLED => self.backoff += 1,
-            // Watchers that were asked to prepare stay prepared for the next try.
-            Err(reason) if reason == Reason::BUSY => {
-                self.countdown = (self.backoff * self.backoff).min(MAX_BACKOFF);
-                self.backoff = (self.backoff + 1).min(MAX_BACKOFF);
-                // A reader and a writer that each block in the kernel might never both be out of it.
-                self.yielding = if self.endpoint.in_kernel.load(SeqCst) == 0 {
-                    0
-                } else {
-                    YIELDING_CALLS
-                };
-                self.countdown += self.yielding;
-                self.stay(reason);
-            }
-            Err(reason) => {
-                self.backoff = (self.backoff * 2).clamp(1, MAX_BACKOFF);
-                self.countdown = self.backoff / 2;
-                self.endpoint.watchers.moved(Place::Kernel);
-                self.stay(reason);
-            }
-        }
-    }
-
+impl Endpoint {
     /// Whether the kernel has moved more bytes than the calls that we saw asked it to.
-    ///
-    /// Our count is complete only until the first try at adoption, and only in a sole holder.
-    fn has_unseen_bytes(&mut self) -> bool {
-        let endpoint = self.endpoint;
-        !std::mem::replace(&mut self.was_tried, true)
-            && endpoint.transport == Transport::Tcp
-            && self.holders.is_none()
-            && endpoint.in_kernel.load(SeqCst) == 0
-            && (self.shadow().and_then(Shadow::transferred))
-                .is_some_and(|bytes| bytes > endpoint.kernel_bytes.load(SeqCst))
+    fn has_unseen_bytes(&self, shadow: Shadow<'_>) -> bool {
+        self.transport == Transport::Tcp
+            && !self.has_calls_in_kernel()
+            && shadow
+                .transferred()
+                .is_some_and(|bytes| bytes > self.kernel_bytes.load(SeqCst))
     }
 
-    fn adopt(&mut self, offer: &mut Offer) -> Result<Path, Reason> {
-        let (endpoint, runtime, tries) = (self.endpoint, self.endpoint.runtime, self.backoff);
-        let (shadow, _, choices) = self.split().ok_or(Reason::lasting("it is closed"))?;
-        let nonblocking = check_plain(shadow, endpoint.transport)?;
-        match runtime.frontend.unseen_event_loop() {
-            Some(EventLoop::IoUring) => return Err(IO_URING),
-            Some(EventLoop::Epoll) if nonblocking && !choices.polled => return Err(UNSEEN_EPOLL),
-            _ => {}
-        }
-        let commit = |wire: bool| {
-            if wire {
-                runtime.check_capabilities()?;
-            }
-            if endpoint.in_kernel.load(SeqCst) != 0
-                || endpoint.watchers.any(|watcher| !watcher.prepare())
+    /// Chooses a data path, and moves the socket there.
+    fn adopt(
+        self: &Arc<Self>,
+        shadow: Shadow<'_>,
+        on_kernel: &mut OnKernel,
+        choices: &Choices,
+    ) -> Result<State, Reason> {
+        let (runtime, owner): (_, Arc<dyn Owner>) = (self.runtime, self.clone());
+        let nonblocking = check_plain(shadow, self.transport)?;
+        runtime
+            .context
+            .frontend
+            .check_adoption(nonblocking && !choices.polled)?;
+        if self.transport == Transport::Tcp {
+            self.check_rules(shadow, choices)?;
+            let (offer, commit) = (&mut on_kernel.offer, || self.commit(false));
+            if runtime.shares_memory()
+                && let Some(stream) =
+                    LocalStream::adopt(runtime, &owner, shadow, choices, offer, commit)?
             {
-                return Err(Reason::BUSY);
-            }
-            Ok(runtime.need_housekeeping(wire)?)
-        };
-        let mut same_host = None;
-        if endpoint.transport == Transport::Tcp {
-            let (local, remote) = (canonical(shadow.local()?), canonical(shadow.remote()?));
-            let (role, first, second) = if choices.accepted {
-                (Role::TcpServer, local, None)
-            } else {
-                (Role::TcpClient, remote, Some(local))
-            };
-            runtime
-                .frontend
-                .allows(role, first, second)
-                .unwrap_or(choices.accelerates(runtime))
-                .then_some(())
-                .ok_or(Reason::RULE)?;
-            if runtime.shares_memory() {
-                same_host = LocalStream::adopt(
-                    runtime,
-                    endpoint,
-                    (shadow, choices.accepted),
-                    offer,
-                    || commit(false),
-                )?;
+                return Ok(State::Local(stream));
             }
         }
-        if same_host.is_none() {
-            (!runtime.interfaces.is_empty())
-                .then_some(())
-                .ok_or(Reason::NOT_NAMED)?;
-            runtime.check_namespace(shadow)?;
+        if runtime.interfaces.is_empty() {
+            return Err(Reason::InterfaceNotNamed);
         }
-        let path = match (same_host, endpoint.transport) {
-            (Some(stream), _) => Path::Local(stream),
+        runtime.check_namespace(shadow)?;
+        let (commit, tries) = (|| self.commit(true), on_kernel.attempts.failures());
+        Ok(match self.transport {
             // Moving unacknowledged data may cost the port's listener a SYN, so wait a little for a better moment.
-            (None, Transport::Tcp)
-                if choices.accepted && tries < UNSETTLED_TRIES && shadow.unacknowledged()? > 0 =>
+            Transport::Tcp
+                if choices.accepted
+                    && tries < UNACKNOWLEDGED_TRIES
+                    && shadow.unacknowledged()? > 0 =>
             {
-                return Err(UNSETTLED);
+                return Err(Reason::Unacknowledged);
             }
-            (None, Transport::Tcp) => Path::Stream(Box::new(Stream::adopt(
-                runtime,
-                endpoint,
-                shadow,
-                choices,
-                || commit(true),
+            Transport::Tcp => State::Stream(Box::new(Stream::adopt(
+                runtime, owner, shadow, choices, commit,
             )?)),
-            (None, Transport::Udp) => Path::Datagrams(Box::new(Datagrams::adopt(
-                runtime,
-                endpoint,
-                shadow,
-                choices,
-                || commit(true),
+            Transport::Udp => State::Datagrams(Box::new(Datagrams::adopt(
+                runtime, &owner, shadow, choices, commit,
             )?)),
-        };
-        self.read_blocking();
-        Ok(path)
+        })
     }
 
-    /// Records why it is on the kernel.
-    pub(super) fn stay(&mut self, reason: Reason) {
-        if self.endpoint.is_pinned() || matches!(&self.path, Path::Kernel(old) if *old == reason) {
-            return;
-        }
-        let was_elsewhere = !matches!(self.path, Path::Kernel(_));
-        let lasting = reason.is_lasting();
-        // Many short connections end so, and their state shows it.
-        if let (true, runtime, Some(shadow)) = (
-            was_elsewhere || reason != Reason::SHUT_DOWN,
-            self.endpoint.runtime,
-            self.shadow(),
-        ) {
-            runtime.monitor.note(shadow.0, &reason);
-        }
-        self.path = Path::Kernel(reason);
-        if lasting {
-            self.offer = Offer::default();
-        }
-        if was_elsewhere || lasting {
-            self.endpoint.watchers.moved(Place::Kernel);
-        }
-        // Last, since other threads then go to the kernel without taking the lock.
-        self.endpoint.pinned.store(lasting, Release);
-        self.report();
+    /// Refuses a connection that the user's acceleration rules leave to the kernel.
+    fn check_rules(&self, shadow: Shadow<'_>, choices: &Choices) -> Result<(), Reason> {
+        let (local, remote) = (canonical(shadow.local()?), canonical(shadow.remote()?));
+        let frontend = self.runtime.context.frontend;
+        let verdict = match choices.accepted {
+            true => frontend.allows(Role::TcpServer, local, None),
+            false => frontend.allows(Role::TcpClient, remote, Some(local)),
+        };
+        let is_allowed = verdict.unwrap_or(choices.accelerates(self.runtime.options()));
+        is_allowed.then_some(()).ok_or(Reason::AccelerationRule)
     }
 
-    /// Logs the path that it now takes.
-    fn report(&mut self) {
-        if !tracing::enabled!(tracing::Level::INFO) {
-            return;
+    /// The last check before a move: every thread and watcher must be able to follow.
+    fn commit(&self, to_engine: bool) -> Result<(), Reason> {
+        if to_engine {
+            self.runtime.check_capabilities()?;
         }
-        let transport = if self.endpoint.transport == Transport::Tcp {
-            "tcp"
-        } else {
-            "udp"
-        };
-        let Some((shadow, path, _)) = self.split() else {
-            return;
-        };
-        let Ok(local) = shadow.local() else { return };
-        let remote = shadow
-            .remote()
-            .map_or("*".into(), |remote| remote.to_string());
-        let path = match path {
-            Path::Kernel(reason) => format!("kernel reason={reason}"),
-            Path::Stream(stream) => stream.interface().describe(),
-            Path::Datagrams(datagrams) => datagrams.describe(),
-            Path::Local(_) => "local".into(),
-            Path::Foreign(..) => return,
-        };
-        tracing::info!(
-            "fd={} {transport} local={local} remote={remote} path={path}",
-            shadow.0.as_raw_fd()
-        );
+        if self.has_calls_in_kernel() || self.watchers.any(|watcher| !watcher.prepare()) {
+            return Err(Reason::WaitingInKernel);
+        }
+        Ok(self.runtime.need_housekeeping(to_engine)?)
     }
 }
 
 /// Refuses a socket that is not what we took it for, or that does what only the kernel can.
 /// Otherwise says whether it is non-blocking.
 fn check_plain(shadow: Shadow<'_>, transport: Transport) -> Result<bool, Reason> {
-    let flags = fcntl_getfl(shadow).map_err(|_| Reason::lasting("it is closed"))?;
+    let flags = fcntl_getfl(shadow).map_err(|_| Reason::Closed)?;
     let protocol = if transport == Transport::Tcp {
         libc::IPPROTO_TCP
     } else {
         libc::IPPROTO_UDP
     };
     if shadow.int(libc::SOL_SOCKET, libc::SO_PROTOCOL).ok() != Some(protocol) {
-        return Err(Reason::lasting("it is neither TCP nor UDP"));
+        return Err(Reason::OtherProtocol);
     }
     if flags.contains(OFlags::ASYNC) || filter::is_attached(shadow) {
-        return Err(Reason::UNSUPPORTED);
+        return Err(Reason::UnsupportedOption);
     }
     Ok(flags.contains(OFlags::NONBLOCK))
 }

@@ -6,8 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use xlio_host::PrivateFd;
 use xlio_netstack::Readiness;
 
-use super::{Held, Locked, Path};
+use super::Locked;
+use super::attempts::Attempts;
+use super::state::State;
 use crate::Reason;
+use crate::owner::IfRefused;
 
 impl Locked<'_> {
     /// The program has one more descriptor for it.
@@ -15,63 +18,68 @@ impl Locked<'_> {
     /// # Safety
     /// `fd` stays open until [`closing`](Self::closing) is told.
     pub unsafe fn duplicated(&mut self, fd: RawFd) {
-        self.held.descriptors.push(fd);
+        self.inner.descriptors.push(fd);
     }
 
     /// One of its descriptors turns out to have been closed unannounced.
     pub fn vanished(&mut self, fd: RawFd) {
-        let held = &mut self.held;
-        held.descriptors.retain(|other| *other != fd);
-        held.endpoint
+        self.inner.descriptors.retain(|other| *other != fd);
+        self.endpoint
             .watchers
             .remove(|watcher| watcher.descriptor() == fd);
-        if !held.descriptors.is_empty() {
+        if !self.inner.descriptors.is_empty() {
             return;
         }
-        held.leave();
+        self.leave();
         // With no shadow left, a connection can still send what it has and close.
-        held.begin_close();
+        self.begin_close();
     }
 
     /// The program is about to close one of its descriptors.
     pub fn closing(&mut self, fd: RawFd) {
-        let watchers = &self.held.endpoint.watchers;
-        if self.held.descriptors.len() > 1 {
+        let watchers = &self.endpoint.watchers;
+        if self.inner.descriptors.len() > 1 {
             // The kernel would go on reporting it under a number that we could no longer use.
             if watchers.any(|watcher| watcher.descriptor() == fd) {
-                self.hand_back(Reason::lasting(
-                    "an epoll set watches it through a closed descriptor",
-                ));
+                self.hand_back(Reason::WatchedAfterClose);
                 watchers.remove(|watcher| watcher.descriptor() == fd);
             }
         } else {
-            self.held.last_close();
+            self.last_close();
             watchers.remove(|_| true);
         }
-        self.held.descriptors.retain(|other| *other != fd);
+        self.inner.descriptors.retain(|other| *other != fd);
     }
-}
 
-impl Held<'_> {
+    /// The process is about to let go by `exit`, `exec` or `close`, so the other holders need not wait for
+    /// it. Any later use undoes this.
+    pub fn leave(&mut self) {
+        // A pinned socket may live on where we cannot see it: on descriptor 1, say, or in another program.
+        if let (Some(holders), false) = (&mut self.inner.holders, self.endpoint.is_pinned()) {
+            holders.set_holding(false);
+        }
+    }
+
     fn last_close(&mut self) {
         if self.is_shared() {
-            self.hand_back(Reason::SHARED, true);
+            self.try_hand_back(Reason::SharedWithProcess, IfRefused::Reset);
         }
-        let lingers = matches!(&self.path, Path::Stream(stream) if stream.lingers());
+        let lingers = matches!(&self.inner.state, State::Stream(stream) if stream.lingers());
         if lingers {
-            self.hand_back(Reason::lasting("its close waits for SO_LINGER"), true);
+            self.try_hand_back(Reason::Linger, IfRefused::Reset);
         }
         // Blocked calls and our own close both need the shadow after the number is gone.
-        if self.blocked > 0 || matches!(self.path, Path::Stream(_)) {
-            self.orphan = self
+        if self.inner.blocked_calls > 0 || matches!(self.inner.state, State::Stream(_)) {
+            self.inner.orphan = self
+                .inner
                 .shadow()
                 .and_then(|shadow| PrivateFd::copy_of(shadow).ok());
-            if self.orphan.is_none() {
-                self.hand_back(Reason::lasting("the process is out of descriptors"), true);
+            if self.inner.orphan.is_none() {
+                self.try_hand_back(Reason::OutOfDescriptors, IfRefused::Reset);
             }
         }
         self.leave();
-        if self.blocked == 0 {
+        if self.inner.blocked_calls == 0 {
             self.begin_close();
         }
     }
@@ -83,8 +91,8 @@ impl Held<'_> {
             return;
         }
         self.endpoint.runtime.file_socket(record);
-        let finished = match &mut self.path {
-            Path::Stream(stream) => stream.close(),
+        let finished = match &mut self.inner.state {
+            State::Stream(stream) => stream.close(),
             _ => true,
         };
         if finished {
@@ -97,25 +105,25 @@ impl Held<'_> {
         if !self.endpoint.is_closed() {
             return;
         }
-        if let Some((shadow, Path::Local(stream), _)) = self.split() {
+        if let Some((shadow, State::Local(stream), _)) = self.inner.split() {
             stream.hand_back(shadow, true);
-        } else if let Path::Local(stream) = &self.path {
+        } else if let State::Local(stream) = &mut self.inner.state {
             stream.abandon();
         }
-        self.offer = Default::default();
-        if self.path.is_ours() {
-            self.holders
+        if self.inner.state.is_adopted() {
+            self.inner
+                .holders
                 .iter()
                 .for_each(|holders| holders.set_adopted(false));
         }
-        match &mut self.path {
-            Path::Stream(stream) => stream.finish(),
-            Path::Datagrams(datagrams) => drop(datagrams.detach(false)),
+        match &mut self.inner.state {
+            State::Stream(stream) => stream.finish(),
+            State::Datagrams(datagrams) => drop(datagrams.detach(false)),
             _ => {}
         }
-        self.path = Path::Kernel(Reason::lasting("it is closed"));
+        self.inner.state = State::kernel(Reason::Closed, Attempts::default());
         self.endpoint.pinned.store(true, Relaxed);
-        self.orphan = None;
+        self.inner.orphan = None;
         // A thread that polls its number would hear of it no more.
         self.endpoint.watchers.notify(Readiness::HANG_UP);
     }

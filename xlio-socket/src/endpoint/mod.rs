@@ -1,130 +1,105 @@
-//! A kernel socket, and the path that its data takes.
+//! A kernel socket, and the state machine that chooses the path of its data.
+//!
+//! [`state`] has the states. [`adopt`] has the moves out of the kernel and [`hand_back`] those back,
+//! and both end in [`Locked::enter`]. A move starts with a call of the program's, in [`transfer`],
+//! [`control`] or [`close`], or with one of housekeeping's [`notices`].
 
 mod adopt;
+mod attempts;
 mod close;
 mod control;
-mod express;
 mod hand_back;
-mod inherit;
-mod path;
+mod notices;
 mod record;
+mod state;
 mod transfer;
 
-use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
-use std::sync::atomic::{
-    AtomicBool, AtomicU32, AtomicU64,
-    Ordering::{Acquire, Relaxed},
-};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use smallvec::{SmallVec, smallvec};
+use xlio_host::sync::lock;
 use xlio_host::{PrivateFd, Shadow};
-use xlio_local::Offer;
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 
+use attempts::Attempts;
 pub use control::Blocking;
-pub(crate) use control::Choices;
-pub use express::AtOnce;
-use path::Path;
+use state::State;
 pub use transfer::{KernelCall, Outcome};
 
-use crate::holders::Holders;
-use crate::{Caller, Place, Reason, Runtime, Socket, Watcher, Watchers, lock};
+use crate::choices::Choices;
+use crate::data_path::DataPath;
+use crate::{Caller, Holders, Place, Reason, Runtime, Stopped, Watcher, Watchers};
 
 /// One of the program's TCP or UDP sockets.
 pub struct Endpoint {
     runtime: &'static Runtime,
     transport: Transport,
-    state: Mutex<State>,
-    pub(crate) watchers: Watchers,
+    inner: Mutex<Inner>,
+    watchers: Watchers,
     /// Calls that the kernel is serving. It would not notice if we took the socket from under them.
     in_kernel: AtomicU32,
     /// What those calls have sent and received.
     kernel_bytes: AtomicU64,
+    /// It is on the kernel for a lasting reason. A copy of the state, to read without the lock.
     pinned: AtomicBool,
+    /// No descriptor and no call of the program's is left. Also read without the lock.
     closed: AtomicBool,
 }
 
-struct State {
+struct Inner {
+    state: State,
     /// The program's descriptors for the shadow.
     descriptors: SmallVec<[RawFd; 2]>,
     /// Our own, once the program has closed its last.
     orphan: Option<PrivateFd>,
-    path: Path,
-    /// Data calls left before the next try at adoption, and how many to leave after a failure.
-    countdown: u32,
-    backoff: u32,
-    /// Whether there has been a try.
-    was_tried: bool,
     /// Calls that are blocked in user space. As in Linux, they outlive `close`.
-    blocked: u32,
-    /// Data calls left that wait in user space while it is on the kernel, to open a gap for adoption.
-    yielding: u32,
-    offer: Offer,
-    holders: Option<Holders>,
-    /// Whether this process has stopped counting itself among the holders.
-    left: bool,
+    blocked_calls: u32,
+    holders: Option<Box<dyn Holders>>,
     blocking: Blocking,
     choices: Choices,
 }
 
-impl State {
-    /// The shadow, borrowed apart from the path. The lock keeps the descriptor open.
-    fn split(&mut self) -> Option<(Shadow<'_>, &mut Path, &Choices)> {
+impl Inner {
+    /// The shadow, borrowed apart from the state. The lock keeps the descriptor open.
+    #[inline]
+    fn split(&mut self) -> Option<(Shadow<'_>, &mut State, &Choices)> {
         let fd = match self.descriptors.first() {
             // SAFETY: `Endpoint::new` and `duplicated` have the caller report a close beforehand.
             Some(&fd) => unsafe { BorrowedFd::borrow_raw(fd) },
             None => self.orphan.as_ref()?.as_fd(),
         };
-        Some((Shadow(fd), &mut self.path, &self.choices))
+        Some((Shadow(fd), &mut self.state, &self.choices))
+    }
+
+    fn shadow(&mut self) -> Option<Shadow<'_>> {
+        self.split().map(|(shadow, ..)| shadow)
     }
 
     /// The user-space part.
     #[inline]
     fn readiness(&mut self) -> Readiness {
         match self.split() {
-            Some((shadow, path, _)) if path.is_ours() => path.readiness(shadow.0),
+            Some((shadow, state, _)) if state.is_adopted() => state.readiness(shadow),
             _ => Readiness::empty(),
         }
     }
-
-    fn shadow(&mut self) -> Option<Shadow<'_>> {
-        self.split().map(|(shadow, ..)| shadow)
-    }
 }
 
-/// An endpoint whose path cannot change while this is held.
+/// An endpoint whose state cannot change while this is held.
 pub struct Locked<'a> {
-    held: Held<'a>,
-    /// Declared last: housekeeping is started with no lock held.
-    _then: AfterUnlock<'a>,
-}
-
-/// The lock itself, which housekeeping takes too.
-struct Held<'a> {
     endpoint: &'a Arc<Endpoint>,
-    state: MutexGuard<'a, State>,
+    inner: MutexGuard<'a, Inner>,
+    /// Declared last: housekeeping is started with no lock held.
+    _then: Option<StartHousekeeping<'a>>,
 }
 
-impl Deref for Held<'_> {
-    type Target = State;
+struct StartHousekeeping<'a>(&'static Runtime, &'a Caller);
 
-    fn deref(&self) -> &State {
-        &self.state
-    }
-}
-
-impl DerefMut for Held<'_> {
-    fn deref_mut(&mut self) -> &mut State {
-        &mut self.state
-    }
-}
-
-struct AfterUnlock<'a>(&'static Runtime, &'a Caller);
-
-impl Drop for AfterUnlock<'_> {
+impl Drop for StartHousekeeping<'_> {
     #[inline]
     fn drop(&mut self) {
         self.0.ensure_housekeeping(self.1);
@@ -144,12 +119,12 @@ impl Endpoint {
     ) -> Arc<Self> {
         runtime.introduce();
         let endpoint = Self::with(runtime, fd, transport, Choices::default());
-        let mut held = endpoint.hold();
-        held.apply_defaults();
+        let mut locked = endpoint.hold();
+        locked.apply_defaults();
         if transport == Transport::Udp && runtime.interfaces.is_empty() {
-            held.stay(Reason::NOT_NAMED);
+            locked.stay(Reason::InterfaceNotNamed);
         }
-        drop(held);
+        drop(locked);
         endpoint
     }
 
@@ -163,7 +138,7 @@ impl Endpoint {
         fd: RawFd,
         listener: Option<&Arc<Self>>,
     ) -> Arc<Self> {
-        let inherited = listener.map(|listener| listener.hold().choices.clone());
+        let inherited = listener.map(|listener| listener.hold().inner.choices.clone());
         let endpoint = Self::with(
             runtime,
             fd,
@@ -174,14 +149,14 @@ impl Endpoint {
                 ..inherited.unwrap_or_default()
             },
         );
-        let mut held = endpoint.hold();
+        let mut locked = endpoint.hold();
         if listener.is_none() {
-            held.apply_defaults();
+            locked.apply_defaults();
         }
-        if held.choices.unsupported {
-            held.stay(Reason::UNSUPPORTED);
+        if locked.inner.choices.unsupported {
+            locked.stay(Reason::UnsupportedOption);
         }
-        drop(held);
+        drop(locked);
         endpoint
     }
 
@@ -191,25 +166,20 @@ impl Endpoint {
         transport: Transport,
         choices: Choices,
     ) -> Arc<Self> {
-        let state = State {
+        let attempts = Attempts::first(runtime.options().adopt_after);
+        let inner = Inner {
+            state: State::kernel(Reason::TooFewCalls, attempts),
             descriptors: smallvec![fd],
             orphan: None,
-            path: Path::Kernel(Reason::YOUNG),
-            countdown: runtime.options.adopt_after,
-            backoff: 0,
-            was_tried: false,
-            blocked: 0,
-            yielding: 0,
-            offer: Offer::default(),
+            blocked_calls: 0,
             holders: None,
-            left: false,
             blocking: Blocking::default(),
             choices,
         };
         Arc::new(Self {
             runtime,
             transport,
-            state: Mutex::new(state),
+            inner: Mutex::new(inner),
             watchers: Watchers::default(),
             in_kernel: AtomicU32::new(0),
             kernel_bytes: AtomicU64::new(0),
@@ -221,17 +191,33 @@ impl Endpoint {
     /// Locks it. This alone does not count as using the socket.
     #[inline]
     pub fn lock<'a>(self: &'a Arc<Self>, caller: &'a Caller) -> Locked<'a> {
-        Locked {
-            held: self.hold(),
-            _then: AfterUnlock(self.runtime, caller),
-        }
+        let mut locked = self.hold();
+        locked._then = Some(StartHousekeeping(self.runtime, caller));
+        locked
     }
 
+    /// Locks it for a [single try](Locked::try_send), unless `fd` is no longer one of its descriptors.
+    #[inline(always)]
+    pub fn lock_descriptor<'a>(
+        self: &'a Arc<Self>,
+        _caller: &Caller,
+        fd: RawFd,
+    ) -> Option<Locked<'a>> {
+        Some(self.hold()).filter(|locked| locked.inner.descriptors.contains(&fd))
+    }
+
+    /// Locks it while the other threads are stopped, when none may be started.
+    pub fn lock_alone<'a>(self: &'a Arc<Self>, _stopped: &'a Stopped) -> Locked<'a> {
+        self.hold()
+    }
+
+    /// Locks it for a caller that adopts nothing.
     #[inline]
-    fn hold<'a>(self: &'a Arc<Self>) -> Held<'a> {
-        Held {
+    fn hold(self: &Arc<Self>) -> Locked<'_> {
+        Locked {
             endpoint: self,
-            state: lock(&self.state),
+            inner: lock(&self.inner),
+            _then: None,
         }
     }
 
@@ -250,31 +236,100 @@ impl Endpoint {
         self.pinned.load(Acquire)
     }
 
-    pub(crate) fn is_closed(&self) -> bool {
+    fn has_calls_in_kernel(&self) -> bool {
+        self.in_kernel.load(SeqCst) != 0
+    }
+
+    fn is_closed(&self) -> bool {
         self.closed.load(Relaxed)
     }
 }
 
 impl Locked<'_> {
+    /// Completes a move: tells the other processes, those who wait, and the log.
+    fn enter(&mut self, state: State) {
+        let was_adopted = std::mem::replace(&mut self.inner.state, state).is_adopted();
+        let is_adopted = self.inner.state.is_adopted();
+        self.endpoint.watchers.moved(self.place());
+        self.publish_state();
+        if let Some(holders) = self
+            .inner
+            .holders
+            .as_ref()
+            .filter(|_| was_adopted != is_adopted)
+        {
+            holders.set_adopted(is_adopted);
+        }
+    }
+
+    /// Records another reason for a socket that is on the kernel.
+    fn stay(&mut self, reason: Reason) {
+        if let State::Kernel(on_kernel) = &mut self.inner.state
+            && on_kernel.reason != reason
+            && !self.endpoint.is_pinned()
+        {
+            if reason.is_lasting() {
+                on_kernel.offer = Default::default();
+                self.endpoint.watchers.moved(Place::Kernel);
+            }
+            // Many short connections end so, and their state shows it.
+            let is_news = reason != Reason::ShutDown;
+            on_kernel.reason = reason;
+            if is_news {
+                return self.publish_state();
+            }
+            self.endpoint.pinned.store(true, Release);
+            self.log_path();
+        }
+    }
+
+    fn publish_state(&mut self) {
+        let endpoint = self.endpoint;
+        if let Some((shadow, State::Kernel(on_kernel), _)) = self.inner.split() {
+            endpoint.runtime.note_reason(shadow.0, &on_kernel.reason);
+        }
+        // After the watchers, since other threads then go to the kernel without taking the lock.
+        endpoint
+            .pinned
+            .store(self.reason().is_some_and(Reason::is_lasting), Release);
+        self.log_path();
+    }
+
     /// Where its readiness is to be found.
+    #[inline]
     pub fn place(&self) -> Place {
-        self.held.path.place()
+        self.inner.state.place()
+    }
+
+    /// Whether this process carries its data.
+    pub fn is_adopted(&self) -> bool {
+        self.inner.state.is_adopted()
     }
 
     /// Why it is on the kernel, if it is.
     pub fn reason(&self) -> Option<&Reason> {
-        match &self.held.path {
-            Path::Kernel(reason) => Some(reason),
+        match &self.inner.state {
+            State::Kernel(on_kernel) => Some(&on_kernel.reason),
             _ => None,
         }
+    }
+
+    /// What it knows of other processes that hold it. It is `None` until the frontend sets it.
+    pub fn holders(&mut self) -> &mut Option<Box<dyn Holders>> {
+        &mut self.inner.holders
+    }
+
+    /// Whether another process holds it too.
+    pub fn is_shared(&self) -> bool {
+        self.inner.holders.as_ref().is_some_and(|it| it.is_shared())
     }
 
     /// The user-space part of what `poll` would report. Urgent data changes its [`place`](Self::place).
     #[inline]
     pub fn readiness(&mut self) -> Readiness {
-        match self.held.readiness() {
+        match self.inner.readiness() {
             readiness if readiness.contains(Readiness::URGENT) => {
-                self.withdraw(hand_back::URGENT);
+                self.withdraw(Reason::PeerSentUrgentData);
                 Readiness::empty()
             }
             readiness => readiness,
@@ -284,19 +339,16 @@ impl Locked<'_> {
     /// Adds a watcher, which has set itself up for the present [`place`](Self::place).
     pub fn watch(&mut self, watcher: Arc<dyn Watcher>) {
         self.note_polled();
-        self.held.endpoint.watchers.add(watcher);
-    }
-
-    /// The program waits for it through the frontend, so it will hear of readiness in user space.
-    pub fn note_polled(&mut self) {
-        self.held.choices.polled = true;
+        self.endpoint.watchers.add(watcher);
     }
 
     /// Removes a watcher.
     pub fn unwatch(&mut self, watcher: &dyn Watcher) {
-        self.held
-            .endpoint
-            .watchers
-            .remove(|other| std::ptr::addr_eq(other, watcher));
+        (self.endpoint.watchers).remove(|other| std::ptr::addr_eq(other, watcher));
+    }
+
+    /// The program waits for it through the frontend, so it will hear of readiness in user space.
+    pub fn note_polled(&mut self) {
+        self.inner.choices.polled = true;
     }
 }

@@ -1,49 +1,41 @@
-//! A socket's counters.
+//! What a socket tells of itself: its counters, and the log of its path.
 
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
 
 use xlio_ring::Transport;
 use xlio_stats::Record;
 
-use super::{Endpoint, Held, Locked, Path};
-
-impl Endpoint {
-    /// `None` while it is on the kernel.
-    pub(crate) fn record(self: &Arc<Self>) -> Option<Record> {
-        self.hold().record()
-    }
-}
+use super::Locked;
+use super::state::State;
 
 impl Locked<'_> {
     /// Its path and its counters, or why it is on the kernel, as one line.
     pub fn describe(&mut self) -> String {
-        match (self.held.record(), self.reason()) {
+        match (self.record(), self.reason()) {
             (Some(record), _) => record.to_string(),
             (None, Some(reason)) => format!("path=kernel reason={reason}"),
             (None, None) => "is accelerated by the parent process".into(),
         }
     }
-}
 
-impl Held<'_> {
     /// Its counters, if they are to be kept when it leaves its path.
     pub(super) fn final_record(&mut self) -> Option<Record> {
-        let wanted = &self.endpoint.runtime.options.monitoring.socket_file;
+        let wanted = &self.endpoint.runtime.options().monitoring.socket_file;
         (wanted.is_some() && !self.endpoint.is_closed()).then(|| self.record())?
     }
 
-    fn record(&mut self) -> Option<Record> {
+    /// `None` while it is on the kernel.
+    pub(super) fn record(&mut self) -> Option<Record> {
         let mut record = Record::new("socket");
         // One that is closing has no number.
-        if let Some(fd) = self.descriptors.first() {
+        if let Some(fd) = self.inner.descriptors.first() {
             record = record.number("fd", fd.as_raw_fd() as u32);
         }
-        let protocol = match self.endpoint.transport {
-            Transport::Tcp => "tcp",
-            Transport::Udp => "udp",
-        };
-        let (shadow, path, _) = self.split().filter(|(_, path, _)| path.is_ours())?;
+        let protocol = protocol_name(self.endpoint.transport);
+        let (shadow, state, _) = self
+            .inner
+            .split()
+            .filter(|(_, state, _)| state.is_adopted())?;
         let [local, remote] = [shadow.local(), shadow.remote()]
             .map(|address| address.map_or("*".into(), |address| address.to_string()));
         let record = record
@@ -51,11 +43,40 @@ impl Held<'_> {
             .text("protocol", protocol)
             .text("local", local)
             .text("remote", remote);
-        match path {
-            Path::Stream(stream) => stream.record(record),
-            Path::Datagrams(datagrams) => Some(datagrams.record(record)),
-            Path::Local(stream) => Some(stream.record(record)),
-            Path::Kernel(_) | Path::Foreign(..) => None,
+        match state {
+            State::Stream(stream) => stream.record(record),
+            State::Datagrams(datagrams) => Some(datagrams.record(record)),
+            State::Local(stream) => Some(stream.record(record)),
+            State::Kernel(_) | State::Parent(_) => None,
         }
+    }
+
+    /// Logs the path that it now takes.
+    pub(super) fn log_path(&mut self) {
+        let transport = protocol_name(self.endpoint.transport);
+        if tracing::enabled!(tracing::Level::INFO)
+            && let Some((shadow, state, _)) = self.inner.split()
+            && let Ok(local) = shadow.local()
+        {
+            let remote = shadow
+                .remote()
+                .map_or("*".into(), |remote| remote.to_string());
+            let path = match state {
+                State::Kernel(on_kernel) => format!("kernel reason={}", on_kernel.reason),
+                State::Stream(stream) => stream.interface().describe(),
+                State::Datagrams(datagrams) => datagrams.describe(),
+                State::Local(_) => "local".into(),
+                State::Parent(_) => return,
+            };
+            let fd = shadow.0.as_raw_fd();
+            tracing::info!("fd={fd} {transport} local={local} remote={remote} path={path}");
+        }
+    }
+}
+
+fn protocol_name(transport: Transport) -> &'static str {
+    match transport {
+        Transport::Tcp => "tcp",
+        Transport::Udp => "udp",
     }
 }

@@ -2,19 +2,23 @@
 
 use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use libc::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_WAITALL, c_int, pollfd};
 use rustix::io::Errno;
+use xlio_host::Shadow;
+use xlio_local::Lookout;
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 
-use super::{Blocking, Endpoint, Locked, Path};
-use crate::{
-    Caller, Incoming, Outgoing, Place, Queue, Reason, Received, Socket, Stop, Wait, Woken, local,
-};
+use super::attempts::Attempts;
+use super::control::Blocking;
+use super::state::State;
+use super::{Endpoint, Locked};
+use crate::data_path::{DataPath, Stop};
+use crate::{Caller, Incoming, Outgoing, Place, Queue, Reason, Received, Wait, Woken};
 
 /// How a send or a receive ended.
 pub enum Outcome<T> {
@@ -40,7 +44,7 @@ pub struct KernelCall(Arc<Endpoint>);
 impl KernelCall {
     /// The endpoint is locked, and on the kernel.
     #[inline]
-    pub(super) fn new(endpoint: &Arc<Endpoint>) -> Self {
+    fn new(endpoint: &Arc<Endpoint>) -> Self {
         endpoint.in_kernel.fetch_add(1, SeqCst);
         Self(endpoint.clone())
     }
@@ -64,24 +68,87 @@ impl Drop for KernelCall {
 }
 
 impl Locked<'_> {
-    /// [`engage`](Self::engage)s it for a call that counts towards adoption.
+    /// [`advance`](Self::advance)s it for a call that counts towards adoption.
     #[inline]
-    #[doc(hidden)]
     pub fn begin_data_call(&mut self) {
-        self.engage();
-        self.held.countdown = self.held.countdown.saturating_sub(1);
-        self.held.yielding = self.held.yielding.saturating_sub(1);
+        self.advance();
+        self.inner.state.attempts().map(Attempts::count_call);
     }
 
     /// Announces a call to the kernel, if that is where the socket is.
-    #[doc(hidden)]
     pub fn kernel_call(&self) -> Option<KernelCall> {
-        (self.place() == Place::Kernel).then(|| KernelCall::new(self.held.endpoint))
+        (self.place() == Place::Kernel).then(|| KernelCall::new(self.endpoint))
+    }
+
+    /// Whether a send or a receive with these flags would wait.
+    #[inline]
+    pub fn blocks(&self, flags: c_int) -> bool {
+        !self.inner.blocking.nonblocking && flags & (MSG_DONTWAIT | libc::MSG_ERRQUEUE) == 0
+    }
+
+    /// Whether it is a connection in user space with no move due.
+    #[inline]
+    pub fn is_steady_stream(&self) -> bool {
+        match &self.inner.state {
+            State::Local(stream) => !stream.is_over(),
+            state => matches!(state, State::Stream(_)),
+        }
+    }
+
+    /// One try at a TCP send, which neither waits nor moves the socket. `None` if it would have to move,
+    /// or is UDP: [`Endpoint::send`] then has the answer.
+    #[inline(always)]
+    pub fn try_send(&mut self, message: &Outgoing<'_, '_>) -> Option<Outcome<usize>> {
+        match self.inner.split()? {
+            (shadow, State::Local(stream), _) => Outcome::of(stream.send(shadow, message)),
+            (shadow, State::Stream(stream), _) => Outcome::of(stream.send(shadow, message)),
+            _ => self.count_kernel_call(),
+        }
+    }
+
+    /// The same for a receive.
+    #[inline(always)]
+    pub fn try_recv(&mut self, message: &mut Incoming<'_, '_>) -> Option<Outcome<usize>> {
+        let len = |received: Received| received.len;
+        if self.inner.blocking.recv_lowat > 1 {
+            return None;
+        }
+        match self.inner.split()? {
+            (shadow, State::Local(stream), _) => Outcome::of(stream.recv(shadow, message).map(len)),
+            (shadow, State::Stream(stream), _) => {
+                Outcome::of(stream.recv(shadow, message).map(len))
+            }
+            _ => self.count_kernel_call(),
+        }
+    }
+
+    /// A call on a socket that is not yet due to leave the kernel.
+    #[inline]
+    fn count_kernel_call(&mut self) -> Option<Outcome<usize>> {
+        let inner = &mut *self.inner;
+        let attempts = inner
+            .state
+            .attempts()
+            .filter(|it| it.is_counting() && inner.holders.is_none())?;
+        attempts.count_call();
+        let call = KernelCall::new(self.endpoint);
+        Some(Outcome::Kernel { done: 0, call })
+    }
+
+    /// A way to spin on a same-host peer's bytes without the lock, if blocked calls are to spin.
+    #[inline]
+    pub fn lookout(&self) -> Option<Lookout> {
+        match &self.inner.state {
+            State::Local(stream) if !self.endpoint.runtime.options().blocking_spin.is_zero() => {
+                Some(stream.lookout())
+            }
+            _ => None,
+        }
     }
 
     fn spare_shadow(&mut self) -> bool {
-        match &mut self.held.path {
-            Path::Datagrams(socket) => socket.spare_shadow(),
+        match &mut self.inner.state {
+            State::Datagrams(socket) => socket.spare_shadow(),
             _ => false,
         }
     }
@@ -91,26 +158,26 @@ impl Locked<'_> {
     fn attempt<T>(
         &mut self,
         yields: bool,
-        attempt: &mut impl FnMut(&mut Path, BorrowedFd<'_>, &Blocking) -> Result<T, Stop>,
+        attempt: &mut impl FnMut(&mut State, Shadow<'_>, &Blocking) -> Result<T, Stop>,
     ) -> Outcome<T> {
         loop {
-            if let Some(call) = (!yields || self.held.endpoint.is_pinned())
+            if let Some(call) = (!yields || self.endpoint.is_pinned())
                 .then(|| self.kernel_call())
                 .flatten()
             {
                 return Outcome::Kernel { done: 0, call };
             }
-            let blocking = self.held.blocking;
-            let Some((shadow, path, _)) = self.held.split() else {
+            let blocking = self.inner.blocking;
+            let Some((shadow, path, _)) = self.inner.split() else {
                 return Outcome::Done(Err(Errno::BADF));
             };
-            match attempt(path, shadow.0, &blocking) {
+            match attempt(path, shadow, &blocking) {
                 Ok(result) => return Outcome::Done(Ok(result)),
                 Err(Stop::Failed(errno)) => return Outcome::Done(Err(errno)),
                 Err(Stop::HandBack(reason)) => {
-                    let needs_kernel = reason != local::WITHDRAWN;
+                    let needs_kernel = reason != Reason::PeerLeft;
                     if !self.withdraw(reason) && needs_kernel {
-                        let call = KernelCall::new(self.held.endpoint);
+                        let call = KernelCall::new(self.endpoint);
                         return Outcome::Kernel { done: 0, call };
                     }
                 }
@@ -132,14 +199,13 @@ impl Endpoint {
 
     /// The same for a message of which the first `done` bytes are sent. They count in the outcome.
     #[inline]
-    #[doc(hidden)]
     pub fn send_rest(
         self: &Arc<Self>,
         caller: &Caller,
         message: &mut Outgoing<'_, '_>,
         mut done: usize,
     ) -> Outcome<usize> {
-        let total: usize = message.data.iter().map(|slice| slice.len()).sum();
+        let total = message.len();
         let begun = Cell::new(done > 0);
         if done > 0 {
             IoSlice::advance_slices(&mut message.data, done);
@@ -147,7 +213,8 @@ impl Endpoint {
         let outcome = self.transfer(
             caller,
             Readiness::WRITABLE,
-            (message.flags, &begun),
+            message.flags,
+            &begun,
             |path, shadow, _| {
                 // The error is for the next call, as in Linux.
                 if done > 0
@@ -178,12 +245,13 @@ impl Endpoint {
         message: &mut Incoming<'_, '_>,
     ) -> Outcome<Received> {
         let flags = message.flags;
-        let total: usize = message.data.iter().map(|slice| slice.len()).sum();
+        let total = message.room();
         let (mut done, mut peeked) = (0, 0);
         let outcome = self.transfer(
             caller,
             Readiness::READABLE,
-            (flags, &Cell::new(false)),
+            flags,
+            &Cell::new(false),
             |path, shadow, blocking| {
                 if done > 0
                     && path.queued(shadow, Queue::Unread).unwrap_or(0) == 0
@@ -227,37 +295,45 @@ impl Endpoint {
         }
     }
 
+    /// Repeats `attempt` until it ends the call, and waits for `wanted` in between. `begun` says that it
+    /// has moved bytes.
     #[inline]
     fn transfer<T>(
         self: &Arc<Self>,
         caller: &Caller,
         wanted: Readiness,
-        (flags, begun): (c_int, &Cell<bool>),
-        mut attempt: impl FnMut(&mut Path, BorrowedFd<'_>, &Blocking) -> Result<T, Stop>,
+        flags: c_int,
+        begun: &Cell<bool>,
+        mut attempt: impl FnMut(&mut State, Shadow<'_>, &Blocking) -> Result<T, Stop>,
     ) -> Outcome<T> {
         let mut locked = self.lock(caller);
         // The number may name another file by now.
-        if begun.get() && locked.held.descriptors.is_empty() {
+        if begun.get() && locked.inner.descriptors.is_empty() {
             return Outcome::Done(Err(Errno::BADF));
         }
-        if flags & MSG_OOB != 0 && !locked.withdraw(Reason::lasting("it carries urgent data")) {
+        if flags & MSG_OOB != 0 && !locked.withdraw(Reason::UrgentData) {
             let call = KernelCall::new(self);
             return Outcome::Kernel { done: 0, call };
         }
         locked.begin_data_call();
-        let yields = locked.held.yielding > 0 && flags & MSG_PEEK == 0;
+        let yields = locked
+            .inner
+            .state
+            .attempts()
+            .is_some_and(|it| it.is_yielding())
+            && flags & MSG_PEEK == 0;
         if yields {
-            locked.held.read_blocking();
+            locked.read_blocking();
         }
-        let blocking = locked.held.blocking;
-        let blocks = !blocking.nonblocking && flags & (MSG_DONTWAIT | libc::MSG_ERRQUEUE) == 0;
+        let blocking = locked.inner.blocking;
+        let blocks = locked.blocks(flags);
         let is_shadow_idle = blocks && wanted == Readiness::READABLE && locked.spare_shadow();
         let outcome = locked.attempt(yields, &mut attempt);
         if !(blocks && matches!(outcome, Outcome::Done(Err(Errno::AGAIN)))) {
             return outcome;
         }
 
-        locked.held.blocked += 1;
+        locked.inner.blocked_calls += 1;
         self.watchers.subscribe(caller.thread(), wanted);
         drop(locked);
         let timeout = if wanted == Readiness::READABLE {
@@ -269,7 +345,7 @@ impl Endpoint {
             self.runtime,
             caller,
             timeout,
-            self.runtime.options.blocking_spin,
+            self.runtime.options().blocking_spin,
         );
         if is_shadow_idle {
             wait.expect_nothing_from_kernel();
@@ -288,7 +364,7 @@ impl Endpoint {
                 (Outcome::Done(Err(Errno::AGAIN)), Woken::Retry)
                     if kernel.is_some_and(|entry: pollfd| entry.revents & libc::POLLERR != 0) =>
                 {
-                    locked.hand_back(Reason::passing("its error queue is not empty"));
+                    locked.hand_back(Reason::ErrorQueue);
                     break (locked.attempt(false, &mut attempt), locked);
                 }
                 (Outcome::Done(Err(Errno::AGAIN)), Woken::Retry) => {}
@@ -303,7 +379,7 @@ impl Endpoint {
                 (outcome, _) => break (outcome, locked),
             }
             let shadow = (locked.place() != Place::User)
-                .then(|| locked.held.shadow())
+                .then(|| locked.inner.shadow())
                 .flatten();
             kernel = shadow.map(|shadow| pollfd {
                 fd: shadow.0.as_raw_fd(),
@@ -312,10 +388,10 @@ impl Endpoint {
             });
         };
         self.watchers.unsubscribe(caller.thread());
-        locked.held.blocked = locked.held.blocked.saturating_sub(1);
-        if locked.held.descriptors.is_empty() {
-            if locked.held.blocked == 0 {
-                locked.held.begin_close();
+        locked.inner.blocked_calls = locked.inner.blocked_calls.saturating_sub(1);
+        if locked.inner.descriptors.is_empty() {
+            if locked.inner.blocked_calls == 0 {
+                locked.begin_close();
             }
             // The number may name another file by now.
             if matches!(outcome, Outcome::Kernel { .. }) {
@@ -327,6 +403,15 @@ impl Endpoint {
 }
 
 impl<T> Outcome<T> {
+    #[inline(always)]
+    fn of(result: Result<T, Stop>) -> Option<Self> {
+        match result {
+            Ok(value) => Some(Self::Done(Ok(value))),
+            Err(Stop::Failed(errno)) => Some(Self::Done(Err(errno))),
+            Err(Stop::HandBack(_)) => None,
+        }
+    }
+
     /// A call that has transferred something reports that, whatever stopped it.
     #[inline]
     fn after(self, done: usize, partial: impl FnOnce(usize) -> T) -> Self {

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use xlio_host::clock;
 use xlio_netstack::Instant;
 
-use crate::{Reason, clock};
+use crate::Reason;
 
 const FIRST_DELAY: Duration = Duration::from_secs(1);
 /// A try may stall connections or reset the link, so the tries thin out quickly.

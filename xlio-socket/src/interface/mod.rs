@@ -2,24 +2,27 @@
 
 mod backoff;
 mod opening;
+mod sockets;
 
 use std::ops::{Deref, DerefMut};
-use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use xlio_host::{Link, Routes};
+use xlio_engine::Sleep;
+use xlio_host::sync::lock;
+use xlio_host::{Link, clock};
 use xlio_netstack::{Instant, Stack};
-use xlio_ring::{Ring, SteeringUpdates};
+use xlio_ring::SteeringUpdates;
 use xlio_stats::Record;
 
-use crate::clock::{self, NEVER};
-use crate::engine::Engine;
-use crate::wait::BLIND_SLEEP;
-use crate::{Endpoint, InterfaceName, Reason, Runtime, Thread, lock};
+use crate::context::Context;
+use crate::owner::Owner;
+use crate::workers::Worker;
+use crate::{InterfaceName, Reason, Thread};
 use backoff::Backoff;
-pub(crate) use opening::open_ring;
 use opening::{OpenFailure, Spare};
+
+pub(crate) use sockets::{FlushTimer, SocketEngine};
 
 /// Sleeping threads that a frame wakes.
 const WATCHERS: usize = 2;
@@ -27,50 +30,75 @@ const WATCHERS: usize = 2;
 const TURNS: u32 = 64;
 
 pub(crate) struct Interface {
+    context: &'static Context,
     pub(crate) name: InterfaceName,
     /// Its place among the runtime's interfaces.
     number: u32,
     /// The worker that drives it, if there are any.
-    pub(crate) worker: Option<usize>,
+    pub(crate) worker: Option<&'static Worker>,
     /// Other threads that wait for a worker to let go of the engine.
     wanted: AtomicU32,
     /// The engine's interface index, or 0 without an engine.
     index: AtomicU32,
-    engine: Mutex<Option<Engine>>,
+    /// How many workers have an engine on the interface. They share this count.
+    open_engines: Arc<AtomicU32>,
+    engine: Mutex<Option<SocketEngine>>,
     backoff: Mutex<Backoff>,
     spare: Mutex<Option<Spare>>,
     warned: AtomicBool,
 }
 
 /// An engine, locked.
-pub(crate) struct Driving<'a>(MutexGuard<'a, Option<Engine>>);
+pub(crate) struct EngineGuard<'a>(MutexGuard<'a, Option<SocketEngine>>);
 
-impl<'a> Driving<'a> {
+impl<'a> EngineGuard<'a> {
     #[inline]
-    fn new(guard: MutexGuard<'a, Option<Engine>>) -> Option<Self> {
+    fn new(guard: MutexGuard<'a, Option<SocketEngine>>) -> Option<Self> {
         guard.is_some().then_some(Self(guard))
     }
 }
 
-impl Deref for Driving<'_> {
-    type Target = Engine;
+impl Deref for EngineGuard<'_> {
+    type Target = SocketEngine;
 
     #[inline]
-    fn deref(&self) -> &Engine {
+    fn deref(&self) -> &SocketEngine {
         self.0.as_ref().expect("checked when locked")
     }
 }
 
-impl DerefMut for Driving<'_> {
+impl DerefMut for EngineGuard<'_> {
     #[inline]
-    fn deref_mut(&mut self) -> &mut Engine {
+    fn deref_mut(&mut self) -> &mut SocketEngine {
         self.0.as_mut().expect("checked when locked")
     }
 }
 
 impl Interface {
-    pub(crate) fn new(name: InterfaceName, number: usize, worker: Option<usize>) -> Self {
+    /// One for each name, and that again for each further worker.
+    pub(crate) fn all(context: &'static Context, workers: &'static [Worker]) -> Vec<Self> {
+        let mut all: Vec<Self> = Vec::new();
+        for worker in (0..workers.len().max(1)).map(|index| workers.get(index)) {
+            for name in &context.options.interfaces {
+                let mut interface = Self::new(context, name.clone(), all.len(), worker);
+                if let Some(sibling) = all.iter().find(|other| other.name.name == name.name) {
+                    interface.open_engines = sibling.open_engines.clone();
+                }
+                all.push(interface);
+            }
+        }
+        all
+    }
+
+    fn new(
+        context: &'static Context,
+        name: InterfaceName,
+        number: usize,
+        worker: Option<&'static Worker>,
+    ) -> Self {
         Self {
+            context,
+            open_engines: Arc::default(),
             name,
             number: number as u32,
             worker,
@@ -88,19 +116,19 @@ impl Interface {
     }
 
     #[inline]
-    pub(crate) fn engine(&self) -> Option<Driving<'_>> {
-        Driving::new(self.lock())
+    pub(crate) fn engine(&self) -> Option<EngineGuard<'_>> {
+        (self.index() != 0).then(|| EngineGuard::new(self.lock()))?
     }
 
     #[inline]
-    fn lock(&self) -> MutexGuard<'_, Option<Engine>> {
+    fn lock(&self) -> MutexGuard<'_, Option<SocketEngine>> {
         self.engine
             .try_lock()
             .unwrap_or_else(|_| self.queue_for_lock())
     }
 
     #[cold]
-    fn queue_for_lock(&self) -> MutexGuard<'_, Option<Engine>> {
+    fn queue_for_lock(&self) -> MutexGuard<'_, Option<SocketEngine>> {
         self.wanted.fetch_add(1, Relaxed);
         let guard = lock(&self.engine);
         self.wanted.fetch_sub(1, Relaxed);
@@ -108,18 +136,18 @@ impl Interface {
     }
 
     /// The engine, for a thread that comes back for it so often that others would never get it.
-    pub(crate) fn engine_in_turn(&self) -> Option<Driving<'_>> {
+    pub(crate) fn engine_in_turn(&self) -> Option<EngineGuard<'_>> {
         for _ in (0..TURNS).take_while(|_| self.wanted.load(Relaxed) != 0) {
             rustix::thread::sched_yield();
         }
-        (self.index() != 0).then(|| self.engine())?
+        self.engine()
     }
 
     /// The engine, unless another thread is driving it or waits to.
     #[inline]
-    pub(crate) fn try_engine(&self) -> Option<Driving<'_>> {
+    pub(crate) fn try_engine(&self) -> Option<EngineGuard<'_>> {
         (self.index() != 0 && self.wanted.load(Relaxed) == 0)
-            .then(|| self.engine.try_lock().ok().and_then(Driving::new))?
+            .then(|| self.engine.try_lock().ok().and_then(EngineGuard::new))?
     }
 
     /// The back end and the name, for the log.
@@ -127,10 +155,10 @@ impl Interface {
         self.engine().map_or_else(String::new, |engine| {
             let worker = self
                 .worker
-                .map_or_else(String::new, |worker| format!(" worker={worker}"));
+                .map_or_else(String::new, |worker| format!(" worker={}", worker.index));
             format!(
                 "{} interface={}{worker}",
-                engine.stack.ring().backend(),
+                engine.ring().backend(),
                 self.name.name
             )
         })
@@ -141,7 +169,7 @@ impl Interface {
         match self.engine() {
             Some(engine) => self.label_worker(
                 record
-                    .text("path", engine.stack.ring().backend())
+                    .text("path", engine.ring().backend())
                     .text("interface", &self.name.name),
             ),
             None => record,
@@ -149,8 +177,8 @@ impl Interface {
     }
 
     pub(crate) fn label_worker(&self, record: Record) -> Record {
-        (self.worker.iter()).fold(record, |record, &worker| {
-            record.number("worker", worker as u64)
+        (self.worker.iter()).fold(record, |record, worker| {
+            record.number("worker", worker.index as u64)
         })
     }
 
@@ -162,18 +190,14 @@ impl Interface {
     }
 
     /// The engine for a new socket, opened if need be.
-    pub(crate) fn open(
-        &self,
-        runtime: &'static Runtime,
-        link: &Link,
-    ) -> Result<Driving<'_>, Reason> {
+    pub(crate) fn open(&self, link: &Link) -> Result<EngineGuard<'_>, Reason> {
         let mut slot = self.lock();
         if !link.running {
-            return Err(Reason::LINK_DOWN);
+            return Err(Reason::LinkDown);
         }
         if slot.is_none() {
             lock(&self.backoff).check(clock::now())?;
-            let mut engine = self.start(runtime, link).map_err(|failure| match failure {
+            let engine = self.start(link).map_err(|failure| match failure {
                 OpenFailure::Momentary(reason) => reason,
                 OpenFailure::Retry(reason) => self.back_off(reason),
                 OpenFailure::Permanent(reason) => {
@@ -182,24 +206,17 @@ impl Interface {
                     reason
                 }
             })?;
-            // Attaching an XDP program may have reset the link. Housekeeping hears when it is back.
-            if engine.stack.ring().xdp_attachment().is_some() || engine.delegated.is_some() {
-                let now = Routes::open().and_then(|routes| routes.link(&self.name.name));
-                engine.link.running = now.is_ok_and(|now| now.running);
-            }
             *slot = Some(engine);
+            self.open_engines.fetch_add(1, Relaxed);
             self.index.store(link.index, Relaxed);
-            self.worker
-                .inspect(|&worker| runtime.workers.all[worker].wake());
-            runtime.kick();
+            self.worker.inspect(|worker| worker.service.wake());
+            self.context.housekeeper.wake();
         }
-        let engine = Driving(slot);
-        match &engine.retiring {
+        let engine = EngineGuard(slot);
+        match engine.retirement() {
             Some(reason) => Err(reason.clone().for_now()),
-            None if !engine.link.running => Err(Reason::LINK_DOWN),
-            None if engine.link.index != link.index => {
-                Err(Reason::passing("its interface has been replaced"))
-            }
+            None if !engine.link().running => Err(Reason::LinkDown),
+            None if engine.link().index != link.index => Err(Reason::LinkReplaced),
             None => Ok(engine),
         }
     }
@@ -215,13 +232,14 @@ impl Interface {
     }
 
     /// Makes the steering rules that are due, without holding the engine. Says whether any were.
-    pub(crate) fn do_chores(&self) -> bool {
-        let engine = (self.index() != 0).then(|| self.engine()).flatten();
-        let chores = engine.and_then(|mut engine| engine.stack.ring_mut().chores());
-        chores.map(SteeringUpdates::run).is_some()
+    pub(crate) fn run_steering_updates(&self) -> bool {
+        let updates = self
+            .engine()
+            .and_then(|mut engine| engine.steering_updates());
+        updates.map(SteeringUpdates::run).is_some()
     }
 
-    pub(crate) fn owners(&self) -> Vec<Arc<Endpoint>> {
+    pub(crate) fn owners(&self) -> Vec<Arc<dyn Owner>> {
         self.engine().map_or_else(Vec::new, |engine| {
             engine
                 .owners
@@ -236,10 +254,11 @@ impl Interface {
         let mut slot = self.lock();
         if let Some(engine) = slot.take_if(|engine| engine.owners.is_empty()) {
             self.index.store(0, Relaxed);
-            if let Some(reason) = engine.retiring.clone().filter(Reason::is_lasting) {
+            self.open_engines.fetch_sub(1, Relaxed);
+            if let Some(reason) = engine.retirement().cloned().filter(Reason::is_lasting) {
                 self.back_off(reason);
             }
-            let attachment = engine.stack.ring().xdp_attachment();
+            let attachment = engine.ring().xdp_attachment();
             engine.close();
             attachment
                 .into_iter()
@@ -250,6 +269,7 @@ impl Interface {
     /// In a new process.
     pub(crate) fn disown(&self) {
         self.index.store(0, Relaxed);
+        self.open_engines.store(0, Relaxed);
         if let Some(engine) = lock(&self.engine).take() {
             engine.disown();
         }
@@ -257,51 +277,44 @@ impl Interface {
     }
 
     /// In a new network namespace.
-    pub(crate) fn forgive(&self) {
+    pub(crate) fn forget_failures(&self) {
         *lock(&self.backoff) = Backoff::default();
         self.close_spare();
     }
 
-    /// What a thread that is about to sleep must watch, and when it must wake.
-    pub(crate) fn begin_sleep(
-        &self,
-        thread: &'static Thread,
-        now: Instant,
-    ) -> (Option<RawFd>, Instant) {
-        let Some(mut engine) = (self.index() != 0).then(|| self.engine()).flatten() else {
-            return (None, NEVER);
-        };
-        let watchers = if engine.retiring.is_none() {
+    /// What a thread that is about to sleep must watch, if anything.
+    pub(crate) fn begin_sleep(&self, thread: &'static Thread, now: Instant) -> Option<Sleep> {
+        let mut engine = self.engine()?;
+        let watchers = if engine.retirement().is_none() {
             WATCHERS
         } else {
             0
         };
         if !engine.sleepers.join(thread, watchers) {
-            return (None, NEVER);
+            return None;
         }
-        let due = engine.stack.next_deadline().unwrap_or(NEVER);
         if self.worker.is_some() {
-            engine.next_visit = due;
+            engine.next_visit = engine.stack().next_deadline().unwrap_or(clock::NEVER);
         }
-        match engine.stack.ring_mut().arm() {
-            Some(fd) => (Some(fd), due),
-            None if engine.poll(now) > 0 => (None, now),
-            None => (None, due.min(clock::after(now, BLIND_SLEEP))),
+        let sleep = engine.arm(now);
+        if sleep.descriptor.is_none() {
+            engine.was_polled = true;
+            engine.dispatch_events();
         }
+        Some(sleep)
     }
 
     pub(crate) fn end_sleep(&self, thread: &'static Thread, revents: i16) {
-        let Some(mut engine) = (self.index() != 0).then(|| self.engine()).flatten() else {
+        let Some(mut engine) = self.engine() else {
             return;
         };
-
         if revents & !libc::POLLIN != 0 {
             engine.check_ring();
         }
         if self.worker.is_some() {
             engine.next_visit = Instant::default();
         }
-        let relieve = engine.retiring.is_none();
+        let relieve = engine.retirement().is_none();
         engine.sleepers.leave(thread, relieve);
     }
 }

@@ -3,26 +3,19 @@
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use xlio_host::{Agent, Link, Reservations};
+use xlio_engine::open_ring;
+use xlio_host::sync::lock;
+use xlio_host::{Agent, Host, Link, LinuxHost, Reservations};
 use xlio_ring::{
-    AnyRing, Backend, OpenError, Ring, RingOptions, RuleDelegate, RuleRequest, XdpAttachment,
+    AnyRing, Backend, FlowRules, OpenError, Ring, RingOptions, RuleDelegate, RuleRequest,
+    XdpAttachment,
 };
 
 use super::Interface;
-use crate::engine::Engine;
-use crate::{Reason, Runtime, lock};
-
-/// Falls back to `packet` where another ring has the interface's `xdp` queues, and says so.
-pub(crate) fn open_ring(mut options: RingOptions) -> Result<(AnyRing, bool), OpenError> {
-    match AnyRing::open(&options) {
-        Err(OpenError::Held) => {
-            options.backend = Some(Backend::Packet);
-            Ok((AnyRing::open(&options)?, true))
-        }
-        other => Ok((other?, false)),
-    }
-}
+use super::sockets::{Engine, SocketEngine};
+use crate::Reason;
 
 /// What an interface keeps for its next engine.
 pub(super) enum Spare {
@@ -61,28 +54,31 @@ pub(super) enum OpenFailure {
 
 impl From<OpenError> for OpenFailure {
     fn from(error: OpenError) -> Self {
-        let reason = |lasting| Reason::new(error.to_string(), lasting);
+        let reason = Reason::RingNotOpened(error.to_string());
         match error {
-            OpenError::Forking => Self::Momentary(reason(false)),
+            OpenError::Forking => Self::Momentary(reason.for_now()),
             OpenError::MissingCapability(_)
             | OpenError::NotEthernet
-            | OpenError::Unsupported(_) => Self::Permanent(reason(true)),
-            _ => Self::Retry(reason(false)),
+            | OpenError::Unsupported(_) => Self::Permanent(reason),
+            _ => Self::Retry(reason),
         }
     }
 }
 
 /// Has the keeper make the steering rules of the ring with this number.
-struct KeeperRules(&'static Runtime, u32);
+struct KeeperRules {
+    host: LinuxHost,
+    ring: u32,
+}
 
 impl RuleDelegate for KeeperRules {
     fn create(&self, device: BorrowedFd<'_>, request: &RuleRequest) -> io::Result<u32> {
-        let made = lock(&self.0.agent).create_rule(self.1, device, *request);
+        let made = self.host.agent().create_rule(self.ring, device, *request);
         made.map_err(|error| io::Error::other(error.message))
     }
 
     fn destroy(&self, request: &RuleRequest, handle: u32) -> io::Result<()> {
-        let is_there = lock(&self.0.agent).destroy_rule(self.1, *request, handle);
+        let is_there = self.host.agent().destroy_rule(self.ring, *request, handle);
         is_there
             .then_some(())
             .ok_or(io::ErrorKind::BrokenPipe.into())
@@ -106,74 +102,67 @@ impl Interface {
         drop(self.take_spare());
     }
 
-    fn ring_options(&self, runtime: &Runtime, index: u32) -> RingOptions {
+    fn ring_options(&self, index: u32) -> RingOptions {
         let mut options = RingOptions::new(index);
         options.backend = self.name.backend;
-        options.pool_limit = runtime.options.memory_limit;
+        options.pool_limit = self.context.options.memory_limit;
         options.min_fd = Reservations::floor();
-        options.mlx5 = runtime.options.mlx5.clone();
+        options.mlx5 = self.context.options.mlx5.clone();
         options
     }
 
-    pub(super) fn start(
-        &self,
-        runtime: &'static Runtime,
-        link: &Link,
-    ) -> Result<Engine, OpenFailure> {
-        // As a namespace's init the program would have the keeper for a child, and its death ends both.
-        if !rustix::process::getpid().is_init() {
-            runtime.start_keeper();
-        }
-        let options = self.ring_options(runtime, link.index);
-        let delegated = lock(&runtime.agent).has_keeper() && !Agent::is_privileged();
-        let ring = match delegated {
-            true => self.open_with_keeper(runtime, options)?,
-            false => self.open_here(runtime, options)?,
+    pub(super) fn start(&self, link: &Link) -> Result<SocketEngine, OpenFailure> {
+        let (context, name) = (self.context, &self.name.name);
+        context.start_keeper_for_rings();
+        let options = self.ring_options(link.index);
+        let needs_keeper = context.host.agent().has_keeper() && !Agent::is_privileged();
+        let ring = match needs_keeper {
+            true => self.open_with_keeper(options)?,
+            false => self.open_here(options)?,
         };
-        let mode = ring
-            .xdp_mode()
-            .map_or_else(String::new, |mode| format!(" ({mode})"));
-        tracing::debug!("{}: opened a {} ring{mode}", self.name.name, ring.backend());
-        let worker = self.worker.map(|worker| &runtime.workers.all[worker]);
-        Ok(Engine::new(
-            runtime,
-            ring,
-            link.clone(),
-            delegated.then_some(self.number),
-            worker,
-        ))
+        let mode = (ring.xdp_mode()).map_or_else(String::new, |mode| format!(" ({mode})"));
+        tracing::debug!("{name}: opened a {} ring{mode}", ring.backend());
+        // Attaching an XDP program may have reset the link. Housekeeping hears when it is back.
+        let mut link = link.clone();
+        link.running = context.host.link(name).is_ok_and(|now| now.running);
+        let mut options = context.engine_options();
+        options.waker = context.housekeeper.clone().into();
+        let mut engine = Engine::new(ring, context.host.clone(), link, options);
+        if needs_keeper {
+            engine.steer_through_keeper(self.number);
+        }
+        Ok(SocketEngine::new(context, engine, self.worker))
     }
 
-    fn open_here(&self, runtime: &Runtime, mut options: RingOptions) -> Result<AnyRing, OpenError> {
+    fn open_here(&self, mut options: RingOptions) -> Result<AnyRing, OpenError> {
         // A spare `mlx5` ring is left over from a change of user that kept the privileges.
         if let Some(Spare::Xdp(attachment)) = self.take_spare() {
             options.xdp_attachment = Some(attachment);
         }
         let attachment = options.xdp_attachment.clone();
-        let (ring, was_held) = open_ring(options).inspect_err(|_| {
-            attachment
-                .into_iter()
-                .for_each(|it| self.keep_spare(Spare::Xdp(it)))
+        let ring = open_ring(options).inspect_err(|_| {
+            (attachment.into_iter()).for_each(|it| self.keep_spare(Spare::Xdp(it)))
         })?;
-        let name = &self.name.name;
-        if was_held && !self.has_open_sibling(runtime) {
+        if self
+            .name
+            .backend
+            .is_some_and(|named| named != ring.backend())
+            && !self.has_open_sibling()
+        {
+            let name = &self.name.name;
             self.warn(format_args!("another process holds its xdp queues, so this one uses packet; name it {name}:packet to choose that"));
         }
         Ok(ring)
     }
 
     /// Whatever stands in the way of `mlx5` or `xdp`, it is `packet`.
-    fn open_with_keeper(
-        &self,
-        runtime: &'static Runtime,
-        mut options: RingOptions,
-    ) -> Result<AnyRing, OpenFailure> {
+    fn open_with_keeper(&self, mut options: RingOptions) -> Result<AnyRing, OpenFailure> {
         let mut xdp_link = None;
         match self.take_spare() {
             Some(Spare::Mlx5(mut ring)) => {
-                let index = options.ifindex;
                 if ring.failure().is_none()
-                    && self.delegate_rules(runtime, &mut ring, index).is_ok()
+                    && let Some(rules) = ring.flow_rules()
+                    && self.delegate_rules(rules, options.ifindex).is_ok()
                 {
                     return Ok(*ring);
                 }
@@ -186,67 +175,56 @@ impl Interface {
         if self.is_on_adapter() {
             self.warn("the process has no privileges for opening an mlx5 ring, so it uses packet; for mlx5, start it as its own user with ambient CAP_NET_RAW and CAP_NET_ADMIN");
         }
-        let mut agent = lock(&runtime.agent);
+        let mut agent = self.context.host.agent();
         if options.backend == Some(Backend::Xdp) {
             match agent.open_ring(self.number, &options, xdp_link) {
                 Ok(ring) => return Ok(ring),
-                Err(_) if self.has_open_sibling(runtime) => {}
+                Err(_) if self.has_open_sibling() => {}
                 Err(error) => self.warn(format_args!("this process uses packet ({error})")),
             }
         }
         options.backend = Some(Backend::Packet);
         (agent.open_ring(self.number, &options, None))
-            .map_err(|error| OpenFailure::Retry(Reason::new(error.message, false)))
+            .map_err(|error| OpenFailure::Retry(Reason::RingNotOpened(error.message)))
     }
 
     /// Whether another worker has a ring here, and so may hold the `xdp` queues.
-    fn has_open_sibling(&self, runtime: &Runtime) -> bool {
-        (runtime.interfaces.iter())
-            .any(|other| other.name.name == self.name.name && other.index() != 0)
+    fn has_open_sibling(&self) -> bool {
+        self.open_engines.load(Relaxed) > 0
     }
 
     /// Whether its ring should be `mlx5`.
-    fn is_on_adapter(&self) -> bool {
+    pub(crate) fn is_on_adapter(&self) -> bool {
         match self.name.backend {
             None => AnyRing::mlx5_interfaces().contains(&self.name.name),
             named => named == Some(Backend::Mlx5),
         }
     }
 
-    fn delegate_rules(
-        &self,
-        runtime: &'static Runtime,
-        ring: &mut AnyRing,
-        index: u32,
-    ) -> Result<(), Reason> {
-        lock(&runtime.agent).delegate_rules(self.number, index)?;
-        if let Some(rules) = ring.flow_rules() {
-            rules.delegate(Arc::new(KeeperRules(runtime, self.number)));
-        }
+    fn delegate_rules(&self, rules: &mut dyn FlowRules, index: u32) -> Result<(), Reason> {
+        let (host, ring) = (self.context.host.clone(), self.number);
+        host.agent().delegate_rules(ring, index)?;
+        rules.delegate(Arc::new(KeeperRules { host, ring }));
         Ok(())
     }
 
     /// Before the process drops its privileges, when it has a keeper. Only the process itself can
     /// make an adapter's queues, since they lie in its memory, so it has to do that now.
-    pub(crate) fn prepare_to_drop_privileges(&self, runtime: &'static Runtime) {
-        if let Err(cause) = self.secure_adapter(runtime) {
+    pub(crate) fn prepare_to_drop_privileges(&self) {
+        if let Err(cause) = self.secure_adapter() {
             self.warn(format_args!(
                 "{cause}; without its privileges the process will use packet"
             ));
         }
     }
 
-    fn secure_adapter(&self, runtime: &'static Runtime) -> Result<(), Reason> {
+    fn secure_adapter(&self) -> Result<(), Reason> {
         if let Some(mut engine) = self.engine() {
-            if engine.stack.ring().backend() == Backend::Mlx5 && engine.delegated.is_none() {
-                let index = engine.link.index;
-                engine
-                    .stack
-                    .ring_mut()
-                    .flow_rules()
-                    .map_or(Ok(()), |rules| rules.prepare_to_drop_privileges())?;
-                self.delegate_rules(runtime, engine.stack.ring_mut(), index)?;
-                engine.delegated = Some(self.number);
+            let (index, is_delegated) = (engine.link().index, engine.keeper_ring().is_some());
+            if let Some(rules) = engine.ring_mut().flow_rules().filter(|_| !is_delegated) {
+                rules.prepare_to_drop_privileges()?;
+                self.delegate_rules(rules, index)?;
+                engine.steer_through_keeper(self.number);
             }
             return Ok(());
         }
@@ -254,12 +232,13 @@ impl Interface {
             return Ok(());
         }
         let link = xlio_host::Routes::open()?.link(&self.name.name)?;
-        let mut options = self.ring_options(runtime, link.index);
+        let mut options = self.ring_options(link.index);
         options.backend = Some(Backend::Mlx5);
         let mut ring =
-            AnyRing::open(&options).map_err(|error| Reason::new(error.to_string(), false))?;
-        ring.flow_rules()
-            .map_or(Ok(()), |rules| rules.prepare_to_drop_privileges())?;
+            AnyRing::open(&options).map_err(|error| Reason::RingNotOpened(error.to_string()))?;
+        if let Some(rules) = ring.flow_rules() {
+            rules.prepare_to_drop_privileges()?;
+        }
         self.keep_spare(Spare::Mlx5(Box::new(ring)));
         Ok(())
     }

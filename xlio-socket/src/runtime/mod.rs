@@ -1,54 +1,59 @@
-//! One process's engines, and what they share.
+//! One process's engines, and the threads that look after them.
+//!
+//! The program's own threads drive the engines from inside their calls, and [`wait`] on them. The
+//! [`housekeeping`] thread does what is left over, and tells endpoints of changes through their
+//! [`Owner`] side. With [`workers`], threads of ours drive the engines instead.
 
-mod fork;
-mod housekeeper;
+mod groups;
 mod housekeeping;
 mod process;
+mod records;
+mod report;
+mod routes;
+mod statistics;
+mod threads;
+mod wait;
+mod workers;
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::thread::CapabilitySet;
-use xlio_host::keeper::Launch;
 use xlio_host::repair::Limits;
-use xlio_host::{Agent, Reservations};
+use xlio_host::sync::lock;
+use xlio_host::{LinuxHost, clock};
 use xlio_netstack::Instant;
 
-pub use fork::Fork;
-use housekeeper::Housekeeper;
 pub use process::Suspension;
+use statistics::Statistics;
+use threads::Threads;
+pub use wait::{Wait, Woken};
 
+use crate::context::Context;
 use crate::interface::Interface;
-use crate::monitor::Monitor;
-use crate::network::Network;
+use crate::owner::{Notice, Owner};
 use crate::same_host::SameHost;
-use crate::workers::Workers;
-use crate::{Caller, Endpoint, Frontend, Options, Reason, clock, lock};
+use crate::workers::Worker;
+use crate::{Caller, Frontend, Options, Reason};
 
 static RUNTIME: OnceLock<Runtime> = OnceLock::new();
 
-/// An endpoint for housekeeping to look at, and why to hand it back if it must.
-type Job = (Arc<Endpoint>, Option<Reason>);
-
 /// A process's engines. It opens nothing and starts no thread until a socket is adopted.
 ///
-/// Locks nest in this order: endpoint, network, engine or hub, agent, and then any one of the rest.
+/// Locks nest in this order: endpoint, engine or hub, the host's, and then any one of the rest.
 pub struct Runtime {
-    pub(crate) options: Options,
-    pub(crate) frontend: &'static dyn Frontend,
+    pub(crate) context: &'static Context,
     /// One for each name, and that again for each further worker.
     pub(crate) interfaces: Vec<Interface>,
-    pub(crate) workers: Workers,
+    workers: &'static [Worker],
+    /// Which worker is next in turn for a connection.
+    next_worker: AtomicUsize,
     pub(crate) same_host: SameHost,
-    pub(crate) network: Mutex<Option<Network>>,
-    pub(crate) agent: Mutex<Agent>,
-    pub(crate) monitor: Monitor,
-    housekeeper: Housekeeper,
-    jobs: Mutex<Vec<Job>>,
+    statistics: Statistics,
+    threads: Threads,
     /// While this is not zero, nothing is adopted.
     suspensions: AtomicU32,
     limits: Mutex<Option<Limits>>,
-    keeper_tried: AtomicBool,
     introduced: AtomicBool,
     warned_of_capabilities: AtomicBool,
 }
@@ -56,7 +61,7 @@ pub struct Runtime {
 impl std::fmt::Debug for Runtime {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Runtime")
-            .field("options", &self.options)
+            .field("options", self.options())
             .finish_non_exhaustive()
     }
 }
@@ -65,40 +70,23 @@ impl Runtime {
     /// The process's runtime. Only the first call's arguments count.
     pub fn install(options: Options, frontend: &'static dyn Frontend) -> &'static Self {
         RUNTIME.get_or_init(|| {
-            Reservations::observe(|fd, private| {
-                RUNTIME
-                    .get()
-                    .into_iter()
-                    .for_each(|runtime| runtime.frontend.reserve(fd, private))
-            });
-            let workers = if options.interfaces.is_empty() {
+            let count = if options.interfaces.is_empty() {
                 0
             } else {
                 options.workers
             };
-            let names = (0..workers.max(1)).flat_map(|worker| {
-                let worker = Some(worker).filter(|_| workers > 0);
-                options
-                    .interfaces
-                    .iter()
-                    .map(move |name| (name.clone(), worker))
-            });
+            let workers = Vec::leak((0..count).map(Worker::new).collect());
+            let context = Box::leak(Box::new(Context::new(options, frontend)));
             Self {
-                interfaces: (names.enumerate())
-                    .map(|(number, (name, worker))| Interface::new(name, number, worker))
-                    .collect(),
-                workers: Workers::new(workers),
-                options,
-                frontend,
+                context,
+                interfaces: Interface::all(context, workers),
+                workers,
+                next_worker: AtomicUsize::new(0),
                 same_host: SameHost::default(),
-                network: Mutex::default(),
-                agent: Mutex::default(),
-                monitor: Monitor::default(),
-                housekeeper: Housekeeper::default(),
-                jobs: Mutex::default(),
+                statistics: Statistics::default(),
+                threads: Threads::default(),
                 suspensions: AtomicU32::new(0),
                 limits: Mutex::default(),
-                keeper_tried: AtomicBool::new(false),
                 introduced: AtomicBool::new(false),
                 warned_of_capabilities: AtomicBool::new(false),
             }
@@ -106,8 +94,13 @@ impl Runtime {
     }
 
     /// Its settings.
+    #[inline]
     pub fn options(&self) -> &Options {
-        &self.options
+        &self.context.options
+    }
+
+    pub(crate) fn host(&self) -> &LinuxHost {
+        &self.context.host
     }
 
     /// Polls each engine that no other thread is driving.
@@ -118,33 +111,37 @@ impl Runtime {
     #[inline]
     pub(crate) fn drive_at(&self, now: Instant) {
         self.same_host.drive();
-        for mut engine in self.unattended().iter().filter_map(Interface::try_engine) {
+        for mut engine in self
+            .without_worker()
+            .iter()
+            .filter_map(Interface::try_engine)
+        {
             engine.poll(now);
         }
     }
 
     /// The interfaces that the program's own threads drive.
     #[inline]
-    pub(crate) fn unattended(&self) -> &[Interface] {
-        if self.workers.all.is_empty() {
+    fn without_worker(&self) -> &[Interface] {
+        if self.workers.is_empty() {
             &self.interfaces
         } else {
             &[]
         }
     }
 
+    /// Whether any socket is outside the kernel, or has been lately.
+    pub fn is_in_use(&self) -> bool {
+        self.same_host.is_used() || self.interfaces.iter().any(|it| it.index() != 0)
+    }
+
     /// Every endpoint that is outside the kernel, those that are closing too.
-    pub(crate) fn adopted(&self) -> Vec<Arc<Endpoint>> {
+    fn adopted(&self) -> Vec<Arc<dyn Owner>> {
         [self.on_engines(), self.same_host.owners()].concat()
     }
 
-    fn on_engines(&self) -> Vec<Arc<Endpoint>> {
+    fn on_engines(&self) -> Vec<Arc<dyn Owner>> {
         self.interfaces.iter().flat_map(Interface::owners).collect()
-    }
-
-    pub(crate) fn attend_to(&self, endpoint: Arc<Endpoint>, hand_back: Option<Reason>) {
-        lock(&self.jobs).push((endpoint, hand_back));
-        self.kick();
     }
 
     /// The longest queues that could be handed back.
@@ -154,11 +151,7 @@ impl Runtime {
 
     /// Naming the loopback interface asks for its traffic to go through the stack instead.
     pub(crate) fn shares_memory(&self) -> bool {
-        self.options.local
-            && self
-                .interfaces
-                .iter()
-                .all(|interface| interface.name.name != "lo")
+        self.options().local && self.interfaces.iter().all(|it| it.name.name != "lo")
     }
 
     pub(crate) fn is_suspended(&self) -> bool {
@@ -174,7 +167,7 @@ impl Runtime {
             return;
         }
         // A server may not be allowed to make the file once it has dropped its privileges.
-        self.capture();
+        self.context.capture();
         self.open_board();
         let Ok(routes) = xlio_host::Routes::open() else {
             return;
@@ -192,7 +185,8 @@ impl Runtime {
     }
 
     pub(crate) fn check_capabilities(&self) -> Result<(), Reason> {
-        let held = held_capabilities();
+        let held = rustix::thread::capabilities(None)
+            .map_or(CapabilitySet::empty(), |sets| sets.effective);
         let missing = match (
             held.contains(CapabilitySet::NET_RAW),
             held.contains(CapabilitySet::NET_ADMIN),
@@ -202,7 +196,7 @@ impl Runtime {
             (true, false) => "CAP_NET_ADMIN",
             (true, true) => return Ok(()),
         };
-        if lock(&self.agent).has_keeper() {
+        if self.host().agent().has_keeper() {
             return Ok(());
         }
         if !self.warned_of_capabilities.swap(true, Ordering::Relaxed) {
@@ -211,31 +205,10 @@ impl Runtime {
                  CAP_NET_RAW and CAP_NET_ADMIN (and CAP_BPF for xdp) as ambient capabilities"
             );
         }
-        Err(Reason::new(format!("the process lacks {missing}"), true))
-    }
-
-    /// Starts the keeper once, while the process still has something to give it.
-    pub(crate) fn start_keeper(&self) {
-        if self.interfaces.is_empty()
-            || self.keeper_tried.load(Ordering::Relaxed)
-            || !Agent::is_privileged()
-            || !Launch::is_harmless()
-            || self.keeper_tried.swap(true, Ordering::Relaxed)
-        {
-            return;
-        }
-        if let Some(Err(error)) = self
-            .frontend
-            .keeper()
-            .map(|launch| lock(&self.agent).start_keeper(&launch))
-        {
-            tracing::warn!(
-                "cannot start the keeper: {error}; queued data is lost if this process is killed. XLIO_KEEPER=0 silences this"
-            );
-        }
+        Err(Reason::MissingCapabilities(missing))
     }
 }
 
-pub(crate) fn held_capabilities() -> CapabilitySet {
-    rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)
+fn tell(owners: Vec<Arc<dyn Owner>>, notice: &Notice<'_>) {
+    owners.into_iter().for_each(|owner| owner.handle(notice));
 }

@@ -3,11 +3,13 @@
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use xlio_host::sync::lock;
 use xlio_host::{Agent, Reservations};
 
-use super::Runtime;
+use super::{Runtime, tell};
 use crate::call_stack::with_room;
-use crate::{Caller, Reason, lock};
+use crate::owner::{IfRefused, Notice};
+use crate::{Caller, Reason, Stopped};
 
 /// Keeps every socket on the kernel until it is dropped.
 #[must_use]
@@ -32,33 +34,34 @@ impl Runtime {
         self.suspensions.fetch_add(1, SeqCst);
         // An adoption that began before now is over once everyone has stepped out.
         caller.await_others();
-        for endpoint in self.adopted() {
-            endpoint.lock(caller).hand_back(reason.clone());
-        }
+        tell(
+            self.adopted(),
+            &Notice::HandBack(reason.clone(), IfRefused::Reset),
+        );
         Suspension(self)
     }
 
     /// Like [`suspend`](Self::suspend), and also closes the rings and ends the housekeeping thread.
     pub fn stand_down(&'static self, caller: &Caller, reason: &Reason) -> Suspension {
         let suspension = self.suspend(caller, reason);
-        self.stop_housekeeping(caller);
+        self.stop_threads(caller);
         self.interfaces
             .iter()
             .for_each(|interface| with_room(|| interface.close_if_unused()));
         self.same_host.lock().hub.prune();
-        lock(&self.agent).close_admission();
-        *lock(&self.network) = None;
+        self.host().agent().close_admission();
+        self.host().close_routes();
         suspension
     }
 
     /// After [`stand_down`](Self::stand_down), when the process has moved to another network or user namespace.
     pub fn changed_namespace(&self, _caller: &Caller) {
-        *lock(&self.agent) = Agent::default();
+        *self.host().agent() = Agent::default();
         *lock(&self.limits) = None;
-        self.keeper_tried.store(false, Relaxed);
+        self.context.keeper_tried.store(false, Relaxed);
         self.interfaces
             .iter()
-            .for_each(|interface| interface.forgive());
+            .for_each(|interface| interface.forget_failures());
     }
 
     /// Call before the process gives up privileges, and hold the result until it has.
@@ -66,38 +69,45 @@ impl Runtime {
         if self.interfaces.is_empty() || !Agent::is_privileged() {
             return None;
         }
-        with_room(|| self.start_keeper());
+        with_room(|| self.context.start_keeper());
         // The keeper will have what the process has now.
         self.limits();
-        let kept = lock(&self.agent).has_keeper();
+        let kept = self.host().agent().has_keeper();
         for interface in self.interfaces.iter().filter(|_| kept) {
-            with_room(|| interface.prepare_to_drop_privileges(self));
+            with_room(|| interface.prepare_to_drop_privileges());
         }
-        (!kept).then(|| {
-            self.stand_down(
-                caller,
-                &Reason::passing("the process is dropping its privileges, and has no keeper"),
-            )
-        })
+        (!kept).then(|| self.stand_down(caller, &Reason::NoKeeper))
+    }
+
+    /// In a new process, whose parent keeps the engines, the threads and the sockets on them.
+    ///
+    /// The parent had stopped its other threads. [Tell](crate::Endpoint::after_fork) each endpoint next.
+    pub fn after_fork(&self, stopped: &Stopped) {
+        stopped.forget_others();
+        // First, so that dropping a path releases nothing of the parent's.
+        self.host().agent().after_fork();
+        self.host().close_routes();
+        tell(self.adopted(), &Notice::Forked);
+        (self.interfaces.iter()).for_each(|interface| with_room(|| interface.disown()));
+        self.same_host.disown();
+        self.statistics.disown();
+        self.forget_threads();
     }
 
     /// Call before the process changes its root directory.
     pub fn before_chroot(&self, _caller: &Caller) {
-        with_room(|| self.start_keeper());
+        with_room(|| self.context.start_keeper());
     }
 
-    /// Frees a number that [`Frontend::reserve`](crate::Frontend::reserve) reported, for the program's use.
+    /// Frees a number that [`Reservations`] reported as private, for the program's use.
     pub fn vacate(&'static self, caller: &Caller, fd: RawFd) {
-        let quiet = caller.close_gate();
-        quiet.wake_all();
+        let stopped = caller.close_gate();
+        stopped.wake_all();
         // SAFETY: every other thread is at the gate, and looks numbers up afresh.
         let moved = unsafe { Reservations::vacate(fd) };
-        drop(quiet);
+        drop(stopped);
         if !moved {
-            drop(self.stand_down(
-                caller,
-                &Reason::passing("the program took its ring's descriptor"),
-            ));
+            drop(self.stand_down(caller, &Reason::DescriptorTaken));
             self.interfaces
                 .iter()
                 .for_each(|interface| with_room(|| interface.close_spare()));

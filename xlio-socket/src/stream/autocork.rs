@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
+use xlio_host::clock;
 use xlio_netstack::Instant;
-
-use crate::clock;
 
 /// Writes in a row, with no read between them, that make a flood.
 const FLOOD: u32 = 32;

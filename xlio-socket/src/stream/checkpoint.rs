@@ -2,42 +2,39 @@
 
 use std::io::IoSlice;
 
-use xlio_host::Checkpoint;
+use xlio_host::{Checkpoint, clock};
 use xlio_netstack::{Instant, TcpError, TcpStack};
 
-use super::Stream;
-use crate::engine::Engine;
-use crate::{Reason, Stop, clock};
+use super::{Stream, drain_worker_queue};
+use crate::Reason;
+use crate::data_path::Stop;
+use crate::interface::SocketEngine;
 
 /// A write of up to this many bytes is copied whole, without asking how much the stack will take.
 const SMALL: usize = 4096;
 /// The stack may pass `TCP_NOTSENT_LOWAT` by as much as it sends in one frame.
 const MAX_FRAME: usize = 64 << 10;
 
-const NO_MEMORY: Stop = Stop::HandBack(Reason::passing(
-    "there is no memory for the keeper's copy of its send queue",
-));
-
 impl Stream {
     /// Gives the stack as much as it takes of `data`, which is `len` bytes.
     #[inline(always)]
     pub(super) fn queue(
         &self,
-        engine: &mut Engine,
+        engine: &mut SocketEngine,
         now: Instant,
         data: &[IoSlice<'_>],
         len: usize,
         more: bool,
     ) -> Result<Result<usize, TcpError>, Stop> {
         let Some(checkpoint) = &self.checkpoint else {
-            return Ok(engine.stack.tcp_send(now, self.id, data, more));
+            return Ok(engine.stack_mut().tcp_send(now, self.id, data, more));
         };
         let copied = match len <= SMALL && checkpoint.has_room(len) {
             true => len,
             false => self.make_room(checkpoint, engine, len)?,
         };
         checkpoint.append(data, copied);
-        let result = engine.stack.tcp_send(now, self.id, data, more);
+        let result = engine.stack_mut().tcp_send(now, self.id, data, more);
         debug_assert!(result.unwrap_or(0) <= copied);
         if result != Ok(copied) {
             checkpoint.retract(copied.saturating_sub(result.unwrap_or(0)));
@@ -62,7 +59,10 @@ impl Stream {
             }
             checkpoint.append(data, len);
         }
-        let sent = self.proxy.as_mut()?.send(data, more);
+        let sent = self
+            .proxy
+            .as_mut()?
+            .send(data, more, || drain_worker_queue(self.interface));
         if let (None, Some(checkpoint)) = (sent, &self.checkpoint) {
             checkpoint.retract(len);
         }
@@ -74,7 +74,7 @@ impl Stream {
     fn make_room(
         &self,
         checkpoint: &Checkpoint,
-        engine: &Engine,
+        engine: &SocketEngine,
         len: usize,
     ) -> Result<usize, Stop> {
         self.note_acknowledgments(checkpoint, engine);
@@ -83,12 +83,14 @@ impl Stream {
             .saturating_sub(checkpoint.queued())
             .min(options.notsent_lowat as usize + MAX_FRAME);
         let len = len.min(most.max(SMALL));
-        checkpoint.reserve(len).map_err(|_| NO_MEMORY)?;
+        checkpoint
+            .reserve(len)
+            .map_err(|_| Stop::HandBack(Reason::NoCheckpointMemory))?;
         Ok(len)
     }
 
-    pub(super) fn note_acknowledgments(&self, checkpoint: &Checkpoint, engine: &Engine) {
-        if let Some(info) = engine.stack.tcp_info(clock::now(), self.id) {
+    pub(super) fn note_acknowledgments(&self, checkpoint: &Checkpoint, engine: &SocketEngine) {
+        if let Some(info) = engine.stack().tcp_info(clock::now(), self.id) {
             checkpoint.acknowledge(info.bytes_acked);
         }
     }

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
-use xlio_host::{KernelTcpInfo, Shadow};
+use xlio_engine::extensions::errno;
+use xlio_engine::records;
+use xlio_host::{KernelTcpInfo, Shadow, clock};
 use xlio_netstack::{Congestion, TcpInfo, TcpStack, TcpState};
 use xlio_stats::Record;
 use zerocopy::IntoBytes;
 
-use super::{Stream, errno};
-use crate::clock;
-use crate::monitor::tcp_record;
+use super::Stream;
 
 /// What Linux reports as the threshold before the first loss.
 const INFINITE_SSTHRESH: u32 = 0x7fff_ffff;
@@ -37,17 +37,22 @@ impl Stream {
     pub(super) fn info(&self) -> Option<TcpInfo> {
         let (mut engine, now) = (self.engine().ok()?, clock::now());
         engine.poll(now);
-        engine.stack.tcp_info(now, self.id)
+        engine.stack().tcp_info(now, self.id)
     }
 
     pub(crate) fn record(&self, record: Record) -> Option<Record> {
-        let info = self.engine().ok()?.stack.tcp_info(clock::now(), self.id)?;
-        let next_hop = self.path.destination.map(|byte| format!("{byte:02x}"));
-        let record = self
-            .interface
-            .label(record)
-            .text("next_hop", next_hop.join(":"));
-        Some(tcp_record(record.number("state", info.state as u8), &info))
+        let mut engine = self.engine().ok()?;
+        let (info, path) = (
+            engine.stack().tcp_info(clock::now(), self.id)?,
+            engine.stack_mut().tcp(self.id).path()?,
+        );
+        drop(engine);
+        let record = (self.interface.label(record))
+            .text("next_hop", records::link_address(path.destination));
+        Some(records::connection(
+            record.number("state", info.state as u8),
+            &info,
+        ))
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -67,7 +72,7 @@ impl Stream {
                 let mut engine = self.engine().ok()?;
                 engine.poll(clock::now());
                 engine
-                    .stack
+                    .stack_mut()
                     .tcp(self.id)
                     .take_error()
                     .map_or(0, |error| errno(error).raw_os_error())

@@ -1,56 +1,56 @@
-//! A TCP connection on an engine.
+//! The data path of a TCP connection on an engine.
+//!
+//! Each call locks the engine, does its work on the stack and polls the ring once. With workers, sends
+//! and reads go through the connection's [`Proxy`] instead, and take no lock.
 
-mod admission;
 mod autocork;
 mod checkpoint;
-mod driving;
 mod info;
+mod locking;
 mod moves;
 mod options;
 
 use std::fmt;
 use std::net::Shutdown;
-use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
-use xlio_host::{Checkpoint, KernelTcpInfo, RouteKey};
-use xlio_netstack::{Path, Readiness, RecvMode, TcpError, TcpId, TcpStack};
-use xlio_ring::Flow;
+use xlio_engine::extensions::errno;
+use xlio_host::{Checkpoint, KernelTcpInfo, RouteKey, Shadow, clock};
+use xlio_netstack::{Readiness, RecvMode, TcpError, TcpId, TcpStack};
 
 pub(crate) use info::answers;
 use options::Settings;
 pub(crate) use options::{has_kernel_only_option, supports};
 
-use crate::admission::Admitted;
+use crate::data_path::{DataPath, Stop};
 use crate::interface::Interface;
-use crate::workers::Proxy;
-use crate::{
-    Incoming, Outgoing, Queue, Reason, Received, Runtime, Socket, Stop, Thread, burst, clock,
-};
+use crate::workers::{Limit, Proxy};
+use crate::{Incoming, Outgoing, Queue, Received, Runtime, Thread};
+
+/// A longer write pays for its own system call, and joins no batch.
+const MAX_BATCHED: usize = 4096;
 
 pub(crate) struct Stream {
     runtime: &'static Runtime,
     interface: &'static Interface,
     id: TcpId,
     token: usize,
-    /// Names the shadow to the keeper.
-    cookie: u64,
     /// Present if there is a keeper.
     checkpoint: Option<Checkpoint>,
-    flow: Flow,
     key: RouteKey,
-    path: Path,
-    /// `None` while the policy refuses it and the kernel cannot take it back. Its path is then blocked.
-    admitted: Option<Admitted>,
     settings: Settings,
     /// The kernel's counters at adoption, to which ours are added.
     before: KernelTcpInfo,
-    /// Bytes that the kernel may have sent, so that their acknowledgment says nothing of the ring.
-    inherited: u64,
-    silence: moves::Silence,
     autocork: autocork::Autocork,
     /// Present if a worker drives its engine.
     proxy: Option<Box<Proxy>>,
+}
+
+/// Runs every send and read that is queued for an interface's worker.
+fn drain_worker_queue(interface: &Interface) {
+    if let Some(mut engine) = interface.engine() {
+        engine.run_queued(Limit::All);
+    }
 }
 
 impl Stream {
@@ -77,54 +77,18 @@ impl fmt::Display for Stream {
     }
 }
 
-pub(crate) fn errno(error: TcpError) -> Errno {
-    match error {
-        TcpError::WouldBlock => Errno::AGAIN,
-        TcpError::Reset => Errno::CONNRESET,
-        TcpError::Refused => Errno::CONNREFUSED,
-        TcpError::TimedOut => Errno::TIMEDOUT,
-        TcpError::Unreachable => Errno::HOSTUNREACH,
-        TcpError::BrokenPipe => Errno::PIPE,
-        _ => Errno::NOTCONN,
-    }
-}
-
-const KERNEL_ONLY: Stop = Stop::HandBack(Reason::lasting(
-    "a call used a flag or a control message that only the kernel implements",
-));
-
-#[inline]
-pub(crate) fn check_call(message: &Outgoing<'_, '_>) -> Result<(), Stop> {
-    if message.control.is_empty() && message.flags & libc::MSG_FASTOPEN == 0 {
-        Ok(())
-    } else {
-        Err(KERNEL_ONLY)
-    }
-}
-
-#[inline]
-pub(crate) fn recv_mode(flags: libc::c_int) -> Result<RecvMode, Stop> {
-    match (flags & libc::MSG_PEEK != 0, flags & libc::MSG_TRUNC != 0) {
-        _ if flags & libc::MSG_ERRQUEUE != 0 => Err(Errno::AGAIN.into()),
-        (false, false) => Ok(RecvMode::Consume),
-        (true, false) => Ok(RecvMode::Peek),
-        (false, true) => Ok(RecvMode::Discard),
-        (true, true) => Err(KERNEL_ONLY),
-    }
-}
-
-impl Socket for Stream {
+impl DataPath for Stream {
     #[inline]
-    fn send(&mut self, _: BorrowedFd<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
-        check_call(message)?;
+    fn send(&mut self, _: Shadow<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
+        message.check_for_stream()?;
         let more = message.flags & libc::MSG_MORE != 0;
         let ends_record = message.flags & libc::MSG_EOR != 0;
-        let len = message.data.iter().map(|slice| slice.len()).sum();
+        let len = message.len();
         if !ends_record && let Some(sent) = self.queue_for_worker(message.data, len, more) {
             return Ok(sent);
         }
         let now = clock::now();
-        let gathers = self.runtime.options.autocork && self.proxy.is_none();
+        let gathers = self.runtime.options().autocork && self.proxy.is_none();
         let holds = gathers && self.autocork.holds(now, len) && !ends_record;
         let mut engine = self.engine()?;
         let mut result = self.queue(&mut engine, now, message.data, len, more)?;
@@ -136,40 +100,40 @@ impl Socket for Stream {
             result = self.queue(&mut engine, now, message.data, len, more)?;
         }
         if ends_record && result == Ok(len) {
-            engine.stack.tcp(self.id).end_record();
+            engine.stack_mut().tcp(self.id).end_record();
         }
         let is_one_of_many =
-            gathers && Thread::existing().is_some_and(|thread| thread.answers.count(now));
+            gathers && Thread::existing().is_some_and(|thread| thread.replies.count(now));
         let waits =
-            is_one_of_many && len <= burst::SMALL && result == Ok(len) && engine.joins_burst(now);
+            is_one_of_many && len <= MAX_BATCHED && result == Ok(len) && engine.joins_batch(now);
         // A program that only sends must still take in its acknowledgments.
-        engine.gathering(waits, |engine| engine.poll(now));
+        engine.with_cork(waits, |engine| engine.poll(now));
         drop(engine);
         self.autocork.sent();
         Ok(result.map_err(errno)?)
     }
 
     #[inline]
-    fn recv(
-        &mut self,
-        _: BorrowedFd<'_>,
-        message: &mut Incoming<'_, '_>,
-    ) -> Result<Received, Stop> {
-        let mode = recv_mode(message.flags)?;
+    fn recv(&mut self, _: Shadow<'_>, message: &mut Incoming<'_, '_>) -> Result<Received, Stop> {
+        let mode = message.stream_mode()?;
         self.autocork.interrupt();
         let proxy = self.proxy.as_mut().filter(|_| mode == RecvMode::Consume);
-        match proxy.and_then(|proxy| proxy.recv(message.data)) {
+        match proxy
+            .and_then(|proxy| proxy.recv(message.data, || drain_worker_queue(self.interface)))
+        {
             Some(0) => return Err(Errno::AGAIN.into()),
             Some(len) => return Ok(self.received(len, mode)),
             None => {}
         }
         let (mut engine, now) = (self.engine()?, clock::now());
-        let waits = engine.stack.ring().burst.lasts(now);
-        let result = engine.gathering(waits, |engine| {
+        let waits = engine.stack().ring().batch.is_open(now);
+        let result = engine.with_cork(waits, |engine| {
             engine.poll(now);
-            let result = engine.stack.tcp_recv(now, self.id, message.data, mode);
+            let result = engine
+                .stack_mut()
+                .tcp_recv(now, self.id, message.data, mode);
             // The program may be waiting for the answer to a frame that is held.
-            engine.stack.ring_mut().burst.corked &= result.is_ok();
+            engine.stack_mut().ring_mut().batch.corked &= result.is_ok();
             engine.flush(now);
             result
         });
@@ -177,25 +141,25 @@ impl Socket for Stream {
     }
 
     #[inline]
-    fn readiness(&mut self, _: BorrowedFd<'_>) -> Readiness {
+    fn readiness(&mut self, _: Shadow<'_>) -> Readiness {
         if let Some(readiness) = self.proxy.as_ref().and_then(|proxy| proxy.readiness()) {
             return readiness;
         }
         self.engine()
             .map_or(Readiness::ERROR | Readiness::HANG_UP, |engine| {
-                engine.stack.tcp_readiness(self.id)
+                engine.stack().tcp_readiness(self.id)
             })
     }
 
     fn shutdown(&mut self, how: Shutdown) -> Result<(), Stop> {
         let (mut engine, now) = (self.engine()?, clock::now());
         engine.poll(now);
-        let result = engine.stack.tcp(self.id).shutdown(now, how);
+        let result = engine.stack_mut().tcp(self.id).shutdown(now, how);
         engine.flush(now);
         Ok(result.map_err(errno)?)
     }
 
-    fn queued(&mut self, _: BorrowedFd<'_>, queue: Queue) -> Option<usize> {
+    fn queued(&mut self, _: Shadow<'_>, queue: Queue) -> Option<usize> {
         let info = self.info()?;
         Some(match queue {
             Queue::Unread => info.unread,

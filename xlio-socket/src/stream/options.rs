@@ -4,15 +4,14 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, c_int};
-use xlio_host::Shadow;
+use xlio_engine::extensions::SO_XLIO_EXT_VLAN_TAG;
+use xlio_host::{Shadow, clock};
 use xlio_netstack::{Keepalive, TcpOptions};
 use xlio_ring::Transport;
 
 use super::Stream;
-use crate::endpoint::Choices;
-use crate::extensions::SO_XLIO_EXT_VLAN_TAG;
-use crate::network::route_key;
-use crate::{Reason, Runtime, clock};
+use crate::choices::{Choices, is_common_option, route_key};
+use crate::{Reason, Runtime};
 
 /// The most that a receive window tunes itself to.
 const RECV_BUFFER: u32 = 6 << 20;
@@ -52,7 +51,7 @@ const KERNEL_ONLY: [(c_int, c_int); 5] = [
 pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
     use libc::*;
     let listed = match level {
-        SOL_SOCKET => crate::socket::supports(name) || matches!(name, SO_MAX_PACING_RATE),
+        SOL_SOCKET => is_common_option(name) || matches!(name, SO_MAX_PACING_RATE),
         IPPROTO_TCP => matches!(
             name,
             TCP_NODELAY
@@ -103,7 +102,6 @@ pub(super) struct Settings {
     pub(super) linger: Option<c_int>,
     /// Parking overwrites this on the shadow, and `SO_KEEPALIVE` too.
     pub(super) reuse_address: bool,
-    pub(super) vlan: Option<u16>,
 }
 
 impl Settings {
@@ -113,7 +111,7 @@ impl Settings {
         choices: &Choices,
     ) -> Result<Self, Reason> {
         if has_kernel_only_option(shadow) {
-            return Err(Reason::UNSUPPORTED);
+            return Err(Reason::UnsupportedOption);
         }
         Self::read_with(
             runtime,
@@ -137,7 +135,7 @@ impl Settings {
         let mut options = TcpOptions::default();
         options.nodelay = tcp(libc::TCP_NODELAY) != 0;
         options.cork = tcp(libc::TCP_CORK) != 0;
-        options.quickack = runtime.options.quickack;
+        options.quickack = runtime.options().quickack;
         options.keepalive = keepalive.then(|| Keepalive {
             idle: seconds(libc::TCP_KEEPIDLE),
             interval: seconds(libc::TCP_KEEPINTVL),
@@ -146,10 +144,8 @@ impl Settings {
         options.user_timeout = Some(Duration::from_millis(tcp(libc::TCP_USER_TIMEOUT).into()))
             .filter(|timeout| !timeout.is_zero());
         options.congestion = match choices.congestion {
-            Some(chosen) => chosen.ok_or(Reason::lasting(
-                "it has a congestion control that only the kernel implements",
-            ))?,
-            None => runtime.options.congestion,
+            Some(chosen) => chosen.ok_or(Reason::UnsupportedCongestion)?,
+            None => runtime.options().congestion,
         };
         options.recv_lowat = socket(libc::SO_RCVLOWAT);
         options.notsent_lowat = Some(tcp(libc::TCP_NOTSENT_LOWAT))
@@ -165,7 +161,7 @@ impl Settings {
         let send_buffer = if chosen & 1 != 0 {
             socket(libc::SO_SNDBUF)
         } else {
-            runtime.options.send_buffer
+            runtime.options().send_buffer
         };
         options.send_buffer = send_buffer.min(limits.send).max(MIN_SEND_BUFFER);
         options.recv_buffer = if chosen & 2 != 0 {
@@ -182,7 +178,6 @@ impl Settings {
             options,
             linger: (lingers != 0).then_some(linger),
             reuse_address,
-            vlan: choices.vlan,
         })
     }
 
@@ -220,8 +215,7 @@ impl Stream {
             (IPPROTO_TCP, libc::TCP_QUICKACK | libc::TCP_MAXSEG) => {}
             (SOL_SOCKET, libc::SO_REUSEADDR) => settings.reuse_address = shadow.flag(level, name),
             (SOL_SOCKET, SO_XLIO_EXT_VLAN_TAG) => {
-                settings.vlan = choices.vlan;
-                return self.reroute(shadow);
+                return self.reroute(shadow, choices);
             }
             (
                 SOL_SOCKET,
@@ -231,7 +225,7 @@ impl Stream {
                 self.key = route_key(shadow, Transport::Tcp, self.key.local, self.key.remote);
                 // If it cannot be handed back for want of a route, nothing must leave meanwhile.
                 self.renew_admission(shadow).inspect_err(|_| self.block())?;
-                return self.reroute(shadow);
+                return self.reroute(shadow, choices);
             }
             _ => {
                 if (level, name) == (SOL_SOCKET, libc::SO_KEEPALIVE) {
@@ -253,17 +247,17 @@ impl Stream {
                 // Setting it sends what is held back even if it was set, so it has to rise again.
                 let mut lowered = self.settings.options;
                 lowered.nodelay = false;
-                engine.stack.tcp(self.id).set_options(now, &lowered);
+                engine.stack_mut().tcp(self.id).set_options(now, &lowered);
             }
             if (level, name) == (IPPROTO_TCP, libc::TCP_QUICKACK) && shadow.flag(level, name) {
                 // It is not a lasting option: it sends the acknowledgment that is due.
                 let mut prompt = self.settings.options;
                 prompt.quickack = true;
-                engine.stack.tcp(self.id).set_options(now, &prompt);
+                engine.stack_mut().tcp(self.id).set_options(now, &prompt);
                 engine.flush(now);
             }
             engine
-                .stack
+                .stack_mut()
                 .tcp(self.id)
                 .set_options(now, &self.settings.options);
             engine.flush(now);

@@ -21,7 +21,7 @@ impl Bell {
     }
 
     /// Owner: announces a sleep, which [`take`](Self::take) ends. False if it has rung already.
-    pub(crate) fn doze(&self) -> bool {
+    pub(crate) fn announce_sleep(&self) -> bool {
         self.0.compare_exchange(AWAKE, ASLEEP, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 }

@@ -1,4 +1,7 @@
-//! Stopping all other threads outside our locks, so that `fork` copies a consistent state.
+//! Stopping all other threads outside our locks, for a change that none of them may see half made.
+//!
+//! Each thread passes the *gate* on its way in and leaves it to sleep. Closing it is the writer's side of
+//! a read-write lock whose readers share no cache line.
 
 use std::marker::PhantomData;
 use std::sync::MutexGuard;
@@ -6,9 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::thread::futex;
+use xlio_host::sync::{lock, poll, sleep};
 
 use super::{ASLEEP, SPARE_ALARMS, THREADS, Thread};
-use crate::lock;
 
 static CLOSED: AtomicBool = AtomicBool::new(false);
 
@@ -17,7 +20,7 @@ static CLOSED: AtomicBool = AtomicBool::new(false);
 pub struct Caller(&'static Thread, PhantomData<*const ()>);
 
 impl Caller {
-    /// Passes the gate, after any `fork` in progress. A thread has at most one at a time.
+    /// Passes the gate, once it is open. A thread has at most one at a time.
     #[inline]
     pub fn enter() -> Self {
         let thread = Thread::current();
@@ -36,17 +39,17 @@ impl Caller {
     }
 
     /// Runs something slow outside the gate. The caller holds none of our locks.
-    pub(crate) fn outside<T>(&self, slow: impl FnOnce() -> T) -> T {
+    pub fn outside<T>(&self, slow: impl FnOnce() -> T) -> T {
         self.0.inside.store(false, Ordering::Release);
         let result = slow();
         pass(self.0);
         result
     }
 
-    /// A thread whose bell keeps ringing must still let a `fork` through.
-    fn dozes(&self) -> bool {
+    /// A thread whose bell keeps ringing must still let the gate close.
+    fn announce_sleep(&self) -> bool {
         self.give_way();
-        self.0.bell.doze()
+        self.0.bell.announce_sleep()
     }
 
     /// Sleeps in `ppoll` unless the bell has rung.
@@ -55,12 +58,12 @@ impl Caller {
         set: &mut [libc::pollfd],
         timeout: Option<Duration>,
     ) -> Result<usize, i32> {
-        if !self.dozes() {
+        if !self.announce_sleep() {
             return Ok(0);
         }
         self.0.polling.store(true, Ordering::Relaxed);
         self.outside(|| {
-            let result = crate::wait::poll(set, timeout);
+            let result = poll(set, timeout);
             self.0.polling.store(false, Ordering::Release);
             result
         })
@@ -68,7 +71,7 @@ impl Caller {
 
     /// Sleeps on the bell alone, for a thread that has no descriptor to watch and no alarm.
     pub(crate) fn park(&self, timeout: Option<Duration>) -> Result<usize, i32> {
-        if !self.dozes() {
+        if !self.announce_sleep() {
             return Ok(0);
         }
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
@@ -94,13 +97,13 @@ impl Caller {
     }
 
     /// Waits until no other thread is inside, and keeps them out.
-    pub(crate) fn close_gate(&self) -> Quiet {
+    pub fn close_gate(&self) -> Stopped {
         self.0.inside.store(false, Ordering::Release);
         let threads = lock(&THREADS);
         CLOSED.store(true, Ordering::SeqCst);
         threads.iter().for_each(|thread| wait_out(&thread.inside));
         self.0.inside.store(true, Ordering::Relaxed);
-        Quiet {
+        Stopped {
             threads,
             closer: self.0,
         }
@@ -127,17 +130,18 @@ fn pass(thread: &Thread) {
 
 fn wait_out(flag: &AtomicBool) {
     while flag.load(Ordering::SeqCst) {
-        super::pause();
+        sleep(Duration::from_micros(1));
     }
 }
 
-/// Keeps the gate closed.
-pub(crate) struct Quiet {
+/// Keeps the gate closed, and so every other thread outside our locks.
+#[must_use]
+pub struct Stopped {
     threads: MutexGuard<'static, Vec<&'static Thread>>,
     closer: &'static Thread,
 }
 
-impl Quiet {
+impl Stopped {
     /// Brings every sleeper to the gate, where it holds no descriptor number.
     pub(crate) fn wake_all(&self) {
         self.threads.iter().for_each(|thread| thread.wake());
@@ -161,7 +165,7 @@ impl Quiet {
     }
 }
 
-impl Drop for Quiet {
+impl Drop for Stopped {
     fn drop(&mut self) {
         CLOSED.store(false, Ordering::SeqCst);
     }

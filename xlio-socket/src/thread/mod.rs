@@ -1,24 +1,28 @@
-//! What we keep for each thread that calls in.
+//! What we keep for each thread that calls in: how to wake it, and whether it may hold our locks.
+//!
+//! A thread sleeps on a futex, or in `ppoll` with an eventfd, its *alarm*. Its *bell* says which of
+//! awake, asleep or woken it is, so that waking costs a system call only if it really sleeps.
 
 mod gate;
-mod recent;
+mod replies;
+mod service;
+mod sleepers;
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::thread::{CpuSet, futex, sched_setaffinity};
+use rustix::thread::futex;
 use xlio_host::PrivateFd;
+use xlio_host::sync::lock;
 
-pub use gate::Caller;
-pub(crate) use gate::Quiet;
-
-use crate::burst::Answers;
-use crate::lock;
+pub use gate::{Caller, Stopped};
+use replies::ExpectedReplies;
+pub(crate) use service::Service;
+pub(crate) use sleepers::Sleepers;
 
 include!("bell.rs");
 
@@ -43,10 +47,9 @@ pub struct Thread {
     /// Whether it is outside the gate with descriptor numbers of ours in hand.
     polling: AtomicBool,
     pub(crate) bell: Bell,
-    interrupted: AtomicBool,
-    cancelled: AtomicBool,
-    /// Whether the program lets its present call be cancelled.
-    cancellable: AtomicBool,
+    /// The [causes](Self::interrupt) for which its wait is to end, and those that must not end it now.
+    interrupts: AtomicU32,
+    masked: AtomicU32,
     alarm: Mutex<Option<PrivateFd>>,
     /// Recent spins that ended with nothing.
     pub(crate) futile_spins: AtomicU32,
@@ -55,8 +58,10 @@ pub struct Thread {
     /// Waits left that do not yield first, and how many follow the next slow yield.
     pub(crate) yield_backoff: AtomicU32,
     pub(crate) yield_penalty: AtomicU32,
-    pub(crate) answers: Answers,
-    recent: recent::Recent,
+    pub(crate) replies: ExpectedReplies,
+    /// For the frontend, which finds it here more cheaply than in thread-local storage. It starts as
+    /// null, and passes to the next thread with the record.
+    pub frontend_data: AtomicPtr<()>,
 }
 
 impl Thread {
@@ -65,47 +70,45 @@ impl Thread {
         CURRENT.get()
     }
 
-    /// Interrupts the wait of a thread that has been cancelled, if that wait can be.
-    pub fn interrupt_other(caller: &Caller, thread: libc::pthread_t) {
+    /// Another thread's record, if it has called in before.
+    pub fn find(caller: &Caller, thread: libc::pthread_t) -> Option<&'static Self> {
+        let is_it = |record: &&Self| record.owner.load(Ordering::Relaxed) == thread as usize;
         // Whoever holds the list may be waiting for us to leave the gate.
-        let found = caller.outside(|| {
-            lock(&THREADS)
-                .iter()
-                .copied()
-                .find(|record| record.owner.load(Ordering::Relaxed) == thread as usize)
-        });
-        if let Some(record) = found {
-            record.cancelled.store(true, Ordering::Relaxed);
-            record.wake();
-        }
+        caller.outside(|| lock(&THREADS).iter().copied().find(is_it))
     }
 
-    /// Says whether cancellation ends the waits of the call that this thread is entering.
-    #[inline]
-    #[doc(hidden)]
-    pub fn set_cancellable(&self, cancellable: bool) {
-        self.cancellable.store(cancellable, Ordering::Relaxed);
-    }
-
-    /// Says how many accelerated sockets a wait has just reported to this thread.
-    #[inline]
-    #[doc(hidden)]
-    pub fn reported(&self, events: usize) {
-        self.answers.expect(events);
-    }
-
-    /// Makes the thread's present or next wait end as interrupted. Safe in its own signal handlers.
-    pub fn interrupt(&self) {
-        self.interrupted.store(true, Ordering::Relaxed);
+    /// Makes the thread's present or next wait end as [interrupted](crate::Woken::Interrupted). Each bit
+    /// is a cause of the frontend's choosing. Safe in the thread's own signal handlers.
+    pub fn interrupt(&self, causes: u32) {
+        self.interrupts.fetch_or(causes, Ordering::Relaxed);
         self.wake();
     }
 
-    /// Forgets an interruption, and says whether there was one.
-    pub fn take_interruption(&self) -> bool {
-        let take =
-            |flag: &AtomicBool| flag.load(Ordering::Relaxed) && flag.swap(false, Ordering::AcqRel);
-        take(&self.interrupted)
-            || (self.cancellable.load(Ordering::Relaxed) && take(&self.cancelled))
+    /// Leaves these causes pending, and no others, until the next call.
+    #[inline]
+    pub fn mask_interrupts(&self, causes: u32) {
+        self.masked.store(causes, Ordering::Relaxed);
+    }
+
+    /// Forgets the interrupts that are not masked, and says whether there were any.
+    #[inline]
+    pub fn take_interrupts(&self) -> bool {
+        let masked = self.masked.load(Ordering::Relaxed);
+        self.interrupts.load(Ordering::Relaxed) & !masked != 0
+            && self.interrupts.fetch_and(masked, Ordering::AcqRel) & !masked != 0
+    }
+
+    /// Says how many accelerated sockets a wait has just reported to this thread, so that its replies
+    /// to them can leave together.
+    #[inline]
+    pub fn expect_replies(&self, sockets: usize) {
+        self.replies.expect(sockets);
+    }
+
+    /// Whether its recent spins have ended with what it waited for.
+    #[inline]
+    pub fn spinning_pays(&self) -> bool {
+        self.futile_spins.load(Ordering::Relaxed) == 0
     }
 
     #[inline]
@@ -131,10 +134,6 @@ impl Thread {
 
     pub(crate) fn make_alarm() -> std::io::Result<PrivateFd> {
         PrivateFd::copy_of(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)
-    }
-
-    pub(crate) fn set_alarm(&self, alarm: Option<PrivateFd>) {
-        *lock(&self.alarm) = alarm;
     }
 
     pub(crate) fn return_alarm(&self) {
@@ -170,8 +169,7 @@ impl Thread {
         record
             .owner
             .store(unsafe { libc::pthread_self() } as usize, Ordering::Relaxed);
-        record.interrupted.store(false, Ordering::Relaxed);
-        record.cancelled.store(false, Ordering::Relaxed);
+        record.interrupts.store(0, Ordering::Relaxed);
         let key = *KEY.get_or_init(|| {
             let mut key = 0;
             // SAFETY: `key` is valid, and `retire` suits any value.
@@ -185,41 +183,6 @@ impl Thread {
         }
         record
     }
-}
-
-/// Keeps the calling thread on these processors, if there are any.
-pub(crate) fn pin(who: &str, cpus: &[usize]) {
-    let mut set = CpuSet::new();
-    cpus.iter()
-        .filter(|&&cpu| cpu < CpuSet::MAX_CPU)
-        .for_each(|&cpu| set.set(cpu));
-    if !cpus.is_empty()
-        && let Err(error) = sched_setaffinity(None, &set)
-    {
-        tracing::warn!("cannot pin {who} to processors {cpus:?}: {error}");
-    }
-}
-
-/// For starting a thread, which inherits the mask: the program's signals go to the program's threads.
-pub(crate) fn without_signals<T>(start: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let started = start();
-    // SAFETY: as above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    started
-}
-
-/// Lets another thread run. Yielding would not let one of lower priority.
-pub(crate) fn pause() {
-    let _ = rustix::thread::nanosleep(&rustix::thread::Timespec {
-        tv_sec: 0,
-        tv_nsec: 1000,
-    });
 }
 
 extern "C" fn retire(_: *mut c_void) {
@@ -251,7 +214,7 @@ mod tests {
             }
             let (bell, news) = &*shared;
             while news.load(Ordering::Relaxed) < 2 {
-                if bell.doze() {
+                if bell.announce_sleep() {
                     loom::thread::park();
                 }
                 bell.take();

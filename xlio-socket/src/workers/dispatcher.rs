@@ -6,19 +6,27 @@ use std::io::IoSlice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use xlio_netstack::{Instant, Readiness, TcpId, TcpOptions, TcpStack, TcpState};
-use xlio_ring::{Buf, Ring};
+use xlio_engine::Port;
+use xlio_netstack::{Instant, NetStack, Readiness, TcpId, TcpOptions, TcpStack, TcpState};
+use xlio_ring::{AnyRing, Buf, Ring};
 
-use super::Worker;
 use super::proxy::{Bytes, Inbox, Job, MORE, PLAIN, Proxy, SEND_BUFFERS, SendBuffer, Shared};
-use crate::engine::EngineStack;
-use crate::interface::Interface;
+use crate::thread::Service;
+
+type EngineStack = NetStack<Port<AnyRing>>;
 
 /// Jobs between two looks at the ring.
 const BATCH: usize = 256;
 
+/// How many of the queued jobs to run.
+#[derive(Clone, Copy)]
+pub(crate) enum Limit {
+    Batch,
+    All,
+}
+
 /// One connection.
-struct Served {
+struct WorkerConnection {
     shared: Arc<Shared>,
     id: TcpId,
     /// The start of the stack's receive queue, which the program has been offered.
@@ -35,20 +43,20 @@ struct Served {
 }
 
 pub(crate) struct Dispatcher {
-    pub(crate) worker: &'static Worker,
+    worker: &'static Service,
     inbox: Arc<Inbox>,
     /// Indexed by the stack's tokens.
-    served: Vec<Option<Served>>,
+    connections: Vec<Option<WorkerConnection>>,
     /// Those that the jobs of this batch were for.
     touched: Vec<u32>,
 }
 
 impl Dispatcher {
-    pub(crate) fn new(worker: &'static Worker) -> Self {
+    pub(crate) fn new(worker: &'static Service) -> Self {
         Self {
             worker,
             inbox: Arc::new(Inbox::new()),
-            served: Vec::new(),
+            connections: Vec::new(),
             touched: Vec::new(),
         }
     }
@@ -59,11 +67,11 @@ impl Dispatcher {
     }
 
     /// A proxy for a new connection, closed until it is [`reopen`](Self::reopen)ed.
-    pub(crate) fn add(&mut self, interface: &'static Interface, token: usize, id: TcpId) -> Proxy {
+    pub(crate) fn add(&mut self, token: usize, id: TcpId) -> Proxy {
         let shared = Arc::new(Shared::new());
-        self.served
-            .resize_with(self.served.len().max(token + 1), || None);
-        self.served[token] = Some(Served {
+        self.connections
+            .resize_with(self.connections.len().max(token + 1), || None);
+        self.connections[token] = Some(WorkerConnection {
             shared: shared.clone(),
             id,
             lent: VecDeque::new(),
@@ -76,7 +84,6 @@ impl Dispatcher {
         });
         Proxy {
             worker: self.worker,
-            interface,
             inbox: self.inbox.clone(),
             shared,
             token: token as u32,
@@ -88,22 +95,22 @@ impl Dispatcher {
 
     /// Only for a proxy that is [closed](Self::close).
     pub(crate) fn remove(&mut self, token: usize) {
-        self.served.get_mut(token).map(Option::take);
+        self.connections.get_mut(token).map(Option::take);
     }
 
-    /// Runs a batch of jobs, or with `all` every one so far. Says whether the batch was full.
-    pub(crate) fn run(&mut self, stack: &mut EngineStack, now: Instant, all: bool) -> bool {
+    /// Runs queued jobs, and has the worker come back if a batch was not enough.
+    pub(crate) fn run(&mut self, stack: &mut EngineStack, now: Instant, limit: Limit) {
         let Self {
             inbox,
-            served,
+            connections,
             touched,
             ..
         } = self;
         let mut count = 0;
-        let mut run = |job: Job| {
+        let run = |job: Job| {
             let (Job::Send { token, .. } | Job::Read { token, .. }) = job;
             // A proxy's jobs are all run before it is removed.
-            let Some(Some(connection)) = served.get_mut(token as usize) else {
+            let Some(Some(connection)) = connections.get_mut(token as usize) else {
                 return;
             };
             match job {
@@ -120,20 +127,22 @@ impl Dispatcher {
             }
             count += 1;
         };
-        match all {
-            true => inbox.jobs.drain(run),
-            false => (0..BATCH)
-                .map_while(|_| inbox.jobs.pop())
-                .for_each(&mut run),
-        }
+        // Those that other threads add meanwhile must not keep us here.
+        let most = match limit {
+            Limit::Batch => BATCH,
+            Limit::All => inbox.jobs.len(),
+        };
+        (0..most).map_while(|_| inbox.jobs.pop()).for_each(run);
         for token in touched.drain(..) {
-            if let Some(connection) = &mut served[token as usize] {
+            if let Some(connection) = &mut connections[token as usize] {
                 connection.touched = false;
                 connection.publish(stack);
             }
         }
         self.restock(stack);
-        count == BATCH
+        if count == BATCH {
+            self.worker.wake();
+        }
     }
 
     /// With a low pool the proxies run out of send buffers, and the stack's own limits apply.
@@ -158,17 +167,17 @@ impl Dispatcher {
     /// Call before the connection's watchers hear of an event.
     #[inline]
     pub(crate) fn publish(&mut self, stack: &mut EngineStack, token: usize) {
-        if let Some(Some(connection)) = self.served.get_mut(token) {
+        if let Some(Some(connection)) = self.connections.get_mut(token) {
             connection.publish(stack);
         }
     }
 
     /// Makes the stack the whole truth about a connection, for a call that holds its endpoint.
     pub(crate) fn close(&mut self, stack: &mut EngineStack, now: Instant, proxy: &Proxy) {
-        self.run(stack, now, true);
-        if let Some(Some(connection)) = self.served.get_mut(proxy.token as usize) {
+        self.run(stack, now, Limit::All);
+        if let Some(Some(connection)) = self.connections.get_mut(proxy.token as usize) {
             proxy.current.take();
-            connection.shared.pieces.drain(drop);
+            while connection.shared.pieces.pop().is_some() {}
             let pool = stack.ring_mut().pool_mut();
             connection.lent.drain(..).for_each(|buf| pool.release(buf));
             (connection.lent_len, connection.open) = (0, false);
@@ -178,7 +187,7 @@ impl Dispatcher {
     }
 
     pub(crate) fn reopen(&mut self, stack: &mut EngineStack, token: usize, options: &TcpOptions) {
-        if let Some(Some(connection)) = self.served.get_mut(token) {
+        if let Some(Some(connection)) = self.connections.get_mut(token) {
             connection.open = options.recv_lowat <= 1 && options.notsent_lowat == u32::MAX;
             connection.send_buffer = options.send_buffer;
             connection
@@ -190,7 +199,7 @@ impl Dispatcher {
     }
 }
 
-impl Served {
+impl WorkerConnection {
     fn send(
         &mut self,
         stack: &mut EngineStack,

@@ -9,13 +9,12 @@ use std::sync::atomic::{
     Ordering::{Acquire, Relaxed},
 };
 
+use crossbeam_queue::ArrayQueue;
 use smallvec::SmallVec;
 use xlio_netstack::Readiness;
 use xlio_ring::{Buf, Pool};
 
-use super::Worker;
-use super::bounded::Queue;
-use crate::interface::Interface;
+use crate::thread::Service;
 
 /// The sizes of send buffers, and how many of each an engine keeps ready.
 pub(super) const SEND_BUFFERS: [(usize, usize); 2] = [(2048, 256), (Pool::MAX_BLOCK, 16)];
@@ -55,8 +54,8 @@ pub(super) enum Job {
 
 /// What all of an engine's proxies share.
 pub(super) struct Inbox {
-    pub(super) jobs: Queue<Job>,
-    pub(super) send_buffers: [Queue<SendBuffer>; 2],
+    pub(super) jobs: ArrayQueue<Job>,
+    pub(super) send_buffers: [ArrayQueue<SendBuffer>; 2],
     /// How often `jobs` was full.
     pub(super) overflows: AtomicU64,
 }
@@ -64,16 +63,16 @@ pub(super) struct Inbox {
 impl Inbox {
     pub(super) fn new() -> Self {
         Self {
-            jobs: Queue::new(JOBS),
+            jobs: ArrayQueue::new(JOBS),
             overflows: 0.into(),
-            send_buffers: SEND_BUFFERS.map(|(_, count)| Queue::new(count)),
+            send_buffers: SEND_BUFFERS.map(|(_, count)| ArrayQueue::new(count)),
         }
     }
 }
 
 /// What the engine publishes of one connection. It writes `state` last.
 pub(super) struct Shared {
-    pub(super) pieces: Queue<Bytes>,
+    pub(super) pieces: ArrayQueue<Bytes>,
     /// Bytes that were ever offered in `pieces`.
     pub(super) offered: AtomicU64,
     /// How many bytes of all jobs together the stack is sure to take.
@@ -86,7 +85,7 @@ pub(super) struct Shared {
 impl Shared {
     pub(super) fn new() -> Self {
         Self {
-            pieces: Queue::new(PIECES),
+            pieces: ArrayQueue::new(PIECES),
             offered: 0.into(),
             credit: 0.into(),
             ample: 0.into(),
@@ -97,8 +96,7 @@ impl Shared {
 
 /// Used under the endpoint's lock. Each call gives `None` when only the stack has the answer.
 pub(crate) struct Proxy {
-    pub(super) worker: &'static Worker,
-    pub(super) interface: &'static Interface,
+    pub(super) worker: &'static Service,
     pub(super) inbox: Arc<Inbox>,
     pub(super) shared: Arc<Shared>,
     pub(super) token: u32,
@@ -109,15 +107,12 @@ pub(crate) struct Proxy {
 }
 
 impl Proxy {
-    /// A full queue makes the caller wait for the engine, and work the queue off itself.
+    /// If the queue is full, `drain` waits for the engine and runs the jobs on this thread.
     #[inline]
-    fn submit(&self, mut job: Job) {
+    fn submit(&self, mut job: Job, drain: &impl Fn()) {
         while let Err(refused) = self.inbox.jobs.push(job) {
-            let Some(mut engine) = self.interface.engine() else {
-                return;
-            };
             self.inbox.overflows.fetch_add(1, Relaxed);
-            engine.catch_up();
+            drain();
             job = refused;
         }
         self.worker.wake();
@@ -141,7 +136,12 @@ impl Proxy {
 
     /// Takes all of `data`, or nothing.
     #[inline]
-    pub(crate) fn send(&mut self, data: &[IoSlice<'_>], more: bool) -> Option<usize> {
+    pub(crate) fn send(
+        &mut self,
+        data: &[IoSlice<'_>],
+        more: bool,
+        drain: impl Fn(),
+    ) -> Option<usize> {
         let total = (data.iter()).fold(0, |sum: usize, slice| sum.saturating_add(slice.len()));
         let class = usize::from(total > SEND_BUFFERS[0].0);
         let count = total.div_ceil(SEND_BUFFERS[class].0);
@@ -168,12 +168,15 @@ impl Proxy {
             }
             left -= len;
             self.written += len as u64;
-            self.submit(Job::Send {
-                token: self.token,
-                outgoing,
-                len: len as u32,
-                more: more || left > 0,
-            });
+            self.submit(
+                Job::Send {
+                    token: self.token,
+                    outgoing,
+                    len: len as u32,
+                    more: more || left > 0,
+                },
+                &drain,
+            );
         }
         taken
     }
@@ -188,7 +191,7 @@ impl Proxy {
 
     /// How many bytes it read. 0 means that the call would block.
     #[inline]
-    pub(crate) fn recv(&mut self, into: &mut [IoSliceMut<'_>]) -> Option<usize> {
+    pub(crate) fn recv(&mut self, into: &mut [IoSliceMut<'_>], drain: impl Fn()) -> Option<usize> {
         let room = (into.iter()).fold(0, |sum: usize, slice| sum.saturating_add(slice.len()));
         let (available, more) = self.available()?;
         // Programs take a short read to mean that nothing is left.
@@ -215,10 +218,13 @@ impl Proxy {
         }
         if total > 0 {
             self.read += total as u64;
-            self.submit(Job::Read {
-                token: self.token,
-                len: total as u32,
-            });
+            self.submit(
+                Job::Read {
+                    token: self.token,
+                    len: total as u32,
+                },
+                &drain,
+            );
         }
         Some(total)
     }

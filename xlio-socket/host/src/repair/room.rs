@@ -15,6 +15,9 @@ const BUFFERS: [(c_int, c_int, c_int); 2] = [
     (libc::SO_RCVBUF, libc::SO_RCVBUFFORCE, 2),
 ];
 
+/// The default ceiling of `tcp_rmem`, to which a hand-back may leave a buffer grown.
+const MAX_TUNED: c_int = 6 << 20;
+
 /// The longest queues that the kernel will take back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -100,8 +103,16 @@ impl Drop for Room<'_> {
             .set(IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, &self.notsent_lowat);
         let Some(locks) = self.locks else { return };
         for ((plain, forced, bit), size) in BUFFERS.into_iter().zip(self.sizes) {
+            let most = size.max(MAX_TUNED);
             if locks & bit != 0 {
                 resize(self.shadow, plain, forced, size / 2);
+            } else if self
+                .shadow
+                .int(SOL_SOCKET, plain)
+                .is_ok_and(|now| now > most)
+            {
+                // The window would follow the buffer, and each later hand-back would double both.
+                let _ = self.shadow.set(SOL_SOCKET, forced, &(most / 2));
             }
         }
         let _ = self.shadow.set(SOL_SOCKET, libc::SO_BUF_LOCK, &locks);

@@ -1,0 +1,162 @@
+//! `fork`: the parent keeps its connections, and a child that uses one asks for it back.
+//!
+//! The forking thread first stops all others outside our locks, so that the child gets a consistent
+//! copy. Each socket's [`holders`] are counted in shared memory. A child *recalls* a socket by marking
+//! it there and waking the parent's housekeeping thread, which hands it back to the kernel.
+
+mod holders;
+
+use std::any::Any;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use xlio_host::PrivateFd;
+use xlio_host::sync::{lock, sleep};
+use xlio_socket::{Caller, Endpoint, Holders, Locked, Place, Reason, Stopped};
+
+use crate::inside::Inside;
+use crate::process;
+use crate::table::{self, Tag};
+use holders::SharedSocket;
+
+/// How long a `vfork` child waits for its parent's housekeeping.
+const VFORK_TRIES: u32 = 50_000;
+const VFORK_PAUSE: Duration = Duration::from_micros(100);
+
+/// Made at the first `fork` with anything to recall.
+static RECALL_PAIR: Mutex<Option<RecallPair>> = Mutex::new(None);
+
+/// The socket pair by which children wake us. Their end stops working when this process is gone.
+struct RecallPair {
+    ours: PrivateFd,
+    theirs: Arc<PrivateFd>,
+}
+
+impl RecallPair {
+    fn open() -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let (ours, theirs) =
+            rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        Ok(Self {
+            ours: PrivateFd::copy_of(ours)?,
+            theirs: PrivateFd::copy_of(theirs)?.into(),
+        })
+    }
+}
+
+/// A `fork` in progress. In the parent, dropping it ends that.
+pub(crate) struct Fork {
+    endpoints: Vec<Arc<Endpoint>>,
+    stopped: Stopped,
+    inside: Inside,
+}
+
+impl Fork {
+    /// With `parent_stays` false the child replaces the parent as the sockets' holder, as in `daemon`.
+    pub(crate) fn prepare(inside: Inside, parent_stays: bool) -> Self {
+        let stopped = inside.close_gate();
+        let mut endpoints: Vec<_> = table::sockets().map(|(_, endpoint)| endpoint).collect();
+        endpoints.retain(|endpoint| !endpoint.is_pinned());
+        endpoints.sort_unstable_by_key(Arc::as_ptr);
+        endpoints.dedup_by_key(|endpoint| Arc::as_ptr(endpoint));
+        let fork = Self {
+            endpoints,
+            stopped,
+            inside,
+        };
+        if parent_stays && fork.count_child().is_err() {
+            let reason = Reason::lasting("a child process holds it too");
+            fork.sockets()
+                .for_each(|mut socket| socket.hand_back(reason.clone()));
+        }
+        fork
+    }
+
+    fn sockets(&self) -> impl Iterator<Item = Locked<'_>> {
+        self.endpoints
+            .iter()
+            .map(|endpoint| endpoint.lock_alone(&self.stopped))
+    }
+
+    fn count_child(&self) -> io::Result<()> {
+        let (runtime, mut pair) = (self.inside.runtime, lock(&RECALL_PAIR));
+        if pair.is_none() && runtime.is_in_use() {
+            *pair = Some(RecallPair::open()?);
+            runtime.wake_housekeeping();
+        }
+        let unshared = self
+            .sockets()
+            .filter_map(|mut it| it.holders().is_none().then_some(()))
+            .count();
+        let slots = (unshared > 0)
+            .then(|| SharedSocket::allocate(unshared))
+            .transpose()?;
+        let mut slots = slots.into_iter().flatten();
+        for mut socket in self.sockets() {
+            if socket.holders().is_none()
+                && let Some(mut slot) = slots.next()
+            {
+                slot.set_holding(true);
+                slot.set_adopted(socket.is_adopted());
+                *socket.holders() = Some(Box::new(slot));
+            }
+            shared(&mut socket).inspect(|slot| slot.add_child());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn in_child(self) {
+        process::claim_process();
+        let sets = table::tagged(0).filter(|&(_, tag)| tag == Tag::Epoll);
+        (sets.filter_map(|(fd, _)| table::epoll(fd))).for_each(|set| set.forget_threads());
+        let parent = lock(&RECALL_PAIR).take().map(|pair| pair.theirs);
+        for mut socket in self.sockets().filter(Locked::is_adopted) {
+            if let Some(slot) = shared(&mut socket) {
+                slot.adopter = parent.clone();
+            }
+        }
+        self.inside.runtime.after_fork(&self.stopped);
+        (self.endpoints.iter()).for_each(|endpoint| endpoint.after_fork(&self.stopped));
+    }
+}
+
+fn shared<'a>(socket: &'a mut Locked<'_>) -> Option<&'a mut SharedSocket> {
+    (socket.holders().as_deref_mut()? as &mut dyn Any).downcast_mut()
+}
+
+/// Hands back the sockets that children have asked for. Gives the descriptor on which they ask.
+pub(crate) fn answer_recalls(caller: &Caller) -> Option<RawFd> {
+    let pair = lock(&RECALL_PAIR);
+    let ours = pair.as_ref()?.ours.as_fd();
+    let (was_asked, fd) = (
+        rustix::io::read(ours, &mut [0; 256]).is_ok(),
+        ours.as_raw_fd(),
+    );
+    drop(pair);
+    for (_, endpoint) in was_asked.then(table::sockets).into_iter().flatten() {
+        let mut socket = endpoint.lock(caller);
+        if socket.is_adopted() && shared(&mut socket).is_some_and(|slot| slot.is_wanted()) {
+            socket.hand_back(Reason::SharedWithProcess);
+        }
+    }
+    Some(fd)
+}
+
+/// A hand-back for a `vfork` child, whose descriptors may no longer be the parent's.
+pub(crate) fn hand_back_in_parent(caller: &Caller, endpoint: &Arc<Endpoint>, reason: Reason) {
+    let mut socket = endpoint.lock(caller);
+    if !socket.is_adopted() {
+        return socket.hand_back(reason);
+    }
+    drop(socket);
+    endpoint.hand_back_later(reason);
+    for _ in 0..VFORK_TRIES {
+        caller.outside(|| sleep(VFORK_PAUSE));
+        if endpoint.lock(caller).place() == Place::Kernel {
+            return;
+        }
+    }
+}

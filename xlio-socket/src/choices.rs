@@ -1,0 +1,112 @@
+//! A socket's options as all data paths see them. The shadow stores most; the rest are kept here.
+
+use std::cell::RefCell;
+use std::net::{IpAddr, SocketAddr};
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, c_int};
+use xlio_engine::PathOptions;
+use xlio_host::{RouteKey, Shadow, canonical};
+use xlio_netstack::Congestion;
+use xlio_ring::Transport;
+
+use crate::Options;
+use crate::workers::Claim;
+
+/// What the program has asked for that cannot be read back from the shadow.
+#[derive(Clone, Default)]
+pub(crate) struct Choices {
+    pub(crate) accepted: bool,
+    pub(crate) unsupported: bool,
+    /// The program has waited for it through us.
+    pub(crate) polled: bool,
+    /// A negative `SO_SNDTIMEO` or `SO_RCVTIMEO` means not to wait, yet reads back as no limit.
+    pub(crate) never_waits_to_send: bool,
+    pub(crate) never_waits_to_receive: bool,
+    /// `TCP_CONGESTION`, and whether we have that one. Otherwise the kernel's default gives way to ours.
+    pub(crate) congestion: Option<Option<Congestion>>,
+    pub(crate) vlan: Option<u16>,
+    /// Connections with the same one get the same worker.
+    pub(crate) affinity: Option<u32>,
+    /// The worker whose ring is making its steering rule.
+    pub(crate) awaited_worker: RefCell<Option<Claim>>,
+    /// Whether to accelerate it when no rule says, instead of the runtime's default.
+    pub(crate) default: Option<bool>,
+    /// `IP_MULTICAST_IF` by index.
+    pub(crate) multicast_interface: u32,
+    /// Every group that it has tried to join.
+    pub(crate) groups: Vec<IpAddr>,
+}
+
+impl Choices {
+    pub(crate) fn accelerates(&self, options: &Options) -> bool {
+        self.default.unwrap_or(options.accelerate)
+    }
+}
+
+/// The `SOL_SOCKET` options that TCP and UDP alike may have outside the kernel.
+pub(crate) fn is_common_option(name: c_int) -> bool {
+    use libc::*;
+    matches!(
+        name,
+        SO_REUSEADDR
+            | SO_REUSEPORT
+            | SO_KEEPALIVE
+            | SO_LINGER
+            | SO_SNDBUF
+            | SO_RCVBUF
+            | SO_SNDBUFFORCE
+            | SO_RCVBUFFORCE
+            | SO_RCVLOWAT
+            | SO_RCVTIMEO
+            | SO_SNDTIMEO
+            | SO_BINDTODEVICE
+            | SO_BINDTOIFINDEX
+            | SO_MARK
+            | SO_PRIORITY
+            | SO_BROADCAST
+            | SO_BUSY_POLL
+            | SO_INCOMING_CPU
+            | SO_DEBUG
+            | SO_ATTACH_REUSEPORT_CBPF
+            | SO_ATTACH_REUSEPORT_EBPF
+    )
+}
+
+/// What the kernel's routing sees of a socket that sends from `local` to `remote`.
+pub(crate) fn route_key(
+    shadow: Shadow<'_>,
+    transport: Transport,
+    local: SocketAddr,
+    remote: SocketAddr,
+) -> RouteKey {
+    let mut key = RouteKey::new(transport, canonical(local), canonical(remote));
+    let tos = if key.remote.is_ipv4() {
+        shadow.int(IPPROTO_IP, libc::IP_TOS)
+    } else {
+        shadow.int(IPPROTO_IPV6, libc::IPV6_TCLASS)
+    };
+    key.tos = tos.unwrap_or(0) as u8;
+    key.interface = shadow.get(SOL_SOCKET, libc::SO_BINDTOIFINDEX).unwrap_or(0);
+    key.mark = shadow.get(SOL_SOCKET, libc::SO_MARK).unwrap_or(0);
+    key.uid = rustix::fs::fstat(shadow).ok().map(|stat| stat.st_uid);
+    key
+}
+
+/// What a socket's options say about the frames that it sends by this key.
+pub(crate) fn path_options(shadow: Shadow<'_>, key: &RouteKey, options: &Options) -> PathOptions {
+    /// Linux's default, which gives way to a route's own limit.
+    const DEFAULT_HOP_LIMIT: u8 = 64;
+    let (level, name) = match (key.remote.is_ipv4(), key.remote.ip().is_multicast()) {
+        (true, false) => (IPPROTO_IP, libc::IP_TTL),
+        (true, true) => (IPPROTO_IP, libc::IP_MULTICAST_TTL),
+        (false, false) => (IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS),
+        (false, true) => (IPPROTO_IPV6, libc::IPV6_MULTICAST_HOPS),
+    };
+    let hop_limit = shadow.int(level, name).ok().map(|limit| limit as u8);
+    PathOptions {
+        hop_limit: hop_limit.filter(|&limit| limit != DEFAULT_HOP_LIMIT),
+        traffic_class: key.tos,
+        vlan: None,
+        mtu: options.mtu,
+    }
+}

@@ -1,0 +1,84 @@
+//! What all of a process's engines and sockets share.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use xlio_engine::EngineOptions;
+use xlio_host::keeper::Launch;
+use xlio_host::sync::lock;
+use xlio_host::{Agent, LinuxHost};
+
+use crate::capture::PcapFile;
+use crate::owner::{Notice, Owner};
+use crate::thread::Service;
+use crate::{Frontend, Options};
+
+/// A notice that housekeeping is to deliver.
+pub(crate) type Deferred = (Arc<dyn Owner>, Notice<'static>);
+
+pub(crate) struct Context {
+    pub(crate) options: Options,
+    pub(crate) frontend: &'static dyn Frontend,
+    pub(crate) host: LinuxHost,
+    pub(crate) housekeeper: Arc<Service>,
+    pub(crate) deferred: Mutex<Vec<Deferred>>,
+    pub(crate) keeper_tried: AtomicBool,
+    capture: OnceLock<Option<Arc<PcapFile>>>,
+}
+
+impl Context {
+    pub(crate) fn new(options: Options, frontend: &'static dyn Frontend) -> Self {
+        Self {
+            options,
+            frontend,
+            host: LinuxHost::default(),
+            housekeeper: Arc::default(),
+            deferred: Mutex::default(),
+            keeper_tried: AtomicBool::new(false),
+            capture: OnceLock::new(),
+        }
+    }
+
+    /// Has housekeeping deliver a notice, for a caller that holds locks or is a `vfork` child.
+    pub(crate) fn defer(&self, owner: Arc<dyn Owner>, notice: Notice<'static>) {
+        lock(&self.deferred).push((owner, notice));
+        self.housekeeper.wake();
+    }
+
+    /// The capture file, opened at first use.
+    pub(crate) fn capture(&self) -> Option<Arc<PcapFile>> {
+        let open = || PcapFile::open(self.options.monitoring.capture.as_ref()?).map(Arc::new);
+        self.capture.get_or_init(open).clone()
+    }
+
+    pub(crate) fn engine_options(&self) -> EngineOptions {
+        let mut options = EngineOptions::default();
+        options.max_tso = self.options.max_tso;
+        options.capture = self.capture().map(|file| file as _);
+        options
+    }
+
+    /// Starts the keeper ahead of a ring's first flow. As a namespace's init the program would have it
+    /// for a child, and its death ends both.
+    pub(crate) fn start_keeper_for_rings(&self) {
+        if !rustix::process::getpid().is_init() {
+            self.start_keeper();
+        }
+    }
+
+    /// Starts the keeper once, while the process still has something to give it.
+    pub(crate) fn start_keeper(&self) {
+        if let Some(launch) = &self.options.keeper
+            && !self.options.interfaces.is_empty()
+            && !self.keeper_tried.load(Relaxed)
+            && Agent::is_privileged()
+            && Launch::is_harmless()
+            && !self.keeper_tried.swap(true, Relaxed)
+            && let Err(error) = self.host.agent().start_keeper(launch)
+        {
+            tracing::warn!(
+                "cannot start the keeper: {error}; queued data is lost if this process is killed. XLIO_KEEPER=0 silences this"
+            );
+        }
+    }
+}

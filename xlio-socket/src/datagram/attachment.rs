@@ -1,0 +1,150 @@
+//! A UDP socket's receive queue on one engine, and the filters that the kernel would apply there.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use xlio_host::address::{self, field};
+use xlio_host::{Link, RouteKey, Routes, Shadow};
+use xlio_netstack::{RecvMode, UdpId, UdpStack};
+use xlio_ring::{Flow, Ring, Transport};
+
+use super::options::GROUP_OFFSET;
+use crate::interface::{Interface, SocketEngine};
+
+/// A longer source filter is left to the kernel.
+const MAX_SOURCES: usize = 64;
+const SOCKADDR_STORAGE: usize = 128;
+
+/// A socket's receive queue on one engine.
+pub(super) struct Attachment {
+    pub(super) interface: &'static Interface,
+    pub(super) index: u32,
+    pub(super) id: UdpId,
+    pub(super) token: usize,
+    pub(super) flows: Vec<Flow>,
+    pub(super) filters: Vec<SourceFilter>,
+    /// What `IP_PKTINFO` gives as the local address of a multicast datagram.
+    pub(super) primary: Option<IpAddr>,
+    pub(super) martians: Martians,
+}
+
+impl Attachment {
+    /// Drops what the source filters refuse from the front of the queue.
+    #[inline]
+    pub(super) fn skip_refused(&self, engine: &mut SocketEngine) {
+        while !self.filters.is_empty()
+            && let Some(next) = engine
+                .stack_mut()
+                .udp_recv(self.id, &mut [], RecvMode::Peek)
+            && self
+                .filters
+                .iter()
+                .any(|filter| filter.refuses(next.destination.ip(), next.source.ip()))
+        {
+            engine
+                .stack_mut()
+                .udp_recv(self.id, &mut [], RecvMode::Discard);
+        }
+    }
+
+    pub(super) fn would_copy(&self, flow: &Flow) -> bool {
+        (self.interface.engine()).is_some_and(|engine| is_copied(&engine, flow))
+    }
+
+    /// The flows whose datagrams reach both the ring and the kernel.
+    pub(super) fn copied(&self, engine: &SocketEngine) -> Vec<(u32, Flow)> {
+        self.flows
+            .iter()
+            .filter(|flow| is_copied(engine, flow))
+            .map(|&flow| (self.index, flow))
+            .collect()
+    }
+
+    /// The multicast groups that it hears.
+    pub(super) fn groups(&self) -> impl Iterator<Item = String> {
+        let addresses = self.flows.iter().map(|flow| flow.local.ip());
+        addresses
+            .filter(IpAddr::is_multicast)
+            .map(|ip| ip.to_string())
+    }
+}
+
+/// RFC 3678 section 3.
+pub(super) struct SourceFilter {
+    pub(super) group: IpAddr,
+    pub(super) include: bool,
+    pub(super) sources: Vec<IpAddr>,
+}
+
+impl SourceFilter {
+    pub(super) fn refuses(&self, group: IpAddr, source: IpAddr) -> bool {
+        group == self.group && self.sources.contains(&source) != self.include
+    }
+
+    /// The socket's membership of a group on an interface, if it has one.
+    pub(super) fn read(shadow: Shadow<'_>, interface: u32, group: IpAddr) -> Option<Self> {
+        // `struct group_filter`.
+        const MODE: usize = GROUP_OFFSET + SOCKADDR_STORAGE;
+        const SOURCES: usize = MODE + 8;
+        let mut bytes = vec![0; SOURCES + MAX_SOURCES * SOCKADDR_STORAGE];
+        let name = address::encode(SocketAddr::new(group, 0));
+        bytes[..4].copy_from_slice(&interface.to_ne_bytes());
+        bytes[GROUP_OFFSET..][..name.len()].copy_from_slice(&name);
+        bytes[MODE + 4..SOURCES].copy_from_slice(&(MAX_SOURCES as u32).to_ne_bytes());
+        let level = if group.is_ipv4() {
+            libc::IPPROTO_IP
+        } else {
+            libc::IPPROTO_IPV6
+        };
+        shadow
+            .get_bytes(level, libc::MCAST_MSFILTER, &mut bytes)
+            .ok()?;
+        let count = u32::from_ne_bytes(field(&bytes, MODE + 4)?) as usize;
+        let sources = bytes[SOURCES..]
+            .chunks(SOCKADDR_STORAGE)
+            .take(count)
+            .filter_map(address::parse);
+        let include = i32::from_ne_bytes(field(&bytes, MODE)?) == libc::MCAST_INCLUDE;
+        (count <= MAX_SOURCES).then(|| Self {
+            group,
+            include,
+            sources: sources.map(|source| source.ip()).collect(),
+        })
+    }
+}
+
+/// The sources that Linux drops on one interface as martians, unless it is told otherwise.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Martians {
+    pub(super) own: bool,
+    pub(super) loopback: bool,
+}
+
+impl Martians {
+    /// Asks about `accept_local` and `route_localnet` by routing such packets to `primary`.
+    pub(super) fn probe(routes: &Routes, interface: u32, primary: Option<IpAddr>) -> Self {
+        let refuses = |source: Option<IpAddr>| {
+            source.zip(primary).is_none_or(|(source, primary)| {
+                let key = RouteKey::new(Transport::Udp, (primary, 0).into(), (source, 0).into());
+                !routes.delivers(&key, interface)
+            })
+        };
+        Self {
+            own: refuses(primary),
+            loopback: refuses(Some(Ipv4Addr::LOCALHOST.into())),
+        }
+    }
+}
+
+pub(super) fn is_copied(engine: &SocketEngine, flow: &Flow) -> bool {
+    flow.local.ip().is_multicast() || !engine.stack().ring().capabilities().exclusive
+}
+
+/// What one engine should take.
+pub(super) struct Share {
+    pub(super) interface: &'static Interface,
+    pub(super) link: Link,
+    pub(super) flows: Vec<Flow>,
+    pub(super) filters: Vec<SourceFilter>,
+    pub(super) primary: Option<IpAddr>,
+    pub(super) martians: Martians,
+}

@@ -1,0 +1,98 @@
+//! When a socket that is on the kernel is next tried for adoption, counted in its sends and receives.
+
+/// Most calls between two tries.
+const MAX_BACKOFF: u32 = 2048;
+/// Calls that wait in user space after a try that found another thread waiting in the kernel.
+const YIELDING_CALLS: u32 = 64;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Attempts {
+    /// Calls left before the next try.
+    countdown: u32,
+    /// Grows with each try that fails.
+    backoff: u32,
+    /// Calls left that wait in user space rather than in the kernel, to open a gap for adoption.
+    yielding: u32,
+    /// Whether the socket is new, and has had no try.
+    is_first: bool,
+}
+
+impl Attempts {
+    /// For a new socket.
+    pub(super) fn first(calls: u32) -> Self {
+        Self {
+            is_first: true,
+            ..Self::after(calls)
+        }
+    }
+
+    /// For one that has come back to the kernel.
+    pub(super) fn after(calls: u32) -> Self {
+        Self {
+            countdown: calls,
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub(super) fn count_call(&mut self) {
+        self.countdown = self.countdown.saturating_sub(1);
+        self.yielding = self.yielding.saturating_sub(1);
+    }
+
+    /// Whether the next call is simply the kernel's.
+    #[inline]
+    pub(super) fn is_counting(&self) -> bool {
+        self.countdown > 0 && self.yielding == 0
+    }
+
+    #[inline]
+    pub(super) fn is_yielding(&self) -> bool {
+        self.yielding > 0
+    }
+
+    pub(super) fn is_due(&self, has_calls_in_kernel: bool) -> bool {
+        if self.is_yielding() {
+            !has_calls_in_kernel
+        } else {
+            self.countdown == 0
+        }
+    }
+
+    pub(super) fn make_due(&mut self) {
+        self.countdown = 0;
+    }
+
+    /// Starts a try, and says whether it is the socket's first.
+    pub(super) fn begin(&mut self) -> bool {
+        self.yielding = 0;
+        std::mem::take(&mut self.is_first)
+    }
+
+    /// About how many tries have failed.
+    pub(super) fn failures(&self) -> u32 {
+        self.backoff
+    }
+
+    /// The very next call may have a better moment.
+    pub(super) fn retry_at_once(&mut self) {
+        self.backoff += 1;
+    }
+
+    pub(super) fn back_off(&mut self) {
+        self.backoff = (self.backoff * 2).clamp(1, MAX_BACKOFF);
+        self.countdown = self.backoff / 2;
+    }
+
+    /// After a try that found a thread waiting in the kernel.
+    pub(super) fn back_off_for_waiter(&mut self, has_calls_in_kernel: bool) {
+        // A reader and a writer that each block in the kernel might never both be out of it.
+        self.yielding = if has_calls_in_kernel {
+            YIELDING_CALLS
+        } else {
+            0
+        };
+        self.countdown = (self.backoff * self.backoff).min(MAX_BACKOFF) + self.yielding;
+        self.backoff = (self.backoff + 1).min(MAX_BACKOFF);
+    }
+}

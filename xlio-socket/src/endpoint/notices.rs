@@ -1,0 +1,133 @@
+//! An endpoint's answers to what engines, shared memory and housekeeping tell it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use xlio_host::policy::{Cause, Review};
+use xlio_netstack::Readiness;
+use xlio_stats::Record;
+
+use super::state::State;
+use super::{Endpoint, Locked};
+use crate::owner::{IfRefused, Notice, Owner};
+use crate::{Reason, Stopped};
+
+impl Owner for Endpoint {
+    fn notify(&self, what: Readiness) -> bool {
+        self.watchers.notify(what);
+        what.contains(Readiness::URGENT) || (what.contains(Readiness::FINISHED) && self.is_closed())
+    }
+
+    fn handle(self: Arc<Self>, notice: &Notice<'_>) {
+        let mut locked = self.hold();
+        match notice {
+            Notice::Event => locked.on_event(),
+            Notice::PeerNews => locked.on_peer_news(),
+            Notice::Check => locked.check(),
+            Notice::NetworkChanged => locked.follow_network(),
+            Notice::Review(review) => locked.follow_policy(review),
+            Notice::HandBack(reason, if_refused) => {
+                locked.try_hand_back(reason.clone(), *if_refused)
+            }
+            Notice::Forked => locked.on_fork(),
+        }
+    }
+
+    fn record(self: Arc<Self>) -> Option<Record> {
+        self.hold().record()
+    }
+}
+
+impl Endpoint {
+    /// In a new process, after [`Runtime::after_fork`](crate::Runtime::after_fork).
+    pub fn after_fork(self: &Arc<Self>, stopped: &Stopped) {
+        self.lock_alone(stopped).on_fork();
+    }
+}
+
+impl Locked<'_> {
+    fn on_event(&mut self) {
+        let is_finished = self.inner.readiness().contains(Readiness::FINISHED);
+        if !self.endpoint.is_closed() {
+            self.try_hand_back(Reason::PeerSentUrgentData, IfRefused::Reset);
+        } else if is_finished || self.inner.shadow().is_none() {
+            self.finish_close();
+        }
+    }
+
+    fn on_peer_news(&mut self) {
+        if let Some((shadow, State::Local(stream), _)) = self.inner.split() {
+            match stream.attend(shadow) {
+                Some(news) => self.endpoint.watchers.notify(news),
+                None => _ = self.try_withdraw(Reason::PeerLeft, IfRefused::Reset),
+            }
+        }
+    }
+
+    fn check(&mut self) {
+        let checked = match self.inner.split() {
+            Some((shadow, State::Stream(stream), _)) => stream.check(shadow),
+            Some((shadow, State::Local(stream), _)) => stream.check(shadow),
+            Some((_, State::Datagrams(datagrams), _)) => match datagrams.release_idle() {
+                true => return self.follow_network(),
+                false => Ok(()),
+            },
+            _ => Ok(()),
+        };
+        if let Err(reason) = checked {
+            self.try_withdraw(reason, IfRefused::Stay);
+        }
+    }
+
+    fn follow_network(&mut self) {
+        let owner: Arc<dyn Owner> = self.endpoint.clone();
+        let followed = match self.inner.split() {
+            Some((shadow, State::Stream(stream), choices)) => stream.reroute(shadow, choices),
+            Some((shadow, State::Datagrams(datagrams), choices)) => {
+                datagrams.follow(&owner, shadow, choices)
+            }
+            _ => Ok(()),
+        };
+        if let Err(reason) = followed {
+            self.try_hand_back(reason, IfRefused::Stay);
+        }
+    }
+
+    /// Returns to the kernel whatever a review has refused.
+    fn follow_policy(&mut self, review: &Review) {
+        let refusal = match &mut self.inner.state {
+            State::Stream(stream) => stream.refusal(review),
+            State::Local(stream) => stream.refusal(review),
+            State::Datagrams(datagrams) => match datagrams.release_refused(review) {
+                true => return self.follow_network(),
+                false => None,
+            },
+            _ => None,
+        };
+        let Some(refusal) = refusal else { return };
+        // One that is blocked waits for the policy to allow it, which needs the policy to be readable.
+        let if_refused = match refusal.cause {
+            Cause::Unreadable => IfRefused::Reset,
+            _ => IfRefused::Stay,
+        };
+        self.try_withdraw(refusal.clone().into(), if_refused);
+        if let State::Stream(stream) = &self.inner.state {
+            stream.block();
+        }
+    }
+
+    /// Only the forking thread lives on, and the engines are the parent's.
+    fn on_fork(&mut self) {
+        self.endpoint.in_kernel.store(0, SeqCst);
+        self.endpoint.watchers.forget_threads();
+        (self.inner.blocked_calls, self.inner.orphan) = (0, None);
+        match &mut self.inner.state {
+            State::Kernel(on_kernel) => on_kernel.offer = Default::default(),
+            state => {
+                *state = State::Parent(state.place());
+                // An epoll set that the child waits on must look at it, and so recall it.
+                self.endpoint.watchers.notify(Readiness::all());
+            }
+        }
+    }
+}

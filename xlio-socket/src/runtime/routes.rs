@@ -1,0 +1,48 @@
+//! From a socket's addresses to one of the named interfaces.
+
+use xlio_engine::route_on_link;
+use xlio_host::{Host, Link, Route, RouteKey, Shadow};
+
+use super::Runtime;
+use crate::Reason;
+use crate::interface::Interface;
+
+/// The way to one destination.
+pub(crate) struct Hop {
+    pub(crate) interface: &'static Interface,
+    pub(crate) link: Link,
+    pub(crate) route: Route,
+}
+
+impl Runtime {
+    /// The named interfaces that exist.
+    pub(crate) fn links(&'static self) -> impl Iterator<Item = (&'static Interface, Link)> {
+        self.interfaces_of(0).iter().filter_map(|interface| {
+            let known = interface.engine().map(|engine| engine.link().clone());
+            Some((
+                interface,
+                known.or_else(|| self.host().link(&interface.name.name).ok())?,
+            ))
+        })
+    }
+
+    /// Refuses a socket that was made in another network namespace.
+    pub(crate) fn check_namespace(&self, shadow: Shadow<'_>) -> Result<(), Reason> {
+        let ours = self.host().with_routes(|routes| Ok(routes.namespace()))?;
+        (ours == shadow.namespace())
+            .then_some(())
+            .ok_or(Reason::OtherNamespace)
+    }
+
+    /// The named interface that the kernel would send this through.
+    pub(crate) fn hop(&'static self, key: &RouteKey) -> Result<Hop, Reason> {
+        let route = route_on_link(self.host(), key)?;
+        let named = self.links().find(|(_, link)| link.index == route.interface);
+        let (interface, link) = named.ok_or(Reason::InterfaceNotNamed)?;
+        Ok(Hop {
+            interface,
+            link,
+            route,
+        })
+    }
+}
