@@ -240,8 +240,9 @@ impl Template {
         Offload::new(
             transport,
             self.ipv6,
-            TRANSPORT as u16 - u16::from(self.start),
-            end as u16 - u16::from(self.start),
+            // A blocked path starts later. Its frames are refused, whatever this says.
+            (TRANSPORT as u16).wrapping_sub(self.start.into()),
+            (end as u16).wrapping_sub(self.start.into()),
             segment_size,
         )
     }
