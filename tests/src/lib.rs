@@ -16,6 +16,7 @@
 //! Hosts have no names outside this process and no route out. They vanish with it, however it
 //! ends, and so do their processes and files.
 
+pub mod bpf;
 mod command;
 mod counters;
 pub mod guest;

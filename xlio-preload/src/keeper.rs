@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString, OsStr, c_char, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use xlio_host::keeper::{DOOR, Launch, serve};
+use xlio_host::keeper::{CONTROL_FD, Launch, serve};
 use xlio_socket::{Backend, InterfaceName};
 
 pub(crate) fn launch(interfaces: &[InterfaceName]) -> Option<Launch> {
@@ -45,14 +45,14 @@ fn file_of(address: *const c_void) -> Option<CString> {
 
 /// `stack` is where the process's stack began: the count of arguments, then the arguments.
 pub(crate) unsafe extern "C" fn main(stack: *const usize) -> ! {
-    // SAFETY: that layout is the ABI's, and `Launch` has put the door in its place.
+    // SAFETY: that layout is the ABI's, and `Launch` has put the control socket in its place.
     unsafe {
-        if crate::real::fcntl(DOOR, libc::F_GETFD, 0) < 0 {
+        if crate::real::fcntl(CONTROL_FD, libc::F_GETFD, 0) < 0 {
             crate::log::fatal(&"this is a library: run LD_PRELOAD=libxlio.so PROGRAM");
             libc::_exit(2);
         }
         // Sockets that it is passed must not take the numbers of the standard streams.
-        for _ in 0..DOOR {
+        for _ in 0..CONTROL_FD {
             libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
         }
         libc::prctl(libc::PR_SET_NAME, c"xlio-keeper".as_ptr(), 0, 0, 0);
@@ -62,7 +62,7 @@ pub(crate) unsafe extern "C" fn main(stack: *const usize) -> ! {
             .skip(1)
             .map(|&name| CStr::from_ptr(name).to_string_lossy().into_owned())
             .collect();
-        serve(OwnedFd::from_raw_fd(DOOR), &interfaces);
+        serve(OwnedFd::from_raw_fd(CONTROL_FD), &interfaces);
         libc::_exit(0)
     }
 }

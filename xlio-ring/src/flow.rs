@@ -11,6 +11,7 @@ use crate::Transport;
 /// address; an exclusive ring leaves them to the kernel, unless the address is multicast or
 /// broadcast, where both get a copy of everything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Flow {
     /// TCP or UDP.
     pub transport: Transport,

@@ -80,6 +80,7 @@ impl fmt::Debug for SteeringUpdates {
 
 /// A rule that a ring asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct RuleRequest {
     /// The frames. With local port 0, TCP stands for the ICMP to that address, and UDP for all
     /// packets to that multicast or broadcast address.

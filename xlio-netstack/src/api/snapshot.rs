@@ -10,6 +10,7 @@ use crate::{TcpError, TcpState};
 /// Sequence numbers count data only: a FIN takes the number after the last byte of its queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct TcpSnapshot {
     /// Our address, as on the wire.
     pub local: SocketAddr,
@@ -22,6 +23,7 @@ pub struct TcpSnapshot {
     /// Sequence number of the first byte of `send_queue`.
     pub send_seq: u32,
     /// Bytes written and not yet acknowledged.
+    #[cfg_attr(feature = "serde", serde(with = "serde_bytes"))]
     pub send_queue: Vec<u8>,
     /// How many of them have ever been sent.
     pub sent: usize,
@@ -30,6 +32,7 @@ pub struct TcpSnapshot {
     /// Sequence number of the first byte of `recv_queue`.
     pub recv_seq: u32,
     /// Bytes received in order and not yet read.
+    #[cfg_attr(feature = "serde", serde(with = "serde_bytes"))]
     pub recv_queue: Vec<u8>,
     /// Whether the peer's FIN follows them.
     pub fin_received: bool,

@@ -87,6 +87,7 @@ pub enum OpenError {
 /// Why a call on a connection failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum TcpError {
     /// `EAGAIN`.
     WouldBlock,
@@ -107,6 +108,7 @@ pub enum TcpError {
 /// RFC 9293 section 3.3.2, numbered as in Linux's `TCP_INFO`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the RFC's names")]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum TcpState {
     #[default]
     Established = 1,

@@ -203,6 +203,8 @@ fn skip_extensions(bytes: &[u8], mut packet: Packet) -> Result<Packet, Discard> 
             HOP_BY_HOP if count > 0 => return Err(Malformed),
             // Segments are left, so the packet is not for us yet.
             ROUTING if header[3] != 0 => return Err(Unsupported),
+            // RFC 5095 deprecates type 0, and stock firewalls drop it.
+            ROUTING if header[2] == 0 => return Err(Unsupported),
             ROUTING => {}
             FRAGMENT => {
                 let word = be16(header, 2);

@@ -27,6 +27,7 @@ pub use xdp::{XdpAttachment, XdpMode};
 /// A way to reach an interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Backend {
     /// A mapped AF_PACKET ring. Any number of processes can have one.
     Packet,

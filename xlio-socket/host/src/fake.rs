@@ -89,15 +89,7 @@ impl FakeHost {
 
     /// A request to carry both directions of a flow on its interface.
     pub fn request(key: RouteKey) -> Request {
-        Request {
-            key,
-            interface: INTERFACE,
-            direction: Direction::Both,
-            carrier: Carrier::Ring,
-            priority: 0,
-            gid: None,
-            kernel_has_carried: true,
-        }
+        Request::without_socket(key, INTERFACE, Direction::Both, Carrier::Ring)
     }
 }
 

@@ -1,10 +1,10 @@
-//! Packets made by hand and sent through the kernel. Needs CAP_NET_RAW.
+//! Packets that are built here and sent through the kernel on a raw socket. Needs CAP_NET_RAW.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr};
 
+use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep, TcpHeader};
 use rustix::net::{SendFlags, SocketType, ipproto};
-use xlio_ring::checksum::Checksum;
 
 use crate::canonical;
 use crate::shadow::socket_for;
@@ -13,113 +13,66 @@ pub(crate) const FIN: u8 = 0x01;
 pub(crate) const SYN: u8 = 0x02;
 pub(crate) const RST: u8 = 0x04;
 pub(crate) const ACK: u8 = 0x10;
-const URG: u8 = 0x20;
+const HOP_LIMIT: u8 = 64;
 
-/// The header of a TCP segment with no options.
-pub(crate) struct Segment {
-    pub(crate) seq: u32,
-    pub(crate) ack: u32,
-    pub(crate) flags: u8,
-    pub(crate) window: u16,
+/// A TCP segment with no options.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Segment<'a> {
+    pub seq: u32,
+    pub ack: u32,
+    pub flags: u8,
+    pub window: u16,
+    /// 0 for none.
+    pub urgent_pointer: u16,
+    pub payload: &'a [u8],
 }
 
-pub(crate) fn segment(from: SocketAddr, to: SocketAddr, segment: &Segment) -> io::Result<()> {
-    urgent_segment(from, to, segment, (0, &[]))
-}
-
-/// One with text, and with an urgent pointer unless that is 0.
-pub(crate) fn urgent_segment(
-    from: SocketAddr,
-    to: SocketAddr,
-    segment: &Segment,
-    (pointer, text): (u16, &[u8]),
-) -> io::Result<()> {
-    let rest = [
-        &segment.seq.to_be_bytes()[..],
-        &segment.ack.to_be_bytes(),
-        &[5 << 4, segment.flags | if pointer > 0 { URG } else { 0 }],
-        &segment.window.to_be_bytes(),
-        &[0; 2],
-        &pointer.to_be_bytes(),
-        text,
-    ];
-    send(from, to, libc::IPPROTO_TCP as u8, 16, &rest.concat())
+pub(crate) fn segment(from: SocketAddr, to: SocketAddr, segment: &Segment<'_>) -> io::Result<()> {
+    let has = |flag| segment.flags & flag != 0;
+    let header = TcpHeader {
+        acknowledgment_number: segment.ack,
+        fin: has(FIN),
+        syn: has(SYN),
+        rst: has(RST),
+        ack: has(ACK),
+        urg: segment.urgent_pointer > 0,
+        urgent_pointer: segment.urgent_pointer,
+        ..TcpHeader::new(from.port(), to.port(), segment.seq, segment.window)
+    };
+    let (builder, mut packet) = (ip(from, to)?.tcp_header(header), Vec::new());
+    builder
+        .write(&mut packet, segment.payload)
+        .map_err(io::Error::other)?;
+    send(to, &packet)
 }
 
 pub(crate) fn datagram(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> io::Result<()> {
-    let len = u16::try_from(8 + payload.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
-    send(
-        from,
-        to,
-        libc::IPPROTO_UDP as u8,
-        6,
-        &[&len.to_be_bytes()[..], &[0; 2], payload].concat(),
-    )
+    let (builder, mut packet) = (ip(from, to)?.udp(from.port(), to.port()), Vec::new());
+    builder
+        .write(&mut packet, payload)
+        .map_err(io::Error::other)?;
+    send(to, &packet)
 }
 
-/// Sends a transport packet of which `rest` follows the ports.
-fn send(
-    from: SocketAddr,
-    to: SocketAddr,
-    protocol: u8,
-    checksum_at: usize,
-    rest: &[u8],
-) -> io::Result<()> {
-    let (source, destination) = (canonical(from).ip(), canonical(to).ip());
-    let mut transport = [
-        &from.port().to_be_bytes()[..],
-        &to.port().to_be_bytes(),
-        rest,
-    ]
-    .concat();
-    let len = u16::try_from(transport.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
-    let mut sum = Checksum::pseudo_header(source, destination, protocol, len.into());
-    sum.add(&transport);
-    // Zero would mean "no checksum" to UDP, and is the same as all ones to TCP.
-    let sum = if sum.finish() == 0 {
-        u16::MAX
-    } else {
-        sum.finish()
-    };
-    transport[checksum_at..][..2].copy_from_slice(&sum.to_be_bytes());
-
-    let (header, target) = match (source, destination) {
-        // The kernel fills in the length, the identification and the header checksum.
-        (IpAddr::V4(source), IpAddr::V4(destination)) => (
-            [
-                &[0x45, 0, 0, 0, 0, 0, 0, 0, 64, protocol, 0, 0][..],
-                &source.octets(),
-                &destination.octets(),
-            ]
-            .concat(),
-            SocketAddr::from((destination, 0)),
-        ),
-        (IpAddr::V6(source), IpAddr::V6(destination)) => {
-            let scope = if let SocketAddr::V6(to) = to {
-                to.scope_id()
-            } else {
-                0
-            };
-            (
-                [
-                    &[0x60, 0, 0, 0][..],
-                    &len.to_be_bytes(),
-                    &[protocol, 64],
-                    &source.octets(),
-                    &destination.octets(),
-                ]
-                .concat(),
-                SocketAddrV6::new(destination, 0, 0, scope).into(),
-            )
+fn ip(from: SocketAddr, to: SocketAddr) -> io::Result<PacketBuilderStep<IpHeaders>> {
+    match (canonical(from).ip(), canonical(to).ip()) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
+            Ok(PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT))
         }
-        _ => return Err(io::ErrorKind::InvalidInput.into()),
-    };
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            Ok(PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT))
+        }
+        _ => Err(io::ErrorKind::InvalidInput.into()),
+    }
+}
+
+fn send(to: SocketAddr, packet: &[u8]) -> io::Result<()> {
+    // An IPv6 address keeps its scope. A raw socket takes no port.
+    let mut target = Some(canonical(to))
+        .filter(SocketAddr::is_ipv4)
+        .unwrap_or(to);
+    target.set_port(0);
     let socket = socket_for(target, SocketType::RAW, Some(ipproto::RAW))?;
-    rustix::net::sendto(
-        socket,
-        &[header, transport].concat(),
-        SendFlags::DONTWAIT,
-        &target,
-    )?;
+    rustix::net::sendto(socket, packet, SendFlags::DONTWAIT, &target)?;
     Ok(())
 }

@@ -4,6 +4,7 @@
 pub mod address;
 mod agent;
 mod checkpoint;
+mod child;
 pub mod clock;
 mod error;
 #[cfg(feature = "fake")]
@@ -29,7 +30,9 @@ pub use error::{Error, Severity};
 pub use host::{Host, Parked};
 pub use link::Link;
 pub use linux::LinuxHost;
-pub use netlink::{Change, LOOPBACK_INDEX, LocalPeer, Monitor, Neighbour, Route, RouteKey, Routes};
+pub use netlink::{
+    Change, Device, LOOPBACK_INDEX, LocalPeer, Monitor, Neighbour, Route, RouteKey, Routes,
+};
 pub use private::{PrivateFd, Reservations};
 pub use shadow::{Shadow, canonical};
 pub use tcp_info::KernelTcpInfo;

@@ -3,6 +3,14 @@
 //! A process cannot read its own filters, so a child tries the calls and takes the risk.
 
 use std::ffi::c_long;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
+use crate::child;
+
+/// Set once a child has made all of our calls under the process's filter, and survived.
+static FILTER_IS_HARMLESS: AtomicBool = AtomicBool::new(false);
 
 /// A system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,9 +54,11 @@ impl Call {
 
 /// The first of our calls that would be fatal. Under a filter this forks, so ask while the process is small.
 pub fn fatal_call() -> Option<Call> {
-    let status = std::fs::read("/proc/thread-self/status").unwrap_or_default();
-    let has_no_filter = (status.split(|&byte| byte == b'\n')).any(|line| line == b"Seccomp:\t0");
-    if has_no_filter || !any_is_fatal(CALLS) {
+    if !has_filter() {
+        return None;
+    }
+    if !any_is_fatal(CALLS) {
+        FILTER_IS_HARMLESS.store(true, Relaxed);
         return None;
     }
     let count = (1..=CALLS.len()).collect::<Vec<_>>();
@@ -57,24 +67,25 @@ pub fn fatal_call() -> Option<Call> {
         .copied()
 }
 
+/// Whether bpf(2) is known not to be fatal. This never forks.
+pub(crate) fn permits_bpf() -> bool {
+    FILTER_IS_HARMLESS.load(Relaxed) || !has_filter()
+}
+
+/// Reads /proc, since the filter may punish prctl(2).
+pub(crate) fn has_filter() -> bool {
+    let status = std::fs::read("/proc/thread-self/status").unwrap_or_default();
+    !(status.split(|&byte| byte == b'\n')).any(|line| line == b"Seccomp:\t0")
+}
+
 fn any_is_fatal(calls: &[Call]) -> bool {
     const INVALID: c_long = -1;
-    // SAFETY: the child has a copy of our memory, and makes only system calls, each with arguments that
-    // it refuses or has no use for. It sends no SIGCHLD, so the program never learns of it.
-    unsafe {
-        let child = libc::syscall(libc::SYS_clone, 0, 0, 0, 0, 0);
-        if child == 0 {
-            // Its death is to leave no core file, and to run no handler of the program's.
-            let all = u64::MAX;
-            libc::syscall(
-                libc::SYS_rt_sigprocmask,
-                libc::SIG_SETMASK,
-                &raw const all,
-                0,
-                size_of::<u64>(),
-            );
-            libc::syscall(libc::SYS_prctl, libc::PR_SET_DUMPABLE, 0, 0, 0, 0);
-            for call in calls {
+    let try_all = || {
+        // Its death is to leave no core file.
+        let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+        for call in calls {
+            // SAFETY: each call refuses these arguments, or has no use for them.
+            unsafe {
                 libc::syscall(
                     call.number,
                     INVALID,
@@ -83,16 +94,11 @@ fn any_is_fatal(calls: &[Call]) -> bool {
                     INVALID,
                     INVALID,
                     INVALID,
-                );
-            }
-            libc::syscall(libc::SYS_exit, 0);
+                )
+            };
         }
-        let mut status = 0;
-        while child > 0 && libc::waitpid(child as libc::pid_t, &raw mut status, libc::__WALL) < 0 {
-            if std::io::Error::last_os_error().kind() != std::io::ErrorKind::Interrupted {
-                break;
-            }
-        }
-        libc::WIFSIGNALED(status)
-    }
+        true
+    };
+    // SAFETY: the job makes only system calls.
+    unsafe { child::run(0, try_all) }.is_some_and(|status| libc::WIFSIGNALED(status))
 }

@@ -8,6 +8,8 @@ use libc::c_int;
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::tcp_info::{ESTABLISHED, KernelTcpInfo};
+
 /// The kernel socket behind a program's descriptor.
 #[derive(Clone, Copy, Debug)]
 pub struct Shadow<'a>(pub BorrowedFd<'a>);
@@ -91,6 +93,11 @@ impl Shadow<'_> {
             .unwrap_or(0)
     }
 
+    /// What the kernel says of the connection.
+    pub fn tcp_info(self) -> io::Result<KernelTcpInfo> {
+        self.get(libc::IPPROTO_TCP, libc::TCP_INFO)
+    }
+
     /// How many packets it has dropped, by its filter or for lack of room.
     pub fn drops(self) -> u32 {
         let meminfo = self.get::<[u32; 9]>(libc::SOL_SOCKET, libc::SO_MEMINFO);
@@ -104,8 +111,7 @@ impl Shadow<'_> {
 
     /// How many bytes programs have at least written to an established connection and read from it.
     pub fn transferred(self) -> Option<u64> {
-        /// `TCP_ESTABLISHED`. In later states a FIN counts as a byte.
-        const ESTABLISHED: u8 = 1;
+        // In later states a FIN counts as a byte.
         // The queues are read last, so that what the peer does meanwhile can only lower the sum.
         let info = self
             .tcp_info()

@@ -1,10 +1,10 @@
 //! Linux's `struct tcp_info`.
 
-use std::io;
-
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Shadow;
+// States, from the kernel's net/tcp_states.h.
+pub(crate) const ESTABLISHED: u8 = 1;
+pub(crate) const LISTEN: u8 = 10;
 
 /// The part of `struct tcp_info` that Linux 5.4 and later fill in. Times are in microseconds,
 /// except the `last_*` fields, which are in milliseconds.
@@ -67,11 +67,4 @@ pub struct KernelTcpInfo {
     pub reord_seen: u32,
     pub rcv_ooopack: u32,
     pub snd_wnd: u32,
-}
-
-impl Shadow<'_> {
-    /// What the kernel says of the connection.
-    pub fn tcp_info(self) -> io::Result<KernelTcpInfo> {
-        self.get(libc::IPPROTO_TCP, libc::TCP_INFO)
-    }
 }

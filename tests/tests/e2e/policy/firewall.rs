@@ -242,24 +242,34 @@ fn a_rule_on_single_packets_keeps_its_flows_and_no_others() -> Result<()> {
 
 #[test]
 fn a_rule_on_options_or_extension_headers_sees_every_packet() -> Result<()> {
+    let (options, headers) = ("depending on IP options", "depending on extension headers");
+    let nft = |rule| {
+        format!(
+            "nft 'table inet f {{ chain i {{ type filter hook input priority 0; {rule}; }}; }}'"
+        )
+    };
     let rules = [
+        (Family::V4, nft("ip hdrlength != 5 drop"), options),
+        (Family::V6, nft("exthdr dst exists drop"), headers),
         (
-            Family::V4,
-            "ip hdrlength != 5 drop",
-            "depending on IP options",
+            Family::V6,
+            nft("ip6 nexthdr { tcp, udp } accept; meta l4proto != ipv6-icmp drop"),
+            headers,
         ),
         (
             Family::V6,
-            "exthdr dst exists drop",
-            "depending on extension headers",
+            "ip6tables-legacy -A INPUT -m rt --rt-type 4 -j DROP".into(),
+            headers,
         ),
     ];
     rules.into_iter().try_for_each(|(family, rule, reason)| {
         on(&[Way::Packet], family, |rig| {
+            // This reads the same field, and decides nothing about these flows.
+            rig.filter("ip6 nexthdr sctp drop", "ip6 nexthdr 60 drop")?;
             let mut subject = rig.subject()?;
             subject.run("s, u = tcp(), udp()")?;
             subject.bypasses("s")?;
-            rig.filter(rule, "")?;
+            rig.sh(&rule)?;
             subject.stays("s", reason)?;
             subject.stays("u", reason)
         })

@@ -1,7 +1,6 @@
-//! Queueing disciplines, tc filters, BPF programs, marks and priorities.
+//! Queueing disciplines, tc filters, marks and priorities, bridges, VRFs and IPVS.
 
-use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd};
+use xlio_tests::guest;
 
 use super::*;
 
@@ -90,7 +89,7 @@ fn a_bridge_port_belongs_to_its_bridge() -> Result<()> {
         let sender = rig.sender(1001)?;
         let heard = |subject: &mut Subject<'_>| {
             (0..100).try_for_each(|_| sender.send(b"x").map(drop))?;
-            subject.run("100 - sum(failures(lambda: patient(s, 0.01).recv(9), 100).values())")
+            subject.run("100 - sum(failures(lambda: with_timeout(s, 0.01).recv(9), 100).values())")
         };
         subject.bypasses_in(|subject| heard(subject).map(drop))?;
         rig.sh("ip link add br0 type bridge; ip link set br0 up; ip link set veth0 master br0")?;
@@ -99,119 +98,40 @@ fn a_bridge_port_belongs_to_its_bridge() -> Result<()> {
     })
 }
 
-/// Attaches a program that returns `verdict`, for as long as the result lives.
-fn attach(program_type: u32, attach_type: u32, target: u32, verdict: i32) -> Result<OwnedFd> {
-    const PROG_LOAD: u32 = 5;
-    const LINK_CREATE: u32 = 28;
-    let bpf = |command: u32, attributes: &[u64]| {
-        // SAFETY: the addresses below outlive the call, whose result is a new descriptor.
-        unsafe {
-            let len = size_of_val(attributes);
-            let fd = libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), len);
-            ensure!(fd >= 0, std::io::Error::last_os_error());
-            Ok(OwnedFd::from_raw_fd(fd as i32))
-        }
-    };
-    let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-    // r0 = verdict; exit
-    let code = [pair(0xb7, verdict as u32), 0x95];
-    let mut load = [0; 9];
-    load[..3].copy_from_slice(&[
-        pair(program_type, 2),
-        code.as_ptr() as u64,
-        c"GPL".as_ptr() as u64,
-    ]);
-    load[8] = pair(0, attach_type);
-    let program = bpf(PROG_LOAD, &load)?;
-    bpf(
-        LINK_CREATE,
-        &[pair(program.as_raw_fd() as u32, target), attach_type.into()],
-    )
-}
-
 #[test]
-fn another_tcx_program_sees_every_packet() -> Result<()> {
-    const SCHED_CLS: u32 = 3;
-    const TCX_INGRESS: u32 = 46;
-    const TCX_NEXT: i32 = -1;
-    if !require_root("BPF") {
-        return Ok(());
-    }
-    on(&[Way::Packet, Way::Xdp, Way::Mlx5], Family::V4, |rig| {
-        // Without CAP_SYS_ADMIN the library cannot ask for programs' names.
-        for without in [CapabilitySet::empty(), CapabilitySet::SYS_ADMIN] {
-            let mut subject = rig.subject_with(|it| it.without(without))?;
+fn a_vrf_member_stays_on_the_kernel() -> Result<()> {
+    guest::test_with_library(|| {
+        on(&[Way::Packet], Family::V4, |rig| {
+            let mut subject = rig.subject()?;
             subject.run("s = tcp()")?;
             subject.bypasses("s")?;
-            let index = subject.run("socket.if_nametoindex('veth0')")?.parse()?;
-            let link = rig
-                .host()
-                .enter(|| attach(SCHED_CLS, TCX_INGRESS, index, TCX_NEXT))?;
-            subject.stays("s", "an ingress tcx program on veth0")?;
-            drop(link);
-            subject.bypasses("s")?;
-            subject.run("s.close()")?;
-        }
-        Ok(())
+            rig.sh("ip link add red up type vrf table 7; ip link set veth0 master red")?;
+            // Linux lets only sockets in the VRF use its members.
+            subject.stalls("s")?;
+            let red = "[(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b'red')]";
+            subject.run(format!("t, u = tcp(options={red}), udp(options={red})"))?;
+            subject.stays("t", "belongs to a bridge, a bond or a VRF")?;
+            subject.stays("u", "belongs to a bridge, a bond or a VRF")
+        })
     })
 }
 
 #[test]
-fn a_cgroup_program_sees_every_packet() -> Result<()> {
-    const CGROUP_SKB: u32 = 8;
-    const CGROUP_SOCK_ADDR: u32 = 18;
-    const INET_EGRESS: u32 = 1;
-    const UDP4_SENDMSG: u32 = 14;
-    if !require_root("cgroups") {
-        return Ok(());
-    }
-    let root = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"]
-        .into_iter()
-        .find(|root| std::fs::exists(format!("{root}/cgroup.controllers")).unwrap_or(false))
-        .context("cgroup version 2 is not mounted")?;
-    everywhere(|rig| {
-        let cgroup = Cgroup(format!(
-            "{root}/xlio-test-{}-{:?}",
-            std::process::id(),
-            rig.way
-        ));
-        std::fs::create_dir(&cgroup.0)?;
-        let mut subject = rig.subject()?;
-        subject.run("None")?;
-        std::fs::write(
-            format!("{}/cgroup.procs", cgroup.0),
-            subject.process.id().to_string(),
-        )?;
-        subject.run("s, u = tcp(), udp()")?;
-        subject.bypasses("s")?;
-        subject.bypasses("u")?;
-        let directory = File::open(&cgroup.0)?;
-        let link = attach(CGROUP_SKB, INET_EGRESS, directory.as_raw_fd() as u32, 0)?;
-        subject.stalls("s")?;
-        assert_eq!(
-            subject.run("failures(lambda: u.send(b'x'), 50)")?,
-            "{'EPERM': 50}"
-        );
-        drop(link);
-        subject.run("hear(s)")?;
-        subject.bypasses("s")?;
-        subject.bypasses("u")?;
-        let _link = attach(
-            CGROUP_SOCK_ADDR,
-            UDP4_SENDMSG,
-            directory.as_raw_fd() as u32,
-            1,
-        )?;
-        subject.stays("u", "may rewrite its addresses")?;
-        subject.bypasses("s")
+fn an_ipvs_service_keeps_its_flows_and_no_others() -> Result<()> {
+    // `IP_VS_SO_SET_ADD` and `IP_VS_SO_SET_FLUSH`. The first takes a `struct ip_vs_service_user`.
+    let add = "socket.socket().setsockopt(0, 1154, struct.pack('H2x4s2s2xI16s3I', 6, \
+               socket.inet_aton(PEER[0]), PEER[1].to_bytes(2, 'big'), 0, b'rr', 0, 0, 0))";
+    let flush = "socket.socket().setsockopt(0, 1157, b'')";
+    guest::test_with_library(|| {
+        on(&[Way::Packet], Family::V4, |rig| {
+            let mut subject = rig.subject()?;
+            subject.run(format!("s, other = tcp(), tcp({})", PORT + 1))?;
+            subject.bypasses("s")?;
+            subject.run(add)?;
+            subject.stays("s", "an IPVS service")?;
+            subject.bypasses("other")?;
+            subject.run(flush)?;
+            subject.bypasses("s")
+        })
     })
-}
-
-/// Removes a cgroup once its last process, which is the keeper, has gone.
-struct Cgroup(String);
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        let _ = wait_until("it is empty", || Ok(std::fs::remove_dir(&self.0).is_ok()));
-    }
 }

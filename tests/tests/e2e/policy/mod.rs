@@ -6,6 +6,7 @@
 
 mod firewall;
 mod interfaces;
+mod programs;
 mod routes;
 mod rulesets;
 mod stock;
@@ -25,7 +26,7 @@ use xlio_tests::{
 
 use crate::{PORT, probe, start_echo};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
@@ -150,7 +151,7 @@ impl Rig {
 
     fn subject_with(&self, change: impl Fn(Command<'_>) -> Command<'_>) -> Result<Subject<'_>> {
         let (ours, theirs) = UnixStream::pair()?;
-        ours.set_read_timeout(Some(PATIENCE))?;
+        ours.set_read_timeout(Some(TIMEOUT))?;
         let python = (self.host().command("python3"))
             .args(["-S", "-c", include_str!("subject.py")])
             .words(format!("{} {PORT}", self.peer().ip()))

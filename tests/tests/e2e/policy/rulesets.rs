@@ -312,7 +312,7 @@ fn compare(family: Family, tool: &str, flush: &str, ruleset: fn(&mut Rng) -> Str
             Transport::Udp
         };
         let pair = Pair::new(&net, family, transport)?;
-        ensure!(pair.passes(false, PATIENCE)? && pair.passes(true, PATIENCE)?);
+        ensure!(pair.passes(false, TIMEOUT)? && pair.passes(true, TIMEOUT)?);
         let rules = fill(ruleset(&mut rng));
         // The tools refuse rules that contradict themselves, such as for TCP's and UDP's ports.
         if !load(&rules)?.status.success() {
@@ -341,7 +341,7 @@ fn compare(family: Family, tool: &str, flush: &str, ruleset: fn(&mut Rng) -> Str
             "{case}"
         );
         let time = if verdict.is_ok() {
-            PATIENCE / 6
+            TIMEOUT / 6
         } else {
             Duration::from_millis(2)
         };

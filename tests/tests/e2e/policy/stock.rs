@@ -41,7 +41,7 @@ fn costs_nothing(tool: &str, sign: &str, closes_ports: bool) -> Result<()> {
             );
         }
 
-        subject.run(format!("closed = patient(bound({}), 0.01)", PORT + 1))?;
+        subject.run(format!("closed = with_timeout(bound({}), 0.01)", PORT + 1))?;
         let sender = rig
             .net
             .client

@@ -11,13 +11,13 @@ FAMILY = socket.AF_INET6 if ":" in PEER[0] else socket.AF_INET
 serial = 0
 
 
-def patient(s, seconds=30):
+def with_timeout(s, seconds=30):
     s.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(seconds), int(seconds % 1 * 1e6)))
     return s
 
 
 def tcp(port=PEER[1], options=(), kind=socket.SOCK_STREAM, host=PEER[0]):
-    s = patient(socket.socket(FAMILY, kind))
+    s = with_timeout(socket.socket(FAMILY, kind))
     for option in options:
         s.setsockopt(*option)
     s.connect((host, port))
@@ -29,7 +29,7 @@ def udp(port=PEER[1], options=()):
 
 
 def bound(port, group=None):
-    s = patient(socket.socket(FAMILY, socket.SOCK_DGRAM))
+    s = with_timeout(socket.socket(FAMILY, socket.SOCK_DGRAM))
     s.bind(("", port))
     if group:
         request = socket.inet_aton(group) + bytes(4) + struct.pack("i", socket.if_nametoindex("veth0"))
@@ -57,11 +57,11 @@ def is_answered(s, seconds=0.3):
     """If not, `hear` takes the answer later."""
     ask(s)
     try:
-        hear(patient(s, seconds))
+        hear(with_timeout(s, seconds))
     except BlockingIOError:
         return False
     finally:
-        patient(s)
+        with_timeout(s)
     return True
 
 

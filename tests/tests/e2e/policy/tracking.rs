@@ -15,7 +15,7 @@ fn connect(rig: &Rig, subject: &mut Subject<'_>) -> Result<std::net::TcpStream> 
     let listener = client.enter(|| TcpListener::bind(client.address(rig.family, 0)))?;
     subject.run(format!("s = tcp({})", listener.local_addr()?.port()))?;
     let (mut stream, _) = listener.accept()?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     subject.bypasses_in(|subject| {
         subject.start("exchange(s)")?;
         for _ in 0..200 {

@@ -3,6 +3,9 @@
 use std::io::Read;
 use std::net::{Shutdown, TcpStream};
 
+use xlio_socket::Backend;
+use xlio_socket::ultra::{EventKind, Group, GroupOptions};
+
 use super::*;
 use crate::ultra::c_program;
 
@@ -72,7 +75,7 @@ impl<'a> Echo<'a> {
     fn start(rig: &'a Rig) -> Result<Self> {
         let program = c_program(rig.host(), "xlio-preload/examples/ultra_server.c", "-lxlio")?;
         let server = start_echo(rig.preloaded(rig.host().command(program).arg(PORT.to_string()))?)?;
-        let stream = Self::connect(rig, PATIENCE)?;
+        let stream = Self::connect(rig, TIMEOUT)?;
         Ok(Self {
             rig,
             server,
@@ -86,7 +89,7 @@ impl<'a> Echo<'a> {
             .net
             .client
             .enter(|| TcpStream::connect_timeout(&address, time))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         Ok(stream)
     }
 
@@ -131,7 +134,7 @@ impl<'a> Echo<'a> {
             Ok(self.hear().is_err())
         })?;
         self.rig.sh(allow)?;
-        self.stream.set_read_timeout(Some(PATIENCE))?;
+        self.stream.set_read_timeout(Some(TIMEOUT))?;
         self.hear().with_context(|| self.server.stderr())?;
         self.settles(false)
     }
@@ -152,7 +155,7 @@ fn a_server_follows_the_policy_and_loses_no_byte() -> Result<()> {
         rig.filter("tcp flags syn drop", "")?;
         assert!(Echo::connect(rig, Duration::from_millis(300)).is_err());
         rig.filter("", "")?;
-        echo.stream = Echo::connect(rig, PATIENCE)?;
+        echo.stream = Echo::connect(rig, TIMEOUT)?;
         echo.settles(false)?;
         rig.filter(
             "limit rate over 1000000/second burst 100000 packets drop",
@@ -176,7 +179,7 @@ fn an_accepted_connection_waits_for_its_route_and_its_address() -> Result<()> {
             &format!("ip address del {address}"),
             &format!("ip address add {address}"),
         )?;
-        echo.stream = Echo::connect(rig, PATIENCE)?;
+        echo.stream = Echo::connect(rig, TIMEOUT)?;
         echo.settles(false)
     })
 }
@@ -223,6 +226,31 @@ fn bulk_data_survives_changes_of_path() -> Result<()> {
             result.with_context(|| echo.server.stderr())?;
             assert_eq!(checker.join().unwrap(), sent, "{}", echo.server.stderr());
             Ok(())
+        })
+    })
+}
+
+#[test]
+fn the_entry_of_a_connection_that_is_dropped_between_groups_ends() -> Result<()> {
+    on(&[Way::Kernel], Family::V4, |rig| {
+        rig.filter("ct state established accept; drop", "")?;
+        let established = || anyhow::Ok(rig.sh("conntrack -L")?.matches("ESTABLISHED").count());
+        rig.host().enter(|| {
+            let mut group = Group::new(GroupOptions::new(["veth0:packet".parse().unwrap()]))?;
+            let socket = group.connect_to(rig.peer())?;
+            wait_until("it is established", || {
+                group.poll();
+                let event = group.next_event();
+                Ok(event.is_some_and(|it| matches!(it.kind, EventKind::Established)))
+            })?;
+            assert_eq!(group.backend(socket)?, Backend::Packet);
+            let detached = group.detach(socket)?;
+            assert_eq!(established()?, 1);
+            drop(detached);
+            wait_until("its entry has ended", || {
+                group.poll();
+                Ok(established()? == 0)
+            })
         })
     })
 }

@@ -5,12 +5,11 @@ use std::fs;
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-use xlio_verbs::Device;
 use xlio_verbs::topology::Topology;
 
-use xlio_host::seccomp;
+use xlio_host::{Device, seccomp};
 
-use super::links::Link;
+use super::links;
 
 /// What `xdp` locks for up to four queues, without zero-copy.
 const XDP_MEMORY: u64 = 9 << 20;
@@ -111,7 +110,7 @@ impl Machine {
     }
 
     /// Each back end that an interface could be named with.
-    pub fn backends(&self, link: &Link) -> Vec<Verdict> {
+    pub fn backends(&self, link: &Device) -> Vec<Verdict> {
         self.mlx5(link)
             .into_iter()
             .chain([self.packet(link), self.xdp(link)])
@@ -137,19 +136,23 @@ impl Machine {
     }
 
     /// What any back end on an interface needs, with these capabilities.
-    fn wire(&self, backend: &'static str, link: &Link, wanted: CapabilitySet) -> Verdict {
+    fn wire(&self, backend: &'static str, link: &Device, wanted: CapabilitySet) -> Verdict {
         let mut verdict = self.any(backend);
-        if !link.ethernet && !link.loopback {
+        if !link.is_ethernet() && !link.is_loopback() {
             verdict.need(false, "it is not Ethernet", None);
             return verdict;
         }
         let name = quoted(&link.name);
         verdict.need(
-            link.up,
+            link.is_up(),
             "it is down",
             Some(format!("sudo ip link set {name} up")),
         );
-        verdict.need(!link.up || link.carrier, "it has no carrier", None);
+        verdict.need(
+            !link.is_up() || link.has_carrier(),
+            "it has no carrier",
+            None,
+        );
         let names = |set: CapabilitySet| set.iter_names().map(|(name, _)| name);
         let lacking: Vec<_> = names(wanted - self.capabilities)
             .map(|name| format!("CAP_{name}"))
@@ -181,9 +184,9 @@ impl Machine {
     }
 
     /// Only for an interface of an NVIDIA adapter.
-    fn mlx5(&self, link: &Link) -> Option<Verdict> {
+    fn mlx5(&self, link: &Device) -> Option<Verdict> {
         let has_device = Topology::of(&link.name).is_ok_and(|topology| topology.is_mlx5());
-        (has_device || link.driver == "mlx5_core").then_some(())?;
+        (has_device || links::driver(link) == "mlx5_core").then_some(())?;
         let mut verdict = self.wire(
             "mlx5",
             link,
@@ -195,7 +198,7 @@ impl Machine {
             Some("sudo modprobe mlx5_ib".into()),
         );
         verdict.need(
-            !has_device || Device::names().is_ok_and(|names| !names.is_empty()),
+            !has_device || xlio_verbs::Device::names().is_ok_and(|names| !names.is_empty()),
             "libibverbs is missing, or finds no device in /dev/infiniband",
             Some("sudo apt-get install ibverbs-providers".into()),
         );
@@ -215,7 +218,7 @@ impl Machine {
         );
     }
 
-    fn packet(&self, link: &Link) -> Verdict {
+    fn packet(&self, link: &Device) -> Verdict {
         self.wire(
             "packet",
             link,
@@ -223,8 +226,8 @@ impl Machine {
         )
     }
 
-    fn xdp(&self, link: &Link) -> Verdict {
-        if !link.ethernet {
+    fn xdp(&self, link: &Device) -> Verdict {
+        if !link.is_ethernet() {
             let mut verdict = Verdict::new("xdp");
             verdict.need(false, "it is not Ethernet", None);
             return verdict;
@@ -260,11 +263,11 @@ impl Machine {
             quoted(&link.name)
         );
         verdict.need(
-            !link.has_xdp_program,
+            !link.has_xdp,
             "an XDP program is attached already",
             Some(owner),
         );
-        verdict.notes.extend(link_reset(&link.driver));
+        verdict.notes.extend(link_reset(&links::driver(link)));
         verdict
     }
 }

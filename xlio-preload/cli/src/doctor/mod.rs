@@ -11,9 +11,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
+use xlio_host::Device;
 
 use backends::{Machine, Verdict, quoted};
-use links::Link;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -36,7 +36,7 @@ struct Findings {
     library: Result<String>,
     settings: Result<()>,
     local: Verdict,
-    links: Vec<(Link, Vec<Verdict>)>,
+    links: Vec<(Device, Vec<Verdict>)>,
     policy: policy::Survey,
 }
 
@@ -82,7 +82,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     };
     stdout().write_all(text.as_bytes())?;
     let usable =
-        |(_, verdicts): &(Link, Vec<Verdict>)| verdicts.iter().any(|it| it.problems.is_empty());
+        |(_, verdicts): &(Device, Vec<Verdict>)| verdicts.iter().any(|it| it.problems.is_empty());
     let sound = findings.library.is_ok()
         && findings.settings.is_ok()
         && (options.interfaces.is_empty() || findings.links.iter().all(usable));
@@ -123,7 +123,12 @@ impl Findings {
             verdict(&self.local, String::new())
         );
         for (link, verdicts) in &self.links {
-            text += &format!("\n{} ({}, MTU {})\n", link.name, link.driver, link.mtu);
+            text += &format!(
+                "\n{} ({}, MTU {})\n",
+                link.name,
+                links::driver(link),
+                link.mtu
+            );
             text.extend(
                 verdicts
                     .iter()
@@ -147,7 +152,7 @@ impl Findings {
                 .iter()
                 .map(|it| (it.backend, verdict(it)))
                 .collect();
-            json!({"name": link.name, "driver": link.driver, "mtu": link.mtu, "backends": backends, "policy": self.policy.to_json(link.index)})
+            json!({"name": link.name, "driver": links::driver(link), "mtu": link.mtu, "backends": backends, "policy": self.policy.to_json(link.index)})
         });
         let errors = [self.library.as_ref().err(), self.settings.as_ref().err()];
         json!({

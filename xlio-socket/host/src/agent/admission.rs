@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::Agent;
-use crate::keeper::{self, decode};
+use crate::keeper;
 use crate::policy::{Admission, Refusal, Release, Request, Review, Ticket};
 use crate::{Error, Severity, Shadow};
 
@@ -23,10 +23,8 @@ impl Agent {
         self.flows.next_ticket += 1;
         let (ticket, request) = (self.flows.next_ticket, *request);
         match self.ask(&keeper::Request::Admit { ticket, request }, Some(shadow)) {
-            Ok(reply) => {
-                decode::<Option<Refusal>>(&reply)
-                    .ok_or_else(|| Refusal::unreadable("the keeper's reply is malformed"))?
-                    .map_or(Ok(()), Err)?;
+            Ok::<Result<(), Refusal>, _>(verdict) => {
+                verdict?;
                 self.flows.in_keeper.insert(ticket);
             }
             // There is no keeper, or it has gone.
@@ -45,7 +43,7 @@ impl Agent {
     /// [`Admission::release`].
     pub fn release_flow(&mut self, ticket: Ticket, how: Release) {
         if self.flows.in_keeper.remove(&ticket) {
-            let _ = self.ask(&keeper::Request::ReleaseFlow { ticket, how }, None);
+            let _ = self.ask::<()>(&keeper::Request::ReleaseFlow { ticket, how }, None);
         } else if let Some(own) = &mut self.flows.own {
             own.release(ticket, how);
         }
@@ -62,13 +60,12 @@ impl Agent {
         if self.flows.in_keeper.is_empty() {
             return review;
         }
-        let reply = self.ask(&keeper::Request::Review {}, None).ok();
-        match reply.and_then(|reply| decode::<Review>(&reply)) {
-            Some(mut theirs) => {
+        match self.ask::<Review>(&keeper::Request::Review, None) {
+            Ok(mut theirs) => {
                 review.refused.append(&mut theirs.refused);
                 review.is_unfinished |= theirs.is_unfinished;
             }
-            None => {
+            Err(_) => {
                 let gone = |&ticket| (ticket, Refusal::unreadable("the keeper is gone"));
                 review.refused.extend(self.flows.in_keeper.iter().map(gone));
             }

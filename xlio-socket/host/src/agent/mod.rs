@@ -7,6 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::thread::CapabilitySet;
+use serde::de::DeserializeOwned;
 use xlio_netstack::TcpSnapshot;
 use xlio_ring::{AnyRing, Flow, RingOptions, RingParts, RuleRequest, Transport};
 
@@ -58,10 +59,10 @@ impl Agent {
         let first = if itself {
             own()
         } else {
-            self.ask(&request(), shadow).map(drop)
+            self.ask(&request(), shadow)
         };
-        match self.defers(&first) {
-            true if itself => self.ask(&request(), shadow).map(drop),
+        match self.may_retry(&first) {
+            true if itself => self.ask(&request(), shadow),
             true => own(),
             false => first,
         }
@@ -80,26 +81,29 @@ impl Agent {
         self.keeper.is_some()
     }
 
-    /// Leaves the parent's line to the keeper, so that the parent's death is still noticed.
+    /// Closes the parent's connection to the keeper, so that the parent's death is still noticed.
     pub fn after_fork(&mut self) {
         self.flows = admission::Flows::default();
         self.checkpoints = None;
         if let Some(keeper) = &mut self.keeper {
-            keeper.hang_up();
+            keeper.disconnect();
         }
     }
 
-    fn ask(&mut self, request: &Request, shadow: Option<Shadow<'_>>) -> Result<Vec<u8>, Error> {
-        let keeper = self
-            .keeper
-            .as_mut()
-            .ok_or_else(|| Error::new(Severity::Denied, "there is no keeper"))?;
-        keeper
-            .ask(request, shadow.as_ref().map(AsFd::as_fd))
-            .map(|(reply, _)| reply)
+    fn keeper(&mut self) -> Result<&mut Keeper, Error> {
+        (self.keeper.as_mut()).ok_or_else(|| Error::new(Severity::Denied, "there is no keeper"))
     }
 
-    fn defers<T>(&self, own: &Result<T, Error>) -> bool {
+    fn ask<T: DeserializeOwned>(
+        &mut self,
+        request: &Request,
+        shadow: Option<Shadow<'_>>,
+    ) -> Result<T, Error> {
+        Ok(self.keeper()?.ask(request, shadow.map(|it| it.0))?.0)
+    }
+
+    /// Whether a step has failed for lack of a capability, which the other side may have.
+    fn may_retry<T>(&self, own: &Result<T, Error>) -> bool {
         self.has_keeper()
             && own
                 .as_ref()
@@ -116,11 +120,7 @@ impl Agent {
         options: &RingOptions,
         xdp_link: Option<OwnedFd>,
     ) -> Result<AnyRing, Error> {
-        let keeper = self
-            .keeper
-            .as_mut()
-            .ok_or_else(|| Error::new(Severity::Denied, "there is no keeper"))?;
-        let (description, descriptors) = keeper.ask(
+        let (description, descriptors) = self.keeper()?.ask(
             &Request::OpenRing {
                 ring,
                 interface: options.ifindex,
@@ -144,7 +144,6 @@ impl Agent {
     /// Has the keeper steer for an `mlx5` ring that this process opened, under this small number.
     pub fn delegate_rules(&mut self, ring: u32, interface: u32) -> Result<(), Error> {
         self.ask(&Request::DelegateRules { ring, interface }, None)
-            .map(drop)
     }
 
     /// Has the keeper make a rule for a flow that was [steered](Self::steer) to such a ring.
@@ -154,54 +153,49 @@ impl Agent {
         device: BorrowedFd<'_>,
         rule: RuleRequest,
     ) -> Result<u32, Error> {
-        let reply = self.ask(&Request::CreateRule { ring, rule }, Some(Shadow(device)))?;
-        crate::keeper::decode(&reply)
-            .ok_or_else(|| Error::new(Severity::Lost, "the keeper's reply is malformed"))
+        self.ask(&Request::CreateRule { ring, rule }, Some(Shadow(device)))
     }
 
     /// Undoes [`create_rule`](Self::create_rule). False if the keeper is gone.
     pub fn destroy_rule(&mut self, ring: u32, rule: RuleRequest, handle: u32) -> bool {
-        let reply = self.ask(&Request::DestroyRule { ring, rule, handle }, None);
+        let reply = self.ask::<()>(&Request::DestroyRule { ring, rule, handle }, None);
         !reply.is_err_and(|error| error.severity == Severity::Denied)
     }
 
     /// Has the keeper let go of a ring.
     pub fn close_ring(&mut self, ring: u32) {
-        let _ = self.ask(&Request::CloseRing { ring }, None);
+        let _ = self.ask::<()>(&Request::CloseRing { ring }, None);
     }
 
     /// Steers one of `shadow`'s flows to a ring that the keeper opened.
     pub fn steer(&mut self, shadow: Shadow<'_>, ring: u32, flow: Flow) -> Result<(), Error> {
         self.ask(&Request::Steer { ring, flow }, Some(shadow))
-            .map(drop)
     }
 
     /// Undoes [`steer`](Self::steer).
     pub fn unsteer(&mut self, ring: u32, flow: Flow) {
-        let _ = self.ask(&Request::Unsteer { ring, flow }, None);
+        let _ = self.ask::<()>(&Request::Unsteer { ring, flow }, None);
     }
 
     /// Has the kernel resolve or confirm a next hop.
     pub fn solicit(&mut self, routes: &Routes, interface: u32, address: IpAddr) {
-        if self.defers(
+        if self.may_retry(
             &routes
                 .solicit(interface, address)
                 .step("soliciting a neighbour"),
         ) {
-            let _ = self.ask(&Request::Solicit { interface, address }, None);
+            let _ = self.ask::<()>(&Request::Solicit { interface, address }, None);
         }
     }
 
     /// [`repair::park`]. The keeper holds the socket until it is restored or released.
     pub fn park(&mut self, shadow: Shadow<'_>) -> Result<TcpSnapshot, Error> {
         let own = repair::park(shadow);
-        if self.defers(&own) {
-            let reply = self.ask(&Request::Park {}, Some(shadow))?;
-            return crate::keeper::decode(&reply)
-                .ok_or_else(|| Error::new(Severity::Lost, "the keeper's reply is malformed"));
+        if self.may_retry(&own) {
+            return self.ask(&Request::Park, Some(shadow));
         }
         if own.is_ok() {
-            let _ = self.ask(&Request::Hold {}, Some(shadow));
+            let _ = self.ask::<()>(&Request::Hold, Some(shadow));
         }
         own
     }
@@ -216,7 +210,7 @@ impl Agent {
         if self.checkpoints.is_none() && self.has_keeper() {
             // A keeper that has died takes nothing over, which is no reason to stay on the kernel.
             let share = |file: BorrowedFd<'_>| {
-                _ = self.ask(&Request::ShareCheckpoints {}, Some(Shadow(file)))
+                _ = self.ask::<()>(&Request::ShareCheckpoints, Some(Shadow(file)))
             };
             self.checkpoints =
                 Some(Checkpoints::open(share).step("making a file for checkpoints")?);
@@ -242,7 +236,7 @@ impl Agent {
 
     /// Tells the keeper to let go of a socket, and with `reset` to make its peer notice.
     pub fn release(&mut self, cookie: u64, reset: bool) {
-        let _ = self.ask(&Request::Release { cookie, reset }, None);
+        let _ = self.ask::<()>(&Request::Release { cookie, reset }, None);
     }
 
     /// Puts a datagram that we received for `shadow` in its kernel queue.

@@ -64,7 +64,9 @@ impl AdapterRules {
     pub(super) fn create(&mut self, device: OwnedFd, request: RuleRequest) -> Result<u32, Error> {
         let count = self.rules.get(&request.flow).map_or(0, Vec::len);
         if !self.is_allowed(&request) || count >= MAX_RULES_PER_FLOW {
-            return Err(super::session::refusal("a rule that no steered flow needs"));
+            return Err(super::protocol::refusal(
+                "a rule that no steered flow needs",
+            ));
         }
         let rule = self.maker.create(device, &request).step("steering")?;
         let handle = rule.handle();

@@ -3,46 +3,46 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use serde::de::DeserializeOwned;
+
 use super::protocol::{Request, VERSION, decode, encode};
-use super::{Launch, line};
+use super::{Launch, framing};
 use crate::error::Step;
 use crate::{Error, PrivateFd, Severity};
 
 #[derive(Debug)]
 pub(crate) struct Keeper {
-    door: PrivateFd,
-    line: Option<PrivateFd>,
+    control: PrivateFd,
+    connection: Option<PrivateFd>,
 }
 
 impl Keeper {
     pub(crate) fn start(launch: &Launch) -> io::Result<Self> {
-        let (ours, theirs) = line::pair()?;
+        let (ours, theirs) = framing::pair()?;
         launch.spawn(theirs.as_fd())?;
         Ok(Self {
-            door: PrivateFd::copy_of(ours)?,
-            line: None,
+            control: PrivateFd::copy_of(ours)?,
+            connection: None,
         })
     }
 
-    pub(crate) fn hang_up(&mut self) {
-        self.line = None;
+    pub(crate) fn disconnect(&mut self) {
+        self.connection = None;
     }
 
-    pub(crate) fn ask(
+    /// Gives the answer, and the descriptors that came with it.
+    pub(crate) fn ask<T: DeserializeOwned>(
         &mut self,
         request: &Request,
         socket: Option<BorrowedFd<'_>>,
-    ) -> Result<(Vec<u8>, Vec<OwnedFd>), Error> {
+    ) -> Result<(T, Vec<OwnedFd>), Error> {
         let (reply, descriptors) = self
             .exchange(&encode(request), socket)
             .step("asking the keeper")
             .map_err(|error| error.graded(Severity::Denied))?;
-        let reply: Option<Result<Vec<u8>, Error>> = decode(&reply);
-        Ok((
-            reply
-                .ok_or_else(|| Error::new(Severity::Lost, "the keeper's reply is malformed"))??,
-            descriptors,
-        ))
+        let malformed = || Error::new(Severity::Lost, "the keeper's reply is malformed");
+        let reply: Result<T, Error> = decode(&reply).ok_or_else(malformed)?;
+        Ok((reply?, descriptors))
     }
 
     fn exchange(
@@ -50,15 +50,15 @@ impl Keeper {
         request: &[u8],
         socket: Option<BorrowedFd<'_>>,
     ) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-        let line = match &mut self.line {
-            Some(line) => line,
+        let connection = match &mut self.connection {
+            Some(connection) => connection,
             empty => {
-                let (ours, theirs) = line::pair()?;
-                line::send(self.door.as_fd(), VERSION, &[theirs.as_fd()])?;
+                let (ours, theirs) = framing::pair()?;
+                framing::send(self.control.as_fd(), VERSION, &[theirs.as_fd()])?;
                 empty.insert(PrivateFd::copy_of(ours)?)
             }
         };
-        line::send(line.as_fd(), request, socket.as_slice())?;
-        line::receive(line.as_fd())
+        framing::send(connection.as_fd(), request, socket.as_slice())?;
+        framing::receive(connection.as_fd())
     }
 }

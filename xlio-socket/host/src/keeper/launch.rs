@@ -5,16 +5,19 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr;
 
+use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::thread::{
     CapabilitySet, capabilities, configure_capability_in_ambient_set, set_capabilities,
 };
 
-/// The descriptor on which the keeper finds its door. It has no other.
-pub const DOOR: RawFd = 3;
+use crate::child::set_signal_mask;
+
+/// The descriptor on which the keeper finds its control socket. It has no other.
+pub const CONTROL_FD: RawFd = 3;
 
 const STACK: usize = 32 << 10;
 
-/// A program that calls [`serve`](super::serve) on [`DOOR`]. It runs with an empty environment.
+/// A program that calls [`serve`](super::serve) on [`CONTROL_FD`]. It runs with an empty environment.
 #[derive(Clone, Debug)]
 pub struct Launch {
     program: CString,
@@ -25,7 +28,7 @@ pub struct Launch {
 struct Plan {
     program: *const c_char,
     arguments: *const *const c_char,
-    door: RawFd,
+    control: RawFd,
     second_stack: *mut c_void,
     errno: c_int,
 }
@@ -43,16 +46,16 @@ impl Launch {
         ours == theirs
     }
 
-    pub(super) fn spawn(&self, door: BorrowedFd<'_>) -> io::Result<()> {
+    pub(super) fn spawn(&self, control: BorrowedFd<'_>) -> io::Result<()> {
         // An orphan would come back to a subreaper, which may wait for all of its children.
         let subreaper = rustix::process::child_subreaper().unwrap_or(None);
         subreaper.map(|_| rustix::process::set_child_subreaper(None));
-        let spawned = self.spawn_orphan(door);
+        let spawned = self.spawn_orphan(control);
         subreaper.map(|_| rustix::process::set_child_subreaper(subreaper));
         spawned
     }
 
-    fn spawn_orphan(&self, door: BorrowedFd<'_>) -> io::Result<()> {
+    fn spawn_orphan(&self, control: BorrowedFd<'_>) -> io::Result<()> {
         let arguments: Vec<_> = self
             .arguments
             .iter()
@@ -66,47 +69,28 @@ impl Launch {
         let mut plan = Plan {
             program: self.program.as_ptr(),
             arguments: arguments.as_ptr(),
-            door: door.as_raw_fd(),
+            control: control.as_raw_fd(),
             second_stack,
             errno: 0,
         };
 
         // No handler of the program may run on these stacks. The keeper keeps the mask, so a signal
         // to the whole service does not end it before its users.
-        let (all, mut before) = (u64::MAX, 0u64);
-        // SAFETY: the masks are valid. The children use their own stacks and `plan`, all of which
-        // outlive them, since CLONE_VFORK suspends us. With no exit signal, `wait` ignores the child.
-        let started = unsafe {
-            libc::syscall(
-                libc::SYS_rt_sigprocmask,
-                libc::SIG_SETMASK,
-                &raw const all,
-                &raw mut before,
-                8,
-            );
-            let child = libc::clone(
-                detach,
-                first_stack,
-                libc::CLONE_VM | libc::CLONE_VFORK,
-                (&raw mut plan).cast(),
-            );
-            let started = if child < 0 {
-                Err(io::Error::last_os_error())
-            } else {
-                Ok(())
-            };
-            if started.is_ok() {
-                libc::syscall(libc::SYS_wait4, child, 0, libc::__WCLONE, 0);
-            }
-            libc::syscall(
-                libc::SYS_rt_sigprocmask,
-                libc::SIG_SETMASK,
-                &raw const before,
-                0,
-                8,
-            );
-            started
+        let mask = set_signal_mask(u64::MAX);
+        // SAFETY: the children use their own stacks and `plan`, all of which outlive them, since
+        // CLONE_VFORK suspends us. With no exit signal, the program's `wait` ignores the child.
+        let child = unsafe {
+            let flags = libc::CLONE_VM | libc::CLONE_VFORK;
+            libc::clone(detach, first_stack, flags, (&raw mut plan).cast())
         };
+        let started = Pid::from_raw(child.max(0)).ok_or_else(io::Error::last_os_error);
+        if let Ok(child) = started {
+            let _ = waitpid(
+                Some(child),
+                WaitOptions::from_bits_retain(libc::__WCLONE as u32),
+            );
+        }
+        set_signal_mask(mask);
         started.and(if plan.errno == 0 {
             Ok(())
         } else {
@@ -141,10 +125,10 @@ extern "C" fn execute(plan: *mut c_void) -> c_int {
     let environment = [ptr::null::<c_char>()];
     // SAFETY: see `spawn`. This process has a descriptor table of its own.
     unsafe {
-        libc::syscall(libc::SYS_dup3, (*plan).door, DOOR, 0);
-        libc::syscall(libc::SYS_fcntl, DOOR, libc::F_SETFD, 0);
-        if libc::syscall(libc::SYS_close_range, 0, DOOR - 1, 0) == 0
-            && libc::syscall(libc::SYS_close_range, DOOR + 1, u32::MAX, 0) == 0
+        libc::syscall(libc::SYS_dup3, (*plan).control, CONTROL_FD, 0);
+        libc::syscall(libc::SYS_fcntl, CONTROL_FD, libc::F_SETFD, 0);
+        if libc::syscall(libc::SYS_close_range, 0, CONTROL_FD - 1, 0) == 0
+            && libc::syscall(libc::SYS_close_range, CONTROL_FD + 1, u32::MAX, 0) == 0
         {
             libc::syscall(
                 libc::SYS_execve,

@@ -8,7 +8,7 @@ use xlio_ring::{
 };
 
 use super::adapter_rules::AdapterRules;
-use super::session::refusal;
+use super::protocol::refusal;
 use crate::error::Step;
 use crate::{Error, Severity};
 

@@ -1,4 +1,5 @@
-//! The keeper's dealings with one process, which it does not trust.
+//! The keeper's side of one process's connection. It trusts nothing that the process says: each
+//! request about a flow has to come with a socket that owns the flow.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -6,10 +7,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use xlio_ring::{Backend, Flow, Transport};
 
-use super::line;
-use super::protocol::{Request, decode, encode};
+use super::framing;
+use super::protocol::{Request, decode, encode, refusal};
 use super::rings::Rings;
-use super::takeover::{self, abandon, draw_reset, is_parked};
+use super::takeover::{self, abandon, is_parked, provoke_reset};
 use crate::error::Step;
 use crate::policy::{self, Admission, Ticket};
 use crate::{Error, Routes, Severity, Shadow, canonical, filter, inject, repair};
@@ -31,21 +32,22 @@ struct Session<'a> {
     admission: Option<Admission>,
 }
 
-pub(super) fn run(line: &OwnedFd, interfaces: &[String]) {
+pub(super) fn run(connection: &OwnedFd, interfaces: &[String]) {
     let mut session = Session {
         interfaces,
-        process: rustix::net::sockopt::socket_peercred(line)
+        process: rustix::net::sockopt::socket_peercred(connection)
             .ok()
             .map(|peer| peer.pid.as_raw_pid() as u32),
         ..Session::default()
     };
-    while let Ok((request, mut descriptors)) = line::receive(line.as_fd()) {
+    while let Ok((request, mut descriptors)) = framing::receive(connection.as_fd()) {
         let mut attached = Vec::new();
         let reply = decode(&request).ok_or_else(|| refusal("a malformed request"));
         let reply =
             reply.and_then(|request| session.serve(request, descriptors.pop(), &mut attached));
         let attached: Vec<_> = attached.iter().map(AsFd::as_fd).collect();
-        if line::send(line.as_fd(), &encode(&reply), &attached).is_err() {
+        let reply = reply.unwrap_or_else(|error| encode(&Err::<(), _>(error)));
+        if framing::send(connection.as_fd(), &reply, &attached).is_err() {
             break;
         }
     }
@@ -55,8 +57,9 @@ pub(super) fn run(line: &OwnedFd, interfaces: &[String]) {
     session.admission.iter_mut().for_each(Admission::close_all);
 }
 
-pub(super) fn refusal(what: &str) -> Error {
-    Error::new(Severity::Never, format!("the keeper refuses {what}"))
+/// A successful reply.
+fn answer(value: impl serde::Serialize) -> Vec<u8> {
+    encode(&Ok::<_, Error>(value))
 }
 
 impl Session<'_> {
@@ -78,10 +81,18 @@ impl Session<'_> {
                 if backend == Some(Backend::Xdp) && !may_have_xdp {
                     return Err(refusal("xdp where it was not named"));
                 }
+                // The keeper opens no other kind.
+                let backend = backend.map(|it| {
+                    if it == Backend::Xdp {
+                        it
+                    } else {
+                        Backend::Packet
+                    }
+                });
                 self.reuse_number(ring)?;
                 let parts = self.rings.open(ring, interface, backend, socket.ok())?;
                 *attached = parts.descriptors;
-                return Ok(parts.description);
+                return Ok(answer(parts.description));
             }
             Request::DelegateRules { ring, interface } => {
                 self.allow(interface)?;
@@ -89,7 +100,7 @@ impl Session<'_> {
                 self.rings.delegate_rules(ring, interface)?;
             }
             Request::CreateRule { ring, rule } => {
-                return Ok(encode(&self.rings.adapter(ring)?.create(socket?, rule)?));
+                return Ok(answer(self.rings.adapter(ring)?.create(socket?, rule)?));
             }
             Request::DestroyRule { ring, rule, handle } => {
                 self.rings.adapter(ring)?.destroy(rule, handle);
@@ -111,12 +122,12 @@ impl Session<'_> {
                 }
             }
             Request::Admit { ticket, request } => {
-                let refusal = self.admit(Shadow(socket?.as_fd()), ticket, &request)?;
-                return Ok(encode(&refusal));
+                let verdict = self.admit(Shadow(socket?.as_fd()), ticket, &request)?;
+                return Ok(answer(verdict));
             }
-            Request::Review {} => {
+            Request::Review => {
                 let review = self.admission.as_mut().map(Admission::review);
-                return Ok(encode(&review.unwrap_or_default()));
+                return Ok(answer(review.unwrap_or_default()));
             }
             Request::ReleaseFlow { ticket, how } => {
                 (self.admission.iter_mut()).for_each(|admission| admission.release(ticket, how));
@@ -127,7 +138,7 @@ impl Session<'_> {
                     .and_then(|routes| routes.solicit(interface, address))
                     .step("soliciting a neighbour")?;
             }
-            Request::Park {} => {
+            Request::Park => {
                 let socket = socket?;
                 let shadow = Shadow(socket.as_fd());
                 if shadow.int(SOL_SOCKET, libc::SO_PROTOCOL).ok() != Some(IPPROTO_TCP)
@@ -138,10 +149,10 @@ impl Session<'_> {
                 let cookie = shadow.cookie().step("SO_COOKIE")?;
                 let snapshot = repair::park(shadow)?;
                 self.parked.insert(cookie, socket);
-                return Ok(encode(&snapshot));
+                return Ok(answer(snapshot));
             }
-            Request::ShareCheckpoints {} => self.checkpoints = Some(socket?),
-            Request::Hold {} => {
+            Request::ShareCheckpoints => self.checkpoints = Some(socket?),
+            Request::Hold => {
                 let socket = socket?;
                 self.parked
                     .insert(Shadow(socket.as_fd()).cookie().step("SO_COOKIE")?, socket);
@@ -156,7 +167,7 @@ impl Session<'_> {
             }
             Request::Release { cookie, reset } => {
                 let socket = self.parked.remove(&cookie).filter(|_| reset);
-                socket.and_then(abandon).iter().for_each(draw_reset);
+                socket.and_then(abandon).iter().for_each(provoke_reset);
             }
             Request::Redeliver { flow, payload } => {
                 owns(Shadow(socket?.as_fd()), &flow)?;
@@ -170,7 +181,7 @@ impl Session<'_> {
                     .step("injecting a datagram")?;
             }
         }
-        Ok(Vec::new())
+        Ok(answer(()))
     }
 
     /// Makes way for a new ring.
@@ -188,7 +199,7 @@ impl Session<'_> {
         shadow: Shadow<'_>,
         ticket: Ticket,
         request: &policy::Request,
-    ) -> Result<Option<policy::Refusal>, Error> {
+    ) -> Result<Result<(), policy::Refusal>, Error> {
         let (bound, key) = (canonical(shadow.local().step("getsockname")?), &request.key);
         let is_bound_there = shadow.int(SOL_SOCKET, libc::SO_PROTOCOL).ok()
             == Some(crate::netlink::protocol(key.transport).into())
@@ -203,7 +214,7 @@ impl Session<'_> {
             Some(admission) => admission,
             empty => empty.insert(Admission::for_process(self.process).step("netlink")?),
         };
-        Ok(admission.admit(ticket, request).err())
+        Ok(admission.admit(ticket, request))
     }
 
     fn close_ring(&mut self, ring: u32) {

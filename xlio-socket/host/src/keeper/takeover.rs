@@ -22,7 +22,7 @@ const PROBE_PAUSE: Duration = Duration::from_millis(520);
 const PROBES: u32 = 4;
 /// Detaching a native XDP program resets many drivers, and their links take seconds to come back.
 const LINK_RESET: Duration = Duration::from_secs(30);
-const LOOK_PAUSE: Duration = Duration::from_millis(1);
+const POLL_PAUSE: Duration = Duration::from_millis(1);
 
 /// A connection that is live in the kernel again, and has yet to hear from its peer.
 struct Orphan {
@@ -64,16 +64,16 @@ pub(super) fn run(
         if died.elapsed() > LINK_RESET || !is_any_resetting(interfaces) {
             probes += 1;
         }
-        lost.iter().for_each(draw_reset);
+        lost.iter().for_each(provoke_reset);
         let start = Instant::now();
         while start.elapsed() < PROBE_PAUSE && !(orphans.is_empty() && lost.is_empty()) {
             std::thread::sleep(if orphans.is_empty() {
                 PROBE_PAUSE
             } else {
-                LOOK_PAUSE
+                POLL_PAUSE
             });
             for orphan in orphans.extract_if(.., |orphan| orphan.has_heard()) {
-                lost.extend(orphan.close().inspect(draw_reset));
+                lost.extend(orphan.close().inspect(provoke_reset));
             }
         }
         orphans
@@ -133,14 +133,12 @@ pub(super) fn abandon(socket: OwnedFd) -> Option<Ends> {
     Some(ends)
 }
 
-/// We do not know the number that a reset must carry. A SYN draws a challenge ACK (RFC 5961
+/// We do not know the number that a reset must carry. A SYN provokes a challenge ACK (RFC 5961
 /// section 4.2), which the kernel answers with a reset that has the right one.
-pub(super) fn draw_reset(ends: &Ends) {
+pub(super) fn provoke_reset(ends: &Ends) {
     let syn = Segment {
-        seq: 0,
-        ack: 0,
         flags: SYN,
-        window: 0,
+        ..Segment::default()
     };
     let _ = inject::segment(ends.local, ends.remote, &syn);
 }

@@ -1,19 +1,25 @@
-//! The other end of a connection, if it is on this host (sock_diag(7)).
+//! The kernel's table of sockets (sock_diag(7)): the other end of a connection within this host,
+//! and a socket's cgroup.
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 
+use netlink_packet_core::NLM_F_DUMP;
 use rustix::net::netlink;
+use xlio_ring::Transport;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Request, family, find, octets, open, read};
-use crate::{Shadow, canonical};
+use super::{Request, RouteKey, family, find, open, padded, protocol, read};
+use crate::tcp_info::{ESTABLISHED, LISTEN};
+use crate::{PrivateFd, Shadow, canonical};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const ESTABLISHED: u8 = 1;
 const INET_DIAG_SKMEMINFO: u16 = 7;
+const INET_DIAG_CGROUP_ID: u16 = 21;
 
-#[derive(FromBytes, IntoBytes, Immutable)]
+/// `struct inet_diag_sockid`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct SocketId {
     ports: [u16; 2],
@@ -22,7 +28,8 @@ struct SocketId {
     cookie: [u32; 2],
 }
 
-#[derive(IntoBytes, Immutable)]
+/// `struct inet_diag_req_v2`.
+#[derive(Clone, Copy, IntoBytes, Immutable)]
 #[repr(C)]
 struct Question {
     family: u8,
@@ -33,6 +40,7 @@ struct Question {
     id: SocketId,
 }
 
+/// `struct inet_diag_msg`.
 #[derive(FromBytes)]
 #[repr(C)]
 struct Answer {
@@ -43,6 +51,54 @@ struct Answer {
     expires_and_queues: [u32; 3],
     uid: u32,
     inode: u32,
+}
+
+impl Question {
+    /// About the socket that would receive a packet from `key.remote` to `key.local`.
+    fn new(key: &RouteKey) -> Self {
+        // For historical reasons, UDP takes the two ends the other way round.
+        let ends = match key.transport {
+            Transport::Tcp => [key.local, key.remote],
+            Transport::Udp => [key.remote, key.local],
+        };
+        Self {
+            family: family(key.local.ip()),
+            protocol: protocol(key.transport),
+            extensions: 1 << (INET_DIAG_SKMEMINFO - 1),
+            padding: 0,
+            states: u32::MAX,
+            id: SocketId {
+                ports: ends.map(|end| end.port().to_be()),
+                addresses: ends.map(|end| padded(end.ip())),
+                interface: key.interface,
+                cookie: [u32::MAX; 2],
+            },
+        }
+    }
+
+    /// Shows `each` the sockets that were found, and their attributes.
+    fn ask(
+        &self,
+        socket: impl AsFd,
+        flags: u16,
+        mut each: impl FnMut(Answer, &[u8]),
+    ) -> io::Result<()> {
+        let asked = Request::new(SOCK_DIAG_BY_FAMILY, flags, self).ask(socket, |body| {
+            if let Ok((answer, attributes)) = Answer::read_from_prefix(body) {
+                each(answer, attributes);
+            }
+        });
+        match asked {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            asked => asked,
+        }
+    }
+}
+
+impl Answer {
+    fn cookie(&self) -> u64 {
+        u64::from(self.id.cookie[1]) << 32 | u64::from(self.id.cookie[0])
+    }
 }
 
 /// A TCP socket in this network namespace that is connected to one of ours.
@@ -65,53 +121,56 @@ impl Shadow<'_> {
     /// The socket at the other end, or `None` if that is on another host.
     pub fn local_peer(self) -> io::Result<Option<LocalPeer>> {
         let remote = self.remote()?;
-        let ends = [canonical(remote), canonical(self.local()?)];
-        let addresses = ends.map(|end| {
-            let (mut padded, bytes) = ([0; 16], octets(end.ip()));
-            padded[..bytes.len()].copy_from_slice(&bytes);
-            padded
-        });
-        let interface = if let SocketAddr::V6(remote) = remote {
-            remote.scope_id()
-        } else {
-            0
-        };
-        let id = SocketId {
-            ports: ends.map(|end| end.port().to_be()),
-            addresses,
-            interface,
-            cookie: [u32::MAX; 2],
-        };
-        let question = Question {
-            family: family(ends[0].ip()),
-            protocol: libc::IPPROTO_TCP as u8,
-            extensions: 1 << (INET_DIAG_SKMEMINFO - 1),
-            padding: 0,
-            states: u32::MAX,
-            id,
-        };
-        let (mut answer, mut memory) = (None, None);
-        match Request::new(SOCK_DIAG_BY_FAMILY, 0, &question).ask(
-            open(Some(netlink::SOCK_DIAG))?,
-            |body| {
-                answer = read::<Answer>(body);
-                let attributes = body.get(size_of::<Answer>()..).unwrap_or_default();
-                memory = find(attributes, INET_DIAG_SKMEMINFO).and_then(read::<[u32; 4]>);
-            },
-        ) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => {}
+        let mut key = RouteKey::new(Transport::Tcp, canonical(remote), canonical(self.local()?));
+        if let SocketAddr::V6(remote) = remote {
+            key.interface = remote.scope_id();
         }
-        let size = |index: libc::c_int| memory.map_or(u32::MAX, |it| it[index as usize]);
-        // With no such connection the kernel answers with a wildcard listener on the port.
-        Ok(answer
-            .filter(|answer| answer.id.ports[1] != 0)
-            .map(|answer| LocalPeer {
-                cookie: u64::from(answer.id.cookie[1]) << 32 | u64::from(answer.id.cookie[0]),
+        let mut peer = None;
+        Question::new(&key).ask(open(Some(netlink::SOCK_DIAG))?, 0, |answer, attributes| {
+            let memory = find(attributes, INET_DIAG_SKMEMINFO).and_then(read::<[u32; 4]>);
+            let size = |index: libc::c_int| memory.map_or(u32::MAX, |it| it[index as usize]);
+            // With no such connection the kernel answers with a wildcard listener on the port.
+            peer = (answer.id.ports[1] != 0).then(|| LocalPeer {
+                cookie: answer.cookie(),
                 uid: (answer.inode != 0).then_some(answer.uid),
                 established: answer.state == ESTABLISHED,
                 receive_buffer: size(libc::SK_MEMINFO_RCVBUF),
                 send_buffer: size(libc::SK_MEMINFO_SNDBUF),
-            }))
+            });
+        })?;
+        Ok(peer)
+    }
+}
+
+/// A view of one network namespace's sockets.
+pub(crate) struct Sockets(PrivateFd);
+
+impl Sockets {
+    pub fn open() -> io::Result<Self> {
+        PrivateFd::copy_of(open(Some(netlink::SOCK_DIAG))?).map(Self)
+    }
+
+    /// The id of the cgroup of the socket with this cookie, which carries the flow `key`.
+    pub fn cgroup(&self, key: &RouteKey, cookie: u64) -> Option<u64> {
+        let ask = |question: Question, flags| {
+            let mut found = None;
+            let asked = question.ask(&self.0, flags, |answer, attributes| {
+                if answer.cookie() == cookie {
+                    found = find(attributes, INET_DIAG_CGROUP_ID).and_then(read);
+                }
+            });
+            asked.ok().and(found)
+        };
+        let mut question = Question::new(key);
+        ask(question, 0).or_else(|| {
+            // Other sockets share its port, so list all that are there.
+            question.id.ports = [key.local.port().to_be(), 0];
+            if key.transport == Transport::Tcp {
+                question.states = 1 << LISTEN;
+            }
+            // An IPv6 socket may carry IPv4.
+            let family = libc::AF_INET6 as u8;
+            ask(question, NLM_F_DUMP).or_else(|| ask(Question { family, ..question }, NLM_F_DUMP))
+        })
     }
 }

@@ -1,8 +1,13 @@
 //! Questions to the kernel over netlink.
+//!
+//! netlink-packet-core splits messages and attributes. Each question reads only the attributes that
+//! it needs, since a parser for every message would outweigh the stack.
 
+mod device;
 mod diag;
 mod monitor;
 mod neighbour;
+mod optional;
 mod route;
 mod subscription;
 
@@ -15,10 +20,12 @@ use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, So
 use xlio_ring::Transport;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+pub use device::Device;
 pub use diag::LocalPeer;
+pub(crate) use diag::Sockets;
 pub use monitor::{Change, Monitor};
 pub use neighbour::Neighbour;
-pub(crate) use route::LinkHeader;
+pub(crate) use optional::OptionalSocket;
 pub use route::{Route, RouteKey, Routes};
 pub(crate) use subscription::{ROUTING_GROUPS, Subscription};
 
@@ -148,6 +155,14 @@ pub(crate) fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(address) => address.octets().into(),
         IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
+/// An address as the kernel's unions of both families hold it.
+pub(crate) fn padded(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(address) => (u128::from(address.to_bits()) << 96).to_be_bytes(),
+        IpAddr::V6(address) => address.octets(),
     }
 }
 

@@ -1,15 +1,16 @@
-//! Routes, links and addresses. The kernel does each lookup, so policy rules apply as they stand.
+//! Routes and addresses. The kernel does each lookup, so policy rules apply as they stand.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::NLM_F_DUMP;
+use serde::{Deserialize, Serialize};
 use xlio_ring::Transport;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{Request, family, find, ip, octets, open, protocol, read};
-use crate::{Link, PrivateFd, Shadow};
+use crate::{PrivateFd, Shadow};
 
 // From linux/rtnetlink.h.
 const RTA_VIA: u16 = 18;
@@ -38,16 +39,6 @@ struct RouteHeader {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct LinkHeader {
-    pub family: u16,
-    pub kind: u16,
-    pub index: u32,
-    pub flags: u32,
-    pub change: u32,
-}
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
 struct AddressHeader {
     family: u8,
     prefix_len: u8,
@@ -57,7 +48,7 @@ struct AddressHeader {
 }
 
 /// Everything that routing may look at.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RouteKey {
     /// TCP or UDP.
@@ -158,16 +149,6 @@ impl Routes {
         matches!(kind, Some(libc::RTN_LOCAL | libc::RTN_MULTICAST))
     }
 
-    /// The interface with this name.
-    pub fn link(&self, name: &str) -> io::Result<Link> {
-        let request = Request::new(libc::RTM_GETLINK, 0, &LinkHeader::new_zeroed());
-        let mut link = None;
-        request
-            .with_text(libc::IFLA_IFNAME, name)
-            .ask(&self.0, |body| link = parse_link(body))?;
-        link.ok_or_else(|| io::ErrorKind::InvalidData.into())
-    }
-
     /// Every usable address, with the index of its interface.
     pub fn addresses(&self) -> io::Result<Vec<(u32, IpAddr)>> {
         let mut addresses = Vec::new();
@@ -225,21 +206,6 @@ fn parse_route(body: &[u8], local: IpAddr, remote: IpAddr) -> Option<Route> {
         broadcast: header.kind == libc::RTN_BROADCAST,
         local: header.kind == libc::RTN_LOCAL,
         encapsulated: find(attributes, RTA_ENCAP).is_some(),
-    })
-}
-
-fn parse_link(body: &[u8]) -> Option<Link> {
-    let (header, attributes) = LinkHeader::read_from_prefix(body).ok()?;
-    // The carrier flag is set at once; IFF_RUNNING follows up to a second later.
-    let running = (libc::IFF_UP | libc::IFF_LOWER_UP) as u32;
-    Some(Link {
-        index: header.index,
-        address: find(attributes, libc::IFLA_ADDRESS)
-            .and_then(read)
-            .unwrap_or_default(),
-        mtu: read(find(attributes, libc::IFLA_MTU)?)?,
-        running: header.flags & running == running,
-        loopback: header.flags & libc::IFF_LOOPBACK as u32 != 0,
     })
 }
 

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use xlio_ring::Transport;
 
+use super::cgroup::Cgroup;
 use super::conntrack::{self, Timeouts};
 use super::judge::Policy;
 use super::{Carrier, Cause, Direction, Refusal, Request, anywhere};
@@ -22,7 +24,7 @@ const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
 pub type Ticket = u64;
 
 /// What became of a flow that no longer bypasses the kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Release {
     /// The kernel sees its packets again, if there are any more.
     Returned,
@@ -31,7 +33,7 @@ pub enum Release {
 }
 
 /// The result of a [review](Admission::review).
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Review {
     /// The flows that the policy now refuses. Each stays listed until it is released or allowed again.
@@ -42,6 +44,7 @@ pub struct Review {
 
 struct Flow {
     request: Request,
+    cgroup: Cgroup,
     /// The generation of the policy that allowed it.
     generation: u64,
     /// When to judge it again although nothing has changed.
@@ -94,15 +97,16 @@ impl Admission {
             return Err(Refusal::new(Cause::Unreadable, detail));
         }
         self.policy.refresh();
-        let mut flow = self.judge(request)?;
+        let cgroup = self.policy.cgroup_of(request);
+        let mut flow = self.judge(request, cgroup)?;
         // A firewall that appears later finds the flow under way.
         flow.request.kernel_has_carried = true;
         self.flows.insert(ticket, flow);
         Ok(())
     }
 
-    fn judge(&mut self, request: &Request) -> Result<Flow, Refusal> {
-        let verdict = self.policy.judge(request)?;
+    fn judge(&mut self, request: &Request, cgroup: Cgroup) -> Result<Flow, Refusal> {
+        let verdict = self.policy.judge(request, cgroup)?;
         let mut wait = verdict.is_volatile.then_some(Duration::ZERO);
         if let Some(entry) = &verdict.entry {
             let timeouts = self.timeouts()?;
@@ -117,6 +121,7 @@ impl Admission {
         }
         Ok(Flow {
             request: *request,
+            cgroup,
             generation: self.policy.generation,
             due: wait.map(|wait| Instant::now() + wait),
             // Shared memory closes through the kernel, which then ends the entry.
@@ -181,13 +186,13 @@ impl Admission {
             flow.generation != generation || flow.due.is_some_and(|due| due <= now)
         };
         let due = self.flows.range(self.resume_at..).filter(is_due);
-        let mut due: Vec<_> = (due.map(|(&ticket, flow)| (ticket, flow.request)))
+        let mut due: Vec<_> = (due.map(|(&ticket, flow)| (ticket, flow.request, flow.cgroup)))
             .take(BATCH + 1)
             .collect();
         let unreached = due.split_off(due.len().min(BATCH));
-        self.resume_at = unreached.first().map_or(0, |&(ticket, _)| ticket);
-        for (ticket, request) in due {
-            match (self.judge(&request), self.flows.get_mut(&ticket)) {
+        self.resume_at = unreached.first().map_or(0, |&(ticket, ..)| ticket);
+        for (ticket, request, cgroup) in due {
+            match (self.judge(&request, cgroup), self.flows.get_mut(&ticket)) {
                 (Ok(judged), Some(flow)) => *flow = judged,
                 (Err(refusal), Some(flow)) => (flow.refusal, flow.due) = (Some(refusal), Some(now)),
                 (_, None) => {}
@@ -210,14 +215,10 @@ impl Admission {
             .flat_map(|transport| families.map(|any| (transport, anywhere(any))))
         {
             for direction in [Direction::Inbound, Direction::Outbound] {
+                let key = RouteKey::new(transport, any, any);
                 let request = Request {
-                    key: RouteKey::new(transport, any, any),
-                    interface,
-                    direction,
-                    carrier: Carrier::RingOrAdapter,
-                    priority: 0,
-                    gid: None,
                     kernel_has_carried: false,
+                    ..Request::without_socket(key, interface, direction, Carrier::RingOrAdapter)
                 };
                 found.extend(self.policy.survey(&request).unwrap_or_else(|it| vec![it]));
             }

@@ -9,8 +9,7 @@ use zerocopy::FromBytes;
 use zerocopy::network_endian::U16;
 
 use super::{Cause, Refusal};
-use crate::PrivateFd;
-use crate::netlink::{Request, Subscription, family, find, octets, open, protocol, read};
+use crate::netlink::{OptionalSocket, Request, Subscription, family, find, padded, protocol, read};
 
 const GET_POLICY: u16 = 0x15;
 const GET_DEFAULT: u16 = 0x28;
@@ -53,8 +52,8 @@ struct Policy {
 }
 
 pub(super) struct Ipsec {
-    /// The two sockets, unless the kernel has no IPsec.
-    sockets: Option<(PrivateFd, Subscription)>,
+    socket: OptionalSocket,
+    notices: Option<Subscription>,
     is_stale: bool,
     /// Those that protect or block. One that lets traffic bypass IPsec is not taken as an exception.
     policies: Vec<Policy>,
@@ -64,15 +63,9 @@ pub(super) struct Ipsec {
 
 impl Ipsec {
     pub fn open() -> io::Result<Self> {
-        let sockets = match open(Some(XFRM)) {
-            Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => None,
-            socket => Some((
-                PrivateFd::copy_of(socket?)?,
-                Subscription::open(Some(XFRM), &[GROUP_EXPIRE, GROUP_POLICY])?,
-            )),
-        };
         Ok(Self {
-            sockets,
+            socket: OptionalSocket::open(XFRM, "xfrm_user")?,
+            notices: None,
             is_stale: true,
             policies: Vec::new(),
             blocks: [false; 2],
@@ -81,8 +74,18 @@ impl Ipsec {
 
     /// Says whether the policies have changed.
     pub fn refresh(&mut self) -> io::Result<bool> {
-        let Some((socket, notices)) = &self.sockets else {
-            return Ok(false);
+        self.socket.poll()?;
+        let socket = match self.socket.get() {
+            // PF_KEY is the only other way to make a policy.
+            Err(_) if !std::fs::exists("/proc/thread-self/net/pfkey")? => return Ok(false),
+            socket => socket?,
+        };
+        let notices = match &mut self.notices {
+            Some(notices) => notices,
+            empty => empty.insert(Subscription::open(
+                Some(XFRM),
+                &[GROUP_EXPIRE, GROUP_POLICY],
+            )?),
         };
         self.is_stale |= notices.take_any();
         if !self.is_stale {
@@ -146,9 +149,7 @@ impl Policy {
             false => (key.local, key.remote),
         };
         let covers = |end: SocketAddr, network: [u8; 16], prefix: u8, [port, mask]: [U16; 2]| {
-            let mut address = [0; 16];
-            (address.iter_mut().zip(octets(end.ip()))).for_each(|(to, from)| *to = from);
-            let difference = u128::from_be_bytes(address) ^ u128::from_be_bytes(network);
+            let difference = u128::from_be_bytes(padded(end.ip())) ^ u128::from_be_bytes(network);
             difference.leading_zeros() >= prefix.into()
                 && (end.port() ^ port.get()) & mask.get() == 0
         };

@@ -6,14 +6,16 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::CapabilitySet;
 
+use super::cgroup::{Cgroup, Cgroups};
 use super::conntrack::{self, Entry};
 use super::firewall::{Firewall, Subject};
 use super::ipsec::Ipsec;
+use super::ipvs::Ipvs;
 use super::links::Interface;
 use super::programs::Programs;
-use super::{Cause, Refusal, Request, anywhere};
-use crate::netlink::{ROUTING_GROUPS, Subscription};
-use crate::{PrivateFd, RouteKey, Routes};
+use super::{Cause, Refusal, Request, anywhere, security};
+use crate::netlink::{ROUTING_GROUPS, Sockets, Subscription};
+use crate::{PrivateFd, RouteKey, Routes, seccomp};
 
 /// What the kernel announces no change of is read again once it is this old.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -32,14 +34,18 @@ pub(super) struct Policy {
     protected: Result<Protected, Refusal>,
     /// Whether the process has that capability, over this network namespace.
     may_read: bool,
-    /// Present from the first flow that needed it.
-    programs: Option<Programs>,
     polled: Option<Instant>,
 }
 
 struct Protected {
     firewall: Firewall,
     ipsec: Ipsec,
+    ipvs: Ipvs,
+    /// Absent in a kernel without sock_diag.
+    sockets: Option<Sockets>,
+    has_security_module: bool,
+    /// Present from the first flow that needed bpf(2).
+    programs: Option<(Programs, Cgroups)>,
 }
 
 /// What is known of a flow that may leave the kernel.
@@ -65,19 +71,14 @@ impl Policy {
             interfaces: BTreeMap::new(),
             protected: Err(Refusal::unreadable("it has not been asked for")),
             may_read: true,
-            programs: None,
             polled: None,
         })
     }
 
     /// The socket for ctnetlink.
     pub fn netfilter(&self) -> Result<&PrivateFd, Refusal> {
-        Ok(&self
-            .protected
-            .as_ref()
-            .map_err(Clone::clone)?
-            .firewall
-            .socket)
+        let protected = self.protected.as_ref().map_err(Clone::clone)?;
+        Ok(protected.firewall.socket.get()?)
     }
 
     /// Notices what has changed since the last call.
@@ -89,7 +90,6 @@ impl Policy {
         let polls = self.polled.is_none_or(|at| at.elapsed() >= POLL_INTERVAL);
         if polls {
             self.polled = Some(Instant::now());
-            changed |= self.programs.as_mut().is_some_and(Programs::poll);
         }
         match self.refresh_protected(polls) {
             Ok(found) => changed |= found,
@@ -115,19 +115,38 @@ impl Policy {
             self.protected = Ok(Protected {
                 firewall: Firewall::open()?,
                 ipsec: Ipsec::open()?,
+                ipvs: Ipvs::new(),
+                sockets: Sockets::open().ok(),
+                has_security_module: security::checks_packets(),
+                programs: None,
             });
         }
-        let Ok(Protected { firewall, ipsec }) = &mut self.protected else {
+        let Ok(protected) = &mut self.protected else {
             return Ok(true);
         };
-        let legacy_changed = (polls || is_new) && firewall.poll()?;
-        Ok(is_new | legacy_changed | firewall.refresh()? | ipsec.refresh()?)
+        let polled = (polls || is_new) && protected.poll()?;
+        Ok(is_new | polled | protected.firewall.refresh()? | protected.ipsec.refresh()?)
+    }
+
+    /// The cgroup of the flow's socket, which never changes.
+    pub fn cgroup_of(&self, request: &Request) -> Cgroup {
+        let mut key = request.key;
+        key.interface = request.interface;
+        let find = || {
+            self.protected
+                .as_ref()
+                .ok()?
+                .sockets
+                .as_ref()?
+                .cgroup(&key, request.cookie)
+        };
+        find().map_or(Cgroup::OfProcess, Cgroup::Id)
     }
 
     /// Refuses a flow unless the kernel would carry all of its packets, unchanged, on that interface.
-    pub fn judge(&mut self, request: &Request) -> Result<Verdict, Refusal> {
+    pub fn judge(&mut self, request: &Request, cgroup: Cgroup) -> Result<Verdict, Refusal> {
         for _ in 0..TRIES {
-            let verdict = self.judge_once(request);
+            let verdict = self.judge_once(request, cgroup);
             // Rules are fetched as they are needed, and might be from two generations.
             let Ok(Protected { firewall, .. }) = &mut self.protected else {
                 return verdict;
@@ -140,25 +159,47 @@ impl Policy {
         Err(Refusal::unreadable("nftables keeps changing"))
     }
 
-    fn judge_once(&mut self, request: &Request) -> Result<Verdict, Refusal> {
+    fn judge_once(&mut self, request: &Request, cgroup: Cgroup) -> Result<Verdict, Refusal> {
+        let interface = interface(&mut self.interfaces, &self.routes, request.interface);
+        // The routes of a VRF's member are in another table, so they would seem to be missing.
+        interface.iter().try_for_each(|it| it.check_master())?;
         check_routes(&self.routes, request)?;
-        let interface = interface(&mut self.interfaces, &self.routes, request.interface)?;
+        let interface = interface?;
         interface.judge(request)?;
-        let Protected { firewall, ipsec } = match &mut self.protected {
+        if request.is_labelled {
+            let detail = "its packets carry security labels or other IP options";
+            return Err(Refusal::new(Cause::Label, detail));
+        }
+        let protected = match &mut self.protected {
             Ok(protected) => protected,
             Err(_) if request.is_same_host() && !self.may_read => return Ok(Verdict::default()),
             Err(refusal) => return Err(refusal.clone()),
         };
+        let Protected {
+            firewall,
+            ipsec,
+            ipvs,
+            ..
+        } = protected;
         let devices = &interface.devices[..];
+        let (mut is_cgroup_known, mut chooses_listeners) = (false, false);
         // Shared memory has no other need of bpf(2), which a seccomp filter may punish with death.
-        if !request.is_same_host() || is_unconfined() {
-            let programs = (self.programs).get_or_insert_with(|| Programs::new(self.process));
+        if protected.programs.is_some() || !request.is_same_host() || seccomp::permits_bpf() {
+            let (programs, cgroups) = protected.programs.get_or_insert_with(|| {
+                (
+                    Programs::new(firewall.socket.get().ok()),
+                    Cgroups::new(self.process),
+                )
+            });
+            is_cgroup_known = cgroups.judge(cgroup, request)?;
             programs.judge(devices, request)?;
+            chooses_listeners = programs.chooses_listeners();
         }
         // For IPv4 the loopback device is exempt from IPsec (`disable_xfrm` and `disable_policy`).
         if !request.is_same_host() || request.key.local.is_ipv6() {
             ipsec.judge(request)?;
         }
+        ipvs.judge(request)?;
         let mut subject = Subject {
             request,
             routes: &self.routes,
@@ -172,15 +213,22 @@ impl Policy {
                     "the host has a firewall",
                 ),
                 (ipsec.has_policies(), "the host has IPsec policies"),
+                (ipvs.has_services(), "the host has IPVS services"),
                 (
                     interface.checks_sources(request),
                     "routing checks sources (rp_filter)",
                 ),
                 (
-                    self.programs
-                        .as_ref()
-                        .is_some_and(Programs::is_cgroup_hidden),
-                    "the programs on the process's cgroup cannot be read",
+                    protected.has_security_module,
+                    "SELinux or Smack judges them",
+                ),
+                (
+                    chooses_listeners,
+                    "an sk_lookup program chooses their socket",
+                ),
+                (
+                    !is_cgroup_known,
+                    "the kernel does not show this process the programs on its cgroup",
                 ),
             ];
             return match filters.into_iter().find(|&(filters, _)| filters) {
@@ -195,7 +243,7 @@ impl Policy {
             return Ok(Verdict::default());
         }
         if conntrack::is_loaded() {
-            subject.entry = conntrack::find_entry(&firewall.socket, &request.key)?;
+            subject.entry = conntrack::find_entry(firewall.socket.get()?, &request.key)?;
         }
         subject.entry.iter().try_for_each(check_entry)?;
         Ok(Verdict {
@@ -206,9 +254,14 @@ impl Policy {
 
     /// What would keep some flows like `request`, which is for any peer, on the kernel.
     pub fn survey(&mut self, request: &Request) -> Result<Vec<Refusal>, Refusal> {
-        let mut found: Vec<_> = self.judge(request).err().into_iter().collect();
+        let mut found = Vec::from_iter(self.judge(request, Cgroup::OfProcess).err());
         let interface = interface(&mut self.interfaces, &self.routes, request.interface)?;
-        let Protected { firewall, ipsec } = self.protected.as_mut().map_err(|it| it.clone())?;
+        let Protected {
+            firewall,
+            ipsec,
+            ipvs,
+            ..
+        } = self.protected.as_mut().map_err(|it| it.clone())?;
         let subject = Subject {
             request,
             routes: &self.routes,
@@ -218,11 +271,22 @@ impl Policy {
         if ipsec.has_policies() {
             found.push(Refusal::new(Cause::Ipsec, "an IPsec policy selects it"));
         }
+        found.extend(ipvs.has_services().then(Ipvs::refusal));
         if firewall.reach(subject)?.has_nat {
             found.push(translated());
         }
         found.extend(firewall.survey(subject));
         Ok(found)
+    }
+}
+
+impl Protected {
+    /// Reads again what the kernel announces no change of, and says whether it has changed.
+    fn poll(&mut self) -> io::Result<bool> {
+        let netfilter = self.firewall.socket.get().ok();
+        let programs = (self.programs.as_mut())
+            .is_some_and(|(programs, cgroups)| programs.poll(netfilter) | cgroups.poll());
+        Ok(programs | self.firewall.poll()? | self.ipvs.poll()?)
     }
 }
 
@@ -236,11 +300,6 @@ fn interface<'a>(
         Occupied(interface) => interface.into_mut(),
         Vacant(place) => place.insert(Interface::read(routes, index)?),
     })
-}
-
-fn is_unconfined() -> bool {
-    // SAFETY: this option takes no argument.
-    unsafe { libc::syscall(libc::SYS_prctl, libc::PR_GET_SECCOMP, 0, 0, 0, 0) == 0 }
 }
 
 fn translated() -> Refusal {

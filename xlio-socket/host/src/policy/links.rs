@@ -6,15 +6,13 @@ use netlink_packet_core::NLM_F_DUMP;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{Carrier, Cause, Refusal};
-use crate::Routes;
-use crate::netlink::{LinkHeader, Request, find, read, text};
+use crate::netlink::{Request, find, read, text};
+use crate::{Device, Routes};
 
 /// Devices that one interface may rest on, such as a bridge's ports.
 const MAX_DEVICES: usize = 1024;
 
-// From linux/if_link.h, linux/netconf.h, linux/fib_rules.h and linux/pkt_sched.h.
-const IFLA_XDP_ATTACHED: u16 = 2;
-const IFLA_VLAN_EGRESS_QOS: u16 = 3;
+// From linux/netconf.h, linux/fib_rules.h and linux/pkt_sched.h.
 const NETCONFA_IFINDEX: u16 = 1;
 const NETCONFA_RP_FILTER: u16 = 3;
 const NETCONFA_IFINDEX_ALL: i32 = -1;
@@ -44,53 +42,6 @@ struct TcHeader {
     handle: u32,
     parent: u32,
     info: u32,
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Device {
-    pub index: u32,
-    pub name: String,
-    /// `ARPHRD_*`.
-    pub hardware_type: u16,
-    pub group: u32,
-    kind: String,
-    master: Option<u32>,
-    /// The device in this namespace that a VLAN or a macvlan is on.
-    parent: Option<u32>,
-    has_xdp: bool,
-    maps_priorities: bool,
-}
-
-impl Device {
-    pub fn is_loopback(&self) -> bool {
-        self.hardware_type == libc::ARPHRD_LOOPBACK
-    }
-
-    /// A final `*` makes `pattern` a prefix.
-    pub fn is_named(&self, pattern: &str) -> bool {
-        (pattern.strip_suffix('*')).map_or(self.name == pattern, |it| self.name.starts_with(it))
-    }
-
-    fn parse(body: &[u8]) -> Option<Self> {
-        let (header, link) = LinkHeader::read_from_prefix(body).ok()?;
-        let number = |kind| find(link, kind).and_then(read::<u32>);
-        let info = find(link, libc::IFLA_LINKINFO).unwrap_or_default();
-        let kind = text(info, libc::IFLA_INFO_KIND).unwrap_or_default();
-        let is_parent_here = kind != "veth" && number(libc::IFLA_LINK_NETNSID).is_none();
-        let xdp = find(link, libc::IFLA_XDP).and_then(|xdp| find(xdp, IFLA_XDP_ATTACHED));
-        let data = find(info, libc::IFLA_INFO_DATA).unwrap_or_default();
-        Some(Self {
-            index: header.index,
-            name: text(link, libc::IFLA_IFNAME)?,
-            hardware_type: header.kind,
-            group: number(libc::IFLA_GROUP).unwrap_or(0),
-            master: number(libc::IFLA_MASTER),
-            parent: number(libc::IFLA_LINK).filter(|&parent| is_parent_here && parent != 0),
-            has_xdp: xdp.is_some_and(|mode| mode != [0]),
-            maps_priorities: kind == "vlan" && find(data, IFLA_VLAN_EGRESS_QOS).is_some(),
-            kind,
-        })
-    }
 }
 
 /// What lies between a socket and the wire on one interface.
@@ -179,12 +130,16 @@ impl Interface {
             && self.checks_sources[usize::from(request.key.local.is_ipv6())]
     }
 
+    pub fn check_master(&self) -> Result<(), Refusal> {
+        let device = &self.devices[0];
+        device.master.map_or(Ok(()), |_| {
+            let detail = format!("{} belongs to a bridge, a bond or a VRF", device.name);
+            Err(Refusal::new(Cause::Interface, detail))
+        })
+    }
+
     pub fn judge(&self, request: &super::Request) -> Result<(), Refusal> {
         let (device, direction) = (&self.devices[0], request.direction);
-        if device.master.is_some() {
-            let detail = format!("{} belongs to a bridge, a bond or a VRF", device.name);
-            return Err(Refusal::new(Cause::Interface, detail));
-        }
         let xdp = (self.devices.iter())
             .find(|device| device.has_xdp && request.carrier == Carrier::RingOrAdapter)
             .filter(|_| xlio_ring::AnyRing::mlx5_interfaces().contains(&device.name))
@@ -225,25 +180,14 @@ impl Interface {
 
 /// A device and all that lie below it.
 fn devices(routes: &Routes, index: u32) -> io::Result<Vec<Device>> {
-    let ask = |request: Request| {
-        let mut found = Vec::new();
-        request.ask(routes, |body| found.extend(Device::parse(body)))?;
-        io::Result::Ok(found)
-    };
-    let by_index = |index| {
-        let header = LinkHeader {
-            index,
-            ..LinkHeader::new_zeroed()
-        };
-        ask(Request::new(libc::RTM_GETLINK, 0, &header))
-    };
-    let mut devices = by_index(index)?;
+    let mut devices = routes.device_at(index)?;
     let mut next = 0;
     while let Some(device) = devices.get(next) {
-        let mut lower = device.parent.map_or(Ok(Vec::new()), by_index)?;
+        let mut lower = device
+            .parent
+            .map_or(Ok(Vec::new()), |index| routes.device_at(index))?;
         if ["bond", "team", "bridge"].contains(&device.kind.as_str()) {
-            let all = Request::new(libc::RTM_GETLINK, NLM_F_DUMP, &LinkHeader::new_zeroed());
-            lower.extend(ask(all.with(libc::IFLA_MASTER, &device.index))?);
+            lower.extend(routes.members(device.index)?);
         }
         lower.retain(|lower| devices.iter().all(|known| known.index != lower.index));
         devices.extend(lower);

@@ -5,19 +5,23 @@
 //! for one generation of the policy; and the flow's conntrack entry is kept true meanwhile.
 //!
 //! The policy is routes and `rp_filter`, queueing disciplines and tc filters, BPF programs on
-//! interfaces and cgroups, IPsec, connection tracking and NAT, and the firewall's rules.
+//! interfaces and cgroups, IPsec, IPVS, security modules, connection tracking and NAT, and the
+//! firewall's rules. `judge` puts the parts together, and each has a module of its own.
 
 mod admission;
 mod bpf;
+mod cgroup;
 mod conntrack;
 mod firewall;
 mod ipsec;
+mod ipvs;
 mod judge;
 mod links;
 mod proc_file;
 mod programs;
 mod refusal;
 mod request;
+mod security;
 
 pub use admission::{Admission, Release, Review, Ticket};
 pub use refusal::{Cause, Refusal};

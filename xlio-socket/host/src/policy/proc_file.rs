@@ -1,12 +1,12 @@
-//! A short file of /proc that is polled.
+//! A file of /proc that is polled.
 
 use std::fs::File;
 use std::io;
 
 use crate::PrivateFd;
 
-/// Longer than a list of tables or of cgroups gets.
-const MAX_LEN: usize = 16 << 10;
+/// Files of /proc give a page at a time.
+const PAGE: usize = 4096;
 
 /// It stays open, since opening it for each poll would briefly take the program's lowest free descriptor.
 pub(super) struct ProcFile {
@@ -28,8 +28,14 @@ impl ProcFile {
                 empty.insert(PrivateFd::copy_of(File::open(&self.path)?)?)
             }
         };
-        let mut bytes = Vec::with_capacity(MAX_LEN);
-        rustix::io::pread(&*file, rustix::buffer::spare_capacity(&mut bytes), 0)?;
+        let mut bytes = Vec::new();
+        loop {
+            bytes.reserve(PAGE);
+            let offset = bytes.len() as u64;
+            if rustix::io::pread(&*file, rustix::buffer::spare_capacity(&mut bytes), offset)? == 0 {
+                break;
+            }
+        }
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 }

@@ -1,4 +1,5 @@
-//! BPF programs that see packets: on an interface's tcx hooks, and on the process's cgroup.
+//! BPF programs that see a network namespace's packets: on an interface's tcx hooks, on
+//! netfilter's hooks, and on the lookup of sockets.
 //!
 //! We cannot know what one does, so its flows stay where it sees them. The kernel announces no
 //! attachment, so these are polled.
@@ -8,167 +9,114 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
+use netlink_packet_core::NLM_F_DUMP;
 use xlio_ring::Transport;
 
-use super::bpf::{self, Attachment};
-use super::links::{Device, Interface};
-use super::proc_file::ProcFile;
+use super::bpf::{self, Attachment, NetfilterHook};
+use super::links::Interface;
 use super::{Cause, Refusal, Request};
-use crate::PrivateFd;
+use crate::netlink::{self, be32, find};
+use crate::{Device, PrivateFd};
 
-/// Where the unified hierarchy is mounted beside version 1, and alone.
-const CGROUP_ROOTS: [&str; 2] = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"];
-const CGROUP2_MAGIC: u64 = 0x6367_7270;
-const PROGRAM_TYPE_CGROUP_SKB: u32 = 8;
 /// The program with which a `packet` ring drops the kernel's copy of its own flows.
 const STEERING_PROGRAM: &str = "xlio_steering";
 
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Presence {
-    #[default]
-    None,
-    Some,
-    /// The process may not ask, or its cgroup is not mounted.
-    Unknown,
+// From linux/netfilter/nfnetlink_hook.h.
+const GET_HOOKS: u16 = 12 << 8;
+const HOOK_NUMBER: u16 = 1;
+const HOOK_OWNER: u16 = 6;
+const OWNER_TYPE: u16 = 2;
+const OWNER_IS_BPF: u32 = 2;
+
+const INBOUND_HOOKS: [i32; 2] = [libc::NF_INET_PRE_ROUTING, libc::NF_INET_LOCAL_IN];
+const OUTBOUND_HOOKS: [i32; 2] = [libc::NF_INET_LOCAL_OUT, libc::NF_INET_POST_ROUTING];
+
+/// Whether an interface has tcx programs that are not a ring's.
+#[derive(Clone, Copy, PartialEq)]
+struct Tcx {
+    ingress: bool,
+    egress: bool,
 }
 
 pub(super) struct Programs {
-    membership: ProcFile,
-    /// The cgroup's path, and its directory if that can be found.
-    cgroup: Option<(String, Option<PrivateFd>)>,
-    /// On the cgroup: inbound, and outbound.
-    on_cgroup: [Presence; 2],
-    /// Whether the cgroup has programs that rewrite datagrams' addresses, once a UDP flow has asked.
-    rewrites_datagrams: Option<bool>,
-    /// For each device that a flow has used, whether others have a program there: inbound, and outbound.
-    on_devices: BTreeMap<u32, [bool; 2]>,
-    /// Whether each program on the host is one for cgroups' packets.
-    kinds: BTreeMap<u32, bool>,
+    namespace: Option<PrivateFd>,
+    /// False once the kernel has turned out to lack nfnetlink_hook, since each question starts modprobe.
+    lists_hooks: bool,
+    on_netfilter: Vec<NetfilterHook>,
+    on_lookup: bool,
+    /// For each device that a flow has used.
+    on_devices: BTreeMap<u32, Tcx>,
 }
 
 impl Programs {
-    /// For the sockets of the process with this id, or of our own.
-    pub fn new(process: Option<u32>) -> Self {
-        let process = process.map_or("self".into(), |id| id.to_string());
+    pub fn new(netfilter: Option<&PrivateFd>) -> Self {
+        let namespace = File::open("/proc/thread-self/ns/net").and_then(PrivateFd::copy_of);
         let mut programs = Self {
-            membership: ProcFile::new(format!("/proc/{process}/cgroup")),
-            cgroup: None,
-            on_cgroup: Default::default(),
-            rewrites_datagrams: None,
+            namespace: namespace.ok(),
+            lists_hooks: true,
+            on_netfilter: Vec::new(),
+            on_lookup: false,
             on_devices: BTreeMap::new(),
-            kinds: BTreeMap::new(),
         };
-        programs.poll();
+        programs.poll(netfilter);
         programs
     }
 
     /// Says whether anything has changed.
-    pub fn poll(&mut self) -> bool {
-        let before = (
-            self.on_cgroup,
-            self.rewrites_datagrams,
-            self.on_devices.clone(),
-        );
-        self.on_cgroup = self.read_cgroup().unwrap_or([Presence::Unknown; 2]);
-        (self.on_devices.iter_mut()).for_each(|(&index, found)| *found = read_device(index));
-        self.rewrites_datagrams = self
-            .rewrites_datagrams
-            .map(|_| self.has_datagram_programs());
-        before
-            != (
-                self.on_cgroup,
-                self.rewrites_datagrams,
-                self.on_devices.clone(),
-            )
-    }
-
-    fn read_cgroup(&mut self) -> io::Result<[Presence; 2]> {
-        let membership = self.membership.read()?;
-        // The line is missing until somebody mounts the hierarchy.
-        let Some(path) = membership.lines().find_map(|line| line.strip_prefix("0::")) else {
-            return Ok(Default::default());
-        };
-        if self.cgroup.as_ref().is_none_or(|(known, _)| known != path) {
-            self.cgroup = Some((path.into(), open_cgroup(path)));
+    pub fn poll(&mut self, netfilter: Option<&PrivateFd>) -> bool {
+        let on_netfilter = self.read_netfilter(netfilter);
+        let on_lookup = self.namespace.as_ref().is_some_and(|namespace| {
+            let ids = bpf::attached(namespace.as_fd().as_raw_fd() as u32, Attachment::SkLookup);
+            ids.is_ok_and(|ids| !ids.is_empty())
+        });
+        let mut changed = on_netfilter != self.on_netfilter || on_lookup != self.on_lookup;
+        (self.on_netfilter, self.on_lookup) = (on_netfilter, on_lookup);
+        for (&index, known) in &mut self.on_devices {
+            let found = read_device(index);
+            changed |= std::mem::replace(known, found) != found;
         }
-        let Some((_, Some(directory))) = &self.cgroup else {
-            // `ip netns exec` hides the mount. The answer is still clear if no cgroup has such a program.
-            let exists = self.has_any_cgroup_program()?;
-            return Ok([if exists {
-                Presence::Unknown
-            } else {
-                Presence::None
-            }; 2]);
-        };
-        let presence = |attachment| {
-            let ids = bpf::attached(directory.as_fd().as_raw_fd() as u32, attachment)?;
-            io::Result::Ok(if ids.is_empty() {
-                Presence::None
-            } else {
-                Presence::Some
-            })
-        };
-        Ok([
-            presence(Attachment::CgroupIngress)?,
-            presence(Attachment::CgroupEgress)?,
-        ])
+        changed
     }
 
-    fn has_datagram_programs(&self) -> bool {
-        use Attachment::{Udp4Recvmsg, Udp4Sendmsg, Udp6Recvmsg, Udp6Sendmsg};
-        let Some((_, Some(directory))) = &self.cgroup else {
-            return false;
-        };
-        let target = directory.as_fd().as_raw_fd() as u32;
-        [Udp4Sendmsg, Udp6Sendmsg, Udp4Recvmsg, Udp6Recvmsg]
-            .into_iter()
-            .any(|attachment| bpf::attached(target, attachment).is_ok_and(|ids| !ids.is_empty()))
+    fn read_netfilter(&mut self, socket: Option<&PrivateFd>) -> Vec<NetfilterHook> {
+        if let Some(socket) = socket.filter(|_| self.lists_hooks) {
+            match list_hooks(socket) {
+                Ok(hooks) => return hooks,
+                Err(_) => self.lists_hooks = false,
+            }
+        }
+        // A link does not say which namespace it is in, so all of the host's count.
+        bpf::netfilter_links().unwrap_or_default()
     }
 
-    fn has_any_cgroup_program(&mut self) -> io::Result<bool> {
-        let is_for_cgroups = |id| {
-            let known = self.kinds.get(&id).copied();
-            let read = || bpf::describe(id).is_ok_and(|it| it.kind == PROGRAM_TYPE_CGROUP_SKB);
-            (id, known.unwrap_or_else(read))
-        };
-        self.kinds = bpf::loaded()?.into_iter().map(is_for_cgroups).collect();
-        Ok(self.kinds.values().any(|&is_for_cgroups| is_for_cgroups))
-    }
-
-    /// Whether the cgroup may have programs that we cannot see.
-    pub fn is_cgroup_hidden(&self) -> bool {
-        self.on_cgroup.contains(&Presence::Unknown)
+    /// Whether a program chooses the socket for a SYN.
+    pub fn chooses_listeners(&self) -> bool {
+        self.on_lookup
     }
 
     pub fn judge(&mut self, devices: &[Device], request: &Request) -> Result<(), Refusal> {
-        if request.key.transport == Transport::Udp {
-            let rewrites = self
-                .rewrites_datagrams
-                .unwrap_or_else(|| self.has_datagram_programs());
-            self.rewrites_datagrams = Some(rewrites);
-            if rewrites {
-                let detail = "a sendmsg or recvmsg program on the process's cgroup may rewrite its addresses";
-                return Err(Refusal::new(Cause::Cgroup, detail));
-            }
-        }
+        let per_packet = |what| {
+            let detail = format!("{what} has to see each of its packets");
+            Err(Refusal::new(Cause::PerPacketRule, detail))
+        };
+        let family = netlink::family(request.key.local.ip());
         for inbound in request.direction.inbound_and_outbound() {
-            let (side, name) = if inbound {
-                (0, "ingress")
-            } else {
-                (1, "egress")
+            if inbound && self.on_lookup && request.key.transport == Transport::Udp {
+                return per_packet("an sk_lookup program");
+            }
+            let (side, hooks) = match inbound {
+                true => ("ingress", INBOUND_HOOKS),
+                false => ("egress", OUTBOUND_HOOKS),
             };
-            if self.on_cgroup[side] == Presence::Some {
-                return Err(Refusal::new(
-                    Cause::Cgroup,
-                    format!(
-                        "an {name} program on the process's cgroup has to see each of its packets, as with systemd's IPAddressDeny= and IPAccounting="
-                    ),
-                ));
+            let is_met = |it: &NetfilterHook| it.family == family && hooks.contains(&it.number);
+            if self.on_netfilter.iter().any(is_met) {
+                return per_packet("a BPF program on a netfilter hook");
             }
             for device in devices {
-                let found = self.on_devices.entry(device.index);
-                if found.or_insert_with(|| read_device(device.index))[side] {
-                    let what = format!("an {name} tcx program on {}", device.name);
+                let tcx = self.on_devices.entry(device.index);
+                let tcx = tcx.or_insert_with(|| read_device(device.index));
+                if if inbound { tcx.ingress } else { tcx.egress } {
+                    let what = format!("an {side} tcx program on {}", device.name);
                     return Err(Interface::must_see(&what));
                 }
             }
@@ -177,29 +125,38 @@ impl Programs {
     }
 }
 
-fn open_cgroup(path: &str) -> Option<PrivateFd> {
-    let is_mounted = |root: &&str| {
-        rustix::fs::statfs(*root).is_ok_and(|found| found.f_type.try_into() == Ok(CGROUP2_MAGIC))
-    };
-    let root = CGROUP_ROOTS.into_iter().find(is_mounted)?;
-    PrivateFd::copy_of(File::open(format!("{root}{path}")).ok()?).ok()
+/// This namespace's hooks that have BPF programs, as `nft list hooks` finds them.
+fn list_hooks(socket: &PrivateFd) -> io::Result<Vec<NetfilterHook>> {
+    let mut found = Vec::new();
+    for family in [libc::AF_INET as u8, libc::AF_INET6 as u8] {
+        for number in INBOUND_HOOKS.into_iter().chain(OUTBOUND_HOOKS) {
+            netlink::Request::new(GET_HOOKS, NLM_F_DUMP, &[family, 0, 0, 0])
+                .with(HOOK_NUMBER, &number.to_be())
+                .ask(socket, |body| {
+                    let owner = body.get(4..).and_then(|rest| find(rest, HOOK_OWNER));
+                    if owner.and_then(|owner| be32(owner, OWNER_TYPE)) == Some(OWNER_IS_BPF) {
+                        found.push(NetfilterHook { family, number });
+                    }
+                })?;
+        }
+    }
+    Ok(found)
 }
 
-/// Whether an interface has tcx programs that are not a ring's: inbound, and outbound.
-fn read_device(index: u32) -> [bool; 2] {
+fn read_device(index: u32) -> Tcx {
     // In a user namespace nobody may ask, and only the host's owner could have attached one.
     let [ingress, egress] = [Attachment::TcxIngress, Attachment::TcxEgress]
         .map(|attachment| bpf::attached(index, attachment).unwrap_or_default());
-    let mut is_foreign = false;
-    for &id in &ingress {
-        match bpf::describe(id) {
-            Ok(program) => is_foreign |= program.name != STEERING_PROGRAM,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            // Without CAP_SYS_ADMIN we learn no names, but each of our programs has a packet socket.
-            Err(_) => return [ingress.len() > packet_sockets(index), !egress.is_empty()],
-        }
+    let is_foreign = |&id: &u32| match bpf::describe(id) {
+        Ok(program) => program.name != STEERING_PROGRAM,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => false,
+        // Without CAP_SYS_ADMIN we learn no names, but each of our programs has a packet socket.
+        Err(_) => ingress.len() > packet_sockets(index),
+    };
+    Tcx {
+        ingress: ingress.iter().any(is_foreign),
+        egress: !egress.is_empty(),
     }
-    [is_foreign, !egress.is_empty()]
 }
 
 /// The sockets that receive all protocols from an interface, or that are yet to be bound.

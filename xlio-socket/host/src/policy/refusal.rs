@@ -2,8 +2,10 @@
 
 use std::{fmt, io};
 
+use serde::{Deserialize, Serialize};
+
 /// The part of the host's policy that keeps a flow on the kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Cause {
     /// The policy cannot be read.
@@ -26,10 +28,12 @@ pub enum Cause {
     PerPacketRule,
     /// A queueing discipline, a tc filter or an XDP program has to.
     TrafficControl,
-    /// A program on the process's cgroup has to.
+    /// A program on the socket's cgroup has to, or that cannot be ruled out.
     Cgroup,
     /// The host acts on the socket's mark or priority, which a ring's frames lack.
     SocketOption,
+    /// A security module labels its packets.
+    Label,
 }
 
 impl Cause {
@@ -48,6 +52,7 @@ impl Cause {
             Self::TrafficControl => "traffic-control",
             Self::Cgroup => "cgroup",
             Self::SocketOption => "socket-option",
+            Self::Label => "label",
         }
     }
 
@@ -58,7 +63,7 @@ impl Cause {
 }
 
 /// Why a flow may not leave the kernel. It displays as a clause about the flow.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Refusal {
     /// What kind of thing stands in the way.

@@ -2,10 +2,13 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use serde::{Deserialize, Serialize};
+
+use super::security;
 use crate::{RouteKey, Shadow};
 
 /// Which of a flow's packets would leave the kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Direction {
     /// Those that arrive.
     Inbound,
@@ -34,7 +37,7 @@ impl Direction {
 }
 
 /// What would carry a flow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Carrier {
     /// Memory that two processes on this host share. That needs no privilege, so the parts of the
     /// policy that the process may not read are left to the verdict on its handshake.
@@ -46,7 +49,7 @@ pub enum Carrier {
 }
 
 /// Everything about a flow that the host's policy can look at.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Request {
     /// Its addresses and what else routing sees. An unspecified remote address asks for the flows
@@ -62,6 +65,10 @@ pub struct Request {
     pub priority: u32,
     /// The socket's group.
     pub gid: Option<u32>,
+    /// The socket's `SO_COOKIE`.
+    pub cookie: u64,
+    /// Whether its packets carry security labels or other IP options.
+    pub is_labelled: bool,
     /// Whether its first packets have passed through the kernel in this direction.
     pub kernel_has_carried: bool,
 }
@@ -76,12 +83,29 @@ impl Request {
         carrier: Carrier,
     ) -> Self {
         Self {
+            priority: shadow.get(libc::SOL_SOCKET, libc::SO_PRIORITY).unwrap_or(0),
+            gid: rustix::fs::fstat(shadow).ok().map(|stat| stat.st_gid),
+            cookie: shadow.cookie().unwrap_or(0),
+            is_labelled: security::is_labelled(shadow),
+            ..Self::without_socket(key, interface, direction, carrier)
+        }
+    }
+
+    pub(crate) fn without_socket(
+        key: RouteKey,
+        interface: u32,
+        direction: Direction,
+        carrier: Carrier,
+    ) -> Self {
+        Self {
             key,
             interface,
             direction,
             carrier,
-            priority: shadow.get(libc::SOL_SOCKET, libc::SO_PRIORITY).unwrap_or(0),
-            gid: rustix::fs::fstat(shadow).ok().map(|stat| stat.st_gid),
+            priority: 0,
+            gid: None,
+            cookie: 0,
+            is_labelled: false,
             kernel_has_carried: true,
         }
     }

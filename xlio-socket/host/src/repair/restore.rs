@@ -168,12 +168,18 @@ fn resume(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot, reuse: bool) -
         },
         window: (snapshot.snd_wnd >> snapshot.window_scale.map_or(0, |(peer, _)| peer.min(14)))
             .min(65_535) as u16,
+        ..Segment::default()
     };
     if snapshot.fin_received || fin_acked {
         let _ = inject::segment(ends.remote, ends.local, &segment);
     }
     if let Some((pointer, text)) = &snapshot.urgent {
-        let _ = inject::urgent_segment(ends.remote, ends.local, &segment, (*pointer, text));
+        let urgent = Segment {
+            urgent_pointer: *pointer,
+            payload: text,
+            ..segment
+        };
+        let _ = inject::segment(ends.remote, ends.local, &urgent);
         if snapshot.state == Closed {
             // The kernel believes this reset if it took the text, and the next if it did not.
             let (seq, flags) = (segment.seq.wrapping_add(text.len() as u32), RST);

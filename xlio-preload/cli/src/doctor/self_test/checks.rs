@@ -11,24 +11,36 @@ use xlio_ring::{Ring, SteeringUpdates};
 
 use super::pair::{Headers, Pair, SEGMENT, TIMEOUT};
 
+#[derive(Clone, Copy)]
+struct Addresses {
+    from: IpAddr,
+    to: IpAddr,
+}
+
+/// A multicast group.
+struct Group {
+    ip: IpAddr,
+    mac: [u8; 6],
+}
+
 /// From the ranges for benchmarks (RFC 2544 and RFC 5180).
-const IPV4: [IpAddr; 2] = [
-    IpAddr::V4(Ipv4Addr::new(198, 19, 255, 1)),
-    IpAddr::V4(Ipv4Addr::new(198, 19, 255, 2)),
-];
-const IPV6: [IpAddr; 2] = [
-    IpAddr::V6(Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, 1)),
-    IpAddr::V6(Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, 2)),
-];
+const IPV4: Addresses = Addresses {
+    from: IpAddr::V4(Ipv4Addr::new(198, 19, 255, 1)),
+    to: IpAddr::V4(Ipv4Addr::new(198, 19, 255, 2)),
+};
+const IPV6: Addresses = Addresses {
+    from: IpAddr::V6(Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, 1)),
+    to: IpAddr::V6(Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, 2)),
+};
 /// Groups that are set aside for examples (RFC 6676), with their Ethernet addresses.
-const IPV4_GROUP: (IpAddr, [u8; 6]) = (
-    IpAddr::V4(Ipv4Addr::new(233, 252, 0, 1)),
-    [0x01, 0, 0x5e, 0x7c, 0, 1],
-);
-const IPV6_GROUP: (IpAddr, [u8; 6]) = (
-    IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0xdb8, 0, 1)),
-    [0x33, 0x33, 0, 0, 0, 1],
-);
+const IPV4_GROUP: Group = Group {
+    ip: IpAddr::V4(Ipv4Addr::new(233, 252, 0, 1)),
+    mac: [0x01, 0, 0x5e, 0x7c, 0, 1],
+};
+const IPV6_GROUP: Group = Group {
+    ip: IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0xdb8, 0, 1)),
+    mac: [0x33, 0x33, 0, 0, 0, 1],
+};
 /// The discard service.
 const PORT: u16 = 9;
 
@@ -56,20 +68,20 @@ pub const CHECKS: [(&str, Check); 14] = [
     ("pacing", pacing),
 ];
 
-fn unicast(pair: &Pair, transport: Transport, [from, to]: [IpAddr; 2]) -> Headers {
+fn unicast(pair: &Pair, transport: Transport, addresses: Addresses) -> Headers {
     Headers {
         source_mac: pair.mac,
         destination_mac: pair.mac,
         transport,
-        source: (from, PORT).into(),
-        destination: (to, PORT).into(),
+        source: (addresses.from, PORT).into(),
+        destination: (addresses.to, PORT).into(),
     }
 }
 
 fn exchange(
     pair: &mut Pair,
     transport: Transport,
-    addresses: [IpAddr; 2],
+    addresses: Addresses,
     len: usize,
     times: usize,
 ) -> Result<String> {
@@ -109,7 +121,7 @@ fn copying_rule(pair: &mut Pair) -> Result<String> {
     })
 }
 
-fn segmentation(pair: &mut Pair, addresses: [IpAddr; 2]) -> Result<String> {
+fn segmentation(pair: &mut Pair, addresses: Addresses) -> Result<String> {
     let headers = unicast(pair, Tcp, addresses).len();
     match pair.sender.capabilities().max_tso {
         0 => Ok("the adapter has none".into()),
@@ -117,14 +129,17 @@ fn segmentation(pair: &mut Pair, addresses: [IpAddr; 2]) -> Result<String> {
     }
 }
 
-fn multicast(
-    pair: &mut Pair,
-    [from, _]: [IpAddr; 2],
-    (group, mac): (IpAddr, [u8; 6]),
-) -> Result<String> {
+fn multicast(pair: &mut Pair, addresses: Addresses, group: Group) -> Result<String> {
     let own = Headers {
-        destination_mac: mac,
-        ..unicast(pair, Udp, [from, group])
+        destination_mac: group.mac,
+        ..unicast(
+            pair,
+            Udp,
+            Addresses {
+                to: group.ip,
+                ..addresses
+            },
+        )
     };
     // A locally administered address plays another host. A virtual function may not use one.
     let mut foreign = own;

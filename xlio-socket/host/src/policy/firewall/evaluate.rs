@@ -57,13 +57,14 @@ impl<'a, 'packet> Evaluation<'a, 'packet> {
         findings: &'a mut Findings,
         base: &BaseChain,
     ) -> Result<(), Refusal> {
+        let doubt = (packet.has_extension_header()).then_some(Doubt::Depends("extension headers"));
         let mut evaluation = Self {
             firewall,
             packet,
             findings,
             registers: [Byte::UNKNOWN; _],
             doubts: [Doubt::AnyFlow; _],
-            doubt: None,
+            doubt,
         };
         if evaluation.chain(&base.id, 0)? && base.drops {
             evaluation.drop(format_args!("the policy of {}", base.id))?;
@@ -288,10 +289,11 @@ impl<'a, 'packet> Evaluation<'a, 'packet> {
     fn in_ipset(&mut self, index: u16, address: IpAddr) -> Truth {
         // The kernel announces no change to an ipset.
         self.findings.is_volatile = true;
-        let found = self
-            .firewall
-            .ipsets
-            .contains(&self.firewall.socket, index, address);
+        let Firewall { ipsets, socket, .. } = &mut *self.firewall;
+        let found = socket
+            .get()
+            .ok()
+            .and_then(|socket| ipsets.contains(socket, index, address));
         found.map_or(Truth::Maybe(Doubt::Depends("an ipset")), Truth::from)
     }
 
@@ -308,6 +310,7 @@ impl<'a, 'packet> Evaluation<'a, 'packet> {
         let Firewall {
             nftables, socket, ..
         } = &mut *self.firewall;
+        let socket = socket.get()?;
         let info = nftables.set(socket, &id.table, set)?;
         self.findings.is_volatile |= info.is_dynamic;
         if info.acts_on_packets {

@@ -20,18 +20,17 @@ use std::io;
 use std::sync::Arc;
 
 use rustix::net::netlink;
-use xlio_ring::Transport;
 
 use super::conntrack::Entry;
-use super::links::Device;
 use super::{Refusal, Request};
 use crate::inject::{ACK, FIN, RST};
-use crate::{PrivateFd, Routes};
+use crate::netlink::{OptionalSocket, protocol};
+use crate::{Device, Routes};
 use evaluate::{Evaluation, Findings};
 use ipset::Ipsets;
 use iptables::{Iptables, Ruleset};
 use nftables::Nftables;
-use packet::{Packet, Tracking};
+use packet::{IPV6_FRAGMENT, IPV6_SKIPPED, Packet, Tracking};
 use rule::{BaseChain, ChainId, Rule, ct, family};
 
 const PSH: u8 = 0x08;
@@ -40,7 +39,7 @@ const TCP_FLAGS: [u8; 6] = [ACK, ACK | PSH, ACK | FIN, ACK | PSH | FIN, ACK | RS
 
 pub(super) struct Firewall {
     /// For all of netfilter, connection tracking included.
-    pub socket: PrivateFd,
+    pub socket: OptionalSocket,
     /// nftables' generation. It is `Some(None)` in a kernel without nftables.
     generation: Option<Option<u32>>,
     nftables: Nftables,
@@ -69,7 +68,7 @@ pub(super) struct Subject<'a> {
 impl Firewall {
     pub fn open() -> io::Result<Self> {
         Ok(Self {
-            socket: PrivateFd::copy_of(crate::netlink::open(Some(netlink::NETFILTER))?)?,
+            socket: OptionalSocket::open(netlink::NETFILTER, "nfnetlink")?,
             generation: None,
             nftables: Nftables::default(),
             nft_base_chains: Vec::new(),
@@ -89,12 +88,14 @@ impl Firewall {
         if self.generation == Some(None) && std::fs::metadata("/sys/module/nf_tables").is_err() {
             return Ok(false);
         }
-        let generation = nftables::generation(&self.socket)?;
+        self.socket.poll()?;
+        // nftables cannot be there without nfnetlink.
+        let generation = self.socket.get().map_or(Ok(None), nftables::generation)?;
         if self.generation == Some(generation) {
             return Ok(false);
         }
         (self.nft_base_chains, self.has_nft_tables) = match generation {
-            Some(_) => nftables::base_chains(&self.socket)?,
+            Some(_) => nftables::base_chains(self.socket.get()?)?,
             None => Default::default(),
         };
         self.generation = Some(generation);
@@ -138,7 +139,7 @@ impl Firewall {
             return Ok(rules.clone());
         }
         self.fetched = true;
-        let rules: Arc<[Rule]> = nftables::rules(&self.socket, id)?.into();
+        let rules: Arc<[Rule]> = nftables::rules(self.socket.get()?, id)?.into();
         self.nft_chains.insert(id.clone(), rules.clone());
         Ok(rules)
     }
@@ -204,29 +205,40 @@ impl Firewall {
         let has_nat = self.reach(subject)?.has_nat;
         for inbound in request.direction.inbound_and_outbound() {
             let chains = self.chains_for(subject, inbound)?;
+            let carried = [protocol(request.key.transport)];
+            let next_headers = carried
+                .into_iter()
+                .chain(IPV6_SKIPPED)
+                .chain([IPV6_FRAGMENT]);
             for tracking in trackings(subject.entry, inbound)? {
-                for tcp_flags in TCP_FLAGS {
-                    let mut packet = Packet {
-                        request,
-                        routes: subject.routes,
-                        device: &subject.devices[0],
-                        hook: rule::Hook::Input,
-                        priority: 0,
-                        family: 0,
-                        tracking,
-                        tcp_flags,
-                        flags_were_read: false,
-                    };
-                    for (chain, device) in chains.iter().filter(|(chain, _)| !chain.is_nat) {
-                        (packet.hook, packet.priority) = (chain.hook, chain.priority);
-                        (packet.device, packet.family) = (device, chain.id.table.family);
-                        Evaluation::run(self, &mut packet, findings, chain)?;
+                for next_header in next_headers.clone() {
+                    let mut next_header_was_read = false;
+                    for tcp_flags in TCP_FLAGS {
+                        let mut packet = Packet {
+                            request,
+                            routes: subject.routes,
+                            device: &subject.devices[0],
+                            hook: rule::Hook::Input,
+                            priority: 0,
+                            family: 0,
+                            tracking,
+                            tcp_flags,
+                            flags_were_read: false,
+                            next_header,
+                            next_header_was_read: false,
+                        };
+                        self.run_chains(&chains, &mut packet, findings)?;
+                        // Only its entry can say whether NAT has chosen the flow.
+                        if has_nat && matches!(packet.tracking, Tracking::Missing) {
+                            return Err(Refusal::not_tracked());
+                        }
+                        next_header_was_read |= packet.next_header_was_read;
+                        if !packet.flags_were_read {
+                            break;
+                        }
                     }
-                    // Only its entry can say whether NAT has chosen the flow.
-                    if has_nat && matches!(packet.tracking, Tracking::Missing) {
-                        return Err(Refusal::not_tracked());
-                    }
-                    if !packet.flags_were_read || request.key.transport == Transport::Udp {
+                    // Only a peer adds extension headers.
+                    if !(inbound && next_header_was_read) {
                         break;
                     }
                 }
@@ -234,9 +246,23 @@ impl Firewall {
         }
         Ok(())
     }
+
+    fn run_chains<'a>(
+        &mut self,
+        chains: &[(BaseChain, &'a Device)],
+        packet: &mut Packet<'a>,
+        findings: &mut Findings,
+    ) -> Result<(), Refusal> {
+        for (chain, device) in chains.iter().filter(|(chain, _)| !chain.is_nat) {
+            (packet.hook, packet.priority) = (chain.hook, chain.priority);
+            (packet.device, packet.family) = (device, chain.id.table.family);
+            Evaluation::run(self, packet, findings, chain)?;
+        }
+        Ok(())
+    }
 }
 
-/// How far the firewall's rules come near a flow.
+/// What kinds of chain a flow passes.
 pub(super) struct Reach {
     pub has_rules: bool,
     pub has_nat: bool,

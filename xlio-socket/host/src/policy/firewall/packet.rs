@@ -6,18 +6,17 @@ use xlio_ring::Transport;
 
 use super::rule::{Field, Hook, ct, family, fib, meta};
 use super::value::{Byte, Doubt, Value};
-use crate::netlink::{RouteKey, Routes, octets, protocol};
+use crate::netlink::{Device, RouteKey, Routes, octets, protocol};
 use crate::policy::conntrack::{self, Entry};
-use crate::policy::links::Device;
 use crate::policy::{Cause, Refusal, Request};
 
 /// Chains with a lower priority run before connection tracking (`NF_IP_PRI_CONNTRACK`).
 const CONNTRACK_PRIORITY: i32 = -200;
 /// The longest thing that one expression loads from anywhere but a header.
 const REGISTER: usize = 16;
-const IPV6_FRAGMENT: u8 = 44;
+pub(super) const IPV6_FRAGMENT: u8 = 44;
 /// The extension headers that the stack passes over: hop-by-hop, routing and destination options.
-const IPV6_SKIPPED: [u8; 3] = [0, 43, 60];
+pub(super) const IPV6_SKIPPED: [u8; 3] = [0, 43, 60];
 
 /// What connection tracking says of a packet.
 #[derive(Clone, Copy)]
@@ -43,6 +42,9 @@ pub(super) struct Packet<'a> {
     pub tcp_flags: u8,
     /// Whether a rule has read `tcp_flags`, so that other flags might fare differently.
     pub flags_were_read: bool,
+    /// What follows an IPv6 header: the transport protocol, or an extension header.
+    pub next_header: u8,
+    pub next_header_was_read: bool,
 }
 
 fn depends(len: usize, on: &'static str) -> Value {
@@ -65,6 +67,10 @@ impl Packet<'_> {
         self.hook == Hook::Ingress
             || matches!(self.hook, Hook::Prerouting | Hook::Output)
                 && self.priority < CONNTRACK_PRIORITY
+    }
+
+    pub fn has_extension_header(&self) -> bool {
+        self.next_header != protocol(self.request.key.transport)
     }
 
     fn is_ipv6(&self) -> bool {
@@ -138,10 +144,17 @@ impl Packet<'_> {
     }
 
     /// RFC 791 section 3.1 and RFC 8200 section 3.
-    fn network_header(&self, offset: usize, len: usize) -> Value {
+    fn network_header(&mut self, offset: usize, len: usize) -> Value {
+        const NEXT_HEADER: usize = 6;
+        self.next_header_was_read |=
+            self.is_ipv6() && (offset..offset + len).contains(&NEXT_HEADER);
         let source = self.address(!self.is_inbound());
         let destination = self.address(self.is_inbound());
-        let protocol = Value::known(&[protocol(self.request.key.transport)]);
+        let protocol = match self.hook {
+            // This is the only hook that follows fragmentation.
+            Hook::Egress if self.is_ipv6() && !self.is_tcp() => depends(1, "fragmentation"),
+            _ => Value::known(&[self.next_header]),
+        };
         // We choose the DSCP of what we send. The two ECN bits vary.
         let tos = self.request.key.tos;
         let known = if self.is_inbound() { 0 } else { 0xfc };

@@ -78,8 +78,7 @@ impl Extension<'_> {
             }
             // A flow that IPsec protects is refused before any rule is read, so only `--pol none` matches.
             ("policy", 0) => Some(Condition::FALSE.inverted_if(self.at::<u16>(304)? & 4 != 0)),
-            // The stack sends no routing header, and the ring leaves packets with one to the kernel.
-            ("rt", 0) => Some(Condition::FALSE),
+            ("rt", 0) => self.routing_header(),
             ("length", _) => varies("the packet's length"),
             ("ttl" | "hl", _) => varies("the TTL"),
             ("dscp" | "tos" | "ecn", _) => varies("the traffic class"),
@@ -114,6 +113,21 @@ impl Extension<'_> {
         }
         all.extend((option != 0).then_some(Condition::Varies("the packet's options")));
         Some(Condition::All(all))
+    }
+
+    /// `struct ip6t_rt`.
+    fn routing_header(&self) -> Option<Condition> {
+        const BY_TYPE: u8 = 1;
+        let (kind, [wanted, inverted]) = (self.at::<u32>(0)?, self.at::<[u8; 2]>(16)?);
+        // ufw drops type 0, which RFC 5095 deprecates, and so does the stack.
+        if kind == 0 && wanted & !inverted & BY_TYPE != 0 {
+            return Some(Condition::FALSE);
+        }
+        let field = Field::ExtensionHeader {
+            kind: libc::IPPROTO_ROUTING as u8,
+            presence: true,
+        };
+        Some(Condition::equals(field, &[1]))
     }
 
     /// `struct xt_multiport_v1`.
