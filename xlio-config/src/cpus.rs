@@ -2,7 +2,7 @@
 
 use config::{Value, ValueKind};
 
-use crate::key::Spec;
+use crate::spec::Spec;
 use crate::value::{Invalid, Setting, Shape, text};
 
 /// The size of the C library's `cpu_set_t`.

@@ -37,7 +37,13 @@ pub(crate) fn parse(keys: &[Key], path: &Path, bytes: &[u8]) -> Result<Layer, Er
     if bytes.len() as u64 > MAX_BYTES {
         return Err(Error::new(path, "the file is over the limit of 1 MiB"));
     }
-    let text = decode(bytes).replace("\r\n", "\n").replace('\r', "\n");
+    // Undecodable bytes become U+FFFD, which is harmless in a comment and refused in a value.
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    // `echo >>` leaves half a character at the end of a UTF-16 file.
+    let text = text
+        .trim_end_matches('\u{fffd}')
+        .replace("\r\n", "\n")
+        .replace('\r', "\n");
     if text.contains('\0') {
         return Err(Error::new(
             path,
@@ -64,26 +70,6 @@ pub(crate) fn parse(keys: &[Key], path: &Path, bytes: &[u8]) -> Result<Layer, Er
         layer.insert(key, rules::rule_file(&path, &text)?)?;
     }
     Ok(layer)
-}
-
-/// Undecodable bytes become U+FFFD, which is harmless in a comment and refused in a value.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(unit)
-                .collect::<Vec<_>>(),
-        )
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    }
 }
 
 struct JsonFile<'a> {

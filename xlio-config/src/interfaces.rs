@@ -5,7 +5,7 @@ use std::fmt;
 use config::{Value, ValueKind};
 
 use crate::error::quoted;
-use crate::key::Spec;
+use crate::spec::Spec;
 use crate::value::{Invalid, Setting, Shape, text};
 
 /// Linux's `ALTIFNAMSIZ`, less the terminator.

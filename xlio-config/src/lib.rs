@@ -9,6 +9,10 @@
 //! assert_eq!(loaded.origin("network.protocols.tcp.wmem"), Some("XLIO_INLINE_CONFIG"));
 //! # Ok::<(), xlio_config::Error>(())
 //! ```
+//!
+//! Each key is declared once, in [`settings`], with its type, default, variable and limits. Each
+//! source becomes a layer of text values that remember their origin. The `config` crate merges
+//! the layers, and one parser for each type reads the result.
 #![deny(unsafe_code)]
 
 #[macro_use]
@@ -24,11 +28,14 @@ mod layer;
 mod load;
 mod profile;
 #[cfg(feature = "schema")]
+mod property;
+#[cfg(feature = "schema")]
 mod reference;
 mod rules;
 #[cfg(feature = "schema")]
 mod schema;
 pub mod settings;
+mod spec;
 mod value;
 mod variables;
 
@@ -36,11 +43,11 @@ pub use cpus::CpuList;
 pub use error::Error;
 pub use inline::merge_inline;
 pub use interfaces::{Backend, Interface};
-pub use key::{Key, keys};
+pub use key::Key;
 pub use load::{Loaded, load, load_file, load_from};
 #[cfg(feature = "schema")]
 pub use reference::reference;
 pub use rules::{Role, RuleGroup, Rules};
 #[cfg(feature = "schema")]
 pub use schema::schema;
-pub use settings::{CongestionControl, LogLevel, Settings};
+pub use settings::{CongestionControl, LogLevel, Settings, keys};

@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use config::{Config, Value, ValueKind};
 
 use crate::key::Section;
 use crate::layer::{self, Layer};
-use crate::settings::Profile;
+use crate::settings::{Profile, with_pid};
 use crate::variables::{self, CONFIG_FILE, Environment};
 use crate::{Error, Key, LogLevel, Settings, file, inline, keys, profile};
 
@@ -23,8 +22,8 @@ pub(crate) const DEFAULT_FILES: [&str; 2] = ["/etc/libxlio.conf", "/etc/libxlio_
 pub struct Loaded {
     /// The result of all layers.
     pub settings: Settings,
-    /// One line for each key that was set but has no effect, and each `XLIO_*` variable that is unknown
-    /// or was not taken as it stands.
+    /// One line for the keys that were changed but have no effect, and one for each `XLIO_*` variable
+    /// that is unknown or was not taken as it stands.
     pub warnings: Vec<String>,
     origins: BTreeMap<String, String>,
 }
@@ -117,15 +116,6 @@ fn load_environment(environment: &Environment) -> Result<Loaded, Error> {
     resolve(&keys, layers, warnings)
 }
 
-/// Replaces the first `%d` in a path.
-pub(crate) fn with_pid(path: &Path, pid: u32) -> PathBuf {
-    let mut bytes = path.as_os_str().as_bytes().to_vec();
-    if let Some(at) = bytes.windows(2).position(|pair| pair == b"%d") {
-        bytes.splice(at..at + 2, pid.to_string().into_bytes());
-    }
-    OsString::from_vec(bytes).into()
-}
-
 fn file_layer(keys: &[Key], path: &Path, required: bool) -> Result<Layer, Error> {
     match file::read(path) {
         Ok(bytes) => file::parse(keys, path, &bytes),
@@ -145,14 +135,7 @@ fn resolve(
     warnings.extend(layers.iter_mut().flat_map(|layer| layer.warnings.drain(..)));
     // The profile lies under the user's layers, which are merged first to learn its name.
     let mut loaded = merge(keys, &layers)?;
-    for key in keys {
-        if let (Some(reason), Some(origin)) = (key.no_effect(), loaded.origins.get(key.name())) {
-            warnings.push(format!(
-                "{origin}: {} is accepted, no effect: {reason}",
-                key.name()
-            ));
-        }
-    }
+    warnings.extend(without_effect(keys, &loaded));
     let is_implied = loaded.settings.applications.nginx.workers_num > 0
         && !loaded.origins.contains_key("profiles.spec");
     let profile = if is_implied {
@@ -174,6 +157,39 @@ fn resolve(
     loaded.warnings = warnings;
     adjust(&mut loaded);
     Ok(loaded)
+}
+
+/// One line for all keys that have no effect and differ from their default.
+fn without_effect(keys: &[Key], loaded: &Loaded) -> Option<String> {
+    let defaults = Settings::default();
+    let is_changed =
+        |key: &&Key| key.value(&loaded.settings).to_json() != key.value(&defaults).to_json();
+    let found: Vec<_> = (keys.iter().filter(is_changed))
+        .filter_map(|key| {
+            Some((
+                key.name(),
+                loaded.origins.get(key.name())?,
+                key.no_effect()?,
+            ))
+        })
+        .collect();
+    match found[..] {
+        [] => None,
+        [(name, origin, reason)] => {
+            Some(format!("{origin}: {name} is accepted, no effect: {reason}"))
+        }
+        _ => {
+            let each: Vec<_> = found
+                .iter()
+                .map(|(name, origin, _)| format!("{name} ({origin})"))
+                .collect();
+            Some(format!(
+                "{} settings are accepted, no effect: {}; the configuration manual says why",
+                found.len(),
+                each.join(", ")
+            ))
+        }
+    }
 }
 
 fn merge(keys: &[Key], layers: &[Layer]) -> Result<Loaded, Error> {

@@ -12,10 +12,19 @@ macro_rules! sections {
     )+) => {$(
         #[doc = $about]
         #[derive(Clone, Debug, PartialEq, Eq)]
+        #[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(default, deny_unknown_fields, inline))]
         #[non_exhaustive]
         pub struct $name {
-            $( $(#[doc = $doc])+ pub $field: $ty, )*
-            $($( #[doc = concat!("The `", stringify!($child), "` section.")] pub $child: $child_ty, )+)?
+            $(
+                $(#[doc = $doc])+
+                #[cfg_attr(feature = "schema", schemars(
+                    with = "serde_json::Value",
+                    transform = crate::property::of_key::<$ty>($default, $spec),
+                    $(rename = $key,)?
+                ))]
+                pub $field: $ty,
+            )*
+            $($( #[allow(missing_docs, reason = "its type says what it is")] pub $child: $child_ty, )+)?
         }
 
         #[allow(clippy::derivable_impls, reason = "the defaults come from the declaration")]

@@ -1,12 +1,15 @@
-//! The Markdown reference: a written introduction, then tables made from the declarations.
+//! The Markdown reference: a written introduction, then tables made from the JSON Schema.
 
+use serde_json::Value as Json;
+
+use crate::property::NO_EFFECT;
 use crate::settings::Profile;
-use crate::value::{Choice, Shape, size_text};
-use crate::{Key, Settings, keys, profile, variables};
+use crate::value::{Choice, size_text};
+use crate::{Key, keys, profile, schema, variables};
 
 /// The configuration manual, in Markdown.
 pub fn reference() -> String {
-    let keys = keys();
+    let (keys, schema) = (keys(), schema().to_value());
     let mut page = include_str!("reference.md").to_owned();
 
     page += "\n## Profiles\n\n`profiles.spec` (`XLIO_SPEC`) selects one. Profiles also set keys that have no effect, \
@@ -26,16 +29,19 @@ pub fn reference() -> String {
     }
 
     page += "\n## Keys\n\n";
-    page += &table(keys.iter().filter(|key| key.no_effect().is_none()));
+    page += &table(&schema, keys.iter().filter(|key| key.no_effect().is_none()));
 
     page += "\n## Accepted, no effect\n\nThese upstream keys are checked like any other, so that existing files load. \
-             Setting one logs one warning. They are grouped by the reason.\n";
+             One warning names those that differ from their default. They are grouped by the reason.\n";
     let mut reasons = Vec::new();
     for reason in keys.iter().filter_map(Key::no_effect) {
         if !reasons.contains(&reason) {
             reasons.push(reason);
             page += &format!("\nNo effect, because {reason}:\n\n");
-            page += &table(keys.iter().filter(|key| key.no_effect() == Some(reason)));
+            page += &table(
+                &schema,
+                keys.iter().filter(|key| key.no_effect() == Some(reason)),
+            );
         }
     }
     page += "\nVariables that have no key:\n\n| Variable | No effect, because |\n|---|---|\n";
@@ -45,31 +51,28 @@ pub fn reference() -> String {
     page
 }
 
-fn table<'a>(keys: impl Iterator<Item = &'a Key>) -> String {
-    let defaults = Settings::default();
+fn table<'a>(schema: &Json, keys: impl Iterator<Item = &'a Key>) -> String {
     let mut table =
         "| Key and variable | Default | Allowed | Meaning |\n|---|---|---|---|\n".to_owned();
     for key in keys {
-        let value = key.value(&defaults);
-        let (shape, json) = (value.shape(key.spec), value.to_json());
-        let default = match (&shape, json.as_u64(), json.as_str()) {
-            (Shape::Size { .. }, Some(bytes), _) => size_text(bytes),
-            (_, _, Some(text)) if !text.is_empty() => text.to_owned(),
-            _ => json.to_string(),
+        let name = key.name();
+        let property = (name.split('.')).fold(schema, |section, part| &section["properties"][part]);
+        let text = |member: &str| property[member].as_str();
+        let is_size = text("pattern").is_some();
+        let default = match (property["default"].as_u64(), text("default")) {
+            (Some(bytes), _) if is_size => size_text(bytes),
+            (_, Some(text)) if !text.is_empty() => text.to_owned(),
+            _ => property["default"].to_string(),
         };
-        table += &format!(
-            "| `{}`{} | `{default}`{} | {} | {} |\n",
-            key.name(),
-            key.variable()
-                .map(|variable| format!("<br>`{variable}`"))
-                .unwrap_or_default(),
-            key.spec
-                .upstream
-                .map(|theirs| format!("<br>upstream: {theirs}"))
-                .unwrap_or_default(),
-            shape.describe(key.spec),
-            key.description(),
-        );
+        let variable = text("x-variable").map_or(String::new(), |it| format!("<br>`{it}`"));
+        let upstream =
+            text("x-upstream-default").map_or(String::new(), |it| format!("<br>upstream: {it}"));
+        let allowed = text("x-allowed").unwrap_or_default();
+        let meaning = text("description")
+            .and_then(|it| it.split(NO_EFFECT).next())
+            .unwrap_or_default();
+        table +=
+            &format!("| `{name}`{variable} | `{default}`{upstream} | {allowed} | {meaning} |\n");
     }
     table
 }

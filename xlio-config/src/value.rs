@@ -4,7 +4,7 @@ use config::{Value, ValueKind};
 use serde_json::Value as Json;
 
 use crate::error::quoted;
-use crate::key::Spec;
+use crate::spec::Spec;
 
 /// The type of a key.
 pub(crate) trait Setting {

@@ -7,8 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use endpoint::Endpoint;
-
-use crate::{Error, Settings};
+pub(crate) use parse::{groups, rule_file};
 
 /// What a socket is doing, which decides the addresses that a rule is compared with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,31 +76,17 @@ impl Rules {
         };
         self.rules.iter().find(applies).map(|rule| rule.accelerate)
     }
-}
 
-impl Settings {
-    /// Puts the statements of a rule file in front of the rules. Errors name `origin` and the line.
-    pub fn prepend_rules(&mut self, origin: &str, statements: &str) -> Result<(), Error> {
-        let groups = parse::groups(&rule_file(origin, statements)?)?;
-        self.acceleration_control.rules.splice(..0, groups);
-        Ok(())
-    }
-
-    /// The rules for `program`, which is a path or a base name.
-    pub fn rules_for(&self, program: &str) -> Rules {
-        let control = &self.acceleration_control;
+    /// The rules of those `groups` that are for this program and application id.
+    pub(crate) fn select(groups: &[RuleGroup], program: &str, id: &str, otherwise: bool) -> Self {
         let program = program.rsplit('/').next().unwrap_or(program);
-        let rules = control
-            .rules
-            .iter()
-            .filter(|group| group.id == control.app_id || group.id == "*" || control.app_id == "*")
+        let rules = (groups.iter())
+            .filter(|group| group.id == id || group.id == "*" || id == "*")
             .filter(|group| group.program.matches(program))
             .flat_map(|group| group.rules.iter().cloned());
-        Rules {
+        Self {
             rules: rules.collect(),
-            otherwise: control.default_acceleration,
+            otherwise,
         }
     }
 }
-
-pub(crate) use parse::rule_file;

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Endpoint, Role, Rule, RuleGroup};
 use crate::Error;
 use crate::error::quoted;
-use crate::key::Spec;
+use crate::spec::Spec;
 use crate::value::{Invalid, Setting, Shape, shown, text};
 
 const ROLES: [(&str, Role); 5] = [
@@ -134,7 +134,7 @@ pub(crate) fn rule_file(path: &str, contents: &str) -> Result<Value, Error> {
 }
 
 /// The groups of a [`rule_file`].
-pub(super) fn groups(file: &Value) -> Result<Vec<RuleGroup>, Error> {
+pub(crate) fn groups(file: &Value) -> Result<Vec<RuleGroup>, Error> {
     let mistake = |invalid| match invalid {
         Invalid::Part { origin, message } => Error::new(origin.unwrap_or_default(), message),
         _ => Error::new(file.origin().unwrap_or_default(), "expected rules"),

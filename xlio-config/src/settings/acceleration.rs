@@ -1,5 +1,5 @@
 use super::reasons::WORKERS;
-use crate::key::var;
+use crate::spec::var;
 use crate::{Interface, RuleGroup};
 
 sections! {

@@ -1,6 +1,6 @@
 use super::reasons::{KEEPER, PAGES, POOLS, SHADOW, SIGNALS};
 use super::{GIB, MIB};
-use crate::key::var;
+use crate::spec::var;
 
 const ALLOCATION_TYPES: &[(&str, &str)] = &[
     ("anon", "false"),

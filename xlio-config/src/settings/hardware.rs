@@ -1,6 +1,8 @@
 use super::reasons::{OFFLOAD, TLS};
 use super::{KIB, Toggle};
-use crate::key::var;
+use crate::spec::var;
+
+const AUTO_IS_ON: &[(&str, &str)] = &[("auto", "true")];
 
 sections! {
     /// Offloads of NVIDIA adapters.
@@ -14,7 +16,7 @@ sections! {
     /// Multi-packet receive queues.
     StridingRq {
         /// Receive many packets into one descriptor, on `mlx5`.
-        enable: bool = true, var("XLIO_STRQ").legacy(&[("auto", "true")]);
+        enable: bool = true, var("XLIO_STRQ").legacy(AUTO_IS_ON);
         /// Strides in a descriptor. At most 8,192 are used.
         strides_num: u32 = 2048, var("XLIO_STRQ_NUM_STRIDES").range(512, 65_536).power_of_two();
         /// Bytes in a stride.

@@ -1,7 +1,9 @@
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 
 use super::Toggle;
-use crate::key::var;
+use crate::spec::var;
 use crate::value::Choice;
 
 /// The variable's numbers predate the `details` level.
@@ -73,7 +75,7 @@ impl LogLevel {
 impl Log {
     /// The log file of process `pid`, or `None` for standard error.
     pub fn path_for(&self, pid: u32) -> Option<PathBuf> {
-        (!self.file_path.is_empty()).then(|| crate::load::with_pid(self.file_path.as_ref(), pid))
+        (!self.file_path.is_empty()).then(|| with_pid(self.file_path.as_ref(), pid))
     }
 }
 
@@ -103,4 +105,13 @@ choices! {
         /// Everything.
         All = 8 "all" | "trace",
     }
+}
+
+/// Replaces the first `%d` in a path.
+pub(crate) fn with_pid(path: &Path, pid: u32) -> PathBuf {
+    let mut bytes = path.as_os_str().as_bytes().to_vec();
+    if let Some(at) = bytes.windows(2).position(|pair| pair == b"%d") {
+        bytes.splice(at..at + 2, pid.to_string().into_bytes());
+    }
+    OsString::from_vec(bytes).into()
 }

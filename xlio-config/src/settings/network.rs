@@ -1,6 +1,6 @@
 use super::MIB;
 use super::reasons::{NEGOTIATED, NEIGHBORS, SHADOW, STEERING, TIMERS};
-use crate::key::var;
+use crate::spec::var;
 
 sections! {
     /// Protocols and neighbours.

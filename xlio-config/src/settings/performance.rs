@@ -1,7 +1,7 @@
 use super::reasons::{ADAPTER, OFFLOAD, POLLING, RING_SIZE, TIMERS};
 use super::{Buffers, Rings, SteeringRules};
 use crate::CpuList;
-use crate::key::var;
+use crate::spec::var;
 
 const MAX_SPIN: i64 = 100_000_000;
 

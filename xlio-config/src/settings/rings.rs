@@ -1,5 +1,5 @@
 use super::reasons::{ADAPTER, ONE_RING, POLLING, POOLS, RING_SIZE, STEERING};
-use crate::key::var;
+use crate::spec::var;
 
 sections! {
     /// Rings.

@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Resource, getrlimit};
 
 use crate::Record;
 use crate::layout::{ABOUT, ANSWER, NAME, Place, REQUEST, TAKEN};
@@ -116,12 +115,4 @@ impl<F: AsFd> Board<F> {
             .collect();
         ANSWER.write(self.file.as_fd(), &text)
     }
-}
-
-/// Whether this process may write a file up to that size. Beyond it, `SIGXFSZ` would end the process.
-#[doc(hidden)]
-pub fn may_grow_to(size: impl FnOnce() -> u64) -> bool {
-    getrlimit(Resource::Fsize)
-        .current
-        .is_none_or(|limit| size() <= limit)
 }

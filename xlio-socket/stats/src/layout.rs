@@ -6,13 +6,26 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use rustix::process::{Resource, getrlimit};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
 /// The 1 is the version of this layout.
 pub(crate) const NAME: &str = "xlio-stats-1";
 
-const PREFIX: usize = 12;
+const PREFIX: usize = size_of::<Prefix>();
 const NOTE: usize = 256;
 const MAX_DESCRIPTORS: u64 = 1 << 22;
 
+/// What comes before a text.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Prefix {
+    len: U32,
+    hash: U64,
+}
+
+/// A range of the file that holds one text.
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
     offset: u64,
@@ -42,9 +55,12 @@ impl Place {
     /// Text beyond the capacity is cut off.
     pub(crate) fn write(self, file: BorrowedFd<'_>, text: &str) -> io::Result<()> {
         let text = &text.as_bytes()[..text.floor_char_boundary(self.capacity)];
-        let len = (text.len() as u32).to_le_bytes();
-        let bytes = [&len[..], &hash(text).to_le_bytes(), text].concat();
-        if !crate::may_grow_to(|| self.offset + bytes.len() as u64) {
+        let prefix = Prefix {
+            len: (text.len() as u32).into(),
+            hash: hash(text).into(),
+        };
+        let bytes = [prefix.as_bytes(), text].concat();
+        if !may_grow_to(|| self.offset + bytes.len() as u64) {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         rustix::io::pwrite(file, &bytes, self.offset)?;
@@ -53,14 +69,20 @@ impl Place {
 
     /// `None` if nothing whole is there.
     pub(crate) fn read(self, file: BorrowedFd<'_>) -> Option<String> {
-        let mut prefix = [0; PREFIX];
-        rustix::io::pread(file, &mut prefix, self.offset).ok()?;
-        let (len, sum) = prefix.split_first_chunk()?;
-        let len = u32::from_le_bytes(*len) as usize;
+        let mut prefix = Prefix::new_zeroed();
+        rustix::io::pread(file, prefix.as_mut_bytes(), self.offset).ok()?;
+        let len = prefix.len.get() as usize;
         let mut text = (1..=self.capacity).contains(&len).then(|| vec![0; len])?;
         rustix::io::pread(file, &mut text[..], self.offset + PREFIX as u64).ok()?;
-        (hash(&text).to_le_bytes() == sum).then(|| String::from_utf8(text).ok())?
+        (hash(&text) == prefix.hash.get()).then(|| String::from_utf8(text).ok())?
     }
+}
+
+/// Whether this process may write a file up to that size. Beyond it, `SIGXFSZ` would end the process.
+pub fn may_grow_to(size: impl FnOnce() -> u64) -> bool {
+    getrlimit(Resource::Fsize)
+        .current
+        .is_none_or(|limit| size() <= limit)
 }
 
 /// FNV-1a.

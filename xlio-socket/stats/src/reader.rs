@@ -17,7 +17,8 @@ const PAUSE: Duration = Duration::from_millis(10);
 /// Another process's [`Board`](crate::Board).
 #[derive(Debug)]
 pub struct Reader {
-    /// One for each direction: only the owner has a descriptor for both, which is how it is told.
+    /// Open for reading only, and `requests` for writing only. A descriptor that is open for both
+    /// thus marks the board's owner, and no reader is mistaken for one.
     file: File,
     requests: File,
     asked: u64,
@@ -72,7 +73,7 @@ impl Reader {
     /// Asks for fresh counters. The process looks for requests twice a second, and oftener after one.
     pub fn ask(&mut self, request: &Request) -> io::Result<()> {
         let (last, pending) = Request::read(self.file.as_fd()).unwrap_or_default();
-        // Another reader's wishes stand until the process has taken them.
+        // Another reader's request stays in force until the process has taken it.
         let taken = self.record(TAKEN).and_then(|it| it.count("id"));
         let request = if taken < Some(last) {
             request.clone().or(pending)

@@ -138,7 +138,7 @@ fn a_socket_obeys_the_cgroup_that_it_was_made_in() -> Result<()> {
         first.take(&mut subject)?;
         subject.run("s, u = tcp(), udp()")?;
         second.take(&mut subject)?;
-        subject.run("t, v = tcp(), udp()")?;
+        subject.run(format!("t, v = tcp({}), udp()", PORT + 1))?;
         let link = first.attach(Hook::CgroupEgress, PASS)?;
         for (kept, free) in [("s", "t"), ("u", "v")] {
             subject.stays(kept, "an egress program on its cgroup")?;
@@ -167,7 +167,7 @@ fn a_cgroup_that_is_not_mounted_is_found_or_keeps_its_flows() -> Result<()> {
         let (first, second) = (Cgroup::new()?, Cgroup::new()?);
         let mut subject = rig.subject_with(|it| it.env("XLIO_KEEPER", "0"))?;
         first.take(&mut subject)?;
-        subject.run("elsewhere = tcp()")?;
+        subject.run(format!("elsewhere = tcp({})", PORT + 1))?;
         second.take(&mut subject)?;
         subject.run(format!("{hide}; s = tcp()"))?;
         let _link = first.attach(Hook::CgroupEgress, PASS)?;
