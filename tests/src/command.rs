@@ -58,8 +58,15 @@ pub struct Command<'a> {
     limit: Duration,
 }
 
+impl Host {
+    /// Prepares to run `program` here, on the kernel unless [`Command::path`] says otherwise.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command<'_> {
+        Command::new(self, program.as_ref())
+    }
+}
+
 impl<'a> Command<'a> {
-    pub(crate) fn new(host: &'a Host, program: &OsStr) -> Self {
+    fn new(host: &'a Host, program: &OsStr) -> Self {
         let mut inner =
             std::process::Command::new(programs::find(program).unwrap_or_else(|| program.into()));
         inner.current_dir(host.dir()).stdin(Stdio::null());

@@ -2,8 +2,6 @@
 
 use anyhow::{Context, Result};
 
-use crate::host::table;
-
 /// What a host has sent. Subtract two readings to get a period's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
@@ -98,4 +96,9 @@ impl std::ops::Sub for Counters {
             bytes: self.bytes.saturating_sub(earlier.bytes),
         }
     }
+}
+
+/// A file of `/proc/net` as the calling thread sees it.
+pub(crate) fn table(name: &str) -> std::io::Result<String> {
+    std::fs::read_to_string(format!("/proc/thread-self/net/{name}"))
 }

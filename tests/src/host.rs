@@ -1,15 +1,15 @@
 //! One host: its addresses, its files and what its kernel has seen.
 
-use std::ffi::OsStr;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result};
 
+use crate::counters::table;
 use crate::namespace::Namespace;
 use crate::netlink::{End, Netlink};
-use crate::{Command, Counters, wait_until};
+use crate::{Counters, wait_until};
 
 /// An IP version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,11 +134,6 @@ impl Host {
         self.namespace.enter(job)
     }
 
-    /// Prepares to run `program` here, on the kernel unless [`Command::path`] says otherwise.
-    pub fn command(&self, program: impl AsRef<OsStr>) -> Command<'_> {
-        Command::new(self, program.as_ref())
-    }
-
     /// The ids of the processes that run here.
     pub fn processes(&self) -> Vec<u32> {
         let ours = rustix::fs::fstat(self)
@@ -184,9 +179,4 @@ impl AsFd for Host {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.namespace.as_fd()
     }
-}
-
-/// A file of `/proc/net` as the calling thread sees it.
-pub(crate) fn table(name: &str) -> std::io::Result<String> {
-    fs::read_to_string(format!("/proc/thread-self/net/{name}"))
 }

@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::relay::Relay;
+use crate::relay::{Relay, Tally};
 use crate::{Host, Network};
 
 /// Each direction: where frames enter the wire, the inner pair's two ends, and where they leave.
@@ -21,17 +21,6 @@ pub enum Impairment {
     Loss(f64),
     /// 200 Mb/s behind a queue of 10 ms, then 5 ms of delay. One frame in twenty takes up to 3 ms more.
     Reordering,
-}
-
-/// What became of the frames in one direction.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
-    /// All that came.
-    pub frames: u64,
-    /// Those dropped or overtaken on purpose.
-    pub harmed: u64,
-    /// Those that came uncut, larger than the MTU.
-    pub oversized: u64,
 }
 
 impl Network {

@@ -11,11 +11,19 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
+/// The variable that marks a process in the guest.
+pub(crate) const INSIDE: &str = "TEST_IN_GUEST";
+
+/// Whether this process runs in the guest.
+pub fn is_inside() -> bool {
+    std::env::var_os(INSIDE).is_some()
+}
+
 /// Polls until `condition` holds, and fails after 30 seconds (120 in a guest), which allows for a
 /// loaded machine.
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
     // The guest is slower, and asking often would take its CPUs from what is being waited for.
-    let (seconds, pause) = match crate::guest::is_inside() {
+    let (seconds, pause) = match is_inside() {
         true => (120, Duration::from_millis(100)),
         false => (30, Duration::from_millis(5)),
     };

@@ -11,8 +11,6 @@ use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use crate::Tally;
-
 /// 200 Mb/s.
 const BYTE_TIME: Duration = Duration::from_nanos(40);
 const QUEUE: Duration = Duration::from_millis(10);
@@ -21,6 +19,17 @@ const LATE_ONE_IN: u32 = 20;
 const MAX_LATE_MICROS: u64 = 3000;
 /// A `virtio_net_hdr` comes first, and carries an unfinished checksum across.
 const MAX_FRAME: usize = 10 + 14 + 1500;
+
+/// What became of the frames in one direction.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    /// All that came.
+    pub frames: u64,
+    /// Those dropped or overtaken on purpose.
+    pub harmed: u64,
+    /// Those that came uncut, larger than the MTU.
+    pub oversized: u64,
+}
 
 /// Forwards in both directions on a thread, which ends soon after this is dropped.
 #[derive(Debug)]

@@ -147,11 +147,7 @@ fn every_key_loads_from_every_source() {
                 (loaded.origin(key.name()), &loaded.settings),
                 (Some(source.0), &Settings::default())
             );
-            assert_eq!(
-                loaded.warnings.len(),
-                usize::from(key.no_effect().is_some()),
-                "{pair}"
-            );
+            assert!(loaded.warnings.is_empty(), "{pair}");
         }
         assert!(key.variable().is_none_or(|variable| seen.insert(variable)));
     }
@@ -235,6 +231,7 @@ fn files_as_people_save_them_give_the_clean_result() {
     let mut forms: Vec<Vec<u8>> = vec![
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),
+        [utf16(u16::to_le_bytes), b"\n".into()].concat(),
         format!("\u{feff}{CLEAN}").into(),
         format!("# mine\n/* {{ */ // [\n{CLEAN}\n\n").into(),
         [b"// caf\xe9\n", CLEAN.as_bytes()].concat(),
@@ -529,8 +526,8 @@ fn variables_keep_their_legacy_meanings() {
 fn warnings_and_the_summary_say_what_was_set() {
     let pairs = [
         ("XLIO_INTERFACE", "eth0"),
-        ("XLIO_FORK", "0"),
-        ("XLIO_INLINE_CONFIG", "fork_support=1, mss=99"),
+        ("XLIO_FORK", "1"),
+        ("XLIO_INLINE_CONFIG", "fork_support=0, mss=99"),
     ];
     let loaded = variables(&pairs).unwrap();
     assert_eq!(
@@ -542,7 +539,28 @@ fn warnings_and_the_summary_say_what_was_set() {
     );
     assert_eq!(
         loaded.summary(),
-        ["network.protocols.tcp.mss = 99 (XLIO_INLINE_CONFIG)"]
+        [
+            "core.syscall.fork_support = false (XLIO_INLINE_CONFIG)",
+            "network.protocols.tcp.mss = 99 (XLIO_INLINE_CONFIG)"
+        ]
+    );
+}
+
+#[test]
+fn settings_without_effect_get_one_warning_and_only_if_they_are_changed() {
+    let saved = file(Settings::default().to_json().to_string());
+    assert_eq!(load_file(saved).unwrap().warnings, [""; 0]);
+    let pairs = [
+        ("XLIO_FORK", "0"),
+        ("XLIO_QUICK_START", "1"),
+        ("XLIO_HANDLE_SIGSEGV", "0"),
+    ];
+    assert_eq!(
+        variables(&pairs).unwrap().warnings,
+        [
+            "2 settings are accepted, no effect: core.quick_init (XLIO_QUICK_START), \
+          core.syscall.fork_support (XLIO_FORK); the configuration manual says why"
+        ]
     );
 }
 

@@ -32,6 +32,8 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use crate::process::INSIDE;
+pub use crate::process::is_inside;
 use crate::{LIBRARY_VARIABLE, Output, programs};
 pub use cable::{Cable, Driver};
 
@@ -46,7 +48,6 @@ pub const GID_INDEX: u8 = 1;
 /// The variable that names the directory of a running guest.
 pub const VARIABLE: &str = "TEST_GUEST";
 
-const INSIDE: &str = "TEST_IN_GUEST";
 const ROCE: Machine = Machine {
     name: "roce",
     modules: "virtio_pci 9pnet_virtio 9p overlay dummy veth tun bonding 8021q sch_netem \
@@ -184,11 +185,6 @@ impl Guest {
         }
         Ok(())
     }
-}
-
-/// Whether this process runs in the guest.
-pub fn is_inside() -> bool {
-    env::var_os(INSIDE).is_some()
 }
 
 /// Runs `body` in the guest, by running the calling test again there. Call it on the test's thread.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use xlio_tests::probe::CROWD_EXCHANGES;
 use xlio_tests::{Family, Host, Process, Signal};
 
-use super::workloads::{Figures, PORT, Setup, tail};
+use super::setup::{Figures, PORT, Setup, tail};
 use crate::probe;
 
 /// Long enough for closes to finish and spinning to stop.

@@ -13,6 +13,7 @@ mod nginx;
 mod parts;
 mod policy;
 mod report;
+mod setup;
 mod workloads;
 
 use std::path::PathBuf;
@@ -26,7 +27,8 @@ use xlio_tests::{Counters, Network, Path, become_root, library};
 use crate::machine::{self, Cpus};
 use crate::packages;
 use floor::Floor;
-use workloads::{CYCLES, Figures, Kind, Setup, WORKLOADS, Workload};
+use setup::{Figures, Setup};
+use workloads::{CYCLES, Kind, WORKLOADS, Workload};
 
 /// Segments that fifty connections may send before they move. The kernel sends ten times more in a second.
 const FIRST_EXCHANGES: u64 = 6000;

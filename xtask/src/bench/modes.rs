@@ -6,7 +6,7 @@ use xlio_tests::{Family, Host, Network, Path, library};
 
 use super::footprint::Usage;
 use super::report::median;
-use super::workloads::PORT;
+use super::setup::PORT;
 use crate::machine::Cpus;
 use crate::table;
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::workloads::{Figures, PORT, Setup, tail};
+use super::setup::{Figures, PORT, Setup, tail};
 
 /// wrk's own report ends at the 99th percentile. With only `done`, no Lua runs for a request.
 const TAIL: &str = "function done(_, latency)

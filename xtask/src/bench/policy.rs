@@ -14,7 +14,7 @@ use xlio_ring::Transport;
 use xlio_tests::{Family, Host, Network};
 
 use super::Variant;
-use super::workloads::{Figures, PORT, Setup};
+use super::setup::{Figures, PORT, Setup};
 use crate::{probe, table};
 
 /// It has no counterpart in the kernel, so it stands outside the rounds and variants.

@@ -153,7 +153,8 @@ pub fn json(workload: &Workload, all: &[Series]) -> Value {
 #[cfg(test)]
 mod tests {
     use super::super::Sample;
-    use super::super::workloads::{Figures, WORKLOADS};
+    use super::super::setup::Figures;
+    use super::super::workloads::WORKLOADS;
     use super::*;
 
     fn series(variant: Variant, values: &[f64]) -> Series {

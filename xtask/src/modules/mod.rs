@@ -16,15 +16,10 @@ use tree::Tree;
 
 /// Packages whose circles are known, and fail only a check of that package alone.
 const EXEMPT: &[&str] = &[
-    "xlio-config",
-    "xlio-host",
     "xlio-netstack",
     "xlio-ring",
     "xlio-software-adapter",
-    "xlio-stats",
-    "xlio-tests",
     "xlio-verbs",
-    "xtask",
 ];
 
 /// For each module, the siblings that it depends on, with the imports that make it so.

@@ -109,7 +109,10 @@ fn a_vrf_member_stays_on_the_kernel() -> Result<()> {
             // Linux lets only sockets in the VRF use its members.
             subject.stalls("s")?;
             let red = "[(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b'red')]";
-            subject.run(format!("t, u = tcp({}, {red}), udp(options={red})", PORT + 1))?;
+            subject.run(format!(
+                "t, u = tcp({}, {red}), udp(options={red})",
+                PORT + 1
+            ))?;
             subject.stays("t", "belongs to a bridge, a bond or a VRF")?;
             subject.stays("u", "belongs to a bridge, a bond or a VRF")
         })

@@ -1,0 +1,81 @@
+//! One run of a workload: its hosts and CPUs, and what it measures.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use anyhow::Result;
+use xlio_tests::{Command, Family, Host, Network, Output};
+
+use super::Variant;
+use crate::machine::Cpus;
+
+pub const PORT: u16 = 5201;
+
+pub struct Figures {
+    pub value: f64,
+    /// The 99th and 99.9th percentiles of latency in microseconds, where the tool has them.
+    pub tail: Option<[f64; 2]>,
+}
+
+/// The conditions of one run.
+pub struct Setup<'a> {
+    pub net: Network,
+    pub same_host: bool,
+    pub variant: Variant,
+    pub cpus: Cpus,
+    pub seconds: u32,
+    pub cycles: u32,
+    pub settings: &'a str,
+}
+
+impl Setup<'_> {
+    pub fn client<'a>(&self, command: Command<'a>) -> Command<'a> {
+        command
+            .path(self.variant.paths()[0])
+            .cpu(self.cpus.client)
+            .env("XLIO_INLINE_CONFIG", self.settings)
+    }
+
+    pub fn server<'a>(&self, command: Command<'a>) -> Command<'a> {
+        command
+            .path(self.variant.paths()[1])
+            .cpu(self.cpus.server)
+            .env("XLIO_INLINE_CONFIG", self.settings)
+    }
+
+    /// Runs a client against a server, and reads the figures from the client's output.
+    pub fn measure(
+        &self,
+        server: Command<'_>,
+        client: Command<'_>,
+        read: impl Fn(&Output) -> Result<Figures>,
+    ) -> Result<(Figures, String)> {
+        let mut server = self.server(server).spawn()?;
+        server.wait_for_port(PORT)?;
+        let output = self.client(client).run()?;
+        Ok((read(&output)?, server.stderr() + &output.stderr))
+    }
+
+    pub fn client_host(&self) -> &Host {
+        if self.same_host {
+            &self.net.server
+        } else {
+            &self.net.client
+        }
+    }
+
+    pub fn ip(&self) -> IpAddr {
+        if self.same_host {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            self.net.server.ip(Family::V4)
+        }
+    }
+}
+
+/// The percentiles that our own programs and scripts print.
+pub fn tail(output: &Output) -> Result<[f64; 2]> {
+    Ok([
+        output.number_after("p99_us=")?,
+        output.number_after("p999_us=")?,
+    ])
+}
