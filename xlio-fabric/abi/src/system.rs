@@ -105,6 +105,8 @@ pub struct Hints<'a> {
 
 // SAFETY: the list is plain memory, which nothing else refers to.
 unsafe impl Send for Infos {}
+// SAFETY: libfabric only reads the entries that it is given.
+unsafe impl Sync for Infos {}
 
 impl Infos {
     pub fn get(wanted: Hints<'_>) -> io::Result<Self> {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::info::network_namespace;
 use super::link::{Event, Failure};
 use super::sender::Sender;
-use super::source::Source;
+use super::source::{Opening, Source};
 use super::{TargetInfo, native, sdk};
 
 const RETRY: Duration = Duration::from_millis(200);
@@ -46,6 +46,7 @@ pub struct Route {
     pub sender: Sender,
     pub native: Option<native::Link>,
     pub sdk: Option<sdk::Link>,
+    opening: Option<Opening>,
     /// The SDK's link was up when the present native call began.
     was_sdk_up: bool,
     retry_at: Instant,
@@ -71,6 +72,7 @@ impl Route {
             sender: Sender::default(),
             native: None,
             sdk: None,
+            opening: None,
             was_sdk_up: false,
             retry_at: Instant::now(),
         }
@@ -141,7 +143,12 @@ impl Route {
     fn progress_sdk(&mut self, source: &mut Source) -> Result<(), Failure> {
         let is_only_choice = self.info.flow.is_none();
         if is_only_choice && self.sdk.is_none() && Instant::now() >= self.retry_at {
-            self.sdk = Some(source.sdk()?.connect(&self.info)?);
+            let opening =
+                (self.opening.take()).map_or_else(|| source.open_sdk_link(&self.info), Ok)?;
+            match opening.try_recv() {
+                Ok(link) => self.sdk = Some(link?),
+                Err(_) => self.opening = Some(opening),
+            }
         }
         while let Some(link) = &mut self.sdk {
             self.sender.transmit(link, &source.reader)?;

@@ -1,7 +1,17 @@
 //! The flow that an initiator sends.
 
-use super::{Config, native, sdk};
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+
+use xlio_fabric::Provider;
+
+use super::link::Failure;
+use super::{Config, TargetInfo, native, sdk};
+use crate::error::Doing;
 use crate::{Reader, Result};
+
+/// Brings the SDK's link to a target, once that has been opened.
+pub type Opening = mpsc::Receiver<std::result::Result<sdk::Link, Failure>>;
 
 /// The flow, and the two transports that have it registered. libfabric's part is set up when a
 /// target needs it.
@@ -11,6 +21,8 @@ pub struct Source {
     sdk: Option<sdk::Source>,
     sdk_grains: Option<sdk::SourceGrains>,
     pub config: Config,
+    /// Those that are opening links.
+    threads: Vec<JoinHandle<()>>,
 }
 
 impl Source {
@@ -21,6 +33,7 @@ impl Source {
             sdk: None,
             sdk_grains: None,
             config: config.clone(),
+            threads: Vec::new(),
         })
     }
 
@@ -30,6 +43,21 @@ impl Source {
             None => sdk::Source::open(&self.config, &self.reader)?,
         };
         Ok(self.sdk.insert(sdk))
+    }
+
+    /// Opens the SDK's link to a target. The `verbs` of libfabric 1.x blocks for seconds if the
+    /// target's host is down, so there a thread does it, and the other targets lose nothing.
+    pub fn open_sdk_link(&mut self, info: &TargetInfo) -> Result<Opening> {
+        let (sdk, info, (sender, opening)) = (self.sdk()?.clone(), info.clone(), mpsc::channel());
+        let open = move || _ = sender.send(sdk.connect(&info));
+        if self.config.interface.provider == Provider::Verbs {
+            self.threads.retain(|thread| !thread.is_finished());
+            let thread = thread::Builder::new().spawn(open);
+            self.threads.push(thread.trying("start a thread")?);
+        } else {
+            open();
+        }
+        Ok(opening)
     }
 
     pub fn sdk_grains(&mut self) -> Result<sdk::SourceGrains> {
@@ -49,5 +77,12 @@ impl Source {
         }
         (self.reader, self.sdk_grains) = (reader, None);
         Ok(())
+    }
+}
+
+impl Drop for Source {
+    /// No thread may be inside libfabric when the process exits.
+    fn drop(&mut self) {
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use base64::{Engine, engine::general_purpose::STANDARD};
 use rustix::process::Signal;
 use serde_json::json;
 use xlio_mxl::fabrics::*;
@@ -371,7 +372,38 @@ fn on_shm_a_second_initiator_neither_writes_nor_does_harm_by_leaving() -> Result
 #[test]
 fn both_roles_on_verbs() -> Result<()> {
     std::sync::LazyLock::force(&PROGRAM);
-    guest::test(|| both_roles(["verbs", &guest::ADDRESS.to_string()]))
+    guest::test(|| {
+        let place = ["verbs", &guest::ADDRESS.to_string()];
+        both_roles(place)?;
+        a_target_outlives_restarts_of_the_source(place)?;
+        resolving_an_address_holds_up_nothing(place)
+    })
+}
+
+/// The guest has no route to the second target.
+fn resolving_an_address_holds_up_nothing(place: [&str; 2]) -> Result<()> {
+    let peer = Peer::target(place, 3, 8192 + SIZE, false)?;
+    let mut ours = Sending::new(place, &small_video()?, peer)?;
+    let mut info = ours.peer.info.clone();
+    let address = xlio_fabric_abi::socket_address_bytes(([198, 18, 9, 9], 9).into());
+    info["fabricAddress"] = STANDARD.encode(address).into();
+    let info = TargetInfo::parse(&info.to_string())?;
+    let down = ours.initiator.add_target(&info)?;
+    let has = |ours: &mut Sending, is_it: fn(&Status) -> bool| {
+        ours.initiator.progress(NOW)?;
+        Ok(ours
+            .initiator
+            .target(down)
+            .is_some_and(|(status, _)| is_it(status)))
+    };
+    wait_until("progress returns before the address is resolved", || {
+        ours.initiator.update_target(down, &info)?;
+        has(&mut ours, |status| *status == Status::Connecting)
+    })?;
+    wait_until("it is down", || {
+        has(&mut ours, |status| matches!(status, Status::Down(_)))
+    })?;
+    Ok(())
 }
 
 #[test]

@@ -44,8 +44,9 @@ pub struct SourceGrain {
 pub type SourceGrains = Arc<[Arc<SourceGrain>]>;
 
 /// An initiator's domain.
+#[derive(Clone)]
 pub struct Source {
-    fabric: Fabric,
+    fabric: Arc<Fabric>,
     ring: Ring,
     description: String,
     scope: u32,
@@ -58,11 +59,13 @@ impl Source {
         let mut interface = config.interface.clone();
         if interface.provider == Provider::Shm {
             // This names the endpoints' files. libfabric would use the process's id, which
-            // containers share.
+            // containers share, and its release 1.17 can crash a target whose peer returns under one name.
             interface.node = format!("mxl-initiator-{:016x}", random());
         }
         Ok(Self {
-            fabric: Fabric::open(&interface, None, FI_WRITE).trying("speak the SDK's protocol")?,
+            fabric: Arc::new(
+                Fabric::open(&interface, None, FI_WRITE).trying("speak the SDK's protocol")?,
+            ),
             ring: flow.layout().ring,
             description: description(flow.definition()),
             scope: interface.scope,
