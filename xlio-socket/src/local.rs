@@ -6,7 +6,7 @@ use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
 use xlio_engine::Admitted;
 use xlio_host::policy::{Carrier, Direction, Refusal, Request, Review};
 use xlio_host::{KernelTcpInfo, LOOPBACK_INDEX, LinuxHost, Shadow};
-use xlio_local::{Channel, Halt, Lookout, Offer, Pairing, Verdict};
+use xlio_local::{Activity, CallError, Channel, Offer, Pairing, RingPoller};
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 use xlio_stats::Record;
@@ -40,13 +40,13 @@ impl LocalStream {
         offer: &mut Offer,
         commit: impl FnOnce() -> Result<(), Reason>,
     ) -> Result<Option<Self>, Reason> {
-        if runtime.same_host.lock().hub.is_short_of_address_space() {
+        if runtime.same_host.lock().streams.is_short_of_address_space() {
             return match shadow.local_peer()? {
                 Some(_) => Err(Reason::NoAddressSpace),
                 None => Ok(None),
             };
         }
-        let pairing = runtime.same_host.lock().hub.pair(shadow, offer);
+        let pairing = runtime.same_host.lock().streams.pair(shadow, offer);
         let mut channel = match pairing {
             Ok(Pairing::Ready(channel)) => channel,
             Ok(Pairing::Never(reason)) => return Err(Reason::lasting(reason)),
@@ -67,7 +67,7 @@ impl LocalStream {
             return Err(reason);
         }
         runtime.same_host.mark_used();
-        (runtime.same_host.lock().hub).attach(
+        (runtime.same_host.lock().streams).attach(
             &mut channel,
             shadow,
             choices.accepted,
@@ -97,7 +97,7 @@ impl LocalStream {
         self.runtime
             .same_host
             .lock()
-            .hub
+            .streams
             .detach(&self.channel, Some(shadow));
         let is_intact = self.channel.retire(shadow, closing);
         self.admitted = None;
@@ -109,7 +109,7 @@ impl LocalStream {
         self.runtime
             .same_host
             .lock()
-            .hub
+            .streams
             .detach(&self.channel, None);
         self.admitted = None;
     }
@@ -147,8 +147,8 @@ impl LocalStream {
     }
 
     #[inline]
-    pub(crate) fn lookout(&self) -> Lookout {
-        self.channel.lookout()
+    pub(crate) fn ring_poller(&self) -> RingPoller {
+        self.channel.ring_poller()
     }
 
     /// What to tell its watchers, or `None` to hand it back.
@@ -162,8 +162,8 @@ impl LocalStream {
     pub(crate) fn check(&mut self, shadow: Shadow<'_>) -> Result<(), Reason> {
         match self.channel.examine(shadow) {
             _ if self.is_over() => return Err(Reason::PeerLeft),
-            Verdict::Stalled => return Err(Reason::PeerStalled),
-            verdict => self.examined = verdict == Verdict::Busy,
+            Activity::Stalled => return Err(Reason::PeerStalled),
+            activity => self.examined = activity == Activity::Busy,
         }
         if self.examined {
             self.runtime.same_host.examine_soon(self.owner.clone());
@@ -238,9 +238,9 @@ fn admit(runtime: &Runtime, shadow: Shadow<'_>) -> Result<Box<Admitted<LinuxHost
 }
 
 #[inline]
-fn stop(halt: Halt) -> Stop {
-    match halt {
-        Halt::Failed(errno) => Stop::Failed(errno),
+fn stop(error: CallError) -> Stop {
+    match error {
+        CallError::Failed(errno) => Stop::Failed(errno),
         _ => Stop::HandBack(Reason::PeerLeft),
     }
 }

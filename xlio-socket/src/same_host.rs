@@ -1,11 +1,11 @@
-//! The process's hub of same-host streams, driven like an engine.
+//! The process's set of same-host streams, driven like an engine.
 
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use xlio_host::sync::lock;
-use xlio_local::Hub;
+use xlio_local::StreamSet;
 
 use crate::owner::{Notice, Owner};
 use crate::thread::{Sleepers, Thread};
@@ -21,14 +21,14 @@ pub(crate) struct SameHost {
 
 #[derive(Default)]
 pub(crate) struct Shared {
-    pub(crate) hub: Hub<Arc<dyn Owner>>,
+    pub(crate) streams: StreamSet<Arc<dyn Owner>>,
     sleepers: Sleepers,
 }
 
 impl Shared {
     #[inline]
     fn poll(&mut self) {
-        self.hub.poll(|owner, what| _ = owner.notify(what));
+        self.streams.poll(|owner, what| _ = owner.notify(what));
     }
 }
 
@@ -46,7 +46,7 @@ impl SameHost {
     }
 
     pub(crate) fn owners(&self) -> Vec<Arc<dyn Owner>> {
-        self.lock().hub.owners().cloned().collect()
+        self.lock().streams.owners().cloned().collect()
     }
 
     /// Polls, unless another thread is doing so.
@@ -62,10 +62,10 @@ impl SameHost {
         let mut shared = self.is_used().then(|| self.lock())?;
         let watches = shared.sleepers.join(thread, 1);
         if watches {
-            shared.hub.set_asleep(true);
+            shared.streams.set_asleep(true);
             shared.poll();
         }
-        shared.hub.doorbell().filter(|_| watches)
+        shared.streams.doorbell().filter(|_| watches)
     }
 
     pub(crate) fn end_sleep(&self, thread: &'static Thread, watched: bool, rung: bool) {
@@ -73,12 +73,12 @@ impl SameHost {
             return;
         };
         if rung {
-            shared.hub.silence();
+            shared.streams.drain_doorbell();
         }
         shared.sleepers.leave(thread, true);
         // A thread that takes over the watch sets this again, and polls.
         if watched || shared.sleepers.is_empty() {
-            shared.hub.set_asleep(false);
+            shared.streams.set_asleep(false);
         }
     }
 

@@ -149,10 +149,10 @@ pub(super) unsafe fn receive(
                 }
                 let spins =
                     !std::mem::replace(&mut has_spun, true) && caller.thread().spinning_pays();
-                let lookout = spins.then(|| socket.lookout())??;
+                let ring_poller = spins.then(|| socket.ring_poller())??;
                 // Another thread may want to send meanwhile.
                 drop(socket);
-                socket = lookout
+                socket = ring_poller
                     .sees_bytes(LOOKS)
                     .then(|| endpoint.lock_descriptor(caller, fd))??;
             }

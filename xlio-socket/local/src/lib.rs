@@ -1,23 +1,23 @@
 //! Moves a TCP connection between two processes of one host onto shared memory.
 //!
-//! The kernel makes the connection. Its two ends find each other with [`Hub::pair`], and each
+//! The kernel makes the connection. Its two ends find each other with [`StreamSet::pair`], and each
 //! direction then moves to a ring at an agreed byte offset. The kernel's connection stays as the
 //! sign of life and the way back: after [`Channel::retire`], each writer sends through it whatever
 //! the reader had not taken. Nothing read from shared memory is trusted.
 
 mod atomic;
 mod channel;
-mod hub;
 mod link;
 mod offer;
 mod pairing;
 mod protocol;
 mod ring;
+mod stream_set;
 #[cfg(test)]
 mod tests;
 
-pub use channel::{Channel, Halt, Verdict};
-pub use hub::Hub;
+pub use channel::{Activity, CallError, Channel};
 pub use offer::Offer;
 pub use pairing::Pairing;
-pub use ring::Lookout;
+pub use ring::RingPoller;
+pub use stream_set::StreamSet;

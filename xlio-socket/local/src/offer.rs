@@ -11,7 +11,7 @@ use crate::Channel;
 pub struct Offer(pub(crate) Option<Arc<Mutex<OfferState>>>);
 
 impl Offer {
-    /// Keeps a channel that cannot be attached just now for the next [`Hub::pair`](crate::Hub::pair).
+    /// Keeps a channel that cannot be attached just now for the next [`StreamSet::pair`](crate::StreamSet::pair).
     pub fn keep(&mut self, channel: Box<Channel>) {
         self.0 = Some(Arc::new(Mutex::new(OfferState::Answered(channel))));
     }

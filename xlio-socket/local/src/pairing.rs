@@ -16,7 +16,7 @@ use xlio_shm::unix::{self, Credentials, Message};
 use crate::link::Link;
 use crate::offer::{Offer, OfferState, lock};
 use crate::ring::Rings;
-use crate::{Channel, Hub};
+use crate::{Channel, StreamSet};
 
 /// Open offers in one process. Each holds a descriptor, and most peers never come.
 const MAX_OFFERS: usize = 32;
@@ -35,11 +35,11 @@ pub enum Pairing {
     Never(&'static str),
     /// The peer has not come yet. Keep the offer, and try again.
     Waiting,
-    /// Both have the memory. [`Hub::attach`] starts to use it.
+    /// Both have the memory. [`StreamSet::attach`] starts to use it.
     Ready(Box<Channel>),
 }
 
-impl<T> Hub<T> {
+impl<T> StreamSet<T> {
     /// Takes the next step towards sharing memory with the peer of a connected socket. Never blocks.
     pub fn pair(&mut self, shadow: Shadow<'_>, offer: &mut Offer) -> io::Result<Pairing> {
         if let Some(shared) = offer.0.take() {

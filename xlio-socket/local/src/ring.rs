@@ -214,9 +214,9 @@ impl Writer {
 }
 
 /// Watches one ring for bytes, without its channel.
-pub struct Lookout(Reader);
+pub struct RingPoller(Reader);
 
-impl Lookout {
+impl RingPoller {
     /// Spins for at most this many looks. It may say yes for bytes that are gone by then.
     #[inline]
     pub fn sees_bytes(&self, looks: u32) -> bool {
@@ -256,8 +256,8 @@ impl Reader {
     }
 
     #[inline]
-    pub(crate) fn lookout(&self) -> Lookout {
-        Lookout(self.clone())
+    pub(crate) fn ring_poller(&self) -> RingPoller {
+        RingPoller(self.clone())
     }
 
     #[inline]

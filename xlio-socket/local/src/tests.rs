@@ -1,4 +1,4 @@
-//! Two hubs in one process, joined by loopback connections.
+//! Two sets in one process, joined by loopback connections.
 
 use std::io::{IoSlice, IoSliceMut, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -9,7 +9,7 @@ use xlio_netstack::{Readiness, RecvMode};
 
 use crate::protocol::Cursors;
 use crate::ring::CAPACITY;
-use crate::{Channel, Halt, Hub, Offer, Pairing};
+use crate::{CallError, Channel, Offer, Pairing, StreamSet};
 
 struct End {
     stream: TcpStream,
@@ -17,12 +17,12 @@ struct End {
 }
 
 impl End {
-    fn send(&mut self, bytes: &[u8]) -> Result<usize, Halt> {
+    fn send(&mut self, bytes: &[u8]) -> Result<usize, CallError> {
         self.channel
             .send(Shadow(self.stream.as_fd()), &[IoSlice::new(bytes)])
     }
 
-    fn recv(&mut self, len: usize) -> Result<Vec<u8>, Halt> {
+    fn recv(&mut self, len: usize) -> Result<Vec<u8>, CallError> {
         let mut bytes = vec![0; len];
         let len = self.channel.recv(
             Shadow(self.stream.as_fd()),
@@ -48,20 +48,20 @@ fn connection() -> (TcpStream, TcpStream) {
 }
 
 fn share(
-    hubs: &mut [Hub<u32>; 2],
+    sets: &mut [StreamSet<u32>; 2],
     (client, server): (TcpStream, TcpStream),
     owner: u32,
 ) -> [End; 2] {
     let mut offer = Offer::default();
     assert!(matches!(
-        hubs[0].pair(Shadow(client.as_fd()), &mut offer),
+        sets[0].pair(Shadow(client.as_fd()), &mut offer),
         Ok(Pairing::Waiting)
     ));
     let mut join = |side: usize, stream: TcpStream, offer: &mut Offer| {
-        let Ok(Pairing::Ready(mut channel)) = hubs[side].pair(Shadow(stream.as_fd()), offer) else {
+        let Ok(Pairing::Ready(mut channel)) = sets[side].pair(Shadow(stream.as_fd()), offer) else {
             panic!("no pairing")
         };
-        hubs[side]
+        sets[side]
             .attach(&mut channel, Shadow(stream.as_fd()), side == 1, owner)
             .unwrap();
         End { stream, channel }
@@ -83,7 +83,7 @@ fn the_kernels_bytes_come_before_the_rings_and_after_them() {
     assert!(client.retire());
     client.stream.write_all(b"five").unwrap();
     drop(client.stream);
-    assert_eq!(server.recv(10), Err(Halt::Over));
+    assert_eq!(server.recv(10), Err(CallError::Over));
     assert!(server.retire());
     let mut rest = String::new();
     server.stream.read_to_string(&mut rest).unwrap();
@@ -104,10 +104,10 @@ fn a_full_ring_fits_the_smallest_kernel_buffer() {
 
 #[test]
 fn bytes_that_a_dead_writer_cannot_resend_show_as_a_reset() {
-    let mut hubs = Default::default();
-    let [mut client, mut server] = share(&mut hubs, connection(), 0);
+    let mut sets = Default::default();
+    let [mut client, mut server] = share(&mut sets, connection(), 0);
     client.send(b"unread").unwrap();
-    hubs[0] = Hub::default();
+    sets[0] = StreamSet::default();
     drop(client);
     assert!(!server.retire());
     assert_eq!(
@@ -118,8 +118,8 @@ fn bytes_that_a_dead_writer_cannot_resend_show_as_a_reset() {
 
 #[test]
 fn so_do_those_of_a_live_writer_whose_socket_was_closed_unannounced() {
-    let mut hubs = Default::default();
-    let [mut client, mut server] = share(&mut hubs, connection(), 0);
+    let mut sets = Default::default();
+    let [mut client, mut server] = share(&mut sets, connection(), 0);
     client.send(b"unread").unwrap();
     drop(client.stream);
     assert!(!server.retire());
@@ -127,12 +127,12 @@ fn so_do_those_of_a_live_writer_whose_socket_was_closed_unannounced() {
 
 #[test]
 fn a_dead_writers_bytes_are_news_although_no_fin_comes() {
-    let mut hubs = Default::default();
-    let [mut client, mut server] = share(&mut hubs, connection(), 0);
+    let mut sets = Default::default();
+    let [mut client, mut server] = share(&mut sets, connection(), 0);
     client.send(b"last").unwrap();
-    hubs[0] = Hub::default();
+    sets[0] = StreamSet::default();
     drop(client.channel);
-    hubs[1].housekeeping(|_| ());
+    sets[1].housekeeping(|_| ());
     let news = server.channel.attend(Shadow(server.stream.as_fd()));
     assert!(news.unwrap().contains(Readiness::READABLE));
     assert_eq!(server.recv(9).unwrap(), b"last");
@@ -140,15 +140,15 @@ fn a_dead_writers_bytes_are_news_although_no_fin_comes() {
 
 #[test]
 fn only_streams_with_news_are_reported_and_they_share_one_link() {
-    let mut hubs = Default::default();
+    let mut sets = Default::default();
     let mut pairs: Vec<_> = (0..100)
-        .map(|owner| share(&mut hubs, connection(), owner))
+        .map(|owner| share(&mut sets, connection(), owner))
         .collect();
-    assert_eq!(hubs.each_ref().map(|hub| hub.links.len()), [1, 1]);
+    assert_eq!(sets.each_ref().map(|set| set.links.len()), [1, 1]);
     for _ in 0..2 {
         pairs[77][0].send(b"x").unwrap();
         let mut news = Vec::new();
-        hubs[1].poll(|&owner, what| news.push((owner, what)));
+        sets[1].poll(|&owner, what| news.push((owner, what)));
         assert_eq!(news, [(77, Readiness::READABLE)]);
     }
 }
@@ -157,9 +157,9 @@ fn only_streams_with_news_are_reported_and_they_share_one_link() {
 fn a_peer_that_scribbles_ends_that_connection_and_no_other() {
     for seed in 0..200 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut hubs = Default::default();
-        let [peer, mut victim] = share(&mut hubs, connection(), 0);
-        let [mut client, mut server] = share(&mut hubs, connection(), 1);
+        let mut sets = Default::default();
+        let [peer, mut victim] = share(&mut sets, connection(), 0);
+        let [mut client, mut server] = share(&mut sets, connection(), 1);
         for _ in 0..30 {
             let memory = &peer.channel.memory;
             let word = [
@@ -179,7 +179,7 @@ fn a_peer_that_scribbles_ends_that_connection_and_no_other() {
                 3 => _ = victim.send(&vec![1; 1 << random.u8(..20)]),
                 _ => assert!(victim.recv(1 << 19).unwrap_or_default().len() <= CAPACITY),
             }
-            hubs[1].poll(|_, _| ());
+            sets[1].poll(|_, _| ());
         }
         victim.channel.retire(Shadow(victim.stream.as_fd()), true);
         client.send(b"intact").unwrap();
@@ -194,7 +194,7 @@ fn read_all(end: &mut End) -> Vec<u8> {
         match end.recv(3) {
             Ok(bytes) if bytes.is_empty() => return all,
             Ok(bytes) => all.extend(bytes),
-            Err(Halt::Over) if end.withdraw() => break,
+            Err(CallError::Over) if end.withdraw() => break,
             Err(_) => std::thread::yield_now(),
         }
     }
@@ -215,8 +215,8 @@ fn a_reader_drains_the_ring_of_a_writer_that_stops_at_any_step() {
             scope.spawn(move || {
                 let (mut client, server) = connection();
                 client.write_all(b"first ").unwrap();
-                let mut hubs = Default::default();
-                let [mut writer, mut reader] = share(&mut hubs, (client, server), 0);
+                let mut sets = Default::default();
+                let [mut writer, mut reader] = share(&mut sets, (client, server), 0);
                 assert_eq!(writer.send(RING), Ok(RING.len()));
                 assert!(!reader.withdraw());
                 let cursors = &writer.channel.memory.cursors[writer.channel.link.side];

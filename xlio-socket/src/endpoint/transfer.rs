@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use libc::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_WAITALL, c_int, pollfd};
 use rustix::io::Errno;
 use xlio_host::Shadow;
-use xlio_local::Lookout;
+use xlio_local::RingPoller;
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 
@@ -137,10 +137,10 @@ impl Locked<'_> {
 
     /// A way to spin on a same-host peer's bytes without the lock, if blocked calls are to spin.
     #[inline]
-    pub fn lookout(&self) -> Option<Lookout> {
+    pub fn ring_poller(&self) -> Option<RingPoller> {
         match &self.inner.state {
             State::Local(stream) if !self.endpoint.runtime.options().blocking_spin.is_zero() => {
-                Some(stream.lookout())
+                Some(stream.ring_poller())
             }
             _ => None,
         }

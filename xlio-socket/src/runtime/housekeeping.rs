@@ -165,8 +165,8 @@ impl Rounds {
         let monitor = lock(&runtime.threads.monitor)
             .as_ref()
             .map(|it| it.as_fd().as_raw_fd());
-        let hub = runtime.same_host.lock().hub.alarm();
-        let mut set = Vec::from([alarm, monitor, frontend, hub].map(readable));
+        let same_host = runtime.same_host.lock().streams.housekeeping_fd();
+        let mut set = Vec::from([alarm, monitor, frontend, same_host].map(readable));
         let timers = [
             self.refresh,
             self.review,
@@ -189,7 +189,7 @@ impl Rounds {
         let _ = self.caller.sleep(&mut set, Some(timeout));
         thread.bell.take();
 
-        let [alarm, monitor, _, hub, rings @ ..] = &set[..] else {
+        let [alarm, monitor, _, same_host, rings @ ..] = &set[..] else {
             return;
         };
         if alarm.revents != 0 {
@@ -198,9 +198,9 @@ impl Rounds {
         if monitor.revents != 0 {
             self.read_changes();
         }
-        if hub.revents != 0 {
+        if same_host.revents != 0 {
             let mut due = Vec::new();
-            (runtime.same_host.lock().hub).housekeeping(|owner| due.push(owner.clone()));
+            (runtime.same_host.lock().streams).housekeeping(|owner| due.push(owner.clone()));
             tell(due, &Notice::PeerNews);
         }
         for (interface, ring) in runtime.interfaces.iter().zip(rings) {
@@ -307,6 +307,6 @@ impl Rounds {
         let pause = SWEEP_PER_SOCKET * owners.len() as u32;
         self.sweep = clock::after(now, pause.clamp(SWEEP, SWEEP * 20));
         tell(owners, &Notice::Check);
-        runtime.same_host.lock().hub.prune();
+        runtime.same_host.lock().streams.prune();
     }
 }

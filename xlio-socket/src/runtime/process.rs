@@ -48,7 +48,7 @@ impl Runtime {
         self.interfaces
             .iter()
             .for_each(|interface| with_room(|| interface.close_if_unused()));
-        self.same_host.lock().hub.prune();
+        self.same_host.lock().streams.prune();
         self.host().agent().close_admission();
         self.host().close_routes();
         suspension

@@ -12,11 +12,11 @@ use rustix::io::Errno;
 use xlio_host::Shadow;
 use xlio_netstack::{Readiness, RecvMode};
 
-pub use retire::Verdict;
+pub use retire::Activity;
 
 use crate::link::Link;
 use crate::protocol::Published;
-use crate::ring::{CAPACITY, Corrupt, Lookout, Memory, ROOM, Reader, Writer};
+use crate::ring::{CAPACITY, Corrupt, Memory, ROOM, Reader, RingPoller, Writer};
 
 /// A long write is published in pieces, so that the reader copies while the writer does.
 const PIECE: usize = 64 << 10;
@@ -28,14 +28,14 @@ const BACKLOG: usize = 64 << 10;
 /// Why a call on a [`Channel`] did nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Halt {
+pub enum CallError {
     /// It failed, or with [`Errno::AGAIN`] would block.
     Failed(Errno),
     /// Call [`Channel::retire`], and use the kernel.
     Over,
 }
 
-impl From<Corrupt> for Halt {
+impl From<Corrupt> for CallError {
     fn from(_: Corrupt) -> Self {
         Self::Over
     }
@@ -189,7 +189,7 @@ impl Channel {
 
     /// Sends as much as fits.
     #[inline(always)]
-    pub fn send(&mut self, shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, Halt> {
+    pub fn send(&mut self, shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, CallError> {
         if let ([bytes], Sending::Ring) = (data, self.sending)
             && !bytes.is_empty()
             && !self.is_over()
@@ -212,17 +212,17 @@ impl Channel {
         }
     }
 
-    fn send_any(&mut self, shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, Halt> {
+    fn send_any(&mut self, shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, CallError> {
         self.advance(shadow);
         match self.sending {
-            _ if self.is_over() => return Err(Halt::Over),
+            _ if self.is_over() => return Err(CallError::Over),
             Sending::Ring => {}
-            Sending::Paused => return Err(Halt::Failed(Errno::AGAIN)),
+            Sending::Paused => return Err(CallError::Failed(Errno::AGAIN)),
             Sending::Kernel | Sending::FellBack => {
                 self.kernel_calls += u32::from(self.sending == Sending::Kernel);
                 let sent = kernel::send(shadow, data);
                 self.kernel_was_full |= sent != Ok(data.iter().map(|slice| slice.len()).sum());
-                return sent.map_err(Halt::Failed);
+                return sent.map_err(CallError::Failed);
             }
         }
         self.pace.sent();
@@ -231,14 +231,14 @@ impl Channel {
             let wanted = (total - sent).min(PIECE);
             let len = match self.room(wanted) {
                 Ok(room) => room.min(wanted),
-                Err(Corrupt) if sent == 0 => return Err(Halt::Over),
+                Err(Corrupt) if sent == 0 => return Err(CallError::Over),
                 Err(Corrupt) => 0,
             };
             if len == 0 {
                 return if sent > 0 {
                     Ok(sent)
                 } else {
-                    Err(Halt::Failed(Errno::AGAIN))
+                    Err(CallError::Failed(Errno::AGAIN))
                 };
             }
             let published = self.writer.write(data, sent, len);
@@ -261,20 +261,20 @@ impl Channel {
         shadow: Shadow<'_>,
         into: &mut [IoSliceMut<'_>],
         mode: RecvMode,
-    ) -> Result<usize, Halt> {
+    ) -> Result<usize, CallError> {
         self.advance(shadow);
         if self.is_over() {
-            return Err(Halt::Over);
+            return Err(CallError::Over);
         }
         let Some(before) = self.kernel_read else {
             return self.take(into, 0, mode);
         };
         // Looking past the kernel's bytes without taking them is not worth a mechanism.
         if mode == RecvMode::Peek && self.reader.available()? > 0 && !self.retirement.is_draining {
-            return Err(Halt::Over);
+            return Err(CallError::Over);
         }
         self.kernel_calls += u32::from(!self.is_shared());
-        let len = kernel::recv(shadow, into, mode).map_err(Halt::Failed)?;
+        let len = kernel::recv(shadow, into, mode).map_err(CallError::Failed)?;
         if mode != RecvMode::Peek {
             self.kernel_read = Some(before + len as u64);
             self.advance(shadow);
@@ -294,11 +294,11 @@ impl Channel {
         into: &mut [IoSliceMut<'_>],
         skip: usize,
         mode: RecvMode,
-    ) -> Result<usize, Halt> {
+    ) -> Result<usize, CallError> {
         self.pace.before_read();
         let available = self.reader.available()?;
         if available == 0 {
-            return Err(Halt::Failed(Errno::AGAIN));
+            return Err(CallError::Failed(Errno::AGAIN));
         }
         let len = available.min(into.iter().map(|slice| slice.len()).sum::<usize>() - skip);
         if mode != RecvMode::Discard {
@@ -344,8 +344,8 @@ impl Channel {
 
     /// A way to wait for the ring's next bytes while others use the channel.
     #[inline]
-    pub fn lookout(&self) -> Lookout {
-        self.reader.lookout()
+    pub fn ring_poller(&self) -> RingPoller {
+        self.reader.ring_poller()
     }
 
     /// Bytes waiting to be read.

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use xlio_host::{Shadow, repair};
 use xlio_netstack::{Readiness, RecvMode};
 
-use super::{Channel, Halt, MAX_KERNEL_CALLS, Sending, kernel};
+use super::{CallError, Channel, MAX_KERNEL_CALLS, Sending, kernel};
 use crate::ring::{CAPACITY, ROOM};
 
 /// How long a reader waits for the writer to give the kernel what was in the ring.
@@ -35,10 +35,10 @@ pub(super) struct Retirement {
     progress: Option<([u64; 2], Instant)>,
 }
 
-/// What housekeeping should do with a channel.
+/// How the reader of a channel is getting on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Verdict {
+pub enum Activity {
     /// Go on examining it.
     Busy,
     /// It needs no examining until it is next written to.
@@ -67,9 +67,9 @@ impl Channel {
 
     /// Accounts for bytes that were read from a ring that the writer had begun to resend.
     #[cold]
-    pub(super) fn take_revoked(&mut self, len: usize) -> Result<(), Halt> {
+    pub(super) fn take_revoked(&mut self, len: usize) -> Result<(), CallError> {
         if !self.retirement.is_draining {
-            return Err(Halt::Over);
+            return Err(CallError::Over);
         }
         self.reader.skip(len);
         self.retirement.duplicates += len;
@@ -102,7 +102,7 @@ impl Channel {
         }
     }
 
-    /// Acts on news from [`Hub::housekeeping`](crate::Hub::housekeeping).
+    /// Acts on news from [`StreamSet::housekeeping`](crate::StreamSet::housekeeping).
     ///
     /// Returns what to tell those who wait for it, or `None` if it is to be retired.
     pub fn attend(&mut self, shadow: Shadow<'_>) -> Option<Readiness> {
@@ -138,14 +138,14 @@ impl Channel {
         (!self.is_over()).then_some(news)
     }
 
-    /// Call every few tens of milliseconds after a send, until the verdict is not `Busy`.
-    pub fn examine(&mut self, shadow: Shadow<'_>) -> Verdict {
+    /// Call every few tens of milliseconds after a send, until the result is not `Busy`.
+    pub fn examine(&mut self, shadow: Shadow<'_>) -> Activity {
         self.advance(shadow);
         let (pending, position) = match (self.sending, self.writer.pending()) {
-            (Sending::Kernel | Sending::FellBack, _) => return Verdict::Idle,
+            (Sending::Kernel | Sending::FellBack, _) => return Activity::Idle,
             (Sending::Paused, _) => (CAPACITY, [0, shadow.unacknowledged().unwrap_or(0) as u64]),
             (Sending::Ring, Ok(pending)) => (pending, [1, self.writer.written() - pending as u64]),
-            (Sending::Ring, Err(_)) => return Verdict::Stalled,
+            (Sending::Ring, Err(_)) => return Activity::Stalled,
         };
         // A stall is timed from when there was something to take.
         let position = [position[0] << 1 | u64::from(pending > 0), position[1]];
@@ -156,13 +156,13 @@ impl Channel {
             .map_or_else(Instant::now, |(_, since)| since);
         self.retirement.progress = Some((position, since));
         match since.elapsed() {
-            still if still >= FULL_STALL && CAPACITY - pending < ROOM => Verdict::Stalled,
-            still if still < STALL => Verdict::Busy,
-            _ if pending > 0 => Verdict::Stalled,
+            still if still >= FULL_STALL && CAPACITY - pending < ROOM => Activity::Stalled,
+            still if still < STALL => Activity::Busy,
+            _ if pending > 0 => Activity::Stalled,
             _ => {
                 self.retirement.progress = None;
                 self.writer.trim();
-                Verdict::Idle
+                Activity::Idle
             }
         }
     }

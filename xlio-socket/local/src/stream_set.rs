@@ -30,7 +30,7 @@ const COOL_AFTER: u32 = 4096;
 const LINK: u64 = 1 << 63;
 
 /// The streams of one process, each with an owner of type `T`.
-pub struct Hub<T> {
+pub struct StreamSet<T> {
     pub(crate) links: Vec<Arc<Link>>,
     pub(crate) offers: VecDeque<Weak<Mutex<OfferState>>>,
     streams: Slab<Entry<T>>,
@@ -68,7 +68,7 @@ impl<T> Entry<T> {
     }
 }
 
-impl<T> Default for Hub<T> {
+impl<T> Default for StreamSet<T> {
     fn default() -> Self {
         Self {
             links: Vec::new(),
@@ -81,7 +81,7 @@ impl<T> Default for Hub<T> {
     }
 }
 
-impl<T> Hub<T> {
+impl<T> StreamSet<T> {
     pub(crate) fn add_link(&mut self, link: Link) -> io::Result<Arc<Link>> {
         if self.links.len() >= MAX_LINKS {
             self.prune();
@@ -246,15 +246,15 @@ impl<T> Hub<T> {
             .for_each(|link| link.inbox().set_asleep(asleep));
     }
 
-    /// Polls readable when a sleeper should call [`silence`](Self::silence) and poll.
+    /// Polls readable when a sleeper should call [`drain_doorbell`](Self::drain_doorbell) and poll.
     pub fn doorbell(&self) -> Option<RawFd> {
         self.sets
             .as_ref()
             .map(|sets| sets.doorbells.as_fd().as_raw_fd())
     }
 
-    /// Takes the rings of the doorbell. Follow with [`set_asleep`](Self::set_asleep).
-    pub fn silence(&self) {
+    /// Reads the wake-ups that have arrived. Follow with [`set_asleep`](Self::set_asleep).
+    pub fn drain_doorbell(&self) {
         let Some(sets) = &self.sets else { return };
         // There is at most one message for each time that we went to sleep, and a wake-up can be missed.
         events(&sets.doorbells, |data| {
@@ -267,7 +267,7 @@ impl<T> Hub<T> {
     }
 
     /// Polls readable when [`housekeeping`](Self::housekeeping) has something to report.
-    pub fn alarm(&self) -> Option<RawFd> {
+    pub fn housekeeping_fd(&self) -> Option<RawFd> {
         self.sets
             .as_ref()
             .map(|sets| sets.housekeeping.as_fd().as_raw_fd())
