@@ -375,15 +375,12 @@ fn both_roles_on_verbs() -> Result<()> {
     guest::test(|| {
         let place = ["verbs", &guest::ADDRESS.to_string()];
         both_roles(place)?;
-        a_target_outlives_restarts_of_the_source(place)?;
-        resolving_an_address_holds_up_nothing(place)
+        resolving_an_address_holds_up_nothing(a_target_outlives_restarts_of_the_source(place)?)
     })
 }
 
 /// The guest has no route to the second target.
-fn resolving_an_address_holds_up_nothing(place: [&str; 2]) -> Result<()> {
-    let peer = Peer::target(place, 3, 8192 + SIZE, false)?;
-    let mut ours = Sending::new(place, &small_video()?, peer)?;
+fn resolving_an_address_holds_up_nothing(mut ours: Sending) -> Result<()> {
     let mut info = ours.peer.info.clone();
     let address = xlio_fabric_abi::socket_address_bytes(([198, 18, 9, 9], 9).into());
     info["fabricAddress"] = STANDARD.encode(address).into();
@@ -443,9 +440,12 @@ fn a_target_that_stalls_is_down_but_keeps_its_connection() -> Result<()> {
 }
 
 /// The peer takes one connection in its life, as the SDK's target does on any one port.
-fn a_target_outlives_restarts_of_the_source(place: [&str; 2]) -> Result<()> {
+fn a_target_outlives_restarts_of_the_source(place: [&str; 2]) -> Result<Sending> {
     let (flow, peer) = (small_video()?, Peer::target(place, 3, 8192 + SIZE, false)?);
-    let larger = crate::changed(crate::VIDEO, json!({ "id": flow.id().to_string() }))?;
+    let larger = crate::changed(
+        crate::VIDEO,
+        json!({ "frame_width": 96, "frame_height": 16 }),
+    )?;
     let mut ours = Sending::new(place, &flow, peer)?;
     let domain = Domain::open(&ours.directory)?;
     for (index, next) in [(10, &flow), (12, &larger), (20, &flow), (22, &flow)] {
@@ -471,14 +471,14 @@ fn a_target_outlives_restarts_of_the_source(place: [&str; 2]) -> Result<()> {
     }
     // What fell between the last two writers is invalid, and not an older picture.
     assert!(ours.has(20, 1, 0)? && ours.has(21, 1, 0)?);
-    Ok(())
+    Ok(ours)
 }
 
 #[test]
 fn a_restart_of_the_source_keeps_the_connection() -> Result<()> {
     Host::alone()?.enter(|| {
         a_target_outlives_restarts_of_the_source(TCP)?;
-        a_target_outlives_restarts_of_the_source(["shm", &host_name()])
+        a_target_outlives_restarts_of_the_source(["shm", &host_name()]).map(drop)
     })
 }
 
