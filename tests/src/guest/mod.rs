@@ -51,7 +51,7 @@ pub const VARIABLE: &str = "TEST_GUEST";
 const ROCE: Machine = Machine {
     name: "roce",
     modules: "virtio_pci 9pnet_virtio 9p overlay dummy veth tun bonding 8021q sch_netem \
-              crc32_generic rdma_rxe rdma_ucm nfnetlink xfrm_user",
+              crc32_generic rdma_rxe rdma_ucm nfnetlink xfrm_user vrf ip_vs_rr",
 };
 const ADAPTERS: Machine = Machine {
     name: "adapters",

@@ -1,4 +1,7 @@
-//! The `xlio` command.
+//! The `xlio` command, with one module for each subcommand.
+//!
+//! `run` starts a program with the library preloaded, and `doctor` and `config` say beforehand what
+//! that would do. `stats` and `top` read running programs through `xlio-stats`.
 
 mod config;
 mod doctor;
@@ -77,7 +80,7 @@ fn main() -> ExitCode {
         Command::Man => manual::page().map(succeed),
     };
     result.unwrap_or_else(|error| {
-        // A reader such as `head` has had enough.
+        // A reader such as `head` has closed the pipe, which is no error.
         if error
             .downcast_ref::<std::io::Error>()
             .is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe)

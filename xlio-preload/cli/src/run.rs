@@ -94,7 +94,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 
     let error = Command::new(program).args(arguments).envs(variables).exec();
     eprintln!("xlio: error: cannot run {}: {error}", program.display());
-    // A shell's statuses.
+    // The exit statuses that a shell gives for a missing program, and for one that cannot run.
     Ok(ExitCode::from(
         if error.kind() == std::io::ErrorKind::NotFound {
             127

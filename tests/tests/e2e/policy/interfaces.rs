@@ -1,5 +1,7 @@
 //! Queueing disciplines, tc filters, marks and priorities, bridges, VRFs and IPVS.
 
+use xlio_tests::guest;
+
 use super::*;
 
 /// The number after `label` in a command's output.
@@ -93,5 +95,46 @@ fn a_bridge_port_belongs_to_its_bridge() -> Result<()> {
         rig.sh("ip link add br0 type bridge; ip link set br0 up; ip link set veth0 master br0")?;
         rig.nft("table bridge b { chain p { type filter hook prerouting priority 0; drop; }; }")?;
         wait_until("the bridge drops them", || Ok(heard(&mut subject)? == "0"))
+    })
+}
+
+#[test]
+fn a_vrf_member_stays_on_the_kernel() -> Result<()> {
+    guest::test_with_library(|| {
+        on(&[Way::Packet], Family::V4, |rig| {
+            let mut subject = rig.subject()?;
+            subject.run("s = tcp()")?;
+            subject.bypasses("s")?;
+            rig.sh(
+                "ip link add red up type vrf table 7; ip link set veth0 master red
+                    ip route add 198.18.0.0/24 dev veth0 vrf red",
+            )?;
+            // Linux lets only sockets in the VRF use its members.
+            subject.stalls("s")?;
+            let red = "[(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b'red')]";
+            subject.run(format!(
+                "t, u = tcp({}, {red}), udp(options={red})",
+                PORT + 1
+            ))?;
+            subject.stays("t", "belongs to a bridge, a bond or a VRF")?;
+            subject.stays("u", "belongs to a bridge, a bond or a VRF")
+        })
+    })
+}
+
+#[test]
+fn an_ipvs_service_keeps_its_flows_and_no_others() -> Result<()> {
+    // `IP_VS_SO_SET_ADD` takes a `struct ip_vs_service_user`.
+    let add = "socket.socket().setsockopt(0, 1154, struct.pack('H2x4s2s2xI16s3I', 6, \
+               socket.inet_aton(PEER[0]), PEER[1].to_bytes(2, 'big'), 0, b'rr', 0, 0, 0))";
+    guest::test_with_library(|| {
+        on(&[Way::Packet], Family::V4, |rig| {
+            let mut subject = rig.subject()?;
+            subject.run(format!("s, other = tcp(), tcp({})", PORT + 1))?;
+            subject.bypasses("s")?;
+            subject.run(add)?;
+            subject.stays("s", "an IPVS service")?;
+            subject.bypasses("other")
+        })
     })
 }

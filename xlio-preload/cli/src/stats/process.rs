@@ -146,7 +146,7 @@ impl Asked {
         };
         let answered = answer.is_some();
         let mut records = answer.unwrap_or_default();
-        // The kernel may have a shadow of each, which for the Ultra API only the addresses tell.
+        // The kernel may list each socket too. One of the Ultra API has no descriptor, so it is matched by its addresses.
         let ends = |it: &Record| ["protocol", "local", "remote"].map(|name| text(it, name));
         let adopted: HashSet<_> = records.iter().filter_map(|it| it.count("inode")).collect();
         let ultra = records.iter().filter(|it| it.get("group").is_some());

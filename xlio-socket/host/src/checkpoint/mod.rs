@@ -167,7 +167,7 @@ fn queue_size(bytes: usize) -> usize {
 }
 
 impl Block {
-    /// Stores the stream's bytes from `position` on, in a circle.
+    /// Stores the stream's bytes from `position` on, wrapping at the end of the block.
     #[inline]
     fn store(&self, position: u64, bytes: &[u8]) {
         let at = position as usize & (self.len - 1);

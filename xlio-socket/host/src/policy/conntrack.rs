@@ -112,7 +112,7 @@ impl Timeouts {
     }
 }
 
-/// Asking over netlink would load the module.
+/// Whether the conntrack module is loaded. Asking over netlink would load it.
 pub(super) fn is_loaded() -> bool {
     std::fs::metadata(format!("{SYSCTLS}/nf_conntrack_max")).is_ok()
 }

@@ -1,7 +1,7 @@
 //! A filtered listener that swallows a connection's segments while its socket is disconnected.
 //!
 //! Without one the kernel would answer them with a reset. It swallows SYNs for the port too, so it
-//! stands for microseconds, and only where it is needed.
+//! exists for only microseconds, and only where it is needed.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

@@ -133,7 +133,7 @@ fn resume(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot, reuse: bool) -
     use TcpState::{CloseWait, Closed, Closing, FinWait1, FinWait2, LastAck, TimeWait};
     let (_, unsent) = outgoing(snapshot);
     filter::detach(shadow);
-    // A probe carries any ACK that we owe, and draws any that was lost in the move.
+    // A probe carries any ACK that we owe, and prompts the peer to repeat any that was lost in the move.
     let at_rest = snapshot.state == TcpState::Established
         && snapshot.send_queue.is_empty()
         && snapshot.rcv_wup == received_end(snapshot)

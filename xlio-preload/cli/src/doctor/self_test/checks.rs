@@ -89,7 +89,7 @@ fn exchange(
     pair.steered(&headers, |pair| pair.exchange(&headers, len, times))
 }
 
-/// The way of every connection: a rule that copies, and then one that takes in its place.
+/// As at each adoption: a rule that copies frames to the ring, and then one that diverts them.
 fn copying_rule(pair: &mut Pair) -> Result<String> {
     let headers = unicast(pair, Tcp, IPV4);
     let flow = headers.flow();
@@ -151,7 +151,7 @@ fn multicast(pair: &mut Pair, addresses: Addresses, group: Group) -> Result<Stri
     })
 }
 
-/// More often than an arming's sequence number has values.
+/// Sleeps and wakes six times, so that the two-bit sequence number of a CQ's arming wraps.
 fn sleeping(pair: &mut Pair) -> Result<String> {
     let headers = unicast(pair, Tcp, IPV4);
     pair.steered(&headers, |pair| {

@@ -78,7 +78,7 @@ pub fn run(interface: &str, release: &str) -> Result<ExitCode> {
             let result = check(&mut pair);
             let has_failed = result.is_err();
             report(&format!("{variant}, {name}"), result)?;
-            // What follows would only find this one's frames.
+            // Later checks would fail on the frames that this one has left in the queue.
             if has_failed {
                 break;
             }

@@ -22,7 +22,7 @@ const WORD: usize = 4;
 /// What the evaluation of one flow has found so far.
 #[derive(Default)]
 pub(super) struct Findings {
-    /// If present, collects every objection instead of stopping at the first.
+    /// If present, collects every refusal instead of stopping at the first.
     pub all: Option<Vec<Refusal>>,
     /// The answer rests on a set that can change without notice.
     pub is_volatile: bool,
@@ -72,7 +72,7 @@ impl<'a, 'packet> Evaluation<'a, 'packet> {
         Ok(())
     }
 
-    fn object(&mut self, cause: Cause, detail: String) -> Result<(), Refusal> {
+    fn refuse(&mut self, cause: Cause, detail: String) -> Result<(), Refusal> {
         let refusal = Refusal::new(cause, detail);
         match &mut self.findings.all {
             Some(all) => all.push(refusal),
@@ -83,8 +83,8 @@ impl<'a, 'packet> Evaluation<'a, 'packet> {
 
     fn drop(&mut self, place: std::fmt::Arguments<'_>) -> Result<(), Refusal> {
         match self.doubt {
-            None => self.object(Cause::Firewall, format!("the firewall drops it: {place}")),
-            Some(Doubt::Depends(on)) => self.object(
+            None => self.refuse(Cause::Firewall, format!("the firewall drops it: {place}")),
+            Some(Doubt::Depends(on)) => self.refuse(
                 Cause::PerPacketRule,
                 format!("the firewall drops packets depending on {on}: {place}"),
             ),
@@ -145,7 +145,7 @@ impl<'a, 'packet> Evaluation<'a, 'packet> {
                 Step::End(verdict) => return Ok((verdict, doubt)),
                 Step::Acts(action) => {
                     let detail = format!("a firewall rule {action}: rule {} of {id}", rule.number);
-                    self.object(Cause::PerPacketRule, detail)?;
+                    self.refuse(Cause::PerPacketRule, detail)?;
                     break;
                 }
             }
