@@ -1,5 +1,10 @@
 //! What a user-space stack needs from Linux: routes, neighbours, the host's [policy], and moving
 //! TCP connections in and out of the kernel.
+//!
+//! An engine asks through the [`Host`] trait. [`LinuxHost`] answers from netlink ([`Routes`]), and
+//! leaves privileged steps to its [`Agent`]. That takes them itself while the process has the
+//! capabilities, and otherwise has the [keeper] take them. [`Shadow`] is the kernel socket that
+//! stands behind each accelerated one, and [`repair`] moves its connection.
 
 pub mod address;
 mod agent;

@@ -193,7 +193,19 @@ enum Pair {
 }
 
 impl Pair {
+    /// A child that another test is starting holds copies of the last pair's sockets until its `exec`.
     fn new(net: &Network, family: Family, transport: Transport) -> Result<Self> {
+        let mut pair = Self::connect(net, family, transport);
+        let _ = wait_until("the ports are free", || {
+            if pair.is_err() {
+                pair = Self::connect(net, family, transport);
+            }
+            Ok(pair.is_ok())
+        });
+        pair
+    }
+
+    fn connect(net: &Network, family: Family, transport: Transport) -> Result<Self> {
         let (here, there) = (
             net.server.address(family, 1000),
             net.client.address(family, 2000),
