@@ -37,7 +37,9 @@ impl Reservations {
             .current
             .unwrap_or(u64::MAX)
             .min(1024);
-        (limit - limit / 8) as RawFd
+        // Admission and one ring take about twenty.
+        let reserved = (limit / 8).max(40).min(limit / 2);
+        (limit - reserved) as RawFd
     }
 
     /// Moves the [`PrivateFd`] with this number to another. False if there is none, or no room.
