@@ -3,11 +3,14 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
 
+use zerocopy::TryFromBytes;
+
 /// The most bytes that one atomic operation changes.
 pub const MAX_ATOMIC: usize = 4096;
 
 /// The type of each element. Both ends must have the same byte order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "these are Rust's names")]
 pub enum Datatype {
@@ -30,13 +33,6 @@ pub enum Datatype {
 }
 
 impl Datatype {
-    const ALL: [Self; 14] = {
-        use Datatype::*;
-        [
-            I8, U8, I16, U16, I32, U32, I64, U64, I128, U128, F32, F64, ComplexF32, ComplexF64,
-        ]
-    };
-
     /// The bytes of one element.
     pub fn size(self) -> usize {
         match self {
@@ -50,7 +46,8 @@ impl Datatype {
 }
 
 /// What becomes of each element of the target. These are the operations of `fi_atomic(3)`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 #[non_exhaustive]
 #[allow(
     missing_docs,
@@ -88,31 +85,10 @@ pub enum Operator {
 }
 
 impl Operator {
-    /// Every operator, in the order of libfabric's `enum fi_op`.
-    pub const ALL: [Self; 19] = {
-        use Operator::*;
-        [
-            Min,
-            Max,
-            Sum,
-            Product,
-            LogicalOr,
-            LogicalAnd,
-            BitOr,
-            BitAnd,
-            LogicalXor,
-            BitXor,
-            Read,
-            Write,
-            SwapIfEqual,
-            SwapIfNotEqual,
-            SwapIfLessOrEqual,
-            SwapIfLess,
-            SwapIfGreaterOrEqual,
-            SwapIfGreater,
-            MaskedSwap,
-        ]
-    };
+    /// The operator that has this number in libfabric's `enum fi_op`.
+    pub fn from_number(number: u8) -> Option<Self> {
+        Self::try_read_from_bytes(&[number]).ok()
+    }
 
     /// Whether it needs values to compare with.
     pub fn compares(self) -> bool {
@@ -181,8 +157,8 @@ impl Descriptor {
     pub fn unpack(packed: u64) -> Option<Self> {
         let [operator, datatype, low, high, fetches, ..] = packed.to_le_bytes();
         Self::new(
-            *Operator::ALL.get(usize::from(operator))?,
-            *Datatype::ALL.get(usize::from(datatype))?,
+            Operator::from_number(operator)?,
+            Datatype::try_read_from_bytes(&[datatype]).ok()?,
             u16::from_le_bytes([low, high]).into(),
             fetches != 0,
         )
@@ -395,7 +371,8 @@ mod tests {
         let expected: [i32; 19] = [
             -3, 6, 3, -18, 1, 1, -1, 4, 0, -5, 6, -3, 6, -3, -3, -3, 6, 6, 7,
         ];
-        for (operator, expected) in Operator::ALL.into_iter().zip(expected) {
+        for (number, expected) in (0..).zip(expected) {
+            let operator = Operator::from_number(number).unwrap();
             assert_eq!(
                 after(Datatype::I32, operator, [6, -3, 5]),
                 expected,

@@ -1,7 +1,7 @@
 //! The frames that every provider carries: a fixed header, and for some kinds a body.
 
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 use crate::address::Peer;
 use crate::completion::Envelope;
@@ -23,7 +23,8 @@ pub const MAX_UNANSWERED: usize = 1024;
 
 /// What a frame is. Each comment gives the fields in use besides `id`, which names the operation
 /// in its initiator's numbering.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 pub enum Frame {
     /// First in each direction. `key`: magic; `offset`: version; `data`: the sender's number for
     /// the link; `address`: its endpoint's nonce; body: its address.
@@ -115,31 +116,7 @@ impl Header {
     }
 
     pub fn frame(&self) -> Option<Frame> {
-        use Frame::*;
-        const ALL: [Frame; 21] = [
-            Hello,
-            Message,
-            ReadyToSend,
-            ClearToSend,
-            Data,
-            Write,
-            Read,
-            Reply,
-            Done,
-            Notice,
-            Ask,
-            Grant,
-            Revoke,
-            Revoked,
-            Credit,
-            Ping,
-            Pong,
-            Goodbye,
-            Atomic,
-            Retire,
-            Resume,
-        ];
-        ALL.get(usize::from(self.kind).wrapping_sub(1)).copied()
+        Frame::try_read_from_bytes(&[self.kind]).ok()
     }
 
     pub fn has(&self, flag: u8) -> bool {

@@ -266,268 +266,104 @@ pub struct CmOps {
     pub join: Unused,
 }
 
-/// `fi_ops_msg`.
-#[repr(C)]
-pub struct MsgOps {
-    pub size: usize,
-    pub recv:
-        unsafe extern "C" fn(*mut Fid, *mut c_void, usize, *mut c_void, u64, *mut c_void) -> isize,
-    pub recvv:
-        unsafe extern "C" fn(*mut Fid, *const iovec, *mut c_void, usize, u64, *mut c_void) -> isize,
-    pub recvmsg: unsafe extern "C" fn(*mut Fid, *const Msg, u64) -> isize,
-    pub send:
-        unsafe extern "C" fn(*mut Fid, *mut c_void, usize, *mut c_void, u64, *mut c_void) -> isize,
-    pub sendv:
-        unsafe extern "C" fn(*mut Fid, *const iovec, *mut c_void, usize, u64, *mut c_void) -> isize,
-    pub sendmsg: unsafe extern "C" fn(*mut Fid, *const Msg, u64) -> isize,
-    pub inject: unsafe extern "C" fn(*mut Fid, *mut c_void, usize, u64) -> isize,
-    pub senddata: unsafe extern "C" fn(
-        *mut Fid,
-        *mut c_void,
-        usize,
-        *mut c_void,
-        u64,
-        u64,
-        *mut c_void,
-    ) -> isize,
-    pub injectdata: unsafe extern "C" fn(*mut Fid, *mut c_void, usize, u64, u64) -> isize,
+type Pointer = *mut c_void;
+
+/// Defines a table of data calls. Each takes its endpoint first.
+macro_rules! data_calls {
+    (#[$doc:meta] $table:ident { $($slot:ident($($name:ident: $kind:ty),*);)* } $(queries { $($query:ident),* })?) => {
+        #[$doc]
+        #[repr(C)]
+        pub struct $table {
+            pub size: usize,
+            $(pub $slot: unsafe extern "C" fn(endpoint: *mut Fid, $($name: $kind),*) -> isize,)*
+            $($(pub $query: unsafe extern "C" fn(*mut Fid, c_int, c_int, *mut usize) -> c_int,)*)?
+        }
+    };
 }
 
-/// `fi_ops_tagged`.
-#[repr(C)]
-pub struct TaggedOps {
-    pub size: usize,
-    pub recv: unsafe extern "C" fn(
-        *mut Fid,
-        *mut c_void,
-        usize,
-        *mut c_void,
-        u64,
-        u64,
-        u64,
-        *mut c_void,
-    ) -> isize,
-    pub recvv: unsafe extern "C" fn(
-        *mut Fid,
-        *const iovec,
-        *mut c_void,
-        usize,
-        u64,
-        u64,
-        u64,
-        *mut c_void,
-    ) -> isize,
-    pub recvmsg: unsafe extern "C" fn(*mut Fid, *const MsgTagged, u64) -> isize,
-    pub send: unsafe extern "C" fn(
-        *mut Fid,
-        *mut c_void,
-        usize,
-        *mut c_void,
-        u64,
-        u64,
-        *mut c_void,
-    ) -> isize,
-    pub sendv: unsafe extern "C" fn(
-        *mut Fid,
-        *const iovec,
-        *mut c_void,
-        usize,
-        u64,
-        u64,
-        *mut c_void,
-    ) -> isize,
-    pub sendmsg: unsafe extern "C" fn(*mut Fid, *const MsgTagged, u64) -> isize,
-    pub inject: unsafe extern "C" fn(*mut Fid, *mut c_void, usize, u64, u64) -> isize,
-    pub senddata: unsafe extern "C" fn(
-        *mut Fid,
-        *mut c_void,
-        usize,
-        *mut c_void,
-        u64,
-        u64,
-        u64,
-        *mut c_void,
-    ) -> isize,
-    pub injectdata: unsafe extern "C" fn(*mut Fid, *mut c_void, usize, u64, u64, u64) -> isize,
+data_calls! {
+    /// `fi_ops_msg`.
+    MsgOps {
+        recv(start: Pointer, len: usize, desc: Pointer, peer: u64, context: Pointer);
+        recvv(parts: *const iovec, desc: Pointer, count: usize, peer: u64, context: Pointer);
+        recvmsg(message: *const Msg, flags: u64);
+        send(start: Pointer, len: usize, desc: Pointer, peer: u64, context: Pointer);
+        sendv(parts: *const iovec, desc: Pointer, count: usize, peer: u64, context: Pointer);
+        sendmsg(message: *const Msg, flags: u64);
+        inject(start: Pointer, len: usize, peer: u64);
+        senddata(start: Pointer, len: usize, desc: Pointer, data: u64, peer: u64, context: Pointer);
+        injectdata(start: Pointer, len: usize, data: u64, peer: u64);
+    }
 }
 
-/// `fi_ops_rma`.
-#[repr(C)]
-pub struct RmaOps {
-    pub size: usize,
-    pub read: unsafe extern "C" fn(
-        *mut Fid,
-        *mut c_void,
-        usize,
-        *mut c_void,
-        u64,
-        u64,
-        u64,
-        *mut c_void,
-    ) -> isize,
-    pub readv: unsafe extern "C" fn(
-        *mut Fid,
-        *const iovec,
-        *mut c_void,
-        usize,
-        u64,
-        u64,
-        u64,
-        *mut c_void,
-    ) -> isize,
-    pub readmsg: unsafe extern "C" fn(*mut Fid, *const MsgRma, u64) -> isize,
-    pub write: unsafe extern "C" fn(
-        *mut Fid,
-        *mut c_void,
-        usize,
-        *mut c_void,
-        u64,
-        u64,
-        u64,
-        *mut c_void,
-    ) -> isize,
-    pub writev: unsafe extern "C" fn(
-        *mut Fid,
-        *const iovec,
-        *mut c_void,
-        usize,
-        u64,
-        u64,
-        u64,
-        *mut c_void,
-    ) -> isize,
-    pub writemsg: unsafe extern "C" fn(*mut Fid, *const MsgRma, u64) -> isize,
-    pub inject: unsafe extern "C" fn(*mut Fid, *mut c_void, usize, u64, u64, u64) -> isize,
-    pub writedata: unsafe extern "C" fn(
-        *mut Fid,
-        *mut c_void,
-        usize,
-        *mut c_void,
-        u64,
-        u64,
-        u64,
-        u64,
-        *mut c_void,
-    ) -> isize,
-    pub injectdata: unsafe extern "C" fn(*mut Fid, *mut c_void, usize, u64, u64, u64, u64) -> isize,
+data_calls! {
+    /// `fi_ops_tagged`.
+    TaggedOps {
+        recv(start: Pointer, len: usize, desc: Pointer, peer: u64, tag: u64, ignore: u64,
+            context: Pointer);
+        recvv(parts: *const iovec, desc: Pointer, count: usize, peer: u64, tag: u64, ignore: u64,
+            context: Pointer);
+        recvmsg(message: *const MsgTagged, flags: u64);
+        send(start: Pointer, len: usize, desc: Pointer, peer: u64, tag: u64, context: Pointer);
+        sendv(parts: *const iovec, desc: Pointer, count: usize, peer: u64, tag: u64,
+            context: Pointer);
+        sendmsg(message: *const MsgTagged, flags: u64);
+        inject(start: Pointer, len: usize, peer: u64, tag: u64);
+        senddata(start: Pointer, len: usize, desc: Pointer, data: u64, peer: u64, tag: u64,
+            context: Pointer);
+        injectdata(start: Pointer, len: usize, data: u64, peer: u64, tag: u64);
+    }
 }
 
-/// `fi_ops_atomic`.
-#[repr(C)]
-pub struct AtomicOps {
-    pub size: usize,
-    pub write: unsafe extern "C" fn(
-        *mut Fid,
-        *mut c_void,
-        usize,
-        *mut c_void,
-        u64,
-        u64,
-        u64,
-        c_int,
-        c_int,
-        *mut c_void,
-    ) -> isize,
-    pub writev: unsafe extern "C" fn(
-        *mut Fid,
-        *const Ioc,
-        *mut c_void,
-        usize,
-        u64,
-        u64,
-        u64,
-        c_int,
-        c_int,
-        *mut c_void,
-    ) -> isize,
-    pub writemsg: unsafe extern "C" fn(*mut Fid, *const MsgAtomic, u64) -> isize,
-    pub inject:
-        unsafe extern "C" fn(*mut Fid, *mut c_void, usize, u64, u64, u64, c_int, c_int) -> isize,
-    pub readwrite: unsafe extern "C" fn(
-        *mut Fid,
-        *mut c_void,
-        usize,
-        *mut c_void,
-        *mut c_void,
-        *mut c_void,
-        u64,
-        u64,
-        u64,
-        c_int,
-        c_int,
-        *mut c_void,
-    ) -> isize,
-    pub readwritev: unsafe extern "C" fn(
-        *mut Fid,
-        *const Ioc,
-        *mut c_void,
-        usize,
-        *const Ioc,
-        *mut c_void,
-        usize,
-        u64,
-        u64,
-        u64,
-        c_int,
-        c_int,
-        *mut c_void,
-    ) -> isize,
-    pub readwritemsg: unsafe extern "C" fn(
-        *mut Fid,
-        *const MsgAtomic,
-        *const Ioc,
-        *mut c_void,
-        usize,
-        u64,
-    ) -> isize,
-    pub compwrite: unsafe extern "C" fn(
-        *mut Fid,
-        *mut c_void,
-        usize,
-        *mut c_void,
-        *mut c_void,
-        *mut c_void,
-        *mut c_void,
-        *mut c_void,
-        u64,
-        u64,
-        u64,
-        c_int,
-        c_int,
-        *mut c_void,
-    ) -> isize,
-    pub compwritev: unsafe extern "C" fn(
-        *mut Fid,
-        *const Ioc,
-        *mut c_void,
-        usize,
-        *const Ioc,
-        *mut c_void,
-        usize,
-        *const Ioc,
-        *mut c_void,
-        usize,
-        u64,
-        u64,
-        u64,
-        c_int,
-        c_int,
-        *mut c_void,
-    ) -> isize,
-    pub compwritemsg: unsafe extern "C" fn(
-        *mut Fid,
-        *const MsgAtomic,
-        *const Ioc,
-        *mut c_void,
-        usize,
-        *const Ioc,
-        *mut c_void,
-        usize,
-        u64,
-    ) -> isize,
-    pub writevalid: unsafe extern "C" fn(*mut Fid, c_int, c_int, *mut usize) -> c_int,
-    pub readwritevalid: unsafe extern "C" fn(*mut Fid, c_int, c_int, *mut usize) -> c_int,
-    pub compwritevalid: unsafe extern "C" fn(*mut Fid, c_int, c_int, *mut usize) -> c_int,
+data_calls! {
+    /// `fi_ops_rma`.
+    RmaOps {
+        read(start: Pointer, len: usize, desc: Pointer, peer: u64, offset: u64, key: u64,
+            context: Pointer);
+        readv(parts: *const iovec, desc: Pointer, count: usize, peer: u64, offset: u64, key: u64,
+            context: Pointer);
+        readmsg(message: *const MsgRma, flags: u64);
+        write(start: Pointer, len: usize, desc: Pointer, peer: u64, offset: u64, key: u64,
+            context: Pointer);
+        writev(parts: *const iovec, desc: Pointer, count: usize, peer: u64, offset: u64, key: u64,
+            context: Pointer);
+        writemsg(message: *const MsgRma, flags: u64);
+        inject(start: Pointer, len: usize, peer: u64, offset: u64, key: u64);
+        writedata(start: Pointer, len: usize, desc: Pointer, data: u64, peer: u64, offset: u64,
+            key: u64, context: Pointer);
+        injectdata(start: Pointer, len: usize, data: u64, peer: u64, offset: u64, key: u64);
+    }
+}
+
+data_calls! {
+    /// `fi_ops_atomic`.
+    AtomicOps {
+        write(values: Pointer, count: usize, desc: Pointer, peer: u64, offset: u64, key: u64,
+            datatype: c_int, op: c_int, context: Pointer);
+        writev(values: *const Ioc, desc: Pointer, count: usize, peer: u64, offset: u64, key: u64,
+            datatype: c_int, op: c_int, context: Pointer);
+        writemsg(message: *const MsgAtomic, flags: u64);
+        inject(values: Pointer, count: usize, peer: u64, offset: u64, key: u64, datatype: c_int,
+            op: c_int);
+        readwrite(values: Pointer, count: usize, desc: Pointer, result: Pointer,
+            result_desc: Pointer, peer: u64, offset: u64, key: u64, datatype: c_int, op: c_int,
+            context: Pointer);
+        readwritev(values: *const Ioc, desc: Pointer, count: usize, result: *const Ioc,
+            result_desc: Pointer, results: usize, peer: u64, offset: u64, key: u64, datatype: c_int,
+            op: c_int, context: Pointer);
+        readwritemsg(message: *const MsgAtomic, result: *const Ioc, result_desc: Pointer,
+            results: usize, flags: u64);
+        compwrite(values: Pointer, count: usize, desc: Pointer, compare: Pointer,
+            compare_desc: Pointer, result: Pointer, result_desc: Pointer, peer: u64, offset: u64,
+            key: u64, datatype: c_int, op: c_int, context: Pointer);
+        compwritev(values: *const Ioc, desc: Pointer, count: usize, compare: *const Ioc,
+            compare_desc: Pointer, compares: usize, result: *const Ioc, result_desc: Pointer,
+            results: usize, peer: u64, offset: u64, key: u64, datatype: c_int, op: c_int,
+            context: Pointer);
+        compwritemsg(message: *const MsgAtomic, compare: *const Ioc, compare_desc: Pointer,
+            compares: usize, result: *const Ioc, result_desc: Pointer, results: usize, flags: u64);
+    }
+    queries { writevalid, readwritevalid, compwritevalid }
 }
 
 /// Stands for `fi_ops_collective`, and is longer than that.

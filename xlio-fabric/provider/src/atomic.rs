@@ -45,7 +45,7 @@ enum Family {
 
 fn translate(family: Family, datatype: c_int, op: c_int) -> Result<(Datatype, Operator)> {
     let datatype = DATATYPES.get(datatype as usize).copied().flatten();
-    let both = datatype.zip(Operator::ALL.get(op as usize).copied());
+    let both = datatype.zip(op.try_into().ok().and_then(Operator::from_number));
     let is_valid = |&(datatype, operator): &(Datatype, Operator)| {
         operator.applies_to(datatype)
             && operator.compares() == (family == Family::Compare)

@@ -1,8 +1,9 @@
 //! Completion queues in libfabric's formats.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::offset_of;
 use std::ptr;
+use std::sync::LazyLock;
 
 use xlio_fabric::{Completion, CompletionQueue, Domain, Fault, Kind};
 use xlio_fabric_abi::*;
@@ -13,50 +14,18 @@ use crate::wait::{WaitObject, timeout};
 /// The size of a queue for which the program names none. It is LPP's.
 const DEFAULT_SIZE: usize = 65536;
 
-/// Each fault's error number and text. Its position, from 1, is the provider's error number.
-const FAULTS: [(Fault, c_int, &CStr); 10] = [
-    (Fault::Cancelled, libc::ECANCELED, c"cancelled"),
-    (
-        Fault::Truncated,
-        FI_ETRUNC,
-        c"the message is longer than the buffer",
-    ),
-    (
-        Fault::BadKey,
-        libc::EKEYREJECTED,
-        c"the target has no region with that key",
-    ),
-    (
-        Fault::OutOfRange,
-        libc::EFAULT,
-        c"the range is outside the region",
-    ),
-    (
-        Fault::AccessDenied,
-        libc::EACCES,
-        c"the region does not allow that access",
-    ),
-    (
-        Fault::Unreachable,
-        libc::EHOSTUNREACH,
-        c"nothing answers at the peer's address",
-    ),
-    (
-        Fault::PeerLost,
-        libc::ECONNRESET,
-        c"the peer closed its endpoint or died",
-    ),
-    (
-        Fault::TimedOut,
-        libc::ETIMEDOUT,
-        c"the peer does not answer",
-    ),
-    (
-        Fault::Protocol,
-        libc::EIO,
-        c"the peer sent a malformed frame or speaks another version",
-    ),
-    (Fault::NoMessage, libc::ENOMSG, c"no message matches"),
+/// Each fault's error number. Its position, from 1, is the provider's error number.
+const FAULTS: [(Fault, c_int); 10] = [
+    (Fault::Cancelled, libc::ECANCELED),
+    (Fault::Truncated, FI_ETRUNC),
+    (Fault::BadKey, libc::EKEYREJECTED),
+    (Fault::OutOfRange, libc::EFAULT),
+    (Fault::AccessDenied, libc::EACCES),
+    (Fault::Unreachable, libc::EHOSTUNREACH),
+    (Fault::PeerLost, libc::ECONNRESET),
+    (Fault::TimedOut, libc::ETIMEDOUT),
+    (Fault::Protocol, libc::EIO),
+    (Fault::NoMessage, libc::ENOMSG),
 ];
 
 pub struct Queue {
@@ -109,8 +78,7 @@ fn translate_error(done: &Completion, fault: Fault) -> CqErrEntry {
         .iter()
         .zip(1..)
         .find(|((known, ..), _)| *known == fault);
-    let (err, prov_errno) =
-        known.map_or((FI_EOTHER, 0), |((_, errno, _), number)| (*errno, number));
+    let (err, prov_errno) = known.map_or((FI_EOTHER, 0), |((_, errno), number)| (*errno, number));
     CqErrEntry {
         entry: translate(done),
         olen: done.overflow,
@@ -320,9 +288,12 @@ unsafe extern "C" fn strerror(
     into: *mut c_char,
     len: usize,
 ) -> *const c_char {
-    let text = FAULTS
+    static TEXTS: LazyLock<[CString; 10]> = LazyLock::new(|| {
+        FAULTS.map(|(fault, _)| CString::new(fault.to_string()).unwrap_or_default())
+    });
+    let text = TEXTS
         .get((number as usize).wrapping_sub(1))
-        .map_or(c"no further detail", |(.., text)| text);
+        .map_or(c"no further detail", CString::as_c_str);
     if into.is_null() || len == 0 {
         return text.as_ptr();
     }

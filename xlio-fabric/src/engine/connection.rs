@@ -30,6 +30,18 @@ pub struct Context<'a> {
     pub accounts: &'a mut Accounts,
 }
 
+/// An engine's [`Context`]. Unlike a method, this leaves its connections free to be borrowed.
+macro_rules! context {
+    ($engine:ident, $shared:ident) => {
+        $crate::engine::connection::Context {
+            shared: $shared,
+            matcher: &mut $engine.matcher,
+            accounts: &mut $engine.accounts,
+        }
+    };
+}
+pub(super) use context;
+
 /// What the peer's `Hello` said.
 #[derive(Clone, Copy)]
 pub struct Remote {

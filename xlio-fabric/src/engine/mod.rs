@@ -1,4 +1,10 @@
 //! The protocol: one engine for each endpoint, and one connection for each link.
+//!
+//! An operation is admitted by `accounts`, waits in its connection's backlog for `credit` or a grant,
+//! and leaves as frames in `outbound`. `inbound` reads frames, and gives messages to `matching`. Long
+//! messages go by `rendezvous`, and reads, writes and atomics by `access`. `fast_path` does the same
+//! for short messages in fewer steps. Nothing here blocks: all of it runs under the domain's lock,
+//! when the program or the progress thread makes progress.
 
 mod access;
 pub mod accounts;
@@ -25,7 +31,7 @@ use std::time::Duration;
 use slab::Slab;
 
 use self::accounts::{Accounts, Bindings};
-use self::connection::{Connection, Context, TICK};
+use self::connection::{Connection, TICK, context};
 use self::matching::{ConnectionId, Matcher};
 use self::shared::{Limit, Shared, coarse_now};
 use crate::address::{Address, Peer};
@@ -113,11 +119,7 @@ impl Engine {
 
     #[inline(always)]
     fn progress_connections(&mut self, reads_all: bool, shared: &mut Shared) -> bool {
-        let mut context = Context {
-            shared,
-            matcher: &mut self.matcher,
-            accounts: &mut self.accounts,
-        };
+        let mut context = context!(self, shared);
         let (mut moved, mut is_any_stopped) = (false, false);
         for (_, connection) in &mut self.connections {
             moved |= connection.progress(reads_all, &mut context);
@@ -153,11 +155,7 @@ impl Engine {
         if now - self.ticked >= TICK {
             // Time in which we made no progress ourselves is not the peer's silence.
             let elapsed = (now - std::mem::replace(&mut self.ticked, now)).min(TICK * 5);
-            let mut context = Context {
-                shared,
-                matcher: &mut self.matcher,
-                accounts: &mut self.accounts,
-            };
+            let mut context = context!(self, shared);
             for (_, connection) in &mut self.connections {
                 connection.tick(elapsed, &mut context);
             }
@@ -248,11 +246,7 @@ impl Engine {
             };
             let index = self.add(link, shared);
             if self.accounts.closing {
-                self.connections[index].say_goodbye(&mut Context {
-                    shared,
-                    matcher: &mut self.matcher,
-                    accounts: &mut self.accounts,
-                });
+                self.connections[index].say_goodbye(&mut context!(self, shared));
             }
         }
         self.connections.len() > before
@@ -293,11 +287,7 @@ impl Engine {
                 .iter_mut()
                 .for_each(|route| _ = route.take_if(|route| *route == index));
             let lost = connection.lost_peer();
-            connection.abandon(&mut Context {
-                shared,
-                matcher: &mut self.matcher,
-                accounts: &mut self.accounts,
-            });
+            connection.abandon(&mut context!(self, shared));
             // Another link from that peer may still hold what the receives wait for.
             if let Some((peer, fault)) = lost
                 && self
@@ -357,11 +347,7 @@ impl Engine {
             .iter_mut()
             .filter(|(_, connection)| connection.peer == Some(peer))
         {
-            connection.say_goodbye(&mut Context {
-                shared,
-                matcher: &mut self.matcher,
-                accounts: &mut self.accounts,
-            });
+            connection.say_goodbye(&mut context!(self, shared));
             connection.fault = Some(Fault::Cancelled);
         }
         self.drop_failed(shared);
@@ -372,11 +358,7 @@ impl Engine {
 
     /// A key has ended. False if a peer may still be copying.
     pub fn withdraw(&mut self, key: u64, shared: &mut Shared) -> bool {
-        let mut context = Context {
-            shared,
-            matcher: &mut self.matcher,
-            accounts: &mut self.accounts,
-        };
+        let mut context = context!(self, shared);
         let mut is_quiet = true;
         for (_, connection) in &mut self.connections {
             is_quiet &= connection.withdraw(key, &mut context);
@@ -390,11 +372,7 @@ impl Engine {
         self.accounts
             .fail_receives(receives, Fault::Cancelled, shared);
         for (_, connection) in &mut self.connections {
-            connection.say_goodbye(&mut Context {
-                shared,
-                matcher: &mut self.matcher,
-                accounts: &mut self.accounts,
-            });
+            connection.say_goodbye(&mut context!(self, shared));
         }
     }
 

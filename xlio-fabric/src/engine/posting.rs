@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Engine;
-use super::connection::Context;
+use super::connection::context;
 use super::matching::{Payload, PostedReceive, Unexpected};
 use super::request::{Action, Request};
 use super::shared::{Shared, coarse_now};
@@ -43,14 +43,7 @@ impl Engine {
             return Err(Error::Again);
         }
         self.accounts.begin_transmit(&request, shared);
-        connection.post(
-            request,
-            &mut Context {
-                shared,
-                matcher: &mut self.matcher,
-                accounts: &mut self.accounts,
-            },
-        );
+        connection.post(request, &mut context!(self, shared));
         if connection.fault.is_some() {
             self.drop_failed(shared);
         }
@@ -128,11 +121,7 @@ impl Engine {
 
     fn deliver(&mut self, message: Unexpected, receive: PostedReceive, shared: &mut Shared) {
         shared.counters.unexpected_bytes -= message.footprint();
-        let mut context = Context {
-            shared,
-            matcher: &mut self.matcher,
-            accounts: &mut self.accounts,
-        };
+        let mut context = context!(self, shared);
         let connection = self.connections.get_mut(message.connection.index as usize);
         match connection.filter(|connection| connection.id == message.connection) {
             Some(connection) => {
@@ -194,13 +183,9 @@ impl Engine {
                 .fail_receives([receive], Fault::Cancelled, shared);
             return true;
         }
-        let mut both = Context {
-            shared,
-            matcher: &mut self.matcher,
-            accounts: &mut self.accounts,
-        };
+        let mut engine = context!(self, shared);
         self.connections
             .iter_mut()
-            .any(|(_, connection)| connection.cancel(context, &mut both))
+            .any(|(_, connection)| connection.cancel(context, &mut engine))
     }
 }

@@ -29,16 +29,6 @@ type Shutdown = unsafe extern "C" fn(*mut Fid, u64) -> c_int;
 type EqRead = unsafe extern "C" fn(*mut Fid, *mut u32, *mut CmEntry, usize, u64) -> isize;
 type EqReadErr = unsafe extern "C" fn(*mut Fid, *mut EqErrEntry, u64) -> isize;
 
-/// `fi_eq_attr`.
-#[repr(C)]
-struct EqAttr {
-    size: usize,
-    flags: u64,
-    wait_obj: c_int,
-    signaling_vector: c_int,
-    wait_set: *mut c_void,
-}
-
 /// `fi_eq_cm_entry`, with room for any provider's private data.
 #[repr(C)]
 struct CmEntry {
@@ -138,8 +128,7 @@ impl EventQueue {
                 ..mem::zeroed()
             };
             Object::open(Some(fabric.clone()), |out| {
-                let attributes = (&raw mut attributes).cast();
-                ((*fabric.ops).eq_open)(fabric.fid(), attributes, out, ptr::null_mut())
+                ((*fabric.ops).eq_open)(fabric.fid(), &mut attributes, out, ptr::null_mut())
             })?
         };
         let descriptor = queue.descriptor();
