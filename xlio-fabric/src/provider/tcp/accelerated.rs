@@ -19,10 +19,9 @@ use crate::span::{Span, SpanMut};
 const PIECE: usize = 256 << 10;
 /// From this size it costs less to lend bytes to the stack than to have it copy them.
 const LEND_FROM: usize = 32 << 10;
-/// A copy that the stack refuses is wasted, so it is not made again at once.
-const RETRY_COPY_AFTER: Duration = Duration::from_millis(1);
-/// How many buffers of a [`PIECE`] are kept between sends.
-const MAX_SPARE: usize = 32;
+/// How many copies of a [`PIECE`] a link has under way. They fill the largest receive window, and
+/// more would only leave the cache before they are sent.
+const MAX_COPIES: usize = 16;
 /// How long closed connections get to deliver what they hold before the stack goes away.
 const LINGER: Duration = Duration::from_secs(1);
 /// The token of sockets that have no link.
@@ -33,8 +32,8 @@ struct Stream {
     inbox: VecDeque<RecvBuf>,
     offset: usize,
     is_open: bool,
-    /// When a send was refused, unless the stack has since said that it would fit.
-    refused_at: Option<Instant>,
+    /// Copies that the stack has not given back.
+    copies: usize,
     ended: Option<ErrorKind>,
     zero_copy_sends: u64,
     zero_copy_sends_ended: u64,
@@ -72,7 +71,7 @@ impl Stack {
             inbox: VecDeque::new(),
             offset: 0,
             is_open,
-            refused_at: None,
+            copies: 0,
             ended: None,
             zero_copy_sends: 0,
             zero_copy_sends_ended: 0,
@@ -87,11 +86,16 @@ impl Stack {
     }
 
     /// Sends a piece of bytes that others may change, which the stack must not see as a slice.
-    fn send_copy(&mut self, socket: SocketId, parts: &[Span<'_>]) -> Result<usize, ultra::Error> {
+    fn send_copy(&mut self, index: usize, parts: &[Span<'_>]) -> Result<usize, ultra::Error> {
+        let Stream { socket, copies, .. } = self.streams[index];
+        if copies == MAX_COPIES {
+            return Ok(0);
+        }
         let mut buffer = self.spare.pop().unwrap_or_else(|| vec![0; PIECE].into());
         let len = SpanMut::from(&mut buffer[..]).gather(parts, 0);
         let result = if len >= LEND_FROM && self.can_lend(socket) {
             let Err(refused) = self.group.send(socket, buffer, ..len) else {
+                self.streams[index].copies += 1;
                 return Ok(len);
             };
             buffer = refused.value;
@@ -107,16 +111,12 @@ impl Stack {
     /// Flushes what a send has taken. One that found no room has taken nothing.
     fn finish_send(
         &mut self,
-        index: usize,
+        socket: SocketId,
         sent: Result<usize, ultra::Error>,
     ) -> io::Result<usize> {
-        let stream = &mut self.streams[index];
         match sent {
-            Ok(_) => self.group.flush(stream.socket),
-            Err(error) if matches!(error.errno(), Errno::NOMEM | Errno::AGAIN) => {
-                stream.refused_at = Some(Instant::now());
-                return Ok(0);
-            }
+            Ok(_) => self.group.flush(socket),
+            Err(error) if matches!(error.errno(), Errno::NOMEM | Errno::AGAIN) => return Ok(0),
             Err(_) => {}
         }
         Ok(sent?)
@@ -139,9 +139,10 @@ impl Stack {
                 (EventKind::Completed(number), Some(stream)) => {
                     stream.zero_copy_sends_ended = number
                 }
-                (EventKind::Writable, Some(stream)) => stream.refused_at = None,
-                (EventKind::Sent(buffer), _) if self.spare.len() < MAX_SPARE => {
-                    self.spare.push(buffer)
+                (EventKind::Sent(buffer), Some(stream)) => {
+                    stream.copies -= 1;
+                    self.spare
+                        .extend((self.spare.len() < MAX_COPIES).then_some(buffer));
                 }
                 (EventKind::Closed, Some(stream)) => stream.ended = Some(ErrorKind::UnexpectedEof),
                 (EventKind::Failed(errno), Some(stream)) => stream.ended = Some(errno.kind()),
@@ -266,10 +267,7 @@ impl Link for StackLink {
     fn send(&mut self, parts: &[Span<'_>]) -> io::Result<usize> {
         let stack = &mut *self.stack.lock();
         let Stream {
-            socket,
-            is_open,
-            refused_at,
-            ..
+            socket, is_open, ..
         } = stack.streams[self.index];
         if !is_open {
             return Ok(0);
@@ -277,17 +275,14 @@ impl Link for StackLink {
         let (mut pieces, mut len) = ([IoSlice::new(&[]); MAX_PARTS], 0);
         for (piece, part) in pieces.iter_mut().zip(parts) {
             let Some(bytes) = part.take(PIECE - len).as_slice() else {
-                if refused_at.is_some_and(|at| at.elapsed() < RETRY_COPY_AFTER) {
-                    return Ok(0);
-                }
-                let result = stack.send_copy(socket, parts);
-                return stack.finish_send(self.index, result);
+                let result = stack.send_copy(self.index, parts);
+                return stack.finish_send(socket, result);
             };
             *piece = IoSlice::new(bytes);
             len += bytes.len();
         }
         let result = stack.group.send_inline(socket, &pieces[..parts.len()]);
-        stack.finish_send(self.index, result.map(|()| len))
+        stack.finish_send(socket, result.map(|()| len))
     }
 
     fn zero_copy(&self) -> Option<ZeroCopy> {
@@ -314,7 +309,7 @@ impl Link for StackLink {
         };
         let number = zero_copy_sends + u64::from(result.is_ok());
         stack.streams[self.index].zero_copy_sends = number;
-        let sent = stack.finish_send(self.index, result.map(|()| piece.len()));
+        let sent = stack.finish_send(socket, result.map(|()| piece.len()));
         Some(sent.map(|len| (len, number)))
     }
 
