@@ -3,6 +3,7 @@
 #[macro_use]
 mod matrix;
 
+mod examples;
 mod fallback;
 mod foreign;
 mod instructions;

@@ -2,27 +2,13 @@
 
 use std::path::PathBuf;
 
-use xlio_tests::{LIBRARY_VARIABLE, Path, cargo, library};
+use xlio_tests::{Path, library};
 
 use super::*;
+use crate::examples::rust_example;
 use crate::{probe, start_echo};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-
-/// `cargo xtask test` has built them already.
-fn rust_example(name: &str) -> Result<PathBuf> {
-    if std::env::var_os(LIBRARY_VARIABLE).is_none() {
-        ensure!(
-            cargo()
-                .args(["build", "-q", "-p", "xlio-socket", "--examples"])
-                .status()?
-                .success()
-        );
-    }
-    Ok(std::env::current_exe()?
-        .with_file_name("../examples")
-        .join(name))
-}
 
 /// Compiles against the headers, with the library installed under its soname.
 pub fn c_program(host: &Host, source: &str, flags: &str) -> Result<PathBuf> {
@@ -79,7 +65,9 @@ fn use_echo_server(net: &Network, family: Family) -> Result<()> {
 fn the_servers_echo_for_a_kernel_client() -> Result<()> {
     for path in paths() {
         let net = Network::new()?;
-        let rust = net.server.command(rust_example("ultra_server")?);
+        let rust = net
+            .server
+            .command(rust_example("xlio-socket", "ultra_server")?);
         let _server = start_echo(rust.words(format!("veth0:{path} 0.0.0.0:{PORT}")))?;
         use_echo_server(&net, Family::V4)?;
 
@@ -108,7 +96,9 @@ fn the_clients_are_echoed_by_a_kernel_server() -> Result<()> {
         let net = Network::new()?;
         let address = net.server.address(family, PORT);
         let _server = start_echo(probe(&net.server, format!("echo {address}")))?;
-        let rust = net.client.command(rust_example("ultra_client")?);
+        let rust = net
+            .client
+            .command(rust_example("xlio-socket", "ultra_client")?);
         let c = net.client.command(c_program(
             &net.client,
             "xlio-preload/examples/ultra_client.c",
@@ -222,7 +212,11 @@ fn the_headers_suit_c_plus_plus_and_each_other() -> Result<()> {
 #[test]
 fn the_examples_run_on_mlx5_and_send_from_their_own_memory() -> Result<()> {
     let net = Network::builder().adapters().build()?;
-    let rust = net.on_adapters(net.server.command(rust_example("ultra_server")?), false)?;
+    let rust = net.on_adapters(
+        net.server
+            .command(rust_example("xlio-socket", "ultra_server")?),
+        false,
+    )?;
     let server = start_echo(rust.words(format!("veth0:mlx5 0.0.0.0:{PORT}")))?;
     use_echo_server(&net, Family::V4)?;
     drop(server);

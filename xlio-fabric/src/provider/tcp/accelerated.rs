@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use xlio_socket::ultra::{self, EventKind, Group, GroupOptions, RecvBuf, SendBuf, SocketId};
-use xlio_socket::{Errno, InterfaceName};
+use xlio_ultra::{
+    self as ultra, Errno, EventKind, Group, GroupOptions, InterfaceName, RecvBuf, SendBuf, SocketId,
+};
 
 use crate::address::Address;
 use crate::provider::{Link, MAX_PARTS, Port, Watch, ZeroCopy};

@@ -6,7 +6,7 @@ mod splice;
 
 use std::net::{IpAddr, SocketAddr};
 
-use xlio_socket::InterfaceName;
+use xlio_ultra::InterfaceName;
 
 use super::shm::Shm;
 use super::{Listening, Transport, port_number};
