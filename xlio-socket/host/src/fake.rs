@@ -36,7 +36,7 @@ pub struct State {
     pub neighbours: BTreeMap<IpAddr, [u8; 6]>,
     /// The next hops that were solicited.
     pub solicited: BTreeSet<IpAddr>,
-    /// Destinations without a route. Their flows are refused, and cannot be restored.
+    /// Destinations without a route. Their flows are refused, and cannot be rebuilt.
     pub unreachable: BTreeSet<IpAddr>,
     /// The local ports whose flows the firewall must see.
     pub filtered_ports: BTreeSet<u16>,
@@ -44,7 +44,7 @@ pub struct State {
     pub admitted: BTreeMap<Ticket, Request>,
     /// How many flows were released as [closed](Release::Closed).
     pub closed_flows: usize,
-    /// The next call that parks or restores fails, and changes nothing.
+    /// The next call that parks or rebuilds fails, and changes nothing.
     pub fails_next_move: bool,
     /// The kernel's own TCP.
     pub kernel: NetStack<MemoryRing>,
@@ -194,27 +194,38 @@ impl Host for FakeHost {
         })
     }
 
-    fn restore(
+    fn rebuild(
         &self,
-        socket: usize,
-        snapshot: TcpSnapshot,
-        unsteer: Option<&mut dyn FnMut()>,
+        _socket: usize,
+        snapshot: &TcpSnapshot,
+        _is_exposed: bool,
     ) -> Result<(), Error> {
-        let mut guard = self.state();
-        let state = &mut *guard;
+        let mut state = self.state();
         state.check_move()?;
-        let peer = snapshot.remote.ip();
-        let next_hop = (state.neighbours.get(&peer))
-            .filter(|_| !state.unreachable.contains(&peer))
-            .ok_or_else(|| Error::new(Severity::Later, "there is no route"))?;
-        let path = Path::new(state.link.address, *next_hop, state.link.mtu);
-        let (options, token) = (TcpOptions::default(), socket as u64);
+        match state.unreachable.contains(&snapshot.remote.ip()) {
+            true => Err(Error::new(Severity::Later, "there is no route")),
+            false => Ok(()),
+        }
+    }
+
+    fn resume(&self, socket: usize, snapshot: &TcpSnapshot) -> Result<(), Error> {
+        let state = &mut *self.state();
+        let next_hop = state.neighbours.get(&snapshot.remote.ip()).copied();
+        let path = Path::new(
+            state.link.address,
+            next_hop.unwrap_or_default(),
+            state.link.mtu,
+        );
         let id = (state.kernel)
-            .tcp_import(state.now, &snapshot, path, &options, token)
+            .tcp_import(
+                state.now,
+                snapshot,
+                path,
+                &TcpOptions::default(),
+                socket as u64,
+            )
             .map_err(|error| Error::new(Severity::Lost, format!("{error:?}")))?;
         state.sockets[socket] = Some(id);
-        drop(guard);
-        unsteer.into_iter().for_each(|unsteer| unsteer());
         Ok(())
     }
 

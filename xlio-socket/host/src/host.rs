@@ -52,17 +52,20 @@ pub trait Host: Clone {
     /// overwrites `SO_KEEPALIVE` and `SO_REUSEADDR`, which the caller puts back afterwards.
     fn park(&self, socket: Self::Socket<'_>, takeover: bool) -> Result<Parked, Error>;
 
-    /// Makes a parked socket the live connection that `snapshot` describes. Unless the error is
-    /// [`Lost`](crate::Severity::Lost), a failure leaves it parked.
+    /// Gives a parked socket the state in `snapshot`. Unless the error is [`Lost`](crate::Severity::Lost),
+    /// a failure changes nothing.
     ///
-    /// A caller whose ring keeps every segment from the kernel passes `unsteer`, which is called when
-    /// the kernel is ready for them. That cannot cost other clients of the same port a SYN.
-    fn restore(
+    /// The socket is disconnected for a moment, when a segment would draw a reset. `is_exposed` says that
+    /// segments may reach the kernel, which then has to be guarded, at the risk of a SYN for the same port.
+    fn rebuild(
         &self,
         socket: Self::Socket<'_>,
-        snapshot: TcpSnapshot,
-        unsteer: Option<&mut dyn FnMut()>,
+        snapshot: &TcpSnapshot,
+        is_exposed: bool,
     ) -> Result<(), Error>;
+
+    /// Makes a socket that was just [rebuilt](Self::rebuild) the live connection.
+    fn resume(&self, socket: Self::Socket<'_>, snapshot: &TcpSnapshot) -> Result<(), Error>;
 
     /// Tells the keeper to let go of a parked socket, and with `reset` to make its peer notice.
     fn release_socket(&self, cookie: u64, reset: bool);

@@ -14,7 +14,6 @@ use crate::shadow::socket_for;
 use crate::sync::lock;
 use crate::{
     Agent, Error, Host, Link, Neighbour, Parked, Route, RouteKey, Routes, Shadow, address, clock,
-    repair,
 };
 
 /// Linux, in one network namespace: that of the thread which first looks at its tables.
@@ -136,28 +135,23 @@ impl Host for LinuxHost {
                 drops: shadow.drops(),
                 checkpoint,
             }),
-            Err(error) => agent.restore(shadow, snapshot).and(Err(error)),
+            Err(error) => (agent.rebuild(shadow, &snapshot, true))
+                .and_then(|()| agent.resume(shadow, &snapshot))
+                .and(Err(error)),
         }
     }
 
-    fn restore(
+    fn rebuild(
         &self,
         shadow: Shadow<'_>,
-        snapshot: TcpSnapshot,
-        unsteer: Option<&mut dyn FnMut()>,
+        snapshot: &TcpSnapshot,
+        is_exposed: bool,
     ) -> Result<(), Error> {
-        let acts_itself = self.agent().acts_itself();
-        match unsteer {
-            Some(unsteer) if acts_itself => {
-                repair::restore_diverted(shadow, &snapshot, unsteer)?;
-                self.release_socket(shadow.cookie().unwrap_or(0), false);
-                return Ok(());
-            }
-            // The keeper cannot call back halfway.
-            Some(unsteer) => unsteer(),
-            None => {}
-        }
-        self.agent().restore(shadow, snapshot)
+        self.agent().rebuild(shadow, snapshot, is_exposed)
+    }
+
+    fn resume(&self, shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
+        self.agent().resume(shadow, snapshot)
     }
 
     fn release_socket(&self, cookie: u64, reset: bool) {

@@ -82,7 +82,8 @@ impl<R: Ring, H: Host> Engine<R, H> {
         {
             Ok(id) => id,
             Err(error) => {
-                let restored = self.host.restore(socket, snapshot, None);
+                let restored = (self.host.rebuild(socket, &snapshot, true))
+                    .and_then(|()| self.host.resume(socket, &snapshot));
                 parked.checkpoint.into_iter().for_each(Checkpoint::remove);
                 let cause = format!("the stack did not take it: {error:?}");
                 return restored.and(Err(Error::new(Severity::Later, cause)));
@@ -121,9 +122,6 @@ impl<R: Ring, H: Host> Engine<R, H> {
             && connection.silence.strikes == 0
             && self.retirement.is_none()
             && self.rule_state(&flow).is_exclusive;
-        if !is_diverted {
-            self.unsteer_connection(id);
-        }
         self.drain();
         let mut snapshot = self
             .stack
@@ -134,18 +132,13 @@ impl<R: Ring, H: Host> Engine<R, H> {
             TcpState::Closed | TcpState::TimeWait => Release::Closed,
             _ => Release::Returned,
         };
-        let host = self.host.clone();
-        let unsteer: &mut dyn FnMut() = &mut || self.unsteer_connection(id);
-        let restored = host.restore(socket, snapshot, is_diverted.then_some(unsteer));
-        let is_unsteered = (self.connections.get(&id)).is_some_and(|it| it.steering != steering);
-        if restored.is_ok() {
-            self.forget(id, how);
-        } else if steering == Steering::Own && is_unsteered && self.steer(socket, flow).is_ok() {
-            self.connections
-                .entry(id)
-                .and_modify(|it| it.steering = steering);
-        }
-        restored
+        // The flow stays steered while its socket is disconnected, even where that is not proven to help.
+        self.host.rebuild(socket, &snapshot, !is_diverted)?;
+        self.unsteer_connection(id);
+        (self.host.resume(socket, &snapshot))
+            .map_err(|error| Error::new(Severity::Lost, error.message))?;
+        self.forget(id, how);
+        Ok(())
     }
 
     /// Takes a live connection out, for another engine to [import](Self::import).

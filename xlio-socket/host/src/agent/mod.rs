@@ -44,7 +44,7 @@ impl Agent {
     }
 
     /// Whether the calling thread takes privileged steps itself, rather than through the keeper.
-    pub fn acts_itself(&self) -> bool {
+    fn acts_itself(&self) -> bool {
         !self.has_keeper() || (!IN_BACKGROUND.get() && Self::is_privileged())
     }
 
@@ -222,12 +222,28 @@ impl Agent {
         added.transpose().step("making a checkpoint")
     }
 
-    /// [`repair::restore`].
-    pub fn restore(&mut self, shadow: Shadow<'_>, snapshot: TcpSnapshot) -> Result<(), Error> {
-        let request = || Request::Restore {
+    /// [`repair::rebuild`].
+    pub fn rebuild(
+        &mut self,
+        shadow: Shadow<'_>,
+        snapshot: &TcpSnapshot,
+        is_exposed: bool,
+    ) -> Result<(), Error> {
+        let request = || Request::Rebuild {
+            snapshot: snapshot.clone(),
+            is_exposed,
+        };
+        self.either(request, Some(shadow), || {
+            repair::rebuild(shadow, snapshot, is_exposed)
+        })
+    }
+
+    /// [`repair::resume`]. The keeper lets go of the socket.
+    pub fn resume(&mut self, shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
+        let request = || Request::Resume {
             snapshot: snapshot.clone(),
         };
-        let result = self.either(request, Some(shadow), || repair::restore(shadow, &snapshot));
+        let result = self.either(request, Some(shadow), || repair::resume(shadow, snapshot));
         if let (Ok(()), Ok(cookie)) = (&result, shadow.cookie()) {
             self.release(cookie, false);
         }

@@ -71,7 +71,11 @@ pub(crate) enum Request {
     Park,
     /// Holds a socket that the process has parked itself.
     Hold,
-    Restore {
+    Rebuild {
+        snapshot: TcpSnapshot,
+        is_exposed: bool,
+    },
+    Resume {
         snapshot: TcpSnapshot,
     },
     Release {
@@ -123,7 +127,7 @@ mod tests {
         snapshot.window_scale = Some((7, 9));
         snapshot.timestamp = Some(12);
         snapshot.rtt = Some((Duration::from_micros(30), Duration::from_micros(4)));
-        Request::Restore { snapshot }
+        Request::Resume { snapshot }
     }
 
     #[test]

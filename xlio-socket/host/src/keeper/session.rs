@@ -157,14 +157,11 @@ impl Session<'_> {
                 self.parked
                     .insert(Shadow(socket.as_fd()).cookie().step("SO_COOKIE")?, socket);
             }
-            Request::Restore { snapshot } => {
-                let socket = socket?;
-                let shadow = Some(Shadow(socket.as_fd())).filter(|&shadow| is_parked(shadow));
-                repair::restore(
-                    shadow.ok_or_else(|| refusal("a socket that is not parked"))?,
-                    &snapshot,
-                )?;
-            }
+            Request::Rebuild {
+                snapshot,
+                is_exposed,
+            } => repair::rebuild(parked(&socket?)?, &snapshot, is_exposed)?,
+            Request::Resume { snapshot } => repair::resume(parked(&socket?)?, &snapshot)?,
             Request::Release { cookie, reset } => {
                 let socket = self.parked.remove(&cookie).filter(|_| reset);
                 socket.and_then(abandon).iter().for_each(provoke_reset);
@@ -232,6 +229,11 @@ impl Session<'_> {
         (self.interfaces.iter().map(String::as_str).find(is_it))
             .ok_or_else(|| refusal("an interface that was not named"))
     }
+}
+
+fn parked(socket: &OwnedFd) -> Result<Shadow<'_>, Error> {
+    let shadow = Some(Shadow(socket.as_fd())).filter(|&shadow| is_parked(shadow));
+    shadow.ok_or_else(|| refusal("a socket that is not parked"))
 }
 
 /// Whether the kernel would give the flow's packets to this socket.

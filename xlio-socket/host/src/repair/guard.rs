@@ -5,6 +5,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use libc::{IPPROTO_IP, SO_BINDTOIFINDEX, SOL_SOCKET};
 use rustix::net::SocketType;
@@ -13,6 +14,10 @@ use super::{Ends, REPAIR_ON};
 use crate::error::Step;
 use crate::shadow::socket_for;
 use crate::{Error, Shadow, canonical, filter};
+
+/// How long it outlasts the task. The kernel looks for a connection and then for a listener, and an
+/// interrupt can come in between: a segment that found no connection must still find the guard.
+const GRACE: Duration = Duration::from_micros(50);
 
 /// Bound, and not yet listening.
 pub(super) struct Guard(Option<OwnedFd>);
@@ -65,9 +70,15 @@ impl Guard {
 
     /// Swallows segments while `task` runs, if any could reach the kernel.
     pub(super) fn during<T>(self, exposed: bool, task: impl FnOnce() -> T) -> T {
-        if let (true, Some(socket)) = (exposed, &self.0) {
-            let _ = rustix::net::listen(socket, 1);
+        let Some(socket) = self.0.filter(|_| exposed) else {
+            return task();
+        };
+        let _ = rustix::net::listen(&socket, 1);
+        let (result, done) = (task(), Instant::now());
+        // A sleep could last for a whole time slice.
+        while done.elapsed() < GRACE {
+            std::hint::spin_loop();
         }
-        task()
+        result
     }
 }

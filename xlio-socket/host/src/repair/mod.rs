@@ -16,7 +16,7 @@ use xlio_netstack::TcpSnapshot;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use park::park;
-pub use restore::{restore, restore_diverted};
+pub use restore::{rebuild, restore, resume};
 pub use room::{Limits, Room};
 
 use crate::error::Step;

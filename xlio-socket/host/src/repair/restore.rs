@@ -9,8 +9,8 @@ use xlio_netstack::{TcpSnapshot, TcpState};
 use super::guard::Guard;
 use super::room::Room;
 use super::{
-    Ends, NO_QUEUE, RECV_QUEUE, REPAIR_OFF, REPAIR_OFF_WITHOUT_PROBE, RepairWindow, SEND_QUEUE,
-    abandon, reconnect, select,
+    Ends, NO_QUEUE, RECV_QUEUE, REPAIR_OFF, REPAIR_OFF_WITHOUT_PROBE, REPAIR_ON, RepairWindow,
+    SEND_QUEUE, abandon, reconnect, select,
 };
 use crate::error::Step;
 use crate::inject::{self, ACK, FIN, RST, Segment};
@@ -22,55 +22,63 @@ const WINDOW_SCALE: u32 = 3;
 const SACK_PERMITTED: u32 = 4;
 const TIMESTAMPS: u32 = 8;
 
-/// Makes a parked socket the live connection that `snapshot` describes.
+/// Makes a parked socket the live connection that `snapshot` describes: [`rebuild`] and [`resume`].
+pub fn restore(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
+    rebuild(shadow, snapshot, true)?;
+    resume(shadow, snapshot)
+}
+
+/// Gives a parked socket the numbers and queues of `snapshot`. It stays parked.
 ///
 /// The addresses are the socket's own, whatever the snapshot says. Unless the error is
-/// [`Severity::Lost`], a failure leaves the socket parked. `SO_REUSEADDR` is kept if it was set
-/// after parking.
-pub fn restore(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
-    run(shadow, snapshot, None::<fn()>)
-}
-
-/// [`restore`] for a caller who keeps every segment from the kernel until `release` is called.
+/// [`Severity::Lost`], a failure changes nothing. `SO_REUSEADDR` is kept if it was set after parking.
 ///
-/// This cannot cost other clients of the same port a SYN.
-pub fn restore_diverted(
-    shadow: Shadow<'_>,
-    snapshot: &TcpSnapshot,
-    release: impl FnOnce(),
-) -> Result<(), Error> {
-    run(shadow, snapshot, Some(release))
-}
-
-fn run(
-    shadow: Shadow<'_>,
-    snapshot: &TcpSnapshot,
-    release: Option<impl FnOnce()>,
-) -> Result<(), Error> {
+/// `is_exposed` says that the peer's segments may reach the kernel meanwhile. Guarding against that
+/// can cost other clients of the same port a SYN.
+pub fn rebuild(shadow: Shadow<'_>, snapshot: &TcpSnapshot, is_exposed: bool) -> Result<(), Error> {
     let ends = Ends::of(shadow).map_err(|error| error.graded(Severity::Lost))?;
-    // Repair mode's own value is 2.
-    let reuse = shadow.int(SOL_SOCKET, libc::SO_REUSEADDR).ok() == Some(1);
-    let guard = Guard::prepare(shadow, ends)?;
-    let room = Room::make(
-        shadow,
-        snapshot.send_queue.len(),
-        snapshot.recv_queue.len() + snapshot.rcv_wnd as usize,
-    );
-    let connected = guard.during(release.is_none(), || reconnect(shadow, ends, snapshot));
-    let restored = connected
-        .and_then(|()| rebuild(shadow, snapshot))
-        .and_then(|()| {
-            release.into_iter().for_each(|release| release());
-            resume(shadow, ends, snapshot, reuse).step("resuming")
-        });
+    let (reuse, guard) = (has_reuse_address(shadow), Guard::prepare(shadow, ends)?);
+    let room = make_room(shadow, snapshot);
+    let rebuilt = (guard.during(is_exposed, || reconnect(shadow, ends, snapshot)))
+        .and_then(|()| refill(shadow, snapshot));
     drop(room);
-    restored.map_err(|error| {
-        abandon(shadow);
-        error.graded(Severity::Lost)
-    })
+    if reuse {
+        let _ = shadow.set(SOL_SOCKET, libc::SO_REUSEADDR, &1);
+    }
+    rebuilt.map_err(|error| lose(shadow, error))
 }
 
-fn rebuild(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
+/// Lets a socket that was [rebuilt](rebuild) from `snapshot` send and receive.
+pub fn resume(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
+    let ends = Ends::of(shadow).map_err(|error| error.graded(Severity::Lost))?;
+    let reuse = has_reuse_address(shadow);
+    // It is in that mode already. This fails in a process that lacks the privilege.
+    shadow
+        .set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)
+        .step("TCP_REPAIR")?;
+    let has_queues = !(snapshot.send_queue.is_empty() && snapshot.recv_queue.is_empty());
+    let room = has_queues.then(|| make_room(shadow, snapshot));
+    let resumed = leave_repair_mode(shadow, ends, snapshot, reuse).step("resuming");
+    drop(room);
+    resumed.map_err(|error| lose(shadow, error))
+}
+
+/// Repair mode's own value is 2.
+fn has_reuse_address(shadow: Shadow<'_>) -> bool {
+    shadow.int(SOL_SOCKET, libc::SO_REUSEADDR).ok() == Some(1)
+}
+
+fn make_room<'a>(shadow: Shadow<'a>, snapshot: &TcpSnapshot) -> Room<'a> {
+    let receive = snapshot.recv_queue.len() + snapshot.rcv_wnd as usize;
+    Room::make(shadow, snapshot.send_queue.len(), receive)
+}
+
+fn lose(shadow: Shadow<'_>, error: Error) -> Error {
+    abandon(shadow);
+    error.graded(Severity::Lost)
+}
+
+fn refill(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
     let (peer_shift, our_shift) = snapshot.window_scale.unwrap_or_default();
     let mut options = vec![
         [MSS, snapshot.mss.into()],
@@ -129,7 +137,12 @@ fn rebuild(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
     select(shadow, NO_QUEUE).step("TCP_REPAIR_QUEUE")
 }
 
-fn resume(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot, reuse: bool) -> io::Result<()> {
+fn leave_repair_mode(
+    shadow: Shadow<'_>,
+    ends: Ends,
+    snapshot: &TcpSnapshot,
+    reuse: bool,
+) -> io::Result<()> {
     use TcpState::{CloseWait, Closed, Closing, FinWait1, FinWait2, LastAck, TimeWait};
     let (_, unsent) = outgoing(snapshot);
     filter::detach(shadow);
