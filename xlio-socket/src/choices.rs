@@ -12,7 +12,7 @@ use xlio_ring::Transport;
 use crate::Options;
 use crate::workers::Claim;
 
-/// What the program has asked for that cannot be read back from the shadow.
+/// What the program has done or asked for that cannot be read back from the shadow.
 #[derive(Clone, Default)]
 pub(crate) struct Choices {
     pub(crate) accepted: bool,
@@ -33,6 +33,8 @@ pub(crate) struct Choices {
     pub(crate) default: Option<bool>,
     /// `IP_MULTICAST_IF` by index.
     pub(crate) multicast_interface: u32,
+    /// It has read datagrams from an engine, on an earlier stay there.
+    pub(crate) has_received_datagrams: bool,
     /// Every group that it has tried to join.
     pub(crate) groups: Vec<IpAddr>,
 }

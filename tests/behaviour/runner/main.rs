@@ -36,6 +36,7 @@ topics!(
     idle,
     links,
     multicast,
+    options,
     privileges,
     processes,
     signals,

@@ -1,6 +1,7 @@
 //! Socket options, `fcntl` and `ioctl`.
 
 use std::ffi::{c_int, c_ulong, c_void};
+use std::time::SystemTime;
 
 use libc::socklen_t;
 use xlio_socket::{Queue, Reason};
@@ -51,14 +52,14 @@ unsafe extern "C" fn getsockopt(
         && let Some(len) = len
             .as_mut()
             .filter(|len| !value.is_null() && **len <= c_int::MAX as socklen_t)
-        && let Some(Some(written)) = with_socket(fd, |inside, endpoint| {
+        && let Some(Some(answer)) = with_socket(fd, |inside, endpoint| {
             endpoint
                 .lock(inside)
                 .get_option(level, name, array_mut(value.cast(), *len as usize))
         })
     {
-        *len = written as socklen_t;
-        return 0;
+        let written = answer.map(|written| *len = written as socklen_t);
+        return finish(written.map(|()| 0).map_err(|errno| errno.raw_os_error()));
     }
     real::getsockopt(fd, level, name, value, len)
 }
@@ -100,19 +101,16 @@ pub(super) unsafe fn ioctl_with(
     argument: usize,
     call: impl Fn() -> c_int + Copy,
 ) -> c_int {
-    if table::tag(fd) != Tag::Socket {
-        return call();
-    }
     // The kernel takes only the low half, and callers that pass an `int` leave the rest to chance.
     let queue = match request & 0xffff_ffff {
+        request @ (SIOCGSTAMP | SIOCGSTAMPNS) => {
+            return last_timestamp(fd, request, argument, call);
+        }
+        _ if table::tag(fd) != Tag::Socket => return call(),
         libc::FIONBIO | libc::FIOASYNC => return change_flags(fd, call),
         libc::FIONREAD => Queue::Unread,
         libc::TIOCOUTQ => Queue::Unacknowledged,
         libc::SIOCOUTQNSD => Queue::Unsent,
-        SIOCGSTAMP | SIOCGSTAMPNS => {
-            surrender(fd, Reason::lasting("it asks for SIOCGSTAMP"));
-            return call();
-        }
         _ => return call(),
     };
     match with_socket(fd, |inside, endpoint| endpoint.lock(inside).queued(queue)).flatten() {
@@ -122,6 +120,35 @@ pub(super) unsafe fn ioctl_with(
         }
         _ => call(),
     }
+}
+
+/// Linux gives the present time for a datagram that it did not stamp, and `ENOENT` only before the first.
+unsafe fn last_timestamp(
+    fd: c_int,
+    request: c_ulong,
+    argument: usize,
+    call: impl Fn() -> c_int,
+) -> c_int {
+    surrender(fd, Reason::lasting("it asks for SIOCGSTAMP"));
+    let result = call();
+    let has_received = || {
+        with_socket(fd, |inside, endpoint| {
+            endpoint.lock(inside).has_received_datagrams()
+        })
+    };
+    if result == 0 || real::errno() != libc::ENOENT || argument == 0 || has_received() != Some(true)
+    {
+        return result;
+    }
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let fraction = if request == SIOCGSTAMP {
+        now.subsec_micros()
+    } else {
+        now.subsec_nanos()
+    };
+    // A `timeval` or a `timespec`.
+    (argument as *mut [u64; 2]).write_unaligned([now.as_secs(), fraction.into()]);
+    0
 }
 
 fn change_flags(fd: c_int, call: impl Fn() -> c_int) -> c_int {

@@ -43,7 +43,8 @@ impl Members {
                 let mut locked = endpoint.lock(inside);
                 locked.note_polled();
                 locked.advance();
-                calls.extend(locked.kernel_call());
+                // A wait moves no bytes.
+                calls.extend(locked.kernel_call().inspect(|call| _ = call.counted(0)));
                 drop(locked);
                 members.push((index, endpoint));
             }

@@ -166,6 +166,10 @@ impl Datagrams {
         self.senders.remove_idle(now)
     }
 
+    pub(crate) fn has_received(&self) -> bool {
+        self.traffic.rx_packets > 0
+    }
+
     pub(crate) fn record(&self, mut record: Record) -> Record {
         if let Some(refusal) = &self.refusal {
             record = record.text("reason", refusal);

@@ -167,9 +167,18 @@ impl Locked<'_> {
     }
 
     /// `getsockopt`: the length written, or `None` if the shadow has the answer.
-    pub fn get_option(&mut self, level: c_int, name: c_int, value: &mut [u8]) -> Option<usize> {
+    pub fn get_option(
+        &mut self,
+        level: c_int,
+        name: c_int,
+        value: &mut [u8],
+    ) -> Option<Result<usize, Errno>> {
+        // Any filter is ours, since a socket with one of the program's stays on the kernel.
+        if (level, name) == (SOL_SOCKET, libc::SO_GET_FILTER) && self.reason().is_none() {
+            return Some(Ok(0));
+        }
         // Only these differ on a parked shadow, and a child may ask for the rest at no cost.
-        if !stream::answers(level, name) {
+        if self.endpoint.transport != Transport::Tcp || !stream::answers(level, name) {
             return None;
         }
         self.advance();
@@ -179,10 +188,15 @@ impl Locked<'_> {
         match self.inner.split()? {
             (shadow, State::Stream(stream), _) => stream.get_option(shadow, level, name, value),
             (shadow, State::Local(stream), _) if (level, name) == (IPPROTO_TCP, libc::TCP_INFO) => {
-                stream.tcp_info(shadow, value)
+                stream.tcp_info(shadow, value).map(Ok)
             }
             _ => None,
         }
+    }
+
+    /// Whether it has come back to the kernel after receiving datagrams of which the shadow knows nothing.
+    pub fn has_received_datagrams(&self) -> bool {
+        self.inner.choices.has_received_datagrams
     }
 
     /// Runs a change of `O_NONBLOCK` or `O_ASYNC`.

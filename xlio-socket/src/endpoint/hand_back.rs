@@ -78,7 +78,11 @@ impl Locked<'_> {
                     reason = Reason::Lost;
                 }
             }
-            Some((shadow, State::Datagrams(datagrams), _)) => datagrams.hand_back(shadow),
+            Some((shadow, State::Datagrams(datagrams), _)) => {
+                datagrams.hand_back(shadow);
+                let has_received = datagrams.has_received();
+                self.inner.choices.has_received_datagrams |= has_received;
+            }
             Some((shadow, State::Local(stream), _)) => {
                 let is_intact = stream.hand_back(shadow, false);
                 reason = if is_intact {

@@ -39,31 +39,45 @@ pub enum Outcome<T> {
 }
 
 /// Keeps a socket on the kernel while a call is waiting there. Drop it with a [`Caller`] at hand.
-pub struct KernelCall(Arc<Endpoint>);
+pub struct KernelCall {
+    endpoint: Arc<Endpoint>,
+    /// Whether it may move bytes that have not been [counted](Self::counted).
+    is_uncounted: Cell<bool>,
+}
 
 impl KernelCall {
     /// The endpoint is locked, and on the kernel.
     #[inline]
     fn new(endpoint: &Arc<Endpoint>) -> Self {
         endpoint.in_kernel.fetch_add(1, SeqCst);
-        Self(endpoint.clone())
+        Self {
+            endpoint: endpoint.clone(),
+            is_uncounted: Cell::new(true),
+        }
     }
 
-    /// Takes note of what the call returned: a count of bytes, or -1.
+    /// Takes note of what the call returned: a count of bytes, or -1. Where all calls are counted, a
+    /// socket that the kernel has seen more of is known to be used past the frontend, and is not adopted.
     #[inline]
     pub fn counted(&self, result: isize) -> isize {
-        self.0.kernel_bytes.fetch_add(result.max(0) as u64, SeqCst);
+        self.is_uncounted.set(false);
+        self.endpoint
+            .kernel_bytes
+            .fetch_add(result.max(0) as u64, SeqCst);
         result
     }
 }
 
 impl Drop for KernelCall {
     fn drop(&mut self) {
+        /// More than any socket carries before its first try at adoption.
+        const UNKNOWN_BYTES: u64 = 1 << 62;
+        if self.is_uncounted.get() {
+            self.endpoint.kernel_bytes.fetch_or(UNKNOWN_BYTES, SeqCst);
+        }
         // A `fork` from a signal handler has reset the count.
-        let _ = self
-            .0
-            .in_kernel
-            .fetch_update(SeqCst, SeqCst, |calls| calls.checked_sub(1));
+        let _ =
+            (self.endpoint.in_kernel).fetch_update(SeqCst, SeqCst, |calls| calls.checked_sub(1));
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
+use rustix::io::Errno;
 use xlio_engine::extensions::errno;
 use xlio_engine::records;
 use xlio_host::{KernelTcpInfo, Shadow, clock};
@@ -28,6 +29,8 @@ pub(crate) fn answers(level: c_int, name: c_int) -> bool {
                 | libc::TCP_MAXSEG
                 | libc::TCP_CONGESTION
                 | libc::TCP_REPAIR
+                | libc::TCP_REPAIR_QUEUE
+                | libc::TCP_REPAIR_WINDOW
                 | libc::TCP_ZEROCOPY_RECEIVE
         )
     )
@@ -66,7 +69,9 @@ impl Stream {
         level: c_int,
         name: c_int,
         value: &mut [u8],
-    ) -> Option<usize> {
+    ) -> Option<Result<usize, Errno>> {
+        /// `sizeof(struct tcp_repair_window)`.
+        const REPAIR_WINDOW_LEN: usize = 20;
         let number: c_int = match (level, name) {
             (SOL_SOCKET, libc::SO_ERROR) => {
                 let mut engine = self.engine().ok()?;
@@ -80,6 +85,13 @@ impl Stream {
             (SOL_SOCKET, libc::SO_KEEPALIVE) => self.settings.options.keepalive.is_some().into(),
             (SOL_SOCKET, libc::SO_REUSEADDR) => self.settings.reuse_address.into(),
             (IPPROTO_TCP, libc::TCP_REPAIR) => 0,
+            // As for a socket that is not in repair mode.
+            (IPPROTO_TCP, libc::TCP_REPAIR_WINDOW) if value.len() == REPAIR_WINDOW_LEN => {
+                return Some(Err(Errno::PERM));
+            }
+            (IPPROTO_TCP, libc::TCP_REPAIR_QUEUE | libc::TCP_REPAIR_WINDOW) => {
+                return Some(Err(Errno::INVAL));
+            }
             (IPPROTO_TCP, libc::TCP_MAXSEG) => self.info()?.mss as c_int,
             (IPPROTO_TCP, libc::TCP_CONGESTION) => {
                 let name: &[u8] = match self.settings.options.congestion {
@@ -89,7 +101,7 @@ impl Stream {
                 };
                 let mut padded = [0; 16];
                 copy(name, &mut padded);
-                return Some(copy(&padded, value));
+                return Some(Ok(copy(&padded, value)));
             }
             (IPPROTO_TCP, libc::TCP_INFO) => {
                 // Newer kernels know more fields, and the caller may count on their length.
@@ -98,11 +110,11 @@ impl Stream {
                     overlay(self.before, &self.info()?).as_bytes(),
                     &mut value[..len],
                 );
-                return Some(len);
+                return Some(Ok(len));
             }
             _ => return None,
         };
-        Some(copy(number.as_bytes(), value))
+        Some(Ok(copy(number.as_bytes(), value)))
     }
 }
 
