@@ -54,6 +54,8 @@ static void set_every_option(int type) {
     EACH_NAME(level, name) {
         if (!is_known(type, level, name)) continue;
         int fd = type == SOCK_STREAM ? stream() : datagrams(family, true);
+        /* An adopted connection has its own default. */
+        if (level == IPPROTO_TCP && name == TCP_CONGESTION) OK(setsockopt(fd, level, name, "reno", 4));
         SELF {
             for (const int *value = VALUES; value < VALUES + COUNT(VALUES); value++) {
                 /* As an int, and at the start of a structure. */

@@ -89,6 +89,7 @@ pub(super) fn bare_fork<T>(flags: c_int, call: impl FnOnce() -> T) -> T {
             let suspension = inside.runtime.stand_down(&inside, &reason);
             table::sockets()
                 .for_each(|(_, endpoint)| endpoint.lock(&inside).hand_back(reason.clone()));
+            crate::fork::close_recall_pair();
             suspension
         });
     // The child's copy of this thread then checks who it is before it trusts the table.

@@ -145,6 +145,12 @@ pub(crate) fn answer_recalls(caller: &Caller) -> Option<RawFd> {
     Some(fd)
 }
 
+/// For when nothing is adopted and a child is made without the handlers. With a copy of our end, it
+/// would make us seem alive to later children after we had died.
+pub(crate) fn close_recall_pair() {
+    lock(&RECALL_PAIR).take();
+}
+
 /// A hand-back for a `vfork` child, whose descriptors may no longer be the parent's.
 pub(crate) fn hand_back_in_parent(caller: &Caller, endpoint: &Arc<Endpoint>, reason: Reason) {
     let mut socket = endpoint.lock(caller);

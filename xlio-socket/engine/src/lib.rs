@@ -25,7 +25,8 @@ pub mod records;
 
 pub use admission::{Admitted, REVIEW_PAUSE};
 pub use engine::{
-    Adopted, Adoption, Engine, EngineOptions, Exported, Listener, Opening, POLL_INTERVAL, Sleep,
+    Adopted, Adoption, Engine, EngineOptions, Exported, Listener, Opening, POLL_INTERVAL, Removed,
+    Sleep,
 };
 pub use interface::{InterfaceName, open_ring};
 pub use path::{PathOptions, flow_of, route_on_link};

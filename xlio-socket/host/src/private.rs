@@ -78,7 +78,14 @@ fn movable() -> MutexGuard<'static, Vec<Arc<AtomicI32>>> {
 }
 
 fn raise(fd: BorrowedFd<'_>) -> rustix::io::Result<OwnedFd> {
-    fcntl_dupfd_cloexec(fd, Reservations::floor()).or_else(|_| fcntl_dupfd_cloexec(fd, 3))
+    // When all numbers from the floor up are taken, ours grow downward, away from the program's.
+    let mut floor = Reservations::floor();
+    loop {
+        match fcntl_dupfd_cloexec(fd, floor) {
+            Err(_) if floor > 3 => floor = (floor - floor / 8 - 1).max(3),
+            result => return result,
+        }
+    }
 }
 
 /// A close-on-exec descriptor with a high number, which moves when the program wants that number.

@@ -108,19 +108,20 @@ impl Stream {
         Some(result)
     }
 
-    /// Runs a call that takes it off its engine, unless that fails.
-    fn leave(
+    /// Runs a call that takes it off its engine, unless that fails. The engine is unlocked before
+    /// the call's result is dropped.
+    fn leave<T>(
         &mut self,
-        task: impl FnOnce(&mut SocketEngine) -> Result<(), Error>,
+        task: impl FnOnce(&mut SocketEngine) -> Result<T, Error>,
     ) -> Result<(), Error> {
         let left = self.with_engine(|engine| {
-            task(engine)?;
+            let left = task(engine)?;
             engine.owners.try_remove(self.token);
             engine
                 .dispatcher
                 .iter_mut()
                 .for_each(|it| it.remove(self.token));
-            Ok(())
+            Ok(left)
         });
         left.unwrap_or_else(|| Err(Error::new(Severity::Lost, "its engine is gone")))?;
         self.checkpoint
@@ -145,10 +146,7 @@ impl Stream {
     /// Resets a connection that can go nowhere. Calls on its shadow then fail.
     pub(crate) fn abort(&mut self, shadow: Shadow<'_>) {
         let id = self.id;
-        let _ = self.leave(|engine| {
-            engine.abort(id);
-            Ok(())
-        });
+        let _ = self.leave(|engine| Ok(engine.abort(id)));
         if shadow.remote().is_ok() {
             repair::abandon(shadow);
         }
@@ -186,10 +184,7 @@ impl Stream {
     /// Our close is complete. A parked shadow closes silently.
     pub(crate) fn finish(&mut self) {
         let id = self.id;
-        let _ = self.leave(|engine| {
-            engine.remove(id);
-            Ok(())
-        });
+        let _ = self.leave(|engine| Ok(engine.remove(id)));
     }
 
     /// Follows the kernel's routes.
@@ -206,7 +201,11 @@ impl Stream {
     pub(super) fn renew_admission(&self, shadow: Shadow<'_>) -> Result<(), Refusal> {
         let (index, carrier) = (self.interface.index(), self.interface.name.carrier());
         let request = Request::new(shadow, self.key, index, Direction::Both, carrier);
-        (self.with_engine(|engine| engine.admit(self.id, shadow, request))).unwrap_or(Ok(()))
+        if self.with_engine(|engine| engine.admission(self.id) != Some(&request)) == Some(true) {
+            let admitted = Admitted::new(self.runtime.host(), shadow, request)?;
+            self.with_engine(|engine| engine.replace_admission(self.id, Some(admitted)));
+        }
+        Ok(())
     }
 
     pub(crate) fn refusal<'a>(&self, review: &'a Review) -> Option<&'a Refusal> {
@@ -215,7 +214,7 @@ impl Stream {
 
     /// Stops all of its packets, until the policy admits it again.
     pub(crate) fn block(&self) {
-        self.with_engine(|engine| engine.block(self.id));
+        self.with_engine(|engine| engine.replace_admission(self.id, None));
     }
 
     pub(crate) fn is_blocked(&self) -> bool {
@@ -234,7 +233,9 @@ impl Stream {
         }
         let checked = engine.check(self.id, || shadow.drops());
         engine.dispatch_events();
-        let is_blocked = engine.admission(self.id).is_none();
+        // One that has timed out keeps its error until the program reads it.
+        let is_finished = (engine.stack().tcp_readiness(self.id)).contains(Readiness::FINISHED);
+        let is_blocked = engine.admission(self.id).is_none() && !is_finished;
         drop(engine);
         checked?;
         if is_blocked {

@@ -127,12 +127,10 @@ impl Dispatcher {
             }
             count += 1;
         };
-        // Those that other threads add meanwhile must not keep us here.
-        let most = match limit {
-            Limit::Batch => BATCH,
-            Limit::All => inbox.jobs.len(),
-        };
-        (0..most).map_while(|_| inbox.jobs.pop()).for_each(run);
+        match limit {
+            Limit::Batch => (0..BATCH).map_while(|_| inbox.jobs.pop()).for_each(run),
+            Limit::All => inbox.jobs.drain(run),
+        }
         for token in touched.drain(..) {
             if let Some(connection) = &mut connections[token as usize] {
                 connection.touched = false;
@@ -177,7 +175,7 @@ impl Dispatcher {
         self.run(stack, now, Limit::All);
         if let Some(Some(connection)) = self.connections.get_mut(proxy.token as usize) {
             proxy.current.take();
-            while connection.shared.pieces.pop().is_some() {}
+            connection.shared.pieces.drain(drop);
             let pool = stack.ring_mut().pool_mut();
             connection.lent.drain(..).for_each(|buf| pool.release(buf));
             (connection.lent_len, connection.open) = (0, false);

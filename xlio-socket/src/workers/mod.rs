@@ -4,6 +4,7 @@
 //! only record of the connection, so every rarer call takes the engine's lock, brings the stack up
 //! to date and goes on as in the other mode.
 
+mod bounded;
 mod dispatcher;
 mod proxy;
 

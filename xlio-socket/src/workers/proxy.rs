@@ -9,11 +9,11 @@ use std::sync::atomic::{
     Ordering::{Acquire, Relaxed},
 };
 
-use crossbeam_queue::ArrayQueue;
 use smallvec::SmallVec;
 use xlio_netstack::Readiness;
 use xlio_ring::{Buf, Pool};
 
+use super::bounded::Queue;
 use crate::thread::Service;
 
 /// The sizes of send buffers, and how many of each an engine keeps ready.
@@ -54,8 +54,8 @@ pub(super) enum Job {
 
 /// What all of an engine's proxies share.
 pub(super) struct Inbox {
-    pub(super) jobs: ArrayQueue<Job>,
-    pub(super) send_buffers: [ArrayQueue<SendBuffer>; 2],
+    pub(super) jobs: Queue<Job>,
+    pub(super) send_buffers: [Queue<SendBuffer>; 2],
     /// How often `jobs` was full.
     pub(super) overflows: AtomicU64,
 }
@@ -63,16 +63,16 @@ pub(super) struct Inbox {
 impl Inbox {
     pub(super) fn new() -> Self {
         Self {
-            jobs: ArrayQueue::new(JOBS),
+            jobs: Queue::new(JOBS),
             overflows: 0.into(),
-            send_buffers: SEND_BUFFERS.map(|(_, count)| ArrayQueue::new(count)),
+            send_buffers: SEND_BUFFERS.map(|(_, count)| Queue::new(count)),
         }
     }
 }
 
 /// What the engine publishes of one connection. It writes `state` last.
 pub(super) struct Shared {
-    pub(super) pieces: ArrayQueue<Bytes>,
+    pub(super) pieces: Queue<Bytes>,
     /// Bytes that were ever offered in `pieces`.
     pub(super) offered: AtomicU64,
     /// How many bytes of all jobs together the stack is sure to take.
@@ -85,7 +85,7 @@ pub(super) struct Shared {
 impl Shared {
     pub(super) fn new() -> Self {
         Self {
-            pieces: ArrayQueue::new(PIECES),
+            pieces: Queue::new(PIECES),
             offered: 0.into(),
             credit: 0.into(),
             ample: 0.into(),

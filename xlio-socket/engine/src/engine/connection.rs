@@ -76,6 +76,25 @@ impl<H: Host> Connection<H> {
     }
 }
 
+/// A connection that an engine has forgotten. Dropping it tells the host, which can take
+/// milliseconds: drop it outside any lock around the engine.
+pub struct Removed<H: Host> {
+    host: H,
+    connection: Box<Connection<H>>,
+    is_aborted: bool,
+}
+
+impl<H: Host> Drop for Removed<H> {
+    fn drop(&mut self) {
+        if let Some(admitted) = self.connection.admitted.take() {
+            admitted.release(Release::Closed);
+        }
+        if let Some(cookie) = self.connection.cookie {
+            self.host.release_socket(cookie, self.is_aborted);
+        }
+    }
+}
+
 impl<R: Ring, H: Host> Engine<R, H> {
     /// What a connection is admitted as. `None` while it is [blocked](Self::block) or yet to be admitted.
     pub fn admission(&self, id: TcpId) -> Option<&Request> {
@@ -98,12 +117,8 @@ impl<R: Ring, H: Host> Engine<R, H> {
         socket: H::Socket<'_>,
         request: Request,
     ) -> Result<(), Refusal> {
-        if self.admission(id) != Some(&request)
-            && let Some(connection) = self.connections.get_mut(&id)
-        {
-            connection.key = request.key;
-            connection.admitted = Some(Admitted::new(&self.host, socket, request)?);
-            self.change_path(id, |path| path.blocked = false);
+        if self.admission(id) != Some(&request) {
+            self.replace_admission(id, Some(Admitted::new(&self.host, socket, request)?));
         }
         Ok(())
     }
@@ -113,8 +128,24 @@ impl<R: Ring, H: Host> Engine<R, H> {
     /// Repair mode cannot connect a socket that has no route, so such a connection waits in the stack,
     /// as it would in the kernel.
     pub fn block(&mut self, id: TcpId) {
-        self.end_admission(id, Release::Returned);
-        self.change_path(id, |path| path.blocked = true);
+        self.replace_admission(id, None);
+    }
+
+    /// Like [`admit`](Self::admit) or [`block`](Self::block), for an engine behind a lock. Making and
+    /// dropping an [`Admitted`] both wait for the host, so the caller does them outside that lock.
+    pub fn replace_admission(
+        &mut self,
+        id: TcpId,
+        new: Option<Admitted<H>>,
+    ) -> Option<Admitted<H>> {
+        let Some(connection) = self.connections.get_mut(&id) else {
+            return new;
+        };
+        connection.key = new.as_ref().map_or(connection.key, |it| it.request().key);
+        let is_blocked = new.is_none();
+        let old = std::mem::replace(&mut connection.admitted, new);
+        self.change_path(id, |path| path.blocked = is_blocked);
+        old
     }
 
     /// Ends a connection's admission ahead of its [removal](Self::remove), since it sends no more.
@@ -263,26 +294,36 @@ impl<R: Ring, H: Host> Engine<R, H> {
     }
 
     /// Forgets a connection that has closed. Its parked socket can then be closed silently.
-    pub fn remove(&mut self, id: TcpId) {
+    pub fn remove(&mut self, id: TcpId) -> Option<Removed<H>> {
         // A reset of ours may still be queued.
         self.stack.flush(self.host.now());
-        if let Some(cookie) = self.forget(id, Release::Closed) {
-            self.host.release_socket(cookie, false);
-        }
+        self.forget_closed(id, false)
     }
 
     /// Resets a connection that can go nowhere, and forgets it.
-    pub fn abort(&mut self, id: TcpId) {
+    pub fn abort(&mut self, id: TcpId) -> Option<Removed<H>> {
         let now = self.host.now();
         self.stack.tcp(id).close(now, true);
         self.stack.flush(now);
-        if let Some(cookie) = self.forget(id, Release::Closed) {
-            self.host.release_socket(cookie, true);
+        self.forget_closed(id, true)
+    }
+
+    fn forget_closed(&mut self, id: TcpId, is_aborted: bool) -> Option<Removed<H>> {
+        Some(Removed {
+            connection: self.take(id, Release::Closed)?,
+            host: self.host.clone(),
+            is_aborted,
+        })
+    }
+
+    /// Forgets a connection that lives on elsewhere, or whose socket does.
+    pub(super) fn forget(&mut self, id: TcpId, how: Release) {
+        if let Some(admitted) = self.take(id, how).and_then(|it| it.admitted) {
+            admitted.release(how);
         }
     }
 
-    /// Gives the cookie of its socket, if the keeper holds that.
-    pub(super) fn forget(&mut self, id: TcpId, how: Release) -> Option<u64> {
+    fn take(&mut self, id: TcpId, how: Release) -> Option<Box<Connection<H>>> {
         let (connection, now) = (self.connections.remove(&id)?, self.host.now());
         let info = self.stack.tcp_info(now, id);
         self.is_proven |= info.is_some_and(|info| info.bytes_acked > connection.inherited);
@@ -294,9 +335,6 @@ impl<R: Ring, H: Host> Engine<R, H> {
         if connection.steering == Steering::Own {
             self.unsteer(flow_of(&connection.key));
         }
-        if let Some(admitted) = connection.admitted {
-            admitted.release(how);
-        }
-        connection.cookie
+        Some(connection)
     }
 }

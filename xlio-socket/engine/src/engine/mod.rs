@@ -24,7 +24,7 @@ use xlio_netstack::{Instant, NetStack, Stack, StackOptions, TcpId};
 use xlio_ring::Ring;
 
 use connection::Connection;
-pub use connection::Opening;
+pub use connection::{Opening, Removed};
 pub use moves::{Adopted, Adoption, Exported};
 pub use open::Listener;
 

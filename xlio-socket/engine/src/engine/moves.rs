@@ -114,14 +114,14 @@ impl<R: Ring, H: Host> Engine<R, H> {
     ) -> Result<(), Error> {
         let gone = || Error::new(Severity::Lost, "the stack no longer has it");
         let connection = self.connections.get(&id).ok_or_else(gone)?;
-        let (flow, steering) = (flow_of(&connection.key), connection.steering);
-        let info = self.stack.tcp_info(self.host.now(), id).ok_or_else(gone)?;
-        // Only traffic shows that the ring really keeps the flow's segments from the kernel.
-        let is_diverted = steering == Steering::Own
-            && info.segments_in > 0
-            && connection.silence.strikes == 0
+        let (key, silence) = (connection.key, &connection.silence);
+        // Only traffic, as `check` has seen it, shows that the ring keeps the flow's segments from the kernel.
+        let is_diverted = connection.steering == Steering::Own
+            && silence.segments > 0
+            && silence.strikes == 0
             && self.retirement.is_none()
-            && self.rule_state(&flow).is_exclusive;
+            && self.rule_state(&flow_of(&key)).is_exclusive
+            && (self.host.route(&key)).is_ok_and(|route| route.interface == self.link.index);
         self.drain();
         let mut snapshot = self
             .stack
