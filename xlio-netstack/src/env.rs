@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 
 use xlio_ring::{Offload, Pool, Ring, TxError, TxFrame};
 
+use crate::sack::reassembly::Run;
+use crate::sack::scoreboard::Sent;
 use crate::secret::Secret;
 use crate::store::{Arena, Chunks, Fifo, Key, Memory, Wheel};
-use crate::tcp::{Run, Sent};
 use crate::time::MILLISECOND;
 use crate::wire::{Headers, Seq};
 use crate::{Counters, Instant};
 
-/// Most frames without a connection behind them that wait for room in the ring.
+/// How many resets and other frames that no connection would send again may wait for room in the ring.
 const MAX_POSTPONED: usize = 256;
 
 /// The ring has no room now.
@@ -45,7 +46,7 @@ pub(crate) struct Env<R> {
     pub events: Fifo<Source>,
     pub postponed: VecDeque<(Headers, Option<Offload>)>,
     #[cfg(test)]
-    pub shortcuts: bool,
+    pub fast_paths: bool,
 }
 
 impl<R: Ring> Env<R> {
@@ -67,7 +68,7 @@ impl<R: Ring> Env<R> {
             events: Fifo::new(Source::Connection(Key::default())),
             postponed: VecDeque::new(),
             #[cfg(test)]
-            shortcuts: true,
+            fast_paths: true,
         }
     }
 
@@ -78,11 +79,11 @@ impl<R: Ring> Env<R> {
         }
     }
 
-    /// Always, but a test compares the short ways with the general ones.
+    /// A test turns the fast paths off, to compare them with the general code.
     #[inline(always)]
-    pub fn takes_shortcuts(&self) -> bool {
+    pub fn uses_fast_paths(&self) -> bool {
         #[cfg(test)]
-        return self.shortcuts;
+        return self.fast_paths;
         #[cfg(not(test))]
         true
     }

@@ -13,9 +13,18 @@ const MAX_PACKETS: usize = 64;
 const MAX_FRAGMENTS: usize = 128;
 const TIMEOUT: u64 = 30 * SECOND;
 
+/// What the fragments of one packet have in common (RFC 791 section 3.2).
+#[derive(Clone, Copy, Default, PartialEq)]
+struct PacketId {
+    source: Address,
+    destination: Address,
+    protocol: u8,
+    identification: u32,
+}
+
 #[derive(Default)]
 struct Partial {
-    name: (Address, Address, u8, u32),
+    name: PacketId,
     expires: u64,
     /// Sorted by offset, never overlapping. The entry is free while there are none.
     parts: Vec<(u32, ByteQueue)>,
@@ -62,12 +71,12 @@ impl Fragments {
         }
         let partial = self.entry(
             env,
-            (
-                packet.source,
-                packet.destination,
-                packet.protocol,
-                fragment.id,
-            ),
+            PacketId {
+                source: packet.source,
+                destination: packet.destination,
+                protocol: packet.protocol,
+                identification: fragment.id,
+            },
         );
         let end_of = |(start, bytes): &(u32, ByteQueue)| start + bytes.len();
         let at = partial.parts.partition_point(|part| end_of(part) <= start);
@@ -76,7 +85,7 @@ impl Fragments {
             env.counters.fragments_dropped += 1;
             return None;
         }
-        // RFC 5722: an overlap condemns the whole packet.
+        // RFC 5722: an overlap discards the whole packet.
         let consistent = next.is_none_or(|next| fragment.more && next.0 >= end)
             && partial
                 .total
@@ -108,11 +117,7 @@ impl Fragments {
     }
 
     /// The entry of that name, or else a free one, or else the oldest.
-    fn entry(
-        &mut self,
-        env: &mut Env<impl Ring>,
-        name: (Address, Address, u8, u32),
-    ) -> &mut Partial {
+    fn entry(&mut self, env: &mut Env<impl Ring>, name: PacketId) -> &mut Partial {
         let rank = |partial: &Partial| match partial.parts.is_empty() {
             false if partial.name == name => (0, 0),
             true => (1, 0),

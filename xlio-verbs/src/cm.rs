@@ -8,15 +8,19 @@
 //! | | [`Id::queue_pair`], [`Id::accept`] |
 //! | [`EventKind::Established`] | [`EventKind::Established`] |
 
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use std::{mem, ptr, slice};
+use std::{ptr, slice};
+
+use rustix::net::SocketAddrAny;
+use rustix::net::addr::SocketAddrStorage;
 
 use crate::error::check;
 use crate::handle::{Handle, set_nonblocking};
+use crate::reliable::ConnectionId;
 use crate::{CompletionQueue, Device, Error, Limits, ProtectionDomain, QueuePair, Result, sys};
 
 /// Where the events of some [`Id`]s arrive. It polls readable when one waits. Clones share it.
@@ -27,7 +31,7 @@ pub struct EventChannel(Arc<Channel>);
 struct Channel {
     handle: Handle<sys::rdma_event_channel>,
     /// Taking an event changes its id and queue pair, and librdmacm does not lock those.
-    turn: Mutex<()>,
+    lock: Mutex<()>,
 }
 
 /// Something that happened to an [`Id`].
@@ -82,18 +86,18 @@ impl EventChannel {
         };
         Ok(Self(Arc::new(Channel {
             handle,
-            turn: Mutex::new(()),
+            lock: Mutex::new(()),
         })))
     }
 
-    fn turn(&self) -> MutexGuard<'_, ()> {
-        self.0.turn.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, ()> {
+        self.0.lock.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Takes the next event, if one waits.
     pub fn take_event(&self) -> Result<Option<Event>> {
         let cm = sys::rdmacm()?;
-        let _turn = self.turn();
+        let _locked = self.lock();
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is open.
         match check("read a connection event", unsafe {
@@ -227,16 +231,16 @@ impl Id {
         action: &'static str,
         call: impl FnOnce(&sys::Rdmacm, *mut sys::rdma_cm_id) -> i32,
     ) -> Result<()> {
-        let _turn = self.0.channel.turn();
+        let _locked = self.0.channel.lock();
         check(action, call(sys::rdmacm()?, self.0.handle.ptr()))
     }
 
     /// Takes a local address. Port 0 picks a free one; a specific address also picks the device.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
-        let mut address = encode(address);
+        let mut address = SocketAddrAny::from(address);
         // SAFETY: the id is alive, and the call only reads the address.
         self.call("bind the address", |cm, id| unsafe {
-            (cm.rdma_bind_addr)(id, (&raw mut address).cast())
+            (cm.rdma_bind_addr)(id, address.as_mut_ptr().cast())
         })
     }
 
@@ -267,10 +271,10 @@ impl Id {
 
     /// Starts to look for the device that leads to `peer`.
     pub fn resolve_address(&self, peer: SocketAddr, limit: Duration) -> Result<()> {
-        let mut peer = encode(peer);
+        let mut peer = SocketAddrAny::from(peer);
         // SAFETY: the id is alive, and the call only reads the address.
         self.call("resolve the address", |cm, id| unsafe {
-            (cm.rdma_resolve_addr)(id, ptr::null_mut(), (&raw mut peer).cast(), millis(limit))
+            (cm.rdma_resolve_addr)(id, ptr::null_mut(), peer.as_mut_ptr().cast(), millis(limit))
         })
     }
 
@@ -285,7 +289,7 @@ impl Id {
     /// The device that it is bound to. All ids on one device give [equal](Device::eq) ones, which
     /// differ from what [`Device::open`] gives.
     pub fn device(&self) -> Result<Device> {
-        let _turn = self.0.channel.turn();
+        let _locked = self.0.channel.lock();
         // SAFETY: the id is alive. librdmacm closes a device once it is unplugged and no id uses
         // it, which `keep_open` prevents.
         unsafe {
@@ -300,14 +304,14 @@ impl Id {
 
     /// Its own address.
     pub fn local_address(&self) -> Option<SocketAddr> {
-        let _turn = self.0.channel.turn();
+        let _locked = self.0.channel.lock();
         // SAFETY: the id is alive, and the union is a `sockaddr_storage`.
         unsafe { decode((&raw const (*self.0.handle.ptr()).route.addr.__bindgen_anon_1).cast()) }
     }
 
     /// The other end's address.
     pub fn peer_address(&self) -> Option<SocketAddr> {
-        let _turn = self.0.channel.turn();
+        let _locked = self.0.channel.lock();
         // SAFETY: as above.
         unsafe { decode((&raw const (*self.0.handle.ptr()).route.addr.__bindgen_anon_2).cast()) }
     }
@@ -321,37 +325,12 @@ impl Id {
         receives: &CompletionQueue,
         limits: Limits,
     ) -> Result<QueuePair> {
-        QueuePair::create(domain, Some(self), [sends, receives], limits)
-    }
-
-    /// # Safety
-    /// `wanted` names live queues, which with `domain` outlive the call of [`Self::detach`].
-    pub(crate) unsafe fn attach(
-        &self,
-        domain: &ProtectionDomain,
-        wanted: &mut sys::ibv_qp_init_attr,
-    ) -> Result<*mut sys::ibv_qp> {
-        let mut pair = ptr::null_mut();
-        // SAFETY: the id is alive, and the caller answers for the rest.
-        self.call("make a reliable queue pair", |cm, id| unsafe {
-            if !(*id).qp.is_null() || (*id).verbs != domain.device().context() {
-                return libc::EINVAL;
-            }
-            let status = (cm.rdma_create_qp)(id, domain.ptr(), wanted);
-            pair = (*id).qp;
-            status
-        })?;
-        Ok(pair)
-    }
-
-    /// # Safety
-    /// The attached queue pair is not used again.
-    pub(crate) unsafe fn detach(&self) {
-        // SAFETY: passed on to the caller.
-        let _ = self.call("destroy the queue pair", |cm, id| unsafe {
-            (cm.rdma_destroy_qp)(id);
-            0
-        });
+        QueuePair::create(
+            domain,
+            Some(Arc::new(self.clone())),
+            [sends, receives],
+            limits,
+        )
     }
 
     fn parameters(&self, private_data: &[u8]) -> Result<sys::rdma_conn_param> {
@@ -408,6 +387,34 @@ impl Id {
     }
 }
 
+impl ConnectionId for Id {
+    unsafe fn attach(
+        &self,
+        domain: &ProtectionDomain,
+        wanted: &mut sys::ibv_qp_init_attr,
+    ) -> Result<*mut sys::ibv_qp> {
+        let mut pair = ptr::null_mut();
+        // SAFETY: the id is alive, and the caller answers for the rest.
+        self.call("make a reliable queue pair", |cm, id| unsafe {
+            if !(*id).qp.is_null() || (*id).verbs != domain.device().context() {
+                return libc::EINVAL;
+            }
+            let status = (cm.rdma_create_qp)(id, domain.ptr(), wanted);
+            pair = (*id).qp;
+            status
+        })?;
+        Ok(pair)
+    }
+
+    unsafe fn detach(&self) {
+        // SAFETY: passed on to the caller.
+        let _ = self.call("destroy the queue pair", |cm, id| unsafe {
+            (cm.rdma_destroy_qp)(id);
+            0
+        });
+    }
+}
+
 /// Takes a reference to each of librdmacm's devices for good, once for each new one.
 fn keep_open(context: *mut sys::ibv_context) -> Result<()> {
     static KEPT: Mutex<Vec<usize>> = Mutex::new(Vec::new());
@@ -431,49 +438,10 @@ fn millis(limit: Duration) -> i32 {
     limit.as_millis().try_into().unwrap_or(i32::MAX)
 }
 
-fn encode(address: SocketAddr) -> libc::sockaddr_storage {
-    // SAFETY: zeros are a valid address, and the storage has room for either kind.
-    unsafe {
-        let mut storage: libc::sockaddr_storage = mem::zeroed();
-        match address {
-            SocketAddr::V4(address) => {
-                let to = &mut *(&raw mut storage).cast::<libc::sockaddr_in>();
-                (to.sin_family, to.sin_port) = (libc::AF_INET as _, address.port().to_be());
-                to.sin_addr.s_addr = address.ip().to_bits().to_be();
-            }
-            SocketAddr::V6(address) => {
-                let to = &mut *(&raw mut storage).cast::<libc::sockaddr_in6>();
-                (to.sin6_family, to.sin6_port) = (libc::AF_INET6 as _, address.port().to_be());
-                (to.sin6_addr.s6_addr, to.sin6_scope_id) =
-                    (address.ip().octets(), address.scope_id());
-            }
-        }
-        storage
-    }
-}
-
 /// # Safety
-/// `storage` is readable.
-unsafe fn decode(storage: *const libc::sockaddr_storage) -> Option<SocketAddr> {
-    // SAFETY: the family says which kind the storage holds.
-    unsafe {
-        match i32::from((*storage).ss_family) {
-            libc::AF_INET => {
-                let from = &*storage.cast::<libc::sockaddr_in>();
-                Some(
-                    (
-                        Ipv4Addr::from_bits(u32::from_be(from.sin_addr.s_addr)),
-                        u16::from_be(from.sin_port),
-                    )
-                        .into(),
-                )
-            }
-            libc::AF_INET6 => {
-                let from = &*storage.cast::<libc::sockaddr_in6>();
-                let (ip, port) = (from.sin6_addr.s6_addr.into(), u16::from_be(from.sin6_port));
-                Some(SocketAddrV6::new(ip, port, 0, from.sin6_scope_id).into())
-            }
-            _ => None,
-        }
-    }
+/// `storage` is a `sockaddr_storage`.
+unsafe fn decode(storage: *const SocketAddrStorage) -> Option<SocketAddr> {
+    // SAFETY: passed on to the caller.
+    let address = unsafe { SocketAddrAny::read(storage, size_of::<SocketAddrStorage>() as u32) };
+    address.try_into().ok()
 }

@@ -25,6 +25,10 @@ impl Error {
         Self(Cause::Os(action, errno))
     }
 
+    pub(crate) fn during(action: &'static str) -> impl Fn(rustix::io::Errno) -> Self + Copy {
+        move |errno| Self::os(action, errno.raw_os_error())
+    }
+
     pub(crate) fn last(action: &'static str) -> Self {
         let errno = io::Error::last_os_error().raw_os_error();
         Self::os(

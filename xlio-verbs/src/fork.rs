@@ -3,15 +3,15 @@
 //!
 //! An allocator such as jemalloc holds its locks from its fork handler on. A caller whose own
 //! handler runs after that, and waits for the caller's threads, deadlocks if one of them is
-//! allocating in libibverbs. After [`guard`], a fork first waits for every [`Turn`] to end, no new
-//! turn begins until it is over, and objects that are dropped meanwhile are destroyed after it.
+//! allocating in libibverbs. After [`guard`], a fork first waits for every [`Permit`] to be dropped, none
+//! is given out until it is over, and objects that are dropped meanwhile are destroyed after it.
 //! Other callers need none of this.
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
-static TURNS: AtomicU32 = AtomicU32::new(0);
+static PERMITS: AtomicU32 = AtomicU32::new(0);
 
 type Deferred = Vec<Box<dyn FnOnce() + Send>>;
 
@@ -26,7 +26,7 @@ fn deferred() -> MutexGuard<'static, Deferred> {
 pub fn guard() {
     extern "C" fn before() {
         FORKS.fetch_add(1, SeqCst);
-        while TURNS.load(SeqCst) != 0 {
+        while PERMITS.load(SeqCst) != 0 {
             std::thread::yield_now();
         }
     }
@@ -46,7 +46,7 @@ pub fn guard() {
     extern "C" fn in_child() {
         deferred().clear();
         FORKS.store(0, SeqCst);
-        TURNS.store(0, SeqCst);
+        PERMITS.store(0, SeqCst);
     }
 
     static ONCE: Once = Once::new();
@@ -58,32 +58,32 @@ pub fn guard() {
 
 /// The right to make objects. No fork proceeds while it lasts.
 #[derive(Debug)]
-pub struct Turn(());
+pub struct Permit(());
 
-impl Turn {
+impl Permit {
     /// `None` while another thread forks.
     pub fn take() -> Option<Self> {
-        TURNS.fetch_add(1, SeqCst);
+        PERMITS.fetch_add(1, SeqCst);
         Some(Self(())).filter(|_| FORKS.load(SeqCst) == 0)
     }
 }
 
-impl Drop for Turn {
+impl Drop for Permit {
     fn drop(&mut self) {
-        TURNS.fetch_sub(1, SeqCst);
+        PERMITS.fetch_sub(1, SeqCst);
     }
 }
 
 pub(crate) fn now_or_after(destroy: impl FnOnce() + Send + 'static) {
-    let _turn = match Turn::take() {
-        Some(turn) => turn,
+    let _permit = match Permit::take() {
+        Some(permit) => permit,
         None => {
             // A fork ends under this lock, so it cannot miss what is added.
             let mut waiting = deferred();
-            let Some(turn) = Turn::take() else {
+            let Some(permit) = Permit::take() else {
                 return waiting.push(Box::new(destroy));
             };
-            turn
+            permit
         }
     };
     destroy();
@@ -103,13 +103,10 @@ pub fn withhold_registers() -> std::io::Result<()> {
             .split(['-', ' '])
             .map(|bound| usize::from_str_radix(bound, 16));
         if let (Some(Ok(start)), Some(Ok(end))) = (bounds.next(), bounds.next()) {
+            let address = std::ptr::without_provenance_mut(start);
             // SAFETY: the advice changes nothing in this process.
-            unsafe {
-                libc::madvise(
-                    std::ptr::without_provenance_mut(start),
-                    end - start,
-                    libc::MADV_DONTFORK,
-                )
+            let _ = unsafe {
+                rustix::mm::madvise(address, end - start, rustix::mm::Advice::LinuxDontFork)
             };
         }
     }

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::fmt;
 use std::mem::replace;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
 use std::ptr::NonNull;
 
 use crate::{Error, Result};
@@ -102,20 +102,27 @@ impl<T> fmt::Debug for Handle<T> {
 }
 
 /// Moves a library's descriptor to `min_fd` or above, if the limit on descriptors allows.
-pub fn raise(fd: &mut RawFd, min_fd: RawFd) {
-    if (0..min_fd).contains(fd) {
-        // SAFETY: no pointers. The copy takes the place of the original, which only `fd` names.
-        unsafe {
-            let copy = libc::syscall(libc::SYS_fcntl, *fd, libc::F_DUPFD_CLOEXEC, min_fd);
-            if copy >= 0 {
-                libc::syscall(libc::SYS_close, replace(fd, copy as RawFd));
-            }
+///
+/// # Safety
+/// Only `fd` names the descriptor.
+pub unsafe fn raise(fd: &mut RawFd, min_fd: RawFd) {
+    // SAFETY: the descriptor is open, and the copy takes its place.
+    unsafe {
+        if (0..min_fd).contains(fd)
+            && let Ok(copy) = rustix::io::fcntl_dupfd_cloexec(BorrowedFd::borrow_raw(*fd), min_fd)
+        {
+            rustix::io::close(replace(fd, copy.into_raw_fd()));
         }
     }
 }
 
-pub fn set_nonblocking(fd: RawFd) -> Result<()> {
-    // SAFETY: no pointers.
-    let status = unsafe { libc::syscall(libc::SYS_fcntl, fd, libc::F_SETFL, libc::O_NONBLOCK) };
-    crate::error::check("make a descriptor nonblocking", status as c_int)
+/// # Safety
+/// `fd` is open.
+pub unsafe fn set_nonblocking(fd: RawFd) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    rustix::fs::fcntl_setfl(
+        unsafe { BorrowedFd::borrow_raw(fd) },
+        rustix::fs::OFlags::NONBLOCK,
+    )
+    .map_err(Error::during("make a descriptor nonblocking"))
 }

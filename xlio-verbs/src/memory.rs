@@ -97,7 +97,8 @@ impl ProtectionDomain {
         Ok(MemoryRegion {
             _handle: handle,
             _domain: self.clone(),
-            whole: (start as u64, len),
+            address: start as u64,
+            len,
             local_key,
             remote_key,
             access,
@@ -110,7 +111,8 @@ impl ProtectionDomain {
 pub struct MemoryRegion {
     _handle: Handle<sys::ibv_mr>,
     _domain: ProtectionDomain,
-    whole: (u64, usize),
+    address: u64,
+    len: usize,
     local_key: u32,
     remote_key: u32,
     access: Access,
@@ -119,7 +121,7 @@ pub struct MemoryRegion {
 impl MemoryRegion {
     /// Where it starts.
     pub fn address(&self) -> u64 {
-        self.whole.0
+        self.address
     }
 
     /// The key for this process's requests.
@@ -139,10 +141,10 @@ impl MemoryRegion {
 
     /// `len` bytes from `offset` on, if they lie inside.
     pub fn segment(&self, offset: usize, len: usize) -> Option<Segment> {
-        let fits = offset.checked_add(len)? <= self.whole.1;
+        let fits = offset.checked_add(len)? <= self.len;
         let len = u32::try_from(len).ok().filter(|_| fits)?;
         Some(Segment {
-            address: self.whole.0 + offset as u64,
+            address: self.address + offset as u64,
             len,
             key: self.local_key,
         })

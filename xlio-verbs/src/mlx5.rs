@@ -1,13 +1,16 @@
-//! mlx5dv: what is particular to NVIDIA adapters, and the memory of their queues.
+//! NVIDIA adapters' queues, for a caller that writes WQEs and reads CQEs itself (mlx5dv).
 //!
-//! A layout's pointers are valid while its queue lives. Whoever uses them must not also post, poll
-//! or arm through libibverbs.
+//! [`Adapter`] is all that such a caller needs. It makes each queue together with its [`Layout`],
+//! whose pointers are valid while the queue lives. Whoever uses them must not also post, poll or arm
+//! through libibverbs.
 
 use std::ops::RangeInclusive;
 
 use crate::error::check;
-use crate::raw::{SendQueue, WorkQueue};
-use crate::{CompletionChannel, CompletionQueue, Device, Error, ProtectionDomain, Result, sys};
+use crate::raw::{SendLimits, SendQueue, WorkQueue};
+use crate::{
+    Attributes, CompletionChannel, CompletionQueue, Device, Error, ProtectionDomain, Result, sys,
+};
 
 /// libmlx5, which takes any device that it is given for one of its own.
 fn library(device: &Device) -> Result<&'static sys::Mlx5> {
@@ -53,20 +56,101 @@ pub fn striding(device: &Device) -> Result<Option<Striding>> {
     }))
 }
 
-/// A receive queue whose buffers each take many frames. The sizes are logarithms to base 2.
-pub fn striding_queue(
+/// The shape of a striding receive queue's buffers, as logarithms to base 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StrideShape {
+    /// Of the bytes in a stride.
+    pub stride_bytes: u32,
+    /// Of the strides in a buffer.
+    pub strides: u32,
+}
+
+/// An NVIDIA adapter, as the `mlx5` ring sees it. On another device, making a queue fails.
+pub trait Adapter {
+    /// What it is and can do.
+    fn attributes(&self) -> &Attributes;
+
+    /// As [`Device::ticks`]: the clock that stamps CQEs.
+    fn ticks(&self) -> Result<u64>;
+
+    /// A CQ of at least `entries` 64-byte CQEs. Its doorbell arms it.
+    fn completion_queue(
+        &self,
+        entries: u32,
+        channel: &CompletionChannel,
+    ) -> Result<(CompletionQueue, Layout)>;
+
+    /// An SQ on `port`. Its entries are 64-byte WQE basic blocks.
+    fn send_queue(
+        &self,
+        port: u8,
+        cq: &CompletionQueue,
+        limits: SendLimits,
+    ) -> Result<(SendQueue, Layout)>;
+
+    /// An RQ of at least so many WQEs. With `striding`, the buffer of each takes many frames.
+    fn receive_queue(
+        &self,
+        cq: &CompletionQueue,
+        wqes: u32,
+        striding: Option<StrideShape>,
+    ) -> Result<(WorkQueue, Layout)>;
+}
+
+impl Adapter for ProtectionDomain {
+    fn attributes(&self) -> &Attributes {
+        self.device().attributes()
+    }
+
+    fn ticks(&self) -> Result<u64> {
+        self.device().ticks()
+    }
+
+    fn completion_queue(
+        &self,
+        entries: u32,
+        channel: &CompletionChannel,
+    ) -> Result<(CompletionQueue, Layout)> {
+        let queue = completion_queue(self.device(), entries, Some(channel))?;
+        Layout::of_completion_queue(&queue).map(|layout| (queue, layout))
+    }
+
+    fn send_queue(
+        &self,
+        port: u8,
+        cq: &CompletionQueue,
+        limits: SendLimits,
+    ) -> Result<(SendQueue, Layout)> {
+        let queue = SendQueue::new(self, port, cq, limits)?;
+        Layout::of_send_queue(&queue).map(|layout| (queue, layout))
+    }
+
+    fn receive_queue(
+        &self,
+        cq: &CompletionQueue,
+        wqes: u32,
+        striding: Option<StrideShape>,
+    ) -> Result<(WorkQueue, Layout)> {
+        let queue = match striding {
+            Some(shape) => striding_queue(self, cq, wqes, shape)?,
+            None => WorkQueue::new(self, cq, wqes)?,
+        };
+        Layout::of_work_queue(&queue).map(|layout| (queue, layout))
+    }
+}
+
+fn striding_queue(
     domain: &ProtectionDomain,
     completions: &CompletionQueue,
     requests: u32,
-    stride_bytes: u32,
-    strides: u32,
+    shape: StrideShape,
 ) -> Result<WorkQueue> {
     let create = library(domain.device())?.mlx5dv_create_wq;
     let mut shape = sys::mlx5dv_wq_init_attr {
         comp_mask: sys::MLX5DV_WQ_INIT_ATTR_MASK_STRIDING_RQ.into(),
         striding_rq_attrs: sys::mlx5dv_striding_rq_init_attr {
-            single_stride_log_num_of_bytes: stride_bytes,
-            single_wqe_log_num_of_strides: strides,
+            single_stride_log_num_of_bytes: shape.stride_bytes,
+            single_wqe_log_num_of_strides: shape.strides,
             two_byte_shift_en: 0,
         },
     };
@@ -78,8 +162,7 @@ pub fn striding_queue(
     }
 }
 
-/// A queue of at least `entries` 64-byte completions, stamped with the device's free-running clock.
-pub fn completion_queue(
+fn completion_queue(
     device: &Device,
     entries: u32,
     channel: Option<&CompletionChannel>,
@@ -105,7 +188,7 @@ pub fn completion_queue(
     }
 }
 
-/// A ring of entries that the device reads or writes.
+/// Where a queue's WQEs or CQEs and its doorbells are.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Layout {
@@ -115,13 +198,14 @@ pub struct Layout {
     pub count: u32,
     /// The bytes in each.
     pub stride: u32,
-    /// The doorbell record: two big-endian words.
-    pub record: *mut u32,
-    /// The doorbell register. Null for a receive queue.
-    pub register: *mut u64,
-    /// How far the register's twin lies behind it, or 0 if it has none.
-    pub twin: usize,
-    /// The number that descriptors and doorbells name the queue by.
+    /// The doorbell doorbell_record: two big-endian words.
+    pub doorbell_record: *mut u32,
+    /// The doorbell register, in a UAR page. Null for a receive queue.
+    pub doorbell: *mut u64,
+    /// An SQ's doorbell is a BlueFlame register with two halves that are used in turn. This is the
+    /// offset of the second, or 0.
+    pub blueflame_size: usize,
+    /// The number that WQEs and doorbells name the queue by.
     pub number: u32,
 }
 
@@ -139,8 +223,7 @@ unsafe fn expose(
 }
 
 impl Layout {
-    /// Of a send queue, in 64-byte blocks.
-    pub fn of_send_queue(queue: &SendQueue) -> Result<Self> {
+    fn of_send_queue(queue: &SendQueue) -> Result<Self> {
         let (mut objects, mut out) = (sys::mlx5dv_obj::default(), sys::mlx5dv_qp::default());
         (objects.qp.in_, objects.qp.out) = (queue.handle.ptr(), &raw mut out);
         // SAFETY: as required.
@@ -149,15 +232,14 @@ impl Layout {
             entries: out.sq.buf.cast(),
             count: out.sq.wqe_cnt,
             stride: out.sq.stride,
-            record: out.dbrec,
-            register: out.bf.reg.cast(),
-            twin: out.bf.size as usize,
+            doorbell_record: out.dbrec,
+            doorbell: out.bf.reg.cast(),
+            blueflame_size: out.bf.size as usize,
             number: queue.number(),
         })
     }
 
-    /// Of a receive queue.
-    pub fn of_work_queue(queue: &WorkQueue) -> Result<Self> {
+    fn of_work_queue(queue: &WorkQueue) -> Result<Self> {
         let (mut objects, mut out) = (sys::mlx5dv_obj::default(), sys::mlx5dv_rwq::default());
         (objects.rwq.in_, objects.rwq.out) = (queue.ptr(), &raw mut out);
         // SAFETY: as required, and the queue is alive.
@@ -169,15 +251,14 @@ impl Layout {
             entries: out.buf.cast(),
             count: out.wqe_cnt,
             stride: out.stride,
-            record: out.dbrec,
-            register: std::ptr::null_mut(),
-            twin: 0,
+            doorbell_record: out.dbrec,
+            doorbell: std::ptr::null_mut(),
+            blueflame_size: 0,
             number,
         })
     }
 
-    /// Of a completion queue. Its register arms it.
-    pub fn of_completion_queue(queue: &CompletionQueue) -> Result<Self> {
+    fn of_completion_queue(queue: &CompletionQueue) -> Result<Self> {
         const ARM_REGISTER: usize = 0x20;
         let (mut objects, mut out) = (sys::mlx5dv_obj::default(), sys::mlx5dv_cq::default());
         (objects.cq.in_, objects.cq.out) = (queue.ptr(), &raw mut out);
@@ -187,9 +268,9 @@ impl Layout {
             entries: out.buf.cast(),
             count: out.cqe_cnt,
             stride: out.cqe_size,
-            record: out.dbrec,
-            register: out.cq_uar.wrapping_byte_add(ARM_REGISTER).cast(),
-            twin: 0,
+            doorbell_record: out.dbrec,
+            doorbell: out.cq_uar.wrapping_byte_add(ARM_REGISTER).cast(),
+            blueflame_size: 0,
             number: out.cqn,
         })
     }

@@ -1,8 +1,8 @@
 //! Reliable, connected queue pairs.
 
-use std::ptr;
+use std::sync::Arc;
+use std::{fmt, ptr};
 
-use crate::cm::Id;
 use crate::error::check;
 use crate::handle::Handle;
 use crate::{Access, CompletionQueue, Error, ProtectionDomain, Result, Segment, sys};
@@ -114,12 +114,27 @@ impl Address {
     }
 }
 
+/// An `rdma_cm_id`, which makes and destroys its queue pair itself.
+pub(crate) trait ConnectionId: fmt::Debug + Send + Sync {
+    /// # Safety
+    /// `wanted` names live queues, which with `domain` outlive the call of [`Self::detach`].
+    unsafe fn attach(
+        &self,
+        domain: &ProtectionDomain,
+        wanted: &mut sys::ibv_qp_init_attr,
+    ) -> Result<*mut sys::ibv_qp>;
+
+    /// # Safety
+    /// The attached queue pair is not used again.
+    unsafe fn detach(&self);
+}
+
 /// A reliable queue pair. A message for which the peer has no receive waits until it has one.
 #[derive(Debug)]
 pub struct QueuePair {
     handle: Handle<sys::ibv_qp>,
     /// The connection that made it, and destroys it.
-    id: Option<Id>,
+    id: Option<Arc<dyn ConnectionId>>,
     limits: Limits,
     _queues: [CompletionQueue; 2],
     domain: ProtectionDomain,
@@ -169,7 +184,7 @@ impl QueuePair {
 
     pub(crate) fn create(
         domain: &ProtectionDomain,
-        id: Option<&Id>,
+        id: Option<Arc<dyn ConnectionId>>,
         queues: [&CompletionQueue; 2],
         limits: Limits,
     ) -> Result<Self> {
@@ -193,7 +208,7 @@ impl QueuePair {
         };
         // SAFETY: the id, the queues and the domain are dropped after the queue pair.
         let handle = unsafe {
-            match id {
+            match &id {
                 Some(id) => Handle::borrowed(ACTION, id.attach(domain, &mut wanted)?)?,
                 None => Handle::new(
                     ACTION,
@@ -204,7 +219,7 @@ impl QueuePair {
         };
         Ok(Self {
             handle,
-            id: id.cloned(),
+            id,
             limits: Limits {
                 inline: wanted.cap.max_inline_data,
                 ..limits

@@ -6,6 +6,7 @@ mod snapshot;
 mod tcp;
 mod udp;
 
+pub use errors::*;
 pub use open::*;
 pub use snapshot::*;
 pub use tcp::*;
@@ -13,11 +14,9 @@ pub use udp::*;
 
 use crate::Instant;
 
-mod sealed {
+pub(crate) mod sealed {
     /// Keeps other crates from implementing the stack's traits, so that those can gain methods.
     pub trait Sealed {}
-
-    impl<R: xlio_ring::Ring> Sealed for crate::NetStack<R> {}
 }
 
 /// A protocol stack on one ring, driven entirely by its caller.

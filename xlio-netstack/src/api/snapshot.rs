@@ -1,9 +1,28 @@
-//! A connection between two stacks.
+//! A connection's state, in the form in which it moves from one stack to another.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::{TcpError, TcpState};
+use crate::TcpError;
+
+/// RFC 9293 section 3.3.2, numbered as in Linux's `TCP_INFO`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the RFC's names")]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub enum TcpState {
+    #[default]
+    Established = 1,
+    SynSent,
+    SynReceived,
+    FinWait1,
+    FinWait2,
+    TimeWait,
+    Closed,
+    CloseWait,
+    LastAck,
+    Listen,
+    Closing,
+}
 
 /// Everything that another stack needs to carry a connection on, as in Linux's `TCP_REPAIR`.
 ///

@@ -7,7 +7,7 @@ use xlio_ring::{Buf, Span};
 
 use super::sealed::Sealed;
 use crate::store::Key;
-use crate::{Instant, Path, Readiness, RecvMode, TcpSnapshot};
+use crate::{Instant, OpenError, Path, Readiness, RecvMode, TcpError, TcpSnapshot, TcpState};
 
 /// Moving TCP connections in and out of a [`Stack`](crate::Stack), and their bytes. The calls behave as Linux's non-blocking calls do.
 pub trait TcpStack: Sealed {
@@ -71,58 +71,6 @@ pub trait TcpStack: Sealed {
 /// Names a connection. A stale id names nothing: calls on it fail with [`TcpError::NotConnected`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TcpId(pub(crate) Key);
-
-/// Why a socket could not be made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OpenError {
-    /// Another socket has these addresses.
-    AddressInUse,
-    /// The addresses or the state contradict each other.
-    Invalid,
-    /// The pool cannot hold the queued bytes.
-    NoMemory,
-}
-
-/// Why a call on a connection failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub enum TcpError {
-    /// `EAGAIN`.
-    WouldBlock,
-    /// `ECONNRESET`.
-    Reset,
-    /// `ECONNREFUSED`.
-    Refused,
-    /// `ETIMEDOUT`.
-    TimedOut,
-    /// `EHOSTUNREACH`.
-    Unreachable,
-    /// `EPIPE`.
-    BrokenPipe,
-    /// `ENOTCONN`.
-    NotConnected,
-}
-
-/// RFC 9293 section 3.3.2, numbered as in Linux's `TCP_INFO`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the RFC's names")]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub enum TcpState {
-    #[default]
-    Established = 1,
-    SynSent,
-    SynReceived,
-    FinWait1,
-    FinWait2,
-    TimeWait,
-    Closed,
-    CloseWait,
-    LastAck,
-    Listen,
-    Closing,
-}
 
 /// A congestion control algorithm.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use super::sealed::Sealed;
 use crate::store::Key;
-use crate::{Instant, Path, RecvMode};
+use crate::{Instant, Path, RecvMode, UdpError};
 
 /// The UDP calls of a [`Stack`](crate::Stack). Addresses are as on the wire, never IPv4-mapped.
 pub trait UdpStack: Sealed {
@@ -101,17 +101,4 @@ pub struct Datagram {
     pub timestamp: u64,
     /// Datagrams that this queue had dropped for lack of room when this one arrived.
     pub drops: u32,
-}
-
-/// Why a datagram was not sent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum UdpError {
-    /// The ring is full. Every queue gets a `WRITABLE` event when it is time to try again.
-    WouldBlock,
-    /// `EMSGSIZE`.
-    TooLarge,
-    /// The addresses are of different families, or the segment size exceeds the MTU or makes
-    /// more than 128 datagrams.
-    Invalid,
 }

@@ -6,7 +6,7 @@ use xlio_ring::{Ring, Span};
 
 use super::NetStack;
 use super::tcp::held_mut;
-use crate::tcp::{Connection, Custody};
+use crate::tcp::{Connection, Owner};
 use crate::wire::FlowKey;
 use crate::{Instant, OpenError, Path, TcpError, TcpId, TcpOptions, UdpId};
 
@@ -111,7 +111,7 @@ impl<R: Ring> TcpControl<'_, R> {
     pub fn release(self, now: Instant, abort: bool) {
         let Self { stack, id } = self;
         if let Ok((connection, env)) = stack.enter(now, id) {
-            connection.custody = Custody::Released;
+            connection.owner = Owner::Released;
             connection.close(env, abort);
             stack.connections.reap(&mut stack.env, id.0);
             stack.forget_stale_events();

@@ -7,14 +7,14 @@ use crate::TcpState;
 use crate::counters::Discard::{self, Malformed, NoSocket, Unsupported};
 use crate::env::Env;
 use crate::store::{Need, slice_spans};
-use crate::tcp::{Custody, Table};
+use crate::tcp::{Owner, Table};
 use crate::udp::Arrival;
 use crate::wire::ip::{self, CE, Packet};
 use crate::wire::plain::{ENDS_V4, ENDS_V6, Plain};
 use crate::wire::tcp::{ACK, PSH, Segment};
 use crate::wire::{FlowKey, ICMP, ICMPV6, TCP, UDP, be16, icmp};
 
-/// Shorter segments are seldom part of a train, so nothing is merged into them.
+/// Shorter segments are seldom part of a burst, so nothing is merged into them.
 const MIN_COALESCED: u32 = 512;
 
 /// Whether more of the same write is likely to follow.
@@ -65,7 +65,7 @@ impl<'a> Frame<'a> {
     }
 }
 
-/// The short ways for a frame that is plain in every respect. False has changed nothing.
+/// Tries the fast paths on a frame that [`Plain`] has parsed. If it returns false, nothing has changed.
 #[inline(always)]
 fn predict<const ENDS: usize>(
     env: &mut Env<impl Ring>,
@@ -76,8 +76,8 @@ fn predict<const ENDS: usize>(
     let Some(plain) = Plain::<ENDS>::parse(env.pool().bytes(piece.buf.span())) else {
         return false;
     };
-    let train = !last && plain.len >= MIN_COALESCED as usize && plain.header.flags == ACK;
-    if piece.more || piece.segment_size != 0 || train {
+    let gro_batch = !last && plain.len >= MIN_COALESCED as usize && plain.header.flags == ACK;
+    if piece.more || piece.segment_size != 0 || gro_batch {
         return false;
     }
     let Some(connection) = connections.find_ends(env, plain.ends) else {
@@ -93,7 +93,7 @@ fn predict<const ENDS: usize>(
         ..
     } = plain;
     (connection.awaits_message(env, &header, len)
-        && connection.receive_message(env, &header, &mut piece.buf, (offset, len)))
+        && connection.receive_message(env, &header, &mut piece.buf, offset, len))
         || connection.on_predicted(env, header, piece.buf.span().slice(offset, len))
 }
 
@@ -131,7 +131,7 @@ impl<R: Ring> NetStack<R> {
             return None;
         }
         connection
-            .receive_message(env, &header, &mut piece.buf, (offset, len))
+            .receive_message(env, &header, &mut piece.buf, offset, len)
             .then_some(())?;
         env.counters.frames_in += 1;
         // The connection has taken its reference.
@@ -315,7 +315,7 @@ impl<R: Ring> NetStack<R> {
             }
         }
         connection.on_segment(env, segment, data);
-        if connection.custody != Custody::Caller {
+        if connection.owner != Owner::Caller {
             let key = connection.key;
             self.listeners.review(env, &mut self.connections, key);
         }
@@ -334,7 +334,8 @@ impl<R: Ring> NetStack<R> {
         self.listeners.on_segment(
             &mut self.env,
             &mut self.connections,
-            (flow, sender),
+            flow,
+            sender,
             segment,
             data,
         )
@@ -450,7 +451,7 @@ impl<R: Ring> NetStack<R> {
         loop {
             let count = size.min(len - offset);
             self.receivers
-                .deliver(&mut self.env, &arrival, (spans, offset, count), to_all)?;
+                .deliver(&mut self.env, &arrival, spans, offset, count, to_all)?;
             offset += count;
             if offset == len {
                 return Ok(());

@@ -1,4 +1,7 @@
 //! The stack: its sockets, and the loop that drives them.
+//!
+//! A poll takes one batch from the ring, runs the timers that are due, lets each scheduled connection
+//! send, and flushes. Nothing scans the sockets, so idle ones cost nothing.
 
 mod control;
 mod input;
@@ -10,7 +13,7 @@ use xlio_ring::{Ring, RxPiece, Span};
 
 use crate::env::{Env, RingFull, Source};
 use crate::fragments::Fragments;
-use crate::tcp::{Connection, Custody, Listeners, Table};
+use crate::tcp::{Connection, Listeners, Owner, Table};
 use crate::time::{MICROSECOND, NEVER};
 use crate::udp::{Receivers, Sender};
 use crate::{Counters, Event, Instant, Readiness, Stack};
@@ -89,8 +92,8 @@ impl<R: Ring> NetStack<R> {
     }
 
     #[cfg(test)]
-    pub(crate) fn set_shortcuts(&mut self, shortcuts: bool) {
-        self.env.shortcuts = shortcuts;
+    pub(crate) fn set_fast_paths(&mut self, fast_paths: bool) {
+        self.env.fast_paths = fast_paths;
     }
 
     #[inline]
@@ -113,7 +116,7 @@ impl<R: Ring> NetStack<R> {
                 continue;
             };
             connection.on_deadline(env);
-            if connection.custody != Custody::Caller {
+            if connection.owner != Owner::Caller {
                 let key = connection.key;
                 self.listeners.review(env, &mut self.connections, key);
             }
@@ -147,7 +150,7 @@ impl<R: Ring> NetStack<R> {
                 env.work.push_back(key);
                 return Err(full);
             }
-            connection.awake = false;
+            connection.is_scheduled = false;
         }
         Ok(())
     }
@@ -174,6 +177,8 @@ impl<R: Ring> NetStack<R> {
         }
     }
 }
+
+impl<R: Ring> crate::api::sealed::Sealed for NetStack<R> {}
 
 impl<R: Ring> Stack for NetStack<R> {
     #[inline]

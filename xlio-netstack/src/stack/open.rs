@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use xlio_ring::Ring;
 
 use super::NetStack;
-use crate::tcp::Custody;
+use crate::tcp::Owner;
 use crate::wire::FlowKey;
 use crate::{Instant, ListenerId, OpenError, Path, TcpId, TcpOpen, TcpOptions};
 
@@ -50,7 +50,7 @@ impl<R: Ring> TcpOpen for NetStack<R> {
             .filter(|_| is_endpoint(local))
             .ok_or(OpenError::Invalid)?;
         self.listeners
-            .insert(&self.env, flow, backlog, (path, options), token)
+            .insert(&self.env, flow, backlog, path, options, token)
             .map(ListenerId)
     }
 
@@ -59,7 +59,7 @@ impl<R: Ring> TcpOpen for NetStack<R> {
             .connections
             .slab
             .get_mut(self.listeners.accept(listener.0)?)?;
-        (connection.custody, connection.token) = (Custody::Caller, token);
+        (connection.owner, connection.token) = (Owner::Caller, token);
         Some((TcpId(connection.key), connection.flow.remote()))
     }
 

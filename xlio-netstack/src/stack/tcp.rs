@@ -7,7 +7,7 @@ use xlio_ring::{Buf, Ring, Span};
 use super::NetStack;
 use crate::env::Env;
 use crate::store::Key;
-use crate::tcp::{Connection, Custody, Table};
+use crate::tcp::{Connection, Owner, Table};
 use crate::wire::FlowKey;
 use crate::{
     Instant, OpenError, Path, Readiness, RecvMode, TcpError, TcpId, TcpInfo, TcpOptions,
@@ -18,7 +18,7 @@ use crate::{
 #[inline(always)]
 pub(super) fn held_mut(table: &mut Table, key: Key) -> Option<&mut Connection> {
     let connection = table.slab.get_mut(key)?;
-    if !matches!(connection.custody, Custody::Caller) {
+    if !matches!(connection.owner, Owner::Caller) {
         std::hint::cold_path();
         return None;
     }
@@ -31,7 +31,7 @@ impl<R: Ring> NetStack<R> {
         self.connections
             .slab
             .get(id.0)
-            .filter(|connection| connection.custody == Custody::Caller)
+            .filter(|connection| connection.owner == Owner::Caller)
     }
 
     #[inline(always)]
@@ -83,7 +83,7 @@ impl<R: Ring> TcpStack for NetStack<R> {
         data: &[IoSlice<'_>],
         more: bool,
     ) -> Result<usize, TcpError> {
-        self.connections.expect_dialogue(&self.env, id.0.index);
+        self.connections.prefetch_for_send(&self.env, id.0.index);
         let (connection, env) = self.enter(now, id)?;
         connection.send(env, data, more)
     }

@@ -41,7 +41,8 @@ impl<R: Ring> UdpStack for NetStack<R> {
         into: &mut [IoSliceMut<'_>],
         mode: RecvMode,
     ) -> Option<Datagram> {
-        self.receivers.recv_train(&mut self.env, id.0, into, mode)
+        self.receivers
+            .recv_coalesced(&mut self.env, id.0, into, mode)
     }
 
     fn udp_pending(&self, id: UdpId) -> Option<usize> {

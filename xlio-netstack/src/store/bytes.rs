@@ -122,6 +122,13 @@ pub(crate) fn scatter(
     done
 }
 
+/// A chunk after the first, and where in the queue it starts. It means nothing while that is 0.
+#[derive(Clone, Copy, Debug, Default)]
+struct Cursor {
+    node: u32,
+    offset: u32,
+}
+
 #[derive(Default)]
 pub(crate) struct ByteQueue {
     /// The first chunk is kept here, because it is usually the only one. No chunk is empty,
@@ -129,8 +136,8 @@ pub(crate) struct ByteQueue {
     first: Buf,
     rest: List,
     len: u32,
-    /// Where the last [`Self::seek`] ended: a node of `rest` and its offset. Void while that is 0.
-    cursor: (u32, u32),
+    /// Where the last [`Self::seek`] ended.
+    cursor: Cursor,
 }
 
 impl ByteQueue {
@@ -299,7 +306,7 @@ impl ByteQueue {
         self.len -= buf.len() as u32;
         if self.len > 0 {
             self.first = chunks.pop(&mut self.rest).unwrap_or_default();
-            self.cursor.1 = self.cursor.1.saturating_sub(buf.len() as u32);
+            self.cursor.offset = self.cursor.offset.saturating_sub(buf.len() as u32);
         }
         Some(buf)
     }
@@ -321,7 +328,7 @@ impl ByteQueue {
             let Some(left) = count.checked_sub(first.len() as u32) else {
                 first.advance(count as usize);
                 self.len -= count;
-                self.cursor.1 = self.cursor.1.saturating_sub(count);
+                self.cursor.offset = self.cursor.offset.saturating_sub(count);
                 return;
             };
             count = left;
@@ -351,7 +358,10 @@ impl ByteQueue {
         len: u32,
     ) -> impl Iterator<Item = Span> + use<'a> {
         let front = self.front();
-        let (mut node, mut start) = self.cursor;
+        let Cursor {
+            mut node,
+            offset: mut start,
+        } = self.cursor;
         if start == 0 || start > offset {
             (node, start) = (self.rest.head, front.len() as u32);
         }
@@ -361,7 +371,10 @@ impl ByteQueue {
         {
             (node, start) = (chunks.next(node), start + buf.len() as u32);
         }
-        self.cursor = (node, if node == NIL { 0 } else { start });
+        self.cursor = Cursor {
+            node,
+            offset: if node == NIL { 0 } else { start },
+        };
         let spans = std::iter::once(front.slice(offset as usize, usize::MAX))
             .chain(spans_from(chunks, node));
         slice_spans(spans, offset.saturating_sub(start) as usize, len as usize)

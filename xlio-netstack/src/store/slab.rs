@@ -1,6 +1,6 @@
 //! Sockets by number. A number that outlives its socket names nothing.
 
-/// About what a core's second-level cache keeps for us.
+/// About how much of a core's second-level cache the stack can count on.
 const CACHED_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

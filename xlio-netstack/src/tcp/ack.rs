@@ -5,10 +5,10 @@ use xlio_ring::Ring;
 use super::Connection;
 use super::congestion::Progress;
 use super::recovery::Phase;
-use super::scoreboard::Sent;
 use super::timers::Timer;
 use crate::Readiness;
 use crate::env::Env;
+use crate::sack::scoreboard::Sent;
 use crate::wire::Seq;
 use crate::wire::tcp::{ECE, FIN, Segment};
 
@@ -35,15 +35,15 @@ impl Sampler {
 }
 
 impl Connection {
-    /// Whether nothing is amiss, so that an acknowledgment without SACK or ECE needs no analysis.
+    /// Whether there is no sign of loss, so that an acknowledgment without SACK or ECE needs no analysis.
     #[inline]
-    pub(super) fn is_untroubled(&self) -> bool {
+    pub(super) fn is_loss_free(&self) -> bool {
         self.recovery.phase == Phase::Open
             && self.scoreboard.sacked | self.scoreboard.lost | self.recovery.duplicates == 0
             && self.probe.end.is_none()
     }
 
-    /// The short way, for an acknowledgment in SND.UNA..=SND.NXT that is no duplicate.
+    /// The fast path, for an acknowledgment in SND.UNA..=SND.NXT that is no duplicate.
     #[inline(always)]
     pub(super) fn on_plain_ack(&mut self, env: &mut Env<impl Ring>, segment: &Segment) {
         let acked = segment.ack - self.snd.una;
@@ -60,7 +60,7 @@ impl Connection {
         }
         self.update_window(env, segment, acked);
         if self.snd.has_unsent() {
-            self.wake(env);
+            self.schedule(env);
         }
     }
 
@@ -72,7 +72,7 @@ impl Connection {
         sampler
     }
 
-    /// The long way, for any acknowledgment up to SND.NXT.
+    /// The slow path, for any acknowledgment up to SND.NXT.
     pub(super) fn on_ack(&mut self, env: &mut Env<impl Ring>, segment: &Segment) {
         let acked = segment.ack.beyond(self.snd.una);
         let (sacked_before, window_before) = (self.scoreboard.sacked, self.snd.wnd);
@@ -127,7 +127,7 @@ impl Connection {
         if acked > 0 {
             self.restart_timers(env);
         }
-        self.wake(env);
+        self.schedule(env);
     }
 
     /// Applies the cumulative and the selective acknowledgments. Also returns a D-SACK block.

@@ -14,7 +14,7 @@ use crate::store::Need;
 use crate::time::MILLISECOND;
 use crate::{Readiness, RecvMode, TcpError, TcpInfo, TcpOptions, TcpState};
 
-/// A connection that lacks pool memory looks again this soon, and less often as it falls silent.
+/// A connection that lacks pool memory looks again this soon, and less often the longer it is idle.
 const MIN_STARVED_RETRY: u64 = MILLISECOND;
 const MAX_STARVED_RETRY: u64 = 200 * MILLISECOND;
 /// Below `TCP_NOTSENT_LOWAT`, a write may cross the mark by this or by half the peer's window.
@@ -61,7 +61,7 @@ impl Connection {
                 break;
             }
         }
-        // Whoever fills the pool learns it now, and is not told that the socket is writable.
+        // If this write has made the pool low, the socket must stop reporting that it is writable.
         if self.snd.queue.len() >= LONG_QUEUE && !env.memory().can_take(Need::Optional) {
             self.snd.starved = true;
             self.arm_starved(env);
@@ -112,7 +112,7 @@ impl Connection {
     #[cold]
     fn past_mark(&self, below_mark: u32) -> u32 {
         let congestion = self.congestion.window().saturating_sub(self.in_flight());
-        // What leaves with the next flush never waits.
+        // Bytes that the next flush can send do not count as unsent.
         let leaving = congestion
             .min(self.usable_window())
             .saturating_sub(self.snd.unsent());
@@ -137,9 +137,9 @@ impl Connection {
         self.snd.unpushed = self.snd.more;
         if taken < offered || !self.is_writable() {
             self.snd.wants_room = true;
-            self.disturb();
+            self.clear_prediction();
         }
-        self.wake(env);
+        self.schedule(env);
         if taken == 0 && offered > 0 {
             Err(TcpError::WouldBlock)
         } else {
@@ -305,7 +305,7 @@ impl Connection {
     }
 
     pub fn set_options(&mut self, env: &mut Env<impl Ring>, options: &TcpOptions) {
-        self.disturb();
+        self.clear_prediction();
         let (was_readable, old) = (
             self.is_readable(),
             std::mem::replace(&mut self.options, Settings::new(options)),
@@ -338,7 +338,7 @@ impl Connection {
         if new.recv_buffer > old.recv_buffer || new.recv_lowat > old.recv_lowat {
             self.announce_window(env);
         }
-        self.wake(env);
+        self.schedule(env);
     }
 
     #[inline(always)]
@@ -356,7 +356,7 @@ impl Connection {
             congestion: self.congestion_state(),
             sacked: self.scoreboard.sacked + self.recovery.duplicates * self.snd.mss,
             lost: self.scoreboard.lost,
-            resent: if self.is_untroubled() {
+            resent: if self.is_loss_free() {
                 0
             } else {
                 self.scoreboard.resent(&env.sent)

@@ -1,6 +1,6 @@
 //! Times how long the sender had data, and what held it up, for `TCP_INFO`.
 //!
-//! A stopwatch is one number: starting subtracts the time, and stopping adds it.
+//! Each duration is kept as one number: starting subtracts the time, and stopping adds it.
 
 use std::time::Duration;
 
@@ -57,7 +57,7 @@ impl Connection {
         if limit == self.snd.limit {
             return;
         }
-        self.disturb();
+        self.clear_prediction();
         if let Some(old) = std::mem::replace(&mut self.snd.limit, limit) {
             let watch = &mut self.chrono.limited[old as usize];
             *watch = watch.wrapping_add(ticks(now));

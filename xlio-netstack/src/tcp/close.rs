@@ -19,7 +19,7 @@ const ORPHAN_TIMEOUT: u64 = 120 * SECOND;
 
 impl Connection {
     pub fn shutdown(&mut self, env: &mut Env<impl Ring>, how: Shutdown) -> Result<(), TcpError> {
-        self.disturb();
+        self.clear_prediction();
         if self.is_finished() {
             return Err(TcpError::NotConnected);
         }
@@ -37,7 +37,7 @@ impl Connection {
     }
 
     pub fn close(&mut self, env: &mut Env<impl Ring>, abort: bool) {
-        self.disturb();
+        self.clear_prediction();
         // RFC 2525 section 2.17: the peer must learn that its data was not read.
         let abort = abort || !self.rcv.queue.is_empty() || self.is_opening();
         self.rcv.queue.clear(&mut env.memory());
@@ -66,7 +66,7 @@ impl Connection {
             _ => return,
         };
         self.snd.shutdown = true;
-        self.wake(env);
+        self.schedule(env);
     }
 
     fn arm_orphan(&mut self, env: &mut Env<impl Ring>) {

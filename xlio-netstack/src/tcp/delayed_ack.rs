@@ -1,6 +1,6 @@
 //! When to acknowledge (RFC 9293 section 3.8.6.3, RFC 5681 section 4.2).
 //!
-//! In a dialogue the acknowledgment waits for the reply. Otherwise it leaves when the program has
+//! In request-reply traffic the acknowledgment waits for the reply. Otherwise it leaves when the program has
 //! read everything, because the sender's Nagle may be waiting for it, and at once while the sender
 //! is starting.
 
@@ -15,7 +15,7 @@ pub(super) const DELAY: u64 = 40 * MILLISECOND;
 /// Linux counts its congestion window in packets, and starts with ten.
 const MAX_UNACKED_SEGMENTS: u8 = 8;
 /// Arrivals that are acknowledged without delay after a loss, while the peer's window is small.
-const HURRIED: u8 = 8;
+const QUICK_ACKS: u8 = 8;
 
 /// As in Linux, so that a slow reader does not hold up the peer's slow start.
 pub(super) const OPENING_ARRIVALS: u8 = 16;
@@ -56,7 +56,7 @@ impl DelayedAck {
     }
 
     pub fn hurry(&mut self) {
-        self.hurried = HURRIED;
+        self.hurried = QUICK_ACKS;
     }
 }
 
@@ -93,7 +93,7 @@ impl Connection {
     #[inline]
     pub(super) fn ack_soon(&mut self, env: &mut Env<impl Ring>) {
         self.acks.due = true;
-        self.wake(env);
+        self.schedule(env);
     }
 
     /// Acknowledges this very segment, because the peer counts such acknowledgments.

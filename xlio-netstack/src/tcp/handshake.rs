@@ -6,7 +6,7 @@ use super::congestion::INITIAL_SEGMENTS;
 use super::delayed_ack::OPENING_ARRIVALS;
 use super::path::mss_for;
 use super::timers::Timer;
-use super::{Connection, Custody};
+use super::{Connection, Owner};
 use crate::env::{Env, RingFull};
 use crate::secret::Purpose;
 use crate::wire::tcp::{ACK, CWR, ECE, Header, MAX_SCALE, RST, SYN, Segment, SynOptions};
@@ -56,7 +56,12 @@ impl Connection {
     }
 
     /// Rebuilds the state that a SYN cookie stood for, from the segment that returned it.
-    pub(super) fn revive(&mut self, env: &mut Env<impl Ring>, ack: &Segment, options: SynOptions) {
+    pub(super) fn accept_cookie(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        ack: &Segment,
+        options: SynOptions,
+    ) {
         self.state = TcpState::SynReceived;
         (self.snd.una, self.snd.nxt) = (ack.ack - 1, ack.ack);
         self.timestamps.offset = ack
@@ -97,11 +102,7 @@ impl Connection {
 
     /// Linux's `tcp_syn_retries` and `tcp_synack_retries`.
     pub(super) fn handshake_retries(&self) -> u8 {
-        if self.custody == Custody::Caller {
-            6
-        } else {
-            5
-        }
+        if self.owner == Owner::Caller { 6 } else { 5 }
     }
 
     /// Sends the SYN or the SYN-ACK, if it is due.

@@ -49,7 +49,7 @@ impl Connection {
             && (segment.len > 0 || segment.ack != self.snd.una)
             && segment.len <= self.open_window()
             && !self.reassembly.has_blocks()
-            && self.is_untroubled()
+            && self.is_loss_free()
             && !self.timestamps.is_stale(segment, env.now - self.last_heard);
         if predicted {
             self.totals.segments_in += u64::from(segment.count);
@@ -59,7 +59,7 @@ impl Connection {
                 self.receive_in_order(env, segment, std::iter::once(data));
             }
             if segment.len < self.snd.mss {
-                self.settle();
+                self.update_prediction();
             }
         }
         predicted
@@ -68,7 +68,7 @@ impl Connection {
     /// Handles any segment, whose payload is `data`.
     #[inline(never)]
     pub fn on_segment(&mut self, env: &mut Env<impl Ring>, segment: &Segment, data: &[Span]) {
-        self.disturb();
+        self.clear_prediction();
         self.totals.segments_in += u64::from(segment.count);
         if self.is_opening() && !self.on_handshake(env, segment) {
             return;
@@ -93,7 +93,7 @@ impl Connection {
             self.leaves_urgent(env, segment, data);
         }
         if segment.len < self.snd.mss {
-            self.settle();
+            self.update_prediction();
         }
     }
 

@@ -40,7 +40,7 @@ impl Connection {
         }
         self.keepalives = self.keepalives.saturating_add(1);
         self.acks.probe_due = true;
-        self.wake(env);
+        self.schedule(env);
         self.arm(env, Timer::Keepalive, env.now + keepalive.interval());
     }
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use hashbrown::HashTable;
 use xlio_ring::{Ring, Span};
 
-use super::{Connection, Custody, Table, cookie};
+use super::{Connection, Owner, Table, cookie};
 use crate::counters::Discard;
 use crate::env::{Env, Source};
 use crate::store::{Key, Slab};
@@ -25,7 +25,7 @@ struct Listener {
     backlog: u32,
     half_open: u32,
     waiting: VecDeque<Key>,
-    /// Cookies are believed only while one of ours may be about.
+    /// SYN cookies are accepted only until then, when the last that we sent has expired.
     cookies_until: u64,
 }
 
@@ -47,7 +47,8 @@ impl Listeners {
         env: &Env<impl Ring>,
         flow: FlowKey,
         backlog: u32,
-        (path, options): (Path, &TcpOptions),
+        path: Path,
+        options: &TcpOptions,
         token: u64,
     ) -> Result<Key, OpenError> {
         if self.find(env, &flow).is_some() {
@@ -99,7 +100,7 @@ impl Listeners {
             let half_open = table
                 .slab
                 .iter_mut()
-                .filter(|child| child.custody == Custody::HalfOpen(key));
+                .filter(|child| child.owner == Owner::HalfOpen(key));
             children.extend(half_open.map(|child| child.key));
         }
         for child in children {
@@ -115,7 +116,8 @@ impl Listeners {
         &mut self,
         env: &mut Env<impl Ring>,
         table: &mut Table,
-        (flow, sender): (&FlowKey, [u8; 6]),
+        flow: &FlowKey,
+        sender: [u8; 6],
         segment: &Segment,
         data: &[Span],
     ) -> Result<(), Discard> {
@@ -147,12 +149,12 @@ impl Listeners {
         let child = table
             .insert(env, *flow, &path, &listener.options)
             .map_err(|_| Discard::NoSocket)?;
-        child.custody = Custody::HalfOpen(listener.key);
+        child.owner = Owner::HalfOpen(listener.key);
         listener.half_open += 1;
         match returned {
             None => child.answer(env, segment),
             Some(options) => {
-                child.revive(env, segment, options);
+                child.accept_cookie(env, segment, options);
                 child.on_segment(env, segment, data);
                 let key = child.key;
                 self.review(env, table, key);
@@ -163,7 +165,7 @@ impl Listeners {
 
     /// Whether a segment must be dropped, because it could complete a handshake that has no room.
     pub fn blocks(&self, connection: &Connection, segment: &Segment) -> bool {
-        let Custody::HalfOpen(key) = connection.custody else {
+        let Owner::HalfOpen(key) = connection.owner else {
             return false;
         };
         segment.flags & (ACK | RST) == ACK && self.slab.get(key).is_some_and(Listener::is_full)
@@ -174,14 +176,14 @@ impl Listeners {
         let Some(connection) = table.slab.get_mut(key) else {
             return;
         };
-        if let Custody::HalfOpen(parent) = connection.custody
+        if let Owner::HalfOpen(parent) = connection.owner
             && !connection.is_opening()
             && let Some(listener) = self.slab.get_mut(parent)
         {
             listener.half_open -= 1;
-            connection.custody = Custody::Released;
+            connection.owner = Owner::Released;
             if connection.state != TcpState::Closed {
-                connection.custody = Custody::Waiting(parent);
+                connection.owner = Owner::AcceptQueue(parent);
                 listener.waiting.push_back(key);
                 if !std::mem::replace(&mut listener.has_event, true) {
                     env.events.push_back(Source::Listener(parent));

@@ -6,16 +6,16 @@ use std::time::Duration;
 use xlio_ring::Ring;
 
 use super::Connection;
+use super::MAX_BUFFER;
 use super::congestion::INITIAL_SEGMENTS;
-use super::connection::MAX_BUFFER;
 use super::delayed_ack::OPENING_ARRIVALS;
 use super::rtt::MAX_RTO;
-use super::scoreboard::Sent;
 use super::timers::Timer;
 use crate::TcpState::{
     CloseWait, Closed, Closing, Established, FinWait1, FinWait2, LastAck, TimeWait,
 };
 use crate::env::Env;
+use crate::sack::scoreboard::Sent;
 use crate::store::{ByteQueue, Need};
 use crate::time::{MILLISECOND, nanos};
 use crate::wire::Seq;
@@ -160,7 +160,7 @@ impl Connection {
             );
         }
         if self.snd.has_unsent() {
-            self.wake(env);
+            self.schedule(env);
         }
         let window_closed = self.open_window() < self.snd.mss && !self.rcv.fin_received;
         if self.window.acked != self.rcv.nxt || window_closed {

@@ -6,10 +6,10 @@ use super::Connection;
 use super::congestion::INITIAL_SEGMENTS;
 use super::emit::Emitted;
 use super::recovery::Phase;
-use super::scoreboard::Sent;
 use super::timers::Timer;
 use crate::TcpState;
 use crate::env::{Env, RingFull};
+use crate::sack::scoreboard::Sent;
 use crate::time::MILLISECOND;
 use crate::wire::Seq;
 
@@ -161,7 +161,7 @@ impl Connection {
     /// Bounds the wait of a partial segment.
     fn hold(&mut self, env: &mut Env<impl Ring>) {
         if !self.timers.is_set(Timer::Cork) {
-            self.disturb();
+            self.clear_prediction();
             self.arm(env, Timer::Cork, env.now + CORK_CEILING);
         }
     }
@@ -175,7 +175,7 @@ impl Connection {
     pub(super) fn push(&mut self, env: &mut Env<impl Ring>) {
         if self.snd.unsent() > 0 {
             self.snd.push = true;
-            self.wake(env);
+            self.schedule(env);
         }
     }
 

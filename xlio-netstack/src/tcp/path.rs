@@ -32,7 +32,7 @@ impl Connection {
             .max(MIN_MSS)
             - options;
         let segments = env.max_tso.saturating_sub(ip_header_len + 20 + options) / mss;
-        self.disturb();
+        self.clear_prediction();
         self.snd.mss = mss;
         self.snd.max_frame = segments.clamp(1, MAX_SEGMENTS_PER_FRAME) * mss;
         self.recovery.duplicates = 0;
@@ -59,7 +59,7 @@ impl Connection {
     }
 
     pub fn on_icmp(&mut self, env: &mut Env<impl Ring>, report: &Report) {
-        self.disturb();
+        self.clear_prediction();
         // RFC 5927 section 4.1: a forger must guess a sequence number in flight.
         if self.is_finished() || !report.seq.within(self.snd.una, self.snd.nxt) {
             env.counters.tcp_rejected += 1;

@@ -1,15 +1,16 @@
-//! The shortest ways, for a dialogue of small messages on a connection where nothing else goes on.
+//! The fast path for request-reply traffic: one *message*, which is less than a segment, at a time,
+//! on a connection without loss, gaps, cork, pacing or ECN.
 //!
-//! Each does exactly what the general code would, but most of that code's questions have been
-//! answered beforehand, like Linux's `pred_flags`. Whatever could change an answer calls
-//! [`Connection::disturb`], and then [`Connection::settle`] asks again.
+//! Each function does exactly what the general code would. It is shorter because the conditions that
+//! rarely change are tested beforehand, as in Linux's `pred_flags`. Whatever could change one calls
+//! [`Connection::clear_prediction`], and [`Connection::update_prediction`] tests them again.
 
 use xlio_ring::{Buf, Ring};
 
 use super::delayed_ack::DELAY;
 use super::rtt::MIN_RTO;
 use super::timers::Timer;
-use super::{Connection, Custody};
+use super::{Connection, Owner};
 use crate::env::{Env, Source};
 use crate::store::PACKED;
 use crate::wire::Body;
@@ -28,15 +29,15 @@ pub(super) struct Prediction {
 
 impl Connection {
     #[inline(always)]
-    pub fn disturb(&mut self) {
+    pub fn clear_prediction(&mut self) {
         self.prediction.limit = 0;
     }
 
-    fn assess(&self) -> Prediction {
+    fn predict(&self) -> Prediction {
         let (snd, options, timers) = (&self.snd, &self.options, &self.timers);
         let prediction = self.state == TcpState::Established
-            && self.custody == Custody::Caller
-            && self.is_untroubled()
+            && self.owner == Owner::Caller
+            && self.is_loss_free()
             && !self.reassembly.has_blocks()
             && self.soft_error.is_none()
             && snd.record_ends.is_empty()
@@ -61,19 +62,19 @@ impl Connection {
         }
     }
 
-    /// After the general code has run: asks again, unless it is busy with more than a message.
+    /// Call after the general code has run. Skipped while more than a message is queued.
     #[inline]
-    pub(super) fn settle(&mut self) {
+    pub(super) fn update_prediction(&mut self) {
         if self.prediction.limit == 0 && self.snd.queue.len() < self.snd.mss {
-            self.prediction = self.assess();
+            self.prediction = self.predict();
         }
     }
 
     /// Whether it is predictable, and `len` bytes are a message.
     #[inline(always)]
     fn is_message(&self, env: &Env<impl Ring>, len: usize) -> bool {
-        debug_assert!(self.prediction.limit == 0 || self.prediction == self.assess());
-        env.takes_shortcuts() && len.wrapping_sub(1) < self.prediction.limit.into()
+        debug_assert!(self.prediction.limit == 0 || self.prediction == self.predict());
+        env.uses_fast_paths() && len.wrapping_sub(1) < self.prediction.limit.into()
     }
 
     /// Queues all of `data`, or does nothing.
@@ -93,7 +94,7 @@ impl Connection {
         self.snd.queue.start(buf);
         self.chrono.start(env.now);
         (self.snd.more, self.snd.unpushed) = (more, more);
-        self.wake(env);
+        self.schedule(env);
         true
     }
 
@@ -122,7 +123,7 @@ impl Connection {
             self.emit_any_message(env, len)
         };
         if !sent {
-            // The general code knows what to do about that.
+            // The general code tries again, and deals with a full ring.
             self.template.id = self.template.id.wrapping_sub(1);
             return false;
         }
@@ -187,7 +188,8 @@ impl Connection {
         env: &mut Env<impl Ring>,
         header: &Header,
         frame: &mut Buf,
-        (offset, len): (usize, usize),
+        offset: usize,
+        len: usize,
     ) -> bool {
         let acked = self.snd.queue.len();
         if env.pool().footprint(frame) > PACKED
@@ -252,8 +254,8 @@ mod tests {
 
     use crate::*;
 
-    /// All that two stacks send and say in a dialogue with pauses, losses and changes of options.
-    fn transcript(seed: u64, shortcuts: bool) -> Vec<String> {
+    /// All that two stacks send and say in request-reply traffic with pauses, losses and changes of options.
+    fn transcript(seed: u64, fast_paths: bool) -> Vec<String> {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (mut now, mut options, mut ring) = (
             Instant::from_nanos(0),
@@ -269,7 +271,7 @@ mod tests {
         let (sack, timestamp, scale) = (rng.bool(), rng.bool().then_some(1), rng.u8(..10));
         let mut sides = [0, 1].map(|side| {
             let mut stack = NetStack::new(MemoryRing::new(&ring), StackOptions::new([7; 16]), now);
-            stack.set_shortcuts(shortcuts);
+            stack.set_fast_paths(fast_paths);
             let mut snapshot =
                 TcpSnapshot::new(ends[side], ends[1 - side], u32::MAX - 999, u32::MAX - 999);
             (snapshot.sack, snapshot.timestamp, snapshot.window_scale) =

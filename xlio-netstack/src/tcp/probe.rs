@@ -7,9 +7,9 @@ use xlio_ring::Ring;
 
 use super::Connection;
 use super::recovery::Phase;
-use super::scoreboard::Fate;
 use super::timers::Timer;
 use crate::env::{Env, RingFull};
+use crate::sack::scoreboard::SackState;
 use crate::time::MILLISECOND;
 use crate::wire::Seq;
 
@@ -70,7 +70,7 @@ impl Connection {
         if self.snd.outstanding() > 0 {
             self.probe.due = true;
             self.arm_retransmit(env);
-            self.wake(env);
+            self.schedule(env);
         }
     }
 
@@ -94,12 +94,13 @@ impl Connection {
         Ok(())
     }
 
-    /// Repeats the first segment. The window has been reduced already, so no verdict follows.
+    /// Repeats the first segment. The window has been reduced already, so its acknowledgment
+    /// calls for no further response.
     fn probe_in_recovery(&mut self, env: &mut Env<impl Ring>) -> Result<(), RingFull> {
         if let Some(first) = self
             .scoreboard
             .first(&env.sent)
-            .filter(|first| first.fate != Fate::Sacked)
+            .filter(|first| first.state != SackState::Sacked)
         {
             self.resend(
                 env,

@@ -4,9 +4,9 @@ use xlio_ring::Ring;
 
 use super::Connection;
 use super::recovery::Phase;
-use super::scoreboard::Sent;
 use super::timers::Timer;
 use crate::env::Env;
+use crate::sack::scoreboard::Sent;
 use crate::wire::Seq;
 
 /// Recoveries that a widened reordering window outlasts.
@@ -52,7 +52,7 @@ impl Rack {
         if !self.is_after(record) {
             (self.sent_at, self.end) = (record.at, record.end);
         }
-        // A latecomer shows how long others may take too.
+        // A segment that arrived out of order shows how long others may take too.
         self.rtt = rtt.max(1);
     }
 
@@ -118,6 +118,6 @@ impl Connection {
         if self.recovery.phase == Phase::Recovery {
             self.reduce_proportionally(0, false);
         }
-        self.wake(env);
+        self.schedule(env);
     }
 }

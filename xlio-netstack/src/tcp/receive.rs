@@ -88,7 +88,7 @@ impl Connection {
         }
         let orderly = segment.seq == self.rcv.nxt && end == text_end && self.reassembly.is_empty();
         if segment.seq > self.rcv.nxt {
-            self.receive_early(env, segment, (data, end.beyond(segment.seq)));
+            self.receive_early(env, segment, data, end.beyond(segment.seq));
         } else if end > self.rcv.nxt {
             let (skip, len) = (self.rcv.nxt - segment.seq, end - self.rcv.nxt);
             self.receive_in_order(
@@ -113,18 +113,25 @@ impl Connection {
         }
     }
 
-    fn receive_early(&mut self, env: &mut Env<impl Ring>, segment: &Segment, data: (&[Span], u32)) {
+    fn receive_early(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        segment: &Segment,
+        data: &[Span],
+        len: u32,
+    ) {
         env.counters.tcp_out_of_order += 1;
         let memory = &mut Memory {
             pool: env.ring.pool_mut(),
             chunks: &mut env.chunks,
         };
-        if data.1 > 0
+        if len > 0
             && !self.reassembly.insert(
                 &mut env.runs,
                 memory,
                 segment.seq,
                 data,
+                len,
                 self.options.zero_copy,
             )
         {

@@ -20,8 +20,8 @@ impl Connection {
         if is_new && env.record_ends.iter(ends.head).count() < MAX_ENDS {
             env.record_ends.push(ends, end);
             (self.snd.more, self.snd.unpushed) = (false, false);
-            self.disturb();
-            self.wake(env);
+            self.clear_prediction();
+            self.schedule(env);
         }
     }
 

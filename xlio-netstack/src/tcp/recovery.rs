@@ -4,7 +4,6 @@
 use xlio_ring::Ring;
 
 use super::Connection;
-use super::probe::LossProbe;
 use super::timers::Timer;
 use crate::CongestionState;
 use crate::env::Env;
@@ -120,7 +119,7 @@ impl Connection {
             sent: 0,
         };
         if phase > Phase::Reduced {
-            self.probe = LossProbe::default();
+            self.probe = Default::default();
             self.timers.clear(Timer::LossProbe);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::num::{NonZeroU32, NonZeroU64};
 
-use super::connection::MAX_BUFFER;
+use super::MAX_BUFFER;
 use crate::TcpOptions;
 use crate::time::{MILLISECOND, nanos};
 

@@ -4,7 +4,7 @@ use arrayvec::ArrayVec;
 use xlio_ring::{Ring, RxPiece};
 
 use super::flows::Flows;
-use super::{Connection, Custody};
+use super::{Connection, Owner};
 use crate::env::Env;
 use crate::store::{Key, NIL, Slab};
 use crate::wire::FlowKey;
@@ -22,7 +22,7 @@ pub(crate) struct Table {
     /// Indices into the slab. A flow names its newest connection.
     flows: Flows,
     lingering: u32,
-    /// The last plain frame's ends, for each family, and their connection. Frames come in trains.
+    /// The last plain frame's ends, for each family, and their connection. A flow's frames come in bursts.
     recent: [Recent; 2],
 }
 
@@ -57,9 +57,9 @@ impl Table {
         self.flows.find(env.secret.hash(flow), same)
     }
 
-    /// Before a write to a connection that may be cold: fetches it, and what finds it for the answer.
+    /// Before a write, prefetches the connection, and the flow table's entry that its reply will need.
     #[inline(always)]
-    pub fn expect_dialogue(&self, env: &Env<impl Ring>, index: u32) {
+    pub fn prefetch_for_send(&self, env: &Env<impl Ring>, index: u32) {
         if self.slab.outgrows_cache() && self.recent.iter().all(|recent| recent.index != index) {
             self.prefetch_with_flow(env, index);
         }
@@ -71,7 +71,8 @@ impl Table {
         self.flows.prefetch(hash_of(&self.slab, env)(index));
     }
 
-    /// Has the misses for a batch's connections overlap: first those in the table, then their own.
+    /// Prefetches for a whole batch, so that its cache misses overlap: first the entries of the flow
+    /// table, then the connections.
     #[inline(never)]
     pub fn prefetch(&self, env: &Env<impl Ring>, batch: &[RxPiece]) {
         let mut hashes = ArrayVec::<u64, LOOK_AHEAD>::new();
@@ -154,13 +155,13 @@ impl Table {
         let Some(connection) = self.slab.get_mut(key) else {
             return;
         };
-        match (connection.custody, connection.state) {
-            (Custody::Released, TcpState::TimeWait) if self.lingering < MAX_LINGERING => {
-                connection.custody = Custody::Lingering;
+        match (connection.owner, connection.state) {
+            (Owner::Released, TcpState::TimeWait) if self.lingering < MAX_LINGERING => {
+                connection.owner = Owner::TimeWait;
                 self.lingering += 1;
             }
-            (Custody::Released, TcpState::TimeWait)
-            | (Custody::Released | Custody::Lingering, TcpState::Closed) => {
+            (Owner::Released, TcpState::TimeWait)
+            | (Owner::Released | Owner::TimeWait, TcpState::Closed) => {
                 // The last ACK may still be due. If the ring is full, it is lost as on the wire.
                 let _ = connection.transmit(env);
                 self.remove(env, key);
@@ -171,7 +172,7 @@ impl Table {
 
     pub fn remove(&mut self, env: &mut Env<impl Ring>, key: Key) {
         if let Some(mut connection) = self.slab.remove(key) {
-            self.lingering -= u32::from(connection.custody == Custody::Lingering);
+            self.lingering -= u32::from(connection.owner == Owner::TimeWait);
             connection.drop_transfers(env);
             connection.rcv.queue.clear(&mut env.memory());
             self.unhash(env, &connection.flow, key);

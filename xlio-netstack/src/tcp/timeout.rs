@@ -5,10 +5,10 @@ use xlio_ring::Ring;
 
 use super::Connection;
 use super::recovery::Phase;
-use super::scoreboard::Fate;
 use super::timers::Timer;
 use crate::TcpError;
 use crate::env::Env;
+use crate::sack::scoreboard::SackState;
 use crate::time::NEVER;
 
 /// Linux's `tcp_retries2`: about 15 minutes on a fast path.
@@ -62,7 +62,7 @@ impl Connection {
         self.retries = self.retries.saturating_add(1);
         self.rtt.back_off();
         self.arm_retransmit(env);
-        self.wake(env);
+        self.schedule(env);
     }
 
     /// RFC 5681 section 3.1.
@@ -80,13 +80,13 @@ impl Connection {
         let reneged = self
             .scoreboard
             .first(&env.sent)
-            .is_some_and(|first| first.fate == Fate::Sacked);
+            .is_some_and(|first| first.state == SackState::Sacked);
         if reneged {
             self.scoreboard
-                .replace(&mut env.sent, Fate::Sacked, Fate::Lost);
+                .replace(&mut env.sent, SackState::Sacked, SackState::Lost);
         }
         self.scoreboard
-            .replace(&mut env.sent, Fate::InFlight, Fate::Lost);
+            .replace(&mut env.sent, SackState::InFlight, SackState::Lost);
         self.congestion.cwnd = self.snd.mss;
         // RFC 9438 section 4.8.
         self.growth.cubic.w_max = 0;
@@ -117,11 +117,11 @@ impl Connection {
     /// Sends everything in flight again, without taking its loss for congestion.
     pub(super) fn resend_all(&mut self, env: &mut Env<impl Ring>) {
         self.scoreboard
-            .replace(&mut env.sent, Fate::InFlight, Fate::Lost);
+            .replace(&mut env.sent, SackState::InFlight, SackState::Lost);
         if self.recovery.phase == Phase::Open {
             self.undo.forget();
             self.enter(Phase::Loss);
         }
-        self.wake(env);
+        self.schedule(env);
     }
 }

@@ -56,7 +56,7 @@ impl Default for Timers {
 }
 
 impl Timers {
-    /// How many of its first bytes a predicted dialogue touches.
+    /// How many of its first bytes header prediction touches.
     pub const HOT: usize = std::mem::offset_of!(Self, deadlines) + 8 * (Timer::Ack as usize + 1);
 
     #[inline]
@@ -91,9 +91,9 @@ impl Connection {
         }
     }
 
-    /// The wheel has given up this connection's entry.
+    /// Runs the timers that are due. The wheel has removed this connection's entry.
     pub fn on_deadline(&mut self, env: &mut Env<impl Ring>) {
-        self.disturb();
+        self.clear_prediction();
         // Keeps `arm` away from the wheel until all timers have run.
         self.timers.in_wheel = 0;
         for timer in TIMERS {
@@ -107,14 +107,14 @@ impl Connection {
                 Timer::LossProbe => self.on_probe_timeout(env),
                 Timer::Retransmit => self.on_timeout(env),
                 Timer::Ack => self.on_ack_timeout(env),
-                Timer::Pace => self.wake(env),
+                Timer::Pace => self.schedule(env),
                 Timer::Cork => self.on_cork_timeout(env),
                 Timer::Keepalive => self.on_keepalive_timeout(env),
                 Timer::Starved => self.retry_starved(env),
                 Timer::PathMtu => self.set_path_mtu(env, self.link_mtu),
             }
         }
-        self.settle();
+        self.update_prediction();
         let earliest = self.timers.deadlines.into_iter().fold(NEVER, u64::min);
         self.timers.in_wheel = earliest;
         if earliest != NEVER {

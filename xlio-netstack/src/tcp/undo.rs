@@ -6,8 +6,8 @@ use xlio_ring::Ring;
 
 use super::Connection;
 use super::recovery::{Phase, Recovery};
-use super::scoreboard::Fate;
 use crate::env::Env;
+use crate::sack::scoreboard::SackState;
 use crate::wire::Seq;
 
 #[derive(Default)]
@@ -81,7 +81,7 @@ impl Connection {
         self.growth.cubic.w_max = w_max;
         self.growth.cubic.end_epoch();
         self.scoreboard
-            .replace(&mut env.sent, Fate::Lost, Fate::InFlight);
+            .replace(&mut env.sent, SackState::Lost, SackState::InFlight);
         self.recovery = Recovery::default();
     }
 }

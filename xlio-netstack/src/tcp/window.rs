@@ -138,7 +138,7 @@ impl Connection {
     /// Dynamic right-sizing: doubles the space when half of it is read within a round trip or two.
     #[cold]
     fn tune(&mut self, now: u64) {
-        self.disturb();
+        self.clear_prediction();
         let window = &mut self.window;
         let rtt = self
             .rtt
@@ -172,7 +172,7 @@ impl Connection {
     #[cold]
     pub(super) fn close_window_for_memory(&mut self, env: &mut Env<impl Ring>) {
         env.counters.no_memory += 1;
-        self.disturb();
+        self.clear_prediction();
         self.window.starved = true;
         self.ack_soon(env);
         self.arm_starved(env);

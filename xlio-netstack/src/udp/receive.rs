@@ -1,4 +1,4 @@
-//! Finds the queues that hear a datagram, and keeps it until it is read.
+//! Finds the queues that are bound to a datagram's address, and keeps it until it is read.
 
 use std::io::IoSliceMut;
 
@@ -15,13 +15,13 @@ use crate::{Datagram, Event, OpenError, Readiness, RecvMode};
 /// What a datagram is charged besides its bytes, so that empty ones fill a queue too.
 const OVERHEAD: u32 = 128;
 
-/// Linux's limits on a coalesced train, which programs size their buffers and tables by.
-const MAX_TRAIN_DATAGRAMS: usize = 64;
-const MAX_TRAIN_BYTES: usize = 65_507;
-/// A train has one timestamp, so it must not have taken long to arrive.
-const MAX_TRAIN_SPREAD: u64 = MILLISECOND;
+/// Linux's limits on a `UDP_GRO` batch, which programs size their buffers and tables by.
+const MAX_GRO_DATAGRAMS: usize = 64;
+const MAX_GRO_BYTES: usize = 65_507;
+/// A batch has one timestamp, so it must not have taken long to arrive.
+const MAX_GRO_SPREAD: u64 = MILLISECOND;
 
-/// A datagram's particulars.
+/// What the headers and the ring say of a datagram.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Arrival {
     pub flow: FlowKey,
@@ -42,7 +42,7 @@ struct Queued {
 impl Queued {
     /// Whether all that a reader is told of `first` is also true of this.
     fn came_with(&self, first: &Self) -> bool {
-        let particulars = |Self { arrival, drops, .. }: &Self| {
+        let metadata = |Self { arrival, drops, .. }: &Self| {
             (
                 arrival.flow,
                 arrival.hop_limit,
@@ -50,7 +50,7 @@ impl Queued {
                 *drops,
             )
         };
-        particulars(self) == particulars(first) && self.at.abs_diff(first.at) <= MAX_TRAIN_SPREAD
+        metadata(self) == metadata(first) && self.at.abs_diff(first.at) <= MAX_GRO_SPREAD
     }
 }
 
@@ -171,7 +171,9 @@ impl Receivers {
         &mut self,
         env: &mut Env<impl Ring>,
         arrival: &Arrival,
-        (spans, skip, len): (&[Span], usize, usize),
+        spans: &[Span],
+        skip: usize,
+        len: usize,
         to_all: bool,
     ) -> Result<(), Discard> {
         let find = |flow: FlowKey| {
@@ -269,7 +271,7 @@ impl Receivers {
     }
 
     /// Coalescing waits for the read, when the room is known, so it never causes truncation.
-    pub fn recv_train(
+    pub fn recv_coalesced(
         &mut self,
         env: &mut Env<impl Ring>,
         key: Key,
@@ -278,13 +280,13 @@ impl Receivers {
     ) -> Option<Datagram> {
         let head = self.queues.get(key)?.datagrams.head;
         let room = into.iter().map(|slice| slice.len()).sum::<usize>();
-        let (count, len) = self.measure_train(head, room.min(MAX_TRAIN_BYTES))?;
+        let (count, len) = self.measure_batch(head, room.min(MAX_GRO_BYTES))?;
         if count == 1 {
             return self.recv(env, key, into, mode);
         }
         if mode != RecvMode::Discard {
-            let train = self.datagrams.iter(head).take(count);
-            let spans = train.flat_map(|(_, queued)| queued.bytes.spans(&env.chunks));
+            let gro_batch = self.datagrams.iter(head).take(count);
+            let spans = gro_batch.flat_map(|(_, queued)| queued.bytes.spans(&env.chunks));
             scatter(env.pool(), spans, into);
         }
         let first = self.recv(env, key, &mut [], mode)?;
@@ -300,13 +302,13 @@ impl Receivers {
         })
     }
 
-    /// How many datagrams from `head` on make a train within `room`, and their length.
-    fn measure_train(&self, head: u32, room: usize) -> Option<(usize, usize)> {
+    /// How many datagrams from `head` on make a `UDP_GRO` batch within `room`, and their length.
+    fn measure_batch(&self, head: u32, room: usize) -> Option<(usize, usize)> {
         let mut queued = self.datagrams.iter(head).map(|(_, queued)| queued);
         let first = queued.next()?;
         let size = first.bytes.len() as usize;
         let (mut count, mut total) = (1, size);
-        for next in queued.take(MAX_TRAIN_DATAGRAMS - 1) {
+        for next in queued.take(MAX_GRO_DATAGRAMS - 1) {
             let len = next.bytes.len() as usize;
             if !(1..=size).contains(&len) || total + len > room || !next.came_with(first) {
                 break;

@@ -15,7 +15,7 @@ use rustix::net::{
 use xlio_shm::Mapping;
 
 use crate::bus::{Process, number};
-use crate::command::{Objects, READY_TO_SEND, REQUEST};
+use crate::objects::{Objects, READY_TO_SEND, REQUEST};
 use crate::packet::Parsed;
 use crate::receive::Arrival;
 use crate::steering::{Destination, Rule, Table};
@@ -26,7 +26,7 @@ pub const PAGE: usize = 4096;
 /// The pages of doorbell registers come before it.
 pub const CLOCK_PAGE: usize = 8;
 const PAGES_LEN: usize = (CLOCK_PAGE + 1) * PAGE;
-/// Most frames or descriptors from one source in one step.
+/// Most frames or WQEs from one source in one step.
 const BURST: usize = 64;
 
 /// The registers that a process maps.

@@ -2,7 +2,7 @@
 //!
 //! A program gets [`Adapters::environment`], which preloads a shim under the real libibverbs and
 //! libmlx5. The shim stands for the kernel, and passes their commands to a thread of the test. That
-//! thread is the adapter: it watches the doorbell registers, reads descriptors from the program's
+//! thread is the adapter: it watches the doorbell registers, reads WQEs from the program's
 //! memory as DMA would, and writes frames and completions back.
 //!
 //! ```text
@@ -18,6 +18,7 @@ mod bus;
 mod command;
 mod completion;
 mod device;
+mod objects;
 mod packet;
 mod receive;
 mod send;
@@ -35,9 +36,9 @@ use std::{fs, io, process, thread};
 use rustix::event::{PollFd, PollFlags, poll};
 
 pub use bus::Bus;
-pub use command::Operation;
 pub use completion::CompletionQueue;
 use device::Device;
+pub use objects::Operation;
 pub use send::{SendQueue, Sent};
 
 /// How many interrupt vectors an adapter has. The shim says the same.
@@ -59,7 +60,7 @@ pub struct Wiring<'a> {
 pub struct Faults {
     /// This command fails, with this error number.
     pub refuse: Option<(Operation, i32)>,
-    /// So many of the next descriptors that it sends end in an error.
+    /// So many of the next WQEs that it sends end in an error.
     pub failing_sends: u32,
     /// The same for the frames that it receives.
     pub failing_receives: u32,
@@ -79,7 +80,7 @@ pub struct Faults {
     pub fatal: bool,
     /// It has no segmentation, striding queues or pacing.
     pub basic: bool,
-    /// It only [records](Record::doorbells) descriptors, and follows none of their pointers.
+    /// It only [records](Record::doorbells) WQEs, and follows none of their pointers.
     pub dry: bool,
     /// Added to its clock, in ticks of 4 ns.
     pub clock_offset: u64,
@@ -94,7 +95,7 @@ pub struct Doorbell {
     pub value: [u8; 8],
     /// The doorbell record.
     pub record: [u8; 8],
-    /// The new descriptors.
+    /// The new WQEs.
     pub descriptors: Vec<Vec<u8>>,
 }
 
@@ -121,9 +122,9 @@ pub struct Record {
     pub rules_by_main_thread: u64,
     /// Packets that send queues put on the wire.
     pub sent: u64,
-    /// Descriptors that it cut into segments.
+    /// WQEs that it cut into segments.
     pub segmented: u64,
-    /// Descriptors that had no pointer.
+    /// WQEs that had no pointer.
     pub inlined: u64,
     /// The address in the newest pointer.
     pub last_pointer: u64,

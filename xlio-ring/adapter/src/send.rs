@@ -1,4 +1,4 @@
-//! Executing send descriptors.
+//! Executing send WQEs.
 
 use crate::bus::number;
 use crate::completion::{FLUSHED, LENGTH, MALFORMED, PROTECTION, Violation};
@@ -27,7 +27,7 @@ pub struct SendQueue {
     pub(crate) has_failed: bool,
 }
 
-/// What became of one descriptor.
+/// What became of one WQE.
 #[derive(Debug, Default)]
 pub struct Sent {
     /// Its bytes.
@@ -80,7 +80,7 @@ impl SendQueue {
         Ok(())
     }
 
-    /// Executes the next descriptor, if one was announced.
+    /// Executes the next WQE, if one was announced.
     pub fn step(
         &mut self,
         bus: &mut impl Bus,

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use xlio_ring::{Flow, Ring, RxPiece};
 
+use crate::receive::AdapterHash;
 use crate::schedule::Scheduler;
 use crate::{Counters, Inlet, MAX_FRAME, Model, Transmit};
 
@@ -123,7 +124,11 @@ impl<R: Ring> Pipeline<R> {
                 frame = joined;
             }
             if !piece.more {
-                inlet.hashed = (frame.as_ptr().addr(), frame.len(), piece.flow_hash);
+                inlet.hashed = AdapterHash {
+                    start: frame.as_ptr().addr(),
+                    len: frame.len(),
+                    hash: piece.flow_hash,
+                };
                 match frame.len() {
                     ..=MAX_FRAME => stage.admit(frame, inlet),
                     _ => inlet.counters.refused += 1,

@@ -35,8 +35,16 @@ pub struct Inlet {
     pub(crate) rates: Box<[Rate]>,
     pub(crate) counters: Counters,
     pub(crate) now: u64,
-    /// The place of the frame that is being admitted, and the adapter's hash of it.
-    pub(crate) hashed: (usize, usize, u32),
+    pub(crate) hashed: AdapterHash,
+}
+
+/// The adapter's hash of the frame that is being admitted, or 0. The frame's place tells whether the
+/// stage has passed that frame on, or a changed copy.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct AdapterHash {
+    pub start: usize,
+    pub len: usize,
+    pub hash: u32,
 }
 
 impl Inlet {
@@ -53,13 +61,13 @@ impl Inlet {
             rates: vec![Rate::default(); model.queues()].into(),
             counters: Counters::default(),
             now: 0,
-            hashed: (0, 0, 0),
+            hashed: AdapterHash::default(),
         }
     }
 
     /// Puts a frame in the queue of its [flow](flow_hash), and says whether it was taken.
     pub fn spread(&mut self, frame: &[u8]) -> bool {
-        let (start, len, hash) = self.hashed;
+        let AdapterHash { start, len, hash } = self.hashed;
         let is_known = hash != 0 && (frame.as_ptr().addr(), frame.len()) == (start, len);
         self.counters.hashed_by_adapter += u64::from(is_known);
         self.put(

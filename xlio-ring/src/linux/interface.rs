@@ -2,6 +2,9 @@
 
 use std::io;
 
+use rustix::net::{AddressFamily, SocketType};
+use zerocopy::FromBytes;
+
 use super::error::{Context, OpenError};
 use super::sys::{Fd, errno, syscall};
 
@@ -21,6 +24,38 @@ fn ask(socket: &Fd, name: [u8; 16], command: libc::c_ulong, input: &[u8]) -> io:
     // SAFETY: the commands of this file write the request, or the buffer that `ethtool` names.
     unsafe { syscall!(SYS_ioctl, socket.raw(), command, &raw mut request)? };
     Ok(request)
+}
+
+/// `struct ethtool_drvinfo`, after its command.
+#[derive(FromBytes)]
+#[repr(C)]
+struct DriverInfo {
+    driver: [u8; 32],
+    _rest: [u8; 160],
+}
+
+/// `struct ethtool_channels` and `struct ethtool_ringparam`, after their commands.
+#[derive(FromBytes)]
+#[repr(C)]
+struct Counts {
+    _maxima: [u32; 4],
+    rx: u32,
+    _others: [u32; 2],
+    /// Only for channels.
+    combined: u32,
+}
+
+/// `None` if the driver does not have `command`.
+///
+/// # Safety
+/// `T` is the command's answer.
+unsafe fn ethtool<T: FromBytes>(socket: &Fd, name: [u8; 16], command: u32) -> Option<T> {
+    #[repr(C)]
+    struct Message<T>(u32, T);
+    let mut message = Message(command, T::new_zeroed());
+    let address = (&raw mut message).expose_provenance().to_ne_bytes();
+    ask(socket, name, libc::SIOCETHTOOL, &address).ok()?;
+    Some(message.1)
 }
 
 fn name_of(socket: &Fd, index: u32) -> io::Result<[u8; 16]> {
@@ -56,7 +91,8 @@ pub struct Interface {
 
 impl Interface {
     pub fn find(index: u32) -> Result<Self, OpenError> {
-        let socket = Fd::socket(libc::AF_UNIX, libc::SOCK_DGRAM, 0).to("open a socket")?;
+        let socket =
+            Fd::socket(AddressFamily::UNIX, SocketType::DGRAM, None).to("open a socket")?;
         match Self::query(&socket, index) {
             Err(error) if errno(&error) == libc::ENODEV => Err(OpenError::UnknownInterface(index)),
             result => result
@@ -78,32 +114,28 @@ impl Interface {
             return Ok(None);
         }
         let mtu = ask(socket, name, libc::SIOCGIFMTU, &[])?.value;
-        let ethtool = |command| {
-            // As large as `struct ethtool_drvinfo`, the largest answer.
-            let mut words = [0u32; 49];
-            words[0] = command;
-            let pointer = (words.as_mut_ptr() as usize).to_ne_bytes();
-            ask(socket, name, libc::SIOCETHTOOL, &pointer)
-                .ok()
-                .map(|_| words)
+        // SAFETY: each command has its structure.
+        let (info, channels, rings) = unsafe {
+            (
+                ethtool::<DriverInfo>(socket, name, ETHTOOL_GDRVINFO),
+                ethtool::<Counts>(socket, name, ETHTOOL_GCHANNELS),
+                ethtool::<Counts>(socket, name, ETHTOOL_GRINGPARAM),
+            )
         };
-        let info = ethtool(ETHTOOL_GDRVINFO).unwrap_or([0; _]);
-        // `driver`, with its terminator.
-        let driver = [info[1], info[2], info[3]].map(u32::to_ne_bytes);
+        let driver = info.map(|info| info.driver).unwrap_or_default();
         Ok(Some(Self {
             index,
             #[cfg(feature = "mlx5")]
             name,
             loopback: kind == libc::ARPHRD_LOOPBACK,
-            veth: driver.as_flattened().starts_with(b"veth\0"),
-            virtio: driver.as_flattened().starts_with(b"virtio_net\0"),
+            veth: driver.starts_with(b"veth\0"),
+            virtio: driver.starts_with(b"virtio_net\0"),
             address: std::array::from_fn(|i| link[2 + i]),
             mtu: u32::from_ne_bytes(std::array::from_fn(|i| mtu[i])),
-            // `rx_count` and `combined_count`.
-            queues: (ethtool(ETHTOOL_GCHANNELS).map(|channels| channels[5] + channels[8]))
+            queues: channels
+                .map(|it| it.rx + it.combined)
                 .filter(|&count| count > 0),
-            // `rx_pending`.
-            rx_ring: ethtool(ETHTOOL_GRINGPARAM).map(|sizes| sizes[5]),
+            rx_ring: rings.map(|it| it.rx),
         }))
     }
 }

@@ -2,7 +2,6 @@
 
 mod error;
 mod interface;
-pub(crate) mod mapping;
 #[cfg(feature = "mlx5")]
 pub(crate) mod mlx5;
 mod packet;
@@ -22,7 +21,7 @@ use interface::Interface;
 use packet::{PacketRing, Sockets};
 pub use steering::Steering;
 #[cfg(feature = "xdp")]
-pub use xdp::{XdpAttachment, XdpMode};
+pub use {steering::attachment::XdpAttachment, xdp::XdpMode};
 
 /// A way to reach an interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,10 +1,16 @@
-//! System calls that go round libc: a preloaded library may have replaced its functions, they are
-//! cancellation points, and they change the program's `errno`.
+//! Descriptors and system calls that bypass libc. A preloaded library may have replaced its functions,
+//! they are cancellation points, and they change the program's `errno`.
+//!
+//! rustix makes the calls that it has. It lacks `bpf`, `recvmmsg`, AF_PACKET's addresses and options,
+//! and ethtool's `ioctl`, which go through [`syscall!`].
 
 use std::ffi::{c_int, c_long};
 use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, sockopt};
 
 use super::error::{Context, OpenError};
 
@@ -52,55 +58,78 @@ pub fn errno(error: &io::Error) -> c_int {
     error.raw_os_error().unwrap_or(0)
 }
 
-/// An owned, close-on-exec descriptor.
+/// An owned, close-on-exec descriptor. Unlike [`OwnedFd`], it is closed without libc.
 #[derive(Debug)]
-pub struct Fd(RawFd);
+pub struct Fd(ManuallyDrop<OwnedFd>);
+
+impl From<OwnedFd> for Fd {
+    fn from(fd: OwnedFd) -> Self {
+        Self(ManuallyDrop::new(fd))
+    }
+}
+
+impl AsFd for Fd {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 impl Fd {
-    /// Takes a descriptor that a system call has just returned.
+    /// # Safety
+    /// A system call has just returned `fd` as a new descriptor.
     pub unsafe fn new(fd: usize) -> Self {
-        Self(fd as RawFd)
+        // SAFETY: passed on to the caller.
+        unsafe { OwnedFd::from_raw_fd(fd as RawFd) }.into()
     }
 
-    pub fn socket(domain: c_int, kind: c_int, protocol: c_int) -> io::Result<Self> {
-        let kind = kind | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-        // SAFETY: no pointers, and the result is a new descriptor.
-        unsafe { Ok(Self::new(syscall!(SYS_socket, domain, kind, protocol)?)) }
+    pub fn socket(
+        family: AddressFamily,
+        kind: SocketType,
+        protocol: Option<Protocol>,
+    ) -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        Ok(rustix::net::socket_with(family, kind, flags, protocol)?.into())
+    }
+
+    /// An epoll set, which is readable when any of `members` is.
+    #[cfg(any(feature = "mlx5", feature = "xdp"))]
+    pub fn epoll(members: impl IntoIterator<Item = impl AsFd>) -> io::Result<Self> {
+        use rustix::event::epoll;
+        let set = Self::from(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        for member in members {
+            epoll::add(
+                &set,
+                member,
+                epoll::EventData::new_u64(0),
+                epoll::EventFlags::IN,
+            )?;
+        }
+        Ok(set)
     }
 
     /// Takes descriptors that another process has passed.
     pub fn take_all(passed: Vec<OwnedFd>, min_fd: RawFd) -> Result<Vec<Self>, OpenError> {
-        let take = |fd| Ok(Self::from_owned(fd)?.raised(min_fd));
+        let take = |fd| {
+            let fd = Self::from(fd);
+            fcntl_setfd(&fd, FdFlags::CLOEXEC)?;
+            Ok(fd.raised(min_fd))
+        };
         (passed.into_iter().map(take).collect::<io::Result<_>>()).to("take a descriptor")
-    }
-
-    pub fn from_owned(fd: OwnedFd) -> io::Result<Self> {
-        let fd = Self(fd.into_raw_fd());
-        // SAFETY: no pointers.
-        unsafe { syscall!(SYS_fcntl, fd.0, libc::F_SETFD, libc::FD_CLOEXEC)? };
-        Ok(fd)
     }
 
     pub fn into_owned(self) -> OwnedFd {
         // SAFETY: ownership passes on.
-        unsafe { OwnedFd::from_raw_fd(ManuallyDrop::new(self).0) }
+        unsafe { OwnedFd::from_raw_fd(ManuallyDrop::new(self).raw()) }
     }
 
     #[inline]
     pub fn raw(&self) -> RawFd {
-        self.0
+        self.0.as_raw_fd()
     }
 
     fn duplicate(&self, min_fd: RawFd) -> io::Result<Self> {
-        // SAFETY: no pointers, and the result is a new descriptor.
-        unsafe {
-            Ok(Self::new(syscall!(
-                SYS_fcntl,
-                self.0,
-                libc::F_DUPFD_CLOEXEC,
-                min_fd
-            )?))
-        }
+        Ok(fcntl_dupfd_cloexec(self, min_fd)?.into())
     }
 
     /// A duplicate at `min_fd` or above, if the limit on descriptors allows.
@@ -110,7 +139,7 @@ impl Fd {
 
     /// Moves it to `min_fd` or above, if the limit on descriptors allows.
     pub fn raised(self, min_fd: RawFd) -> Self {
-        if self.0 >= min_fd {
+        if self.raw() >= min_fd {
             return self;
         }
         self.duplicate(min_fd).unwrap_or(self)
@@ -120,29 +149,22 @@ impl Fd {
     pub fn set<T>(&self, level: c_int, name: c_int, value: &T) -> io::Result<()> {
         let value = std::ptr::from_ref(value);
         // SAFETY: the value is readable for its size.
-        unsafe { syscall!(SYS_setsockopt, self.0, level, name, value, size_of::<T>()).map(drop) }
-    }
-
-    /// Reads an option that consists of `N` integers.
-    pub fn get<T: Copy + Default + Into<u64>, const N: usize>(
-        &self,
-        level: c_int,
-        name: c_int,
-    ) -> io::Result<[T; N]> {
-        let mut value = [T::default(); N];
-        let mut len = size_of_val(&value) as libc::socklen_t;
-        // SAFETY: the kernel writes at most `len` bytes, and any bytes make an integer.
         unsafe {
             syscall!(
-                SYS_getsockopt,
-                self.0,
+                SYS_setsockopt,
+                self.raw(),
                 level,
                 name,
-                &raw mut value,
-                &raw mut len
-            )?
-        };
-        Ok(value)
+                value,
+                size_of::<T>()
+            )
+            .map(drop)
+        }
+    }
+
+    /// Clears the socket's pending error, and says whether it had one. Until then it polls ready.
+    pub fn take_error(&self) -> io::Result<bool> {
+        Ok(sockopt::socket_error(self)?.is_err())
     }
 
     /// Asks for a socket buffer, beyond the system's limit where that is allowed.
@@ -151,57 +173,22 @@ impl Fd {
             .or_else(|_| self.set(libc::SOL_SOCKET, plain, &bytes))
     }
 
-    pub fn bind<T: ?Sized>(&self, address: &T) -> io::Result<()> {
-        let start = std::ptr::from_ref(address).cast::<u8>();
-        // SAFETY: the address is readable for its size.
-        unsafe { syscall!(SYS_bind, self.0, start, size_of_val(address)).map(drop) }
-    }
-
-    pub fn connect(&self, address: &[u8]) -> io::Result<()> {
-        // SAFETY: the address is readable for its size.
-        unsafe { syscall!(SYS_connect, self.0, address.as_ptr(), address.len()).map(drop) }
-    }
-
-    /// Sends without blocking. `address` may be empty.
+    /// Sends without blocking.
     #[inline]
-    pub fn send(&self, bytes: &[u8], address: &[u8]) -> io::Result<usize> {
-        let to = address
-            .first()
-            .map_or(std::ptr::null(), |_| address.as_ptr());
-        let flags = libc::MSG_DONTWAIT;
-        // SAFETY: both slices are readable.
-        unsafe {
-            syscall!(
-                SYS_sendto,
-                self.0,
-                bytes.as_ptr(),
-                bytes.len(),
-                flags,
-                to,
-                address.len()
-            )
-        }
+    pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(rustix::net::send(
+            self,
+            bytes,
+            rustix::net::SendFlags::DONTWAIT,
+        )?)
     }
 }
 
 impl Drop for Fd {
     fn drop(&mut self) {
-        // SAFETY: the descriptor is ours.
-        let _ = unsafe { syscall!(SYS_close, self.0) };
+        // SAFETY: the descriptor is ours, and is not used again.
+        unsafe { rustix::io::close(self.raw()) };
     }
-}
-
-/// A `sockaddr_in6` or padded `sockaddr_in` with port 0, for an address of 4 or 16 bytes.
-pub fn socket_address(address: &[u8], scope: u32) -> [u8; 28] {
-    let (family, at) = match address.len() {
-        4 => (libc::AF_INET, 4),
-        _ => (libc::AF_INET6, 8),
-    };
-    let mut bytes = [0; 28];
-    bytes[..2].copy_from_slice(&(family as u16).to_ne_bytes());
-    bytes[at..at + address.len()].copy_from_slice(address);
-    bytes[24..].copy_from_slice(&scope.to_ne_bytes());
-    bytes
 }
 
 /// A message for `sendmmsg` or `recvmmsg`.

@@ -2,7 +2,8 @@
 //!
 //! Memory comes in regions that never move, so that a device can register each once. The pool cuts
 //! its own regions into slabs, and each slab into blocks of one size. A ring may add a region of its
-//! own, whose blocks go back to the ring when they are released.
+//! own, whose blocks go back to the ring when they are released: `lending` does that for `xdp`, and
+//! `pinned` for `mlx5`. `foreign` has blocks that stand for the caller's memory.
 
 mod foreign;
 mod handle;
@@ -10,6 +11,8 @@ mod handle;
 mod heap;
 #[cfg(feature = "xdp")]
 mod lending;
+#[cfg(feature = "packet")]
+pub(crate) mod mapping;
 #[cfg(feature = "mlx5")]
 mod pinned;
 mod region;
@@ -19,11 +22,11 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::{ptr, slice};
 
-#[cfg(feature = "packet")]
-use crate::linux::mapping::{Mapping, anonymous};
 pub use handle::{Buf, Span};
 #[cfg(not(feature = "packet"))]
 use heap::{Mapping, anonymous};
+#[cfg(feature = "packet")]
+use mapping::{Mapping, anonymous};
 #[cfg(feature = "mlx5")]
 pub(crate) use pinned::Relender;
 use region::Region;
@@ -32,6 +35,10 @@ use slabs::Slabs;
 
 /// Block sizes. The largest holds a 64 kB frame with its link header.
 const CLASSES: [usize; 4] = [256, 2048, 16 << 10, 68 << 10];
+const SLAB: usize = Pool::MAX_BLOCK;
+/// Below the size of a huge page, so that the first touch costs one small page.
+const SLABS_PER_REGION: usize = 16;
+const REGION: usize = SLABS_PER_REGION * SLAB;
 /// The class of blocks that belong to the ring.
 const LENT: usize = CLASSES.len();
 /// The class of blocks that stand for the caller's memory. Their size is 0, and `slab` is their key.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Block, Buf, FOREIGN, LENT, Mapping, NONE, OwnedPool, Pool, Region, Span};
 
-/// Where bytes are, for a descriptor.
+/// Where bytes are, for a WQE's data segment.
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
     pub address: *const u8,
@@ -78,7 +78,7 @@ impl Pool {
         }));
     }
 
-    /// For a run of loans of up to `bytes` in all.
+    /// For a burst of loans of up to `bytes` in all.
     #[inline(always)]
     pub(crate) fn relender(&mut self, bytes: usize) -> Option<Relender<'_>> {
         (self.in_use + bytes <= self.limit).then(|| Relender {
@@ -106,7 +106,7 @@ impl Pool {
         }
         let mut block = self.free[FOREIGN];
         if block == NONE {
-            block = self.new_record()?;
+            block = self.new_entry()?;
         }
         // SAFETY: a free list has only blocks that exist.
         let state = unsafe { self.blocks.get_unchecked_mut(block as usize) };
@@ -123,7 +123,7 @@ impl Pool {
     }
 
     #[cold]
-    fn new_record(&mut self) -> Option<u32> {
+    fn new_entry(&mut self) -> Option<u32> {
         let block = u32::try_from(self.blocks.len())
             .ok()
             .filter(|&block| block != NONE)?;
@@ -153,7 +153,7 @@ impl Pool {
     }
 }
 
-/// Takes loans back and makes new ones with their records, in one step.
+/// Takes loans back and makes new ones with their entries, in one step.
 pub(crate) struct Relender<'a> {
     pool: &'a mut Pool,
     blocks: *mut Block,

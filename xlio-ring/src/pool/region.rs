@@ -3,8 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::slabs::REGION;
-use super::{Mapping, Pool};
+use super::{Mapping, Pool, REGION};
 
 /// The caller's memory, which any number of pools cut their regions from.
 #[derive(Debug)]

@@ -2,13 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Block, CLASSES, NONE, Pool, Region};
-
-const SLAB: usize = Pool::MAX_BLOCK;
-/// Below the size of a huge page, so that the first touch costs one small page.
-const SLABS_PER_REGION: usize = 16;
-
-pub(super) const REGION: usize = SLABS_PER_REGION * SLAB;
+use super::{Block, CLASSES, NONE, Pool, Region, SLAB, SLABS_PER_REGION};
 
 struct Slab {
     region: usize,

@@ -67,7 +67,7 @@ pub fn tcp_with_offloads_both_ways(rig: Rig) {
         ring.flush();
 
         let (mut stream, _) = listener.accept().unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIME_LIMIT)).unwrap();
         let mut bytes = vec![0; request.len()];
         stream.read_exact(&mut bytes).unwrap();
         assert!(bytes == request);

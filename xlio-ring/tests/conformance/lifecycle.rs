@@ -228,7 +228,7 @@ pub fn xdp_has_one_holder(rig: Rig) {
                 }
             }
             writer.write_all(b"!").unwrap();
-            std::thread::sleep(PATIENCE);
+            std::thread::sleep(TIME_LIMIT);
             std::mem::forget(ring);
             false
         });

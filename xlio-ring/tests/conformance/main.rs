@@ -233,11 +233,11 @@ fn main() {
     ];
     let mlx5_only = named![
         tagged_frames_are_segmented,
-        mlx5_reference::descriptors_and_doorbells_are_libmlx5s,
-        mlx5_reference::the_short_ways_write_the_same,
-        mlx5::every_form_of_descriptor_wraps,
+        mlx5_reference::wqes_and_doorbells_are_libmlx5s,
+        mlx5_reference::the_fast_paths_write_the_same,
+        mlx5::every_form_of_wqe_wraps,
         mlx5::a_full_queue_pushes_back,
-        mlx5::the_short_ways_never_overrun_the_queue,
+        mlx5::the_fast_paths_never_overrun_the_queue,
         mlx5::relaxed_ordering_is_for_the_rings_own_memory,
         mlx5::prepared_flows_are_copied_and_then_taken,
         mlx5::datagrams_are_copied_only_until_the_ring_is_proven,

@@ -36,7 +36,7 @@ fn doorbell(rig: &Rig, count: usize) -> Doorbell {
     doorbells.remove(0)
 }
 
-pub fn descriptors_and_doorbells_are_libmlx5s(rig: Rig) {
+pub fn wqes_and_doorbells_are_libmlx5s(rig: Rig) {
     let program = compile(
         "reference",
         include_str!("mlx5_reference.c"),
@@ -143,7 +143,7 @@ pub fn descriptors_and_doorbells_are_libmlx5s(rig: Rig) {
 }
 
 /// A frame with one span of the pool's takes a short way, and with an empty one added, the way above.
-pub fn the_short_ways_write_the_same(rig: Rig) {
+pub fn the_fast_paths_write_the_same(rig: Rig) {
     let mut ring = rig.near();
     rig.adapters().inject(0, |faults| faults.dry = true);
     let (mut random, mut memory) = (

@@ -11,7 +11,7 @@ use xlio_ring::{Flow, Offload, Ring, Transport, TxFrame};
 
 use crate::link::{address, mac};
 
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 pub fn at(host: u8, ipv6: bool, port: u16) -> SocketAddr {
     SocketAddr::new(address(host, ipv6), port)
@@ -204,7 +204,7 @@ pub fn poll(ring: &mut impl Ring) -> Vec<Frame> {
 pub fn until(mut done: impl FnMut() -> bool) {
     let start = Instant::now();
     while !done() {
-        assert!(start.elapsed() < PATIENCE, "waited in vain");
+        assert!(start.elapsed() < TIME_LIMIT, "waited in vain");
         std::thread::yield_now();
     }
 }
@@ -240,7 +240,7 @@ pub fn expect_payloads(ring: &mut impl Ring, payloads: &[&[u8]]) {
 
 pub fn kernel_socket(address: SocketAddr) -> UdpSocket {
     let socket = UdpSocket::bind(address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     socket
 }
 

@@ -1,11 +1,12 @@
 //! Asking the kernel about interfaces, VLANs and bonds.
 
 use std::ffi::c_ulong;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
 
 use super::{BondMode, Vlan};
 use crate::error::check;
-use crate::handle::raise;
 use crate::{Error, Result};
 
 /// A socket for asking about the interfaces of the namespace that it was opened in.
@@ -36,22 +37,16 @@ fn link_attributes(index: &[u8]) -> Result<Vec<u8>> {
     request[6..8].copy_from_slice(&(libc::NLM_F_REQUEST as u16).to_ne_bytes());
     request[20..24].copy_from_slice(index);
     let mut reply = vec![0; 32 << 10];
-    // SAFETY: each buffer comes with its length, and the socket is new.
-    let len = unsafe {
-        let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC;
-        let fd = libc::syscall(
-            libc::SYS_socket,
-            libc::AF_NETLINK,
-            kind,
-            libc::NETLINK_ROUTE,
-        );
-        check(ACTION, fd.min(0) as i32)?;
-        let _socket = OwnedFd::from_raw_fd(fd as RawFd);
-        let sent = libc::syscall(libc::SYS_write, fd, request.as_ptr(), request.len());
-        check(ACTION, sent.min(0) as i32)?;
-        let len = libc::syscall(libc::SYS_read, fd, reply.as_mut_ptr(), reply.len());
-        check(ACTION, len.min(0) as i32).map(|()| len as usize)?
-    };
+    let failed = Error::during(ACTION);
+    let socket = socket_with(
+        AddressFamily::NETLINK,
+        SocketType::RAW,
+        SocketFlags::CLOEXEC,
+        None,
+    )
+    .map_err(failed)?;
+    rustix::io::write(&socket, &request).map_err(failed)?;
+    let len = rustix::io::read(&socket, &mut reply[..]).map_err(failed)?;
     let is_link = reply[4..6] == libc::RTM_NEWLINK.to_ne_bytes();
     let attributes = reply.get(HEADERS..len).filter(|_| is_link);
     Ok(attributes.ok_or(Error::os(ACTION, libc::ENODEV))?.to_vec())
@@ -72,18 +67,16 @@ fn attribute(mut rest: &[u8], wanted: u16) -> Option<&[u8]> {
 impl Links {
     /// Opens the socket, at `min_fd` or above when possible.
     pub fn open(min_fd: RawFd) -> Result<Self> {
-        // SAFETY: no pointers, and the result is a new descriptor.
-        unsafe {
-            let mut fd = libc::syscall(
-                libc::SYS_socket,
-                libc::AF_UNIX,
-                libc::SOCK_DGRAM | libc::SOCK_CLOEXEC,
-                0,
-            ) as RawFd;
-            check("open a socket", fd.min(0))?;
-            raise(&mut fd, min_fd);
-            Ok(Self(OwnedFd::from_raw_fd(fd)))
-        }
+        let socket = socket_with(
+            AddressFamily::UNIX,
+            SocketType::DGRAM,
+            SocketFlags::CLOEXEC,
+            None,
+        )
+        .map_err(Error::during("open a socket"))?;
+        Ok(Self(
+            rustix::io::fcntl_dupfd_cloexec(&socket, min_fd).unwrap_or(socket),
+        ))
     }
 
     /// Gives the start of the answer, unless that goes to `data`.
@@ -151,19 +144,10 @@ impl Links {
             // An index in another namespace may be that of something else here.
             let lower = attribute(&link, IFLA_LINK)
                 .filter(|_| attribute(&link, IFLA_LINK_NETNSID).is_none())?;
-            Some((vlan, self.name(*lower.first_chunk()?)?))
+            let lower = netdevice::index_to_name(self, u32::from_ne_bytes(*lower.first_chunk()?));
+            Some((vlan, lower.ok()?))
         };
         Ok(parse())
-    }
-
-    fn name(&self, index: [u8; 4]) -> Option<String> {
-        // `struct ifreq`.
-        let mut request = [0; 40];
-        request[16..20].copy_from_slice(&index);
-        let (socket, command) = (self.0.as_raw_fd(), libc::SIOCGIFNAME);
-        // SAFETY: the kernel writes only the request.
-        let status = unsafe { libc::syscall(libc::SYS_ioctl, socket, command, &raw mut request) };
-        (status == 0).then(|| name_of(&request[..16]))
     }
 
     /// A bond's mode, and each member with whether the bond sends through it now.

@@ -14,14 +14,6 @@ use serde_json::Value;
 
 use tree::Tree;
 
-/// Packages whose circles are known, and fail only a check of that package alone.
-const EXEMPT: &[&str] = &[
-    "xlio-netstack",
-    "xlio-ring",
-    "xlio-software-adapter",
-    "xlio-verbs",
-];
-
 /// For each module, the siblings that it depends on, with the imports that make it so.
 type Graph = BTreeMap<String, BTreeMap<String, BTreeSet<String>>>;
 
@@ -33,7 +25,7 @@ pub fn run(only: Option<&str>) -> Result<()> {
     let (mut checked, mut found) = (0, 0);
     for package in metadata["packages"].as_array().into_iter().flatten() {
         let name = package["name"].as_str().unwrap_or_default();
-        if only.map_or(EXEMPT.contains(&name), |only| only != name) {
+        if only.is_some_and(|only| only != name) {
             continue;
         }
         checked += 1;

@@ -24,13 +24,13 @@ macro_rules! barrier {
 
 pub const IS_IMPLEMENTED: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
 
-/// Descriptors before the doorbell record that announces them.
+/// Orders WQEs before the doorbell record that covers them.
 #[inline(always)]
 pub fn to_device() {
     barrier!(x86_64: "", aarch64: "dmb oshst");
 }
 
-/// A completion's owner byte before the rest of it, and reads before the record that frees it.
+/// Orders reading a CQE's owner bit before the rest of it, and that before the doorbell record that frees it.
 #[inline(always)]
 pub fn from_device() {
     barrier!(x86_64: "", aarch64: "dmb oshld");
@@ -39,9 +39,9 @@ pub fn from_device() {
 /// Writes a doorbell register, after everything before it and without lingering in a buffer.
 ///
 /// # Safety
-/// `register` is one.
+/// `register` is a doorbell register in a mapped UAR page.
 #[inline(always)]
-pub unsafe fn ring(register: *mut u64, value: u64) {
+pub unsafe fn ring_doorbell(register: *mut u64, value: u64) {
     barrier!(x86_64: "sfence", aarch64: "dsb st");
     // SAFETY: passed on to the caller.
     unsafe { register.write_volatile(value) };

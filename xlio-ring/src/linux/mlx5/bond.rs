@@ -7,7 +7,7 @@ use xlio_verbs::topology::{BondMode, Links};
 
 use crate::TxFrame;
 use crate::linux::error::{Context, OpenError};
-use crate::linux::sys::{Fd, syscall};
+use crate::linux::sys::Fd;
 use crate::offload::network_offset;
 
 pub struct Bond {
@@ -17,35 +17,17 @@ pub struct Bond {
     members: Vec<(String, usize)>,
     pub active: Vec<usize>,
     links: Links,
-    /// An epoll set of all ports' alarms.
-    pub alarm: Fd,
+    /// An epoll set of all ports' completion channels.
+    pub events: Fd,
 }
 
 impl Bond {
     pub fn open(
         bond: xlio_verbs::topology::Bond,
         members: Vec<(String, usize)>,
-        alarms: impl Iterator<Item = RawFd>,
+        channels: impl Iterator<Item = impl AsFd>,
         min_fd: RawFd,
     ) -> Result<Self, OpenError> {
-        // SAFETY: the kernel reads only the event, and the first result is a new descriptor.
-        let watch = || unsafe {
-            let set = Fd::new(syscall!(SYS_epoll_create1, libc::EPOLL_CLOEXEC)?).raised(min_fd);
-            let event = libc::epoll_event {
-                events: libc::EPOLLIN as u32,
-                u64: 0,
-            };
-            for alarm in alarms {
-                syscall!(
-                    SYS_epoll_ctl,
-                    set.raw(),
-                    libc::EPOLL_CTL_ADD,
-                    alarm,
-                    &raw const event
-                )?;
-            }
-            Ok(set)
-        };
         Ok(Self {
             name: bond.name,
             mode: bond.mode,
@@ -54,12 +36,14 @@ impl Bond {
             links: Links::open(min_fd)
                 .map_err(io::Error::from)
                 .to("watch the bond")?,
-            alarm: watch().to("watch the bond's ports")?,
+            events: Fd::epoll(channels)
+                .to("watch the bond's ports")?
+                .raised(min_fd),
         })
     }
 
     pub fn descriptors(&self) -> [RawFd; 2] {
-        [self.links.as_fd().as_raw_fd(), self.alarm.raw()]
+        [self.links.as_fd().as_raw_fd(), self.events.raw()]
     }
 
     /// Asks the kernel which members are in use. False if it is no longer the same bond.

@@ -7,7 +7,7 @@ use xlio_verbs::mlx5::Striding;
 
 use super::Strides;
 use crate::Pool;
-use crate::linux::mapping::{self, Mapping};
+use crate::pool::mapping::{self, Mapping};
 
 /// What one port can take in before anyone looks.
 const POSTED_BYTES: usize = 4 << 20;
@@ -30,7 +30,7 @@ impl Shape {
         };
         let packed = striding.map(|(wanted, limits)| {
             let stride = fit(wanted.bytes, &limits.stride_bytes);
-            // A completion has 14 bits for the strides that it uses up.
+            // A CQE has 14 bits for the strides that it uses up.
             (
                 stride,
                 fit(
@@ -108,14 +108,14 @@ impl Buffers {
         if *users == 0 {
             std::hint::cold_path();
             *users = 1;
-            // It has room for all. Asking leaves out a call, which would cost registers.
+            // The list has room for all. The test lets the compiler leave out the call that would grow it.
             if self.spare.len() != self.spare.capacity() {
                 self.spare.push(buffer);
             }
         }
     }
 
-    /// Takes back one loan, whose record the next can use, and more while spares are short.
+    /// Takes back one loan, whose pool entry the next can reuse, and more while spares are short.
     #[inline]
     pub fn collect(&mut self, pool: &mut Pool) {
         while let Some(buffer) = pool.take_back() {

@@ -1,34 +1,30 @@
-//! From the adapter's ticks to the system's time.
+//! Converts the timestamps of CQEs, which count the adapter's ticks, to the system's time.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
-use xlio_verbs::{CompletionChannel, Device, ProtectionDomain, Result};
+use xlio_verbs::mlx5::Adapter;
+use xlio_verbs::{CompletionChannel, Result};
 
 use super::Timestamps;
-use super::clock_queue::ClockQueue;
+use super::clock_queue::{ClockQueue, system_time};
 
 /// How long to wait for a [`ClockQueue`]: for the first reading, and for later ones.
 const FIRST_READING: Duration = Duration::from_millis(200);
 const LATER_READING: Duration = Duration::from_micros(100);
 
-/// Nanoseconds since 1970.
-pub fn system_time() -> u64 {
-    (SystemTime::now().duration_since(UNIX_EPOCH)).map_or(0, |time| time.as_nanos() as u64)
-}
-
-/// A line through the last reading.
+/// A linear map from ticks to nanoseconds, which is exact at the last reading of both clocks.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Conversion {
     ticks: u64,
     nanoseconds: u64,
     /// Nanoseconds in a tick, times 2^32.
     slope: i64,
-    /// The line's value at tick 0.
+    /// Its value at tick 0.
     offset: u64,
 }
 
 impl Conversion {
-    /// Ticks count as signed, so the line breaks only after 2^63 of them, and until the next reading.
+    /// Ticks count as signed, so the map goes wrong only after 2^63 of them, and until the next reading.
     #[inline(always)]
     pub fn nanoseconds(&self, ticks: u64) -> u64 {
         let scaled = i128::from(ticks as i64) * i128::from(self.slope);
@@ -46,14 +42,13 @@ pub struct Clock {
 
 impl Clock {
     pub fn new(
-        domain: &ProtectionDomain,
+        adapter: &impl Adapter,
         port: u8,
         channel: &CompletionChannel,
         wanted: Timestamps,
     ) -> Result<Self> {
-        let device = domain.device();
         let slope = (1_000_000u64 << 32)
-            .checked_div(device.attributes().clock_khz)
+            .checked_div(adapter.attributes().clock_khz)
             .map(|slope| slope as i64);
         let mut clock = Self {
             conversion: Conversion::default(),
@@ -65,21 +60,21 @@ impl Clock {
             (Timestamps::System, Some(_)) => clock.nominal = slope,
             _ => {}
         }
-        if clock.nominal.is_some() && device.ticks().is_err() {
-            clock.queue = Some(ClockQueue::new(domain, port, channel)?);
+        if clock.nominal.is_some() && adapter.ticks().is_err() {
+            clock.queue = Some(ClockQueue::new(adapter, port, channel)?);
         }
-        clock.read(device, FIRST_READING);
+        clock.read(adapter, FIRST_READING);
         Ok(clock)
     }
 
     /// Reads both clocks.
-    pub fn follow(&mut self, device: &Device) {
-        self.read(device, LATER_READING);
+    pub fn follow(&mut self, adapter: &impl Adapter) {
+        self.read(adapter, LATER_READING);
     }
 
-    fn read(&mut self, device: &Device, limit: Duration) {
+    fn read(&mut self, adapter: &impl Adapter, limit: Duration) {
         let from_register = |_| {
-            let (before, ticks) = (system_time(), device.ticks().ok()?);
+            let (before, ticks) = (system_time(), adapter.ticks().ok()?);
             let took = system_time().checked_sub(before)?;
             Some((took, (ticks, before + took / 2)))
         };

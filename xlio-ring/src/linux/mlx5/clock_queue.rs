@@ -3,19 +3,23 @@
 //! Linux maps the register only if pages have 4 KiB, and many AArch64 servers have 64 KiB. But each
 //! CQE has a timestamp, and an idle queue executes a NOP as soon as its doorbell is rung.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use xlio_verbs::mlx5::Layout;
+use xlio_verbs::mlx5::{Adapter, Layout};
 use xlio_verbs::raw::{SendLimits, SendQueue};
-use xlio_verbs::{CompletionChannel, ProtectionDomain, Result};
+use xlio_verbs::{CompletionChannel, Result};
 
 use super::barrier;
-use super::clock::system_time;
-use super::completions::{Completions, SENT};
-use super::descriptor::{BLOCK, SIGNAL};
+use super::cq::{Cq, SENT};
+use super::wqe::{CQ_UPDATE, FM_CE_SE, WQEBB};
 
 /// A doorbell that took longer was interrupted, so its time is not known well.
 const MAX_DOORBELL_NANOS: u64 = 50_000;
+
+/// Nanoseconds since 1970.
+pub fn system_time() -> u64 {
+    (SystemTime::now().duration_since(UNIX_EPOCH)).map_or(0, |time| time.as_nanos() as u64)
+}
 
 pub struct ClockQueue {
     layout: Layout,
@@ -24,7 +28,7 @@ pub struct ClockQueue {
     /// The system's time before and after the doorbell of the one that is.
     rung: Option<(u64, u64)>,
     _queue: SendQueue,
-    completions: Completions,
+    cq: Cq,
 }
 
 // SAFETY: the pointers lead into the queue that it keeps, and are written only through `&mut`.
@@ -33,17 +37,17 @@ unsafe impl Send for ClockQueue {}
 unsafe impl Sync for ClockQueue {}
 
 impl ClockQueue {
-    pub fn new(domain: &ProtectionDomain, port: u8, channel: &CompletionChannel) -> Result<Self> {
-        let completions = Completions::new(domain.device(), 4, channel)?;
+    pub fn new(adapter: &impl Adapter, port: u8, channel: &CompletionChannel) -> Result<Self> {
+        let cq = Cq::new(adapter, 4, channel)?;
         let mut limits = SendLimits::default();
         (limits.requests, limits.segments) = (4, 1);
-        let queue = SendQueue::new(domain, port, &completions.queue, limits)?;
+        let (queue, layout) = adapter.send_queue(port, &cq.queue, limits)?;
         Ok(Self {
-            layout: Layout::of_send_queue(&queue)?,
+            layout,
             posted: 0,
             rung: None,
             _queue: queue,
-            completions,
+            cq,
         })
     }
 
@@ -53,13 +57,13 @@ impl ClockQueue {
         let start = Instant::now();
         while start.elapsed() < limit {
             let (before, after) = self.rung.unwrap_or_else(|| self.post_nop());
-            let Some(cqe) = self.completions.cursor.peek() else {
+            let Some(cqe) = self.cq.cursor.peek() else {
                 std::thread::yield_now();
                 continue;
             };
             // After an error the queue only flushes, so the CQE stays where it is.
             let ticks = cqe.is(SENT).then(|| cqe.ticks())?;
-            self.completions.discard();
+            self.cq.discard();
             self.rung = None;
             if after.wrapping_sub(before) < MAX_DOORBELL_NANOS {
                 return Some((ticks, after));
@@ -69,23 +73,23 @@ impl ClockQueue {
     }
 
     fn post_nop(&mut self) -> (u64, u64) {
-        // Only a control segment: the WQE's index, opcode 0, the queue's number, and one unit.
+        // Only a control segment: the WQE's index, opcode NOP (0), the SQ's number, and a DS count of 1.
         let mut wqe = [0; 16];
         wqe[1..3].copy_from_slice(&self.posted.to_be_bytes());
         wqe[4..8].copy_from_slice(&(self.layout.number << 8 | 1).to_be_bytes());
-        wqe[SIGNAL.0] = SIGNAL.1;
+        wqe[FM_CE_SE] = CQ_UPDATE;
         let slot = usize::from(self.posted) % self.layout.count as usize;
-        let twin = usize::from(self.posted % 2) * self.layout.twin;
+        let half = usize::from(self.posted % 2) * self.layout.blueflame_size;
         self.posted = self.posted.wrapping_add(1);
         let before = system_time();
-        // SAFETY: the queue is idle, and the block, the record's second word and both registers are its own.
+        // SAFETY: the queue is idle, and the WQEBB, the doorbell record and both halves of the register are its own.
         unsafe {
-            let block = self.layout.entries.add(slot * BLOCK);
+            let block = self.layout.entries.add(slot * WQEBB);
             block.cast::<[u8; 16]>().write(wqe);
             barrier::to_device();
-            (self.layout.record.add(1)).write_volatile(u32::from(self.posted).to_be());
-            barrier::ring(
-                self.layout.register.byte_add(twin),
+            (self.layout.doorbell_record.add(1)).write_volatile(u32::from(self.posted).to_be());
+            barrier::ring_doorbell(
+                self.layout.doorbell.byte_add(half),
                 block.cast::<u64>().read(),
             );
         }

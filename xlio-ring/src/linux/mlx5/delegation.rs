@@ -13,7 +13,7 @@ use xlio_verbs::raw::{Packets, Receiver};
 use xlio_verbs::topology::DevicePort;
 use xlio_verbs::uverbs;
 
-use super::firmware::{LinkHeader, Target};
+use super::target::{LinkHeader, Target};
 use crate::linux::OpenError;
 use crate::linux::interface::Interface;
 use crate::linux::steering::is_shared;

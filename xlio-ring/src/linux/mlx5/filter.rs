@@ -1,11 +1,13 @@
-//! The frames that steering rules cannot tell apart from ours.
+//! Filters in software the frames that steering rules cannot tell from ours: other VLANs', our own
+//! multicast, ICMP other than errors, and first fragments.
 
 use std::os::fd::RawFd;
 
+use etherparse::{IpNumber, Ipv6ExtensionSlice, LaxIpSlice};
 use xlio_verbs::topology::Vlan;
 
-use super::completions::Cqe;
-use super::firmware::LinkHeader;
+use super::cq::Cqe;
+use super::target::LinkHeader;
 use crate::linux::OpenError;
 use crate::linux::packet::loopback::Loopback;
 use crate::linux::sys::Fd;
@@ -88,13 +90,8 @@ impl ReceiveFilter {
             Kind::Fragment if is_group => Some(frame),
             // Only the first has ports. The kernel has the others, and needs this one.
             Kind::Fragment => {
-                let head = &*frame;
                 self.kernel.send(
-                    &TxFrame {
-                        head,
-                        payload: &[],
-                        offload: None,
-                    },
+                    &TxFrame::new(frame, &[], None),
                     pool,
                     &mut RingStats::default(),
                 );
@@ -106,28 +103,20 @@ impl ReceiveFilter {
 }
 
 fn kind(frame: &[u8]) -> Option<Kind> {
-    const ICMP: u8 = 1;
-    const ICMPV6: u8 = 58;
-    const FRAGMENT: u8 = 44;
-    let ip = &frame[ETHERNET..];
-    if get(frame, 12) == 0x0800 {
-        let (is_fragment, protocol) = (get(ip.get(..20)?, 6) & 0x3fff != 0, ip[9]);
-        return Some(match (protocol, *ip.get(usize::from(ip[0] & 15) * 4)?) {
-            // The kernel has its own copy of all ICMP.
-            (ICMP, 3 | 11 | 12) if !is_fragment => Kind::IcmpError,
-            (ICMP, _) => Kind::Other,
-            _ if is_fragment => Kind::Fragment,
-            _ => Kind::Other,
-        });
-    }
-    let (mut next, mut at) = (*ip.get(6)?, 40);
-    // Hop-by-hop and destination options.
-    while matches!(next, 0 | 60) {
-        (next, at) = (*ip.get(at)?, at + 8 + 8 * usize::from(*ip.get(at + 1)?));
-    }
-    Some(match (next, *ip.get(at)?) {
-        (ICMPV6, 1..=4) => Kind::IcmpError,
-        (FRAGMENT, inner) if inner != ICMPV6 => Kind::Fragment,
+    let (ip, _) = LaxIpSlice::from_slice(&frame[ETHERNET..]).ok()?;
+    let payload = ip.payload();
+    // RFC 6946: a packet that has a fragment header may still be whole.
+    let mut extensions = ip.ipv6().into_iter().flat_map(|ip| ip.extensions().clone());
+    let is_fragment =
+        payload.fragmented || extensions.any(|it| matches!(it, Ipv6ExtensionSlice::Fragment(_)));
+    Some(match (payload.ip_number, payload.payload.first()?) {
+        // The errors of RFC 792 and of RFC 4443 section 3.
+        (IpNumber::ICMP, 3 | 11 | 12) | (IpNumber::IPV6_ICMP, 1..=4) if !is_fragment => {
+            Kind::IcmpError
+        }
+        // The kernel has its own copy of all ICMP.
+        (IpNumber::ICMP | IpNumber::IPV6_ICMP, _) => Kind::Other,
+        _ if is_fragment => Kind::Fragment,
         _ => Kind::Other,
     })
 }

@@ -31,13 +31,13 @@ impl FlowRules for Mlx5Ring {
     }
 
     fn prepare_to_drop_privileges(&mut self) -> io::Result<()> {
-        self.rules.installer().keep_tables(&keys::turn()?);
+        self.rules.installer().keep_tables(&keys::permit()?);
         if self.bounce.is_none() {
             let too_small = || io::Error::other("the pool's limit is too small");
             self.bounce = Some(BounceBuffers::new(&mut self.pool).ok_or_else(too_small)?);
         }
-        let _turn = keys::turn()?;
-        (self.ports.iter_mut()).try_for_each(|port| Ok(port.keys.cover(&self.pool)?))
+        let _permit = keys::permit()?;
+        (self.ports.iter_mut()).try_for_each(|port| Ok(port.keys.register_pool(&self.pool)?))
     }
 
     fn delegate(&mut self, delegate: Arc<dyn RuleDelegate>) {

@@ -1,16 +1,16 @@
-//! Registering memory with one adapter.
+//! The memory keys (lkeys) of one port: for the pool's regions, and for memory that the caller registers.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::ptr::NonNull;
 
-use xlio_verbs::fork::Turn;
+use xlio_verbs::fork::Permit;
 use xlio_verbs::{Access, MemoryRegion, ProtectionDomain};
 
 use crate::Pool;
 
 pub struct Keys {
-    /// Each of the pool's regions' key, as descriptors have it.
+    /// The lkey of each of the pool's regions, big-endian as in a data segment.
     pub regions: Vec<[u8; 4]>,
     own: Vec<MemoryRegion>,
     /// The caller's memory, by the key that the caller was given.
@@ -23,8 +23,8 @@ pub struct Keys {
     pub domain: ProtectionDomain,
 }
 
-pub fn turn() -> io::Result<Turn> {
-    Turn::take()
+pub fn permit() -> io::Result<Permit> {
+    Permit::take()
         .ok_or_else(|| io::Error::new(io::ErrorKind::WouldBlock, "another thread is forking"))
 }
 
@@ -48,7 +48,7 @@ impl Keys {
 
     /// Registers the regions that the pool has gained. The adapter writes only to the first.
     #[cold]
-    pub fn cover(&mut self, pool: &Pool) -> xlio_verbs::Result<()> {
+    pub fn register_pool(&mut self, pool: &Pool) -> xlio_verbs::Result<()> {
         for (index, memory) in pool
             .regions()
             .enumerate()
@@ -76,8 +76,8 @@ impl Keys {
         if self.is_at_limit {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
-        let _turn = turn()?;
-        (self.cover(pool))
+        let _permit = permit()?;
+        (self.register_pool(pool))
             .inspect_err(|error| self.is_at_limit = error.errno() == Some(libc::ENOMEM))?;
         self.regions
             .get(usize::from(region))

@@ -1,4 +1,13 @@
 //! The `mlx5` back end: queues of our own on an NVIDIA adapter, written and read directly.
+//!
+//! libibverbs and libmlx5 only make the queues and the steering rules. Each [`port`] has a send queue
+//! ([`sq`]), a receive queue ([`rq`]), and a completion queue ([`cq`]) for each. The ring writes work
+//! queue entries ([WQEs](wqe)) and rings doorbells itself, and polls for completion queue entries
+//! (CQEs), so no packet costs a system call. The names are those of the adapter's programming manual
+//! and of Linux's driver.
+//!
+//! [`transmit`] and [`poll`] are the data path. [`rules`] steers flows to the RQ, through the firmware
+//! and so slowly, and [`filter`] drops what those rules cannot. A ring has several ports on a [`bond`].
 
 mod barrier;
 mod bond;
@@ -6,31 +15,32 @@ mod bounce;
 mod buffers;
 mod clock;
 mod clock_queue;
-mod completions;
+mod cq;
 mod delegation;
-mod descriptor;
 mod filter;
 mod firmware;
 mod flow_rules;
-mod form;
 mod keys;
 mod moderation;
 mod options;
 mod poll;
 mod port;
-mod receiver;
+mod rq;
 mod rules;
-mod sender;
+mod sq;
+mod target;
+mod template;
 mod transmit;
+mod wqe;
 
 use std::ffi::{CStr, c_void};
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use xlio_verbs::Device;
-use xlio_verbs::fork::Turn;
+use xlio_verbs::fork::Permit;
 use xlio_verbs::topology::{BondMode, DevicePort, Topology, Vlan};
 
 use super::error::Context;
@@ -45,19 +55,20 @@ use crate::{
 use bond::Bond;
 use bounce::BounceBuffers;
 use buffers::{Buffers, Shape};
-use completions::Fault;
+use cq::CqeError;
 pub use delegation::{ForeignRule, RuleMaker};
 use filter::ReceiveFilter;
-use firmware::{Installer, LinkHeader};
-use form::Form;
+use firmware::{Installer, RuleDestinations};
 pub use options::{Mlx5Options, Moderation, Strides, Timestamps};
 use port::{Port, refusal};
-use receiver::ReceiveState;
+use rq::ReceiveState;
 use rules::Rules;
+use target::LinkHeader;
+use template::WqeTemplate;
 
 /// A ring gives up at this many errors, unless it had this long without one in between.
-const MAX_FAULTS: u32 = 4;
-const FORGIVEN_AFTER: Duration = Duration::from_secs(10);
+const MAX_ERRORS: u32 = 4;
+const ERROR_WINDOW: Duration = Duration::from_secs(10);
 
 #[inline(always)]
 fn first(ports: &mut [Port]) -> &mut Port {
@@ -71,20 +82,22 @@ pub struct Mlx5Ring {
     ports: Vec<Port>,
     pool: OwnedPool,
     rx: ReceiveState,
-    /// The longest frame that may take the short way: 0 on a VLAN, on a bond, and after a failure.
-    plain_limit: usize,
-    /// The forms of the last such frames with a payload, and without.
-    data_form: Form,
-    bare_form: Form,
+    /// The longest frame that may take the fast path: 0 on a VLAN, on a bond, and after a failure.
+    fast_path_limit: usize,
+    /// The templates of the last such frames with a payload, and without.
+    data_template: WqeTemplate,
+    ack_template: WqeTemplate,
     capabilities: Capabilities,
     vlan: Option<Vlan>,
     bond: Option<Bond>,
     /// The port that was polled first last time.
-    turn: usize,
+    first_polled: usize,
     interface: Interface,
     /// A head with its VLAN tag.
     scratch: Vec<u8>,
-    faults: (u32, Instant),
+    /// Queue errors in close succession, and when the last was.
+    errors: u32,
+    last_error: Instant,
     has_failed: bool,
     hashes: bool,
     /// Multicast or broadcast is steered, so every frame has to pass the receive filter.
@@ -103,7 +116,7 @@ fn topology(interface: &Interface) -> Result<Topology, OpenError> {
 
 impl Mlx5Ring {
     pub fn open(interface: &Interface, options: &RingOptions) -> Result<Self, OpenError> {
-        let _turn = Turn::take().ok_or(OpenError::Forking)?;
+        let _permit = Permit::take().ok_or(OpenError::Forking)?;
         let topology = topology(interface)?;
         if !barrier::IS_IMPLEMENTED {
             return Err(OpenError::Unsupported("mlx5 on this processor"));
@@ -171,11 +184,9 @@ impl Mlx5Ring {
                 &mut buffers,
                 options,
             )?;
-            receivers.push((
-                firmware::receivers(&port.receiver.queue, options.mlx5.hash_flows)
-                    .map_err(refusal)?,
-                port.place.number,
-            ));
+            let destinations =
+                RuleDestinations::new(&port.rq.queue, port.place.number, options.mlx5.hash_flows);
+            receivers.push(destinations.map_err(refusal)?);
             tracing::debug!(
                 "{} port {}: receiving into {shape:?}",
                 device.name(),
@@ -184,10 +195,10 @@ impl Mlx5Ring {
             ports.push(port);
         }
         xlio_verbs::fork::withhold_registers().to("read the process's mappings")?;
-        let alarms = ports.iter().map(Port::alarm);
+        let channels = ports.iter().map(Port::event_fd);
         let bond = topology
             .bond
-            .map(|bond| Bond::open(bond, members, alarms, options.min_fd))
+            .map(|bond| Bond::open(bond, members, channels, options.min_fd))
             .transpose()?;
         let max_tso = devices
             .iter()
@@ -195,8 +206,8 @@ impl Mlx5Ring {
             .min();
         let mut ring = Self {
             rules: Rules::new(Installer::new(receivers, link)),
-            data_form: Form::NONE,
-            bare_form: Form::NONE,
+            data_template: WqeTemplate::NONE,
+            ack_template: WqeTemplate::NONE,
             ports,
             pool,
             rx: ReceiveState {
@@ -204,14 +215,14 @@ impl Mlx5Ring {
                 filter,
                 stats: RingStats::default(),
             },
-            plain_limit: if bond.is_none() && topology.vlan.is_none() {
+            fast_path_limit: if bond.is_none() && topology.vlan.is_none() {
                 interface.mtu as usize + ETHERNET
             } else {
                 0
             },
             capabilities: Capabilities {
                 max_tso: max_tso.unwrap_or(0).min(0xffff),
-                max_tx_spans: sender::MAX_SPANS,
+                max_tx_spans: sq::MAX_SPANS,
                 max_rx_pieces: 1,
                 exclusive: true,
                 flushes_in_user_space: true,
@@ -221,10 +232,11 @@ impl Mlx5Ring {
             },
             vlan: topology.vlan,
             bond,
-            turn: 0,
+            first_polled: 0,
             interface: *interface,
             scratch: Vec::with_capacity(2048),
-            faults: (0, Instant::now()),
+            errors: 0,
+            last_error: Instant::now(),
             has_failed: false,
             hashes: options.mlx5.hash_flows,
             has_groups: false,
@@ -239,7 +251,7 @@ impl Mlx5Ring {
             port.device()
                 .descriptors()
                 .into_iter()
-                .chain([port.alarm()])
+                .chain([port.event_fd().as_raw_fd()])
         });
         let sockets = self.rx.filter.sockets().iter().map(Fd::raw);
         ports
@@ -258,7 +270,7 @@ impl Mlx5Ring {
 
     /// Whether the ring has shown that it can receive.
     fn is_proven(&self) -> bool {
-        self.rx.filter.has_dropped_copy || self.ports.iter().any(|port| port.receiver.frames > 0)
+        self.rx.filter.has_dropped_copy || self.ports.iter().any(|port| port.rq.frames > 0)
     }
 
     fn steer_flow(&mut self, flow: &Flow, soon: bool) -> io::Result<()> {
@@ -272,12 +284,12 @@ impl Mlx5Ring {
         Ok(())
     }
 
-    /// Lets frames take the short way again, once those that need the receive filter have ended.
+    /// Lets frames take the fast path again, once those that need the receive filter have ended.
     fn relax_filter(&mut self) {
         if self.has_groups || self.rx.filter.drops_copies {
             let (groups, unicast) = self.rules.copied_datagrams();
             // Frames of a rule that is gone may still wait.
-            if !self.ports.iter().any(|port| port.receiver.is_ready()) {
+            if !self.ports.iter().any(|port| port.rq.is_ready()) {
                 self.has_groups &= groups;
                 self.rx.filter.drops_copies &= unicast;
             }
@@ -291,43 +303,50 @@ impl Mlx5Ring {
                 .as_ref()
                 .is_some_and(|bond| !bond.active.contains(&index));
             let filters = self.vlan.is_some() || self.has_groups || self.rx.filter.drops_copies;
-            let strict = filters || self.hashes || !self.rx.buffers.shape.is_striding();
-            port.receiver.set_role(standby, strict);
+            let slow_path_only = filters || self.hashes || !self.rx.buffers.shape.is_striding();
+            port.rq.set_role(standby, slow_path_only);
         }
     }
 
     #[inline(never)]
     fn flush_all(&mut self) {
-        self.ports.iter_mut().for_each(|port| port.sender.flush());
+        self.ports.iter_mut().for_each(|port| port.sq.flush());
     }
 
     #[cold]
-    fn count(&mut self, queue: &str, fault: Fault, restarted: xlio_verbs::Result<()>) {
-        let now = Instant::now();
-        let earlier = if now - self.faults.1 < FORGIVEN_AFTER {
-            self.faults.0
-        } else {
-            0
-        };
-        self.faults = (earlier + 1, now);
+    fn on_queue_error(
+        &mut self,
+        queue: &str,
+        cqe_error: CqeError,
+        restarted: xlio_verbs::Result<()>,
+    ) {
+        if self.last_error.elapsed() >= ERROR_WINDOW {
+            self.errors = 0;
+        }
+        (self.errors, self.last_error) = (self.errors + 1, Instant::now());
         match restarted {
-            Err(error) => self.fail(format_args!("a {queue} queue failed ({fault}): {error}")),
-            Ok(()) if self.faults.0 >= MAX_FAULTS => {
-                self.fail(format_args!("a {queue} queue keeps failing ({fault})"))
+            Err(error) => self.fail(format_args!(
+                "a {queue} queue failed ({cqe_error}): {error}"
+            )),
+            Ok(()) if self.errors >= MAX_ERRORS => {
+                self.fail(format_args!("a {queue} queue keeps failing ({cqe_error})"))
             }
-            Ok(()) => tracing::warn!("mlx5: a {queue} queue failed and was restarted ({fault})"),
+            Ok(()) => {
+                tracing::warn!("mlx5: a {queue} queue failed and was restarted ({cqe_error})")
+            }
         }
     }
 
-    /// Sends nothing any more, and lets go of what was being sent.
+    /// Sends nothing any more, and releases what was being sent.
     #[cold]
     fn fail(&mut self, why: fmt::Arguments<'_>) {
         if !std::mem::replace(&mut self.has_failed, true) {
             tracing::warn!("mlx5: {why}");
-            (self.plain_limit, self.data_form, self.bare_form) = (0, Form::NONE, Form::NONE);
+            (self.fast_path_limit, self.data_template, self.ack_template) =
+                (0, WqeTemplate::NONE, WqeTemplate::NONE);
             self.ports
                 .iter_mut()
-                .for_each(|port| _ = port.sender.stop(&mut self.pool));
+                .for_each(|port| _ = port.sq.stop(&mut self.pool));
         }
     }
 }
@@ -361,7 +380,7 @@ impl Ring for Mlx5Ring {
     #[inline]
     fn flush(&mut self) {
         match &mut self.ports[..] {
-            [port] => port.sender.flush(),
+            [port] => port.sq.flush(),
             _ => self.flush_all(),
         }
     }
@@ -375,7 +394,7 @@ impl Ring for Mlx5Ring {
     }
 
     unsafe fn register(&mut self, memory: NonNull<[u8]>) -> io::Result<u32> {
-        let (_turn, mut key) = (keys::turn()?, None);
+        let (_permit, mut key) = (keys::permit()?, None);
         for index in 0..self.ports.len() {
             // SAFETY: passed on to the caller.
             let registered = unsafe { self.ports[index].keys.register(memory, key) };
@@ -418,7 +437,7 @@ impl Ring for Mlx5Ring {
         }
         self.ports
             .iter_mut()
-            .try_for_each(|port| Ok(port.sender.pace(kbps)?))
+            .try_for_each(|port| Ok(port.sq.pace(kbps)?))
     }
 
     fn arm(&mut self) -> Option<RawFd> {
@@ -428,7 +447,9 @@ impl Ring for Mlx5Ring {
         is_idle(&self.ports).then(|| {
             self.bond
                 .as_ref()
-                .map_or(self.ports[0].alarm(), |bond| bond.alarm.raw())
+                .map_or(self.ports[0].event_fd().as_raw_fd(), |bond| {
+                    bond.events.raw()
+                })
         })
     }
 
@@ -439,16 +460,16 @@ impl Ring for Mlx5Ring {
     fn maintain(&mut self) {
         self.relax_filter();
         self.follow_bond();
-        self.ports.iter_mut().for_each(Port::tend);
+        self.ports.iter_mut().for_each(Port::maintain);
         self.rules.expire();
     }
 
     fn stats(&self) -> RingStats {
         let mut stats = self.rx.stats;
         for port in &self.ports {
-            stats.rx_frames += port.receiver.frames;
-            stats.tx_frames += port.sender.frames();
-            stats.tx_drops += port.sender.lost;
+            stats.rx_frames += port.rq.frames;
+            stats.tx_frames += port.sq.frames();
+            stats.tx_drops += port.sq.lost;
         }
         stats
     }

@@ -2,60 +2,72 @@
 
 use std::time::{Duration, Instant};
 
-use xlio_verbs::CompletionQueue;
+use xlio_verbs::{Attributes, CompletionQueue};
 
 use super::Moderation;
 
+/// The adapter interrupts once either is reached. Zeros mean at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Delay {
+    frames: u16,
+    micros: u16,
+}
+
+/// A CQ's counts since it was made.
+#[derive(Clone, Copy)]
+struct Sample {
+    at: Instant,
+    frames: u64,
+    interrupts: u32,
+}
+
 pub struct Moderator {
     wanted: Option<Moderation>,
-    /// The adapter's ceilings on frames and microseconds.
-    limits: (u16, u16),
-    applied: (u16, u16),
-    /// When it last looked, and the frames and interrupts until then.
-    last: (Instant, u64, u32),
+    longest: Delay,
+    applied: Delay,
+    last: Sample,
 }
 
 impl Moderator {
-    pub fn new(wanted: Option<Moderation>, limits: Option<(u16, u16)>) -> Self {
+    pub fn new(wanted: Option<Moderation>, adapter: &Attributes) -> Self {
+        let (frames, micros) = adapter.moderation.unwrap_or_default();
         Self {
-            wanted: limits.and(wanted),
-            limits: limits.unwrap_or_default(),
-            applied: (0, 0),
-            last: (Instant::now(), 0, 0),
+            wanted: adapter.moderation.and(wanted),
+            longest: Delay { frames, micros },
+            applied: Delay::default(),
+            last: Sample {
+                at: Instant::now(),
+                frames: 0,
+                interrupts: 0,
+            },
         }
     }
 
     /// `frames` and `interrupts` count from the start.
-    pub fn adjust(&mut self, queue: &CompletionQueue, frames: u64, interrupts: u32) {
-        let (now, (then, frames_then, interrupts_then)) = (Instant::now(), self.last);
-        let choice = self.wanted.and_then(|wanted| {
-            choose(
-                wanted,
-                now - then,
-                frames - frames_then,
-                interrupts.wrapping_sub(interrupts_then),
-            )
-        });
-        let Some((count, micros)) = choice else {
+    pub fn adjust(&mut self, cq: &CompletionQueue, frames: u64, interrupts: u32) {
+        let (at, last) = (Instant::now(), self.last);
+        let new_interrupts = interrupts.wrapping_sub(last.interrupts);
+        let choice = |wanted| choose(wanted, at - last.at, frames - last.frames, new_interrupts);
+        let Some(mut delay) = self.wanted.and_then(choice) else {
             return;
         };
-        self.last = (now, frames, interrupts);
-        let choice = (count.min(self.limits.0), micros.min(self.limits.1));
-        if choice != self.applied && queue.moderate(choice.0, choice.1).is_ok() {
-            self.applied = choice;
+        self.last = Sample {
+            at,
+            frames,
+            interrupts,
+        };
+        delay.frames = delay.frames.min(self.longest.frames);
+        delay.micros = delay.micros.min(self.longest.micros);
+        if delay != self.applied && cq.moderate(delay.frames, delay.micros).is_ok() {
+            self.applied = delay;
         }
     }
 }
 
-/// Frames and microseconds to wait for, or `None` if it is too early to say.
-fn choose(
-    wanted: Moderation,
-    elapsed: Duration,
-    frames: u64,
-    interrupts: u32,
-) -> Option<(u16, u16)> {
+/// `None` if it is too early to say.
+fn choose(wanted: Moderation, elapsed: Duration, frames: u64, interrupts: u32) -> Option<Delay> {
     match wanted {
-        Moderation::Fixed { frames, micros } => Some((frames, micros)),
+        Moderation::Fixed { frames, micros } => Some(Delay { frames, micros }),
         Moderation::Adaptive { interval, .. } if elapsed < interval => None,
         Moderation::Adaptive {
             interrupts_per_second,
@@ -69,9 +81,10 @@ fn choose(
             let is_stream = per_interrupt >= 2.0 && frames >= 2 * u64::from(interrupts);
             let micros = (1_000_000 / target).min(max_micros.into()) as u16;
             Some(if is_stream {
-                ((per_interrupt as u16).min(max_frames), micros)
+                let frames = (per_interrupt as u16).min(max_frames);
+                Delay { frames, micros }
             } else {
-                (0, 0)
+                Delay::default()
             })
         }
     }
@@ -80,8 +93,9 @@ fn choose(
 #[test]
 fn only_a_fast_stream_is_held_back() {
     let wanted = super::Mlx5Options::default().moderation.unwrap();
-    let in_a_second =
-        |frames, interrupts| choose(wanted, Duration::from_secs(1), frames, interrupts);
+    let in_a_second = |frames, interrupts| {
+        choose(wanted, Duration::from_secs(1), frames, interrupts).map(|it| (it.frames, it.micros))
+    };
     assert_eq!(in_a_second(15_000, 100), Some((0, 0)));
     assert_eq!(in_a_second(80_000, 80_000), Some((0, 0)));
     assert_eq!(in_a_second(400_000, 90_000), Some((40, 100)));

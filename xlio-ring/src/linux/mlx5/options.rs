@@ -10,9 +10,9 @@ pub struct Mlx5Options {
     pub relaxed_ordering: bool,
     /// Packs frames into large buffers, where the adapter can. `None` gives each frame its own.
     pub striding: Option<Strides>,
-    /// The largest frame that is copied into its descriptor, up to 884. Default 204.
+    /// The largest frame that is copied into its WQE, up to 884. Default 204.
     pub max_inline: usize,
-    /// Most sends for one completion, from 1 to 64. Default 64.
+    /// Most sends for one CQE, from 1 to 64. Default 64.
     pub completion_batch: u32,
     /// How interrupts are held back. `None` never does.
     pub moderation: Option<Moderation>,

@@ -1,8 +1,8 @@
-//! From what waits in the completion queues to the cheapest way of taking it.
+//! Polls the CQs, and chooses the cheapest receive path for what they hold.
 //!
-//! Each way is a function of its own, so that none pays for the registers of another.
+//! Each path is a function of its own, so that none has to save the registers that another needs.
 
-use super::completions::Cqe;
+use super::cq::Cqe;
 use super::port::Port;
 use super::{Mlx5Ring, first};
 use crate::RxPiece;
@@ -13,7 +13,7 @@ impl Mlx5Ring {
         let [port] = &self.ports[..] else {
             return self.poll_all(batch);
         };
-        match port.sender.has_completed() {
+        match port.sq.has_completed() {
             true => self.reap_and_poll(batch),
             false => self.poll_only(batch),
         }
@@ -22,17 +22,17 @@ impl Mlx5Ring {
     /// For a ring of one port.
     #[inline(always)]
     fn poll_only(&mut self, batch: &mut Vec<RxPiece>) {
-        let receiver = &first(&mut self.ports).receiver;
-        if let Some(cqe) = receiver.completions.cursor.frame() {
-            // SAFETY: it is the next CQE, and a lone one is not the last.
+        let rq = &first(&mut self.ports).rq;
+        if let Some(cqe) = rq.cq.cursor.frame() {
+            // SAFETY: it is the next CQE, and `is_single` checks that another slot follows it.
             unsafe {
-                match receiver.completions.cursor.is_lone(cqe) {
-                    true => self.take_lone(batch, cqe),
-                    false => self.take_run(batch, 0),
+                match rq.cq.cursor.is_single(cqe) {
+                    true => self.take_single(batch, cqe),
+                    false => self.take_burst(batch, 0),
                 }
             }
-        } else if receiver.is_ready() {
-            self.take_in(batch, 0);
+        } else if rq.is_ready() {
+            self.take_any(batch, 0);
         }
     }
 
@@ -46,77 +46,73 @@ impl Mlx5Ring {
     #[inline(never)]
     fn poll_all(&mut self, batch: &mut Vec<RxPiece>) {
         let ports = self.ports.len();
-        self.turn = if self.turn + 1 < ports {
-            self.turn + 1
+        self.first_polled = if self.first_polled + 1 < ports {
+            self.first_polled + 1
         } else {
             0
         };
-        for index in (self.turn..ports).chain(0..self.turn) {
-            if self.ports[index].sender.has_completed() {
+        for index in (self.first_polled..ports).chain(0..self.first_polled) {
+            if self.ports[index].sq.has_completed() {
                 self.reap(index);
             }
-            if self.ports[index].receiver.is_ready() {
-                self.take_run(batch, index);
+            if self.ports[index].rq.is_ready() {
+                self.take_burst(batch, index);
             }
         }
     }
 
     #[inline(never)]
     pub(super) fn reap(&mut self, index: usize) {
-        let sender = &mut self.ports[index].sender;
-        if let Err(fault) = sender.reap(&mut self.pool) {
-            let restarted = sender.stop(&mut self.pool).and_then(|()| sender.start());
-            self.count("send", fault, restarted);
+        let sq = &mut self.ports[index].sq;
+        if let Err(cqe_error) = sq.reap(&mut self.pool) {
+            let restarted = sq.stop(&mut self.pool).and_then(|()| sq.start());
+            self.on_queue_error("send", cqe_error, restarted);
         }
     }
 
     /// # Safety
-    /// `cqe` is the first port's next, a frame, and not the last of its lap.
+    /// `cqe` is the first port's next, a frame, and not the last of its pass.
     #[inline(never)]
-    unsafe fn take_lone(&mut self, batch: &mut Vec<RxPiece>, cqe: Cqe) {
-        let Port {
-            receiver, clock, ..
-        } = first(&mut self.ports);
+    unsafe fn take_single(&mut self, batch: &mut Vec<RxPiece>, cqe: Cqe) {
+        let Port { rq, clock, .. } = first(&mut self.ports);
         // SAFETY: passed on to the caller.
-        if !unsafe { receiver.receive_lone(cqe, batch, &mut self.pool, &clock.conversion) } {
-            self.take_run(batch, 0);
+        if !unsafe { rq.receive_single(cqe, batch, &mut self.pool, &clock.conversion) } {
+            self.take_burst(batch, 0);
         }
     }
 
     #[inline(never)]
-    fn take_run(&mut self, batch: &mut Vec<RxPiece>, index: usize) {
-        let Port {
-            receiver, clock, ..
-        } = &mut self.ports[index];
-        receiver.receive_run(
+    fn take_burst(&mut self, batch: &mut Vec<RxPiece>, index: usize) {
+        let Port { rq, clock, .. } = &mut self.ports[index];
+        rq.receive_burst(
             batch,
             &mut self.pool,
             &mut self.rx.buffers,
             &clock.conversion,
         );
-        if receiver.is_ready() {
-            self.take_in(batch, index);
+        if rq.is_ready() {
+            self.take_any(batch, index);
         }
     }
 
-    /// Starts with a CQE that a run does not take.
+    /// Starts with a CQE that a burst does not take.
     #[inline(never)]
-    fn take_in(&mut self, batch: &mut Vec<RxPiece>, index: usize) {
+    fn take_any(&mut self, batch: &mut Vec<RxPiece>, index: usize) {
         let (port, pool, rx) = (&mut self.ports[index], &mut self.pool, &mut self.rx);
-        let (receiver, clock) = (&mut port.receiver, &port.clock.conversion);
+        let (rq, clock) = (&mut port.rq, &port.clock.conversion);
         // Bounded, in case all that comes is dropped.
         for _ in 0..batch.capacity() {
-            match receiver.receive_any(batch, pool, rx, clock) {
-                Ok(true) if receiver.completions.cursor.frame().is_none() => {}
-                Ok(true) => receiver.receive_run(batch, pool, &mut rx.buffers, clock),
+            match rq.receive_any(batch, pool, rx, clock) {
+                Ok(true) if rq.cq.cursor.frame().is_none() => {}
+                Ok(true) => rq.receive_burst(batch, pool, &mut rx.buffers, clock),
                 Ok(false) => return,
-                Err(fault) => {
+                Err(cqe_error) => {
                     rx.stats.rx_drops += 1;
-                    let restarted = receiver.restart(&mut rx.buffers, &port.keys);
+                    let restarted = rq.restart(&mut rx.buffers, &port.keys);
                     if restarted.is_err() {
-                        receiver.completions.discard();
+                        rq.cq.discard();
                     }
-                    return self.count("receive", fault, restarted);
+                    return self.on_queue_error("receive", cqe_error, restarted);
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! A ring's queues on one port of an adapter.
 
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use xlio_verbs::topology::DevicePort;
 use xlio_verbs::{CompletionChannel, Device, ProtectionDomain};
@@ -9,15 +9,15 @@ use super::buffers::Buffers;
 use super::clock::Clock;
 use super::keys::Keys;
 use super::moderation::Moderator;
-use super::receiver::Receiver;
-use super::sender::Sender;
+use super::rq::Rq;
+use super::sq::Sq;
 use crate::Pool;
 use crate::linux::{OpenError, RingOptions};
 
 /// The queues are dropped before the keys that they use.
 pub struct Port {
-    pub sender: Sender,
-    pub receiver: Receiver,
+    pub sq: Sq,
+    pub rq: Rq,
     pub keys: Keys,
     pub clock: Clock,
     pub moderator: Moderator,
@@ -60,11 +60,11 @@ impl Port {
                 options.mlx5.relaxed_ordering,
                 !is_first,
             );
-            keys.cover(pool)?;
+            keys.register_pool(pool)?;
             let channel = CompletionChannel::new_above(device, options.min_fd)?;
             Ok(Self {
-                sender: Sender::new(&keys.domain, place.number, &channel, &options.mlx5)?,
-                receiver: Receiver::new(&keys, &channel, buffers)?,
+                sq: Sq::new(&keys.domain, place.number, &channel, &options.mlx5)?,
+                rq: Rq::new(&keys.domain, &channel, buffers)?,
                 clock: Clock::new(
                     &keys.domain,
                     place.number,
@@ -72,20 +72,21 @@ impl Port {
                     options.mlx5.timestamps,
                 )?,
                 keys,
-                moderator: Moderator::new(options.mlx5.moderation, device.attributes().moderation),
+                moderator: Moderator::new(options.mlx5.moderation, device.attributes()),
                 place,
                 channel,
             })
         };
         let mut port = { make }().map_err(refusal)?;
-        let signs = std::env::var_os("MLX5_QP_SIGNATURE").is_some();
-        if signs || !port.sender.is_plain() || !port.receiver.is_plain(buffers) {
+        let has_signatures = std::env::var_os("MLX5_QP_SIGNATURE").is_some();
+        if has_signatures || !port.sq.has_expected_format() || !port.rq.has_expected_format(buffers)
+        {
             return Err(OpenError::Adapter(
                 "libmlx5 made queues in another format: unset its MLX5_* variables".into(),
             ));
         }
-        port.receiver.fill(buffers, &port.keys);
-        port.tend();
+        port.rq.fill(buffers, &port.keys);
+        port.maintain();
         Ok(port)
     }
 
@@ -93,18 +94,18 @@ impl Port {
         self.keys.domain.device()
     }
 
-    /// Polls readable when an armed queue has a completion.
-    pub fn alarm(&self) -> RawFd {
-        self.channel.as_fd().as_raw_fd()
+    /// Polls readable when an armed CQ has a CQE.
+    pub fn event_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
     }
 
     pub fn has_work(&self) -> bool {
-        self.receiver.is_ready() || self.sender.awaited && self.sender.has_completed()
+        self.rq.is_ready() || self.sq.awaited && self.sq.has_completed()
     }
 
     /// Whoever takes an event arms its queue again, since others may be sleeping on the channel.
     pub fn arm(&mut self) {
-        let (received, sent) = (&mut self.receiver.completions, &mut self.sender.completions);
+        let (received, sent) = (&mut self.rq.cq, &mut self.sq.cq);
         while let Some(id) = self.channel.take_event() {
             let queue = if id == sent.queue.id() {
                 &mut *sent
@@ -114,15 +115,14 @@ impl Port {
             queue.events = queue.events.wrapping_add(1);
         }
         received.arm();
-        if self.sender.awaited {
+        if self.sq.awaited {
             sent.arm();
         }
     }
 
-    pub fn tend(&mut self) {
-        self.clock.follow(self.keys.domain.device());
-        let completions = &self.receiver.completions;
-        self.moderator
-            .adjust(&completions.queue, self.receiver.frames, completions.events);
+    pub fn maintain(&mut self) {
+        self.clock.follow(&self.keys.domain);
+        let cq = &self.rq.cq;
+        self.moderator.adjust(&cq.queue, self.rq.frames, cq.events);
     }
 }

@@ -16,14 +16,15 @@ use std::{io, mem};
 
 use xlio_verbs::raw::Packets;
 
-use super::firmware::{Installed, Installer, Target};
-use super::keys::turn;
+use super::firmware::{Installed, Installer};
+use super::keys::permit;
+use super::target::Target;
 use crate::linux::steering::key::Key;
 use crate::linux::steering::{MAX_FLOWS, is_shared};
 use crate::{Flow, SteeringUpdates, Transport};
 
-/// How long a prepared flow waits to be steered.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a prepared flow waits to be steered, and a refused rule to be asked for again.
+const PREPARED_LIFETIME: Duration = Duration::from_secs(10);
 /// Most rules that one round of updates makes, so that its thread gets to its other work.
 const ROUND: usize = 32;
 
@@ -54,7 +55,7 @@ struct Table {
     to_take: VecDeque<Target>,
     /// Targets that are steered and have no rule.
     to_make: VecDeque<Target>,
-    /// Until the ring has received something, the kernel keeps its copies: they show a deaf ring.
+    /// Until the ring has received something, the kernel keeps its copies, in case it cannot receive.
     proven: bool,
     /// Whether UDP flows are copied only to get that proof.
     probes: bool,
@@ -144,7 +145,7 @@ impl Rules {
 
     /// Whether [`Self::steer`] would have nothing to wait for. If not, the updates will see to it.
     pub fn prepare(&self, flow: &Flow, proven: bool) -> bool {
-        // A stream notices a deaf ring by itself. Datagrams would just be lost.
+        // TCP notices by itself if the ring cannot receive. Datagrams would just be lost.
         let needs_proof = flow.transport == Transport::Udp;
         if Key::new(flow).is_err() {
             return true;
@@ -155,7 +156,7 @@ impl Rules {
             return proven || !is_group;
         }
         if needs_proof && proven && !is_group {
-            // They have served, and the kernel has every datagram that they copy.
+            // The rules that copied UDP only for that proof can go. The kernel has had every datagram.
             if mem::take(&mut table.probes) {
                 table.entries.retain(|target, entry| {
                     entry.users > 0 || !matches!(target.packets, Packets::Udp(_))
@@ -195,7 +196,7 @@ impl Rules {
         self.hold(&mut table, target, soon)?;
         Target::errors(flow)
             .map_or(Ok(()), |errors| self.hold_icmp(&mut table, errors, soon))
-            .inspect_err(|_| _ = let_go(&mut table, target))
+            .inspect_err(|_| _ = release(&mut table, target))
     }
 
     /// TCP works without ICMP errors, so a refusal is only noted, and [`Self::expire`] asks again.
@@ -242,7 +243,7 @@ impl Rules {
         if entry.rules.is_empty() || may_take && entry.copies_datagrams(&target) {
             let takes = may_take && !target.is_only_copied();
             let tag = takes.then_some(entry.tag);
-            match turn().and_then(|turn| self.0.installer.install(target, tag, &turn)) {
+            match permit().and_then(|permit| self.0.installer.install(target, tag, &permit)) {
                 Ok(rules) => (entry.rules, entry.takes) = (rules, takes),
                 Err(error) => {
                     if entry.users == 0 {
@@ -277,11 +278,11 @@ impl Rules {
         let mut table = self.0.table_after(|_, target| {
             flow.transport == Transport::Udp && *target == Target::exactly(flow)
         });
-        let_go(&mut table, Target::exactly(flow)).or_else(|error| match flow.transport {
-            Transport::Udp => let_go(&mut table, Target::whole(flow, Packets::All)),
+        release(&mut table, Target::exactly(flow)).or_else(|error| match flow.transport {
+            Transport::Udp => release(&mut table, Target::whole(flow, Packets::All)),
             Transport::Tcp => Err(error),
         })?;
-        Target::errors(flow).map_or(Ok(()), |errors| let_go(&mut table, errors))
+        Target::errors(flow).map_or(Ok(()), |errors| release(&mut table, errors))
     }
 
     /// The tag on the flow's frames, and whether the kernel is rid of them.
@@ -304,19 +305,19 @@ impl Rules {
         })
     }
 
-    /// Forgets the flows that were prepared in vain, and asks again for rules that were refused.
+    /// Forgets the flows that were prepared and never steered, and asks again for rules that were refused.
     pub fn expire(&self) {
         let now = Instant::now();
         let table = &mut *self.0.table();
         table.entries.retain(|target, entry| {
             let is_missing = entry.users > 0 && entry.refused && entry.rules.is_empty();
-            if is_missing && now - entry.since >= PATIENCE {
+            if is_missing && now - entry.since >= PREPARED_LIFETIME {
                 entry.since = now;
                 table.to_make.push_back(*target);
             }
             let awaits_proof =
                 !table.proven && matches!(target.packets, Packets::Udp(_) | Packets::All);
-            entry.users > 0 || awaits_proof || now - entry.since < PATIENCE
+            entry.users > 0 || awaits_proof || now - entry.since < PREPARED_LIFETIME
         });
         table
             .to_take
@@ -331,7 +332,7 @@ impl Drop for Rules {
     }
 }
 
-fn let_go(table: &mut Table, target: Target) -> io::Result<()> {
+fn release(table: &mut Table, target: Target) -> io::Result<()> {
     let entry = table
         .entries
         .get_mut(&target)
@@ -351,11 +352,13 @@ impl Shared {
     /// Makes some of the steering rules that are due.
     fn run_updates(&self) {
         for _ in 0..ROUND {
-            let Ok(turn) = turn() else { return };
+            let Ok(permit) = permit() else { return };
             let Some((target, tag, takes)) = self.next_update() else {
                 return;
             };
-            let made = self.installer.install(target, takes.then_some(tag), &turn);
+            let made = self
+                .installer
+                .install(target, takes.then_some(tag), &permit);
             let mut table = self.table();
             // The flow may have gone, or got its rule, meanwhile.
             let wanted = |entry: &&mut Entry| {

@@ -1,75 +1,85 @@
-//! From a frame to the form of descriptor that suits it.
+//! Chooses the WQE for a frame.
+//!
+//! A frame that fits the last [template](super::template) takes a fast path: all inline if it is short,
+//! and otherwise with one data segment. `send_any` handles segmentation, VLANs, bonds and the rest.
 
-use super::descriptor::{Head, MIN_HEADER, Work};
-use super::form::Form;
-use super::sender::{MAX_HEADER, MAX_SPANS, Refusal};
+use super::sq::{MAX_HEADER, MAX_SPANS, PostError};
+use super::template::WqeTemplate;
+use super::wqe::{EthOffloads, Head, MIN_HEADER};
 use super::{Mlx5Ring, first};
 use crate::offload::network_offset;
 use crate::{Offload, Span, TxError, TxFrame};
 
 impl Mlx5Ring {
-    /// What a stack mostly sends has short ways: one packet, with its headers in the head.
     #[inline(always)]
     pub(super) fn send(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
         let [span] = frame.payload else {
-            return self.send_unusual(frame);
+            return self.send_without_one_span(frame);
         };
-        match self.data_form.head(frame) {
-            None => self.send_new_form(frame),
-            Some(_) if span.len() > self.data_form.max_payload => self.send_any(frame),
-            Some(head) if span.len() < self.data_form.min_pointed => {
-                self.send_copy(frame, span, head)
+        match self.data_template.head(frame) {
+            None => self.send_new_template(frame),
+            Some(_) if span.len() > self.data_template.max_payload => self.send_any(frame),
+            Some(head) if span.len() < self.data_template.min_gathered => {
+                self.send_inline(frame, span, head)
             }
-            Some(head) => self.send_pointer(frame, span, head),
+            Some(head) => self.send_gather(frame, span, head),
         }
     }
 
     #[inline(never)]
-    fn send_pointer(
+    fn send_gather(
         &mut self,
         frame: &TxFrame<'_>,
         span: &Span,
         head: Head<'_>,
     ) -> Result<(), TxError> {
         let port = first(&mut self.ports);
-        let sent =
-            (port.sender).point_short(head, *span, &self.data_form, &mut self.pool, &port.keys);
+        let sent = (port.sq).post_gather_fast(
+            head,
+            *span,
+            &self.data_template,
+            &mut self.pool,
+            &port.keys,
+        );
         sent.map_or_else(|| self.send_any(frame), Ok)
     }
 
     #[inline(never)]
-    fn send_copy(
+    fn send_inline(
         &mut self,
         frame: &TxFrame<'_>,
         span: &Span,
         head: Head<'_>,
     ) -> Result<(), TxError> {
-        let sender = &mut first(&mut self.ports).sender;
+        let sq = &mut first(&mut self.ports).sq;
         let sent = (self.pool.own_bytes(*span))
-            .and_then(|payload| sender.copy_short(head, payload, &self.data_form));
+            .and_then(|payload| sq.post_inline_fast(head, payload, &self.data_template));
         sent.map_or_else(|| self.send_any(frame), Ok)
     }
 
     #[inline(never)]
-    fn send_new_form(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
-        let Some(form) = Form::of(frame, self.plain_limit, self.ports[0].sender.max_inline) else {
+    fn send_new_template(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
+        let Some(template) =
+            WqeTemplate::of(frame, self.fast_path_limit, self.ports[0].sq.max_inline)
+        else {
             return self.send_any(frame);
         };
-        self.data_form = form;
+        self.data_template = template;
         self.send(frame)
     }
 
-    /// Acknowledgements have a form of their own, so that they do not displace that of the data.
+    /// Acknowledgements have a template of their own, so that they do not displace that of the data.
     #[inline(never)]
-    fn send_unusual(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
+    fn send_without_one_span(&mut self, frame: &TxFrame<'_>) -> Result<(), TxError> {
         if frame.payload.is_empty() {
-            let (sender, form) = (&mut first(&mut self.ports).sender, &mut self.bare_form);
-            if form.head(frame).is_none() {
-                *form = Form::of(frame, self.plain_limit, sender.max_inline).unwrap_or(*form);
+            let (sq, template) = (&mut first(&mut self.ports).sq, &mut self.ack_template);
+            if template.head(frame).is_none() {
+                *template = WqeTemplate::of(frame, self.fast_path_limit, sq.max_inline)
+                    .unwrap_or(*template);
             }
-            if let Some(head) = form.head(frame)
-                && form.min_pointed > 0
-                && sender.copy_short(head, &[], form).is_some()
+            if let Some(head) = template.head(frame)
+                && template.min_gathered > 0
+                && sq.post_inline_fast(head, &[], template).is_some()
             {
                 return Ok(());
             }
@@ -97,22 +107,22 @@ impl Mlx5Ring {
             self.rx.stats.tx_drops += 1;
             return Ok(());
         };
-        let mut refusal = self.post_or_bounce(index, frame, len, cut).err();
-        if let Some(Refusal::Full) = refusal {
-            self.ports[index].sender.flush();
+        let mut error = self.post_or_bounce(index, frame, len, cut).err();
+        if let Some(PostError::Full) = error {
+            self.ports[index].sq.flush();
             self.reap(index);
             if !self.has_failed {
-                refusal = self.post_or_bounce(index, frame, len, cut).err();
+                error = self.post_or_bounce(index, frame, len, cut).err();
             }
         }
-        match refusal {
+        match error {
             None => Ok(()),
-            Some(Refusal::Full) => {
-                self.ports[index].sender.awaited = true;
+            Some(PostError::Full) => {
+                self.ports[index].sq.awaited = true;
                 Err(TxError::Full)
             }
-            Some(Refusal::Stale) => Err(TxError::Malformed),
-            Some(Refusal::Registration(error)) => {
+            Some(PostError::Stale) => Err(TxError::Malformed),
+            Some(PostError::Registration(error)) => {
                 self.fail(format_args!(
                     "{error}: raise `ulimit -l`, or grant CAP_IPC_LOCK"
                 ));
@@ -128,12 +138,12 @@ impl Mlx5Ring {
         frame: &TxFrame<'_>,
         len: usize,
         cut: Option<Offload>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), PostError> {
         match (self.post(index, frame, len, cut), &mut self.bounce) {
-            (Err(Refusal::Registration(_)), Some(bounce)) => {
+            (Err(PostError::Registration(_)), Some(bounce)) => {
                 let payload = [bounce
                     .copy(frame.payload, &mut self.pool)
-                    .ok_or(Refusal::Full)?];
+                    .ok_or(PostError::Full)?];
                 self.post(
                     index,
                     &TxFrame::new(frame.head, &payload, frame.offload),
@@ -151,9 +161,9 @@ impl Mlx5Ring {
         frame: &TxFrame<'_>,
         mut len: usize,
         cut: Option<Offload>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), PostError> {
         let (port, pool) = (&mut self.ports[index], &mut self.pool);
-        let work = Work {
+        let offloads = EthOffloads {
             checksums: frame.offload.is_some(),
             segment_size: cut.map_or(0, |cut| cut.segment_size),
         };
@@ -180,12 +190,14 @@ impl Mlx5Ring {
             }
             head = &self.scratch;
         }
-        if let Some(parts) = head.split_first_chunk()
+        if let Some((header, rest)) = head.split_first_chunk()
             && cut.is_none()
-            && (MIN_HEADER + 1..=port.sender.max_inline).contains(&len)
+            && (MIN_HEADER + 1..=port.sq.max_inline).contains(&len)
             && !frame.borrows(pool)
         {
-            return port.sender.copy(parts, payload, len, work, pool);
+            return port
+                .sq
+                .post_inline(header, rest, payload, len, offloads, pool);
         }
         let inside = header_len.unwrap_or(if head.len() <= MAX_HEADER {
             head.len()
@@ -195,18 +207,22 @@ impl Mlx5Ring {
         let (header, rest) = head.split_at(inside);
         if rest.is_empty() {
             return port
-                .sender
-                .point(header, payload, work, pool, &mut port.keys);
+                .sq
+                .post_gather(header, payload, offloads, pool, &mut port.keys);
         }
         // The adapter reads only registered memory.
-        let mut staged = pool.alloc(rest.len()).ok_or(Refusal::Full)?;
+        let mut staged = pool.alloc(rest.len()).ok_or(PostError::Full)?;
         pool.append(&mut staged, rest);
         let mut spans = [Span::default(); MAX_SPANS + 1];
         spans[0] = staged.span();
         spans[1..=payload.len()].copy_from_slice(payload);
-        let posted =
-            port.sender
-                .point(header, &spans[..=payload.len()], work, pool, &mut port.keys);
+        let posted = port.sq.post_gather(
+            header,
+            &spans[..=payload.len()],
+            offloads,
+            pool,
+            &mut port.keys,
+        );
         pool.release(staged);
         posted
     }

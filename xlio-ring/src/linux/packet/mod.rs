@@ -1,4 +1,8 @@
 //! The `packet` back end: a mapped AF_PACKET ring in, `sendmmsg` out.
+//!
+//! It needs nothing of the driver and never touches the link. The kernel copies each frame that the
+//! [steering](super::steering) filter accepts into the ring, and we copy it on into the pool. Both
+//! directions keep the kernel's checksum and segmentation offloads, through `virtio_net_hdr`.
 
 pub(super) mod loopback;
 pub(super) mod receiver;
@@ -9,7 +13,7 @@ mod vnet;
 use std::io;
 use std::os::fd::RawFd;
 
-use super::sys::{Fd, syscall};
+use super::sys::Fd;
 use super::{OpenError, RingOptions, RingStats, Steering, interface};
 use crate::{Capabilities, Flow, OwnedPool, Pool, Ring, RxPiece, TxError, TxFrame};
 use loopback::Loopback;
@@ -74,19 +78,12 @@ impl PacketRing {
 
     /// Whether the socket is still bound: a new interface may have taken a deleted one's index.
     fn is_bound(&self) -> bool {
-        // `struct sockaddr_ll`, whose second word is the index.
-        let mut address = [0u32; 5];
-        let mut len = size_of_val(&address) as libc::socklen_t;
-        // SAFETY: the kernel writes at most `len` bytes.
-        let _ = unsafe {
-            syscall!(
-                SYS_getsockname,
-                self.rx.socket().raw(),
-                &raw mut address,
-                &raw mut len
-            )
-        };
-        address[1] == self.ifindex
+        rustix::net::getsockname(self.rx.socket()).is_ok_and(|address| {
+            // SAFETY: it is an AF_PACKET socket's, and the kernel always writes this field.
+            unsafe {
+                (*address.as_ptr().cast::<libc::sockaddr_ll>()).sll_ifindex as u32 == self.ifindex
+            }
+        })
     }
 }
 
@@ -166,12 +163,11 @@ impl Ring for PacketRing {
     }
 
     fn failure(&mut self) -> Option<io::Error> {
-        // Reading the pending error clears it. Until then the socket polls ready, or fails a send.
-        let clear = |socket: &Fd| socket.get::<u32, 1>(libc::SOL_SOCKET, libc::SO_ERROR).err();
+        // A pending error would fail the next send.
         if let Transmitter::Device(sender) = &self.tx {
-            clear(sender.socket());
+            let _ = sender.socket().take_error();
         }
-        clear(self.rx.socket())
+        (self.rx.socket().take_error().err())
             .or_else(|| (!self.is_bound()).then(|| io::Error::from_raw_os_error(libc::ENODEV)))
             .or_else(|| interface::check_up(self.rx.socket(), self.ifindex).err())
     }

@@ -8,10 +8,13 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{ptr, slice};
 
+use arrayvec::ArrayVec;
+use zerocopy::FromBytes;
+
 use super::{sender, vnet};
 use crate::linux::error::{Context, OpenError};
-use crate::linux::mapping::{self, Mapping};
 use crate::linux::sys::{self, Fd, errno, syscall};
+use crate::pool::mapping::{self, Mapping};
 use crate::{Pool, RingStats, RxPiece};
 
 /// Holds a frame of the usual MTU.
@@ -28,6 +31,16 @@ struct Large {
     /// Its place in the batch, unless it is to be dropped.
     piece: Option<usize>,
     target: libc::iovec,
+}
+
+impl Large {
+    const DROPPED: Self = Self {
+        piece: None,
+        target: libc::iovec {
+            iov_base: ptr::null_mut(),
+            iov_len: 0,
+        },
+    };
 }
 
 pub struct Receiver {
@@ -80,11 +93,25 @@ impl Receiver {
     }
 
     pub fn kernel_drops(&self) -> u64 {
-        let counts = self
-            .socket
-            .get::<u32, 2>(libc::SOL_PACKET, libc::PACKET_STATISTICS);
-        let [_, drops] = counts.unwrap_or_default();
-        self.kernel_drops.update(|total| total + u64::from(drops));
+        let mut counts = libc::tpacket_stats {
+            tp_packets: 0,
+            tp_drops: 0,
+        };
+        let (socket, mut len) = (self.socket.raw(), size_of_val(&counts) as libc::socklen_t);
+        let (level, name) = (libc::SOL_PACKET, libc::PACKET_STATISTICS);
+        // SAFETY: the kernel writes at most `len` bytes.
+        let _ = unsafe {
+            syscall!(
+                SYS_getsockopt,
+                socket,
+                level,
+                name,
+                &raw mut counts,
+                &raw mut len
+            )
+        };
+        self.kernel_drops
+            .update(|total| total + u64::from(counts.tp_drops));
         self.kernel_drops.get()
     }
 
@@ -105,19 +132,11 @@ impl Receiver {
     }
 
     pub fn receive(&mut self, pool: &mut Pool, batch: &mut Vec<RxPiece>, stats: &mut RingStats) {
-        let nowhere = libc::iovec {
-            iov_base: ptr::null_mut(),
-            iov_len: 0,
-        };
-        let mut large = [Large {
-            piece: None,
-            target: nowhere,
-        }; MAX_LARGE];
-        let mut waiting = 0;
+        let mut large = ArrayVec::<Large, MAX_LARGE>::new();
         let first = batch.len();
         // Dropped frames use up the budget too, so that a flood cannot keep us here.
         for _ in first..batch.capacity() {
-            if waiting == MAX_LARGE || !self.is_ready() {
+            if large.is_full() || !self.is_ready() {
                 break;
             }
             // SAFETY: the slot is ours until its status is written below.
@@ -133,11 +152,9 @@ impl Receiver {
             let (before, bytes) = slot.split_at(usize::from(header.tp_mac).min(SLOT));
             let whole = len <= if queued { Pool::MAX_BLOCK } else { bytes.len() };
 
-            let mut entry = Large {
-                piece: None,
-                target: nowhere,
-            };
-            if let Some(offloads) = before.last_chunk().filter(|_| whole)
+            let mut entry = Large::DROPPED;
+            if whole
+                && let Ok((_, offloads)) = vnet::Header::read_from_suffix(before)
                 && let Some(mut buf) = pool.alloc(len)
             {
                 if queued {
@@ -154,29 +171,25 @@ impl Receiver {
                     pool.append(&mut buf, &bytes[..len]);
                 }
                 batch.push(RxPiece {
-                    buf,
-                    more: false,
-                    checksum_ok: self.loopback || vnet::checksum_ok(offloads),
-                    segment_size: vnet::segment_size(offloads),
+                    checksum_ok: self.loopback || offloads.checksum_ok(),
+                    segment_size: offloads.gso_size,
                     timestamp: u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec),
-                    flow_tag: 0,
-                    flow_hash: 0,
+                    ..RxPiece::new(buf)
                 });
             } else {
                 stats.rx_drops += 1;
             }
             if queued {
-                large[waiting] = entry;
-                waiting += 1;
+                large.push(entry);
             }
             self.status()
                 .store(libc::TP_STATUS_KERNEL, Ordering::Release);
             self.next = (self.next + 1) % SLOTS;
         }
 
-        if waiting > 0 {
-            let arrived = self.fetch(&large[..waiting]);
-            for (entry, arrived) in large[..waiting].iter().zip(arrived).rev() {
+        if !large.is_empty() {
+            let arrived = self.fetch(&large);
+            for (entry, arrived) in large.iter().zip(arrived).rev() {
                 if let (Some(index), false) = (entry.piece, arrived) {
                     pool.release(batch.remove(index).buf);
                     stats.rx_drops += 1;

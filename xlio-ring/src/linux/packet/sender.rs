@@ -3,6 +3,9 @@
 use std::io;
 use std::ops::Range;
 
+use rustix::net::{AddressFamily, SocketType};
+use zerocopy::IntoBytes;
+
 use super::vnet;
 use crate::linux::error::{Context, OpenError};
 use crate::linux::sys::{self, Fd, errno, syscall};
@@ -38,7 +41,7 @@ unsafe impl Send for Sender {}
 
 /// An AF_PACKET socket that speaks `virtio_net_hdr` and receives nothing yet.
 pub fn socket() -> Result<Fd, OpenError> {
-    let socket = Fd::socket(libc::AF_PACKET, libc::SOCK_RAW, 0)
+    let socket = Fd::socket(AddressFamily::PACKET, SocketType::RAW, None)
         .needing("CAP_NET_RAW", "open an AF_PACKET socket")?;
     (socket.set(libc::SOL_PACKET, libc::PACKET_VNET_HDR, &1)).to("turn offloads on")?;
     Ok(socket)
@@ -54,7 +57,17 @@ pub fn bind(socket: &Fd, ifindex: u32, protocol: u16) -> Result<(), OpenError> {
         sll_halen: 0,
         sll_addr: [0; _],
     };
-    socket.bind(&address).to("bind to the interface")
+    // SAFETY: the address is readable for its size.
+    unsafe {
+        syscall!(
+            SYS_bind,
+            socket.raw(),
+            &raw const address,
+            size_of_val(&address)
+        )
+    }
+    .map(drop)
+    .to("bind to the interface")
 }
 
 impl Sender {
@@ -118,7 +131,8 @@ impl Sender {
         {
             return Err(TxError::Full);
         }
-        self.staging.extend_from_slice(&vnet::header(frame, len));
+        self.staging
+            .extend_from_slice(vnet::Header::new(frame, len).as_bytes());
         if len <= INLINE && !frame.borrows(pool) {
             frame.gather(pool, &mut self.staging);
         } else {
@@ -139,7 +153,7 @@ impl Sender {
             let sent = match &self.frames[self.done..] {
                 [only] if only.held.is_empty() => self
                     .socket
-                    .send(&self.staging[only.staged.clone()], &[])
+                    .send(&self.staging[only.staged.clone()])
                     .map(|_| 1),
                 _ => self.send_many(pool),
             };

@@ -2,6 +2,8 @@
 
 use std::os::fd::RawFd;
 
+use rustix::net::{AddressFamily, sockopt};
+
 use super::loopback::Loopback;
 use super::receiver::Receiver;
 use super::sender::{self, Sender};
@@ -66,17 +68,18 @@ impl Sockets {
         else {
             return Err(OpenError::InvalidParts);
         };
-        let family = |fd: &Fd| fd.get::<u32, 1>(libc::SOL_SOCKET, libc::SO_DOMAIN);
-        let families = tx
-            .iter()
-            .map(|fd| family(fd).map_or(0, |[family]| family as i32));
-        match (loopback, &families.collect::<Vec<_>>()[..]) {
-            (0, [libc::AF_PACKET, libc::AF_PACKET])
-            | (
-                1,
-                [libc::AF_PACKET, libc::AF_INET] | [libc::AF_PACKET, libc::AF_INET, libc::AF_INET6],
-            ) => {}
-            _ => return Err(OpenError::InvalidParts),
+        let families = Vec::from_iter(tx.iter().map(sockopt::socket_domain));
+        let expected = match loopback {
+            0 => &[AddressFamily::PACKET; 2][..],
+            // The kernel may have no IPv6.
+            _ => &[
+                AddressFamily::PACKET,
+                AddressFamily::INET,
+                AddressFamily::INET6,
+            ][..families.len().clamp(2, 3)],
+        };
+        if !families.into_iter().eq(expected.iter().copied().map(Ok)) {
+            return Err(OpenError::InvalidParts);
         }
         Ok(Self {
             rx: tx.remove(0),

@@ -1,21 +1,30 @@
-//! The table of steered flows, and the filters that follow it.
+//! Which frames a `packet` or `xdp` ring takes from the kernel.
+//!
+//! [`Steering`] counts the steered flows, and mirrors them in a BPF hash map. One eBPF program looks
+//! each frame up there. It is assembled for whichever hook needs it: a socket filter, tcx or XDP.
+//! Without CAP_BPF, a classic socket filter is rebuilt at each change instead.
 
 mod assembler;
+#[cfg(feature = "xdp")]
+pub(super) mod attachment;
 pub(super) mod bpf;
 mod classic;
 pub(super) mod key;
 pub(super) mod program;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddrV4};
 use std::os::fd::RawFd;
 use std::{fmt, io};
 
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketType, connect};
+
 use super::error::{Context, OpenError};
-use super::sys::{Fd, errno, socket_address};
-#[cfg(feature = "xdp")]
-use super::xdp::XdpAttachment;
+use super::sys::Fd;
 use crate::{Flow, Transport};
+#[cfg(feature = "xdp")]
+use attachment::XdpAttachment;
 use bpf::Map;
 use classic::Classic;
 use key::Key;
@@ -303,9 +312,9 @@ pub(super) fn is_shared(address: IpAddr) -> bool {
         IpAddr::V4(ip) if !ip.is_multicast() && !ip.is_broadcast() => {
             // Only the routing table knows a subnet's broadcast address. Connecting sends nothing,
             // and is refused for such an address without SO_BROADCAST.
-            Fd::socket(libc::AF_INET, libc::SOCK_DGRAM, 0)
-                .and_then(|socket| socket.connect(&socket_address(&ip.octets(), 0)))
-                .is_err_and(|error| errno(&error) == libc::EACCES)
+            Fd::socket(AddressFamily::INET, SocketType::DGRAM, None).is_ok_and(|socket| {
+                connect(socket, &SocketAddrV4::new(ip, 0)) == Err(Errno::ACCESS)
+            })
         }
         IpAddr::V4(_) => true,
         IpAddr::V6(ip) => ip.is_multicast(),

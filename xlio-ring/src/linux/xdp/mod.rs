@@ -1,6 +1,10 @@
-//! The `xdp` back end: AF_XDP sockets on all queues of an interface, sharing one memory.
+//! The `xdp` back end: AF_XDP sockets on all queues of an interface, sharing one UMEM.
+//!
+//! The [steering](super::steering) program redirects a flow's frames to the socket of their queue. The
+//! UMEM's chunks go round from the fill ring to the RX ring, are lent to the caller as pool blocks,
+//! and return to the fill ring when they are released. `setup` chooses the best mode that the driver
+//! has, and `umem` sizes the rings for it.
 
-mod attachment;
 pub(super) mod parts;
 mod queue;
 mod receiver;
@@ -13,13 +17,12 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use super::interface::{self, Interface};
-use super::mapping::Mapping;
 use super::packet::receiver::Receiver as PacketReceiver;
 use super::packet::sender::Sender;
 use super::sys::Fd;
-use super::{RingStats, Steering};
+use super::{RingStats, Steering, XdpAttachment};
+use crate::pool::mapping::Mapping;
 use crate::{Capabilities, Flow, OwnedPool, Pool, Ring, RxPiece, TxError, TxFrame};
-pub use attachment::XdpAttachment;
 use receiver::Receiver;
 use transmitter::Transmitter;
 
@@ -168,13 +171,9 @@ impl XdpRing {
 
     /// The program knows the interface's address, and each of its queues needs a socket.
     fn check(&mut self) -> io::Result<()> {
-        let error = self.receivers[0]
-            .socket()
-            .get::<u32, 1>(libc::SOL_SOCKET, libc::SO_ERROR)?;
-        self.unbound |= error != [0];
+        self.unbound |= self.receivers[0].socket().take_error()?;
         if let Some(datagrams) = &self.datagrams {
-            // Reading the pending error clears it. Until then the socket polls ready.
-            (datagrams.socket()).get::<u32, 1>(libc::SOL_SOCKET, libc::SO_ERROR)?;
+            datagrams.socket().take_error()?;
         }
         if self.unbound {
             return Err(io::Error::from_raw_os_error(libc::ENODEV));

@@ -3,6 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 use super::receiver::Receiver;
 use super::setup::{Bound, Sockets};
 use super::transmitter::Transmitter;
@@ -10,12 +12,23 @@ use super::umem::Layout;
 use super::{XdpMode, XdpRing};
 use crate::linux::error::{Context, OpenError};
 use crate::linux::interface::Interface;
-use crate::linux::mapping;
-use crate::linux::sys::{Fd, syscall};
+use crate::linux::sys::Fd;
+use crate::pool::mapping;
 use crate::{RingOptions, RingParts, Steering};
 
 /// Starts a description. The digit changes with the layout of the description or of the ring.
 pub const FORMAT: &[u8] = b"xdp2";
+
+/// The rest of a description.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Description {
+    ifindex: u32,
+    /// The interface's receive queues, or 0 if its driver does not tell.
+    queues: u32,
+    is_generic: u32,
+    sockets: u32,
+}
 
 impl XdpRing {
     pub fn open_split(
@@ -24,17 +37,21 @@ impl XdpRing {
     ) -> Result<(RingParts, Steering), OpenError> {
         let mut file = None;
         let (bound, steering) = Bound::open(interface, options, false, &mut |len| {
-            mapping::shared(file.insert(memory_file(len)?), 0, len)
+            mapping::shared(
+                file.insert(Fd::from(xlio_shm::sealed_file(c"xlio-xdp", len)?)),
+                0,
+                len,
+            )
         })?;
         let Sockets {
             receivers, sender, ..
         } = bound.sockets;
-        let words = [
-            interface.index,
-            bound.interface.queues.unwrap_or(0),
-            (bound.mode == XdpMode::Generic).into(),
-            receivers.len() as u32,
-        ];
+        let description = Description {
+            ifindex: interface.index,
+            queues: bound.interface.queues.unwrap_or(0),
+            is_generic: (bound.mode == XdpMode::Generic).into(),
+            sockets: receivers.len() as u32,
+        };
         let descriptors = (receivers.into_iter().map(Receiver::into_socket))
             .chain(file)
             .chain([bound.lock])
@@ -42,7 +59,7 @@ impl XdpRing {
             .chain(sender);
         let parts = RingParts {
             descriptors: descriptors.map(Fd::into_owned).collect(),
-            description: [FORMAT, words.map(u32::to_le_bytes).as_flattened()].concat(),
+            description: [FORMAT, description.as_bytes()].concat(),
         };
         if parts.descriptors.len() > RingParts::MAX_DESCRIPTORS {
             return Err(OpenError::Unsupported("passing on xdp with so many queues"));
@@ -51,21 +68,15 @@ impl XdpRing {
     }
 
     pub fn from_parts(parts: RingParts, options: &RingOptions) -> Result<Self, OpenError> {
-        let words = parts
-            .description
-            .strip_prefix(FORMAT)
-            .map(<[u8]>::as_chunks);
-        let Some((&[index, queues, generic, sockets], [])) = words else {
-            return Err(OpenError::InvalidParts);
-        };
-        let [index, queues, generic, sockets] =
-            [index, queues, generic, sockets].map(u32::from_le_bytes);
-        let sockets = sockets as usize;
-        let interface = Interface::find(index)?;
+        let description = (parts.description.strip_prefix(FORMAT))
+            .and_then(|bytes| Description::read_from_bytes(bytes).ok())
+            .ok_or(OpenError::InvalidParts)?;
+        let (sockets, is_generic) = (description.sockets as usize, description.is_generic != 0);
+        let interface = Interface::find(description.ifindex)?;
         // The sizes follow from the number of queues.
         if sockets == 0
-            || parts.descriptors.len() != sockets + 3 + usize::from(generic != 0)
-            || interface.queues.unwrap_or(0) != queues
+            || parts.descriptors.len() != sockets + 3 + usize::from(is_generic)
+            || interface.queues.unwrap_or(0) != description.queues
         {
             return Err(OpenError::InvalidParts);
         }
@@ -77,7 +88,7 @@ impl XdpRing {
         let tx = Transmitter::map(&descriptors[0], umem.clone(), layout.rx_chunks);
         let receivers = descriptors.into_iter().map(|fd| Receiver::map(fd, &layout));
         let bound = Bound {
-            datagrams: (generic != 0).then(|| others.next()).flatten(),
+            datagrams: is_generic.then(|| others.next()).flatten(),
             sockets: Sockets {
                 receivers: (receivers.collect::<io::Result<_>>()).to("map AF_XDP queues")?,
                 tx: tx.to("map AF_XDP queues")?,
@@ -87,22 +98,12 @@ impl XdpRing {
                 multi_buffer: true,
             },
             lock,
-            mode: match generic {
-                0 => XdpMode::Native,
-                _ => XdpMode::Generic,
+            mode: match is_generic {
+                false => XdpMode::Native,
+                true => XdpMode::Generic,
             },
             interface,
         };
         bound.start(None, options)
-    }
-}
-
-fn memory_file(len: usize) -> io::Result<Fd> {
-    // SAFETY: the name is a C string, and the result is a new descriptor.
-    unsafe {
-        let name = c"xlio-xdp".as_ptr();
-        let file = Fd::new(syscall!(SYS_memfd_create, name, libc::MFD_CLOEXEC)?);
-        syscall!(SYS_ftruncate, file.raw(), len)?;
-        Ok(file)
     }
 }

@@ -3,10 +3,12 @@
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::linux::mapping::{self, Mapping};
-use crate::linux::sys::Fd;
+use rustix::net::{sockopt, xdp};
 
-/// Which of a socket's queues, in the order of `struct xdp_mmap_offsets`.
+use crate::linux::sys::Fd;
+use crate::pool::mapping::{self, Mapping};
+
+/// Which of a socket's queues.
 #[derive(Clone, Copy)]
 pub enum Kind {
     Rx,
@@ -18,13 +20,13 @@ pub enum Kind {
 impl Kind {
     /// Creates a queue of at least `len` entries.
     pub fn create(self, socket: &Fd, len: usize) -> io::Result<()> {
-        let option = match self {
-            Kind::Rx => libc::XDP_RX_RING,
-            Kind::Tx => libc::XDP_TX_RING,
-            Kind::Fill => libc::XDP_UMEM_FILL_RING,
-            Kind::Completion => libc::XDP_UMEM_COMPLETION_RING,
-        };
-        socket.set(libc::SOL_XDP, option, &(len.next_power_of_two() as u32))
+        let entries = len.next_power_of_two() as u32;
+        Ok(match self {
+            Kind::Rx => sockopt::set_xdp_rx_ring_size(socket, entries),
+            Kind::Tx => sockopt::set_xdp_tx_ring_size(socket, entries),
+            Kind::Fill => sockopt::set_xdp_umem_fill_ring_size(socket, entries),
+            Kind::Completion => sockopt::set_xdp_umem_completion_ring_size(socket, entries),
+        }?)
     }
 }
 
@@ -47,23 +49,21 @@ impl<T: Copy> Queue<T> {
     /// Maps a queue that was created with this `len` and is unused. Once the socket is bound, that
     /// needs Linux 6.4.
     pub fn map(socket: &Fd, kind: Kind, len: usize) -> io::Result<Self> {
-        let page = match kind {
-            Kind::Rx => 0,
-            Kind::Tx => 0x8000_0000,
-            Kind::Fill => 0x1_0000_0000,
-            Kind::Completion => 0x1_8000_0000,
+        let all = sockopt::xdp_mmap_offsets(socket)?;
+        let (page, offsets) = match kind {
+            Kind::Rx => (xdp::XDP_PGOFF_RX_RING, all.rx),
+            Kind::Tx => (xdp::XDP_PGOFF_TX_RING, all.tx),
+            Kind::Fill => (xdp::XDP_UMEM_PGOFF_FILL_RING, all.fr),
+            Kind::Completion => (xdp::XDP_UMEM_PGOFF_COMPLETION_RING, all.cr),
         };
         let len = len.next_power_of_two();
-        let offsets = socket.get::<u64, 16>(libc::SOL_XDP, libc::XDP_MMAP_OFFSETS)?;
-        let [producer, consumer, entries, flags] =
-            offsets.as_chunks().0[kind as usize].map(|offset| offset as usize);
-        let mapping = mapping::shared(socket, page, entries + len * size_of::<T>())?;
-        let at = |offset| mapping.start().wrapping_add(offset);
+        let mapping = mapping::shared(socket, page, offsets.desc as usize + len * size_of::<T>())?;
+        let at = |offset: u64| mapping.start().wrapping_add(offset as usize);
         Ok(Self {
-            producer: at(producer).cast(),
-            consumer: at(consumer).cast(),
-            flags: at(flags).cast(),
-            entries: at(entries).cast(),
+            producer: at(offsets.producer).cast(),
+            consumer: at(offsets.consumer).cast(),
+            flags: at(offsets.flags.ok_or(io::ErrorKind::Unsupported)?).cast(),
+            entries: at(offsets.desc).cast(),
             mask: len as u32 - 1,
             position: 0,
             _mapping: mapping,

@@ -1,17 +1,17 @@
 //! One receive queue: its socket, and the chunks that circle between the kernel and the pool.
 
-use std::ops::Range;
 use std::{io, slice};
 
 use libc::xdp_desc;
+use rustix::net::{RecvFlags, recv, sockopt};
 
 use super::queue::{Kind, Queue};
-use super::umem::Layout;
+use super::umem::{Layout, QueueChunks};
 use super::{CHUNK, MAX_PIECES};
 use crate::checksum::Checksum;
-use crate::linux::mapping::Mapping;
-use crate::linux::sys::{Fd, syscall};
+use crate::linux::sys::Fd;
 use crate::offload::{ETHERNET, get};
+use crate::pool::mapping::Mapping;
 use crate::{Buf, Pool, RingStats, RxPiece};
 
 /// A frame up to this length is copied, because it would hold a whole chunk.
@@ -43,10 +43,12 @@ impl Receiver {
         self.socket
     }
 
-    /// Gives the queue its chunks, of which it may lend so many.
-    pub fn provide(&mut self, (chunks, lendable): (Range<usize>, usize)) {
-        self.lendable = lendable;
-        chunks.for_each(|chunk| self.fill.push((chunk * CHUNK) as u64));
+    /// Puts the queue's chunks in its fill ring.
+    pub fn provide(&mut self, chunks: QueueChunks) {
+        self.lendable = chunks.lendable;
+        chunks
+            .all
+            .for_each(|chunk| self.fill.push((chunk * CHUNK) as u64));
         self.refill();
     }
 
@@ -60,17 +62,14 @@ impl Receiver {
     pub fn refill(&mut self) {
         self.fill.publish();
         if self.fill.needs_wakeup() {
-            // SAFETY: no pointers.
-            let _ = unsafe { syscall!(SYS_recvfrom, self.socket.raw(), 0, 0, libc::MSG_DONTWAIT) };
+            let _ = recv(&self.socket, &mut [0; 0], RecvFlags::DONTWAIT);
         }
     }
 
     pub fn kernel_drops(&self) -> u64 {
-        let counts = self
-            .socket
-            .get::<u64, 6>(libc::SOL_XDP, libc::XDP_STATISTICS);
-        let [dropped, _, _, ring_full, _, _] = counts.unwrap_or_default();
-        dropped + ring_full
+        sockopt::xdp_statistics(&self.socket).map_or(0, |counts| {
+            counts.rx_dropped + counts.rx_ring_full.unwrap_or(0)
+        })
     }
 
     #[inline]
@@ -100,13 +99,9 @@ impl Receiver {
             let len: usize = pieces.clone().map(|i| self.rx.peek(i).len as usize).sum();
             let checksum_ok = generic && is_unfinished(bytes(umem, self.rx.peek(pieces.start)));
             let piece = |buf: Buf, more| RxPiece {
-                buf,
                 more,
                 checksum_ok,
-                segment_size: 0,
-                timestamp: 0,
-                flow_tag: 0,
-                flow_hash: 0,
+                ..RxPiece::new(buf)
             };
 
             if len > SMALL

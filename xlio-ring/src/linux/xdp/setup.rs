@@ -1,11 +1,13 @@
 //! Opening: a socket for each queue, and then the program, in the best mode that the driver has.
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::attachment::{self, XdpAttachment, or_busy, retry_while_busy};
+use rustix::net::xdp::{SocketAddrXdp, SocketAddrXdpFlags, SocketAddrXdpWithSharedUmem};
+use rustix::net::{self, AddressFamily, SocketType};
+
 use super::queue::Kind;
 use super::receiver::Receiver;
 use super::transmitter::{TX_CHUNKS, Transmitter};
@@ -13,13 +15,14 @@ use super::umem::{self, Layout};
 use super::{CHUNK, MAX_PIECES, XdpMode, XdpRing};
 use crate::linux::error::{Context, OpenError};
 use crate::linux::interface::Interface;
-use crate::linux::mapping::{self, Mapping};
 use crate::linux::packet::receiver::Receiver as PacketReceiver;
 use crate::linux::packet::sender::{self, Sender};
+use crate::linux::steering::attachment::{self, XdpAttachment, or_busy, retry_while_busy};
 use crate::linux::steering::bpf::{self, Map};
 use crate::linux::steering::key::Key;
 use crate::linux::steering::program::Hook;
-use crate::linux::sys::{Fd, errno, syscall};
+use crate::linux::sys::{Fd, errno};
+use crate::pool::mapping::{self, Mapping};
 use crate::{Capabilities, OwnedPool, RingOptions, RingStats, Steering};
 
 /// How many queues to try when the driver does not say how many it has.
@@ -200,7 +203,7 @@ impl Bound {
                 .map(Receiver::socket)
                 .chain(&self.datagrams),
         );
-        let waiter = (sockets.len() > 1).then(|| waiter(&sockets)).transpose();
+        let waiter = (sockets.len() > 1).then(|| Fd::epoll(sockets)).transpose();
         let datagrams = self
             .datagrams
             .map(|socket| PacketReceiver::new(socket, false));
@@ -277,17 +280,17 @@ impl Sockets {
             .to("create AF_XDP queues")?;
         let mut receivers = vec![receiver(first, 0)?];
         let flags = bind_first(receivers[0].socket(), interface, zero_copy)?;
-        let mut owner = receivers[0].socket().raw();
+        let mut owner = 0;
         for queue in 1..queues {
             let socket = socket(min_fd)?;
             // A socket has the mode of the one whose UMEM it shares. So the first that copies
             // registers the same memory again, for itself and those after it.
             let (flags, shared_with) = if queue == zero_copy_queues {
                 umem::register(&socket, &umem).to("pin packet memory")?;
-                owner = socket.raw();
-                (libc::XDP_COPY | flags & libc::XDP_USE_SG, 0)
+                owner = queue as usize;
+                (libc::XDP_COPY | flags & libc::XDP_USE_SG, None)
             } else {
-                (libc::XDP_SHARED_UMEM, owner)
+                (libc::XDP_SHARED_UMEM, Some(receivers[owner].socket()))
             };
             // The kernel wants one on each socket, although only the first transmits.
             (Kind::Completion.create(&socket, 1)).to("create AF_XDP queues")?;
@@ -341,7 +344,7 @@ fn suits_native_mode(interface: &Interface) -> bool {
 }
 
 fn socket(min_fd: RawFd) -> Result<Fd, OpenError> {
-    match Fd::socket(libc::AF_XDP, libc::SOCK_RAW, 0) {
+    match Fd::socket(AddressFamily::XDP, SocketType::RAW, None) {
         Err(error) if errno(&error) == libc::EAFNOSUPPORT => {
             Err(OpenError::Unsupported("AF_XDP in this kernel"))
         }
@@ -363,7 +366,7 @@ fn bind_first(socket: &Fd, interface: &Interface, zero_copy: bool) -> Result<u16
         (false, _) => &[libc::XDP_COPY | libc::XDP_USE_SG | libc::XDP_USE_NEED_WAKEUP],
     };
     for &flags in choices {
-        match bind(socket, interface.index, 0, flags, 0) {
+        match bind(socket, interface.index, 0, flags, None) {
             Err(error) if matches!(errno(&error), libc::EOPNOTSUPP | libc::EINVAL) => {}
             result => return or_busy(result, "bind an AF_XDP socket").map(|()| flags),
         }
@@ -373,36 +376,19 @@ fn bind_first(socket: &Fd, interface: &Interface, zero_copy: bool) -> Result<u16
     ))
 }
 
-fn bind(socket: &Fd, ifindex: u32, queue: u32, flags: u16, owner: RawFd) -> io::Result<()> {
-    let address = libc::sockaddr_xdp {
-        sxdp_family: libc::AF_XDP as u16,
-        sxdp_flags: flags,
-        sxdp_ifindex: ifindex,
-        sxdp_queue_id: queue,
-        sxdp_shared_umem_fd: owner as u32,
-    };
-    retry_while_busy(Duration::from_secs(1), || socket.bind(&address))
-}
-
-/// One descriptor that is readable when any of the sockets is.
-fn waiter(sockets: &[&Fd]) -> io::Result<Fd> {
-    // SAFETY: no pointers, and the result is a new descriptor.
-    let set = unsafe { Fd::new(syscall!(SYS_epoll_create1, libc::EPOLL_CLOEXEC)?) };
-    let event = libc::epoll_event {
-        events: libc::EPOLLIN as u32,
-        u64: 0,
-    };
-    for socket in sockets.iter().map(|socket| socket.raw()) {
-        // SAFETY: the kernel only reads `event`.
-        unsafe {
-            syscall!(
-                SYS_epoll_ctl,
-                set.raw(),
-                libc::EPOLL_CTL_ADD,
+/// With `XDP_SHARED_UMEM`, `owner` is the socket that registered the UMEM.
+fn bind(socket: &Fd, ifindex: u32, queue: u32, flags: u16, owner: Option<&Fd>) -> io::Result<()> {
+    retry_while_busy(Duration::from_secs(1), || {
+        let addr = SocketAddrXdp::new(SocketAddrXdpFlags::from_bits_retain(flags), ifindex, queue);
+        Ok(match owner.map(AsFd::as_fd) {
+            Some(shared_umem_fd) => net::bind(
                 socket,
-                &raw const event
-            )?
-        };
-    }
-    Ok(set)
+                &SocketAddrXdpWithSharedUmem {
+                    addr,
+                    shared_umem_fd,
+                },
+            ),
+            None => net::bind(socket, &addr),
+        }?)
+    })
 }

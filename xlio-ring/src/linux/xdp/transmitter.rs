@@ -7,8 +7,8 @@ use libc::xdp_desc;
 
 use super::CHUNK;
 use super::queue::{Kind, Queue};
-use crate::linux::mapping::Mapping;
 use crate::linux::sys::{Fd, errno};
+use crate::pool::mapping::Mapping;
 use crate::{Pool, RingStats, TxError, TxFrame};
 
 pub const TX_CHUNKS: usize = 256;
@@ -107,7 +107,7 @@ impl Transmitter {
         std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
         while self.tx.needs_wakeup() {
             let before = self.tx.outstanding();
-            match socket.send(&[], &[]).map_err(|error| errno(&error)) {
+            match socket.send(&[]).map_err(|error| errno(&error)) {
                 Ok(_) => break,
                 // In copy mode: the device dropped a frame.
                 Err(libc::EBUSY) => {

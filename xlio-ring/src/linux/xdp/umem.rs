@@ -3,11 +3,13 @@
 use std::io;
 use std::ops::Range;
 
+use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
+
 use super::CHUNK;
 use super::transmitter::TX_CHUNKS;
 use crate::linux::interface::Interface;
-use crate::linux::mapping::Mapping;
 use crate::linux::sys::Fd;
+use crate::pool::mapping::Mapping;
 
 /// Frames that can wait on all queues together: a 4 MB window fits beside those that are lent.
 const RX_ENTRIES: usize = 2048;
@@ -28,6 +30,13 @@ pub(super) struct Layout {
     pub(super) fill_entries: usize,
     /// How many chunks of each queue may be lent, if that is not a share of them.
     lendable: Option<usize>,
+}
+
+/// One queue's part of the receive chunks.
+pub(super) struct QueueChunks {
+    pub(super) all: Range<usize>,
+    /// How many of them may be on loan to the caller at once.
+    pub(super) lendable: usize,
 }
 
 impl Layout {
@@ -65,11 +74,13 @@ impl Layout {
         (self.rx_chunks + TX_CHUNKS) * CHUNK
     }
 
-    /// The chunks of one of so many queues, and how many of them may be lent.
-    pub(super) fn of_queue(&self, queue: usize, queues: usize) -> (Range<usize>, usize) {
+    /// The chunks of one of so many queues.
+    pub(super) fn of_queue(&self, queue: usize, queues: usize) -> QueueChunks {
         let share = self.rx_chunks / queues;
-        let lendable = self.lendable.unwrap_or(share_to_lend(share));
-        (queue * share..(queue + 1) * share, lendable)
+        QueueChunks {
+            all: queue * share..(queue + 1) * share,
+            lendable: self.lendable.unwrap_or(share_to_lend(share)),
+        }
     }
 }
 
@@ -78,20 +89,16 @@ fn share_to_lend(chunks: usize) -> usize {
 }
 
 pub(super) fn register(socket: &Fd, umem: &Mapping) -> io::Result<()> {
-    /// The first version of `struct xdp_umem_reg`.
-    #[repr(C)]
-    struct Registration {
-        start: u64,
-        len: u64,
-        chunk_size: u32,
-        headroom: u32,
-    }
-    let (start, len) = (umem.start() as u64, umem.len() as u64);
-    let registration = Registration {
-        start,
-        len,
+    let registration = XdpUmemReg {
+        addr: umem.start() as u64,
+        len: umem.len() as u64,
         chunk_size: CHUNK as u32,
         headroom: 0,
+        flags: XdpUmemRegFlags::empty(),
+        tx_metadata_len: 0,
     };
-    socket.set(libc::SOL_XDP, libc::XDP_UMEM_REG, &registration)
+    Ok(rustix::net::sockopt::set_xdp_umem_reg(
+        socket,
+        registration,
+    )?)
 }

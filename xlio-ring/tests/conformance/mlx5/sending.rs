@@ -3,7 +3,7 @@
 use super::*;
 
 /// Lengths that share no factor with the queue's start each form at every distance from its end.
-pub fn every_form_of_descriptor_wraps(rig: Rig) {
+pub fn every_form_of_wqe_wraps(rig: Rig) {
     let mut far = rig.far();
     let mut near = rig
         .near_with(|options| (options.mlx5.max_inline, options.mlx5.completion_batch) = (884, 7));
@@ -73,7 +73,7 @@ pub fn a_full_queue_pushes_back(rig: Rig) {
     );
 }
 
-pub fn the_short_ways_never_overrun_the_queue(rig: Rig) {
+pub fn the_fast_paths_never_overrun_the_queue(rig: Rig) {
     for len in [64, 1000] {
         let (mut near, frame) = (rig.near(), outbound(&noise(len)));
         let (head, data) = frame.split_at(frame.len() - len);

@@ -9,7 +9,7 @@ const MAX_APPENDED: u32 = 1024;
 const MAX_RECORDS: u32 = 4096;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(crate) enum SackState {
     #[default]
     InFlight,
     Sacked,
@@ -20,35 +20,35 @@ pub(super) enum Fate {
 /// A range of sequence numbers that left at one time.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sent {
-    pub(super) start: Seq,
-    pub(super) end: Seq,
-    pub(super) at: u64,
-    pub(super) fate: Fate,
+    pub(crate) start: Seq,
+    pub(crate) end: Seq,
+    pub(crate) at: u64,
+    pub(crate) state: SackState,
     /// It may also have left before `at`, so its acknowledgment measures nothing.
-    pub(super) repeated: bool,
+    pub(crate) repeated: bool,
 }
 
 impl Sent {
     #[inline(always)]
-    pub(super) fn new(start: Seq, end: Seq, at: u64, repeated: bool) -> Self {
+    pub(crate) fn new(start: Seq, end: Seq, at: u64, repeated: bool) -> Self {
         Self {
             start,
             end,
             at,
-            fate: Fate::InFlight,
+            state: SackState::InFlight,
             repeated,
         }
     }
 
     #[inline]
-    pub(super) fn len(&self) -> u32 {
+    pub(crate) fn len(&self) -> u32 {
         self.end - self.start
     }
 }
 
 /// Records in sequence order, without gaps, from SND.UNA to SND.NXT.
 #[derive(Default)]
-pub(super) struct Scoreboard {
+pub(crate) struct Scoreboard {
     /// The only record, while it is the only one and nothing has happened to it.
     lone: Option<Sent>,
     list: List,
@@ -105,7 +105,7 @@ impl Scoreboard {
                 && last.len().is_multiple_of(mss)
         };
         if let Some(last) = arena.get_mut(self.list.tail)
-            && last.fate == Fate::InFlight
+            && last.state == SackState::InFlight
             && (continues(last) || self.records >= MAX_APPENDED)
         {
             last.repeated |= record.repeated || last.at != record.at;
@@ -116,7 +116,7 @@ impl Scoreboard {
         arena.push(&mut self.list, record);
     }
 
-    /// Whether a block is only part of a segment, which says nothing of that segment's fate.
+    /// Whether a block is only part of a segment, which says nothing of that segment's state.
     pub fn is_sliver(&self, arena: &Arena<Sent>, start: Seq, end: Seq, mss: u32) -> bool {
         let cuts = |record: &Sent, edge: Seq| {
             record.start < edge && edge < record.end && !(edge - record.start).is_multiple_of(mss)
@@ -126,7 +126,7 @@ impl Scoreboard {
             && (records.chain(&self.lone))
                 .take_while(|record| record.start < end)
                 .any(|record| {
-                    record.fate != Fate::Sacked && (cuts(record, start) || cuts(record, end))
+                    record.state != SackState::Sacked && (cuts(record, start) || cuts(record, end))
                 })
     }
 
@@ -165,10 +165,10 @@ impl Scoreboard {
                 arena.pop(&mut self.list);
                 self.records -= 1;
             }
-            match part.fate {
-                Fate::InFlight => {}
-                Fate::Lost => self.lost -= part.len(),
-                Fate::Sacked => {
+            match part.state {
+                SackState::InFlight => {}
+                SackState::Lost => self.lost -= part.len(),
+                SackState::Sacked => {
                     self.sacked -= part.len();
                     continue;
                 }
@@ -189,7 +189,7 @@ impl Scoreboard {
         while let Some(&record) = arena.get(node)
             && record.start <= end
         {
-            if record.fate != Fate::Sacked && start < record.end && record.start < end {
+            if record.state != SackState::Sacked && start < record.end && record.start < end {
                 if record.start < start {
                     self.split_within_limit(arena, node, start);
                 } else if record.end <= end || self.split_within_limit(arena, node, end) {
@@ -198,14 +198,14 @@ impl Scoreboard {
                     if self.sacked == 0 || self.highest_sacked < record.end {
                         self.highest_sacked = record.end;
                     }
-                    self.set_fate(record, Fate::Sacked);
+                    self.set_fate(record, SackState::Sacked);
                 }
             }
             // Joining SACKed neighbours keeps every walk as short as the number of gaps.
-            if arena[node].fate == Fate::Sacked
+            if arena[node].state == SackState::Sacked
                 && arena
                     .get(before)
-                    .is_some_and(|before| before.fate == Fate::Sacked)
+                    .is_some_and(|before| before.state == SackState::Sacked)
             {
                 arena[before].end = arena[node].end;
                 arena.remove(&mut self.list, before);
@@ -224,9 +224,9 @@ impl Scoreboard {
     ) {
         let mut node = self.head(arena);
         while let Some(record) = arena.get_mut(node) {
-            if record.fate == Fate::InFlight {
+            if record.state == SackState::InFlight {
                 match judge(record) {
-                    Some(true) => self.set_fate(record, Fate::Lost),
+                    Some(true) => self.set_fate(record, SackState::Lost),
                     Some(false) => {}
                     None => return,
                 }
@@ -240,21 +240,21 @@ impl Scoreboard {
         self.head(arena);
         if let Some(first) = self
             .first(arena)
-            .filter(|first| first.fate == Fate::InFlight)
+            .filter(|first| first.state == SackState::InFlight)
         {
             if first.len() > len {
                 self.split_within_limit(arena, self.list.head, first.start + len);
             }
-            self.set_fate(&mut arena[self.list.head], Fate::Lost);
+            self.set_fate(&mut arena[self.list.head], SackState::Lost);
         }
     }
 
-    /// Gives every record of one fate another.
-    pub fn replace(&mut self, arena: &mut Arena<Sent>, old: Fate, new: Fate) {
+    /// Gives every record of one state another.
+    pub fn replace(&mut self, arena: &mut Arena<Sent>, old: SackState, new: SackState) {
         let mut node = self.head(arena);
         while let Some(record) = arena.get_mut(node) {
-            if record.fate == old {
-                record.repeated |= old == Fate::Sacked;
+            if record.state == old {
+                record.repeated |= old == SackState::Sacked;
                 self.set_fate(record, new);
             }
             node = arena.next(node);
@@ -264,18 +264,20 @@ impl Scoreboard {
     /// Bytes in flight that are not the first copy.
     pub fn resent(&self, arena: &Arena<Sent>) -> u32 {
         let records = arena.iter(self.list.head).map(|(_, record)| record);
-        let copies = records.filter(|record| record.repeated && record.fate == Fate::InFlight);
+        let copies =
+            records.filter(|record| record.repeated && record.state == SackState::InFlight);
         copies.map(Sent::len).sum()
     }
 
     /// The first stretch of lost records.
     pub fn next_lost(&self, arena: &Arena<Sent>) -> Option<(Seq, Seq)> {
         let records = arena.iter(self.list.head).map(|(_, record)| record);
-        let mut lost = records.skip_while(|record| record.fate != Fate::Lost);
+        let mut lost = records.skip_while(|record| record.state != SackState::Lost);
         let first = lost.next()?;
         // No frame is longer, so there is no need to look further.
-        let more = lost
-            .take_while(|record| record.fate == Fate::Lost && record.start - first.start < 1 << 16);
+        let more = lost.take_while(|record| {
+            record.state == SackState::Lost && record.start - first.start < 1 << 16
+        });
         Some((first.start, more.last().unwrap_or(first).end))
     }
 
@@ -285,7 +287,7 @@ impl Scoreboard {
         while let Some(&record) = arena.get(node)
             && record.start < end
         {
-            if record.fate != Fate::Sacked && start < record.end {
+            if record.state != SackState::Sacked && start < record.end {
                 if record.start < start {
                     self.split(arena, node, start);
                 } else {
@@ -294,7 +296,7 @@ impl Scoreboard {
                     }
                     let record = &mut arena[node];
                     (record.at, record.repeated) = (at, true);
-                    self.set_fate(record, Fate::InFlight);
+                    self.set_fate(record, SackState::InFlight);
                 }
             }
             node = arena.next(node);
@@ -324,16 +326,16 @@ impl Scoreboard {
         self.records += 1;
     }
 
-    fn set_fate(&mut self, record: &mut Sent, fate: Fate) {
-        match std::mem::replace(&mut record.fate, fate) {
-            Fate::InFlight => {}
-            Fate::Sacked => self.sacked -= record.len(),
-            Fate::Lost => self.lost -= record.len(),
+    fn set_fate(&mut self, record: &mut Sent, state: SackState) {
+        match std::mem::replace(&mut record.state, state) {
+            SackState::InFlight => {}
+            SackState::Sacked => self.sacked -= record.len(),
+            SackState::Lost => self.lost -= record.len(),
         }
-        match fate {
-            Fate::InFlight => {}
-            Fate::Sacked => self.sacked += record.len(),
-            Fate::Lost => self.lost += record.len(),
+        match state {
+            SackState::InFlight => {}
+            SackState::Sacked => self.sacked += record.len(),
+            SackState::Lost => self.lost += record.len(),
         }
     }
 }
@@ -347,13 +349,15 @@ mod tests {
         for seed in 0..300 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let (arena, mut board) = (&mut Arena::default(), Scoreboard::default());
-            let (mut una, mut model) = (Seq(u32::MAX - 300), Vec::<(Fate, u64)>::new());
+            let (mut una, mut model) = (Seq(u32::MAX - 300), Vec::<(SackState, u64)>::new());
             for now in 0..200 {
                 let end = rng.usize(..=model.len());
                 let start = end.saturating_sub(rng.usize(1..30));
                 let (from, to, mut delivered) = (una + start as u32, una + end as u32, 0);
-                let unsacked = |part: &[(Fate, u64)]| {
-                    part.iter().filter(|byte| byte.0 != Fate::Sacked).count() as u32
+                let unsacked = |part: &[(SackState, u64)]| {
+                    part.iter()
+                        .filter(|byte| byte.0 != SackState::Sacked)
+                        .count() as u32
                 };
                 match rng.u8(..8) {
                     0 => {
@@ -364,45 +368,45 @@ mod tests {
                     1 | 2 if start < end => {
                         board.sack(arena, from, to, |record| delivered += record.len());
                         assert_eq!(delivered, unsacked(&model[start..end]));
-                        model[start..end].fill((Fate::Sacked, 0));
+                        model[start..end].fill((SackState::Sacked, 0));
                     }
                     3 => {
                         let limit = rng.u64(..=now);
                         board.mark_lost(arena, |record| Some(record.at < limit));
                         let old = model
                             .iter_mut()
-                            .filter(|byte| byte.0 == Fate::InFlight && byte.1 < limit);
-                        old.for_each(|byte| byte.0 = Fate::Lost);
+                            .filter(|byte| byte.0 == SackState::InFlight && byte.1 < limit);
+                        old.for_each(|byte| byte.0 = SackState::Lost);
                     }
                     4 if start < end => {
                         board.resend(arena, from, to, now);
                         let resent = model[start..end]
                             .iter_mut()
-                            .filter(|byte| byte.0 != Fate::Sacked);
-                        resent.for_each(|byte| *byte = (Fate::InFlight, now));
+                            .filter(|byte| byte.0 != SackState::Sacked);
+                        resent.for_each(|byte| *byte = (SackState::InFlight, now));
                     }
                     _ => {
                         let (nxt, len) = (una + model.len() as u32, rng.u32(1..20));
                         board.push(arena, Sent::new(nxt, nxt + len, now, false), 10);
-                        model.extend((0..len).map(|_| (Fate::InFlight, now)));
+                        model.extend((0..len).map(|_| (SackState::InFlight, now)));
                     }
                 }
                 let head = board.head(arena);
                 let bytes = arena.iter(head).flat_map(|(_, record)| {
-                    let at = if record.fate == Fate::Sacked {
+                    let at = if record.state == SackState::Sacked {
                         0
                     } else {
                         record.at
                     };
-                    (0..record.len()).map(move |_| (record.fate, at))
+                    (0..record.len()).map(move |_| (record.state, at))
                 });
                 assert!(bytes.eq(model.iter().copied()), "seed {seed}");
-                let with = |fate| {
+                let with = |state| {
                     (0..model.len() as u32)
-                        .filter(|&at| model[at as usize].0 == fate)
+                        .filter(|&at| model[at as usize].0 == state)
                         .collect::<Vec<_>>()
                 };
-                let (sacked, lost) = (with(Fate::Sacked), with(Fate::Lost));
+                let (sacked, lost) = (with(SackState::Sacked), with(SackState::Lost));
                 assert_eq!(
                     (board.sacked, board.lost),
                     (sacked.len() as u32, lost.len() as u32)

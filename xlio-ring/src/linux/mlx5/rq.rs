@@ -1,24 +1,49 @@
-//! A receive queue, plain or striding. It is always full: a buffer that is done goes straight back,
-//! or a spare in its place.
+//! A receive queue (RQ). Each WQE has one buffer: for one frame, or on a striding RQ for many.
+//!
+//! Frames are lent to the caller where the adapter put them. The RQ is always full: when a WQE is
+//! used up, it is posted again at once, with a spare buffer if its own still has frames on loan.
+//!
+//! `receive_any` handles every CQE. `receive_single` and `receive_burst` are fast paths for untagged
+//! TCP and UDP with good checksums, in the middle of a striding buffer.
 
 use std::ops::Range;
 
-use xlio_verbs::mlx5::{self, Layout};
+use xlio_verbs::mlx5::{Adapter, Layout, StrideShape};
 use xlio_verbs::raw::WorkQueue;
 use xlio_verbs::{CompletionChannel, Result};
+use zerocopy::IntoBytes;
+use zerocopy::big_endian::{U32, U64};
 
 use super::barrier;
 use super::buffers::Buffers;
 use super::clock::Conversion;
-use super::completions::{Completions, Cqe, Fault, RECEIVED};
+use super::cq::{Cq, Cqe, CqeError, RECEIVED};
 use super::filter::ReceiveFilter;
 use super::keys::Keys;
 use crate::pool::Relender;
 use crate::{Buf, Pool, RingStats, RxPiece};
 
+/// In a CQE's byte count: it has no frame, and only uses up the strides that were too few for the next.
 const FILLER: u32 = 1 << 31;
 
-pub struct Receiver {
+/// `struct mlx5_wqe_data_seg`.
+#[derive(Default, IntoBytes)]
+#[repr(C)]
+struct DataSegment {
+    byte_count: U32,
+    lkey: [u8; 4],
+    address: U64,
+}
+
+/// A frame in a receive buffer.
+struct Placed {
+    start: *mut u8,
+    len: u32,
+    /// The bytes of the strides that it takes.
+    size: u32,
+}
+
+pub struct Rq {
     layout: Layout,
     /// The buffer in each WQE.
     posted: Vec<u32>,
@@ -27,90 +52,87 @@ pub struct Receiver {
     /// The next one's buffer, and where in that the next frame starts.
     buffer: u32,
     next: *mut u8,
-    /// The address before which frames are [usual](Self::lend_usual), or 0 until a run has found
-    /// that there is a spare.
-    run_end: usize,
+    /// The address before which frames may take the [fast path](Self::lend_fast), or 0 until a
+    /// burst has found that there is a spare buffer.
+    fast_end: usize,
     /// The bytes in a stride, and in a buffer.
     stride: usize,
     capacity: usize,
-    /// Every frame needs a closer look, or has a buffer of its own.
-    strict: bool,
+    /// The fast paths are off: every frame has to be filtered or hashed, or has a buffer of its own.
+    slow_path_only: bool,
     /// Its port is a bond's, and not in use.
     standby: bool,
     /// Frames received here.
     pub frames: u64,
     pub queue: WorkQueue,
-    pub completions: Completions,
+    pub cq: Cq,
 }
 
 // SAFETY: the pointers lead into the queue that it keeps, and are written only through `&mut`.
-unsafe impl Send for Receiver {}
+unsafe impl Send for Rq {}
 // SAFETY: as above.
-unsafe impl Sync for Receiver {}
+unsafe impl Sync for Rq {}
 
-/// What a ring's receivers share.
+/// What the RQs of a ring's ports share.
 pub struct ReceiveState {
     pub buffers: Buffers,
     pub filter: ReceiveFilter,
     pub stats: RingStats,
 }
 
-impl Receiver {
-    pub fn new(keys: &Keys, channel: &CompletionChannel, buffers: &mut Buffers) -> Result<Self> {
-        let (domain, shape) = (&keys.domain, buffers.shape);
+impl Rq {
+    pub fn new(
+        adapter: &impl Adapter,
+        channel: &CompletionChannel,
+        buffers: &mut Buffers,
+    ) -> Result<Self> {
+        let shape = buffers.shape;
         // A buffer is posted again only after its CQEs are read, so this cannot overflow.
-        let completions = Completions::new(
-            domain.device(),
-            shape.buffers << shape.strides_shift,
-            channel,
-        )?;
-        let queue = match shape.is_striding() {
-            true => mlx5::striding_queue(
-                domain,
-                &completions.queue,
-                shape.buffers,
-                shape.stride_shift,
-                shape.strides_shift,
-            )?,
-            false => WorkQueue::new(domain, &completions.queue, shape.buffers)?,
-        };
+        let cq = Cq::new(adapter, shape.buffers << shape.strides_shift, channel)?;
+        let striding = shape.is_striding().then_some(StrideShape {
+            stride_bytes: shape.stride_shift,
+            strides: shape.strides_shift,
+        });
+        let (queue, layout) = adapter.receive_queue(&cq.queue, shape.buffers, striding)?;
         Ok(Self {
-            layout: Layout::of_work_queue(&queue)?,
+            layout,
             posted: buffers
                 .spare
                 .split_off(buffers.spare.len() - shape.buffers as usize),
             finished: 0,
             buffer: 0,
             next: std::ptr::null_mut(),
-            run_end: 0,
+            fast_end: 0,
             stride: 1 << shape.stride_shift,
             capacity: 1 << shape.buffer_shift(),
-            strict: false,
+            slow_path_only: false,
             standby: false,
             frames: 0,
             queue,
-            completions,
+            cq,
         })
     }
 
-    /// Whether the library made the format that this file writes.
-    pub fn is_plain(&self, buffers: &Buffers) -> bool {
+    /// Whether libmlx5 made the format that this file writes.
+    pub fn has_expected_format(&self, buffers: &Buffers) -> bool {
         let size = if buffers.shape.is_striding() { 32 } else { 16 };
         self.layout.stride == size
             && self.layout.count == buffers.shape.buffers
-            && self.completions.is_plain()
+            && self.cq.has_expected_format()
     }
 
     /// Posts every WQE of an empty queue.
     pub fn fill(&mut self, buffers: &Buffers, keys: &Keys) {
         let size = self.layout.stride as usize;
         for (slot, &buffer) in self.posted.iter().enumerate() {
+            let segment = DataSegment {
+                byte_count: U32::new(1 << buffers.shape.buffer_shift()),
+                lkey: keys.regions[0],
+                address: U64::new(buffers.start(buffer) as u64),
+            };
             // A striding WQE starts with 16 reserved bytes.
-            let mut whole = [0; 32];
-            whole[16..20].copy_from_slice(&(1u32 << buffers.shape.buffer_shift()).to_be_bytes());
-            whole[20..24].copy_from_slice(&keys.regions[0]);
-            whole[24..].copy_from_slice(&(buffers.start(buffer) as u64).to_be_bytes());
-            // SAFETY: `is_plain` has checked the count and the size.
+            let whole: [u8; 32] = zerocopy::transmute!([DataSegment::default(), segment]);
+            // SAFETY: `has_expected_format` has checked the count and the size.
             unsafe {
                 self.layout
                     .entries
@@ -119,13 +141,13 @@ impl Receiver {
             };
         }
         self.move_to(0, buffers);
-        self.announce();
+        self.update_doorbell_record();
     }
 
-    pub fn set_role(&mut self, standby: bool, strict: bool) {
-        (self.standby, self.strict) = (standby, standby || strict);
-        if self.strict {
-            self.run_end = 0;
+    pub fn set_role(&mut self, standby: bool, slow_path_only: bool) {
+        (self.standby, self.slow_path_only) = (standby, standby || slow_path_only);
+        if self.slow_path_only {
+            self.fast_end = 0;
         }
     }
 
@@ -133,16 +155,16 @@ impl Receiver {
     fn move_to(&mut self, wqe: u32, buffers: &Buffers) {
         self.finished = wqe;
         self.buffer = self.posted[self.slot()];
-        (self.next, self.run_end) = (buffers.start(self.buffer), 0);
+        (self.next, self.fast_end) = (buffers.start(self.buffer), 0);
     }
 
     #[inline(always)]
-    fn announce(&mut self) {
+    fn update_doorbell_record(&mut self) {
         barrier::to_device();
-        // SAFETY: the record's first word is ours to write.
+        // SAFETY: the doorbell record's first word is ours to write.
         unsafe {
             self.layout
-                .record
+                .doorbell_record
                 .write_volatile((self.finished.wrapping_add(self.layout.count) & 0xffff).to_be())
         };
     }
@@ -150,8 +172,8 @@ impl Receiver {
     /// Starts afresh after an error.
     pub fn restart(&mut self, buffers: &mut Buffers, keys: &Keys) -> Result<()> {
         self.queue.reset()?;
-        self.completions.discard();
-        self.retire(buffers);
+        self.cq.discard();
+        self.repost(buffers);
         self.queue.start()?;
         self.fill(buffers, keys);
         Ok(())
@@ -163,7 +185,7 @@ impl Receiver {
     }
 
     /// Moves on from a WQE, and puts a spare in it if its buffer has frames on loan.
-    fn retire(&mut self, buffers: &mut Buffers) {
+    fn repost(&mut self, buffers: &mut Buffers) {
         let slot = self.slot();
         let users = &mut buffers.users[self.posted[slot] as usize];
         // Nothing is lent unless there is a spare.
@@ -187,7 +209,7 @@ impl Receiver {
 
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        self.completions.cursor.peek().is_some()
+        self.cq.cursor.peek().is_some()
     }
 
     /// Takes the next CQE, whatever it is, if `batch` has room for a frame. False if it took none.
@@ -198,9 +220,9 @@ impl Receiver {
         pool: &mut Pool,
         rx: &mut ReceiveState,
         clock: &Conversion,
-    ) -> std::result::Result<bool, Fault> {
+    ) -> std::result::Result<bool, CqeError> {
         let Some(cqe) = self
-            .completions
+            .cq
             .cursor
             .peek()
             .filter(|_| batch.len() < batch.capacity())
@@ -209,37 +231,37 @@ impl Receiver {
         };
         let finished = self.finished;
         if !self.receive_one(cqe, batch, pool, rx, clock) {
-            return Err(cqe.fault());
+            return Err(cqe.error());
         }
-        self.completions.release();
+        self.cq.release();
         if self.finished != finished {
-            self.announce();
+            self.update_doorbell_record();
         }
         Ok(true)
     }
 
-    /// The usual case: a sound, untagged frame that leaves room in its buffer, lent with the record
-    /// of one that has come back. Moves `start` past it. Without `buffers`, that loan must have been
-    /// from the same buffer.
+    /// Lends an untagged frame with good checksums that leaves room in its buffer, reusing the pool
+    /// entry of a loan that has come back. Moves `start` past it. Without `buffers`, that loan must
+    /// have been from the same buffer.
     ///
     /// # Safety
     /// `cqe` is a received frame, and `start` where the last one ended.
     #[inline(always)]
-    unsafe fn lend_usual(
+    unsafe fn lend_fast(
         &self,
         cqe: Cqe,
         start: &mut *mut u8,
         loans: &mut Relender<'_>,
         buffers: Option<&mut Buffers>,
     ) -> Option<Buf> {
-        // A filler's mark makes it too large.
+        // The filler bit makes it too large.
         let bytes = cqe.byte_count();
         let size = (bytes >> 16) as usize * self.stride;
         // SAFETY: the first check keeps the frame inside the buffer, which is not posted again while
         // it has loans. Owners are buffers' numbers.
         unsafe {
-            if start.addr() + size >= self.run_end
-                || !cqe.is_sound()
+            if start.addr() + size >= self.fast_end
+                || !cqe.is_good_transport()
                 || start.add(12).cast::<[u8; 2]>().read() == [0x81, 0]
             {
                 return None;
@@ -260,9 +282,9 @@ impl Receiver {
     }
 
     /// # Safety
-    /// `count` frames were lent from `bytes`, and `cqe` follows theirs in the same lap.
+    /// `count` frames were lent from `bytes`, and `cqe` follows theirs in the same pass.
     #[inline(always)]
-    unsafe fn account(
+    unsafe fn finish_fast(
         &mut self,
         loans: Relender<'_>,
         count: usize,
@@ -272,15 +294,15 @@ impl Receiver {
         loans.finish(bytes.end.addr() - bytes.start.addr());
         (self.next, self.frames) = (bytes.end, self.frames + count as u64);
         // SAFETY: passed on to the caller.
-        unsafe { self.completions.cursor.skip_to(cqe, count as u32) };
+        unsafe { self.cq.cursor.skip_to(cqe, count as u32) };
     }
 
-    /// Takes one frame, if it is usual. That spares a request or a reply the setting up of a run.
+    /// Takes one frame on the fast path. That spares a request or a reply the setting up of a burst.
     ///
     /// # Safety
-    /// `cqe` is the cursor's frame, and not the last of its lap.
+    /// `cqe` is the cursor's frame, and not the last of its pass.
     #[inline(always)]
-    pub unsafe fn receive_lone(
+    pub unsafe fn receive_single(
         &mut self,
         cqe: Cqe,
         batch: &mut Vec<RxPiece>,
@@ -292,61 +314,61 @@ impl Receiver {
         unsafe {
             if filled != batch.capacity()
                 && let Some(mut loans) = pool.relender(self.capacity)
-                && let Some(buf) = self.lend_usual(cqe, &mut start, &mut loans, None)
+                && let Some(buf) = self.lend_fast(cqe, &mut start, &mut loans, None)
             {
-                self.account(loans, 1, from..start, cqe.following());
+                self.finish_fast(loans, 1, from..start, cqe.following());
                 batch
                     .as_mut_ptr()
                     .add(filled)
                     .write(describe(buf, true, cqe, clock));
                 batch.set_len(filled + 1);
-                self.completions.release();
+                self.cq.release();
                 return true;
             }
         }
         false
     }
 
-    /// Appends usual frames to `batch` without growing it.
+    /// Appends frames to `batch` without growing it, for as long as they suit the fast path.
     #[inline(never)]
-    pub fn receive_run(
+    pub fn receive_burst(
         &mut self,
         batch: &mut Vec<RxPiece>,
         pool: &mut Pool,
         buffers: &mut Buffers,
         clock: &Conversion,
     ) {
-        // Drops are reported with the first frame of a new WQE, and a run never crosses into one.
-        let is_usual = (self.completions.cursor.frame()).is_some_and(|cqe| cqe.drops() == 0);
-        if self.strict || !is_usual || !buffers.can_lend() {
-            self.run_end = 0;
+        // Drops are reported with the first frame of a new WQE, and a burst never crosses into one.
+        let is_fast = (self.cq.cursor.frame()).is_some_and(|cqe| cqe.drops() == 0);
+        if self.slow_path_only || !is_fast || !buffers.can_lend() {
+            self.fast_end = 0;
             return;
         }
-        self.run_end = buffers.start(self.buffer).addr() + self.capacity;
+        self.fast_end = buffers.start(self.buffer).addr() + self.capacity;
         let Some(mut loans) = pool.relender(self.capacity) else {
             return;
         };
-        let (cursor, filled, mut start) = (&self.completions.cursor, batch.len(), self.next);
-        let (mut cqe, most) = cursor.rest_of_lap();
-        // SAFETY: `last` keeps to the lap and the batch.
+        let (cursor, filled, mut start) = (&self.cq.cursor, batch.len(), self.next);
+        let (mut cqe, most) = cursor.rest_of_pass();
+        // SAFETY: `last` keeps to the pass and the batch.
         unsafe {
             let first = batch.as_mut_ptr().add(filled);
             let (mut piece, last) = (first, first.add(most.min(batch.capacity() - filled)));
             while piece != last
                 && cursor.frame_at(cqe).is_some()
-                && let Some(buf) = self.lend_usual(cqe, &mut start, &mut loans, Some(buffers))
+                && let Some(buf) = self.lend_fast(cqe, &mut start, &mut loans, Some(buffers))
             {
                 piece.write(describe(buf, true, cqe, clock));
                 (piece, cqe) = (piece.add(1), cqe.following());
             }
             let count = piece.offset_from_unsigned(first);
             batch.set_len(filled + count);
-            self.account(loans, count, self.next..start, cqe);
+            self.finish_fast(loans, count, self.next..start, cqe);
         }
-        self.completions.release();
+        self.cq.release();
     }
 
-    /// Any case. False if the CQE reports that the queue has failed, or is not what must come next.
+    /// The slow path. False if the CQE reports that the queue has failed, or is not what must come next.
     #[inline(always)]
     fn receive_one(
         &mut self,
@@ -378,11 +400,11 @@ impl Receiver {
         {
             return false;
         }
-        self.completions.cursor.advance();
+        self.cq.cursor.advance();
         rx.stats.rx_drops += u64::from(cqe.drops());
         if !is_filler {
             // SAFETY: the checks above keep the frame inside its buffer.
-            let buf = unsafe { self.admit(cqe, (start, len, size), buffer, pool, rx) };
+            let buf = unsafe { self.admit(cqe, Placed { start, len, size }, buffer, pool, rx) };
             self.frames += u64::from(buf.is_some());
             batch.extend(buf.map(|buf| RxPiece {
                 flow_hash: cqe.flow_hash(),
@@ -391,7 +413,7 @@ impl Receiver {
         }
         self.next = start.wrapping_add(size as usize);
         if offset + size == capacity {
-            self.retire(&mut rx.buffers);
+            self.repost(&mut rx.buffers);
         }
         true
     }
@@ -404,11 +426,11 @@ impl Receiver {
         if next > end {
             return false;
         }
-        self.completions.cursor.advance();
+        self.cq.cursor.advance();
         rx.stats.rx_drops += 1;
         self.next = next;
         if next == end {
-            self.retire(&mut rx.buffers);
+            self.repost(&mut rx.buffers);
         }
         true
     }
@@ -416,16 +438,17 @@ impl Receiver {
     /// Lends a frame that is for the caller, or copies it if no buffer could stand in for its own.
     ///
     /// # Safety
-    /// `len` of the `size` bytes at `start` are a frame that the adapter has put in `buffer`.
+    /// The adapter has put the frame in `buffer`.
     #[inline(always)]
     unsafe fn admit(
         &self,
         cqe: Cqe,
-        (start, len, size): (*mut u8, u32, u32),
+        frame: Placed,
         buffer: u32,
         pool: &mut Pool,
         rx: &mut ReceiveState,
     ) -> Option<Buf> {
+        let Placed { start, len, size } = frame;
         // SAFETY: passed on to the caller. Nobody else knows of the frame yet.
         let whole = unsafe { std::slice::from_raw_parts_mut(start, len as usize) };
         let frame = rx.filter.admit(whole, cqe, self.standby, pool)?;
@@ -453,12 +476,9 @@ impl Receiver {
 #[inline(always)]
 fn describe(buf: Buf, checksum_ok: bool, cqe: Cqe, clock: &Conversion) -> RxPiece {
     RxPiece {
-        buf,
-        more: false,
         checksum_ok,
-        segment_size: 0,
         timestamp: clock.nanoseconds(cqe.ticks()),
         flow_tag: cqe.flow_tag(),
-        flow_hash: 0,
+        ..RxPiece::new(buf)
     }
 }

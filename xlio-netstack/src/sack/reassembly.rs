@@ -25,7 +25,7 @@ impl Run {
 }
 
 #[derive(Default)]
-pub(super) struct Reassembly {
+pub(crate) struct Reassembly {
     list: List,
     runs: u32,
     stamp: u32,
@@ -47,7 +47,8 @@ impl Reassembly {
         arena: &mut Arena<Run>,
         memory: &mut Memory<'_>,
         start: Seq,
-        (data, len): (&[Span], u32),
+        data: &[Span],
+        len: u32,
         lend: bool,
     ) -> bool {
         let end = start + len;
@@ -210,11 +211,9 @@ mod tests {
                 let mut frame = memory.pool.alloc(end - start).unwrap();
                 memory.pool.append(&mut frame, &stream[start..end]);
                 let (span, cut) = (frame.span(), rng.usize(..=end - start));
-                let data = (
-                    &[span.slice(0, cut), span.slice(cut, usize::MAX)][..],
-                    span.len() as u32,
-                );
-                assert!(reassembly.insert(arena, memory, base + start as u32, data, rng.bool()));
+                let data = [span.slice(0, cut), span.slice(cut, usize::MAX)];
+                let (seq, len) = (base + start as u32, span.len() as u32);
+                assert!(reassembly.insert(arena, memory, seq, &data, len, rng.bool()));
                 memory.pool.release(frame);
                 assert_eq!(
                     reassembly.duplicate.take().is_some(),

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU64;
 
-use super::congestion::Progress;
+use super::Progress;
 use crate::time::{MILLISECOND, SECOND};
 
 const C: f64 = 0.4;
@@ -11,7 +11,7 @@ const BETA: f64 = 0.7;
 const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
 
 #[derive(Default)]
-pub(super) struct Cubic {
+pub(crate) struct Cubic {
     /// The window before the last reduction.
     pub w_max: u32,
     /// When the curve reaches `w_max`, once an epoch has begun.

@@ -1,8 +1,12 @@
 //! The congestion window, in bytes (RFC 5681).
 
-use super::connection::MAX_BUFFER;
-use super::cubic::Cubic;
-use super::hystart::HyStart;
+mod cubic;
+mod hystart;
+
+use cubic::Cubic;
+use hystart::HyStart;
+
+use super::MAX_BUFFER;
 use crate::Congestion;
 use crate::wire::Seq;
 
@@ -34,7 +38,7 @@ pub(super) struct Controller {
     credit: u32,
 }
 
-/// What CUBIC remembers. It rests while the window is not used.
+/// What CUBIC remembers. It does not change while the window is not used.
 #[derive(Default)]
 pub(super) struct Growth {
     pub cubic: Cubic,

@@ -8,10 +8,13 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
+use rustix::thread::{Timespec, nanosleep};
+
+use super::bpf;
 use crate::linux::error::{Context, OpenError};
 use crate::linux::interface::Interface;
-use crate::linux::steering::bpf;
-use crate::linux::sys::{Fd, errno, syscall};
+use crate::linux::sys::{Fd, errno};
 
 /// `XDP_FLAGS_SKB_MODE` and `XDP_FLAGS_DRV_MODE`.
 const SKB_MODE: u32 = 1 << 1;
@@ -35,7 +38,7 @@ struct Attached {
 
 impl XdpAttachment {
     /// Attaches `program` in the driver if `native`, and otherwise in generic mode.
-    pub(super) fn new(
+    pub(in crate::linux) fn new(
         program: &Fd,
         interface: &Interface,
         native: bool,
@@ -70,7 +73,7 @@ impl XdpAttachment {
     ///
     /// [`AnyRing::open_split`]: crate::AnyRing::open_split
     pub fn from_link(link: OwnedFd, ifindex: u32) -> Result<Self, OpenError> {
-        let link = Fd::from_owned(link).to("take a descriptor")?;
+        let link = Fd::from(link);
         if bpf::xdp_link_interface(&link) != Some(ifindex) {
             return Err(OpenError::InvalidParts);
         }
@@ -84,22 +87,22 @@ impl XdpAttachment {
         })))
     }
 
-    pub(super) fn replace_program(&self, program: &Fd) -> Result<Self, OpenError> {
+    pub(in crate::linux) fn replace_program(&self, program: &Fd) -> Result<Self, OpenError> {
         bpf::update_link(&self.0.link, program).to("replace the XDP program")?;
         Ok(self.clone())
     }
 
     /// How many of the interface's last queues the driver has only while a program is attached.
-    pub(super) fn added_queues(&self) -> u32 {
+    pub(in crate::linux) fn added_queues(&self) -> u32 {
         self.0.added_queues
     }
 
-    pub(super) fn lock(&self) -> &Fd {
+    pub(in crate::linux) fn lock(&self) -> &Fd {
         &self.0.lock
     }
 
     /// Whether the program runs in the driver.
-    pub(super) fn is_native(&self) -> bool {
+    pub(in crate::linux) fn is_native(&self) -> bool {
         self.0.native
     }
 
@@ -122,11 +125,13 @@ impl XdpAttachment {
 /// Claims an interface's `xdp` queues among the users of this crate.
 ///
 /// An abstract socket's name belongs to one network namespace, and is freed when its holder dies.
-pub(super) fn lock(ifindex: u32) -> Result<Fd, OpenError> {
-    let socket = Fd::socket(libc::AF_UNIX, libc::SOCK_STREAM, 0).to("open a socket")?;
-    let name = format!("\0xlio-ring/xdp/{ifindex}");
-    let address = [&(libc::AF_UNIX as u16).to_ne_bytes(), name.as_bytes()].concat();
-    match socket.bind(&address[..]) {
+pub(in crate::linux) fn lock(ifindex: u32) -> Result<Fd, OpenError> {
+    let socket = Fd::socket(AddressFamily::UNIX, SocketType::STREAM, None).to("open a socket")?;
+    let name = SocketAddrUnix::new_abstract_name(format!("xlio-ring/xdp/{ifindex}").as_bytes());
+    match name
+        .and_then(|name| rustix::net::bind(&socket, &name))
+        .map_err(io::Error::from)
+    {
         Err(error) if errno(&error) == libc::EADDRINUSE => Err(OpenError::Held),
         result => result.map(|()| socket).to("lock the interface"),
     }
@@ -136,7 +141,10 @@ fn is_busy(error: &io::Error) -> bool {
     matches!(errno(error), libc::EBUSY | libc::EEXIST)
 }
 
-pub(super) fn or_busy<T>(result: io::Result<T>, action: &'static str) -> Result<T, OpenError> {
+pub(in crate::linux) fn or_busy<T>(
+    result: io::Result<T>,
+    action: &'static str,
+) -> Result<T, OpenError> {
     match result {
         Err(error) if is_busy(&error) => Err(OpenError::Busy),
         result => result.to(action),
@@ -144,7 +152,7 @@ pub(super) fn or_busy<T>(result: io::Result<T>, action: &'static str) -> Result<
 }
 
 /// The kernel frees a closed socket's queue, or a dead process's program, a moment later.
-pub(super) fn retry_while_busy<T>(
+pub(in crate::linux) fn retry_while_busy<T>(
     limit: Duration,
     attempt: impl Fn() -> io::Result<T>,
 ) -> io::Result<T> {
@@ -152,12 +160,10 @@ pub(super) fn retry_while_busy<T>(
     loop {
         match attempt() {
             Err(error) if is_busy(&error) && start.elapsed() < limit => {
-                let pause = libc::timespec {
+                let _ = nanosleep(&Timespec {
                     tv_sec: 0,
                     tv_nsec: 2_000_000,
-                };
-                // SAFETY: the kernel only reads `pause`.
-                let _ = unsafe { syscall!(SYS_nanosleep, &raw const pause, 0) };
+                });
             }
             result => return result,
         }

@@ -1,25 +1,25 @@
-//! What the descriptors of frames with alike headers have in common.
+//! WQE templates for the transmit fast path.
 //!
-//! Nearly every frame has the same header lengths and offload as the last one, so those are checked,
-//! and what follows from them is worked out, only when they change.
+//! Nearly every frame has the same header lengths and offload as the last one. So those are checked,
+//! and the WQE's layout is worked out from them, only when they change.
 
-use super::descriptor::{self, Head, UNIT, Work};
+use super::wqe::{self, DS, EthOffloads, Head};
 use crate::offload::ETHERNET;
 use crate::{Offload, Transport, TxFrame};
 
-/// A form of single packets that have all their headers in the head.
+/// The WQE of a frame that needs no segmentation and has all its headers in its head.
 #[derive(Clone, Copy)]
-pub struct Form {
+pub struct WqeTemplate {
     head: usize,
     offload: u64,
-    /// The longest payload, and the shortest that is not copied.
+    /// The longest payload, and the shortest that gets a data segment instead of going inline.
     pub max_payload: usize,
-    pub min_pointed: usize,
+    pub min_gathered: usize,
     /// The start of the Ethernet segment, with the whole head inside.
-    pub ethernet: [u8; UNIT],
-    /// Where the pointer then lies, and the descriptor's units and footprint with it.
-    pub pointer_at: usize,
-    pub units: u64,
+    pub ethernet: [u8; DS],
+    /// Where the data segment then lies, and the WQE's DS count and bytes of the SQ with it.
+    pub data_segment_at: usize,
+    pub ds_count: u64,
     pub footprint: usize,
 }
 
@@ -33,20 +33,20 @@ fn bits(offload: &Option<Offload>) -> u64 {
     })
 }
 
-impl Form {
+impl WqeTemplate {
     /// Fits no frame.
     pub const NONE: Self = Self {
         head: usize::MAX,
         offload: 0,
         max_payload: 0,
-        min_pointed: 0,
+        min_gathered: 0,
         ethernet: [0; _],
-        pointer_at: 0,
-        units: 0,
+        data_segment_at: 0,
+        ds_count: 0,
         footprint: 0,
     };
 
-    /// The form of a well-formed frame, for packets of up to `max_packet` bytes.
+    /// The template of a valid frame, for packets of up to `max_packet` bytes.
     #[inline(always)]
     pub fn of(frame: &TxFrame<'_>, max_packet: usize, max_inline: usize) -> Option<Self> {
         let head = Head::new(frame.head)?.len();
@@ -67,24 +67,24 @@ impl Form {
                 max_payload = max_payload.min(offload.segment_size.into());
             }
         }
-        let work = Work {
+        let offloads = EthOffloads {
             checksums: frame.offload.is_some(),
             segment_size: 0,
         };
-        let size = descriptor::after(head) + UNIT;
+        let size = wqe::after(head) + DS;
         Some(Self {
             head,
             offload: bits(&frame.offload),
             max_payload,
-            min_pointed: (max_inline + 1).saturating_sub(head),
-            ethernet: descriptor::ethernet(work, head),
-            pointer_at: size - UNIT,
-            units: (size / UNIT) as u64,
-            footprint: descriptor::footprint(size),
+            min_gathered: (max_inline + 1).saturating_sub(head),
+            ethernet: wqe::ethernet(offloads, head),
+            data_segment_at: size - DS,
+            ds_count: (size / DS) as u64,
+            footprint: wqe::footprint(size),
         })
     }
 
-    /// The head of a frame that has this form, whatever its payload.
+    /// The head of a frame that fits this template, whatever its payload.
     #[inline(always)]
     pub fn head<'a>(&self, frame: &TxFrame<'a>) -> Option<Head<'a>> {
         // SAFETY: `of` has seen a head of this length.

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use super::congestion::Progress;
+use super::Progress;
 use crate::time::MICROSECOND;
 use crate::wire::Seq;
 
@@ -15,7 +15,7 @@ const CSS_GROWTH_DIVISOR: u32 = 4;
 const CSS_ROUNDS: u8 = 5;
 
 #[derive(Default)]
-pub(super) struct HyStart {
+pub(crate) struct HyStart {
     round_end: Option<Seq>,
     last_min: Option<NonZeroU32>,
     current_min: Option<NonZeroU32>,

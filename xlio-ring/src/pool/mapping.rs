@@ -1,0 +1,18 @@
+//! Memory mappings that a forked child does not inherit.
+
+use std::io;
+use std::os::fd::AsFd;
+
+pub(crate) use xlio_shm::Mapping;
+
+/// Zeros, which cost nothing until they are touched.
+pub(crate) fn anonymous(len: usize) -> io::Result<Mapping> {
+    // SAFETY: a child forgets its parent's rings.
+    unsafe { Mapping::anonymous(len)?.dont_fork() }
+}
+
+/// Memory that a socket shares with the kernel, or a file's.
+pub(crate) fn shared(descriptor: impl AsFd, offset: u64, len: usize) -> io::Result<Mapping> {
+    // SAFETY: as above.
+    unsafe { Mapping::at(descriptor, offset, len)?.dont_fork() }
+}
