@@ -59,7 +59,7 @@ const ADAPTERS: Machine = Machine {
 };
 /// Both allow for a loaded machine, and the first for downloading the kernel.
 const BOOT_LIMIT: Duration = Duration::from_secs(400);
-const JOB_LIMIT: Duration = Duration::from_secs(240);
+const JOB_LIMIT: Duration = Duration::from_secs(480);
 
 /// A kind of guest.
 struct Machine {

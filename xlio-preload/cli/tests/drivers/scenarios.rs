@@ -2,6 +2,7 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -56,7 +57,12 @@ fn redis(case: Case) -> Result<()> {
     let target = format!("-h {} -p {PORT}", rig.net.server.ip(Family::V4));
     let benchmark = |load| {
         let command = rig.net.client.command("redis-benchmark").words(&target);
-        command.words(load).run().map(drop)
+        // Six of these share the guest, and on a busy host each gets only ten answers a second.
+        command
+            .words(load)
+            .limit(Duration::from_secs(400))
+            .run()
+            .map(drop)
     };
     benchmark("-q -c 2 -n 100 -t incr,set,get -d 2000")?;
     // The kernel has the first 16 requests of each connection.
@@ -329,7 +335,7 @@ fn sigstop(case: Case) -> Result<()> {
         for round in 0..1000 {
             datagrams.socket.send_to(&[0; 64], address)?;
             if round % 50 == 0 {
-                std::thread::sleep(std::time::Duration::from_millis(10));
+                std::thread::sleep(Duration::from_millis(10));
             }
         }
         Ok(rig.statistic("statistics/rx_packets")? - before >= FLOOD)
