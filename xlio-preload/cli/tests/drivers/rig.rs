@@ -113,7 +113,7 @@ impl Rig {
     }
 
     /// How often the server's adapter has lost its carrier since the last call.
-    fn new_carrier_losses(&mut self) -> Result<u32> {
+    pub fn new_carrier_losses(&mut self) -> Result<u32> {
         let all = self.statistic("carrier_down_count")? as u32;
         Ok(all - std::mem::replace(&mut self.losses, all))
     }
