@@ -101,9 +101,16 @@ impl Flow {
             && (start > earlier || head < earlier)
         {
             let readable = length as u64 / 2;
-            let gap = start.checked_sub(earlier).unwrap_or(start).min(readable);
+            // After a step back, only what lies a whole ring before the last batch is another time's.
+            let (end, gap) = match start.checked_sub(earlier) {
+                Some(gap) => (start, gap.min(readable)),
+                None => {
+                    let end = start.min(earlier.saturating_sub(length as u64));
+                    (end, end.saturating_sub(start.saturating_sub(readable)))
+                }
+            };
             let silence = vec![0; gap as usize * self.layout().ring.unit_size()];
-            self.pieces(start, silence.len())?
+            self.pieces(end, silence.len())?
                 .1
                 .for_each(|(offset, range)| self.media[0].write(offset, &silence[range]));
         }

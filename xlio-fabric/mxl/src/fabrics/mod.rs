@@ -24,6 +24,7 @@ mod target;
 
 use std::time::Duration;
 
+use xlio_fabric::Provider;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use capabilities::{Capabilities, capabilities};
@@ -75,6 +76,12 @@ impl Config {
     pub fn new(interface: Interface) -> Result<Self> {
         let mut options = Options::default();
         options.peer_timeout = Duration::from_secs(3);
+        // Where no kernel answers for this end, a pause in its calls would look like its death.
+        options.progress_thread = match interface.provider {
+            Provider::Shm => false,
+            Provider::Tcp => !options.clone().with_env()?.interfaces.is_empty(),
+            _ => true,
+        };
         Ok(Self {
             interface,
             service: None,

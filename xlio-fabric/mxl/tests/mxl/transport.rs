@@ -29,6 +29,10 @@ impl Rig {
     fn new(provider: &str, flow: Definition, targets: usize) -> Result<Self> {
         let mut config = Config::new(interfaces(provider, None)?.remove(0))?;
         config.options.peer_timeout = Duration::from_secs(60);
+        Self::with(config, flow, targets)
+    }
+
+    fn with(config: Config, flow: Definition, targets: usize) -> Result<Self> {
         let domains: Vec<_> = (0..=targets).map(|_| new_domain()).collect::<Result<_>>()?;
         let writer = domains[targets].1.writer(&flow, WriterOptions::default())?;
         let initiator = Initiator::new(domains[targets].1.reader(flow.id())?, &config)?;
@@ -333,6 +337,41 @@ fn a_target_that_closed_without_answering_is_called_again() -> Result<()> {
         assert_eq!(rig.served(0, 7)?, whole(7));
         Ok(())
     })
+}
+
+/// The SDK's demo makes no call while its source is idle.
+#[test]
+fn an_initiator_that_pauses_for_longer_than_the_timeout_loses_nothing() -> Result<()> {
+    Host::alone()?.enter(|| {
+        let config = Config::new(interfaces("ofi:tcp", Some("127.0.0.1"))?.remove(0))?;
+        let pause = config.options.peer_timeout * 3 / 2;
+        let mut rig = Rig::with(config, small_video()?, 1)?;
+        carry_noise(&mut rig, 1)?;
+        let start = Instant::now();
+        while start.elapsed() < pause {
+            let arrival = rig.targets[0].progress(Duration::from_millis(10))?;
+            assert!(!matches!(arrival, Some(Arrival::Disconnected)));
+        }
+        carry_noise(&mut rig, 2)
+    })
+}
+
+#[test]
+fn an_older_batch_of_audio_leaves_the_samples_before_it() -> Result<()> {
+    let ((_directory, domain), flow) = (new_domain()?, Definition::parse(AUDIO)?);
+    let mut writer = domain.writer(&flow, WriterOptions::default())?;
+    for head in [100_480, 100_960, 101_440, 100_960] {
+        writer.write_samples(head, &[7; 480 * 8])?;
+    }
+    let (reader, mut found) = (domain.reader(flow.id())?, [0; 960 * 8]);
+    reader.samples(100_960, &mut found, NOW)?;
+    assert!(found == [7; 960 * 8]);
+    // After a step back by more than the ring, those samples belong to another time.
+    writer.write_samples(50_000, &[9; 480 * 8])?;
+    let mut before = vec![1; 4000 * 8];
+    reader.samples(49_520, &mut before, NOW)?;
+    assert!(before.iter().all(|&byte| byte == 0));
+    Ok(())
 }
 
 #[test]

@@ -3,8 +3,9 @@
  * The MXL Fabrics API, as the MXL SDK 1.1 and 1.2 have it. This header and its library are an
  * independent implementation. Flows, readers and writers still come from the SDK's libmxl.so.1.
  *
- * An initiator copies a flow to targets by remote write. Nothing runs in the background, so both
- * must keep calling: a target its Read functions, an initiator its MakeProgress functions.
+ * An initiator copies a flow to targets by remote write. For a transfer to go on, both must
+ * keep calling: a target its Read functions, an initiator its MakeProgress functions. Either may
+ * pause between transfers: where no kernel answers for it meanwhile, a thread does.
  *
  * Every function gives MXL_ERR_INVALID_ARG for a null pointer that it needs, and for a handle that
  * is null, destroyed or of another kind; and MXL_ERR_INVALID_STATE for use before set-up. Reasons go
