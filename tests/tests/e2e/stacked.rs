@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, UdpSocket};
 
 use anyhow::{Result, ensure};
-use xlio_tests::{Host, Network, Path, Process, guest, wait_until};
+use xlio_tests::{Family, Host, Network, Path, Process, guest, wait_until};
 
 use crate::mlx5::Caller;
 use crate::{PORT, probe, start_echo};
@@ -202,6 +202,46 @@ fn an_aggregated_bond_on_mlx5() -> Result<()> {
     xlio_software_adapter::shim()?;
     guest::test_with_library(|| {
         Stack::new("mlx5", None, Some("802.3ad lacp_rate fast"))?.fail_over()
+    })
+}
+
+/// The adapter's rule for an untagged address also matches frames that have a tag.
+#[test]
+fn mlx5_leaves_the_kernel_what_another_vlan_sends_to_its_address() -> Result<()> {
+    xlio_software_adapter::shim()?;
+    guest::test_with_library(|| {
+        let net = Network::builder().adapters().build()?;
+        for (host, number) in [(&net.client, 1), (&net.server, 2)] {
+            let vlan = "link add link veth0 name other type vlan id 78\nlink set other up";
+            ip(
+                host,
+                &format!("{vlan}\naddress add 198.18.8.{number}/24 dev other\n"),
+            )?;
+        }
+        let address = SocketAddr::new(net.server.ip(Family::V4), PORT);
+        let lines = format!(
+            "rule add from 198.18.8.1 table 8\nroute add {} via 198.18.8.2 table 8\n",
+            address.ip()
+        );
+        ip(&net.client, &lines)?;
+        let _server =
+            start_echo(net.on_adapters(probe(&net.server, format!("echo {address}")), true)?)?;
+        let exchange = |socket: &UdpSocket| {
+            socket.set_read_timeout(Some(std::time::Duration::from_secs(30)))?;
+            for round in 0..16 {
+                let mut reply = [0; 100];
+                socket.send_to(&[round; 100], address)?;
+                ensure!(socket.recv(&mut reply)? == 100 && reply == [round; 100]);
+            }
+            Ok(())
+        };
+        let untagged = net.client.enter(|| UdpSocket::bind("0.0.0.0:0"))?;
+        wait_until("the ring takes the untagged sender's datagrams", || {
+            let before = net.server.counters()?;
+            exchange(&untagged)?;
+            Ok((net.server.counters()? - before).udp_in_datagrams == 0)
+        })?;
+        exchange(&net.client.enter(|| UdpSocket::bind("198.18.8.1:0"))?)
     })
 }
 

@@ -260,7 +260,6 @@ impl Mlx5Ring {
             .collect()
     }
 
-    /// The adapter reports the frames that found the queue full with the next one that it delivers.
     /// False if the bond has other members than the ring has ports for.
     fn follow_bond(&mut self) -> bool {
         let is_same = self.bond.as_mut().is_none_or(Bond::follow);

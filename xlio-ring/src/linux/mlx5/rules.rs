@@ -173,7 +173,10 @@ impl Rules {
             let Ok(entry) = table.entry(target) else {
                 return true;
             };
-            entry.since = Instant::now();
+            // A refused rule that is in use counts the time until it is asked for again.
+            if !entry.refused || entry.users == 0 {
+                entry.since = Instant::now();
+            }
             is_ready &= entry.refused || !entry.rules.is_empty();
             if is_new {
                 table.to_copy.push_back(target);

@@ -10,6 +10,7 @@ use crate::Link;
 
 // From linux/if_link.h.
 const IFLA_XDP_ATTACHED: u16 = 2;
+const IFLA_VLAN_PROTOCOL: u16 = 5;
 const IFLA_VLAN_EGRESS_QOS: u16 = 3;
 
 /// `struct ifinfomsg`.
@@ -47,6 +48,8 @@ pub struct Device {
     /// The device in this namespace that a VLAN or a macvlan is on.
     pub(crate) parent: Option<u32>,
     pub(crate) maps_priorities: bool,
+    /// Whether it is an 802.1Q VLAN, as opposed to an 802.1ad one or none.
+    pub(crate) is_customer_vlan: bool,
 }
 
 impl Device {
@@ -97,6 +100,11 @@ impl Device {
             parent: number(libc::IFLA_LINK).filter(|&parent| is_parent_here && parent != 0),
             has_xdp: xdp.is_some_and(|mode| mode != [0]),
             maps_priorities: kind == "vlan" && find(data, IFLA_VLAN_EGRESS_QOS).is_some(),
+            is_customer_vlan: kind == "vlan"
+                && find(data, IFLA_VLAN_PROTOCOL)
+                    .and_then(read)
+                    .map(u16::from_be)
+                    == Some(libc::ETH_P_8021Q as u16),
             kind,
         })
     }
@@ -128,6 +136,12 @@ impl Routes {
     /// The ports of a bridge or a bond.
     pub(crate) fn members(&self, master: u32) -> io::Result<Vec<Device>> {
         self.ask_devices(request(NLM_F_DUMP, 0).with(libc::IFLA_MASTER, &master))
+    }
+
+    pub(crate) fn vlans(&self) -> io::Result<Vec<Device>> {
+        let mut devices = self.ask_devices(request(NLM_F_DUMP, 0))?;
+        devices.retain(|device| device.kind == "vlan");
+        Ok(devices)
     }
 
     fn ask_devices(&self, request: Request) -> io::Result<Vec<Device>> {

@@ -212,6 +212,10 @@ impl Policy {
                     firewall.reach(subject)?.has_rules,
                     "the host has a firewall",
                 ),
+                (
+                    interface.takes_other_vlans(&self.routes, request),
+                    "the adapter cannot tell this interface's frames from those of its other VLANs",
+                ),
                 (ipsec.has_policies(), "the host has IPsec policies"),
                 (ipvs.has_services(), "the host has IPVS services"),
                 (

@@ -130,6 +130,21 @@ impl Interface {
             && self.checks_sources[usize::from(request.key.local.is_ipv6())]
     }
 
+    /// A rule on NVIDIA's adapter can name an 802.1Q VLAN, but not an 802.1ad one, nor the lack of a
+    /// VLAN. One for any peer would take other VLANs' packets for the same address from the kernel.
+    pub fn takes_other_vlans(&self, routes: &Routes, request: &super::Request) -> bool {
+        let device = &self.devices[0];
+        let is_on_it = |vlan: &Device| self.devices.iter().any(|it| vlan.parent == Some(it.index));
+        request.is_for_any_peer()
+            && request.direction.has_inbound()
+            && request.carrier == Carrier::RingOrAdapter
+            && !device.is_customer_vlan
+            && xlio_ring::AnyRing::mlx5_interfaces().contains(&device.name)
+            && routes
+                .vlans()
+                .map_or(true, |vlans| vlans.iter().any(is_on_it))
+    }
+
     pub fn check_master(&self) -> Result<(), Refusal> {
         let device = &self.devices[0];
         device.master.map_or(Ok(()), |_| {
