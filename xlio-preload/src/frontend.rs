@@ -1,4 +1,4 @@
-//! The library's answers to its runtime.
+//! The preloaded library's [`Frontend`].
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;

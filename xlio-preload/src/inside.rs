@@ -53,7 +53,7 @@ impl Inside {
         Self::with_guard(SignalGuard::against_signals()?)
     }
 
-    /// For a call that began on the express path, so that no signal's interruption is forgotten.
+    /// For a call that began on the fast path, so that no signal's interruption is forgotten.
     #[inline]
     pub(crate) fn with_guard(guard: SignalGuard) -> Option<Self> {
         let runtime = process::runtime()?;

@@ -43,12 +43,12 @@ pub(crate) fn with_socket<T>(
 ) -> Option<T> {
     let slot = &mut Recent::of(caller, guard).0[fd as usize % SLOTS];
     let endpoint = match slot {
-        Some((known, endpoint)) if *known == fd && !endpoint.is_pinned() => &*endpoint,
+        Some((known, endpoint)) if *known == fd && !endpoint.is_kernel_only() => &*endpoint,
         _ => &slot.insert((fd, table::socket(fd)?)).1,
     };
     // One that has been closed since, or is on the kernel for good, no longer comes this way.
     let (result, is_current) = match endpoint.lock_descriptor(caller, fd) {
-        Some(socket) => (task(endpoint, socket), !endpoint.is_pinned()),
+        Some(socket) => (task(endpoint, socket), !endpoint.is_kernel_only()),
         None => (None, false),
     };
     if !is_current {

@@ -121,7 +121,7 @@ fn options(settings: &Settings) -> Options {
     };
     options.blocking_spin = spin(performance.polling.blocking_rx_poll_usec);
     options.multiplex_spin = spin(performance.polling.iomux.poll_usec);
-    options.kernel_attention = performance.polling.rx_kernel_fd_attention_level;
+    options.kernel_poll_ratio = performance.polling.rx_kernel_fd_attention_level;
     // Turning it off would stall a connection whose program is elsewhere, so 0 only makes it slow.
     let drain =
         Some(performance.completion_queue.periodic_drain_msec).filter(|&millis| millis != 0);

@@ -33,7 +33,7 @@ pub(crate) enum Tag {
     Ordinary,
     Socket,
     /// A socket on the kernel for good. Only its options and its close concern us.
-    Pinned,
+    KernelOnly,
     Epoll,
     /// The runtime's own. To the program it is not open.
     Private,
@@ -89,7 +89,7 @@ pub(crate) fn tag(fd: RawFd) -> Tag {
     match find(fd).map_or(0, |(page, index)| page.tags[index].load(Ordering::Acquire)) {
         0 => Tag::Ordinary,
         1 => Tag::Socket,
-        2 => Tag::Pinned,
+        2 => Tag::KernelOnly,
         3 => Tag::Epoll,
         _ => Tag::Private,
     }
@@ -99,8 +99,8 @@ pub(crate) fn tag(fd: RawFd) -> Tag {
 pub(crate) fn get(fd: RawFd) -> Option<Entry> {
     let (page, index) = find(fd)?;
     let entry = lock(&page.entries[index]);
-    if matches!(&*entry, Some(Entry::Socket(endpoint)) if endpoint.is_pinned()) {
-        page.tags[index].store(Tag::Pinned as u8, Ordering::Release);
+    if matches!(&*entry, Some(Entry::Socket(endpoint)) if endpoint.is_kernel_only()) {
+        page.tags[index].store(Tag::KernelOnly as u8, Ordering::Release);
     }
     entry.clone()
 }
@@ -119,7 +119,7 @@ pub(crate) fn with_socket<T>(
     fd: RawFd,
     task: impl FnOnce(&Inside, &Arc<Endpoint>) -> T,
 ) -> Option<T> {
-    if !matches!(tag(fd), Tag::Socket | Tag::Pinned) {
+    if !matches!(tag(fd), Tag::Socket | Tag::KernelOnly) {
         return None;
     }
     let inside = Inside::enter()?;

@@ -12,7 +12,7 @@ use crate::table::{self, Tag};
 const FRESH: Duration = Duration::from_secs(1);
 
 pub(crate) const IO_URING: Reason =
-    Reason::lasting("the process uses io_uring, where we cannot see its socket calls");
+    Reason::permanent("the process uses io_uring, where we cannot see its socket calls");
 
 /// A kernel facility that does not know of adopted sockets. The later one can do more with a socket.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,7 +27,7 @@ enum EventLoop {
 pub(crate) fn check(waits_unseen: bool) -> Result<(), Reason> {
     match event_loop() {
         Some(EventLoop::IoUring) => Err(IO_URING),
-        Some(EventLoop::Epoll) if waits_unseen => Err(Reason::passing(
+        Some(EventLoop::Epoll) if waits_unseen => Err(Reason::transient(
             "the program may wait for it with inline system calls",
         )),
         _ => Ok(()),

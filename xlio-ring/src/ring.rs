@@ -49,10 +49,11 @@ pub trait Ring {
         None
     }
 
-    /// Leaves one connection to another ring although a wider flow is steered here, or stops that.
+    /// Excludes one connection from a wider flow that is steered here, so that another ring
+    /// receives it. `false` removes the exclusion.
     ///
     /// A ring on which the narrowest flow of any ring wins anyway has nothing to do.
-    fn cede(&mut self, _flow: &Flow, _ceded: bool) -> io::Result<()> {
+    fn exclude(&mut self, _flow: &Flow, _is_excluded: bool) -> io::Result<()> {
         Ok(())
     }
 

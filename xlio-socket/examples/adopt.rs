@@ -67,7 +67,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             .map_or("accelerated".into(), |reason| format!("kernel: {reason}"))
     );
     // The kernel finishes the close after we have exited.
-    locked.hand_back(Reason::lasting("the program is done"));
+    locked.hand_back(Reason::permanent("the program is done"));
     locked.closing(stream.as_raw_fd());
     Ok(())
 }

@@ -54,7 +54,7 @@ impl Drop for CallStack {
 
 /// Runs `task` with plenty of stack, unless memory has run out. A panic in it aborts.
 #[inline(never)]
-pub(crate) fn with_room<T>(task: impl FnOnce() -> T) -> T {
+pub(crate) fn on_large_stack<T>(task: impl FnOnce() -> T) -> T {
     /// Keeps the task's frame out of its caller's, which is on the small stack.
     #[inline(never)]
     fn call<T>(task: impl FnOnce() -> T) -> T {

@@ -15,7 +15,7 @@
 
 mod call_stack;
 mod capture;
-mod choices;
+mod config;
 mod context;
 mod data_path;
 mod datagram;

@@ -12,7 +12,7 @@ use xlio_ring::Transport;
 use xlio_stats::Record;
 use zerocopy::IntoBytes;
 
-use crate::choices::{Choices, route_key};
+use crate::config::{SocketConfig, route_key};
 use crate::data_path::{DataPath, Stop};
 use crate::owner::Owner;
 use crate::stream::has_kernel_only_option;
@@ -36,7 +36,7 @@ impl LocalStream {
         runtime: &'static Runtime,
         owner: &Arc<dyn Owner>,
         shadow: Shadow<'_>,
-        choices: &Choices,
+        config: &SocketConfig,
         offer: &mut Offer,
         commit: impl FnOnce() -> Result<(), Reason>,
     ) -> Result<Option<Self>, Reason> {
@@ -49,7 +49,7 @@ impl LocalStream {
         let pairing = runtime.same_host.lock().streams.pair(shadow, offer);
         let mut channel = match pairing {
             Ok(Pairing::Ready(channel)) => channel,
-            Ok(Pairing::Never(reason)) => return Err(Reason::lasting(reason)),
+            Ok(Pairing::Never(reason)) => return Err(Reason::permanent(reason)),
             Ok(Pairing::Waiting) => return Err(Reason::PeerNotPreloaded),
             Ok(_) => return Ok(None),
             // The wire does not need what has failed.
@@ -70,7 +70,7 @@ impl LocalStream {
         (runtime.same_host.lock().streams).attach(
             &mut channel,
             shadow,
-            choices.accepted,
+            config.accepted,
             owner.clone(),
         )?;
         runtime.wake_housekeeping();
@@ -85,8 +85,8 @@ impl LocalStream {
     }
 
     /// Why to hand it back, or `None` if it must first read a stopped or dead peer's bytes.
-    pub(crate) fn withdraw(&mut self, shadow: Shadow<'_>, reason: Reason) -> Option<Reason> {
-        if self.leaving.is_none() || reason.is_lasting() {
+    pub(crate) fn begin_hand_back(&mut self, shadow: Shadow<'_>, reason: Reason) -> Option<Reason> {
+        if self.leaving.is_none() || reason.is_permanent() {
             self.leaving = Some(reason);
         }
         self.leaving.take_if(|_| self.channel.withdraw(shadow))

@@ -66,7 +66,7 @@ pub struct Options {
     /// The same for a wait on many descriptors.
     pub multiplex_spin: Duration,
     /// A busy UDP socket looks at the kernel's queue once in this many datagrams; 0 for only when idle.
-    pub kernel_attention: u32,
+    pub kernel_poll_ratio: u32,
     /// How soon housekeeping takes over a ring that the program has stopped polling.
     pub drain_interval: Duration,
     /// How often next hops are confirmed.
@@ -150,7 +150,7 @@ impl Default for Options {
             congestion: Congestion::Cubic,
             blocking_spin: Duration::from_micros(200),
             multiplex_spin: Duration::from_micros(200),
-            kernel_attention: 100,
+            kernel_poll_ratio: 100,
             drain_interval: Duration::from_millis(10),
             neighbour_interval: Duration::from_secs(10),
             housekeeping_cpus: Vec::new(),

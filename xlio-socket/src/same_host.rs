@@ -68,11 +68,11 @@ impl SameHost {
         shared.streams.doorbell().filter(|_| watches)
     }
 
-    pub(crate) fn end_sleep(&self, thread: &'static Thread, watched: bool, rung: bool) {
+    pub(crate) fn end_sleep(&self, thread: &'static Thread, watched: bool, notified: bool) {
         let Some(mut shared) = self.is_used().then(|| self.lock()) else {
             return;
         };
-        if rung {
+        if notified {
             shared.streams.drain_doorbell();
         }
         shared.sleepers.leave(thread, true);

@@ -372,7 +372,7 @@ CASE(many_connections, STAYS | ALONE) {
     for (int i = 0; i < COUNT(fds); i++) {
         address server = of_side(true, family, fresh_port());
         fds[i] = connection(server, server, subject);
-        renew_patience();
+        renew_timeout();
     }
     for (int i = 0; i < COUNT(fds); i++) i % 50 == 49 ? prove(fds[i]) : exchange(fds[i], 1);
 }

@@ -76,7 +76,7 @@ long swap(long value);
 /* Both sides call this when the subject is about to end, so that they meet no more. */
 void part(void);
 /* Restarts the time limit, which only ends a case that hangs. */
-void renew_patience(void);
+void renew_timeout(void);
 
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Evidence for the runner, which is not compared. */

@@ -79,7 +79,7 @@ static void read_from_a_stopped_writer(enum fate fate, bool shuts_down) {
 
 CASE(writer_stopped_while_its_reader_hands_back, STARTS | ALONE | SAME_HOST) {
     for (enum fate fate = STAYS_STOPPED; fate <= GOES_ON; fate++)
-        renew_patience(), read_from_a_stopped_writer(fate, fate % 2);
+        renew_timeout(), read_from_a_stopped_writer(fate, fate % 2);
 }
 
 /* Writes pieces of all sizes, and counts what was accepted where its parent can see that. */
@@ -102,7 +102,7 @@ CASE(killed_at_random_instants, STARTS | ALONE) {
     for (unsigned round = 0; round < atoi(getenv("BEHAVIOUR_KILLS") ?: "10"); round++) {
         unsigned seed = round;
         long got = 0;
-        renew_patience();
+        renew_timeout();
         if (subject) {
             *accepted = 0;
             pid_t child = fork();

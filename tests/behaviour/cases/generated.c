@@ -141,7 +141,7 @@ static void each_seed(void (*sequence)(void)) {
     int first = atoi(getenv("BEHAVIOUR_SEED") ?: "0"),
         count = atoi(getenv("BEHAVIOUR_SEEDS") ?: "50");
     for (int seed = first; seed < first + count; seed++) {
-        renew_patience();
+        renew_timeout();
         say("seed %d", seed);
         state = seed;
         family = ANY(AF_INET, AF_INET6), subject_accepts = ANY(false, true);

@@ -78,7 +78,7 @@ static void flush(int fd) {
 
 static void recover(struct sockets s, int len) {
     EACH_SOCKET (fd, s) {
-        renew_patience();
+        renew_timeout();
         while (!answers(fd, len)) {}
         flush(fd);
     }
@@ -86,7 +86,7 @@ static void recover(struct sockets s, int len) {
 
 static void until_it_leaves_by(struct sockets s, const char *link) {
     EACH_SOCKET (fd, s) {
-        renew_patience();
+        renew_timeout();
         for (bool moved = false; !moved;) {
             long before = sent_on(link);
             moved = answers(fd, 1200) && (!subject || sent_on(link) - before >= 1200);

@@ -3,7 +3,7 @@
 #include "case.h"
 #include <stdarg.h>
 
-enum { PATIENCE_SECONDS = 30 };
+enum { TIMEOUT_SECONDS = 30 };
 
 bool subject, loopback, same_host, late;
 const char *interface;
@@ -80,9 +80,9 @@ void part(void) {
     if (subject) note("complete");
 }
 
-void renew_patience(void) {
-    const char *patience = getenv("BEHAVIOUR_PATIENCE");
-    struct itimerspec limit = {.it_value.tv_sec = patience ? atoi(patience) : PATIENCE_SECONDS};
+void renew_timeout(void) {
+    const char *timeout = getenv("BEHAVIOUR_TIMEOUT");
+    struct itimerspec limit = {.it_value.tv_sec = timeout ? atoi(timeout) : TIMEOUT_SECONDS};
     timer_settime(watchdog, 0, &limit, NULL);
 }
 
@@ -92,7 +92,7 @@ static void run(const struct entry *entry) {
     family = hash & 4 ? AF_INET6 : AF_INET;
     subject_accepts = hash & 8;
 
-    renew_patience();
+    renew_timeout();
     say("== %s", entry->name);
     fprintf(stderr, "== %s\n", entry->name);
     meet();

@@ -69,7 +69,7 @@ static void set_every_option(int type) {
             close(fd);
         }
         PEER close(fd);
-        renew_patience();
+        renew_timeout();
     }
 }
 

@@ -23,7 +23,7 @@ static void send_some(struct flow *flow, int flags) {
     long sent = send(flow->fd, bytes, len, flags);
     CHECK(sent > 0 || errno == EAGAIN);
     flow->sent += sent > 0 ? sent : 0;
-    if (before / STRIDE != flow->sent / STRIDE) hand_back(flow->fd), renew_patience();
+    if (before / STRIDE != flow->sent / STRIDE) hand_back(flow->fd), renew_timeout();
 }
 
 static void receive_some(struct flow *flow, int flags) {
@@ -34,7 +34,7 @@ static void receive_some(struct flow *flow, int flags) {
     /* FNV-1a. */
     for (long i = 0; i < got; i++)
         flow->digest = (flow->digest ^ (unsigned char)bytes[i]) * 0x100000001b3;
-    if (got > 0) flow->received += got, renew_patience();
+    if (got > 0) flow->received += got, renew_timeout();
 }
 
 static void close_flow(struct flow *flow) {
@@ -103,7 +103,7 @@ CASE(moves_in_step, RETURNS | ALONE) {
         CHECK(get_pattern(flow.fd, move, split) == split);
         if (movers & 1 << subject) hand_back(flow.fd);
         CHECK(get_pattern(flow.fd, move + split, lens[!subject] - split) == lens[!subject] - split);
-        renew_patience();
+        renew_timeout();
     }
     close_flow(&flow);
     note("returns %d", moves / 4);

@@ -311,14 +311,14 @@ CASE(wildcard_hears_loopback, STAYS | UDP) {
 }
 
 CASE(connect_filters_and_lets_go, RETURNS | UDP) {
-    int fd = datagrams(family, true), stranger = socket(family, SOCK_DGRAM, 0);
+    int fd = datagrams(family, true), other_peer = socket(family, SOCK_DGRAM, 0);
     PEER
-        send_to(stranger, "refused", other), send_to(stranger, "refused", other),
+        send_to(other_peer, "refused", other), send_to(other_peer, "refused", other),
             put(fd, "accepted");
     SELF
         show_datagram(fd, 0),
             SHOW(connect(fd, &(struct sockaddr){AF_UNSPEC}, sizeof(struct sockaddr)));
-    PEER send_to(stranger, "welcome", other);
+    PEER send_to(other_peer, "welcome", other);
     SELF show_datagram(fd, 0);
 }
 

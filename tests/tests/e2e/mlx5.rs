@@ -506,7 +506,11 @@ for _ in range(200): s.sendto(b'x', ('ff15::18', {PORT})); time.sleep(0.002)"
 
 #[test]
 fn a_ring_that_never_receives_hands_back() -> Result<()> {
-    falls_back(true, |faults| faults.deaf = true, &["has never received"])
+    falls_back(
+        true,
+        |faults| faults.receives_nothing = true,
+        &["has never received"],
+    )
 }
 
 #[test]
@@ -553,7 +557,8 @@ fn a_ring_whose_frames_never_leave_hands_back() -> Result<()> {
 #[test]
 fn a_ring_that_never_receives_takes_no_datagram() -> Result<()> {
     let net = network()?;
-    net.adapters()?.inject(0, |faults| faults.deaf = true);
+    net.adapters()?
+        .inject(0, |faults| faults.receives_nothing = true);
     let _server = start_echo(logged(&net, echo(&net))?)?;
     ping(&net, "udp").run()?;
     let record = net.adapters()?.record(0);

@@ -180,7 +180,7 @@ fn redis_with_fifty_clients() -> Result<()> {
     Ok(())
 }
 
-/// Another user takes the meeting place first, or comes to it before the peer does.
+/// Another user takes the rendezvous socket first, or comes to it before the peer does.
 #[test]
 fn a_third_party_gets_nothing_at_the_meeting_place() -> Result<()> {
     if !require_root("changing users") {
@@ -255,7 +255,7 @@ os.write(1, b'')
         .command("strace")
         .args(["-E", &preload, "/usr/bin/python3", "-c", PROGRAM]);
     let trace = strace.run()?.stderr;
-    let [_, meeting, awake, _] = trace.split("write(1, \"\", 0)").collect::<Vec<_>>()[..] else {
+    let [_, pairing, awake, _] = trace.split("write(1, \"\", 0)").collect::<Vec<_>>()[..] else {
         anyhow::bail!("{trace}");
     };
     // Housekeeping may hold a lock, or be asked to watch for a stall.
@@ -270,8 +270,8 @@ os.write(1, b'')
                 .any(|sign| line.contains(sign) && !line.starts_with("readlink"))
     };
     assert!(
-        meeting.contains("memfd_create") && !meeting.lines().any(|line| makes_file(&line)),
-        "{meeting}"
+        pairing.contains("memfd_create") && !pairing.lines().any(|line| makes_file(&line)),
+        "{pairing}"
     );
     Ok(())
 }

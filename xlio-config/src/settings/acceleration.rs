@@ -1,3 +1,5 @@
+//! The settings of which sockets are accelerated, and their `XLIO_*` variables.
+
 use super::reasons::WORKERS;
 use crate::spec::var;
 use crate::{Interface, RuleGroup};

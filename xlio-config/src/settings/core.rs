@@ -1,3 +1,5 @@
+//! The settings of memory, signals and system calls, and their `XLIO_*` variables.
+
 use super::reasons::{KEEPER, PAGES, POOLS, SHADOW, SIGNALS};
 use super::{GIB, MIB};
 use crate::spec::var;

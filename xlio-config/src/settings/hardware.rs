@@ -1,3 +1,5 @@
+//! The settings of the adapter's offloads, and their `XLIO_*` variables.
+
 use super::reasons::{OFFLOAD, TLS};
 use super::{KIB, Toggle};
 use crate::spec::var;

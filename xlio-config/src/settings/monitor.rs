@@ -1,3 +1,5 @@
+//! The settings of logs and statistics, and their `XLIO_*` variables.
+
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};

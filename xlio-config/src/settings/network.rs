@@ -1,3 +1,5 @@
+//! The settings of the protocols, and their `XLIO_*` variables.
+
 use super::MIB;
 use super::reasons::{NEGOTIATED, NEIGHBORS, SHADOW, STEERING, TIMERS};
 use crate::spec::var;

@@ -1,3 +1,5 @@
+//! The settings of polling, threads and buffers, and their `XLIO_*` variables.
+
 use super::reasons::{ADAPTER, OFFLOAD, POLLING, RING_SIZE, TIMERS};
 use super::{Buffers, Rings, SteeringRules};
 use crate::CpuList;

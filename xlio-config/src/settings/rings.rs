@@ -1,3 +1,5 @@
+//! The settings of the rings, and their `XLIO_*` variables.
+
 use super::reasons::{ADAPTER, ONE_RING, POLLING, POOLS, RING_SIZE, STEERING};
 use crate::spec::var;
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use xlio_fabric::*;
 
-use crate::side::{PATIENCE, Side, at, pattern};
+use crate::side::{Side, TIMEOUT, at, pattern};
 
 fn on_u64<'a>(operator: Operator, operands: &'a [u8], compare: &'a [u8]) -> Atomic<'a> {
     Atomic {
@@ -29,7 +29,7 @@ pub fn atomics(side: &mut Side) -> Result<()> {
         assert!(region.to_vec(8..)? == 1u64.to_ne_bytes().repeat(MAX_ATOMIC / 8 - 1));
         return side.sync(0).map(drop);
     }
-    let (endpoint, peer, results) = (&side.endpoint, side.peer, side.blank(MAX_ATOMIC)?);
+    let (endpoint, peer, results) = (&side.endpoint, side.peer, side.zeroed(MAX_ATOMIC)?);
     let result = |index: u64| results.slice(index as usize * 8..index as usize * 8 + 8);
     let (one, silent) = (1u64.to_ne_bytes(), Transmit::silent());
     let mut expected = Vec::new();
@@ -130,7 +130,7 @@ pub fn counters(side: &mut Side) -> Result<()> {
     };
     for (counter, successes) in counters.iter().zip(expected) {
         counter
-            .wait(successes, Some(PATIENCE))?
+            .wait(successes, Some(TIMEOUT))?
             .context("it was not counted")?;
     }
     side.sync(0)?;
@@ -146,7 +146,7 @@ pub fn counters(side: &mut Side) -> Result<()> {
     side.sync(0)?;
     if side.leads {
         endpoint.inject_write(peer, &[0], at(key, 64), silent)?;
-        let count = counters[2].wait(3, Some(PATIENCE))?;
+        let count = counters[2].wait(3, Some(TIMEOUT))?;
         assert_eq!(
             count,
             Some(Count {
@@ -164,7 +164,7 @@ pub fn vectors(side: &mut Side) -> Result<()> {
     let target = side.domain.allocate(side.large(), Access::all())?;
     let key = side.sync(target.key())?;
     for size in [30, 20_000, side.large()] {
-        let (bytes, region) = (pattern(size, size), side.blank(size)?);
+        let (bytes, region) = (pattern(size, size), side.zeroed(size)?);
         // The parts lie in the region in the opposite order.
         let cut = if side.leads { size / 3 } else { 7 };
         let rotated = [&bytes[size - cut..], &bytes[..size - cut]].concat();

@@ -9,7 +9,7 @@ use xlio_fabric::*;
 use xlio_tests::{Family, Host, Network};
 
 use crate::settings::Node;
-use crate::side::{PATIENCE, Side, at};
+use crate::side::{Side, TIMEOUT, at};
 
 /// The suite's last case: everything that waits for a killed peer fails, and so does what follows.
 pub fn death(side: &mut Side) -> Result<()> {
@@ -162,7 +162,7 @@ fn a_busy_peer_is_waited_for_and_a_vanished_host_is_not() -> Result<()> {
         send(2)?;
         for _ in 0..2 {
             assert_eq!(
-                near.queue.wait(Some(PATIENCE))?.context("it hangs")?.fault,
+                near.queue.wait(Some(TIMEOUT))?.context("it hangs")?.fault,
                 Some(Fault::TimedOut)
             );
         }

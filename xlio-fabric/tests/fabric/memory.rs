@@ -31,7 +31,7 @@ pub fn reads_and_writes(side: &mut Side) -> Result<()> {
                 )?;
                 assert_eq!(side.done(1)?.kind, Kind::Write);
                 side.sync(0)?;
-                let copy = side.blank(room)?;
+                let copy = side.zeroed(room)?;
                 side.endpoint
                     .read(side.peer, copy.slice(..size)?, at(key, 3), Transmit::new(2))?;
                 assert_eq!(side.done(2)?.kind, Kind::Read);
@@ -67,7 +67,7 @@ pub fn order(side: &mut Side) -> Result<()> {
         let offset = random.usize(..=(SIZE - len).min(200));
         let (bytes, there) = (pattern(round, len), &mut model[offset..offset + len]);
         if round % 5 == 4 {
-            let copy = side.blank(len)?;
+            let copy = side.zeroed(len)?;
             if side.leads {
                 side.endpoint.read(
                     side.peer,
@@ -200,7 +200,7 @@ pub fn refusals(side: &mut Side) -> Result<()> {
         side.sync(guarded.key())?,
     );
     if side.leads {
-        let buffer = side.blank(200_000)?;
+        let buffer = side.zeroed(200_000)?;
         for (is_write, key, offset, len, fault) in [
             (true, writable ^ 1, 0, 10, Fault::BadKey),
             (false, readable ^ 1, 0, 10, Fault::BadKey),

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
 use xlio_fabric::*;
 
-use crate::side::{PATIENCE, Side, pattern};
+use crate::side::{Side, TIMEOUT, pattern};
 
 /// Every way that a message can travel, expected and unexpected, and cut short.
 pub fn sizes(side: &mut Side) -> Result<()> {
@@ -22,7 +22,7 @@ pub fn sizes(side: &mut Side) -> Result<()> {
                 assert_eq!(side.done(1)?.kind, Kind::Send);
                 continue;
             }
-            let inbox = side.blank(room + 1)?;
+            let inbox = side.zeroed(room + 1)?;
             if !is_expected {
                 side.sync(0)?;
                 assert_eq!(side.arrival(Receive::new(0))?.len, size);
@@ -59,7 +59,7 @@ pub fn tags(side: &mut Side) -> Result<()> {
         }
         return Ok(side.endpoint.inject(side.peer, &[5], Transmit::silent())?);
     }
-    let inbox = side.blank(1)?;
+    let inbox = side.zeroed(1)?;
     let any = Receive::new(0);
     for (which, tag, number) in [
         (any, None, 5),
@@ -88,7 +88,7 @@ pub fn peek_claim_cancel(side: &mut Side) -> Result<()> {
         }
         return side.done(2).and(side.done(1)).map(drop);
     }
-    let (inbox, tagged) = (side.blank(bytes.len())?, |tag| {
+    let (inbox, tagged) = (side.zeroed(bytes.len())?, |tag| {
         Receive::new(tag).tag(tag, 0)
     });
     let seen = side.arrival(tagged(2))?;
@@ -132,7 +132,7 @@ pub fn directed(side: &mut Side) -> Result<()> {
         side.introduce(second.address())?;
         return side.sync(0).map(drop);
     }
-    let inbox = side.blank(6)?;
+    let inbox = side.zeroed(6)?;
     side.endpoint
         .receive(inbox.slice(..)?, Receive::new(1).from(side.peer))?;
     side.done(1)?;
@@ -159,7 +159,7 @@ pub fn multi_receive(side: &mut Side) -> Result<()> {
         }
         return Ok(());
     }
-    let inbox = side.blank(70_200)?;
+    let inbox = side.zeroed(70_200)?;
     side.arrival(Receive::new(0))?;
     side.endpoint
         .receive(inbox.slice(..)?, Receive::new(1).multi(64))?;
@@ -178,7 +178,7 @@ pub fn multi_receive(side: &mut Side) -> Result<()> {
 
 /// The bytes are reused before the link is even up.
 pub fn inject(side: &mut Side) -> Result<()> {
-    let (inbox, mut bytes) = (side.blank(MAX_INJECT)?, [0; MAX_INJECT + 1]);
+    let (inbox, mut bytes) = (side.zeroed(MAX_INJECT)?, [0; MAX_INJECT + 1]);
     for round in 0..if side.leads { 300 } else { 0 } {
         bytes.fill(round as u8);
         side.endpoint
@@ -221,13 +221,13 @@ pub fn crossing(side: &mut Side) -> Result<()> {
         if side.sync(links)? + links == 2 {
             return Ok(());
         }
-        assert!(start.elapsed() < PATIENCE, "there are still {links} links");
+        assert!(start.elapsed() < TIMEOUT, "there are still {links} links");
     }
 }
 
 pub fn delivery(side: &mut Side) -> Result<()> {
     for size in [8, side.large()] {
-        let (bytes, inbox) = (pattern(3, size), side.blank(size)?);
+        let (bytes, inbox) = (pattern(3, size), side.zeroed(size)?);
         if side.leads {
             let source = side.filled(&bytes, Access::empty())?.slice(..)?;
             side.endpoint
@@ -260,7 +260,7 @@ pub fn push_back(side: &mut Side) -> Result<()> {
     } else {
         400
     };
-    let region = side.blank(size)?;
+    let region = side.zeroed(size)?;
     if side.leads {
         let mut sent = 0;
         let mut refused = None;

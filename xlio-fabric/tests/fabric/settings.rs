@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use xlio_fabric::*;
 
 use crate::memory::private;
-use crate::side::{PATIENCE, at};
+use crate::side::{TIMEOUT, at};
 
 /// An endpoint with all that it needs.
 pub struct Node {
@@ -35,7 +35,7 @@ impl Node {
     }
 
     pub fn next(&self) -> Result<Completion> {
-        self.queue.wait(Some(PATIENCE))?.context("no completion")
+        self.queue.wait(Some(TIMEOUT))?.context("no completion")
     }
 }
 

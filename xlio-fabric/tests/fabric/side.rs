@@ -13,7 +13,7 @@ use xlio_fabric::*;
 use xlio_tests::{Host, Network, guest};
 
 const RANK: &str = "FABRIC_TEST_RANK";
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub type Case = fn(&mut Side) -> Result<()>;
 
@@ -286,7 +286,7 @@ impl Side {
             match self.line.read(&mut theirs) {
                 Ok(len) if len == N => return Ok(theirs),
                 Err(error)
-                    if error.kind() == ErrorKind::WouldBlock && start.elapsed() < PATIENCE => {}
+                    if error.kind() == ErrorKind::WouldBlock && start.elapsed() < TIMEOUT => {}
                 other => bail!("the other side is gone: {other:?}"),
             }
             if progress {
@@ -302,12 +302,12 @@ impl Side {
         Ok(region)
     }
 
-    pub fn blank(&self, len: usize) -> Result<Region> {
+    pub fn zeroed(&self, len: usize) -> Result<Region> {
         Ok(self.domain.allocate(len, Access::empty())?)
     }
 
     pub fn next(&self) -> Result<Completion> {
-        self.queue.wait(Some(PATIENCE))?.context("no completion")
+        self.queue.wait(Some(TIMEOUT))?.context("no completion")
     }
 
     pub fn done(&self, context: u64) -> Result<Completion> {
@@ -338,7 +338,7 @@ impl Side {
         loop {
             match self.endpoint.peek(which)? {
                 Some(envelope) => return Ok(envelope),
-                None => ensure!(start.elapsed() < PATIENCE, "no message"),
+                None => ensure!(start.elapsed() < TIMEOUT, "no message"),
             }
             thread::sleep(Duration::from_micros(100));
         }

@@ -72,10 +72,10 @@ fn unicast_goes_to_the_closest_match() {
             .udp(connected)
             .bind(ends.ours, Some(ends.peer))
             .unwrap();
-        let mut stranger = ends;
-        stranger.peer.set_port(9);
+        let mut other_peer = ends;
+        other_peer.peer.set_port(9);
         host.receive(&ends.udp(b"a"));
-        host.receive(&stranger.udp(b"b"));
+        host.receive(&other_peer.udp(b"b"));
         host.stack.udp(connected).unbind(ends.ours, Some(ends.peer));
         host.receive(&ends.udp(b"c"));
         assert_eq!(
@@ -327,9 +327,9 @@ fn a_train_ends_at_another_size_or_a_limit() {
 #[test]
 fn a_train_has_one_sender_class_and_time() {
     both(|host, ends| {
-        let (id, mut stranger) = (bound(host, ends, 10_000), ends);
-        stranger.peer.set_port(9);
-        host.receive(&stranger.udp(b"a"));
+        let (id, mut other_peer) = (bound(host, ends, 10_000), ends);
+        other_peer.peer.set_port(9);
+        host.receive(&other_peer.udp(b"a"));
         host.receive(&ends.udp(b"b"));
         let marked = ends.ip(17, 3, &ends.datagram(b"c"));
         host.receive(&marked);

@@ -32,7 +32,7 @@ pub(crate) fn apply_thread_rule(endpoint: &Arc<Endpoint>, caller: &Caller) {
         let mut socket = endpoint.lock(caller);
         socket.set_default(offload);
         if !offload {
-            socket.hand_back(Reason::lasting(
+            socket.hand_back(Reason::permanent(
                 "its thread was given xlio_thread_offload(0)",
             ));
         }

@@ -8,16 +8,16 @@ use std::ffi::{c_int, c_void};
 use libc::{FILE, fd_set, nfds_t, pollfd, timeval};
 use xlio_socket::Reason;
 
-use super::{descriptors, exec, fork, poll, select, stdio, surrender, surrendering};
+use super::{descriptors, exec, fork, hand_back_permanently, poll, select, stdio, surrendering};
 use crate::real::{self, cells};
 
-const INTERNAL: Reason = Reason::lasting("it is used through one of glibc's internal calls");
+const INTERNAL: Reason = Reason::permanent("it is used through one of glibc's internal calls");
 
 surrendering!(super::INTERNAL; __read __write __send __connect __fcntl eventfd_read eventfd_write);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn backtrace_symbols_fd(addresses: *const *mut c_void, count: c_int, fd: c_int) {
-    surrender(fd, INTERNAL);
+    hand_back_permanently(fd, INTERNAL);
     real::backtrace_symbols_fd(addresses, count, fd)
 }
 
@@ -27,7 +27,7 @@ unsafe extern "C" fn __backtrace_symbols_fd(
     count: c_int,
     fd: c_int,
 ) {
-    surrender(fd, INTERNAL);
+    hand_back_permanently(fd, INTERNAL);
     real::__backtrace_symbols_fd(addresses, count, fd)
 }
 

@@ -5,16 +5,16 @@ use std::ffi::{c_int, c_long, c_void};
 use libc::aiocb;
 use xlio_socket::Reason;
 
-use super::{array, surrender};
+use super::{array, hand_back_permanently};
 use crate::real::{self, cells};
 
-const ASYNCHRONOUS: Reason = Reason::lasting("it is used with asynchronous I/O");
+const ASYNCHRONOUS: Reason = Reason::permanent("it is used with asynchronous I/O");
 
 macro_rules! requests {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(request: *const aiocb) -> c_int {
-            surrender((*request).aio_fildes, ASYNCHRONOUS);
+            hand_back_permanently((*request).aio_fildes, ASYNCHRONOUS);
             cells::$name.call([request as usize, 0, 0, 0, 0])
         }
     )*};
@@ -32,7 +32,7 @@ unsafe extern "C" fn lio_listio(
     array(list, count.max(0) as usize)
         .iter()
         .filter_map(|request| request.as_ref())
-        .for_each(|request| surrender(request.aio_fildes, ASYNCHRONOUS));
+        .for_each(|request| hand_back_permanently(request.aio_fildes, ASYNCHRONOUS));
     real::lio_listio(mode, list, count, event)
 }
 
@@ -51,5 +51,5 @@ pub(super) unsafe fn submitting(list: *const *const libc::iocb, count: c_long) {
     array(list, count.max(0) as usize)
         .iter()
         .filter_map(|request| request.as_ref())
-        .for_each(|request| surrender(request.aio_fildes as c_int, ASYNCHRONOUS));
+        .for_each(|request| hand_back_permanently(request.aio_fildes as c_int, ASYNCHRONOUS));
 }

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use libc::socklen_t;
 use xlio_socket::{Queue, Reason};
 
-use super::{array, array_mut, descriptors, surrender};
+use super::{array, array_mut, descriptors, hand_back_permanently};
 use crate::real::{self, check, fail, finish};
 use crate::table::with_socket;
 use crate::table::{self, Tag};
@@ -129,7 +129,7 @@ unsafe fn last_timestamp(
     argument: usize,
     call: impl Fn() -> c_int,
 ) -> c_int {
-    surrender(fd, Reason::lasting("it asks for SIOCGSTAMP"));
+    hand_back_permanently(fd, Reason::permanent("it asks for SIOCGSTAMP"));
     let result = call();
     let has_received = || {
         with_socket(fd, |inside, endpoint| {

@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 
 use xlio_socket::Reason;
 
-use super::surrender;
+use super::hand_back_permanently;
 use crate::inside::Inside;
 use crate::real::{self, check, fail, finish};
 use crate::signals;
@@ -63,7 +63,7 @@ fn closing(inside: &Inside, fd: RawFd) {
 
 /// Gives a descriptor up to code that will use and close it out of our sight.
 pub(super) fn forget(fd: RawFd, reason: Reason) {
-    surrender(fd, reason);
+    hand_back_permanently(fd, reason);
     if let Some(inside) = (table::tag(fd) != Tag::Ordinary)
         .then(Inside::enter_as_owner)
         .flatten()
@@ -199,7 +199,7 @@ pub(super) unsafe fn duplicate(fd: RawFd, call: impl FnOnce() -> c_int) -> c_int
         _ => {}
     }
     let Some(inside) = Inside::enter_as_owner() else {
-        surrender(fd, Reason::lasting("a child process has duplicated it"));
+        hand_back_permanently(fd, Reason::permanent("a child process has duplicated it"));
         return call();
     };
     let result = check(call());
@@ -214,7 +214,7 @@ pub(super) unsafe fn duplicate(fd: RawFd, call: impl FnOnce() -> c_int) -> c_int
         }
         (Ok(_), Some(Entry::Socket(endpoint))) => endpoint
             .lock(&inside)
-            .hand_back(Reason::lasting("it is under a stdio stream")),
+            .hand_back(Reason::permanent("it is under a stdio stream")),
         (Ok(_), Some(Entry::Epoll(set))) => set.expose(&inside),
         _ => {}
     }

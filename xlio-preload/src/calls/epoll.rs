@@ -7,7 +7,7 @@ use std::time::Duration;
 use libc::{epoll_event, sigset_t, timespec};
 use xlio_socket::Reason;
 
-use super::{array_mut, descriptors, express, milliseconds, surrender, time_limit};
+use super::{array_mut, descriptors, fast_path, hand_back_permanently, milliseconds, time_limit};
 use crate::epoll::{self, Change, Set, WaitRequest, change_in_place, reset_kernel_backoffs};
 use crate::inside::Inside;
 use crate::real::{self, check, finish};
@@ -89,7 +89,7 @@ pub(super) unsafe fn epoll_ctl_with(
         result
     };
     let deletes = operation == libc::EPOLL_CTL_DEL;
-    if matches!(table::tag(fd), Tag::Socket | Tag::Pinned) && (deletes || !event.is_null()) {
+    if matches!(table::tag(fd), Tag::Socket | Tag::KernelOnly) && (deletes || !event.is_null()) {
         let event = if deletes {
             epoll_event { events: 0, u64: 0 }
         } else {
@@ -100,7 +100,7 @@ pub(super) unsafe fn epoll_ctl_with(
             fd,
             event,
         };
-        if express::change_watcher(fd, |watcher| change_in_place(watcher, set, request)) {
+        if fast_path::change_watcher(fd, |watcher| change_in_place(watcher, set, request)) {
             return 0;
         }
         let ours = with_socket(fd, |inside, endpoint| {
@@ -111,9 +111,9 @@ pub(super) unsafe fn epoll_ctl_with(
         }
     }
     if !event.is_null() {
-        surrender(
+        hand_back_permanently(
             fd,
-            Reason::lasting("it is in an epoll set that we did not see made"),
+            Reason::permanent("it is in an epoll set that we did not see made"),
         );
     }
     call()

@@ -5,13 +5,13 @@ use std::ffi::{c_char, c_int, c_void};
 use libc::{FILE, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 use xlio_socket::Reason;
 
-use super::surrender;
+use super::hand_back_permanently;
 use crate::arch::with_argument_array;
 use crate::inside::Inside;
 use crate::real::{self, Strings};
 use crate::table::{self, Tag};
 
-const INHERITED: Reason = Reason::lasting("another program inherits it");
+const INHERITED: Reason = Reason::permanent("another program inherits it");
 
 /// Hands back whatever is not close-on-exec in the calling process, which may be a `vfork` child.
 pub(super) fn surrender_inheritable() {
@@ -19,7 +19,7 @@ pub(super) fn surrender_inheritable() {
         // SAFETY: it takes no pointer.
         let inheritable = || unsafe { real::fcntl(fd, libc::F_GETFD, 0) } == 0;
         if matches!(tag, Tag::Socket | Tag::Epoll) && inheritable() {
-            surrender(fd, INHERITED);
+            hand_back_permanently(fd, INHERITED);
         }
     }
 }
@@ -30,10 +30,10 @@ pub(super) fn replacing<T>(call: impl FnOnce() -> T) -> T {
     let _suspension = Inside::enter_as_owner().map(|inside| {
         let suspension = inside.runtime.suspend(
             &inside,
-            &Reason::passing("the process is running another program"),
+            &Reason::transient("the process is running another program"),
         );
         table::sockets()
-            .filter(|(_, endpoint)| !endpoint.is_pinned())
+            .filter(|(_, endpoint)| !endpoint.is_kernel_only())
             .for_each(|(_, endpoint)| endpoint.lock(&inside).leave());
         suspension
     });
@@ -151,7 +151,7 @@ unsafe extern "C" fn posix_spawn_file_actions_adddup2(
     fd: c_int,
     target: c_int,
 ) -> c_int {
-    surrender(fd, INHERITED);
+    hand_back_permanently(fd, INHERITED);
     real::posix_spawn_file_actions_adddup2(actions, fd, target)
 }
 

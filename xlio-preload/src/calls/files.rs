@@ -8,7 +8,7 @@ use std::sync::Arc;
 use libc::off_t;
 use xlio_socket::{Endpoint, Errno, Outcome, Outgoing, Place, Reason, Transport};
 
-use super::{surrender, transfer};
+use super::{hand_back_permanently, transfer};
 use crate::inside::Inside;
 use crate::real::{self, check};
 use crate::table::{self, Tag};
@@ -17,11 +17,11 @@ use crate::table::{self, Tag};
 const CHUNK: usize = 64 << 10;
 /// sendfile(2): the most that one call transfers.
 const MAX_COUNT: usize = 0x7fff_f000;
-const SPLICED: Reason = Reason::lasting("it is spliced, which the kernel does without copying");
+const SPLICED: Reason = Reason::permanent("it is spliced, which the kernel does without copying");
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sendfile(to: c_int, from: c_int, offset: *mut off_t, count: usize) -> isize {
-    surrender(from, SPLICED);
+    hand_back_permanently(from, SPLICED);
     if table::tag(to) != Tag::Socket || count == 0 || count > isize::MAX as usize {
         return real::sendfile(to, from, offset, count);
     }
@@ -121,7 +121,7 @@ unsafe extern "C" fn splice(
     len: usize,
     flags: c_uint,
 ) -> isize {
-    surrender(from, SPLICED);
-    surrender(to, SPLICED);
+    hand_back_permanently(from, SPLICED);
+    hand_back_permanently(to, SPLICED);
     real::splice(from, from_offset, to, to_offset, len, flags)
 }

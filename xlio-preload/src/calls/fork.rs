@@ -69,7 +69,7 @@ unsafe extern "C" fn daemon(keep_directory: c_int, keep_streams: c_int) -> c_int
     let _suspension = Inside::enter_as_owner().map(|inside| {
         inside
             .runtime
-            .stand_down(&inside, &Reason::passing("the process is daemonizing"))
+            .stand_down(&inside, &Reason::transient("the process is daemonizing"))
     });
     DAEMONIZING.set(true);
     let result = real::daemon(keep_directory, keep_streams);
@@ -79,7 +79,7 @@ unsafe extern "C" fn daemon(keep_directory: c_int, keep_streams: c_int) -> c_int
 
 /// Runs a call that makes a process without the handlers. That child accelerates nothing.
 pub(super) fn bare_fork<T>(flags: c_int, call: impl FnOnce() -> T) -> T {
-    let reason = Reason::lasting("a child made without fork holds it too");
+    let reason = Reason::permanent("a child made without fork holds it too");
     // A thread shares everything, and a `vfork` child is recognised by its process id.
     let separate = flags & (libc::CLONE_THREAD | libc::CLONE_VFORK) == 0;
     let _suspension = separate

@@ -15,7 +15,7 @@ mod creating;
 mod descriptors;
 mod epoll;
 mod exec;
-mod express;
+mod fast_path;
 mod files;
 pub(crate) mod fork;
 pub(crate) mod lookup;
@@ -42,7 +42,7 @@ use crate::inside::Inside;
 use crate::table::{self, Entry, Tag};
 
 /// Leaves a socket, or all in an epoll set, to the kernel for good.
-fn surrender(fd: RawFd, reason: Reason) {
+fn hand_back_permanently(fd: RawFd, reason: Reason) {
     if !matches!(table::tag(fd), Tag::Socket | Tag::Epoll) {
         return;
     }
@@ -71,7 +71,7 @@ macro_rules! surrendering {
 
         mod $name {
             pub(super) extern "C" fn hook(fd: libc::c_int) -> *mut libc::c_void {
-                crate::calls::surrender(fd, $reason);
+                crate::calls::hand_back_permanently(fd, $reason);
                 crate::real::cells::$name.address()
             }
         }

@@ -8,7 +8,7 @@ use libc::{AF_INET, AF_INET6, sockaddr, socklen_t};
 use xlio_socket::{Endpoint, Reason, Transport};
 
 use super::descriptors::{new_descriptor, track};
-use super::surrender;
+use super::hand_back_permanently;
 use crate::real::{self, finish};
 use crate::table::with_socket;
 use crate::table::{self, Entry, Tag};
@@ -87,7 +87,7 @@ unsafe extern "C" fn connect(fd: c_int, name: *const sockaddr, len: socklen_t) -
         with_socket(fd, |inside, endpoint| {
             endpoint
                 .lock(inside)
-                .hand_back(Reason::passing("it was disconnected"))
+                .hand_back(Reason::transient("it was disconnected"))
         });
     }
     addressed(fd, real::connect(fd, name, len))
@@ -114,7 +114,7 @@ unsafe extern "C" fn getpeername(fd: c_int, name: *mut sockaddr, len: *mut sockl
 unsafe extern "C" fn listen(fd: c_int, backlog: c_int) -> c_int {
     let result = real::listen(fd, backlog);
     if result == 0 {
-        surrender(fd, Reason::lasting("the kernel listens and shakes hands"));
+        hand_back_permanently(fd, Reason::permanent("the kernel listens and shakes hands"));
     }
     result
 }

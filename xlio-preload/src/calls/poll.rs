@@ -42,7 +42,7 @@ impl Members {
             if let Some(Entry::Socket(endpoint)) = table::get(entry.fd) {
                 let mut locked = endpoint.lock(inside);
                 locked.note_polled();
-                locked.advance();
+                locked.move_if_due();
                 // A wait moves no bytes.
                 calls.extend(locked.kernel_call().inspect(|call| _ = call.counted(0)));
                 drop(locked);

@@ -25,7 +25,7 @@ pub(super) fn dropping<T>(call: impl FnOnce() -> T) -> T {
     let _suspension = Inside::enter_as_owner().map(|inside| {
         let suspension = inside.runtime.stand_down(
             &inside,
-            &Reason::passing("the process is changing its privileges"),
+            &Reason::transient("the process is changing its privileges"),
         );
         drop(inside.runtime.before_dropping_privileges(&inside));
         suspension
@@ -43,7 +43,7 @@ pub(super) fn give_up(reason: Reason) {
 }
 
 pub(super) const SECCOMP: Reason =
-    Reason::lasting("the process has a seccomp filter, which might forbid our system calls");
+    Reason::permanent("the process has a seccomp filter, which might forbid our system calls");
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn setuid(user: uid_t) -> c_int {
@@ -120,7 +120,7 @@ unsafe fn moving(matters: bool, call: impl FnOnce() -> c_int) -> c_int {
     };
     let suspension = inside.runtime.stand_down(
         &inside,
-        &Reason::passing("the process is changing namespaces"),
+        &Reason::transient("the process is changing namespaces"),
     );
     // The kernel counts a thread for a moment after it has been joined. Unsharing this changes nothing.
     let alone = (0..20).any(|attempt| {

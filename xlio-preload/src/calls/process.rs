@@ -16,7 +16,7 @@ pub(crate) extern "C" fn exiting() {
     crate::api::library::reset_connections();
     inside
         .runtime
-        .suspend(&inside, &Reason::passing("the process is exiting"))
+        .suspend(&inside, &Reason::transient("the process is exiting"))
         .keep();
     table::sockets().for_each(|(_, endpoint)| endpoint.lock(&inside).leave());
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
-use super::transfer::{piece, pieces, plain, receive};
+use super::transfer::{iovec_of, iovecs, plain, receive};
 use super::{array_mut, time_limit};
 use crate::real;
 use crate::table::{self, Tag};
@@ -17,7 +17,7 @@ unsafe extern "C" fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
     if table::tag(fd) != Tag::Socket || len == 0 {
         return call();
     }
-    receive(fd, &mut plain(&piece(buffer, len), 1), 0, call).0
+    receive(fd, &mut plain(&iovec_of(buffer, len), 1), 0, call).0
 }
 
 #[unsafe(no_mangle)]
@@ -67,7 +67,7 @@ unsafe fn read_vector(
 ) -> isize {
     let mut message = plain(vector, count as usize);
     if table::tag(fd) != Tag::Socket
-        || pieces(&message).is_none_or(|pieces| pieces.iter().all(|piece| piece.iov_len == 0))
+        || iovecs(&message).is_none_or(|iovecs| iovecs.iter().all(|iov| iov.iov_len == 0))
     {
         return call();
     }
@@ -82,7 +82,7 @@ unsafe extern "C" fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_i
     }
     receive(
         fd,
-        &mut plain(&piece(buffer, len.min(c_int::MAX as usize)), 1),
+        &mut plain(&iovec_of(buffer, len.min(c_int::MAX as usize)), 1),
         flags,
         call,
     )
@@ -102,8 +102,8 @@ unsafe extern "C" fn recvfrom(
     if table::tag(fd) != Tag::Socket {
         return call();
     }
-    let piece = piece(buffer, len.min(c_int::MAX as usize));
-    let mut message = plain(&piece, 1);
+    let iov = iovec_of(buffer, len.min(c_int::MAX as usize));
+    let mut message = plain(&iov, 1);
     let named = !name.is_null() && !name_len.is_null();
     if named {
         (message.msg_name, message.msg_namelen) = (name.cast(), *name_len);

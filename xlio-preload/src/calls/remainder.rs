@@ -19,10 +19,10 @@ const RECHECK: Duration = Duration::from_millis(100);
 
 /// Sends what follows the first `done` bytes, and returns the count in all.
 #[cold]
-pub(super) unsafe fn send(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int) -> isize {
+pub(super) unsafe fn send(fd: RawFd, iovecs: &[iovec], done: usize, flags: c_int) -> isize {
     let socket = Socket::new(fd, flags, |blocking| blocking.send);
     let flags = flags | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-    each_piece(pieces, done, |start, len| {
+    each_iovec(iovecs, done, |start, len| {
         let mut sent = 0;
         while socket.is_same() && !socket.has_hung_up() {
             match real::send(fd, start.add(sent), len - sent, flags) {
@@ -50,11 +50,11 @@ pub(super) unsafe fn send(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int
 
 /// The same for a read with `MSG_WAITALL`.
 #[cold]
-pub(super) unsafe fn receive(fd: RawFd, pieces: &[iovec], done: usize, flags: c_int) -> isize {
+pub(super) unsafe fn receive(fd: RawFd, iovecs: &[iovec], done: usize, flags: c_int) -> isize {
     let socket = Socket::new(fd, flags, |blocking| blocking.recv);
     // `poll` alone would overlook bytes below the low-water mark.
     let has_bytes = || socket.ask(libc::FIONREAD) > 0;
-    each_piece(pieces, done, |start, len| {
+    each_iovec(iovecs, done, |start, len| {
         if !socket.is_same() {
             return 0;
         }
@@ -68,20 +68,20 @@ pub(super) unsafe fn receive(fd: RawFd, pieces: &[iovec], done: usize, flags: c_
     })
 }
 
-/// Gives `transfer` the rest of each piece, until it falls short.
-unsafe fn each_piece(
-    pieces: &[iovec],
+/// Gives `transfer` the rest of each iovec, until it falls short.
+unsafe fn each_iovec(
+    iovecs: &[iovec],
     done: usize,
     transfer: impl Fn(*mut c_void, usize) -> usize,
 ) -> isize {
     let (mut skip, mut total) = (done, done);
-    for piece in pieces {
-        let skipped = skip.min(piece.iov_len);
+    for iov in iovecs {
+        let skipped = skip.min(iov.iov_len);
         skip -= skipped;
-        let len = piece.iov_len - skipped;
+        let len = iov.iov_len - skipped;
         let moved = match len {
             0 => 0,
-            _ => transfer(piece.iov_base.add(skipped), len),
+            _ => transfer(iov.iov_base.add(skipped), len),
         };
         total += moved;
         if moved < len {

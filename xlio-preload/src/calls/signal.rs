@@ -61,7 +61,7 @@ unsafe extern "C" fn sigset(number: c_int, handler: sighandler_t) -> sighandler_
 /// A thread that waits in user space has cancellation off, and must be told to come out.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pthread_cancel(thread: libc::pthread_t) -> c_int {
-    Inside::enter().iter().for_each(super::express::close);
+    Inside::enter().iter().for_each(super::fast_path::close);
     let result = real::pthread_cancel(thread);
     if let Some(inside) = (result == 0).then(Inside::enter).flatten() {
         Thread::find(&inside, thread).inspect(|thread| thread.interrupt(CANCELLATION));

@@ -10,12 +10,12 @@ use std::ffi::c_long;
 use xlio_socket::Reason;
 
 use super::{
-    asynchronous, control, creating, descriptors, epoll, exec, fork, poll, privileges, process,
-    receive, select, surrender, transmit,
+    asynchronous, control, creating, descriptors, epoll, exec, fork, hand_back_permanently, poll,
+    privileges, process, receive, select, transmit,
 };
 use crate::{real, signals};
 
-const RAW: Reason = Reason::lasting("the program makes raw system calls on it");
+const RAW: Reason = Reason::permanent("the program makes raw system calls on it");
 
 /// Whether this asks for one of libuv's two rings: for batching `epoll_ctl`, or for files.
 ///
@@ -127,14 +127,16 @@ unsafe extern "C" fn syscall(
                 SYS_io_uring_setup => privileges::give_up(crate::unseen::IO_URING),
                 SYS_read | SYS_readv | SYS_preadv2 | SYS_recvfrom | SYS_recvmsg | SYS_write
                 | SYS_writev | SYS_pwritev2 | SYS_sendto | SYS_shutdown | SYS_connect
-                | SYS_setsockopt | SYS_getsockopt | SYS_epoll_pwait2 => surrender(fd, RAW),
+                | SYS_setsockopt | SYS_getsockopt | SYS_epoll_pwait2 => {
+                    hand_back_permanently(fd, RAW)
+                }
                 SYS_io_submit => asynchronous::submitting(c as _, b as _),
                 SYS_splice => [a, c]
                     .into_iter()
-                    .for_each(|fd| surrender(fd as c_int, RAW)),
+                    .for_each(|fd| hand_back_permanently(fd as c_int, RAW)),
                 SYS_sendfile => [a, b]
                     .into_iter()
-                    .for_each(|fd| surrender(fd as c_int, RAW)),
+                    .for_each(|fd| hand_back_permanently(fd as c_int, RAW)),
                 _ => {}
             }
             return call();

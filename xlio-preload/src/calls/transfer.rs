@@ -9,7 +9,7 @@ use libc::{iovec, msghdr};
 use smallvec::SmallVec;
 use xlio_socket::{Endpoint, Errno, Incoming, Outcome, Outgoing, Received, Transport};
 
-use super::express::{self, Handover};
+use super::fast_path::{self, SlowPath};
 use super::{array, array_mut, remainder};
 use crate::inside::{Inside, outside};
 use crate::real::{self, fail};
@@ -31,21 +31,21 @@ pub(super) fn plain(vector: *const iovec, count: usize) -> msghdr {
 }
 
 #[inline]
-pub(super) fn piece(start: *const c_void, len: usize) -> iovec {
+pub(super) fn iovec_of(start: *const c_void, len: usize) -> iovec {
     iovec {
         iov_base: start.cast_mut(),
         iov_len: len,
     }
 }
 
-/// The message's pieces, or `None` if the kernel would refuse them without looking at the socket.
+/// The message's iovecs, or `None` if the kernel would refuse them without looking at the socket.
 #[inline]
-pub(super) unsafe fn pieces<'a>(message: &msghdr) -> Option<&'a [iovec]> {
+pub(super) unsafe fn iovecs<'a>(message: &msghdr) -> Option<&'a [iovec]> {
     let count = message.msg_iovlen;
-    let pieces = (count <= libc::UIO_MAXIOV as usize && (count == 0 || !message.msg_iov.is_null()))
+    let iovecs = (count <= libc::UIO_MAXIOV as usize && (count == 0 || !message.msg_iov.is_null()))
         .then(|| array(message.msg_iov, count))?;
-    let sound = |piece: &iovec| piece.iov_len <= isize::MAX as usize;
-    (pieces.iter().all(sound) && message.msg_namelen <= c_int::MAX as u32).then_some(pieces)
+    let sound = |iov: &iovec| iov.iov_len <= isize::MAX as usize;
+    (iovecs.iter().all(sound) && message.msg_namelen <= c_int::MAX as u32).then_some(iovecs)
 }
 
 /// The bytes in the `count` messages that `sendmmsg` or `recvmmsg` transferred, or its failure.
@@ -65,16 +65,16 @@ pub(super) fn run(
     attempt: impl FnMut(&Inside, &Arc<Endpoint>) -> Outcome<usize>,
     kernel: impl FnOnce(usize) -> isize,
 ) -> isize {
-    resume(fd, Handover::default(), attempt, kernel)
+    resume(fd, SlowPath::default(), attempt, kernel)
 }
 
 #[inline]
 fn resume(
     fd: RawFd,
-    Handover {
+    SlowPath {
         mut guard,
         mut begun,
-    }: Handover,
+    }: SlowPath,
     mut attempt: impl FnMut(&Inside, &Arc<Endpoint>) -> Outcome<usize>,
     kernel: impl FnOnce(usize) -> isize,
 ) -> isize {
@@ -121,10 +121,10 @@ pub(super) unsafe fn send(
     flags: c_int,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
-    let piece = lone_piece(message).filter(|_| message.msg_controllen == 0);
-    match express::send(fd, piece, flags) {
+    let iov = only_iovec(message).filter(|_| message.msg_controllen == 0);
+    match fast_path::send(fd, iov, flags) {
         Ok(Outcome::Done(Ok(sent))) => sent as isize,
-        Ok(Outcome::Kernel { call, .. }) => express::on_kernel(call, kernel),
+        Ok(Outcome::Kernel { call, .. }) => fast_path::on_kernel(call, kernel),
         Ok(Outcome::Done(Err(errno))) => {
             if errno == Errno::PIPE && flags & libc::MSG_NOSIGNAL == 0 {
                 libc::raise(libc::SIGPIPE);
@@ -132,41 +132,41 @@ pub(super) unsafe fn send(
             fail(errno.raw_os_error())
         }
         Ok(Outcome::Interrupted { .. }) => fail(libc::EINTR),
-        Err(handover) => send_slowly(fd, handover, message, flags, kernel),
+        Err(slow_path) => send_slow_path(fd, slow_path, message, flags, kernel),
     }
 }
 
-/// The message's one piece, if it is a sound one.
+/// The message's one iovec, if it is a sound one.
 #[inline(always)]
-unsafe fn lone_piece<'a>(message: &msghdr) -> Option<&'a iovec> {
-    match pieces(message)? {
-        [piece] if !piece.iov_base.is_null() => Some(piece),
+unsafe fn only_iovec<'a>(message: &msghdr) -> Option<&'a iovec> {
+    match iovecs(message)? {
+        [iov] if !iov.iov_base.is_null() => Some(iov),
         _ => None,
     }
 }
 
 #[inline(never)]
-unsafe fn send_slowly(
+unsafe fn send_slow_path(
     fd: RawFd,
-    handover: Handover,
+    slow_path: SlowPath,
     message: &msghdr,
     flags: c_int,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
-    let begun = handover.begun.as_ref().map_or(0, |&(sent, _)| sent);
-    let Some(pieces) = pieces(message) else {
+    let begun = slow_path.begun.as_ref().map_or(0, |&(sent, _)| sent);
+    let Some(iovecs) = iovecs(message) else {
         return kernel();
     };
-    if pieces
+    if iovecs
         .iter()
-        .any(|piece| piece.iov_base.is_null() && piece.iov_len != 0)
+        .any(|iov| iov.iov_base.is_null() && iov.iov_len != 0)
     {
         return fail(libc::EFAULT);
     }
     let attempt = |inside: &Inside, endpoint: &Arc<Endpoint>| {
-        let mut data: SmallVec<[_; 8]> = pieces
+        let mut data: SmallVec<[_; 8]> = iovecs
             .iter()
-            .map(|piece| IoSlice::new(array(piece.iov_base.cast(), piece.iov_len)))
+            .map(|iov| IoSlice::new(array(iov.iov_base.cast(), iov.iov_len)))
             .collect();
         let name = array(message.msg_name.cast(), message.msg_namelen as usize);
         let control = array(message.msg_control.cast(), message.msg_controllen);
@@ -186,9 +186,9 @@ unsafe fn send_slowly(
         }
         outcome
     };
-    resume(fd, handover, attempt, |done| match done {
+    resume(fd, slow_path, attempt, |done| match done {
         0 => kernel(),
-        _ => remainder::send(fd, pieces, done, flags),
+        _ => remainder::send(fd, iovecs, done, flags),
     })
 }
 
@@ -202,15 +202,15 @@ pub(super) unsafe fn receive(
     flags: c_int,
     kernel: impl FnOnce() -> isize,
 ) -> (isize, bool) {
-    match express::receive(fd, lone_piece(message), flags) {
+    match fast_path::receive(fd, only_iovec(message), flags) {
         Ok(Outcome::Done(Ok(len))) => {
             fill_in(message, &Received::default());
             (len as isize, true)
         }
-        Ok(Outcome::Kernel { call, .. }) => (express::on_kernel(call, kernel), false),
+        Ok(Outcome::Kernel { call, .. }) => (fast_path::on_kernel(call, kernel), false),
         Ok(Outcome::Done(Err(errno))) => (fail(errno.raw_os_error()), false),
         Ok(Outcome::Interrupted { .. }) => (fail(libc::EINTR), false),
-        Err(handover) => receive_slowly(fd, handover, message, flags, kernel),
+        Err(slow_path) => receive_slow_path(fd, slow_path, message, flags, kernel),
     }
 }
 
@@ -223,32 +223,32 @@ fn fill_in(message: &mut msghdr, received: &Received) {
 }
 
 #[inline(never)]
-unsafe fn receive_slowly(
+unsafe fn receive_slow_path(
     fd: RawFd,
-    handover: Handover,
+    slow_path: SlowPath,
     message: &mut msghdr,
     flags: c_int,
     kernel: impl FnOnce() -> isize,
 ) -> (isize, bool) {
-    let Some(pieces) = pieces(message) else {
+    let Some(iovecs) = iovecs(message) else {
         return (kernel(), false);
     };
     // TCP can discard data with no buffer, and with a bad one the kernel has its own order of errors.
-    if pieces
+    if iovecs
         .iter()
-        .any(|piece| piece.iov_base.is_null() && piece.iov_len != 0)
+        .any(|iov| iov.iov_base.is_null() && iov.iov_len != 0)
     {
-        super::surrender(
+        super::hand_back_permanently(
             fd,
-            xlio_socket::Reason::lasting("it was read with a null buffer"),
+            xlio_socket::Reason::permanent("it was read with a null buffer"),
         );
         return (kernel(), false);
     }
     let mut filled = false;
     let attempt = |inside: &Inside, endpoint: &Arc<Endpoint>| {
-        let mut data: SmallVec<[_; 8]> = pieces
+        let mut data: SmallVec<[_; 8]> = iovecs
             .iter()
-            .map(|piece| IoSliceMut::new(array_mut(piece.iov_base.cast(), piece.iov_len)))
+            .map(|iov| IoSliceMut::new(array_mut(iov.iov_base.cast(), iov.iov_len)))
             .collect();
         let name = array_mut(message.msg_name.cast(), message.msg_namelen as usize);
         let control = array_mut(message.msg_control.cast(), message.msg_controllen);
@@ -280,9 +280,9 @@ unsafe fn receive_slowly(
             }
         }
     };
-    let result = resume(fd, handover, attempt, |done| match done {
+    let result = resume(fd, slow_path, attempt, |done| match done {
         0 => kernel(),
-        _ if flags & libc::MSG_WAITALL != 0 => remainder::receive(fd, pieces, done, flags),
+        _ if flags & libc::MSG_WAITALL != 0 => remainder::receive(fd, iovecs, done, flags),
         _ => done as isize,
     });
     (result, filled)

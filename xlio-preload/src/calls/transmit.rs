@@ -5,8 +5,8 @@ use std::ffi::{c_int, c_uint, c_void};
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 use xlio_socket::Reason;
 
-use super::transfer::{self, piece, pieces, plain};
-use super::{array_mut, surrender};
+use super::transfer::{self, iovec_of, iovecs, plain};
+use super::{array_mut, hand_back_permanently};
 use crate::real;
 use crate::table::{self, Tag};
 
@@ -16,7 +16,7 @@ unsafe extern "C" fn write(fd: c_int, buffer: *const c_void, len: usize) -> isiz
     if table::tag(fd) != Tag::Socket {
         return call();
     }
-    transfer::send(fd, &plain(&piece(buffer, len), 1), 0, call)
+    transfer::send(fd, &plain(&iovec_of(buffer, len), 1), 0, call)
 }
 
 #[unsafe(no_mangle)]
@@ -67,7 +67,7 @@ unsafe fn write_vector(
     let message = plain(vector, count as usize);
     // An empty vector returns before the kernel looks at the socket.
     if table::tag(fd) != Tag::Socket
-        || pieces(&message).is_none_or(|pieces| pieces.iter().all(|piece| piece.iov_len == 0))
+        || iovecs(&message).is_none_or(|iovecs| iovecs.iter().all(|iov| iov.iov_len == 0))
     {
         return call();
     }
@@ -82,7 +82,7 @@ unsafe extern "C" fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c
     }
     transfer::send(
         fd,
-        &plain(&piece(buffer, len.min(c_int::MAX as usize)), 1),
+        &plain(&iovec_of(buffer, len.min(c_int::MAX as usize)), 1),
         flags,
         call,
     )
@@ -103,14 +103,14 @@ unsafe extern "C" fn sendto(
     {
         return call();
     }
-    let piece = piece(buffer, len.min(c_int::MAX as usize));
+    let iov = iovec_of(buffer, len.min(c_int::MAX as usize));
     let name_len = if name.is_null() { 0 } else { name_len };
     transfer::send(
         fd,
         &msghdr {
             msg_name: name.cast_mut().cast(),
             msg_namelen: name_len,
-            ..plain(&piece, 1)
+            ..plain(&iov, 1)
         },
         flags,
         call,
@@ -183,10 +183,10 @@ pub(super) unsafe fn sendmmsg_with(
         }
         (*message).msg_len = len as c_uint;
         if (len as usize)
-            < pieces(&header)
+            < iovecs(&header)
                 .unwrap_or_default()
                 .iter()
-                .map(|piece| piece.iov_len)
+                .map(|iov| iov.iov_len)
                 .sum()
         {
             return done as c_int + 1;
@@ -198,7 +198,7 @@ pub(super) unsafe fn sendmmsg_with(
 /// The receiver of `SCM_RIGHTS` must get an ordinary socket.
 unsafe fn surrender_rights(message: &msghdr) {
     each_right(message, |fd| {
-        surrender(fd, Reason::lasting("it was passed to another process"))
+        hand_back_permanently(fd, Reason::permanent("it was passed to another process"))
     });
 }
 

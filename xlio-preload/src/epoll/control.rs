@@ -84,9 +84,9 @@ impl Set {
         existing
             .iter()
             .for_each(|interest| interest.rearming.store(operation == EPOLL_CTL_MOD, Relaxed));
-        locked.advance();
+        locked.move_if_due();
         if self.inherited.load(SeqCst) && locked.is_shared() {
-            locked.hand_back(Reason::lasting(
+            locked.hand_back(Reason::permanent(
                 "two processes use its entry in one epoll set",
             ));
         }
@@ -96,7 +96,7 @@ impl Set {
         if event.events & libc::EPOLLONESHOT as u32 != 0
             && endpoint.transport() == xlio_socket::Transport::Udp
         {
-            locked.hand_back(Reason::lasting(
+            locked.hand_back(Reason::permanent(
                 "it is a UDP socket with a one-shot epoll entry",
             ));
         }
@@ -160,7 +160,7 @@ impl Set {
                 }
                 interest.settle(locked.place());
             }
-            None => locked.hand_back(Reason::lasting(
+            None => locked.hand_back(Reason::permanent(
                 "it has an epoll entry that we did not see made",
             )),
         }

@@ -1,4 +1,4 @@
-//! epoll over sockets in both places.
+//! epoll over kernel and accelerated sockets.
 //!
 //! The program's descriptor is a real epoll set, which keeps whatever is on the kernel. A socket's
 //! entry leaves it at adoption and returns at hand-back; in between it is reported from here.
@@ -23,7 +23,7 @@ use interest::Interest;
 pub(crate) use kernel_backoff::reset_kernel_backoffs;
 pub(crate) use wait::{WaitRequest, wait};
 
-const EXPOSED: Reason = Reason::lasting("its epoll set is itself polled or passed on");
+const EXPOSED: Reason = Reason::permanent("its epoll set is itself polled or passed on");
 
 #[derive(Default)]
 pub(crate) struct Set {

@@ -198,7 +198,7 @@ impl Set {
             interest.queued.store(false, SeqCst);
             let mut locked = interest.endpoint.lock(caller);
             if interest.events() != 0 {
-                locked.advance();
+                locked.move_if_due();
             }
             let Some((mut event, level)) = interest.fire(locked.readiness()) else {
                 continue;

@@ -59,7 +59,7 @@ impl Fork {
     pub(crate) fn prepare(inside: Inside, parent_stays: bool) -> Self {
         let stopped = inside.close_gate();
         let mut endpoints: Vec<_> = table::sockets().map(|(_, endpoint)| endpoint).collect();
-        endpoints.retain(|endpoint| !endpoint.is_pinned());
+        endpoints.retain(|endpoint| !endpoint.is_kernel_only());
         endpoints.sort_unstable_by_key(Arc::as_ptr);
         endpoints.dedup_by_key(|endpoint| Arc::as_ptr(endpoint));
         let fork = Self {
@@ -68,7 +68,7 @@ impl Fork {
             inside,
         };
         if parent_stays && fork.count_child().is_err() {
-            let reason = Reason::lasting("a child process holds it too");
+            let reason = Reason::permanent("a child process holds it too");
             fork.sockets()
                 .for_each(|mut socket| socket.hand_back(reason.clone()));
         }

@@ -71,7 +71,7 @@ pub struct Faults {
     /// Its clock cannot be mapped, as where pages are larger than 4 KiB.
     pub large_pages: bool,
     /// It loses every frame that a rule gives to a queue.
-    pub deaf: bool,
+    pub receives_nothing: bool,
     /// It completes sends, and loses their frames.
     pub mute: bool,
     /// It sends nothing meanwhile.

@@ -45,7 +45,7 @@ impl ReceiveQueue {
         faults: &mut Faults,
         record: &mut Record,
     ) -> Result<(), String> {
-        if self.state != READY || faults.deaf {
+        if self.state != READY || faults.receives_nothing {
             return Ok(());
         }
         let result = match &mut faults.failing_receives {

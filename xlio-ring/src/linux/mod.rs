@@ -100,7 +100,7 @@ impl RingParts {
 #[allow(clippy::large_enum_variant, reason = "rings are few and hot")]
 #[repr(u8)]
 enum Inner {
-    // The first is tested for first, which counts where no system call follows.
+    // Dispatch tests for the first variant first. `mlx5` makes no system call, so a branch counts.
     #[cfg(feature = "mlx5")]
     Mlx5(mlx5::Mlx5Ring),
     Packet(PacketRing),
@@ -151,7 +151,9 @@ impl AnyRing {
             }
             #[cfg(not(feature = "xdp"))]
             Some(Backend::Xdp) => return Err(OpenError::Unsupported("xdp in this build")),
-            _ => {}
+            #[cfg(feature = "mlx5")]
+            Some(Backend::Mlx5) => {}
+            Some(Backend::Packet) | None => {}
         }
         let (sockets, steering) = Sockets::open(&interface, options.min_fd)?;
         PacketRing::new(sockets, Some(steering), options).map(|ring| Self(Inner::Packet(ring)))
@@ -168,7 +170,7 @@ impl AnyRing {
             Some(Backend::Xdp) => return xdp::XdpRing::open_split(&interface, options),
             #[cfg(not(feature = "xdp"))]
             Some(Backend::Xdp) => return Err(OpenError::Unsupported("xdp in this build")),
-            _ => {}
+            Some(Backend::Mlx5 | Backend::Packet) | None => {}
         }
         let (sockets, steering) = Sockets::open(&interface, options.min_fd)?;
         Ok((sockets.into_parts(), steering))
@@ -298,8 +300,8 @@ impl Ring for AnyRing {
         dispatch!(&self.0, ring => ring.stats())
     }
 
-    fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
-        dispatch!(&mut self.0, ring => ring.cede(flow, ceded))
+    fn exclude(&mut self, flow: &Flow, is_excluded: bool) -> io::Result<()> {
+        dispatch!(&mut self.0, ring => ring.exclude(flow, is_excluded))
     }
 
     unsafe fn register(&mut self, memory: NonNull<[u8]>) -> io::Result<u32> {

@@ -1,4 +1,4 @@
-//! The host's leave for one flow to bypass the kernel.
+//! The host policy's permission for one flow to bypass the kernel.
 
 use std::time::Duration;
 

@@ -19,9 +19,9 @@ mod engine;
 pub mod extensions;
 mod interface;
 mod path;
-mod port;
 mod reason;
 pub mod records;
+mod stack_ring;
 
 pub use admission::{Admitted, REVIEW_PAUSE};
 pub use engine::{
@@ -30,8 +30,8 @@ pub use engine::{
 };
 pub use interface::{InterfaceName, open_ring};
 pub use path::{PathOptions, flow_of, route_on_link};
-pub use port::{Capture, FrameDirection, Port, TxBatch};
 pub use reason::Reason;
+pub use stack_ring::{Capture, FrameDirection, StackRing, TxBatch};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

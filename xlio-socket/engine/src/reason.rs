@@ -7,16 +7,16 @@ use xlio_host::policy::{Cause, Refusal};
 
 /// Defines [`Reason`] from the text of each cause that needs no more than its name.
 macro_rules! reasons {
-    (passing { $($passing:ident: $passing_text:literal,)* }
-     lasting { $($lasting:ident: $lasting_text:literal,)* }) => {
+    (transient { $($transient:ident: $transient_text:literal,)* }
+     permanent { $($permanent:ident: $permanent_text:literal,)* }) => {
         /// Why a socket's data goes through the kernel. It displays as a clause about the socket.
         ///
-        /// A *lasting* reason keeps it there for good. After any other it may still be adopted.
+        /// A *permanent* reason keeps it there for good. After any other it may still be adopted.
         #[derive(Clone, Debug, PartialEq, Eq)]
         #[non_exhaustive]
         pub enum Reason {
-            $(#[doc = concat!("For now, ", $passing_text, ".")] $passing,)*
-            $(#[doc = concat!("For good, ", $lasting_text, ".")] $lasting,)*
+            $(#[doc = concat!("For now, ", $transient_text, ".")] $transient,)*
+            $(#[doc = concat!("For good, ", $permanent_text, ".")] $permanent,)*
             /// The host's policy refuses it.
             Policy(Refusal),
             /// The kernel would not let go of it.
@@ -31,17 +31,17 @@ macro_rules! reasons {
             RingNotOpened(String),
             /// Its interface's ring failed, for this cause.
             RingFailed(String),
-            /// The frontend's own cause: see [`lasting`](Self::lasting) and [`passing`](Self::passing).
+            /// The frontend's own cause: see [`permanent`](Self::permanent) and [`transient`](Self::transient).
             Frontend(&'static str),
-            /// A lasting cause, for a socket whose circumstances may still change.
-            ForNow(Box<Reason>),
+            /// A permanent cause, for a socket whose circumstances may still change.
+            Transient(Box<Reason>),
         }
 
         impl Reason {
             /// Whether it holds for good.
-            pub fn is_lasting(&self) -> bool {
+            pub fn is_permanent(&self) -> bool {
                 match self {
-                    $(Self::$passing)|* | Self::System(_) | Self::Steering(_) | Self::ForNow(_) => false,
+                    $(Self::$transient)|* | Self::System(_) | Self::Steering(_) | Self::Transient(_) => false,
                     // Any policy may change, but a connection keeps its translation for life.
                     Self::Policy(refusal) => refusal.cause == Cause::Nat,
                     Self::Host(error) => error.severity != Severity::Later,
@@ -53,8 +53,8 @@ macro_rules! reasons {
         impl fmt::Display for Reason {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 match self {
-                    $(Self::$passing => f.write_str($passing_text),)*
-                    $(Self::$lasting => f.write_str($lasting_text),)*
+                    $(Self::$transient => f.write_str($transient_text),)*
+                    $(Self::$permanent => f.write_str($permanent_text),)*
                     Self::Policy(refusal) => refusal.fmt(f),
                     Self::Host(error) => error.fmt(f),
                     Self::System(text) | Self::RingNotOpened(text) => f.write_str(text),
@@ -62,7 +62,7 @@ macro_rules! reasons {
                     Self::MissingCapabilities(names) => write!(f, "the process lacks {names}"),
                     Self::RingFailed(cause) => write!(f, "its ring failed: {cause}"),
                     Self::Frontend(text) => f.write_str(text),
-                    Self::ForNow(reason) => reason.fmt(f),
+                    Self::Transient(reason) => reason.fmt(f),
                 }
             }
         }
@@ -70,7 +70,7 @@ macro_rules! reasons {
 }
 
 reasons! {
-    passing {
+    transient {
         TooFewCalls: "it has carried too little so far",
         SharedWithProcess: "another process holds it too",
         WaitingInKernel: "another thread is waiting for it in the kernel",
@@ -98,7 +98,7 @@ reasons! {
         PeerStalled: "its peer has stopped reading",
         NoAddressSpace: "same-host streams have their share of the process's address space (ulimit -v)",
     }
-    lasting {
+    permanent {
         AccelerationRule: "an acceleration rule says so",
         InterfaceNotNamed: "its interface is not in XLIO_INTERFACES",
         OtherNamespace: "it belongs to another network namespace",
@@ -133,20 +133,20 @@ reasons! {
 
 impl Reason {
     /// A frontend's cause that keeps the socket on the kernel for good.
-    pub const fn lasting(text: &'static str) -> Self {
+    pub const fn permanent(text: &'static str) -> Self {
         Self::Frontend(text)
     }
 
     /// A frontend's cause that may go away.
-    pub fn passing(text: &'static str) -> Self {
-        Self::Frontend(text).for_now()
+    pub fn transient(text: &'static str) -> Self {
+        Self::Frontend(text).into_transient()
     }
 
-    /// The same cause, but not a lasting one.
+    /// The same cause, but not a permanent one.
     #[must_use]
-    pub fn for_now(self) -> Self {
-        match self.is_lasting() {
-            true => Self::ForNow(Box::new(self)),
+    pub fn into_transient(self) -> Self {
+        match self.is_permanent() {
+            true => Self::Transient(Box::new(self)),
             false => self,
         }
     }

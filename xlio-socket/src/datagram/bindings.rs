@@ -11,7 +11,7 @@ use xlio_ring::{Flow, Transport};
 
 use super::Datagrams;
 use super::attachment::{Attachment, Martians, Share, SourceFilter, is_copied};
-use crate::choices::{Choices, route_key};
+use crate::config::{SocketConfig, route_key};
 use crate::interface::{Interface, SocketEngine};
 use crate::owner::Owner;
 use crate::{Reason, Role};
@@ -24,7 +24,7 @@ impl Datagrams {
     pub(super) fn plan(
         &mut self,
         shadow: Shadow<'_>,
-        choices: &Choices,
+        config: &SocketConfig,
     ) -> Result<Vec<Share>, Reason> {
         let (runtime, settings) = (self.runtime, &self.settings);
         let mut links = Vec::from_iter(runtime.links());
@@ -46,7 +46,7 @@ impl Datagrams {
         if let Some(remote) = settings.remote.filter(|remote| !remote.ip().is_multicast()) {
             // It may connect elsewhere later, so nothing here is for good.
             let hop = runtime.hop(&route_key(shadow, Transport::Udp, settings.local, remote));
-            let index = hop.map_err(Reason::for_now)?.link.index;
+            let index = hop.map_err(Reason::into_transient)?.link.index;
             links.retain(|(_, link)| link.index == index);
         } else if !local.is_unspecified() && !local.is_multicast() {
             links.retain(|(_, link)| {
@@ -54,7 +54,7 @@ impl Datagrams {
             });
         }
         if links.is_empty() {
-            return Err(Reason::InterfaceNotNamed.for_now());
+            return Err(Reason::InterfaceNotNamed.into_transient());
         }
         let share = |(interface, link): (&'static Interface, Link)| {
             let own = || {
@@ -72,7 +72,7 @@ impl Datagrams {
                     .collect(),
                 _ => Vec::new(),
             };
-            let groups = choices
+            let groups = config
                 .groups
                 .iter()
                 .filter(|&&group| settings.hears(group) && !link.loopback);
@@ -121,7 +121,7 @@ impl Datagrams {
                 .allows(Role::UdpSender, anywhere, None)
                 .unwrap_or(self.accelerates)
         {
-            return Err(Reason::AccelerationRule.for_now());
+            return Err(Reason::AccelerationRule.into_transient());
         }
         Ok(plan)
     }

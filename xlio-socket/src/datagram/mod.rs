@@ -29,7 +29,7 @@ use senders::Senders;
 pub use transmit::note_reported_error;
 use transmit::{Addressing, Destination};
 
-use crate::choices::Choices;
+use crate::config::SocketConfig;
 use crate::data_path::{DataPath, Stop};
 use crate::owner::Owner;
 use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime};
@@ -81,13 +81,13 @@ impl Datagrams {
         runtime: &'static Runtime,
         owner: &Arc<dyn Owner>,
         shadow: Shadow<'_>,
-        choices: &Choices,
+        config: &SocketConfig,
         commit: impl FnOnce() -> Result<(), Reason>,
     ) -> Result<Self, Reason> {
         let mut datagrams = Self {
             runtime,
-            accelerates: choices.accelerates(runtime.options()),
-            settings: Settings::read(runtime, shadow, choices)?,
+            accelerates: config.accelerates(runtime.options()),
+            settings: Settings::read(runtime, shadow, config)?,
             attachments: Vec::new(),
             destinations: BTreeMap::new(),
             senders: Senders::default(),
@@ -101,7 +101,7 @@ impl Datagrams {
             reported_errors: 0,
             traffic: Traffic::default(),
         };
-        let plan = datagrams.plan(shadow, choices)?;
+        let plan = datagrams.plan(shadow, config)?;
         commit()?;
         datagrams
             .attach(owner, shadow, plan)
@@ -114,11 +114,11 @@ impl Datagrams {
         &mut self,
         owner: &Arc<dyn Owner>,
         shadow: Shadow<'_>,
-        choices: &Choices,
+        config: &SocketConfig,
     ) -> Result<(), Reason> {
-        self.settings = Settings::read(self.runtime, shadow, choices)?;
+        self.settings = Settings::read(self.runtime, shadow, config)?;
         self.destinations.values_mut().for_each(Destination::expire);
-        let plan = self.plan(shadow, choices)?;
+        let plan = self.plan(shadow, config)?;
         self.attach(owner, shadow, plan)
     }
 

@@ -7,7 +7,7 @@ use xlio_host::address::{self, field};
 use xlio_host::{Shadow, canonical};
 
 use super::ancillary::Wanted;
-use crate::choices::{Choices, is_common_option};
+use crate::config::{SocketConfig, is_common_option};
 use crate::{Reason, Runtime};
 
 /// Groups whose membership we follow. Further ones are heard through the kernel.
@@ -63,11 +63,11 @@ pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
 }
 
 /// Records what the kernel has accepted but will not tell us later.
-pub(crate) fn note_choice(choices: &mut Choices, level: c_int, name: c_int, value: &[u8]) {
+pub(crate) fn note_choice(config: &mut SocketConfig, level: c_int, name: c_int, value: &[u8]) {
     let group = match (level, name) {
         (IPPROTO_IP, libc::IP_MULTICAST_IF) => {
             // Only `struct ip_mreqn` is long enough to hold an index.
-            choices.multicast_interface = field(value, 8).map_or(0, u32::from_ne_bytes);
+            config.multicast_interface = field(value, 8).map_or(0, u32::from_ne_bytes);
             None
         }
         (IPPROTO_IP, libc::IP_ADD_MEMBERSHIP | libc::IP_ADD_SOURCE_MEMBERSHIP) => {
@@ -83,9 +83,9 @@ pub(crate) fn note_choice(choices: &mut Choices, level: c_int, name: c_int, valu
         _ => None,
     };
     if let Some(group) =
-        group.filter(|group| !choices.groups.contains(group) && choices.groups.len() < MAX_GROUPS)
+        group.filter(|group| !config.groups.contains(group) && config.groups.len() < MAX_GROUPS)
     {
-        choices.groups.push(group);
+        config.groups.push(group);
     }
 }
 
@@ -113,7 +113,7 @@ impl Settings {
     pub(super) fn read(
         runtime: &Runtime,
         shadow: Shadow<'_>,
-        choices: &Choices,
+        config: &SocketConfig,
     ) -> Result<Self, Reason> {
         let local = shadow.local()?;
         if local.port() == 0 {
@@ -136,7 +136,7 @@ impl Settings {
                 .get::<[u8; 4]>(IPPROTO_IP, libc::IP_MULTICAST_IF)
                 .unwrap_or_default()
                 .into(),
-            multicast_interface: choices.multicast_interface,
+            multicast_interface: config.multicast_interface,
             wanted: Wanted::read(shadow),
         })
     }

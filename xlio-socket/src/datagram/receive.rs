@@ -12,7 +12,7 @@ use crate::{Incoming, Received, kernel};
 impl Datagrams {
     /// Before a receive that will wait if it finds nothing. Says whether it leaves the shadow to
     /// that wait, because nothing has come that way for a long while.
-    pub(crate) fn spare_shadow(&mut self) -> bool {
+    pub(crate) fn skip_kernel_poll(&mut self) -> bool {
         self.spares_shadow = self.streak >= 64;
         self.spares_shadow
     }
@@ -40,7 +40,7 @@ impl Datagrams {
         let ours = self.pending();
         if ours.is_none() || self.backlog || self.awaits_rule || self.shadow_turn == 0 {
             self.backlog = kernel::readiness(shadow).contains(Readiness::READABLE);
-            self.shadow_turn = self.runtime.options().kernel_attention;
+            self.shadow_turn = self.runtime.options().kernel_poll_ratio;
         }
         (!self.backlog).then(|| ours.unwrap_or(0))
     }
@@ -62,7 +62,7 @@ impl Datagrams {
             }
             (self.awaits_rule, self.backlog) = (self.lacks_rule(), true);
         }
-        let attention = self.runtime.options().kernel_attention;
+        let attention = self.runtime.options().kernel_poll_ratio;
         let consumes = message.flags & libc::MSG_PEEK == 0;
         if !self.backlog
             && (self.shadow_turn > 0 || attention == 0)

@@ -16,7 +16,7 @@ use xlio_ring::{Flow, Ring, Transport};
 
 use super::attachment::{Martians, Share};
 use super::{Admitted, Datagrams, IDLE};
-use crate::choices::route_key;
+use crate::config::route_key;
 use crate::interface::Interface;
 use crate::{Incoming, Reason, kernel};
 
@@ -207,7 +207,7 @@ impl Datagrams {
         }
         if !senders.candidates.insert(flow) {
             for position in 0..self.attachments.len() {
-                crate::call_stack::with_room(|| self.take_flow(shadow, position, flow));
+                crate::call_stack::on_large_stack(|| self.take_flow(shadow, position, flow));
             }
         }
         Ok(())

@@ -13,8 +13,8 @@ use xlio_ring::{Ring, Transport};
 
 use super::ancillary::Asked;
 use super::{Admitted, Datagrams, IDLE};
-use crate::call_stack::with_room;
-use crate::choices::{path_options, route_key};
+use crate::call_stack::on_large_stack;
+use crate::config::{path_options, route_key};
 use crate::interface::Interface;
 use crate::{Outgoing, Role, kernel};
 
@@ -189,7 +189,7 @@ impl Datagrams {
                 return None;
             }
             let mut destination = std::mem::take(destination);
-            with_room(|| self.renew(shadow, addressing, &mut destination, now));
+            on_large_stack(|| self.renew(shadow, addressing, &mut destination, now));
             way = destination.way;
             self.destinations.insert(*addressing, destination);
         }

@@ -9,8 +9,8 @@ use xlio_ring::Transport;
 
 use super::state::{OnKernel, State};
 use super::{Endpoint, Locked};
-use crate::call_stack::with_room;
-use crate::choices::Choices;
+use crate::call_stack::on_large_stack;
+use crate::config::SocketConfig;
 use crate::datagram::Datagrams;
 use crate::local::LocalStream;
 use crate::owner::Owner;
@@ -24,12 +24,12 @@ impl Locked<'_> {
     /// Makes the move that is due before it is used, if one is: back from the parent process, out of
     /// the kernel, or after a peer that has left shared memory.
     #[inline]
-    pub fn advance(&mut self) {
+    pub fn move_if_due(&mut self) {
         match &self.inner.state {
-            State::Kernel(_) | State::Parent(_) if !self.endpoint.is_pinned() => {
+            State::Kernel(_) | State::Parent(_) if !self.endpoint.is_kernel_only() => {
                 self.adopt_if_due()
             }
-            State::Local(stream) if stream.is_over() => _ = self.withdraw(Reason::PeerLeft),
+            State::Local(stream) if stream.is_over() => _ = self.begin_hand_back(Reason::PeerLeft),
             _ => {}
         }
     }
@@ -43,7 +43,7 @@ impl Locked<'_> {
             .attempts()
             .is_some_and(|it| it.is_due(has_calls))
         {
-            with_room(|| self.try_adoption());
+            on_large_stack(|| self.try_adoption());
         }
     }
 
@@ -51,22 +51,22 @@ impl Locked<'_> {
         let endpoint = self.endpoint;
         // These cost little to find, so they need no backoff.
         if self.is_shared() {
-            return self.stay(Reason::SharedWithProcess);
+            return self.set_kernel_reason(Reason::SharedWithProcess);
         }
         let is_sole_holder = self.inner.holders.is_none();
-        let Some((shadow, State::Kernel(on_kernel), choices)) = self.inner.split() else {
+        let Some((shadow, State::Kernel(on_kernel), config)) = self.inner.split() else {
             return;
         };
         let is_unconnected = || endpoint.transport == Transport::Tcp && shadow.remote().is_err();
-        if endpoint.runtime.is_suspended() || endpoint.is_pinned() || is_unconnected() {
+        if endpoint.runtime.is_suspended() || endpoint.is_kernel_only() || is_unconnected() {
             return;
         }
         endpoint.runtime.open_board();
         // Our count of bytes is complete only until the first try, and only in a sole holder.
         if on_kernel.attempts.begin() && is_sole_holder && endpoint.has_unseen_bytes(shadow) {
-            return self.stay(Reason::UnseenCalls);
+            return self.set_kernel_reason(Reason::UnseenCalls);
         }
-        match endpoint.adopt(shadow, on_kernel, choices) {
+        match endpoint.adopt(shadow, on_kernel, config) {
             Ok(state) => {
                 self.read_blocking();
                 self.enter(state);
@@ -77,12 +77,12 @@ impl Locked<'_> {
                 on_kernel
                     .attempts
                     .back_off_for_waiter(endpoint.has_calls_in_kernel());
-                self.stay(reason);
+                self.set_kernel_reason(reason);
             }
             Err(reason) => {
                 on_kernel.attempts.back_off();
                 endpoint.watchers.moved(Place::Kernel);
-                self.stay(reason);
+                self.set_kernel_reason(reason);
             }
         }
     }
@@ -103,20 +103,20 @@ impl Endpoint {
         self: &Arc<Self>,
         shadow: Shadow<'_>,
         on_kernel: &mut OnKernel,
-        choices: &Choices,
+        config: &SocketConfig,
     ) -> Result<State, Reason> {
         let (runtime, owner): (_, Arc<dyn Owner>) = (self.runtime, self.clone());
         let nonblocking = check_plain(shadow, self.transport)?;
         runtime
             .context
             .frontend
-            .check_adoption(nonblocking && !choices.polled)?;
+            .check_adoption(nonblocking && !config.polled)?;
         if self.transport == Transport::Tcp {
-            self.check_rules(shadow, choices)?;
+            self.check_rules(shadow, config)?;
             let (offer, commit) = (&mut on_kernel.offer, || self.commit(false));
             if runtime.shares_memory()
                 && let Some(stream) =
-                    LocalStream::adopt(runtime, &owner, shadow, choices, offer, commit)?
+                    LocalStream::adopt(runtime, &owner, shadow, config, offer, commit)?
             {
                 return Ok(State::Local(stream));
             }
@@ -129,30 +129,30 @@ impl Endpoint {
         Ok(match self.transport {
             // Moving unacknowledged data may cost the port's listener a SYN, so wait a little for a better moment.
             Transport::Tcp
-                if choices.accepted
+                if config.accepted
                     && tries < UNACKNOWLEDGED_TRIES
                     && shadow.unacknowledged()? > 0 =>
             {
                 return Err(Reason::Unacknowledged);
             }
             Transport::Tcp => State::Stream(Box::new(Stream::adopt(
-                runtime, owner, shadow, choices, commit,
+                runtime, owner, shadow, config, commit,
             )?)),
             Transport::Udp => State::Datagrams(Box::new(Datagrams::adopt(
-                runtime, &owner, shadow, choices, commit,
+                runtime, &owner, shadow, config, commit,
             )?)),
         })
     }
 
     /// Refuses a connection that the user's acceleration rules leave to the kernel.
-    fn check_rules(&self, shadow: Shadow<'_>, choices: &Choices) -> Result<(), Reason> {
+    fn check_rules(&self, shadow: Shadow<'_>, config: &SocketConfig) -> Result<(), Reason> {
         let (local, remote) = (canonical(shadow.local()?), canonical(shadow.remote()?));
         let frontend = self.runtime.context.frontend;
-        let verdict = match choices.accepted {
+        let verdict = match config.accepted {
             true => frontend.allows(Role::TcpServer, local, None),
             false => frontend.allows(Role::TcpClient, remote, Some(local)),
         };
-        let is_allowed = verdict.unwrap_or(choices.accelerates(self.runtime.options()));
+        let is_allowed = verdict.unwrap_or(config.accelerates(self.runtime.options()));
         is_allowed.then_some(()).ok_or(Reason::AccelerationRule)
     }
 

@@ -54,8 +54,8 @@ impl Locked<'_> {
     /// The process is about to let go by `exit`, `exec` or `close`, so the other holders need not wait for
     /// it. Any later use undoes this.
     pub fn leave(&mut self) {
-        // A pinned socket may live on where we cannot see it: on descriptor 1, say, or in another program.
-        if let (Some(holders), false) = (&mut self.inner.holders, self.endpoint.is_pinned()) {
+        // A kernel-only socket may live on where we cannot see it: on descriptor 1, say, or in another program.
+        if let (Some(holders), false) = (&mut self.inner.holders, self.endpoint.is_kernel_only()) {
             holders.set_holding(false);
         }
     }
@@ -122,7 +122,7 @@ impl Locked<'_> {
             _ => {}
         }
         self.inner.state = State::kernel(Reason::Closed, Attempts::default());
-        self.endpoint.pinned.store(true, Relaxed);
+        self.endpoint.kernel_only.store(true, Relaxed);
         self.inner.orphan = None;
         // A thread that polls its number would hear of it no more.
         self.endpoint.watchers.notify(Readiness::HANG_UP);

@@ -15,7 +15,7 @@ use xlio_ring::Transport;
 use super::Locked;
 use super::attempts::Attempts;
 use super::state::State;
-use crate::call_stack::with_room;
+use crate::call_stack::on_large_stack;
 use crate::data_path::{DataPath, Stop};
 use crate::owner::{IfRefused, Owner};
 use crate::{Queue, Reason, datagram, stream};
@@ -47,10 +47,10 @@ impl Blocking {
 impl Locked<'_> {
     pub(super) fn read_blocking(&mut self) {
         self.inner.blocking = self.inner.shadow().map(Blocking::read).unwrap_or_default();
-        if self.inner.choices.never_waits_to_send {
+        if self.inner.config.never_waits_to_send {
             self.inner.blocking.send = Some(Duration::ZERO);
         }
-        if self.inner.choices.never_waits_to_receive {
+        if self.inner.config.never_waits_to_receive {
             self.inner.blocking.recv = Some(Duration::ZERO);
         }
     }
@@ -74,12 +74,12 @@ impl Locked<'_> {
     fn follow(&mut self, option: Option<(c_int, c_int)>) {
         let endpoint = self.endpoint;
         let followed = match self.inner.split() {
-            Some((shadow, State::Stream(stream), choices)) => option
+            Some((shadow, State::Stream(stream), config)) => option
                 .map_or(Ok(()), |(level, name)| {
-                    stream.follow_option(shadow, choices, level, name)
+                    stream.follow_option(shadow, config, level, name)
                 }),
-            Some((shadow, State::Datagrams(datagrams), choices)) => with_room(|| {
-                datagrams.follow(&(endpoint.clone() as Arc<dyn Owner>), shadow, choices)
+            Some((shadow, State::Datagrams(datagrams), config)) => on_large_stack(|| {
+                datagrams.follow(&(endpoint.clone() as Arc<dyn Owner>), shadow, config)
             }),
             Some((shadow, State::Local(stream), _)) => option.map_or(Ok(()), |(level, name)| {
                 stream.follow_option(shadow, level, name)
@@ -92,7 +92,7 @@ impl Locked<'_> {
         if let Err(reason) = followed {
             let can_wait =
                 matches!(&self.inner.state, State::Stream(stream) if stream.is_blocked());
-            self.try_withdraw(
+            self.try_begin_hand_back(
                 reason,
                 if can_wait {
                     IfRefused::Stay
@@ -114,7 +114,7 @@ impl Locked<'_> {
             Transport::Udp => datagram::supports(level, name, value),
         };
         if !supported {
-            self.withdraw(Reason::OptionRequested);
+            self.begin_hand_back(Reason::OptionRequested);
         }
         let translated = extensions::for_kernel(level, name, value);
         let result = (self.inner.shadow().ok_or(Errno::BADF)?).set(
@@ -124,36 +124,36 @@ impl Locked<'_> {
         );
         result.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::INVAL))?;
         if (level, name) == (IPPROTO_TCP, libc::TCP_CONGESTION) {
-            self.inner.choices.congestion = Some(extensions::congestion(value));
+            self.inner.config.congestion = Some(extensions::congestion(value));
         }
         let is_negative = address::field(value, 0).is_some_and(|it| i64::from_ne_bytes(it) < 0);
         match (level, name) {
-            (SOL_SOCKET, libc::SO_SNDTIMEO) => self.inner.choices.never_waits_to_send = is_negative,
+            (SOL_SOCKET, libc::SO_SNDTIMEO) => self.inner.config.never_waits_to_send = is_negative,
             (SOL_SOCKET, libc::SO_RCVTIMEO) => {
-                self.inner.choices.never_waits_to_receive = is_negative
+                self.inner.config.never_waits_to_receive = is_negative
             }
             _ => {}
         }
-        datagram::note_choice(&mut self.inner.choices, level, name, value);
+        datagram::note_choice(&mut self.inner.config, level, name, value);
         if supported {
             self.follow(Some((level, name)));
         } else {
-            self.inner.choices.unsupported = true;
-            self.withdraw(Reason::UnsupportedOption);
+            self.inner.config.unsupported = true;
+            self.begin_hand_back(Reason::UnsupportedOption);
         }
         Ok(())
     }
 
     fn extend(&mut self, extension: Extension, option: (c_int, c_int)) -> Result<(), Errno> {
         match extension {
-            Extension::RingLogic(affinity) => self.inner.choices.affinity = affinity,
+            Extension::RingLogic(affinity) => self.inner.config.affinity = affinity,
             Extension::ShutdownRx => self.hand_back(Reason::ShutdownRx),
             Extension::VlanTag(_) if self.endpoint.transport != Transport::Tcp => {
                 return Err(Errno::NOPROTOOPT);
             }
             Extension::VlanTag(tag) => {
                 // Only our stack can tag its frames.
-                self.inner.choices.vlan = tag;
+                self.inner.config.vlan = tag;
                 self.inner.state.attempts().map(Attempts::make_due);
                 self.follow(Some(option));
             }
@@ -163,7 +163,7 @@ impl Locked<'_> {
 
     /// Says whether to accelerate it where the frontend has no rule. Accepted sockets inherit that.
     pub fn set_default(&mut self, accelerate: bool) {
-        self.inner.choices.default = Some(accelerate);
+        self.inner.config.default = Some(accelerate);
     }
 
     /// `getsockopt`: the length written, or `None` if the shadow has the answer.
@@ -181,7 +181,7 @@ impl Locked<'_> {
         if self.endpoint.transport != Transport::Tcp || !stream::answers(level, name) {
             return None;
         }
-        self.advance();
+        self.move_if_due();
         if (level, name) == (IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE) {
             self.hand_back(Reason::UnsupportedOption);
         }
@@ -196,7 +196,7 @@ impl Locked<'_> {
 
     /// Whether it has come back to the kernel after receiving datagrams of which the shadow knows nothing.
     pub fn has_received_datagrams(&self) -> bool {
-        self.inner.choices.has_received_datagrams
+        self.inner.config.has_received_datagrams
     }
 
     /// Runs a change of `O_NONBLOCK` or `O_ASYNC`.
@@ -209,7 +209,7 @@ impl Locked<'_> {
         ) {
             self.inner.blocking.nonblocking = flags.contains(OFlags::NONBLOCK);
             if flags.contains(OFlags::ASYNC) {
-                self.withdraw(Reason::UnsupportedOption);
+                self.begin_hand_back(Reason::UnsupportedOption);
             }
         }
         result
@@ -221,17 +221,17 @@ impl Locked<'_> {
         if self.endpoint.runtime.options().adopt_after == 0 {
             self.inner.state.attempts().map(Attempts::make_due);
         }
-        self.advance();
+        self.move_if_due();
     }
 
     /// `shutdown`, or `None` if the caller is to ask the kernel.
     pub fn shutdown(&mut self, how: Shutdown) -> Option<Result<(), Errno>> {
-        self.advance();
+        self.move_if_due();
         match self.inner.state.shutdown(how) {
             Ok(()) => Some(Ok(())),
             Err(Stop::Failed(errno)) => Some(Err(errno)),
             Err(Stop::HandBack(reason)) => {
-                self.withdraw(reason);
+                self.begin_hand_back(reason);
                 None
             }
         }
@@ -244,7 +244,7 @@ impl Locked<'_> {
 
     /// The length of a queue, or `None` if the shadow has the answer.
     pub fn queued(&mut self, queue: Queue) -> Option<usize> {
-        self.advance();
+        self.move_if_due();
         let (shadow, state, _) = self.inner.split()?;
         state.queued(shadow, queue)
     }

@@ -10,7 +10,7 @@ use super::attempts::Attempts;
 use super::state::State;
 use super::{Endpoint, Locked};
 use crate::Reason;
-use crate::call_stack::with_room;
+use crate::call_stack::on_large_stack;
 use crate::owner::{IfRefused, Notice};
 
 impl Endpoint {
@@ -31,15 +31,15 @@ impl Locked<'_> {
     /// Hands back a socket whose reads will still come through us. False for a same-host stream whose
     /// peer is stopped or dead: that follows once the peer's bytes are read, and until then any call
     /// but a read may go to the shadow.
-    pub(super) fn withdraw(&mut self, reason: Reason) -> bool {
+    pub(super) fn begin_hand_back(&mut self, reason: Reason) -> bool {
         self.recall();
-        self.try_withdraw(reason, IfRefused::Reset)
+        self.try_begin_hand_back(reason, IfRefused::Reset)
     }
 
-    pub(super) fn try_withdraw(&mut self, reason: Reason, if_refused: IfRefused) -> bool {
+    pub(super) fn try_begin_hand_back(&mut self, reason: Reason, if_refused: IfRefused) -> bool {
         let reason = match self.inner.split() {
             Some((shadow, State::Local(stream), _)) => {
-                with_room(|| stream.withdraw(shadow, reason))
+                on_large_stack(|| stream.begin_hand_back(shadow, reason))
             }
             _ => Some(reason),
         };
@@ -54,9 +54,9 @@ impl Locked<'_> {
 
     pub(super) fn try_hand_back(&mut self, reason: Reason, if_refused: IfRefused) {
         if self.is_adopted() {
-            with_room(|| self.move_to_kernel(reason, if_refused));
-        } else if reason.is_lasting() {
-            with_room(|| self.stay(reason));
+            on_large_stack(|| self.move_to_kernel(reason, if_refused));
+        } else if reason.is_permanent() {
+            on_large_stack(|| self.set_kernel_reason(reason));
         }
     }
 
@@ -81,7 +81,7 @@ impl Locked<'_> {
             Some((shadow, State::Datagrams(datagrams), _)) => {
                 datagrams.hand_back(shadow);
                 let has_received = datagrams.has_received();
-                self.inner.choices.has_received_datagrams |= has_received;
+                self.inner.config.has_received_datagrams |= has_received;
             }
             Some((shadow, State::Local(stream), _)) => {
                 let is_intact = stream.hand_back(shadow, false);

@@ -30,7 +30,7 @@ pub use control::Blocking;
 use state::State;
 pub use transfer::{KernelCall, Outcome};
 
-use crate::choices::Choices;
+use crate::config::SocketConfig;
 use crate::data_path::DataPath;
 use crate::{Caller, Holders, Place, Reason, Runtime, Stopped, Watcher, Watchers};
 
@@ -44,8 +44,8 @@ pub struct Endpoint {
     in_kernel: AtomicU32,
     /// What those calls have sent and received.
     kernel_bytes: AtomicU64,
-    /// It is on the kernel for a lasting reason. A copy of the state, to read without the lock.
-    pinned: AtomicBool,
+    /// It is on the kernel for a permanent reason. A copy of the state, to read without the lock.
+    kernel_only: AtomicBool,
     /// No descriptor and no call of the program's is left. Also read without the lock.
     closed: AtomicBool,
 }
@@ -60,19 +60,19 @@ struct Inner {
     blocked_calls: u32,
     holders: Option<Box<dyn Holders>>,
     blocking: Blocking,
-    choices: Choices,
+    config: SocketConfig,
 }
 
 impl Inner {
     /// The shadow, borrowed apart from the state. The lock keeps the descriptor open.
     #[inline]
-    fn split(&mut self) -> Option<(Shadow<'_>, &mut State, &Choices)> {
+    fn split(&mut self) -> Option<(Shadow<'_>, &mut State, &SocketConfig)> {
         let fd = match self.descriptors.first() {
             // SAFETY: `Endpoint::new` and `duplicated` have the caller report a close beforehand.
             Some(&fd) => unsafe { BorrowedFd::borrow_raw(fd) },
             None => self.orphan.as_ref()?.as_fd(),
         };
-        Some((Shadow(fd), &mut self.state, &self.choices))
+        Some((Shadow(fd), &mut self.state, &self.config))
     }
 
     fn shadow(&mut self) -> Option<Shadow<'_>> {
@@ -117,12 +117,12 @@ impl Endpoint {
         fd: RawFd,
         transport: Transport,
     ) -> Arc<Self> {
-        runtime.introduce();
-        let endpoint = Self::with(runtime, fd, transport, Choices::default());
+        runtime.warn_at_first_socket();
+        let endpoint = Self::with(runtime, fd, transport, SocketConfig::default());
         let mut locked = endpoint.hold();
         locked.apply_defaults();
         if transport == Transport::Udp && runtime.interfaces.is_empty() {
-            locked.stay(Reason::InterfaceNotNamed);
+            locked.set_kernel_reason(Reason::InterfaceNotNamed);
         }
         drop(locked);
         endpoint
@@ -138,12 +138,12 @@ impl Endpoint {
         fd: RawFd,
         listener: Option<&Arc<Self>>,
     ) -> Arc<Self> {
-        let inherited = listener.map(|listener| listener.hold().inner.choices.clone());
+        let inherited = listener.map(|listener| listener.hold().inner.config.clone());
         let endpoint = Self::with(
             runtime,
             fd,
             Transport::Tcp,
-            Choices {
+            SocketConfig {
                 accepted: true,
                 polled: false,
                 ..inherited.unwrap_or_default()
@@ -153,8 +153,8 @@ impl Endpoint {
         if listener.is_none() {
             locked.apply_defaults();
         }
-        if locked.inner.choices.unsupported {
-            locked.stay(Reason::UnsupportedOption);
+        if locked.inner.config.unsupported {
+            locked.set_kernel_reason(Reason::UnsupportedOption);
         }
         drop(locked);
         endpoint
@@ -164,7 +164,7 @@ impl Endpoint {
         runtime: &'static Runtime,
         fd: RawFd,
         transport: Transport,
-        choices: Choices,
+        config: SocketConfig,
     ) -> Arc<Self> {
         let attempts = Attempts::first(runtime.options().adopt_after);
         let inner = Inner {
@@ -174,7 +174,7 @@ impl Endpoint {
             blocked_calls: 0,
             holders: None,
             blocking: Blocking::default(),
-            choices,
+            config,
         };
         Arc::new(Self {
             runtime,
@@ -183,7 +183,7 @@ impl Endpoint {
             watchers: Watchers::default(),
             in_kernel: AtomicU32::new(0),
             kernel_bytes: AtomicU64::new(0),
-            pinned: AtomicBool::new(false),
+            kernel_only: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         })
     }
@@ -232,8 +232,8 @@ impl Endpoint {
     }
 
     /// Whether it is on the kernel for good, so that data calls need not come here.
-    pub fn is_pinned(&self) -> bool {
-        self.pinned.load(Acquire)
+    pub fn is_kernel_only(&self) -> bool {
+        self.kernel_only.load(Acquire)
     }
 
     fn has_calls_in_kernel(&self) -> bool {
@@ -263,12 +263,12 @@ impl Locked<'_> {
     }
 
     /// Records another reason for a socket that is on the kernel.
-    fn stay(&mut self, reason: Reason) {
+    fn set_kernel_reason(&mut self, reason: Reason) {
         if let State::Kernel(on_kernel) = &mut self.inner.state
             && on_kernel.reason != reason
-            && !self.endpoint.is_pinned()
+            && !self.endpoint.is_kernel_only()
         {
-            if reason.is_lasting() {
+            if reason.is_permanent() {
                 on_kernel.offer = Default::default();
                 self.endpoint.watchers.moved(Place::Kernel);
             }
@@ -278,7 +278,7 @@ impl Locked<'_> {
             if is_news {
                 return self.publish_state();
             }
-            self.endpoint.pinned.store(true, Release);
+            self.endpoint.kernel_only.store(true, Release);
             self.log_path();
         }
     }
@@ -290,8 +290,8 @@ impl Locked<'_> {
         }
         // After the watchers, since other threads then go to the kernel without taking the lock.
         endpoint
-            .pinned
-            .store(self.reason().is_some_and(Reason::is_lasting), Release);
+            .kernel_only
+            .store(self.reason().is_some_and(Reason::is_permanent), Release);
         self.log_path();
     }
 
@@ -329,7 +329,7 @@ impl Locked<'_> {
     pub fn readiness(&mut self) -> Readiness {
         match self.inner.readiness() {
             readiness if readiness.contains(Readiness::URGENT) => {
-                self.withdraw(Reason::PeerSentUrgentData);
+                self.begin_hand_back(Reason::PeerSentUrgentData);
                 Readiness::empty()
             }
             readiness => readiness,
@@ -349,6 +349,6 @@ impl Locked<'_> {
 
     /// The program waits for it through the frontend, so it will hear of readiness in user space.
     pub fn note_polled(&mut self) {
-        self.inner.choices.polled = true;
+        self.inner.config.polled = true;
     }
 }

@@ -59,7 +59,7 @@ impl Locked<'_> {
         if let Some((shadow, State::Local(stream), _)) = self.inner.split() {
             match stream.attend(shadow) {
                 Some(news) => self.endpoint.watchers.notify(news),
-                None => _ = self.try_withdraw(Reason::PeerLeft, IfRefused::Reset),
+                None => _ = self.try_begin_hand_back(Reason::PeerLeft, IfRefused::Reset),
             }
         }
     }
@@ -75,16 +75,16 @@ impl Locked<'_> {
             _ => Ok(()),
         };
         if let Err(reason) = checked {
-            self.try_withdraw(reason, IfRefused::Stay);
+            self.try_begin_hand_back(reason, IfRefused::Stay);
         }
     }
 
     fn follow_network(&mut self) {
         let owner: Arc<dyn Owner> = self.endpoint.clone();
         let followed = match self.inner.split() {
-            Some((shadow, State::Stream(stream), choices)) => stream.reroute(shadow, choices),
-            Some((shadow, State::Datagrams(datagrams), choices)) => {
-                datagrams.follow(&owner, shadow, choices)
+            Some((shadow, State::Stream(stream), config)) => stream.reroute(shadow, config),
+            Some((shadow, State::Datagrams(datagrams), config)) => {
+                datagrams.follow(&owner, shadow, config)
             }
             _ => Ok(()),
         };
@@ -110,7 +110,7 @@ impl Locked<'_> {
             Cause::Unreadable => IfRefused::Reset,
             _ => IfRefused::Stay,
         };
-        self.try_withdraw(refusal.clone().into(), if_refused);
+        self.try_begin_hand_back(refusal.clone().into(), if_refused);
         if let State::Stream(stream) = &self.inner.state {
             stream.block();
         }

@@ -56,8 +56,8 @@ impl KernelCall {
         }
     }
 
-    /// Takes note of what the call returned: a count of bytes, or -1. Where all calls are counted, a
-    /// socket that the kernel has seen more of is known to be used past the frontend, and is not adopted.
+    /// Records what the call returned: a count of bytes, or -1. If the kernel's count for the socket
+    /// exceeds our total, some I/O has bypassed the frontend, and the socket is not adopted.
     #[inline]
     pub fn counted(&self, result: isize) -> isize {
         self.is_uncounted.set(false);
@@ -82,10 +82,10 @@ impl Drop for KernelCall {
 }
 
 impl Locked<'_> {
-    /// [`advance`](Self::advance)s it for a call that counts towards adoption.
+    /// [`move_if_due`](Self::move_if_due)s it for a call that counts towards adoption.
     #[inline]
     pub fn begin_data_call(&mut self) {
-        self.advance();
+        self.move_if_due();
         self.inner.state.attempts().map(Attempts::count_call);
     }
 
@@ -160,9 +160,9 @@ impl Locked<'_> {
         }
     }
 
-    fn spare_shadow(&mut self) -> bool {
+    fn skip_kernel_poll(&mut self) -> bool {
         match &mut self.inner.state {
-            State::Datagrams(socket) => socket.spare_shadow(),
+            State::Datagrams(socket) => socket.skip_kernel_poll(),
             _ => false,
         }
     }
@@ -175,7 +175,7 @@ impl Locked<'_> {
         attempt: &mut impl FnMut(&mut State, Shadow<'_>, &Blocking) -> Result<T, Stop>,
     ) -> Outcome<T> {
         loop {
-            if let Some(call) = (!yields || self.endpoint.is_pinned())
+            if let Some(call) = (!yields || self.endpoint.is_kernel_only())
                 .then(|| self.kernel_call())
                 .flatten()
             {
@@ -190,7 +190,7 @@ impl Locked<'_> {
                 Err(Stop::Failed(errno)) => return Outcome::Done(Err(errno)),
                 Err(Stop::HandBack(reason)) => {
                     let needs_kernel = reason != Reason::PeerLeft;
-                    if !self.withdraw(reason) && needs_kernel {
+                    if !self.begin_hand_back(reason) && needs_kernel {
                         let call = KernelCall::new(self.endpoint);
                         return Outcome::Kernel { done: 0, call };
                     }
@@ -325,7 +325,7 @@ impl Endpoint {
         if begun.get() && locked.inner.descriptors.is_empty() {
             return Outcome::Done(Err(Errno::BADF));
         }
-        if flags & MSG_OOB != 0 && !locked.withdraw(Reason::UrgentData) {
+        if flags & MSG_OOB != 0 && !locked.begin_hand_back(Reason::UrgentData) {
             let call = KernelCall::new(self);
             return Outcome::Kernel { done: 0, call };
         }
@@ -341,7 +341,7 @@ impl Endpoint {
         }
         let blocking = locked.inner.blocking;
         let blocks = locked.blocks(flags);
-        let is_shadow_idle = blocks && wanted == Readiness::READABLE && locked.spare_shadow();
+        let is_shadow_idle = blocks && wanted == Readiness::READABLE && locked.skip_kernel_poll();
         let outcome = locked.attempt(yields, &mut attempt);
         if !(blocks && matches!(outcome, Outcome::Done(Err(Errno::AGAIN)))) {
             return outcome;
@@ -370,7 +370,7 @@ impl Endpoint {
             let mut locked = self.lock(caller);
             let saw_nothing = kernel.is_none_or(|entry: pollfd| entry.revents == 0);
             if is_shadow_idle && woken == Woken::Retry && saw_nothing {
-                locked.spare_shadow();
+                locked.skip_kernel_poll();
             }
             // A second call to the kernel would take the error that the program's next call is owed.
             match (locked.attempt(yields || begun.get(), &mut attempt), woken) {

@@ -37,7 +37,7 @@ impl Backoff {
             true => (self.delay * GROWTH).min(MAX_DELAY),
             false => FIRST_DELAY,
         };
-        self.failure = Some((reason.for_now(), clock::after(now, self.delay)));
+        self.failure = Some((reason.into_transient(), clock::after(now, self.delay)));
         self.delay
     }
 
@@ -52,12 +52,12 @@ fn delays_grow_to_a_limit_and_start_afresh_after_a_quiet_time() {
     let (mut backoff, mut now) = (Backoff::default(), Instant::default());
     for seconds in [1, 4, 16, 64, 256, 900, 900] {
         assert!(backoff.check(now).is_ok());
-        let delay = backoff.fail(Reason::lasting("it failed"), now);
+        let delay = backoff.fail(Reason::permanent("it failed"), now);
         assert_eq!(delay.as_secs(), seconds);
         let refusal = backoff.check(clock::after(now, delay / 2));
-        assert_eq!(refusal, Err(Reason::passing("it failed")));
+        assert_eq!(refusal, Err(Reason::transient("it failed")));
         now = clock::after(now, delay);
     }
     let later = clock::after(now, MAX_DELAY);
-    assert_eq!(backoff.fail(Reason::lasting("again"), later), FIRST_DELAY);
+    assert_eq!(backoff.fail(Reason::permanent("again"), later), FIRST_DELAY);
 }

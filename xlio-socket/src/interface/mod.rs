@@ -214,7 +214,7 @@ impl Interface {
         }
         let engine = EngineGuard(slot);
         match engine.retirement() {
-            Some(reason) => Err(reason.clone().for_now()),
+            Some(reason) => Err(reason.clone().into_transient()),
             None if !engine.link().running => Err(Reason::LinkDown),
             None if engine.link().index != link.index => Err(Reason::LinkReplaced),
             None => Ok(engine),
@@ -228,7 +228,7 @@ impl Interface {
         ));
         let delay = lock(&self.backoff).fail(reason.clone(), clock::now());
         tracing::debug!("{}: {reason}; the next try is in {delay:?}", self.name.name);
-        reason.for_now()
+        reason.into_transient()
     }
 
     /// Makes the steering rules that are due, without holding the engine. Says whether any were.
@@ -255,7 +255,7 @@ impl Interface {
         if let Some(engine) = slot.take_if(|engine| engine.owners.is_empty()) {
             self.index.store(0, Relaxed);
             self.open_engines.fetch_sub(1, Relaxed);
-            if let Some(reason) = engine.retirement().cloned().filter(Reason::is_lasting) {
+            if let Some(reason) = engine.retirement().cloned().filter(Reason::is_permanent) {
                 self.back_off(reason);
             }
             let attachment = engine.ring().xdp_attachment();

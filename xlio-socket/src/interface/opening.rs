@@ -56,7 +56,7 @@ impl From<OpenError> for OpenFailure {
     fn from(error: OpenError) -> Self {
         let reason = Reason::RingNotOpened(error.to_string());
         match error {
-            OpenError::Forking => Self::Momentary(reason.for_now()),
+            OpenError::Forking => Self::Momentary(reason.into_transient()),
             OpenError::MissingCapability(_)
             | OpenError::NotEthernet
             | OpenError::Unsupported(_) => Self::Permanent(reason),

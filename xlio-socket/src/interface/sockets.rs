@@ -124,13 +124,17 @@ impl SocketEngine {
         !port.capabilities().flushes_in_user_space && port.batch.add(now)
     }
 
-    /// Runs `task`, which with `corked` leaves its frames in the ring.
+    /// Runs `task`, which with `xmit_more` leaves its frames in the ring.
     #[inline(always)]
-    pub(crate) fn with_cork<T>(&mut self, corked: bool, task: impl FnOnce(&mut Self) -> T) -> T {
-        self.engine.stack_mut().ring_mut().batch.corked = corked;
+    pub(crate) fn with_xmit_more<T>(
+        &mut self,
+        xmit_more: bool,
+        task: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        self.engine.stack_mut().ring_mut().batch.xmit_more = xmit_more;
         let result = task(self);
-        self.engine.stack_mut().ring_mut().batch.corked = false;
-        if corked {
+        self.engine.stack_mut().ring_mut().batch.xmit_more = false;
+        if xmit_more {
             self.flush_soon();
         }
         result

@@ -187,7 +187,7 @@ impl Rounds {
         };
         let timeout = clock::between(clock::now(), until).min(longest);
         let _ = self.caller.sleep(&mut set, Some(timeout));
-        thread.bell.take();
+        thread.wake_state.take();
 
         let [alarm, monitor, _, same_host, rings @ ..] = &set[..] else {
             return;
@@ -231,7 +231,7 @@ impl Rounds {
             drop(engine);
             tell(
                 interface.owners(),
-                &Notice::HandBack(reason.for_now(), IfRefused::Stay),
+                &Notice::HandBack(reason.into_transient(), IfRefused::Stay),
             );
             interface.close_if_unused();
             return after(SWEEP);

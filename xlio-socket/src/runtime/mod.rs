@@ -54,7 +54,7 @@ pub struct Runtime {
     /// While this is not zero, nothing is adopted.
     suspensions: AtomicU32,
     limits: Mutex<Option<Limits>>,
-    introduced: AtomicBool,
+    has_warned: AtomicBool,
     warned_of_capabilities: AtomicBool,
 }
 
@@ -87,7 +87,7 @@ impl Runtime {
                 threads: Threads::default(),
                 suspensions: AtomicU32::new(0),
                 limits: Mutex::default(),
-                introduced: AtomicBool::new(false),
+                has_warned: AtomicBool::new(false),
                 warned_of_capabilities: AtomicBool::new(false),
             }
         })
@@ -159,10 +159,10 @@ impl Runtime {
     }
 
     /// At the first socket: says what stands in the way, since a short program never gets further.
-    pub(crate) fn introduce(&self) {
+    pub(crate) fn warn_at_first_socket(&self) {
         if self.interfaces.is_empty()
-            || self.introduced.load(Ordering::Relaxed)
-            || self.introduced.swap(true, Ordering::Relaxed)
+            || self.has_warned.load(Ordering::Relaxed)
+            || self.has_warned.swap(true, Ordering::Relaxed)
         {
             return;
         }

@@ -1,4 +1,4 @@
-//! Turns in a process's life that the engines cannot follow.
+//! Suspending acceleration for what the engines cannot follow: exit, exec, a new namespace.
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -7,7 +7,7 @@ use xlio_host::sync::lock;
 use xlio_host::{Agent, Reservations};
 
 use super::{Runtime, tell};
-use crate::call_stack::with_room;
+use crate::call_stack::on_large_stack;
 use crate::owner::{IfRefused, Notice};
 use crate::{Caller, Reason, Stopped};
 
@@ -47,7 +47,7 @@ impl Runtime {
         self.stop_threads(caller);
         self.interfaces
             .iter()
-            .for_each(|interface| with_room(|| interface.close_if_unused()));
+            .for_each(|interface| on_large_stack(|| interface.close_if_unused()));
         self.same_host.lock().streams.prune();
         self.host().agent().close_admission();
         self.host().close_routes();
@@ -69,12 +69,12 @@ impl Runtime {
         if self.interfaces.is_empty() || !Agent::is_privileged() {
             return None;
         }
-        with_room(|| self.context.start_keeper());
+        on_large_stack(|| self.context.start_keeper());
         // The keeper will have what the process has now.
         self.limits();
         let kept = self.host().agent().has_keeper();
         for interface in self.interfaces.iter().filter(|_| kept) {
-            with_room(|| interface.prepare_to_drop_privileges());
+            on_large_stack(|| interface.prepare_to_drop_privileges());
         }
         (!kept).then(|| self.stand_down(caller, &Reason::NoKeeper))
     }
@@ -88,7 +88,7 @@ impl Runtime {
         self.host().agent().after_fork();
         self.host().close_routes();
         tell(self.adopted(), &Notice::Forked);
-        (self.interfaces.iter()).for_each(|interface| with_room(|| interface.disown()));
+        (self.interfaces.iter()).for_each(|interface| on_large_stack(|| interface.disown()));
         self.same_host.disown();
         self.statistics.disown();
         self.forget_threads();
@@ -96,7 +96,7 @@ impl Runtime {
 
     /// Call before the process changes its root directory.
     pub fn before_chroot(&self, _caller: &Caller) {
-        with_room(|| self.context.start_keeper());
+        on_large_stack(|| self.context.start_keeper());
     }
 
     /// Frees a number that [`Reservations`] reported as private, for the program's use.
@@ -110,7 +110,7 @@ impl Runtime {
             drop(self.stand_down(caller, &Reason::DescriptorTaken));
             self.interfaces
                 .iter()
-                .for_each(|interface| with_room(|| interface.close_spare()));
+                .for_each(|interface| on_large_stack(|| interface.close_spare()));
         }
     }
 }

@@ -133,9 +133,9 @@ impl<'a> Wait<'a> {
 
     /// Drives the engines until the thread is woken or one of `kernel` is ready.
     pub fn next(&mut self, kernel: &mut [pollfd]) -> Woken {
-        // Whatever happened before the subscription rang no bell.
+        // Whatever happened before the subscription woke nobody.
         if std::mem::take(&mut self.fresh) {
-            self.caller.thread().bell.take();
+            self.caller.thread().wake_state.take();
             return Woken::Retry;
         }
         let thread = self.caller.thread();
@@ -145,11 +145,11 @@ impl<'a> Wait<'a> {
             self.caller.give_way();
             let now = clock::now();
             self.seen = now;
-            let rung = self.drive(now) | thread.bell.take();
+            let notified = self.drive(now) | thread.wake_state.take();
             if thread.take_interrupts() {
                 return Woken::Interrupted;
             }
-            if rung {
+            if notified {
                 return Woken::Retry;
             }
             if now >= self.deadline {
@@ -235,7 +235,7 @@ impl<'a> Wait<'a> {
         };
 
         // From here on nobody needs the alarm to wake us, not even ourselves.
-        let rung = thread.bell.take();
+        let notified = thread.wake_state.take();
         let (theirs, ours) = set.split_at(kernel.len());
         kernel.copy_from_slice(theirs);
         if ours[0].revents != 0 {
@@ -251,7 +251,7 @@ impl<'a> Wait<'a> {
         if thread.take_interrupts() || result == Err(libc::EINTR) {
             return Some(Woken::Interrupted);
         }
-        (rung || kernel.iter().any(|entry| entry.revents != 0)).then_some(Woken::Retry)
+        (notified || kernel.iter().any(|entry| entry.revents != 0)).then_some(Woken::Retry)
     }
 
     fn record_spin(&mut self, paid: bool) {

@@ -8,14 +8,14 @@ use xlio_host::clock;
 use super::Stream;
 use crate::interface::{EngineGuard, SocketEngine};
 
-/// An engine whose stack has the whole truth about one connection, since its proxy is closed.
+/// The engine's lock, with one connection's proxy closed so that the stack's state of it is current.
 pub(super) struct StreamGuard<'a> {
     guard: EngineGuard<'static>,
     stream: &'a Stream,
 }
 
 impl Stream {
-    /// An engine outlives its sockets.
+    /// Locks its engine, which stays open for as long as it has sockets.
     #[inline]
     pub(super) fn engine(&self) -> Result<StreamGuard<'_>, Errno> {
         let mut guard = self.interface.engine().ok_or(Errno::CONNABORTED)?;

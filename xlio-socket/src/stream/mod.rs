@@ -107,7 +107,7 @@ impl DataPath for Stream {
         let waits =
             is_one_of_many && len <= MAX_BATCHED && result == Ok(len) && engine.joins_batch(now);
         // A program that only sends must still take in its acknowledgments.
-        engine.with_cork(waits, |engine| engine.poll(now));
+        engine.with_xmit_more(waits, |engine| engine.poll(now));
         drop(engine);
         self.autocork.sent();
         Ok(result.map_err(errno)?)
@@ -127,13 +127,13 @@ impl DataPath for Stream {
         }
         let (mut engine, now) = (self.engine()?, clock::now());
         let waits = engine.stack().ring().batch.is_open(now);
-        let result = engine.with_cork(waits, |engine| {
+        let result = engine.with_xmit_more(waits, |engine| {
             engine.poll(now);
             let result = engine
                 .stack_mut()
                 .tcp_recv(now, self.id, message.data, mode);
             // The program may be waiting for the answer to a frame that is held.
-            engine.stack_mut().ring_mut().batch.corked &= result.is_ok();
+            engine.stack_mut().ring_mut().batch.xmit_more &= result.is_ok();
             engine.flush(now);
             result
         });

@@ -11,7 +11,7 @@ use xlio_ring::{SteeringUpdates, Transport};
 
 use super::Stream;
 use super::options::Settings;
-use crate::choices::{Choices, path_options, route_key};
+use crate::config::{SocketConfig, path_options, route_key};
 use crate::interface::SocketEngine;
 use crate::owner::Owner;
 use crate::{Reason, Runtime};
@@ -22,7 +22,7 @@ impl Stream {
         runtime: &'static Runtime,
         owner: Arc<dyn Owner>,
         shadow: Shadow<'_>,
-        choices: &Choices,
+        config: &SocketConfig,
         commit: impl FnOnce() -> Result<(), Reason>,
     ) -> Result<Self, Reason> {
         let remote = shadow.remote().map_err(|_| Reason::NotConnected)?;
@@ -33,13 +33,13 @@ impl Stream {
         let carrier = hop.interface.name.carrier();
         let request = Request::new(shadow, key, hop.link.index, Direction::Both, carrier);
         let admitted = Admitted::new(runtime.host(), shadow, request)?;
-        let settings = Settings::read(runtime, shadow, choices)?;
+        let settings = Settings::read(runtime, shadow, config)?;
         commit()?;
 
-        let awaited = choices.awaited_worker.take().map(|claim| claim.worker);
-        let interface = runtime.assign(hop.interface, choices.affinity.or(awaited));
+        let awaited = config.awaited_worker.take().map(|claim| claim.worker);
+        let interface = runtime.assign(hop.interface, config.affinity.or(awaited));
         let mut engine = interface.open(&hop.link)?;
-        let options = frame_options(runtime, shadow, &key, choices);
+        let options = frame_options(runtime, shadow, &key, config);
         let adoption = Adoption {
             path: engine.path(&hop.route, &options)?,
             takeover: true,
@@ -47,7 +47,7 @@ impl Stream {
         };
         if !engine.prepare(&flow_of(&key)) {
             if runtime.options().adopt_after != 0 {
-                choices
+                config
                     .awaited_worker
                     .replace(interface.worker.map(|worker| worker.claim()));
                 return Err(Reason::RulePending);
@@ -188,8 +188,8 @@ impl Stream {
     }
 
     /// Follows the kernel's routes.
-    pub(crate) fn reroute(&self, shadow: Shadow<'_>, choices: &Choices) -> Result<(), Reason> {
-        let options = frame_options(self.runtime, shadow, &self.key, choices);
+    pub(crate) fn reroute(&self, shadow: Shadow<'_>, config: &SocketConfig) -> Result<(), Reason> {
+        let options = frame_options(self.runtime, shadow, &self.key, config);
         let rerouted = self.with_engine(|engine| {
             engine.set_path_options(self.id, options);
             engine.reroute(self.id)
@@ -249,10 +249,10 @@ fn frame_options(
     runtime: &Runtime,
     shadow: Shadow<'_>,
     key: &RouteKey,
-    choices: &Choices,
+    config: &SocketConfig,
 ) -> PathOptions {
     PathOptions {
-        vlan: choices.vlan,
+        vlan: config.vlan,
         ..path_options(shadow, key, runtime.options())
     }
 }

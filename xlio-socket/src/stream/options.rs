@@ -10,7 +10,7 @@ use xlio_netstack::{Keepalive, TcpOptions};
 use xlio_ring::Transport;
 
 use super::Stream;
-use crate::choices::{Choices, is_common_option, route_key};
+use crate::config::{SocketConfig, is_common_option, route_key};
 use crate::{Reason, Runtime};
 
 /// The most that a receive window tunes itself to.
@@ -108,7 +108,7 @@ impl Settings {
     pub(super) fn read(
         runtime: &Runtime,
         shadow: Shadow<'_>,
-        choices: &Choices,
+        config: &SocketConfig,
     ) -> Result<Self, Reason> {
         if has_kernel_only_option(shadow) {
             return Err(Reason::UnsupportedOption);
@@ -116,7 +116,7 @@ impl Settings {
         Self::read_with(
             runtime,
             shadow,
-            choices,
+            config,
             shadow.flag(SOL_SOCKET, libc::SO_KEEPALIVE),
             shadow.flag(SOL_SOCKET, libc::SO_REUSEADDR),
         )
@@ -125,7 +125,7 @@ impl Settings {
     fn read_with(
         runtime: &Runtime,
         shadow: Shadow<'_>,
-        choices: &Choices,
+        config: &SocketConfig,
         keepalive: bool,
         reuse_address: bool,
     ) -> Result<Self, Reason> {
@@ -143,7 +143,7 @@ impl Settings {
         });
         options.user_timeout = Some(Duration::from_millis(tcp(libc::TCP_USER_TIMEOUT).into()))
             .filter(|timeout| !timeout.is_zero());
-        options.congestion = match choices.congestion {
+        options.congestion = match config.congestion {
             Some(chosen) => chosen.ok_or(Reason::UnsupportedCongestion)?,
             None => runtime.options().congestion,
         };
@@ -201,7 +201,7 @@ impl Stream {
     pub(crate) fn follow_option(
         &mut self,
         shadow: Shadow<'_>,
-        choices: &Choices,
+        config: &SocketConfig,
         level: c_int,
         name: c_int,
     ) -> Result<(), Reason> {
@@ -215,7 +215,7 @@ impl Stream {
             (IPPROTO_TCP, libc::TCP_QUICKACK | libc::TCP_MAXSEG) => {}
             (SOL_SOCKET, libc::SO_REUSEADDR) => settings.reuse_address = shadow.flag(level, name),
             (SOL_SOCKET, SO_XLIO_EXT_VLAN_TAG) => {
-                return self.reroute(shadow, choices);
+                return self.reroute(shadow, config);
             }
             (
                 SOL_SOCKET,
@@ -225,7 +225,7 @@ impl Stream {
                 self.key = route_key(shadow, Transport::Tcp, self.key.local, self.key.remote);
                 // If it cannot be handed back for want of a route, nothing must leave meanwhile.
                 self.renew_admission(shadow).inspect_err(|_| self.block())?;
-                return self.reroute(shadow, choices);
+                return self.reroute(shadow, config);
             }
             _ => {
                 if (level, name) == (SOL_SOCKET, libc::SO_KEEPALIVE) {
@@ -235,7 +235,7 @@ impl Stream {
                 *settings = Settings::read_with(
                     self.runtime,
                     shadow,
-                    choices,
+                    config,
                     keepalive,
                     settings.reuse_address,
                 )?;
@@ -244,7 +244,8 @@ impl Stream {
         if let Ok(mut engine) = self.engine() {
             let now = clock::now();
             if (level, name) == (IPPROTO_TCP, libc::TCP_NODELAY) && had_nodelay {
-                // Setting it sends what is held back even if it was set, so it has to rise again.
+                // Linux pushes pending data whenever this is set. The stack does so only on a change
+                // from off to on, so clear it first.
                 let mut lowered = self.settings.options;
                 lowered.nodelay = false;
                 engine.stack_mut().tcp(self.id).set_options(now, &lowered);

@@ -46,13 +46,13 @@ impl Caller {
         result
     }
 
-    /// A thread whose bell keeps ringing must still let the gate close.
+    /// A thread that keeps being notified must still let the gate close.
     fn announce_sleep(&self) -> bool {
         self.give_way();
-        self.0.bell.announce_sleep()
+        self.0.wake_state.announce_sleep()
     }
 
-    /// Sleeps in `ppoll` unless the bell has rung.
+    /// Sleeps in `ppoll` unless the thread has been notified.
     pub(crate) fn sleep(
         &self,
         set: &mut [libc::pollfd],
@@ -69,7 +69,7 @@ impl Caller {
         })
     }
 
-    /// Sleeps on the bell alone, for a thread that has no descriptor to watch and no alarm.
+    /// Sleeps on the futex alone, for a thread that has no descriptor to watch and no alarm.
     pub(crate) fn park(&self, timeout: Option<Duration>) -> Result<usize, i32> {
         if !self.announce_sleep() {
             return Ok(0);
@@ -77,7 +77,7 @@ impl Caller {
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         match self.outside(|| {
             futex::wait(
-                &self.0.bell.0,
+                &self.0.wake_state.0,
                 futex::Flags::PRIVATE,
                 ASLEEP,
                 timeout.as_ref(),
@@ -155,7 +155,7 @@ impl Stopped {
         lock(&SPARE_ALARMS).clear();
         for &thread in self.threads.iter() {
             *lock(&thread.alarm) = None;
-            thread.bell.take();
+            thread.wake_state.take();
             if !std::ptr::eq(thread, self.closer) {
                 thread.inside.store(false, Ordering::Relaxed);
                 thread.polling.store(false, Ordering::Relaxed);
@@ -183,7 +183,7 @@ mod tests {
                 let caller = Caller::enter();
                 inside.store(true, Ordering::SeqCst);
                 while !done.load(Ordering::SeqCst) {
-                    caller.thread().bell.ring();
+                    caller.thread().wake_state.notify();
                     assert_eq!(caller.sleep(&mut [], None), Ok(0));
                 }
             });

@@ -1,6 +1,6 @@
 //! What we keep for each thread that calls in: how to wake it, and whether it may hold our locks.
 //!
-//! A thread sleeps on a futex, or in `ppoll` with an eventfd, its *alarm*. Its *bell* says which of
+//! A thread sleeps on a futex, or in `ppoll` with an eventfd, its *alarm*. Its *wake state* says which of
 //! awake, asleep or woken it is, so that waking costs a system call only if it really sleeps.
 
 mod gate;
@@ -24,7 +24,7 @@ use replies::ExpectedReplies;
 pub(crate) use service::Service;
 pub(crate) use sleepers::Sleepers;
 
-include!("bell.rs");
+include!("wake_state.rs");
 
 /// Every record ever made. Whoever closes the gate holds this lock.
 static THREADS: Mutex<Vec<&'static Thread>> = Mutex::new(Vec::new());
@@ -46,7 +46,7 @@ pub struct Thread {
     inside: AtomicBool,
     /// Whether it is outside the gate with descriptor numbers of ours in hand.
     polling: AtomicBool,
-    pub(crate) bell: Bell,
+    pub(crate) wake_state: WakeState,
     /// The [causes](Self::interrupt) for which its wait is to end, and those that must not end it now.
     interrupts: AtomicU32,
     masked: AtomicU32,
@@ -113,10 +113,10 @@ impl Thread {
 
     #[inline]
     pub(crate) fn wake(&self) {
-        if self.bell.ring() {
+        if self.wake_state.notify() {
             let _ = match &*lock(&self.alarm) {
                 Some(alarm) => rustix::io::write(alarm, &1u64.to_ne_bytes()),
-                None => futex::wake(&self.bell.0, futex::Flags::PRIVATE, 1),
+                None => futex::wake(&self.wake_state.0, futex::Flags::PRIVATE, 1),
             };
         }
     }
@@ -196,28 +196,28 @@ mod tests {
     use loom::sync::Arc;
     use loom::sync::atomic::{AtomicU32, Ordering};
 
-    include!("bell.rs");
+    include!("wake_state.rs");
 
     // A lost wake-up leaves the owner parked, which loom reports as a deadlock.
     #[test]
-    fn a_sleeper_hears_every_ring() {
+    fn a_sleeper_hears_every_notification() {
         loom::model(|| {
-            let shared = Arc::new((Bell::default(), AtomicU32::new(0)));
+            let shared = Arc::new((WakeState::default(), AtomicU32::new(0)));
             for _ in 0..2 {
                 let (shared, owner) = (shared.clone(), loom::thread::current());
                 loom::thread::spawn(move || {
                     shared.1.fetch_add(1, Ordering::Relaxed);
-                    if shared.0.ring() {
+                    if shared.0.notify() {
                         owner.unpark();
                     }
                 });
             }
-            let (bell, news) = &*shared;
+            let (wake_state, news) = &*shared;
             while news.load(Ordering::Relaxed) < 2 {
-                if bell.announce_sleep() {
+                if wake_state.announce_sleep() {
                     loom::thread::park();
                 }
-                bell.take();
+                wake_state.take();
             }
             assert_eq!(news.load(Ordering::Relaxed), 2);
         });

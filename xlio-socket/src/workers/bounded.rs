@@ -33,7 +33,7 @@ mod tests {
     use loom::thread::{spawn, yield_now as pause};
 
     include!("queue.rs");
-    include!("../thread/bell.rs");
+    include!("../thread/wake_state.rs");
 
     fn model(test: fn()) {
         let mut builder = loom::model::Builder::new();
@@ -102,24 +102,24 @@ mod tests {
     #[test]
     fn a_sleeping_worker_gets_every_job() {
         model(|| {
-            let shared = Arc::new((Queue::new(2), Bell::default()));
+            let shared = Arc::new((Queue::new(2), WakeState::default()));
             for job in 0..2 {
                 let (shared, worker) = (shared.clone(), loom::thread::current());
                 spawn(move || {
                     shared.0.push(job).unwrap();
-                    if shared.1.ring() {
+                    if shared.1.notify() {
                         worker.unpark();
                     }
                 });
             }
-            let ((queue, bell), mut done) = (&*shared, 0);
+            let ((queue, wake_state), mut done) = (&*shared, 0);
             loop {
-                bell.take();
+                wake_state.take();
                 done += std::iter::from_fn(|| queue.pop()).count();
                 if done == 2 {
                     break;
                 }
-                if bell.announce_sleep() {
+                if wake_state.announce_sleep() {
                     loom::thread::park();
                 }
             }

@@ -6,14 +6,14 @@ use std::io::IoSlice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use xlio_engine::Port;
+use xlio_engine::StackRing;
 use xlio_netstack::{Instant, NetStack, Readiness, TcpId, TcpOptions, TcpStack, TcpState};
 use xlio_ring::{AnyRing, Buf, Ring};
 
 use super::proxy::{Bytes, Inbox, Job, MORE, PLAIN, Proxy, SEND_BUFFERS, SendBuffer, Shared};
 use crate::thread::Service;
 
-type EngineStack = NetStack<Port<AnyRing>>;
+type EngineStack = NetStack<StackRing<AnyRing>>;
 
 /// Jobs between two looks at the ring.
 const BATCH: usize = 256;

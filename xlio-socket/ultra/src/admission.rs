@@ -190,7 +190,8 @@ impl Group {
         );
         let shadow = entry.shadow().map_err(|_| Reason::Closed)?;
         let admitted = Admitted::new(&self.host, shadow, entry.request(shadow, port, key))?;
-        let route = route_on_link(&self.host, &admitted.request().key).map_err(Reason::for_now)?;
+        let route =
+            route_on_link(&self.host, &admitted.request().key).map_err(Reason::into_transient)?;
         if route.interface != port.engine.link().index {
             return Err(Reason::RouteMoved);
         }
@@ -202,7 +203,7 @@ impl Group {
         };
         let adopted = (port.engine.adopt(shadow, entry.opening(admitted), adoption))
             .inspect_err(|_| entry.settings.apply_to_kernel(shadow))
-            .map_err(Reason::for_now)?;
+            .map_err(Reason::into_transient)?;
         self.kernel.remove(socket, shadow);
         let (outbox, id) = (&mut entry.outbox, adopted.id);
         outbox.acked = outbox.taken - (outbox.backlog.len() + adopted.unacknowledged) as u64;

@@ -254,7 +254,7 @@ impl Group {
             .kernel
             .connections
             .iter()
-            .filter(|(_, it)| !it.is_lasting());
+            .filter(|(_, it)| !it.is_permanent());
         let entries = may_pass.filter_map(|(&index, _)| self.sockets.get(index as usize));
         let due = entries.filter(is_due).map(|entry| entry.id);
         for socket in due.take(RETRIES_PER_TICK).collect::<Vec<_>>() {

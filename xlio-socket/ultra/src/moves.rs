@@ -103,7 +103,7 @@ impl Group {
         let (port, flow) = (&mut self.ports[connection.port], flow_of(&connection.key));
         entry.park(&connection.key, port.engine.link().index)?;
         if connection.listener.is_some() && entry.exclusion.is_none() {
-            port.engine.ring_mut().cede(&flow, true)?;
+            port.engine.ring_mut().exclude(&flow, true)?;
             entry.exclusion = Some(Exclusion {
                 home: self.home.clone(),
                 port: connection.port,

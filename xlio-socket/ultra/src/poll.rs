@@ -68,7 +68,7 @@ impl Group {
                     }
                 }
                 Note::Reclaimed { port, flow } => {
-                    let _ = self.ports[port].engine.ring_mut().cede(&flow, false);
+                    let _ = self.ports[port].engine.ring_mut().exclude(&flow, false);
                 }
                 Note::Abandoned(connection) => self.abort_detached(&connection),
             }

@@ -88,8 +88,8 @@ pub fn new_rule(setup: &Setup<'_>) -> Result<(Figures, String)> {
         .spawn()?;
     server.wait_for_stdout("ready")?;
     let mut stream = net.client.enter(|| TcpStream::connect(address))?;
-    let mut exchange = |patience| {
-        stream.set_read_timeout(Some(patience))?;
+    let mut exchange = |timeout| {
+        stream.set_read_timeout(Some(timeout))?;
         stream.write_all(&[0; 64])?;
         stream.read_exact(&mut [0; 64])
     };

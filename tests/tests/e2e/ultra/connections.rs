@@ -218,7 +218,7 @@ fn an_idle_group_sleeps_and_a_frame_wakes_it() -> Result<()> {
             rustix::event::PollFlags::IN,
         )];
         assert_eq!(
-            rustix::event::poll(&mut set, Some(&PATIENCE.try_into()?))?,
+            rustix::event::poll(&mut set, Some(&TIMEOUT.try_into()?))?,
             1
         );
         assert_eq!(receive(group, 1)?, b"!");
@@ -287,7 +287,7 @@ fn a_reply_survives_a_close_before_all_of_the_request_was_delivered() -> Result<
         let group = &mut rig.group()?;
         let (socket, mut peer) = rig.connect(group, Family::V4)?;
         peer.write_all(&[1; 300])?;
-        group.wait(Some(PATIENCE))?;
+        group.wait(Some(TIMEOUT))?;
         peer.write_all(&[2; 300])?;
         std::thread::sleep(Duration::from_millis(20));
         group.poll();

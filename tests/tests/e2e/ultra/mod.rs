@@ -16,7 +16,7 @@ use xlio_tests::{CapabilitySet, Family, Host, Network, require_root};
 use crate::PORT;
 pub use programs::c_program;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Ring {
@@ -90,7 +90,7 @@ impl Rig<'_> {
         let (client, address) = (&self.net.client, self.net.server.address(family, PORT));
         std::thread::scope(|scope| {
             let peer =
-                scope.spawn(|| client.enter(|| TcpStream::connect_timeout(&address, PATIENCE)));
+                scope.spawn(|| client.enter(|| TcpStream::connect_timeout(&address, TIMEOUT)));
             match next(group)?.kind {
                 EventKind::Accepted(socket) => Ok((socket, patient(peer.join().unwrap()?)?)),
                 other => anyhow::bail!("{other:?}"),
@@ -107,8 +107,8 @@ impl Rig<'_> {
 
 fn patient(stream: TcpStream) -> Result<TcpStream> {
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
     Ok(stream)
 }
 
@@ -119,8 +119,8 @@ fn next(group: &mut Group) -> Result<Event> {
         if let Some(event) = group.next_event() {
             return Ok(event);
         }
-        ensure!(start.elapsed() < PATIENCE, "no event came");
-        group.wait(Some(PATIENCE))?;
+        ensure!(start.elapsed() < TIMEOUT, "no event came");
+        group.wait(Some(TIMEOUT))?;
     }
 }
 

@@ -147,8 +147,8 @@ impl Ring for PacketRing {
         Steering::own(&mut self.steering)?.unsteer(flow)
     }
 
-    fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
-        Steering::own(&mut self.steering)?.cede(flow, ceded)
+    fn exclude(&mut self, flow: &Flow, is_excluded: bool) -> io::Result<()> {
+        Steering::own(&mut self.steering)?.exclude(flow, is_excluded)
     }
 
     fn arm(&mut self) -> Option<RawFd> {

@@ -43,7 +43,7 @@ enum Claim {
     /// The XDP program redirects them to an AF_XDP socket.
     Redirect,
     /// They are the kernel's, although a wider flow is ours.
-    Cede,
+    Exclude,
 }
 
 enum Filter {
@@ -71,7 +71,7 @@ struct Entry {
 pub struct Steering {
     filter: Filter,
     table: BTreeMap<Key, Entry>,
-    ceded: BTreeSet<Key>,
+    excluded: BTreeSet<Key>,
 }
 
 impl Steering {
@@ -97,7 +97,7 @@ impl Steering {
         Self {
             filter,
             table: BTreeMap::new(),
-            ceded: BTreeSet::new(),
+            excluded: BTreeSet::new(),
         }
     }
 
@@ -215,19 +215,19 @@ impl Steering {
         self.release(&key).and(fragments)
     }
 
-    /// As [`Ring::cede`](crate::Ring::cede). A classic filter takes nothing from other rings.
-    pub fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
+    /// As [`Ring::exclude`](crate::Ring::exclude). A classic filter takes nothing from other rings.
+    pub fn exclude(&mut self, flow: &Flow, is_excluded: bool) -> io::Result<()> {
         let key = Key::new(flow)?;
         let Filter::Programs(Programs { flows, .. }) = &self.filter else {
             return Ok(());
         };
-        let changed = match ceded {
-            true => self.ceded.insert(key),
-            false => self.ceded.remove(&key),
+        let changed = match is_excluded {
+            true => self.excluded.insert(key),
+            false => self.excluded.remove(&key),
         };
-        match (changed && !self.table.contains_key(&key), ceded) {
+        match (changed && !self.table.contains_key(&key), is_excluded) {
             (false, _) => Ok(()),
-            (true, true) => flows.insert(&key, Claim::Cede as u32),
+            (true, true) => flows.insert(&key, Claim::Exclude as u32),
             (true, false) => flows.remove(&key),
         }
     }
@@ -264,8 +264,8 @@ impl Steering {
         }
         self.table.remove(key);
         match &mut self.filter {
-            Filter::Programs(Programs { flows, .. }) if self.ceded.contains(key) => {
-                flows.insert(key, Claim::Cede as u32)
+            Filter::Programs(Programs { flows, .. }) if self.excluded.contains(key) => {
+                flows.insert(key, Claim::Exclude as u32)
             }
             Filter::Programs(Programs { flows, .. }) => flows.remove(key),
             Filter::Classic(classic) => classic.update(key, false, self.table.keys()),

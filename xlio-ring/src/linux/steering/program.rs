@@ -245,7 +245,7 @@ impl Program<'_> {
         self.read(IP, len);
     }
 
-    /// Goes on with the flow's claim in R1, unless it is ceded.
+    /// Goes on with the flow's claim in R1, unless it is excluded.
     fn look_up(&mut self, flows: &Fd) {
         let [ports, exact, any_remote, hit] = [(); 4].map(|()| self.code.label());
         let miss = self.miss;
@@ -287,7 +287,7 @@ impl Program<'_> {
         self.code.jump_if(R0, Equal, 0, miss);
         self.code.place(hit);
         self.code.load(Word, R1, R0, 0);
-        self.code.jump_if(R1, Equal, Claim::Cede as i32, miss);
+        self.code.jump_if(R1, Equal, Claim::Exclude as i32, miss);
     }
 
     fn verdicts(&mut self) {

@@ -28,7 +28,7 @@ pub use connection::{Opening, Removed};
 pub use moves::{Adopted, Adoption, Exported};
 pub use open::Listener;
 
-use crate::{Capture, Port, Reason};
+use crate::{Capture, Reason, StackRing};
 
 /// The longest sleep of a thread that nothing could wake.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -70,7 +70,7 @@ pub struct Sleep {
 
 /// One interface's ring and stack, and what keeps their flows true to the host.
 pub struct Engine<R: Ring, H: Host> {
-    stack: NetStack<Port<R>>,
+    stack: NetStack<StackRing<R>>,
     host: H,
     link: Link,
     waker: Waker,
@@ -90,9 +90,9 @@ pub struct Engine<R: Ring, H: Host> {
 impl<R: Ring, H: Host> Engine<R, H> {
     /// An engine for a ring that is open on `link`.
     pub fn new(ring: R, host: H, link: Link, options: EngineOptions) -> Self {
-        let port = Port::new(ring, options.max_tso, options.capture);
+        let ring = StackRing::new(ring, options.max_tso, options.capture);
         Self {
-            stack: NetStack::new(port, StackOptions::new(options.secret), host.now()),
+            stack: NetStack::new(ring, StackOptions::new(options.secret), host.now()),
             host,
             link,
             waker: options.waker,
@@ -107,13 +107,13 @@ impl<R: Ring, H: Host> Engine<R, H> {
 
     /// The stack, for a socket's state.
     #[inline]
-    pub fn stack(&self) -> &NetStack<Port<R>> {
+    pub fn stack(&self) -> &NetStack<StackRing<R>> {
         &self.stack
     }
 
     /// The stack, to poll, send and receive. Connections come and go through the engine.
     #[inline]
-    pub fn stack_mut(&mut self) -> &mut NetStack<Port<R>> {
+    pub fn stack_mut(&mut self) -> &mut NetStack<StackRing<R>> {
         &mut self.stack
     }
 
@@ -171,7 +171,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
             Some(libc::ENETDOWN) if self.ring().capabilities().outlasts_link_down => {}
             // An error without a number says that the interface has changed, which a new ring mends.
             None | Some(libc::ENETDOWN | libc::ENODEV | libc::ENXIO) => {
-                self.retire(reason.for_now())
+                self.retire(reason.into_transient())
             }
             Some(_) => self.retire(reason),
         }

@@ -91,7 +91,7 @@ fn a_move_that_fails_leaves_the_connection_where_it_was() {
     for exclusive in [false, true] {
         let mut world = World::established(1, exclusive);
         world.host.state().fails_next_move = true;
-        assert!(!world.adopt().unwrap_err().is_lasting());
+        assert!(!world.adopt().unwrap_err().is_permanent());
         world.check_accounts();
         world.transfer(10_000);
 

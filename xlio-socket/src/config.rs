@@ -14,7 +14,7 @@ use crate::workers::Claim;
 
 /// What the program has done or asked for that cannot be read back from the shadow.
 #[derive(Clone, Default)]
-pub(crate) struct Choices {
+pub(crate) struct SocketConfig {
     pub(crate) accepted: bool,
     pub(crate) unsupported: bool,
     /// The program has waited for it through us.
@@ -39,7 +39,7 @@ pub(crate) struct Choices {
     pub(crate) groups: Vec<IpAddr>,
 }
 
-impl Choices {
+impl SocketConfig {
     pub(crate) fn accelerates(&self, options: &Options) -> bool {
         self.default.unwrap_or(options.accelerate)
     }

@@ -19,7 +19,7 @@ use crate::signals::SignalGuard;
 use crate::{process, real, recent};
 
 /// Looks at a same-host ring, of some microseconds in all, before a blocking read starts a full wait.
-const LOOKS: u32 = 256;
+const SPIN_POLLS: u32 = 256;
 
 /// The program cancels threads, which could then be unwound with our locks held.
 static CLOSED: AtomicBool = AtomicBool::new(false);
@@ -36,7 +36,7 @@ pub(super) fn close(inside: &Inside) {
 
 /// What the full path takes over from a try that did not end the call.
 #[derive(Default)]
-pub(super) struct Handover {
+pub(super) struct SlowPath {
     pub(super) guard: Option<SignalGuard>,
     /// The bytes that were sent, and the socket that they went to, whatever has its number now.
     pub(super) begun: Option<(usize, Arc<Endpoint>)>,
@@ -79,18 +79,18 @@ pub(super) fn on_kernel(call: KernelCall, kernel: impl FnOnce() -> isize) -> isi
     result
 }
 
-/// One try at sending a message of one piece.
+/// One try at sending a message of one iovec.
 #[inline(always)]
 pub(super) unsafe fn send(
     fd: RawFd,
-    piece: Option<&iovec>,
+    iov: Option<&iovec>,
     flags: c_int,
-) -> Result<Outcome<usize>, Handover> {
+) -> Result<Outcome<usize>, SlowPath> {
     let is_plain = flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) == 0;
-    let piece = piece
+    let iov = iov
         .filter(|_| is_plain && is_open())
-        .ok_or_else(Handover::default)?;
-    let data = &mut [IoSlice::new(array(piece.iov_base.cast(), piece.iov_len))];
+        .ok_or_else(SlowPath::default)?;
+    let data = &mut [IoSlice::new(array(iov.iov_base.cast(), iov.iov_len))];
     let (message, mut begun) = (
         Outgoing {
             data,
@@ -104,7 +104,7 @@ pub(super) unsafe fn send(
     let (outcome, guard) = with_signals_deferred(|caller, guard| {
         recent::with_socket(caller, guard, fd, |endpoint, mut socket| {
             match socket.try_send(&message)? {
-                Outcome::Done(Ok(sent)) if sent < piece.iov_len && socket.blocks(flags) => {
+                Outcome::Done(Ok(sent)) if sent < iov.iov_len && socket.blocks(flags) => {
                     begun = Some((sent, endpoint.clone()));
                     None
                 }
@@ -113,25 +113,21 @@ pub(super) unsafe fn send(
             }
         })
     });
-    outcome.ok_or(Handover { guard, begun })
+    outcome.ok_or(SlowPath { guard, begun })
 }
 
 /// One try at receiving, and a second if a peer on this host answers within microseconds.
 #[inline(always)]
 pub(super) unsafe fn receive(
     fd: RawFd,
-    piece: Option<&iovec>,
+    iov: Option<&iovec>,
     flags: c_int,
-) -> Result<Outcome<usize>, Handover> {
-    let is_plain =
-        |piece: &&iovec| flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) == 0 && piece.iov_len > 0;
-    let piece = piece
-        .filter(|piece| is_plain(piece) && is_open())
-        .ok_or_else(Handover::default)?;
-    let data = &mut [IoSliceMut::new(array_mut(
-        piece.iov_base.cast(),
-        piece.iov_len,
-    ))];
+) -> Result<Outcome<usize>, SlowPath> {
+    let is_plain = |iov: &&iovec| flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) == 0 && iov.iov_len > 0;
+    let iov = iov
+        .filter(|iov| is_plain(iov) && is_open())
+        .ok_or_else(SlowPath::default)?;
+    let data = &mut [IoSliceMut::new(array_mut(iov.iov_base.cast(), iov.iov_len))];
     let mut message = Incoming {
         data,
         name: &mut [],
@@ -153,12 +149,12 @@ pub(super) unsafe fn receive(
                 // Another thread may want to send meanwhile.
                 drop(socket);
                 socket = ring_poller
-                    .sees_bytes(LOOKS)
+                    .sees_bytes(SPIN_POLLS)
                     .then(|| endpoint.lock_descriptor(caller, fd))??;
             }
         })
     });
-    outcome.ok_or(Handover { guard, begun: None })
+    outcome.ok_or(SlowPath { guard, begun: None })
 }
 
 /// Whether `change` took one of an accelerated connection's watchers.

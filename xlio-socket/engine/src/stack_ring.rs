@@ -77,7 +77,7 @@ pub struct TxBatch {
     due: Instant,
     /// While this is set, a flush leaves the frames in the ring. Set it only within one call, so that
     /// every other use of the engine sends what is held.
-    pub corked: bool,
+    pub xmit_more: bool,
 }
 
 impl TxBatch {
@@ -103,7 +103,7 @@ impl TxBatch {
 }
 
 /// The ring under an engine's stack. Without a capture it costs one branch each way.
-pub struct Port<R> {
+pub struct StackRing<R> {
     ring: R,
     max_tso: usize,
     recorder: Option<Box<Recorder>>,
@@ -111,7 +111,7 @@ pub struct Port<R> {
     pub batch: TxBatch,
 }
 
-impl<R: Ring> Port<R> {
+impl<R: Ring> StackRing<R> {
     pub(crate) fn new(ring: R, max_tso: usize, capture: Option<Arc<dyn Capture>>) -> Self {
         let frame = Vec::new();
         Self {
@@ -134,7 +134,7 @@ impl<R: Ring> Port<R> {
 // A method left to its default would hide the ring's own.
 #[deny(clippy::missing_trait_methods)]
 #[allow(unsafe_code, reason = "`register` is passed on")]
-impl<R: Ring> Ring for Port<R> {
+impl<R: Ring> Ring for StackRing<R> {
     #[inline]
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = self.ring.capabilities();
@@ -171,7 +171,7 @@ impl<R: Ring> Ring for Port<R> {
 
     #[inline]
     fn flush(&mut self) {
-        if !self.batch.corked {
+        if !self.batch.xmit_more {
             self.batch.held = 0;
             self.ring.flush();
         }
@@ -194,8 +194,8 @@ impl<R: Ring> Ring for Port<R> {
     fn stats(&self) -> RingStats {
         self.ring.stats()
     }
-    fn cede(&mut self, flow: &Flow, ceded: bool) -> io::Result<()> {
-        self.ring.cede(flow, ceded)
+    fn exclude(&mut self, flow: &Flow, is_excluded: bool) -> io::Result<()> {
+        self.ring.exclude(flow, is_excluded)
     }
 
     unsafe fn register(&mut self, memory: NonNull<[u8]>) -> io::Result<u32> {
