@@ -23,7 +23,7 @@ pub(super) fn concerns_us(fd: c_int) -> bool {
 pub(super) struct Members(SmallVec<[(usize, Arc<Endpoint>); 8]>);
 
 /// Keeps a set's sockets on the kernel while it does the waiting.
-pub(super) type KernelCalls = SmallVec<[KernelCall; 8]>;
+pub(super) type KernelCalls = SmallVec<[KernelCall; 4]>;
 
 impl Members {
     /// `Err` if the kernel has them all.
