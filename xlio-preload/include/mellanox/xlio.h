@@ -23,11 +23,6 @@ int xlio_init(void);
 int xlio_init_ex(const struct xlio_init_attr *attr);
 
 /**
- * Destroys the groups that are left. Sockets of the C library go on working.
- */
-int xlio_exit(void);
-
-/**
  * Makes a group. Errors: EINVAL, ENOMEM, EMFILE, ENODEV (no interface is accelerated).
  */
 int xlio_poll_group_create(const struct xlio_poll_group_attr *attr, xlio_poll_group_t *group_out);
@@ -43,6 +38,11 @@ int xlio_poll_group_update(xlio_poll_group_t group, const struct xlio_poll_group
  * Sockets that were destroyed get their TERMINATED event. Held buffers stay valid until freed.
  */
 int xlio_poll_group_destroy(xlio_poll_group_t group);
+
+/**
+ * Destroys the groups that are left. Sockets of the C library go on working.
+ */
+int xlio_exit(void);
 
 /**
  * Receives, runs timers and makes the callbacks that are due. Never blocks.

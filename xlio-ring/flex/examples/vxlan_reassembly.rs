@@ -14,7 +14,7 @@ use etherparse::{SlicedPacket, TransportSlice};
 use xlio_flex::{Inlet, Stage, Transmit};
 use xlio_ring::checksum;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const REASSEMBLY_TIMEOUT: Duration = Duration::from_secs(2);
 /// Most datagrams that wait for fragments. Each can claim 64 kB.
 const MAX_WAITING: usize = 256;
 const ETHERNET: usize = 14;
@@ -98,9 +98,10 @@ impl Reassembler {
         let waiting = self
             .0
             .remove(&key)
-            .filter(|(_, since)| now - *since < PATIENCE);
+            .filter(|(_, since)| now - *since < REASSEMBLY_TIMEOUT);
         if self.0.len() >= MAX_WAITING {
-            self.0.retain(|_, (_, since)| now - *since < PATIENCE);
+            self.0
+                .retain(|_, (_, since)| now - *since < REASSEMBLY_TIMEOUT);
         }
         let new = || {
             (

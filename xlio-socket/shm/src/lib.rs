@@ -21,12 +21,14 @@
 //! ```
 
 mod mapping;
+mod shareable;
 mod shared;
 pub mod unix;
 mod wake;
 
 pub use mapping::{Mapping, Protection};
-pub use shared::{Bytes, CacheAligned, Shareable, Shared, cannot_shrink, copy, sealed_file};
+pub use shareable::{Bytes, CacheAligned, Shareable, copy};
+pub use shared::{Shared, cannot_shrink, sealed_file};
 pub use wake::WakeFlag;
 
 // The test with loom puts its own atomics here.

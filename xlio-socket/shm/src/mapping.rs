@@ -6,7 +6,7 @@ use std::{io, ptr};
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
-use crate::shared::{Shareable, copy};
+use crate::shareable::{Shareable, copy};
 
 /// What this process may do with a mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,20 +1,17 @@
 //! A structure in memory that is shared with a process that we do not trust.
 
-use std::cell::UnsafeCell;
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::io;
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{
     MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, ftruncate, memfd_create,
 };
 
 use crate::mapping::{Mapping, Protection};
-use crate::wake::WakeFlag;
+use crate::shareable::Shareable;
 
 /// A file in memory that nobody can resize. `name` shows in `/proc/PID/maps`.
 pub fn sealed_file(name: &CStr, len: usize) -> io::Result<OwnedFd> {
@@ -27,114 +24,6 @@ pub fn sealed_file(name: &CStr, len: usize) -> io::Result<OwnedFd> {
 /// Whether a file is sealed against shrinking, with which its other holders could crash us.
 pub fn cannot_shrink(file: impl AsFd) -> bool {
     fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
-}
-
-/// Copies bytes that others may be reading or writing. A race garbles the copy, and nothing else.
-///
-/// With Rust's own copies a race is undefined behaviour. This calls `memmove` through a pointer that
-/// the compiler cannot see through, so it must allow for a copy made of relaxed atomic bytes.
-///
-/// # Safety
-/// `from` is readable and `to` is writable for `len` bytes.
-#[inline(always)]
-pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
-    static MEMMOVE: Memmove = libc::memmove;
-    // SAFETY: the static is always readable, and the rest is the caller's promise.
-    unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
-}
-
-/// A type for which any bytes are valid, and whose bytes may change while it is borrowed.
-///
-/// # Safety
-/// It has a fixed layout, and all its fields are `Shareable`.
-pub unsafe trait Shareable: Sync {}
-
-// SAFETY: an atomic integer.
-unsafe impl Shareable for AtomicU16 {}
-// SAFETY: an atomic integer.
-unsafe impl Shareable for AtomicU32 {}
-// SAFETY: an atomic integer.
-unsafe impl Shareable for AtomicU64 {}
-// SAFETY: an atomic integer.
-unsafe impl Shareable for WakeFlag {}
-// SAFETY: its elements are.
-unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
-
-/// A value with two cache lines to itself, since processors fetch them in pairs.
-#[derive(Default)]
-#[repr(C, align(128))]
-pub struct CacheAligned<T>(pub T);
-
-// SAFETY: its field is.
-unsafe impl<T: Shareable> Shareable for CacheAligned<T> {}
-
-impl<T> Deref for CacheAligned<T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-/// Bytes in shared memory. A copy that would leave them does nothing, so that a position which the
-/// peer has made up cannot cause a panic.
-#[repr(transparent)]
-pub struct Bytes<const N: usize>(UnsafeCell<[u8; N]>);
-
-// SAFETY: they are reached only through `copy` and raw pointers.
-unsafe impl<const N: usize> Sync for Bytes<N> {}
-// SAFETY: any bytes are valid, and the cell lets them change.
-unsafe impl<const N: usize> Shareable for Bytes<N> {}
-
-impl<const N: usize> Bytes<N> {
-    /// The first byte.
-    #[inline(always)]
-    pub fn start(&self) -> *mut u8 {
-        self.0.get().cast()
-    }
-
-    #[inline(always)]
-    fn range(&self, offset: usize, len: usize) -> Option<*mut u8> {
-        (offset <= N && len <= N - offset).then(|| self.start().wrapping_add(offset))
-    }
-
-    /// Copies bytes out.
-    #[inline(always)]
-    pub fn read(&self, offset: usize, into: &mut [u8]) {
-        if let Some(from) = self.range(offset, into.len()) {
-            // SAFETY: both ranges have that many bytes.
-            unsafe { copy(from, into.as_mut_ptr(), into.len()) };
-        }
-    }
-
-    /// Copies bytes in.
-    #[inline(always)]
-    pub fn write(&self, offset: usize, bytes: &[u8]) {
-        if let Some(to) = self.range(offset, bytes.len()) {
-            // SAFETY: both ranges have that many bytes.
-            unsafe { copy(bytes.as_ptr(), to, bytes.len()) };
-        }
-    }
-
-    /// Brings a byte's line into the cache. Unlike a prefetch, the processor cannot drop this.
-    #[inline(always)]
-    pub fn load_line(&self, offset: usize) {
-        if let Some(byte) = self.range(offset, 1) {
-            // SAFETY: it is inside the cell, and its value is not used.
-            unsafe { byte.cast::<MaybeUninit<u8>>().read_volatile() };
-        }
-    }
-
-    /// Sets one byte to zero.
-    #[inline(always)]
-    pub fn clear(&self, offset: usize) {
-        if let Some(byte) = self.range(offset, 1) {
-            // SAFETY: it is inside the cell.
-            unsafe { AtomicU8::from_ptr(byte) }.store(0, Relaxed);
-        }
-    }
 }
 
 /// A `T` in a file that cannot shrink. It starts as zeros.
@@ -184,6 +73,7 @@ impl<T: Shareable> Deref for Shared<T> {
 
 #[test]
 fn memory_that_could_shrink_is_refused_and_ours_cannot() -> io::Result<()> {
+    use std::sync::atomic::AtomicU64;
     let (_, sealed) = Shared::<AtomicU64>::create(c"sealed")?;
     assert_eq!(ftruncate(&sealed, 0), Err(rustix::io::Errno::PERM));
     let loose = memfd_create("loose", MemfdFlags::ALLOW_SEALING)?;
