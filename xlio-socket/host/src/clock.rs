@@ -10,12 +10,23 @@ pub const NEVER: Instant = Instant::from_nanos(u64::MAX);
 /// `CLOCK_MONOTONIC`.
 #[inline]
 pub fn now() -> Instant {
+    read(libc::CLOCK_MONOTONIC)
+}
+
+/// The same as of the kernel's last tick, at most 10 ms ago. It reads no hardware counter.
+#[inline]
+pub fn coarse() -> Instant {
+    read(libc::CLOCK_MONOTONIC_COARSE)
+}
+
+#[inline]
+fn read(clock: libc::clockid_t) -> Instant {
     let mut time = libc::timespec {
         tv_sec: 0,
         tv_nsec: 0,
     };
-    // SAFETY: `time` is valid, and this clock always exists.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
+    // SAFETY: `time` is valid, and both clocks always exist.
+    unsafe { libc::clock_gettime(clock, &raw mut time) };
     Instant::from_nanos(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 

@@ -53,6 +53,12 @@ impl Group {
             let refused: Vec<_> = (self.sockets.iter())
                 .filter_map(|(_, entry)| Some((entry.id, self.refusal(entry, &review)?)))
                 .collect();
+            // Each hand-back polls the stack, which would retransmit for all of them.
+            for (socket, _) in &refused {
+                if let State::Connected(it) = self.sockets[socket.index as usize].state {
+                    self.ports[it.port].engine.stop_sending(it.id);
+                }
+            }
             for (socket, refusal) in refused {
                 match self.sockets[socket.index as usize].state {
                     State::Listening(_) if refusal.cause == Cause::Route => {
@@ -75,7 +81,7 @@ impl Group {
         match &entry.state {
             State::Listening(bindings) => (bindings.iter())
                 .filter_map(|binding| binding.listener.opening.admitted.refusal(review))
-                .min_by_key(|refusal| refusal.cause == Cause::Route),
+                .min_by_key(|it| (it.cause == Cause::Route, it.cause == Cause::RejectRoute)),
             State::Resolving { admitted, .. } => admitted.refusal(review),
             State::Connected(connection) => self.ports[connection.port]
                 .engine

@@ -29,13 +29,13 @@ impl Group {
     ///
     /// Its buffers still come back. [`Terminated`](crate::EventKind::Terminated) is its last event.
     pub fn close(&mut self, socket: SocketId) -> Result<(), Error> {
+        self.read_clock();
         self.unsteer_early(socket);
         let entry = entry::find(&mut self.sockets, socket)?;
         if std::mem::replace(&mut entry.closing, true) {
             return Ok(());
         }
         entry.queue(&mut self.ready);
-        self.now = clock::now();
         match entry.state {
             // Otherwise the close follows the last of the backlog.
             State::Connected(connection)
@@ -132,6 +132,10 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
+        // A disowned group has none, and must not ask its parent's host.
+        if !self.sockets.is_empty() {
+            self.read_clock();
+        }
         let now = clock::now();
         self.read_notes();
         for (_, entry) in &self.sockets {

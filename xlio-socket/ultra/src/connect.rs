@@ -115,7 +115,7 @@ impl Group {
             rustix::net::bind(shadow, &entry.present(key.local, route.interface))?;
             key.local.set_port(shadow.local()?.port());
         }
-        self.now = clock::now();
+        self.read_clock();
         let (shadow, request) = self.request(socket, port, key, false)?;
         let admitted = Admitted::new(&self.host, shadow, request);
         let entry = entry::find(&mut self.sockets, socket)?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::event::epoll;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, SocketFlags};
-use xlio_host::policy::Refusal;
+use xlio_host::policy::{Cause, Refusal};
 use xlio_host::{RouteKey, Shadow, canonical, clock, filter};
 use xlio_netstack::Instant;
 use xlio_ring::{Pool, Ring, Transport};
@@ -155,6 +155,10 @@ impl Group {
         listener: SocketId,
         why: &Refusal,
     ) -> Result<(), Error> {
+        // Answering a rejected peer's SYN does less harm than losing a connection. Each review tries again.
+        if why.cause == Cause::RejectRoute && !self.park_children(listener) {
+            return Ok(());
+        }
         let index = listener.index as usize;
         // Its children must be announced before they have events of their own.
         self.sockets[index].queue(&mut self.ready);

@@ -182,12 +182,30 @@ impl Group {
         }
     }
 
-    /// Stops listening. The connections that came from it go on under their own flows.
-    pub(crate) fn unlisten(&mut self, listener: SocketId, bindings: Vec<Binding>) {
+    /// The connections that still depend on a listener.
+    fn children(&self, listener: SocketId) -> Vec<SocketId> {
         let is_child = |entry: &&Entry| matches!(&entry.state, State::Connected(connection) if connection.listener == Some(listener));
         let entries = self.sockets.iter().map(|(_, entry)| entry);
-        let children: Vec<_> = entries.filter(is_child).map(|entry| entry.id).collect();
-        for child in children {
+        entries.filter(is_child).map(|entry| entry.id).collect()
+    }
+
+    /// Gives them kernel sockets, and says whether all can then outlive the listener. One without a
+    /// route cannot be parked, which matters where the kernel gets a copy of its frames.
+    pub(crate) fn park_children(&mut self, listener: SocketId) -> bool {
+        self.children(listener).into_iter().all(|child| {
+            let entry = &mut self.sockets[child.index as usize];
+            let State::Connected(connection) = entry.state else {
+                return true;
+            };
+            let port = &self.ports[connection.port];
+            let parked = entry.park(&connection.key, port.engine.link().index);
+            parked.is_ok() || port.is_exclusive() && entry.shadow.is_some()
+        })
+    }
+
+    /// Stops listening. The connections that came from it go on under their own flows.
+    pub(crate) fn unlisten(&mut self, listener: SocketId, bindings: Vec<Binding>) {
+        for child in self.children(listener) {
             if let Err(error) = self.steer_alone(child) {
                 tracing::warn!("a connection cannot outlive its listener: {error}");
                 self.fail(child, Errno::CONNABORTED);

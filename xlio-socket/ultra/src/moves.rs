@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use xlio_engine::{Exported, flow_of};
 use xlio_host::policy::Request;
-use xlio_host::{RouteKey, Shadow, clock, repair};
+use xlio_host::{RouteKey, Shadow, repair};
 use xlio_netstack::{Stack, TcpStack};
 use xlio_ring::Ring;
 
@@ -84,8 +84,13 @@ impl Entry {
             Some(shadow) => repair::park_unconnected(Shadow(shadow.as_fd()), None, remote),
             None => {
                 let shadow = kernel_socket(self.ipv6)?;
-                repair::park_unconnected(Shadow(shadow.as_fd()), Some(local), remote)
-                    .map(|()| self.shadow = Some(shadow))
+                let parked = repair::park_unconnected(Shadow(shadow.as_fd()), Some(local), remote);
+                // Without a route it is only bound, which is enough for admission.
+                let is_bound = Shadow(shadow.as_fd())
+                    .local()
+                    .is_ok_and(|it| it.port() != 0);
+                self.shadow = is_bound.then_some(shadow);
+                parked
             }
         };
         parked.map_err(not_silenced)
@@ -118,7 +123,7 @@ impl Group {
     /// Its token, options, undelivered data and pending completions go with it; what is
     /// unacknowledged is copied, and too much of that gives `ENOMEM` until it has drained. Frames that arrive in between are sent again by the peer.
     pub fn detach(&mut self, socket: SocketId) -> Result<Detached, Error> {
-        self.now = clock::now();
+        self.read_clock();
         let entry = entry::find(&mut self.sockets, socket)?;
         let connection = match entry.state {
             State::Connected(connection) if entry.told.established && !entry.closing => connection,
@@ -237,7 +242,7 @@ impl Group {
         in_transit: &InTransit,
         socket: SocketId,
     ) -> Result<(usize, State), Error> {
-        self.now = clock::now();
+        self.read_clock();
         let index = self.port(in_transit.interface)?;
         let Ok((exported, _)) = &in_transit.state else {
             return Ok((index, State::Over));

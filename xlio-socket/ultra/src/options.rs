@@ -2,7 +2,6 @@
 
 use libc::{SOL_SOCKET, c_int};
 use xlio_engine::extensions::Extension;
-use xlio_host::clock;
 use xlio_netstack::Stack;
 
 use crate::entry::{self, State};
@@ -29,6 +28,7 @@ impl Group {
         name: c_int,
         value: &[u8],
     ) -> Result<(), Error> {
+        self.read_clock();
         let entry = entry::find(&mut self.sockets, socket)?;
         match Extension::parse(level, name, value).transpose()? {
             Some(Extension::VlanTag(tag)) => entry.settings.path.vlan = tag,
@@ -68,7 +68,6 @@ impl Group {
             self.renew_admission(socket);
         }
         if let State::Connected(connection) = entry::find(&mut self.sockets, socket)?.state {
-            self.now = clock::now();
             let engine = &mut self.ports[connection.port].engine;
             engine.set_path_options(connection.id, settings.path);
             (engine.stack_mut())

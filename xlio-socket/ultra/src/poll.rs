@@ -2,7 +2,6 @@
 
 use std::io::IoSlice;
 
-use xlio_host::clock;
 use xlio_netstack::{Readiness, Stack, TcpStack};
 use xlio_ring::Ring;
 
@@ -14,7 +13,7 @@ impl Group {
     /// Receives, runs timers and sends. Never blocks. Take the events afterwards.
     #[inline]
     pub fn poll(&mut self) {
-        self.now = clock::now();
+        self.read_clock();
         self.read_notes();
         for port in &mut self.ports {
             port.engine.stack_mut().poll(self.now);
@@ -80,6 +79,10 @@ impl Group {
     /// meaning: the start, the data, the end, and `Terminated` last.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
+        if !self.ready.is_empty() {
+            // Taking an event can send an acknowledgment, or more of a backlog.
+            self.review_if_due();
+        }
         loop {
             let socket = *self.ready.front()?;
             if let Ok(entry) = entry::find(&mut self.sockets, socket) {

@@ -5,7 +5,6 @@ use std::ops::RangeBounds;
 use std::ptr::NonNull;
 
 use xlio_engine::extensions::errno;
-use xlio_host::clock;
 use xlio_netstack::{Instant, Readiness, Stack, TcpError, TcpId, TcpStack};
 use xlio_ring::Ring;
 
@@ -151,6 +150,7 @@ impl Group {
     /// too much is unacknowledged: try again after [`Writable`](EventKind::Writable).
     #[inline]
     pub fn send_inline(&mut self, socket: SocketId, data: &[IoSlice<'_>]) -> Result<(), Error> {
+        self.review_if_due();
         let len = total(data);
         match self.begin_send(socket, len, len) {
             Ok(sending) => self.backlog += sending.copy(data, len),
@@ -166,6 +166,7 @@ impl Group {
         data: SendBuf,
         range: impl RangeBounds<usize>,
     ) -> Result<(), Refused<SendBuf>> {
+        self.review_if_due();
         let range = (range.start_bound().cloned(), range.end_bound().cloned());
         let lent = data
             .get(range)
@@ -193,6 +194,7 @@ impl Group {
 
     /// Queues bytes that this group received, without a copy if they leave by the same interface.
     pub fn forward(&mut self, socket: SocketId, data: RecvBuf) -> Result<(), Refused<RecvBuf>> {
+        self.review_if_due();
         let span = match entry::find(&mut self.sockets, socket).map(|entry| &entry.state) {
             Ok(State::Connected(connection)) => data.span_in(&self.home, connection.port),
             _ => None,
@@ -230,6 +232,7 @@ impl Group {
         key: u32,
         tag: Option<u64>,
     ) -> Result<(), Error> {
+        self.review_if_due();
         let len = total(data);
         match self.begin_send(socket, len, 0) {
             // SAFETY: passed on to the caller.
@@ -266,7 +269,7 @@ impl Group {
     /// Sends what a socket has queued, as far as TCP's windows allow.
     #[inline]
     pub fn flush(&mut self, socket: SocketId) {
-        self.now = clock::now();
+        self.read_clock();
         if let Some(port) = self.push(socket) {
             self.ports[port].engine.stack_mut().flush(self.now);
         }
@@ -275,7 +278,7 @@ impl Group {
     /// Sends what all sockets have queued, in one batch for each ring.
     #[inline]
     pub fn flush_all(&mut self) {
-        self.now = clock::now();
+        self.read_clock();
         let mut dirty = std::mem::take(&mut self.dirty);
         for socket in dirty.drain(..) {
             self.push(socket);

@@ -67,7 +67,7 @@ impl Group {
     ///
     /// False means that there is work already, or an event yet to be taken. Any other call on the group undoes it.
     pub fn arm(&mut self) -> Result<bool, Error> {
-        self.now = clock::now();
+        self.read_clock();
         (self.ports.iter_mut()).for_each(|port| port.engine.stack_mut().flush(self.now));
         self.gather();
         self.kernel.ask_at_next_poll();

@@ -44,17 +44,47 @@ impl Timers {
 }
 
 impl Group {
+    /// Begins a call that may transmit. The policy may have changed while the group was not polled.
+    #[inline]
+    pub(crate) fn read_clock(&mut self) {
+        self.now = clock::now();
+        if self.now >= self.timers.review {
+            self.review();
+        }
+    }
+
+    /// The same for a call that has no other need of the time.
+    #[inline]
+    pub(crate) fn review_if_due(&mut self) {
+        if clock::coarse() >= self.timers.review {
+            self.read_clock();
+        }
+    }
+
+    #[cold]
+    fn review(&mut self) {
+        let mut is_unfinished = self.follow_policy();
+        if clock::between(self.timers.review, self.now) > TICK {
+            // Any verdict may be stale. The first pass may have begun before the pause.
+            while is_unfinished && self.follow_policy() {}
+            while self.follow_policy() {}
+            is_unfinished = false;
+        }
+        self.now = clock::now();
+        self.timers.review = match is_unfinished {
+            true => clock::after(self.now, REVIEW_PAUSE),
+            // An idle group wakes once for both.
+            false if self.timers.tick > self.now => self.timers.tick,
+            false => clock::after(self.now, TICK),
+        };
+        self.timers.due = self.timers.due.min(self.timers.review);
+    }
+
     #[cold]
     pub(crate) fn run_timers(&mut self) {
         if self.now >= self.timers.tick {
             self.timers.tick = clock::after(self.now, TICK);
             self.tick();
-        }
-        if self.now >= self.timers.review {
-            self.timers.review = match self.follow_policy() {
-                true => clock::after(self.now, REVIEW_PAUSE),
-                false => self.timers.tick,
-            };
         }
         if let Some(first) = self.timers.cursor {
             let end = (first + BATCH).min(self.sockets.capacity());
@@ -67,7 +97,7 @@ impl Group {
         }
         self.timers.due = match self.timers.cursor {
             Some(_) => clock::after(self.now, REVIEW_PAUSE),
-            None => self.timers.review,
+            None => self.timers.review.min(self.timers.tick),
         };
     }
 

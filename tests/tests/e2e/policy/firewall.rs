@@ -402,3 +402,52 @@ fn a_same_host_connection_keeps_its_conntrack_entry_and_obeys_ipsec() -> Result<
         echo.stop(Signal::KILL).map(drop)
     })
 }
+
+#[test]
+fn unread_datagrams_survive_a_firewall_that_does_not_accept_lo() -> Result<()> {
+    let only_veth = |key| format!("{key} veth0 accept; drop");
+    for (input, output) in [
+        (only_veth("iifname"), String::new()),
+        (String::new(), only_veth("oifname")),
+    ] {
+        on(&[Way::Kernel, Way::Packet], Family::V4, |rig| {
+            rig.filter(&input, &output)?;
+            let mut subject = rig.subject()?;
+            subject.run("u = udp(); exchange(u, 2000)")?;
+            subject.run("for _ in range(20): ask(u)")?;
+            // The child's use of the socket hands it back.
+            let child = "u.recv(8, socket.MSG_PEEK); in_child(lambda: u.send(b'last'))";
+            subject.run(child)?;
+            assert_eq!(subject.run("len([u.recv(8) for _ in range(21)])")?, "21");
+            subject.run("u.close(); u = udp()")?;
+            subject.stays("u", "a hand-back could lose unread datagrams")?;
+            let lo = "iifname lo accept; oifname lo accept";
+            rig.filter(&format!("{lo}; {input}"), &format!("{lo}; {output}"))?;
+            subject.bypasses("u")
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_ipsec_policy_of_another_programs_listener_is_obeyed() -> Result<()> {
+    on(&[Way::Kernel, Way::Packet], Family::V4, |rig| {
+        let mut subject = rig.subject()?;
+        subject.run("other = tcp()")?;
+        subject.bypasses("other")?;
+        subject.run(format!(
+            "listener = foreign_listener({:?})",
+            include_str!("ipsec_listener.py")
+        ))?;
+        let address = rig.host().address(rig.family, PORT);
+        let stream = rig
+            .net
+            .client
+            .enter(|| std::net::TcpStream::connect(address))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        std::thread::spawn(move || std::io::copy(&mut &stream, &mut &stream));
+        subject.run("s = with_timeout(listener.accept()[0])")?;
+        subject.stays("s", "IPsec policy")?;
+        subject.bypasses("other")
+    })
+}

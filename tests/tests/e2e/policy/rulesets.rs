@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use fastrand::Rng;
 use xlio_host::policy::{Admission, Carrier, Cause, Direction, Release, Request};
-use xlio_host::{RouteKey, Routes, Shadow};
+use xlio_host::{Agent, RouteKey, Routes, Shadow};
 use xlio_socket::Transport;
 
 use super::*;
@@ -345,20 +345,24 @@ fn compare(family: Family, tool: &str, flush: &str, ruleset: fn(&mut Rng) -> Str
             anyhow::Ok(verdict)
         })?;
         let case = format!("seed {seed}, {transport:?} {direction:?}: {verdict:?}\n{rules}");
-        ensure!(
-            verdict
-                .as_ref()
-                .err()
-                .is_none_or(|it| it.cause == Cause::Firewall),
-            "{case}"
-        );
-        let time = if verdict.is_ok() {
-            TIMEOUT / 6
-        } else {
-            Duration::from_millis(2)
+        let passes = match verdict.as_ref().map_err(|it| it.cause) {
+            Ok(()) | Err(Cause::HandBack) => true,
+            Err(Cause::Firewall) => false,
+            Err(_) => anyhow::bail!("{case}"),
         };
-        ensure!(pair.passes(inbound, time)? == verdict.is_ok(), "{case}");
-        verdicts[usize::from(verdict.is_ok())] += 1;
+        let time = |passes| match passes {
+            true => TIMEOUT / 6,
+            false => Duration::from_millis(2),
+        };
+        ensure!(pair.passes(inbound, time(passes))? == passes, "{case}");
+        if let (Pair::Udp([ours, _]), true) = (&pair, inbound && passes) {
+            host.enter(|| {
+                Agent::default().redeliver(pair.shadow(), key.remote, key.local, vec![0])
+            });
+            ours.set_read_timeout(Some(time(verdict.is_ok())))?;
+            ensure!(ours.recv(&mut [0]).is_ok() == verdict.is_ok(), "{case}");
+        }
+        verdicts[usize::from(passes)] += 1;
         // The resets that end the pair have to pass.
         load(flush)?.success()?;
     }

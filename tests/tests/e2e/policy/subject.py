@@ -89,6 +89,15 @@ def in_child(work):
     return os.waitpid(child, 0)[1]
 
 
+def foreign_listener(program):
+    """The socket that a Python program passes on, which runs without the library."""
+    import subprocess
+
+    ours, theirs = socket.socketpair()
+    subprocess.run([sys.executable, "-S", "-c", program, str(PEER[1])], stdin=theirs, env={}, check=True)
+    return socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0])
+
+
 for line in sys.stdin:
     try:
         result = eval(line)

@@ -130,3 +130,38 @@ fn tracking_that_begins_later_picks_a_connection_up() -> Result<()> {
         subject.bypasses("s")
     })
 }
+
+/// So it does not stay for days if the keeper is killed too.
+#[test]
+fn an_entry_has_a_short_lease_while_its_connection_is_accelerated() -> Result<()> {
+    const LEASE: u32 = 300;
+    on(&[Way::Packet], Family::V4, |rig| {
+        let seconds_left = || -> Result<u32> {
+            std::thread::sleep(Duration::from_millis(100));
+            let listed = rig.sh("conntrack -L -p tcp --state ESTABLISHED")?;
+            Ok(listed
+                .split_whitespace()
+                .nth(2)
+                .context("no entry")?
+                .parse()?)
+        };
+        rig.filter(STRICT, STRICT)?;
+        let mut subject = rig.subject()?;
+        subject.run("s = tcp()")?;
+        subject.bypasses("s")?;
+        wait_until("it is leased", || Ok(seconds_left()? <= LEASE))?;
+
+        subject.process.signal(Signal::STOP)?;
+        let mut last = seconds_left()?;
+        wait_until("the keeper renews it for a stopped process", || {
+            let left = seconds_left()?;
+            Ok(left > std::mem::replace(&mut last, left))
+        })?;
+        assert!(last <= LEASE);
+        subject.process.signal(Signal::CONT)?;
+
+        // Without a route, no packet of the kernel's restarts the timer.
+        rig.sh("ip route add blackhole 198.18.0.1")?;
+        wait_until("it has the whole timeout", || Ok(seconds_left()? > LEASE))
+    })
+}

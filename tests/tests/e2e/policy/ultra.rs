@@ -1,10 +1,10 @@
 //! The Ultra API: connections that may not bypass the kernel run on it.
 
-use std::io::Read;
-use std::net::{Shutdown, TcpStream};
+use std::io::{IoSlice, Read};
+use std::net::{Shutdown, TcpListener, TcpStream};
 
 use xlio_socket::Backend;
-use xlio_socket::ultra::{EventKind, Group, GroupOptions};
+use xlio_socket::ultra::{EventKind, Group, GroupOptions, SocketId};
 
 use super::*;
 use crate::ultra::c_program;
@@ -170,14 +170,16 @@ fn an_accepted_connection_waits_for_its_route_and_its_address() -> Result<()> {
     on(&RINGS, Family::V4, |rig| {
         let mut echo = Echo::start(rig)?;
         echo.settles(false)?;
-        echo.stops_and_resumes(
-            "ip route add blackhole 198.18.0.1",
-            "ip route del 198.18.0.1",
-        )?;
         let address = format!("{}/24 dev veth0", rig.host().ip(rig.family));
         echo.stops_and_resumes(
             &format!("ip address del {address}"),
             &format!("ip address add {address}"),
+        )?;
+        echo.stream = Echo::connect(rig, TIMEOUT)?;
+        echo.settles(false)?;
+        echo.stops_and_resumes(
+            "ip route add blackhole 198.18.0.1",
+            "ip route del 198.18.0.1",
         )?;
         echo.stream = Echo::connect(rig, TIMEOUT)?;
         echo.settles(false)
@@ -230,20 +232,31 @@ fn bulk_data_survives_changes_of_path() -> Result<()> {
     })
 }
 
+fn group() -> Result<Group> {
+    Ok(Group::new(GroupOptions::new(["veth0:packet"
+        .parse()
+        .unwrap()]))?)
+}
+
+fn establish(group: &mut Group, peer: SocketAddr) -> Result<SocketId> {
+    let socket = group.connect_to(peer)?;
+    wait_until("it is established", || {
+        group.poll();
+        let event = group.next_event();
+        Ok(event.is_some_and(|it| matches!(it.kind, EventKind::Established)))
+    })?;
+    assert_eq!(group.backend(socket)?, Backend::Packet);
+    Ok(socket)
+}
+
 #[test]
 fn the_entry_of_a_connection_that_is_dropped_between_groups_ends() -> Result<()> {
     on(&[Way::Kernel], Family::V4, |rig| {
         rig.filter("ct state established accept; drop", "")?;
         let established = || anyhow::Ok(rig.sh("conntrack -L")?.matches("ESTABLISHED").count());
         rig.host().enter(|| {
-            let mut group = Group::new(GroupOptions::new(["veth0:packet".parse().unwrap()]))?;
-            let socket = group.connect_to(rig.peer())?;
-            wait_until("it is established", || {
-                group.poll();
-                let event = group.next_event();
-                Ok(event.is_some_and(|it| matches!(it.kind, EventKind::Established)))
-            })?;
-            assert_eq!(group.backend(socket)?, Backend::Packet);
+            let mut group = group()?;
+            let socket = establish(&mut group, rig.peer())?;
             let detached = group.detach(socket)?;
             assert_eq!(established()?, 1);
             drop(detached);
@@ -253,4 +266,74 @@ fn the_entry_of_a_connection_that_is_dropped_between_groups_ends() -> Result<()>
             })
         })
     })
+}
+
+#[test]
+fn a_group_that_was_not_polled_sends_nothing_against_the_policy() -> Result<()> {
+    const LEN: usize = 5000;
+    // More than one step of a review judges.
+    const CONNECTIONS: usize = 140;
+    on(&[Way::Kernel], Family::V4, |rig| {
+        let client = &rig.net.client;
+        let listener = client.enter(|| TcpListener::bind(client.address(rig.family, 0)))?;
+        rig.host().enter(|| {
+            let mut group = group()?;
+            let connect = |_| {
+                let socket = establish(&mut group, listener.local_addr()?)?;
+                anyhow::Ok((socket, listener.accept()?.0))
+            };
+            let pairs = (0..CONNECTIONS).map(connect).collect::<Result<Vec<_>>>()?;
+            let before = rig.arrived_at_peer()?;
+            rig.sh("ip xfrm policy add dst 198.18.0.1 dir out tmpl proto esp mode transport")?;
+            // A change may take this long to apply.
+            std::thread::sleep(Duration::from_secs(1));
+            let (socket, stream) = &pairs[CONNECTIONS - 1];
+            group.send_inline(*socket, &[IoSlice::new(&[7; LEN])])?;
+            group.flush(*socket);
+            group.poll();
+            assert_eq!(rig.arrived_at_peer()?, before);
+
+            rig.sh("ip xfrm policy flush")?;
+            stream.set_nonblocking(true)?;
+            wait_until("all of it arrives", || {
+                group.poll();
+                while group.next_event().is_some() {}
+                Ok(stream.peek(&mut [0; LEN]).is_ok_and(|len| len == LEN))
+            })
+        })
+    })
+}
+
+#[test]
+fn a_listener_does_not_answer_a_peer_that_routing_rejects() -> Result<()> {
+    for (family, command) in [
+        (Family::V4, "ip route add blackhole PEER"),
+        (Family::V4, "ip rule add to PEER prohibit"),
+        (Family::V6, "ip -6 route add unreachable PEER"),
+    ] {
+        on(&[Way::Kernel], family, |rig| {
+            rig.host().enter(|| {
+                let mut group = group()?;
+                let listener = group.listen_on(rig.host().address(family, PORT))?;
+                assert_eq!(group.kernel_reason(listener)?, None);
+                rig.sh(command.replace("PEER", &rig.peer().ip().to_string()))?;
+                wait_until("the kernel makes its handshakes", || {
+                    group.poll();
+                    Ok(group.kernel_reason(listener)?.is_some())
+                })?;
+                let before = rig.arrived_at_peer()?;
+                std::thread::scope(|scope| {
+                    let client = scope.spawn(|| Echo::connect(rig, Duration::from_millis(300)));
+                    while !client.is_finished() {
+                        group.wait(Some(Duration::from_millis(10)))?;
+                    }
+                    assert!(client.join().unwrap().is_err());
+                    assert_eq!(rig.arrived_at_peer()?, before);
+                    Ok(())
+                })
+            })
+        })
+        .context(command)?;
+    }
+    Ok(())
 }

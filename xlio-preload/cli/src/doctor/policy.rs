@@ -28,7 +28,7 @@ impl Survey {
     pub fn to_text(&self, interface: u32) -> String {
         let findings = self.findings(interface);
         let describe = |refusal: &Refusal| match refusal.cause {
-            Cause::FirstPackets | Cause::Unreadable => refusal.to_string(),
+            Cause::FirstPackets | Cause::RejectRoute | Cause::Unreadable => refusal.to_string(),
             _ => format!("a flow stays on the kernel if {refusal}"),
         };
         let mut lines: Vec<_> = findings.iter().take(MAX_LINES).map(describe).collect();

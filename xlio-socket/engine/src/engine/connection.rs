@@ -131,6 +131,11 @@ impl<R: Ring, H: Host> Engine<R, H> {
         self.replace_admission(id, None);
     }
 
+    /// Stops the packets of a connection that is about to be handed back or [blocked](Self::block).
+    pub fn stop_sending(&mut self, id: TcpId) {
+        self.change_path(id, |path| path.blocked = true);
+    }
+
     /// Like [`admit`](Self::admit) or [`block`](Self::block), for an engine behind a lock. Making and
     /// dropping an [`Admitted`] both wait for the host, so the caller does them outside that lock.
     pub fn replace_admission(

@@ -2,7 +2,8 @@
 //! request about a flow has to come with a socket that owns the flow.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use xlio_ring::{Backend, Flow, Transport};
@@ -13,10 +14,13 @@ use super::rings::Rings;
 use super::takeover::{self, abandon, is_parked, provoke_reset};
 use crate::error::Step;
 use crate::policy::{self, Admission, Ticket};
+use crate::sync::{poll, readable};
 use crate::{Error, Routes, Severity, Shadow, canonical, filter, inject, repair};
 
 /// One for each worker thread.
 const RINGS_PER_INTERFACE: usize = 512;
+/// A process that has flows and is silent for this long is stopped, or does not poll.
+const SILENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct Session<'a> {
@@ -40,7 +44,7 @@ pub(super) fn run(connection: &OwnedFd, interfaces: &[String]) {
             .map(|peer| peer.pid.as_raw_pid() as u32),
         ..Session::default()
     };
-    while let Ok((request, mut descriptors)) = framing::receive(connection.as_fd()) {
+    while let Ok((request, mut descriptors)) = session.receive(connection) {
         let mut attached = Vec::new();
         let reply = decode(&request).ok_or_else(|| refusal("a malformed request"));
         let reply =
@@ -63,6 +67,16 @@ fn answer(value: impl serde::Serialize) -> Vec<u8> {
 }
 
 impl Session<'_> {
+    /// Waits for a request, and meanwhile renews the leases of the process's conntrack entries.
+    fn receive(&mut self, connection: &OwnedFd) -> std::io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+        if let Some(admission) = self.admission.as_mut().filter(|it| !it.is_empty()) {
+            while poll(&mut [readable(connection.as_raw_fd())], Some(SILENCE)) == Ok(0) {
+                while admission.review().is_unfinished {}
+            }
+        }
+        framing::receive(connection.as_fd())
+    }
+
     fn serve(
         &mut self,
         request: Request,
@@ -209,7 +223,7 @@ impl Session<'_> {
         }
         let admission = match &mut self.admission {
             Some(admission) => admission,
-            empty => empty.insert(Admission::for_process(self.process).step("netlink")?),
+            empty => empty.insert(Admission::for_keeper(self.process).step("netlink")?),
         };
         Ok(admission.admit(ticket, request))
     }

@@ -149,6 +149,33 @@ impl Routes {
         matches!(kind, Some(libc::RTN_LOCAL | libc::RTN_MULTICAST))
     }
 
+    /// Whether the family of `like` has a blackhole, unreachable or prohibit route, or such a rule.
+    pub(crate) fn rejects_any(&self, like: IpAddr) -> io::Result<bool> {
+        // `struct fib_rule_hdr` has the same layout, and its actions have the same numbers.
+        const REJECTING: [u8; 3] = [
+            libc::RTN_BLACKHOLE,
+            libc::RTN_UNREACHABLE,
+            libc::RTN_PROHIBIT,
+        ];
+        let header = RouteHeader {
+            family: family(like),
+            ..RouteHeader::new_zeroed()
+        };
+        let rejecting = |body: &[u8]| {
+            read::<RouteHeader>(body)
+                .filter(|it| it.family == header.family && REJECTING.contains(&it.kind))
+        };
+        let mut found = false;
+        Request::new(libc::RTM_GETROUTE, NLM_F_DUMP, &header).ask(self, |body| {
+            // IPv6's built-in null entry is in no table.
+            found |= rejecting(body).is_some_and(|it| it.table != libc::RT_TABLE_UNSPEC);
+        })?;
+        // The only failure is that the kernel has no routing rules.
+        let _ = Request::new(libc::RTM_GETRULE, NLM_F_DUMP, &header)
+            .ask(self, |body| found |= rejecting(body).is_some());
+        Ok(found)
+    }
+
     /// Every usable address, with the index of its interface.
     pub fn addresses(&self) -> io::Result<Vec<(u32, IpAddr)>> {
         let mut addresses = Vec::new();

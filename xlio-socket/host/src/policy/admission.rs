@@ -65,6 +65,9 @@ pub struct Admission {
     /// The first flow that an unfinished review did not reach.
     resume_at: Ticket,
     timeouts: Option<(Timeouts, Instant)>,
+    /// Whether conntrack entries get a short lease. Only the keeper can renew one while the program
+    /// is stopped, or does not poll.
+    leases: bool,
 }
 
 impl std::fmt::Debug for Admission {
@@ -78,15 +81,19 @@ impl std::fmt::Debug for Admission {
 impl Admission {
     /// For this process's sockets, in the calling thread's network namespace.
     pub fn open() -> io::Result<Self> {
-        Self::for_process(None)
+        Ok(Self {
+            leases: false,
+            ..Self::for_keeper(None)?
+        })
     }
 
-    pub(crate) fn for_process(process: Option<u32>) -> io::Result<Self> {
+    pub(crate) fn for_keeper(process: Option<u32>) -> io::Result<Self> {
         Ok(Self {
             policy: Policy::open(process)?,
             flows: BTreeMap::new(),
             resume_at: 0,
             timeouts: None,
+            leases: true,
         })
     }
 
@@ -109,7 +116,10 @@ impl Admission {
         let verdict = self.policy.judge(request, cgroup)?;
         let mut wait = verdict.is_volatile.then_some(Duration::ZERO);
         if let Some(entry) = &verdict.entry {
-            let timeouts = self.timeouts()?;
+            let timeouts = match self.leases && !request.is_same_host() {
+                true => self.timeouts()?.leased(),
+                false => self.timeouts()?,
+            };
             let socket = self.policy.netfilter()?;
             let timeout = match conntrack::refresh(socket, request, entry, &timeouts) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -148,10 +158,10 @@ impl Admission {
     /// Forgets a flow.
     pub fn release(&mut self, ticket: Ticket, how: Release) {
         if let Some(flow) = self.flows.remove(&ticket)
-            && how == Release::Closed
+            && (how == Release::Closed || self.leases)
         {
             // The entry expires by itself if this fails.
-            let _ = self.end_entry(&flow);
+            let _ = self.release_entry(&flow, how);
         }
     }
 
@@ -162,15 +172,20 @@ impl Admission {
         }
     }
 
-    fn end_entry(&mut self, flow: &Flow) -> Result<(), Refusal> {
+    fn release_entry(&mut self, flow: &Flow, how: Release) -> Result<(), Refusal> {
         let key = &flow.request.key;
         if flow.entry.is_none() || key.transport != Transport::Tcp {
             return Ok(());
         }
         let timeouts = self.timeouts()?;
         let socket = self.policy.netfilter()?;
-        if conntrack::find_entry(socket, key)?.map(|entry| entry.id) == flow.entry {
-            conntrack::end(socket, key, &timeouts)?;
+        let entry = conntrack::find_entry(socket, key)?.filter(|it| Some(it.id) == flow.entry);
+        match (entry, how) {
+            (Some(_), Release::Closed) => conntrack::end(socket, key, &timeouts)?,
+            (Some(entry), Release::Returned) => {
+                conntrack::end_lease(socket, key, &entry, &timeouts)?
+            }
+            (None, _) => {}
         }
         Ok(())
     }

@@ -39,7 +39,7 @@ pub(super) struct Program {
 }
 
 /// One of netfilter's hooks.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(super) struct NetfilterHook {
     pub family: u8,
     /// `enum nf_inet_hooks`.

@@ -49,6 +49,8 @@ const NAT_MASK: u32 = 1 << 4 | 1 << 5;
 const SEQ_ADJUST: u32 = 1 << 6;
 
 const SYSCTLS: &str = "/proc/sys/net/netfilter";
+/// How long, in seconds, a leased entry outlives whoever refreshes it.
+const LEASE: u32 = 300;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Entry {
@@ -72,6 +74,13 @@ impl Entry {
         began_here: true,
         has_helper: false,
         is_closing: false,
+    };
+
+    /// What a peer's first packet would make.
+    pub const BEGUN_BY_PEER: Self = Self {
+        status: 0,
+        began_here: false,
+        ..Self::ESTABLISHED
     };
 
     pub fn has_seen_reply(&self) -> bool {
@@ -109,6 +118,14 @@ impl Timeouts {
             udp: read("udp_timeout")?,
             udp_stream: read("udp_timeout_stream")?,
         })
+    }
+
+    /// For an entry that would stay established for days if we were killed.
+    pub fn leased(self) -> Self {
+        Self {
+            tcp_established: self.tcp_established.min(LEASE),
+            ..self
+        }
     }
 }
 
@@ -200,6 +217,21 @@ pub(super) fn refresh(
     };
     (change.with(TIMEOUT, &seconds.to_be_bytes())).ask(socket, |_| ())?;
     Ok(Duration::from_secs(seconds.into()))
+}
+
+/// Gives the entry of a TCP connection that goes on the host's whole timeout.
+pub(super) fn end_lease(
+    socket: &PrivateFd,
+    key: &RouteKey,
+    entry: &Entry,
+    timeouts: &Timeouts,
+) -> io::Result<()> {
+    if entry.is_closing {
+        return Ok(());
+    }
+    request(CHANGE, NLM_F_ACK, key)
+        .with(TIMEOUT, &timeouts.tcp_established.to_be_bytes())
+        .ask(socket, |_| ())
 }
 
 /// Puts the entry of a TCP connection that has ended in TIME-WAIT, as its last segments would have.

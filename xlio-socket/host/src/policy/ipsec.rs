@@ -9,17 +9,24 @@ use zerocopy::FromBytes;
 use zerocopy::network_endian::U16;
 
 use super::{Cause, Refusal};
+use crate::PrivateFd;
 use crate::netlink::{OptionalSocket, Request, Subscription, family, find, padded, protocol, read};
 
 const GET_POLICY: u16 = 0x15;
+const GET_SPD_INFO: u16 = 0x25;
 const GET_DEFAULT: u16 = 0x28;
 const GROUP_EXPIRE: u32 = 2;
 const GROUP_POLICY: u32 = 4;
+const SPD_INFO: u16 = 1;
 const TEMPLATES: u16 = 5;
 /// Such a policy applies only to packets that are routed into an XFRM interface.
 const INTERFACE_ID: u16 = 31;
 const DIRECTION_IN: u8 = 0;
 const DIRECTION_OUT: u8 = 1;
+/// Those of a policy that is set on one socket (`IP_XFRM_POLICY`). Accepted sockets inherit it, so
+/// a listener from another program may bring one. Linux does not say whose it is, so it counts for all.
+const SOCKET_IN: u8 = 3;
+const SOCKET_OUT: u8 = 4;
 const BLOCK: u8 = 1;
 
 /// `struct xfrm_selector`.
@@ -59,6 +66,8 @@ pub(super) struct Ipsec {
     policies: Vec<Policy>,
     /// Whether packets that match no policy are blocked, inbound and outbound.
     blocks: [bool; 2],
+    /// How many policies sockets have, inbound and outbound. Linux announces none of those.
+    on_sockets: [u32; 2],
 }
 
 impl Ipsec {
@@ -69,6 +78,7 @@ impl Ipsec {
             is_stale: true,
             policies: Vec::new(),
             blocks: [false; 2],
+            on_sockets: [0; 2],
         })
     }
 
@@ -88,14 +98,18 @@ impl Ipsec {
             )?),
         };
         self.is_stale |= notices.take_any();
-        if !self.is_stale {
+        let on_sockets = count_socket_policies(socket)?;
+        // One may have taken another's place.
+        let has_socket_policies = self.policies.iter().any(|it| it.direction >= SOCKET_IN);
+        if !self.is_stale && on_sockets == self.on_sockets && !has_socket_policies {
             return Ok(false);
         }
-        self.policies.clear();
+        self.on_sockets = on_sockets;
+        let before = std::mem::take(&mut self.policies);
         Request::new(GET_POLICY, NLM_F_DUMP, &()).ask(socket, |body| {
             if let Ok((policy, attributes)) = Policy::read_from_prefix(body)
                 && (policy.action == BLOCK || find(attributes, TEMPLATES).is_some())
-                && policy.direction <= DIRECTION_OUT
+                && [DIRECTION_IN, DIRECTION_OUT, SOCKET_IN, SOCKET_OUT].contains(&policy.direction)
                 && find(attributes, INTERFACE_ID).is_none()
             {
                 self.policies.push(policy);
@@ -111,8 +125,9 @@ impl Ipsec {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
             asked => asked?,
         }
-        self.is_stale = false;
-        Ok(true)
+        let index = |policy: &Policy| policy.index;
+        let differ = before.iter().map(index).ne(self.policies.iter().map(index));
+        Ok(std::mem::take(&mut self.is_stale) || differ)
     }
 
     pub fn has_policies(&self) -> bool {
@@ -140,6 +155,18 @@ impl Ipsec {
     }
 }
 
+fn count_socket_policies(socket: &PrivateFd) -> io::Result<[u32; 2]> {
+    let mut counts = [0; 2];
+    Request::new(GET_SPD_INFO, 0, &0u32).ask(socket, |body| {
+        // `struct xfrmu_spdinfo` has a count for each direction.
+        let info = body.get(4..).and_then(|rest| find(rest, SPD_INFO));
+        if let Some([.., inbound, outbound]) = info.and_then(read::<[u32; 5]>) {
+            counts = [inbound, outbound];
+        }
+    })?;
+    Ok(counts)
+}
+
 impl Policy {
     /// Marks and interfaces are not compared, which can only select more.
     fn selects(&self, request: &super::Request, inbound: bool) -> bool {
@@ -154,7 +181,7 @@ impl Policy {
                 && (end.port() ^ port.get()) & mask.get() == 0
         };
         !request.is_for_any_peer()
-            && (self.direction == DIRECTION_IN) == inbound
+            && matches!(self.direction, DIRECTION_IN | SOCKET_IN) == inbound
             && selector.family == family(key.local.ip()).into()
             && [0, protocol(key.transport)].contains(&selector.protocol)
             && covers(

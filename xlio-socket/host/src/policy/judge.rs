@@ -5,6 +5,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use rustix::thread::CapabilitySet;
+use xlio_ring::Transport;
 
 use super::cgroup::{Cgroup, Cgroups};
 use super::conntrack::{self, Entry};
@@ -14,7 +15,7 @@ use super::ipvs::Ipvs;
 use super::links::Interface;
 use super::programs::Programs;
 use super::{Cause, Refusal, Request, anywhere, security};
-use crate::netlink::{ROUTING_GROUPS, Sockets, Subscription};
+use crate::netlink::{LOOPBACK_INDEX, ROUTING_GROUPS, Sockets, Subscription};
 use crate::{PrivateFd, RouteKey, Routes, seccomp};
 
 /// What the kernel announces no change of is read again once it is this old.
@@ -30,6 +31,8 @@ pub(super) struct Policy {
     routes: Routes,
     notices: Subscription,
     interfaces: BTreeMap<u32, Interface>,
+    /// Whether routing rejects some peers, for IPv4 and IPv6, once a listener has asked.
+    rejects_peers: [Option<bool>; 2],
     /// The parts that only CAP_NET_ADMIN may read, or why they are not at hand.
     protected: Result<Protected, Refusal>,
     /// Whether the process has that capability, over this network namespace.
@@ -69,6 +72,7 @@ impl Policy {
             routes: Routes::open()?,
             notices: Subscription::open(None, &groups.concat())?,
             interfaces: BTreeMap::new(),
+            rejects_peers: [None; 2],
             protected: Err(Refusal::unreadable("it has not been asked for")),
             may_read: true,
             polled: None,
@@ -86,6 +90,7 @@ impl Policy {
         let mut changed = self.notices.take_any();
         if changed {
             self.interfaces.clear();
+            self.rejects_peers = [None; 2];
         }
         let polls = self.polled.is_none_or(|at| at.elapsed() >= POLL_INTERVAL);
         if polls {
@@ -240,7 +245,7 @@ impl Policy {
                     Cause::FirstPackets,
                     format!("the kernel carries each flow's first packets, since {why}"),
                 )),
-                None => Ok(Verdict::default()),
+                None => self.check_listener(request).map(|()| Verdict::default()),
             };
         }
         if firewall.is_empty() {
@@ -250,10 +255,34 @@ impl Policy {
             subject.entry = conntrack::find_entry(firewall.socket.get()?, &request.key)?;
         }
         subject.entry.iter().try_for_each(check_entry)?;
-        Ok(Verdict {
-            entry: subject.entry,
-            is_volatile: firewall.judge(subject)?,
-        })
+        let (entry, mut is_volatile) = (subject.entry, firewall.judge(subject)?);
+        if request.may_be_redelivered() {
+            let loopback = self::interface(&mut self.interfaces, &self.routes, LOOPBACK_INDEX)?;
+            is_volatile |= firewall.judge_redelivery(Subject {
+                request,
+                routes: &self.routes,
+                devices: &loopback.devices,
+                entry,
+            })?;
+        }
+        Ok(Verdict { entry, is_volatile })
+    }
+
+    /// A listener on a ring answers a SYN without looking up the route to its sender.
+    fn check_listener(&mut self, request: &Request) -> Result<(), Refusal> {
+        if !request.is_for_any_peer() || request.key.transport != Transport::Tcp {
+            return Ok(());
+        }
+        let local = request.key.local.ip();
+        let rejects = match &mut self.rejects_peers[usize::from(local.is_ipv6())] {
+            Some(known) => *known,
+            unknown => *unknown.insert(self.routes.rejects_any(local)?),
+        };
+        let detail = "the kernel makes a listener's handshakes, since a route or a routing rule rejects some peers";
+        match rejects {
+            true => Err(Refusal::new(Cause::RejectRoute, detail)),
+            false => Ok(()),
+        }
     }
 
     /// What would keep some flows like `request`, which is for any peer, on the kernel.
@@ -330,7 +359,7 @@ fn check_routes(routes: &Routes, request: &Request) -> Result<(), Refusal> {
     // Looped-back packets are not routed again, and IPv6 has no check of a group's senders.
     let routes_inbound = request.direction.has_inbound()
         && !request.is_for_any_peer()
-        && request.interface != crate::netlink::LOOPBACK_INDEX
+        && request.interface != LOOPBACK_INDEX
         && !(local.is_ipv6() && local.is_multicast());
     let is_delivered = routes_inbound && routes.delivers(key, request.interface);
     if !(is_delivered || local.is_multicast() || local.is_unspecified() || is_own(routes, request))

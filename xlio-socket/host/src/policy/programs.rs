@@ -64,7 +64,8 @@ impl Programs {
 
     /// Says whether anything has changed.
     pub fn poll(&mut self, netfilter: Option<&PrivateFd>) -> bool {
-        let on_netfilter = self.read_netfilter(netfilter);
+        let on_netfilter =
+            (self.read_netfilter(netfilter)).unwrap_or_else(|_| self.on_netfilter.clone());
         let on_lookup = self.namespace.as_ref().is_some_and(|namespace| {
             let ids = bpf::attached(namespace.as_fd().as_raw_fd() as u32, Attachment::SkLookup);
             ids.is_ok_and(|ids| !ids.is_empty())
@@ -78,15 +79,16 @@ impl Programs {
         changed
     }
 
-    fn read_netfilter(&mut self, socket: Option<&PrivateFd>) -> Vec<NetfilterHook> {
+    fn read_netfilter(&mut self, socket: Option<&PrivateFd>) -> io::Result<Vec<NetfilterHook>> {
         if let Some(socket) = socket.filter(|_| self.lists_hooks) {
             match list_hooks(socket) {
-                Ok(hooks) => return hooks,
-                Err(_) => self.lists_hooks = false,
+                Ok(hooks) => return Ok(hooks),
+                // That is nfnetlink's answer for a subsystem that it lacks.
+                Err(error) => self.lists_hooks = error.raw_os_error() != Some(libc::EINVAL),
             }
         }
         // A link does not say which namespace it is in, so all of the host's count.
-        bpf::netfilter_links().unwrap_or_default()
+        bpf::netfilter_links()
     }
 
     /// Whether a program chooses the socket for a SYN.

@@ -34,6 +34,10 @@ pub enum Cause {
     SocketOption,
     /// A security module labels its packets.
     Label,
+    /// Routing rejects some peers, so the kernel has to choose which SYNs a listener answers.
+    RejectRoute,
+    /// The firewall would not let its unread datagrams reach the kernel's socket at a hand-back.
+    HandBack,
 }
 
 impl Cause {
@@ -53,6 +57,8 @@ impl Cause {
             Self::Cgroup => "cgroup",
             Self::SocketOption => "socket-option",
             Self::Label => "label",
+            Self::RejectRoute => "reject-route",
+            Self::HandBack => "hand-back",
         }
     }
 

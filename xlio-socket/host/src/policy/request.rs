@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
+use xlio_ring::Transport;
 
 use super::security;
 use crate::{RouteKey, Shadow};
@@ -112,6 +113,13 @@ impl Request {
 
     pub(super) fn is_for_any_peer(&self) -> bool {
         self.key.remote.ip().is_unspecified()
+    }
+
+    /// Whether a hand-back [redelivers](crate::Agent::redeliver) what the program has not read.
+    pub(super) fn may_be_redelivered(&self) -> bool {
+        self.key.transport == Transport::Udp
+            && self.direction.has_inbound()
+            && !self.key.local.ip().is_multicast()
     }
 
     pub(super) fn is_same_host(&self) -> bool {

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use rustix::net::netlink;
 
 use super::conntrack::Entry;
-use super::{Refusal, Request};
+use super::{Cause, Refusal, Request};
 use crate::inject::{ACK, FIN, RST};
 use crate::netlink::{OptionalSocket, protocol};
 use crate::{Device, Routes};
@@ -192,6 +192,38 @@ impl Firewall {
         Ok(findings.is_volatile)
     }
 
+    /// The same for the peer's datagrams as a hand-back redelivers them: from a raw socket of ours,
+    /// out through `lo` and in again. `subject` has that device.
+    pub fn judge_redelivery(&mut self, subject: Subject<'_>) -> Result<bool, Refusal> {
+        let mut request = *subject.request;
+        request.interface = subject.devices[0].index;
+        (request.key.mark, request.key.tos, request.priority) = (0, 0, 0);
+        request.key.uid = Some(rustix::process::geteuid().as_raw());
+        request.gid = Some(rustix::process::getegid().as_raw());
+        let subject = Subject {
+            request: &request,
+            ..subject
+        };
+        let chains = [
+            self.chains_for(subject, false)?,
+            self.chains_for(subject, true)?,
+        ]
+        .concat();
+        let mut findings = Findings::default();
+        // A rule that exempts the flow from tracking as it arrives does not see it leave.
+        for tracking in trackings(subject.entry.or(Some(Entry::BEGUN_BY_PEER)), true)? {
+            let mut packet = Packet::new(subject, tracking);
+            packet.is_redelivered = true;
+            self.run_chains(&chains, &mut packet, &mut findings)
+                .map_err(|refusal| {
+                    let detail =
+                        format!("a hand-back could lose unread datagrams, since on `lo` {refusal}");
+                    Refusal::new(Cause::HandBack, detail)
+                })?;
+        }
+        Ok(findings.is_volatile)
+    }
+
     /// Everything that would keep some established flow on the kernel.
     pub fn survey(&mut self, subject: Subject<'_>) -> Vec<Refusal> {
         let mut findings = Findings::default();
@@ -214,19 +246,8 @@ impl Firewall {
                 for next_header in next_headers.clone() {
                     let mut next_header_was_read = false;
                     for tcp_flags in TCP_FLAGS {
-                        let mut packet = Packet {
-                            request,
-                            routes: subject.routes,
-                            device: &subject.devices[0],
-                            hook: rule::Hook::Input,
-                            priority: 0,
-                            family: 0,
-                            tracking,
-                            tcp_flags,
-                            flags_were_read: false,
-                            next_header,
-                            next_header_was_read: false,
-                        };
+                        let mut packet = Packet::new(subject, tracking);
+                        (packet.tcp_flags, packet.next_header) = (tcp_flags, next_header);
                         self.run_chains(&chains, &mut packet, findings)?;
                         // Only its entry can say whether NAT has chosen the flow.
                         if has_nat && matches!(packet.tracking, Tracking::Missing) {

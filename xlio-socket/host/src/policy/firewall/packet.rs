@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use xlio_ring::Transport;
 
+use super::Subject;
 use super::rule::{Field, Hook, ct, family, fib, meta};
 use super::value::{Byte, Doubt, Value};
 use crate::netlink::{Device, RouteKey, Routes, octets, protocol};
@@ -45,6 +46,8 @@ pub(super) struct Packet<'a> {
     /// What follows an IPv6 header: the transport protocol, or an extension header.
     pub next_header: u8,
     pub next_header_was_read: bool,
+    /// Whether they are the peer's datagrams, which this host sends to itself at a hand-back.
+    pub is_redelivered: bool,
 }
 
 fn depends(len: usize, on: &'static str) -> Value {
@@ -57,13 +60,38 @@ fn interface_name(name: &str) -> Value {
     Value::known(&padded)
 }
 
-impl Packet<'_> {
+impl<'a> Packet<'a> {
+    pub fn new(subject: Subject<'a>, tracking: Tracking) -> Self {
+        Self {
+            request: subject.request,
+            routes: subject.routes,
+            device: &subject.devices[0],
+            hook: Hook::Input,
+            priority: 0,
+            family: 0,
+            tracking,
+            tcp_flags: 0,
+            flags_were_read: false,
+            next_header: protocol(subject.request.key.transport),
+            next_header_was_read: false,
+            is_redelivered: false,
+        }
+    }
+
+    fn is_from_peer(&self) -> bool {
+        self.is_inbound() || self.is_redelivered
+    }
+
     fn is_inbound(&self) -> bool {
         self.hook.is_inbound()
     }
 
     /// Whether connection tracking is sure to see the packet only after this chain.
     pub fn precedes_tracking(&self) -> bool {
+        if self.is_redelivered && self.is_inbound() {
+            // It was tracked on its way out.
+            return false;
+        }
         self.hook == Hook::Ingress
             || matches!(self.hook, Hook::Prerouting | Hook::Output)
                 && self.priority < CONNTRACK_PRIORITY
@@ -148,8 +176,8 @@ impl Packet<'_> {
         const NEXT_HEADER: usize = 6;
         self.next_header_was_read |=
             self.is_ipv6() && (offset..offset + len).contains(&NEXT_HEADER);
-        let source = self.address(!self.is_inbound());
-        let destination = self.address(self.is_inbound());
+        let source = self.address(!self.is_from_peer());
+        let destination = self.address(self.is_from_peer());
         let protocol = match self.hook {
             // This is the only hook that follows fragmentation.
             Hook::Egress if self.is_ipv6() && !self.is_tcp() => depends(1, "fragmentation"),
@@ -211,8 +239,8 @@ impl Packet<'_> {
         self.flags_were_read |= self.is_tcp() && (offset..offset + len).contains(&FLAGS);
         let flags = [Byte::partly(self.tcp_flags, FLAGS_KNOWN)];
         let pieces = [
-            self.port(!self.is_inbound()),
-            self.port(self.is_inbound()),
+            self.port(!self.is_from_peer()),
+            self.port(self.is_from_peer()),
             depends(9, "the packet's contents"),
             Value::new(flags, Doubt::Depends("congestion marks")),
         ];
@@ -299,7 +327,7 @@ impl Packet<'_> {
             ct::DIRECTION | ct::MARK if self.request.is_for_any_peer() => {
                 Value::unknown(4, Doubt::AnyFlow)
             }
-            ct::DIRECTION => Value::known(&[(entry.began_here == self.is_inbound()).into()]),
+            ct::DIRECTION => Value::known(&[(entry.began_here == self.is_from_peer()).into()]),
             ct::STATUS => {
                 let seen_reply = if state == ct::NEW {
                     0
@@ -333,7 +361,7 @@ impl Packet<'_> {
     }
 
     fn fib(&self, result: u32, flags: u32) -> Value {
-        let is_local = (flags & fib::SADDR == 0) == self.is_inbound();
+        let is_local = (flags & fib::SADDR == 0) == self.is_from_peer();
         let Some(address) = self.end(is_local).map(|end| end.ip()) else {
             return Value::unknown(REGISTER, Doubt::AnyFlow);
         };
@@ -343,7 +371,9 @@ impl Packet<'_> {
                 _ if address.is_multicast() => libc::RTN_MULTICAST,
                 // The address may be on another device than the packet.
                 _ if flags & (fib::IIF | fib::OIF) != 0 => return unknown,
-                _ if is_local || self.device.is_loopback() => libc::RTN_LOCAL,
+                _ if is_local || self.device.is_loopback() && !self.is_redelivered => {
+                    libc::RTN_LOCAL
+                }
                 IpAddr::V6(_) if !self.has_reverse_path() => return unknown,
                 _ => libc::RTN_UNICAST,
             };
