@@ -7,7 +7,7 @@ use xlio_netstack::Instant;
 /// A deadline that never comes.
 pub const NEVER: Instant = Instant::from_nanos(u64::MAX);
 
-/// `CLOCK_MONOTONIC`.
+/// `CLOCK_MONOTONIC`, from libc: rustix would look for the vDSO where valgrind has unmapped it.
 #[inline]
 pub fn now() -> Instant {
     read(libc::CLOCK_MONOTONIC)

@@ -100,6 +100,15 @@ fn a_second_preloaded_library_costs_no_acceleration() -> Result<()> {
 }
 
 #[test]
+fn a_program_under_valgrind_is_accelerated() -> Result<()> {
+    let is_under_it = "assert 'vgpreload' in open('/proc/self/maps').read()";
+    let valgrind = ["valgrind", "--quiet", "--tool=none"];
+    let (log, bypassed) = client(&Network::new()?, &valgrind, is_under_it)?;
+    assert!(bypassed, "{log}");
+    Ok(())
+}
+
+#[test]
 fn an_inherited_seccomp_filter_kills_nothing() -> Result<()> {
     for (number, name) in [
         (libc::SYS_bpf, Some("bpf")),

@@ -63,8 +63,7 @@ const SACK: u8 = 2;
 const TIMESTAMPS: u8 = 4;
 
 fn milliseconds() -> u32 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    (time.tv_sec * 1000 + time.tv_nsec / 1_000_000) as u32
+    (crate::clock::now().as_nanos() / 1_000_000) as u32
 }
 
 impl Handshake {
