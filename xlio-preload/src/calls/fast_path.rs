@@ -34,6 +34,40 @@ pub(super) fn close(inside: &Inside) {
     }
 }
 
+/// How a try ended.
+pub(super) enum Attempt {
+    /// With a count of bytes, or as in a raw system call with a negated `errno`.
+    Done(isize),
+    /// The socket is on the kernel, and the call is to be made [there](on_kernel).
+    Kernel(KernelCall),
+    Unfinished(SlowPath),
+}
+
+impl Attempt {
+    #[inline(always)]
+    fn new(result: Option<isize>, call: Option<KernelCall>, slow_path: SlowPath) -> Self {
+        match (call, result) {
+            (Some(call), _) => Self::Kernel(call),
+            (None, Some(result)) => Self::Done(result),
+            (None, None) => Self::Unfinished(slow_path),
+        }
+    }
+}
+
+/// An outcome as one word. Passing a whole [`Outcome`] up through the closures costs 50 instructions.
+#[inline(always)]
+fn split(outcome: Outcome<usize>, kernel_call: &mut Option<KernelCall>) -> Option<isize> {
+    match outcome {
+        Outcome::Done(Ok(len)) => Some(len as isize),
+        Outcome::Done(Err(errno)) => Some(-errno.raw_os_error() as isize),
+        Outcome::Interrupted { .. } => Some(-libc::EINTR as isize),
+        Outcome::Kernel { call, .. } => {
+            *kernel_call = Some(call);
+            None
+        }
+    }
+}
+
 /// What the full path takes over from a try that did not end the call.
 #[derive(Default)]
 pub(super) struct SlowPath {
@@ -81,15 +115,11 @@ pub(super) fn on_kernel(call: KernelCall, kernel: impl FnOnce() -> isize) -> isi
 
 /// One try at sending a message of one iovec.
 #[inline(always)]
-pub(super) unsafe fn send(
-    fd: RawFd,
-    iov: Option<&iovec>,
-    flags: c_int,
-) -> Result<Outcome<usize>, SlowPath> {
+pub(super) unsafe fn send(fd: RawFd, iov: Option<&iovec>, flags: c_int) -> Attempt {
     let is_plain = flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) == 0;
-    let iov = iov
-        .filter(|_| is_plain && is_open())
-        .ok_or_else(SlowPath::default)?;
+    let Some(iov) = iov.filter(|_| is_plain && is_open()) else {
+        return Attempt::Unfinished(SlowPath::default());
+    };
     let data = &mut [IoSlice::new(array(iov.iov_base.cast(), iov.iov_len))];
     let (message, mut begun) = (
         Outgoing {
@@ -101,7 +131,8 @@ pub(super) unsafe fn send(
         None,
     );
     real::pthread_testcancel();
-    let (outcome, guard) = with_signals_deferred(|caller, guard| {
+    let mut call = None;
+    let (result, guard) = with_signals_deferred(|caller, guard| {
         recent::with_socket(caller, guard, fd, |endpoint, mut socket| {
             match socket.try_send(&message)? {
                 Outcome::Done(Ok(sent)) if sent < iov.iov_len && socket.blocks(flags) => {
@@ -109,24 +140,20 @@ pub(super) unsafe fn send(
                     None
                 }
                 Outcome::Done(Err(Errno::AGAIN)) if socket.blocks(flags) => None,
-                outcome => Some(outcome),
+                outcome => split(outcome, &mut call),
             }
         })
     });
-    outcome.ok_or(SlowPath { guard, begun })
+    Attempt::new(result, call, SlowPath { guard, begun })
 }
 
 /// One try at receiving, and a second if a peer on this host answers within microseconds.
 #[inline(always)]
-pub(super) unsafe fn receive(
-    fd: RawFd,
-    iov: Option<&iovec>,
-    flags: c_int,
-) -> Result<Outcome<usize>, SlowPath> {
+pub(super) unsafe fn receive(fd: RawFd, iov: Option<&iovec>, flags: c_int) -> Attempt {
     let is_plain = |iov: &&iovec| flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) == 0 && iov.iov_len > 0;
-    let iov = iov
-        .filter(|iov| is_plain(iov) && is_open())
-        .ok_or_else(SlowPath::default)?;
+    let Some(iov) = iov.filter(|iov| is_plain(iov) && is_open()) else {
+        return Attempt::Unfinished(SlowPath::default());
+    };
     let data = &mut [IoSliceMut::new(array_mut(iov.iov_base.cast(), iov.iov_len))];
     let mut message = Incoming {
         data,
@@ -135,13 +162,14 @@ pub(super) unsafe fn receive(
         flags,
     };
     real::pthread_testcancel();
-    let (outcome, guard) = with_signals_deferred(|caller, guard| {
+    let mut call = None;
+    let (result, guard) = with_signals_deferred(|caller, guard| {
         recent::with_socket(caller, guard, fd, |endpoint, mut socket| {
             let mut has_spun = false;
             loop {
                 match socket.try_recv(&mut message)? {
                     Outcome::Done(Err(Errno::AGAIN)) if socket.blocks(flags) => {}
-                    outcome => return Some(outcome),
+                    outcome => return split(outcome, &mut call),
                 }
                 let spins =
                     !std::mem::replace(&mut has_spun, true) && caller.thread().spinning_pays();
@@ -154,7 +182,7 @@ pub(super) unsafe fn receive(
             }
         })
     });
-    outcome.ok_or(SlowPath { guard, begun: None })
+    Attempt::new(result, call, SlowPath { guard, begun: None })
 }
 
 /// Whether `change` took one of an accelerated connection's watchers.

@@ -9,7 +9,7 @@ use libc::{iovec, msghdr};
 use smallvec::SmallVec;
 use xlio_socket::{Endpoint, Errno, Incoming, Outcome, Outgoing, Received, Transport};
 
-use super::fast_path::{self, SlowPath};
+use super::fast_path::{self, Attempt, SlowPath};
 use super::{array, array_mut, remainder};
 use crate::inside::{Inside, outside};
 use crate::real::{self, fail};
@@ -123,16 +123,16 @@ pub(super) unsafe fn send(
 ) -> isize {
     let iov = only_iovec(message).filter(|_| message.msg_controllen == 0);
     match fast_path::send(fd, iov, flags) {
-        Ok(Outcome::Done(Ok(sent))) => sent as isize,
-        Ok(Outcome::Kernel { call, .. }) => fast_path::on_kernel(call, kernel),
-        Ok(Outcome::Done(Err(errno))) => {
-            if errno == Errno::PIPE && flags & libc::MSG_NOSIGNAL == 0 {
+        Attempt::Done(sent @ 0..) => sent,
+        Attempt::Done(negated) => {
+            let errno = -negated as c_int;
+            if errno == libc::EPIPE && flags & libc::MSG_NOSIGNAL == 0 {
                 libc::raise(libc::SIGPIPE);
             }
-            fail(errno.raw_os_error())
+            fail(errno)
         }
-        Ok(Outcome::Interrupted { .. }) => fail(libc::EINTR),
-        Err(slow_path) => send_slow_path(fd, slow_path, message, flags, kernel),
+        Attempt::Kernel(call) => fast_path::on_kernel(call, kernel),
+        Attempt::Unfinished(slow_path) => send_slow_path(fd, slow_path, message, flags, kernel),
     }
 }
 
@@ -203,14 +203,13 @@ pub(super) unsafe fn receive(
     kernel: impl FnOnce() -> isize,
 ) -> (isize, bool) {
     match fast_path::receive(fd, only_iovec(message), flags) {
-        Ok(Outcome::Done(Ok(len))) => {
+        Attempt::Done(len @ 0..) => {
             fill_in(message, &Received::default());
-            (len as isize, true)
+            (len, true)
         }
-        Ok(Outcome::Kernel { call, .. }) => (fast_path::on_kernel(call, kernel), false),
-        Ok(Outcome::Done(Err(errno))) => (fail(errno.raw_os_error()), false),
-        Ok(Outcome::Interrupted { .. }) => (fail(libc::EINTR), false),
-        Err(slow_path) => receive_slow_path(fd, slow_path, message, flags, kernel),
+        Attempt::Kernel(call) => (fast_path::on_kernel(call, kernel), false),
+        Attempt::Done(negated) => (fail(-negated as c_int), false),
+        Attempt::Unfinished(slow_path) => receive_slow_path(fd, slow_path, message, flags, kernel),
     }
 }
 
