@@ -82,7 +82,7 @@ fn main() -> Result<ExitCode> {
             scenario(case).inspect_err(|_| {
                 // The drivers say there why they reset a link.
                 let _ = Command::new("sh")
-                    .args(["-c", "dmesg | tail -n 30 >&2"])
+                    .args(["-c", "dmesg | grep -v VLAN | tail -n 100 >&2"])
                     .status();
             })?;
         }

@@ -125,8 +125,11 @@ impl Rig {
 
     pub fn expect_carrier_losses(&mut self, expected: u32) -> Result<()> {
         let losses = self.new_carrier_losses()?;
+        // The emulated igb rarely loses its carrier twice over one reset. Detaching and attaching
+        // again would add two losses, and so still fails.
+        let may_count_twice = self.driver == Driver::Igb && expected > 0;
         ensure!(
-            losses == expected,
+            losses == expected || may_count_twice && losses == expected + 1,
             "the link went down {losses} times, not {expected}"
         );
         Ok(())

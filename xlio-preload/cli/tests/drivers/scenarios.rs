@@ -316,13 +316,7 @@ fn sigkill(case: Case) -> Result<()> {
         Ok(rig.attached()? == Xdp::Detached)
     })?;
     check_the_hosts_traffic(&rig, 2, 100_000)?;
-    // After SIGKILL, igb has once lost its carrier twice over the one detach.
-    let losses = rig.new_carrier_losses()?;
-    ensure!(
-        (rig.resets()..=2 * rig.resets()).contains(&losses),
-        "the link went down {losses} times"
-    );
-    Ok(())
+    rig.expect_carrier_losses(rig.resets())
 }
 
 /// Frames for a stopped process pile up, far beyond what its ring holds.
