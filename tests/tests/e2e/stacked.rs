@@ -224,8 +224,9 @@ fn mlx5_leaves_the_kernel_what_another_vlan_sends_to_its_address() -> Result<()>
             address.ip()
         );
         ip(&net.client, &lines)?;
-        let _server =
-            start_echo(net.on_adapters(probe(&net.server, format!("echo {address}")), true)?)?;
+        let echo = net.on_adapters(probe(&net.server, format!("echo {address}")), true)?;
+        // The keeper has no environment, so it would not find the software adapter's sysfs.
+        let _server = start_echo(echo.env("XLIO_KEEPER", "0"))?;
         let exchange = |socket: &UdpSocket| {
             socket.set_read_timeout(Some(std::time::Duration::from_secs(30)))?;
             for round in 0..16 {

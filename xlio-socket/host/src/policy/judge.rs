@@ -211,15 +211,20 @@ impl Policy {
             devices,
             entry: None,
         };
+        if interface.takes_other_vlans(&self.routes, request) {
+            let cause = match request.is_for_any_peer() {
+                true => Cause::FirstPackets,
+                false => Cause::Interface,
+            };
+            let detail =
+                "the adapter cannot tell this interface's frames from those of its other VLANs";
+            return Err(Refusal::new(cause, detail));
+        }
         if request.is_for_any_peer() || !request.kernel_has_carried {
             let filters = [
                 (
                     firewall.reach(subject)?.has_rules,
                     "the host has a firewall",
-                ),
-                (
-                    interface.takes_other_vlans(&self.routes, request),
-                    "the adapter cannot tell this interface's frames from those of its other VLANs",
                 ),
                 (ipsec.has_policies(), "the host has IPsec policies"),
                 (ipvs.has_services(), "the host has IPVS services"),

@@ -131,15 +131,24 @@ impl Interface {
     }
 
     /// A rule on NVIDIA's adapter can name an 802.1Q VLAN, but not an 802.1ad one, nor the lack of a
-    /// VLAN. One for any peer would take other VLANs' packets for the same address from the kernel.
+    /// VLAN. It would take other VLANs' packets for the same address from the kernel, unless it is
+    /// for one peer that lies on this interface.
     pub fn takes_other_vlans(&self, routes: &Routes, request: &super::Request) -> bool {
         let device = &self.devices[0];
         let is_on_it = |vlan: &Device| self.devices.iter().any(|it| vlan.parent == Some(it.index));
-        request.is_for_any_peer()
+        let is_peer_here = || {
+            routes
+                .route(&request.key)
+                .is_ok_and(|route| route.interface == device.index)
+        };
+        // A flow that also leaves here has had its route checked. Groups are only copied.
+        (request.is_for_any_peer() || !request.direction.has_outbound())
+            && !request.key.local.ip().is_multicast()
             && request.direction.has_inbound()
             && request.carrier == Carrier::RingOrAdapter
             && !device.is_customer_vlan
             && xlio_ring::AnyRing::mlx5_interfaces().contains(&device.name)
+            && (request.is_for_any_peer() || !is_peer_here())
             && routes
                 .vlans()
                 .map_or(true, |vlans| vlans.iter().any(is_on_it))
