@@ -102,8 +102,13 @@ fn a_second_preloaded_library_costs_no_acceleration() -> Result<()> {
 #[test]
 fn a_program_under_valgrind_is_accelerated() -> Result<()> {
     let is_under_it = "assert 'vgpreload' in open('/proc/self/maps').read()";
-    let valgrind = ["valgrind", "--quiet", "--tool=none"];
-    let (log, bypassed) = client(&Network::new()?, &valgrind, is_under_it)?;
+    // `python3` may be a script that starts the interpreter, which valgrind would not follow.
+    let net = Network::new()?;
+    let ask = "import os, sys; print(os.path.dirname(sys.executable), os.environ['PATH'], sep=':')";
+    let found = net.client.command("python3").args(["-c", ask]).run()?;
+    let path = format!("PATH={}", found.stdout.trim());
+    let valgrind = [&path, "valgrind", "--quiet", "--tool=none"];
+    let (log, bypassed) = client(&net, &valgrind, is_under_it)?;
     assert!(bypassed, "{log}");
     Ok(())
 }
