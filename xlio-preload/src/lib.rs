@@ -7,7 +7,6 @@
 //! they replace. The sockets themselves are `xlio-socket`'s endpoints: this crate adds what a C program
 //! expects around them, which is descriptors, [`epoll`], [`signals`], cancellation and [`fork`].
 
-mod adapter;
 mod api;
 mod arch;
 mod arguments;

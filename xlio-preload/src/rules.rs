@@ -45,13 +45,5 @@ pub(crate) fn external_memory() -> usize {
 
 /// Whether a rule wants this use accelerated, or wants it on the kernel.
 pub(crate) fn verdict(role: Role, first: SocketAddr, second: Option<SocketAddr>) -> Option<bool> {
-    let role = match role {
-        Role::TcpServer => xlio_config::Role::TcpServer,
-        Role::TcpClient => xlio_config::Role::TcpClient,
-        Role::UdpReceiver => xlio_config::Role::UdpReceiver,
-        Role::UdpSender => xlio_config::Role::UdpSender,
-        Role::UdpConnect => xlio_config::Role::UdpConnect,
-        _ => return None,
-    };
-    lock(&SETTINGS).as_ref()?.0.verdict(role, first, second)
+    role.verdict(&lock(&SETTINGS).as_ref()?.0, first, second)
 }

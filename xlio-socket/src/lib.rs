@@ -29,6 +29,8 @@ mod options;
 mod owner;
 mod runtime;
 mod same_host;
+#[cfg(feature = "config")]
+mod settings;
 mod stream;
 mod thread;
 mod watch;

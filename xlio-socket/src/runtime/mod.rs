@@ -36,9 +36,7 @@ use crate::same_host::SameHost;
 use crate::workers::Worker;
 use crate::{Caller, Frontend, Options, Reason};
 
-static RUNTIME: OnceLock<Runtime> = OnceLock::new();
-
-/// A process's engines. It opens nothing and starts no thread until a socket is adopted.
+/// A set of engines. It opens nothing and starts no thread until a socket is adopted.
 ///
 /// Locks nest in this order: endpoint, engine or same-host streams, the host's, and then any one of the rest.
 pub struct Runtime {
@@ -67,30 +65,35 @@ impl std::fmt::Debug for Runtime {
 }
 
 impl Runtime {
-    /// The process's runtime. Only the first call's arguments count.
+    /// The runtime that a whole process shares. Only the first call's arguments count.
     pub fn install(options: Options, frontend: &'static dyn Frontend) -> &'static Self {
-        RUNTIME.get_or_init(|| {
-            let count = if options.interfaces.is_empty() {
-                0
-            } else {
-                options.workers
-            };
-            let workers = Vec::leak((0..count).map(Worker::new).collect());
-            let context = Box::leak(Box::new(Context::new(options, frontend)));
-            Self {
-                context,
-                interfaces: Interface::all(context, workers),
-                workers,
-                next_worker: AtomicUsize::new(0),
-                same_host: SameHost::default(),
-                statistics: Statistics::default(),
-                threads: Threads::default(),
-                suspensions: AtomicU32::new(0),
-                limits: Mutex::default(),
-                has_warned: AtomicBool::new(false),
-                warned_of_capabilities: AtomicBool::new(false),
-            }
-        })
+        static INSTALLED: OnceLock<&Runtime> = OnceLock::new();
+        INSTALLED.get_or_init(|| Self::new(options, frontend))
+    }
+
+    /// One more runtime, with engines and threads of its own. [`stand_down`](Self::stand_down) releases
+    /// those, and the few kilobytes that are left live as long as the process.
+    pub fn new(options: Options, frontend: &'static dyn Frontend) -> &'static Self {
+        let count = if options.interfaces.is_empty() {
+            0
+        } else {
+            options.workers
+        };
+        let workers = Vec::leak((0..count).map(Worker::new).collect());
+        let context = Box::leak(Box::new(Context::new(options, frontend)));
+        Box::leak(Box::new(Self {
+            context,
+            interfaces: Interface::all(context, workers),
+            workers,
+            next_worker: AtomicUsize::new(0),
+            same_host: SameHost::default(),
+            statistics: Statistics::default(),
+            threads: Threads::default(),
+            suspensions: AtomicU32::new(0),
+            limits: Mutex::default(),
+            has_warned: AtomicBool::new(false),
+            warned_of_capabilities: AtomicBool::new(false),
+        }))
     }
 
     /// Its settings.

@@ -3,14 +3,14 @@
 use std::ffi::c_void;
 use std::io;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use xlio_host::Monitor;
 use xlio_host::sync::{lock, sleep, without_signals};
 use xlio_ring::SteeringUpdates;
 
-use super::{RUNTIME, Runtime};
+use super::Runtime;
 use crate::interface::Interface;
 use crate::thread::Service;
 use crate::{Caller, Reason};
@@ -21,6 +21,8 @@ pub(super) struct Threads {
     wanted: AtomicBool,
     started: AtomicBool,
     stopping: AtomicBool,
+    /// How many of them have taken a job.
+    numbered: AtomicUsize,
     handles: Mutex<Option<Vec<libc::pthread_t>>>,
     /// The host's notices of change, which housekeeping reads.
     pub(super) monitor: Mutex<Option<Monitor>>,
@@ -82,10 +84,10 @@ impl Runtime {
     #[cold]
     fn start_threads(&'static self, caller: &Caller) {
         let mut handles = Vec::new();
-        let started = (0..=self.workers.len()).try_for_each(|number| {
+        let started = (0..=self.workers.len()).try_for_each(|_| {
             // Creating a thread calls the program's allocator, whose fork handlers may hold its locks.
             caller
-                .outside(|| spawn(number))
+                .outside(|| spawn(self))
                 .map(|handle| handles.push(handle))
         });
         *lock(&self.threads.handles) = Some(handles);
@@ -127,6 +129,7 @@ impl Runtime {
     pub(super) fn forget_threads(&self) {
         let threads = &self.threads;
         *lock(&threads.handles) = None;
+        threads.numbered.store(0, SeqCst);
         *lock(&threads.monitor) = None;
         lock(&self.context.deferred).clear();
         // In a new process their queues are the parent's.
@@ -138,25 +141,25 @@ impl Runtime {
     }
 }
 
-/// Starts housekeeping as number 0, or a worker.
+/// Starts a thread. The first to run becomes housekeeping, and the others workers.
 ///
 /// The standard library's threads allocate outside the gate, which `fork` could catch halfway.
-fn spawn(number: usize) -> io::Result<libc::pthread_t> {
-    extern "C" fn main(number: *mut c_void) -> *mut c_void {
-        if let Some(runtime) = RUNTIME.get() {
-            runtime.context.frontend.thread_started();
-            match number.addr().checked_sub(1) {
-                None => runtime.run_housekeeping(),
-                Some(worker) => runtime.run_worker(&runtime.workers[worker]),
-            }
+fn spawn(runtime: &'static Runtime) -> io::Result<libc::pthread_t> {
+    extern "C" fn main(runtime: *mut c_void) -> *mut c_void {
+        // SAFETY: `spawn` passes a runtime, and none is ever freed.
+        let runtime: &'static Runtime = unsafe { &*runtime.cast() };
+        runtime.context.frontend.thread_started();
+        match runtime.threads.numbered.fetch_add(1, SeqCst).checked_sub(1) {
+            None => runtime.run_housekeeping(),
+            Some(worker) => runtime.run_worker(&runtime.workers[worker]),
         }
         std::ptr::null_mut()
     }
 
-    let (mut handle, number) = (0, std::ptr::without_provenance_mut(number));
-    // SAFETY: the handle is valid, and `main` takes any number.
+    let (mut handle, runtime) = (0, std::ptr::from_ref(runtime).cast_mut().cast());
+    // SAFETY: the handle is valid, and `main` gets what it expects.
     let error = without_signals(|| unsafe {
-        libc::pthread_create(&raw mut handle, std::ptr::null(), main, number)
+        libc::pthread_create(&raw mut handle, std::ptr::null(), main, runtime)
     });
     if error == 0 {
         Ok(handle)

@@ -154,7 +154,8 @@ impl Settings {
         options.slow_start_after_idle = SYSCTLS.slow_start_after_idle;
         options.min_tso_segments = SYSCTLS.min_tso_segments;
         let rate = shadow.get::<u64>(SOL_SOCKET, libc::SO_MAX_PACING_RATE).ok();
-        options.max_pacing_rate = rate.filter(|&rate| rate != u64::MAX && rate != u32::MAX.into());
+        options.max_pacing_rate =
+            rate.filter(|&rate| rate != u64::MAX && rate != u64::from(u32::MAX));
 
         // We queue no more than the kernel would take back.
         let (chosen, limits) = (socket(libc::SO_BUF_LOCK), runtime.limits());
