@@ -1,7 +1,7 @@
 //! Socket filters that keep the kernel from acting on its copy of a packet.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use xlio_ring::Flow;
 
@@ -80,16 +80,48 @@ pub fn drop_copies(shadow: Shadow<'_>, copied: &[(u32, Flow)]) -> io::Result<()>
             ]
         }));
         rule.push(DROP);
-        let len = rule.len();
-        for (index, instruction) in rule.iter_mut().enumerate() {
-            if u32::from(instruction.code) == BPF_JMP | BPF_JEQ {
-                instruction.jf = (len - index - 1) as u8;
-            }
-        }
+        skip_rest_on_mismatch(&mut rule);
         program.extend(rule);
     }
     program.push(ACCEPT);
     attach(shadow, &program)
+}
+
+/// Has a raw socket take only the segments that go from one address and port to another.
+pub(crate) fn accept_only(raw: Shadow<'_>, from: SocketAddr, to: SocketAddr) -> io::Result<()> {
+    let equals = |value: u32| statement(BPF_JMP | BPF_JEQ, value);
+    // The packet begins with IPv4's header, or after IPv6's. X gets the offset of the TCP header.
+    let (addresses, find_ports) = match from {
+        SocketAddr::V4(_) => (12, statement(libc::BPF_LDX | BPF_B | libc::BPF_MSH, 0)),
+        SocketAddr::V6(_) => (8, statement(libc::BPF_LDX | libc::BPF_IMM, 0)),
+    };
+    let mut program = vec![
+        find_ports,
+        statement(BPF_LD | BPF_W | libc::BPF_IND, 0),
+        equals(u32::from(from.port()) << 16 | u32::from(to.port())),
+    ];
+    let octets = [from.ip(), to.ip()].map(crate::netlink::octets).concat();
+    for (index, word) in (0..).zip(octets.as_chunks::<4>().0) {
+        let offset = libc::SKF_NET_OFF + addresses + 4 * index;
+        program.extend([
+            statement(BPF_LD | BPF_W | BPF_ABS, offset as u32),
+            equals(u32::from_be_bytes(*word)),
+        ]);
+    }
+    program.push(ACCEPT);
+    skip_rest_on_mismatch(&mut program);
+    program.push(DROP);
+    attach(raw, &program)
+}
+
+/// Points each comparison's false branch past the end of `rule`.
+fn skip_rest_on_mismatch(rule: &mut [sock_filter]) {
+    let len = rule.len();
+    for (index, instruction) in rule.iter_mut().enumerate() {
+        if u32::from(instruction.code) == BPF_JMP | BPF_JEQ {
+            instruction.jf = (len - index - 1) as u8;
+        }
+    }
 }
 
 /// Removes the filter, if there is one.

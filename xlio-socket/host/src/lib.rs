@@ -25,7 +25,9 @@ pub mod policy;
 mod private;
 pub mod repair;
 pub mod seccomp;
+mod sequence;
 mod shadow;
+mod socket_file;
 pub mod sync;
 mod tcp_info;
 
@@ -36,8 +38,11 @@ pub use host::{Host, Parked};
 pub use link::Link;
 pub use linux::LinuxHost;
 pub use netlink::{
-    Change, Device, LOOPBACK_INDEX, LocalPeer, Monitor, Neighbour, Route, RouteKey, Routes,
+    Change, Device, LOOPBACK_INDEX, ListedSocket, LocalPeer, Monitor, Neighbour, Route, RouteKey,
+    Routes, Sockets,
 };
 pub use private::{PrivateFd, Reservations};
+pub use sequence::{InitialSequences, SequenceReader};
 pub use shadow::{Shadow, canonical};
+pub use socket_file::SocketFile;
 pub use tcp_info::KernelTcpInfo;

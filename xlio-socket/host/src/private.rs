@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustix::io::fcntl_dupfd_cloexec;
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
 /// Learns which descriptors to keep the program away from.
 static OBSERVER: OnceLock<fn(RawFd, bool)> = OnceLock::new();
@@ -88,6 +88,27 @@ fn raise(fd: BorrowedFd<'_>) -> rustix::io::Result<OwnedFd> {
     }
 }
 
+/// Lifts the soft limit for one call. Linux checks it only when it gives a number out.
+fn copy_above(fd: BorrowedFd<'_>, soft: u64, hard: Option<u64>) -> rustix::io::Result<OwnedFd> {
+    let lifted = Rlimit {
+        current: hard,
+        maximum: hard,
+    };
+    if hard == Some(soft) {
+        return Err(rustix::io::Errno::MFILE);
+    }
+    // Two threads that lifted it together might each restore the other's value.
+    let _alone = movable();
+    let before = prlimit(None, Resource::Nofile, lifted)?;
+    let copy = fcntl_dupfd_cloexec(fd, soft.try_into().unwrap_or(RawFd::MAX));
+    let meanwhile = prlimit(None, Resource::Nofile, before)?;
+    if meanwhile != lifted {
+        // A thread of the program has set it.
+        prlimit(None, Resource::Nofile, meanwhile)?;
+    }
+    copy
+}
+
 /// A close-on-exec descriptor with a high number, which moves when the program wants that number.
 #[derive(Debug)]
 pub struct PrivateFd(Arc<AtomicI32>);
@@ -95,11 +116,33 @@ pub struct PrivateFd(Arc<AtomicI32>);
 impl PrivateFd {
     /// A private duplicate of `fd`.
     pub fn copy_of(fd: impl AsFd) -> std::io::Result<Self> {
-        let fd = raise(fd.as_fd())?.into_raw_fd();
+        Ok(Self::keep(raise(fd.as_fd())?))
+    }
+
+    /// The same for one of many, which must not use up the numbers that the program may open.
+    ///
+    /// Once an eighth of those are private it gets a number above the soft limit. If the hard limit
+    /// leaves no room there, it fails with `EMFILE` at a third.
+    pub fn one_of_many(fd: impl AsFd) -> std::io::Result<Self> {
+        let limit = getrlimit(Resource::Nofile);
+        let (soft, private) = (limit.current.unwrap_or(u64::MAX), movable().len() as u64);
+        if private >= soft / 8
+            && let Ok(copy) = copy_above(fd.as_fd(), soft, limit.maximum)
+        {
+            return Ok(Self::keep(copy));
+        }
+        match private < soft / 3 {
+            true => Self::copy_of(fd),
+            false => Err(rustix::io::Errno::MFILE.into()),
+        }
+    }
+
+    fn keep(fd: OwnedFd) -> Self {
+        let fd = fd.into_raw_fd();
         Reservations::report(fd, true);
         let cell = Arc::new(AtomicI32::new(fd));
         movable().push(cell.clone());
-        Ok(Self(cell))
+        Self(cell)
     }
 }
 

@@ -21,9 +21,12 @@ pub fn sealed_file(name: &CStr, len: usize) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
-/// Whether a file is sealed against shrinking, with which its other holders could crash us.
+/// Whether a file's other holders cannot take its pages away, which would crash us. It must be sealed
+/// against shrinking, and not be of huge pages: a hole in those may find none to fill it.
 pub fn cannot_shrink(file: impl AsFd) -> bool {
-    fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
+    const TMPFS_MAGIC: u64 = 0x0102_1994;
+    fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
+        && rustix::fs::fstatfs(&file).is_ok_and(|found| found.f_type as u64 == TMPFS_MAGIC)
 }
 
 /// A `T` in a file that cannot shrink. It starts as zeros.

@@ -1,7 +1,7 @@
 //! The Unix socket beside shared memory. It proves who the peer is, passes files, wakes a sleeper,
 //! and ends when the peer does.
 //!
-//! Each message is one number and up to [`MAX_FILES`] descriptors. No call blocks.
+//! Each message is one number, or some bytes, and up to [`MAX_FILES`] descriptors. No call blocks.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -14,7 +14,7 @@ use rustix::net::{
 };
 
 /// Descriptors in one message.
-pub const MAX_FILES: usize = 3;
+pub const MAX_FILES: usize = 4;
 const CONTROL: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -66,12 +66,14 @@ pub fn credentials(socket: impl AsFd) -> io::Result<Credentials> {
 /// Sends one message.
 #[inline(never)]
 pub fn send(socket: impl AsFd, number: u64, files: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let (number, flags) = (
-        number.to_ne_bytes(),
-        SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-    );
+    send_bytes(socket, &number.to_ne_bytes(), files)
+}
+
+/// Sends one message of any length but 0.
+pub fn send_bytes(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
     if files.is_empty() {
-        net::send(socket, &number, flags)?;
+        net::send(socket, bytes, flags)?;
         return Ok(());
     }
     let mut space = [MaybeUninit::uninit(); CONTROL];
@@ -79,7 +81,7 @@ pub fn send(socket: impl AsFd, number: u64, files: &[BorrowedFd<'_>]) -> io::Res
     if !control.push(SendAncillaryMessage::ScmRights(files)) {
         return Err(Errno::TOOMANYREFS.into());
     }
-    net::sendmsg(socket, &[IoSlice::new(&number)], &mut control, flags)?;
+    net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, flags)?;
     Ok(())
 }
 
@@ -94,28 +96,69 @@ pub struct Message {
 
 /// Takes one message, if there is one. The peer's end shows as [`io::ErrorKind::UnexpectedEof`].
 pub fn receive(socket: impl AsFd) -> io::Result<Option<Message>> {
-    let (mut number, mut space) = ([0; 8], [MaybeUninit::uninit(); CONTROL]);
+    let mut number = [0; 8];
+    Ok(
+        receive_bytes(socket, &mut number)?.map(|(_, files)| Message {
+            number: u64::from_ne_bytes(number),
+            files,
+        }),
+    )
+}
+
+/// The same for [`send_bytes`]: how much of `into` was filled, and the descriptors.
+pub fn receive_bytes(
+    socket: impl AsFd,
+    into: &mut [u8],
+) -> io::Result<Option<(usize, Vec<OwnedFd>)>> {
+    let mut space = [MaybeUninit::uninit(); CONTROL];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    loop {
-        let into = &mut [IoSliceMut::new(&mut number)];
-        match net::recvmsg(&socket, into, &mut control, flags) {
-            Ok(received) if received.bytes != 0 => break,
-            Ok(_) => return Err(io::ErrorKind::UnexpectedEof.into()),
+    let len = loop {
+        match net::recvmsg(&socket, &mut [IoSliceMut::new(into)], &mut control, flags) {
+            Ok(received) => break received.bytes,
             Err(Errno::AGAIN) => return Ok(None),
             // A peer that left with a message unread shows as a reset, ahead of its last messages.
             Err(Errno::INTR | Errno::CONNRESET) => {}
             Err(errno) => return Err(errno.into()),
         }
-    }
+    };
     let files = control.drain().filter_map(|message| match message {
         RecvAncillaryMessage::ScmRights(files) => Some(files),
         _ => None,
     });
-    Ok(Some(Message {
-        number: u64::from_ne_bytes(number),
-        files: files.flatten().collect(),
-    }))
+    let files: Vec<_> = files.flatten().collect();
+    for file in &files {
+        // Whoever closes a socket last waits out its `SO_LINGER`, which the sender has chosen.
+        let _ = net::sockopt::set_socket_linger(file, None);
+    }
+    match len {
+        0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        _ => Ok(Some((len, files))),
+    }
+}
+
+/// Says whether the peer may send descriptors. Before Linux 6.16 it always may.
+pub fn allow_files(socket: impl AsFd, allows: bool) {
+    const SO_PASSRIGHTS: libc::c_int = 83;
+    let (fd, value) = (socket.as_fd().as_raw_fd(), libc::c_int::from(allows));
+    let (level, len) = (libc::SOL_SOCKET, size_of_val(&value));
+    // SAFETY: the kernel reads `len` bytes of `value`.
+    unsafe {
+        libc::syscall(
+            libc::SYS_setsockopt,
+            fd,
+            level,
+            SO_PASSRIGHTS,
+            &raw const value,
+            len,
+        )
+    };
+}
+
+/// Whether a peer's descriptor is of the kind that [`socket`] and [`pair`] make.
+pub fn is_socket(file: impl AsFd) -> bool {
+    net::sockopt::socket_domain(&file) == Ok(AddressFamily::UNIX)
+        && net::sockopt::socket_type(&file) == Ok(SocketType::SEQPACKET)
 }
 
 #[test]

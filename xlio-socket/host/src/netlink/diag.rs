@@ -12,10 +12,16 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Request, RouteKey, family, find, open, padded, protocol, read};
 use crate::tcp_info::{ESTABLISHED, LISTEN};
-use crate::{PrivateFd, Shadow, canonical};
+use crate::{KernelTcpInfo, PrivateFd, Shadow, canonical};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const INET_DIAG_INFO: u16 = 2;
+const INET_DIAG_TOS: u16 = 5;
+const INET_DIAG_TCLASS: u16 = 6;
 const INET_DIAG_SKMEMINFO: u16 = 7;
+const INET_DIAG_MARK: u16 = 15;
+/// It comes with `INET_DIAG_TCLASS`, and is `SO_PRIORITY` unless a cgroup gives the socket a class.
+const INET_DIAG_CLASS_ID: u16 = 17;
 const INET_DIAG_CGROUP_ID: u16 = 21;
 
 /// `struct inet_diag_sockid`.
@@ -109,6 +115,8 @@ pub struct LocalPeer {
     pub cookie: u64,
     /// Its owner, once it has been accepted.
     pub uid: Option<u32>,
+    /// The number of its inode, or 0 until it has been accepted.
+    pub inode: u64,
     /// Whether neither end has begun to close.
     pub established: bool,
     /// Its `SO_RCVBUF`.
@@ -133,6 +141,7 @@ impl Shadow<'_> {
             peer = (answer.id.ports[1] != 0).then(|| LocalPeer {
                 cookie: answer.cookie(),
                 uid: (answer.inode != 0).then_some(answer.uid),
+                inode: answer.inode.into(),
                 established: answer.state == ESTABLISHED,
                 receive_buffer: size(libc::SK_MEMINFO_RCVBUF),
                 send_buffer: size(libc::SK_MEMINFO_SNDBUF),
@@ -142,16 +151,68 @@ impl Shadow<'_> {
     }
 }
 
+/// An established TCP socket, which may be another process's.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ListedSocket {
+    /// What routing sees of it. The mark shows only with CAP_NET_ADMIN.
+    pub key: RouteKey,
+    /// Its `SO_COOKIE`.
+    pub cookie: u64,
+    /// The number of its inode.
+    pub inode: u64,
+    /// Its `SO_PRIORITY`.
+    pub priority: u32,
+    /// Bytes written and not yet acknowledged.
+    pub unacknowledged: u32,
+    /// Its `TCP_INFO`.
+    pub info: KernelTcpInfo,
+}
+
 /// A view of one network namespace's sockets.
-pub(crate) struct Sockets(PrivateFd);
+#[derive(Debug)]
+pub struct Sockets(PrivateFd);
 
 impl Sockets {
+    /// The view of the calling thread's namespace.
     pub fn open() -> io::Result<Self> {
         PrivateFd::copy_of(open(Some(netlink::SOCK_DIAG))?).map(Self)
     }
 
+    /// The established TCP socket with the addresses and the interface of `key`.
+    pub fn established(&self, key: &RouteKey) -> io::Result<Option<ListedSocket>> {
+        let mut question = Question::new(key);
+        question.extensions =
+            1 << (INET_DIAG_INFO - 1) | 1 << (INET_DIAG_TOS - 1) | 1 << (INET_DIAG_TCLASS - 1);
+        let tos = match key.remote {
+            SocketAddr::V4(_) => INET_DIAG_TOS,
+            SocketAddr::V6(_) => INET_DIAG_TCLASS,
+        };
+        let mut found = None;
+        question.ask(&self.0, 0, |answer, attributes| {
+            let number = |kind| find(attributes, kind).and_then(read).unwrap_or(0);
+            let info = find(attributes, INET_DIAG_INFO).and_then(read);
+            let info = info.filter(|_| answer.state == ESTABLISHED);
+            found = info.map(|info| ListedSocket {
+                key: RouteKey {
+                    interface: answer.id.interface,
+                    mark: number(INET_DIAG_MARK),
+                    uid: Some(answer.uid),
+                    tos: find(attributes, tos).and_then(read).unwrap_or(0),
+                    ..*key
+                },
+                cookie: answer.cookie(),
+                inode: answer.inode.into(),
+                priority: number(INET_DIAG_CLASS_ID),
+                unacknowledged: answer.expires_and_queues[2],
+                info,
+            });
+        })?;
+        Ok(found)
+    }
+
     /// The id of the cgroup of the socket with this cookie, which carries the flow `key`.
-    pub fn cgroup(&self, key: &RouteKey, cookie: u64) -> Option<u64> {
+    pub(crate) fn cgroup(&self, key: &RouteKey, cookie: u64) -> Option<u64> {
         let ask = |question: Question, flags| {
             let mut found = None;
             let asked = question.ask(&self.0, flags, |answer, attributes| {

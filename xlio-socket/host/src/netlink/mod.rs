@@ -21,8 +21,7 @@ use xlio_ring::Transport;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use device::Device;
-pub use diag::LocalPeer;
-pub(crate) use diag::Sockets;
+pub use diag::{ListedSocket, LocalPeer, Sockets};
 pub use monitor::{Change, Monitor};
 pub use neighbour::Neighbour;
 pub(crate) use optional::OptionalSocket;

@@ -201,7 +201,8 @@ impl Policy {
             chooses_listeners = programs.chooses_listeners();
         }
         // For IPv4 the loopback device is exempt from IPsec (`disable_xfrm` and `disable_policy`).
-        if !request.is_same_host() || request.key.local.is_ipv6() {
+        let is_looped = request.is_same_host() && request.interface == LOOPBACK_INDEX;
+        if !is_looped || request.key.local.is_ipv6() {
             ipsec.judge(request)?;
         }
         ipvs.judge(request)?;
@@ -259,8 +260,15 @@ impl Policy {
         if conntrack::is_loaded() {
             subject.entry = conntrack::find_entry(firewall.socket.get()?, &request.key)?;
         }
-        subject.entry.iter().try_for_each(check_entry)?;
-        let (entry, mut is_volatile) = (subject.entry, firewall.judge(subject)?);
+        let entry = subject.entry;
+        entry.iter().try_for_each(|it| check_entry(it, request))?;
+        let is_translated = entry.is_some_and(|entry| entry.is_translated());
+        let mut is_volatile = match firewall.judge(subject) {
+            // Some chains see other addresses than the socket's, so only the kernel can say what
+            // they drop. The daemon, which alone pairs such ends, has it say so after each change.
+            Err(refusal) if is_translated && refusal.cause == Cause::Firewall => false,
+            judged => judged?,
+        };
         if request.may_be_redelivered() {
             let loopback = self::interface(&mut self.interfaces, &self.routes, LOOPBACK_INDEX)?;
             is_volatile |= firewall.judge_redelivery(Subject {
@@ -344,8 +352,9 @@ fn translated() -> Refusal {
     Refusal::new(Cause::Nat, "the host translates its addresses (NAT)")
 }
 
-fn check_entry(entry: &Entry) -> Result<(), Refusal> {
-    if entry.is_translated() {
+fn check_entry(entry: &Entry, request: &Request) -> Result<(), Refusal> {
+    // Shared memory has no addresses to translate.
+    if entry.is_translated() && !request.is_same_host() {
         return Err(translated());
     }
     if entry.needs_its_packets() {

@@ -11,6 +11,7 @@
 mod admission;
 mod bpf;
 mod cgroup;
+mod changes;
 mod conntrack;
 mod firewall;
 mod ipsec;
@@ -24,5 +25,6 @@ mod request;
 mod security;
 
 pub use admission::{Admission, Release, Review, Ticket};
+pub use changes::Changes;
 pub use refusal::{Cause, Refusal};
 pub use request::{Carrier, Direction, Request, anywhere};

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use xlio_ring::Transport;
 
 use super::security;
-use crate::{RouteKey, Shadow};
+use crate::{ListedSocket, RouteKey, Shadow};
 
 /// Which of a flow's packets would leave the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,6 +89,17 @@ impl Request {
             cookie: shadow.cookie().unwrap_or(0),
             is_labelled: security::is_labelled(shadow),
             ..Self::without_socket(key, interface, direction, carrier)
+        }
+    }
+
+    /// For another process's connection on shared memory, which the kernel routes through `interface`.
+    pub fn for_listed(socket: &ListedSocket, gid: u32, interface: u32) -> Self {
+        let (direction, carrier) = (Direction::Both, Carrier::SharedMemory);
+        Self {
+            priority: socket.priority,
+            gid: Some(gid),
+            cookie: socket.cookie,
+            ..Self::without_socket(socket.key, interface, direction, carrier)
         }
     }
 
