@@ -58,7 +58,7 @@ fn a_connection_that_is_handed_back_keeps_its_segment_size() -> Result<()> {
     // Once the peer has answered, no wider window makes the kernel work the size out again.
     let script = "
 s.recv(1)
-s.setsockopt(SOL_TCP, 36, 1)  # TCP_INQ, which only the kernel implements
+s.setsockopt(SOL_SOCKET, SO_OOBINLINE, 1)  # Only the kernel implements it
 size = s.getsockopt(SOL_TCP, TCP_MAXSEG)
 assert size == 1448, size
 ";

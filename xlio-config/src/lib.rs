@@ -51,3 +51,6 @@ pub use rules::{Role, RuleGroup, Rules};
 #[cfg(feature = "schema")]
 pub use schema::schema;
 pub use settings::{CongestionControl, LogLevel, Settings, keys};
+
+/// The variable in which `xlio run` gives the library the id of the process that it starts.
+pub const LAUNCHED_VARIABLE: &str = "_XLIO_RUN";

@@ -64,4 +64,26 @@ macro_rules! after_hook {
     }};
 }
 
-pub(crate) use {after_hook, with_argument_array};
+/// A naked function's body that jumps to `$otherwise`, unless the first argument is `$value`. Then it
+/// jumps to `$special`, with the caller's address in place of that argument.
+macro_rules! with_caller_if {
+    ($value:expr, $special:path, $otherwise:path) => {{
+        #[cfg(target_arch = "x86_64")]
+        std::arch::naked_asm!(
+            "cmp rdi, {value}; jne {otherwise}; mov rdi, [rsp]; jmp {special}",
+            value = const $value,
+            special = sym $special,
+            otherwise = sym $otherwise,
+        );
+        #[cfg(target_arch = "aarch64")]
+        std::arch::naked_asm!(
+            "cmp x0, {value}; b.eq 2f; b {otherwise}",
+            "2: mov x0, x30; b {special}",
+            value = const $value,
+            special = sym $special,
+            otherwise = sym $otherwise,
+        );
+    }};
+}
+
+pub(crate) use {after_hook, with_argument_array, with_caller_if};

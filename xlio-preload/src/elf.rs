@@ -63,6 +63,16 @@ pub(crate) unsafe fn next_definition(name: &CStr) -> Option<*mut c_void> {
     }
 }
 
+/// Whether the program's own calls come to this library, as they do not under `dlopen`.
+pub(crate) fn is_before_c_library() -> bool {
+    // SAFETY: the objects before the C library, and that itself, are never unloaded.
+    unsafe {
+        let all = std::iter::successors(_r_debug.first.as_ref(), |object| object.next.as_ref());
+        let mut earlier = all.take_while(|object| object.find(c"gnu_get_libc_version").is_none());
+        earlier.any(|object| object.dynamic == &raw const _DYNAMIC)
+    }
+}
+
 impl Object {
     unsafe fn table<T>(&self, tag: i64) -> Option<*const T> {
         // SAFETY: a dynamic section ends with a tag of 0.

@@ -2,9 +2,10 @@
 
 use std::cell::Cell;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 
-use xlio_socket::Runtime;
+use xlio_socket::{Reason, Runtime};
+use xlio_stats::Obstacle;
 
 /// Set once the library is loaded: `None` if there is nothing to accelerate.
 pub(crate) static RUNTIME: OnceLock<Option<&'static Runtime>> = OnceLock::new();
@@ -19,6 +20,11 @@ thread_local! {
 
 pub(crate) fn claim_process() {
     OWNER.store(std::process::id() as i32, Ordering::Relaxed);
+}
+
+/// The id of the process whose descriptors the table describes.
+pub(crate) fn owner() -> u32 {
+    OWNER.load(Ordering::Relaxed) as u32
 }
 
 /// Whether this is a `vfork` child, which shares the table but not the descriptors. A system call.
@@ -47,4 +53,12 @@ pub(crate) fn runtime() -> Option<&'static Runtime> {
 /// Whether we know that there will never be a runtime.
 pub(crate) fn is_inert() -> bool {
     matches!(RUNTIME.get(), Some(None))
+}
+
+/// Tells `xlio stats` the first cause for which nothing more is accelerated.
+pub(crate) fn publish_obstacle(reason: &Reason) {
+    static IS_PUBLISHED: AtomicBool = AtomicBool::new(false);
+    if !IS_PUBLISHED.swap(true, Ordering::Relaxed) {
+        let _ = Obstacle::ForAll.publish(&format!("{reason:#}"));
+    }
 }

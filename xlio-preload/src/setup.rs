@@ -1,11 +1,12 @@
 //! Start-up: from the user's settings to a runtime.
 
 use xlio_config::Settings;
-use xlio_host::Reservations;
+use xlio_host::{Reservations, seccomp};
 use xlio_socket::{Options, Runtime};
+use xlio_stats::Obstacle;
 
 use crate::frontend::Preload;
-use crate::{calls, keeper, log, process, real, rules, table};
+use crate::{calls, elf, keeper, log, process, real, rules, table};
 
 pub(crate) extern "C" fn load() {
     let errno = real::errno();
@@ -30,28 +31,22 @@ pub(crate) extern "C" fn load() {
     let runtime = install(&loaded.settings);
     rules::keep(loaded.settings);
     let _ = process::RUNTIME.set(runtime);
+    // Under `dlopen` the program goes on using its sockets through the C library.
+    if runtime.is_some() && elf::is_before_c_library() {
+        calls::passing::take_inherited();
+    }
     real::set_errno(errno);
 }
 
 fn install(settings: &Settings) -> Option<&'static Runtime> {
     let mut options = Options::from(settings);
     let is_idle = |options: &Options| options.interfaces.is_empty() && !options.local;
-    if let Some(call) = (!is_idle(&options))
-        .then(xlio_host::seccomp::fatal_call)
-        .flatten()
-    {
-        let cause = format_args!(
-            "a seccomp filter would kill the process for calling {}",
-            call.name()
-        );
-        if options.interfaces.is_empty() {
-            tracing::info!("{cause}");
-        } else {
-            tracing::warn!("no interface is accelerated: {cause}");
-        }
-        options.interfaces.clear();
-        options.local &= call.is_only_for_rings();
+    if is_idle(&options) {
+        let _ = Obstacle::ForAll
+            .publish("XLIO_INTERFACES is empty and XLIO_LOCAL is off; set one of them");
+        return None;
     }
+    obey_seccomp(&mut options);
     if is_idle(&options) {
         return None;
     }
@@ -63,4 +58,38 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
     calls::fork::install_handlers();
     calls::lookup::start();
     Some(Runtime::install(options, &Preload))
+}
+
+/// Turns off whatever an inherited seccomp filter would kill the process for.
+fn obey_seccomp(options: &mut Options) {
+    let pins = !(options.housekeeping_cpus.is_empty() && options.worker_cpus.is_empty());
+    if pins && seccomp::is_pinning_fatal() {
+        tracing::warn!(
+            "no thread is pinned: a seccomp filter would kill the process for calling sched_setaffinity"
+        );
+        (options.housekeeping_cpus, options.worker_cpus) = Default::default();
+    }
+    let Some(call) = seccomp::fatal_call() else {
+        return;
+    };
+    let name = call.name();
+    let cause = format!("a seccomp filter would kill the process for calling {name}");
+    if options.interfaces.is_empty() {
+        tracing::info!("{cause}");
+    } else {
+        tracing::warn!("no interface is accelerated: {cause}");
+    }
+    options.local &= call.is_only_for_rings();
+    let obstacle = if options.local {
+        Obstacle::ForInterfaces
+    } else {
+        Obstacle::ForAll
+    };
+    let matters = !(options.local && options.interfaces.is_empty());
+    if matters && !seccomp::is_memory_file_fatal() {
+        let _ = obstacle.publish(&format!(
+            "{cause}; allow that, as with SystemCallFilter={name}"
+        ));
+    }
+    options.interfaces.clear();
 }

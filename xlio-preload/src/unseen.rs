@@ -11,8 +11,9 @@ use crate::table::{self, Tag};
 /// How long an answer is believed. An io_uring counts for good.
 const FRESH: Duration = Duration::from_secs(1);
 
-pub(crate) const IO_URING: Reason =
-    Reason::permanent("the process uses io_uring, where we cannot see its socket calls");
+pub(crate) const IO_URING: Reason = Reason::permanent(
+    "the process uses io_uring, where we cannot see its socket calls; have the program use epoll instead",
+);
 
 /// A kernel facility that does not know of adopted sockets. The later one can do more with a socket.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,7 +29,7 @@ pub(crate) fn check(waits_unseen: bool) -> Result<(), Reason> {
     match event_loop() {
         Some(EventLoop::IoUring) => Err(IO_URING),
         Some(EventLoop::Epoll) if waits_unseen => Err(Reason::transient(
-            "the program may wait for it with inline system calls",
+            "the program may wait for it with inline system calls; only calls through the C library can be accelerated",
         )),
         _ => Ok(()),
     }

@@ -4,19 +4,22 @@ use std::cell::RefCell;
 use std::net::{IpAddr, SocketAddr};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, c_int};
-use xlio_engine::PathOptions;
+use xlio_engine::{PathOptions, SocketOption, extensions};
 use xlio_host::{RouteKey, Shadow, canonical};
 use xlio_netstack::Congestion;
 use xlio_ring::Transport;
 
-use crate::Options;
 use crate::workers::Claim;
+use crate::{Options, Reason};
 
 /// What the program has done or asked for that cannot be read back from the shadow.
 #[derive(Clone, Default)]
 pub(crate) struct SocketConfig {
     pub(crate) accepted: bool,
-    pub(crate) unsupported: bool,
+    /// Another process may have given it options.
+    pub(crate) is_of_unknown_origin: bool,
+    /// An option that it was given, and that only the kernel implements.
+    pub(crate) unsupported: Option<SocketOption>,
     /// The program has waited for it through us.
     pub(crate) polled: bool,
     /// A negative `SO_SNDTIMEO` or `SO_RCVTIMEO` means not to wait, yet reads back as no limit.
@@ -40,6 +43,20 @@ pub(crate) struct SocketConfig {
 }
 
 impl SocketConfig {
+    /// For a socket that has come from another process.
+    pub(crate) fn of_unknown_origin(shadow: Shadow<'_>, transport: Transport) -> Self {
+        let is_tcp = transport == Transport::Tcp;
+        let congestion = is_tcp.then(|| shadow.chosen_congestion()).flatten();
+        Self {
+            is_of_unknown_origin: true,
+            accepted: is_tcp && shadow.was_accepted(),
+            congestion: congestion.map(|name| extensions::congestion(&name)),
+            // No route has this one, so the kernel sends its multicast until the program chooses again.
+            multicast_interface: u32::MAX,
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn accelerates(&self, options: &Options) -> bool {
         self.default.unwrap_or(options.accelerate)
     }
@@ -72,6 +89,18 @@ pub(crate) fn is_common_option(name: c_int) -> bool {
             | SO_ATTACH_REUSEPORT_CBPF
             | SO_ATTACH_REUSEPORT_EBPF
     )
+}
+
+/// Refuses a socket on which one of these options is on.
+pub(crate) fn refuse_options(shadow: Shadow<'_>, options: &[(c_int, c_int)]) -> Result<(), Reason> {
+    let is_on = |&&(level, name): &&(c_int, c_int)| {
+        let mut value = [0; 40];
+        shadow.get_bytes(level, name, &mut value).is_ok() && value != [0; 40]
+    };
+    match options.iter().find(is_on) {
+        Some(&(level, name)) => Err(Reason::UnsupportedOption(SocketOption(level, name))),
+        None => Ok(()),
+    }
 }
 
 /// What the kernel's routing sees of a socket that sends from `local` to `remote`.

@@ -119,10 +119,12 @@ impl Outgoing<'_, '_> {
     /// Refuses what only the kernel's TCP implements.
     #[inline]
     pub(crate) fn check_for_stream(&self) -> Result<(), Stop> {
-        match self.control.is_empty() && self.flags & libc::MSG_FASTOPEN == 0 {
-            true => Ok(()),
-            false => Err(Stop::HandBack(Reason::UnsupportedCall)),
-        }
+        let feature = match (self.control.is_empty(), self.flags & libc::MSG_FASTOPEN) {
+            (true, 0) => return Ok(()),
+            (true, _) => "MSG_FASTOPEN",
+            (false, _) => "control messages in a TCP send",
+        };
+        Err(Stop::HandBack(Reason::Unsupported(feature)))
     }
 }
 
@@ -141,7 +143,9 @@ impl Incoming<'_, '_> {
             (false, false) => Ok(RecvMode::Consume),
             (true, false) => Ok(RecvMode::Peek),
             (false, true) => Ok(RecvMode::Discard),
-            (true, true) => Err(Stop::HandBack(Reason::UnsupportedCall)),
+            (true, true) => Err(Stop::HandBack(Reason::Unsupported(
+                "MSG_PEEK with MSG_TRUNC",
+            ))),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 
 use crate::{Caller, Reason};
 
@@ -36,14 +36,20 @@ pub trait Frontend: Sync {
     }
 }
 
-/// What the processes that hold one socket know of each other. A frontend that follows `fork`
-/// [gives](crate::Locked::holders) one to each socket that it shares.
+/// What the processes that hold one socket know of each other. A frontend that follows `fork`, `exec`
+/// or `SCM_RIGHTS` [gives](crate::Locked::holders) one to each socket that it shares.
 pub trait Holders: Any + Send {
-    /// Whether another process holds the socket too, which keeps it on the kernel.
+    /// Whether a process that is related to this one by `fork` holds the socket too.
     fn is_shared(&self) -> bool;
 
-    /// Says whether this process still counts among them.
-    fn set_holding(&mut self, holds: bool);
+    /// Refuses an adoption while any other process may hold it. This one has that many `descriptors` for it.
+    fn check_alone(&mut self, socket: BorrowedFd<'_>, descriptors: usize) -> Result<(), Reason>;
+
+    /// Says whether this process still counts among them. It may have no descriptor left.
+    fn set_holding(&mut self, socket: Option<BorrowedFd<'_>>, holds: bool);
+
+    /// Has the others leave it on the kernel for good.
+    fn keep_on_kernel(&self, socket: BorrowedFd<'_>);
 
     /// Says whether this process has the socket outside the kernel.
     fn set_adopted(&self, adopted: bool);

@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use crate::config::{SocketConfig, route_key};
 use crate::data_path::{DataPath, Stop};
 use crate::owner::Owner;
-use crate::stream::has_kernel_only_option;
+use crate::stream::check_options;
 use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime};
 
 pub(crate) struct LocalStream {
@@ -56,9 +56,7 @@ impl LocalStream {
             Err(_) if !runtime.interfaces.is_empty() => return Ok(None),
             Err(error) => return Err(error.into()),
         };
-        if has_kernel_only_option(shadow) {
-            return Err(Reason::UnsupportedOption);
-        }
+        check_options(shadow)?;
         check_low_water_mark(shadow)?;
         check_buffers(shadow)?;
         let admitted = admit(runtime, shadow)?;

@@ -146,6 +146,8 @@ void exchange(int fd, int rounds);
 extern _Atomic long rounds_exchanged;
 /* The same, counting the packets that the subject's kernel carries. */
 long kernel_share(int fd);
+/* The same, until a preloaded subject's kernel carries none. */
+void settle(int fd);
 /* The same, and the runner checks that they are few. */
 void prove(int fd);
 long kernel_count(const char *protocol, const char *column);

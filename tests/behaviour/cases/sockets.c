@@ -191,6 +191,13 @@ long kernel_share(int fd) {
     return kernel_traffic(fd) - before;
 }
 
+void settle(int fd) {
+    for (bool moved = false; !moved; usleep(200)) {
+        moved = kernel_share(fd) < PROOF / 2 || !getenv("LD_PRELOAD");
+        moved &= swap(moved);
+    }
+}
+
 void prove(int fd) {
     bool is_stream = get(fd, SOL_SOCKET, SO_TYPE) == SOCK_STREAM;
     long packets = kernel_share(fd);

@@ -10,9 +10,12 @@ static void show_control(struct cmsghdr *header) {
     unsigned char *data = CMSG_DATA(header);
     int len = header->cmsg_len - CMSG_LEN(0);
     char text[128] = "";
-    if (header->cmsg_level == SOL_SOCKET && header->cmsg_type != SO_RXQ_OVFL &&
+    if (header->cmsg_level == SOL_SOCKET && header->cmsg_type != SO_TIMESTAMPING &&
         len == sizeof(struct timespec)) {
         strcpy(text, labs(*(long *)data - time(NULL)) < 600 ? "now" : "another time");
+    } else if (header->cmsg_level == SOL_SOCKET && header->cmsg_type == SO_TIMESTAMPING) {
+        for (long *seconds = (long *)data; (char *)(seconds + 2) <= (char *)data + len; seconds += 2)
+            strcat(text, !*seconds ? "none " : labs(*seconds - time(NULL)) < 600 ? "now " : "other ");
     } else {
         for (int i = 0; i < MIN(len, 40); i++) sprintf(text + 2 * i, "%02x", data[i]);
     }

@@ -80,6 +80,6 @@ unsafe extern "C" fn __clone(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn _IO_popen(command: usize, mode: usize) -> *mut FILE {
-    exec::surrender_inheritable();
+    exec::before_shell();
     stdio::new_stream(cells::_IO_popen.call([command, mode, 0, 0, 0]))
 }

@@ -8,7 +8,8 @@ use xlio_socket::Reason;
 use super::{array, hand_back_permanently};
 use crate::real::{self, cells};
 
-const ASYNCHRONOUS: Reason = Reason::permanent("it is used with asynchronous I/O");
+const ASYNCHRONOUS: Reason =
+    Reason::permanent("it is used with asynchronous I/O (aio_read, io_submit)");
 
 macro_rules! requests {
     ($($name:ident)*) => {$(

@@ -129,7 +129,10 @@ unsafe fn last_timestamp(
     argument: usize,
     call: impl Fn() -> c_int,
 ) -> c_int {
-    hand_back_permanently(fd, Reason::permanent("it asks for SIOCGSTAMP"));
+    hand_back_permanently(
+        fd,
+        Reason::permanent("it asks for SIOCGSTAMP; use SO_TIMESTAMPNS instead"),
+    );
     let result = call();
     let has_received = || {
         with_socket(fd, |inside, endpoint| {

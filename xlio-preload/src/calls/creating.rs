@@ -7,8 +7,6 @@
 use std::ffi::c_int;
 use std::os::fd::RawFd;
 
-use libc::msghdr;
-
 use super::descriptors::new_descriptor;
 use crate::real::cells;
 
@@ -18,11 +16,6 @@ pub(super) unsafe fn new_pair(result: c_int, pair: *const [RawFd; 2]) -> c_int {
         _ = pair.read_unaligned().map(new_descriptor);
     }
     result
-}
-
-/// Takes a message that the kernel has filled in, which may bring descriptors.
-pub(super) unsafe fn new_rights(message: &msghdr) {
-    super::transmit::each_right(message, |fd| _ = new_descriptor(fd));
 }
 
 macro_rules! returning_a_descriptor {

@@ -12,12 +12,12 @@ use crate::signals;
 use crate::table::{self, Entry, Tag};
 
 /// The C library reads, writes and closes a stdio stream with calls that we cannot see.
-fn is_trackable(fd: RawFd) -> bool {
+pub(super) fn is_trackable(fd: RawFd) -> bool {
     table::covers(fd) && !table::has_stream(fd)
 }
 
 /// Enters a descriptor that the kernel has just made.
-fn opened(inside: &Inside, fd: RawFd, entry: Option<Entry>) {
+pub(super) fn opened(inside: &Inside, fd: RawFd, entry: Option<Entry>) {
     // An entry is left over if the program closed its descriptor past us.
     match table::replace(fd, entry) {
         Some(Entry::Socket(stale)) => stale.lock(inside).vanished(fd),

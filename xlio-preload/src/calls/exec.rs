@@ -5,48 +5,76 @@ use std::ffi::{c_char, c_int, c_void};
 use libc::{FILE, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 use xlio_socket::Reason;
 
-use super::hand_back_permanently;
+use super::{hand_back_permanently, passing};
 use crate::arch::with_argument_array;
+use crate::environment::{self, warn_of_lost_preload};
+use crate::holders::{Kind, Mark};
 use crate::inside::Inside;
 use crate::real::{self, Strings};
 use crate::table::{self, Tag};
 
-const INHERITED: Reason = Reason::permanent("another program inherits it");
-
-/// Hands back whatever is not close-on-exec in the calling process, which may be a `vfork` child.
-pub(super) fn surrender_inheritable() {
-    for (fd, tag) in table::tagged(0) {
-        // SAFETY: it takes no pointer.
-        let inheritable = || unsafe { real::fcntl(fd, libc::F_GETFD, 0) } == 0;
-        if matches!(tag, Tag::Socket | Tag::Epoll) && inheritable() {
-            hand_back_permanently(fd, INHERITED);
-        }
-    }
+/// What is not close-on-exec in the calling process, which may be a `vfork` child.
+fn inheritable() -> impl Iterator<Item = c_int> {
+    // SAFETY: it takes no pointer.
+    let stays_open = |fd| unsafe { real::fcntl(fd, libc::F_GETFD, 0) } == 0;
+    let ours = table::tagged(0).filter(|&(_, tag)| tag != Tag::Private);
+    ours.map(|(fd, _)| fd).filter(move |&fd| stays_open(fd))
 }
 
-/// Runs a call that replaces this program, engines and all.
-pub(super) fn replacing<T>(call: impl FnOnce() -> T) -> T {
-    surrender_inheritable();
+/// Gives those descriptors to the program at `path`.
+unsafe fn give_inheritable(kind: Kind, path: *const c_char) -> Mark {
+    let mark = passing::program_mark(kind, std::process::id(), path);
+    inheritable().for_each(|fd| passing::give(fd, mark));
+    mark
+}
+
+unsafe fn take_back_inheritable(mark: Mark) {
+    let errno = real::errno();
+    inheritable().for_each(|fd| passing::take_back(fd, mark));
+    real::set_errno(errno);
+}
+
+/// Before the C library starts a shell.
+pub(super) unsafe fn before_shell() {
+    give_inheritable(Kind::Spawned, c"sh".as_ptr());
+}
+
+/// Runs `posix_spawn` or its like.
+unsafe fn spawning(
+    path: *const c_char,
+    environment: Strings,
+    call: impl FnOnce() -> c_int,
+) -> c_int {
+    warn_of_lost_preload(path, environment);
+    let mark = give_inheritable(Kind::Spawned, path);
+    let error = call();
+    if error != 0 {
+        take_back_inheritable(mark);
+    }
+    error
+}
+
+/// Runs a call that replaces this program, engines and all, with the one at `path`.
+pub(super) unsafe fn replacing<T>(
+    path: *const c_char,
+    environment: Strings,
+    call: impl FnOnce() -> T,
+) -> T {
+    warn_of_lost_preload(path, environment);
+    let mark = give_inheritable(Kind::Executed, path);
     let _suspension = Inside::enter_as_owner().map(|inside| {
         let suspension = inside.runtime.suspend(
             &inside,
             &Reason::transient("the process is running another program"),
         );
-        table::sockets()
-            .filter(|(_, endpoint)| !endpoint.is_kernel_only())
-            .for_each(|(_, endpoint)| endpoint.lock(&inside).leave());
+        table::sockets().for_each(|(_, endpoint)| endpoint.lock(&inside).leave());
         suspension
     });
     let result = call();
     if let Some(inside) = Inside::enter_as_owner() {
-        table::sockets().for_each(|(_, endpoint)| {
-            endpoint
-                .lock(&inside)
-                .holders()
-                .iter_mut()
-                .for_each(|it| it.set_holding(true))
-        });
+        table::sockets().for_each(|(_, endpoint)| endpoint.lock(&inside).stay());
     }
+    take_back_inheritable(mark);
     result
 }
 
@@ -56,17 +84,23 @@ unsafe extern "C" fn execve(
     arguments: Strings,
     environment: Strings,
 ) -> c_int {
-    replacing(|| real::execve(path, arguments, environment))
+    replacing(path, environment, || {
+        real::execve(path, arguments, environment)
+    })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn execv(path: *const c_char, arguments: Strings) -> c_int {
-    replacing(|| real::execv(path, arguments))
+    replacing(path, environment::current(), || {
+        real::execv(path, arguments)
+    })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn execvp(file: *const c_char, arguments: Strings) -> c_int {
-    replacing(|| real::execvp(file, arguments))
+    replacing(file, environment::current(), || {
+        real::execvp(file, arguments)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -75,12 +109,16 @@ unsafe extern "C" fn execvpe(
     arguments: Strings,
     environment: Strings,
 ) -> c_int {
-    replacing(|| real::execvpe(file, arguments, environment))
+    replacing(file, environment, || {
+        real::execvpe(file, arguments, environment)
+    })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int {
-    replacing(|| real::fexecve(fd, arguments, environment))
+    replacing(std::ptr::null(), environment, || {
+        real::fexecve(fd, arguments, environment)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -91,7 +129,9 @@ unsafe extern "C" fn execveat(
     environment: Strings,
     flags: c_int,
 ) -> c_int {
-    replacing(|| real::execveat(directory, path, arguments, environment, flags))
+    replacing(path, environment, || {
+        real::execveat(directory, path, arguments, environment, flags)
+    })
 }
 
 #[unsafe(naked)]
@@ -128,8 +168,9 @@ unsafe extern "C" fn posix_spawn(
     arguments: Strings,
     environment: Strings,
 ) -> c_int {
-    surrender_inheritable();
-    real::posix_spawn(pid, path, actions, attributes, arguments, environment)
+    spawning(path, environment, || {
+        real::posix_spawn(pid, path, actions, attributes, arguments, environment)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -141,8 +182,9 @@ unsafe extern "C" fn posix_spawnp(
     arguments: Strings,
     environment: Strings,
 ) -> c_int {
-    surrender_inheritable();
-    real::posix_spawnp(pid, file, actions, attributes, arguments, environment)
+    spawning(file, environment, || {
+        real::posix_spawnp(pid, file, actions, attributes, arguments, environment)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -151,19 +193,22 @@ unsafe extern "C" fn posix_spawn_file_actions_adddup2(
     fd: c_int,
     target: c_int,
 ) -> c_int {
-    hand_back_permanently(fd, INHERITED);
+    hand_back_permanently(
+        fd,
+        Reason::permanent("posix_spawn duplicates it for another program"),
+    );
     real::posix_spawn_file_actions_adddup2(actions, fd, target)
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn system(command: *const c_char) -> c_int {
-    surrender_inheritable();
+    before_shell();
     real::system(command)
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
-    surrender_inheritable();
+    before_shell();
     super::stdio::new_stream(real::popen(command, mode))
 }
 
@@ -172,7 +217,7 @@ unsafe extern "C" fn popen(command: *const c_char, mode: *const c_char) -> *mut 
 unsafe extern "C" fn wordexp(words: *const c_char, result: *mut c_void, flags: c_int) -> c_int {
     const WRDE_NOCMD: c_int = 1 << 2;
     if flags & WRDE_NOCMD == 0 {
-        surrender_inheritable();
+        before_shell();
     }
     real::wordexp(words, result, flags)
 }

@@ -17,7 +17,9 @@ use crate::table::{self, Tag};
 const CHUNK: usize = 64 << 10;
 /// sendfile(2): the most that one call transfers.
 const MAX_COUNT: usize = 0x7fff_f000;
-const SPLICED: Reason = Reason::permanent("it is spliced, which the kernel does without copying");
+const SPLICED: Reason = Reason::permanent(
+    "it is spliced, which the kernel does without copying; turn splice off in the program",
+);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sendfile(to: c_int, from: c_int, offset: *mut off_t, count: usize) -> isize {

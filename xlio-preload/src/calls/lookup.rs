@@ -69,7 +69,7 @@ unsafe extern "C" fn in_library(handle: *mut c_void, name: *const c_char) -> *mu
     if is_replaced {
         // The caller may be the library between us and the C library, which must not get us again.
         privileges::give_up(xlio_socket::Reason::permanent(
-            "the process looks up the C library's calls past a second preloaded library",
+            "the process looks up the C library's calls past a second preloaded library; preload only one",
         ));
     }
     found

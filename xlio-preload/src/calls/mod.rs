@@ -20,6 +20,7 @@ mod files;
 pub(crate) mod fork;
 pub(crate) mod lookup;
 mod open;
+pub(crate) mod passing;
 mod poll;
 mod privileges;
 pub(crate) mod process;
@@ -50,7 +51,13 @@ fn hand_back_permanently(fd: RawFd, reason: Reason) {
         return;
     };
     match (table::get(fd), crate::process::is_vfork_child()) {
-        (Some(Entry::Socket(endpoint)), false) => endpoint.lock(&inside).hand_back(reason),
+        (Some(Entry::Socket(endpoint)), false) => {
+            // A server that accelerates nothing need not pay for a board.
+            if reason != crate::fork::LISTENS {
+                inside.runtime.open_board();
+            }
+            endpoint.lock(&inside).hand_back(reason)
+        }
         (Some(Entry::Socket(endpoint)), true) => {
             crate::fork::hand_back_in_parent(&inside, &endpoint, reason)
         }

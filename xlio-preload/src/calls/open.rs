@@ -9,6 +9,7 @@ use xlio_socket::{Endpoint, Reason, Transport};
 
 use super::descriptors::{new_descriptor, track};
 use super::hand_back_permanently;
+use crate::fork::LISTENS;
 use crate::real::{self, finish};
 use crate::table::with_socket;
 use crate::table::{self, Entry, Tag};
@@ -114,7 +115,7 @@ unsafe extern "C" fn getpeername(fd: c_int, name: *mut sockaddr, len: *mut sockl
 unsafe extern "C" fn listen(fd: c_int, backlog: c_int) -> c_int {
     let result = real::listen(fd, backlog);
     if result == 0 {
-        hand_back_permanently(fd, Reason::permanent("the kernel listens and shakes hands"));
+        hand_back_permanently(fd, LISTENS);
     }
     result
 }

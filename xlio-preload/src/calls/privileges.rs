@@ -7,8 +7,8 @@ use libc::uid_t;
 use xlio_socket::Reason;
 
 use crate::inside::Inside;
-use crate::real::{self, check, finish};
-use crate::table;
+use crate::real::{self, cells, check, finish};
+use crate::{process, table};
 
 /// Runs a change of the effective user, which costs root its capabilities.
 fn becoming(effective: uid_t, call: impl FnOnce() -> c_int) -> c_int {
@@ -38,12 +38,14 @@ pub(super) fn give_up(reason: Reason) {
     let Some(inside) = Inside::enter_as_owner() else {
         return;
     };
+    process::publish_obstacle(&reason);
     inside.runtime.stand_down(&inside, &reason).keep();
     table::sockets().for_each(|(_, endpoint)| endpoint.lock(&inside).hand_back(reason.clone()));
 }
 
-pub(super) const SECCOMP: Reason =
-    Reason::permanent("the process has a seccomp filter, which might forbid our system calls");
+pub(super) const SECCOMP: Reason = Reason::permanent(
+    "the process has a seccomp filter, which might forbid our system calls; turn the program's own sandbox off, or have systemd apply one",
+);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn setuid(user: uid_t) -> c_int {
@@ -78,6 +80,42 @@ unsafe extern "C" fn chroot(path: *const c_char) -> c_int {
         .for_each(|inside| inside.runtime.before_chroot(inside));
     real::chroot(path)
 }
+
+/// Runs a change of a limit. HAProxy sets `RLIMIT_NPROC` to 0 once it has its own threads, which is
+/// before its first connection needs ours.
+pub(super) unsafe fn limiting(
+    target: libc::pid_t,
+    resource: u32,
+    limit: *const libc::rlimit,
+    call: impl FnOnce() -> c_int,
+) -> c_int {
+    if resource == libc::RLIMIT_NPROC
+        && (target == 0 || target as u32 == process::owner())
+        && limit.as_ref().is_some_and(|limit| limit.rlim_cur <= 1)
+        && table::tagged(0).next().is_some()
+        && let Some(inside) = Inside::enter_as_owner()
+    {
+        inside.runtime.before_limiting_threads(&inside);
+    }
+    call()
+}
+
+macro_rules! setting_limits {
+    ($($own:ident $any:ident;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $own(resource: u32, limit: usize) -> c_int {
+            limiting(0, resource, limit as _, || cells::$own.call([resource as usize, limit, 0, 0, 0]))
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $any(target: libc::pid_t, resource: u32, limit: usize, before: usize) -> c_int {
+            let arguments = [target as usize, resource as usize, limit, before, 0];
+            limiting(target, resource, limit as _, || cells::$any.call(arguments))
+        }
+    )*};
+}
+
+setting_limits!(setrlimit prlimit; setrlimit64 prlimit64;);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int {
@@ -131,7 +169,9 @@ unsafe fn moving(matters: bool, call: impl FnOnce() -> c_int) -> c_int {
     if result.is_ok() && matters {
         inside.runtime.changed_namespace(&inside);
         if !alone {
-            tracing::info!("path=kernel reason=the process's threads are in different namespaces");
+            let reason = Reason::permanent("the process's threads are in different namespaces");
+            tracing::info!("path=kernel reason={reason}");
+            process::publish_obstacle(&reason);
             suspension.keep();
         }
     }

@@ -121,7 +121,7 @@ unsafe extern "C" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> i
     if table::tag(fd) != Tag::Socket || message.is_null() {
         let len = call();
         if len >= 0 {
-            super::creating::new_rights(&*message);
+            super::passing::take_rights(fd, &*message, flags);
         }
         return len;
     }

@@ -16,7 +16,9 @@ use super::{descriptors, surrendering};
 use crate::real::{self, cells};
 use crate::table;
 
-const PRINTED: Reason = Reason::permanent("the C library's stdio uses it");
+const PRINTED: Reason = Reason::permanent(
+    "the C library's stdio uses it (fdopen, dprintf); use read and write instead",
+);
 
 /// -1 for no stream, and for one in memory.
 unsafe fn descriptor_of(stream: *mut FILE) -> RawFd {

@@ -13,29 +13,30 @@ use super::{
     asynchronous, control, creating, descriptors, epoll, exec, fork, hand_back_permanently, poll,
     privileges, process, receive, select, transmit,
 };
-use crate::{real, signals};
+use crate::{libuv, real, signals};
 
-const RAW: Reason = Reason::permanent("the program makes raw system calls on it");
+const RAW: Reason = Reason::permanent(
+    "the program makes raw system calls on it; use the C library's functions, not syscall(2)",
+);
 
-/// Whether this asks for one of libuv's two rings: for batching `epoll_ctl`, or for files.
-///
-/// libuv does without them when refused, as it must in most containers. Granting them would send
-/// all of a Node program's sockets to the kernel.
-unsafe fn is_for_libuv(entries: usize, parameters: *const [u32; 3]) -> bool {
-    const SQPOLL: u32 = 1 << 1;
-    const NO_SQARRAY: u32 = 1 << 16;
-    if parameters.is_null() {
-        return false;
-    }
-    let [_, _, flags] = parameters.read_unaligned();
-    matches!(
-        (entries as u32, flags & !NO_SQARRAY),
-        (256, 0) | (64, SQPOLL)
-    ) && !libc::dlsym(libc::RTLD_DEFAULT, c"uv_version".as_ptr()).is_null()
+/// It knows its caller when that asks for an io_uring.
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn syscall() {
+    crate::arch::with_caller_if!(libc::SYS_io_uring_setup, io_uring_setup, by_number)
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn syscall(
+unsafe extern "C" fn io_uring_setup(caller: usize, entries: usize, parameters: usize) -> c_long {
+    if crate::process::runtime().is_some() && !signals::are_deferred() {
+        if libuv::asks_for_ring(caller, entries as u32, parameters as _) {
+            return real::fail(libc::ENOSYS);
+        }
+        privileges::give_up(crate::unseen::IO_URING);
+    }
+    real::syscall(libc::SYS_io_uring_setup, entries, parameters, 0, 0, 0, 0)
+}
+
+unsafe extern "C" fn by_number(
     number: c_long,
     a: usize,
     b: usize,
@@ -109,14 +110,12 @@ unsafe extern "C" fn syscall(
         SYS_clone3 if a != 0 => {
             return fork::bare_fork((a as *const u64).read_unaligned() as c_int, call);
         }
-        SYS_execve | SYS_execveat => return exec::replacing(call),
+        SYS_execve => return exec::replacing(a as _, c as _, call),
+        SYS_execveat => return exec::replacing(b as _, d as _, call),
         SYS_capset | SYS_setuid | SYS_setreuid | SYS_setresuid => {
             return privileges::dropping(call);
         }
-        SYS_io_uring_setup if is_for_libuv(a, b as _) => {
-            *__errno_location() = ENOSYS;
-            -1
-        }
+        SYS_prlimit64 => privileges::limiting(fd, b as _, c as _, int),
         _ => {
             match number {
                 SYS_exit_group => process::exiting(),
@@ -124,7 +123,6 @@ unsafe extern "C" fn syscall(
                 SYS_seccomp if a <= SECCOMP_SET_MODE_FILTER as usize && (c != 0 || a + b == 0) => {
                     privileges::give_up(privileges::SECCOMP)
                 }
-                SYS_io_uring_setup => privileges::give_up(crate::unseen::IO_URING),
                 SYS_read | SYS_readv | SYS_preadv2 | SYS_recvfrom | SYS_recvmsg | SYS_write
                 | SYS_writev | SYS_pwritev2 | SYS_sendto | SYS_shutdown | SYS_connect
                 | SYS_setsockopt | SYS_getsockopt | SYS_epoll_pwait2 => {

@@ -3,10 +3,9 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
-use xlio_socket::Reason;
 
 use super::transfer::{self, iovec_of, iovecs, plain};
-use super::{array_mut, hand_back_permanently};
+use super::{array_mut, passing};
 use crate::real;
 use crate::table::{self, Tag};
 
@@ -131,10 +130,7 @@ pub(super) unsafe fn sendmsg_with(
 ) -> isize {
     match message.as_ref() {
         Some(message) if table::tag(fd) == Tag::Socket => transfer::send(fd, message, flags, call),
-        Some(message) => {
-            surrender_rights(message);
-            call()
-        }
+        Some(message) => passing::sending(fd, message, call),
         None => call(),
     }
 }
@@ -162,7 +158,7 @@ pub(super) unsafe fn sendmmsg_with(
     let all = array_mut(messages, (count as usize).min(libc::UIO_MAXIOV as usize));
     if table::tag(fd) != Tag::Socket || all.is_empty() {
         all.iter()
-            .for_each(|message| surrender_rights(&message.msg_hdr));
+            .for_each(|message| passing::give_rights(fd, &message.msg_hdr));
         return call(messages, count);
     }
     let (count, errno) = (all.len(), real::errno());
@@ -193,37 +189,4 @@ pub(super) unsafe fn sendmmsg_with(
         }
     }
     count as c_int
-}
-
-/// The receiver of `SCM_RIGHTS` must get an ordinary socket.
-unsafe fn surrender_rights(message: &msghdr) {
-    each_right(message, |fd| {
-        hand_back_permanently(fd, Reason::permanent("it was passed to another process"))
-    });
-}
-
-/// Visits the descriptors in a message's `SCM_RIGHTS`.
-pub(super) unsafe fn each_right(message: &msghdr, visit: impl Fn(c_int)) {
-    if message.msg_control.is_null() || crate::process::runtime().is_none() {
-        return;
-    }
-    let end = message.msg_control as usize + message.msg_controllen;
-    let mut next = libc::CMSG_FIRSTHDR(message);
-    while !next.is_null() {
-        let header = next.read_unaligned();
-        if (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
-            let len = header
-                .cmsg_len
-                .min(end - next as usize)
-                .saturating_sub(libc::CMSG_LEN(0) as usize);
-            for index in 0..len / size_of::<c_int>() {
-                let fd = libc::CMSG_DATA(next)
-                    .cast::<c_int>()
-                    .add(index)
-                    .read_unaligned();
-                visit(fd);
-            }
-        }
-        next = libc::CMSG_NXTHDR(message, next);
-    }
 }

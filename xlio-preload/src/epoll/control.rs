@@ -10,6 +10,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use xlio_host::sync::lock;
 use xlio_socket::{Caller, Endpoint, Locked, Place, Reason, Watcher};
 
+use super::own_events::own_event;
 use super::{EXPOSED, Interest, Set};
 
 const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
@@ -93,13 +94,11 @@ impl Set {
         existing
             .iter()
             .for_each(|interest| interest.rearming.store(false, Relaxed));
-        if event.events & libc::EPOLLONESHOT as u32 != 0
-            && endpoint.transport() == xlio_socket::Transport::Udp
-        {
-            locked.hand_back(Reason::permanent(
-                "it is a UDP socket with a one-shot epoll entry",
-            ));
-        }
+        let kernel =
+            |place| match place == Place::Both && event.events & libc::EPOLLONESHOT as u32 != 0 {
+                true => self.tell_kernel(operation, fd, own_event(event.events, fd)),
+                false => kernel(),
+            };
 
         let ours = locked.place() == Place::User;
         let dormant = existing.take_if(|interest| interest.is_dormant());
@@ -144,7 +143,7 @@ impl Set {
         if ours || absent {
             verdict?
         } else {
-            kernel()?
+            kernel(locked.place())?
         };
         match existing {
             Some(interest) if operation == EPOLL_CTL_DEL && ours => interest.make_dormant(),
@@ -156,7 +155,7 @@ impl Set {
             Some(interest) => {
                 interest.arm(event);
                 if interest.absent.swap(false, Relaxed) {
-                    interest.tell_kernel(EPOLL_CTL_ADD);
+                    interest.tell_kernel(EPOLL_CTL_ADD, locked.place());
                 }
                 interest.settle(locked.place());
             }
@@ -171,7 +170,7 @@ impl Set {
         &self,
         locked: &mut Locked<'_>,
         interest: Arc<Interest>,
-        kernel: impl FnOnce() -> Result<c_int, c_int>,
+        kernel: impl FnOnce(Place) -> Result<c_int, c_int>,
     ) -> Result<c_int, c_int> {
         // In the list first, so that a set being exposed right now finds it.
         lock(&self.interests).insert(interest.descriptor(), interest.clone());
@@ -182,7 +181,7 @@ impl Set {
         }
         interest.rearming.store(false, Relaxed);
         if locked.place() != Place::User {
-            kernel().inspect_err(|_| interest.dropped())?;
+            kernel(locked.place()).inspect_err(|_| interest.dropped())?;
         }
         interest.settle(locked.place());
         locked.watch(interest);

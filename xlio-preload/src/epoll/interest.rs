@@ -11,8 +11,8 @@ use xlio_host::sync::lock;
 use xlio_socket::{Endpoint, Place, Readiness, Transport, Watcher};
 
 use super::Set;
+use super::own_events::own_event;
 use crate::arguments::poll_bits;
-use crate::real;
 
 const ONESHOT: u32 = EPOLLONESHOT as u32;
 
@@ -24,7 +24,7 @@ pub(super) struct Interest {
     /// The events to report, and the flags. A one-shot entry loses the events when it fires.
     events: AtomicU32,
     data: AtomicU64,
-    /// The kernel does not say whether a one-shot entry has fired, so one moves only when re-armed.
+    /// The program is adding it or re-arming it right now.
     pub(super) rearming: AtomicBool,
     pub(super) queued: AtomicBool,
     /// It had fired or was dormant when its socket went back. The kernel cannot be given such an entry, so it has none.
@@ -131,16 +131,27 @@ impl Interest {
         })
     }
 
-    pub(super) fn tell_kernel(&self, operation: c_int) {
-        let mut event = epoll_event {
-            events: self.events(),
-            u64: self.data.load(Relaxed),
+    /// Gives the kernel's set the entry as it is for a socket in this place.
+    pub(super) fn tell_kernel(&self, operation: c_int, place: Place) {
+        let (events, u64) = (self.events(), self.data.load(Relaxed));
+        let event = match place == Place::Both && events & ONESHOT != 0 {
+            true => own_event(events, self.fd),
+            false => epoll_event { events, u64 },
         };
-        if let set @ 0.. = self.set.descriptor() {
-            // SAFETY: the event is valid. After `fork` the other process may have done this already.
-            unsafe { real::epoll_ctl(set, operation, self.fd, &raw mut event) };
-            super::reset_kernel_backoffs();
-        }
+        // After `fork` the other process may have done this already.
+        let _ = self.set.tell_kernel(operation, self.fd, event);
+    }
+
+    /// The kernel does not say whether a one-shot entry has fired, so one moves only when we know.
+    fn is_known(&self) -> bool {
+        // On an established connection, these have not happened. Erlang parks its entries so.
+        const ENDINGS: u32 = (EPOLLERR | EPOLLHUP | EPOLLET) as u32;
+        let awaits_end =
+            self.events() & !ENDINGS == ONESHOT && self.endpoint.transport() == Transport::Tcp;
+        self.events() & ONESHOT == 0
+            || self.rearming.load(Relaxed)
+            || self.absent.load(Relaxed)
+            || awaits_end
     }
 }
 
@@ -160,24 +171,30 @@ impl Watcher for Interest {
     }
 
     fn prepare(&self) -> bool {
-        // A UDP socket would fire once in each place.
-        let one_shot = self.events() & ONESHOT != 0;
-        if one_shot && (self.endpoint.transport() == Transport::Udp || !self.rearming.load(Relaxed))
-        {
+        if !self.is_known() {
             return false;
         }
         // A waiter counts itself and then reads `outside`, so one of us sees the other.
         self.count(true);
+        self.set.wake_kernel_waiter();
         self.set.kernel_waiters.load(SeqCst) == 0
     }
 
     fn moved(&self, place: Place) {
-        let before = lock(&self.standing).place;
-        match (before == Place::User, place == Place::User) {
-            (false, true) if self.absent.swap(false, Relaxed) => {}
-            (false, true) => self.tell_kernel(libc::EPOLL_CTL_DEL),
-            (true, false) if self.events() & !ONESHOT == 0 => self.absent.store(true, Relaxed),
-            (true, false) => self.tell_kernel(libc::EPOLL_CTL_ADD),
+        use Place::{Both, Kernel, User};
+        let (before, events) = (lock(&self.standing).place, self.events());
+        let is_disarmed = events & !ONESHOT == 0;
+        match (before, place) {
+            (Kernel, User) if self.absent.swap(false, Relaxed) => {}
+            (Kernel, User) => self.tell_kernel(libc::EPOLL_CTL_DEL, place),
+            (User, Kernel) if is_disarmed => self.absent.store(true, Relaxed),
+            (User, Kernel) => self.tell_kernel(libc::EPOLL_CTL_ADD, place),
+            _ if events & ONESHOT == 0 || self.absent.load(Relaxed) => {}
+            (Both, Kernel) if is_disarmed => {
+                self.tell_kernel(libc::EPOLL_CTL_DEL, place);
+                self.absent.store(true, Relaxed);
+            }
+            (Kernel, Both) | (Both, Kernel) => self.tell_kernel(libc::EPOLL_CTL_MOD, place),
             _ => {}
         }
         self.settle(place);

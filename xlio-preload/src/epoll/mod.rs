@@ -6,12 +6,13 @@
 mod control;
 mod interest;
 mod kernel_backoff;
+mod own_events;
 mod wait;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use xlio_host::PrivateFd;
@@ -38,6 +39,8 @@ pub(crate) struct Set {
     outside: AtomicUsize,
     /// Threads in such a wait. No entry may leave the kernel under them.
     kernel_waiters: AtomicUsize,
+    /// Tries to wake them, since there were last none.
+    wake_ups: AtomicU32,
     /// Someone waits on it in a way that only the kernel can answer.
     exposed: AtomicBool,
     /// It came through `fork`, so another process has its own picture of it.
@@ -107,6 +110,7 @@ impl Set {
     /// Puts all its sockets on the kernel, now and from now on.
     pub(crate) fn expose(&self, caller: &Caller) {
         if !self.exposed.swap(true, SeqCst) {
+            self.cancel_wake_up();
             for interest in self.members() {
                 let mut locked = interest.endpoint.lock(caller);
                 if !interest.is_dormant() {

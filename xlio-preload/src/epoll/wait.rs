@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::{epoll_event, pollfd, sigset_t};
 use smallvec::SmallVec;
@@ -12,8 +12,10 @@ use xlio_host::sync::lock;
 use xlio_socket::{Caller, Place, Readiness, Wait, Woken};
 
 use super::Set;
+use super::own_events::is_own;
 use crate::inside::{Inside, conclude, outside};
 use crate::real::{self, check};
+use crate::table;
 
 /// The arguments of `epoll_pwait2`.
 pub(crate) struct WaitRequest<'a> {
@@ -42,21 +44,38 @@ impl Drop for KernelWaiter {
 /// `mask` is null or readable.
 pub(crate) unsafe fn wait(
     mut inside: Inside,
-    set: Arc<Set>,
+    mut set: Arc<Set>,
     request: WaitRequest<'_>,
     kernel: impl FnOnce() -> c_int,
 ) -> c_int {
     let WaitRequest {
         fd,
         events,
-        timeout,
+        mut timeout,
         mask,
     } = request;
     if set.outside.load(SeqCst) == 0 {
         set.kernel_waiters.fetch_add(1, SeqCst);
         let waiter = KernelWaiter(set.clone());
         if set.outside.load(SeqCst) == 0 {
-            return outside(inside, (waiter, set), |_| kernel());
+            let began = timeout.filter(|it| !it.is_zero()).map(|_| Instant::now());
+            let result = outside(inside, (waiter, set), |_| kernel());
+            let found = &mut events[..result.max(0) as usize];
+            if !found.iter().any(is_own) {
+                return result;
+            }
+            // A socket wants to leave the kernel, so the rest of the wait is ours.
+            let again = Inside::enter().and_then(|inside| Some((table::epoll(fd)?, inside)));
+            let Some(again) = again else {
+                found.sort_unstable_by_key(is_own);
+                return found.partition_point(|event| !is_own(event)) as c_int;
+            };
+            (set, inside) = again;
+            if let count @ 1.. = set.take_own_events(&inside, found) {
+                drop(set);
+                return conclude(inside, Ok(count));
+            }
+            timeout = timeout.map(|it| it.saturating_sub(began.map_or(it, |at| at.elapsed())));
         }
     }
 
@@ -130,7 +149,7 @@ impl Set {
             true => check(unsafe {
                 real::epoll_wait(fd, events.as_mut_ptr(), events.len() as c_int, 0)
             })
-            .map(|count| count as usize)
+            .map(|count| self.take_own_events(caller, &mut events[..count as usize]))
             .inspect(|&count| self.kernel_backoff.looked(count)),
             false => Ok(0),
         };
@@ -200,12 +219,13 @@ impl Set {
             if interest.events() != 0 {
                 locked.move_if_due();
             }
+            let wanted = interest.events();
             let Some((mut event, level)) = interest.fire(locked.readiness()) else {
                 continue;
             };
             if locked.place() == Place::Both {
                 // An edge reports all that holds, and only the shadow says that there is room.
-                event.events |= interest.events() & (libc::EPOLLOUT | libc::EPOLLWRNORM) as u32;
+                event.events |= wanted & (libc::EPOLLOUT | libc::EPOLLWRNORM) as u32;
                 in_both.push(count);
             }
             drop(locked);

@@ -21,6 +21,7 @@ mod interface;
 mod path;
 mod reason;
 pub mod records;
+mod socket_option;
 mod stack_ring;
 
 pub use admission::{Admitted, REVIEW_PAUSE};
@@ -31,6 +32,7 @@ pub use engine::{
 pub use interface::{InterfaceName, open_ring};
 pub use path::{PathOptions, flow_of, route_on_link};
 pub use reason::Reason;
+pub use socket_option::SocketOption;
 pub use stack_ring::{Capture, FrameDirection, StackRing, TxBatch};
 
 #[cfg(doctest)]

@@ -5,11 +5,15 @@ use std::{fmt, io};
 use xlio_host::Severity;
 use xlio_host::policy::{Cause, Refusal};
 
-/// Defines [`Reason`] from the text of each cause that needs no more than its name.
+use crate::SocketOption;
+
+/// Defines [`Reason`] from each cause that needs no more than its name: its text, and after an arrow
+/// what the user can change.
 macro_rules! reasons {
-    (transient { $($transient:ident: $transient_text:literal,)* }
-     permanent { $($permanent:ident: $permanent_text:literal,)* }) => {
-        /// Why a socket's data goes through the kernel. It displays as a clause about the socket.
+    (transient { $($transient:ident: $transient_text:literal $(=> $transient_advice:literal)?,)* }
+     permanent { $($permanent:ident: $permanent_text:literal $(=> $permanent_advice:literal)?,)* }) => {
+        /// Why a socket's data goes through the kernel. It displays as a clause about the socket, and
+        /// with `{:#}` also says what to change, if anything would help.
         ///
         /// A *permanent* reason keeps it there for good. After any other it may still be adopted.
         #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +21,12 @@ macro_rules! reasons {
         pub enum Reason {
             $(#[doc = concat!("For now, ", $transient_text, ".")] $transient,)*
             $(#[doc = concat!("For good, ", $permanent_text, ".")] $permanent,)*
+            /// It has this option, which only the kernel implements.
+            UnsupportedOption(SocketOption),
+            /// It is being given such an option, which the kernel may yet refuse.
+            OptionRequested(SocketOption),
+            /// It uses this flag or feature, which only the kernel implements.
+            Unsupported(&'static str),
             /// The host's policy refuses it.
             Policy(Refusal),
             /// The kernel would not let go of it.
@@ -42,27 +52,50 @@ macro_rules! reasons {
             pub fn is_permanent(&self) -> bool {
                 match self {
                     $(Self::$transient)|* | Self::System(_) | Self::Steering(_) | Self::Transient(_) => false,
+                    Self::OptionRequested(_) => false,
                     // Any policy may change, but a connection keeps its translation for life.
                     Self::Policy(refusal) => refusal.cause == Cause::Nat,
                     Self::Host(error) => error.severity != Severity::Later,
                     _ => true,
                 }
             }
+
+            fn advice(&self) -> Option<&'static str> {
+                match self {
+                    $($(Self::$transient => Some($transient_advice),)?)*
+                    $($(Self::$permanent => Some($permanent_advice),)?)*
+                    Self::UnsupportedOption(_) | Self::Unsupported(_) => Some("turn that off in the program"),
+                    Self::Policy(refusal) => advice_on_policy(refusal.cause),
+                    Self::MissingCapabilities(_) => Some("grant that as an ambient capability, or run it as root"),
+                    Self::RingNotOpened(_) | Self::RingFailed(_) => Some("run `xlio doctor` on the interface"),
+                    Self::Transient(reason) => reason.advice(),
+                    _ => None,
+                }
+            }
         }
 
         impl fmt::Display for Reason {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                const KERNEL_ONLY: &str = "which only the kernel implements";
                 match self {
                     $(Self::$transient => f.write_str($transient_text),)*
                     $(Self::$permanent => f.write_str($permanent_text),)*
+                    Self::UnsupportedOption(option) => write!(f, "it has {option}, {KERNEL_ONLY}"),
+                    Self::OptionRequested(option) => write!(f, "it was asked for {option}, {KERNEL_ONLY}"),
+                    Self::Unsupported(feature) => write!(f, "it uses {feature}, {KERNEL_ONLY}"),
                     Self::Policy(refusal) => refusal.fmt(f),
                     Self::Host(error) => error.fmt(f),
-                    Self::System(text) | Self::RingNotOpened(text) => f.write_str(text),
+                    Self::System(text) => write!(f, "a system call of the library's failed: {text}"),
+                    Self::RingNotOpened(text) => f.write_str(text),
                     Self::Steering(cause) => write!(f, "steering: {cause}"),
                     Self::MissingCapabilities(names) => write!(f, "the process lacks {names}"),
                     Self::RingFailed(cause) => write!(f, "its ring failed: {cause}"),
                     Self::Frontend(text) => f.write_str(text),
-                    Self::Transient(reason) => reason.fmt(f),
+                    Self::Transient(reason) => write!(f, "{reason}"),
+                }?;
+                match self.advice() {
+                    Some(advice) if f.alternate() => write!(f, "; {advice}"),
+                    _ => Ok(()),
                 }
             }
         }
@@ -71,15 +104,17 @@ macro_rules! reasons {
 
 reasons! {
     transient {
-        TooFewCalls: "it has carried too little so far",
-        SharedWithProcess: "another process holds it too",
+        TooFewCalls: "it has made too few sends and receives so far"
+            => "XLIO_ADOPT_AFTER sets how many",
+        SharedWithProcess: "another process holds it too"
+            => "it is accelerated once the others have closed it",
         WaitingInKernel: "another thread is waiting for it in the kernel",
         Unacknowledged: "it has unacknowledged data",
         NotConnected: "it is not connected",
         NotBound: "it is not bound",
         AddressInUse: "another socket has its addresses",
-        OptionRequested: "it was asked for an option that only the kernel implements",
-        ErrorQueue: "its error queue is not empty",
+        ErrorQueue: "its error queue is not empty"
+            => "read that with MSG_ERRQUEUE, or turn IP_RECVERR off",
         NoRoute: "there is no route",
         RouteMoved: "its route has moved",
         NextHopUnresolved: "its next hop is not resolved",
@@ -90,38 +125,53 @@ reasons! {
         MtuGrew: "its interface's MTU grew",
         RulePending: "its steering rule is being made",
         PrivilegesDropped: "the process has dropped its privileges",
-        NoKeeper: "the process is dropping its privileges, and has no keeper",
+        NoKeeper: "the process is dropping its privileges, and has no keeper"
+            => "leave XLIO_KEEPER on",
         DescriptorTaken: "the program took its ring's descriptor",
-        NoCheckpointMemory: "there is no memory for the keeper's copy of its send queue",
-        PeerNotPreloaded: "its peer on this host is not preloaded, or has not come yet",
+        NoCheckpointMemory: "there is no memory for the keeper's copy of its send queue"
+            => "raise ulimit -f",
+        PeerNotPreloaded: "its peer on this host is not preloaded, or has not come yet"
+            => "start the peer with `xlio run` too",
         PeerLeft: "its peer has left shared memory",
         PeerStalled: "its peer has stopped reading",
-        NoAddressSpace: "same-host streams have their share of the process's address space (ulimit -v)",
+        NoAddressSpace: "same-host streams have their share of the process's address space (ulimit -v)"
+            => "raise that limit",
     }
     permanent {
-        AccelerationRule: "an acceleration rule says so",
-        InterfaceNotNamed: "its interface is not in XLIO_INTERFACES",
+        AccelerationRule: "an acceleration rule says so"
+            => "see acceleration_control in `xlio config show`",
+        InterfaceNotNamed: "its interface is not in XLIO_INTERFACES"
+            => "name it there, as `xlio run -i` does",
         OtherNamespace: "it belongs to another network namespace",
         Tunnel: "its route is a tunnel or a broadcast",
         OtherProtocol: "it is neither TCP nor UDP",
-        UnsupportedOption: "it has an option that only the kernel implements",
-        UnsupportedCongestion: "it has a congestion control that only the kernel implements",
-        UnsupportedCall: "a call used a flag or a control message that only the kernel implements",
-        CorkedDatagrams: "it builds datagrams with MSG_MORE",
+        UnsupportedCongestion: "its TCP_CONGESTION is one that only the kernel implements"
+            => "choose cubic or reno",
+        CorkedDatagrams: "it builds datagrams with MSG_MORE"
+            => "send each in one call",
         ShutdownRx: "it was given SO_XLIO_SHUTDOWN_RX",
-        UnseenCalls: "the program also uses it without the C library",
-        UrgentData: "it carries urgent data",
+        UnseenCalls: "the program also uses it without the C library"
+            => "only calls through the C library can be accelerated",
+        UrgentData: "it carries urgent data (MSG_OOB)",
         PeerSentUrgentData: "its peer sent urgent data",
-        LowWaterMark: "it has a receive low-water mark, which same-host streams lack",
-        SmallBuffers: "its buffers are smaller than a same-host ring",
-        WatchedAfterClose: "an epoll set watches it through a closed descriptor",
+        LowWaterMark: "it has a receive low-water mark, which same-host streams lack"
+            => "leave SO_RCVLOWAT at 1",
+        SmallBuffers: "its buffers are smaller than a same-host ring"
+            => "give it 128 KiB of SO_SNDBUF and SO_RCVBUF, or set neither",
+        WatchedAfterClose: "an epoll set watches it through a closed descriptor"
+            => "use EPOLL_CTL_DEL before close",
         Linger: "its close waits for SO_LINGER",
-        OutOfDescriptors: "the process is out of descriptors",
-        NoHousekeeping: "there is no housekeeping thread",
-        NotReceiving: "its packets do not reach our ring",
+        OutOfDescriptors: "the process is out of descriptors"
+            => "raise ulimit -n (LimitNOFILE=)",
+        NoHousekeeping: "the process may not start the housekeeping thread"
+            => "raise ulimit -u (LimitNPROC=, TasksMax=)",
+        NotReceiving: "its packets do not reach our ring"
+            => "look for a route back through another interface",
         StalledWithoutIcmp: "it stalled, and its ring gets no ICMP errors",
-        RingNeverReceived: "its ring has never received anything",
-        RingNeverAcknowledged: "nothing that its ring sent has been acknowledged",
+        RingNeverReceived: "its ring has never received anything"
+            => "try the packet back end",
+        RingNeverAcknowledged: "nothing that its ring sent has been acknowledged"
+            => "try the packet back end",
         ShutDown: "it was shut down",
         Ended: "it has ended",
         Closed: "it is closed",
@@ -129,6 +179,21 @@ reasons! {
         PeerFailed: "it was reset, since its peer died or misbehaved with bytes under way",
         AdopterDied: "the process that accelerated it died",
     }
+}
+
+fn advice_on_policy(cause: Cause) -> Option<&'static str> {
+    Some(match cause {
+        Cause::Firewall | Cause::PerPacketRule => {
+            "accept its established flows earlier in that chain"
+        }
+        Cause::HandBack => "accept lo in both directions",
+        Cause::Interface => "name the bridge, bond or VLAN itself in XLIO_INTERFACES",
+        Cause::TrafficControl => "remove that, if the host can do without it",
+        Cause::Cgroup => "under systemd, look for IPAddressDeny= and IPAccounting=",
+        Cause::SocketOption => "turn that option off in the program",
+        Cause::Unreadable => "run `xlio doctor` with the process's id",
+        _ => return None,
+    })
 }
 
 impl Reason {

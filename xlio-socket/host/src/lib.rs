@@ -21,6 +21,7 @@ pub mod keeper;
 mod link;
 mod linux;
 mod netlink;
+mod origin;
 pub mod policy;
 mod private;
 pub mod repair;

@@ -30,11 +30,11 @@ const CALLS: &[Call] = calls! {
     SYS_accept4 SYS_bind SYS_capget SYS_chdir SYS_clone3
     SYS_close_range SYS_connect SYS_dup3 SYS_epoll_create1 SYS_epoll_ctl
     SYS_eventfd2 SYS_execve SYS_fcntl SYS_fstatfs SYS_ftruncate
-    SYS_futex SYS_geteuid SYS_getpeername SYS_getrandom SYS_getsockname
+    SYS_futex SYS_getdents64 SYS_geteuid SYS_getpeername SYS_getppid SYS_getrandom SYS_getsockname
     SYS_getsockopt SYS_gettid SYS_ioctl SYS_listen SYS_madvise
     SYS_memfd_create SYS_nanosleep SYS_ppoll SYS_prctl SYS_prlimit64
     SYS_readlinkat SYS_recvfrom SYS_recvmmsg SYS_recvmsg SYS_rt_sigprocmask
-    SYS_rt_sigtimedwait SYS_rt_tgsigqueueinfo SYS_sched_setaffinity SYS_sched_yield SYS_sendmmsg
+    SYS_rt_sigtimedwait SYS_rt_tgsigqueueinfo SYS_sched_yield SYS_sendmmsg
     SYS_sendmsg SYS_sendto SYS_setsid SYS_setsockopt SYS_shutdown
     SYS_socket SYS_socketpair SYS_statfs SYS_statx SYS_timerfd_create
     SYS_timerfd_settime SYS_wait4 SYS_bpf
@@ -61,10 +61,31 @@ pub fn fatal_call() -> Option<Call> {
         FILTER_IS_HARMLESS.store(true, Relaxed);
         return None;
     }
+    // Each death is a line in the audit log, so the usual culprit is ruled out first.
+    if let [others @ .., last] = CALLS
+        && !any_is_fatal(others)
+    {
+        return Some(*last);
+    }
     let count = (1..=CALLS.len()).collect::<Vec<_>>();
     CALLS
         .get(count.partition_point(|&count| !any_is_fatal(&CALLS[..count])))
         .copied()
+}
+
+/// Whether a thread would die of choosing its processors, as under systemd's `SystemCallFilter=~@resources`.
+pub fn is_pinning_fatal() -> bool {
+    has_filter() && any_is_fatal(calls! { SYS_sched_setaffinity })
+}
+
+/// Whether the process would die of making a memory file.
+pub fn is_memory_file_fatal() -> bool {
+    has_filter() && any_is_fatal(calls! { SYS_memfd_create })
+}
+
+/// The calls that the library may make although the program does not.
+pub fn needed_calls() -> &'static [Call] {
+    CALLS
 }
 
 /// Whether bpf(2) is known not to be fatal. This never forks.

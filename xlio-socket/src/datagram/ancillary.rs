@@ -7,15 +7,17 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, c_int};
 use xlio_host::Shadow;
 use xlio_host::address::{field, mapped};
 use xlio_netstack::Datagram;
+use xlio_ring::Timestamps;
 use zerocopy::IntoBytes;
 
 const WORD: usize = size_of::<usize>();
 const HEADER: usize = size_of::<libc::cmsghdr>();
 
 /// The messages that we can make, in the order in which Linux delivers them.
-const KINDS: [(c_int, c_int); 10] = [
+const KINDS: [(c_int, c_int); 11] = [
     (SOL_SOCKET, libc::SO_TIMESTAMP),
     (SOL_SOCKET, libc::SO_TIMESTAMPNS),
+    (SOL_SOCKET, libc::SO_TIMESTAMPING),
     (SOL_SOCKET, libc::SO_RXQ_OVFL),
     (libc::SOL_UDP, libc::UDP_GRO),
     (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
@@ -27,45 +29,84 @@ const KINDS: [(c_int, c_int); 10] = [
 ];
 
 /// The place of `UDP_GRO` among them.
-const GRO: usize = 3;
+const GRO: usize = 4;
+
+/// The flags of `SO_TIMESTAMPING` that we follow. The others ask for stamps of what is sent, for a
+/// virtual clock or for a further message.
+pub(super) const RECEIVE_STAMP_FLAGS: u32 = libc::SOF_TIMESTAMPING_RX_SOFTWARE
+    | libc::SOF_TIMESTAMPING_RX_HARDWARE
+    | libc::SOF_TIMESTAMPING_SOFTWARE
+    | libc::SOF_TIMESTAMPING_SYS_HARDWARE
+    | libc::SOF_TIMESTAMPING_RAW_HARDWARE
+    | libc::SOF_TIMESTAMPING_OPT_CMSG
+    | libc::SOF_TIMESTAMPING_OPT_ID
+    | libc::SOF_TIMESTAMPING_OPT_TSONLY
+    | libc::SOF_TIMESTAMPING_OPT_RX_FILTER;
 
 /// Which of them the program has asked for.
 #[derive(Clone, Copy)]
-pub(super) struct Wanted([bool; KINDS.len()]);
+pub(super) struct Wanted {
+    kinds: [bool; KINDS.len()],
+    /// Whether `SCM_TIMESTAMPING` has the system's time, and the adapter's.
+    stamps: [bool; 2],
+}
+
+/// Where a datagram came in.
+pub(super) struct Arrival {
+    pub(super) interface: u32,
+    /// The interface's first address.
+    pub(super) primary: Option<IpAddr>,
+    /// The clock of its timestamp, if an adapter made that.
+    pub(super) adapter_clock: Option<Timestamps>,
+}
 
 impl Wanted {
     pub(super) fn read(shadow: Shadow<'_>) -> Self {
-        Self(KINDS.map(|(level, name)| shadow.flag(level, name)))
+        use libc::*;
+        let flags = shadow.get::<u32>(SOL_SOCKET, SO_TIMESTAMPING).unwrap_or(0);
+        // One flag has a stamp made and another has it reported, but unless it filters, a socket also
+        // gets the stamps that were made for others.
+        let reports = |reported, made| {
+            flags & reported != 0
+                && (flags & made != 0 || flags & SOF_TIMESTAMPING_OPT_RX_FILTER == 0)
+        };
+        Self {
+            kinds: KINDS.map(|(level, name)| shadow.flag(level, name)),
+            stamps: [
+                reports(SOF_TIMESTAMPING_SOFTWARE, SOF_TIMESTAMPING_RX_SOFTWARE),
+                reports(SOF_TIMESTAMPING_RAW_HARDWARE, SOF_TIMESTAMPING_RX_HARDWARE),
+            ],
+        }
     }
 
     /// Whether a read with this much room for messages would learn where coalesced datagrams end.
     #[inline]
     pub(super) fn allows_coalescing(self, room: usize) -> bool {
-        const SIZES: [usize; GRO + 1] = [2 * WORD, 2 * WORD, WORD, size_of::<c_int>()];
-        let wanted = SIZES.iter().zip(self.0).filter(|&(_, wanted)| wanted);
-        self.0[GRO] && wanted.map(|(size, _)| HEADER + size).sum::<usize>() <= room
+        const SIZES: [usize; GRO + 1] = [2 * WORD, 2 * WORD, 6 * WORD, WORD, size_of::<c_int>()];
+        let wanted = SIZES.iter().zip(self.kinds).filter(|&(_, wanted)| wanted);
+        self.kinds[GRO] && wanted.map(|(size, _)| HEADER + size).sum::<usize>() <= room
     }
 
-    /// Writes a datagram's messages. Says how long they are, and whether any were cut off.
+    /// Writes a datagram's messages. Says how long they are, and `MSG_CTRUNC` if any were cut off.
     #[inline]
     pub(super) fn write(
         self,
         datagram: &Datagram,
-        interface: u32,
-        primary: Option<IpAddr>,
+        Arrival {
+            interface,
+            primary,
+            adapter_clock,
+        }: Arrival,
         buffer: &mut [u8],
-    ) -> (usize, bool) {
-        let mut out = Writer {
-            buffer,
-            used: 0,
-            truncated: false,
-        };
+    ) -> (usize, c_int) {
+        let mut out = ControlWriter::new(buffer);
         let to = datagram.destination.ip();
+        let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let arrival = || match datagram.timestamp {
-            0 => SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+            0 => now(),
             nanos => Duration::from_nanos(nanos),
         };
-        for (&(level, name), _) in KINDS.iter().zip(self.0).filter(|&(_, wanted)| wanted) {
+        for (&(level, name), _) in KINDS.iter().zip(self.kinds).filter(|&(_, wanted)| wanted) {
             match (level, name, to) {
                 (SOL_SOCKET, libc::SO_TIMESTAMP | libc::SO_TIMESTAMPNS, _) => {
                     let time = arrival();
@@ -75,6 +116,21 @@ impl Wanted {
                         time.subsec_nanos()
                     };
                     out.put(level, name, &[[time.as_secs(), fraction.into()].as_bytes()]);
+                }
+                (SOL_SOCKET, libc::SO_TIMESTAMPING, _) => {
+                    let software = self.stamps[0].then(|| match adapter_clock {
+                        Some(Timestamps::Adapter) => now(),
+                        _ => arrival(),
+                    });
+                    let hardware = adapter_clock
+                        .filter(|_| self.stamps[1] && datagram.timestamp != 0)
+                        .map(|_| arrival());
+                    // `struct scm_timestamping`, whose second time is no longer used.
+                    let times = [software, None, hardware].map(Option::unwrap_or_default);
+                    let times = times.map(|time| [time.as_secs(), time.subsec_nanos().into()]);
+                    if software.or(hardware).is_some() {
+                        out.put(level, name, &[times.as_bytes()]);
+                    }
                 }
                 (SOL_SOCKET, libc::SO_RXQ_OVFL, _) if datagram.drops != 0 => {
                     out.put(level, name, &[datagram.drops.as_bytes()])
@@ -123,19 +179,35 @@ impl Wanted {
                 _ => {}
             }
         }
-        (out.used, out.truncated)
+        out.finish()
     }
 }
 
-struct Writer<'a> {
+/// Fills a read's buffer for control messages.
+pub(crate) struct ControlWriter<'a> {
     buffer: &'a mut [u8],
     used: usize,
     truncated: bool,
 }
 
-impl Writer<'_> {
+impl<'a> ControlWriter<'a> {
+    #[inline]
+    pub(crate) fn new(buffer: &'a mut [u8]) -> Self {
+        Self {
+            buffer,
+            used: 0,
+            truncated: false,
+        }
+    }
+
+    /// The length of the messages, and the read's flags.
+    #[inline]
+    pub(crate) fn finish(self) -> (usize, c_int) {
+        (self.used, if self.truncated { libc::MSG_CTRUNC } else { 0 })
+    }
+
     /// Like Linux, writes as much of a message as fits, provided that its header does.
-    fn put(&mut self, level: c_int, kind: c_int, parts: &[&[u8]]) {
+    pub(crate) fn put(&mut self, level: c_int, kind: c_int, parts: &[&[u8]]) {
         let room = &mut self.buffer[self.used..];
         let whole = HEADER + parts.iter().map(|part| part.len()).sum::<usize>();
         self.truncated |= whole > room.len();

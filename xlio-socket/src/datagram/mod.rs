@@ -22,9 +22,10 @@ use xlio_host::{LinuxHost, Shadow, clock};
 use xlio_netstack::{Instant, Readiness};
 use xlio_stats::Record;
 
+pub(crate) use ancillary::ControlWriter;
 use attachment::Attachment;
 use options::Settings;
-pub(crate) use options::{note_choice, supports};
+pub(crate) use options::{check_options, note_choice, supports};
 use senders::Senders;
 pub use transmit::note_reported_error;
 use transmit::{Addressing, Destination};

@@ -6,8 +6,8 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP, c_int};
 use xlio_host::address::{self, field};
 use xlio_host::{Shadow, canonical};
 
-use super::ancillary::Wanted;
-use crate::config::{SocketConfig, is_common_option};
+use super::ancillary::{RECEIVE_STAMP_FLAGS, Wanted};
+use crate::config::{SocketConfig, is_common_option, refuse_options};
 use crate::{Reason, Runtime};
 
 /// Groups whose membership we follow. Further ones are heard through the kernel.
@@ -20,6 +20,8 @@ pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
     use libc::*;
     let membership = (MCAST_JOIN_GROUP..=MCAST_MSFILTER).contains(&name);
     let listed = match level {
+        SOL_SOCKET if name == SO_TIMESTAMPING => field(value, 0)
+            .is_some_and(|flags| u32::from_ne_bytes(flags) & !RECEIVE_STAMP_FLAGS == 0),
         SOL_SOCKET => {
             is_common_option(name) || matches!(name, SO_TIMESTAMP | SO_TIMESTAMPNS | SO_RXQ_OVFL)
         }
@@ -60,6 +62,37 @@ pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
         _ => false,
     };
     listed || ((level, name) == (SOL_UDP, UDP_CORK) && value.iter().all(|&byte| byte == 0))
+}
+
+/// Refuses a socket of unknown origin that has an option which only the kernel implements.
+pub(crate) fn check_options(shadow: Shadow<'_>) -> Result<(), Reason> {
+    use libc::*;
+    let socket = [SO_DONTROUTE, SO_NO_CHECK, SO_TXTIME, SO_ZEROCOPY];
+    let udp = [UDP_CORK, UDP_ENCAP, UDP_NO_CHECK6_RX, UDP_NO_CHECK6_TX];
+    let ipv4 = [
+        IP_MINTTL,
+        IP_OPTIONS,
+        IP_RECVOPTS,
+        IP_RECVORIGDSTADDR,
+        IP_TRANSPARENT,
+        IP_UNICAST_IF,
+    ];
+    let ipv6 = [
+        IPV6_FLOWINFO,
+        IPV6_RECVORIGDSTADDR,
+        IPV6_RECVPATHMTU,
+        IPV6_UNICAST_IF,
+    ];
+    refuse_options(shadow, &socket.map(|name| (SOL_SOCKET, name)))?;
+    refuse_options(shadow, &udp.map(|name| (SOL_UDP, name)))?;
+    refuse_options(shadow, &ipv4.map(|name| (IPPROTO_IP, name)))?;
+    refuse_options(shadow, &ipv6.map(|name| (IPPROTO_IPV6, name)))?;
+    match shadow.get::<u32>(SOL_SOCKET, SO_TIMESTAMPING) {
+        Ok(flags) if flags & !RECEIVE_STAMP_FLAGS != 0 => {
+            refuse_options(shadow, &[(SOL_SOCKET, SO_TIMESTAMPING)])
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Records what the kernel has accepted but will not tell us later.

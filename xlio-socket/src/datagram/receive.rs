@@ -5,8 +5,10 @@ use std::net::SocketAddr;
 use rustix::io::Errno;
 use xlio_host::{Shadow, address, clock};
 use xlio_netstack::{Readiness, RecvMode, UdpStack};
+use xlio_ring::Backend;
 
 use super::Datagrams;
+use super::ancillary::Arrival;
 use crate::{Incoming, Received, kernel};
 
 impl Datagrams {
@@ -113,7 +115,7 @@ impl Datagrams {
         } else {
             RecvMode::Peek
         };
-        let (attachment, datagram) = self.attachments.iter().find_map(|attachment| {
+        let (attachment, datagram, backend) = self.attachments.iter().find_map(|attachment| {
             let mut engine = attachment.interface.engine()?;
             // While there is a queue the ring is the better buffer.
             if engine.stack().udp_pending(attachment.id).is_none() {
@@ -136,7 +138,7 @@ impl Datagrams {
                         .udp_recv(attachment.id, message.data, mode),
                 }?;
                 if (self.senders).accepts(attachment.index, attachment.martians, &datagram) {
-                    return Some((attachment, datagram));
+                    return Some((attachment, datagram, engine.ring().backend()));
                 }
                 if mode == RecvMode::Peek {
                     engine
@@ -157,12 +159,13 @@ impl Datagrams {
             source = SocketAddr::from((address::mapped(source.ip()), source.port()));
         }
         let name_len = address::write(source, message.name);
-        let (control_len, cut) = self.settings.wanted.write(
-            &datagram,
-            attachment.index,
-            attachment.primary,
-            message.control,
-        );
+        let arrival = Arrival {
+            interface: attachment.index,
+            primary: attachment.primary,
+            adapter_clock: (backend == Backend::Mlx5)
+                .then(|| self.runtime.options().mlx5.timestamps),
+        };
+        let (control_len, cut) = (self.settings.wanted).write(&datagram, arrival, message.control);
         let room = message.room();
         Some(Received {
             len: if message.flags & libc::MSG_TRUNC == 0 {
@@ -176,7 +179,7 @@ impl Datagrams {
                 libc::MSG_TRUNC
             } else {
                 0
-            } | if cut { libc::MSG_CTRUNC } else { 0 },
+            } | cut,
         })
     }
 }

@@ -11,7 +11,7 @@ use super::state::{OnKernel, State};
 use super::{Endpoint, Locked};
 use crate::call_stack::on_large_stack;
 use crate::config::SocketConfig;
-use crate::datagram::Datagrams;
+use crate::datagram::{self, Datagrams};
 use crate::local::LocalStream;
 use crate::owner::Owner;
 use crate::stream::Stream;
@@ -50,8 +50,14 @@ impl Locked<'_> {
     fn try_adoption(&mut self) {
         let endpoint = self.endpoint;
         // These cost little to find, so they need no backoff.
-        if self.is_shared() {
-            return self.set_kernel_reason(Reason::SharedWithProcess);
+        let descriptors = self.inner.descriptors.len();
+        let alone = (self.inner)
+            .with_holders(|it, socket| it.check_alone(socket.ok_or(Reason::Closed)?, descriptors));
+        if let Some(Err(reason)) = alone {
+            if self.reason() != Some(&reason) {
+                endpoint.runtime.open_board();
+            }
+            return self.set_kernel_reason(reason);
         }
         let is_sole_holder = self.inner.holders.is_none();
         let Some((shadow, State::Kernel(on_kernel), config)) = self.inner.split() else {
@@ -125,6 +131,9 @@ impl Endpoint {
             return Err(Reason::InterfaceNotNamed);
         }
         runtime.check_namespace(shadow)?;
+        if self.transport == Transport::Udp && config.is_of_unknown_origin {
+            datagram::check_options(shadow)?;
+        }
         let (commit, tries) = (|| self.commit(true), on_kernel.attempts.failures());
         Ok(match self.transport {
             // Moving unacknowledged data may cost the port's listener a SYN, so wait a little for a better moment.
@@ -180,8 +189,11 @@ fn check_plain(shadow: Shadow<'_>, transport: Transport) -> Result<bool, Reason>
     if shadow.int(libc::SOL_SOCKET, libc::SO_PROTOCOL).ok() != Some(protocol) {
         return Err(Reason::OtherProtocol);
     }
-    if flags.contains(OFlags::ASYNC) || filter::is_attached(shadow) {
-        return Err(Reason::UnsupportedOption);
+    if flags.contains(OFlags::ASYNC) {
+        return Err(Reason::Unsupported("O_ASYNC"));
+    }
+    if filter::is_attached(shadow) {
+        return Err(Reason::Unsupported("a socket filter (SO_ATTACH_FILTER)"));
     }
     Ok(flags.contains(OFlags::NONBLOCK))
 }

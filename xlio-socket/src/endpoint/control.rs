@@ -8,6 +8,7 @@ use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, socket_timeout};
+use xlio_engine::SocketOption;
 use xlio_engine::extensions::{self, Extension};
 use xlio_host::{Shadow, address};
 use xlio_ring::Transport;
@@ -30,6 +31,8 @@ pub struct Blocking {
     /// `SO_RCVTIMEO`.
     pub recv: Option<Duration>,
     pub(super) recv_lowat: usize,
+    /// `TCP_INQ`: each receive also says how much is left.
+    pub(super) reports_unread: bool,
 }
 
 impl Blocking {
@@ -40,6 +43,7 @@ impl Blocking {
             send: socket_timeout(shadow, Timeout::Send).ok().flatten(),
             recv: socket_timeout(shadow, Timeout::Recv).ok().flatten(),
             recv_lowat: shadow.int(SOL_SOCKET, libc::SO_RCVLOWAT).unwrap_or(1) as usize,
+            reports_unread: shadow.flag(IPPROTO_TCP, libc::TCP_INQ),
         }
     }
 }
@@ -86,7 +90,7 @@ impl Locked<'_> {
             }),
             _ => return,
         };
-        if option.is_some_and(|(level, _)| level == SOL_SOCKET) {
+        if option.is_some_and(|it| it.0 == SOL_SOCKET || it == (IPPROTO_TCP, libc::TCP_INQ)) {
             self.read_blocking();
         }
         if let Err(reason) = followed {
@@ -110,11 +114,14 @@ impl Locked<'_> {
             return self.extend(extension?, (level, name));
         }
         let supported = match self.endpoint.transport {
-            Transport::Tcp => stream::supports(level, name, value),
+            Transport::Tcp => (self.inner.shadow())
+                .is_some_and(|shadow| stream::supports(shadow, level, name, value)),
             Transport::Udp => datagram::supports(level, name, value),
         };
+        let option = SocketOption(level, name);
         if !supported {
-            self.begin_hand_back(Reason::OptionRequested);
+            self.endpoint.runtime.open_board();
+            self.begin_hand_back(Reason::OptionRequested(option));
         }
         let translated = extensions::for_kernel(level, name, value);
         let result = (self.inner.shadow().ok_or(Errno::BADF)?).set(
@@ -138,8 +145,8 @@ impl Locked<'_> {
         if supported {
             self.follow(Some((level, name)));
         } else {
-            self.inner.config.unsupported = true;
-            self.begin_hand_back(Reason::UnsupportedOption);
+            self.inner.config.unsupported = Some(option);
+            self.begin_hand_back(Reason::UnsupportedOption(option));
         }
         Ok(())
     }
@@ -183,7 +190,7 @@ impl Locked<'_> {
         }
         self.move_if_due();
         if (level, name) == (IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE) {
-            self.hand_back(Reason::UnsupportedOption);
+            self.hand_back(Reason::UnsupportedOption(SocketOption(level, name)));
         }
         match self.inner.split()? {
             (shadow, State::Stream(stream), _) => stream.get_option(shadow, level, name, value),
@@ -209,7 +216,7 @@ impl Locked<'_> {
         ) {
             self.inner.blocking.nonblocking = flags.contains(OFlags::NONBLOCK);
             if flags.contains(OFlags::ASYNC) {
-                self.begin_hand_back(Reason::UnsupportedOption);
+                self.begin_hand_back(Reason::Unsupported("O_ASYNC"));
             }
         }
         result

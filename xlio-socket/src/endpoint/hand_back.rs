@@ -109,15 +109,12 @@ impl Locked<'_> {
 
     /// Has the process that adopted it hand it back, if that is another.
     pub(super) fn recall(&mut self) {
+        // `exec` has failed, or a destructor runs late.
+        self.stay();
         let inner = &mut *self.inner;
-        let Some(holders) = &mut inner.holders else {
+        let (Some(holders), State::Parent(_)) = (&inner.holders, &inner.state) else {
             return;
         };
-        // `exec` has failed, or a destructor runs late.
-        holders.set_holding(true);
-        if !matches!(inner.state, State::Parent(_)) {
-            return;
-        }
         if holders.recall() {
             return self.return_to_kernel(Reason::SharedWithProcess);
         }

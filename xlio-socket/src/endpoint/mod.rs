@@ -75,6 +75,17 @@ impl Inner {
         Some((Shadow(fd), &mut self.state, &self.config))
     }
 
+    /// Runs `task` on what it knows of other holders, if anything, and its shadow.
+    fn with_holders<T>(
+        &mut self,
+        task: impl FnOnce(&mut dyn Holders, Option<BorrowedFd<'_>>) -> T,
+    ) -> Option<T> {
+        let mut holders = self.holders.take()?;
+        let result = task(&mut *holders, self.shadow().map(|shadow| shadow.0));
+        self.holders = Some(holders);
+        Some(result)
+    }
+
     fn shadow(&mut self) -> Option<Shadow<'_>> {
         self.split().map(|(shadow, ..)| shadow)
     }
@@ -153,8 +164,35 @@ impl Endpoint {
         if listener.is_none() {
             locked.apply_defaults();
         }
-        if locked.inner.config.unsupported {
-            locked.set_kernel_reason(Reason::UnsupportedOption);
+        if let Some(option) = locked.inner.config.unsupported {
+            runtime.open_board();
+            locked.set_kernel_reason(Reason::UnsupportedOption(option));
+        }
+        drop(locked);
+        endpoint
+    }
+
+    /// Starts to follow a TCP or UDP socket that another process made, and may still hold.
+    ///
+    /// # Safety
+    /// There is at least one of `descriptors`, and each stays open until [`Locked::closing`] is told.
+    pub unsafe fn received(
+        runtime: &'static Runtime,
+        _caller: &Caller,
+        descriptors: &[RawFd],
+        transport: Transport,
+        holders: Box<dyn Holders>,
+    ) -> Arc<Self> {
+        // SAFETY: it is open.
+        let shadow = Shadow(unsafe { BorrowedFd::borrow_raw(descriptors[0]) });
+        let config = SocketConfig::of_unknown_origin(shadow, transport);
+        let endpoint = Self::with(runtime, descriptors[0], transport, config);
+        let mut locked = endpoint.hold();
+        locked.inner.descriptors = descriptors.into();
+        locked.inner.holders = Some(holders);
+        // It may yet listen, and pass the defaults on.
+        if transport == Transport::Tcp && shadow.remote().is_err() {
+            locked.apply_defaults();
         }
         drop(locked);
         endpoint
@@ -319,7 +357,7 @@ impl Locked<'_> {
         &mut self.inner.holders
     }
 
-    /// Whether another process holds it too.
+    /// Whether a process that is related to this one by `fork` holds it too.
     pub fn is_shared(&self) -> bool {
         self.inner.holders.as_ref().is_some_and(|it| it.is_shared())
     }

@@ -18,6 +18,15 @@ impl Locked<'_> {
         }
     }
 
+    /// Tells `xlio stats` again why it is on the kernel, in a process that has inherited it.
+    pub fn repeat_reason(&mut self) {
+        let runtime = self.endpoint.runtime;
+        if let Some((shadow, State::Kernel(on_kernel), _)) = self.inner.split() {
+            runtime.open_board();
+            runtime.note_reason(shadow.0, &on_kernel.reason);
+        }
+    }
+
     /// Its counters, if they are to be kept when it leaves its path.
     pub(super) fn final_record(&mut self) -> Option<Record> {
         let wanted = &self.endpoint.runtime.options().monitoring.socket_file;

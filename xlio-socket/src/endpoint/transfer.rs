@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use libc::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_WAITALL, c_int, pollfd};
+use libc::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_WAITALL, MSG_ZEROCOPY, c_int, pollfd};
 use rustix::io::Errno;
 use xlio_host::Shadow;
 use xlio_local::RingPoller;
@@ -18,6 +18,7 @@ use super::control::Blocking;
 use super::state::State;
 use super::{Endpoint, Locked};
 use crate::data_path::{DataPath, Stop};
+use crate::datagram::ControlWriter;
 use crate::{Caller, Incoming, Outgoing, Place, Queue, Reason, Received, Wait, Woken};
 
 /// How a send or a receive ended.
@@ -124,7 +125,7 @@ impl Locked<'_> {
     #[inline(always)]
     pub fn try_recv(&mut self, message: &mut Incoming<'_, '_>) -> Option<Outcome<usize>> {
         let len = |received: Received| received.len;
-        if self.inner.blocking.recv_lowat > 1 {
+        if self.inner.blocking.recv_lowat > 1 || self.inner.blocking.reports_unread {
             return None;
         }
         match self.inner.split()? {
@@ -165,6 +166,17 @@ impl Locked<'_> {
             State::Datagrams(socket) => socket.skip_kernel_poll(),
             _ => false,
         }
+    }
+
+    /// Why a call with these flags belongs to the kernel, which would keep state for it.
+    #[cold]
+    fn needs_kernel(&mut self, flags: c_int) -> Option<Reason> {
+        if flags & MSG_OOB != 0 {
+            return Some(Reason::UrgentData);
+        }
+        // Without the option, Linux ignores the flag.
+        let is_on = (self.inner.shadow()?).flag(libc::SOL_SOCKET, libc::SO_ZEROCOPY);
+        is_on.then_some(Reason::Unsupported("MSG_ZEROCOPY"))
     }
 
     /// One try, or the call to make instead.
@@ -260,7 +272,7 @@ impl Endpoint {
     ) -> Outcome<Received> {
         let flags = message.flags;
         let total = message.room();
-        let (mut done, mut peeked) = (0, 0);
+        let (mut done, mut peeked, mut unread) = (0, 0, None);
         let outcome = self.transfer(
             caller,
             Readiness::READABLE,
@@ -274,6 +286,9 @@ impl Endpoint {
                     return Ok(Received::bytes(done));
                 }
                 let received = path.recv(shadow, message)?;
+                if blocking.reports_unread {
+                    unread = unread_hint(path, shadow);
+                }
                 let wanted = if flags & MSG_WAITALL != 0 {
                     total
                 } else {
@@ -303,10 +318,16 @@ impl Endpoint {
                 Err(Errno::AGAIN.into())
             },
         );
-        match outcome {
+        let mut outcome = match outcome {
             Outcome::Kernel { call, .. } => Outcome::Kernel { done, call },
             outcome => outcome.after(done + peeked, Received::bytes),
+        };
+        if let (Outcome::Done(Ok(received)), Some(unread)) = (&mut outcome, unread) {
+            let mut control = ControlWriter::new(message.control);
+            control.put(libc::SOL_TCP, libc::TCP_CM_INQ, &[&unread.to_ne_bytes()]);
+            (received.control_len, received.flags) = control.finish();
         }
+        outcome
     }
 
     /// Repeats `attempt` until it ends the call, and waits for `wanted` in between. `begun` says that it
@@ -325,9 +346,14 @@ impl Endpoint {
         if begun.get() && locked.inner.descriptors.is_empty() {
             return Outcome::Done(Err(Errno::BADF));
         }
-        if flags & MSG_OOB != 0 && !locked.begin_hand_back(Reason::UrgentData) {
-            let call = KernelCall::new(self);
-            return Outcome::Kernel { done: 0, call };
+        if flags & (MSG_OOB | MSG_ZEROCOPY) != 0
+            && let Some(reason) = locked.needs_kernel(flags)
+        {
+            self.runtime.open_board();
+            if !locked.begin_hand_back(reason) {
+                let call = KernelCall::new(self);
+                return Outcome::Kernel { done: 0, call };
+            }
         }
         locked.begin_data_call();
         let yields = locked
@@ -414,6 +440,14 @@ impl Endpoint {
         }
         outcome
     }
+}
+
+/// What `TCP_INQ` reports, or `None` if the kernel has done that.
+fn unread_hint(path: &mut State, shadow: Shadow<'_>) -> Option<c_int> {
+    let unread = path.queued(shadow, Queue::Unread)?;
+    // As in Linux, the end of the stream counts as a byte, so that the program reads once more.
+    let has_ended = unread == 0 && path.readiness(shadow).contains(Readiness::READ_HANG_UP);
+    Some(unread as c_int + c_int::from(has_ended))
 }
 
 impl<T> Outcome<T> {

@@ -99,6 +99,14 @@ impl Runtime {
         on_large_stack(|| self.context.start_keeper());
     }
 
+    /// Call with no lock held before the process gives up the right to start threads.
+    pub fn before_limiting_threads(&'static self, caller: &Caller) {
+        if !self.is_suspended() && self.need_housekeeping(false).is_ok() {
+            self.open_board();
+            self.ensure_housekeeping(caller);
+        }
+    }
+
     /// Frees a number that [`Reservations`] reported as private, for the program's use.
     pub fn vacate(&'static self, caller: &Caller, fd: RawFd) {
         let stopped = caller.close_gate();

@@ -48,12 +48,12 @@ impl Runtime {
         if let Some((pid, board)) = &*lock(&self.statistics.board)
             && *pid == std::process::id()
         {
-            let _ = board.note(shadow, &reason.to_string());
+            let _ = board.note(shadow, &format!("{reason:#}"));
         }
     }
 
     /// Starts to publish. It takes a descriptor, so only the program's own threads call it.
-    pub(crate) fn open_board(&self) {
+    pub fn open_board(&self) {
         let mut board = lock(&self.statistics.board);
         if board.is_none() && self.options().monitoring.group.is_some() {
             *board = Board::create(PrivateFd::copy_of)

@@ -20,7 +20,7 @@ use xlio_netstack::{Readiness, RecvMode, TcpError, TcpId, TcpStack};
 
 pub(crate) use info::answers;
 use options::Settings;
-pub(crate) use options::{has_kernel_only_option, supports};
+pub(crate) use options::{check_options, supports};
 
 use crate::data_path::{DataPath, Stop};
 use crate::interface::Interface;

@@ -10,7 +10,7 @@ use xlio_netstack::{Keepalive, TcpOptions};
 use xlio_ring::Transport;
 
 use super::Stream;
-use crate::config::{SocketConfig, is_common_option, route_key};
+use crate::config::{SocketConfig, is_common_option, refuse_options, route_key};
 use crate::{Reason, Runtime};
 
 /// The most that a receive window tunes itself to.
@@ -37,20 +37,25 @@ static SYSCTLS: LazyLock<Sysctls> = LazyLock::new(|| {
     }
 });
 
-/// Options that only the kernel implements, and that a listener of unknown origin may have passed on.
-const KERNEL_ONLY: [(c_int, c_int); 5] = [
+/// Options that only the kernel implements, and that a socket or a listener of unknown origin may have.
+const KERNEL_ONLY: [(c_int, c_int); 6] = [
     (SOL_SOCKET, libc::SO_OOBINLINE),
     (SOL_SOCKET, libc::SO_TIMESTAMP),
+    (SOL_SOCKET, libc::SO_TIMESTAMPNS),
     (SOL_SOCKET, libc::SO_TIMESTAMPING),
-    (SOL_SOCKET, libc::SO_ZEROCOPY),
-    (IPPROTO_TCP, libc::TCP_INQ),
+    (IPPROTO_TCP, libc::TCP_ULP),
+    (IPPROTO_IP, libc::IP_OPTIONS),
 ];
 
 /// Whether a connection with this option may be on an engine: we follow it, or it only concerns
 /// the handshake, the kernel's bookkeeping or UDP.
-pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
+pub(crate) fn supports(shadow: Shadow<'_>, level: c_int, name: c_int, value: &[u8]) -> bool {
     use libc::*;
     let listed = match level {
+        // gRPC sets it on every listener, and seldom uses it. A send with MSG_ZEROCOPY hands back.
+        SOL_SOCKET if name == SO_ZEROCOPY => {
+            shadow.remote().is_err() || value.iter().all(|&byte| byte == 0)
+        }
         SOL_SOCKET => is_common_option(name) || matches!(name, SO_MAX_PACING_RATE),
         IPPROTO_TCP => matches!(
             name,
@@ -67,6 +72,7 @@ pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
                 | TCP_DEFER_ACCEPT
                 | TCP_SYNCNT
                 | TCP_FASTOPEN
+                | TCP_INQ
         ),
         IPPROTO_IP => matches!(
             name,
@@ -82,17 +88,8 @@ pub(crate) fn supports(level: c_int, name: c_int, value: &[u8]) -> bool {
     listed || (KERNEL_ONLY.contains(&(level, name)) && value.iter().all(|&byte| byte == 0))
 }
 
-pub(crate) fn has_kernel_only_option(shadow: Shadow<'_>) -> bool {
-    let has_bytes = |level, name| {
-        shadow
-            .get_bytes(level, name, &mut [0; 40])
-            .is_ok_and(|len| len > 0)
-    };
-    KERNEL_ONLY
-        .iter()
-        .any(|&(level, name)| shadow.flag(level, name))
-        || has_bytes(IPPROTO_TCP, libc::TCP_ULP)
-        || has_bytes(IPPROTO_IP, libc::IP_OPTIONS)
+pub(crate) fn check_options(shadow: Shadow<'_>) -> Result<(), Reason> {
+    refuse_options(shadow, &KERNEL_ONLY)
 }
 
 #[derive(Clone, Copy)]
@@ -110,9 +107,7 @@ impl Settings {
         shadow: Shadow<'_>,
         config: &SocketConfig,
     ) -> Result<Self, Reason> {
-        if has_kernel_only_option(shadow) {
-            return Err(Reason::UnsupportedOption);
-        }
+        check_options(shadow)?;
         Self::read_with(
             runtime,
             shadow,
@@ -213,7 +208,7 @@ impl Stream {
             // Servers set these for every request.
             (IPPROTO_TCP, libc::TCP_NODELAY) => settings.options.nodelay = shadow.flag(level, name),
             (IPPROTO_TCP, libc::TCP_CORK) => settings.options.cork = shadow.flag(level, name),
-            (IPPROTO_TCP, libc::TCP_QUICKACK | libc::TCP_MAXSEG) => {}
+            (IPPROTO_TCP, libc::TCP_QUICKACK | libc::TCP_MAXSEG | libc::TCP_INQ) => {}
             (SOL_SOCKET, libc::SO_REUSEADDR) => settings.reuse_address = shadow.flag(level, name),
             (SOL_SOCKET, SO_XLIO_EXT_VLAN_TAG) => {
                 return self.reroute(shadow, config);

@@ -10,12 +10,12 @@ use rustix::process::{Resource, getrlimit};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-/// The 1 is the version of this layout.
-pub(crate) const NAME: &str = "xlio-stats-1";
+/// The 2 is the version of this layout.
+pub(crate) const NAME: &str = "xlio-stats-2";
 
 const PREFIX: usize = size_of::<Prefix>();
-const NOTE: usize = 256;
-const MAX_DESCRIPTORS: u64 = 1 << 22;
+const NOTE: usize = 512;
+const MAX_DESCRIPTORS: u64 = 1 << 21;
 
 /// What comes before a text.
 #[derive(FromBytes, IntoBytes, Immutable)]

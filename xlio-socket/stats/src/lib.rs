@@ -7,10 +7,12 @@
 
 mod board;
 mod layout;
+mod obstacle;
 mod reader;
 mod record;
 
 pub use board::{Board, Request};
 pub use layout::may_grow_to;
+pub use obstacle::Obstacle;
 pub use reader::Reader;
 pub use record::{Record, Value};

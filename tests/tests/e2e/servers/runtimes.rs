@@ -116,26 +116,10 @@ fn node_cluster(case: &Case) -> Result<()> {
     serves_echoes(case, "node", "echo.cjs", &source)
 }
 
-/// By default the primary passes each connection on. The worker cannot know who else holds it,
-/// so it stays on the kernel.
+/// By default the primary accepts each connection, passes it to a worker and closes it.
 fn node_cluster_round_robin(case: &Case) -> Result<()> {
-    case.write(
-        "echo.cjs",
-        format!("const cluster = require('cluster'); {CLUSTER}"),
-    )?;
-    let node = case.server(case.net.server.command("node").arg("echo.cjs"));
-    let mut node = node.env("XLIO_ADOPT_AFTER", "0").spawn()?;
-    node.wait_for_stdout("ready")?;
-    case.echoes()?;
-    assert_eq!(
-        case.server_log()
-            .matches("passed to another process")
-            .count(),
-        4,
-        "{}",
-        case.server_log()
-    );
-    case.server_logged_its_path()
+    let source = format!("const cluster = require('cluster'); {CLUSTER}");
+    serves_echoes(case, "node", "echo.cjs", &source)
 }
 
 /// Newer versions of libuv ask for an io_uring without being told to.

@@ -108,7 +108,7 @@ fn the_rule_that_keeps_a_socket_on_the_kernel_is_named() -> Result<()> {
     let reasons = column(&talker.json("")?, "reason");
     assert_eq!(
         reasons[0],
-        "a firewall rule limits its rate: rule 3 of chain `ip f c`"
+        "a firewall rule limits its rate: rule 3 of chain `ip f c`; accept its established flows earlier in that chain"
     );
     let for_udp = reasons[2].as_str().unwrap_or_default();
     assert!(
@@ -133,7 +133,7 @@ fn each_socket_has_its_path_or_its_reason_in_every_format() -> Result<()> {
             null,
             "the kernel listens and shakes hands",
             null,
-            "it has an option that only the kernel implements",
+            "it has SO_ZEROCOPY, which only the kernel implements; turn that off in the program",
             "it has carried too little in this process so far"
         ])
     );

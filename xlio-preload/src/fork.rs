@@ -1,12 +1,9 @@
 //! `fork`: the parent keeps its connections, and a child that uses one asks for it back.
 //!
 //! The forking thread first stops all others outside our locks, so that the child gets a consistent
-//! copy. Each socket's [`holders`] are counted in shared memory. A child *recalls* a socket by marking
+//! copy. Each socket's [`holders`](crate::holders) are counted in shared memory. A child *recalls* a socket by marking
 //! it there and waking the parent's housekeeping thread, which hands it back to the kernel.
 
-mod holders;
-
-use std::any::Any;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::{Arc, Mutex};
@@ -15,16 +12,21 @@ use std::time::Duration;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use xlio_host::PrivateFd;
 use xlio_host::sync::{lock, sleep};
-use xlio_socket::{Caller, Endpoint, Holders, Locked, Place, Reason, Stopped};
+use xlio_socket::{Caller, Endpoint, Locked, Place, Reason, Stopped};
 
+use crate::holders::{self, SocketHolders, Storage};
 use crate::inside::Inside;
 use crate::process;
 use crate::table::{self, Tag};
-use holders::SharedSocket;
 
 /// How long a `vfork` child waits for its parent's housekeeping.
 const VFORK_TRIES: u32 = 50_000;
 const VFORK_PAUSE: Duration = Duration::from_micros(100);
+
+/// Sockets whose reasons a child repeats. Most children never use them.
+const MAX_REPEATED: usize = 64;
+
+pub(crate) const LISTENS: Reason = Reason::permanent("the kernel listens and shakes hands");
 
 /// Made at the first `fork` with anything to recall.
 static RECALL_PAIR: Mutex<Option<RecallPair>> = Mutex::new(None);
@@ -87,23 +89,20 @@ impl Fork {
             *pair = Some(RecallPair::open()?);
             runtime.wake_housekeeping();
         }
-        let unshared = self
-            .sockets()
-            .filter_map(|mut it| it.holders().is_none().then_some(()))
-            .count();
-        let slots = (unshared > 0)
-            .then(|| SharedSocket::allocate(unshared))
+        let is_private = |mut socket| SocketHolders::of(&mut socket).is_private();
+        let private = self.sockets().map(is_private).filter(|&it| it).count();
+        let shared = (private > 0)
+            .then(|| Storage::allocate(private))
             .transpose()?;
-        let mut slots = slots.into_iter().flatten();
+        let mut shared = shared.into_iter().flatten();
         for mut socket in self.sockets() {
-            if socket.holders().is_none()
-                && let Some(mut slot) = slots.next()
+            let holders = SocketHolders::of(&mut socket);
+            if holders.is_private()
+                && let Some(storage) = shared.next()
             {
-                slot.set_holding(true);
-                slot.set_adopted(socket.is_adopted());
-                *socket.holders() = Some(Box::new(slot));
+                holders.move_to(storage);
             }
-            shared(&mut socket).inspect(|slot| slot.add_child());
+            holders.add_child();
         }
         Ok(())
     }
@@ -114,17 +113,26 @@ impl Fork {
         (sets.filter_map(|(fd, _)| table::epoll(fd))).for_each(|set| set.forget_threads());
         let parent = lock(&RECALL_PAIR).take().map(|pair| pair.theirs);
         for mut socket in self.sockets().filter(Locked::is_adopted) {
-            if let Some(slot) = shared(&mut socket) {
-                slot.adopter = parent.clone();
-            }
+            SocketHolders::of(&mut socket).adopter = parent.clone();
         }
         self.inside.runtime.after_fork(&self.stopped);
         (self.endpoints.iter()).for_each(|endpoint| endpoint.after_fork(&self.stopped));
+        holders::forget_search();
+        self.repeat_reasons();
     }
-}
 
-fn shared<'a>(socket: &'a mut Locked<'_>) -> Option<&'a mut SharedSocket> {
-    (socket.holders().as_deref_mut()? as &mut dyn Any).downcast_mut()
+    /// No call on a socket that is on the kernel for good will make the child say why.
+    fn repeat_reasons(&self) {
+        let sockets = table::tagged(0).filter_map(|(fd, _)| table::socket(fd));
+        for endpoint in sockets.filter(|it| it.is_kernel_only()).take(MAX_REPEATED) {
+            let mut socket = endpoint.lock_alone(&self.stopped);
+            // `xlio stats` works these out for itself.
+            let obvious = [LISTENS, Reason::ShutDown, Reason::InterfaceNotNamed];
+            if socket.reason().is_some_and(|it| !obvious.contains(it)) {
+                socket.repeat_reason();
+            }
+        }
+    }
 }
 
 /// Hands back the sockets that children have asked for. Gives the descriptor on which they ask.
@@ -138,7 +146,10 @@ pub(crate) fn answer_recalls(caller: &Caller) -> Option<RawFd> {
     drop(pair);
     for (_, endpoint) in was_asked.then(table::sockets).into_iter().flatten() {
         let mut socket = endpoint.lock(caller);
-        if socket.is_adopted() && shared(&mut socket).is_some_and(|slot| slot.is_wanted()) {
+        if socket.is_adopted()
+            && socket.holders().is_some()
+            && SocketHolders::of(&mut socket).is_wanted()
+        {
             socket.hand_back(Reason::SharedWithProcess);
         }
     }

@@ -1,0 +1,192 @@
+//! Looking through `/proc` for the holders of a socket that has been with a program without the library.
+//!
+//! One search answers for all the sockets that the process had when it began.
+
+use std::collections::BTreeMap;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::Mutex;
+use std::time::Instant;
+
+use rustix::fs::{Dir, Mode, OFlags};
+use rustix::io::Errno;
+use xlio_host::sync::lock;
+use xlio_socket::Reason;
+
+use crate::table::{self, Tag};
+
+/// A search takes some microseconds for each descriptor, in one of the program's calls.
+const MAX_DESCRIPTORS: usize = 32_768;
+/// The next search waits this many times as long as the last one took, and longer after failures.
+const PAUSE_FACTOR: u32 = 100;
+/// `PROC_PID_INIT_INO`.
+const INITIAL_PID_NAMESPACE: &str = "pid:[4026531836]";
+
+const HIDDEN: &str = "a program without the library has had it, and may still, in a process that this one \
+    cannot see; preload that program too";
+const TOO_MANY: &str = "a program without the library has had it, and the host has too many descriptors to \
+    look for it among them; preload that program too";
+const IN_FLIGHT: &str = "a program without the library has had it, and it may be among the descriptors that \
+    wait in a Unix socket; preload that program too";
+
+static LAST: Mutex<Option<Search>> = Mutex::new(None);
+
+struct Search {
+    began: Instant,
+    next: Instant,
+    failures: u32,
+    /// By the socket's inode.
+    sockets: Result<BTreeMap<u64, Found>, &'static str>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Found {
+    /// This process's descriptors for it.
+    own: usize,
+    /// One of another process's.
+    other: Option<(u32, RawFd)>,
+}
+
+/// Why this process may not be the only holder of a socket, for which it knows of that many `descriptors`.
+/// The socket came to it, or was last passed on or forked, at the time `since`.
+pub(super) fn other_holder(
+    socket: BorrowedFd<'_>,
+    descriptors: usize,
+    since: Instant,
+) -> Option<Reason> {
+    let Ok(inode) = rustix::fs::fstat(socket).map(|stat| stat.st_ino) else {
+        return Some(Reason::Closed);
+    };
+    let mut last = lock(&LAST);
+    let found = |search: &Search| {
+        let sockets = search
+            .sockets
+            .as_ref()
+            .ok()
+            .filter(|_| search.began >= since)?;
+        Some(sockets.get(&inode).copied().unwrap_or_default())
+    };
+    let is_current = last
+        .as_ref()
+        .and_then(found)
+        .is_some_and(|found| match found.other {
+            Some((process, fd)) => socket_at(process, fd) == Ok(Some(inode)),
+            None => found.own <= descriptors,
+        });
+    if !is_current && last.as_ref().is_none_or(|it| it.next <= Instant::now()) {
+        *last = Some(Search::run(last.take().map_or(0, |it| it.failures)));
+    }
+    let search = last.as_ref()?;
+    match (&search.sockets, found(search)) {
+        (Err(text), _) => Some(Reason::transient(text)),
+        (_, Some(Found { own, other: None })) if own <= descriptors => None,
+        (_, Some(Found { other: None, .. })) => Some(Reason::transient(
+            "the process also has it on a descriptor that the library does not follow, such as 0, 1 or 2",
+        )),
+        _ => Some(Reason::SharedWithProcess),
+    }
+}
+
+/// In a new process, for which the parent's findings do not hold.
+pub(crate) fn forget() {
+    lock(&LAST).take();
+}
+
+impl Search {
+    fn run(failures: u32) -> Self {
+        let began = Instant::now();
+        // A descriptor may move to a process that has been looked at already, as by `fork`.
+        let mut sockets = BTreeMap::new();
+        let result = check_view().and_then(|()| (0..2).try_for_each(|_| look(&mut sockets)));
+        let failures = if result.is_ok() { 0 } else { failures + 1 };
+        Self {
+            began,
+            next: Instant::now() + began.elapsed() * (PAUSE_FACTOR << (failures / 4).min(12)),
+            failures,
+            sockets: result.map(|()| sockets),
+        }
+    }
+}
+
+/// Whether `/proc` lists every process that may have the socket. A container's does if the container has
+/// its own network, whose sockets were then made inside it.
+fn check_view() -> Result<(), &'static str> {
+    let is_ours = link("/proc/self").is_ok_and(|id| id == std::process::id().to_string());
+    let sees_host = link("/proc/self/ns/pid").is_ok_and(|it| it == INITIAL_PID_NAMESPACE);
+    let exists = |name| std::fs::exists(format!("/proc/sys/net/core/{name}")).unwrap_or(false);
+    // Only the initial network namespace has the second.
+    let has_own_network = exists("somaxconn") && !exists("netdev_max_backlog");
+    // With `hidepid`, other users' processes are not even listed.
+    let is_whole = is_ours && (sees_host || has_own_network) && numbers_in("/proc/1/fd").is_ok();
+    is_whole.then_some(()).ok_or(HIDDEN)
+}
+
+fn look(sockets: &mut BTreeMap<u64, Found>) -> Result<(), &'static str> {
+    let (us, mut count) = (std::process::id(), 0);
+    let network = link("/proc/self/ns/net");
+    sockets.values_mut().for_each(|found| found.own = 0);
+    for process in numbers_in("/proc").map_err(|_| HIDDEN)? {
+        let descriptors = unless_gone(numbers_in(&format!("/proc/{process}/fd")))?;
+        count += descriptors.len();
+        if count > MAX_DESCRIPTORS {
+            return Err(TOO_MANY);
+        }
+        // systemd keeps namespaces in Unix sockets for as long as it runs.
+        let may_receive = process != 1 && link(&format!("/proc/{process}/ns/net")) == network;
+        for fd in descriptors.into_iter().map(|fd| fd as RawFd) {
+            let is_private = process == us && table::tag(fd) == Tag::Private;
+            let Some(inode) = unless_gone(socket_at(process, fd))?.filter(|_| !is_private) else {
+                continue;
+            };
+            if may_receive && has_descriptors_waiting(process, fd) {
+                return Err(IN_FLIGHT);
+            }
+            let found = sockets.entry(inode).or_default();
+            match process == us {
+                true => found.own += 1,
+                false => found.other = Some((process, fd)),
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A process or a descriptor that has gone meanwhile holds nothing.
+fn unless_gone<T: Default>(result: Result<T, Errno>) -> Result<T, &'static str> {
+    match result {
+        Err(Errno::NOENT | Errno::SRCH) => Ok(T::default()),
+        result => result.map_err(|_| HIDDEN),
+    }
+}
+
+/// The inode of the socket, if the descriptor is one.
+fn socket_at(process: u32, fd: RawFd) -> Result<Option<u64>, Errno> {
+    let target = link(&format!("/proc/{process}/fd/{fd}"))?;
+    let inode = target
+        .strip_prefix("socket:[")
+        .and_then(|it| it.strip_suffix(']'));
+    Ok(inode.and_then(|inode| inode.parse().ok()))
+}
+
+fn has_descriptors_waiting(process: u32, fd: RawFd) -> bool {
+    let info = std::fs::read_to_string(format!("/proc/{process}/fdinfo/{fd}")).unwrap_or_default();
+    (info
+        .lines()
+        .filter_map(|line| line.strip_prefix("scm_fds:")))
+    .any(|count| count.trim() != "0")
+}
+
+fn link(path: &str) -> Result<String, Errno> {
+    Ok(rustix::fs::readlink(path, Vec::new())?
+        .to_string_lossy()
+        .into_owned())
+}
+
+/// The entries of a directory that are numbers. `opendir` would call the program's allocator.
+pub(crate) fn numbers_in(path: &str) -> Result<Vec<u32>, Errno> {
+    let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let directory = Dir::new(rustix::fs::open(path, flags, Mode::empty())?)?;
+    let number = |entry: rustix::fs::DirEntry| entry.file_name().to_str().ok()?.parse().ok();
+    directory
+        .filter_map(|entry| entry.map(number).transpose())
+        .collect()
+}

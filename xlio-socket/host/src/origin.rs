@@ -1,0 +1,33 @@
+//! What the kernel can tell of a connection that another program made.
+
+use std::sync::LazyLock;
+
+use crate::Shadow;
+
+/// `TCP_CA_NAME_MAX`.
+const NAME_LEN: usize = 16;
+
+impl Shadow<'_> {
+    /// Whether it came from `accept`. The other end counts its SYN among the acknowledged bytes.
+    pub fn was_accepted(self) -> bool {
+        // An acknowledgment between the questions would spoil the sum.
+        let steady = (0..8).find_map(|_| {
+            let (info, queued) = (self.tcp_info().ok()?, self.unacknowledged().ok()?);
+            (self.tcp_info().ok()?.bytes_acked == info.bytes_acked).then_some((info, queued as u64))
+        });
+        self.remote().is_ok()
+            && steady.is_some_and(|(info, queued)| {
+                let sent = info.bytes_sent.saturating_sub(info.bytes_retrans);
+                info.bytes_acked + queued == sent + u64::from(info.notsent_bytes)
+            })
+    }
+
+    /// Its `TCP_CONGESTION`, unless that is the host's default.
+    pub fn chosen_congestion(self) -> Option<[u8; NAME_LEN]> {
+        static DEFAULT: LazyLock<Option<Vec<u8>>> =
+            LazyLock::new(|| std::fs::read("/proc/sys/net/ipv4/tcp_congestion_control").ok());
+        let name: [u8; NAME_LEN] = self.get(libc::IPPROTO_TCP, libc::TCP_CONGESTION).ok()?;
+        let text = name.split(|&byte| byte == 0).next()?;
+        (text != DEFAULT.as_ref()?.trim_ascii_end()).then_some(name)
+    }
+}
