@@ -40,6 +40,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ("nft", "nftables"),
     ("nginx", "nginx"),
     ("node", "nodejs"),
+    ("openssl", "openssl"),
     ("pkg-config", "pkgconf"),
     ("python3", "python3"),
     ("qemu-system-x86_64", "qemu-system-x86"),

@@ -25,6 +25,8 @@ mod frontend;
 mod interface;
 mod kernel;
 mod local;
+#[cfg(feature = "net")]
+pub mod net;
 mod options;
 mod owner;
 mod runtime;
@@ -33,6 +35,8 @@ mod same_host;
 mod settings;
 mod stream;
 mod thread;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod watch;
 mod workers;
 

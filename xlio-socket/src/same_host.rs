@@ -76,8 +76,12 @@ impl SameHost {
             shared.streams.drain_doorbell();
         }
         shared.sleepers.leave(thread, true);
-        // A thread that takes over the watch sets this again, and polls.
-        if watched || shared.sleepers.is_empty() {
+        if watched && shared.sleepers.is_watched() {
+            // The doorbell that has rung may have been the other watcher's too.
+            shared.streams.set_asleep(true);
+            shared.poll();
+        } else if watched || shared.sleepers.is_empty() {
+            // A thread that takes over the watch sets this again, and polls.
             shared.streams.set_asleep(false);
         }
     }

@@ -16,7 +16,15 @@ pub fn rust_example(package: &str, name: &str) -> Result<PathBuf> {
         .with_file_name("../examples")
         .join(name);
     if std::env::var_os(xlio_tests::LIBRARY_VARIABLE).is_none() || !path.exists() {
-        let build = ["build", "-q", "-p", package, "--example", name];
+        let build = [
+            "build",
+            "-q",
+            "-p",
+            package,
+            "--all-features",
+            "--example",
+            name,
+        ];
         ensure!(cargo().args(build).status()?.success());
     }
     Ok(path)

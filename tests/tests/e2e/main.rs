@@ -10,6 +10,7 @@ mod instructions;
 mod interfaces;
 mod mlx5;
 mod mlx5_dropped_root;
+mod native;
 mod policy;
 mod preloading;
 mod same_host;

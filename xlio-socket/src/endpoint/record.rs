@@ -34,7 +34,7 @@ impl Locked<'_> {
     }
 
     /// `None` while it is on the kernel.
-    pub(super) fn record(&mut self) -> Option<Record> {
+    pub(crate) fn record(&mut self) -> Option<Record> {
         let mut record = Record::new("socket");
         // One that is closing has no number.
         if let Some(fd) = self.inner.descriptors.first() {

@@ -27,6 +27,8 @@ use xlio_netstack::Instant;
 pub use process::Suspension;
 use statistics::Statistics;
 use threads::Threads;
+#[cfg(feature = "tokio")]
+pub(crate) use wait::{Armed, YIELDS};
 pub use wait::{Wait, Woken};
 
 use crate::context::Context;

@@ -1,34 +1,25 @@
 //! Waiting: spin on the rings for a moment, then sleep on them.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::pollfd;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 use xlio_engine::POLL_INTERVAL;
 use xlio_host::clock::{self, NEVER};
 use xlio_host::sync::{poll, readable};
 use xlio_netstack::Instant;
 
 use super::Runtime;
-use crate::Caller;
 use crate::interface::Interface;
+use crate::{Caller, Thread};
 
 /// How often a spin spends a system call on the kernel's descriptors.
 const KERNEL_POLL_INTERVAL: Duration = Duration::from_micros(4);
 /// The same while they have long been idle.
 const IDLE_KERNEL_POLL_INTERVAL: Duration = Duration::from_micros(50);
-/// Futile spins that are put down to chance.
-const TOLERATED_FUTILE_SPINS: u32 = 3;
-/// At worst one wait in two to this power spins.
-const MAX_BACKOFF_SHIFT: u32 = 9;
 
 /// A peer or a worker that shares our processor answers while we yield, which is cheaper than sleeping.
-const YIELDS: u32 = 2;
-/// After a yield this long, the processor went to something else. A sleeper would have got it back.
-const SLOW_YIELD: Duration = Duration::from_millis(1);
-/// Waits that do not yield after that, at first and at most.
-const YIELD_BACKOFF: (u32, u32) = (16, 1 << 16);
+pub(crate) const YIELDS: u32 = 2;
 
 /// Why [`Wait::next`] returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,16 +66,7 @@ impl<'a> Wait<'a> {
     ) -> Self {
         let now = clock::now();
         caller.thread().replies.expect(0);
-        let backoff = &caller.thread().spin_backoff;
-        let left = if spin.is_zero() {
-            0
-        } else {
-            backoff.load(Relaxed)
-        };
-        let spinning = !spin.is_zero() && left == 0;
-        if left > 0 {
-            backoff.store(left - 1, Relaxed);
-        }
+        let spinning = caller.thread().begin_spin(spin);
         Self {
             runtime,
             caller,
@@ -182,43 +164,19 @@ impl<'a> Wait<'a> {
     }
 
     fn try_yielding(&mut self, now: Instant) -> bool {
-        let thread = self.caller.thread();
-        let peer_is_here = self.runtime.same_host.is_used() || !self.runtime.workers.is_empty();
-        if self.yields == 0 || !peer_is_here {
-            return false;
-        }
-        if let Some(left) = thread.yield_backoff.load(Relaxed).checked_sub(1) {
-            thread.yield_backoff.store(left, Relaxed);
-            self.yields = 0;
-            return false;
-        }
-        self.yields -= 1;
-        self.caller.outside(rustix::thread::sched_yield);
-        let (least, most) = YIELD_BACKOFF;
-        let penalty = thread.yield_penalty.load(Relaxed);
-        let penalty = if clock::between(now, clock::now()) < SLOW_YIELD {
-            penalty.saturating_sub(1)
-        } else {
-            thread.yield_backoff.store(penalty.max(least), Relaxed);
-            (penalty * 4).clamp(least, most)
-        };
-        thread.yield_penalty.store(penalty, Relaxed);
-        true
+        let has_yielded =
+            self.yields > 0 && (self.runtime).yield_to_peer(self.caller.thread(), self.caller, now);
+        self.yields = if has_yielded { self.yields - 1 } else { 0 };
+        has_yielded
     }
 
     fn sleep(&self, kernel: &mut [pollfd], now: Instant) -> Option<Woken> {
         let thread = self.caller.thread();
         let mut set: SmallVec<[pollfd; 8]> = SmallVec::from_slice(kernel);
-        let same_host = Some(&self.runtime.same_host).filter(|_| self.own.is_none());
-        let interfaces = self.own.unwrap_or(self.runtime.without_worker());
-        let doorbell = same_host.and_then(|same_host| same_host.begin_sleep(thread));
-        set.extend([None, doorbell].map(readable));
-        let mut until = self.deadline;
-        for interface in interfaces {
-            let sleep = interface.begin_sleep(thread, now);
-            set.push(readable(sleep.and_then(|sleep| sleep.descriptor)));
-            until = sleep.map_or(until, |sleep| until.min(sleep.until));
-        }
+        let Armed { set: rings, until } = self.runtime.arm(thread, self.own, now);
+        set.push(readable(None));
+        set.extend(rings);
+        let until = until.min(self.deadline);
         let timeout = (until != NEVER).then(|| clock::between(now, until));
         // A worker keeps its alarm, so that is how it is woken.
         let watches = self.own.is_some() || set.iter().any(|entry| entry.fd >= 0);
@@ -241,13 +199,10 @@ impl<'a> Wait<'a> {
         if ours[0].revents != 0 {
             thread.silence_alarm();
         }
-        if let Some(same_host) = same_host {
+        if self.own.is_none() {
             thread.return_alarm();
-            same_host.end_sleep(thread, doorbell.is_some(), ours[1].revents != 0);
         }
-        for (interface, ring) in interfaces.iter().zip(&ours[2..]) {
-            interface.end_sleep(thread, ring.revents);
-        }
+        self.runtime.disarm(thread, self.own, &ours[1..]);
         if thread.take_interrupts() || result == Err(libc::EINTR) {
             return Some(Woken::Interrupted);
         }
@@ -255,21 +210,59 @@ impl<'a> Wait<'a> {
     }
 
     fn record_spin(&mut self, paid: bool) {
-        if !std::mem::take(&mut self.spinning) {
-            return;
+        if std::mem::take(&mut self.spinning) {
+            self.caller.thread().record_spin(paid);
         }
-        let thread = self.caller.thread();
-        let futile = thread.futile_spins.load(Relaxed);
-        let futile = if paid {
-            futile / 2
-        } else {
-            (futile + 1).min(TOLERATED_FUTILE_SPINS + MAX_BACKOFF_SHIFT)
+    }
+}
+
+/// What a sleeper must watch.
+pub(crate) struct Armed {
+    /// The same-host streams' doorbell, and then each interface's ring. Some may be absent.
+    pub(crate) set: SmallVec<[pollfd; 6]>,
+    pub(crate) until: Instant,
+}
+
+impl Runtime {
+    /// Yields the processor if a peer or a worker may be waiting for it, and says whether it did.
+    pub(crate) fn yield_to_peer(&self, waiter: &Thread, caller: &Caller, now: Instant) -> bool {
+        (self.same_host.is_used() || !self.workers.is_empty()) && waiter.try_yielding(caller, now)
+    }
+
+    /// Begins a sleep on a worker's `own` interfaces, or else on all that has no worker.
+    pub(crate) fn arm(
+        &self,
+        sleeper: &'static Thread,
+        own: Option<&[Interface]>,
+        now: Instant,
+    ) -> Armed {
+        let doorbell = own.is_none().then(|| self.same_host.begin_sleep(sleeper));
+        let mut armed = Armed {
+            set: smallvec![readable(doorbell.flatten())],
+            until: NEVER,
         };
-        thread.futile_spins.store(futile, Relaxed);
-        if !paid && futile > TOLERATED_FUTILE_SPINS {
-            thread
-                .spin_backoff
-                .store(1 << (futile - TOLERATED_FUTILE_SPINS), Relaxed);
+        for interface in own.unwrap_or(self.without_worker()) {
+            let sleep = interface.begin_sleep(sleeper, now);
+            armed
+                .set
+                .push(readable(sleep.and_then(|sleep| sleep.descriptor)));
+            armed.until = sleep.map_or(armed.until, |sleep| armed.until.min(sleep.until));
+        }
+        armed
+    }
+
+    /// Ends it. `set` is [`Armed::set`], with what happened to each entry.
+    pub(crate) fn disarm(
+        &self,
+        sleeper: &'static Thread,
+        own: Option<&[Interface]>,
+        set: &[pollfd],
+    ) {
+        if own.is_none() {
+            (self.same_host).end_sleep(sleeper, set[0].fd >= 0, set[0].revents != 0);
+        }
+        for (interface, ring) in own.unwrap_or(self.without_worker()).iter().zip(&set[1..]) {
+            interface.end_sleep(sleeper, ring.revents);
         }
     }
 }

@@ -7,12 +7,16 @@ mod gate;
 mod replies;
 mod service;
 mod sleepers;
+mod spin;
+#[cfg(feature = "tokio")]
+mod task;
 
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
+use std::task::Waker;
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::futex;
@@ -23,6 +27,8 @@ pub use gate::{Caller, Stopped};
 use replies::ExpectedReplies;
 pub(crate) use service::Service;
 pub(crate) use sleepers::Sleepers;
+#[cfg(feature = "tokio")]
+pub(crate) use task::TaskRecord;
 
 include!("wake_state.rs");
 
@@ -51,13 +57,15 @@ pub struct Thread {
     interrupts: AtomicU32,
     masked: AtomicU32,
     alarm: Mutex<Option<PrivateFd>>,
+    /// Present if this is no thread's record, but an asynchronous task's.
+    task: Option<Mutex<Waker>>,
     /// Recent spins that ended with nothing.
-    pub(crate) futile_spins: AtomicU32,
+    futile_spins: AtomicU32,
     /// Waits left that go straight to sleep.
-    pub(crate) spin_backoff: AtomicU32,
+    spin_backoff: AtomicU32,
     /// Waits left that do not yield first, and how many follow the next slow yield.
-    pub(crate) yield_backoff: AtomicU32,
-    pub(crate) yield_penalty: AtomicU32,
+    yield_backoff: AtomicU32,
+    yield_penalty: AtomicU32,
     pub(crate) replies: ExpectedReplies,
     /// For the frontend, which finds it here more cheaply than in thread-local storage. It starts as
     /// null, and passes to the next thread with the record.
@@ -105,20 +113,21 @@ impl Thread {
         self.replies.expect(sockets);
     }
 
-    /// Whether its recent spins have ended with what it waited for.
-    #[inline]
-    pub fn spinning_pays(&self) -> bool {
-        self.futile_spins.load(Ordering::Relaxed) == 0
-    }
-
     #[inline]
     pub(crate) fn wake(&self) {
         if self.wake_state.notify() {
-            let _ = match &*lock(&self.alarm) {
-                Some(alarm) => rustix::io::write(alarm, &1u64.to_ne_bytes()),
-                None => futex::wake(&self.wake_state.0, futex::Flags::PRIVATE, 1),
-            };
+            self.end_sleep();
         }
+    }
+
+    fn end_sleep(&self) {
+        if let Some(task) = &self.task {
+            return lock(task).wake_by_ref();
+        }
+        let _ = match &*lock(&self.alarm) {
+            Some(alarm) => rustix::io::write(alarm, &1u64.to_ne_bytes()),
+            None => futex::wake(&self.wake_state.0, futex::Flags::PRIVATE, 1),
+        };
     }
 
     /// The descriptor that [`wake`](Self::wake) makes readable. `None` if none is to be had.

@@ -2,14 +2,17 @@
 
 use super::Thread;
 
-/// Only a few watch the source's descriptor. They pass the news on, so the others sleep through it.
+/// Only a few threads watch the source's descriptor. They pass the news on, so the others sleep through it.
+///
+/// An asynchronous task always watches for itself, and nobody relies on it: its executor may not be running.
 #[derive(Default)]
 pub(crate) struct Sleepers(Vec<(&'static Thread, bool)>);
 
 impl Sleepers {
     /// Says whether the thread is to watch, which at most `watchers` do.
     pub(crate) fn join(&mut self, thread: &'static Thread, watchers: usize) -> bool {
-        let watches = self.0.iter().filter(|(_, watches)| *watches).count() < watchers;
+        let others = self.threads().filter(|(_, watches)| *watches).count();
+        let watches = others < watchers || (thread.task.is_some() && watchers > 0);
         self.0.push((thread, watches));
         watches
     }
@@ -17,13 +20,20 @@ impl Sleepers {
     /// With `relieve`, has another thread take over if nobody is left to watch.
     pub(crate) fn leave(&mut self, thread: &'static Thread, relieve: bool) {
         self.0.retain(|&(other, _)| !std::ptr::eq(other, thread));
-        if let Some((heir, _)) = self
-            .0
-            .first()
-            .filter(|_| relieve && !self.0.iter().any(|(_, watches)| *watches))
+        if relieve
+            && !self.threads().any(|(_, watches)| *watches)
+            && let Some((heir, _)) = self.threads().next()
         {
             heir.wake();
         }
+    }
+
+    fn threads(&self) -> impl Iterator<Item = &(&'static Thread, bool)> {
+        self.0.iter().filter(|(thread, _)| thread.task.is_none())
+    }
+
+    pub(crate) fn is_watched(&self) -> bool {
+        self.0.iter().any(|(_, watches)| *watches)
     }
 
     pub(crate) fn is_empty(&self) -> bool {

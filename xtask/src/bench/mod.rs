@@ -9,6 +9,7 @@ mod mlx5;
 mod modes;
 mod mpi;
 mod mxl;
+mod native;
 mod nginx;
 mod parts;
 mod policy;
@@ -36,7 +37,7 @@ const FIRST_EXCHANGES: u64 = 6000;
 #[derive(clap::Args)]
 pub struct Options {
     /// The workloads to run [default: all but cycles]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, fabric::PINGPONG, mpi::NAME, mxl::NAME, parts::STACK, policy::ADMISSION, mlx5::NAME, flex::NAME])))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, native::NAME, fabric::PINGPONG, mpi::NAME, mxl::NAME, parts::STACK, policy::ADMISSION, mlx5::NAME, flex::NAME])))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
     #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
@@ -258,6 +259,9 @@ pub fn run(mut options: Options) -> Result<()> {
     }
     if is_chosen(&options.workloads, modes::MODES) {
         save(modes::MODES, modes::run(cpus, rounds, seconds, &settings)?)?;
+    }
+    if is_chosen(&options.workloads, native::NAME) {
+        save(native::NAME, native::run(cpus, rounds, seconds, &settings)?)?;
     }
     if is_chosen(&options.workloads, parts::STACK) {
         save(parts::STACK, parts::stack()?)?;
