@@ -25,7 +25,7 @@ mod wire;
 
 pub use api::*;
 pub use counters::Counters;
-pub use stack::{NetStack, StackOptions, TcpControl, UdpControl};
+pub use stack::{IcmpError, NetStack, StackOptions, TcpControl, UdpControl};
 pub use time::Instant;
 
 #[cfg(doctest)]

@@ -32,7 +32,9 @@ pub use frame::{HASH_KEY, Offload, RxPiece, Transport, TxFrame};
 #[cfg(feature = "mlx5")]
 pub use linux::mlx5::{ForeignRule, Mlx5Options, Moderation, RuleMaker, Strides, Timestamps};
 #[cfg(feature = "packet")]
-pub use linux::{AnyRing, Backend, OpenError, RingOptions, RingParts, Steering};
+pub use linux::{
+    AnyRing, Backend, OpenError, RingOptions, RingParts, Steering, Stray, StrayFilter,
+};
 #[cfg(feature = "xdp")]
 pub use linux::{XdpAttachment, XdpMode};
 pub use pool::{Buf, OwnedPool, Pool, PoolMemory, Span, Supply};

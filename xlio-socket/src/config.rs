@@ -1,7 +1,9 @@
 //! A socket's options as all data paths see them. The shadow stores most; the rest are kept here.
 
 use std::cell::RefCell;
+use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::LazyLock;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, c_int};
 use xlio_engine::{PathOptions, SocketOption, extensions};
@@ -11,6 +13,8 @@ use xlio_ring::Transport;
 
 use crate::workers::Claim;
 use crate::{Options, Reason};
+
+static FLOW_LABELS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 /// What the program has done or asked for that cannot be read back from the shadow.
 #[derive(Clone, Default)]
@@ -27,6 +31,7 @@ pub(crate) struct SocketConfig {
     pub(crate) never_waits_to_receive: bool,
     /// `TCP_CONGESTION`, and whether we have that one. Otherwise the kernel's default gives way to ours.
     pub(crate) congestion: Option<Option<Congestion>>,
+    pub(crate) chosen_hop_limits: ChosenHopLimits,
     pub(crate) vlan: Option<u16>,
     /// Connections with the same one get the same worker.
     pub(crate) affinity: Option<u32>,
@@ -40,6 +45,14 @@ pub(crate) struct SocketConfig {
     pub(crate) has_received_datagrams: bool,
     /// Every group that it has tried to join.
     pub(crate) groups: Vec<IpAddr>,
+}
+
+/// Whether the program has set `IP_TTL` and `IPV6_UNICAST_HOPS`. Otherwise they read back as the
+/// host's default, which gives way to a route's own limit.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ChosenHopLimits {
+    pub(crate) v4: bool,
+    pub(crate) v6: bool,
 }
 
 impl SocketConfig {
@@ -124,9 +137,12 @@ pub(crate) fn route_key(
 }
 
 /// What a socket's options say about the frames that it sends by this key.
-pub(crate) fn path_options(shadow: Shadow<'_>, key: &RouteKey, options: &Options) -> PathOptions {
-    /// Linux's default, which gives way to a route's own limit.
-    const DEFAULT_HOP_LIMIT: u8 = 64;
+pub(crate) fn path_options(
+    shadow: Shadow<'_>,
+    key: &RouteKey,
+    chosen: ChosenHopLimits,
+    options: &Options,
+) -> PathOptions {
     let (level, name) = match (key.remote.is_ipv4(), key.remote.ip().is_multicast()) {
         (true, false) => (IPPROTO_IP, libc::IP_TTL),
         (true, true) => (IPPROTO_IP, libc::IP_MULTICAST_TTL),
@@ -134,8 +150,21 @@ pub(crate) fn path_options(shadow: Shadow<'_>, key: &RouteKey, options: &Options
         (false, true) => (IPPROTO_IPV6, libc::IPV6_MULTICAST_HOPS),
     };
     let hop_limit = shadow.int(level, name).ok().map(|limit| limit as u8);
+    let is_v4 = key.remote.is_ipv4();
+    let is_chosen = key.remote.ip().is_multicast() || if is_v4 { chosen.v4 } else { chosen.v6 };
+    // RFC 6437 section 3: it is the same throughout a flow, and hard to guess.
+    let flow_label = (!is_v4 && shadow.flag(IPPROTO_IPV6, libc::IPV6_AUTOFLOWLABEL))
+        .then(|| FLOW_LABELS.hash_one((key.local, key.remote)) as u32 % 0xf_ffff + 1);
+    let discovery = (is_v4 && key.transport == Transport::Tcp)
+        .then(|| shadow.int(IPPROTO_IP, libc::IP_MTU_DISCOVER).ok());
     PathOptions {
-        hop_limit: hop_limit.filter(|&limit| limit != DEFAULT_HOP_LIMIT),
+        hop_limit: hop_limit.filter(|_| is_chosen),
+        default_hop_limit: hop_limit,
+        flow_label: flow_label.unwrap_or(0),
+        dont_fragment: (discovery
+            .flatten()
+            .filter(|&it| it != libc::IP_PMTUDISC_WANT))
+        .map(|it| matches!(it, libc::IP_PMTUDISC_DO | libc::IP_PMTUDISC_PROBE)),
         traffic_class: key.tos,
         vlan: None,
         mtu: options.mtu,

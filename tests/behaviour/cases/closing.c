@@ -200,3 +200,31 @@ CASE(listening_again_beside_a_connection, RETURNS) {
         }
     }
 }
+
+/* The state of the kernel's entry for a connection from this port, or 0 if it has none. */
+static int listed_state(int port) {
+    FILE *table = fopen(family == AF_INET ? "/proc/net/tcp" : "/proc/net/tcp6", "r");
+    int found = 0;
+    for (int local, state; fgets(buffer, 256, table);)
+        if (sscanf(buffer, "%*d: %*[0-9A-F]:%x %*s %x", &local, &state) == 2 && local == port)
+            found = state;
+    fclose(table);
+    return found;
+}
+
+CASE(first_to_close_waits_in_time_wait, STAYS | LEAVES_LOCAL) {
+    for (int shuts_down = 0; shuts_down < 2; shuts_down++) {
+        address server = of_side(false, family, fresh_port()), local;
+        int fd = connection(server, server, !subject);
+        prove(fd);
+        OK(getsockname(fd, &local.any, &(socklen_t){sizeof local}));
+        SELF shuts_down ? shutdown(fd, SHUT_WR) : close(fd);
+        PEER SHOW(read(fd, buffer, 1)), close(fd);
+        SELF {
+            if (shuts_down) SHOW(read(fd, buffer, 1)), close(fd);
+            UNTIL(listed_state(port_of(&local)) == TCP_TIME_WAIT);
+            /* A second acknowledgment of the peer's FIN would draw a reset, which ends it. */
+            usleep(20000), SHOW(listed_state(port_of(&local)));
+        }
+    }
+}

@@ -160,6 +160,22 @@ CASE(answers_come_another_way, STARTS | TWO_LINKS) {
     recover(s, 20000);
 }
 
+/* Nothing is lost on the way, so the peer has nothing to send again. */
+CASE(answers_change_their_way_without_a_stall, RETURNS | TWO_LINKS | SETUID) {
+    loosen_path_filter();
+    struct sockets s = through_gateway();
+    PEER {
+        shell("ip route add 198.18.0.1/32 via 198.18.1.1 rto_min 60s");
+        shell("ip route add fd00::1/128 via fd00:1::1 rto_min 60s");
+    }
+    for (int i = 0; i < 2; i++) exchange(s.fds[i], 100);
+    for (int i = 0; i < 2; i++) {
+        struct tcp_info info;
+        OK(getsockopt(s.fds[i], IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}));
+        PEER SHOW(info.tcpi_total_retrans);
+    }
+}
+
 CASE(route_withdrawn, STARTS | VETH | ALONE) {
     struct sockets s = through_gateway();
     SELF {

@@ -166,7 +166,6 @@ CASE(sending_hops_and_loop, STAYS | VETH) {
         }
 }
 
-/* What is unread at that moment is dropped, as the manual says. */
 CASE(membership_outlives_hand_back, RETURNS | VETH) {
     EACH_FAMILY (f) {
         int fd = sending(datagrams(f, false), f, false);
@@ -175,5 +174,30 @@ CASE(membership_outlives_hand_back, RETURNS | VETH) {
         publish(fd, fd, "before", to, true);
         SELF hand_back(fd);
         publish(fd, fd, "after", to, true);
+    }
+}
+
+CASE(unread_datagrams_reach_a_child, RETURNS | VETH | ALONE) {
+    enum { WARM_UP = 40, UNREAD = 50 };
+    EACH_FAMILY (f) {
+        int fd = sending(datagrams(f, false), f, false);
+        address to = group(f, 7, fresh_port());
+        int member = subscriber(f, port_of(&to), to);
+        for (int i = 0; i < WARM_UP + UNREAD; i++) {
+            meet();
+            PEER sprintf(buffer, "%d", i), send_to(fd, buffer, to);
+            if (subject && i < WARM_UP) CHECK(read(member, buffer, 64) > 0);
+        }
+        exchange(fd, 2);
+        SELF {
+            pid_t child = fork();
+            if (child == 0) {
+                for (int i = 0; i < UNREAD; i++) READ(read(member, buffer, 64));
+                SHOW(recv(member, buffer, 64, MSG_DONTWAIT)), _exit(0);
+            }
+            reap(child);
+        }
+        /* The peer is a member too, and its own datagrams were not looped back. */
+        PEER SHOW(events(member));
     }
 }

@@ -38,6 +38,14 @@ pub fn topic(topic: &str) {
         for setup in setups.iter().filter(|setup| setup.suits(case)) {
             let [expected, actual] =
                 [setup.reference(), *setup].map(|setup| &records[&(setup.name, &*case.name)]);
+            if env::var_os("BEHAVIOUR_NOTES").is_some() {
+                let notes = actual
+                    .subject
+                    .log
+                    .lines()
+                    .filter(|it| it.starts_with("## "));
+                notes.for_each(|note| eprintln!("{} on {}: {note}", case.name, setup.name));
+            }
             if let Err(error) = judge(case, *setup, expected, actual) {
                 eprintln!("FAILED {} on {}: {error}", case.name, setup.name);
                 if !std::mem::replace(&mut shown, true) {

@@ -42,8 +42,10 @@ topics!(
     processes,
     runtimes,
     signals,
+    stops,
     stress,
     threads,
     udp,
-    waiting
+    waiting,
+    wire
 );

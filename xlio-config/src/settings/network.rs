@@ -29,9 +29,9 @@ sections! {
         /// Acknowledge every segment without delay.
         quickack: bool = false, var("XLIO_TCP_QUICKACK");
         /// Let small writes wait for those that are about to follow, even with `TCP_NODELAY`: up to
-        /// 40 µs after 32 writes that were under 2 µs apart, and on `packet` and `xdp` up to 100 µs
+        /// 40 µs after 1 ms of writes under 2 µs apart, and on `packet` and `xdp` up to 100 µs
         /// while a thread answers several sockets that one `epoll_wait` reported. If the program
-        /// then makes no socket call, they wait 0.5 ms.
+        /// then makes no socket call, they wait 0.5 ms, and its later writes are not held.
         autocork: bool = true, var("XLIO_TCP_AUTOCORK").own();
         /// Close with a reset instead of a FIN.
         linger_0: bool = false, var("XLIO_TCP_ABORT_ON_CLOSE");

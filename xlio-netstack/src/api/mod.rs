@@ -72,7 +72,21 @@ bitflags::bitflags! {
         const URGENT = 1 << 17;
         /// Only in events: the peer has acknowledged bytes of a connection that sent without copying.
         const ACKNOWLEDGED = 1 << 18;
+        /// Only in events: an ICMP error waits to be [taken](crate::NetStack::take_icmp).
+        const ICMP = 1 << 19;
     }
+}
+
+/// What a firewall sees of an ICMP or ICMPv6 message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct IcmpHeader {
+    /// Its sender.
+    pub source: std::net::IpAddr,
+    /// Its type.
+    pub kind: u8,
+    /// Its code.
+    pub code: u8,
 }
 
 /// The first hop towards a destination.
@@ -89,6 +103,10 @@ pub struct Path {
     pub hop_limit: u8,
     /// IPv4's TOS or IPv6's traffic class.
     pub traffic_class: u8,
+    /// IPv6's flow label, in the low 20 bits.
+    pub flow_label: u32,
+    /// TCP leaves IPv4's Don't Fragment flag off.
+    pub may_fragment: bool,
     /// An 802.1Q tag to insert.
     pub vlan: Option<u16>,
     /// A TCP connection sends and receives nothing on it, as if every segment were lost.
@@ -104,6 +122,8 @@ impl Path {
             mtu,
             hop_limit: 64,
             traffic_class: 0,
+            flow_label: 0,
+            may_fragment: false,
             vlan: None,
             blocked: false,
         }

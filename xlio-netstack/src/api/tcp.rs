@@ -131,6 +131,9 @@ pub struct TcpOptions {
     pub ecn: bool,
     /// Keep received bytes where the ring put them, however few, unless the pool is low.
     pub zero_copy: bool,
+    /// The caller exports the connection when it enters TIME-WAIT, so leave it to the next stack to
+    /// acknowledge the peer's FIN. A second acknowledgment would draw a reset.
+    pub leaves_time_wait: bool,
     /// `TCP_CONGESTION`.
     pub congestion: Congestion,
     /// Let the congestion window decay while nothing is sent, like `tcp_slow_start_after_idle`.
@@ -159,6 +162,7 @@ impl Default for TcpOptions {
             user_timeout: None,
             ecn: false,
             zero_copy: false,
+            leaves_time_wait: false,
             congestion: Congestion::Cubic,
             slow_start_after_idle: true,
             min_tso_segments: 2,

@@ -1,6 +1,7 @@
 //! The calls on one socket that move no data: what Linux has in `setsockopt`, `shutdown` and `close`.
 
 use std::net::{Shutdown, SocketAddr};
+use std::sync::atomic::AtomicU32;
 
 use xlio_ring::{Ring, Span};
 
@@ -60,6 +61,14 @@ impl<R: Ring> TcpControl<'_, R> {
                     .connections
                     .set_reachable(&stack.env, id.0, was_blocked);
             }
+        }
+    }
+
+    /// Keeps RCV.NXT in `word`, never behind what it has acknowledged. Another stack can then receive
+    /// from there on while this one's process is stopped.
+    pub fn publish_rcv_nxt(self, word: &'static AtomicU32) {
+        if let Some(connection) = held_mut(&mut self.stack.connections, self.id.0) {
+            connection.publish_rcv_nxt(word);
         }
     }
 

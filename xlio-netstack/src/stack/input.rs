@@ -396,15 +396,7 @@ impl<R: Ring> NetStack<R> {
         }
         let report = icmp::parse(packet, header)?;
         packet.verify(pool, spans.iter().copied())?;
-        let connection = self
-            .connections
-            .find(&self.env, &report.flow)
-            .ok_or(NoSocket)?;
-        connection.on_icmp(&mut self.env, &report);
-        let key = connection.key;
-        self.listeners
-            .review(&mut self.env, &mut self.connections, key);
-        Ok(())
+        self.receive_icmp(report)
     }
 
     fn receive_udp(

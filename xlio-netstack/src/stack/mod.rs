@@ -4,11 +4,13 @@
 //! send, and flushes. Nothing scans the sockets, so idle ones cost nothing.
 
 mod control;
+mod icmp;
 mod input;
 mod open;
 mod tcp;
 mod udp;
 
+use arrayvec::ArrayVec;
 use xlio_ring::{Ring, RxPiece, Span};
 
 use crate::env::{Env, RingFull, Source};
@@ -18,6 +20,7 @@ use crate::time::{MICROSECOND, NEVER};
 use crate::udp::{Receivers, Sender};
 use crate::{Counters, Event, Instant, Readiness, Stack};
 pub use control::{TcpControl, UdpControl};
+pub use icmp::IcmpError;
 
 /// Pieces in a batch, besides room for one frame of the most pieces.
 const BATCH: usize = 64;
@@ -30,12 +33,18 @@ const RING_RETRY: u64 = 100 * MICROSECOND;
 pub struct StackOptions {
     /// Keys hashes, initial sequence numbers and SYN cookies. It must be random and stay private.
     pub secret: [u8; 16],
+    /// ICMP errors wait for [`NetStack::take_icmp`], so that a firewall can judge them. Those about
+    /// connections that the caller does not hold are dropped.
+    pub holds_icmp: bool,
 }
 
 impl StackOptions {
     /// The default settings.
     pub const fn new(secret: [u8; 16]) -> Self {
-        Self { secret }
+        Self {
+            secret,
+            holds_icmp: false,
+        }
     }
 }
 
@@ -52,6 +61,7 @@ pub struct NetStack<R: Ring> {
     spans: Vec<Span>,
     /// When to tell UDP senders to try again.
     udp_retry_at: u64,
+    held_icmp: Option<Box<ArrayVec<IcmpError, { icmp::MAX_HELD }>>>,
 }
 
 impl<R: Ring> NetStack<R> {
@@ -68,6 +78,7 @@ impl<R: Ring> NetStack<R> {
             batch: Vec::with_capacity(pieces),
             spans: Vec::with_capacity(pieces),
             udp_retry_at: NEVER,
+            held_icmp: options.holds_icmp.then(Box::default),
         }
     }
 

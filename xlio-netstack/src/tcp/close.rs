@@ -94,10 +94,14 @@ impl Connection {
     }
 
     pub(super) fn on_fin(&mut self, env: &mut Env<impl Ring>) {
-        self.rcv.nxt += 1;
+        self.rcv.advance_to(self.rcv.nxt + 1);
         (self.rcv.fin_received, self.rcv.shutdown) = (true, true);
         self.drop_early_data(env);
-        self.ack_soon(env);
+        if self.state == TcpState::FinWait2 && self.options.leaves_time_wait {
+            self.acks.due = false;
+        } else {
+            self.ack_soon(env);
+        }
         self.state = match self.state {
             TcpState::FinWait2 => return self.enter_time_wait(env),
             TcpState::FinWait1 => TcpState::Closing,

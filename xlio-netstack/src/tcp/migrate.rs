@@ -1,6 +1,7 @@
 //! Takes a connection over from another stack, and hands it on.
 
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use xlio_ring::Ring;
@@ -166,6 +167,11 @@ impl Connection {
         if self.window.acked != self.rcv.nxt || window_closed {
             self.arm(env, Timer::Ack, env.now + MILLISECOND);
         }
+    }
+
+    pub fn publish_rcv_nxt(&mut self, word: &'static AtomicU32) {
+        self.rcv.published = Some(word);
+        self.rcv.advance_to(self.rcv.nxt);
     }
 
     /// How many bytes from SND.UNA on were imported.

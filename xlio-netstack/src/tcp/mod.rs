@@ -46,6 +46,8 @@ mod window;
 pub(crate) use listener::Listeners;
 pub(crate) use table::Table;
 
+use std::sync::atomic::{AtomicU32, Ordering::Release};
+
 use xlio_ring::Ring;
 
 use crate::env::{Env, Source};
@@ -165,6 +167,19 @@ struct Receiver {
     /// Urgent data waits for another stack.
     pub urgent: bool,
     pub last_data: u64,
+    /// Where another process can read `nxt`.
+    pub published: Option<&'static AtomicU32>,
+}
+
+impl Receiver {
+    /// Call once the bytes before `nxt` are queued.
+    #[inline(always)]
+    pub fn advance_to(&mut self, nxt: Seq) {
+        self.nxt = nxt;
+        if let Some(published) = self.published {
+            published.store(nxt.0, Release);
+        }
+    }
 }
 
 /// RFC 3168 section 6.1.

@@ -4,11 +4,11 @@ use xlio_ring::Ring;
 
 use super::Connection;
 use super::timers::Timer;
-use crate::Path;
 use crate::env::Env;
 use crate::time::SECOND;
 use crate::wire::icmp::{Problem, Report};
 use crate::wire::{TCP, Template};
+use crate::{Path, Readiness};
 
 /// Linux's `tcp_min_snd_mss`.
 const MIN_MSS: u32 = 48;
@@ -39,7 +39,7 @@ impl Connection {
     }
 
     pub(super) fn set_path_mtu(&mut self, env: &mut Env<impl Ring>, mtu: u32) {
-        (self.path_mtu, self.template.fragmentable) = (mtu, false);
+        (self.path_mtu, self.template.fragmentable) = (mtu, self.template.is_always_fragmentable);
         self.update_mss(env);
     }
 
@@ -48,9 +48,9 @@ impl Connection {
     }
 
     pub fn set_path(&mut self, env: &mut Env<impl Ring>, path: &Path) {
-        let kept = (self.template.id, self.template.fragmentable);
-        self.template = Template::new(&self.flow, path, TCP);
-        (self.template.id, self.template.fragmentable) = kept;
+        let old = std::mem::replace(&mut self.template, Template::new(&self.flow, path, TCP));
+        self.template.id = old.id;
+        self.template.fragmentable |= old.fragmentable && !old.is_always_fragmentable;
         self.vlan = path.vlan.unwrap_or(0) & 0xfff;
         if path.mtu != self.link_mtu {
             self.link_mtu = path.mtu;
@@ -58,11 +58,25 @@ impl Connection {
         }
     }
 
+    fn believes(&self, env: &mut Env<impl Ring>, report: &Report) -> bool {
+        // RFC 5927 section 4.1: a forger must guess a sequence number in flight.
+        let is_in_flight = !self.is_finished() && report.seq.within(self.snd.una, self.snd.nxt);
+        env.counters.tcp_rejected += u64::from(!is_in_flight);
+        is_in_flight
+    }
+
+    /// Raises an event for an error that is to be held, unless it could have no effect.
+    pub fn announce_icmp(&mut self, env: &mut Env<impl Ring>, report: &Report) -> bool {
+        let is_believed = self.believes(env, report);
+        if is_believed {
+            self.raise(env, Readiness::ICMP);
+        }
+        is_believed
+    }
+
     pub fn on_icmp(&mut self, env: &mut Env<impl Ring>, report: &Report) {
         self.clear_prediction();
-        // RFC 5927 section 4.1: a forger must guess a sequence number in flight.
-        if self.is_finished() || !report.seq.within(self.snd.una, self.snd.nxt) {
-            env.counters.tcp_rejected += 1;
+        if !self.believes(env, report) {
             return;
         }
         match report.problem {
@@ -84,7 +98,7 @@ impl Connection {
         }
         let old_mss = self.snd.mss;
         self.set_path_mtu(env, mtu);
-        self.template.fragmentable = must_fragment;
+        self.template.fragmentable |= must_fragment;
         self.arm(env, Timer::PathMtu, env.now + PATH_MTU_LIFETIME);
         if (self.snd.mss < old_mss || must_fragment)
             && !self.is_opening()

@@ -203,7 +203,8 @@ impl Connection {
         self.rcv
             .queue
             .start(std::mem::take(frame).slice(offset, len));
-        (self.rcv.nxt, self.rcv.last_data, self.last_heard) = (end, now, now);
+        self.rcv.advance_to(end);
+        (self.rcv.last_data, self.last_heard) = (now, now);
         self.totals.segments_in += 1;
         self.totals.bytes_received += len as u64;
         self.acks.count_message();

@@ -51,7 +51,7 @@ impl Connection {
 
     #[inline]
     fn extend_stream(&mut self, len: u32) {
-        self.rcv.nxt += len;
+        self.rcv.advance_to(self.rcv.nxt + len);
         self.totals.bytes_received += u64::from(len);
     }
 
@@ -146,8 +146,9 @@ impl Connection {
             chunks: &mut env.chunks,
         };
         while let Some(bytes) = self.reassembly.take(&mut env.runs, memory, self.rcv.nxt) {
-            self.extend_stream(bytes.len());
+            let len = bytes.len();
             self.rcv.queue.append(memory, bytes, self.options.zero_copy);
+            self.extend_stream(len);
         }
         if self.is_readable() {
             self.raise(env, Readiness::READABLE);

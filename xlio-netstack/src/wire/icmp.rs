@@ -2,8 +2,8 @@
 
 use super::ip::{self, Packet};
 use super::{FlowKey, ICMP, ICMPV6, Seq, TCP, be16, be32};
-use crate::TcpError;
 use crate::counters::Discard::{self, Malformed, Unsupported};
+use crate::{IcmpHeader, TcpError};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Problem {
@@ -12,7 +12,9 @@ pub(crate) enum Problem {
     Undeliverable(TcpError),
 }
 
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Report {
+    pub header: IcmpHeader,
     pub flow: FlowKey,
     pub seq: Seq,
     pub problem: Problem,
@@ -43,6 +45,11 @@ pub(crate) fn parse(packet: &Packet, message: &[u8]) -> Result<Report, Discard> 
         .get(quoted.offset..quoted.offset + 8)
         .ok_or(Malformed)?;
     Ok(Report {
+        header: IcmpHeader {
+            source: packet.source.ip(),
+            kind: header[0],
+            code: header[1],
+        },
         flow: FlowKey {
             local: quoted.source,
             remote: quoted.destination,

@@ -15,6 +15,7 @@ const IPV6: usize = TRANSPORT - 40;
 /// Where the frames of a blocked path start. That leaves them shorter than an Ethernet header, so
 /// every ring refuses them, and the frames of other paths pay for no test.
 const BLOCKED: u8 = TRANSPORT as u8 + 20;
+const FLOW_LABEL: u32 = 0xf_ffff;
 const DONT_FRAGMENT: u16 = 0x4000;
 
 pub(crate) const MAX_HEADERS: usize = TRANSPORT + 60;
@@ -35,6 +36,8 @@ pub(crate) struct Template {
     pub id: u16,
     /// Routers may fragment its IPv4 segments.
     pub fragmentable: bool,
+    /// Its path says so, whatever the MTU.
+    pub is_always_fragmentable: bool,
 }
 
 impl Template {
@@ -51,7 +54,8 @@ impl Template {
             pseudo_sum: fold(pseudo_sum),
             ipv4_sum: fold(pseudo_sum + 0x4500 + (u64::from(path.hop_limit) << 8)),
             id: 0,
-            fragmentable: false,
+            fragmentable: path.may_fragment,
+            is_always_fragmentable: path.may_fragment,
         };
         template.put(start, &path.destination);
         template.put(start + 6, &path.source);
@@ -61,6 +65,7 @@ impl Template {
         }
         if ipv6 {
             template.put16(IPV6 - 2, ETHERTYPE_IPV6);
+            template.put(IPV6, &(path.flow_label & FLOW_LABEL).to_be_bytes());
             template.put(IPV6 + 6, &[protocol, path.hop_limit]);
             template.put(IPV6 + 8, &flow.local.octets());
             template.put(IPV6 + 24, &flow.remote.octets());
@@ -105,6 +110,11 @@ impl Template {
         Path {
             hop_limit: self.bytes[network + hop_limit],
             traffic_class: self.traffic_class,
+            flow_label: match self.ipv6 {
+                true => super::be32(&self.bytes, IPV6) & FLOW_LABEL,
+                false => 0,
+            },
+            may_fragment: self.is_always_fragmentable,
             vlan: (network - start > 14).then_some(tag),
             ..Path::new(address(start + 6), address(start), mtu)
         }
@@ -212,7 +222,8 @@ impl Template {
     fn finish_ip(&mut self, payload_len: u32, ecn: u8, fragment: u16) {
         let class = self.traffic_class | ecn;
         if self.ipv6 {
-            self.put16(IPV6, 0x6000 | u16::from(class) << 4);
+            let label = u16::from(self.bytes[IPV6 + 1] & 0xf);
+            self.put16(IPV6, 0x6000 | u16::from(class) << 4 | label);
             self.put16(IPV6 + 4, payload_len as u16);
         } else {
             let len = payload_len as u16 + 20;

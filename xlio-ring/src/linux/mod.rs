@@ -11,7 +11,7 @@ mod sys;
 mod xdp;
 
 use std::ffi::c_void;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::ptr::NonNull;
 use std::{fmt, io};
 
@@ -20,6 +20,7 @@ pub use error::OpenError;
 use interface::Interface;
 use packet::{PacketRing, Sockets};
 pub use steering::Steering;
+pub use steering::strays::{Stray, StrayFilter};
 #[cfg(feature = "xdp")]
 pub use {steering::attachment::XdpAttachment, xdp::XdpMode};
 
@@ -219,6 +220,17 @@ impl AnyRing {
         match &self.0 {
             Inner::Xdp(ring) => ring.attachment(),
             _ => None,
+        }
+    }
+
+    /// The BPF map of its flows, if it steers itself by one. See [`Steering::remove_from_map`].
+    pub fn flow_map(&self) -> Option<BorrowedFd<'_>> {
+        match &self.0 {
+            Inner::Packet(ring) => ring.steering()?.map(),
+            #[cfg(feature = "xdp")]
+            Inner::Xdp(ring) => ring.steering()?.map(),
+            #[cfg(feature = "mlx5")]
+            Inner::Mlx5(_) => None,
         }
     }
 

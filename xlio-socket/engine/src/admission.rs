@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use xlio_host::Host;
 use xlio_host::policy::{Refusal, Release, Request, Review, Ticket};
+use xlio_netstack::IcmpHeader;
 
 /// The pause within a [review](Host::review) of many flows, which lets others use the keeper.
 pub const REVIEW_PAUSE: Duration = Duration::from_millis(1);
@@ -38,6 +39,10 @@ impl<H: Host> Admitted<H> {
     /// Why the policy now refuses it, if it does.
     pub fn refusal<'a>(&self, review: &'a Review) -> Option<&'a Refusal> {
         review.refused.get(&self.ticket)
+    }
+
+    pub(crate) fn accepts_icmp(&self, header: IcmpHeader) -> bool {
+        self.host.accepts_icmp(self.ticket, header)
     }
 
     /// Ends it, and says what became of the flow.

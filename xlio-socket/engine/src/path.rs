@@ -13,6 +13,12 @@ use crate::Reason;
 pub struct PathOptions {
     /// The TTL or hop limit, instead of the route's.
     pub hop_limit: Option<u8>,
+    /// The same where the route has none, instead of 64.
+    pub default_hop_limit: Option<u8>,
+    /// IPv6's flow label.
+    pub flow_label: u32,
+    /// Whether TCP sets Don't Fragment. By default it does, unless the route's MTU is locked.
+    pub dont_fragment: Option<bool>,
     /// IPv4's TOS or IPv6's traffic class.
     pub traffic_class: u8,
     /// An 802.1Q tag to insert.
@@ -26,13 +32,18 @@ impl PathOptions {
         let limits = [route.and_then(|route| route.mtu), Some(65_535)];
         let mtu = limits.into_iter().flatten().fold(link.mtu, u32::min);
         let mut path = Path::new(link.address, next_hop, mtu);
-        path.hop_limit = (route.and_then(|route| route.hop_limit)).unwrap_or(path.hop_limit);
+        path.hop_limit = (route.and_then(|route| route.hop_limit))
+            .or(self.default_hop_limit)
+            .unwrap_or(path.hop_limit);
+        path.may_fragment = route.is_some_and(|route| route.mtu_is_locked);
         self.apply(path)
     }
 
     pub(crate) fn apply(&self, mut path: Path) -> Path {
         path.mtu = path.mtu.min(self.mtu.unwrap_or(u32::MAX));
         path.hop_limit = self.hop_limit.unwrap_or(path.hop_limit);
+        path.may_fragment = !self.dont_fragment.unwrap_or(!path.may_fragment);
+        path.flow_label = self.flow_label;
         (path.traffic_class, path.vlan) = (self.traffic_class, self.vlan);
         path
     }

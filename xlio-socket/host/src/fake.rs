@@ -160,6 +160,10 @@ impl Host for FakeHost {
         Ok(state.next_ticket)
     }
 
+    fn accepts_icmp(&self, _: Ticket, _: xlio_netstack::IcmpHeader) -> bool {
+        true
+    }
+
     fn release_flow(&self, ticket: Ticket, how: Release) {
         let mut state = self.state();
         state.admitted.remove(&ticket);
@@ -176,7 +180,7 @@ impl Host for FakeHost {
         }
     }
 
-    fn park(&self, socket: usize, _takeover: bool) -> Result<Parked, Error> {
+    fn park(&self, socket: usize, _interface: u32, _: crate::Takeover) -> Result<Parked, Error> {
         let state = &mut *self.state();
         state.check_move()?;
         let not_established = || Error::new(Severity::Never, "it is not established");

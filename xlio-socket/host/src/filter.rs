@@ -28,6 +28,18 @@ pub fn drop_all(shadow: Shadow<'_>) -> io::Result<()> {
     attach(shadow, &[DROP])
 }
 
+/// Drops a TCP socket's segments that have the URG flag.
+pub(crate) fn drop_urgent(shadow: Shadow<'_>) -> io::Result<()> {
+    const FLAGS_OFFSET: u32 = 13;
+    const URG: u32 = 0x20;
+    let flags = statement(BPF_LD | BPF_B | BPF_ABS, FLAGS_OFFSET);
+    let is_urgent = sock_filter {
+        jf: 1,
+        ..statement(BPF_JMP | libc::BPF_JSET, URG)
+    };
+    attach(shadow, &[flags, is_urgent, DROP, ACCEPT])
+}
+
 /// Drops the datagrams that arrive on these interfaces for these flows, whatever their local port.
 ///
 /// Multicast that the host loops back to itself passes, since no ring sees it.

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 
-use xlio_netstack::{Instant, TcpSnapshot};
+use xlio_netstack::{IcmpHeader, Instant, TcpSnapshot};
 use xlio_ring::Flow;
 
 use crate::policy::{Refusal, Release, Request, Review, Ticket};
@@ -39,18 +39,25 @@ pub trait Host: Clone {
     /// Lets a flow of `socket` bypass the kernel, until a [review](Self::review) refuses the ticket.
     fn admit(&self, socket: Self::Socket<'_>, request: &Request) -> Result<Ticket, Refusal>;
 
+    /// Whether the firewall would let an ICMP error about an admitted flow in.
+    fn accepts_icmp(&self, ticket: Ticket, header: IcmpHeader) -> bool;
+
     /// Ends an admission.
     fn release_flow(&self, ticket: Ticket, how: Release);
 
     /// Holds the admitted flows against the policy as it is now.
     fn review(&self) -> Review;
 
-    /// Takes an established connection from the kernel, whose socket falls silent. Unless the error
-    /// is [`Lost`](crate::Severity::Lost), a failure leaves the connection with the kernel.
+    /// Takes an established connection from the kernel for a ring on `interface`. Its socket falls
+    /// silent. Unless the error is [`Lost`](crate::Severity::Lost), a failure leaves the connection with the kernel.
     ///
-    /// With `takeover` the keeper, if there is one, hands it back should this process die. Parking
-    /// overwrites `SO_KEEPALIVE` and `SO_REUSEADDR`, which the caller puts back afterwards.
-    fn park(&self, socket: Self::Socket<'_>, takeover: bool) -> Result<Parked, Error>;
+    /// Parking overwrites `SO_KEEPALIVE` and `SO_REUSEADDR`, which the caller puts back afterwards.
+    fn park(
+        &self,
+        socket: Self::Socket<'_>,
+        interface: u32,
+        takeover: Takeover,
+    ) -> Result<Parked, Error>;
 
     /// Gives a parked socket the state in `snapshot`. Unless the error is [`Lost`](crate::Severity::Lost),
     /// a failure changes nothing.
@@ -75,6 +82,17 @@ pub trait Host: Clone {
 
     /// Undoes [`steer`](Self::steer).
     fn unsteer(&self, ring: u32, flow: Flow);
+}
+
+/// When the keeper, if there is one, gives the kernel a parked connection without being asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Takeover {
+    /// Its sends are not copied to a [`Checkpoint`].
+    Never,
+    /// For a ring from which the keeper cannot take flows.
+    WhenDead,
+    /// After a stop, a [review](Host::review) refuses the connection, and handing it back loses nothing.
+    WhenDeadOrStopped,
 }
 
 /// A connection that has been taken from the kernel.

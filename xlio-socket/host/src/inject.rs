@@ -2,12 +2,15 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
 
 use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep, TcpHeader};
 use rustix::net::{SendFlags, SocketType, ipproto};
+use xlio_ring::Stray;
+use xlio_ring::checksum::Checksum;
 
-use crate::canonical;
 use crate::shadow::socket_for;
+use crate::{Shadow, canonical};
 
 pub(crate) const FIN: u8 = 0x01;
 pub(crate) const SYN: u8 = 0x02;
@@ -39,40 +42,76 @@ pub(crate) fn segment(from: SocketAddr, to: SocketAddr, segment: &Segment<'_>) -
         urgent_pointer: segment.urgent_pointer,
         ..TcpHeader::new(from.port(), to.port(), segment.seq, segment.window)
     };
-    let (builder, mut packet) = (ip(from, to)?.tcp_header(header), Vec::new());
-    builder
-        .write(&mut packet, segment.payload)
-        .map_err(io::Error::other)?;
-    send(to, &packet)
+    send_tcp(from, to, header, segment.payload)
 }
 
-pub(crate) fn datagram(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> io::Result<()> {
-    let (builder, mut packet) = (ip(from, to)?.udp(from.port(), to.port()), Vec::new());
+/// Delivers a segment that a parked socket's filter dropped, or as much of it as was copied.
+pub(crate) fn stray(from: SocketAddr, to: SocketAddr, stray: &Stray) -> io::Result<()> {
+    let (mut header, payload) = TcpHeader::from_slice(&stray.bytes).map_err(io::Error::other)?;
+    let is_whole = stray.bytes.len() == stray.len;
+    let [source, destination] = [from, to].map(|end| canonical(end).ip());
+    let protocol = libc::IPPROTO_TCP as u8;
+    let mut sum = Checksum::pseudo_header(source, destination, protocol, stray.len as u32);
+    // A segment that was merged on arrival, or that never left this machine, has only that sum.
+    let is_unfinished = sum.fold() == header.checksum;
+    sum.add(&stray.bytes);
+    if !(is_unfinished || is_whole && sum.finish() == 0) {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    header.fin &= is_whole;
+    send_tcp(from, to, header, payload)
+}
+
+fn send_tcp(from: SocketAddr, to: SocketAddr, header: TcpHeader, payload: &[u8]) -> io::Result<()> {
+    let (builder, mut packet) = (ip(from, to, HOP_LIMIT)?.tcp_header(header), Vec::new());
     builder
         .write(&mut packet, payload)
         .map_err(io::Error::other)?;
-    send(to, &packet)
+    send(to, None, &packet)
 }
 
-fn ip(from: SocketAddr, to: SocketAddr) -> io::Result<PacketBuilderStep<IpHeaders>> {
+/// Multicast is looped back from `interface`, to all of this host's members of the group.
+pub(crate) fn datagram(
+    from: SocketAddr,
+    to: SocketAddr,
+    interface: u32,
+    payload: &[u8],
+) -> io::Result<()> {
+    let multicast = to.ip().is_multicast().then_some(interface);
+    // Multicast with no hops left does not leave the host (RFC 1112 section 6.1).
+    let hop_limit = multicast.map_or(HOP_LIMIT, |_| 0);
+    let (builder, mut packet) = (
+        ip(from, to, hop_limit)?.udp(from.port(), to.port()),
+        Vec::new(),
+    );
+    builder
+        .write(&mut packet, payload)
+        .map_err(io::Error::other)?;
+    send(to, multicast, &packet)
+}
+
+fn ip(from: SocketAddr, to: SocketAddr, hop_limit: u8) -> io::Result<PacketBuilderStep<IpHeaders>> {
     match (canonical(from).ip(), canonical(to).ip()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
-            Ok(PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT))
+            Ok(PacketBuilder::ipv4(from.octets(), to.octets(), hop_limit))
         }
         (IpAddr::V6(from), IpAddr::V6(to)) => {
-            Ok(PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT))
+            Ok(PacketBuilder::ipv6(from.octets(), to.octets(), hop_limit))
         }
         _ => Err(io::ErrorKind::InvalidInput.into()),
     }
 }
 
-fn send(to: SocketAddr, packet: &[u8]) -> io::Result<()> {
+fn send(to: SocketAddr, interface: Option<u32>, packet: &[u8]) -> io::Result<()> {
     // An IPv6 address keeps its scope. A raw socket takes no port.
     let mut target = Some(canonical(to))
         .filter(SocketAddr::is_ipv4)
         .unwrap_or(to);
     target.set_port(0);
     let socket = socket_for(target, SocketType::RAW, Some(ipproto::RAW))?;
+    if let Some(interface) = interface {
+        Shadow(socket.as_fd()).set(libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, &interface)?;
+    }
     rustix::net::sendto(socket, packet, SendFlags::DONTWAIT, &target)?;
     Ok(())
 }

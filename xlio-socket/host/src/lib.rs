@@ -35,7 +35,7 @@ mod tcp_info;
 pub use agent::Agent;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Severity};
-pub use host::{Host, Parked};
+pub use host::{Host, Parked, Takeover};
 pub use link::Link;
 pub use linux::LinuxHost;
 pub use netlink::{

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::net::{SendFlags, SocketType};
-use xlio_netstack::{Instant, TcpSnapshot};
+use xlio_netstack::{IcmpHeader, Instant, TcpSnapshot};
 use xlio_ring::Flow;
 
 use crate::error::Step;
@@ -13,7 +13,8 @@ use crate::policy::{Refusal, Release, Request, Review, Ticket};
 use crate::shadow::socket_for;
 use crate::sync::lock;
 use crate::{
-    Agent, Error, Host, Link, Neighbour, Parked, Route, RouteKey, Routes, Shadow, address, clock,
+    Agent, Error, Host, Link, Neighbour, Parked, Route, RouteKey, Routes, Shadow, Takeover,
+    address, clock,
 };
 
 /// Linux, in one network namespace: that of the thread which first looks at its tables.
@@ -108,6 +109,10 @@ impl Host for LinuxHost {
         self.agent().admit(shadow, request)
     }
 
+    fn accepts_icmp(&self, ticket: Ticket, header: IcmpHeader) -> bool {
+        self.agent().accepts_icmp(ticket, header)
+    }
+
     fn release_flow(&self, ticket: Ticket, how: Release) {
         self.agent().release_flow(ticket, how);
     }
@@ -116,17 +121,20 @@ impl Host for LinuxHost {
         self.agent().review()
     }
 
-    fn park(&self, shadow: Shadow<'_>, takeover: bool) -> Result<Parked, Error> {
+    fn park(
+        &self,
+        shadow: Shadow<'_>,
+        interface: u32,
+        takeover: Takeover,
+    ) -> Result<Parked, Error> {
         let cookie = shadow.cookie().step("SO_COOKIE")?;
         // The parked shadow must not probe, hear nothing and give up.
         let _ = shadow.set(libc::SOL_SOCKET, libc::SO_KEEPALIVE, &0);
         let mut agent = self.agent();
-        let snapshot = agent.park(shadow)?;
-        let checkpoint = if takeover {
-            agent.checkpoint(cookie, &snapshot)
-        } else {
-            agent.release(cookie, false);
-            Ok(None)
+        let snapshot = agent.park(shadow, interface, takeover)?;
+        let checkpoint = match takeover {
+            Takeover::Never => Ok(None),
+            _ => agent.checkpoint(cookie, &snapshot),
         };
         match checkpoint {
             Ok(checkpoint) => Ok(Parked {

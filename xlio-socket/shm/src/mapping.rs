@@ -71,6 +71,11 @@ impl Mapping {
         Self::shared(descriptor, offset, len, READ_WRITE)
     }
 
+    /// The same, where the descriptor allows only reading.
+    pub fn read_only_at(descriptor: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
+        Self::shared(descriptor, offset, len, ProtFlags::READ)
+    }
+
     fn shared(file: impl AsFd, offset: u64, len: usize, access: ProtFlags) -> io::Result<Self> {
         // SAFETY: the kernel chooses a free address.
         let start = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset) }?;

@@ -259,15 +259,21 @@ impl Datagrams {
         bound.then_some(()).ok_or(Reason::AddressInUse)
     }
 
-    /// Leaves the engines, and moves unread unicast datagrams to the shadow.
+    /// Leaves the engines, and moves unread datagrams to the shadow.
     pub(crate) fn hand_back(&mut self, shadow: Shadow<'_>) {
-        let unread = self.detach(true);
+        let mut unread = self.detach(true);
         filter::detach(shadow);
+        // Linux has no way to give multicast to one socket only, and the others have had theirs.
+        let is_multicast = |datagram: &Datagram| datagram.destination.ip().is_multicast();
+        if unread.iter().any(|(datagram, ..)| is_multicast(datagram)) && shadow.shares_udp_port() {
+            unread.retain(|(datagram, ..)| !is_multicast(datagram));
+        }
         for (datagram, index, payload) in unread {
             self.runtime.host().agent().redeliver(
                 shadow,
                 datagram.source,
                 address::scoped(datagram.destination, index),
+                index,
                 payload,
             );
         }
@@ -292,12 +298,7 @@ impl Datagrams {
                     &mut [IoSliceMut::new(&mut payload)],
                     RecvMode::Consume,
                 );
-                // Other subscribers would get a multicast datagram twice.
-                unread.extend(
-                    datagram
-                        .filter(|datagram| !datagram.destination.ip().is_multicast())
-                        .map(|datagram| (datagram, attachment.index, payload)),
-                );
+                unread.extend(datagram.map(|datagram| (datagram, attachment.index, payload)));
             }
             engine.stack_mut().udp(attachment.id).remove();
             engine.owners.try_remove(attachment.token);

@@ -7,7 +7,7 @@ use xlio_host::address::{self, field};
 use xlio_host::{Shadow, canonical};
 
 use super::ancillary::{RECEIVE_STAMP_FLAGS, Wanted};
-use crate::config::{SocketConfig, is_common_option, refuse_options};
+use crate::config::{ChosenHopLimits, SocketConfig, is_common_option, refuse_options};
 use crate::{Reason, Runtime};
 
 /// Groups whose membership we follow. Further ones are heard through the kernel.
@@ -139,6 +139,7 @@ pub(super) struct Settings {
     /// `IP_MULTICAST_IF`, which is an address, an index or both.
     pub(super) multicast_source: Ipv4Addr,
     pub(super) multicast_interface: u32,
+    pub(super) chosen_hop_limits: ChosenHopLimits,
     pub(super) wanted: Wanted,
 }
 
@@ -170,6 +171,7 @@ impl Settings {
                 .unwrap_or_default()
                 .into(),
             multicast_interface: config.multicast_interface,
+            chosen_hop_limits: config.chosen_hop_limits,
             wanted: Wanted::read(shadow),
         })
     }

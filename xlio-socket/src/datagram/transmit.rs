@@ -322,7 +322,10 @@ impl Datagrams {
             hop.route.next_hop = remote.ip();
         }
         let path = engine
-            .path(&hop.route, &path_options(shadow, &key, runtime.options()))
+            .path(
+                &hop.route,
+                &path_options(shadow, &key, settings.chosen_hop_limits, runtime.options()),
+            )
             .ok()
             .filter(|path| path.hop_limit != 0)?;
         let mut header = UdpHeader::new(

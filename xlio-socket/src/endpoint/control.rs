@@ -134,7 +134,14 @@ impl Locked<'_> {
             self.inner.config.congestion = Some(extensions::congestion(value));
         }
         let is_negative = address::field(value, 0).is_some_and(|it| i64::from_ne_bytes(it) < 0);
+        let is_default = address::field(value, 0).map(i32::from_ne_bytes) == Some(-1);
         match (level, name) {
+            (libc::IPPROTO_IP, libc::IP_TTL) => {
+                self.inner.config.chosen_hop_limits.v4 = !is_default
+            }
+            (libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS) => {
+                self.inner.config.chosen_hop_limits.v6 = !is_default
+            }
             (SOL_SOCKET, libc::SO_SNDTIMEO) => self.inner.config.never_waits_to_send = is_negative,
             (SOL_SOCKET, libc::SO_RCVTIMEO) => {
                 self.inner.config.never_waits_to_receive = is_negative

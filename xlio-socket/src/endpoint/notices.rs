@@ -15,7 +15,7 @@ use crate::{Reason, Stopped};
 impl Owner for Endpoint {
     fn notify(&self, what: Readiness) -> bool {
         self.watchers.notify(what);
-        what.contains(Readiness::URGENT) || (what.contains(Readiness::FINISHED) && self.is_closed())
+        what.intersects(Readiness::URGENT | Readiness::FINISHED | Readiness::ICMP)
     }
 
     fn handle(self: Arc<Self>, notice: &Notice<'_>) {
@@ -47,10 +47,18 @@ impl Endpoint {
 
 impl Locked<'_> {
     fn on_event(&mut self) {
-        let is_finished = self.inner.readiness().contains(Readiness::FINISHED);
+        if let State::Stream(stream) = &self.inner.state {
+            stream.judge_icmp();
+            if stream.is_in_time_wait() {
+                self.try_hand_back(Reason::Ended, IfRefused::Stay);
+            }
+        }
+        let readiness = self.inner.readiness();
         if !self.endpoint.is_closed() {
-            self.try_hand_back(Reason::PeerSentUrgentData, IfRefused::Reset);
-        } else if is_finished || self.inner.shadow().is_none() {
+            if readiness.contains(Readiness::URGENT) {
+                self.try_hand_back(Reason::PeerSentUrgentData, IfRefused::Reset);
+            }
+        } else if readiness.contains(Readiness::FINISHED) || self.inner.shadow().is_none() {
             self.finish_close();
         }
     }

@@ -259,7 +259,7 @@ impl Interface {
                 self.back_off(reason);
             }
             let attachment = engine.ring().xdp_attachment();
-            engine.close();
+            engine.close(self.number);
             attachment
                 .into_iter()
                 .for_each(|it| self.keep_spare(Spare::Xdp(it)));

@@ -120,6 +120,7 @@ impl Interface {
             true => self.open_with_keeper(options)?,
             false => self.open_here(options)?,
         };
+        self.share_flow_map(&ring);
         let mode = (ring.xdp_mode()).map_or_else(String::new, |mode| format!(" ({mode})"));
         tracing::debug!("{name}: opened a {} ring{mode}", ring.backend());
         // Attaching an XDP program may have reset the link. Housekeeping hears when it is back.
@@ -132,6 +133,12 @@ impl Interface {
             engine.steer_through_keeper(self.number);
         }
         Ok(SocketEngine::new(context, engine, self.worker))
+    }
+
+    fn share_flow_map(&self, ring: &AnyRing) {
+        if let Some(map) = ring.flow_map() {
+            self.context.host.agent().share_flow_map(self.number, map);
+        }
     }
 
     fn open_here(&self, mut options: RingOptions) -> Result<AnyRing, OpenError> {
@@ -220,6 +227,8 @@ impl Interface {
 
     fn secure_adapter(&self) -> Result<(), Reason> {
         if let Some(mut engine) = self.engine() {
+            // The keeper may be newer than the ring.
+            self.share_flow_map(engine.ring());
             let (index, is_delegated) = (engine.link().index, engine.keeper_ring().is_some());
             if let Some(rules) = engine.ring_mut().flow_rules().filter(|_| !is_delegated) {
                 rules.prepare_to_drop_privileges()?;

@@ -184,11 +184,10 @@ impl SocketEngine {
         std::mem::forget(self);
     }
 
-    pub(super) fn close(self) {
+    /// `number` is the keeper's name for its ring.
+    pub(super) fn close(self, number: u32) {
         self.sleepers.wake_all();
-        if let Some(ring) = self.engine.keeper_ring() {
-            self.context.host.agent().close_ring(ring);
-        }
+        self.context.host.agent().close_ring(number);
         (self.engine.ring().descriptors().into_iter())
             .for_each(|fd| Reservations::report(fd, false));
     }

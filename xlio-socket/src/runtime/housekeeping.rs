@@ -166,7 +166,8 @@ impl Rounds {
             .as_ref()
             .map(|it| it.as_fd().as_raw_fd());
         let same_host = runtime.same_host.lock().streams.housekeeping_fd();
-        let mut set = Vec::from([alarm, monitor, frontend, same_host].map(readable));
+        let keeper = runtime.host().agent().review_requests();
+        let mut set = Vec::from([alarm, monitor, frontend, same_host, keeper].map(readable));
         let timers = [
             self.refresh,
             self.review,
@@ -189,11 +190,14 @@ impl Rounds {
         let _ = self.caller.sleep(&mut set, Some(timeout));
         thread.wake_state.take();
 
-        let [alarm, monitor, _, same_host, rings @ ..] = &set[..] else {
+        let [alarm, monitor, _, same_host, keeper, rings @ ..] = &set[..] else {
             return;
         };
         if alarm.revents != 0 {
             thread.silence_alarm();
+        }
+        if keeper.revents != 0 {
+            self.review = Instant::default();
         }
         if monitor.revents != 0 {
             self.read_changes();

@@ -65,7 +65,7 @@ impl<'a> Wait<'a> {
         spin: Duration,
     ) -> Self {
         let now = clock::now();
-        caller.thread().replies.expect(0);
+        caller.thread().replies.expect(0, || now);
         let spinning = caller.thread().begin_spin(spin);
         Self {
             runtime,

@@ -10,7 +10,7 @@ use crate::Reason;
 use crate::data_path::Stop;
 use crate::interface::SocketEngine;
 
-/// A write of up to this many bytes is copied whole, without asking how much the stack will take.
+/// A write of up to this many bytes gets room for all of it, without asking how much the stack will take.
 const SMALL: usize = 4096;
 /// The stack may pass `TCP_NOTSENT_LOWAT` by as much as it sends in one frame.
 const MAX_FRAME: usize = 64 << 10;
@@ -29,16 +29,13 @@ impl Stream {
         let Some(checkpoint) = &self.checkpoint else {
             return Ok(engine.stack_mut().tcp_send(now, self.id, data, more));
         };
-        let copied = match len <= SMALL && checkpoint.has_room(len) {
-            true => len,
-            false => self.make_room(checkpoint, engine, len)?,
-        };
-        checkpoint.append(data, copied);
-        let result = engine.stack_mut().tcp_send(now, self.id, data, more);
-        debug_assert!(result.unwrap_or(0) <= copied);
-        if result != Ok(copied) {
-            checkpoint.retract(copied.saturating_sub(result.unwrap_or(0)));
+        if len > SMALL || !checkpoint.has_room(len) {
+            self.make_room(checkpoint, engine, len)?;
         }
+        // Nothing leaves before the next flush.
+        let result = engine.stack_mut().tcp_send(now, self.id, data, more);
+        debug_assert!(checkpoint.has_room(result.unwrap_or(0)));
+        checkpoint.append(data, result.unwrap_or(0));
         Ok(result)
     }
 
@@ -69,24 +66,21 @@ impl Stream {
         sent
     }
 
-    /// Makes room for the most that the stack could take of `len` bytes, and says how much that is.
+    /// Makes room for the most that the stack could take of `len` bytes.
     #[inline(never)]
     fn make_room(
         &self,
         checkpoint: &Checkpoint,
         engine: &SocketEngine,
         len: usize,
-    ) -> Result<usize, Stop> {
+    ) -> Result<(), Stop> {
         self.note_acknowledgments(checkpoint, engine);
         let options = &self.settings.options;
         let most = (options.send_buffer as usize)
             .saturating_sub(checkpoint.queued())
             .min(options.notsent_lowat as usize + MAX_FRAME);
-        let len = len.min(most.max(SMALL));
-        checkpoint
-            .reserve(len)
-            .map_err(|_| Stop::HandBack(Reason::NoCheckpointMemory))?;
-        Ok(len)
+        (checkpoint.reserve(len.min(most.max(SMALL))))
+            .map_err(|_| Stop::HandBack(Reason::NoCheckpointMemory))
     }
 
     pub(super) fn note_acknowledgments(&self, checkpoint: &Checkpoint, engine: &SocketEngine) {

@@ -89,7 +89,8 @@ impl DataPath for Stream {
         }
         let now = clock::now();
         let gathers = self.runtime.options().autocork && self.proxy.is_none();
-        let holds = gathers && self.autocork.holds(now, len) && !ends_record;
+        let holds =
+            gathers && self.autocork.holds(now, len, xlio_host::sync::preemptions) && !ends_record;
         let mut engine = self.engine()?;
         let mut result = self.queue(&mut engine, now, message.data, len, more)?;
         if holds && result == Ok(len) {
@@ -109,7 +110,7 @@ impl DataPath for Stream {
         // A program that only sends must still take in its acknowledgments.
         engine.with_xmit_more(waits, |engine| engine.poll(now));
         drop(engine);
-        self.autocork.sent();
+        self.autocork.sent(clock::now);
         Ok(result.map_err(errno)?)
     }
 
@@ -155,6 +156,9 @@ impl DataPath for Stream {
         let (mut engine, now) = (self.engine()?, clock::now());
         engine.poll(now);
         let result = engine.stack_mut().tcp(self.id).shutdown(now, how);
+        if how != Shutdown::Read && result.is_ok() {
+            self.checkpoint.iter().for_each(Checkpoint::shut_down);
+        }
         engine.flush(now);
         Ok(result.map_err(errno)?)
     }

@@ -6,7 +6,7 @@ use libc::SOL_SOCKET;
 use xlio_engine::{Admitted, Adoption, Opening, PathOptions, flow_of};
 use xlio_host::policy::{Direction, Refusal, Request, Review};
 use xlio_host::{Checkpoint, Error, RouteKey, Severity, Shadow, clock, repair};
-use xlio_netstack::{Readiness, TcpStack};
+use xlio_netstack::{Readiness, TcpStack, TcpState};
 use xlio_ring::{SteeringUpdates, Transport};
 
 use super::Stream;
@@ -169,16 +169,26 @@ impl Stream {
             now,
             self.settings.linger == Some(0) || self.runtime.options().abort_on_close,
         );
+        let state = engine.stack().tcp_info(now, self.id).map(|it| it.state);
+        // TIME-WAIT is left to the kernel, by a hand-back.
+        let is_finished = state.is_none_or(|state| state == TcpState::Closed);
+        if !is_finished {
+            self.checkpoint.iter().for_each(Checkpoint::shut_down);
+        }
         engine.flush(now);
-        let is_finished = engine
-            .stack()
-            .tcp_readiness(self.id)
-            .contains(Readiness::FINISHED);
         // The program may not call again for long, and the peer's port is taken until its FIN is acknowledged.
         if !is_finished && std::mem::take(&mut engine.was_polled) {
             self.runtime.wake_housekeeping();
         }
         is_finished
+    }
+
+    pub(crate) fn judge_icmp(&self) {
+        self.with_engine(|engine| engine.judge_icmp());
+    }
+
+    pub(crate) fn is_in_time_wait(&self) -> bool {
+        self.info().is_some_and(|it| it.state == TcpState::TimeWait)
     }
 
     /// Our close is complete. A parked shadow closes silently.
@@ -253,6 +263,6 @@ fn frame_options(
 ) -> PathOptions {
     PathOptions {
         vlan: config.vlan,
-        ..path_options(shadow, key, runtime.options())
+        ..path_options(shadow, key, config.chosen_hop_limits, runtime.options())
     }
 }

@@ -128,6 +128,7 @@ impl Settings {
         let socket = |name| shadow.get::<u32>(SOL_SOCKET, name).unwrap_or(0);
         let seconds = |name| Duration::from_secs(tcp(name).into());
         let mut options = TcpOptions::default();
+        options.leaves_time_wait = true;
         options.nodelay = tcp(libc::TCP_NODELAY) != 0;
         options.cork = tcp(libc::TCP_CORK) != 0;
         options.quickack = runtime.options().quickack;

@@ -110,7 +110,7 @@ impl Thread {
     /// to them can leave together.
     #[inline]
     pub fn expect_replies(&self, sockets: usize) {
-        self.replies.expect(sockets);
+        self.replies.expect(sockets, xlio_host::clock::now);
     }
 
     #[inline]

@@ -38,6 +38,9 @@ impl Group {
     pub(crate) fn gather(&mut self) {
         for port in &mut self.ports {
             while let Some(event) = port.engine.stack_mut().next_event() {
+                if event.what.contains(xlio_netstack::Readiness::ICMP) {
+                    port.engine.judge_icmp();
+                }
                 if let Some(entry) = self.sockets.get_mut(event.token as usize) {
                     entry.queue(&mut self.ready);
                 }

@@ -5,6 +5,7 @@
 //! client's host has none, and runs an echo server.
 
 mod firewall;
+mod icmp;
 mod interfaces;
 mod programs;
 mod routes;

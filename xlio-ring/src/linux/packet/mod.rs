@@ -66,6 +66,10 @@ impl PacketRing {
         })
     }
 
+    pub fn steering(&self) -> Option<&Steering> {
+        self.steering.as_ref()
+    }
+
     pub fn descriptors(&self) -> Vec<RawFd> {
         let mut all = vec![self.rx.socket().raw()];
         match &self.tx {

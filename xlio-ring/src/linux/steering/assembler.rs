@@ -23,6 +23,7 @@ pub enum Size {
     Word = 0x00,
     Half = 0x08,
     Byte = 0x10,
+    Double = 0x18,
 }
 
 #[derive(Clone, Copy)]
@@ -107,7 +108,11 @@ impl Assembler {
 
     /// Stores a register on the stack.
     pub fn store(&mut self, size: Size, offset: i16, from: Register) {
-        self.emit(0x63 | size as u8, FRAME, from, offset, 0);
+        self.store_at(size, FRAME, offset, from);
+    }
+
+    pub fn store_at(&mut self, size: Size, base: Register, offset: i16, from: Register) {
+        self.emit(0x63 | size as u8, base, from, offset, 0);
     }
 
     /// Stores a constant on the stack.

@@ -1,7 +1,9 @@
 //! The `bpf` system call. Its descriptors are close-on-exec from the start.
 
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::{io, ptr};
 
+use super::assembler::Instruction;
 use super::program::{self, Hook};
 use crate::linux::sys::{Fd, syscall};
 
@@ -31,6 +33,17 @@ struct Element {
     value: u64,
 }
 
+impl Element {
+    fn new<K>(map: BorrowedFd<'_>, key: &K, value: *const u32) -> Self {
+        Self {
+            map: map.as_raw_fd() as u32,
+            padding: 0,
+            key: ptr::from_ref(key) as u64,
+            value: value as u64,
+        }
+    }
+}
+
 impl<K> Map<K> {
     /// A hash table that allocates its entries as they are added.
     pub fn hash(capacity: u32, min_fd: i32) -> io::Result<Self> {
@@ -54,33 +67,43 @@ impl<K> Map<K> {
     }
 
     pub fn insert(&self, key: &K, value: u32) -> io::Result<()> {
-        self.change(MAP_UPDATE_ELEM, key, &raw const value)
+        let element = Element::new(self.0.as_fd(), key, &raw const value);
+        // SAFETY: the key and the value have the sizes that the map was made with.
+        unsafe { bpf(MAP_UPDATE_ELEM, &element).map(drop) }
     }
 
     pub fn remove(&self, key: &K) -> io::Result<()> {
-        self.change(MAP_DELETE_ELEM, key, ptr::null())
+        delete(self.0.as_fd(), key)
     }
+}
 
-    fn change(&self, command: u32, key: &K, value: *const u32) -> io::Result<()> {
-        let (map, key) = (self.0.raw() as u32, ptr::from_ref(key) as u64);
-        // SAFETY: the key and the value have the sizes that the map was made with.
-        unsafe {
-            bpf(
-                command,
-                &Element {
-                    map,
-                    padding: 0,
-                    key,
-                    value: value as u64,
-                },
-            )
-            .map(drop)
-        }
+/// Removes a key from any map, if it is there.
+pub fn delete<K>(map: BorrowedFd<'_>, key: &K) -> io::Result<()> {
+    // SAFETY: the kernel only reads at the key, and fails if it cannot.
+    match unsafe { bpf(MAP_DELETE_ELEM, &Element::new(map, key, ptr::null())) } {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
     }
+}
+
+/// A ring buffer of `len` bytes, through which programs report.
+pub fn ring_buffer(len: u32) -> io::Result<Fd> {
+    const RINGBUF: u32 = 27;
+    // SAFETY: no pointers, and the result is a new descriptor.
+    unsafe { Ok(Fd::new(bpf(MAP_CREATE, &[RINGBUF, 0, 0, len])?)) }
 }
 
 /// Loads the steering program for a hook.
 pub fn load(hook: Hook<'_>, flows: &Fd) -> io::Result<Fd> {
+    load_code(hook, &program::assemble(hook, flows))
+}
+
+/// Loads any program for `SO_ATTACH_BPF`.
+pub fn load_socket_filter(code: &[Instruction]) -> io::Result<Fd> {
+    load_code(Hook::Socket, code)
+}
+
+fn load_code(hook: Hook<'_>, code: &[Instruction]) -> io::Result<Fd> {
     #[repr(C)]
     struct Load {
         kind: u32,
@@ -103,7 +126,6 @@ pub fn load(hook: Hook<'_>, flows: &Fd) -> io::Result<Fd> {
         Hook::Ingress => (SCHED_CLS, 0, 0),
         Hook::Xdp { .. } => (XDP, XDP_HAS_FRAGS, ATTACH_XDP),
     };
-    let code = program::assemble(hook, flows);
     let attributes = Load {
         kind,
         count: code.len() as u32,

@@ -11,10 +11,11 @@ pub(super) mod bpf;
 mod classic;
 pub(super) mod key;
 pub(super) mod program;
+pub(super) mod strays;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddrV4};
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::{fmt, io};
 
 use rustix::io::Errno;
@@ -170,6 +171,19 @@ impl Steering {
             }
             Filter::Classic(classic) => vec![classic.socket.raw()],
         }
+    }
+
+    pub(super) fn map(&self) -> Option<BorrowedFd<'_>> {
+        match &self.filter {
+            Filter::Programs(programs) => Some(programs.flows.0.as_fd()),
+            Filter::Classic(_) => None,
+        }
+    }
+
+    /// Gives the kernel a flow of another process's ring, by that ring's [map](crate::AnyRing::flow_map).
+    /// The ring's own `unsteer` still succeeds afterwards.
+    pub fn remove_from_map(map: BorrowedFd<'_>, flow: &Flow) -> io::Result<()> {
+        bpf::delete(map, &Key::new(flow)?)
     }
 
     /// As [`Ring::steer`](crate::Ring::steer).

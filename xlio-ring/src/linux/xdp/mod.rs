@@ -86,6 +86,10 @@ pub struct XdpRing {
 }
 
 impl XdpRing {
+    pub fn steering(&self) -> Option<&Steering> {
+        self.steering.as_ref()
+    }
+
     pub fn descriptors(&self) -> Vec<RawFd> {
         let own = (self.receivers.iter().map(Receiver::socket))
             .chain(self.datagrams.as_ref().map(PacketReceiver::socket))

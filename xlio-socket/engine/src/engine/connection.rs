@@ -54,6 +54,8 @@ pub(super) struct Connection<H: Host> {
     /// Bytes that the kernel may have sent, so that their acknowledgment says nothing of the ring.
     pub(super) inherited: u64,
     pub(super) silence: Silence,
+    /// The firewall was not sure to accept an ICMP error about it.
+    pub(super) has_dropped_icmp: bool,
 }
 
 impl<H: Host> Connection<H> {
@@ -72,6 +74,7 @@ impl<H: Host> Connection<H> {
             cookie: None,
             inherited: 0,
             silence: Silence::default(),
+            has_dropped_icmp: false,
         })
     }
 }
@@ -221,13 +224,13 @@ impl<R: Ring, H: Host> Engine<R, H> {
             return Ok(());
         };
         self.is_proven |= info.bytes_acked > connection.inherited;
-        let flow = flow_of(&connection.key);
+        let (flow, has_dropped_icmp) = (flow_of(&connection.key), connection.has_dropped_icmp);
         if info.backoff >= SUSPECT_BACKOFF {
             if self.retire_if_unproven() {
                 return Err(Reason::NotReceiving);
             }
             // Its segments may be too large for the path, and only the kernel would hear of that.
-            if self.rule_state(&flow).misses_icmp {
+            if has_dropped_icmp || self.rule_state(&flow).misses_icmp {
                 return Err(Reason::StalledWithoutIcmp);
             }
             if info.segments_in == 0 {

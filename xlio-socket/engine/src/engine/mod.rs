@@ -1,9 +1,10 @@
 //! The engine itself: polling, sleeping, and the health of its ring.
 //!
 //! Its methods are grouped by job: [`next_hops`], [`steering`], [`moves`] to and from the kernel,
-//! handshakes of its own in [`open`], and looking after a [`connection`].
+//! handshakes of its own in [`open`], looking after a [`connection`], and [`icmp`].
 
 mod connection;
+mod icmp;
 mod moves;
 mod next_hops;
 mod open;
@@ -91,8 +92,10 @@ impl<R: Ring, H: Host> Engine<R, H> {
     /// An engine for a ring that is open on `link`.
     pub fn new(ring: R, host: H, link: Link, options: EngineOptions) -> Self {
         let ring = StackRing::new(ring, options.max_tso, options.capture);
+        let mut stack_options = StackOptions::new(options.secret);
+        stack_options.holds_icmp = true;
         Self {
-            stack: NetStack::new(ring, StackOptions::new(options.secret), host.now()),
+            stack: NetStack::new(ring, stack_options, host.now()),
             host,
             link,
             waker: options.waker,
@@ -159,6 +162,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
 
     /// Does the ring's periodic work, and [checks](Self::check_ring) it. Call it about twice a second.
     pub fn maintain(&mut self) -> Option<io::Error> {
+        self.judge_icmp();
         self.ring_mut().maintain();
         self.check_ring()
     }

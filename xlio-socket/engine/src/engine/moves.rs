@@ -1,7 +1,7 @@
 //! Moving a connection between the kernel and the engine, and from one engine to another.
 
 use xlio_host::policy::Release;
-use xlio_host::{Checkpoint, Error, Host, Parked, RouteKey, Severity};
+use xlio_host::{Checkpoint, Error, Host, Parked, RouteKey, Severity, Takeover};
 use xlio_netstack::{Path, Readiness, Stack, TcpId, TcpOptions, TcpSnapshot, TcpStack, TcpState};
 use xlio_ring::Ring;
 
@@ -15,7 +15,7 @@ use crate::{Admitted, PathOptions, Reason, flow_of};
 pub struct Adoption {
     /// Its first hop, from [`Engine::path`].
     pub path: Path,
-    /// Whether the keeper is to hand it back should this process die.
+    /// Whether the keeper is to hand it back should this process die or stop.
     pub takeover: bool,
     /// A ceiling on its segment size.
     pub max_mss: Option<u16>,
@@ -55,7 +55,13 @@ impl<R: Ring, H: Host> Engine<R, H> {
         // Copies of the flow that the ring has already must not reach the new connection.
         self.drain();
         self.steer(socket, flow_of(&key))?;
-        let imported = (self.host.park(socket, adoption.takeover))
+        let takeover = match adoption.takeover {
+            false => Takeover::Never,
+            // Only the maker of a device's rule can remove it.
+            true if self.has_flow_rules() && self.keeper_ring.is_none() => Takeover::WhenDead,
+            true => Takeover::WhenDeadOrStopped,
+        };
+        let imported = (self.host.park(socket, self.link.index, takeover))
             .and_then(|parked| self.import_parked(socket, parked, opening, adoption));
         imported.map_err(|error| {
             self.unsteer(flow_of(&key));
@@ -89,6 +95,9 @@ impl<R: Ring, H: Host> Engine<R, H> {
                 return restored.and(Err(Error::new(Severity::Later, cause)));
             }
         };
+        if let Some(checkpoint) = &parked.checkpoint {
+            self.stack.tcp(id).publish_rcv_nxt(checkpoint.rcv_nxt());
+        }
         let key = opening.admitted.request().key;
         let mut connection = Connection::new(key, path, opening.path, Steering::Own);
         connection.admitted = Some(opening.admitted);
@@ -133,7 +142,9 @@ impl<R: Ring, H: Host> Engine<R, H> {
             _ => Release::Returned,
         };
         // The flow stays steered while its socket is disconnected, even where that is not proven to help.
-        self.host.rebuild(socket, &snapshot, !is_diverted)?;
+        // A peer whose FIN has come after ours sends nothing more.
+        let is_exposed = !is_diverted && snapshot.state != TcpState::TimeWait;
+        self.host.rebuild(socket, &snapshot, is_exposed)?;
         self.unsteer_connection(id);
         (self.host.resume(socket, &snapshot))
             .map_err(|error| Error::new(Severity::Lost, error.message))?;

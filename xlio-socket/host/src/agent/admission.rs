@@ -4,17 +4,23 @@
 //! the conntrack entries of a process that has died.
 
 use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+
+use rustix::event::{EventfdFlags, eventfd};
+use xlio_netstack::IcmpHeader;
 
 use super::Agent;
 use crate::keeper;
 use crate::policy::{Admission, Refusal, Release, Request, Review, Ticket};
-use crate::{Error, Severity, Shadow};
+use crate::{Error, PrivateFd, Severity, Shadow};
 
 #[derive(Debug, Default)]
 pub(super) struct Flows {
     next_ticket: Ticket,
     own: Option<Admission>,
     in_keeper: BTreeSet<Ticket>,
+    review_requests: Option<PrivateFd>,
 }
 
 impl Agent {
@@ -40,6 +46,26 @@ impl Agent {
         Ok(ticket)
     }
 
+    /// [`Admission::accepts_icmp`].
+    pub fn accepts_icmp(&mut self, ticket: Ticket, header: IcmpHeader) -> bool {
+        match self.flows.in_keeper.contains(&ticket) {
+            true => self.ask(&keeper::Request::JudgeIcmp { ticket, header }, None) == Ok(true),
+            false => (self.flows.own.as_mut()).is_some_and(|own| own.accepts_icmp(ticket, header)),
+        }
+    }
+
+    /// Polls readable when the keeper wants a [review](Self::review) now.
+    pub fn review_requests(&self) -> Option<RawFd> {
+        Some(self.flows.review_requests.as_ref()?.as_fd().as_raw_fd())
+    }
+
+    pub(super) fn open_review_requests(&mut self) -> io::Result<()> {
+        let fd = PrivateFd::copy_of(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?;
+        let _ = self.ask::<()>(&keeper::Request::ShareEventFd, Some(Shadow(fd.as_fd())));
+        self.flows.review_requests = Some(fd);
+        Ok(())
+    }
+
     /// [`Admission::release`].
     pub fn release_flow(&mut self, ticket: Ticket, how: Release) {
         if self.flows.in_keeper.remove(&ticket) {
@@ -51,6 +77,7 @@ impl Agent {
 
     /// [`Admission::review`].
     pub fn review(&mut self) -> Review {
+        (self.flows.review_requests.iter()).for_each(|fd| _ = rustix::io::read(fd, &mut [0; 8]));
         let mut review = self
             .flows
             .own

@@ -2,6 +2,7 @@
 
 mod admission;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,7 +16,7 @@ use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::error::Step;
 use crate::keeper::{Keeper, Launch, Request};
 use crate::netlink::Routes;
-use crate::{Error, Severity, Shadow, inject, repair};
+use crate::{Error, Severity, Shadow, Takeover, inject, repair};
 
 thread_local! {
     static IN_BACKGROUND: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
@@ -27,6 +28,8 @@ pub struct Agent {
     keeper: Option<Keeper>,
     flows: admission::Flows,
     checkpoints: Option<Checkpoints>,
+    /// The cookies of the parked sockets that the keeper holds.
+    held: BTreeSet<u64>,
 }
 
 impl Agent {
@@ -85,6 +88,7 @@ impl Agent {
     pub fn after_fork(&mut self) {
         self.flows = admission::Flows::default();
         self.checkpoints = None;
+        self.held.clear();
         if let Some(keeper) = &mut self.keeper {
             keeper.disconnect();
         }
@@ -188,16 +192,59 @@ impl Agent {
         }
     }
 
-    /// [`repair::park`]. The keeper holds the socket until it is restored or released.
-    pub fn park(&mut self, shadow: Shadow<'_>) -> Result<TcpSnapshot, Error> {
-        let own = repair::park(shadow);
-        if self.may_retry(&own) {
-            return self.ask(&Request::Park, Some(shadow));
+    /// Lets the keeper take flows from a ring that this process steers itself, while the process is stopped.
+    pub fn share_flow_map(&mut self, ring: u32, map: BorrowedFd<'_>) {
+        let _ = self.ask::<()>(&Request::ShareFlowMap { ring }, Some(Shadow(map)));
+    }
+
+    /// [`repair::park`]. For a takeover, the keeper does it, and holds the socket until it is restored or released.
+    pub fn park(
+        &mut self,
+        shadow: Shadow<'_>,
+        interface: u32,
+        takeover: Takeover,
+    ) -> Result<TcpSnapshot, Error> {
+        let cookie = shadow.cookie().step("SO_COOKIE")?;
+        let request = Request::Park {
+            interface,
+            may_stand_in: takeover == Takeover::WhenDeadOrStopped,
+        };
+        if takeover == Takeover::Never {
+            let own = repair::park(shadow);
+            if !self.may_retry(&own) {
+                return own;
+            }
+            let parked = self.ask(&request, Some(shadow));
+            let _ = self.ask::<()>(
+                &Request::Release {
+                    cookie,
+                    reset: false,
+                },
+                None,
+            );
+            return parked;
         }
-        if own.is_ok() {
-            let _ = self.ask::<()>(&Request::Hold, Some(shadow));
+        match self.ask(&request, Some(shadow)) {
+            // There is no keeper, or it has gone.
+            Err(error) if error.severity == Severity::Denied => repair::park(shadow),
+            parked => parked.inspect(|_| _ = self.held.insert(cookie)),
         }
-        own
+    }
+
+    /// Takes a step of a hand-back in the keeper, if that holds the socket and is still there.
+    fn ask_if_held(
+        &mut self,
+        shadow: Shadow<'_>,
+        request: impl FnOnce(u64) -> Request,
+    ) -> Option<Result<(), Error>> {
+        let cookie = shadow.cookie().ok().filter(|it| self.held.contains(it))?;
+        let request = request(cookie);
+        let result = self.ask(&request, None);
+        let is_gone = self.may_retry(&result) && self.keeper.as_ref()?.has_failed();
+        if is_gone || (result.is_ok() && matches!(request, Request::ResumeHeld { .. })) {
+            self.held.remove(&cookie);
+        }
+        (!is_gone).then_some(result)
     }
 
     /// Starts the record from which the keeper hands a parked connection back if this process dies.
@@ -208,6 +255,7 @@ impl Agent {
         snapshot: &TcpSnapshot,
     ) -> Result<Option<Checkpoint>, Error> {
         if self.checkpoints.is_none() && self.has_keeper() {
+            self.open_review_requests().step("eventfd")?;
             // A keeper that has died takes nothing over, which is no reason to stay on the kernel.
             let share = |file: BorrowedFd<'_>| {
                 _ = self.ask::<()>(&Request::ShareCheckpoints, Some(Shadow(file)))
@@ -229,6 +277,14 @@ impl Agent {
         snapshot: &TcpSnapshot,
         is_exposed: bool,
     ) -> Result<(), Error> {
+        let held = |cookie| Request::RebuildHeld {
+            cookie,
+            snapshot: snapshot.clone(),
+            is_exposed,
+        };
+        if let Some(result) = self.ask_if_held(shadow, held) {
+            return result;
+        }
         let request = || Request::Rebuild {
             snapshot: snapshot.clone(),
             is_exposed,
@@ -240,27 +296,30 @@ impl Agent {
 
     /// [`repair::resume`]. The keeper lets go of the socket.
     pub fn resume(&mut self, shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
+        if let Some(result) = self.ask_if_held(shadow, |cookie| Request::ResumeHeld { cookie }) {
+            return result;
+        }
         let request = || Request::Resume {
             snapshot: snapshot.clone(),
         };
-        let result = self.either(request, Some(shadow), || repair::resume(shadow, snapshot));
-        if let (Ok(()), Ok(cookie)) = (&result, shadow.cookie()) {
-            self.release(cookie, false);
-        }
-        result
+        self.either(request, Some(shadow), || repair::resume(shadow, snapshot))
     }
 
     /// Tells the keeper to let go of a socket, and with `reset` to make its peer notice.
     pub fn release(&mut self, cookie: u64, reset: bool) {
-        let _ = self.ask::<()>(&Request::Release { cookie, reset }, None);
+        if self.held.remove(&cookie) {
+            let _ = self.ask::<()>(&Request::Release { cookie, reset }, None);
+        }
     }
 
-    /// Puts a datagram that we received for `shadow` in its kernel queue.
+    /// Puts a datagram that we received for `shadow` in its kernel queue. Multicast also reaches the
+    /// host's other sockets on that port.
     pub fn redeliver(
         &mut self,
         shadow: Shadow<'_>,
         from: SocketAddr,
         to: SocketAddr,
+        interface: u32,
         payload: Vec<u8>,
     ) {
         let flow = Flow {
@@ -270,10 +329,11 @@ impl Agent {
         };
         let request = || Request::Redeliver {
             flow,
+            interface,
             payload: payload.clone(),
         };
         let _ = self.either(request, Some(shadow), || {
-            inject::datagram(from, to, &payload).step("injecting a datagram")
+            inject::datagram(from, to, interface, &payload).step("injecting a datagram")
         });
     }
 }

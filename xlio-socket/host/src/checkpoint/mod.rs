@@ -1,4 +1,4 @@
-//! What the keeper needs to give the kernel the connections of a process that has died.
+//! What the keeper needs to give the kernel the connections of a process that has died or stopped.
 //!
 //! Each connection has a [`Record`] and a circular copy of its send queue, in one memory file for the
 //! process. The process may die between any two instructions, so bytes are stored before the count
@@ -11,7 +11,7 @@ use std::cell::Cell;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, compiler_fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use xlio_netstack::TcpSnapshot;
@@ -24,11 +24,13 @@ pub(crate) use reading::Reader;
 const SMALLEST_QUEUE: usize = 2048;
 
 /// One connection. The process has it with atomic words, and the keeper reads it with plain ones.
-#[derive(FromBytes)]
+#[derive(FromBytes, PartialEq)]
 #[repr(C)]
-struct Record<Word> {
-    /// The next record's offset in the file, or 0. The list begins at offset 0, and only grows.
-    next: Word,
+struct Record<Word, Half> {
+    /// The next record's offset in the file, counted in records, or 0. The list begins at offset 0, and only grows.
+    next: Half,
+    /// 1 once the program has ended its direction.
+    is_shut_down: Half,
     /// The socket's `SO_COOKIE`, or 0 while the record is free.
     cookie: Word,
     /// The queue's offset in the file, above a byte that holds the logarithm of its size.
@@ -36,8 +38,10 @@ struct Record<Word> {
     /// Bytes since adoption that the program has written, and of those, some that the peer has acknowledged.
     written: Word,
     acked: Word,
-    /// Bytes since adoption that the program has read.
-    read: Word,
+    /// The sequence number of the first byte that the program has not read.
+    unread: Half,
+    /// RCV.NXT, which the stack stores before it acknowledges anything.
+    rcv_nxt: Half,
     /// A [`Handshake`].
     handshake: [Word; 2],
 }
@@ -46,9 +50,10 @@ struct Record<Word> {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Handshake {
-    /// The sequence numbers from which the counts of bytes run.
+    /// The sequence number from which the counts of bytes run.
     send_seq: u32,
-    recv_seq: u32,
+    /// The window that was open at adoption.
+    rcv_wnd: u32,
     /// What to add to [`milliseconds`] for the connection's timestamp clock.
     timestamp_offset: u32,
     mss: u16,
@@ -71,7 +76,7 @@ impl Handshake {
         let (peer_shift, our_shift) = snapshot.window_scale.unwrap_or_default();
         Self {
             send_seq: snapshot.send_seq,
-            recv_seq: snapshot.recv_seq,
+            rcv_wnd: snapshot.rcv_wnd,
             timestamp_offset: snapshot.timestamp.unwrap_or(0).wrapping_sub(milliseconds()),
             mss: snapshot.mss,
             shifts: our_shift << 4 | peer_shift,
@@ -82,7 +87,9 @@ impl Handshake {
     }
 }
 
-type SharedRecord = &'static Record<AtomicU64>;
+type SharedRecord = &'static Record<AtomicU64, AtomicU32>;
+type PlainRecord = Record<u64, u32>;
+const RECORD_LEN: usize = size_of::<PlainRecord>();
 
 struct Store {
     arena: Arena,
@@ -96,13 +103,13 @@ impl Store {
             return Ok(record);
         }
         // Blocks of this size are never freed, but one may be cut from a former queue.
-        let block = self.arena.allocate(size_of::<Record<u64>>())?;
+        let block = self.arena.allocate(RECORD_LEN)?;
         // SAFETY: the block is aligned to its size and ours for good, and any bytes are valid atomics.
         let record: SharedRecord = unsafe { block.start.cast().as_ref() };
         record.next.store(0, Relaxed);
         record.cookie.store(0, Relaxed);
         if let Some(last) = self.last.replace(record) {
-            last.next.store(block.offset, Release);
+            (last.next).store((block.offset / RECORD_LEN as u64) as u32, Release);
         }
         Ok(record)
     }
@@ -145,9 +152,12 @@ impl Checkpoints {
         let handshake: [u64; 2] = zerocopy::transmute!(Handshake::of(snapshot));
         (record.handshake.iter().zip(handshake))
             .for_each(|(word, value)| word.store(value, Relaxed));
-        [&record.written, &record.acked, &record.read]
-            .iter()
-            .for_each(|count| count.store(0, Relaxed));
+        record.written.store(0, Relaxed);
+        record.acked.store(0, Relaxed);
+        record.is_shut_down.store(0, Relaxed);
+        record.unread.store(snapshot.recv_seq, Relaxed);
+        let rcv_nxt = (snapshot.recv_seq).wrapping_add(snapshot.recv_queue.len() as u32);
+        record.rcv_nxt.store(rcv_nxt, Relaxed);
         let checkpoint = Checkpoint {
             all: self.clone(),
             record,
@@ -242,7 +252,7 @@ impl Checkpoint {
         self.record.written.store(written, Release);
     }
 
-    /// Takes back the last `len` bytes, which the stack did not accept.
+    /// Takes back the last `len` bytes, which a worker did not accept.
     #[inline]
     pub fn retract(&self, len: usize) {
         let written = &self.record.written;
@@ -256,8 +266,18 @@ impl Checkpoint {
     /// The program has read `len` more bytes.
     #[inline]
     pub fn count_read(&self, len: usize) {
-        let read = &self.record.read;
-        read.store(read.load(Relaxed) + len as u64, Relaxed);
+        let unread = &self.record.unread;
+        unread.store(unread.load(Relaxed).wrapping_add(len as u32), Relaxed);
+    }
+
+    /// Where the stack is to [publish](xlio_netstack::TcpControl::publish_rcv_nxt) RCV.NXT.
+    pub fn rcv_nxt(&self) -> &'static AtomicU32 {
+        &self.record.rcv_nxt
+    }
+
+    /// The program has ended its direction. Call before the stack can send the FIN.
+    pub fn shut_down(&self) {
+        self.record.is_shut_down.store(1, Release);
     }
 
     /// Gives memory back, if nothing was written since the last call.

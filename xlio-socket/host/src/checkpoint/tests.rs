@@ -20,7 +20,7 @@ fn ends() -> Ends {
 fn read(file: &OwnedFd, cookie: u64) -> Option<TcpSnapshot> {
     Reader::new(file.try_clone().unwrap())
         .unwrap()
-        .snapshot(cookie, ends())
+        .snapshot_of_dead(cookie, ends())
 }
 
 fn random(state: &mut u64, below: usize) -> usize {
@@ -103,4 +103,16 @@ fn a_record_that_lies_is_refused() {
     }
     assert!(read(&file, 1).is_some());
     assert!(Reader::new(std::io::pipe().unwrap().0.into()).is_err());
+}
+
+#[test]
+fn a_process_that_wakes_during_the_reading_is_left_alone() {
+    let (all, file) = open();
+    let start = TcpSnapshot::new(ends().local, ends().remote, 0, 7);
+    let checkpoint = all.add(1, &start).unwrap();
+    checkpoint.rcv_nxt().store(12, SeqCst);
+    let reader = Reader::new(file).unwrap();
+    assert_eq!(reader.snapshot_of_stopped(1, ends()).unwrap().recv_seq, 12);
+    checkpoint.reserve(1 << 20).unwrap();
+    assert_eq!(reader.snapshot_of_stopped(1, ends()), None);
 }

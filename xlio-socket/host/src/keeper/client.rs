@@ -14,6 +14,7 @@ use crate::{Error, PrivateFd, Severity};
 pub(crate) struct Keeper {
     control: PrivateFd,
     connection: Option<PrivateFd>,
+    has_failed: bool,
 }
 
 impl Keeper {
@@ -23,11 +24,17 @@ impl Keeper {
         Ok(Self {
             control: PrivateFd::copy_of(ours)?,
             connection: None,
+            has_failed: false,
         })
     }
 
     pub(crate) fn disconnect(&mut self) {
         self.connection = None;
+    }
+
+    /// Whether the last request did not get through.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.has_failed
     }
 
     /// Gives the answer, and the descriptors that came with it.
@@ -36,8 +43,9 @@ impl Keeper {
         request: &Request,
         socket: Option<BorrowedFd<'_>>,
     ) -> Result<(T, Vec<OwnedFd>), Error> {
-        let (reply, descriptors) = self
-            .exchange(&encode(request), socket)
+        let exchanged = self.exchange(&encode(request), socket);
+        self.has_failed = exchanged.is_err();
+        let (reply, descriptors) = exchanged
             .step("asking the keeper")
             .map_err(|error| error.graded(Severity::Denied))?;
         let malformed = || Error::new(Severity::Lost, "the keeper's reply is malformed");
@@ -54,11 +62,11 @@ impl Keeper {
             Some(connection) => connection,
             empty => {
                 let (ours, theirs) = framing::pair()?;
-                framing::send(self.control.as_fd(), VERSION, &[theirs.as_fd()])?;
+                framing::send(self.control.as_fd(), VERSION, &[theirs.as_fd()], || ())?;
                 empty.insert(PrivateFd::copy_of(ours)?)
             }
         };
-        framing::send(connection.as_fd(), request, socket.as_slice())?;
-        framing::receive(connection.as_fd())
+        framing::send(connection.as_fd(), request, socket.as_slice(), || ())?;
+        framing::receive(connection.as_fd(), || ())
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
@@ -23,11 +23,25 @@ pub(super) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     )?)
 }
 
+/// Repeats a call, with `on_timeout` in between if the socket has a timeout and that passes.
+fn retry<T>(
+    on_timeout: &mut impl FnMut(),
+    mut call: impl FnMut() -> rustix::io::Result<T>,
+) -> io::Result<T> {
+    loop {
+        match retry_on_intr(&mut call) {
+            Err(Errno::AGAIN) => on_timeout(),
+            result => return Ok(result?),
+        }
+    }
+}
+
 /// A short message is written in one piece, so several processes may share a socket for those.
 pub(super) fn send(
     socket: BorrowedFd<'_>,
     body: &[u8],
     descriptors: &[BorrowedFd<'_>],
+    mut on_timeout: impl FnMut(),
 ) -> io::Result<()> {
     let len = (body.len() as u32).to_ne_bytes();
     let mut slices = [IoSlice::new(&len), IoSlice::new(body)];
@@ -38,7 +52,7 @@ pub(super) fn send(
         return Err(io::ErrorKind::InvalidInput.into());
     }
     while !rest.is_empty() {
-        let sent = retry_on_intr(|| {
+        let sent = retry(&mut on_timeout, || {
             rustix::net::sendmsg(socket, rest, &mut control, SendFlags::NOSIGNAL)
         })?;
         IoSlice::advance_slices(&mut rest, sent);
@@ -47,16 +61,19 @@ pub(super) fn send(
     Ok(())
 }
 
-pub(super) fn receive(socket: BorrowedFd<'_>) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+pub(super) fn receive(
+    socket: BorrowedFd<'_>,
+    mut on_timeout: impl FnMut(),
+) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
     let mut descriptors = Vec::new();
     let mut len = [0; 4];
-    fill(socket, &mut len, &mut descriptors)?;
+    fill(socket, &mut len, &mut descriptors, &mut on_timeout)?;
     let len = u32::from_ne_bytes(len) as usize;
     if len > MAX_MESSAGE {
         return Err(io::ErrorKind::InvalidData.into());
     }
     let mut body = vec![0; len];
-    fill(socket, &mut body, &mut Vec::new())?;
+    fill(socket, &mut body, &mut Vec::new(), &mut on_timeout)?;
     Ok((body, descriptors))
 }
 
@@ -64,11 +81,12 @@ fn fill(
     socket: BorrowedFd<'_>,
     mut buffer: &mut [u8],
     descriptors: &mut Vec<OwnedFd>,
+    on_timeout: &mut impl FnMut(),
 ) -> io::Result<()> {
     while !buffer.is_empty() {
         let mut space = [MaybeUninit::uninit(); CONTROL];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let message = retry_on_intr(|| {
+        let message = retry(on_timeout, || {
             rustix::net::recvmsg(
                 socket,
                 &mut [IoSliceMut::new(buffer)],

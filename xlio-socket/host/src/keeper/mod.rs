@@ -1,17 +1,19 @@
 //! The keeper: a small privileged process that lives as long as the programs that it serves.
 //!
 //! It acts for programs that have dropped their privileges, and gives the kernel the connections of
-//! one that was killed. Its control socket is one end of a pair whose other end children inherit.
+//! one that was stopped or killed. Its control socket is one end of a pair whose other end children inherit.
 //! Each process passes a connection of its own through that, and is then served by a thread of its
 //! own. The end of that connection tells the keeper that the process is gone.
 
 mod adapter_rules;
 mod client;
+mod connections;
 mod framing;
 mod launch;
 mod protocol;
 mod rings;
 mod session;
+mod strays;
 mod takeover;
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -32,7 +34,7 @@ pub fn serve(control: OwnedFd, interfaces: &[String]) {
     // Admission asks later whether it may use bpf(2).
     crate::seccomp::fatal_call();
     std::thread::scope(|scope| {
-        while let Ok((version, mut descriptors)) = framing::receive(control.as_fd()) {
+        while let Ok((version, mut descriptors)) = framing::receive(control.as_fd(), || ()) {
             if let (protocol::VERSION, Some(connection)) = (&version[..], descriptors.pop()) {
                 let thread = std::thread::Builder::new().stack_size(256 << 10);
                 // If it cannot start, the connection closes and its process does without.

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use xlio_netstack::TcpSnapshot;
+use xlio_netstack::{IcmpHeader, TcpSnapshot};
 use xlio_ring::{Backend, Flow, RuleRequest};
 
 use crate::policy::{self, Release, Ticket};
@@ -15,7 +15,7 @@ use crate::{Error, Severity};
 
 /// The library's file may be replaced between a program's start and its keeper's. The number after
 /// the package's version counts changes to the messages.
-pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/2").as_bytes();
+pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/3").as_bytes();
 
 /// A request. Those about one socket carry its descriptor. The reply is a `Result<T, Error>`,
 /// where `T` is `()` unless the request says otherwise.
@@ -59,6 +59,11 @@ pub(crate) enum Request {
     },
     /// Answered with a [`policy::Review`].
     Review,
+    /// Answered with a `bool`.
+    JudgeIcmp {
+        ticket: Ticket,
+        header: IcmpHeader,
+    },
     ReleaseFlow {
         ticket: Ticket,
         how: Release,
@@ -67,10 +72,21 @@ pub(crate) enum Request {
         interface: u32,
         address: IpAddr,
     },
-    /// Answered with a [`TcpSnapshot`].
-    Park,
-    /// Holds a socket that the process has parked itself.
-    Hold,
+    /// Answered with a [`TcpSnapshot`]. The keeper holds the socket from then on.
+    Park {
+        interface: u32,
+        may_stand_in: bool,
+    },
+    /// The two steps of handing back a socket that the keeper holds.
+    RebuildHeld {
+        cookie: u64,
+        snapshot: TcpSnapshot,
+        is_exposed: bool,
+    },
+    ResumeHeld {
+        cookie: u64,
+    },
+    /// The same for one that comes with the request.
     Rebuild {
         snapshot: TcpSnapshot,
         is_exposed: bool,
@@ -84,10 +100,17 @@ pub(crate) enum Request {
     },
     Redeliver {
         flow: Flow,
+        interface: u32,
         #[serde(with = "serde_bytes")]
         payload: Vec<u8>,
     },
     ShareCheckpoints,
+    /// Carries an eventfd, by which the keeper asks for a [`Review`](Self::Review).
+    ShareEventFd,
+    /// Carries the flow map of a ring that the process steers itself.
+    ShareFlowMap {
+        ring: u32,
+    },
 }
 
 /// The error for a request that the keeper will not carry out.

@@ -1,7 +1,7 @@
 //! The keeper's part in one process's rings.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use xlio_ring::{
     AnyRing, Backend, Flow, OpenError, RingOptions, RingParts, Steering, XdpAttachment,
@@ -17,6 +17,8 @@ enum Ring {
     Split(Steering),
     /// An `mlx5` ring that the process opened while it could.
     Adapter(AdapterRules),
+    /// The process steers it, by this BPF map.
+    Own(OwnedFd),
     /// It is closed, and its XDP program waits for the next ring with this number.
     Closed(XdpAttachment),
 }
@@ -53,6 +55,19 @@ impl Rings {
         self.0
             .insert(number, Ring::Adapter(AdapterRules::new(interface)?));
         Ok(())
+    }
+
+    pub(super) fn share_flow_map(&mut self, number: u32, map: OwnedFd) {
+        self.0.insert(number, Ring::Own(map));
+    }
+
+    /// Takes a flow from whichever ring has it, of those that the process steers itself.
+    pub(super) fn remove_from_flow_maps(&self, flow: Flow) {
+        for ring in self.0.values() {
+            if let Ring::Own(map) = ring {
+                let _ = Steering::remove_from_map(map.as_fd(), &flow);
+            }
+        }
     }
 
     /// Gives its flows back to the kernel. A program in the driver stays, since detaching it may

@@ -6,21 +6,22 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use xlio_ring::{Backend, Flow, Transport};
 
+use super::connections::Connections;
 use super::framing;
 use super::protocol::{Request, decode, encode, refusal};
 use super::rings::Rings;
-use super::takeover::{self, abandon, is_parked, provoke_reset};
 use crate::error::Step;
 use crate::policy::{self, Admission, Ticket};
 use crate::sync::{poll, readable};
-use crate::{Error, Routes, Severity, Shadow, canonical, filter, inject, repair};
+use crate::{Error, Routes, Severity, Shadow, canonical, inject, repair};
 
 /// One for each worker thread.
 const RINGS_PER_INTERFACE: usize = 512;
-/// A process that has flows and is silent for this long is stopped, or does not poll.
-const SILENCE: Duration = Duration::from_secs(2);
+/// A process that has flows asks for a review twice a second, unless it is stopped or does not poll.
+const SILENCE: Duration = Duration::from_millis(700);
 
 #[derive(Default)]
 struct Session<'a> {
@@ -28,9 +29,9 @@ struct Session<'a> {
     rings: Rings,
     /// A flow's socket is held so that nobody else can come to own its addresses.
     steered: BTreeMap<(u32, Flow), Vec<OwnedFd>>,
-    parked: BTreeMap<u64, OwnedFd>,
-    /// The file in which the process keeps those connections' checkpoints.
-    checkpoints: Option<OwnedFd>,
+    connections: Connections,
+    /// An eventfd that has the process ask for a review.
+    review_requests: Option<OwnedFd>,
     /// The process at the other end.
     process: Option<u32>,
     admission: Option<Admission>,
@@ -44,6 +45,10 @@ pub(super) fn run(connection: &OwnedFd, interfaces: &[String]) {
             .map(|peer| peer.pid.as_raw_pid() as u32),
         ..Session::default()
     };
+    // The process may stop in the middle of a long message.
+    for way in [Timeout::Recv, Timeout::Send] {
+        let _ = set_socket_timeout(connection, way, Some(SILENCE));
+    }
     while let Ok((request, mut descriptors)) = session.receive(connection) {
         let mut attached = Vec::new();
         let reply = decode(&request).ok_or_else(|| refusal("a malformed request"));
@@ -51,13 +56,17 @@ pub(super) fn run(connection: &OwnedFd, interfaces: &[String]) {
             reply.and_then(|request| session.serve(request, descriptors.pop(), &mut attached));
         let attached: Vec<_> = attached.iter().map(AsFd::as_fd).collect();
         let reply = reply.unwrap_or_else(|error| encode(&Err::<(), _>(error)));
-        if framing::send(connection.as_fd(), &reply, &attached).is_err() {
+        if framing::send(connection.as_fd(), &reply, &attached, || {
+            session.on_silence()
+        })
+        .is_err()
+        {
             break;
         }
     }
     // The kernel must see the peers' answers.
     drop((session.rings, session.steered));
-    takeover::run(session.parked, session.checkpoints, interfaces);
+    session.connections.take_over(interfaces);
     session.admission.iter_mut().for_each(Admission::close_all);
 }
 
@@ -67,14 +76,69 @@ fn answer(value: impl serde::Serialize) -> Vec<u8> {
 }
 
 impl Session<'_> {
-    /// Waits for a request, and meanwhile renews the leases of the process's conntrack entries.
+    /// Waits for a request, and meanwhile looks after the flows of a silent process.
     fn receive(&mut self, connection: &OwnedFd) -> std::io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-        if let Some(admission) = self.admission.as_mut().filter(|it| !it.is_empty()) {
-            while poll(&mut [readable(connection.as_raw_fd())], Some(SILENCE)) == Ok(0) {
-                while admission.review().is_unfinished {}
+        loop {
+            let has_flows = self.admission.as_ref().is_some_and(|it| !it.is_empty());
+            if std::mem::take(&mut self.connections.has_new_recall) {
+                self.request_review();
+            }
+            let strays = self.connections.strays.descriptors();
+            let mut set = Vec::from_iter(
+                [connection.as_raw_fd()]
+                    .into_iter()
+                    .chain(strays)
+                    .map(readable),
+            );
+            match poll(&mut set, has_flows.then_some(SILENCE)) {
+                Ok(0) => self.on_silence(),
+                _ => self.connections.take_strays(),
+            }
+            if set[0].revents != 0 {
+                break;
             }
         }
-        framing::receive(connection.as_fd())
+        framing::receive(connection.as_fd(), || self.on_silence())
+    }
+
+    fn on_silence(&mut self) {
+        if !self.connections.is_empty() && self.process.is_some_and(is_stopped) {
+            self.stand_in();
+        }
+        // This renews the leases of their conntrack entries.
+        while (self.admission.as_mut()).is_some_and(|it| it.review().is_unfinished) {}
+    }
+
+    fn request_review(&self) {
+        // The process chose the descriptor. A write that blocks holds up only its own session.
+        (self.review_requests.iter()).for_each(|fd| _ = rustix::io::write(fd, &1u64.to_ne_bytes()));
+    }
+
+    fn stand_in(&mut self) {
+        let mut numbers = Vec::from_iter(self.steered.keys().map(|&(ring, _)| ring));
+        numbers.dedup();
+        self.connections.stand_in(|flow| {
+            self.rings.remove_from_flow_maps(flow);
+            for &ring in &numbers {
+                for _socket in self.steered.remove(&(ring, flow)).unwrap_or_default() {
+                    let _ = self.rings.unsteer(ring, flow);
+                }
+            }
+        });
+    }
+
+    /// Also refuses the connections that the keeper wants handed back.
+    fn review(&mut self) -> policy::Review {
+        self.connections.forget_newest();
+        let Some(admission) = &mut self.admission else {
+            return policy::Review::default();
+        };
+        let (mut review, recalled) = (admission.review(), self.connections.recalled());
+        if !recalled.is_empty() {
+            let refusal = |(ticket, flow)| Some((ticket, recalled.get(&flow)?.clone()));
+            (review.refused).extend(admission.tickets().filter_map(refusal));
+        }
+        review
     }
 
     fn serve(
@@ -139,9 +203,12 @@ impl Session<'_> {
                 let verdict = self.admit(Shadow(socket?.as_fd()), ticket, &request)?;
                 return Ok(answer(verdict));
             }
-            Request::Review => {
-                let review = self.admission.as_mut().map(Admission::review);
-                return Ok(answer(review.unwrap_or_default()));
+            Request::Review => return Ok(answer(self.review())),
+            Request::JudgeIcmp { ticket, header } => {
+                let admission = self.admission.as_mut();
+                return Ok(answer(
+                    admission.is_some_and(|it| it.accepts_icmp(ticket, header)),
+                ));
             }
             Request::ReleaseFlow { ticket, how } => {
                 (self.admission.iter_mut()).for_each(|admission| admission.release(ticket, how));
@@ -152,44 +219,58 @@ impl Session<'_> {
                     .and_then(|routes| routes.solicit(interface, address))
                     .step("soliciting a neighbour")?;
             }
-            Request::Park => {
-                let socket = socket?;
-                let shadow = Shadow(socket.as_fd());
-                if shadow.int(SOL_SOCKET, libc::SO_PROTOCOL).ok() != Some(IPPROTO_TCP)
-                    || filter::is_attached(shadow)
-                {
-                    return Err(refusal("anything but a plain TCP socket"));
+            Request::Park {
+                interface,
+                may_stand_in,
+            } => {
+                if !self.connections.strays.knows(interface) {
+                    self.allow(interface)?;
                 }
-                let cookie = shadow.cookie().step("SO_COOKIE")?;
-                let snapshot = repair::park(shadow)?;
-                self.parked.insert(cookie, socket);
-                return Ok(answer(snapshot));
+                return Ok(answer(self.connections.park(
+                    socket?,
+                    interface,
+                    may_stand_in,
+                )?));
             }
-            Request::ShareCheckpoints => self.checkpoints = Some(socket?),
-            Request::Hold => {
-                let socket = socket?;
-                self.parked
-                    .insert(Shadow(socket.as_fd()).cookie().step("SO_COOKIE")?, socket);
+            Request::ShareCheckpoints => self.connections.checkpoints = Some(socket?),
+            Request::ShareEventFd => self.review_requests = Some(socket?),
+            Request::ShareFlowMap { ring } => {
+                self.reuse_number(ring)?;
+                self.rings.share_flow_map(ring, socket?);
             }
+            Request::RebuildHeld {
+                cookie,
+                snapshot,
+                is_exposed,
+            } => self.connections.rebuild(cookie, snapshot, is_exposed)?,
+            Request::ResumeHeld { cookie } => self.connections.resume(cookie)?,
             Request::Rebuild {
                 snapshot,
                 is_exposed,
             } => repair::rebuild(parked(&socket?)?, &snapshot, is_exposed)?,
             Request::Resume { snapshot } => repair::resume(parked(&socket?)?, &snapshot)?,
-            Request::Release { cookie, reset } => {
-                let socket = self.parked.remove(&cookie).filter(|_| reset);
-                socket.and_then(abandon).iter().for_each(provoke_reset);
-            }
-            Request::Redeliver { flow, payload } => {
+            Request::Release { cookie, reset } => self.connections.release(cookie, reset),
+            Request::Redeliver {
+                flow,
+                interface,
+                payload,
+            } => {
                 owns(Shadow(socket?.as_fd()), &flow)?;
                 let local = Routes::open()
                     .and_then(|routes| routes.addresses())
                     .step("listing addresses")?;
-                if !local.iter().any(|&(_, address)| address == flow.local.ip()) {
+                if flow.local.ip().is_multicast() {
+                    self.allow(interface)?;
+                } else if !local.iter().any(|&(_, address)| address == flow.local.ip()) {
                     return Err(refusal("a datagram for another host"));
                 }
-                inject::datagram(flow.remote.unwrap_or(flow.local), flow.local, &payload)
-                    .step("injecting a datagram")?;
+                inject::datagram(
+                    flow.remote.unwrap_or(flow.local),
+                    flow.local,
+                    interface,
+                    &payload,
+                )
+                .step("injecting a datagram")?;
             }
         }
         Ok(answer(()))
@@ -221,6 +302,10 @@ impl Session<'_> {
         if !is_bound_there {
             return Err(refusal("a flow that is not this socket's"));
         }
+        if key.transport == Transport::Tcp && self.connections.strays.is_remembered(key.remote.ip())
+        {
+            return Ok(Err(policy::Refusal::strays()));
+        }
         let admission = match &mut self.admission {
             Some(admission) => admission,
             empty => empty.insert(Admission::for_keeper(self.process).step("netlink")?),
@@ -245,8 +330,19 @@ impl Session<'_> {
     }
 }
 
+/// Whether a signal or a debugger has stopped one of the process's threads, which may hold any lock.
+fn is_stopped(process: u32) -> bool {
+    let threads = std::fs::read_dir(format!("/proc/{process}/task"));
+    threads.into_iter().flatten().flatten().any(|thread| {
+        // The state follows the name, which is in parentheses and may hold any byte.
+        let stat = std::fs::read(thread.path().join("stat")).unwrap_or_default();
+        let after_name = stat.rsplit(|&byte| byte == b')').next();
+        matches!(after_name, Some([b' ', b'T' | b't', ..]))
+    })
+}
+
 fn parked(socket: &OwnedFd) -> Result<Shadow<'_>, Error> {
-    let shadow = Some(Shadow(socket.as_fd())).filter(|&shadow| is_parked(shadow));
+    let shadow = Some(Shadow(socket.as_fd())).filter(|it| it.flag(IPPROTO_TCP, libc::TCP_REPAIR));
     shadow.ok_or_else(|| refusal("a socket that is not parked"))
 }
 

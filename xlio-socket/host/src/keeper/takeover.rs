@@ -4,13 +4,12 @@
 //! connection if something was left unread. We rebuild each one in the kernel from its
 //! [checkpoint](crate::checkpoint), hear from its peer which of the two is due, and close it.
 
-use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use libc::{IPPROTO_TCP, SOL_SOCKET};
+use libc::SOL_SOCKET;
+use xlio_netstack::TcpSnapshot;
 
-use crate::checkpoint::Reader;
 use crate::inject::{self, SYN, Segment};
 use crate::repair::{self, Ends};
 use crate::{Routes, Shadow};
@@ -32,31 +31,29 @@ struct Orphan {
     unread: u32,
 }
 
-/// `parked` has the process's sockets by their cookies.
-pub(super) fn run(
-    parked: BTreeMap<u64, OwnedFd>,
-    checkpoints: Option<OwnedFd>,
-    interfaces: &[String],
-) {
-    if parked.is_empty() {
-        return;
-    }
-    let reader = checkpoints.and_then(|file| Reader::new(file).ok());
+/// A connection of the dead process, with its state if that is known.
+pub(super) struct Remains {
+    pub(super) socket: OwnedFd,
+    pub(super) ends: Ends,
+    pub(super) snapshot: Option<TcpSnapshot>,
+}
+
+pub(super) fn run(remains: impl Iterator<Item = Remains>, interfaces: &[String]) {
     std::thread::sleep(RING_CLOSING);
     let (mut orphans, mut lost) = (Vec::new(), Vec::new());
-    for (cookie, socket) in parked {
+    for connection in remains {
+        let Remains { socket, ends, .. } = connection;
         let shadow = Shadow(socket.as_fd());
-        let Ok(ends) = Ends::of(shadow) else { continue };
-        match reader
-            .as_ref()
-            .and_then(|reader| rebuild(reader, cookie, shadow, ends))
-        {
+        match connection.snapshot.and_then(|it| rebuild(shadow, &it)) {
             Some(unread) => orphans.push(Orphan {
                 socket,
                 ends,
                 unread,
             }),
-            None => lost.extend(abandon(socket)),
+            None => {
+                repair::abandon(shadow);
+                lost.push(ends);
+            }
         }
     }
     let (died, mut probes) = (Instant::now(), 0);
@@ -93,15 +90,12 @@ fn is_any_resetting(interfaces: &[String]) -> bool {
 }
 
 /// Gives the sequence number of the first unread byte.
-fn rebuild(reader: &Reader, cookie: u64, shadow: Shadow<'_>, ends: Ends) -> Option<u32> {
-    let snapshot = reader.snapshot(cookie, ends)?;
-    // It died in the middle of a hand-back, and the kernel may have only part of the queue.
-    if !is_parked(shadow) {
-        repair::park(shadow).ok()?;
-    }
+fn rebuild(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Option<u32> {
+    // Where the kernel was standing in, the process may have woken and written more.
+    repair::silence(shadow).ok()?;
     // A server that is started again must get its port.
     let _ = shadow.set(SOL_SOCKET, libc::SO_REUSEADDR, &1);
-    repair::restore(shadow, &snapshot).ok()?;
+    repair::restore(shadow, snapshot).ok()?;
     Some(snapshot.recv_seq)
 }
 
@@ -125,14 +119,6 @@ impl Orphan {
     }
 }
 
-/// Ends a parked connection. Gives its addresses, since its peer has yet to learn of that.
-pub(super) fn abandon(socket: OwnedFd) -> Option<Ends> {
-    let shadow = Shadow(socket.as_fd());
-    let ends = Ends::of(shadow).ok().filter(|_| is_parked(shadow))?;
-    repair::abandon(shadow);
-    Some(ends)
-}
-
 /// We do not know the number that a reset must carry. A SYN provokes a challenge ACK (RFC 5961
 /// section 4.2), which the kernel answers with a reset that has the right one.
 pub(super) fn provoke_reset(ends: &Ends) {
@@ -141,8 +127,4 @@ pub(super) fn provoke_reset(ends: &Ends) {
         ..Segment::default()
     };
     let _ = inject::segment(ends.local, ends.remote, &syn);
-}
-
-pub(super) fn is_parked(shadow: Shadow<'_>) -> bool {
-    shadow.flag(IPPROTO_TCP, libc::TCP_REPAIR)
 }

@@ -126,6 +126,24 @@ pub struct LocalPeer {
 }
 
 impl Shadow<'_> {
+    /// Whether another UDP socket may be bound to its port.
+    pub fn shares_udp_port(self) -> bool {
+        let has_others = || {
+            let (local, cookie, mut is_found) = (self.local()?, self.cookie()?, false);
+            let mut question = Question::new(&RouteKey::new(Transport::Udp, local, local));
+            question.id.ports[1] = 0;
+            let socket = open(Some(netlink::SOCK_DIAG))?;
+            for family in [libc::AF_INET as u8, libc::AF_INET6 as u8] {
+                Question { family, ..question }.ask(&socket, NLM_F_DUMP, |answer, _| {
+                    is_found |= answer.cookie() != cookie;
+                })?;
+            }
+            io::Result::Ok(is_found)
+        };
+        let allows = |name| self.flag(libc::SOL_SOCKET, name);
+        (allows(libc::SO_REUSEADDR) || allows(libc::SO_REUSEPORT)) && has_others().unwrap_or(true)
+    }
+
     /// The socket at the other end, or `None` if that is on another host.
     pub fn local_peer(self) -> io::Result<Option<LocalPeer>> {
         let remote = self.remote()?;

@@ -5,6 +5,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
+use xlio_netstack::IcmpHeader;
 use xlio_ring::Transport;
 
 use super::cgroup::Cgroup;
@@ -148,6 +149,25 @@ impl Admission {
             Some((timeouts, read)) if read.elapsed() < REFRESH_INTERVAL => Ok(timeouts),
             _ => Ok(self.timeouts.insert((Timeouts::read()?, Instant::now())).0),
         }
+    }
+
+    /// Whether the host would let an ICMP error about an admitted flow reach its socket.
+    pub fn accepts_icmp(&mut self, ticket: Ticket, header: IcmpHeader) -> bool {
+        self.policy.refresh();
+        (self.flows.get(&ticket))
+            .is_some_and(|it| self.policy.judge_icmp(&it.request, header).is_ok())
+    }
+
+    pub(crate) fn tickets(&self) -> impl Iterator<Item = (Ticket, xlio_ring::Flow)> {
+        self.flows.iter().map(|(&ticket, flow)| {
+            let key = &flow.request.key;
+            let flow = xlio_ring::Flow {
+                transport: key.transport,
+                local: key.local,
+                remote: Some(key.remote),
+            };
+            (ticket, flow)
+        })
     }
 
     /// Whether no flow is admitted.

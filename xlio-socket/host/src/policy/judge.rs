@@ -5,6 +5,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use rustix::thread::CapabilitySet;
+use xlio_netstack::IcmpHeader;
 use xlio_ring::Transport;
 
 use super::cgroup::{Cgroup, Cgroups};
@@ -279,6 +280,33 @@ impl Policy {
             })?;
         }
         Ok(Verdict { entry, is_volatile })
+    }
+
+    /// Refuses an ICMP error about an admitted flow, unless the host is sure to accept it.
+    pub fn judge_icmp(&mut self, request: &Request, header: IcmpHeader) -> Result<(), Refusal> {
+        let mut arriving = *request;
+        arriving.key.remote.set_ip(header.source);
+        let interface = interface(&mut self.interfaces, &self.routes, request.interface)?;
+        if interface.checks_sources(request)
+            && !self.routes.delivers(&arriving.key, request.interface)
+        {
+            return Err(Refusal::new(Cause::Route, "rp_filter refuses its sender"));
+        }
+        let firewall = &mut self.protected.as_mut().map_err(|it| it.clone())?.firewall;
+        if firewall.is_empty() {
+            return Ok(());
+        }
+        let entry = match conntrack::is_loaded() {
+            true => conntrack::find_entry(firewall.socket.get()?, &request.key)?,
+            false => None,
+        };
+        let subject = Subject {
+            request: &arriving,
+            routes: &self.routes,
+            devices: &interface.devices,
+            entry,
+        };
+        firewall.judge_icmp(subject, header)
     }
 
     /// A listener on a ring answers a SYN without looking up the route to its sender.

@@ -38,6 +38,8 @@ pub enum Cause {
     RejectRoute,
     /// The firewall would not let its unread datagrams reach the kernel's socket at a hand-back.
     HandBack,
+    /// The kernel took it over while its process was stopped.
+    Stopped,
 }
 
 impl Cause {
@@ -59,12 +61,13 @@ impl Cause {
             Self::Label => "label",
             Self::RejectRoute => "reject-route",
             Self::HandBack => "hand-back",
+            Self::Stopped => "stopped",
         }
     }
 
     /// Whether the flow only has to spend a few more packets on the kernel.
     pub fn is_transient(self) -> bool {
-        matches!(self, Self::FirstPackets | Self::Tracking)
+        matches!(self, Self::FirstPackets | Self::Tracking | Self::Stopped)
     }
 }
 
@@ -89,6 +92,16 @@ impl Refusal {
     pub(crate) fn unreadable(why: impl fmt::Display) -> Self {
         let detail = format!("the host's firewall and IPsec policy cannot be read: {why}");
         Self::new(Cause::Unreadable, detail)
+    }
+
+    pub(crate) fn strays() -> Self {
+        let detail = "its peer's packets arrive on another interface than its own leave by";
+        Self::new(Cause::Route, detail)
+    }
+
+    pub(crate) fn stopped() -> Self {
+        let detail = "the kernel took it over while the process was stopped";
+        Self::new(Cause::Stopped, detail)
     }
 
     pub(super) fn not_tracked() -> Self {

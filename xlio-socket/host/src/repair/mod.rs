@@ -5,6 +5,7 @@
 
 mod guard;
 mod park;
+mod progress;
 mod restore;
 mod room;
 
@@ -16,6 +17,7 @@ use xlio_netstack::TcpSnapshot;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use park::park;
+pub(crate) use restore::{extend, rejoin};
 pub use restore::{rebuild, restore, resume};
 pub use room::{Limits, Room};
 
@@ -93,6 +95,12 @@ fn reconnect(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> Result<(
     connected
 }
 
+/// Has a socket hear nothing, and end without a word.
+pub(crate) fn silence(shadow: Shadow<'_>) -> io::Result<()> {
+    filter::drop_all(shadow)?;
+    shadow.set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)
+}
+
 /// Parks a socket that was never connected, for a connection that lives in another stack.
 ///
 /// `local` is for one that is not bound yet, and may be a listener's address.
@@ -101,8 +109,7 @@ pub fn park_unconnected(
     local: Option<SocketAddr>,
     remote: SocketAddr,
 ) -> io::Result<()> {
-    filter::drop_all(shadow)?;
-    shadow.set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)?;
+    silence(shadow)?;
     local.map_or(Ok(()), |local| rustix::net::bind(shadow, &local))?;
     Ok(rustix::net::connect(shadow, &remote)?)
 }

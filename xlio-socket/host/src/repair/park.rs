@@ -43,7 +43,7 @@ pub fn park(shadow: Shadow<'_>) -> Result<TcpSnapshot, Error> {
                 .set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)
                 .step("TCP_REPAIR")
         })
-        .and_then(|()| silence(shadow, ends));
+        .and_then(|()| take_state(shadow, ends));
     if parked.is_err() {
         let _ = select(shadow, NO_QUEUE);
         let _ = shadow.set(IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_OFF_WITHOUT_PROBE);
@@ -63,7 +63,7 @@ fn refuse_urgent(shadow: Shadow<'_>) -> Result<(), Error> {
     }
 }
 
-fn silence(shadow: Shadow<'_>, ends: Ends) -> Result<TcpSnapshot, Error> {
+fn take_state(shadow: Shadow<'_>, ends: Ends) -> Result<TcpSnapshot, Error> {
     // Preparing the guard also shows that the way back is open.
     let guard = Guard::prepare(shadow, ends)?;
     let snapshot = describe(shadow, ends)?;

@@ -7,10 +7,11 @@ use rustix::net::{SendFlags, Shutdown};
 use xlio_netstack::{TcpSnapshot, TcpState};
 
 use super::guard::Guard;
+use super::progress::Progress;
 use super::room::Room;
 use super::{
     Ends, NO_QUEUE, RECV_QUEUE, REPAIR_OFF, REPAIR_OFF_WITHOUT_PROBE, REPAIR_ON, RepairWindow,
-    SEND_QUEUE, abandon, reconnect, select,
+    SEND_QUEUE, abandon, in_repair_mode, reconnect, select, silence,
 };
 use crate::error::Step;
 use crate::inject::{self, ACK, FIN, RST, Segment};
@@ -38,9 +39,62 @@ pub fn restore(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> 
 pub fn rebuild(shadow: Shadow<'_>, snapshot: &TcpSnapshot, is_exposed: bool) -> Result<(), Error> {
     let ends = Ends::of(shadow).map_err(|error| error.graded(Severity::Lost))?;
     let (reuse, guard) = (has_reuse_address(shadow), Guard::prepare(shadow, ends)?);
+    let reconnect = || guard.during(is_exposed, || reconnect(shadow, ends, snapshot));
+    replace_state(shadow, snapshot, reuse, reconnect)
+}
+
+/// Like [`rebuild`], for a socket that has been live beside the stack from which `snapshot` comes, and
+/// began to receive at `recv_seq`. Gives their joint state, to [`resume`] with.
+pub(crate) fn rejoin(
+    shadow: Shadow<'_>,
+    ends: Ends,
+    recv_seq: u32,
+    snapshot: TcpSnapshot,
+) -> Result<TcpSnapshot, Error> {
+    let (reuse, guard) = (has_reuse_address(shadow), Guard::prepare(shadow, ends)?);
+    let progress = (silence(shadow).and_then(|()| Progress::read(shadow, recv_seq)))
+        .step("reading what the kernel did for the stopped process")
+        .map_err(|error| lose(shadow, error))?;
+    progress.end_time_wait(ends);
+    let contradiction = || Error::new(Severity::Lost, "the kernel's state contradicts the stack's");
+    let joint = (progress.join(snapshot)).ok_or_else(|| lose(shadow, contradiction()))?;
+    let reconnect = || guard.during(true, || reconnect(shadow, ends, &joint));
+    replace_state(shadow, &joint, reuse, reconnect)?;
+    Ok(joint)
+}
+
+/// Adds to a live socket's send queue what `snapshot` has beyond it. All of that counts as sent.
+pub(crate) fn extend(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> io::Result<()> {
+    let _room = Room::make(
+        shadow,
+        shadow.unacknowledged()? + snapshot.send_queue.len(),
+        0,
+    );
+    in_repair_mode(shadow, REPAIR_OFF_WITHOUT_PROBE, || {
+        select(shadow, SEND_QUEUE)?;
+        let write_seq: u32 = shadow.get(IPPROTO_TCP, libc::TCP_QUEUE_SEQ)?;
+        let known = write_seq.wrapping_sub(snapshot.send_seq) as usize;
+        // Beyond the end, it has the FIN already.
+        if let Some(rest) = snapshot.send_queue.get(known..) {
+            // A write to a socket that was reset would take its error.
+            shadow.remote()?;
+            write(shadow, rest)?;
+            if snapshot.fin_sent {
+                rustix::net::shutdown(shadow, Shutdown::Write)?;
+            }
+        }
+        Ok(())
+    })
+}
+
+fn replace_state(
+    shadow: Shadow<'_>,
+    snapshot: &TcpSnapshot,
+    reuse: bool,
+    reconnect: impl FnOnce() -> Result<(), Error>,
+) -> Result<(), Error> {
     let room = make_room(shadow, snapshot);
-    let rebuilt = (guard.during(is_exposed, || reconnect(shadow, ends, snapshot)))
-        .and_then(|()| refill(shadow, snapshot));
+    let rebuilt = reconnect().and_then(|()| refill(shadow, snapshot));
     drop(room);
     if reuse {
         let _ = shadow.set(SOL_SOCKET, libc::SO_REUSEADDR, &1);

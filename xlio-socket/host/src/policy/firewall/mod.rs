@@ -20,6 +20,7 @@ use std::io;
 use std::sync::Arc;
 
 use rustix::net::netlink;
+use xlio_netstack::IcmpHeader;
 
 use super::conntrack::Entry;
 use super::{Cause, Refusal, Request};
@@ -222,6 +223,21 @@ impl Firewall {
                 })?;
         }
         Ok(findings.is_volatile)
+    }
+
+    /// The same for one ICMP error about the flow, whose sender stands in `subject` as the peer.
+    pub fn judge_icmp(&mut self, subject: Subject<'_>, header: IcmpHeader) -> Result<(), Refusal> {
+        let state = ct::RELATED;
+        let tracking = (subject.entry).map_or(Tracking::Missing, |entry| Tracking::Tracked {
+            entry,
+            state,
+        });
+        let (chains, mut packet) = (
+            self.chains_for(subject, true)?,
+            Packet::new(subject, tracking),
+        );
+        packet.become_icmp(header);
+        self.run_chains(&chains, &mut packet, &mut Findings::default())
     }
 
     /// Everything that would keep some established flow on the kernel.

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use xlio_netstack::IcmpHeader;
 use xlio_ring::Transport;
 
 use super::Subject;
@@ -48,6 +49,8 @@ pub(super) struct Packet<'a> {
     pub next_header_was_read: bool,
     /// Whether they are the peer's datagrams, which this host sends to itself at a hand-back.
     pub is_redelivered: bool,
+    /// Present if it is one ICMP error about the flow instead.
+    icmp: Option<IcmpHeader>,
 }
 
 fn depends(len: usize, on: &'static str) -> Value {
@@ -75,6 +78,20 @@ impl<'a> Packet<'a> {
             next_header: protocol(subject.request.key.transport),
             next_header_was_read: false,
             is_redelivered: false,
+            icmp: None,
+        }
+    }
+
+    pub fn become_icmp(&mut self, header: IcmpHeader) {
+        self.icmp = Some(header);
+        self.next_header = self.transport_protocol();
+    }
+
+    fn transport_protocol(&self) -> u8 {
+        match self.icmp {
+            Some(_) if self.is_ipv6() => libc::IPPROTO_ICMPV6 as u8,
+            Some(_) => libc::IPPROTO_ICMP as u8,
+            None => protocol(self.request.key.transport),
         }
     }
 
@@ -98,7 +115,7 @@ impl<'a> Packet<'a> {
     }
 
     pub fn has_extension_header(&self) -> bool {
-        self.next_header != protocol(self.request.key.transport)
+        self.next_header != self.transport_protocol()
     }
 
     fn is_ipv6(&self) -> bool {
@@ -236,6 +253,10 @@ impl<'a> Packet<'a> {
         const FLAGS: usize = 13;
         /// ECE and CWR come and go.
         const FLAGS_KNOWN: u8 = 0x3f;
+        if let Some(icmp) = self.icmp {
+            let pieces = [Value::known(&[icmp.kind, icmp.code])];
+            return Self::slice(&pieces, offset, len, "the packet's contents");
+        }
         self.flags_were_read |= self.is_tcp() && (offset..offset + len).contains(&FLAGS);
         let flags = [Byte::partly(self.tcp_flags, FLAGS_KNOWN)];
         let pieces = [
@@ -292,7 +313,7 @@ impl<'a> Packet<'a> {
                 _ if self.is_ipv6() => family::IPV6,
                 _ => family::IPV4,
             }])),
-            meta::L4PROTO => Some(Value::known(&[protocol(request.key.transport)])),
+            meta::L4PROTO => Some(Value::known(&[self.transport_protocol()])),
             meta::PKTTYPE => Some(match self.end(true) {
                 Some(end) if inbound && end.ip().is_multicast() => {
                     Value::known(&[libc::PACKET_MULTICAST])
@@ -324,6 +345,9 @@ impl<'a> Packet<'a> {
         let source_is_local = entry.began_here != of_reply;
         Ok(Some(match key {
             ct::STATE => Value::number(state),
+            ct::SRC | ct::DST | ct::SRC_IP..=ct::DST_IP6 if self.icmp.is_some() => {
+                depends(REGISTER, "the addresses of its connection")
+            }
             ct::DIRECTION | ct::MARK if self.request.is_for_any_peer() => {
                 Value::unknown(4, Doubt::AnyFlow)
             }

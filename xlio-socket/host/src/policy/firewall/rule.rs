@@ -319,6 +319,7 @@ pub(super) mod ct {
     pub const DST_IP6: u32 = 22;
 
     pub const ESTABLISHED: u32 = 1 << 1;
+    pub const RELATED: u32 = 1 << 2;
     pub const NEW: u32 = 1 << 3;
     pub const UNTRACKED: u32 = 1 << 6;
 }
