@@ -63,6 +63,21 @@ impl Host {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command<'_> {
         Command::new(self, program.as_ref())
     }
+
+    /// Prepares to run `words` as another user, with no capability. `path` is the kernel or `Local`.
+    pub fn command_as(&self, user: &str, path: Path, words: &str) -> Result<Command<'_>> {
+        let setpriv = format!("--reuid {user} --regid {user} --clear-groups env");
+        let mut command = self.command("setpriv").words(setpriv);
+        if path != Path::Kernel {
+            // That user may be unable to reach the build's directory.
+            let copy = self.dir().join("libxlio.so");
+            if !copy.exists() {
+                std::fs::copy(library()?, &copy)?;
+            }
+            command = command.arg(format!("LD_PRELOAD={}", copy.display()));
+        }
+        Ok(command.words(words))
+    }
 }
 
 impl<'a> Command<'a> {

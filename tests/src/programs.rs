@@ -22,6 +22,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ),
     ("c++", "g++"),
     ("conntrack", "conntrack"),
+    ("crun", "crun"),
     ("curl", "curl"),
     ("dbus-daemon", "dbus-daemon"),
     ("depmod", "kmod"),

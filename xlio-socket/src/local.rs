@@ -6,7 +6,7 @@ use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
 use xlio_engine::Admitted;
 use xlio_host::policy::{Carrier, Direction, Refusal, Request, Review};
 use xlio_host::{KernelTcpInfo, LOOPBACK_INDEX, LinuxHost, Shadow};
-use xlio_local::{Activity, CallError, Channel, Offer, Pairing, RingPoller};
+use xlio_local::{Activity, CallError, Channel, Obstacle, Offer, Pairing, RingPoller};
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 use xlio_stats::Record;
@@ -22,7 +22,7 @@ pub(crate) struct LocalStream {
     runtime: &'static Runtime,
     owner: Weak<dyn Owner>,
     channel: Box<Channel>,
-    /// Present until it leaves.
+    /// Present until it leaves, unless the daemon alone judges it.
     admitted: Option<Box<Admitted<LinuxHost>>>,
     /// Whether it is on housekeeping's list.
     examined: bool,
@@ -46,20 +46,16 @@ impl LocalStream {
                 None => Ok(None),
             };
         }
-        let pairing = runtime.same_host.lock().streams.pair(shadow, offer);
-        let mut channel = match pairing {
-            Ok(Pairing::Ready(channel)) => channel,
-            Ok(Pairing::Never(reason)) => return Err(Reason::permanent(reason)),
-            Ok(Pairing::Waiting) => return Err(Reason::PeerNotPreloaded),
-            Ok(_) => return Ok(None),
-            // The wire does not need what has failed.
-            Err(_) if !runtime.interfaces.is_empty() => return Ok(None),
-            Err(error) => return Err(error.into()),
+        let mut channel = match runtime.same_host.pair(runtime.options(), shadow, offer) {
+            Pairing::Ready(channel) => channel,
+            Pairing::Waiting(obstacle) => return Err(reason_for(obstacle)),
+            _ => return Ok(None),
         };
         check_options(shadow)?;
         check_low_water_mark(shadow)?;
         check_buffers(shadow)?;
-        let admitted = admit(runtime, shadow)?;
+        let admitted = (!channel.is_introduced()).then(|| admit(runtime, shadow));
+        let admitted = admitted.transpose()?;
         if let Err(reason) = commit() {
             offer.keep(channel);
             return Err(reason);
@@ -76,7 +72,7 @@ impl LocalStream {
             runtime,
             owner: Arc::downgrade(owner),
             channel,
-            admitted: Some(admitted),
+            admitted,
             examined: false,
             leaving: None,
         }))
@@ -132,6 +128,9 @@ impl LocalStream {
             (SOL_SOCKET, libc::SO_MARK | libc::SO_PRIORITY)
             | (libc::IPPROTO_IP, libc::IP_TOS)
             | (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
+                if self.channel.is_watched() {
+                    return Err(reason_for(Obstacle::Recalled));
+                }
                 self.admitted = Some(admit(self.runtime, shadow)?);
                 Ok(())
             }
@@ -158,6 +157,9 @@ impl LocalStream {
 
     /// Looks for a stall, and has housekeeping come back while it is being written to.
     pub(crate) fn check(&mut self, shadow: Shadow<'_>) -> Result<(), Reason> {
+        if let Some(obstacle) = self.channel.revocation() {
+            return Err(reason_for(obstacle));
+        }
         match self.channel.examine(shadow) {
             _ if self.is_over() => return Err(Reason::PeerLeft),
             Activity::Stalled => return Err(Reason::PeerStalled),
@@ -204,6 +206,24 @@ impl LocalStream {
     }
 }
 
+fn reason_for(obstacle: Obstacle) -> Reason {
+    match obstacle {
+        Obstacle::Policy(refusal) => Reason::Policy(refusal),
+        obstacle => Reason::SameHost(obstacle.to_string()),
+    }
+}
+
+/// A connection that no ring will carry may still find its peer through the daemon.
+pub(crate) fn unless_pairing(reason: Reason, offer: &Offer) -> Reason {
+    match (reason, offer.obstacle()) {
+        (Reason::InterfaceNotNamed, Some(Obstacle::NoDirectory)) => Reason::NoInterfaceOrDaemon,
+        (reason @ Reason::InterfaceNotNamed, Some(obstacle)) => {
+            Reason::SameHost(format!("{reason}, and {obstacle}"))
+        }
+        (reason, _) => reason,
+    }
+}
+
 fn check_low_water_mark(shadow: Shadow<'_>) -> Result<(), Reason> {
     match shadow.int(SOL_SOCKET, libc::SO_RCVLOWAT) {
         Ok(2..) => Err(Reason::LowWaterMark),
@@ -217,11 +237,17 @@ fn check_buffers(shadow: Shadow<'_>) -> Result<(), Reason> {
     const LEAST: u32 = 128 << 10;
     let [send, receive] = [libc::SO_SNDBUF, libc::SO_RCVBUF]
         .map(|name| shadow.get(SOL_SOCKET, name).unwrap_or(LEAST));
-    if send.min(receive) < LEAST
-        && let Some(peer) = shadow.local_peer()?
-        && (send.saturating_add(peer.receive_buffer)).min(receive.saturating_add(peer.send_buffer))
-            < LEAST
-    {
+    if send.min(receive) >= LEAST {
+        return Ok(());
+    }
+    let least = match shadow.local_peer()? {
+        Some(peer) => {
+            (send.saturating_add(peer.receive_buffer)).min(receive.saturating_add(peer.send_buffer))
+        }
+        // The peer is out of sight, and judges its own receive buffer.
+        None => receive.saturating_mul(2),
+    };
+    if least < LEAST {
         return Err(Reason::SmallBuffers);
     }
     Ok(())

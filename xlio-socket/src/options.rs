@@ -29,6 +29,8 @@ pub struct Options {
     pub keeper: Option<Launch>,
     /// Whether connections within this host move to shared memory.
     pub local: bool,
+    /// Where to look for `xlio daemon`.
+    pub daemon_directory: Option<PathBuf>,
     /// Whether a socket is accelerated when the frontend has no rule for it.
     pub accelerate: bool,
     /// Data calls on a socket before it leaves the kernel.
@@ -132,6 +134,7 @@ impl Default for Options {
             interfaces: Vec::new(),
             keeper: None,
             local: true,
+            daemon_directory: Some("/tmp/xlio".into()),
             accelerate: true,
             adopt_after: 32,
             memory_limit: 256 << 20,

@@ -4,9 +4,11 @@ use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use xlio_host::Shadow;
 use xlio_host::sync::lock;
-use xlio_local::StreamSet;
+use xlio_local::{Offer, Pairing, StreamSet};
 
+use crate::Options;
 use crate::owner::{Notice, Owner};
 use crate::thread::{Sleepers, Thread};
 
@@ -35,6 +37,21 @@ impl Shared {
 impl SameHost {
     pub(crate) fn lock(&self) -> MutexGuard<'_, Shared> {
         lock(&self.shared)
+    }
+
+    pub(crate) fn pair(&self, options: &Options, shadow: Shadow<'_>, offer: &mut Offer) -> Pairing {
+        let streams = &mut self.lock().streams;
+        if let Some(directory) = &options.daemon_directory {
+            streams.use_daemon(directory);
+        }
+        streams.pair(shadow, offer)
+    }
+
+    /// Hands back the streams that the daemon has revoked.
+    pub(crate) fn follow_daemon(&self) {
+        if self.lock().streams.follow_daemon() {
+            (self.owners().into_iter()).for_each(|owner| owner.handle(&Notice::Check));
+        }
     }
 
     pub(crate) fn mark_used(&self) {

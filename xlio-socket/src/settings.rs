@@ -59,6 +59,8 @@ fn options(settings: &Settings) -> Options {
     }
     options.mlx5 = mlx5(settings);
     options.local = settings.acceleration_control.local;
+    // Servers change their directory. An empty path gives `None`.
+    options.daemon_directory = std::path::absolute(&settings.core.daemon.dir).ok();
     options.accelerate = settings.acceleration_control.default_acceleration;
     options.adopt_after = settings.acceleration_control.adopt_after;
     if settings.core.resources.memory_limit != 0 {

@@ -82,6 +82,36 @@ CASE(writer_stopped_while_its_reader_hands_back, STARTS | ALONE | SAME_HOST) {
         renew_timeout(), read_from_a_stopped_writer(fate, fate % 2);
 }
 
+/* The subject passes its socket on, so the library cannot read the stopped writer's ring for it. */
+static void pass_on_while_the_writer_is_stopped(enum fate fate) {
+    enum { TOTAL = 50000 };
+    address end = of_side(true, family, fresh_port());
+    int listener = subject ? bound(SOCK_STREAM, end) : -1, fd = -1, status, pipes[2];
+    pid_t writer = 0;
+    SELF OK(listen(listener, 1));
+    if (!subject && (writer = fork()) == 0) {
+        fd = OK(socket(family, SOCK_STREAM, 0));
+        OK(connect(fd, NAME(end)));
+        exchange(fd, 100), put_pattern(fd, 0, TOTAL), raise(SIGSTOP);
+        exit(read(fd, buffer, 9) != 4 || memcmp(buffer, "next", 4));
+    }
+    if (subject) exchange(fd = OK(accept(listener, NULL, NULL)), 100);
+    PEER OK(waitpid(writer, &status, WUNTRACED));
+    SELF OK(pipe(pipes)), OK(write(pipes[1], "next", 4)), splice(fd, NULL, pipes[1], NULL, 0, 0);
+    SELF if (fate == GOES_ON) OK(splice(pipes[0], NULL, fd, NULL, 4, 0));
+    PEER kill(writer, fate == GOES_ON ? SIGCONT : SIGKILL);
+    PEER OK(waitpid(writer, &status, 0)), SHOW(status);
+    SELF {
+        long got = 0, len;
+        while ((len = read(fd, buffer, 1000)) > 0) got += len;
+        SHOW((got == TOTAL && len == 0) || (fate == IS_KILLED && len < 0 && errno == ECONNRESET));
+    }
+}
+
+CASE(writer_stopped_while_its_socket_is_spliced, STARTS | ALONE | SAME_HOST) {
+    pass_on_while_the_writer_is_stopped(IS_KILLED), pass_on_while_the_writer_is_stopped(GOES_ON);
+}
+
 /* Writes pieces of all sizes, and counts what was accepted where its parent can see that. */
 static _Noreturn void write_until_killed(address to, unsigned seed, _Atomic long *accepted) {
     int fd = OK(socket(family, SOCK_STREAM, 0));

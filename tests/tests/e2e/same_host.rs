@@ -87,44 +87,102 @@ fn it_can_be_turned_off() -> Result<()> {
 }
 
 #[test]
-fn only_a_peer_of_the_same_user_shares_memory() -> Result<()> {
+fn redis_and_its_client_as_two_users() -> Result<()> {
     if !require_root("changing users") {
         return Ok(());
     }
-    const CLIENT: &str = "
-import os, socket, sys
-os.setuid(int(sys.argv[1]))
-s = socket.create_connection(('127.0.0.1', 5201))
+    let host = Host::alone()?;
+    let as_user = |user, words: String| host.command_as(user, Path::Local, &words);
+    let mut server = as_user("redis", format!("redis-server --port {PORT} --save"))?
+        .arg("")
+        .spawn()?;
+    server.wait_for_port(PORT)?;
+    let client = as_user("www-data", format!("redis-cli -p {PORT} -r 4000 incr n"))?.run()?;
+    assert!(
+        client.stdout.ends_with("\n4000\n") && client.stderr.is_empty(),
+        "{client}"
+    );
+    assert!(host.counters()?.tcp_out_segs < FEW_SEGMENTS);
+    Ok(())
+}
+
+#[test]
+fn an_end_that_has_dropped_root_proves_that_it_holds_its_socket() -> Result<()> {
+    if !require_root("changing users") {
+        return Ok(());
+    }
+    const PROGRAM: &str = "
+import encodings.idna, os, socket, sys
+listener = socket.create_server(('127.0.0.1', 0))
+is_server = os.fork() == 0
+uid, when = (1000, sys.argv[1]) if is_server else (1001, sys.argv[2])
+if when == 'before': os.setuid(uid)
+s = listener.accept()[0] if is_server else socket.create_connection(listener.getsockname())
+if when == 'after': os.setuid(uid)
 for i in range(2000):
     s.sendall(b'%64d' % i)
     assert s.recv(64, socket.MSG_WAITALL) == b'%64d' % i
+assert is_server or os.wait()[1] == 0
 ";
-    const SERVER: &str = "
-import os, socket
-os.setuid(1000)
-l = socket.create_server(('127.0.0.1', 5201))
-while True:
-    s = l.accept()[0]
-    while data := s.recv(64):
-        s.sendall(data)
-";
-    let host = Host::alone()?;
-    let python = |script| {
-        host.command("/usr/bin/python3")
-            .args(["-c", &format!("import encodings.idna\n{script}")])
+    for (server, client) in [
+        ("before", "never"),
+        ("after", "before"),
+        ("before", "after"),
+        ("after", "after"),
+    ] {
+        let host = Host::alone()?;
+        let python = host
+            .command("/usr/bin/python3")
+            .args(["-c", PROGRAM, server, client]);
+        let log = python
             .path(Path::Local)
-    };
-    let mut server = python(SERVER).spawn()?;
-    server.wait_for_port(PORT)?;
-    for (user, shares) in [("1001", false), ("1000", true), ("0", false)] {
-        let before = host.counters()?;
-        python(CLIENT).arg(user).run()?;
-        assert_eq!(
-            (host.counters()? - before).tcp_out_segs < FEW_SEGMENTS,
-            shares,
-            "user {user}"
+            .env("XLIO_TRACELEVEL", "details")
+            .run()?
+            .stderr;
+        let shares = host.counters()?.tcp_out_segs < 2000;
+        assert_eq!(shares, (server, client) != ("after", "after"), "{log}");
+        assert!(
+            shares || log.contains("one end must run as the owner of its socket"),
+            "{log}"
         );
     }
+    Ok(())
+}
+
+/// The server has the descriptors for its clients and little more, as systemd's default leaves a pooler.
+#[test]
+fn five_hundred_client_processes() -> Result<()> {
+    const PROGRAM: &str = "
+import os, resource
+from socket import *
+limit = (600, 4096)
+resource.setrlimit(resource.RLIMIT_NOFILE, limit)
+listener = create_server(('127.0.0.1', 0), backlog=500)
+for _ in range(500):
+    if os.fork() == 0:
+        s = socket(); s.connect(listener.getsockname())
+        while data := s.recv(64): s.send(data)
+        os._exit(0)
+clients = [listener.accept()[0] for _ in range(500)]
+def exchange(rounds):
+    for _ in range(rounds):
+        for s in clients: s.send(b'%d' % s.fileno())
+        for s in clients: assert s.recv(64) == b'%d' % s.fileno()
+def segments():
+    return int([line for line in open('/proc/net/snmp') if line.startswith('Tcp')][1].split()[11])
+exchange(4)
+for _ in range(20):
+    before = segments()
+    exchange(2)
+    if segments() == before: break
+else: raise SystemExit('the kernel still sent %d segments' % (segments() - before))
+assert resource.getrlimit(resource.RLIMIT_NOFILE) == limit
+for s in clients: s.close()
+for _ in clients: assert os.wait()[1] == 0
+";
+    let host = Host::alone()?;
+    let python = host.command("/usr/bin/python3").args(["-S", "-c", PROGRAM]);
+    preloaded(python).env("XLIO_ADOPT_AFTER", "2").run()?;
     Ok(())
 }
 
@@ -187,16 +245,20 @@ fn a_third_party_gets_nothing_at_the_meeting_place() -> Result<()> {
         return Ok(());
     }
     const PROGRAM: &str = "
-import subprocess, sys
+import os, subprocess, sys
 from socket import *
 INTRUDER = '''
-import sys
+import fcntl, os, sys
 from socket import *
 place, name = socket(AF_UNIX, SOCK_SEQPACKET), chr(0) + sys.argv[2]
 if sys.argv[1] == 'first':
     place.bind(name); place.listen(64)
 else:
-    place.connect(name); place.send(bytes(64))
+    memory = os.memfd_create('rings', os.MFD_ALLOW_SEALING)
+    os.ftruncate(memory, 1 << 20); fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    own, doorbell = socket(), socketpair(AF_UNIX, SOCK_SEQPACKET)
+    handle = os.open('/proc/self/fd/%d' % own.fileno(), os.O_PATH)
+    place.connect(name); send_fds(place, [bytes(8)], [memory, memory, doorbell[0].fileno(), handle])
 print(flush=True); sys.stdin.read(); place.setblocking(False)
 try:
     while True:
@@ -204,13 +266,14 @@ try:
         assert not data and not descriptors
         if sys.argv[1] != 'first': break
 except (BlockingIOError, ConnectionError): pass
+assert sys.argv[1] == 'first' or not any(os.pread(memory, 1 << 20, 0))
 '''
 listener = create_server(('127.0.0.1', 0))
 a = socket(); a.connect(listener.getsockname()); b = listener.accept()[0]
-cookies = sorted(int.from_bytes(s.getsockopt(SOL_SOCKET, 57, 8), sys.byteorder) for s in (a, b))
+inodes = sorted(os.fstat(s.fileno()).st_ino for s in (a, b))
 if sys.argv[1] == 'second':
     for _ in range(40): a.send(b'x')
-intruder = subprocess.Popen([sys.executable, '-c', INTRUDER, sys.argv[1], 'xlio-local-1-%x-%x' % tuple(cookies)],
+intruder = subprocess.Popen([sys.executable, '-c', INTRUDER, sys.argv[1], 'xlio-local-2-%x-%x' % tuple(inodes)],
                             user=1001, env={}, cwd='/', stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 assert intruder.stdout.readline()
 if sys.argv[1] == 'second':

@@ -1,6 +1,6 @@
 //! The settings of memory, signals and system calls, and their `XLIO_*` variables.
 
-use super::reasons::{KEEPER, PAGES, POOLS, SHADOW, SIGNALS};
+use super::reasons::{PAGES, POOLS, SHADOW, SIGNALS};
 use super::{GIB, MIB};
 use crate::spec::var;
 
@@ -80,12 +80,12 @@ sections! {
         sendfile_cache_limit: u64 = 10 * GIB, var("XLIO_ZC_CACHE_THRESHOLD").no_effect("sendfile keeps no mappings");
     }
 
-    /// Upstream's `xliod`.
+    /// `xlio daemon`, which takes the place of upstream's `xliod`.
     Daemon {
         /// Report connections to `xliod`.
-        enable: bool = false, var("XLIO_SERVICE_ENABLE").no_effect(KEEPER);
-        /// Directory shared with `xliod`.
-        dir: String = "/tmp/xlio".into(), var("XLIO_SERVICE_NOTIFY_DIR").no_effect(KEEPER);
+        enable: bool = false, var("XLIO_SERVICE_ENABLE").no_effect("a daemon that is there is used, and the keeper cleans up after a crash");
+        /// Where `xlio daemon` listens, and programs look for it. Empty for no daemon.
+        dir: String = "/tmp/xlio".into(), var("XLIO_SERVICE_NOTIFY_DIR");
     }
 }
 

@@ -13,7 +13,6 @@ pub const NEGOTIATED: &str = "the kernel makes the handshake, so its sysctls dec
 pub const TIMERS: &str = "timers run at their deadlines, not on a tick";
 pub const POLLING: &str = "the polling loop has no such adjustment";
 pub const SIGNALS: &str = "signals reach the program as they do without the library";
-pub const KEEPER: &str = "the keeper (acceleration_control.keeper) replaces xliod";
 pub const WORKERS: &str =
     "the kernel accepts connections, so nginx's workers need no special handling";
 pub const TLS: &str = "sockets that use kernel TLS stay on the kernel";

@@ -1,9 +1,11 @@
 //! The `xlio` command, with one module for each subcommand.
 //!
 //! `run` starts a program with the library preloaded, and `doctor` and `config` say beforehand what
-//! that would do. `stats` and `top` read running programs through `xlio-stats`.
+//! that would do. `stats` and `top` read running programs through `xlio-stats`. `daemon` serves
+//! the programs of a whole host.
 
 mod config;
+mod daemon;
 mod doctor;
 mod library;
 mod manual;
@@ -45,6 +47,11 @@ enum Command {
   xlio top
   xlio top -n nginx -i 0.5")]
     Top(stats::top::Options),
+    /// Let programs in different containers, or behind NAT, share memory
+    #[command(after_help = "Examples:
+  sudo xlio daemon
+  sudo xlio daemon --dir /run/xlio --verbose")]
+    Daemon(daemon::Options),
     /// Show or check settings
     #[command(
         subcommand,
@@ -74,6 +81,7 @@ fn main() -> ExitCode {
         Command::Doctor(options) => doctor::run(&options),
         Command::Stats(options) => stats::run(&options).map(succeed),
         Command::Top(options) => stats::top::run(&options).map(succeed),
+        Command::Daemon(options) => daemon::run(&options).map(succeed),
         Command::Config(command) => config::run(&command).map(succeed),
         Command::Completions { shell } => manual::completions(shell).map(succeed),
         Command::Size(options) => size::run(&options).map(succeed),

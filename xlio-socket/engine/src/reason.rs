@@ -33,6 +33,8 @@ macro_rules! reasons {
             Host(xlio_host::Error),
             /// A system call failed, with this message.
             System(String),
+            /// It is not on shared memory, as this clause says with what to change.
+            SameHost(String),
             /// Its flow could not be steered to the ring, for this cause.
             Steering(String),
             /// The process lacks these capabilities.
@@ -52,7 +54,7 @@ macro_rules! reasons {
             pub fn is_permanent(&self) -> bool {
                 match self {
                     $(Self::$transient)|* | Self::System(_) | Self::Steering(_) | Self::Transient(_) => false,
-                    Self::OptionRequested(_) => false,
+                    Self::OptionRequested(_) | Self::SameHost(_) => false,
                     // Any policy may change, but a connection keeps its translation for life.
                     Self::Policy(refusal) => refusal.cause == Cause::Nat,
                     Self::Host(error) => error.severity != Severity::Later,
@@ -86,7 +88,7 @@ macro_rules! reasons {
                     Self::Policy(refusal) => refusal.fmt(f),
                     Self::Host(error) => error.fmt(f),
                     Self::System(text) => write!(f, "a system call of the library's failed: {text}"),
-                    Self::RingNotOpened(text) => f.write_str(text),
+                    Self::SameHost(text) | Self::RingNotOpened(text) => f.write_str(text),
                     Self::Steering(cause) => write!(f, "steering: {cause}"),
                     Self::MissingCapabilities(names) => write!(f, "the process lacks {names}"),
                     Self::RingFailed(cause) => write!(f, "its ring failed: {cause}"),
@@ -130,8 +132,6 @@ reasons! {
         DescriptorTaken: "the program took its ring's descriptor",
         NoCheckpointMemory: "there is no memory for the keeper's copy of its send queue"
             => "raise ulimit -f",
-        PeerNotPreloaded: "its peer on this host is not preloaded, or has not come yet"
-            => "start the peer with `xlio run` too",
         PeerLeft: "its peer has left shared memory",
         PeerStalled: "its peer has stopped reading",
         NoAddressSpace: "same-host streams have their share of the process's address space (ulimit -v)"
@@ -142,6 +142,8 @@ reasons! {
             => "see acceleration_control in `xlio config show`",
         InterfaceNotNamed: "its interface is not in XLIO_INTERFACES"
             => "name it there, as `xlio run -i` does",
+        NoInterfaceOrDaemon: "its interface is not in XLIO_INTERFACES"
+            => "name it there, as `xlio run -i` does; for a peer in another container or behind NAT on this host, start `xlio daemon` and show the program its directory",
         OtherNamespace: "it belongs to another network namespace",
         Tunnel: "its route is a tunnel or a broadcast",
         OtherProtocol: "it is neither TCP nor UDP",

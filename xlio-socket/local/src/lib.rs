@@ -3,11 +3,15 @@
 //! The kernel makes the connection. Its two ends find each other with [`StreamSet::pair`], and each
 //! direction then moves to a ring at an agreed byte offset. The kernel's connection stays as the
 //! sign of life and the way back: after [`Channel::retire`], each writer sends through it whatever
-//! the reader had not taken. Nothing read from shared memory is trusted.
+//! the reader had not taken. The peer may be another user, so nothing that it writes or sends is trusted.
 
 mod atomic;
 mod channel;
+pub mod daemon;
+mod identity;
+mod invitation;
 mod link;
+mod obstacle;
 mod offer;
 mod pairing;
 mod protocol;
@@ -17,6 +21,7 @@ mod stream_set;
 mod tests;
 
 pub use channel::{Activity, CallError, Channel};
+pub use obstacle::Obstacle;
 pub use offer::Offer;
 pub use pairing::Pairing;
 pub use ring::RingPoller;

@@ -1,8 +1,8 @@
 //! What two processes share for all the streams between them: inboxes and doorbells.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::Relaxed};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use xlio_host::PrivateFd;
@@ -12,6 +12,9 @@ use crate::protocol::Inbox;
 
 /// Streams in one process.
 pub(crate) const SLOTS: usize = 32_768;
+
+/// Twice the messages and late signals that an honest peer sends for one stream.
+const CREDIT: i64 = 8;
 
 #[repr(C)]
 pub(crate) struct Inboxes {
@@ -35,6 +38,8 @@ pub(crate) struct Link {
     /// Carries the slots that the peer's housekeeping should look at. It ends when the peer does.
     pub(crate) control: PrivateFd,
     broken: AtomicBool,
+    /// How many more announcements, and signals for streams that are not its own, the peer may send.
+    credit: AtomicI64,
 }
 
 impl Link {
@@ -43,10 +48,13 @@ impl Link {
         process: Option<u64>,
         side: usize,
         memory: Shared<Inboxes>,
-        doorbell: &OwnedFd,
-        control: &OwnedFd,
+        doorbell: BorrowedFd<'_>,
+        control: BorrowedFd<'_>,
     ) -> io::Result<Self> {
-        let (doorbell, control) = (PrivateFd::copy_of(doorbell)?, PrivateFd::copy_of(control)?);
+        let doorbell = PrivateFd::one_of_many(doorbell)?;
+        let control = PrivateFd::one_of_many(control)?;
+        unix::allow_files(&doorbell, false);
+        unix::allow_files(&control, false);
         memory.joined.fetch_or(side as u32, Relaxed);
         Ok(Self {
             id,
@@ -56,7 +64,30 @@ impl Link {
             doorbell,
             control,
             broken: AtomicBool::new(false),
+            credit: AtomicI64::new(0),
         })
+    }
+
+    pub(crate) fn expect_stream(&self) {
+        self.credit.fetch_add(CREDIT, Relaxed);
+    }
+
+    /// Counts work that the peer has caused. One that causes too much is treated as dead.
+    #[cold]
+    pub(crate) fn charge(&self) {
+        if self.credit.fetch_sub(1, Relaxed) == 0 {
+            self.broken.store(true, Relaxed);
+            // That also wakes our own housekeeping.
+            for socket in [&self.control, &self.doorbell] {
+                let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
+            }
+        }
+    }
+
+    /// Whether the peer has been [charged](Self::charge) too much.
+    #[inline]
+    pub(crate) fn is_abused(&self) -> bool {
+        self.credit.load(Relaxed) < 0
     }
 
     /// Whether the invited side has taken it up.

@@ -1,102 +1,205 @@
 //! How a connection's two ends find and recognise each other, with no byte on the connection.
 //!
-//! Both derive one abstract socket name from the two sockets' cookies. The first to come listens
-//! there; the second connects and sends the memory.
+//! In one network namespace, both derive one abstract socket name from the two sockets' inodes. The
+//! first to come listens there; the second connects and sends the memory. Each checks that the other
+//! runs as the owner of the peer's TCP socket.
+//!
+//! A process that is not its socket's owner, as after `accept` and `setuid`, never listens. It checks
+//! the listener, and only then shows the handle of its socket, with which others could pose as it.
+//!
+//! Where the kernel lists no peer, the [daemon](crate::daemon) looks for one.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix};
-use xlio_host::{LocalPeer, PrivateFd, Shadow};
-use xlio_shm::Shared;
-use xlio_shm::unix::{self, Credentials, Message};
+use xlio_host::sync::lock;
+use xlio_host::{LocalPeer, PrivateFd, Shadow, SocketFile};
+use xlio_shm::unix;
 
-use crate::link::Link;
-use crate::offer::{Offer, OfferState, lock};
-use crate::ring::Rings;
-use crate::{Channel, StreamSet};
+use crate::daemon::{Daemon, Verdict};
+use crate::identity::{Identity, is_handle_of, is_mapped};
+use crate::invitation::Invitation;
+use crate::offer::{Offer, OfferState, Progress};
+use crate::{Channel, Obstacle, StreamSet};
 
 /// Open offers in one process. Each holds a descriptor, and most peers never come.
 const MAX_OFFERS: usize = 32;
-const FILE_NAME: &std::ffi::CStr = c"xlio-local";
-/// What a user with no name in our user namespace shows as.
-const OVERFLOW_UID: u32 = 65_534;
-const SO_PEERPIDFD: libc::c_int = 77;
-const PIDFS_MAGIC: u64 = 0x5049_4446;
 
 /// How far two ends have come.
 #[non_exhaustive]
 pub enum Pairing {
-    /// The peer is on another host.
+    /// The peer seems to be on another host. Unless the offer's [obstacle](Offer::obstacle) is
+    /// [`Obstacle::NoDirectory`], a later try may still find it on this one.
     Remote,
-    /// It never will work, for this reason.
-    Never(&'static str),
-    /// The peer has not come yet. Keep the offer, and try again.
-    Waiting,
+    /// Keep the offer, and try again.
+    Waiting(Obstacle),
     /// Both have the memory. [`StreamSet::attach`] starts to use it.
     Ready(Box<Channel>),
 }
 
 impl<T> StreamSet<T> {
+    /// Has this set use the daemon in `directory`, whenever there is one. Only the first call counts.
+    pub fn use_daemon(&mut self, directory: &Path) {
+        self.daemon.get_or_insert_with(|| Daemon::new(directory));
+    }
+
     /// Takes the next step towards sharing memory with the peer of a connected socket. Never blocks.
-    pub fn pair(&mut self, shadow: Shadow<'_>, offer: &mut Offer) -> io::Result<Pairing> {
-        if let Some(shared) = offer.0.take() {
+    pub fn pair(&mut self, shadow: Shadow<'_>, offer: &mut Offer) -> Pairing {
+        let progress = offer.0.get_or_insert_default();
+        progress.beyond_namespace = None;
+        match self.step(shadow, progress) {
+            Ok(mut channel) => {
+                channel.ticket = channel.ticket.take().or(progress.ticket.take());
+                offer.0 = None;
+                Pairing::Ready(channel)
+            }
+            Err(Obstacle::Asking) => Pairing::Waiting(Obstacle::Asking),
+            Err(_) if progress.beyond_namespace.is_some() => Pairing::Remote,
+            Err(obstacle) => Pairing::Waiting(obstacle),
+        }
+    }
+
+    fn step(
+        &mut self,
+        shadow: Shadow<'_>,
+        progress: &mut Progress,
+    ) -> Result<Box<Channel>, Obstacle> {
+        if let Some(shared) = progress.state.take() {
             let mut state = lock(&shared);
             self.answer(&mut state);
             match std::mem::replace(&mut *state, OfferState::Evicted) {
-                OfferState::Answered(channel) => {
-                    // It may have been accepted, or given away, since we made the offer.
-                    let ours = shadow
-                        .local_peer()?
-                        .is_some_and(|peer| peer.uid.is_some_and(is_our_user));
-                    return Ok(if ours {
-                        Pairing::Ready(channel)
-                    } else {
-                        Pairing::Waiting
-                    });
-                }
-                open @ OfferState::Open(..) => {
-                    *state = open;
-                    offer.0 = Some(shared.clone());
-                    return Ok(Pairing::Waiting);
+                OfferState::Answered(channel) => return Ok(channel),
+                OfferState::Failed(obstacle) => {
+                    progress.ticket = None;
+                    return Err(obstacle);
                 }
                 OfferState::Evicted => {}
+                waiting => {
+                    *state = waiting;
+                    progress.state = Some(shared.clone());
+                    return Err(Obstacle::PeerAbsent);
+                }
             }
         }
-        let Some(peer) = shadow.local_peer()? else {
-            return Ok(Pairing::Remote);
+        let is_with_daemon = progress.ticket.as_ref().is_some_and(|it| it.needs_peer);
+        let peer = match is_with_daemon {
+            true => Ok(None),
+            false => shadow.local_peer(),
         };
-        if peer.uid.is_some_and(|uid| !is_our_user(uid)) {
-            return Ok(Pairing::Never("its peer belongs to another user"));
+        let outcome = match peer {
+            Ok(Some(peer)) => return self.meet(shadow, peer, progress),
+            Ok(None) => self.ask_for_peer(shadow, progress),
+            Err(error) => Err(error.into()),
+        };
+        outcome.inspect_err(|obstacle| {
+            progress.beyond_namespace = progress.state.is_none().then(|| obstacle.clone());
+        })
+    }
+
+    fn ask_for_peer(
+        &mut self,
+        shadow: Shadow<'_>,
+        progress: &mut Progress,
+    ) -> Result<Box<Channel>, Obstacle> {
+        let daemon = self.daemon.as_ref().ok_or(Obstacle::NoDirectory)?;
+        progress.ticket.take_if(|ticket| !ticket.needs_peer);
+        let ticket = (progress.ticket).get_or_insert_with(|| daemon.ask(shadow, true));
+        let outcome = match ticket.poll() {
+            Verdict::Pending => return Err(ticket.silence()),
+            Verdict::Admitted if ticket.silence() == Obstacle::Asking => {
+                return Err(Obstacle::Asking);
+            }
+            Verdict::Admitted => return Err(Obstacle::Unmatched),
+            Verdict::Introduced {
+                socket,
+                process,
+                invites: true,
+            } => self.invite(socket.as_fd(), Some(process), None),
+            Verdict::Introduced {
+                socket, process, ..
+            } => {
+                let state = OfferState::Introduced(socket, process);
+                progress.state = Some(Arc::new(Mutex::new(state)));
+                return self.step(shadow, progress);
+            }
+            Verdict::Declined(obstacle) | Verdict::Revoked(obstacle) => Err(obstacle),
+        };
+        outcome.inspect_err(|_| progress.ticket = None)
+    }
+
+    /// A daemon that is there judges the connection first. One that is slow does so afterwards.
+    fn ask_for_admission(
+        &self,
+        shadow: Shadow<'_>,
+        progress: &mut Progress,
+    ) -> Result<(), Obstacle> {
+        let Some(daemon) = &self.daemon else {
+            return Ok(());
+        };
+        let ticket = (progress.ticket).get_or_insert_with(|| daemon.ask(shadow, false));
+        match ticket.poll() {
+            Verdict::Pending if ticket.silence() == Obstacle::Asking => Err(Obstacle::Asking),
+            Verdict::Declined(obstacle @ Obstacle::Asking) | Verdict::Revoked(obstacle) => {
+                progress.ticket = None;
+                Err(obstacle)
+            }
+            _ => Ok(()),
         }
-        if !peer.established {
-            return Ok(Pairing::Waiting);
-        }
-        let (ours, theirs) = (shadow.cookie()?, peer.cookie);
-        // The 1 is the version of everything in this crate that the two ends share.
-        let name = SocketAddrUnix::new_abstract_name(
-            format!("xlio-local-1-{:x}-{:x}", ours.min(theirs), ours.max(theirs)).as_bytes(),
-        )?;
+    }
+
+    fn meet(
+        &mut self,
+        shadow: Shadow<'_>,
+        peer: LocalPeer,
+        progress: &mut Progress,
+    ) -> Result<Box<Channel>, Obstacle> {
+        let (Some(peer_uid), true) = (peer.uid, peer.established) else {
+            return Err(Obstacle::PeerAbsent);
+        };
+        self.ask_for_admission(shadow, progress)?;
+        let own = SocketFile::of(shadow)?;
+        let is_owner = own.uid == rustix::process::geteuid().as_raw();
+        let (low, high) = (own.inode.min(peer.inode), own.inode.max(peer.inode));
+        // The 2 is the version of everything in this crate that the two ends share.
+        let name = format!("xlio-local-2-{low:x}-{high:x}");
+        let name = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
         let socket = unix::socket()?;
-        match net::bind(&socket, &name) {
-            Ok(()) => {
-                net::listen(&socket, 2)?;
-                let state = Arc::new(Mutex::new(OfferState::Open(
-                    PrivateFd::copy_of(socket)?,
-                    None,
-                )));
-                self.remember(&state);
-                offer.0 = Some(state);
-                Ok(Pairing::Waiting)
-            }
-            Err(Errno::ADDRINUSE) if net::connect(&socket, &name).is_ok() => {
-                self.invite(&socket, peer)
-            }
-            Err(Errno::ADDRINUSE) => Ok(Pairing::Waiting),
-            Err(errno) => Err(errno.into()),
+        if !is_mapped(peer_uid) {
+            return Err(Obstacle::UnmappedUser);
         }
+        match is_owner.then(|| net::bind(&socket, &name)) {
+            Some(Ok(())) => {
+                net::listen(&socket, 2)?;
+                let state = Arc::new(Mutex::new(OfferState::Open {
+                    peer,
+                    listener: PrivateFd::copy_of(socket)?,
+                    caller: None,
+                }));
+                self.remember(&state);
+                progress.state = Some(state);
+                return Err(Obstacle::PeerAbsent);
+            }
+            Some(Err(Errno::ADDRINUSE)) | None => {}
+            Some(Err(errno)) => return Err(errno.into()),
+        }
+        let handle = (!is_owner).then(|| shadow.handle()).transpose();
+        let handle = handle.map_err(|_| Obstacle::NoProof(own.uid))?;
+        net::connect(&socket, &name).map_err(|_| match is_owner {
+            true => Obstacle::PeerAbsent,
+            false => Obstacle::NotOwner(own.uid),
+        })?;
+        let listener = Identity::of(socket.as_fd())?;
+        if !listener.owns(&peer) {
+            return Err(Obstacle::NameTaken(listener.uid));
+        }
+        self.invite(
+            socket.as_fd(),
+            listener.process,
+            handle.as_ref().map(AsFd::as_fd),
+        )
     }
 
     fn remember(&mut self, state: &Arc<Mutex<OfferState>>) {
@@ -108,123 +211,48 @@ impl<T> StreamSet<T> {
         {
             let mut oldest = lock(&oldest);
             self.answer(&mut oldest);
-            if matches!(*oldest, OfferState::Open(..)) {
+            if matches!(*oldest, OfferState::Open { .. }) {
                 *oldest = OfferState::Evicted;
             }
         }
     }
 
-    fn invite(&mut self, socket: &OwnedFd, peer: LocalPeer) -> io::Result<Pairing> {
-        let (uid, process) = identify(socket.as_fd())?;
-        if peer.uid != Some(uid) || !is_our_user(uid) {
-            return Ok(Pairing::Waiting);
-        }
-        let (memory, file) = Shared::<Rings>::create(FILE_NAME)?;
-        let known = self.links.iter().find(|link| {
-            link.side == 0 && process.is_some() && link.process == process && !link.is_broken()
-        });
-        let link = match known.filter(|link| link.is_joined()).cloned() {
-            Some(link) => {
-                unix::send(socket, link.id, &[file.as_fd()])?;
-                link
-            }
-            None => {
-                let mut id = [0; 8];
-                rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
-                let (inboxes, inbox_file) = Shared::create(FILE_NAME)?;
-                let (ours, theirs) = unix::pair()?;
-                let link = self.add_link(Link::new(
-                    u64::from_ne_bytes(id),
-                    process,
-                    0,
-                    inboxes,
-                    &ours,
-                    socket,
-                )?)?;
-                unix::send(
-                    socket,
-                    link.id,
-                    &[file.as_fd(), inbox_file.as_fd(), theirs.as_fd()],
-                )?;
-                link
-            }
-        };
-        Ok(Pairing::Ready(Box::new(Channel::new(memory.into(), link))))
-    }
-
-    /// Takes an invitation, if a good one has come. Anything else is dropped.
+    /// Takes the peer's invitation, if it has come. Anyone else's is dropped.
     fn answer(&mut self, state: &mut OfferState) {
-        let OfferState::Open(listener, waiting) = state else {
-            return;
-        };
-        let caller = match waiting.take() {
-            Some(caller) => caller.as_fd().try_clone_to_owned().ok(),
-            None => unix::accept(&*listener).ok(),
-        };
-        let Some(caller) = caller else { return };
-        match self.accept_invitation(&caller) {
-            Ok(channel) => *state = OfferState::Answered(Box::new(channel)),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                *waiting = PrivateFd::copy_of(caller).ok()
+        let answered = match state {
+            OfferState::Introduced(socket, process) => match Invitation::receive(socket.as_fd()) {
+                Ok(None) => return,
+                Ok(Some(invitation)) => self.accept(socket.as_fd(), Some(*process), &invitation),
+                Err(_) => Err(Obstacle::PeerAbsent),
+            },
+            OfferState::Open {
+                peer,
+                listener,
+                caller,
+            } => {
+                // A newer caller replaces a silent one, who may be anybody.
+                let received = |socket: &PrivateFd| Invitation::receive(socket.as_fd());
+                let mut invitation = caller.as_ref().map_or(Ok(None), received);
+                if !matches!(invitation, Ok(Some(_)))
+                    && let Ok(next) = unix::accept(&*listener).and_then(PrivateFd::copy_of)
+                {
+                    invitation = received(caller.insert(next));
+                }
+                let Some(socket) = caller.take_if(|_| !matches!(invitation, Ok(None))) else {
+                    return;
+                };
+                let (Ok(Some(invitation)), Ok(who)) = (invitation, Identity::of(socket.as_fd()))
+                else {
+                    return;
+                };
+                let shows_handle = || invitation.handle.iter().any(|it| is_handle_of(peer, it));
+                if !who.owns(peer) && !shows_handle() {
+                    return;
+                }
+                self.accept(socket.as_fd(), who.process, &invitation)
             }
-            Err(_) => {}
-        }
-    }
-
-    fn accept_invitation(&mut self, caller: &OwnedFd) -> io::Result<Channel> {
-        let (uid, process) = identify(caller.as_fd())?;
-        if !is_our_user(uid) {
-            return Err(io::ErrorKind::PermissionDenied.into());
-        }
-        let Message { number: id, files } =
-            unix::receive(caller)?.ok_or(io::ErrorKind::WouldBlock)?;
-        let (memory, link): (Shared<Rings>, _) = match &files[..] {
-            [memory] => {
-                let link = self
-                    .links
-                    .iter()
-                    .find(|link| link.side == 1 && link.id == id && link.process == process);
-                (
-                    Shared::open(memory)?,
-                    link.cloned().ok_or(io::ErrorKind::NotFound)?,
-                )
-            }
-            [memory, inboxes, doorbell] => (
-                Shared::open(memory)?,
-                self.add_link(Link::new(
-                    id,
-                    process,
-                    1,
-                    Shared::open(inboxes)?,
-                    doorbell,
-                    caller,
-                )?)?,
-            ),
-            _ => return Err(io::ErrorKind::InvalidData.into()),
+            _ => return,
         };
-        Ok(Channel::new(memory.into(), link))
+        *state = answered.map_or_else(OfferState::Failed, OfferState::Answered);
     }
-}
-
-fn is_our_user(uid: u32) -> bool {
-    let maps_everyone = || {
-        std::fs::read_to_string("/proc/self/uid_map")
-            .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
-    };
-    uid == rustix::process::geteuid().as_raw() && (uid != OVERFLOW_UID || maps_everyone())
-}
-
-/// The user at the other end of a Unix socket, and a name for its process.
-fn identify(socket: BorrowedFd<'_>) -> io::Result<(u32, Option<u64>)> {
-    let Credentials { uid, pid } = unix::credentials(socket)?;
-    // A process in another PID namespace has no number here, but since Linux 6.9 it has an inode.
-    let inode = || {
-        // SAFETY: the option makes a new descriptor.
-        let pidfd = unsafe {
-            OwnedFd::from_raw_fd(Shadow(socket).int(libc::SOL_SOCKET, SO_PEERPIDFD).ok()?)
-        };
-        (rustix::fs::fstatfs(&pidfd).ok()?.f_type as u64 == PIDFS_MAGIC)
-            .then_some(rustix::fs::fstat(&pidfd).ok()?.st_ino | 1 << 63)
-    };
-    Ok((uid, pid.map(|pid| pid as u64).or_else(inode)))
 }

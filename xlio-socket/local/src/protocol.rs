@@ -20,6 +20,8 @@ const CAUGHT_UP: u32 = 8;
 const RESENT: u32 = 16;
 /// The writer has been signalled for room, and not for data.
 const ROOM_GRANTED: u32 = 32;
+/// The reader has left, and sends the writer one byte to discard.
+const FILLER: u32 = 64;
 /// In `taken`: no more may be taken.
 const REVOKED: u64 = 1 << 63;
 
@@ -125,8 +127,14 @@ impl Cursors {
         self.has(RETIRED)
     }
 
-    pub(crate) fn set_resent(&self) {
-        self.raise(RESENT);
+    /// Writer. True if it must discard a filler.
+    pub(crate) fn set_resent(&self) -> bool {
+        self.flags.fetch_or(RESENT, AcqRel) & FILLER != 0
+    }
+
+    /// Reader: announces a filler. False if the writer has resent first, and expects none.
+    pub(crate) fn set_filler(&self) -> bool {
+        self.flags.fetch_or(FILLER, AcqRel) & RESENT == 0
     }
 
     pub(crate) fn is_resent(&self) -> bool {
@@ -195,10 +203,15 @@ impl<const WORDS: usize> Inbox<WORDS> {
         self.asleep.take()
     }
 
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.summary.load(Relaxed) == 0
+    }
+
     /// Owner: takes the signals.
     #[inline]
     pub(crate) fn drain(&self, mut each: impl FnMut(usize)) {
-        if self.summary.load(Relaxed) == 0 {
+        if self.is_empty() {
             return;
         }
         for group in bits(self.summary.swap(0, AcqRel)) {

@@ -16,13 +16,15 @@ use slab::Slab;
 use xlio_host::{PrivateFd, Shadow};
 use xlio_netstack::Readiness;
 
-use crate::Channel;
+use crate::channel::WaitBudget;
+use crate::daemon::Daemon;
 use crate::link::{Link, SLOTS};
 use crate::offer::OfferState;
 use crate::ring::{self, Memory};
+use crate::{Channel, Obstacle};
 
-/// Processes that one process shares memory with. Each costs two descriptors.
-const MAX_LINKS: usize = 64;
+/// Processes that one process shares memory with. Each costs two descriptors, and a load in each poll.
+const MAX_LINKS: usize = 4096;
 const MAX_HOT: usize = 64;
 /// Polls without news after which a stream is armed again.
 const COOL_AFTER: u32 = 4096;
@@ -33,6 +35,8 @@ const LINK: u64 = 1 << 63;
 pub struct StreamSet<T> {
     pub(crate) links: Vec<Arc<Link>>,
     pub(crate) offers: VecDeque<Weak<Mutex<OfferState>>>,
+    pub(crate) daemon: Option<Daemon>,
+    pub(crate) wait_budget: Arc<WaitBudget>,
     streams: Slab<Entry<T>>,
     hot: Vec<usize>,
     sets: Option<Sets>,
@@ -73,6 +77,8 @@ impl<T> Default for StreamSet<T> {
         Self {
             links: Vec::new(),
             offers: VecDeque::new(),
+            daemon: None,
+            wait_budget: Arc::default(),
             streams: Slab::new(),
             hot: Vec::new(),
             sets: None,
@@ -82,14 +88,12 @@ impl<T> Default for StreamSet<T> {
 }
 
 impl<T> StreamSet<T> {
-    pub(crate) fn add_link(&mut self, link: Link) -> io::Result<Arc<Link>> {
+    pub(crate) fn add_link(&mut self, link: Link) -> Result<Arc<Link>, Obstacle> {
         if self.links.len() >= MAX_LINKS {
             self.prune();
         }
         if self.links.len() >= MAX_LINKS {
-            return Err(io::Error::other(
-                "too many processes share memory with this one",
-            ));
+            return Err(Obstacle::Peers(MAX_LINKS));
         }
         let sets = match &mut self.sets {
             Some(sets) => sets,
@@ -144,11 +148,11 @@ impl<T> StreamSet<T> {
         owner: T,
     ) -> io::Result<()> {
         let slot = self.streams.vacant_key();
-        let sets = self
-            .sets
-            .as_ref()
-            .filter(|_| slot < SLOTS)
-            .ok_or_else(|| io::Error::other("too many same-host streams"))?;
+        let sets = self.sets.as_ref().filter(|_| slot < SLOTS).ok_or_else(|| {
+            io::Error::other(format!(
+                "the process already has {SLOTS} same-host streams: spread them over more processes"
+            ))
+        })?;
         let (data, flags) = (
             EventData::new_u64(slot as u64),
             EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET,
@@ -187,12 +191,15 @@ impl<T> StreamSet<T> {
     pub fn poll(&mut self, mut notify: impl FnMut(&T, Readiness)) {
         let (streams, hot, asleep) = (&mut self.streams, &mut self.hot, self.asleep);
         for link in &self.links {
+            if link.inbox().is_empty() || link.is_abused() {
+                continue;
+            }
             link.inbox().drain(|slot| {
                 let Some(entry) = streams
                     .get_mut(slot)
                     .filter(|entry| Arc::ptr_eq(&entry.link, link))
                 else {
-                    return;
+                    return link.charge();
                 };
                 // A sleeper would never learn of a hot stream's news.
                 if entry.idle.is_none() && !asleep && hot.len() < MAX_HOT {
@@ -285,8 +292,9 @@ impl<T> StreamSet<T> {
                     .for_each(|entry| attend(&entry.owner));
             };
             let on_link = |entry: &&Entry<T>| Arc::ptr_eq(&entry.link, link);
-            let announced = std::iter::from_fn(|| link.receive(&link.control)).take(SLOTS);
-            announced
+            let announced = std::iter::from_fn(|| link.receive(&link.control));
+            (announced.inspect(|_| link.charge()))
+                .take_while(|_| !link.is_abused())
                 .filter_map(|slot| self.streams.get(slot).filter(on_link))
                 .for_each(|entry| attend(&entry.owner));
             if link.is_broken() {
@@ -297,6 +305,11 @@ impl<T> StreamSet<T> {
                     .for_each(|entry| attend(&entry.owner));
             }
         });
+    }
+
+    /// Call twice a second. If it is true, ask each channel for its [revocation](Channel::revocation).
+    pub fn follow_daemon(&self) -> bool {
+        !self.streams.is_empty() && self.daemon.as_ref().is_some_and(Daemon::follow)
     }
 
     fn link(&self, data: u64) -> Option<&Arc<Link>> {

@@ -3,6 +3,7 @@
 use std::io::{IoSlice, IoSliceMut, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use xlio_host::Shadow;
 use xlio_netstack::{Readiness, RecvMode};
@@ -55,10 +56,10 @@ fn share(
     let mut offer = Offer::default();
     assert!(matches!(
         sets[0].pair(Shadow(client.as_fd()), &mut offer),
-        Ok(Pairing::Waiting)
+        Pairing::Waiting(_)
     ));
     let mut join = |side: usize, stream: TcpStream, offer: &mut Offer| {
-        let Ok(Pairing::Ready(mut channel)) = sets[side].pair(Shadow(stream.as_fd()), offer) else {
+        let Pairing::Ready(mut channel) = sets[side].pair(Shadow(stream.as_fd()), offer) else {
             panic!("no pairing")
         };
         sets[side]
@@ -245,4 +246,127 @@ fn a_reader_drains_the_ring_of_a_writer_that_stops_at_any_step() {
             });
         }
     });
+}
+
+/// What the reader has sent when it leaves: nothing, bytes before the ring that the writer has not
+/// read, or bytes in the ring.
+const SENT_BACK: [(&[u8], &[u8]); 4] = [
+    (b"", b""),
+    (b"early", b""),
+    (b"", b"late"),
+    (b"early", b"late"),
+];
+
+/// A writer that stands still, and the socket of a reader that has left the library meanwhile.
+fn leave_a_stopped_writer(
+    sets: &mut [StreamSet<u32>; 2],
+    early: &[u8],
+    late: &[u8],
+) -> (End, TcpStream) {
+    let (client, mut server) = connection();
+    server.write_all(early).unwrap();
+    let [mut writer, mut reader] = share(sets, (client, server), 0);
+    writer.send(b"in the ring").unwrap();
+    assert_eq!(reader.send(late), Ok(late.len()));
+    assert!(reader.retire());
+    (writer, reader.stream)
+}
+
+#[test]
+fn a_stopped_writers_death_resets_a_reader_that_has_left() {
+    for (early, late) in SENT_BACK {
+        let (writer, mut reader) = leave_a_stopped_writer(&mut Default::default(), early, late);
+        drop(writer);
+        let error = reader.read(&mut [0; 8]).unwrap_err();
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+    }
+}
+
+#[test]
+fn if_it_goes_on_both_streams_are_whole() {
+    for (early, late) in SENT_BACK {
+        let mut sets = Default::default();
+        let (mut writer, mut reader) = leave_a_stopped_writer(&mut sets, early, late);
+        reader.write_all(b" and more").unwrap();
+        reader.shutdown(std::net::Shutdown::Write).unwrap();
+        assert_eq!(read_all(&mut writer), [early, late, b" and more"].concat());
+        drop(writer);
+        let mut all = String::new();
+        reader.read_to_string(&mut all).unwrap();
+        assert_eq!(all, "in the ring");
+    }
+}
+
+#[test]
+fn if_it_only_closes_the_stream_ends_cleanly() {
+    let mut sets = Default::default();
+    let (mut writer, mut reader) = leave_a_stopped_writer(&mut sets, b"", b"");
+    assert!(writer.channel.retire(Shadow(writer.stream.as_fd()), true));
+    drop(writer);
+    let mut all = String::new();
+    reader.read_to_string(&mut all).unwrap();
+    assert_eq!(all, "in the ring");
+}
+
+#[test]
+fn a_reader_that_can_send_no_filler_is_reset_at_once() {
+    let mut sets = Default::default();
+    let [mut writer, mut reader] = share(&mut sets, connection(), 0);
+    writer.send(b"in the ring").unwrap();
+    assert!(!reader.withdraw());
+    reader.stream.shutdown(std::net::Shutdown::Write).unwrap();
+    assert!(!reader.retire());
+}
+
+#[test]
+fn stopped_peers_together_cost_one_wait() {
+    let mut sets = Default::default();
+    let mut pairs: Vec<_> = (0..200)
+        .map(|_| share(&mut sets, connection(), 0))
+        .collect();
+    let start = Instant::now();
+    for [peer, ours] in &mut pairs {
+        peer.send(b"never resent").unwrap();
+        assert!(!ours.withdraw());
+    }
+    // Half of what a full wait for each would take.
+    assert!(start.elapsed() < Duration::from_secs(10));
+}
+
+#[test]
+fn a_peer_cannot_keep_us_on_the_ring_by_refilling_it() {
+    let mut sets = Default::default();
+    let [mut peer, mut ours] = share(&mut sets, connection(), 0);
+    peer.send(b"x").unwrap();
+    assert!(!ours.withdraw());
+    let cursors = &peer.channel.memory.cursors[peer.channel.link.side];
+    let is_over = (1..10).any(|round| {
+        cursors.publish(round * CAPACITY as u64);
+        ours.recv(CAPACITY) == Err(CallError::Over)
+    });
+    assert!(is_over);
+}
+
+#[test]
+fn a_peer_that_floods_its_link_loses_it_and_no_other() {
+    let floods: [fn(&End, usize); 2] = [
+        |peer, slot| peer.channel.link.signal(slot),
+        |peer, slot| peer.channel.link.announce(slot),
+    ];
+    for flood in floods {
+        let mut sets: [StreamSet<u32>; 2] = Default::default();
+        let [peer, victim] = share(&mut sets, connection(), 0);
+        // The next peer is another process, with a link of its own.
+        let links = std::mem::take(&mut sets[1].links);
+        let [mut client, mut server] = share(&mut sets, connection(), 1);
+        sets[1].links.extend(links);
+        (1..100).for_each(|slot| flood(&peer, slot));
+        let mut news = Vec::new();
+        sets[1].poll(|&owner, _| news.push(owner));
+        sets[1].housekeeping(|_| ());
+        assert!(victim.channel.link.is_broken() && news.is_empty());
+        assert!(!server.channel.link.is_broken());
+        client.send(b"intact").unwrap();
+        assert_eq!(server.recv(10).unwrap(), b"intact");
+    }
 }

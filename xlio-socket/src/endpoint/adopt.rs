@@ -12,7 +12,7 @@ use super::{Endpoint, Locked};
 use crate::call_stack::on_large_stack;
 use crate::config::SocketConfig;
 use crate::datagram::{self, Datagrams};
-use crate::local::LocalStream;
+use crate::local::{LocalStream, unless_pairing};
 use crate::owner::Owner;
 use crate::stream::Stream;
 use crate::{Place, Reason, Role};
@@ -86,6 +86,7 @@ impl Locked<'_> {
                 self.set_kernel_reason(reason);
             }
             Err(reason) => {
+                let reason = unless_pairing(reason, &on_kernel.offer);
                 on_kernel.attempts.back_off();
                 endpoint.watchers.moved(Place::Kernel);
                 self.set_kernel_reason(reason);

@@ -134,6 +134,7 @@ impl Rounds {
     }
 
     fn review(&mut self, now: Instant) {
+        self.runtime.same_host.follow_daemon();
         let review = self.runtime.host().review();
         if !review.refused.is_empty() {
             tell(self.runtime.adopted(), &Notice::Review(&review));

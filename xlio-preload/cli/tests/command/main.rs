@@ -1,5 +1,6 @@
 //! The command as a user runs it.
 
+mod daemon;
 mod doctor;
 mod stats;
 

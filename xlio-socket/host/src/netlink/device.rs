@@ -47,6 +47,8 @@ pub struct Device {
     pub(crate) master: Option<u32>,
     /// The device in this namespace that a VLAN or a macvlan is on.
     pub(crate) parent: Option<u32>,
+    /// The index of a veth's other end, if that is in another namespace.
+    pub(crate) peer: Option<u32>,
     pub(crate) maps_priorities: bool,
     /// Whether it is an 802.1Q VLAN, as opposed to an 802.1ad one or none.
     pub(crate) is_customer_vlan: bool,
@@ -98,6 +100,8 @@ impl Device {
             group: number(libc::IFLA_GROUP).unwrap_or(0),
             master: number(libc::IFLA_MASTER),
             parent: number(libc::IFLA_LINK).filter(|&parent| is_parent_here && parent != 0),
+            peer: number(libc::IFLA_LINK)
+                .filter(|_| kind == "veth" && number(libc::IFLA_LINK_NETNSID).is_some()),
             has_xdp: xdp.is_some_and(|mode| mode != [0]),
             maps_priorities: kind == "vlan" && find(data, IFLA_VLAN_EGRESS_QOS).is_some(),
             is_customer_vlan: kind == "vlan"

@@ -1,12 +1,14 @@
 //! An interface and the devices below it, with their queueing disciplines and tc filters.
 
 use std::io;
+use std::sync::Mutex;
 
 use netlink_packet_core::NLM_F_DUMP;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{Carrier, Cause, Refusal};
 use crate::netlink::{Request, find, read, text};
+use crate::sync::lock;
 use crate::{Device, Routes};
 
 /// Devices that one interface may rest on, such as a bridge's ports.
@@ -199,6 +201,24 @@ impl Interface {
     pub fn must_see(what: &str) -> Refusal {
         let detail = format!("{what} has to see each of its packets");
         Refusal::new(Cause::TrafficControl, detail)
+    }
+}
+
+/// Refuses a container's flow if the other end of its veth, in the namespace of `outside`, has a
+/// shaper or a tc filter.
+pub fn check_far_side(
+    inside: &Routes,
+    outside: &Mutex<Routes>,
+    request: &super::Request,
+) -> Result<(), Refusal> {
+    let device = inside.device_at(request.interface)?;
+    let Some(peer) = device.first().and_then(|device| device.peer) else {
+        return Ok(());
+    };
+    match Interface::read(&lock(outside), peer) {
+        Ok(far) if far.devices[0].peer == Some(request.interface) => far.judge(request),
+        // It lies in some other namespace.
+        _ => Ok(()),
     }
 }
 

@@ -26,5 +26,6 @@ mod security;
 
 pub use admission::{Admission, Release, Review, Ticket};
 pub use changes::Changes;
+pub use links::check_far_side;
 pub use refusal::{Cause, Refusal};
 pub use request::{Carrier, Direction, Request, anywhere};

@@ -4,8 +4,8 @@ use std::io::{self, IoSlice, IoSliceMut};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionread};
-use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags};
-use xlio_host::Shadow;
+use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags, sockopt};
+use xlio_host::{Shadow, repair};
 use xlio_netstack::{Readiness, RecvMode, TcpState};
 
 const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
@@ -44,6 +44,24 @@ pub(super) fn bytes_written(shadow: Shadow<'_>, accepted: bool) -> Option<(u64, 
     })
 }
 
+/// How many bytes the kernel has taken from the program, or more if it has failed to transmit some.
+pub(super) fn bytes_taken(shadow: Shadow<'_>) -> u64 {
+    shadow.tcp_info().map_or(0, |info| {
+        info.bytes_sent.saturating_sub(info.bytes_retrans) + u64::from(info.notsent_bytes)
+    })
+}
+
+pub(super) fn is_established(shadow: Shadow<'_>) -> bool {
+    (shadow.tcp_info()).is_ok_and(|info| info.state == TcpState::Established as u8)
+}
+
+/// Transmits what `TCP_CORK` or Nagle's algorithm holds back.
+fn push(shadow: Shadow<'_>) {
+    let had_nodelay = sockopt::tcp_nodelay(shadow).unwrap_or(false);
+    let _ = sockopt::set_tcp_nodelay(shadow, true);
+    let _ = sockopt::set_tcp_nodelay(shadow, had_nodelay);
+}
+
 pub(super) fn send(shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, Errno> {
     rustix::net::sendmsg(shadow, data, &mut SendAncillaryBuffer::default(), SEND)
 }
@@ -57,6 +75,24 @@ pub(super) fn send_rest(shadow: Shadow<'_>, data: &[IoSlice<'_>], skip: usize) -
     let mut rest = &mut data[..];
     IoSlice::advance_slices(&mut rest, skip);
     send(shadow, rest).unwrap_or(0)
+}
+
+/// Sends bytes that the reader could already have had, so none are held back.
+///
+/// False if the kernel has no room. A connection that is already broken reports that by itself.
+pub(super) fn send_all(shadow: Shadow<'_>, mut left: &[u8]) -> bool {
+    if left.is_empty() {
+        return true;
+    }
+    let _room = repair::Room::make(shadow, left.len() + shadow.unacknowledged().unwrap_or(0), 0);
+    while !left.is_empty() && !is_broken(shadow) {
+        match send(shadow, &[IoSlice::new(left)]) {
+            Ok(sent) => left = &left[sent..],
+            Err(errno) => return errno != Errno::AGAIN,
+        }
+    }
+    push(shadow);
+    true
 }
 
 /// If so, a send would take the pending error that the program is owed.
@@ -81,6 +117,21 @@ pub(super) fn recv(
         flags | RecvFlags::DONTWAIT,
     )
     .map(|message| message.bytes)
+}
+
+/// The same, for no more than `most` bytes.
+pub(super) fn recv_at_most(
+    shadow: Shadow<'_>,
+    into: &mut [IoSliceMut<'_>],
+    mode: RecvMode,
+    mut most: usize,
+) -> Result<usize, Errno> {
+    let shortened = into.iter_mut().map(|slice| {
+        let len = slice.len().min(most);
+        most -= len;
+        IoSliceMut::new(&mut slice[..len])
+    });
+    recv(shadow, &mut shortened.collect::<Vec<_>>(), mode)
 }
 
 /// `POLLPRI` shows as [`Readiness::URGENT`].

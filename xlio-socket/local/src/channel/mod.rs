@@ -1,8 +1,10 @@
 //! One end of a connection: the kernel's bytes first, then the ring's.
 
+mod filler;
 mod kernel;
 mod pace;
 mod retire;
+mod wait_budget;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::sync::Arc;
@@ -13,7 +15,10 @@ use xlio_host::Shadow;
 use xlio_netstack::{Readiness, RecvMode};
 
 pub use retire::Activity;
+pub(crate) use wait_budget::WaitBudget;
 
+use crate::Obstacle;
+use crate::daemon::Ticket;
 use crate::link::Link;
 use crate::protocol::Published;
 use crate::ring::{CAPACITY, Corrupt, Memory, ROOM, Reader, RingPoller, Writer};
@@ -57,34 +62,41 @@ pub struct Channel {
     pub(crate) memory: Memory,
     pub(crate) link: Arc<Link>,
     pub(crate) slot: usize,
+    pub(crate) ticket: Option<Ticket>,
     writer: Writer,
     reader: Reader,
     sending: Sending,
     /// Bytes read from the kernel, until the ring's turn comes.
     kernel_read: Option<u64>,
+    /// Bytes written to the kernel before the ring, once that is settled.
+    kernel_written: Option<u64>,
     accepted: bool,
     kernel_calls: u32,
     /// The kernel has had no room, so a writer may be waiting to hear of some.
     kernel_was_full: bool,
     pace: pace::Pace,
     retirement: retire::Retirement,
+    wait_budget: Arc<WaitBudget>,
 }
 
 impl Channel {
-    pub(crate) fn new(memory: Memory, link: Arc<Link>) -> Self {
+    pub(crate) fn new(memory: Memory, link: Arc<Link>, wait_budget: Arc<WaitBudget>) -> Self {
         Self {
             writer: Writer::new(memory.clone(), link.side),
             reader: Reader::new(memory.clone(), 1 - link.side),
             memory,
             link,
             slot: 0,
+            ticket: None,
             sending: Sending::Kernel,
             kernel_read: None,
+            kernel_written: None,
             accepted: false,
             kernel_calls: 0,
             kernel_was_full: false,
             pace: pace::Pace::default(),
             retirement: retire::Retirement::default(),
+            wait_budget,
         }
     }
 
@@ -126,6 +138,21 @@ impl Channel {
         self.peer_slot().is_some()
     }
 
+    /// Whether the daemon found its peer, and so holds it against the host's policy.
+    pub fn is_introduced(&self) -> bool {
+        self.ticket.as_ref().is_some_and(|it| it.needs_peer)
+    }
+
+    /// Whether a daemon was asked to judge it.
+    pub fn is_watched(&self) -> bool {
+        self.ticket.as_ref().is_some_and(|it| it.is_registered)
+    }
+
+    /// Why the daemon wants it back on the kernel, if it does.
+    pub fn revocation(&self) -> Option<Obstacle> {
+        self.ticket.as_ref()?.revocation()
+    }
+
     /// Bytes sent and received through the rings.
     pub fn totals(&self) -> (u64, u64) {
         (self.writer.written(), self.reader.taken())
@@ -146,6 +173,7 @@ impl Channel {
             && let Some((written, queued)) = kernel::bytes_written(shadow, self.accepted)
         {
             self.writer.cursors().set_switch(written);
+            self.kernel_written = Some(written);
             self.sending = if queued > BACKLOG {
                 Sending::Paused
             } else {
@@ -158,13 +186,13 @@ impl Channel {
                 self.sending = Sending::Ring;
             }
         }
-        if self.retirement.is_draining {
-            self.reconcile(shadow);
-        }
         if self.kernel_read.is_some() && self.kernel_read == self.reader.cursors().switch() {
             self.kernel_read = None;
             self.reader.cursors().set_caught_up();
             self.grant_room();
+        }
+        if self.retirement.is_draining {
+            self.reconcile(shadow);
         }
     }
 
@@ -274,7 +302,7 @@ impl Channel {
             return Err(CallError::Over);
         }
         self.kernel_calls += u32::from(!self.is_shared());
-        let len = kernel::recv(shadow, into, mode).map_err(CallError::Failed)?;
+        let len = self.recv_from_kernel(shadow, into, mode, before)?;
         if mode != RecvMode::Peek {
             self.kernel_read = Some(before + len as u64);
             self.advance(shadow);

@@ -2,20 +2,20 @@
 //!
 //! Only a writer can put the bytes of its ring back into the kernel's connection. While it is stopped,
 //! or once it is dead, its reader therefore *drains* the ring: it sends through the kernel already,
-//! but reads from the ring until that is empty or the writer has resent the rest.
+//! but reads from the ring until that is empty or the writer has resent the rest. A reader that cannot
+//! stay for that leaves a [filler](super::filler).
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSliceMut;
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
-use xlio_host::{Shadow, repair};
+use xlio_host::Shadow;
 use xlio_netstack::{Readiness, RecvMode};
 
 use super::{CallError, Channel, MAX_KERNEL_CALLS, Sending, kernel};
 use crate::ring::{CAPACITY, ROOM};
 
-/// How long a reader waits for the writer to give the kernel what was in the ring.
-const RESEND_WAIT: Duration = Duration::from_millis(500);
+/// Long enough for a segment that is under way within the host to arrive.
+const TRANSIT: Duration = Duration::from_millis(1);
 /// A writer that is held up this long may count on the kernel's far larger buffers.
 const FULL_STALL: Duration = Duration::from_millis(50);
 /// A reader that takes nothing for this long may be reading past the library.
@@ -27,6 +27,11 @@ pub(super) struct Retirement {
     peer_has_ended: bool,
     /// We have left, but the ring has bytes that the writer has not resent.
     pub(super) is_draining: bool,
+    /// The furthest that an honest writer can have come. A ring that never empties would let it
+    /// keep us from the kernel.
+    drain_limit: u64,
+    /// A filler follows the bytes that the kernel carried before the ring.
+    pub(super) expects_filler: bool,
     /// Bytes that we drained while the writer was resending them, and must discard from the kernel.
     duplicates: usize,
     /// Bytes were lost, so the connection must end with a reset.
@@ -47,11 +52,20 @@ pub enum Activity {
     Stalled,
 }
 
+#[derive(PartialEq)]
+enum Waited {
+    Done,
+    PeerHasEnded,
+    /// The peer is stopped, or slow.
+    TimedOut,
+}
+
 impl Channel {
     /// Whether there is nothing more for the rings to do.
     #[inline(always)]
     pub fn is_over(&self) -> bool {
         let is_due = self.reader.cursors().is_retired()
+            || self.retirement.is_draining
             || self.kernel_calls > MAX_KERNEL_CALLS
             || (self.retirement.peer_has_ended && !matches!(self.reader.available(), Ok(1..)));
         is_due && !self.must_drain()
@@ -60,9 +74,24 @@ impl Channel {
     /// Whether the kernel's socket would give the reader too few bytes, or too many.
     #[cold]
     fn must_drain(&self) -> bool {
-        let is_owed =
-            matches!(self.reader.available(), Ok(1..)) && !self.reader.cursors().is_resent();
-        self.retirement.is_draining && (is_owed || self.retirement.duplicates != 0)
+        let Ok(available) = self.reader.available() else {
+            return false;
+        };
+        let is_owed = available > 0 && !self.reader.cursors().is_resent();
+        self.retirement.is_draining
+            && self.reader.taken() <= self.retirement.drain_limit
+            && (is_owed || self.has_bytes_to_discard())
+    }
+
+    fn has_bytes_to_discard(&self) -> bool {
+        self.retirement.duplicates != 0 || self.retirement.expects_filler
+    }
+
+    fn begin_draining(&mut self, shadow: Shadow<'_>) {
+        if !std::mem::replace(&mut self.retirement.is_draining, true) {
+            self.retirement.drain_limit = self.reader.taken() + 2 * CAPACITY as u64;
+        }
+        self.advance(shadow);
     }
 
     /// Accounts for bytes that were read from a ring that the writer had begun to resend.
@@ -85,6 +114,9 @@ impl Channel {
             self.reader
                 .skip(resent.min(self.reader.available().unwrap_or(0)));
             self.kernel_read = None;
+        }
+        if self.kernel_read.is_none() && std::mem::take(&mut self.retirement.expects_filler) {
+            self.retirement.duplicates += 1;
         }
         if self.retirement.duplicates == 0 {
             return;
@@ -173,7 +205,9 @@ impl Channel {
             return;
         }
         match self.writer.revoke() {
-            Ok(left) if resend(shadow, &left) => self.writer.cursors().set_resent(),
+            Ok(left) if kernel::send_all(shadow, &left) => {
+                self.retirement.expects_filler = self.writer.cursors().set_resent();
+            }
             _ => {
                 // No byte may follow the gap.
                 self.retirement.lost = true;
@@ -182,33 +216,39 @@ impl Channel {
         }
     }
 
-    /// Sends through the kernel from now on, and asks the peer to do the same.
-    fn announce_fallback(&mut self, shadow: Shadow<'_>) {
+    /// Sends through the kernel from now on, and asks the peer to do the same. False if it had asked first.
+    fn announce_fallback(&mut self, shadow: Shadow<'_>) -> bool {
         let peer_knows = self.reader.cursors().is_retired();
+        if self.sending == Sending::Kernel {
+            // A filler needs the place at which the ring would have begun.
+            self.advance(shadow);
+        }
         self.reader.cursors().retire();
         self.fall_back(shadow);
         if let (false, Some(slot)) = (peer_knows, self.peer_slot()) {
             self.link.announce(slot);
         }
+        !peer_knows
     }
 
     /// Leaves shared memory as far as the peer allows, and says whether to [`retire`](Self::retire).
     ///
-    /// If not, the peer is stopped or dead and the ring has bytes of its. Go on using the channel until
-    /// it [`is_over`](Self::is_over). Anything but a read may go to the kernel's socket meanwhile.
+    /// If not, the ring has bytes that the peer has not resent. Go on using the channel until it
+    /// [`is_over`](Self::is_over). Anything but a read may go to the kernel's socket meanwhile.
     pub fn withdraw(&mut self, shadow: Shadow<'_>) -> bool {
         if !self.retirement.is_draining {
-            self.announce_fallback(shadow);
+            let is_our_wish = self.announce_fallback(shadow);
             // A dead peer's last bytes come before the reset. After any other loss, none may follow.
             if self.retirement.lost && !self.retirement.peer_has_ended {
                 return true;
             }
-            self.retirement.is_draining = true;
-            if self.must_drain() {
-                self.await_resend(shadow);
+            self.begin_draining(shadow);
+            // No peer can make us wait.
+            if is_our_wish && self.must_drain() {
+                self.wait(shadow, Duration::ZERO, |channel| !channel.must_drain());
             }
         }
-        self.reconcile(shadow);
+        self.advance(shadow);
         !self.must_drain()
     }
 
@@ -220,9 +260,13 @@ impl Channel {
     pub fn retire(&mut self, shadow: Shadow<'_>, closing: bool) -> bool {
         self.announce_fallback(shadow);
         self.reader.cursors().revoke();
-        if self.retirement.is_draining {
-            self.reconcile(shadow);
-            self.retirement.lost |= self.retirement.duplicates != 0;
+        if self.retirement.is_draining || self.retirement.expects_filler {
+            self.begin_draining(shadow);
+            self.wait(shadow, Duration::ZERO, |channel| {
+                channel.advance(shadow);
+                channel.retirement.duplicates == 0
+            });
+            self.retirement.lost |= self.has_bytes_to_discard();
         }
         match self.reader.available() {
             Ok(0) => {}
@@ -230,7 +274,7 @@ impl Channel {
             Ok(_) if closing => {
                 _ = rustix::net::sockopt::set_socket_linger(shadow, Some(Duration::ZERO))
             }
-            Ok(_) => self.retirement.lost |= !self.await_resend(shadow),
+            Ok(_) => self.retirement.lost = self.retirement.lost || !self.leave_to_writer(shadow),
             Err(_) => self.retirement.lost = true,
         }
         if self.retirement.lost {
@@ -239,30 +283,40 @@ impl Channel {
         !self.retirement.lost
     }
 
-    /// False if the writer died first. One that is only stopped will resend when it goes on.
-    fn await_resend(&self, shadow: Shadow<'_>) -> bool {
-        let (start, mut pause) = (Instant::now(), 10_000);
-        while !self.reader.cursors().is_resent() && start.elapsed() < RESEND_WAIT {
-            // A writer resends before it lets the kernel send a FIN.
-            let has_closed = kernel::readiness(shadow).contains(Readiness::READ_HANG_UP);
-            if self.retirement.peer_has_ended || has_closed || self.link.pause(pause) {
-                return self.reader.cursors().is_resent();
+    /// True if the kernel's socket will get either the rest of the ring or a reset.
+    fn leave_to_writer(&mut self, shadow: Shadow<'_>) -> bool {
+        let has_resent = |channel: &mut Self| channel.reader.cursors().is_resent();
+        match self.wait(shadow, Duration::ZERO, has_resent) {
+            // It may have died just before the filler reached it.
+            Waited::TimedOut if self.leave_filler(shadow) => {
+                self.wait(shadow, TRANSIT, has_resent) != Waited::PeerHasEnded
             }
-            pause = (pause * 2).min(2_000_000);
+            _ => has_resent(self),
         }
-        true
     }
-}
 
-/// False if the kernel has no room. A connection that is already broken reports that by itself.
-fn resend(shadow: Shadow<'_>, mut left: &[u8]) -> bool {
-    let _room = (!left.is_empty())
-        .then(|| repair::Room::make(shadow, left.len() + shadow.unacknowledged().unwrap_or(0), 0));
-    while !left.is_empty() && !kernel::is_broken(shadow) {
-        match kernel::send(shadow, &[IoSlice::new(left)]) {
-            Ok(sent) => left = &left[sent..],
-            Err(errno) => return errno != Errno::AGAIN,
-        }
+    /// Waits for the peer for as long as the process can afford, and no less than `least`.
+    fn wait(
+        &mut self,
+        shadow: Shadow<'_>,
+        least: Duration,
+        mut is_done: impl FnMut(&mut Self) -> bool,
+    ) -> Waited {
+        let (start, mut pause) = (Instant::now(), 10_000);
+        let limit = self.wait_budget.available().max(least);
+        let mut has_ended = self.retirement.peer_has_ended;
+        let waited = loop {
+            // A writer resends before it lets the kernel send a FIN.
+            has_ended |= kernel::readiness(shadow).contains(Readiness::READ_HANG_UP);
+            match is_done(self) {
+                true => break Waited::Done,
+                false if has_ended => break Waited::PeerHasEnded,
+                false if start.elapsed() >= limit => break Waited::TimedOut,
+                false => has_ended = self.link.pause(pause),
+            }
+            pause = (pause * 2).min(1_000_000);
+        };
+        self.wait_budget.spend(start.elapsed());
+        waited
     }
-    true
 }

@@ -1,0 +1,174 @@
+//! Every client's admitted connections, and which of them are each other's ends.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use xlio_host::policy::{Refusal, Ticket as FlowId};
+use xlio_host::{InitialSequences, RouteKey};
+use xlio_local::daemon::{Message, Reply};
+use xlio_shm::unix;
+
+use super::namespace::Identity;
+
+/// A client process, as any thread may write to it.
+pub struct Process {
+    pub socket: OwnedFd,
+    /// What its peers know it by.
+    pub name: u64,
+    pub namespace: Identity,
+}
+
+impl Process {
+    /// One that has stopped reading is cut off. It comes back, and then asks about everything anew.
+    pub fn tell(&self, reply: &Reply, file: Option<BorrowedFd<'_>>) {
+        if reply.send(&self.socket, file).is_err() {
+            let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// Its ends have found each other. Admission alone judges it.
+    Direct,
+    /// Its sequence numbers are being read.
+    Reading,
+    Waiting(InitialSequences),
+    Paired(FlowId),
+}
+
+/// One end of a connection.
+pub struct Flow {
+    pub process: Arc<Process>,
+    /// The client's number for it.
+    pub ticket: u64,
+    pub key: RouteKey,
+    pub stage: Stage,
+}
+
+impl fmt::Display for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (key, namespace) = (&self.key, self.process.namespace.inode);
+        write!(f, "{} to {} in net:[{namespace}]", key.local, key.remote)
+    }
+}
+
+pub struct Flows {
+    flows: HashMap<FlowId, Flow>,
+    /// By the [maker](Identity::maker) of their namespace too: no user's forged segments may match
+    /// anyone else's connection.
+    waiting: HashMap<(Option<u32>, InitialSequences), FlowId>,
+    next: FlowId,
+    verbose: bool,
+}
+
+impl Flows {
+    pub fn new(verbose: bool) -> Self {
+        Self {
+            flows: HashMap::new(),
+            waiting: HashMap::new(),
+            next: 0,
+            verbose,
+        }
+    }
+
+    fn log(&self, line: fmt::Arguments<'_>) {
+        if self.verbose {
+            eprintln!("xlio: {line}");
+        }
+    }
+
+    pub fn add(&mut self, flow: Flow) -> FlowId {
+        self.next += 1;
+        self.flows.insert(self.next, flow);
+        self.next
+    }
+
+    /// Says that the policy allows it, unless it has been recalled meanwhile.
+    pub fn admit(&self, id: FlowId) {
+        if let Some(flow) = self.flows.get(&id) {
+            flow.process.tell(&Reply::Admitted(flow.ticket), None);
+        }
+    }
+
+    /// Pairs it with its other end, or has it wait for that.
+    pub fn match_up(&mut self, id: FlowId, sequences: InitialSequences) {
+        let Some(flow) = self.flows.get_mut(&id) else {
+            return;
+        };
+        let maker = flow.process.namespace.maker;
+        let Some(other) = self.waiting.remove(&(maker, sequences.mirrored())) else {
+            flow.stage = Stage::Waiting(sequences);
+            self.waiting.insert((maker, sequences), id);
+            return;
+        };
+        let [Some(first), Some(second)] = self.flows.get_disjoint_mut([&id, &other]) else {
+            return;
+        };
+        (first.stage, second.stage) = (Stage::Paired(other), Stage::Paired(id));
+        let Ok(sockets) = unix::pair() else {
+            return self.remove(id, Some(&Reply::Recalled));
+        };
+        // Two processes share one link for all their streams if the same one always invites.
+        let invites = first.process.name <= second.process.name;
+        for (end, peer, socket, invites) in [
+            (&*first, &*second, sockets.0, invites),
+            (&*second, &*first, sockets.1, !invites),
+        ] {
+            let reply = Reply::Introduced {
+                ticket: end.ticket,
+                process: peer.process.name,
+                invites,
+            };
+            end.process.tell(&reply, Some(socket.as_fd()));
+        }
+        let (first, second) = (&self.flows[&id], &self.flows[&other]);
+        self.log(format_args!("paired {first} with {second}"));
+    }
+
+    pub fn refuse(&mut self, id: FlowId, refusal: Refusal) {
+        if let Some(flow) = self.flows.get(&id) {
+            self.log(format_args!("refused {flow}: {refusal}"));
+        }
+        self.remove(id, Some(&|ticket| Reply::Refused(ticket, refusal.clone())));
+    }
+
+    /// After a change in one namespace, or between all of them. What was introduced returns to the
+    /// kernel, and is paired again only if segments still arrive at both ends.
+    pub fn recall(&mut self, namespace: Option<u64>) {
+        let is_affected = |flow: &Flow| {
+            flow.stage != Stage::Direct
+                && namespace.is_none_or(|inode| flow.process.namespace.inode == inode)
+        };
+        let affected = self.flows.iter().filter(|(_, flow)| is_affected(flow));
+        for id in Vec::from_iter(affected.map(|(&id, _)| id)) {
+            if let Some(flow) = self.flows.get(&id) {
+                self.log(format_args!("recalled {flow}: the policy has changed"));
+            }
+            self.remove(id, Some(&Reply::Recalled));
+        }
+    }
+
+    /// Forgets it, with a last word to its process. Its other end is recalled, in case that process
+    /// does not obey.
+    pub fn remove(&mut self, id: FlowId, reply: Option<&dyn Fn(u64) -> Reply>) {
+        let Some(flow) = self.flows.remove(&id) else {
+            return;
+        };
+        if let Some(reply) = reply {
+            flow.process.tell(&reply(flow.ticket), None);
+        }
+        match flow.stage {
+            Stage::Paired(other) => self.remove(other, Some(&Reply::Recalled)),
+            Stage::Waiting(sequences) => {
+                let key = (flow.process.namespace.maker, sequences);
+                if self.waiting.get(&key) == Some(&id) {
+                    self.waiting.remove(&key);
+                }
+            }
+            Stage::Direct | Stage::Reading => {}
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Mocks that pose as the daemon, lie to it, and abuse a peer's memory.
+
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use rustix::net::{self, SocketAddrUnix};
+use xlio_host::Shadow;
+use xlio_local::daemon::{Message, Reply, Request, SOCKET_NAME};
+use xlio_shm::unix;
+use xlio_tests::{Family, Host, Node, Path, wait_until};
+
+use super::{PORT, Talk, XLIO, python};
+
+/// The next message, or `None` once the other side has hung up.
+fn next<M: Message>(socket: &OwnedFd) -> Result<Option<(M, Option<OwnedFd>)>> {
+    let mut received = Ok(None);
+    wait_until("a message comes", || {
+        received = M::receive(socket);
+        Ok(!matches!(received, Ok(None)))
+    })?;
+    Ok(received.unwrap_or(None))
+}
+
+/// Connects to the node's daemon from `host`, with this challenge.
+fn greet(node: &Node, host: &Host, probe: BorrowedFd<'_>) -> Result<(OwnedFd, Reply)> {
+    let socket = host.enter(unix::socket)?;
+    net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
+    let path = node.daemon_directory().join(SOCKET_NAME);
+    net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    Request::Hello.send(&socket, Some(probe))?;
+    let (reply, _) = next(&socket)?.context("no reply")?;
+    Ok((socket, reply))
+}
+
+/// It is root, and in the last two cases has the true daemon answer the program's challenge.
+#[test]
+fn an_impostor_learns_of_no_connection() -> Result<()> {
+    let (node, elsewhere) = (Node::new()?, Node::new()?);
+    let _daemon = elsewhere.start_daemon(XLIO)?;
+    let path = node.daemon_directory().join(SOCKET_NAME);
+    for relays_from in [None, Some(&node.client), Some(&node.host)] {
+        let _ = std::fs::remove_file(&path);
+        let listener = unix::socket()?;
+        net::bind(&listener, &SocketAddrUnix::new(&path)?)?;
+        net::listen(&listener, 8)?;
+        let mut talk = Talk::across(&node)?;
+        for _ in 0..2 {
+            let mut caller = None;
+            wait_until("a program calls", || {
+                caller = unix::accept(&listener).ok();
+                Ok(caller.is_some())
+            })?;
+            let caller = caller.context("no caller")?;
+            let (Request::Hello, Some(probe)) = next(&caller)?.context("no hello")? else {
+                anyhow::bail!("the first message is no hello");
+            };
+            if let Some(host) = relays_from {
+                greet(&elsewhere, host, probe.as_fd())?;
+            }
+            Reply::Hello.send(&caller, None)?;
+            assert!(next::<Request>(&caller)?.is_none());
+        }
+        talk.wait_for_reason("has not proved CAP_NET_ADMIN")?;
+        assert!(!talk.is_shared()?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_client_that_lies_gets_nothing_and_harms_nobody() -> Result<()> {
+    let node = Node::new()?;
+    let _daemon = node.start_daemon(XLIO)?;
+    let listener = node.server.enter(|| TcpListener::bind("198.18.0.2:0"))?;
+    let connect = || {
+        node.client
+            .enter(|| TcpStream::connect(listener.local_addr()?))
+    };
+    let (victim, own) = (connect()?, connect()?);
+
+    // A mark would take a TCP socket past firewall rules.
+    let (_, reply) = greet(&node, &node.client, own.as_fd())?;
+    assert!(matches!(reply, Reply::Unavailable(_)), "{reply:?}");
+    assert_eq!(Shadow(own.as_fd()).int(libc::SOL_SOCKET, libc::SO_MARK)?, 0);
+
+    let probe = node.client.enter(unix::socket)?;
+    let (socket, _) = greet(&node, &node.client, probe.as_fd())?;
+    let (handle, file) = (Shadow(own.as_fd()).handle()?, std::fs::File::open("/")?);
+    let ask = |ticket, local: SocketAddr, proof: BorrowedFd<'_>| {
+        let request = Request::Admit {
+            ticket,
+            local,
+            remote: listener.local_addr()?,
+            interface: 0,
+            needs_peer: true,
+        };
+        request.send(&socket, Some(proof))?;
+        anyhow::Ok(next::<Reply>(&socket)?.map(|(reply, _)| reply))
+    };
+    for (local, proof) in [
+        (victim.local_addr()?, handle.as_fd()),
+        (victim.local_addr()?, file.as_fd()),
+        ("[::1]:1".parse()?, handle.as_fd()),
+    ] {
+        let reply = ask(1, local, proof)?;
+        assert!(matches!(reply, Some(Reply::Declined(1, _))), "{reply:?}");
+    }
+    assert_eq!(
+        ask(2, own.local_addr()?, handle.as_fd())?,
+        Some(Reply::Admitted(2))
+    );
+    unix::send_bytes(&socket, &[0xff; 3000], &[])?;
+    while next::<Reply>(&socket)?.is_some() {}
+    Talk::across(&node)?.wait_until_shared()
+}
+
+/// Each exchange checks that the answer is to its own random question.
+#[test]
+fn two_networks_with_the_same_addresses_and_ports_are_kept_apart() -> Result<()> {
+    let nodes = [Node::new()?, Node::new()?];
+    let _daemon = nodes[0].start_daemon(XLIO)?;
+    let mut talks = Vec::new();
+    for node in &nodes {
+        let ports = "/proc/sys/net/ipv4/ip_local_port_range";
+        node.client.enter(|| std::fs::write(ports, "40000 40000"))?;
+        let (to, address) = ((&node.server, PORT), node.server.ip(Family::V4));
+        talks.push(Talk::start(&nodes[0], &node.client, to, address)?);
+    }
+    talks.iter_mut().try_for_each(Talk::wait_until_shared)?;
+    talks[0].server.signal(xlio_tests::Signal::KILL)?;
+    talks[1].wait_until_shared()
+}
+
+#[test]
+fn peers_that_scribble_flood_stop_and_die_cost_others_nothing() -> Result<()> {
+    let node = Node::new()?;
+    let _daemon = node.start_daemon(XLIO)?;
+    let redis = |program, host: &Host, words: String| {
+        (host.command(program).words(words).path(Path::Local))
+            .env("XLIO_SERVICE_NOTIFY_DIR", node.daemon_directory())
+            .spawn()
+    };
+    let mut server = redis(
+        "redis-server",
+        &node.server,
+        format!("--port {PORT} --protected-mode no"),
+    )?;
+    server.wait_for_port(PORT)?;
+    let count = format!("-h {} -p {PORT} -r 200000 -i 0.0003 incr n", Node::SERVICE);
+    let mut honest = redis("redis-cli", &node.client, count)?;
+    let hostile = python(&node, &node.client, include_str!("hostile_peer.py"));
+    hostile.words(format!("{} {PORT}", Node::SERVICE)).run()?;
+
+    wait_until("the honest client shares memory", || {
+        let (before, goal) = (node.client.counters()?, honest.stdout().len() + 1000);
+        honest.wait_for("it goes on", |it| it.stdout().len() > goal)?;
+        Ok((node.client.counters()? - before).tcp_out_segs == 0)
+    })?;
+    let counts = honest.stdout();
+    let mut counts = counts
+        .lines()
+        .rev()
+        .skip(1)
+        .collect::<Vec<_>>()
+        .into_iter()
+        .rev();
+    assert!(
+        (1..)
+            .map_while(|n: u32| Some(counts.next()? == n.to_string()))
+            .all(|is_next| is_next)
+    );
+    assert_eq!(honest.stderr() + &server.stderr(), "");
+    Ok(())
+}

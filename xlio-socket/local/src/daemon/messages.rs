@@ -1,0 +1,100 @@
+//! What a process and the daemon say to each other, on one `SOCK_SEQPACKET` connection.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::net::SocketAddrUnix;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use xlio_host::policy::Refusal;
+use xlio_shm::unix;
+
+/// In the daemon's directory. The 1 is the version of these messages.
+pub const SOCKET_NAME: &str = "daemon-1.sock";
+/// The longest message. A refusal may name a table and a chain, of 256 bytes each.
+const MAX_LEN: usize = 2048;
+
+/// From a process. It chooses a *ticket* for each connection, and uses none twice.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    /// Comes first, with an unused Unix socket on which to answer the [`challenge`].
+    Hello,
+    /// Asks to hold a connection against the host's policy. It comes with the socket's handle.
+    Admit {
+        /// Names the connection from now on.
+        ticket: u64,
+        /// The socket's address, as on the wire.
+        local: SocketAddr,
+        /// Its peer's.
+        remote: SocketAddr,
+        /// The interface that it is bound to, or 0.
+        interface: u32,
+        /// Whether to find its other end too.
+        needs_peer: bool,
+    },
+    /// The connection is back on the kernel, or closed.
+    Release(u64),
+}
+
+/// From the daemon, about a ticket.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply {
+    /// The challenge is answered.
+    Hello,
+    /// Instead of that: the daemon will not serve this process, for this cause.
+    Unavailable(String),
+    /// The policy of the connection's namespace allows it.
+    Admitted(u64),
+    /// It comes with a socket whose other half only the connection's other end has.
+    Introduced {
+        /// The connection.
+        ticket: u64,
+        /// Names the process at the other end.
+        process: u64,
+        /// Whether this end makes the memory.
+        invites: bool,
+    },
+    /// The daemon cannot take it on, as this clause says.
+    Declined(u64, String),
+    /// The policy refuses it, now or later.
+    Refused(u64, Refusal),
+    /// Something on its way has changed, so the kernel has to carry it again.
+    Recalled(u64),
+}
+
+/// A [`Request`] or a [`Reply`]. No call blocks.
+pub trait Message: Serialize + DeserializeOwned {
+    /// Sends it, with at most one descriptor.
+    fn send(&self, socket: impl AsFd, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        let mut bytes = [0; MAX_LEN];
+        let bytes = postcard::to_slice(self, &mut bytes).map_err(io::Error::other)?;
+        unix::send_bytes(socket, bytes, file.as_slice())
+    }
+
+    /// Takes one, if there is one.
+    fn receive(socket: impl AsFd) -> io::Result<Option<(Self, Option<OwnedFd>)>> {
+        let mut bytes = [0; MAX_LEN];
+        let Some((len, mut files)) = unix::receive_bytes(socket, &mut bytes)? else {
+            return Ok(None);
+        };
+        let message = postcard::from_bytes(&bytes[..len]).map_err(io::Error::other)?;
+        Ok(Some((message, files.pop())))
+    }
+}
+
+impl Message for Request {}
+impl Message for Reply {}
+
+/// The `SO_MARK` that the daemon must give the socket of [`Request::Hello`], for a process whose
+/// connection is from `name`. `None` unless the kernel chose that name (unix(7), "Autobind").
+///
+/// Anyone may have made the daemon's directory, and a user id means little between containers. But
+/// only a process with CAP_NET_ADMIN or CAP_NET_RAW over the program's network namespace can set a
+/// mark, and that one can read the program's traffic anyway. An impostor cannot have the true daemon
+/// set it, since no two sockets of a namespace have one name.
+pub fn challenge(name: &SocketAddrUnix) -> Option<u32> {
+    let name = std::str::from_utf8(name.abstract_name()?).ok()?;
+    let number = u32::from_str_radix(name, 16).ok()?;
+    (number < 1 << 20 && format!("{number:05x}") == name).then_some(number + 1)
+}

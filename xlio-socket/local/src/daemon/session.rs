@@ -1,0 +1,74 @@
+//! One connection to the daemon, which counts only once the daemon has answered its challenge.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::time::Instant;
+
+use rustix::net::{self, SocketAddrUnix};
+use xlio_host::{PrivateFd, Shadow};
+use xlio_shm::unix;
+
+use super::{Message, Reply, Request, challenge};
+
+pub(super) struct Session {
+    socket: PrivateFd,
+    /// The socket that the daemon has yet to mark, and the mark.
+    challenge: Option<(PrivateFd, u32)>,
+    pub(super) began: Instant,
+}
+
+impl Session {
+    pub(super) fn connect(path: &Path) -> io::Result<Self> {
+        let socket = PrivateFd::copy_of(unix::socket()?)?;
+        unix::allow_files(&socket, false);
+        net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
+        let mark = challenge(&net::getsockname(&socket)?.try_into()?);
+        let mark = mark.ok_or(io::ErrorKind::AddrNotAvailable)?;
+        net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+        let probe = PrivateFd::copy_of(unix::socket()?)?;
+        // If the daemon has already turned us away, its cause is still there to read.
+        let _ = Request::Hello.send(&socket, Some(probe.as_fd()));
+        Ok(Self {
+            socket,
+            challenge: Some((probe, mark)),
+            began: Instant::now(),
+        })
+    }
+
+    pub(super) fn is_proven(&self) -> bool {
+        self.challenge.is_none()
+    }
+
+    /// The network namespace whose sockets the daemon looks at.
+    pub(super) fn namespace(&self) -> u64 {
+        Shadow(self.socket.as_fd()).namespace()
+    }
+
+    pub(super) fn send(&self, request: &Request, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        request.send(&self.socket, file)
+    }
+
+    /// The next reply of a proven daemon. An error ends the session, and says what to change.
+    pub(super) fn receive(&mut self) -> Result<Option<(Reply, Option<OwnedFd>)>, String> {
+        let received = Reply::receive(&self.socket).map_err(|_| "it has gone; start it again")?;
+        let (Some((reply, _)), Some((probe, mark))) = (&received, &self.challenge) else {
+            return Ok(received);
+        };
+        let found = Shadow(probe.as_fd()).get(libc::SOL_SOCKET, libc::SO_MARK);
+        match reply {
+            Reply::Hello if found.ok() == Some(*mark) => {
+                self.challenge = None;
+                unix::allow_files(&self.socket, true);
+                Ok(received)
+            }
+            // Anyone may have written this.
+            Reply::Unavailable(cause) => Err(format!("it says {cause:.200?}")),
+            _ => Err(
+                "what listens there has not proved CAP_NET_ADMIN over this network namespace; \
+                 remove it, and start the daemon as root"
+                    .into(),
+            ),
+        }
+    }
+}

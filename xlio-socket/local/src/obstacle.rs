@@ -1,0 +1,116 @@
+//! Why a connection is not on shared memory.
+
+use std::path::PathBuf;
+use std::{fmt, io};
+
+use xlio_host::policy::Refusal;
+
+/// What keeps a connection from shared memory for now. It displays as a clause about the connection,
+/// which says what to change.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Obstacle {
+    /// The peer is in this network namespace, and has not come.
+    PeerAbsent,
+    /// The same, for a process that cannot listen for it, since the socket is this other user's.
+    NotOwner(u32),
+    /// The socket is this other user's, and the process cannot prove that it holds it.
+    NoProof(u32),
+    /// The peer's user has no id in this user namespace.
+    UnmappedUser,
+    /// This user, who does not own the peer's socket, has the name at which the two ends meet.
+    NameTaken(u32),
+    /// The process has no descriptors to spare.
+    Descriptors,
+    /// The process has as many peer processes as it can.
+    Peers(usize),
+    /// A system call failed, with this message.
+    System(String),
+    /// The daemon's directory does not exist, or none is set.
+    NoDirectory,
+    /// No daemon can be used in this directory, for this cause.
+    NoDaemon(PathBuf, String),
+    /// The daemon has only just been asked.
+    Asking,
+    /// The daemon has not answered.
+    DaemonSilent,
+    /// The daemon has no other end for it.
+    Unmatched,
+    /// The daemon will not take it on, as this clause says.
+    Declined(String),
+    /// The daemon has found that the host's policy refuses it.
+    Policy(Refusal),
+    /// It must pass through the kernel again before it can be paired anew.
+    Recalled,
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const LOOK_AT_PEER: &str = "preload that program too, or see its own reason";
+        match self {
+            Self::PeerAbsent => write!(
+                f,
+                "its peer on this host has not offered shared memory: {LOOK_AT_PEER}"
+            ),
+            Self::NotOwner(uid) => write!(
+                f,
+                "its peer on this host has not offered shared memory: {LOOK_AT_PEER}; one end must run \
+                 as the owner of its socket, and this one's is user {uid}"
+            ),
+            Self::NoProof(uid) => write!(
+                f,
+                "its socket is user {uid}'s, and the process cannot prove that it holds it: mount /proc"
+            ),
+            Self::UnmappedUser => f.write_str(
+                "its peer's user has no id in this user namespace: map that user, or run both ends in one",
+            ),
+            Self::NameTaken(uid) => write!(
+                f,
+                "user {uid}, who does not own its peer's socket, has taken the name at which the two ends meet"
+            ),
+            Self::Descriptors => f.write_str(
+                "the process has no descriptors to spare for another same-host peer: raise `ulimit -n`",
+            ),
+            Self::Peers(most) => write!(
+                f,
+                "the process already shares memory with {most} others: spread them over more processes"
+            ),
+            Self::System(text) | Self::Declined(text) => f.write_str(text),
+            Self::NoDirectory => f.write_str(
+                "a peer in another container or behind NAT on this host needs `xlio daemon`, and its directory (XLIO_SERVICE_NOTIFY_DIR)",
+            ),
+            Self::NoDaemon(directory, cause) => write!(
+                f,
+                "a peer in another container or behind NAT on this host needs `xlio daemon` in {}: {cause}",
+                directory.display()
+            ),
+            Self::Asking => f.write_str("`xlio daemon` has only just been asked about it"),
+            Self::DaemonSilent => {
+                f.write_str("`xlio daemon` does not answer: see whether it is stopped")
+            }
+            Self::Unmatched => write!(
+                f,
+                "its peer has not come to `xlio daemon`: if it is on this host, give it the daemon's directory, {LOOK_AT_PEER}"
+            ),
+            Self::Policy(refusal) => refusal.fmt(f),
+            Self::Recalled => f.write_str(
+                "the kernel has to carry it again for a moment, so that the host's policy and NAT see it",
+            ),
+        }
+    }
+}
+
+impl From<io::Error> for Obstacle {
+    fn from(error: io::Error) -> Self {
+        match error.raw_os_error() {
+            Some(libc::EMFILE) => Self::Descriptors,
+            _ => Self::System(format!("it could not be paired with its peer: {error}")),
+        }
+    }
+}
+
+impl From<rustix::io::Errno> for Obstacle {
+    fn from(errno: rustix::io::Errno) -> Self {
+        io::Error::from(errno).into()
+    }
+}
