@@ -20,7 +20,7 @@ const BATCH: usize = 1024;
 /// Room for a few dozen offloaded segments.
 const BUFFER: libc::c_int = 1 << 20;
 
-/// The sequence number of the first byte in each direction.
+/// The sequence numbers from which a socket counts its bytes in each direction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct InitialSequences {
     sent: u32,
@@ -28,13 +28,13 @@ pub struct InitialSequences {
 }
 
 impl InitialSequences {
-    /// What the other end has.
-    #[must_use]
-    pub fn mirrored(self) -> Self {
-        Self {
-            sent: self.received,
-            received: self.sent,
-        }
+    /// What the other end has if this one connected, and if it was accepted. Of all four counts,
+    /// only the bytes that the connecting end has sent include a SYN.
+    pub fn of_other_end(self) -> [Self; 2] {
+        [(0, 1), (1, 0)].map(|(their_syn, our_syn)| Self {
+            sent: self.received.wrapping_sub(their_syn),
+            received: self.sent.wrapping_add(our_syn),
+        })
     }
 }
 
@@ -89,8 +89,11 @@ impl SequenceReader {
         if std::mem::replace(&mut self.drops, drops) != drops || !is_quiet {
             return Ok(None);
         }
-        let found = count_back(&segment, &now);
-        Ok(found.filter(|&found| self.unconfirmed.replace(found) == Some(found)))
+        let found = InitialSequences {
+            sent: segment.ack.wrapping_sub(now.info.bytes_acked as u32),
+            received: segment.end.wrapping_sub(now.info.bytes_received as u32),
+        };
+        Ok((self.unconfirmed.replace(found)).filter(|&before| before == found))
     }
 
     fn last_segment(&self) -> io::Result<Option<Segment>> {
@@ -120,17 +123,6 @@ impl SequenceReader {
             ack: tcp.acknowledgment_number(),
         })
     }
-}
-
-fn count_back(last: &Segment, socket: &ListedSocket) -> Option<InitialSequences> {
-    let info = &socket.info;
-    let written = info.bytes_sent.checked_sub(info.bytes_retrans)? + u64::from(info.notsent_bytes);
-    let acknowledged = written.checked_sub(socket.unacknowledged.into())?;
-    // The active opener counts its SYN too. Any other difference comes of a write during the look.
-    (info.bytes_acked.wrapping_sub(acknowledged) <= 1).then(|| InitialSequences {
-        sent: last.ack.wrapping_sub(acknowledged as u32),
-        received: last.end.wrapping_sub(info.bytes_received as u32),
-    })
 }
 
 impl AsFd for SequenceReader {

@@ -36,6 +36,8 @@ pub enum Obstacle {
     DaemonSilent,
     /// The daemon has no other end for it.
     Unmatched,
+    /// The daemon has found the other end, which has yet to send the memory.
+    Introduced,
     /// The daemon will not take it on, as this clause says.
     Declined(String),
     /// The daemon has found that the host's policy refuses it.
@@ -92,6 +94,7 @@ impl fmt::Display for Obstacle {
                 f,
                 "its peer has not come to `xlio daemon`: if it is on this host, give it the daemon's directory, {LOOK_AT_PEER}"
             ),
+            Self::Introduced => f.write_str("`xlio daemon` has found its peer, which joins it within its next calls"),
             Self::Policy(refusal) => refusal.fmt(f),
             Self::Recalled => f.write_str(
                 "the kernel has to carry it again for a moment, so that the host's policy and NAT see it",

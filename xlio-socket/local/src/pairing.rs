@@ -80,7 +80,10 @@ impl<T> StreamSet<T> {
                 waiting => {
                     *state = waiting;
                     progress.state = Some(shared.clone());
-                    return Err(Obstacle::PeerAbsent);
+                    return Err(match *state {
+                        OfferState::Introduced(..) => Obstacle::Introduced,
+                        _ => Obstacle::PeerAbsent,
+                    });
                 }
             }
         }

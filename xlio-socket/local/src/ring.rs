@@ -25,6 +25,8 @@ pub(crate) struct Rings {
     pub(crate) cursors: [Cursors; 2],
     /// One more than each side's slot in its inbox, or 0 until that side has attached.
     pub(crate) slots: [AtomicU32; 2],
+    /// One more than the side that connected, or 0 until either is sure.
+    pub(crate) opener: AtomicU32,
     data: Data,
 }
 

@@ -99,7 +99,8 @@ impl Flows {
             return;
         };
         let maker = flow.process.namespace.maker;
-        let Some(other) = self.waiting.remove(&(maker, sequences.mirrored())) else {
+        let mut candidates = sequences.of_other_end().into_iter();
+        let Some(other) = candidates.find_map(|it| self.waiting.remove(&(maker, it))) else {
             flow.stage = Stage::Waiting(sequences);
             self.waiting.insert((maker, sequences), id);
             return;

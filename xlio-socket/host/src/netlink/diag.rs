@@ -181,8 +181,6 @@ pub struct ListedSocket {
     pub inode: u64,
     /// Its `SO_PRIORITY`.
     pub priority: u32,
-    /// Bytes written and not yet acknowledged.
-    pub unacknowledged: u32,
     /// Its `TCP_INFO`.
     pub info: KernelTcpInfo,
 }
@@ -222,7 +220,6 @@ impl Sockets {
                 cookie: answer.cookie(),
                 inode: answer.inode.into(),
                 priority: number(INET_DIAG_CLASS_ID),
-                unacknowledged: answer.expires_and_queues[2],
                 info,
             });
         })?;

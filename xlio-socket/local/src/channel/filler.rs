@@ -20,7 +20,7 @@ impl Channel {
         let Some(before_ring) = self.kernel_written else {
             return false;
         };
-        if kernel::bytes_taken(shadow) > before_ring {
+        if kernel::has_written_beyond(shadow, self.accepted, before_ring) {
             return true;
         }
         if !kernel::is_established(shadow) {

@@ -5,7 +5,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags, sockopt};
-use xlio_host::{Shadow, repair};
+use xlio_host::{KernelTcpInfo, Shadow, repair};
 use xlio_netstack::{Readiness, RecvMode, TcpState};
 
 const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
@@ -33,22 +33,42 @@ pub(super) fn bytes_read(shadow: Shadow<'_>) -> io::Result<u64> {
 }
 
 /// How many bytes the program has written since the connection began, and how many are still queued.
-pub(super) fn bytes_written(shadow: Shadow<'_>, accepted: bool) -> Option<(u64, usize)> {
+///
+/// The active opener's acknowledged bytes include its SYN. Unless the caller `is_sure` which end that
+/// was, the count of bytes sent must agree. That runs ahead for good once the host has refused a
+/// segment, as a firewall's output chain does.
+pub(super) fn bytes_written(
+    shadow: Shadow<'_>,
+    accepted: bool,
+    is_sure: bool,
+) -> Option<(u64, usize)> {
     (0..TRIES).find_map(|_| {
-        let (info, queued) = (shadow.tcp_info().ok()?, shadow.unacknowledged().ok()?);
-        // Two independent counts must agree. The active opener's acknowledged bytes include its SYN.
-        let written =
-            info.bytes_sent.checked_sub(info.bytes_retrans)? + u64::from(info.notsent_bytes);
-        (info.bytes_acked + queued as u64 == written + u64::from(!accepted))
-            .then_some((written, queued))
+        let (before, queued) = (shadow.tcp_info().ok()?, shadow.unacknowledged().ok()?);
+        let written = (before.bytes_acked + queued as u64).checked_sub(u64::from(!accepted))?;
+        let is_right = match is_sure {
+            true => shadow.tcp_info().is_ok_and(|after| {
+                after.bytes_acked == before.bytes_acked
+                    && after.state == TcpState::Established as u8
+            }),
+            false => taken(&before) == written,
+        };
+        is_right.then_some((written, queued))
     })
 }
 
-/// How many bytes the kernel has taken from the program, or more if it has failed to transmit some.
-pub(super) fn bytes_taken(shadow: Shadow<'_>) -> u64 {
-    shadow.tcp_info().map_or(0, |info| {
-        info.bytes_sent.saturating_sub(info.bytes_retrans) + u64::from(info.notsent_bytes)
-    })
+fn taken(info: &KernelTcpInfo) -> u64 {
+    info.bytes_sent.saturating_sub(info.bytes_retrans) + u64::from(info.notsent_bytes)
+}
+
+/// Whether the program has certainly written more than this many bytes.
+pub(super) fn has_written_beyond(shadow: Shadow<'_>, accepted: bool, bytes: u64) -> bool {
+    let Ok(info) = shadow.tcp_info() else {
+        return false;
+    };
+    // The queue is read last, so that an acknowledgment in between can only lower the sum.
+    let counted = info.bytes_acked + shadow.unacknowledged().unwrap_or(0) as u64;
+    let fin = u64::from(info.state != TcpState::Established as u8);
+    counted > bytes + u64::from(!accepted) + fin
 }
 
 pub(super) fn is_established(shadow: Shadow<'_>) -> bool {

@@ -170,7 +170,7 @@ impl Channel {
     fn advance_slowly(&mut self, shadow: Shadow<'_>) {
         if self.sending == Sending::Kernel
             && self.is_shared()
-            && let Some((written, queued)) = kernel::bytes_written(shadow, self.accepted)
+            && let Some((written, queued)) = self.bytes_written(shadow)
         {
             self.writer.cursors().set_switch(written);
             self.kernel_written = Some(written);
@@ -194,6 +194,18 @@ impl Channel {
         if self.retirement.is_draining {
             self.reconcile(shadow);
         }
+    }
+
+    /// An end whose own counts agree knows which of the two connected, and tells the other.
+    fn bytes_written(&mut self, shadow: Shadow<'_>) -> Option<(u64, usize)> {
+        let (ours, theirs) = (self.link.side as u32 + 1, 2 - self.link.side as u32);
+        let opener = self.memory.opener.load(SeqCst);
+        if opener != 0 {
+            self.accepted = opener != ours;
+        }
+        let counts = kernel::bytes_written(shadow, self.accepted, opener != 0)?;
+        (self.memory.opener).store(if self.accepted { theirs } else { ours }, SeqCst);
+        Some(counts)
     }
 
     #[inline]

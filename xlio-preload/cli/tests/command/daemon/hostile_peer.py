@@ -12,10 +12,15 @@ def mappings():
     return [[int(end, 16) for end in line.split()[0].split("-")] for line in lines]
 
 
+def copy(start, end):
+    """A second mapping of the same memory, which the library does not take away."""
+    return libc.mremap(ctypes.c_void_p(start), ctypes.c_size_t(0), ctypes.c_size_t(end - start), 1)
+
+
 def scribble(seed, words):
     """The positions, flags and inboxes are all within a mapping's first pages."""
     chance = random.Random(seed)
-    for start, _ in mappings():
+    for start in {copy(*mapping) for mapping in mappings()} - {MAP_FAILED}:
         for _ in range(words):
             word = chance.choice([chance.getrandbits(64), chance.getrandbits(7), 2**64 - 1])
             ctypes.c_uint64.from_address(start + 8 * chance.randrange(1100)).value = word
@@ -30,6 +35,8 @@ def flood():
 
 
 libc = ctypes.CDLL("libc.so.6")
+libc.mremap.restype = ctypes.c_void_p
+MAP_FAILED = 2**64 - 1
 SYS_WRITE = {"x86_64": 1, "aarch64": 64}[os.uname().machine]
 for seed in range(6):
     if (child := os.fork()) == 0:
