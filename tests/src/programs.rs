@@ -11,6 +11,7 @@ pub const PACKAGES: &[(&str, &str)] = &[
     ("/usr/include/rdma/fabric.h", "libfabric-dev"),
     ("/usr/include/rdma/rdma_cma.h", "librdmacm-dev"),
     ("/usr/share/doc/libopenmpi-dev/copyright", "libopenmpi-dev"),
+    ("/usr/share/doc/postgresql/copyright", "postgresql"),
     ("/usr/share/doc/busybox-static/copyright", "busybox-static"),
     (
         "/usr/lib/python3/dist-packages/dbus/__init__.py",

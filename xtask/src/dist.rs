@@ -41,6 +41,18 @@ const SOURCES: &[(&str, &str)] = &[
     ("LICENSE-APACHE", "share/doc/xlio/LICENSE-APACHE"),
 ];
 
+/// The same, for the Debian package alone: these name `/usr/bin`.
+const DEBIAN_SOURCES: &[(&str, &str)] = &[
+    (
+        "xlio-preload/cli/systemd/xlio-daemon.service",
+        "usr/lib/systemd/system/xlio-daemon.service",
+    ),
+    (
+        "xlio-preload/cli/systemd/tmpfiles.conf",
+        "usr/lib/tmpfiles.d/xlio.conf",
+    ),
+];
+
 /// What `xlio` prints, and where it goes.
 const PRINTED: &[(&str, &str)] = &[
     ("man", "share/man/man1/xlio.1"),
@@ -183,6 +195,9 @@ fn debian(tree: &Path, out: &Path) -> Result<()> {
         &root().join("LICENSE-MIT"),
         &tree.join("usr/share/doc/xlio/copyright"),
     )?;
+    for (from, to) in DEBIAN_SOURCES {
+        copy(&root().join(from), &tree.join(to))?;
+    }
     // Whatever the umask is.
     execute(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(tree))?;
     let package = out.join(format!("xlio_{VERSION}_{architecture}.deb"));

@@ -15,7 +15,7 @@ sections! {
         /// Data calls on a socket before it leaves the kernel. 0 adopts a connection before `connect`
         /// or `accept` reports it.
         adopt_after: u32 = 32, var("XLIO_ADOPT_AFTER").own();
-        /// Move TCP connections between preloaded programs of one user on this host to shared memory.
+        /// Move TCP connections between preloaded programs on this host to shared memory.
         local: bool = true, var("XLIO_LOCAL").own();
         /// Run the keeper, a small process that adopts connections for programs that have dropped
         /// their privileges, and delivers what a killed program had written.

@@ -14,6 +14,7 @@ mod nginx;
 mod parts;
 mod policy;
 mod report;
+mod services;
 mod setup;
 mod workloads;
 
@@ -71,6 +72,8 @@ enum Variant {
     Kernel,
     /// The kernel at its fastest: non-blocking sockets in a busy loop.
     Spinning,
+    /// The kernel, on a Unix socket instead of TCP.
+    Unix,
     Both(Path),
     ServerOnly(Path),
 }
@@ -79,7 +82,7 @@ impl Variant {
     /// The client's path and the server's.
     fn paths(self) -> [Path; 2] {
         match self {
-            Self::Kernel | Self::Spinning => [Path::Kernel; 2],
+            Self::Kernel | Self::Spinning | Self::Unix => [Path::Kernel; 2],
             Self::Both(path) => [path; 2],
             Self::ServerOnly(path) => [Path::Kernel, path],
         }
@@ -91,6 +94,7 @@ impl fmt::Display for Variant {
         match self {
             Self::Kernel => f.write_str("kernel"),
             Self::Spinning => f.write_str("kernel-spinning"),
+            Self::Unix => f.write_str("kernel-unix"),
             Self::Both(path) => write!(f, "{path}"),
             Self::ServerOnly(path) => write!(f, "{path}-server"),
         }
@@ -164,6 +168,7 @@ pub fn run(mut options: Options) -> Result<()> {
     let variants = |workload: &Workload| {
         let one_sided = workload.kind != Kind::Overhead;
         let spinning = workload.can_spin.then_some(Variant::Spinning);
+        let unix = (services::NAMES.contains(&workload.name)).then_some(Variant::Unix);
         let wire = preloaded
             .iter()
             .copied()
@@ -175,7 +180,11 @@ pub fn run(mut options: Options) -> Result<()> {
         } else {
             wire.collect()
         };
-        [Variant::Kernel].into_iter().chain(spinning).chain(library)
+        [Variant::Kernel]
+            .into_iter()
+            .chain(spinning)
+            .chain(unix)
+            .chain(library)
     };
     become_root()?;
     let cpus = Cpus::choose()?;

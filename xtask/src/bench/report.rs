@@ -71,6 +71,10 @@ impl Series {
 }
 
 pub fn print(workload: &Workload, all: &[Series]) {
+    let (second_baseline, its_heading) = match all.iter().any(|it| it.variant == Variant::Unix) {
+        true => (Variant::Unix, "vs Unix"),
+        false => (Variant::Spinning, "vs spinning"),
+    };
     let heading = [
         "",
         workload.unit,
@@ -78,7 +82,7 @@ pub fn print(workload: &Workload, all: &[Series]) {
         "p99 µs",
         "p99.9 µs",
         "vs kernel",
-        "vs spinning",
+        its_heading,
         "kernel sent / frames",
     ];
     let mut rows = vec![heading.map(str::to_owned).to_vec()];
@@ -102,7 +106,7 @@ pub fn print(workload: &Workload, all: &[Series]) {
             tail(0),
             tail(1),
             gain(Variant::Kernel),
-            gain(Variant::Spinning),
+            gain(second_baseline),
             series.evidence(),
         ];
         let failures =
@@ -136,6 +140,7 @@ pub fn json(workload: &Workload, all: &[Series]) -> Value {
             "p99_us": series.tail(0),
             "p999_us": series.tail(1),
             "vs_kernel": series.gain(workload, all, Variant::Kernel),
+            "vs_unix": series.gain(workload, all, Variant::Unix),
             "vs_spinning": series.gain(workload, all, Variant::Spinning),
             "runs": runs.collect::<Value>(),
             "failures": series.failures,

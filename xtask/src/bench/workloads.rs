@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use xlio_tests::{Impairment, Output};
 
 use super::setup::{Figures, PORT, Setup, tail};
-use super::{Variant, footprint, nginx, policy};
+use super::{Variant, footprint, nginx, policy, services};
 use crate::probe;
 
 pub struct Workload {
@@ -302,6 +302,27 @@ pub const WORKLOADS: &[Workload] = &[
         ..LOCAL_RATE
     },
     Workload {
+        name: services::REDIS_USERS,
+        title: "Same host: Redis GET, 50 clients, as two users",
+        programs: &["redis-server", "redis-benchmark"],
+        run: services::redis_between_users,
+        ..LOCAL_RATE
+    },
+    Workload {
+        name: services::REDIS_CONTAINERS,
+        title: "Two containers: Redis GET, 50 clients, through a service address",
+        programs: &["redis-server", "redis-benchmark", "crun", "ip", "nft"],
+        run: services::redis_between_containers,
+        ..LOCAL_RATE
+    },
+    Workload {
+        name: services::POSTGRES,
+        title: "Same host: PostgreSQL, pgbench select-only, 4 clients, as two users",
+        programs: &["/usr/share/doc/postgresql/copyright"],
+        run: services::postgres,
+        ..LOCAL_RATE
+    },
+    Workload {
         name: "local-iperf3",
         title: "Same host: iperf3, one stream",
         unit: "Gb/s",
@@ -405,29 +426,31 @@ fn redis(setup: &Setup<'_>) -> Result<(Figures, String)> {
             .words(format!("--port {PORT} --protected-mode no --save"))
             .arg(""),
         setup.client_host().command("redis-benchmark").words(client),
-        |output| {
-            // Lines read "99.219% <= 0.871 milliseconds", in two lists with different steps.
-            let steps = output.stdout.lines().filter_map(|line| {
-                let (share, rest) = line.split_once("% <= ")?;
-                Some((
-                    share.parse::<f64>().ok()?,
-                    rest.split(' ').next()?.parse::<f64>().ok()? * 1e3,
-                ))
-            });
-            let percentile = |rank| {
-                let covering = steps.clone().filter(|&(share, _)| share >= rank);
-                covering
-                    .map(|(_, micros)| micros)
-                    .min_by(f64::total_cmp)
-                    .context("no latency distribution")
-            };
-            let value = output.number_after("throughput summary:")? / 1e3;
-            Ok(Figures {
-                value,
-                tail: Some([percentile(99.0)?, percentile(99.9)?]),
-            })
-        },
+        redis_figures,
     )
+}
+
+pub fn redis_figures(output: &Output) -> Result<Figures> {
+    // Lines read "99.219% <= 0.871 milliseconds", in two lists with different steps.
+    let steps = output.stdout.lines().filter_map(|line| {
+        let (share, rest) = line.split_once("% <= ")?;
+        Some((
+            share.parse::<f64>().ok()?,
+            rest.split(' ').next()?.parse::<f64>().ok()? * 1e3,
+        ))
+    });
+    let percentile = |rank| {
+        let covering = steps.clone().filter(|&(share, _)| share >= rank);
+        covering
+            .map(|(_, micros)| micros)
+            .min_by(f64::total_cmp)
+            .context("no latency distribution")
+    };
+    let value = output.number_after("throughput summary:")? / 1e3;
+    Ok(Figures {
+        value,
+        tail: Some([percentile(99.0)?, percentile(99.9)?]),
+    })
 }
 
 fn iperf3(setup: &Setup<'_>, direction: &str, bits_per_unit: f64) -> Result<(Figures, String)> {

@@ -93,6 +93,9 @@ fn cargo_install_the_tarball_and_the_debian_package_each_accelerate() -> Result<
         output(Command::new("dpkg-deb").args(["--field", package, "Package"]))?,
         "xlio\n"
     );
+    for file in ["systemd/system/xlio-daemon.service", "tmpfiles.d/xlio.conf"] {
+        assert!(from_package.join("usr/lib").join(file).is_file(), "{file}");
+    }
     for prefix in [from_tarball, from_package.join("usr")] {
         assert_eq!(
             accelerates(&prefix, &cache)?,

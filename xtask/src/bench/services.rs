@@ -1,0 +1,125 @@
+//! Services on one host as they are deployed, with a Unix socket as a further baseline.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use xlio_tests::{Command, Node, Output, Path, Signal, build_release, wait_until};
+
+use super::Variant;
+use super::setup::{Figures, PORT, Setup};
+use super::workloads::redis_figures;
+
+pub const REDIS_USERS: &str = "users-redis";
+pub const REDIS_CONTAINERS: &str = "containers-redis";
+pub const POSTGRES: &str = "local-postgres";
+pub const NAMES: [&str; 3] = [REDIS_USERS, REDIS_CONTAINERS, POSTGRES];
+
+/// Debian's ids of `www-data`, and a typical one of `redis`.
+const CLIENT_UID: u32 = 33;
+const SERVER_UID: u32 = 999;
+
+/// Redis's server and client, with a Unix socket in `directory`.
+fn redis_commands(setup: &Setup<'_>, host: impl std::fmt::Display, directory: &str) -> [String; 2] {
+    let socket = format!("{directory}/redis.sock");
+    let target = match setup.variant {
+        Variant::Unix => format!("-s {socket}"),
+        _ => format!("-h {host} -p {PORT}"),
+    };
+    let requests = 200_000 * setup.seconds;
+    [
+        format!("redis-server --port {PORT} --protected-mode no --unixsocket {socket} --unixsocketperm 777"),
+        format!("redis-benchmark {target} -t get -c 50 -n {requests} --precision 3"),
+    ]
+    .map(|words| format!("env XLIO_INLINE_CONFIG={} {words}", setup.settings))
+}
+
+fn run_redis(
+    setup: &Setup<'_>,
+    server: Command<'_>,
+    client: Command<'_>,
+) -> Result<(Figures, String)> {
+    let mut server = server.cpu(setup.cpus.server).spawn()?;
+    server.wait_for_stdout("Ready to accept")?;
+    let output = client.cpu(setup.cpus.client).run()?;
+    Ok((redis_figures(&output)?, server.stderr() + &output.stderr))
+}
+
+/// A directory that every user can write.
+fn open_directory(setup: &Setup<'_>) -> Result<String> {
+    let directory = setup.net.server.dir().join("open");
+    fs::create_dir(&directory)?;
+    fs::set_permissions(&directory, fs::Permissions::from_mode(0o1777))?;
+    Ok(directory.display().to_string())
+}
+
+pub fn redis_between_users(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let (host, path) = (&setup.net.server, setup.variant.paths()[0]);
+    let [server, client] = redis_commands(setup, setup.ip(), &open_directory(setup)?);
+    let server = host.command_as("redis", path, &server)?;
+    run_redis(setup, server, host.command_as("www-data", path, &client)?)
+}
+
+pub fn redis_between_containers(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let (node, path) = (Node::new()?, setup.variant.paths()[0]);
+    let _daemon = node.start_daemon(build_release(&["xlio-cli"], "xlio")?)?;
+    let [server, client] = redis_commands(setup, Node::SERVICE, "/shared");
+    let server = node.container(&node.server, (SERVER_UID, false), path, &server)?;
+    let client = node.container(&node.client, (CLIENT_UID, false), path, &client)?;
+    let result = run_redis(setup, server, client)?;
+    // Each connection stays on the kernel until the daemon has matched its ends.
+    let (by_kernel, most) = (node.server.counters()?.by_kernel(), 20_000 * setup.seconds);
+    ensure!(
+        path == Path::Kernel || by_kernel < most.into(),
+        "the kernel sent {by_kernel} segments"
+    );
+    Ok(result)
+}
+
+/// Debian keeps the server's programs off `PATH`.
+fn postgres_programs() -> Result<PathBuf> {
+    let versions = fs::read_dir("/usr/lib/postgresql")?.flatten();
+    let newest = versions.map(|entry| entry.path().join("bin")).max();
+    newest.context("PostgreSQL is not installed")
+}
+
+pub fn postgres(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let (host, path) = (&setup.net.server, setup.variant.paths()[0]);
+    let (programs, directory) = (postgres_programs()?, open_directory(setup)?);
+    let command = |user, path, words: String| {
+        let words = format!("{}/{words}", programs.display());
+        let command = host.command_as(user, path, &words)?;
+        anyhow::Ok(command.env("XLIO_INLINE_CONFIG", setup.settings))
+    };
+    let initdb = format!("initdb --no-sync --auth trust -D {directory}/data");
+    command("postgres", Path::Kernel, initdb)?.run()?;
+    let server = format!(
+        "postgres -D {directory}/data -p {PORT} -k {directory} -F -c log_min_messages=fatal"
+    );
+    let mut server = (command("postgres", path, server)?.cpu(setup.cpus.server)).spawn()?;
+    let unix = format!("-h {directory} -p {PORT} -U postgres");
+    wait_until("PostgreSQL is ready", || {
+        let ready = command("www-data", Path::Kernel, format!("pg_isready {unix}"))?;
+        Ok(ready.output()?.status.success())
+    })?;
+    command("www-data", Path::Kernel, format!("pgbench -i {unix}"))?.run()?;
+    let target = match setup.variant {
+        Variant::Unix => unix,
+        _ => format!("-h {} -p {PORT} -U postgres", setup.ip()),
+    };
+    let pgbench = format!(
+        "pgbench {target} -n -S -M prepared -c 4 -T {}",
+        setup.seconds
+    );
+    let output = (command("www-data", path, pgbench)?.cpu(setup.cpus.client)).run()?;
+    // Killing it would leave its shared memory behind.
+    server.signal(Signal::INT)?;
+    let Output { stderr, .. } = server.wait()?;
+    let ours = stderr.lines().filter(|line| line.starts_with("xlio"));
+    let value = output.number_after("tps =")? / 1e3;
+    Ok((
+        Figures { value, tail: None },
+        String::from_iter(ours) + &output.stderr,
+    ))
+}
