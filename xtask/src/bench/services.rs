@@ -90,7 +90,11 @@ pub fn postgres(setup: &Setup<'_>) -> Result<(Figures, String)> {
     let command = |user, path, words: String| {
         let words = format!("{}/{words}", programs.display());
         let command = host.command_as(user, path, &words)?;
-        anyhow::Ok(command.env("XLIO_INLINE_CONFIG", setup.settings))
+        anyhow::Ok(
+            command
+                .env("XLIO_INLINE_CONFIG", setup.settings)
+                .env("PGDATABASE", "postgres"),
+        )
     };
     let initdb = format!("initdb --no-sync --auth trust -D {directory}/data");
     command("postgres", Path::Kernel, initdb)?.run()?;

@@ -34,7 +34,7 @@ pub fn serve(daemon: &'static Daemon, socket: OwnedFd) {
     if let Err(error) = served {
         let _ = Reply::Unavailable(format!("{error:#}")).send(&socket, None);
     }
-    // Descriptors that are still queued must not be closed by whichever thread lets go last.
+    // Receiving the descriptors that are still queued keeps them from lingering.
     let _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Both);
     while let Ok(Some(_)) = unix::receive(&socket) {}
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use rustix::fs::FileType;
 use rustix::process::{Pid, getpid};
 use xlio_host::sync::lock;
 use xlio_host::{PrivateFd, Shadow, canonical};
@@ -49,6 +50,9 @@ struct Client {
     session: Option<Session>,
     /// The socket file that was last tried, by its inode and change time, and when.
     tried: Option<((u64, i64), Instant)>,
+    /// When the process first connected, since it last had a proven daemon. An impostor that keeps
+    /// coming back so delays it only once.
+    unproven_since: Option<Instant>,
     /// Why there is no session.
     absence: Obstacle,
     next_ticket: u64,
@@ -70,6 +74,7 @@ impl Daemon {
             process: getpid(),
             session: None,
             tried: None,
+            unproven_since: None,
             absence: Obstacle::NoDirectory,
             next_ticket: 0,
             first_of_session: 0,
@@ -136,7 +141,12 @@ impl Client {
     fn connect(&mut self) {
         const NOT_RUNNING: &str = "none is running there; start it";
         let path = self.directory.join(SOCKET_NAME);
-        let file = match rustix::fs::stat(&path) {
+        let file = match rustix::fs::lstat(&path) {
+            // A link might lead to some other service.
+            Ok(stat) if FileType::from_raw_mode(stat.st_mode) != FileType::Socket => {
+                self.absence = self.unusable(format!("{SOCKET_NAME} is not a socket; remove it"));
+                return;
+            }
             Ok(stat) => (stat.st_ino, stat.st_ctime_nsec as i64),
             Err(errno) => {
                 self.absence = match errno {
@@ -152,7 +162,10 @@ impl Client {
         }
         self.tried = Some((file, Instant::now()));
         match Session::connect(&path) {
-            Ok(session) => self.session = Some(session),
+            Ok(session) => {
+                self.session = Some(session);
+                self.unproven_since.get_or_insert_with(Instant::now);
+            }
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 self.absence = self.unusable(NOT_RUNNING);
             }
@@ -164,6 +177,7 @@ impl Client {
         let (ticket, verdict) = match reply {
             Reply::Hello => {
                 (self.first_of_session, self.has_news) = (self.next_ticket, true);
+                self.unproven_since = None;
                 return;
             }
             Reply::Unavailable(_) => return,
@@ -195,13 +209,13 @@ impl Client {
 
     fn admit(&mut self, shadow: Shadow<'_>, ticket: u64, needs_peer: bool) -> Result<(), Obstacle> {
         let session = self.session.as_ref().ok_or_else(|| self.absence.clone())?;
-        if !session.is_proven() {
-            return Err(silence_since(session.began));
+        if let Some(since) = self.unproven_since {
+            return Err(silence_since(since));
         }
         if session.namespace() != shadow.namespace() {
             // The process may have moved since.
             if self.verdicts.is_empty() {
-                (self.session, self.absence) = (None, Obstacle::Asking);
+                (self.session, self.tried) = (None, None);
             }
             return Err(self.unusable("the process reached it from another network namespace"));
         }

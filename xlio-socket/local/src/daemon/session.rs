@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::time::Instant;
 
 use rustix::net::{self, SocketAddrUnix};
 use xlio_host::{PrivateFd, Shadow};
@@ -15,7 +14,6 @@ pub(super) struct Session {
     socket: PrivateFd,
     /// The socket that the daemon has yet to mark, and the mark.
     challenge: Option<(PrivateFd, u32)>,
-    pub(super) began: Instant,
 }
 
 impl Session {
@@ -32,7 +30,6 @@ impl Session {
         Ok(Self {
             socket,
             challenge: Some((probe, mark)),
-            began: Instant::now(),
         })
     }
 

@@ -121,6 +121,32 @@ fn redis_between_real_containers_by_every_kind_of_address() -> Result<()> {
     Ok(())
 }
 
+/// The stream goes one way, in bursts that wait for no answer.
+#[test]
+fn a_bulk_transfer_finds_its_peer_or_else_goes_to_a_ring() -> Result<()> {
+    let node = Node::new()?;
+    let _daemon = node.start_daemon(XLIO)?;
+    for (client_path, server_path) in [(Path::Local, Path::Local), (Path::Packet, Path::Kernel)] {
+        let iperf3 = |host: &Host, path, words: String| {
+            (host.command("iperf3").words(words).path(path))
+                .env("XLIO_SERVICE_NOTIFY_DIR", node.daemon_directory())
+                .spawn()
+        };
+        let mut server = iperf3(&node.server, server_path, format!("-s -p {PORT}"))?;
+        server.wait_for_port(PORT)?;
+        let address = node.server.ip(Family::V4);
+        let words = format!("-c {address} -p {PORT} -b 4G -t 30 -i 0.1 --forceflush");
+        let mut client = iperf3(&node.client, client_path, words)?;
+        wait_until("the kernel carries none of it", || {
+            let transfers = |it: &Process| it.stdout().matches(" MBytes").count();
+            let (before, goal) = (node.client.counters()?, transfers(&client) + 2);
+            client.wait_for("it goes on", |it| transfers(it) >= goal)?;
+            Ok((node.client.counters()? - before).tcp_out_segs == 0)
+        })?;
+    }
+    Ok(())
+}
+
 #[test]
 fn a_sidecar_behind_a_redirect() -> Result<()> {
     let node = Node::new()?;

@@ -8,7 +8,7 @@ use rustix::net::{self, SocketAddrUnix};
 use xlio_host::Shadow;
 use xlio_local::daemon::{Message, Reply, Request, SOCKET_NAME};
 use xlio_shm::unix;
-use xlio_tests::{Family, Host, Node, Path, wait_until};
+use xlio_tests::{Family, Host, Node, Path, require_root, wait_until};
 
 use super::{PORT, Talk, XLIO, python};
 
@@ -129,6 +129,58 @@ fn two_networks_with_the_same_addresses_and_ports_are_kept_apart() -> Result<()>
     talks.iter_mut().try_for_each(Talk::wait_until_shared)?;
     talks[0].server.signal(xlio_tests::Signal::KILL)?;
     talks[1].wait_until_shared()
+}
+
+/// A user can forge any segment in a network namespace of their own.
+#[test]
+fn another_users_namespace_is_paired_only_with_that_users() -> Result<()> {
+    if !require_root("changing users") {
+        return Ok(());
+    }
+    let node = Node::new()?;
+    let daemon = node.start_daemon(XLIO)?;
+    std::fs::write(node.host.dir().join("talk.py"), include_str!("talk.py"))?;
+    let script = format!(
+        "until ip link set guest up; do sleep 0.01; done 2>/dev/null
+         ip link set lo up
+         ip address add 198.18.0.3/24 dev guest
+         /usr/sbin/nft 'add table ip t; add chain ip t c {{ type nat hook output priority -100; }}
+                        add rule ip t c tcp dport 1 redirect to 2'
+         /usr/bin/python3 -S talk.py listen 2 &
+         until ss -ltn | grep -q :2; do sleep 0.01; done
+         /usr/bin/python3 -S talk.py 127.0.0.1 1 >/dev/null &
+         exec /usr/bin/python3 -S talk.py 198.18.0.2 {PORT}"
+    );
+    let talk = python(&node, &node.server, include_str!("talk.py"));
+    let mut server = talk.words(format!("listen {PORT}")).spawn()?;
+    server.wait_for_port(PORT)?;
+    // Its own PID namespace ends them all with the first.
+    let guest = "unshare -Urnpf --mount-proc --kill-child sh -ec";
+    let guest = node
+        .host
+        .command_as("www-data", Path::Local, guest)?
+        .arg(script);
+    let mut guest = (guest.env("XLIO_SERVICE_NOTIFY_DIR", node.daemon_directory())).spawn()?;
+    guest.wait_for("it has left", |it| {
+        !node.host.processes().contains(&it.id())
+    })?;
+    let link = format!(
+        "link add port up master br0 type veth peer guest netns {}",
+        guest.id()
+    );
+    node.host.command("ip").words(link).run()?;
+    guest.wait_for("its own two are paired", |_| {
+        daemon.stderr().contains("paired")
+    })?;
+    server.wait_for("it gives up", |it| it.stderr().contains("has not come"))?;
+    let goal = guest.stdout().len() + 1000;
+    guest.wait_for("it goes on", |it| it.stdout().len() > goal)?;
+    assert!(
+        !server.stderr().contains("path=local"),
+        "{}",
+        daemon.stderr()
+    );
+    Ok(())
 }
 
 #[test]
