@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 use std::ptr;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 
 use crate::error::check;
@@ -20,6 +20,8 @@ struct Inner {
     context: Handle<sys::ibv_context>,
     name: String,
     attributes: Attributes,
+    failures: AtomicU32,
+    is_lost: AtomicBool,
 }
 
 /// What a device is and can do.
@@ -183,6 +185,8 @@ impl Device {
             context,
             name,
             attributes,
+            failures: AtomicU32::new(0),
+            is_lost: AtomicBool::new(false),
         })))
     }
 
@@ -261,23 +265,31 @@ impl Device {
         Ok(values.raw_clock.tv_sec as u64 * 1_000_000_000 + values.raw_clock.tv_nsec as u64)
     }
 
-    /// Takes the waiting asynchronous events, and says whether one of them means that the device
-    /// or a completion queue will never work again.
+    /// Whether the device or one of its completion queues will never work again.
     pub fn has_failed(&self) -> bool {
-        let Ok(verbs) = sys::verbs() else { return true };
+        self.failures() > 0
+    }
+
+    /// Takes the waiting asynchronous events, and says how many such failures there have been.
+    pub fn failures(&self) -> u32 {
+        let Ok(verbs) = sys::verbs() else { return 1 };
         let mut event = sys::ibv_async_event::default();
-        let mut failed = false;
         // SAFETY: the descriptor does not block, and each event is acknowledged once.
         unsafe {
             while (verbs.ibv_get_async_event)(self.context(), &raw mut event) == 0 {
-                failed |= matches!(
-                    event.event_type,
-                    sys::IBV_EVENT_DEVICE_FATAL | sys::IBV_EVENT_CQ_ERR
-                );
+                let is_fatal = event.event_type == sys::IBV_EVENT_DEVICE_FATAL;
+                let is_failure = is_fatal || event.event_type == sys::IBV_EVENT_CQ_ERR;
+                self.0.is_lost.fetch_or(is_fatal, Relaxed);
+                self.0.failures.fetch_add(is_failure.into(), Relaxed);
                 (verbs.ibv_ack_async_event)(&raw mut event);
             }
         }
-        failed
+        self.0.failures.load(Relaxed)
+    }
+
+    /// Whether it has to be opened again.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.has_failed() && self.0.is_lost.load(Relaxed)
     }
 
     /// The descriptors that it holds, both close-on-exec: for commands, and for events.

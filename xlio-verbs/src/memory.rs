@@ -1,7 +1,8 @@
 //! Protection domains and registered memory.
 
 use std::ffi::c_void;
-use std::sync::{Arc, Once};
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex, Once, PoisonError};
 
 use crate::handle::Handle;
 use crate::{Device, Result, sys};
@@ -36,6 +37,38 @@ impl ProtectionDomain {
             Handle::new("make a protection domain", domain, verbs.ibv_dealloc_pd)?
         };
         Ok(Self(Arc::new((handle, device.clone()))))
+    }
+
+    /// The one domain that this process keeps on a device for all who ask, so that their keys work together.
+    ///
+    /// It is never destroyed, and a forked child closes its descriptors. A device that has had a fatal
+    /// error is opened again, as by [`Device::open_above`], and gets a new domain.
+    pub fn shared(device: &str, min_fd: RawFd) -> Result<Self> {
+        static SHARED: Mutex<Vec<ProtectionDomain>> = Mutex::new(Vec::new());
+        static HANDLER: Once = Once::new();
+
+        /// An open device would keep the parent's steering rules in force after its death.
+        extern "C" fn close_in_child() {
+            let Ok(mut shared) = SHARED.try_lock() else {
+                return;
+            };
+            for domain in std::mem::take(&mut *shared).leak() {
+                // SAFETY: the device owns them, and is never used or dropped in this process.
+                (domain.device().descriptors().into_iter())
+                    .for_each(|fd| unsafe { rustix::io::close(fd) });
+            }
+        }
+
+        // SAFETY: the handler only closes descriptors.
+        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) });
+        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_it = |it: &&Self| it.device().name() == device && !it.device().is_lost();
+        if let Some(domain) = shared.iter().find(is_it) {
+            return Ok(domain.clone());
+        }
+        let domain = Self::new(&Device::open_above(device, min_fd)?)?;
+        shared.push(domain.clone());
+        Ok(domain)
     }
 
     /// The device that it belongs to.
@@ -96,7 +129,7 @@ impl ProtectionDomain {
         );
         Ok(MemoryRegion {
             _handle: handle,
-            _domain: self.clone(),
+            domain: self.clone(),
             address: start as u64,
             len,
             local_key,
@@ -110,7 +143,7 @@ impl ProtectionDomain {
 #[derive(Debug)]
 pub struct MemoryRegion {
     _handle: Handle<sys::ibv_mr>,
-    _domain: ProtectionDomain,
+    domain: ProtectionDomain,
     address: u64,
     len: usize,
     local_key: u32,
@@ -119,6 +152,11 @@ pub struct MemoryRegion {
 }
 
 impl MemoryRegion {
+    /// The domain in which its keys hold.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.domain
+    }
+
     /// Where it starts.
     pub fn address(&self) -> u64 {
         self.address

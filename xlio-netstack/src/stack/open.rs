@@ -14,6 +14,18 @@ fn is_endpoint(address: SocketAddr) -> bool {
     address.port() != 0 && !address.ip().is_unspecified() && !address.ip().is_multicast()
 }
 
+impl<R: Ring> NetStack<R> {
+    /// Has a listener drop, without an answer, the SYN of each peer that `allows` refuses. The stack has
+    /// no routing table, so this is how its caller says that a peer has no route.
+    pub fn tcp_filter_peers(
+        &mut self,
+        listener: ListenerId,
+        allows: impl Fn(SocketAddr) -> bool + Send + Sync + 'static,
+    ) {
+        self.listeners.set_filter(listener.0, Box::new(allows));
+    }
+}
+
 impl<R: Ring> TcpOpen for NetStack<R> {
     fn tcp_connect(
         &mut self,

@@ -1,6 +1,7 @@
 //! Listeners and their backlogs (RFC 9293 section 3.10.7.2).
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 
 use hashbrown::HashTable;
 use xlio_ring::{Ring, Span};
@@ -15,6 +16,9 @@ use crate::{Event, OpenError, Path, Readiness, TcpOptions, TcpState};
 
 const MAX_BACKLOG: u32 = 65_535;
 
+/// Says whether a listener may answer this peer.
+pub(crate) type PeerFilter = Box<dyn Fn(SocketAddr) -> bool + Send + Sync>;
+
 struct Listener {
     key: Key,
     flow: FlowKey,
@@ -27,6 +31,7 @@ struct Listener {
     waiting: VecDeque<Key>,
     /// SYN cookies are accepted only until then, when the last that we sent has expired.
     cookies_until: u64,
+    filter: Option<PeerFilter>,
 }
 
 impl Listener {
@@ -65,6 +70,7 @@ impl Listeners {
             half_open: 0,
             waiting: VecDeque::new(),
             cookies_until: 0,
+            filter: None,
         });
         self.flows
             .insert_unique(env.secret.hash(&flow), (flow, listener.key), |(flow, _)| {
@@ -137,6 +143,9 @@ impl Listeners {
             env.counters.listen_overflows += 1;
             return Ok(());
         }
+        if (listener.filter.as_ref()).is_some_and(|allows| !allows(flow.remote())) {
+            return Err(Discard::NoSocket);
+        }
         let path = Path {
             destination: sender,
             ..listener.path
@@ -191,6 +200,12 @@ impl Listeners {
             }
         }
         table.reap(env, key);
+    }
+
+    pub fn set_filter(&mut self, key: Key, filter: PeerFilter) {
+        if let Some(listener) = self.slab.get_mut(key) {
+            listener.filter = Some(filter);
+        }
     }
 
     pub fn accept(&mut self, key: Key) -> Option<Key> {

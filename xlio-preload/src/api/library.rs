@@ -39,6 +39,10 @@ fn options() -> GroupOptions {
     process::runtime().map_or_else(|| GroupOptions::new([]), GroupOptions::from)
 }
 
+pub(super) fn memory_limit() -> usize {
+    process::runtime().map_or(0, |runtime| runtime.options().memory_limit)
+}
+
 pub(super) fn new_group() -> Result<Group, Error> {
     let mut options = options();
     options.supply = with(|library| Some(library.block.as_ref()?.supply.clone()));

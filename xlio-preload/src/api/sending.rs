@@ -114,21 +114,31 @@ pub unsafe extern "C" fn xlio_poll_group_flush(group: xlio_poll_group_t) {
 
 /// The protection domain of a socket that is connecting or connected. Otherwise NULL with ENOTCONN.
 ///
-/// A ring that is not `mlx5` has none, and gives NULL with ENOTSUP: it sends from any memory, and
-/// does not look at `mkey`.
+/// An adapter has one for the life of the process, so its keys hold in every group. Other rings send
+/// from any memory, and give a stand-in that serves `ibv_reg_mr` and `ibv_dereg_mr` only. A bond of
+/// several adapters gives NULL with ENOTSUP: use `xlio_socket_register_memory` there.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xlio_socket_get_pd(sock: xlio_socket_t) -> *mut ibv_pd {
-    let mut found = std::ptr::null_mut();
-    call(|| {
-        let domain = attached(sock, |state, id| state.group.protection_domain(id))?;
-        found = domain.ok_or(Errno::NOTSUP)?.as_ptr().cast();
-        Ok(0)
+    let mut domain = None;
+    let result = call(|| {
+        attached(sock, |state, id| {
+            if state.group.needs_keys(id)? {
+                domain = Some(state.group.protection_domain(id)?.ok_or(Errno::NOTSUP)?);
+            }
+            Ok(0)
+        })
     });
-    found
+    match result {
+        // Loading libibverbs calls the program's allocator, so that is done outside the gate.
+        0 => (domain.unwrap_or_else(xlio_verbs::stand_in_domain).as_ptr()).cast(),
+        _ => std::ptr::null_mut(),
+    }
 }
 
-/// Gives the `mkey` for sending from this memory, on any ring. It holds for the sockets that share
-/// this one's group and interface. Errors: EINVAL, ENOTCONN, ENOMEM. Only in this implementation.
+/// Gives the `mkey` for sending from this memory, on any ring. It holds for every socket on
+/// this one's interface, until this group is destroyed.
+///
+/// Errors: EINVAL, ENOTCONN, ENOMEM. Only in this implementation.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xlio_socket_register_memory(
     sock: xlio_socket_t,

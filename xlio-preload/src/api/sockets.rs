@@ -8,9 +8,9 @@ use libc::{sockaddr, socklen_t};
 use xlio_host::address;
 use xlio_socket::Errno;
 
-use super::call;
 use super::handles::{Place, PollGroup, Socket, attached};
 use super::types::{xlio_poll_group_t, xlio_socket_attr, xlio_socket_t};
+use super::{call, library};
 use crate::arguments::{array, array_mut};
 
 /// Makes a socket, which takes one descriptor. Errors: EINVAL, EMFILE, ENOMEM.
@@ -73,7 +73,14 @@ pub unsafe extern "C" fn xlio_socket_setsockopt(
     value: *const c_void,
     len: socklen_t,
 ) -> c_int {
-    let value = array(value.cast(), len as usize);
+    let mut value = array(value.cast(), len as usize);
+    // Programs written for NVIDIA's library set a small one, and take ENOMEM from a send as fatal.
+    let least = (library::memory_limit() / 8).min(c_int::MAX as usize) as c_int;
+    let send_buffer =
+        address::field(value, 0).map(|it| c_int::from_ne_bytes(it).max(least).to_ne_bytes());
+    if let ((libc::SOL_SOCKET, libc::SO_SNDBUF), Some(raised)) = ((level, name), &send_buffer) {
+        value = raised;
+    }
     call(|| {
         attached(sock, |state, id| {
             state.group.set_option(id, level, name, value)

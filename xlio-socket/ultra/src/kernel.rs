@@ -155,7 +155,8 @@ impl Group {
         listener: SocketId,
         why: &Refusal,
     ) -> Result<(), Error> {
-        // Answering a rejected peer's SYN does less harm than losing a connection. Each review tries again.
+        // A connection that waits for a route would be lost. Meanwhile the engine looks up the route to
+        // each new peer, and each review tries again.
         if why.cause == Cause::RejectRoute && !self.park_children(listener) {
             return Ok(());
         }

@@ -31,7 +31,13 @@ impl Group {
         Ok(self.ring_of(socket)?.backend())
     }
 
-    /// The `struct ibv_pd` of a socket that is connecting or connected, if its ring has one.
+    /// Whether [`send_raw`](Self::send_raw) looks at the key, as it does on an adapter.
+    pub fn needs_keys(&mut self, socket: SocketId) -> Result<bool, Error> {
+        Ok(self.ring_of(socket)?.backend() == Backend::Mlx5)
+    }
+
+    /// The `struct ibv_pd` of a socket that is connecting or connected, if its ring has one. An adapter
+    /// has the same one in every group, for the life of the process.
     pub fn protection_domain(
         &mut self,
         socket: SocketId,
@@ -39,8 +45,9 @@ impl Group {
         Ok(self.ring_of(socket)?.protection_domain())
     }
 
-    /// The key that [`send_raw`](Self::send_raw) needs for `memory`, on every socket that shares
-    /// this one's group and interface. [`SendBuf`](crate::SendBuf) needs none.
+    /// The key that [`send_raw`](Self::send_raw) needs for `memory`, on every socket of this
+    /// one's interface: in any group, or on a bond of several adapters in this one.
+    /// [`SendBuf`](crate::SendBuf) needs none.
     ///
     /// # Safety
     /// `memory` is mapped and readable.

@@ -131,6 +131,7 @@ impl Group {
         options.pool_limit = self.options.memory_limit;
         options.min_fd = Reservations::floor();
         options.mlx5 = self.options.mlx5.clone();
+        options.mlx5.shares_domain = true;
         let mut ring = open_ring(options)
             .map_err(|error| Error::because(Errno::NODEV, format!("{}: {error}", name.name)))?;
         if let Some(supply) = &self.options.supply {

@@ -180,6 +180,8 @@ impl Settings {
             (SOL_SOCKET, libc::SO_PRIORITY) => self.priority = int()? as u32,
             // These tell the kernel how to poll, and it does not.
             (SOL_SOCKET, libc::SO_BUSY_POLL | libc::SO_INCOMING_CPU) => int().map(drop)?,
+            // Data is delivered as it comes, and sent in place, whatever these say.
+            (SOL_SOCKET, libc::SO_RCVLOWAT | libc::SO_ZEROCOPY) => int().map(drop)?,
             _ => return Err(Errno::NOPROTOOPT),
         }
         Ok(())

@@ -337,3 +337,27 @@ fn a_listener_does_not_answer_a_peer_that_routing_rejects() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_listener_does_not_answer_a_peer_without_a_route() -> Result<()> {
+    on(&RINGS, Family::V4, |rig| {
+        let mut echo = Echo::start(rig)?;
+        echo.settles(false)?;
+        sh(&rig.net.client, "ip address add 198.19.0.1/32 dev veth0")?;
+        let address = rig.host().address(rig.family, PORT);
+        let is_answered = || {
+            let before = rig.arrived_at_peer()?;
+            let client = rig.net.client.command("socat").words("-u /dev/null");
+            let client = client.arg(format!("TCP:{address},bind=198.19.0.1,connect-timeout=0.3"));
+            anyhow::Ok(client.output()?.success().is_ok() || rig.arrived_at_peer()? != before)
+        };
+        assert!(!is_answered()?);
+        // The first connection now waits for a route, which keeps a copying ring's listener on it.
+        rig.sh("ip route add blackhole 198.18.0.1; ip route add blackhole 198.19.0.1")?;
+        std::thread::sleep(Duration::from_millis(600));
+        assert!(!is_answered()?);
+        rig.sh("ip route del 198.18.0.1; ip route replace 198.19.0.1 via 198.18.0.1")?;
+        wait_until("it is answered", is_answered)?;
+        echo.settles(false)
+    })
+}

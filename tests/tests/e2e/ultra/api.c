@@ -162,7 +162,7 @@ static void outgoing(xlio_poll_group_t group) {
     FAILS(api->xlio_socket_send(sock, "x", 1, &copy), EAGAIN);
     UNTIL(group, seen.events[ESTABLISHED]);
     FAILS(api->xlio_socket_connect(sock, (void *)&server, len), EISCONN);
-    CHECK(!api->xlio_socket_get_pd(sock) && errno == ENOTSUP);
+    CHECK(api->xlio_socket_get_pd(sock));
     CHECK(api->xlio_socket_getpeername(sock, (void *)&name, &len) == 0 &&
           !memcmp(&name, &server, len));
     struct xlio_rate_limit_t rate = {.rate = 1000000};

@@ -253,11 +253,34 @@ fn the_examples_run_on_mlx5_and_send_from_their_own_memory() -> Result<()> {
             "{record:?}"
         );
     }
-    // That one leaves its region to the end of the process, so its domain could not be freed.
-    let violations = net
-        .adapters()?
-        .look(0, |record| std::mem::take(&mut record.violations));
-    assert_eq!(violations, ["an object was destroyed before its Register"]);
     assert_eq!(net.server.counters()?.by_kernel(), 0);
+    Ok(())
+}
+
+#[test]
+fn one_registration_serves_every_group_and_outlives_them() -> Result<()> {
+    for ring in ["mlx5", "packet", "xdp"] {
+        if ring == "xdp" && !require_root("xdp") {
+            continue;
+        }
+        let net = match ring {
+            "mlx5" => Network::builder().adapters().build()?,
+            _ => Network::new()?,
+        };
+        let address = net.client.address(Family::V4, PORT);
+        let _server = start_echo(probe(&net.client, format!("echo {address}")))?;
+        let source = "tests/tests/e2e/ultra/domain.c";
+        let program = net
+            .server
+            .command(c_program(&net.server, source, "-lxlio -libverbs")?);
+        let program = match ring {
+            "mlx5" => net.on_adapters(program, false)?,
+            _ => program,
+        };
+        let program = program.env("XLIO_INTERFACES", format!("veth0:{ring}"));
+        let output = program.words(format!("{} {PORT}", address.ip())).run()?;
+        assert_eq!((&*output.stdout, &*output.stderr), ("done\n", ""), "{ring}");
+        assert_eq!(net.server.counters()?.by_kernel(), 0);
+    }
     Ok(())
 }

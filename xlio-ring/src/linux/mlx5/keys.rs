@@ -3,18 +3,36 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use xlio_verbs::fork::Permit;
 use xlio_verbs::{Access, MemoryRegion, ProtectionDomain};
 
 use crate::Pool;
 
+/// Callers' memory, which any ring in the same domain may deregister.
+static CALLERS: Mutex<Vec<Registration>> = Mutex::new(Vec::new());
+
+struct Registration {
+    /// It ends with these [`Keys`] at the latest.
+    owner: u64,
+    key: u32,
+    region: MemoryRegion,
+}
+
+fn callers() -> MutexGuard<'static, Vec<Registration>> {
+    CALLERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 pub struct Keys {
     /// The lkey of each of the pool's regions, big-endian as in a data segment.
     pub regions: Vec<[u8; 4]>,
     own: Vec<MemoryRegion>,
-    /// The caller's memory, by the key that the caller was given.
-    callers: BTreeMap<u32, MemoryRegion>,
+    /// Names it in [`CALLERS`].
+    id: u64,
+    /// The lkeys of the caller's memory, by the key that the caller was given.
+    callers: BTreeMap<u32, u32>,
     /// With several adapters the caller's key is only the first one's.
     translates: bool,
     ordering: Access,
@@ -30,6 +48,7 @@ pub fn permit() -> io::Result<Permit> {
 
 impl Keys {
     pub fn new(domain: ProtectionDomain, relaxed: bool, translates: bool) -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
         let ordering = if relaxed {
             Access::RELAXED_ORDERING
         } else {
@@ -38,6 +57,7 @@ impl Keys {
         Self {
             regions: Vec::new(),
             own: Vec::new(),
+            id: IDS.fetch_add(1, Relaxed),
             callers: BTreeMap::new(),
             translates,
             ordering,
@@ -98,18 +118,29 @@ impl Keys {
                 .register(memory.as_ptr().cast(), memory.len(), Access::empty())?
         };
         let key = known_as.unwrap_or(region.local_key());
-        self.callers.insert(key, region);
+        if self.translates {
+            self.callers.insert(key, region.local_key());
+        }
+        let owner = self.id;
+        callers().push(Registration { owner, key, region });
         Ok(key)
     }
 
     pub fn deregister(&mut self, key: u32) {
         self.callers.remove(&key);
+        callers().retain(|it| it.key != key || it.region.domain().as_ptr() != self.domain.as_ptr());
     }
 
     /// This adapter's key for borrowed bytes. The caller may have registered them itself.
     #[inline]
     pub fn borrowed(&self, key: u32) -> [u8; 4] {
         let own = self.translates.then(|| self.callers.get(&key)).flatten();
-        own.map_or(key, MemoryRegion::local_key).to_be_bytes()
+        own.unwrap_or(&key).to_be_bytes()
+    }
+}
+
+impl Drop for Keys {
+    fn drop(&mut self) {
+        callers().retain(|it| it.owner != self.id);
     }
 }

@@ -39,9 +39,9 @@ use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use xlio_verbs::Device;
 use xlio_verbs::fork::Permit;
 use xlio_verbs::topology::{BondMode, DevicePort, Topology, Vlan};
+use xlio_verbs::{Device, ProtectionDomain};
 
 use super::error::Context;
 use super::interface::{self, Interface};
@@ -154,13 +154,14 @@ impl Mlx5Ring {
             places.extend((index == places.len()).then_some(place));
             members.push((name, index));
         }
-        let devices = places
+        let domains = places.iter().map(|place| match options.mlx5.shares_domain {
+            true => ProtectionDomain::shared(&place.device, options.min_fd),
+            false => ProtectionDomain::new(&Device::open_above(&place.device, options.min_fd)?),
+        });
+        let domains = domains.collect::<Result<Vec<_>, _>>().map_err(refusal)?;
+        let striding = domains
             .iter()
-            .map(|place| Device::open_above(&place.device, options.min_fd));
-        let devices = devices.collect::<Result<Vec<_>, _>>().map_err(refusal)?;
-        let striding = devices
-            .iter()
-            .map(xlio_verbs::mlx5::striding)
+            .map(|domain| xlio_verbs::mlx5::striding(domain.device()))
             .collect::<Result<Vec<_>, _>>()
             .map_err(refusal)?;
         let common = striding[0]
@@ -175,9 +176,9 @@ impl Mlx5Ring {
         let pool = OwnedPool::pinned(options.pool_limit, buffers.memory.clone());
 
         let (mut ports, mut receivers) = (Vec::new(), Vec::new());
-        for (device, place) in devices.iter().zip(places) {
+        for (domain, place) in domains.iter().zip(places) {
             let port = Port::open(
-                device,
+                domain,
                 place,
                 ports.is_empty(),
                 &pool,
@@ -189,7 +190,7 @@ impl Mlx5Ring {
             receivers.push(destinations.map_err(refusal)?);
             tracing::debug!(
                 "{} port {}: receiving into {shape:?}",
-                device.name(),
+                domain.device().name(),
                 port.place.number
             );
             ports.push(port);
@@ -200,9 +201,9 @@ impl Mlx5Ring {
             .bond
             .map(|bond| Bond::open(bond, members, channels, options.min_fd))
             .transpose()?;
-        let max_tso = devices
+        let max_tso = domains
             .iter()
-            .map(|device| device.attributes().max_tso as usize)
+            .map(|domain| domain.device().attributes().max_tso as usize)
             .min();
         let mut ring = Self {
             rules: Rules::new(Installer::new(receivers, link)),
@@ -247,12 +248,7 @@ impl Mlx5Ring {
     }
 
     pub fn descriptors(&self) -> Vec<RawFd> {
-        let ports = self.ports.iter().flat_map(|port| {
-            port.device()
-                .descriptors()
-                .into_iter()
-                .chain([port.event_fd().as_raw_fd()])
-        });
+        let ports = self.ports.iter().flat_map(Port::descriptors);
         let sockets = self.rx.filter.sockets().iter().map(Fd::raw);
         ports
             .chain(sockets)
@@ -411,10 +407,9 @@ impl Ring for Mlx5Ring {
     }
 
     fn protection_domain(&self) -> Option<NonNull<c_void>> {
-        match &self.ports[..] {
-            [port] => NonNull::new(port.keys.domain.as_ptr()),
-            _ => None,
-        }
+        let mut domains = self.ports.iter().map(|port| port.keys.domain.as_ptr());
+        let first = domains.next()?;
+        NonNull::new(first).filter(|_| domains.all(|other| other == first))
     }
 
     fn pace(&mut self, kbps: u32) -> io::Result<()> {
@@ -475,7 +470,7 @@ impl Ring for Mlx5Ring {
 
     fn failure(&mut self) -> Option<io::Error> {
         (0..self.ports.len()).for_each(|index| self.reap(index));
-        if self.ports.iter().any(|port| port.device().has_failed()) {
+        if self.ports.iter().any(Port::has_failed) {
             self.fail(format_args!("the adapter reports a fatal error"));
         }
         if self.has_failed {

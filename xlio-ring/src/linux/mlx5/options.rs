@@ -20,6 +20,9 @@ pub struct Mlx5Options {
     pub timestamps: Timestamps,
     /// Has the adapter give TCP and UDP frames their [hash](crate::RxPiece::flow_hash).
     pub hash_flows: bool,
+    /// Uses the process's one protection domain for the adapter, which outlives the ring. Memory keys
+    /// then hold on every ring with this setting. Otherwise the ring opens the adapter for itself.
+    pub shares_domain: bool,
 }
 
 impl Default for Mlx5Options {
@@ -40,6 +43,7 @@ impl Default for Mlx5Options {
             }),
             timestamps: Timestamps::System,
             hash_flows: false,
+            shares_domain: false,
         }
     }
 }

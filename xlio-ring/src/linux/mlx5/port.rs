@@ -1,6 +1,6 @@
 //! A ring's queues on one port of an adapter.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use xlio_verbs::topology::DevicePort;
 use xlio_verbs::{CompletionChannel, Device, ProtectionDomain};
@@ -23,6 +23,9 @@ pub struct Port {
     pub moderator: Moderator,
     pub place: DevicePort,
     channel: CompletionChannel,
+    /// The device's count of failures before these queues were made.
+    failures: u32,
+    shares_device: bool,
 }
 
 /// Says what to do about an adapter's refusal.
@@ -42,24 +45,21 @@ pub fn refusal(error: xlio_verbs::Error) -> OpenError {
 
 impl Port {
     pub fn open(
-        device: &Device,
+        domain: &ProtectionDomain,
         place: DevicePort,
         is_first: bool,
         pool: &Pool,
         buffers: &mut Buffers,
         options: &RingOptions,
     ) -> Result<Self, OpenError> {
+        let device = domain.device();
         if !device.port(place.number).map_err(refusal)?.ethernet || !device.attributes().checksums {
             return Err(OpenError::Unsupported(
                 "Ethernet with checksum offload on this port",
             ));
         }
         let make = || {
-            let mut keys = Keys::new(
-                ProtectionDomain::new(device)?,
-                options.mlx5.relaxed_ordering,
-                !is_first,
-            );
+            let mut keys = Keys::new(domain.clone(), options.mlx5.relaxed_ordering, !is_first);
             keys.register_pool(pool)?;
             let channel = CompletionChannel::new_above(device, options.min_fd)?;
             Ok(Self {
@@ -75,6 +75,8 @@ impl Port {
                 moderator: Moderator::new(options.mlx5.moderation, device.attributes()),
                 place,
                 channel,
+                failures: device.failures(),
+                shares_device: options.mlx5.shares_domain,
             })
         };
         let mut port = { make }().map_err(refusal)?;
@@ -92,6 +94,16 @@ impl Port {
 
     pub fn device(&self) -> &Device {
         self.keys.domain.device()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.device().failures() > self.failures
+    }
+
+    /// Those that close with the port.
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        let device = (!self.shares_device).then(|| self.device().descriptors());
+        (device.into_iter().flatten()).chain([self.event_fd().as_raw_fd()])
     }
 
     /// Polls readable when an armed CQ has a CQE.

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
+use xlio_host::address::{scope, scoped};
 use xlio_host::{Host, RouteKey};
 use xlio_netstack::{ListenerId, Path, Stack, TcpId, TcpOpen};
 use xlio_ring::{Flow, Ring};
@@ -61,8 +62,12 @@ impl<R: Ring, H: Host> Engine<R, H> {
         Ok(id)
     }
 
-    /// Listens at the local address of a flow that is admitted for all peers.
-    pub fn listen(&mut self, opening: Opening<H>) -> io::Result<Listener<H>> {
+    /// Listens at the local address of a flow that is admitted for all peers. As in Linux, a peer to
+    /// which the host has no route gets no answer.
+    pub fn listen(&mut self, opening: Opening<H>) -> io::Result<Listener<H>>
+    where
+        H: Send + Sync + 'static,
+    {
         let mut listener = Listener { opening, id: None };
         self.resume(&mut listener)?;
         (self.ring_mut().steer(&listener.flow())).inspect_err(|_| self.pause(&mut listener))?;
@@ -78,7 +83,10 @@ impl<R: Ring, H: Host> Engine<R, H> {
     }
 
     /// Undoes [`pause`](Self::pause).
-    pub fn resume(&mut self, listener: &mut Listener<H>) -> io::Result<()> {
+    pub fn resume(&mut self, listener: &mut Listener<H>) -> io::Result<()>
+    where
+        H: Send + Sync + 'static,
+    {
         if listener.id.is_none() {
             let Opening {
                 path, tcp, token, ..
@@ -87,7 +95,15 @@ impl<R: Ring, H: Host> Engine<R, H> {
             let id = self
                 .stack
                 .tcp_listen(listener.local(), BACKLOG, path, tcp, *token);
-            listener.id = Some(id.map_err(open_errno)?);
+            let id = *listener.id.insert(id.map_err(open_errno)?);
+            let (host, index) = (self.host.clone(), self.link.index);
+            let any_peer = listener.opening.admitted.request().key;
+            self.stack.tcp_filter_peers(id, move |remote| {
+                let mut key = any_peer;
+                key.remote = remote;
+                key.interface = key.interface.max(scope(scoped(remote, index)));
+                host.route(&key).is_ok()
+            });
         }
         Ok(())
     }
