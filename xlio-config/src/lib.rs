@@ -54,3 +54,7 @@ pub use settings::{CongestionControl, LogLevel, Settings, keys};
 
 /// The variable in which `xlio run` gives the library the id of the process that it starts.
 pub const LAUNCHED_VARIABLE: &str = "_XLIO_RUN";
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

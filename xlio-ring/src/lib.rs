@@ -29,14 +29,11 @@ mod rules;
 
 pub use flow::Flow;
 pub use frame::{HASH_KEY, Offload, RxPiece, Transport, TxFrame};
-#[cfg(feature = "mlx5")]
-pub use linux::mlx5::{ForeignRule, Mlx5Options, Moderation, RuleMaker, Strides, Timestamps};
 #[cfg(feature = "packet")]
 pub use linux::{
-    AnyRing, Backend, OpenError, RingOptions, RingParts, Steering, Stray, StrayFilter,
+    AnyRing, Backend, ForeignRule, Mlx5Options, Moderation, OpenError, RingOptions, RingParts,
+    RuleMaker, Steering, Stray, StrayFilter, Strides, Timestamps, XdpAttachment, XdpMode,
 };
-#[cfg(feature = "xdp")]
-pub use linux::{XdpAttachment, XdpMode};
 pub use pool::{Buf, OwnedPool, Pool, PoolMemory, Span, Supply};
 pub use prefetch::{prefetch, prefetch_front};
 pub use ring::{Capabilities, Ring, RingStats, TxError};

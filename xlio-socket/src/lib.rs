@@ -1,5 +1,7 @@
 //! Kernel sockets whose data moves to a user-space stack or to shared memory, and back.
 //!
+//! Programs use [`net`], or `tokio` with the feature of that name. The rest is for writing a frontend.
+//!
 //! An [`Endpoint`] stands beside one kernel socket, its *shadow*. It is a state machine over three
 //! data paths: the kernel at first, an engine or shared memory once it has seen some use, and the
 //! kernel again whenever we cannot do what the program asks. The [`Runtime`] has the process's engines
@@ -9,7 +11,8 @@
 //! - `thread`, `watch`, `owner`: who calls in, who waits, and how the layers below reach an endpoint;
 //! - `context`, `workers`, `interface`, `same_host`, `runtime`: the engines, and who drives them;
 //! - `data_path`: the trait that `kernel`, `stream`, `datagram` and `local` implement;
-//! - `endpoint`: the state machine, and blocking calls.
+//! - `endpoint`: the state machine, and blocking calls;
+//! - `net`, `tokio`: the Rust frontend.
 //!
 //! [`ultra`] is the other way in: a zero-copy API on engines of its own.
 
@@ -53,3 +56,7 @@ pub use xlio_engine::{InterfaceName, Reason};
 pub use xlio_netstack::{Congestion, Readiness};
 pub use xlio_ring::{Backend, Mlx5Options, Moderation, Strides, Timestamps, Transport};
 pub use xlio_ultra as ultra;
+
+#[cfg(all(doctest, feature = "net"))]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -1,5 +1,6 @@
 //! `cargo xtask`: the project's tasks, one file each.
 
+mod api;
 mod bench;
 mod demo;
 mod dist;
@@ -41,6 +42,12 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Check that CHANGELOG.md names each break of the released Rust and C interfaces
+    Api {
+        /// Instead, record this checkout's interfaces as the released ones
+        #[arg(long, value_name = "DIRECTORY")]
+        release: Option<PathBuf>,
+    },
     /// Check that no crate's modules import each other in a circle
     Modules {
         /// Check only this package, such as xlio-host
@@ -59,6 +66,7 @@ fn main() -> ExitCode {
         Task::Test { arguments } => test::run(&arguments),
         Task::Bench(options) => bench::run(options),
         Task::Docs { check } => docs::run(check),
+        Task::Api { release } => api::run(release.as_deref()),
         Task::Modules { package } => modules::run(package.as_deref()),
         Task::Probe { arguments } => xlio_tests::probe::run(&arguments),
     };

@@ -7,13 +7,14 @@ use xlio_tests::guest::{self, Guest};
 use xlio_tests::programs::PACKAGES;
 use xlio_tests::{LIBRARY_VARIABLE, cargo, library};
 
-use crate::{docs, execute, modules, packages};
+use crate::{api, docs, execute, modules, packages};
 
 const TEST: [&str; 4] = ["test", "--workspace", "--all-features", "--no-fail-fast"];
 
 pub fn run(arguments: &[String]) -> Result<()> {
     docs::run(true)?;
     modules::run(None)?;
+    api::run(None)?;
     // Installing, booting and the library's link each leave a core idle.
     let (guest, library) = std::thread::scope(|scope| -> Result<_> {
         let (guest, library) = (scope.spawn(prepare_machine), scope.spawn(library));

@@ -163,14 +163,17 @@ void xlio_poll_group_flush(xlio_poll_group_t group);
 /**
  * The protection domain of a socket that is connecting or connected. Otherwise NULL with ENOTCONN.
  *
- * A ring that is not `mlx5` has none, and gives NULL with ENOTSUP: it sends from any memory, and
- * does not look at `mkey`.
+ * An adapter has one for the life of the process, so its keys hold in every group. Other rings send
+ * from any memory, and give a stand-in that serves `ibv_reg_mr` and `ibv_dereg_mr` only. A bond of
+ * several adapters gives NULL with ENOTSUP: use `xlio_socket_register_memory` there.
  */
 struct ibv_pd *xlio_socket_get_pd(xlio_socket_t sock);
 
 /**
- * Gives the `mkey` for sending from this memory, on any ring. It holds for the sockets that share
- * this one's group and interface. Errors: EINVAL, ENOTCONN, ENOMEM. Only in this implementation.
+ * Gives the `mkey` for sending from this memory, on any ring. It holds for every socket on
+ * this one's interface, until this group is destroyed.
+ *
+ * Errors: EINVAL, ENOTCONN, ENOMEM. Only in this implementation.
  */
 int xlio_socket_register_memory(xlio_socket_t sock,
                                 const void *addr,

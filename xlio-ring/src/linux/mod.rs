@@ -1,9 +1,11 @@
 //! Rings on Linux interfaces, and the choice among them.
 
+mod absent;
 mod error;
 mod interface;
 #[cfg(feature = "mlx5")]
 pub(crate) mod mlx5;
+mod mlx5_options;
 mod packet;
 mod steering;
 mod sys;
@@ -16,8 +18,15 @@ use std::ptr::NonNull;
 use std::{fmt, io};
 
 use crate::{Capabilities, Flow, FlowRules, Pool, Ring, RingStats, RxPiece, TxError, TxFrame};
+#[cfg(not(feature = "mlx5"))]
+pub use absent::mlx5::{ForeignRule, RuleMaker};
+#[cfg(not(feature = "xdp"))]
+pub use absent::xdp::{XdpAttachment, XdpMode};
 pub use error::OpenError;
 use interface::Interface;
+#[cfg(feature = "mlx5")]
+pub use mlx5::{ForeignRule, RuleMaker};
+pub use mlx5_options::{Mlx5Options, Moderation, Strides, Timestamps};
 use packet::{PacketRing, Sockets};
 pub use steering::Steering;
 pub use steering::strays::{Stray, StrayFilter};
@@ -61,10 +70,8 @@ pub struct RingOptions {
     /// The ring's descriptors move to this number or above, when possible. All are close-on-exec.
     pub min_fd: RawFd,
     /// What only `mlx5` heeds.
-    #[cfg(feature = "mlx5")]
-    pub mlx5: mlx5::Mlx5Options,
+    pub mlx5: Mlx5Options,
     /// An earlier `xdp` ring's, which the new one takes over without resetting the link.
-    #[cfg(feature = "xdp")]
     pub xdp_attachment: Option<XdpAttachment>,
 }
 
@@ -76,9 +83,7 @@ impl RingOptions {
             backend: None,
             pool_limit: 256 << 20,
             min_fd: 0,
-            #[cfg(feature = "mlx5")]
-            mlx5: mlx5::Mlx5Options::default(),
-            #[cfg(feature = "xdp")]
+            mlx5: Mlx5Options::default(),
             xdp_attachment: None,
         }
     }
@@ -205,9 +210,9 @@ impl AnyRing {
     }
 
     /// How frames reach it, if it is `xdp`.
-    #[cfg(feature = "xdp")]
     pub fn xdp_mode(&self) -> Option<XdpMode> {
         match &self.0 {
+            #[cfg(feature = "xdp")]
             Inner::Xdp(ring) => Some(ring.mode),
             _ => None,
         }
@@ -215,9 +220,9 @@ impl AnyRing {
 
     /// What [the next ring](RingOptions::xdp_attachment) needs to take over this one's program, if
     /// detaching that may reset the link. Drop this ring before opening the next.
-    #[cfg(feature = "xdp")]
     pub fn xdp_attachment(&self) -> Option<XdpAttachment> {
         match &self.0 {
+            #[cfg(feature = "xdp")]
             Inner::Xdp(ring) => ring.attachment(),
             _ => None,
         }
@@ -241,16 +246,18 @@ impl AnyRing {
 
     /// The interfaces that `mlx5` serves: NVIDIA adapters' own, their VLANs, and their bonds in place
     /// of those bonds' members. Without RDMA devices this costs one system call.
-    #[cfg(feature = "mlx5")]
     pub fn mlx5_interfaces() -> Vec<String> {
-        xlio_verbs::topology::mlx5_interfaces()
+        #[cfg(feature = "mlx5")]
+        return xlio_verbs::topology::mlx5_interfaces();
+        #[cfg(not(feature = "mlx5"))]
+        Vec::new()
     }
 
     /// For a caller whose fork handler waits for the threads that use rings: see
-    /// [`xlio_verbs::fork`]. While another thread forks, opening then gives
+    /// `xlio_verbs::fork`. While another thread forks, opening then gives
     /// [`Forking`](OpenError::Forking), and steering and registering `WouldBlock`.
-    #[cfg(feature = "mlx5")]
     pub fn guard_forks() {
+        #[cfg(feature = "mlx5")]
         xlio_verbs::fork::guard();
     }
 }

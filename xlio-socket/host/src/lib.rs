@@ -47,3 +47,7 @@ pub use sequence::{InitialSequences, SequenceReader};
 pub use shadow::{Shadow, canonical};
 pub use socket_file::SocketFile;
 pub use tcp_info::KernelTcpInfo;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -26,3 +26,7 @@ pub use offer::Offer;
 pub use pairing::Pairing;
 pub use ring::RingPoller;
 pub use stream_set::StreamSet;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

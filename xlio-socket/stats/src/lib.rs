@@ -16,3 +16,7 @@ pub use layout::may_grow_to;
 pub use obstacle::Obstacle;
 pub use reader::Reader;
 pub use record::{Record, Value};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -4,7 +4,7 @@
 //! A module depends on a sibling if it, or a module inside it, names an item that is defined in
 //! the sibling or inside it. Re-exports are followed to the definition. Tests do not count.
 
-mod tree;
+pub mod tree;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::Path;

@@ -13,7 +13,7 @@ use syn::{Item, UseTree};
 type Segments = Vec<String>;
 
 /// Bounds the search through glob imports that lead back to each other.
-const MAX_REEXPORTS: usize = 8;
+pub const MAX_REEXPORTS: usize = 8;
 
 /// The modules by their path from the crate's root.
 #[derive(Default)]
@@ -27,6 +27,7 @@ struct Module {
     uses: Vec<(String, Segments)>,
     /// Paths from `crate` or `super` in the other items.
     mentions: Vec<Segments>,
+    items: Vec<Item>,
 }
 
 /// A path in the module `from` that leads to the module `to`.
@@ -56,6 +57,13 @@ impl Tree {
         })
     }
 
+    /// Every module, with its items apart from tests.
+    pub fn modules(&self) -> impl Iterator<Item = (&[String], &[Item])> {
+        self.0
+            .iter()
+            .map(|(at, module)| (&at[..], &module.items[..]))
+    }
+
     /// Adds a module and those inside it, whose files are in `directory`.
     fn add(
         &mut self,
@@ -70,6 +78,7 @@ impl Tree {
             ..Module::default()
         };
         for item in items.into_iter().filter(|item| !is_test(item)) {
+            module.items.push(item.clone());
             match item {
                 Item::Use(item) => flatten(&item.tree, Vec::new(), &mut module.uses),
                 Item::Mod(item) => {
@@ -103,7 +112,7 @@ impl Tree {
     }
 
     /// The module that defines what `path` means in the module `at`, if it is of this crate.
-    fn resolve(&self, at: &[String], path: &[String], budget: usize) -> Option<Segments> {
+    pub fn resolve(&self, at: &[String], path: &[String], budget: usize) -> Option<Segments> {
         let Some((first, rest)) = path.split_first() else {
             return Some(at.to_vec());
         };
@@ -153,7 +162,7 @@ fn is_test(item: &Item) -> bool {
     })
 }
 
-fn name(item: &Item) -> Option<&syn::Ident> {
+pub fn name(item: &Item) -> Option<&syn::Ident> {
     Some(match item {
         Item::Const(item) => &item.ident,
         Item::Enum(item) => &item.ident,
@@ -168,7 +177,7 @@ fn name(item: &Item) -> Option<&syn::Ident> {
     })
 }
 
-fn flatten(tree: &UseTree, mut path: Segments, uses: &mut Vec<(String, Segments)>) {
+pub fn flatten(tree: &UseTree, mut path: Segments, uses: &mut Vec<(String, Segments)>) {
     let (last, name) = match tree {
         UseTree::Path(step) => {
             path.push(step.ident.to_string());

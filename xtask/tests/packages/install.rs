@@ -84,18 +84,7 @@ fn cargo_install_the_tarball_and_the_debian_package_each_accelerate() -> Result<
             .args(["--strip-components=1", "-xf", tarball, "-C"])
             .arg(&from_tarball),
     )?;
-    output(
-        Command::new("dpkg-deb")
-            .args(["--extract", package])
-            .arg(&from_package),
-    )?;
-    assert_eq!(
-        output(Command::new("dpkg-deb").args(["--field", package, "Package"]))?,
-        "xlio\n"
-    );
-    for file in ["systemd/system/xlio-daemon.service", "tmpfiles.d/xlio.conf"] {
-        assert!(from_package.join("usr/lib").join(file).is_file(), "{file}");
-    }
+    installs_in_a_clean_root(package, &from_package)?;
     for prefix in [from_tarball, from_package.join("usr")] {
         assert_eq!(
             accelerates(&prefix, &cache)?,
@@ -119,6 +108,67 @@ fn cargo_install_the_tarball_and_the_debian_package_each_accelerate() -> Result<
         fs::write(prefix.join("mxl.c"), program)?;
         links_by_soname(&prefix, "libmxl-fabrics.so.1", "mxl.c")?;
     }
+    output(dpkg(&from_package).args(["--purge", "xlio"]))?;
+    assert!(!from_package.join("usr/bin/xlio").exists());
+    Ok(())
+}
+
+const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
+
+fn dpkg(root: &Path) -> Command {
+    let mut dpkg = Command::new("dpkg");
+    dpkg.env("PATH", SYSTEM_PATH)
+        .arg(format!("--root={}", root.display()));
+    dpkg.args(["--force-not-root", "--log=/dev/null"]);
+    dpkg
+}
+
+/// The root has nothing but the libraries of the packages that ours depends on, and a socket program.
+fn installs_in_a_clean_root(package: &str, root: &Path) -> Result<()> {
+    let depends = output(Command::new("dpkg-deb").args(["--field", package, "Depends"]))?;
+    let depends = Vec::from_iter(
+        depends
+            .split(',')
+            .filter_map(|it| it.split_whitespace().next()),
+    );
+    let query = |words: &[&str]| output(Command::new("dpkg-query").args(words).args(&depends));
+    let status = "Package: ${Package}\nStatus: ${Status}\nVersion: ${Version}\nArchitecture: ${Architecture}\n\n";
+    for directory in ["var/lib/dpkg", "proc"] {
+        fs::create_dir_all(root.join(directory))?;
+    }
+    fs::write(
+        root.join("var/lib/dpkg/status"),
+        query(&["--show", "--showformat", status])?,
+    )?;
+    let files = query(&["--listfiles"])?;
+    let libraries = files
+        .lines()
+        .filter(|it| it.contains(".so.") && Path::new(it).is_file());
+    output(
+        Command::new("cp")
+            .args(["-L", "--parents"])
+            .args(libraries)
+            .arg(root),
+    )?;
+    // Where /usr is merged, the dynamic linker is listed under it and looked for outside.
+    for directory in ["lib", "lib64"] {
+        let _ = std::os::unix::fs::symlink(format!("usr/{directory}"), root.join(directory));
+    }
+    fs::copy(env!("CARGO_BIN_EXE_xtask"), root.join("xtask"))?;
+    output(dpkg(root).args(["--install", package]))?;
+
+    let host = Host::alone()?;
+    let probe = |words: &str| {
+        let script = format!(
+            "mount --rbind /proc proc && exec chroot . /usr/bin/xlio run -- /xtask probe {words}"
+        );
+        let shell = host.command("unshare").words("--mount --wd").arg(root);
+        shell.env("PATH", SYSTEM_PATH).args(["sh", "-c", &script])
+    };
+    let mut server = probe("echo 127.0.0.1:5201").spawn()?;
+    server.wait_for_stdout("ready")?;
+    assert_eq!(probe("ping tcp 0 127.0.0.1:5201").run()?.stderr, "");
+    assert!(host.counters()?.tcp_out_segs < 400);
     Ok(())
 }
 

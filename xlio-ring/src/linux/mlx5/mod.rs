@@ -22,7 +22,6 @@ mod firmware;
 mod flow_rules;
 mod keys;
 mod moderation;
-mod options;
 mod poll;
 mod port;
 mod rq;
@@ -47,7 +46,7 @@ use super::error::Context;
 use super::interface::{self, Interface};
 use super::steering::is_shared;
 use super::sys::Fd;
-use super::{OpenError, RingOptions, RingStats};
+use super::{Mlx5Options, Moderation, OpenError, RingOptions, RingStats, Strides, Timestamps};
 use crate::offload::ETHERNET;
 use crate::{
     Capabilities, Flow, FlowRules, OwnedPool, Pool, Ring, RxPiece, Transport, TxError, TxFrame,
@@ -59,7 +58,6 @@ use cq::CqeError;
 pub use delegation::{ForeignRule, RuleMaker};
 use filter::ReceiveFilter;
 use firmware::{Installer, RuleDestinations};
-pub use options::{Mlx5Options, Moderation, Strides, Timestamps};
 use port::{Port, refusal};
 use rq::ReceiveState;
 use rules::Rules;
