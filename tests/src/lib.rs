@@ -47,3 +47,7 @@ pub use relay::Tally;
 pub use rustix::process::Signal;
 pub use rustix::thread::CapabilitySet;
 pub use xlio_software_adapter::{Faults, Operation};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust.md")]
+struct RustGuide;

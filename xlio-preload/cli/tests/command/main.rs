@@ -2,6 +2,7 @@
 
 mod daemon;
 mod doctor;
+mod guides;
 mod stats;
 
 use std::fs;
@@ -100,6 +101,8 @@ fn config_shows_origins_and_its_json_loads_again() -> Result<()> {
         host.dir().join("all.json"),
         show("config show --json")?.stdout,
     )?;
+    let program = run(&host, "-- true")?.env("XLIO_CONFIG_FILE", "all.json");
+    assert_eq!(program.run()?.stderr, "");
     let checked = xlio(&host, "config check all.json").run()?.stdout;
     assert!(
         checked.starts_with("network.protocols.tcp.wmem = 2097152 (all.json:")
