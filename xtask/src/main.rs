@@ -2,6 +2,7 @@
 
 mod api;
 mod bench;
+mod crates;
 mod demo;
 mod dist;
 mod docs;
@@ -48,6 +49,12 @@ enum Task {
         #[arg(long, value_name = "DIRECTORY")]
         release: Option<PathBuf>,
     },
+    /// Package the library crates, and build an outside project on them
+    Crates {
+        /// Also build one for each crate alone, which takes some minutes
+        #[arg(long)]
+        each: bool,
+    },
     /// Check that no crate's modules import each other in a circle
     Modules {
         /// Check only this package, such as xlio-host
@@ -67,6 +74,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(options),
         Task::Docs { check } => docs::run(check),
         Task::Api { release } => api::run(release.as_deref()),
+        Task::Crates { each } => crates::run(each),
         Task::Modules { package } => modules::run(package.as_deref()),
         Task::Probe { arguments } => xlio_tests::probe::run(&arguments),
     };

@@ -7,7 +7,7 @@ use xlio_tests::guest::{self, Guest};
 use xlio_tests::programs::PACKAGES;
 use xlio_tests::{LIBRARY_VARIABLE, cargo, library};
 
-use crate::{api, docs, execute, modules, packages};
+use crate::{api, crates, docs, execute, modules, packages};
 
 const TEST: [&str; 4] = ["test", "--workspace", "--all-features", "--no-fail-fast"];
 
@@ -26,13 +26,25 @@ pub fn run(arguments: &[String]) -> Result<()> {
                 .unwrap_or_else(|panic| resume_unwind(panic))?,
         ))
     })?;
-    execute(
-        cargo()
-            .args(TEST)
-            .args(arguments)
-            .envs(guest.map(|guest| (guest::VARIABLE, guest.dir())))
-            .env(LIBRARY_VARIABLE, library),
-    )
+    std::thread::scope(|scope| {
+        // The tests leave half of the machine idle. On Linux a thread has a priority of its own.
+        let crates = arguments.is_empty().then(|| {
+            scope.spawn(|| {
+                rustix::process::nice(19)?;
+                crates::run(false)
+            })
+        });
+        execute(
+            cargo()
+                .args(TEST)
+                .args(arguments)
+                .envs(guest.map(|guest| (guest::VARIABLE, guest.dir())))
+                .env(LIBRARY_VARIABLE, library),
+        )?;
+        crates.map_or(Ok(()), |it| {
+            it.join().unwrap_or_else(|panic| resume_unwind(panic))
+        })
+    })
 }
 
 /// If the guest cannot boot, the tests that need it say why.

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -91,79 +90,5 @@ fn a_project_uses_the_stack_and_the_ring_alone() -> Result<()> {
         .filter(|it| it.starts_with("name = \"xlio"))
         .collect();
     assert_eq!(ours, ["name = \"xlio-netstack\"", "name = \"xlio-ring\""]);
-    Ok(())
-}
-
-/// From the `.crate` files, which hold only what would be published.
-#[test]
-fn a_project_builds_on_the_packaged_crates_with_default_features_off_and_on() -> Result<()> {
-    let outside = Outside::new("packaged")?;
-    let (project, target) = (outside.dir.join("project"), outside.target("packaged")?);
-    let members = members()?;
-    let is_library = |it: &&Value| it["publish"].is_null() && it["targets"][0]["kind"][0] == "lib";
-    let names = Vec::from_iter(
-        members
-            .iter()
-            .filter(is_library)
-            .filter_map(|it| it["name"].as_str()),
-    );
-    let mut package = cargo();
-    package.args([
-        "package",
-        "--no-verify",
-        "--allow-dirty",
-        "--exclude-lockfile",
-    ]);
-    output(
-        package
-            .args(names.iter().flat_map(|name| ["-p", name]))
-            .env("CARGO_TARGET_DIR", &target),
-    )?;
-
-    fs::create_dir_all(project.join("src"))?;
-    fs::copy(root().join("Cargo.lock"), project.join("Cargo.lock"))?;
-    let (mut dependencies, mut defaults, mut patches) = (String::new(), Vec::new(), String::new());
-    for (name, member) in names.iter().zip(members.iter().filter(is_library)) {
-        let unpacked = format!("{name}-{}", env!("CARGO_PKG_VERSION"));
-        let archive = target.join(format!("package/{unpacked}.crate"));
-        output(
-            Command::new("tar")
-                .current_dir(&outside.dir)
-                .arg("-xf")
-                .arg(archive),
-        )?;
-        dependencies += &format!("{name} = {{ version = '*', default-features = false }}\n");
-        defaults.extend(
-            member["features"]
-                .get("default")
-                .map(|_| format!("{name}/default")),
-        );
-        patches += &format!("{name}.path = '../{unpacked}'\n");
-    }
-    let manifest = format!(
-        "[package]\nname = 'project'\nedition = '2024'\n[features]\ndefault = {defaults:?}\n\
-         [dependencies]\n{dependencies}[patch.crates-io]\n{patches}[profile.dev]\ndebug = false\n"
-    );
-    fs::write(project.join("Cargo.toml"), manifest)?;
-    let program =
-        "pub use xlio_socket::ultra;\n#[cfg(feature = \"default\")]\npub use xlio_socket::net;\n";
-    fs::write(project.join("src/lib.rs"), program)?;
-    let run = |words: &str| {
-        let mut cargo = cargo();
-        cargo.current_dir(&project).env("CARGO_TARGET_DIR", &target);
-        output(cargo.env("CARGO_INCREMENTAL", "0").args(words.split(' ')))
-    };
-    for (features, has_them) in [(" --no-default-features", false), ("", true)] {
-        run(&format!("check{features}"))?;
-        let enabled = run(&format!("tree --prefix none -f {{lib}}:{{f}}{features}"))?;
-        let enabled = enabled
-            .lines()
-            .find(|it| it.starts_with("xlio_ring:"))
-            .context("no ring")?;
-        assert_eq!(
-            (enabled.contains("mlx5"), enabled.contains("xdp")),
-            (has_them, has_them)
-        );
-    }
     Ok(())
 }

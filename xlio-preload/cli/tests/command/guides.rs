@@ -68,6 +68,9 @@ fn interface() -> Result<()> {
         for step in ["veth0 down", "veth0 name eth0", "eth0 up"] {
             host.command("ip").words(format!("link set {step}")).run()?;
         }
+        host.command("ip")
+            .words("route replace 198.18.0.0/24 dev eth0")
+            .run()?;
     }
     let [doctor, server, client] = blocks(include_str!("../../../../docs/interface.md"))[..] else {
         panic!("the guide has other steps");
