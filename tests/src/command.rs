@@ -137,7 +137,16 @@ impl<'a> Command<'a> {
             .iter()
             .map(|name| format!("{name}:{path}"))
             .collect();
-        self.preload().env("XLIO_INTERFACES", interfaces.join(","))
+        (self.preload().always_adopting(true)).env("XLIO_INTERFACES", interfaces.join(","))
+    }
+
+    /// Keeps bulk data on the ring, so that a test can prove that path. [`path`](Self::path) turns it on.
+    pub fn always_adopting(mut self, is_on: bool) -> Self {
+        match is_on {
+            true => self.inner.env("XLIO_ALWAYS_ADOPT", "1"),
+            false => self.inner.env_remove("XLIO_ALWAYS_ADOPT"),
+        };
+        self
     }
 
     /// Preloads the library and sets nothing.

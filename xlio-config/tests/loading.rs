@@ -108,8 +108,14 @@ fn a_higher_layer_replaces_a_list() {
 #[test]
 fn every_key_loads_from_every_source() {
     let keys = keys();
-    let ours = ["interfaces", "adopt_after", "local", "keeper"]
-        .map(|name| format!("acceleration_control.{name}"));
+    let ours = [
+        "interfaces",
+        "adopt_after",
+        "always_adopt",
+        "local",
+        "keeper",
+    ]
+    .map(|name| format!("acceleration_control.{name}"));
     let more = [
         "monitor.capture.file_path",
         "network.protocols.tcp.autocork",
@@ -494,7 +500,7 @@ fn upstreams_variables_and_settings_without_effect_never_stop_a_program() {
     strict.sort();
     assert_eq!(
         strict.join(" ").replace("XLIO_", ""),
-        "ADOPT_AFTER CAPTURE FIND_ADAPTERS INTERFACES KEEPER LOCAL TCP_AUTOCORK WORKER_CPUS WORKER_POLICY"
+        "ADOPT_AFTER ALWAYS_ADOPT CAPTURE FIND_ADAPTERS INTERFACES KEEPER LOCAL TCP_AUTOCORK WORKER_CPUS WORKER_POLICY"
     );
 }
 

@@ -35,6 +35,8 @@ pub struct Options {
     pub accelerate: bool,
     /// Data calls on a socket before it leaves the kernel.
     pub adopt_after: u32,
+    /// Sockets leave it even where the kernel is faster. An `adopt_after` of 0 implies this.
+    pub always_adopt: bool,
     /// Most packet memory for one engine.
     pub memory_limit: usize,
     /// The settings of `mlx5` rings.
@@ -128,6 +130,13 @@ pub enum Report {
     Always(PathBuf),
 }
 
+impl Options {
+    /// Whether a socket stays on the kernel where that is faster.
+    pub(crate) fn prefers_faster_path(&self) -> bool {
+        !self.always_adopt && self.adopt_after != 0
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {
@@ -137,6 +146,7 @@ impl Default for Options {
             daemon_directory: Some("/tmp/xlio".into()),
             accelerate: true,
             adopt_after: 32,
+            always_adopt: false,
             memory_limit: 256 << 20,
             mlx5: Mlx5Options::default(),
             mtu: None,

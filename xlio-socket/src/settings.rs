@@ -62,6 +62,7 @@ fn options(settings: &Settings) -> Options {
     // Servers change their directory. An empty path gives `None`.
     options.daemon_directory = std::path::absolute(&settings.core.daemon.dir).ok();
     options.accelerate = settings.acceleration_control.default_acceleration;
+    options.always_adopt = settings.acceleration_control.always_adopt;
     options.adopt_after = settings.acceleration_control.adopt_after;
     if settings.core.resources.memory_limit != 0 {
         options.memory_limit = settings.core.resources.memory_limit as usize;

@@ -8,6 +8,7 @@
 //! | `churn SECONDS ADDRESS` | Counts cycles of connect, one exchange and close |
 //! | `obey ADDRESS` | For each input line, `cycle N` or `exchange N`, does that and prints `done` |
 //! | `crowd listen\|connect COUNT ADDRESS` | Uses many connections briefly, prints `idle`, and keeps them |
+//! | `burst listen\|connect COUNT ADDRESS` | The same, but sends 8 kB on each and closes them all first |
 //! | `spawn SECONDS PROGRAM` | Times runs of a program |
 //! | `ordinary` | Times a read from `/dev/null` |
 //! | `exchange listen\|connect BYTES ADDRESS` | Sends and receives at once, and prints both digests |
@@ -42,6 +43,9 @@ pub fn run(arguments: &[String]) -> Result<()> {
         ["obey", address] => echo::obey(address.parse()?),
         ["crowd", side, count, address] => {
             crowd::hold(side == "listen", count.parse()?, address.parse()?)
+        }
+        ["burst", side, count, address] => {
+            crowd::burst(side == "listen", count.parse()?, address.parse()?)
         }
         ["ordinary"] => echo::ordinary(),
         ["spawn", time, program] => echo::spawn(seconds(time)?, program),

@@ -15,6 +15,7 @@
 #![deny(unsafe_code)]
 
 mod admission;
+mod bulk;
 mod engine;
 pub mod extensions;
 mod interface;
@@ -25,6 +26,7 @@ mod socket_option;
 mod stack_ring;
 
 pub use admission::{Admitted, REVIEW_PAUSE};
+pub use bulk::BulkMeter;
 pub use engine::{
     Adopted, Adoption, Engine, EngineOptions, Exported, Listener, Opening, POLL_INTERVAL, Removed,
     Sleep,

@@ -125,6 +125,10 @@ reasons! {
         LinkGone: "its interface went down or away",
         LinkReplaced: "its interface has been replaced",
         MtuGrew: "its interface's MTU grew",
+        Bulk: "it carries bulk data, which the kernel copies less often than this ring"
+            => "it is accelerated once its calls are smaller or slower, or with XLIO_ALWAYS_ADOPT=1",
+        TooManyRings: "its interface has so many rings that another would slow every frame"
+            => "use fewer processes, as with a connection pooler, or set XLIO_ALWAYS_ADOPT=1",
         RulePending: "its steering rule is being made",
         PrivilegesDropped: "the process has dropped its privileges",
         NoKeeper: "the process is dropping its privileges, and has no keeper"

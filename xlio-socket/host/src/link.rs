@@ -15,3 +15,21 @@ pub struct Link {
     /// Whether it is the loopback device.
     pub loopback: bool,
 }
+
+impl Link {
+    /// How many rings and captures see its frames, or 0 if that cannot be read.
+    pub fn packet_sockets(&self) -> usize {
+        packet_sockets(self.index)
+    }
+}
+
+/// The sockets that receive all protocols from an interface, or that are yet to be bound.
+pub(crate) fn packet_sockets(index: u32) -> usize {
+    let table = std::fs::read_to_string("/proc/thread-self/net/packet").unwrap_or_default();
+    let is_counted = |line: &&str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, _, _, "0003", interface, ..] => interface.parse() == Ok(index),
+        [_, _, _, "0000", "0", ..] => true,
+        _ => false,
+    };
+    table.lines().filter(is_counted).count()
+}

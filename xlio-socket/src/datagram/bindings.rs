@@ -56,6 +56,10 @@ impl Datagrams {
         if links.is_empty() {
             return Err(Reason::InterfaceNotNamed.into_transient());
         }
+        (links.iter()).try_for_each(|(interface, link)| match self.attachments.is_empty() {
+            true => interface.check_room(link),
+            false => Ok(()),
+        })?;
         let share = |(interface, link): (&'static Interface, Link)| {
             let own = || {
                 addresses

@@ -145,9 +145,13 @@ impl Endpoint {
             {
                 return Err(Reason::Unacknowledged);
             }
-            Transport::Tcp => State::Stream(Box::new(Stream::adopt(
-                runtime, owner, shadow, config, commit,
-            )?)),
+            Transport::Tcp => {
+                let is_bulk =
+                    runtime.options().prefers_faster_path() && on_kernel.attempts.is_bulk(shadow);
+                State::Stream(Box::new(Stream::adopt(
+                    runtime, owner, shadow, config, is_bulk, commit,
+                )?))
+            }
             Transport::Udp => State::Datagrams(Box::new(Datagrams::adopt(
                 runtime, &owner, shadow, config, commit,
             )?)),

@@ -1,5 +1,8 @@
 //! When a socket that is on the kernel is next tried for adoption, counted in its sends and receives.
 
+use xlio_engine::BulkMeter;
+use xlio_host::{Shadow, clock};
+
 /// Most calls between two tries.
 const MAX_BACKOFF: u32 = 2048;
 /// Calls that wait in user space after a try that found another thread waiting in the kernel.
@@ -15,6 +18,9 @@ pub(super) struct Attempts {
     yielding: u32,
     /// Whether the socket is new, and has had no try.
     is_first: bool,
+    /// All calls since it came to the kernel.
+    calls: u32,
+    bulk: BulkMeter,
 }
 
 impl Attempts {
@@ -36,6 +42,7 @@ impl Attempts {
 
     #[inline]
     pub(super) fn count_call(&mut self) {
+        self.calls = self.calls.wrapping_add(1);
         self.countdown = self.countdown.saturating_sub(1);
         self.yielding = self.yielding.saturating_sub(1);
     }
@@ -57,6 +64,12 @@ impl Attempts {
         } else {
             self.countdown == 0
         }
+    }
+
+    /// Whether a connection's calls so far are those of a bulk transfer.
+    pub(super) fn is_bulk(&mut self, shadow: Shadow<'_>) -> bool {
+        (shadow.transferred())
+            .is_some_and(|bytes| self.bulk.suits_kernel(clock::now(), bytes, self.calls))
     }
 
     pub(super) fn make_due(&mut self) {

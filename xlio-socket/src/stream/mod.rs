@@ -42,6 +42,9 @@ pub(crate) struct Stream {
     /// The kernel's counters at adoption, to which ours are added.
     before: KernelTcpInfo,
     autocork: autocork::Autocork,
+    /// Its sends and receives so far.
+    calls: u32,
+    bulk: xlio_engine::BulkMeter,
     /// Present if a worker drives its engine.
     proxy: Option<Box<Proxy>>,
 }
@@ -81,6 +84,7 @@ impl DataPath for Stream {
     #[inline]
     fn send(&mut self, _: Shadow<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
         message.check_for_stream()?;
+        self.calls = self.calls.wrapping_add(1);
         let more = message.flags & libc::MSG_MORE != 0;
         let ends_record = message.flags & libc::MSG_EOR != 0;
         let len = message.len();
@@ -117,6 +121,7 @@ impl DataPath for Stream {
     #[inline]
     fn recv(&mut self, _: Shadow<'_>, message: &mut Incoming<'_, '_>) -> Result<Received, Stop> {
         let mode = message.stream_mode()?;
+        self.calls = self.calls.wrapping_add(1);
         self.autocork.interrupt();
         let proxy = self.proxy.as_mut().filter(|_| mode == RecvMode::Consume);
         match proxy

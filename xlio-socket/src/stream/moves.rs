@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use libc::SOL_SOCKET;
-use xlio_engine::{Admitted, Adoption, Opening, PathOptions, flow_of};
+use xlio_engine::{Admitted, Adoption, BulkMeter, Opening, PathOptions, flow_of};
 use xlio_host::policy::{Direction, Refusal, Request, Review};
 use xlio_host::{Checkpoint, Error, RouteKey, Severity, Shadow, clock, repair};
 use xlio_netstack::{Readiness, TcpStack, TcpState};
@@ -23,12 +23,17 @@ impl Stream {
         owner: Arc<dyn Owner>,
         shadow: Shadow<'_>,
         config: &SocketConfig,
+        is_bulk: bool,
         commit: impl FnOnce() -> Result<(), Reason>,
     ) -> Result<Self, Reason> {
         let remote = shadow.remote().map_err(|_| Reason::NotConnected)?;
         let key = route_key(shadow, Transport::Tcp, shadow.local()?, remote);
         let hop = runtime.hop(&key)?;
         runtime.check_capabilities()?;
+        if is_bulk && hop.interface.copies() {
+            return Err(Reason::Bulk);
+        }
+        hop.interface.check_room(&hop.link)?;
         runtime.context.start_keeper_for_rings();
         let carrier = hop.interface.name.carrier();
         let request = Request::new(shadow, key, hop.link.index, Direction::Both, carrier);
@@ -96,6 +101,8 @@ impl Stream {
             settings,
             before: since.unwrap_or(before),
             autocork: Default::default(),
+            calls: 0,
+            bulk: BulkMeter::starting(clock::now()),
             proxy,
         })
     }
@@ -232,7 +239,7 @@ impl Stream {
     }
 
     /// Looks for signs that it is better off on the kernel.
-    pub(crate) fn check(&self, shadow: Shadow<'_>) -> Result<(), Reason> {
+    pub(crate) fn check(&mut self, shadow: Shadow<'_>) -> Result<(), Reason> {
         // This only looks, so a proxy may go on meanwhile.
         let Some(mut engine) = self.interface.engine() else {
             return Ok(());
@@ -246,8 +253,17 @@ impl Stream {
         // One that has timed out keeps its error until the program reads it.
         let is_finished = (engine.stack().tcp_readiness(self.id)).contains(Readiness::FINISHED);
         let is_blocked = engine.admission(self.id).is_none() && !is_finished;
+        let now = clock::now();
+        let bytes = (engine.stack().tcp_info(now, self.id))
+            .map_or(0, |it| it.bytes_acked + it.bytes_received);
         drop(engine);
         checked?;
+        if self.runtime.options().prefers_faster_path()
+            && self.bulk.outgrows_ring(now, bytes, self.calls)
+            && self.interface.copies()
+        {
+            return Err(Reason::Bulk);
+        }
         if is_blocked {
             self.renew_admission(shadow)?;
         }

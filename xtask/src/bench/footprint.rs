@@ -169,6 +169,22 @@ pub fn idle_crowd(setup: &Setup<'_>) -> Result<(Figures, String)> {
     ))
 }
 
+pub fn closed_crowd(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let (net, address) = (&setup.net, setup.net.server.address(Family::V4, PORT));
+    let end = |host, side| probe(host, &format!("burst {side} 10000 {address}"));
+    let mut server = setup.server(end(&net.server, "listen")?).spawn()?;
+    server.wait_for_port(PORT)?;
+    let client = setup.client(end(&net.client, "connect")?).spawn()?;
+    (0..8)
+        .find_map(|_| server.wait_for_stdout("idle").ok())
+        .context("the connections were not made")?;
+    // Housekeeping looks less often while there are many sockets.
+    sleep(5 * SETTLE);
+    let value = Usage::of(&net.server)?.resident_kib / 1024.0;
+    let log = server.stderr() + &client.stderr();
+    Ok((Figures { value, tail: None }, log))
+}
+
 /// The growth of both hosts' memory after a first batch. A leaked descriptor fails the run.
 pub fn cycles(setup: &Setup<'_>) -> Result<(Figures, String)> {
     let mut pair = Pair::start(setup)?;

@@ -31,6 +31,7 @@ impl Setup<'_> {
     pub fn client<'a>(&self, command: Command<'a>) -> Command<'a> {
         command
             .path(self.variant.paths()[0])
+            .always_adopting(false)
             .cpu(self.cpus.client)
             .env("XLIO_INLINE_CONFIG", self.settings)
     }
@@ -38,6 +39,7 @@ impl Setup<'_> {
     pub fn server<'a>(&self, command: Command<'a>) -> Command<'a> {
         command
             .path(self.variant.paths()[1])
+            .always_adopting(false)
             .cpu(self.cpus.server)
             .env("XLIO_INLINE_CONFIG", self.settings)
     }

@@ -147,7 +147,7 @@ pub const WORKLOADS: &[Workload] = &[
         impairment: None,
         same_host: false,
         one_core: false,
-        stays_on_kernel: false,
+        stays_on_kernel: true,
         run: |setup| iperf3(setup, "", 1e9),
     },
     Workload {
@@ -160,7 +160,7 @@ pub const WORKLOADS: &[Workload] = &[
         impairment: None,
         same_host: false,
         one_core: false,
-        stays_on_kernel: false,
+        stays_on_kernel: true,
         run: |setup| iperf3(setup, "--reverse", 1e9),
     },
     LOSS,
@@ -202,6 +202,15 @@ pub const WORKLOADS: &[Workload] = &[
         title: "Resident memory of a server and its keeper, with one idle connection",
         unit: "MiB",
         run: footprint::idle_memory,
+        ..IDLE_CPU
+    },
+    Workload {
+        name: "closed-memory",
+        title: "Resident memory of a server and its keeper, after 10,000 busy connections have closed",
+        unit: "MiB",
+        // Each connection's first exchanges are a sixth of all.
+        stays_on_kernel: true,
+        run: footprint::closed_crowd,
         ..IDLE_CPU
     },
     Workload {

@@ -114,3 +114,52 @@ fn default_acceleration() -> Result<()> {
     );
     Ok(())
 }
+
+/// Sends small pieces, large ones and small ones again, each until its log shows the change of path.
+const CHANGING_WRITER: &str = "
+import socket, sys, time
+s = socket.create_connection((sys.argv[1], int(sys.argv[2])))
+for size, expected, times in (8, 'path=packet', 1), (1 << 20, 'bulk data', 1), (8, 'path=packet', 2):
+    block = bytes(size)
+    while open('log').read().count(expected) < times:
+        for _ in range(20): s.sendall(block)
+        if size == 8: time.sleep(0.001)
+";
+
+#[test]
+fn bulk_data_returns_to_the_kernel_and_messages_come_back() -> Result<()> {
+    let net = Network::new()?;
+    let address = net.server.address(Family::V4, PORT);
+    let listener = net.server.enter(|| std::net::TcpListener::bind(address))?;
+    let reader = std::thread::spawn(move || {
+        let mut stream = std::io::BufReader::with_capacity(1 << 20, listener.accept()?.0);
+        std::io::copy(&mut stream, &mut std::io::sink())
+    });
+    let python = (net.client.command("python3"))
+        .args(["-I", "-S", "-c", CHANGING_WRITER])
+        .words(format!("{} {PORT}", address.ip()));
+    let python = python.path(Path::Packet).always_adopting(false);
+    let python = python.env("XLIO_TRACELEVEL", "details");
+    python.env("XLIO_LOG_FILE", "log").run()?;
+    assert!(reader.join().unwrap()? > 20 << 20);
+    Ok(())
+}
+
+#[test]
+fn a_crowded_interface_gets_no_further_ring() -> Result<()> {
+    let net = Network::new()?;
+    let _server = start_echo(echo(&net))?;
+    let script = "import os, socket, time\n\
+        held = [socket.socket(socket.AF_PACKET, socket.SOCK_RAW) for _ in range(8 + 2 * os.cpu_count())]\n\
+        for it in held: it.bind(('veth0', 3))\n\
+        print('ready', flush=True); time.sleep(60)";
+    let mut others = (net.client.command("python3").args(["-S", "-c", script])).spawn()?;
+    others.wait_for_stdout("ready")?;
+    for always in [false, true] {
+        let client = ping(&net, "tcp").path(Path::Packet).always_adopting(always);
+        let (output, sent) = counted(&net.client, client.env("XLIO_TRACELEVEL", "details"))?;
+        assert_eq!(sent.bypassed(), always, "{sent:?}");
+        assert_eq!(output.stderr.contains("so many rings"), !always);
+    }
+    Ok(())
+}

@@ -81,7 +81,10 @@ impl Rig {
     /// `xlio run` up to the program. For `packet` it names no back end, as the README does.
     pub fn run(&self) -> Result<Command<'_>> {
         let suffix = if self.path == Path::Xdp { ":xdp" } else { "" };
-        let options = format!("--set log.level=debug -i {}{suffix} --", self.interface);
+        let options = format!(
+            "--set log.level=debug --set always_adopt=true -i {}{suffix} --",
+            self.interface
+        );
         Ok(self.xlio("run --library").arg(library()?).words(options))
     }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, ftruncate, memfd_create};
 use rustix::mm::{Advice, madvise};
 use rustix::process::{Resource, getrlimit};
 use xlio_shm::Mapping;
@@ -75,6 +75,17 @@ impl Arena {
             let _ = unsafe { madvise(block.start.as_ptr().cast(), block.len, Advice::LinuxRemove) };
         }
         self.free[block.len.ilog2() as usize].push(block);
+    }
+
+    /// Gives back the pages that lie wholly in free blocks.
+    pub fn trim(&self) {
+        let mut blocks = Vec::from_iter(self.free.iter().flatten());
+        blocks.sort_unstable_by_key(|block| block.offset);
+        for run in blocks.chunk_by(|one, next| one.offset + one.len as u64 == next.offset) {
+            let len = run.iter().map(|block| block.len as u64).sum();
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fallocate(&self.file, flags, run[0].offset, len);
+        }
     }
 
     fn grow(&mut self, len: usize) -> io::Result<Block> {

@@ -22,6 +22,8 @@ pub(crate) use reading::Reader;
 
 /// The size of a connection's queue until it needs more.
 const SMALLEST_QUEUE: usize = 2048;
+/// The small queues of fewer connections are not worth giving back.
+const CROWD: usize = 64;
 
 /// One connection. The process has it with atomic words, and the keeper reads it with plain ones.
 #[derive(FromBytes, PartialEq)]
@@ -95,6 +97,9 @@ struct Store {
     arena: Arena,
     last: Option<SharedRecord>,
     free: Vec<SharedRecord>,
+    /// Checkpoints now, and the most since the arena was last trimmed.
+    count: usize,
+    peak: usize,
 }
 
 impl Store {
@@ -134,6 +139,8 @@ impl Checkpoints {
             arena,
             last: None,
             free: Vec::new(),
+            count: 0,
+            peak: 0,
         }))))
     }
 
@@ -149,6 +156,8 @@ impl Checkpoints {
             .arena
             .allocate(queue_size(len))
             .inspect_err(|_| store.free.push(record))?;
+        store.count += 1;
+        store.peak = store.peak.max(store.count);
         let handshake: [u64; 2] = zerocopy::transmute!(Handshake::of(snapshot));
         (record.handshake.iter().zip(handshake))
             .for_each(|(word, value)| word.store(value, Relaxed));
@@ -294,6 +303,11 @@ impl Checkpoint {
         let mut store = self.all.lock();
         store.arena.free(self.queue.get());
         store.free.push(self.record);
+        store.count -= 1;
+        if store.peak >= CROWD && store.count <= store.peak / 4 {
+            store.peak = store.count;
+            store.arena.trim();
+        }
     }
 
     #[cold]

@@ -153,21 +153,10 @@ fn read_device(index: u32) -> Tcx {
         Ok(program) => program.name != STEERING_PROGRAM,
         Err(error) if error.kind() == io::ErrorKind::NotFound => false,
         // Without CAP_SYS_ADMIN we learn no names, but each of our programs has a packet socket.
-        Err(_) => ingress.len() > packet_sockets(index),
+        Err(_) => ingress.len() > crate::link::packet_sockets(index),
     };
     Tcx {
         ingress: ingress.iter().any(is_foreign),
         egress: !egress.is_empty(),
     }
-}
-
-/// The sockets that receive all protocols from an interface, or that are yet to be bound.
-fn packet_sockets(index: u32) -> usize {
-    let table = std::fs::read_to_string("/proc/thread-self/net/packet").unwrap_or_default();
-    let is_counted = |line: &&str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, _, _, "0003", interface, ..] => interface.parse() == Ok(index),
-        [_, _, _, "0000", "0", ..] => true,
-        _ => false,
-    };
-    table.lines().filter(is_counted).count()
 }

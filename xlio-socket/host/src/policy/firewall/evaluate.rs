@@ -37,6 +37,8 @@ pub(super) struct Evaluation<'a, 'packet> {
     doubts: [Doubt; MAX_LEN / WORD],
     /// Present once some packets may have taken another way than this one.
     doubt: Option<Doubt>,
+    /// The fields that rules have begun with, which stay the same throughout a base chain.
+    loaded: Vec<(Field, Option<Value>)>,
 }
 
 /// What an expression means for the rest of its rule.
@@ -65,6 +67,7 @@ impl<'a, 'packet> Evaluation<'a, 'packet> {
             registers: [Byte::UNKNOWN; _],
             doubts: [Doubt::AnyFlow; _],
             doubt,
+            loaded: Vec::new(),
         };
         if evaluation.chain(&base.id, 0)? && base.drops {
             evaluation.drop(format_args!("the policy of {}", base.id))?;
@@ -106,6 +109,9 @@ impl<'a, 'packet> Evaluation<'a, 'packet> {
                     ),
                 ));
             }
+            if self.is_ruled_out(&rule.expressions)? {
+                continue;
+            }
             let (verdict, doubt) = self.rule(id, rule)?;
             if verdict != Verdict::Continue {
                 self.doubt = self.doubt.max(doubt);
@@ -132,6 +138,42 @@ impl<'a, 'packet> Evaluation<'a, 'packet> {
             }
         }
         Ok(true)
+    }
+
+    /// Whether one of the comparisons that a rule begins with is sure to fail. Lists of bans or
+    /// services consist of such rules, and this passes them over without using registers.
+    fn is_ruled_out(&mut self, mut expressions: &[Expression]) -> Result<bool, Refusal> {
+        use Expression::{Load, Test};
+        loop {
+            let (field, mask, value);
+            (field, mask, value, expressions) = match expressions {
+                [
+                    Load { field, to },
+                    Test(Condition::Masked {
+                        field: from,
+                        mask,
+                        value,
+                    }),
+                    rest @ ..,
+                ] if *from == Field::Register(*to) => (field, mask, value, rest),
+                [Test(Condition::Masked { field, mask, value }), rest @ ..] => {
+                    (field, mask, value, rest)
+                }
+                _ => return Ok(false),
+            };
+            // `notrack` can change what connection tracking says.
+            if matches!(field, Field::Register(_) | Field::Conntrack { .. }) {
+                return Ok(false);
+            }
+            let known = self.loaded.iter().position(|(other, _)| other == field);
+            if known.is_none() {
+                self.loaded.push((*field, self.packet.load(*field)?));
+            }
+            let (_, found) = &self.loaded[known.unwrap_or(self.loaded.len() - 1)];
+            if (found.as_ref()).is_none_or(|found| found.matches(mask, value) == Truth::No) {
+                return Ok(true);
+            }
+        }
     }
 
     /// The rule's verdict, and why it may not match if that is so.
