@@ -25,6 +25,7 @@ mod process;
 mod real;
 mod recent;
 mod rules;
+mod sanitizers;
 mod setup;
 mod signals;
 mod table;

@@ -6,7 +6,7 @@ use xlio_socket::{Options, Runtime};
 use xlio_stats::Obstacle;
 
 use crate::frontend::Preload;
-use crate::{calls, elf, keeper, log, process, real, rules, table};
+use crate::{calls, elf, keeper, log, process, real, rules, sanitizers, table};
 
 pub(crate) extern "C" fn load() {
     let errno = real::errno();
@@ -44,6 +44,12 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
     if is_idle(&options) {
         let _ = Obstacle::ForAll
             .publish("XLIO_INTERFACES is empty and XLIO_LOCAL is off; set one of them");
+        return None;
+    }
+    if let Some(name) = sanitizers::incompatible() {
+        let cause = format!("the program runs under {name}, which cannot follow the library");
+        tracing::info!("{cause}");
+        let _ = Obstacle::ForAll.publish(&format!("{cause}; build it without"));
         return None;
     }
     obey_seccomp(&mut options);

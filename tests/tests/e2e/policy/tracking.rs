@@ -155,10 +155,13 @@ fn an_entry_has_a_short_lease_while_its_connection_is_accelerated() -> Result<()
         let mut last = seconds_left()?;
         wait_until("the keeper renews it for a stopped process", || {
             let left = seconds_left()?;
-            Ok(left > std::mem::replace(&mut last, left))
+            // The kernel's probe, as it stands in, brings the whole timeout back for a moment.
+            Ok(left > std::mem::replace(&mut last, left) && left <= LEASE)
         })?;
-        assert!(last <= LEASE);
         subject.process.signal(Signal::CONT)?;
+        wait_until("it is back", || Ok(subject.log().contains("was stopped")))?;
+        subject.bypasses("s")?;
+        wait_until("it is leased again", || Ok(seconds_left()? <= LEASE))?;
 
         // Without a route, no packet of the kernel's restarts the timer.
         rig.sh("ip route add blackhole 198.18.0.1")?;

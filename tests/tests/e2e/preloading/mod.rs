@@ -114,6 +114,32 @@ fn a_program_under_valgrind_is_accelerated() -> Result<()> {
 }
 
 #[test]
+fn a_sanitizer_reports_nothing() -> Result<()> {
+    let net = Network::new()?;
+    let address = net.server.address(Family::V4, PORT);
+    let _server = start_echo(probe(&net.server, format!("echo {address}")))?;
+    for (sanitizer, is_accelerated) in [("address,undefined", true), ("thread", false)] {
+        let (source, flags) = (
+            "tests/tests/e2e/preloading/sanitized.c",
+            format!("-pthread -fsanitize={sanitizer}"),
+        );
+        let program = c_program(&net.client, source, &flags)?;
+        // Older sanitizers fail to start where addresses are randomised widely.
+        let client = net.client.command("setarch").arg("-R").arg(program);
+        let (output, sent) = counted(
+            &net.client,
+            client.arg(address.ip().to_string()).path(Path::Packet),
+        )?;
+        assert_eq!(
+            (&*output.stderr, sent.bypassed()),
+            ("", is_accelerated),
+            "{sanitizer}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn an_inherited_seccomp_filter_kills_nothing() -> Result<()> {
     for (number, name) in [
         (libc::SYS_bpf, Some("bpf")),
