@@ -112,11 +112,14 @@ CASE(writer_stopped_while_its_socket_is_spliced, STARTS | ALONE | SAME_HOST) {
     pass_on_while_the_writer_is_stopped(IS_KILLED), pass_on_while_the_writer_is_stopped(GOES_ON);
 }
 
-/* Writes pieces of all sizes, and counts what was accepted where its parent can see that. */
+/* Writes pieces of all sizes, and counts what was accepted where its parent can see that.
+ * Every other writer also keeps changing its path. */
 static _Noreturn void write_until_killed(address to, unsigned seed, _Atomic long *accepted) {
     int fd = OK(socket(family, SOCK_STREAM, 0));
     OK(connect(fd, NAME(to)));
+    bool moves = seed % 2 && !same_host;
     for (long most = 1L << rand_r(&seed) % 18;;) {
+        if (moves && rand_r(&seed) % 4 == 0) hand_back(fd);
         long len = 1 + rand_r(&seed) % most;
         pattern(buffer, *accepted, len);
         *accepted += OK(write(fd, buffer, len));

@@ -70,14 +70,16 @@ struct progress {
     _Atomic long sent, received, is_ending;
 };
 
-/* Sends pieces of all sizes and checks what comes, until `is_ending` and the end of the stream. */
+/* Sends pieces of all sizes and checks what comes, until `is_ending` and the end of the stream.
+ * Every other process also keeps changing its path. */
 static void send_and_receive(int fd, unsigned seed, struct progress *progress) {
     char *bytes = malloc(1 << 16);
-    bool is_open = true;
+    bool is_open = true, moves = subject && seed % 2 && !same_host;
     for (long most = 1L << rand_r(&seed) % 17, got = -1; got != 0;) {
         struct pollfd entry = {fd, POLLIN | (is_open ? POLLOUT : 0)};
         OK(poll(&entry, 1, 100));
         if (is_open && progress->is_ending) is_open = false, shutdown(fd, SHUT_WR);
+        if (moves && rand_r(&seed) % 16 == 0) hand_back(fd);
         long len = 1 + rand_r(&seed) % most;
         pattern(bytes, progress->sent, len);
         if (is_open && (len = send(fd, bytes, len, MSG_DONTWAIT | MSG_NOSIGNAL)) > 0)
