@@ -82,8 +82,8 @@ CASE(writer_stopped_while_its_reader_hands_back, STARTS | ALONE | SAME_HOST) {
         renew_timeout(), read_from_a_stopped_writer(fate, fate % 2);
 }
 
-/* The subject passes its socket on, so the library cannot read the stopped writer's ring for it. */
-static void pass_on_while_the_writer_is_stopped(enum fate fate) {
+/* The subject splices its socket, so the library cannot read the stopped writer's ring for it. */
+static void splice_while_the_writer_is_stopped(enum fate fate, bool hides_its_socket) {
     enum { TOTAL = 50000 };
     address end = of_side(true, family, fresh_port());
     int listener = subject ? bound(SOCK_STREAM, end) : -1, fd = -1, status, pipes[2];
@@ -92,7 +92,10 @@ static void pass_on_while_the_writer_is_stopped(enum fate fate) {
     if (!subject && (writer = fork()) == 0) {
         fd = OK(socket(family, SOCK_STREAM, 0));
         OK(connect(fd, NAME(end)));
-        exchange(fd, 100), put_pattern(fd, 0, TOTAL), raise(SIGSTOP);
+        exchange(fd, 100);
+        /* Under another number the reader cannot resend through it, as if it were another user's. */
+        if (hides_its_socket) status = OK(dup(fd)), close(fd), fd = status;
+        put_pattern(fd, 0, TOTAL), raise(SIGSTOP);
         exit(read(fd, buffer, 9) != 4 || memcmp(buffer, "next", 4));
     }
     if (subject) exchange(fd = OK(accept(listener, NULL, NULL)), 100);
@@ -109,7 +112,10 @@ static void pass_on_while_the_writer_is_stopped(enum fate fate) {
 }
 
 CASE(writer_stopped_while_its_socket_is_spliced, STARTS | ALONE | SAME_HOST) {
-    pass_on_while_the_writer_is_stopped(IS_KILLED), pass_on_while_the_writer_is_stopped(GOES_ON);
+    for (int hides = 0; hides < 2; hides++) {
+        splice_while_the_writer_is_stopped(IS_KILLED, hides);
+        splice_while_the_writer_is_stopped(GOES_ON, hides);
+    }
 }
 
 /* Writes pieces of all sizes, and counts what was accepted where its parent can see that.

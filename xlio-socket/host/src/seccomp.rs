@@ -93,8 +93,8 @@ pub(crate) fn permits_bpf() -> bool {
     FILTER_IS_HARMLESS.load(Relaxed) || !has_filter()
 }
 
-/// Reads /proc, since the filter may punish prctl(2).
-pub(crate) fn has_filter() -> bool {
+/// Whether the thread may have a filter. It reads /proc, since the filter may punish prctl(2).
+pub fn has_filter() -> bool {
     let status = std::fs::read("/proc/thread-self/status").unwrap_or_default();
     !(status.split(|&byte| byte == b'\n')).any(|line| line == b"Seccomp:\t0")
 }

@@ -22,6 +22,11 @@ const RESENT: u32 = 16;
 const ROOM_GRANTED: u32 = 32;
 /// The reader has left, and sends the writer one byte to discard.
 const FILLER: u32 = 64;
+/// In `resender`: the writer; the reader, which is at it; and the reader, plus the bytes that it has
+/// resent. A stray write is unlikely to look like the second, for which the writer waits.
+const BY_WRITER: u64 = 1;
+const READER_IS_BUSY: u64 = 0x7374_616e_645f_696e;
+const BY_READER: u64 = 2;
 /// In `taken`: no more may be taken.
 const REVOKED: u64 = 1 << 63;
 
@@ -36,6 +41,8 @@ pub(crate) struct Cursors {
     flags: CacheAligned<AtomicU32>,
     /// One more than the count of bytes that went through the kernel first, or 0 until that is known.
     switch: CacheAligned<AtomicU64>,
+    /// Who resends what is left in the ring, or 0 until one of the two has begun.
+    resender: CacheAligned<AtomicU64>,
 }
 
 /// What a writer must do after publishing.
@@ -125,6 +132,30 @@ impl Cursors {
     #[inline]
     pub(crate) fn is_retired(&self) -> bool {
         self.has(RETIRED)
+    }
+
+    /// Writer: how many bytes the reader has resent for it, or `None` while the reader is at it.
+    pub(crate) fn begin_resending(&self) -> Option<u64> {
+        match self
+            .resender
+            .compare_exchange(0, BY_WRITER, AcqRel, Acquire)
+        {
+            Ok(_) | Err(BY_WRITER) => Some(0),
+            Err(READER_IS_BUSY) => None,
+            Err(resent) => Some(resent - BY_READER),
+        }
+    }
+
+    /// Reader. False if the writer has begun first.
+    pub(crate) fn begin_standing_in(&self) -> bool {
+        (self
+            .resender
+            .compare_exchange(0, READER_IS_BUSY, AcqRel, Acquire))
+        .is_ok()
+    }
+
+    pub(crate) fn end_standing_in(&self, resent: u32) {
+        self.resender.store(BY_READER + u64::from(resent), Release);
     }
 
     /// Writer. True if it must discard a filler.

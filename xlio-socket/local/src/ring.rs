@@ -27,6 +27,8 @@ pub(crate) struct Rings {
     pub(crate) slots: [AtomicU32; 2],
     /// One more than the side that connected, or 0 until either is sure.
     pub(crate) opener: AtomicU32,
+    /// The number of each side's socket when it attached.
+    pub(crate) descriptors: [AtomicU32; 2],
     data: Data,
 }
 

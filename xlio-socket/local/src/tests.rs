@@ -257,6 +257,28 @@ const SENT_BACK: [(&[u8], &[u8]); 4] = [
     (b"early", b"late"),
 ];
 
+/// Leaves its reader unable to resend for it, as another user would be.
+fn hide_socket(writer: &End) {
+    let descriptor = &writer.channel.memory.descriptors[writer.channel.link.side];
+    descriptor.store(u32::MAX, std::sync::atomic::Ordering::SeqCst);
+}
+
+#[test]
+fn a_reader_that_leaves_resends_for_a_stopped_writer_of_its_own_user() {
+    for goes_on in [false, true] {
+        let mut sets = Default::default();
+        let [mut writer, mut reader] = share(&mut sets, connection(), 0);
+        writer.send(b"all in the ring").unwrap();
+        assert_eq!(reader.recv(4).unwrap(), b"all ");
+        assert!(reader.retire());
+        assert!(!goes_on || writer.retire());
+        drop(writer);
+        let mut rest = String::new();
+        reader.stream.read_to_string(&mut rest).unwrap();
+        assert_eq!(rest, "in the ring");
+    }
+}
+
 /// A writer that stands still, and the socket of a reader that has left the library meanwhile.
 fn leave_a_stopped_writer(
     sets: &mut [StreamSet<u32>; 2],
@@ -266,6 +288,7 @@ fn leave_a_stopped_writer(
     let (client, mut server) = connection();
     server.write_all(early).unwrap();
     let [mut writer, mut reader] = share(sets, (client, server), 0);
+    hide_socket(&writer);
     writer.send(b"in the ring").unwrap();
     assert_eq!(reader.send(late), Ok(late.len()));
     assert!(reader.retire());
@@ -312,6 +335,7 @@ fn if_it_only_closes_the_stream_ends_cleanly() {
 fn a_reader_that_can_send_no_filler_is_reset_at_once() {
     let mut sets = Default::default();
     let [mut writer, mut reader] = share(&mut sets, connection(), 0);
+    hide_socket(&writer);
     writer.send(b"in the ring").unwrap();
     assert!(!reader.withdraw());
     reader.stream.shutdown(std::net::Shutdown::Write).unwrap();

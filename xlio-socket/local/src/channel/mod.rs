@@ -4,9 +4,11 @@ mod filler;
 mod kernel;
 mod pace;
 mod retire;
+mod stand_in;
 mod wait_budget;
 
 use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -113,6 +115,7 @@ impl Channel {
             (Some(kernel::bytes_read(shadow)?), slot, accepted);
         self.kernel_was_full = !kernel::readiness(shadow).contains(Readiness::WRITABLE);
         self.reader.cursors().arm();
+        self.memory.descriptors[self.link.side].store(shadow.0.as_raw_fd() as u32, SeqCst);
         self.memory.slots[self.link.side].store(slot as u32 + 1, SeqCst);
         self.advance(shadow);
         self.peer_slot()

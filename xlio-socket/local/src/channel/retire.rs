@@ -3,7 +3,7 @@
 //! Only a writer can put the bytes of its ring back into the kernel's connection. While it is stopped,
 //! or once it is dead, its reader therefore *drains* the ring: it sends through the kernel already,
 //! but reads from the ring until that is empty or the writer has resent the rest. A reader that cannot
-//! stay for that leaves a [filler](super::filler).
+//! stay for that [stands in](super::stand_in) for the writer, or else leaves a [filler](super::filler).
 
 use std::io::IoSliceMut;
 use std::time::{Duration, Instant};
@@ -53,7 +53,7 @@ pub enum Activity {
 }
 
 #[derive(PartialEq)]
-enum Waited {
+pub(super) enum Waited {
     Done,
     PeerHasEnded,
     /// The peer is stopped, or slow.
@@ -204,15 +204,14 @@ impl Channel {
         if std::mem::replace(&mut self.sending, Sending::FellBack) == Sending::FellBack {
             return;
         }
-        match self.writer.revoke() {
-            Ok(left) if kernel::send_all(shadow, &left) => {
-                self.retirement.expects_filler = self.writer.cursors().set_resent();
-            }
-            _ => {
-                // No byte may follow the gap.
-                self.retirement.lost = true;
-                let _ = rustix::net::connect_unspec(shadow);
-            }
+        let left = self.claim_resend(shadow).zip(self.writer.revoke().ok());
+        let left = left.as_ref().and_then(|(done, left)| left.get(*done..));
+        if left.is_some_and(|left| kernel::send_all(shadow, left)) {
+            self.retirement.expects_filler = self.writer.cursors().set_resent();
+        } else {
+            // No byte may follow the gap.
+            self.retirement.lost = true;
+            let _ = rustix::net::connect_unspec(shadow);
         }
     }
 
@@ -286,17 +285,21 @@ impl Channel {
     /// True if the kernel's socket will get either the rest of the ring or a reset.
     fn leave_to_writer(&mut self, shadow: Shadow<'_>) -> bool {
         let has_resent = |channel: &mut Self| channel.reader.cursors().is_resent();
-        match self.wait(shadow, Duration::ZERO, has_resent) {
+        if self.wait(shadow, Duration::ZERO, has_resent) != Waited::TimedOut {
+            return has_resent(self);
+        }
+        match self.resend_for_writer(shadow) {
+            Some(is_sent) => is_sent,
             // It may have died just before the filler reached it.
-            Waited::TimedOut if self.leave_filler(shadow) => {
+            None if self.leave_filler(shadow) => {
                 self.wait(shadow, TRANSIT, has_resent) != Waited::PeerHasEnded
             }
-            _ => has_resent(self),
+            None => has_resent(self),
         }
     }
 
     /// Waits for the peer for as long as the process can afford, and no less than `least`.
-    fn wait(
+    pub(super) fn wait(
         &mut self,
         shadow: Shadow<'_>,
         least: Duration,
