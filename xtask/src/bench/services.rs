@@ -8,8 +8,7 @@ use anyhow::{Context, Result, ensure};
 use xlio_tests::{Command, Node, Output, Path, Signal, build_release, wait_until};
 
 use super::Variant;
-use super::setup::{Figures, PORT, Setup};
-use super::workloads::redis_figures;
+use super::setup::{Figures, PORT, Setup, redis_figures};
 
 pub const REDIS_USERS: &str = "users-redis";
 pub const REDIS_CONTAINERS: &str = "containers-redis";

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use xlio_tests::{Command, Family, Host, Network, Output};
 
 use super::Variant;
@@ -80,4 +80,28 @@ pub fn tail(output: &Output) -> Result<[f64; 2]> {
         output.number_after("p99_us=")?,
         output.number_after("p999_us=")?,
     ])
+}
+
+/// What redis-benchmark prints.
+pub fn redis_figures(output: &Output) -> Result<Figures> {
+    // Lines read "99.219% <= 0.871 milliseconds", in two lists with different steps.
+    let steps = output.stdout.lines().filter_map(|line| {
+        let (share, rest) = line.split_once("% <= ")?;
+        Some((
+            share.parse::<f64>().ok()?,
+            rest.split(' ').next()?.parse::<f64>().ok()? * 1e3,
+        ))
+    });
+    let percentile = |rank| {
+        let covering = steps.clone().filter(|&(share, _)| share >= rank);
+        covering
+            .map(|(_, micros)| micros)
+            .min_by(f64::total_cmp)
+            .context("no latency distribution")
+    };
+    let value = output.number_after("throughput summary:")? / 1e3;
+    Ok(Figures {
+        value,
+        tail: Some([percentile(99.0)?, percentile(99.9)?]),
+    })
 }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use xlio_tests::{Impairment, Output};
 
-use super::setup::{Figures, PORT, Setup, tail};
+use super::setup::{Figures, PORT, Setup, redis_figures, tail};
 use super::{Variant, footprint, nginx, policy, services};
 use crate::probe;
 
@@ -437,29 +437,6 @@ fn redis(setup: &Setup<'_>) -> Result<(Figures, String)> {
         setup.client_host().command("redis-benchmark").words(client),
         redis_figures,
     )
-}
-
-pub fn redis_figures(output: &Output) -> Result<Figures> {
-    // Lines read "99.219% <= 0.871 milliseconds", in two lists with different steps.
-    let steps = output.stdout.lines().filter_map(|line| {
-        let (share, rest) = line.split_once("% <= ")?;
-        Some((
-            share.parse::<f64>().ok()?,
-            rest.split(' ').next()?.parse::<f64>().ok()? * 1e3,
-        ))
-    });
-    let percentile = |rank| {
-        let covering = steps.clone().filter(|&(share, _)| share >= rank);
-        covering
-            .map(|(_, micros)| micros)
-            .min_by(f64::total_cmp)
-            .context("no latency distribution")
-    };
-    let value = output.number_after("throughput summary:")? / 1e3;
-    Ok(Figures {
-        value,
-        tail: Some([percentile(99.0)?, percentile(99.9)?]),
-    })
 }
 
 fn iperf3(setup: &Setup<'_>, direction: &str, bits_per_unit: f64) -> Result<(Figures, String)> {
