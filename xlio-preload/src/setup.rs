@@ -53,6 +53,13 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
         return None;
     }
     obey_seccomp(&mut options);
+    if !options.interfaces.is_empty()
+        && let Some(cause) = xlio_host::netlink_denial()
+    {
+        tracing::warn!("no interface is accelerated: {cause}");
+        let _ = Obstacle::ForInterfaces.publish(cause);
+        options.interfaces.clear();
+    }
     if is_idle(&options) {
         return None;
     }

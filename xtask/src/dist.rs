@@ -34,6 +34,7 @@ const SOURCES: &[(&str, &str)] = &[
         "share/xlio/xlio_config_schema.json",
     ),
     ("xlio-preload/include", "include"),
+    ("xlio-preload/systemd", "share/xlio/systemd"),
     ("xlio-preload/examples", "share/doc/xlio/examples"),
     ("README.md", "share/doc/xlio/README.md"),
     ("docs", "share/doc/xlio/docs"),

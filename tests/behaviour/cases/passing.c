@@ -1,11 +1,21 @@
 /* A socket that goes to another program is accelerated once one process holds it, and not before. */
 #include "case.h"
+#include <linux/capability.h>
 #include <spawn.h>
 
 /* Shows that the kernel carries it. */
 static void show_on_kernel(int fd) {
     long packets = kernel_share(fd);
     SELF say("on the kernel: %d", packets >= 10);
+}
+
+/* Other processes' descriptors are then hidden, so that the holders must keep count themselves. */
+static void forbid_search(void) {
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[2];
+    OK(syscall(SYS_capget, &header, sets));
+    sets[0].effective &= ~(1 << CAP_SYS_PTRACE);
+    OK(syscall(SYS_capset, &header, sets));
 }
 
 static void await_byte(int fd) { CHECK(read(fd, buffer, 1) == 1); }
@@ -35,8 +45,9 @@ static void pass_and_close(int fd) {
 CASE(connection_passed_and_closed, RETURNS | LATE) { pass_and_close(stream()); }
 CASE(datagrams_passed_and_closed, RETURNS | LATE | UDP) { pass_and_close(datagrams(family, true)); }
 
-CASE(passed_and_kept, RETURNS) {
+CASE(passed_and_kept, RETURNS | ALONE) {
     int channel;
+    SELF forbid_search();
     pid_t child = subject ? start_holder(&channel) : 0;
     int fd = stream();
     SELF pass(channel, fd), await_byte(channel);
@@ -82,7 +93,8 @@ CASE(passed_with_an_option_of_the_kernels, RETURNS) {
     show_on_kernel(fd);
 }
 
-CASE(inherited_by_a_program_that_ends, RETURNS | LATE) {
+CASE(inherited_by_a_program_that_ends, RETURNS | LATE | ALONE) {
+    SELF forbid_search();
     for (int way = 0; way < 3; way++) {
         int fd = stream(), input[2], started[2];
         char *words[] = {"cat", NULL};

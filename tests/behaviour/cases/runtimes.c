@@ -117,6 +117,23 @@ CASE(threads_asleep_on_a_parked_entry, STARTS | LATE) {
     }
 }
 
+static void fire_and_move(int fd) {
+    int set;
+    SELF set = watch(fd, EPOLLIN | EPOLLONESHOT), hand_back(fd);
+    deliver(fd, "x");
+    SELF SHOW(harvest(set, -1)), READ(read(fd, buffer, 9));
+    settle(fd), deliver(fd, "y");
+    SELF {
+        SHOW(harvest(set, 0));
+        change(set, EPOLL_CTL_MOD, fd, EPOLLIN | EPOLLONESHOT);
+        SHOW(harvest(set, 0)), SHOW(harvest(set, 0)), READ(read(fd, buffer, 9));
+    }
+    prove(fd);
+}
+
+CASE(connection_with_a_fired_entry, STARTS | LATE) { fire_and_move(stream()); }
+CASE(datagrams_with_a_fired_entry, STARTS | UDP | LATE) { fire_and_move(datagrams(family, true)); }
+
 CASE(one_shot_datagrams, STAYS | UDP | LATE) {
     int port = fresh_port(), peer_port = fresh_port(), near = OK(socket(AF_INET, SOCK_DGRAM, 0));
     int fd = bound(SOCK_DGRAM, wildcard(AF_INET, subject ? port : peer_port));

@@ -359,6 +359,31 @@ fn a_datagram_has_the_adapters_timestamp() -> Result<()> {
     })
 }
 
+#[test]
+fn so_timestamping_has_the_systems_time_and_the_adapters() -> Result<()> {
+    // Option 37, with software and hardware stamps of what arrives. The kernel has none of the latter on veth.
+    let script = format!(
+        "import socket, struct, time\ns = socket.socket(type=socket.SOCK_DGRAM)\ns.setsockopt(1, 37, 0x5c)\n\
+         s.bind(('', {PORT}))\nhardware = (0, 0)\nwhile hardware == (0, 0):\n \
+         for _, _, data in s.recvmsg(9, 99)[1]: software, _, hardware = struct.iter_unpack('ll', data)\n\
+         print(abs(time.time() - software[0]) < 60, abs(time.time() - hardware[0]) < 60, flush=True)"
+    );
+    for (clock, expected) in [("3", "True True"), ("1", "True False")] {
+        let net = network()?;
+        let server = logged(&net, net.server.command("python3").args(["-c", &script]))?;
+        let mut server = server.env("XLIO_HW_TS_CONVERSION", clock).spawn()?;
+        let socket = net
+            .client
+            .enter(|| std::net::UdpSocket::bind("0.0.0.0:0"))?;
+        server.wait_for("it gets a stamp of the adapter's", |server| {
+            let _ = socket.send_to(b"when", net.server.address(Family::V4, PORT));
+            server.stdout().ends_with('\n')
+        })?;
+        assert_eq!(server.stdout().trim(), expected);
+    }
+    Ok(())
+}
+
 /// Has `fault` strike at once, or after a connection is on the adapter.
 fn falls_back(at_once: bool, fault: impl Fn(&mut Faults), causes: &[&str]) -> Result<()> {
     let net = network()?;

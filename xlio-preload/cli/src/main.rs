@@ -9,6 +9,7 @@ mod daemon;
 mod doctor;
 mod library;
 mod manual;
+mod program;
 mod run;
 mod size;
 mod stats;
@@ -35,10 +36,12 @@ use clap::Parser;
 enum Command {
     /// Run a program with libxlio.so preloaded
     Run(run::Options),
-    /// Say which back ends would work on each interface, and how to fix the rest
+    /// Say what would work on each interface or for one service, and how to fix the rest
     #[command(after_help = "Examples:
   xlio doctor               every interface
-  xlio doctor --json eth0   status 1 unless eth0 can be accelerated")]
+  xlio doctor --json eth0   status 1 unless eth0 can be accelerated
+  xlio doctor 4242          what stands in the way of a running process
+  xlio doctor nginx.service the same for a systemd unit")]
     Doctor(doctor::Options),
     /// Show the sockets and counters of running programs
     Stats(stats::Options),

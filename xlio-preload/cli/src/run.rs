@@ -1,16 +1,15 @@
 //! `xlio run`.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use object::read::elf::{ElfFile32, ElfFile64, ProgramHeader};
-use object::{Endianness, Object, ReadCache};
 use rustix::net::{AddressFamily, SocketType, netdevice, socket};
+
+use crate::program;
 
 const INLINE: &str = "XLIO_INLINE_CONFIG";
 
@@ -85,11 +84,27 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         }
     }
     drop(probe);
-    if let Some(kind) = find(program).as_deref().and_then(out_of_reach) {
+    let file = program::find(program).unwrap_or_default();
+    let (name, advice) = (program.display(), program::launcher_advice(&file));
+    if let Some(advice) = advice {
         eprintln!(
-            "xlio: warning: {} is {kind}, which a preload cannot reach; it runs on the kernel",
-            program.display()
+            "xlio: warning: {name} does not pass LD_PRELOAD on, so what it starts runs on the kernel; {advice}"
         );
+    } else if let Some(kind) = program::out_of_reach(&file) {
+        eprintln!(
+            "xlio: warning: {name} is {kind}, which a preload cannot reach; it runs on the kernel"
+        );
+    } else if program::gains_privileges(&file) {
+        eprintln!(
+            "xlio: warning: {name} is set-user-ID or has file capabilities, so it ignores LD_PRELOAD and runs on \
+             the kernel; put `xlio run` after sudo, and use ambient capabilities"
+        );
+    } else {
+        // The library then warns of any other launcher that drops it.
+        variables.push((
+            xlio_config::LAUNCHED_VARIABLE,
+            std::process::id().to_string().into(),
+        ));
     }
 
     let error = Command::new(program).args(arguments).envs(variables).exec();
@@ -111,35 +126,4 @@ fn joined(parts: [Option<OsString>; 2], separator: &str) -> OsString {
         .filter(|part| !part.is_empty())
         .collect::<Vec<_>>()
         .join(OsStr::new(separator))
-}
-
-/// The file that `exec` will run.
-fn find(program: &OsStr) -> Option<PathBuf> {
-    if program.as_encoded_bytes().contains(&b'/') {
-        return Some(program.into());
-    }
-    let is_executable = |path: &PathBuf| {
-        path.metadata()
-            .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    env::split_paths(&env::var_os("PATH")?)
-        .map(|directory| directory.join(program))
-        .find(is_executable)
-}
-
-/// What kind of program this is, if its socket calls do not go through the C library.
-fn out_of_reach(path: &Path) -> Option<&'static str> {
-    let data = ReadCache::new(fs::File::open(path).ok()?);
-    if ElfFile32::<Endianness, _>::parse(&data).is_ok() {
-        return Some("a 32-bit program");
-    }
-    let elf = ElfFile64::<Endianness, _>::parse(&data).ok()?;
-    let is_dynamic = elf
-        .elf_program_headers()
-        .iter()
-        .any(|header| header.p_type(elf.endian()) == object::elf::PT_INTERP);
-    match elf.section_by_name(".go.buildinfo") {
-        Some(_) => Some("a Go program"),
-        None => (!is_dynamic).then_some("statically linked"),
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -26,8 +26,13 @@ pub(super) struct Interest {
     data: AtomicU64,
     /// The program is adding it or re-arming it right now.
     pub(super) rearming: AtomicBool,
+    /// How often it has been armed, from 1.
+    armings: AtomicU64,
+    /// That count at the last try to move it, and when it was last found to have fired in the kernel.
+    tried_after: AtomicU64,
+    fired_after: AtomicU64,
     pub(super) queued: AtomicBool,
-    /// It had fired or was dormant when its socket went back. The kernel cannot be given such an entry, so it has none.
+    /// It had fired or was dormant when its socket last moved. The kernel cannot be given such an entry, so it has none.
     pub(super) absent: AtomicBool,
     /// Changed under the endpoint's lock.
     standing: Mutex<Standing>,
@@ -55,6 +60,9 @@ impl Interest {
             events: AtomicU32::new(0),
             data: AtomicU64::new(0),
             rearming: AtomicBool::new(true),
+            armings: AtomicU64::new(0),
+            tried_after: AtomicU64::new(0),
+            fired_after: AtomicU64::new(0),
             queued: AtomicBool::new(false),
             absent: AtomicBool::new(false),
             standing: Mutex::new(Standing {
@@ -74,6 +82,21 @@ impl Interest {
         self.events
             .store(event.events | (EPOLLERR | EPOLLHUP) as u32, Relaxed);
         self.data.store(event.u64, Relaxed);
+        // The endpoint's lock keeps other writers away.
+        self.armings.store(self.armings() + 1, Release);
+    }
+
+    pub(super) fn armings(&self) -> u64 {
+        self.armings.load(Acquire)
+    }
+
+    /// How the kernel's set lists it.
+    pub(super) fn key(&self) -> (RawFd, u64) {
+        (self.fd, self.data.load(Relaxed))
+    }
+
+    pub(super) fn has_fired_after(&self, armings: u64) {
+        self.fired_after.store(armings, Relaxed);
     }
 
     /// Deletes it as far as the program can tell. Event loops add it again at the next request.
@@ -142,16 +165,30 @@ impl Interest {
         let _ = self.set.tell_kernel(operation, self.fd, event);
     }
 
-    /// The kernel does not say whether a one-shot entry has fired, so one moves only when we know.
+    /// A one-shot entry moves only when we know whether it has fired.
     fn is_known(&self) -> bool {
-        // On an established connection, these have not happened. Erlang parks its entries so.
+        // On an established connection, these have not happened.
         const ENDINGS: u32 = (EPOLLERR | EPOLLHUP | EPOLLET) as u32;
         let awaits_end =
             self.events() & !ENDINGS == ONESHOT && self.endpoint.transport() == Transport::Tcp;
-        self.events() & ONESHOT == 0
-            || self.rearming.load(Relaxed)
-            || self.absent.load(Relaxed)
-            || awaits_end
+        let is_plain = self.events() & ONESHOT == 0 || self.absent.load(Relaxed);
+        if is_plain || awaits_end || self.rearming.load(Relaxed) {
+            return true;
+        }
+        // Most programs re-arm it soon, which is the cheaper moment.
+        let armings = self.armings();
+        if self.tried_after.swap(armings, Relaxed) == armings
+            && self.fired_after.load(Relaxed) != armings
+        {
+            self.set.find_fired();
+        }
+        let has_fired = self.fired_after.load(Relaxed) == armings;
+        if has_fired {
+            self.tell_kernel(libc::EPOLL_CTL_DEL, Place::Kernel);
+            self.events.store(ONESHOT, Relaxed);
+            self.absent.store(true, Relaxed);
+        }
+        has_fired
     }
 }
 

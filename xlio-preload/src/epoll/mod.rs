@@ -4,6 +4,7 @@
 //! entry leaves it at adoption and returns at hand-back; in between it is reported from here.
 
 mod control;
+mod fired;
 mod interest;
 mod kernel_backoff;
 mod own_events;
@@ -14,6 +15,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
 use xlio_host::PrivateFd;
 use xlio_host::sync::lock;
@@ -41,6 +43,8 @@ pub(crate) struct Set {
     kernel_waiters: AtomicUsize,
     /// Tries to wake them, since there were last none.
     wake_ups: AtomicU32,
+    /// When the kernel may next be asked which one-shot entries have fired.
+    next_reading: Mutex<Option<Instant>>,
     /// Someone waits on it in a way that only the kernel can answer.
     exposed: AtomicBool,
     /// It came through `fork`, so another process has its own picture of it.

@@ -173,7 +173,7 @@ impl SocketHolders {
         let has = |kind| others.iter().any(|mark| mark.is(kind));
         if has(Kind::KernelOnly) {
             return Err(Reason::permanent(
-                "another process that held it used stdio or something else that only the kernel implements",
+                "another process that held it has left it to the kernel for good; see that process's reason",
             ));
         }
         if has(Kind::Outside) {

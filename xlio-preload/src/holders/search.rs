@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
+use xlio_host::clock;
 use xlio_host::sync::lock;
 use xlio_socket::Reason;
 
@@ -96,11 +97,13 @@ impl Search {
         let began = Instant::now();
         // A descriptor may move to a process that has been looked at already, as by `fork`.
         let mut sockets = BTreeMap::new();
-        let result = check_view().and_then(|()| (0..2).try_for_each(|_| look(&mut sockets)));
+        let (result, cost) = clock::cost_of(|| {
+            check_view().and_then(|()| (0..2).try_for_each(|_| look(&mut sockets)))
+        });
         let failures = if result.is_ok() { 0 } else { failures + 1 };
         Self {
             began,
-            next: Instant::now() + began.elapsed() * (PAUSE_FACTOR << (failures / 4).min(12)),
+            next: Instant::now() + cost * (PAUSE_FACTOR << (failures / 4).min(12)),
             failures,
             sockets: result.map(|()| sockets),
         }

@@ -109,8 +109,8 @@ reasons! {
         TooFewCalls: "it has made too few sends and receives so far"
             => "XLIO_ADOPT_AFTER sets how many",
         SharedWithProcess: "another process holds it too"
-            => "it is accelerated once the others have closed it",
-        WaitingInKernel: "another thread is waiting for it in the kernel",
+            => "it is accelerated once the others have closed it, but one that was killed may still count",
+        WaitingInKernel: "another thread is waiting for it in the kernel, or it has an armed one-shot epoll entry",
         Unacknowledged: "it has unacknowledged data",
         NotConnected: "it is not connected",
         NotBound: "it is not bound",

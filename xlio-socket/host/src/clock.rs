@@ -41,3 +41,10 @@ pub fn after(start: Instant, delay: Duration) -> Instant {
 pub fn between(start: Instant, end: Instant) -> Duration {
     Duration::from_nanos(end.as_nanos().saturating_sub(start.as_nanos()))
 }
+
+/// Runs `task`, and says how much processor time it took. The clock would also count being preempted.
+pub fn cost_of<T>(task: impl FnOnce() -> T) -> (T, Duration) {
+    let before = read(libc::CLOCK_THREAD_CPUTIME_ID);
+    let result = task();
+    (result, between(before, read(libc::CLOCK_THREAD_CPUTIME_ID)))
+}

@@ -25,6 +25,7 @@ mod origin;
 pub mod policy;
 mod private;
 pub mod repair;
+mod route_probe;
 pub mod seccomp;
 mod sequence;
 mod shadow;
@@ -39,8 +40,8 @@ pub use host::{Host, Parked, Takeover};
 pub use link::Link;
 pub use linux::LinuxHost;
 pub use netlink::{
-    Change, Device, LOOPBACK_INDEX, ListedSocket, LocalPeer, Monitor, Neighbour, Route, RouteKey,
-    Routes, Sockets,
+    Change, Device, LOOPBACK_INDEX, ListedSocket, LocalPeer, Monitor, Neighbour, ProcSocket, Route,
+    RouteKey, Routes, Sockets, netlink_denial,
 };
 pub use private::{PrivateFd, Reservations};
 pub use sequence::{InitialSequences, SequenceReader};

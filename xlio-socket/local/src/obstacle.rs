@@ -64,7 +64,7 @@ impl fmt::Display for Obstacle {
                 "its socket is user {uid}'s, and the process cannot prove that it holds it: mount /proc"
             ),
             Self::UnmappedUser => f.write_str(
-                "its peer's user has no id in this user namespace: map that user, or run both ends in one",
+                "its peer's user has no id in this user namespace: map that user, or set PrivateUsers=no",
             ),
             Self::NameTaken(uid) => write!(
                 f,

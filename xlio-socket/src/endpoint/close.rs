@@ -54,13 +54,10 @@ impl Locked<'_> {
     /// The process is about to let go by `exit`, `exec` or `close`, so the other holders need not wait for
     /// it. Any later use undoes this.
     pub fn leave(&mut self) {
-        let is_kernel_only = self.endpoint.is_kernel_only();
-        self.inner.with_holders(|holders, socket| match socket {
-            // It may live on where we cannot see it: on descriptor 1, say, or in another program.
-            Some(socket) if is_kernel_only => holders.keep_on_kernel(socket),
-            None if is_kernel_only => {}
-            _ => holders.set_holding(socket, false),
-        });
+        // A kernel-only socket may live on where we cannot see it: on descriptor 1, say, or in another program.
+        if !self.endpoint.is_kernel_only() {
+            (self.inner).with_holders(|holders, socket| holders.set_holding(socket, false));
+        }
     }
 
     /// Undoes [`leave`](Self::leave).

@@ -302,6 +302,10 @@ impl Locked<'_> {
 
     /// Records another reason for a socket that is on the kernel.
     fn set_kernel_reason(&mut self, reason: Reason) {
+        if reason.is_permanent() && !self.endpoint.is_kernel_only() {
+            (self.inner)
+                .with_holders(|holders, socket| socket.map(|it| holders.keep_on_kernel(it)));
+        }
         if let State::Kernel(on_kernel) = &mut self.inner.state
             && on_kernel.reason != reason
             && !self.endpoint.is_kernel_only()

@@ -71,7 +71,14 @@ impl Runtime {
             &*lock(&self.statistics.board),
             &self.options().monitoring.group,
         ) {
-            let _ = board.describe(Record::new("process").text("group", group), answering);
+            let names: Vec<_> = self
+                .options()
+                .interfaces
+                .iter()
+                .map(|it| &*it.name)
+                .collect();
+            let about = Record::new("process").text("group", group);
+            let _ = board.describe(about.text("interfaces", names.join(",")), answering);
         }
     }
 

@@ -84,8 +84,14 @@ pub(crate) fn supports(shadow: Shadow<'_>, level: c_int, name: c_int, value: &[u
         ),
         _ => false,
     };
+    // Erlang copies these from the listener to each connection.
+    let is_for_datagrams = matches!(
+        (level, name),
+        (IPPROTO_IP, IP_RECVTOS | IP_RECVTTL) | (IPPROTO_IPV6, IPV6_RECVTCLASS)
+    );
     // Turning off what is off changes nothing.
-    listed || (KERNEL_ONLY.contains(&(level, name)) && value.iter().all(|&byte| byte == 0))
+    let is_flag = is_for_datagrams || (level == SOL_SOCKET && KERNEL_ONLY.contains(&(level, name)));
+    listed || (is_flag && value.iter().all(|&byte| byte == 0))
 }
 
 pub(crate) fn check_options(shadow: Shadow<'_>) -> Result<(), Reason> {

@@ -5,6 +5,7 @@ mod fabric;
 mod flex;
 mod floor;
 mod footprint;
+mod gunicorn;
 mod mlx5;
 mod modes;
 mod mpi;

@@ -10,6 +10,11 @@ const TAIL: &str = "function done(_, latency)
 end";
 
 pub fn run(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    measure(setup, "", "root .;")
+}
+
+/// With these further directives in the `http` and `server` blocks.
+pub fn measure(setup: &Setup<'_>, http: &str, server: &str) -> Result<(Figures, String)> {
     let directory = setup.net.server.dir();
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path tmp;"));
@@ -17,7 +22,7 @@ pub fn run(setup: &Setup<'_>) -> Result<(Figures, String)> {
     let configuration = format!(
         "daemon off; master_process off; pid nginx.pid; events {{}}
          http {{ access_log off; open_file_cache max=10; keepalive_requests 1000000000; {}
-                 server {{ listen {PORT}; root .; }} }}",
+                 {http} server {{ listen {PORT}; {server} }} }}",
         temporary.concat()
     );
     std::fs::write(directory.join("nginx.conf"), configuration)?;

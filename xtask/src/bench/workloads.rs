@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use xlio_tests::{Impairment, Output};
 
 use super::setup::{Figures, PORT, Setup, redis_figures, tail};
-use super::{Variant, footprint, nginx, policy, services};
+use super::{Variant, footprint, gunicorn, nginx, policy, services};
 use crate::probe;
 
 pub struct Workload {
@@ -280,6 +280,13 @@ pub const WORKLOADS: &[Workload] = &[
         ..TCP_ROUND_TRIP
     },
     LOCAL_RATE,
+    Workload {
+        name: "local-gunicorn",
+        title: "Same host: nginx in front of gunicorn, 50 connections from wrk",
+        programs: &["gunicorn", "nginx", "wrk"],
+        run: gunicorn::run,
+        ..LOCAL_RATE
+    },
     Workload {
         name: "local-redis",
         title: "Same host: Redis GET, 50 clients",

@@ -1,16 +1,32 @@
 //! Servers that fork, daemonize, drop privileges, pass descriptors or exec, against a kernel peer.
 
+/// Makes one test of each scenario, for those in which the back end plays no part.
+macro_rules! on_packet {
+    ($($scenario:ident)+) => {
+        mod packet {$(
+            #[test]
+            fn $scenario() -> anyhow::Result<()> {
+                use $crate::matrix::{Case, Preloaded};
+                Case::run(super::$scenario, xlio_tests::Path::Packet, xlio_tests::Family::V4, Preloaded::Server)
+            }
+        )+}
+    };
+}
+
+mod activation;
+mod frameworks;
+mod installed;
 mod nginx;
 mod runtimes;
 mod services;
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, TcpStream, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use xlio_tests::Process;
+use anyhow::{Context, Result, ensure};
+use xlio_tests::{Process, wait_until};
 
 use crate::PORT;
 use crate::matrix::Case;
@@ -55,6 +71,23 @@ impl Case {
             self.server_log()
         );
         Ok(())
+    }
+
+    fn pinger(&self) -> Result<UdpSocket> {
+        let socket = self.net.client.enter(|| UdpSocket::bind("0.0.0.0:0"))?;
+        socket.connect(self.address())?;
+        socket.set_read_timeout(Some(Duration::from_secs(30)))?;
+        Ok(socket)
+    }
+
+    /// Repeats traffic, which must never fail, until it is accelerated.
+    fn becomes_accelerated(&self, mut traffic: impl FnMut() -> Result<()>) -> Result<()> {
+        let moved = wait_until("it is accelerated", || {
+            let before = self.net.server.counters()?;
+            traffic()?;
+            Ok((self.net.server.counters()? - before).bypassed())
+        });
+        moved.with_context(|| self.server_log())
     }
 
     /// Four connections at once, each of which is echoed and then closed cleanly.
@@ -104,6 +137,14 @@ fn echo(stream: &mut TcpStream) -> Result<()> {
         let mut message = vec![0; random.usize(1..1400)];
         random.fill(&mut message);
         ask(stream, &message, &message)
+    })
+}
+
+fn ping(socket: &UdpSocket) -> Result<()> {
+    (0..ECHOES).try_for_each(|_| {
+        socket.send(b"ping")?;
+        ensure!(socket.recv(&mut [0; 9])? == 4);
+        Ok(())
     })
 }
 

@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 
 use anyhow::Result;
+use xlio_tests::Process;
 
 use super::{ask, close, echo};
 use crate::matrix::Case;
@@ -10,10 +11,14 @@ use crate::matrix::Case;
 servers! { python_asyncio python_forking python_subprocess python_restart node_cluster node_cluster_round_robin node_with_io_uring java_nio }
 
 fn serves_echoes(case: &Case, runtime: &str, file: &str, source: &str) -> Result<()> {
+    serving_echoes(case, runtime, file, source).map(drop)
+}
+
+fn serving_echoes(case: &Case, runtime: &str, file: &str, source: &str) -> Result<Process> {
     case.write(file, source)?;
     let mut server = case.serve(runtime, file)?;
     server.wait_for_stdout("ready")?;
-    case.accelerated(|| case.echoes())
+    case.accelerated(|| case.echoes()).map(|()| server)
 }
 
 fn python_asyncio(case: &Case) -> Result<()> {
@@ -151,6 +156,7 @@ class Echo {
                 } else if (channel.read(buffer.clear()) < 0) {
                     channel.close();
                 } else {
+                    if (buffer.position() == 1 && buffer.get(0) == '!') new ProcessBuilder("true").start().waitFor();
                     for (buffer.flip(); buffer.hasRemaining(); ) channel.write(buffer);
                 }
             }
@@ -158,5 +164,9 @@ class Echo {
         }
     }
 }"#;
-    serves_echoes(case, "java", "Echo.java", source)
+    let _java = serving_echoes(case, "java", "Echo.java", source)?;
+    // Its sockets are not close-on-exec, so the helper that starts a command inherits them.
+    let mut stream = case.connect()?;
+    echo(&mut stream).and_then(|()| ask(&mut stream, "!", "!"))?;
+    case.becomes_accelerated(|| echo(&mut stream))
 }

@@ -5,6 +5,7 @@ use std::fs;
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
+use serde_json::{Value, json};
 use xlio_verbs::topology::Topology;
 
 use xlio_host::{Device, seccomp};
@@ -68,7 +69,7 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    fn new(backend: &'static str) -> Self {
+    pub fn new(backend: &'static str) -> Self {
         Self {
             backend,
             problems: Vec::new(),
@@ -76,11 +77,35 @@ impl Verdict {
         }
     }
 
-    fn need(&mut self, met: bool, missing: &str, fix: Option<String>) {
+    pub fn need(&mut self, met: bool, missing: &str, fix: Option<String>) {
         self.problems.extend((!met).then(|| Problem {
             missing: missing.into(),
             fix,
         }));
+    }
+
+    /// `ready` is what to say if nothing is missing.
+    pub fn to_text(&self, ready: &str) -> String {
+        let (backend, mut text) = (self.backend, String::new());
+        if self.problems.is_empty() {
+            text += &format!("  {backend:7} {ready}\n");
+        }
+        for Problem { missing, fix } in &self.problems {
+            text += &format!("  {backend:7} no: {missing}\n");
+            text.extend(fix.iter().map(|fix| format!("          fix: {fix}\n")));
+        }
+        text.extend(
+            self.notes
+                .iter()
+                .map(|note| format!("          note: {note}\n")),
+        );
+        text
+    }
+
+    pub fn to_json(&self) -> Value {
+        let problems =
+            (self.problems.iter()).map(|it| json!({"missing": it.missing, "fix": it.fix}));
+        json!({"ready": self.problems.is_empty(), "problems": problems.collect::<Value>(), "notes": self.notes})
     }
 }
 

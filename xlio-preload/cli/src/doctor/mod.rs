@@ -3,7 +3,11 @@
 mod backends;
 mod links;
 mod policy;
+mod process;
 mod self_test;
+mod service;
+mod unit;
+mod unit_file;
 
 use std::io::{Write, stdout};
 use std::path::PathBuf;
@@ -14,12 +18,20 @@ use serde_json::{Value, json};
 use xlio_host::Device;
 
 use backends::{Machine, Verdict, quoted};
+use service::Service;
+use unit_file::Unit;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Only these interfaces. The status is then 1 unless a back end would work on each
-    #[arg(value_name = "IFACE")]
+    /// Only these interfaces, or else one process or systemd unit. The status is then 1 unless each can be accelerated
+    #[arg(value_name = "IFACE|PID|UNIT")]
     interfaces: Vec<String>,
+    /// Examine this process
+    #[arg(short, long, conflicts_with_all = ["interfaces", "unit", "library", "self_test"])]
+    pid: Option<u32>,
+    /// Examine this systemd service
+    #[arg(short, long, conflicts_with_all = ["interfaces", "library", "self_test"])]
+    unit: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -40,7 +52,33 @@ struct Findings {
     policy: policy::Survey,
 }
 
+impl Options {
+    /// The service that was named, if one was. An interface of the same name comes first.
+    fn service(&self) -> Option<Result<Service>> {
+        let is_interface =
+            |name: &str| links::all().is_ok_and(|all| all.iter().any(|it| it.name == name));
+        match (self.pid, &self.unit, &self.interfaces[..]) {
+            (Some(id), ..) => Some(Service::of_process(id)),
+            (_, Some(name), _) => Some(Service::of_unit(name)),
+            (.., [name]) if !is_interface(name) => match name.parse() {
+                Ok(id) => Some(Service::of_process(id)),
+                Err(_) => (name.ends_with(".service") || Unit::find(name).is_some())
+                    .then(|| Service::of_unit(name)),
+            },
+            _ => None,
+        }
+    }
+}
+
 pub fn run(options: &Options) -> Result<ExitCode> {
+    if let Some(service) = options.service() {
+        let findings = service?.examine();
+        match options.json {
+            true => writeln!(stdout(), "{:#}", findings.to_json())?,
+            false => write!(stdout(), "{}", findings.to_text())?,
+        }
+        return Ok(findings.status());
+    }
     let machine = Machine::examine()?;
     if let Some(interface) = &options.self_test {
         return self_test::run(interface, &machine.release);
@@ -72,7 +110,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             .map(|file| file.map_or("inside this command".into(), |it| it.display().to_string())),
         settings: xlio_config::load().map(drop).map_err(Into::into),
         local: machine.local(),
-        policy: policy::Survey::of(links.iter().map(|link| link.index)),
+        policy: policy::Survey::of(None, links.iter().map(|link| link.index)),
         links: links.into_iter().map(judge).collect(),
     };
     let text = if options.json {
@@ -92,24 +130,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 impl Findings {
     fn to_text(&self) -> String {
         let verdict = |verdict: &Verdict, target: String| {
-            let backend = verdict.backend;
-            let notes = (verdict.notes.iter()).map(|note| format!("          note: {note}\n"));
-            if verdict.problems.is_empty() {
-                let notes: String = notes.collect();
-                return format!("  {backend:7} ready: xlio run {target}-- PROGRAM\n{notes}");
-            }
-            let lines = verdict.problems.iter().map(|problem| {
-                let fix = problem
-                    .fix
-                    .iter()
-                    .map(|fix| format!("          fix: {fix}\n"));
-                format!(
-                    "  {backend:7} no: {}\n{}",
-                    problem.missing,
-                    fix.collect::<String>()
-                )
-            });
-            lines.chain(notes).collect()
+            verdict.to_text(&format!("ready: xlio run {target}-- PROGRAM"))
         };
         let mut text = format!(
             "Linux {}\nlibrary: {}\nsettings: {}\n\nthis host\n{}",
@@ -140,17 +161,10 @@ impl Findings {
     }
 
     fn to_json(&self) -> Value {
-        let verdict = |verdict: &Verdict| {
-            let problems = verdict
-                .problems
-                .iter()
-                .map(|it| json!({"missing": it.missing, "fix": it.fix}));
-            json!({"ready": verdict.problems.is_empty(), "problems": problems.collect::<Value>(), "notes": verdict.notes})
-        };
         let interfaces = self.links.iter().map(|(link, verdicts)| {
             let backends: Value = verdicts
                 .iter()
-                .map(|it| (it.backend, verdict(it)))
+                .map(|it| (it.backend, it.to_json()))
                 .collect();
             json!({"name": link.name, "driver": links::driver(link), "mtu": link.mtu, "backends": backends, "policy": self.policy.to_json(link.index)})
         });
@@ -159,7 +173,7 @@ impl Findings {
             "kernel": self.release,
             "library": self.library.as_ref().ok(),
             "errors": errors.iter().flatten().map(ToString::to_string).collect::<Value>(),
-            "local": verdict(&self.local),
+            "local": self.local.to_json(),
             "interfaces": interfaces.collect::<Value>(),
         })
     }

@@ -9,11 +9,12 @@ use xlio_host::policy::{Admission, Cause, Refusal};
 const MAX_LINES: usize = 12;
 
 /// The findings for each interface, by its index.
+#[derive(Default)]
 pub struct Survey(BTreeMap<u32, Vec<Refusal>>);
 
 impl Survey {
-    pub fn of(interfaces: impl Iterator<Item = u32>) -> Self {
-        let mut admission = Admission::open().map_err(Refusal::from);
+    pub fn of(process: Option<u32>, interfaces: impl Iterator<Item = u32>) -> Self {
+        let mut admission = Admission::for_process(process).map_err(Refusal::from);
         let survey = |index| match &mut admission {
             Ok(admission) => (index, admission.survey(index)),
             Err(refusal) => (index, vec![refusal.clone()]),

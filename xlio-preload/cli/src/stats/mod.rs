@@ -2,6 +2,7 @@
 
 mod change;
 mod export;
+mod obstacles;
 mod process;
 pub mod top;
 mod view;
@@ -16,7 +17,9 @@ use anyhow::{Context, Result, ensure};
 use xlio_config::LogLevel;
 use xlio_stats::Request;
 
-use process::{Choice, Sample};
+pub use obstacles::Obstacles;
+use process::Sample;
+pub use process::{Choice, text};
 use view::View;
 
 const NOTHING: &str = "No program that this user may read has sockets on libxlio.so.";

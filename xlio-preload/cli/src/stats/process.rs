@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::ErrorKind;
-use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
+use xlio_host::ProcSocket;
 use xlio_stats::{Reader, Record, Request};
+
+use super::obstacles::Obstacles;
 
 /// For all processes together. Each looks for requests twice a second.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,7 +29,7 @@ const STATES: [&str; 11] = [
 ];
 
 /// Which processes to look at. The default is all that this user may read.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Choice {
     /// Only the process with this id
     #[arg(short, long)]
@@ -82,6 +84,14 @@ impl Choice {
             .collect())
     }
 
+    /// Those of these processes that use the library.
+    pub fn sample_each(pids: impl Iterator<Item = u32>) -> Vec<Sample> {
+        let ask = |pid| Self::default().ask(pid, &Request::default()).ok()?;
+        let asked: Vec<_> = pids.filter_map(ask).collect();
+        let deadline = Instant::now() + TIMEOUT;
+        asked.into_iter().map(|it| it.finish(deadline)).collect()
+    }
+
     fn ask(&self, pid: u32, request: &Request) -> Result<Option<Asked>> {
         let mut reader = match Reader::open(pid) {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
@@ -94,13 +104,14 @@ impl Choice {
         };
         let program =
             String::from_utf8_lossy(program.trim_ascii_end()).replace(char::is_control, " ");
-        let maps = || fs::read(format!("/proc/{pid}/maps"));
-        ensure!(
-            reader.is_some()
-                || (program != "xlio-keeper"
-                    && String::from_utf8_lossy(&maps()?).contains("/libxlio")),
-            "process {pid} does not use libxlio.so; start it with `xlio run`"
-        );
+        let obstacles = match Obstacles::of(pid) {
+            Ok(found) if reader.is_some() || (found.is_preloaded && program != "xlio-keeper") => {
+                found
+            }
+            _ => bail!(
+                "process {pid} does not use libxlio.so; start it with `xlio run`, or ask `xlio doctor {pid}`"
+            ),
+        };
         let group = reader.as_ref().and_then(Reader::about);
         let group = group.map(|about| text(&about, "group"));
         // The kernel keeps 15 bytes of a name.
@@ -115,6 +126,7 @@ impl Choice {
             pid,
             program,
             reader,
+            obstacles,
         }))
     }
 }
@@ -130,6 +142,7 @@ struct Asked {
     pid: u32,
     program: String,
     reader: Option<Reader>,
+    obstacles: Obstacles,
 }
 
 impl Asked {
@@ -160,7 +173,8 @@ impl Asked {
         records.extend(others.map(|socket| match silence {
             Some(why) => socket.text("path", "unknown").text("reason", why),
             None => {
-                let reason = self.reason(&socket);
+                let state = text(&name_state(socket.clone()), "state");
+                let reason = self.obstacles.reason(self.reader.as_ref(), &socket, &state);
                 socket.text("path", "kernel").text("reason", reason)
             }
         }));
@@ -172,26 +186,6 @@ impl Asked {
             answered,
             records,
         }
-    }
-
-    fn reason(&self, socket: &Record) -> String {
-        let noted = || {
-            self.reader
-                .as_ref()?
-                .reason(socket.count("fd")? as u32, socket.count("inode")?)
-        };
-        match (text(&name_state(socket.clone()), "state").as_str(), noted()) {
-            ("listen", _) => "the kernel listens and shakes hands",
-            (_, Some(reason)) => return reason,
-            ("", _) if self.reader.is_none() => {
-                "XLIO_INTERFACES is empty, or this process has not used it"
-            }
-            ("" | "established" | "syn-sent" | "close-wait", _) => {
-                "it has carried too little in this process so far"
-            }
-            _ => "it is closing",
-        }
-        .into()
     }
 
     fn has_housekeeping(&self) -> bool {
@@ -237,41 +231,24 @@ fn kernel_sockets(pid: u32) -> Vec<Record> {
             break;
         }
         let lines = fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default();
-        sockets.extend(lines.lines().skip(1).filter_map(|line| {
-            let fields: Vec<_> = line.split_whitespace().collect();
-            let inode = fields.get(9)?.parse().ok()?;
-            let fd = descriptors.remove(&inode)?;
-            let remote = Some(address(fields[2])?).filter(|remote| remote.port() != 0);
-            let socket = Record::new("socket")
-                .number("fd", fd)
-                .number("inode", inode)
-                .text("protocol", &table[..3])
-                .text("local", address(fields[1])?)
-                .text("remote", remote.map_or("*".into(), |it| it.to_string()));
-            Some(match &table[..3] {
-                "tcp" => socket.number("state", u8::from_str_radix(fields[3], 16).ok()?),
-                _ => socket,
-            })
-        }));
+        sockets.extend(
+            lines
+                .lines()
+                .filter_map(ProcSocket::parse)
+                .filter_map(|listed| {
+                    let remote = Some(listed.remote).filter(|remote| remote.port() != 0);
+                    let socket = Record::new("socket")
+                        .number("fd", descriptors.remove(&listed.inode)?)
+                        .number("inode", listed.inode)
+                        .text("protocol", &table[..3])
+                        .text("local", listed.local)
+                        .text("remote", remote.map_or("*".into(), |it| it.to_string()));
+                    Some(match &table[..3] {
+                        "tcp" => socket.number("state", listed.state),
+                        _ => socket,
+                    })
+                }),
+        );
     }
     sockets
-}
-
-/// Hexadecimal words in the host's byte order, and a port.
-fn address(text: &str) -> Option<SocketAddr> {
-    let (words, port) = text.split_once(':')?;
-    let word = |at| {
-        Some(
-            u32::from_str_radix(words.get(at..at + 8)?, 16)
-                .ok()?
-                .to_ne_bytes(),
-        )
-    };
-    let ip = match words.len() {
-        8 => IpAddr::from(word(0)?),
-        _ => IpAddr::from(
-            <[u8; 16]>::try_from([word(0)?, word(8)?, word(16)?, word(24)?].concat()).ok()?,
-        ),
-    };
-    Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
 }

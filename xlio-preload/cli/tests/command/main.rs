@@ -3,6 +3,7 @@
 mod daemon;
 mod doctor;
 mod guides;
+mod services;
 mod stats;
 
 use std::fs;

@@ -134,7 +134,8 @@ fn each_socket_has_its_path_or_its_reason_in_every_format() -> Result<()> {
             "the kernel listens and shakes hands",
             null,
             "it has SO_ZEROCOPY, which only the kernel implements; turn that off in the program",
-            "it has carried too little in this process so far"
+            "the library has seen too few of its sends and receives in this process; \
+             XLIO_ADOPT_AFTER sets how many, and only those through the C library count"
         ])
     );
     for (socket, answer) in [(0, 7), (2, 3)] {

@@ -11,14 +11,14 @@ use rustix::event::{EventfdFlags, eventfd};
 use xlio_netstack::IcmpHeader;
 
 use super::Agent;
-use crate::keeper;
-use crate::policy::{Admission, Refusal, Release, Request, Review, Ticket};
-use crate::{Error, PrivateFd, Severity, Shadow};
+use crate::policy::{Admission, Refusal, Release, Request, Review, Ticket, WithoutNetlink};
+use crate::{Error, PrivateFd, Severity, Shadow, keeper, netlink};
 
 #[derive(Debug, Default)]
 pub(super) struct Flows {
     next_ticket: Ticket,
     own: Option<Admission>,
+    without_netlink: Option<WithoutNetlink>,
     in_keeper: BTreeSet<Ticket>,
     review_requests: Option<PrivateFd>,
 }
@@ -39,7 +39,13 @@ impl Agent {
                 ..
             }) => match &mut self.flows.own {
                 Some(own) => own.admit(ticket, &request)?,
-                empty => empty.insert(Admission::open()?).admit(ticket, &request)?,
+                empty => match Admission::open() {
+                    Err(error) if netlink::is_denied(&error) => {
+                        (self.flows.without_netlink.get_or_insert_default())
+                            .admit(ticket, &request)?
+                    }
+                    opened => empty.insert(opened?).admit(ticket, &request)?,
+                },
             },
             Err(error) => return Err(Refusal::unreadable(error)),
         }
@@ -72,6 +78,8 @@ impl Agent {
             let _ = self.ask::<()>(&keeper::Request::ReleaseFlow { ticket, how }, None);
         } else if let Some(own) = &mut self.flows.own {
             own.release(ticket, how);
+        } else if let Some(own) = &mut self.flows.without_netlink {
+            own.release(ticket);
         }
     }
 
@@ -84,6 +92,9 @@ impl Agent {
             .as_mut()
             .map(Admission::review)
             .unwrap_or_default();
+        if let Some(own) = &mut self.flows.without_netlink {
+            review.refused.append(&mut own.review());
+        }
         if self.flows.in_keeper.is_empty() {
             return review;
         }
@@ -103,5 +114,6 @@ impl Agent {
     /// Closes what admission has open in this process, unless it has flows.
     pub fn close_admission(&mut self) {
         self.flows.own.take_if(|own| own.is_empty());
+        self.flows.without_netlink.take_if(|own| own.is_empty());
     }
 }

@@ -111,7 +111,7 @@ impl Answer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LocalPeer {
-    /// Its `SO_COOKIE`.
+    /// Its `SO_COOKIE`, or 0 for a process that may not use netlink.
     pub cookie: u64,
     /// Its owner, once it has been accepted.
     pub uid: Option<u32>,
@@ -144,8 +144,8 @@ impl Shadow<'_> {
         (allows(libc::SO_REUSEADDR) || allows(libc::SO_REUSEPORT)) && has_others().unwrap_or(true)
     }
 
-    /// The socket at the other end, or `None` if that is on another host.
-    pub fn local_peer(self) -> io::Result<Option<LocalPeer>> {
+    /// [`local_peer`](Self::local_peer) through netlink.
+    pub(super) fn listed_peer(self) -> io::Result<Option<LocalPeer>> {
         let remote = self.remote()?;
         let mut key = RouteKey::new(Transport::Tcp, canonical(remote), canonical(self.local()?));
         if let SocketAddr::V6(remote) = remote {

@@ -8,6 +8,7 @@ mod diag;
 mod monitor;
 mod neighbour;
 mod optional;
+mod proc_table;
 mod route;
 mod subscription;
 
@@ -16,6 +17,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
 use netlink_packet_core::{NLA_F_NESTED, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NlasIterator};
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 use xlio_ring::Transport;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -25,6 +27,7 @@ pub use diag::{ListedSocket, LocalPeer, Sockets};
 pub use monitor::{Change, Monitor};
 pub use neighbour::Neighbour;
 pub(crate) use optional::OptionalSocket;
+pub use proc_table::ProcSocket;
 pub use route::{Route, RouteKey, Routes};
 pub(crate) use subscription::{ROUTING_GROUPS, Subscription};
 
@@ -35,13 +38,30 @@ pub const LOOPBACK_INDEX: u32 = 1;
 const BUFFER: usize = 32 << 10;
 const HEADER: usize = 16;
 
+pub(crate) const DENIED: &str = "the process may not open netlink sockets; allow AF_NETLINK, as with RestrictAddressFamilies=AF_NETLINK";
+
+/// Fails with [`DENIED`], of the kind `Unsupported`, where a sandbox refuses the whole family.
 pub(crate) fn open(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
-    Ok(rustix::net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::RAW,
-        SocketFlags::CLOEXEC,
-        protocol,
-    )?)
+    let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
+    rustix::net::socket_with(family, SocketType::RAW, flags, protocol).map_err(
+        |errno| match errno {
+            Errno::AFNOSUPPORT | Errno::PERM | Errno::ACCESS => {
+                io::Error::new(io::ErrorKind::Unsupported, DENIED)
+            }
+            errno => errno.into(),
+        },
+    )
+}
+
+pub(crate) fn is_denied(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::Unsupported && error.raw_os_error().is_none()
+}
+
+/// Why this process cannot use netlink at all, if it cannot.
+pub fn netlink_denial() -> Option<&'static str> {
+    open(None)
+        .is_err_and(|error| is_denied(&error))
+        .then_some(DENIED)
 }
 
 /// A request under construction.

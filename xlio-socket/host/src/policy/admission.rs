@@ -82,9 +82,14 @@ impl std::fmt::Debug for Admission {
 impl Admission {
     /// For this process's sockets, in the calling thread's network namespace.
     pub fn open() -> io::Result<Self> {
+        Self::for_process(None)
+    }
+
+    /// The same for another process's sockets, whose cgroup may differ.
+    pub fn for_process(process: Option<u32>) -> io::Result<Self> {
         Ok(Self {
             leases: false,
-            ..Self::for_keeper(None)?
+            ..Self::for_keeper(process)?
         })
     }
 

@@ -23,9 +23,11 @@ mod programs;
 mod refusal;
 mod request;
 mod security;
+mod without_netlink;
 
 pub use admission::{Admission, Release, Review, Ticket};
 pub use changes::Changes;
 pub use links::check_far_side;
 pub use refusal::{Cause, Refusal};
 pub use request::{Carrier, Direction, Request, anywhere};
+pub(crate) use without_netlink::WithoutNetlink;
