@@ -1,7 +1,7 @@
 //! Start-up: from the user's settings to a runtime.
 
 use xlio_config::Settings;
-use xlio_host::{Reservations, seccomp};
+use xlio_host::Reservations;
 use xlio_socket::{Options, Runtime};
 use xlio_stats::Obstacle;
 
@@ -52,14 +52,7 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
         let _ = Obstacle::ForAll.publish(&format!("{cause}; build it without"));
         return None;
     }
-    obey_seccomp(&mut options);
-    if !options.interfaces.is_empty()
-        && let Some(cause) = xlio_host::netlink_denial()
-    {
-        tracing::warn!("no interface is accelerated: {cause}");
-        let _ = Obstacle::ForInterfaces.publish(cause);
-        options.interfaces.clear();
-    }
+    options.obey_sandbox();
     if is_idle(&options) {
         return None;
     }
@@ -71,38 +64,4 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
     calls::fork::install_handlers();
     calls::lookup::start();
     Some(Runtime::install(options, &Preload))
-}
-
-/// Turns off whatever an inherited seccomp filter would kill the process for.
-fn obey_seccomp(options: &mut Options) {
-    let pins = !(options.housekeeping_cpus.is_empty() && options.worker_cpus.is_empty());
-    if pins && seccomp::is_pinning_fatal() {
-        tracing::warn!(
-            "no thread is pinned: a seccomp filter would kill the process for calling sched_setaffinity"
-        );
-        (options.housekeeping_cpus, options.worker_cpus) = Default::default();
-    }
-    let Some(call) = seccomp::fatal_call() else {
-        return;
-    };
-    let name = call.name();
-    let cause = format!("a seccomp filter would kill the process for calling {name}");
-    if options.interfaces.is_empty() {
-        tracing::info!("{cause}");
-    } else {
-        tracing::warn!("no interface is accelerated: {cause}");
-    }
-    options.local &= call.is_only_for_rings();
-    let obstacle = if options.local {
-        Obstacle::ForInterfaces
-    } else {
-        Obstacle::ForAll
-    };
-    let matters = !(options.local && options.interfaces.is_empty());
-    if matters && !seccomp::is_memory_file_fatal() {
-        let _ = obstacle.publish(&format!(
-            "{cause}; allow that, as with SystemCallFilter={name}"
-        ));
-    }
-    options.interfaces.clear();
 }

@@ -25,10 +25,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("usage: tls ADDRESS:PORT CERTIFICATE KEY".into());
     };
     let chain = CertificateDer::pem_file_iter(certificate)?.collect::<Result<_, _>>()?;
-    let config =
-        ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth();
+    #[expect(
+        deprecated,
+        reason = "ring builds far sooner than rustls's default provider"
+    )]
+    let provider = rustls::crypto::ring::default_provider();
+    let config = ServerConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth();
     let config = Arc::new(config.with_single_cert(chain, PrivateKeyDer::from_pem_file(key)?)?);
     for stream in TcpListener::bind(address)?.incoming() {
         let stream = StreamOwned::new(ServerConnection::new(config.clone())?, stream?);

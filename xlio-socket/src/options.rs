@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use xlio_engine::InterfaceName;
 use xlio_host::keeper::Launch;
+use xlio_host::seccomp;
 use xlio_netstack::Congestion;
 use xlio_ring::Mlx5Options;
+use xlio_stats::Obstacle;
 
 /// Which worker gets a new connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -172,5 +174,53 @@ impl Default for Options {
             worker_cpus: Vec::new(),
             monitoring: Monitoring::default(),
         }
+    }
+}
+
+impl Options {
+    /// Turns off whatever the process's sandbox forbids, or would kill it for. Under a seccomp filter
+    /// this forks, so call it while the process is small.
+    pub fn obey_sandbox(&mut self) {
+        self.obey_seccomp();
+        if !self.interfaces.is_empty()
+            && let Some(cause) = xlio_host::netlink_denial()
+        {
+            tracing::warn!("no interface is accelerated: {cause}");
+            let _ = Obstacle::ForInterfaces.publish(cause);
+            self.interfaces.clear();
+        }
+    }
+
+    fn obey_seccomp(&mut self) {
+        let pins = !(self.housekeeping_cpus.is_empty() && self.worker_cpus.is_empty());
+        if pins && seccomp::is_pinning_fatal() {
+            tracing::warn!(
+                "no thread is pinned: a seccomp filter would kill the process for calling sched_setaffinity"
+            );
+            (self.housekeeping_cpus, self.worker_cpus) = Default::default();
+        }
+        let Some(call) = seccomp::fatal_call() else {
+            return;
+        };
+        let name = call.name();
+        let cause = format!("a seccomp filter would kill the process for calling {name}");
+        if self.interfaces.is_empty() {
+            tracing::info!("{cause}");
+        } else {
+            tracing::warn!("no interface is accelerated: {cause}");
+        }
+        self.local &= call.is_only_for_rings();
+        let obstacle = if self.local {
+            Obstacle::ForInterfaces
+        } else {
+            Obstacle::ForAll
+        };
+        let matters = !(self.local && self.interfaces.is_empty());
+        if matters && !seccomp::is_memory_file_fatal() {
+            let _ = obstacle.publish(&format!(
+                "{cause}; allow that, as with SystemCallFilter={name}"
+            ));
+        }
+        self.interfaces.clear();
     }
 }

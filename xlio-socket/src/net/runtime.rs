@@ -133,11 +133,7 @@ impl Builder {
     /// [`Path`](super::Path) says why.
     pub fn build(self) -> Runtime {
         let mut options = self.options;
-        if let Some(call) = xlio_host::seccomp::fatal_call() {
-            tracing::warn!("a seccomp filter forbids {}, which is needed", call.name());
-            options.interfaces.clear();
-            options.local &= call.is_only_for_rings();
-        }
+        options.obey_sandbox();
         if self.has_keeper && options.keeper.is_none() {
             options.keeper = keeper::launch(&options.interfaces);
         }

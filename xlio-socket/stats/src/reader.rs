@@ -14,9 +14,15 @@ use crate::{Record, Request};
 
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// Another process's [`Board`](crate::Board).
+/// A process has one board for each of its runtimes. Further ones are not read.
+const MAX_BOARDS: usize = 64;
+
+/// Another process's [`Board`](crate::Board)s.
 #[derive(Debug)]
-pub struct Reader {
+pub struct Reader(Vec<OpenBoard>);
+
+#[derive(Debug)]
+struct OpenBoard {
     /// Open for reading only, and `requests` for writing only. A descriptor that is open for both
     /// thus marks the board's owner, and no reader is mistaken for one.
     file: File,
@@ -29,13 +35,14 @@ impl Reader {
     pub fn open(pid: u32) -> io::Result<Self> {
         let target = format!("/memfd:{NAME} (deleted)");
         let is_board = |link: &Path| fs::read_link(link).is_ok_and(|to| to.as_os_str() == &*target);
+        let mut boards = Vec::new();
         for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
             let link = entry?.path();
             let is_owned = || {
                 link.symlink_metadata()
                     .is_ok_and(|it| it.mode() & 0o600 == 0o600)
             };
-            if !is_board(&link) || !is_owned() {
+            if boards.len() == MAX_BOARDS || !is_board(&link) || !is_owned() {
                 continue;
             }
             // The process could put another file there meanwhile, so look again before writing.
@@ -45,23 +52,50 @@ impl Reader {
                 let file = File::open(&ours)?;
                 rustix::fs::fcntl_get_seals(&file)?;
                 let requests = OpenOptions::new().write(true).open(ours)?;
-                return Ok(Self {
+                boards.push(OpenBoard {
                     file,
                     requests,
                     asked: 0,
                 });
             }
         }
-        Err(io::ErrorKind::NotFound.into())
+        match boards.is_empty() {
+            true => Err(io::ErrorKind::NotFound.into()),
+            false => Ok(Self(boards)),
+        }
     }
 
     /// What the process says of itself.
     pub fn about(&self) -> Option<Record> {
-        self.record(ABOUT)
+        self.0.iter().find_map(|board| board.record(ABOUT))
     }
 
     /// Why the socket with this descriptor and inode is on the kernel, if the process has said.
     pub fn reason(&self, fd: u32, inode: u64) -> Option<String> {
+        self.0.iter().find_map(|board| board.reason(fd, inode))
+    }
+
+    /// Asks for fresh counters. The process looks for requests twice a second, and oftener after one.
+    pub fn ask(&mut self, request: &Request) -> io::Result<()> {
+        self.0.iter_mut().try_for_each(|board| board.ask(request))
+    }
+
+    /// The answer, or `None` from a process that has no thread to give one.
+    ///
+    /// Fails with `TimedOut` if it takes longer than `timeout`, as when the process is stopped.
+    pub fn answer(&self, timeout: Duration) -> io::Result<Option<Vec<Record>>> {
+        let (start, mut all) = (Instant::now(), None::<Vec<_>>);
+        for board in &self.0 {
+            if let Some(records) = board.answer(timeout.saturating_sub(start.elapsed()))? {
+                all.get_or_insert_default().extend(records);
+            }
+        }
+        Ok(all)
+    }
+}
+
+impl OpenBoard {
+    fn reason(&self, fd: u32, inode: u64) -> Option<String> {
         let note = self.record(Place::note(fd)?)?;
         (note.count("inode")? == inode).then(|| Some(note.get("reason")?.to_string()))?
     }
@@ -70,8 +104,7 @@ impl Reader {
         (0..3).find_map(|_| Record::decode(&place.read(self.file.as_fd())?))
     }
 
-    /// Asks for fresh counters. The process looks for requests twice a second, and oftener after one.
-    pub fn ask(&mut self, request: &Request) -> io::Result<()> {
+    fn ask(&mut self, request: &Request) -> io::Result<()> {
         let (last, pending) = Request::read(self.file.as_fd()).unwrap_or_default();
         // Another reader's request stays in force until the process has taken it.
         let taken = self.record(TAKEN).and_then(|it| it.count("id"));
@@ -84,10 +117,7 @@ impl Reader {
         REQUEST.write(self.requests.as_fd(), &request.encode(self.asked))
     }
 
-    /// The answer, or `None` from a process that has no thread to give one.
-    ///
-    /// Fails with `TimedOut` if it takes longer than `timeout`, as when the process is stopped.
-    pub fn answer(&self, timeout: Duration) -> io::Result<Option<Vec<Record>>> {
+    fn answer(&self, timeout: Duration) -> io::Result<Option<Vec<Record>>> {
         let start = Instant::now();
         loop {
             let text = ANSWER.read(self.file.as_fd()).unwrap_or_default();
@@ -95,7 +125,11 @@ impl Reader {
             if records.next().and_then(|first| first.count("id")) >= Some(self.asked) {
                 return Ok(Some(records.collect()));
             }
-            if self.about().and_then(|about| about.count("answering")) != Some(1) {
+            if self
+                .record(ABOUT)
+                .and_then(|about| about.count("answering"))
+                != Some(1)
+            {
                 return Ok(None);
             }
             if start.elapsed() >= timeout {

@@ -1,9 +1,11 @@
 //! Whole programs: the examples against preloaded clients, and writers that end without closing.
 
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::Result;
-use xlio_socket::net::TcpStream;
+use xlio_socket::net::{Runtime, TcpListener, TcpStream};
+use xlio_stats::{Reader, Request};
 use xlio_tests::probe::{digest, payload};
 use xlio_tests::{Command, Host, Path};
 
@@ -118,8 +120,7 @@ fn what_a_write_accepted_arrives_however_the_program_ends() -> Result<()> {
         for end in ["drop", "exit", "kill"] {
             let ends = Ends::new(path)?;
             let (host, address) = (&ends.net.server, ends.address());
-            let listener =
-                host.enter(|| xlio_socket::net::TcpListener::bind_in(address, ends.server))?;
+            let listener = host.enter(|| TcpListener::bind_in(address, ends.server))?;
             listener.set_option(
                 libc::SOL_SOCKET,
                 libc::SO_RCVBUF,
@@ -148,5 +149,39 @@ fn what_a_write_accepted_arrives_however_the_program_ends() -> Result<()> {
             })?;
         }
     }
+    Ok(())
+}
+
+/// The program is this test, run again, so that no other test's runtimes are in it.
+#[test]
+fn statistics_show_the_sockets_of_every_runtime() -> Result<()> {
+    if std::env::var_os("ALONE").is_none() {
+        let (host, name) = (
+            Host::alone()?,
+            std::thread::current().name().unwrap_or_default().to_owned(),
+        );
+        let again = host
+            .command(std::env::current_exe()?)
+            .args(["--exact", &name]);
+        return again
+            .env("ALONE", "1")
+            .run()
+            .map(|it| assert!(it.stdout.contains("1 passed")));
+    }
+    let listener = TcpListener::bind_in("127.0.0.1:0", Runtime::builder().build())?;
+    let client = TcpStream::connect_in(listener.local_addr()?, Runtime::builder().build())?;
+    let (server, _) = listener.accept()?;
+    std::thread::scope(|scope| {
+        scope.spawn(|| blocking::echo(&server, WARM_UP));
+        blocking::ping(&client, WARM_UP)
+    })?;
+    let mut reader = Reader::open(std::process::id())?;
+    reader.ask(&Request::default())?;
+    let records = reader.answer(Duration::from_secs(30))?.unwrap_or_default();
+    assert_eq!(
+        records.iter().filter(|it| it.kind() == "socket").count(),
+        2,
+        "{records:?}"
+    );
     Ok(())
 }
