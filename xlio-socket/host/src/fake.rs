@@ -3,11 +3,10 @@
 //! It has one interface, a clock that the caller sets, and for a kernel a [`NetStack`] on a memory
 //! ring. The caller changes its [`State`] as an administrator would change a real host's.
 
-use std::cell::{RefCell, RefMut};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::IpAddr;
-use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use xlio_netstack::{
     Instant, NetStack, Path, StackOptions, TcpId, TcpOptions, TcpSnapshot, TcpStack, TcpState,
@@ -23,7 +22,7 @@ const INTERFACE: u32 = 2;
 
 /// A handle on a host in memory. Its sockets are positions in [`State::sockets`].
 #[derive(Clone)]
-pub struct FakeHost(Rc<RefCell<State>>);
+pub struct FakeHost(Arc<Mutex<State>>);
 
 /// All that a [`FakeHost`] knows.
 #[non_exhaustive]
@@ -60,7 +59,7 @@ impl FakeHost {
             MemoryRing::new(&MemoryOptions::default()),
             Instant::default(),
         );
-        Self(Rc::new(RefCell::new(State {
+        Self(Arc::new(Mutex::new(State {
             now,
             link: Link {
                 index: INTERFACE,
@@ -83,8 +82,8 @@ impl FakeHost {
     }
 
     /// Its state, to read or change. Let go of it before the next call on the host.
-    pub fn state(&self) -> RefMut<'_, State> {
-        self.0.borrow_mut()
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        crate::sync::lock(&self.0)
     }
 
     /// A request to carry both directions of a flow on its interface.

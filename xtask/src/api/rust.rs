@@ -116,7 +116,9 @@ impl Lister<'_> {
                     is_non_exhaustive(&item.attrs) || !item.fields.iter().all(|it| is_pub(&it.vis));
                 let (generics, fields) = (&item.generics, (!is_open).then(|| fields(&item.fields)));
                 self.add(path, None, quote!(struct #generics));
-                fields.map(|all| self.add(path, None, quote!(exactly #all)));
+                if let Some(all) = fields {
+                    self.add(path, None, quote!(exactly #all));
+                }
                 for (field, member) in item
                     .fields
                     .iter()
