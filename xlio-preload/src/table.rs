@@ -14,6 +14,7 @@ const PAGE: usize = 1024;
 /// Descriptors from 4,194,304 up stay on the kernel.
 const PAGES: usize = 4096;
 pub(crate) const CAPACITY: usize = PAGE * PAGES;
+const _: () = assert!(CAPACITY as u64 <= crate::epoll::MAX_DESCRIPTOR + 1);
 
 static TABLE: [OnceLock<Box<Page>>; PAGES] = [const { OnceLock::new() }; PAGES];
 static PAGES_USED: AtomicUsize = AtomicUsize::new(0);

@@ -24,6 +24,7 @@ use xlio_socket::{Caller, Readiness, Reason, Watchers};
 pub(crate) use control::{Change, change_in_place};
 use interest::Interest;
 pub(crate) use kernel_backoff::reset_kernel_backoffs;
+pub(crate) use own_events::DESCRIPTOR as MAX_DESCRIPTOR;
 pub(crate) use wait::{WaitRequest, wait};
 
 const EXPOSED: Reason = Reason::permanent("its epoll set is itself polled or passed on");

@@ -16,11 +16,10 @@ use xlio_socket::{Caller, Place, Readiness};
 
 use super::Set;
 use crate::real::{self, check};
-use crate::table;
 
 /// The high bits of such an entry's data: random, and no pointer. The low bits are the socket's descriptor.
 const PREFIX: u64 = 0xa5c3_96e1_5ac0_0000;
-const DESCRIPTOR: u64 = table::CAPACITY as u64 - 1;
+pub(crate) const DESCRIPTOR: u64 = (1 << 22) - 1;
 /// Stands for the wake-up, since no socket with this number is followed.
 const WAKE_UP: RawFd = 0;
 /// A thread that was cancelled in its wait counts as a waiter for good, and cannot be woken.

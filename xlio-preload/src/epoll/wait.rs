@@ -15,7 +15,6 @@ use super::Set;
 use super::own_events::is_own;
 use crate::inside::{Inside, conclude, outside};
 use crate::real::{self, check};
-use crate::table;
 
 /// The arguments of `epoll_pwait2`.
 pub(crate) struct WaitRequest<'a> {
@@ -59,18 +58,17 @@ pub(crate) unsafe fn wait(
         let waiter = KernelWaiter(set.clone());
         if set.outside.load(SeqCst) == 0 {
             let began = timeout.filter(|it| !it.is_zero()).map(|_| Instant::now());
-            let result = outside(inside, (waiter, set), |_| kernel());
-            let found = &mut events[..result.max(0) as usize];
-            if !found.iter().any(is_own) {
-                return result;
-            }
+            let (result, woken) = outside(inside, (waiter, set), |(_, set)| {
+                let result = kernel();
+                let is_woken = events[..result.max(0) as usize].iter().any(is_own);
+                (result, is_woken.then(|| set.clone()))
+            });
             // A socket wants to leave the kernel, so the rest of the wait is ours.
-            let again = Inside::enter().and_then(|inside| Some((table::epoll(fd)?, inside)));
-            let Some(again) = again else {
-                found.sort_unstable_by_key(is_own);
-                return found.partition_point(|event| !is_own(event)) as c_int;
+            let Some(again) = woken.and_then(|set| Some((set, Inside::enter_anyway()?))) else {
+                return result;
             };
             (set, inside) = again;
+            let found = &mut events[..result as usize];
             if let count @ 1.. = set.take_own_events(&inside, found) {
                 drop(set);
                 return conclude(inside, Ok(count));

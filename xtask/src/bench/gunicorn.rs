@@ -15,7 +15,9 @@ pub fn run(setup: &Setup<'_>) -> Result<(Figures, String)> {
     let (host, backend) = (&setup.net.server, PORT + 1);
     std::fs::write(host.dir().join("hello.py"), APPLICATION)?;
     // Its default worker closes each connection, and short connections stay on the kernel.
-    let options = format!("hello:app --threads 2 --keep-alive 60 --bind 127.0.0.1:{backend}");
+    let options = format!(
+        "hello:app --threads 2 --keep-alive 60 --log-level warning --bind 127.0.0.1:{backend}"
+    );
     let mut gunicorn = setup
         .server(host.command("gunicorn").words(options))
         .spawn()?;
