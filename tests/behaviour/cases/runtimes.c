@@ -160,9 +160,24 @@ CASE(one_shot_datagrams, STAYS | UDP | LATE) {
     prove(fd);
 }
 
+static pthread_barrier_t all_started;
+
+/* As in HAProxy, every thread does this. */
+static void *forbid_threads(void *unused) {
+    pthread_barrier_wait(&all_started);
+    OK(setrlimit(RLIMIT_NPROC, &(struct rlimit){0, 0}));
+    return NULL;
+}
+
 CASE(no_further_threads, STAYS | ALONE | SETUID | VETH) {
     /* A server has its listener by then. */
     OK(listen(bound(SOCK_STREAM, wildcard(family, fresh_port())), 1));
-    SELF OK(setuid(65534)), OK(setrlimit(RLIMIT_NPROC, &(struct rlimit){0, 0}));
+    SELF {
+        pthread_t threads[4];
+        OK(setuid(65534)), pthread_barrier_init(&all_started, NULL, COUNT(threads));
+        for (int i = 0; i < COUNT(threads); i++)
+            CHECK(pthread_create(&threads[i], NULL, forbid_threads, NULL) == 0);
+        for (int i = 0; i < COUNT(threads); i++) pthread_join(threads[i], NULL);
+    }
     prove(stream());
 }

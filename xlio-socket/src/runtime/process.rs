@@ -104,6 +104,8 @@ impl Runtime {
         if !self.is_suspended() && self.need_housekeeping(false).is_ok() {
             self.open_board();
             self.ensure_housekeeping(caller);
+            // Each of HAProxy's threads sets the limit, and another may be starting ours.
+            self.await_threads(caller);
         }
     }
 

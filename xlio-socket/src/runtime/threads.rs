@@ -106,6 +106,13 @@ impl Runtime {
         self.threads.stopping.load(SeqCst)
     }
 
+    /// Waits while another thread is starting or stopping them.
+    pub(super) fn await_threads(&self, caller: &Caller) {
+        while self.has_housekeeping() && lock(&self.threads.handles).is_none() {
+            caller.outside(|| sleep(Duration::from_micros(50)));
+        }
+    }
+
     pub(super) fn stop_threads(&self, caller: &Caller) {
         let handles = loop {
             let handles = lock(&self.threads.handles).take();

@@ -92,6 +92,7 @@ fn cargo_install_the_tarball_and_the_debian_package_each_accelerate() -> Result<
         );
         for file in [
             "share/man/man1/xlio.1",
+            "share/xlio/systemd/xlio.conf",
             "share/xlio/xlio_config_schema.json",
         ] {
             assert!(prefix.join(file).is_file(), "{file}");
