@@ -11,7 +11,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::netlink::{End, Netlink};
-use crate::{Command, Host, Path, Process, library};
+use crate::{CapabilitySet, Command, Host, Path, Process, library};
 
 /// What a container engine and kube-proxy would set up. Only addresses of the namespaces appear.
 const SET_UP: &str = "
@@ -88,9 +88,11 @@ impl Node {
         self.host.dir().join("xlio")
     }
 
-    /// Starts the daemon of this `xlio` command on the host.
+    /// Starts the daemon of this `xlio` command on the host, with the capabilities of its systemd unit.
     pub fn start_daemon(&self, xlio: impl AsRef<std::ffi::OsStr>) -> Result<Process> {
-        let command = self.host.command(xlio).words("daemon --verbose");
+        let kept = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | CapabilitySet::SYS_ADMIN;
+        let dropped = CapabilitySet::all() - kept - CapabilitySet::DAC_READ_SEARCH;
+        let command = (self.host.command(xlio).words("daemon --verbose")).without(dropped);
         let mut daemon =
             (command.env("XLIO_SERVICE_NOTIFY_DIR", self.daemon_directory())).spawn()?;
         daemon.wait_for("it listens", |it| it.stderr().contains("listens"))?;

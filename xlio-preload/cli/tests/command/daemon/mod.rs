@@ -19,7 +19,7 @@ const PORT: u16 = 5201;
 
 fn python<'a>(node: &Node, host: &'a Host, script: &str) -> Command<'a> {
     (host.command("/usr/bin/python3").args(["-Sc", script]))
-        .without(CapabilitySet::all() - CapabilitySet::DAC_OVERRIDE - CapabilitySet::SETPCAP)
+        .without(CapabilitySet::all())
         .path(Path::Local)
         .env("XLIO_SERVICE_NOTIFY_DIR", node.daemon_directory())
         .env("XLIO_TRACELEVEL", "details")
