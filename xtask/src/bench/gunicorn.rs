@@ -26,6 +26,6 @@ pub fn run(setup: &Setup<'_>) -> Result<(Figures, String)> {
         "upstream app {{ server 127.0.0.1:{backend}; keepalive 64; keepalive_requests 1000000000; }}"
     );
     let proxy = "location / { proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection ''; }";
-    let (figures, log) = nginx::measure(setup, &upstream, proxy)?;
+    let (figures, log) = nginx::measure(setup, 8, &upstream, proxy)?;
     Ok((figures, log + &gunicorn.stderr()))
 }

@@ -10,11 +10,16 @@ const TAIL: &str = "function done(_, latency)
 end";
 
 pub fn run(setup: &Setup<'_>) -> Result<(Figures, String)> {
-    measure(setup, "", "root .;")
+    measure(setup, 50, "", "root .;")
 }
 
 /// With these further directives in the `http` and `server` blocks.
-pub fn measure(setup: &Setup<'_>, http: &str, server: &str) -> Result<(Figures, String)> {
+pub fn measure(
+    setup: &Setup<'_>,
+    connections: u32,
+    http: &str,
+    server: &str,
+) -> Result<(Figures, String)> {
     let directory = setup.net.server.dir();
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path tmp;"));
@@ -39,7 +44,10 @@ pub fn measure(setup: &Setup<'_>, http: &str, server: &str) -> Result<(Figures, 
         setup
             .client_host()
             .command("wrk")
-            .words(format!("-t 1 -c 50 -d {} {url} -s", setup.seconds))
+            .words(format!(
+                "-t 1 -c {connections} -d {} {url} -s",
+                setup.seconds
+            ))
             .arg(directory.join("tail.lua")),
         |output| {
             let failed = ["Non-2xx", "Socket errors"]

@@ -282,7 +282,7 @@ pub const WORKLOADS: &[Workload] = &[
     LOCAL_RATE,
     Workload {
         name: "local-gunicorn",
-        title: "Same host: nginx in front of gunicorn, 50 connections from wrk",
+        title: "Same host: nginx in front of gunicorn, 8 connections from wrk",
         programs: &["gunicorn", "nginx", "wrk"],
         run: gunicorn::run,
         ..LOCAL_RATE
