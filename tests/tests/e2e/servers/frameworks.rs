@@ -91,8 +91,8 @@ def app(environment, start):
 /// A busy socket moves from a set with one-shot entries to the schedulers' own, and leaves a fired entry in the first.
 fn erlang(case: &Case) -> Result<()> {
     let source = format!(
-        "{{ok, U}} = gen_udp:open({PORT}, [binary]),
-         {{ok, L}} = gen_tcp:listen({PORT}, [binary, {{nodelay, true}}]),
+        "{{ok, L}} = gen_tcp:listen({PORT}, [binary, {{nodelay, true}}]),
+         {{ok, U}} = gen_udp:open({PORT}, [binary]),
          {{ok, _}} = gen_tcp:accept(L),
          Echo = fun Echo() ->
              receive
