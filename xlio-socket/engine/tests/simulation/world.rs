@@ -199,7 +199,7 @@ impl World {
     pub fn run(&mut self, milliseconds: usize) {
         for _ in 0..milliseconds {
             let now = clock::after(self.host.now(), Duration::from_millis(1));
-            let state = &mut *self.host.state();
+            let mut state = self.host.state();
             state.now = now;
             let [ours, theirs] = [(); 2].map(|()| self.random.usize(1..3000));
             match (self.adopted, state.sockets.first()) {
@@ -217,8 +217,11 @@ impl World {
                 .exchange(&mut self.peer, now, self.peer_id, theirs, self.total);
             self.peer.poll(now);
             state.kernel.poll(now);
+            // A listener asks the host for a route as it takes a SYN.
+            drop(state);
             self.engine.stack_mut().poll(now);
 
+            let mut state = self.host.state();
             let (ring, mut arrives) = (self.engine.ring_mut(), || self.random.f64() >= self.loss);
             while let Some(frame) = self.peer.ring_mut().take_sent() {
                 let is_steered = ring.steered().next().is_some() && !self.is_asymmetric;
