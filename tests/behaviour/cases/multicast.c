@@ -179,10 +179,14 @@ CASE(membership_outlives_hand_back, RETURNS | VETH) {
 
 CASE(unread_datagrams_reach_a_child, RETURNS | VETH | ALONE) {
     enum { WARM_UP = 40, UNREAD = 50 };
-    EACH_FAMILY (f) {
-        int fd = sending(datagrams(f, false), f, false);
-        address to = group(f, 7, fresh_port());
+    for (int round = 0; round < 4; round++) {
+        int f = round % 2 ? AF_INET6 : AF_INET, fd = sending(datagrams(f, false), f, false);
+        address to = group(f, 7 + round, fresh_port()), source = of_side(false, f, 0);
         int member = subscriber(f, port_of(&to), to);
+        bool names_source = round >= 2;
+        if (subject && names_source)
+            OK(membership(member, MCAST_LEAVE_GROUP, to, NULL)),
+                OK(membership(member, MCAST_JOIN_SOURCE_GROUP, to, &source));
         for (int i = 0; i < WARM_UP + UNREAD; i++) {
             meet();
             PEER sprintf(buffer, "%d", i), send_to(fd, buffer, to);
@@ -190,6 +194,7 @@ CASE(unread_datagrams_reach_a_child, RETURNS | VETH | ALONE) {
         }
         exchange(fd, 2);
         SELF {
+            if (round == 0) OK(membership(member, MCAST_LEAVE_GROUP, to, NULL));
             pid_t child = fork();
             if (child == 0) {
                 for (int i = 0; i < UNREAD; i++) READ(read(member, buffer, 64));
@@ -197,7 +202,7 @@ CASE(unread_datagrams_reach_a_child, RETURNS | VETH | ALONE) {
             }
             reap(child);
         }
-        /* The peer is a member too, and its own datagrams were not looped back. */
+        /* The peer is a member too, and would hear any that left the subject's host. */
         PEER SHOW(events(member));
     }
 }

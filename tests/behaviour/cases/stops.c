@@ -24,11 +24,13 @@ CASE(stopped, STARTS | ALONE) {
         set(idle, IPPROTO_TCP, TCP_KEEPIDLE, 1), set(idle, IPPROTO_TCP, TCP_KEEPINTVL, 1);
         set(idle, IPPROTO_TCP, TCP_KEEPCNT, 3), set(idle, SOL_SOCKET, SO_KEEPALIVE, 1);
     }
+    /* The stack's own timer would expire, since only the kernel hears the peer's window open. */
+    SELF set(writing, IPPROTO_TCP, TCP_USER_TIMEOUT, 4000);
     long total = swap(subject ? fill(writing) : 0);
     if (subject) {
         put(waker, "x"), raise(SIGSTOP), wait(NULL);
     } else {
-        usleep(100000);
+        usleep(1000000);
         SHOW(get_pattern(writing, 0, total) == total);
         put(reading, "during"), close(reading);
         READ(read(finishing, buffer, 64)), SHOW(read(finishing, buffer, 1));

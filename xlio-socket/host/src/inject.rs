@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep, TcpHeader};
 use rustix::net::{SendFlags, SocketType, ipproto};
@@ -10,7 +10,7 @@ use xlio_ring::Stray;
 use xlio_ring::checksum::Checksum;
 
 use crate::shadow::socket_for;
-use crate::{Shadow, canonical};
+use crate::{Shadow, address, canonical};
 
 pub(crate) const FIN: u8 = 0x01;
 pub(crate) const SYN: u8 = 0x02;
@@ -67,7 +67,7 @@ fn send_tcp(from: SocketAddr, to: SocketAddr, header: TcpHeader, payload: &[u8])
     builder
         .write(&mut packet, payload)
         .map_err(io::Error::other)?;
-    send(to, None, &packet)
+    send(raw_socket(to)?, to, &packet)
 }
 
 /// Multicast is looped back from `interface`, to all of this host's members of the group.
@@ -77,9 +77,8 @@ pub(crate) fn datagram(
     interface: u32,
     payload: &[u8],
 ) -> io::Result<()> {
-    let multicast = to.ip().is_multicast().then_some(interface);
     // Multicast with no hops left does not leave the host (RFC 1112 section 6.1).
-    let hop_limit = multicast.map_or(HOP_LIMIT, |_| 0);
+    let hop_limit = if to.ip().is_multicast() { 0 } else { HOP_LIMIT };
     let (builder, mut packet) = (
         ip(from, to, hop_limit)?.udp(from.port(), to.port()),
         Vec::new(),
@@ -87,7 +86,11 @@ pub(crate) fn datagram(
     builder
         .write(&mut packet, payload)
         .map_err(io::Error::other)?;
-    send(to, multicast, &packet)
+    let socket = raw_socket(to)?;
+    if to.ip().is_multicast() {
+        join(Shadow(socket.as_fd()), from, to, interface)?;
+    }
+    send(socket, to, &packet)
 }
 
 fn ip(from: SocketAddr, to: SocketAddr, hop_limit: u8) -> io::Result<PacketBuilderStep<IpHeaders>> {
@@ -102,16 +105,45 @@ fn ip(from: SocketAddr, to: SocketAddr, hop_limit: u8) -> io::Result<PacketBuild
     }
 }
 
-fn send(to: SocketAddr, interface: Option<u32>, packet: &[u8]) -> io::Result<()> {
-    // An IPv6 address keeps its scope. A raw socket takes no port.
+/// Linux loops multicast back, and heeds its hop limit of 0, only if the interface is a member of the
+/// group for that source. The program may have left it.
+fn join(
+    socket: Shadow<'_>,
+    source: SocketAddr,
+    group: SocketAddr,
+    interface: u32,
+) -> io::Result<()> {
+    // `struct group_source_req`: the interface, and two `sockaddr_storage`.
+    let mut request = [0; 8 + 2 * 128];
+    request[..4].copy_from_slice(&interface.to_ne_bytes());
+    for (offset, end) in [(8, group), (8 + 128, source)] {
+        let name = address::encode(canonical(end));
+        request[offset..][..name.len()].copy_from_slice(&name);
+    }
+    socket.set(libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, &interface)?;
+    if canonical(group).is_ipv6() {
+        return socket.set(libc::IPPROTO_IPV6, libc::MCAST_JOIN_SOURCE_GROUP, &request);
+    }
+    // IPv4 takes the source from the socket, not from the packet.
+    socket.set(libc::IPPROTO_IP, libc::IP_TRANSPARENT, &1)?;
+    rustix::net::bind(socket, &target(source))?;
+    socket.set(libc::IPPROTO_IP, libc::MCAST_JOIN_SOURCE_GROUP, &request)
+}
+
+/// An IPv6 address keeps its scope. A raw socket takes no port.
+fn target(to: SocketAddr) -> SocketAddr {
     let mut target = Some(canonical(to))
         .filter(SocketAddr::is_ipv4)
         .unwrap_or(to);
     target.set_port(0);
-    let socket = socket_for(target, SocketType::RAW, Some(ipproto::RAW))?;
-    if let Some(interface) = interface {
-        Shadow(socket.as_fd()).set(libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, &interface)?;
-    }
-    rustix::net::sendto(socket, packet, SendFlags::DONTWAIT, &target)?;
+    target
+}
+
+fn raw_socket(to: SocketAddr) -> io::Result<OwnedFd> {
+    socket_for(target(to), SocketType::RAW, Some(ipproto::RAW))
+}
+
+fn send(socket: OwnedFd, to: SocketAddr, packet: &[u8]) -> io::Result<()> {
+    rustix::net::sendto(socket, packet, SendFlags::DONTWAIT, &target(to))?;
     Ok(())
 }

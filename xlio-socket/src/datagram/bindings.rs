@@ -294,7 +294,11 @@ impl Datagrams {
                 .flows
                 .iter()
                 .for_each(|&flow| engine.unsteer(flow));
-            engine.drain();
+            match keep && self.refusal.is_none() {
+                true => engine.drain_even_if_paused(),
+                false => engine.drain(),
+            }
+            engine.dispatch_events();
             while let (true, Some(len)) = (keep, engine.stack().udp_pending(attachment.id)) {
                 let mut payload = vec![0; len];
                 let datagram = engine.stack_mut().udp_recv(

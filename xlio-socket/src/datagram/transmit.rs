@@ -202,6 +202,9 @@ impl Datagrams {
         let mut engine = interface
             .engine()
             .filter(|engine| engine.link().index == index && engine.retirement().is_none())?;
+        if engine.is_paused(now) {
+            return None;
+        }
         let sent = engine.stack_mut().udp_send(now, &header, message.data);
         engine.poll(now);
         sent.ok().map(|()| len)

@@ -82,6 +82,9 @@ impl SocketEngine {
     #[inline]
     pub(crate) fn poll(&mut self, now: Instant) -> usize {
         self.was_polled = true;
+        if self.engine.is_paused(now) {
+            return 0;
+        }
         let frames = self.engine.stack_mut().poll(now);
         self.dispatch_events();
         frames
@@ -90,7 +93,9 @@ impl SocketEngine {
     /// Ends a socket call.
     #[inline]
     pub(crate) fn flush(&mut self, now: Instant) {
-        self.engine.stack_mut().flush(now);
+        if !self.engine.is_paused(now) {
+            self.engine.stack_mut().flush(now);
+        }
         self.dispatch_events();
     }
 

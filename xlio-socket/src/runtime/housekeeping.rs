@@ -44,6 +44,8 @@ struct Rounds {
     refresh: Instant,
     /// Of the flows that have left the kernel, against the host's policy.
     review: Instant,
+    /// When the review that is unfinished began.
+    review_start: Option<Instant>,
     confirm: Instant,
     /// Of same-host streams.
     examine: Instant,
@@ -67,6 +69,7 @@ impl Runtime {
             sweep: clock::after(now, SWEEP),
             refresh: NEVER,
             review: clock::after(now, REVIEW_INTERVAL),
+            review_start: None,
             examine: NEVER,
             confirm: clock::after(now, self.options().neighbour_interval),
             confirmations: 0,
@@ -87,6 +90,11 @@ impl Runtime {
 impl Rounds {
     fn work(&mut self) {
         let runtime = self.runtime;
+        for mut engine in runtime.interfaces.iter().filter_map(Interface::engine) {
+            if engine.is_paused(clock::now()) {
+                self.review = Instant::default();
+            }
+        }
         let deferred = std::mem::take(&mut *lock(&runtime.context.deferred));
         for (owner, notice) in deferred {
             owner.handle(&notice);
@@ -138,6 +146,18 @@ impl Rounds {
         let review = self.runtime.host().review();
         if !review.refused.is_empty() {
             tell(self.runtime.adopted(), &Notice::Review(&review));
+        }
+        let start = *self.review_start.get_or_insert(now);
+        if !review.is_unfinished {
+            self.review_start = None;
+            for interface in &self.runtime.interfaces {
+                if let Some(mut engine) = interface.engine()
+                    && engine.is_paused(clock::now())
+                {
+                    engine.end_pause(start);
+                    engine.drain();
+                }
+            }
         }
         self.review = match review.is_unfinished {
             true => clock::after(clock::now(), REVIEW_PAUSE),

@@ -110,6 +110,8 @@ impl Stream {
     /// Runs a call that may poll the stack or start its timers.
     fn with_engine<T>(&self, task: impl FnOnce(&mut SocketEngine) -> T) -> Option<T> {
         let mut engine = self.engine().ok()?;
+        // This notices a stop, so that the task does not poll.
+        engine.is_paused(clock::now());
         let result = task(&mut engine);
         engine.dispatch_events();
         Some(result)

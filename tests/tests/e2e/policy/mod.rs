@@ -11,6 +11,7 @@ mod programs;
 mod routes;
 mod rulesets;
 mod stock;
+mod stopped;
 mod tracking;
 mod ultra;
 

@@ -1,13 +1,14 @@
 //! The engine itself: polling, sleeping, and the health of its ring.
 //!
 //! Its methods are grouped by job: [`next_hops`], [`steering`], [`moves`] to and from the kernel,
-//! handshakes of its own in [`open`], looking after a [`connection`], and [`icmp`].
+//! handshakes of its own in [`open`], looking after a [`connection`], [`icmp`], and a [`pause`].
 
 mod connection;
 mod icmp;
 mod moves;
 mod next_hops;
 mod open;
+mod pause;
 mod steering;
 
 use std::collections::{BTreeMap, HashMap};
@@ -86,6 +87,7 @@ pub struct Engine<R: Ring, H: Host> {
     /// Whether UDP flows wait for the ring's first frame.
     awaits_first_frame: bool,
     retirement: Option<Reason>,
+    pause: pause::Pause,
 }
 
 impl<R: Ring, H: Host> Engine<R, H> {
@@ -105,6 +107,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
             is_proven: false,
             awaits_first_frame: false,
             retirement: None,
+            pause: Default::default(),
         }
     }
 
@@ -138,8 +141,15 @@ impl<R: Ring, H: Host> Engine<R, H> {
         &self.link
     }
 
-    /// Takes in what the ring has now, within a bound.
+    /// Takes in what the ring has now, within a bound, unless it [is paused](Self::is_paused).
     pub fn drain(&mut self) {
+        if !self.pause.is_on() {
+            self.drain_even_if_paused();
+        }
+    }
+
+    /// For a socket that is about to leave, and would otherwise lose what waits in the ring.
+    pub fn drain_even_if_paused(&mut self) {
         let now = self.host.now();
         for _ in 0..64 {
             if self.stack.poll(now) == 0 {
@@ -150,6 +160,13 @@ impl<R: Ring, H: Host> Engine<R, H> {
 
     /// Prepares to sleep. It may poll the stack, so look for events afterwards.
     pub fn arm(&mut self, now: Instant) -> Sleep {
+        if self.pause.is_on() {
+            let until = clock::after(now, POLL_INTERVAL);
+            return Sleep {
+                descriptor: None,
+                until,
+            };
+        }
         let due = self.stack.next_deadline().unwrap_or(NEVER);
         let descriptor = self.ring_mut().arm();
         let until = match descriptor {

@@ -2,7 +2,7 @@
 
 mod admission;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -30,6 +30,8 @@ pub struct Agent {
     checkpoints: Option<Checkpoints>,
     /// The cookies of the parked sockets that the keeper holds.
     held: BTreeSet<u64>,
+    /// What to resume with, for sockets that were live when the keeper died.
+    rejoined: BTreeMap<u64, TcpSnapshot>,
 }
 
 impl Agent {
@@ -285,6 +287,16 @@ impl Agent {
         if let Some(result) = self.ask_if_held(shadow, held) {
             return result;
         }
+        // The keeper has died while the kernel stood in.
+        if !repair::is_parked(shadow) && Self::is_privileged() {
+            let ends = repair::Ends::of(shadow).map_err(|error| error.graded(Severity::Lost))?;
+            let (cookie, joint) = (
+                shadow.cookie().step("SO_COOKIE")?,
+                repair::rejoin(shadow, ends, snapshot.clone())?,
+            );
+            self.rejoined.insert(cookie, joint);
+            return Ok(());
+        }
         let request = || Request::Rebuild {
             snapshot: snapshot.clone(),
             is_exposed,
@@ -299,6 +311,15 @@ impl Agent {
         if let Some(result) = self.ask_if_held(shadow, |cookie| Request::ResumeHeld { cookie }) {
             return result;
         }
+        if !repair::is_parked(shadow) {
+            // The keeper has done it, and died.
+            return Ok(());
+        }
+        let joint = shadow
+            .cookie()
+            .ok()
+            .and_then(|it| self.rejoined.remove(&it));
+        let snapshot = joint.as_ref().unwrap_or(snapshot);
         let request = || Request::Resume {
             snapshot: snapshot.clone(),
         };

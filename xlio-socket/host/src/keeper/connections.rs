@@ -25,8 +25,8 @@ const MAX_STRAYS: usize = 16;
 
 enum Stage {
     Parked,
-    /// The kernel stands in, and began to receive at this sequence number.
-    StandingIn(u32),
+    /// The kernel stands in.
+    StandingIn,
     /// Between the two steps of a hand-back.
     Rebuilt(Box<TcpSnapshot>),
     /// The keeper has taken the second step for a stopped process.
@@ -132,7 +132,7 @@ impl Connections {
         let (shadow, ends) = (Shadow(connection.socket.as_fd()), connection.ends);
         let snapshot = match connection.stage {
             Stage::Parked => repair::rebuild(shadow, &snapshot, is_exposed).map(|()| snapshot)?,
-            Stage::StandingIn(recv_seq) => repair::rejoin(shadow, ends, recv_seq, snapshot)?,
+            Stage::StandingIn => repair::rejoin(shadow, ends, snapshot)?,
             Stage::Rebuilt(_) | Stage::Resumed => return Err(unknown()),
         };
         connection.stage = Stage::Rebuilt(Box::new(snapshot));
@@ -147,7 +147,7 @@ impl Connections {
                 repair::resume(Shadow(connection.socket.as_fd()), snapshot)?
             }
             Stage::Resumed => {}
-            Stage::Parked | Stage::StandingIn(_) => return Err(unknown()),
+            Stage::Parked | Stage::StandingIn => return Err(unknown()),
         }
         self.take_strays();
         if let Some(Connection { ends, strays, .. }) = self.remove(cookie) {
@@ -167,7 +167,7 @@ impl Connections {
         let Some(connection) = self.remove(cookie) else {
             return;
         };
-        let is_live = matches!(connection.stage, Stage::StandingIn(_));
+        let is_live = matches!(connection.stage, Stage::StandingIn);
         if is_live || reset {
             // A live socket sends its own reset.
             repair::abandon(Shadow(connection.socket.as_fd()));
@@ -183,9 +183,10 @@ impl Connections {
         for (&cookie, connection) in self.by_cookie.iter_mut().filter(|(_, it)| it.may_stand_in) {
             let (shadow, flow) = (Shadow(connection.socket.as_fd()), connection.flow());
             let checkpoint = || {
-                reader
+                let snapshot = reader
                     .as_ref()?
-                    .snapshot_of_stopped(cookie, connection.ends)
+                    .snapshot_of_stopped(cookie, connection.ends);
+                snapshot.filter(repair::can_rejoin)
             };
             match &connection.stage {
                 Stage::Parked => {
@@ -206,13 +207,13 @@ impl Connections {
                         let _ = repair::resume(shadow, &snapshot);
                         // Reading its queue would stop at the urgent mark, so such segments wait with the peer.
                         let _ = filter::drop_urgent(shadow);
-                        connection.stage = Stage::StandingIn(snapshot.recv_seq);
+                        connection.stage = Stage::StandingIn;
                         self.recalled.insert(flow, Refusal::stopped());
                         self.has_new_recall = true;
                     }
                 }
                 // Under a debugger it can run one call at a time, which is too little for a hand-back.
-                Stage::StandingIn(_) => {
+                Stage::StandingIn => {
                     checkpoint().map(|snapshot| repair::extend(shadow, &snapshot));
                 }
                 Stage::Rebuilt(snapshot) => {
@@ -243,8 +244,8 @@ impl Connections {
                     return repair::resume(shadow, &snapshot).ok().and(None);
                 }
                 Stage::Resumed => return None,
-                Stage::StandingIn(_) if shadow.remote().is_err() => return None,
-                Stage::Parked | Stage::StandingIn(_) => (reader.as_ref())
+                Stage::StandingIn if shadow.remote().is_err() => return None,
+                Stage::Parked | Stage::StandingIn => (reader.as_ref())
                     .and_then(|reader| reader.snapshot_of_dead(cookie, it.ends))
                     .or_else(|| Some(newest.take_if(|(of, _)| *of == cookie)?.1)),
             };

@@ -342,7 +342,7 @@ fn is_stopped(process: u32) -> bool {
 }
 
 fn parked(socket: &OwnedFd) -> Result<Shadow<'_>, Error> {
-    let shadow = Some(Shadow(socket.as_fd())).filter(|it| it.flag(IPPROTO_TCP, libc::TCP_REPAIR));
+    let shadow = Some(Shadow(socket.as_fd())).filter(|&it| repair::is_parked(it));
     shadow.ok_or_else(|| refusal("a socket that is not parked"))
 }
 

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use netlink_packet_core::NLM_F_DUMP;
 use rustix::net::netlink::XFRM;
+use xlio_netstack::IcmpHeader;
 use zerocopy::FromBytes;
 use zerocopy::network_endian::U16;
 
@@ -135,12 +136,30 @@ impl Ipsec {
     }
 
     pub fn judge(&self, request: &super::Request) -> Result<(), Refusal> {
+        self.judge_as(request, protocol(request.key.transport))
+    }
+
+    /// For an ICMP error whose sender stands in `request` as the peer.
+    pub fn judge_icmp(&self, request: &super::Request, header: IcmpHeader) -> Result<(), Refusal> {
+        // A selector has the type and the code in place of the ports.
+        let mut request = *request;
+        request.direction = super::Direction::Inbound;
+        request.key.remote.set_port(header.kind.into());
+        request.key.local.set_port(header.code.into());
+        let protocol = match header.source.is_ipv4() {
+            true => libc::IPPROTO_ICMP,
+            false => libc::IPPROTO_ICMPV6,
+        };
+        self.judge_as(&request, protocol as u8)
+    }
+
+    fn judge_as(&self, request: &super::Request, protocol: u8) -> Result<(), Refusal> {
         for inbound in request.direction.inbound_and_outbound() {
             if self.blocks[usize::from(!inbound)] {
                 let detail = "IPsec's default policy is to block";
                 return Err(Refusal::new(Cause::Ipsec, detail));
             }
-            let selects = |policy: &&Policy| policy.selects(request, inbound);
+            let selects = |policy: &&Policy| policy.selects(request, protocol, inbound);
             if let Some(policy) = self.policies.iter().find(selects) {
                 let verb = if policy.action == BLOCK {
                     "blocks"
@@ -169,7 +188,7 @@ fn count_socket_policies(socket: &PrivateFd) -> io::Result<[u32; 2]> {
 
 impl Policy {
     /// Marks and interfaces are not compared, which can only select more.
-    fn selects(&self, request: &super::Request, inbound: bool) -> bool {
+    fn selects(&self, request: &super::Request, protocol: u8, inbound: bool) -> bool {
         let (selector, key) = (&self.selector, &request.key);
         let (source, destination) = match inbound {
             true => (key.remote, key.local),
@@ -183,7 +202,7 @@ impl Policy {
         !request.is_for_any_peer()
             && matches!(self.direction, DIRECTION_IN | SOCKET_IN) == inbound
             && selector.family == family(key.local.ip()).into()
-            && [0, protocol(key.transport)].contains(&selector.protocol)
+            && [0, protocol].contains(&selector.protocol)
             && covers(
                 source,
                 selector.source,

@@ -271,7 +271,12 @@ impl Policy {
             judged => judged?,
         };
         if request.may_be_redelivered() {
-            let loopback = self::interface(&mut self.interfaces, &self.routes, LOOPBACK_INDEX)?;
+            // Multicast is looped back from the interface on which it came.
+            let index = match request.key.local.ip().is_multicast() {
+                true => request.interface,
+                false => LOOPBACK_INDEX,
+            };
+            let loopback = self::interface(&mut self.interfaces, &self.routes, index)?;
             is_volatile |= firewall.judge_redelivery(Subject {
                 request,
                 routes: &self.routes,
@@ -292,7 +297,10 @@ impl Policy {
         {
             return Err(Refusal::new(Cause::Route, "rp_filter refuses its sender"));
         }
-        let firewall = &mut self.protected.as_mut().map_err(|it| it.clone())?.firewall;
+        let Protected {
+            firewall, ipsec, ..
+        } = self.protected.as_mut().map_err(|it| it.clone())?;
+        ipsec.judge_icmp(&arriving, header)?;
         if firewall.is_empty() {
             return Ok(());
         }

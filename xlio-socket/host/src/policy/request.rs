@@ -128,9 +128,7 @@ impl Request {
 
     /// Whether a hand-back [redelivers](crate::Agent::redeliver) what the program has not read.
     pub(super) fn may_be_redelivered(&self) -> bool {
-        self.key.transport == Transport::Udp
-            && self.direction.has_inbound()
-            && !self.key.local.ip().is_multicast()
+        self.key.transport == Transport::Udp && self.direction.has_inbound()
     }
 
     pub(super) fn is_same_host(&self) -> bool {

@@ -17,6 +17,7 @@ use xlio_netstack::TcpSnapshot;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use park::park;
+pub(crate) use progress::can_rejoin;
 pub(crate) use restore::{extend, rejoin};
 pub use restore::{rebuild, restore, resume};
 pub use room::{Limits, Room};
@@ -93,6 +94,10 @@ fn reconnect(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> Result<(
     let connected = rustix::net::connect(shadow, &ends.remote).step("connect");
     let _ = shadow.set(IPPROTO_TCP, libc::TCP_MAXSEG, &0);
     connected
+}
+
+pub(crate) fn is_parked(shadow: Shadow<'_>) -> bool {
+    shadow.flag(IPPROTO_TCP, libc::TCP_REPAIR)
 }
 
 /// Has a socket hear nothing, and end without a word.

@@ -29,12 +29,12 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    /// Reads a socket that is filtered and in repair mode, in any state. `recv_seq` is where it began to receive.
-    pub(crate) fn read(shadow: Shadow<'_>, recv_seq: u32) -> io::Result<Self> {
+    /// Reads a socket that is filtered and in repair mode, in any state.
+    pub(crate) fn read(shadow: Shadow<'_>) -> io::Result<Self> {
         // A segment that passed the filter's place before it was attached may still be on its way in.
         let mut progress = loop {
             let segments = shadow.tcp_info()?.segs_in;
-            let progress = Self::read_once(shadow, recv_seq)?;
+            let progress = Self::read_once(shadow)?;
             if shadow.tcp_info()?.segs_in == segments {
                 break progress;
             }
@@ -47,7 +47,7 @@ impl Progress {
         Ok(progress)
     }
 
-    fn read_once(shadow: Shadow<'_>, recv_seq: u32) -> io::Result<Self> {
+    fn read_once(shadow: Shadow<'_>) -> io::Result<Self> {
         select(shadow, RECV_QUEUE)?;
         let mut received = vec![0; shadow.queue_len(libc::FIONREAD)?];
         if !received.is_empty() {
@@ -56,6 +56,8 @@ impl Progress {
             received.truncate(len);
         }
         let rcv_nxt: u32 = shadow.get(IPPROTO_TCP, libc::TCP_QUEUE_SEQ)?;
+        // Connecting it again has cleared this count.
+        let recv_seq = rcv_nxt.wrapping_sub(shadow.tcp_info()?.bytes_received as u32);
         select(shadow, SEND_QUEUE)?;
         let write_seq: u32 = shadow.get(IPPROTO_TCP, libc::TCP_QUEUE_SEQ)?;
         let progress = Self {
@@ -146,6 +148,13 @@ impl Progress {
         }
         Some(acked > len || snapshot.state == TcpState::FinWait2)
     }
+}
+
+/// False if the kernel could enter a TIME-WAIT that neither a reset nor a new connection may end.
+pub(crate) fn can_rejoin(snapshot: &TcpSnapshot) -> bool {
+    let ignores_resets =
+        || std::fs::read("/proc/sys/net/ipv4/tcp_rfc1337").is_ok_and(|it| it != b"0\n");
+    !(snapshot.fin_sent && snapshot.timestamp.is_none() && ignores_resets())
 }
 
 /// How far `to` lies beyond `from`, or 0.

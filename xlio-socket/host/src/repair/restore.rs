@@ -43,16 +43,15 @@ pub fn rebuild(shadow: Shadow<'_>, snapshot: &TcpSnapshot, is_exposed: bool) -> 
     replace_state(shadow, snapshot, reuse, reconnect)
 }
 
-/// Like [`rebuild`], for a socket that has been live beside the stack from which `snapshot` comes, and
-/// began to receive at `recv_seq`. Gives their joint state, to [`resume`] with.
+/// Like [`rebuild`], for a socket that has been live beside the stack from which `snapshot` comes.
+/// Gives their joint state, to [`resume`] with.
 pub(crate) fn rejoin(
     shadow: Shadow<'_>,
     ends: Ends,
-    recv_seq: u32,
     snapshot: TcpSnapshot,
 ) -> Result<TcpSnapshot, Error> {
     let (reuse, guard) = (has_reuse_address(shadow), Guard::prepare(shadow, ends)?);
-    let progress = (silence(shadow).and_then(|()| Progress::read(shadow, recv_seq)))
+    let progress = (silence(shadow).and_then(|()| Progress::read(shadow)))
         .step("reading what the kernel did for the stopped process")
         .map_err(|error| lose(shadow, error))?;
     progress.end_time_wait(ends);

@@ -194,7 +194,7 @@ impl Firewall {
     }
 
     /// The same for the peer's datagrams as a hand-back redelivers them: from a raw socket of ours,
-    /// out through `lo` and in again. `subject` has that device.
+    /// out through `lo`, or for multicast through their interface, and in again. `subject` has that device.
     pub fn judge_redelivery(&mut self, subject: Subject<'_>) -> Result<bool, Refusal> {
         let mut request = *subject.request;
         request.interface = subject.devices[0].index;
@@ -217,8 +217,10 @@ impl Firewall {
             packet.is_redelivered = true;
             self.run_chains(&chains, &mut packet, &mut findings)
                 .map_err(|refusal| {
-                    let detail =
-                        format!("a hand-back could lose unread datagrams, since on `lo` {refusal}");
+                    let detail = format!(
+                        "a hand-back could lose unread datagrams, since on `{}` {refusal}",
+                        subject.devices[0].name
+                    );
                     Refusal::new(Cause::HandBack, detail)
                 })?;
         }
