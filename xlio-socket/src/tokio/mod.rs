@@ -14,7 +14,8 @@
 //! client.write_all(b"ping").await?;
 //! server.read_exact(&mut [0; 4]).await?;
 //! # std::io::Result::Ok(())
-//! # })
+//! # })?;
+//! # std::io::Result::Ok(())
 //! ```
 //!
 //! **Cancellation.** Bytes move only in the poll that returns them, so a future that is dropped, as by
