@@ -394,3 +394,13 @@ fn a_peer_that_floods_its_link_loses_it_and_no_other() {
         assert_eq!(server.recv(10).unwrap(), b"intact");
     }
 }
+
+#[test]
+fn bytes_that_are_being_resent_count_once() {
+    let mut sets = Default::default();
+    let [mut writer, mut reader] = share(&mut sets, connection(), 0);
+    writer.send(b"in the ring").unwrap();
+    writer.stream.write_all(b"in the").unwrap();
+    reader.stream.peek(&mut [0]).unwrap();
+    assert_eq!(reader.channel.unread(Shadow(reader.stream.as_fd())), 11);
+}

@@ -393,7 +393,15 @@ impl Channel {
 
     /// Bytes waiting to be read.
     pub fn unread(&mut self, shadow: Shadow<'_>) -> usize {
-        self.reader.available().unwrap_or(0)
-            + rustix::io::ioctl_fionread(shadow).unwrap_or(0) as usize
+        self.advance(shadow);
+        let in_kernel = rustix::io::ioctl_fionread(shadow).unwrap_or(0);
+        let before_ring = match (self.kernel_read, self.reader.cursors().switch()) {
+            (Some(read), Some(switch)) => switch.saturating_sub(read).min(in_kernel),
+            (Some(_), None) => in_kernel,
+            (None, _) => 0,
+        };
+        // What follows those in the kernel begins with the ring's bytes, resent.
+        let after = ((in_kernel - before_ring) as usize).saturating_sub(self.bytes_to_discard());
+        before_ring as usize + after.max(self.reader.available().unwrap_or(0))
     }
 }

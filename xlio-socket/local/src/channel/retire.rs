@@ -27,6 +27,8 @@ pub(super) struct Retirement {
     peer_has_ended: bool,
     /// We have left, but the ring has bytes that the writer has not resent.
     pub(super) is_draining: bool,
+    /// The writer has resent them, and the first are there to read. Until then a poll would miss them.
+    resend_has_arrived: bool,
     /// The furthest that an honest writer can have come. A ring that never empties would let it
     /// keep us from the kernel.
     drain_limit: u64,
@@ -77,14 +79,14 @@ impl Channel {
         let Ok(available) = self.reader.available() else {
             return false;
         };
-        let is_owed = available > 0 && !self.reader.cursors().is_resent();
+        let is_owed = available > 0 && !self.retirement.resend_has_arrived;
         self.retirement.is_draining
             && self.reader.taken() <= self.retirement.drain_limit
-            && (is_owed || self.has_bytes_to_discard())
+            && (is_owed || self.bytes_to_discard() != 0)
     }
 
-    fn has_bytes_to_discard(&self) -> bool {
-        self.retirement.duplicates != 0 || self.retirement.expects_filler
+    pub(super) fn bytes_to_discard(&self) -> usize {
+        self.retirement.duplicates + usize::from(self.retirement.expects_filler)
     }
 
     fn begin_draining(&mut self, shadow: Shadow<'_>) {
@@ -118,9 +120,15 @@ impl Channel {
         if self.kernel_read.is_none() && std::mem::take(&mut self.retirement.expects_filler) {
             self.retirement.duplicates += 1;
         }
-        if self.retirement.duplicates == 0 {
-            return;
+        if self.retirement.duplicates != 0 {
+            self.discard_duplicates(shadow);
         }
+        self.retirement.resend_has_arrived |= self.reader.cursors().is_resent()
+            && self.retirement.duplicates == 0
+            && rustix::io::ioctl_fionread(shadow).is_ok_and(|arrived| arrived > 0);
+    }
+
+    fn discard_duplicates(&mut self, shadow: Shadow<'_>) {
         let has_ended = kernel::readiness(shadow).contains(Readiness::READ_HANG_UP);
         let arrived = rustix::io::ioctl_fionread(shadow).unwrap_or(0) as usize;
         let mut unwanted = vec![0; arrived.min(self.retirement.duplicates)];
@@ -244,7 +252,10 @@ impl Channel {
             self.begin_draining(shadow);
             // No peer can make us wait.
             if is_our_wish && self.must_drain() {
-                self.wait(shadow, Duration::ZERO, |channel| !channel.must_drain());
+                self.wait(shadow, Duration::ZERO, |channel| {
+                    channel.advance(shadow);
+                    !channel.must_drain()
+                });
             }
         }
         self.advance(shadow);
@@ -257,6 +268,9 @@ impl Channel {
     ///
     /// With `closing` the caller is about to close it, and nobody will read from it again.
     pub fn retire(&mut self, shadow: Shadow<'_>, closing: bool) -> bool {
+        // A resend would race with our reset, and could take the error that the peer's program is owed.
+        let drops_unread =
+            closing && (self.reader.available()).is_ok_and(|len| len > 0 && self.reader.take(len));
         self.announce_fallback(shadow);
         self.reader.cursors().revoke();
         if self.retirement.is_draining || self.retirement.expects_filler {
@@ -265,10 +279,10 @@ impl Channel {
                 channel.advance(shadow);
                 channel.retirement.duplicates == 0
             });
-            self.retirement.lost |= self.has_bytes_to_discard();
+            self.retirement.lost |= self.bytes_to_discard() != 0;
         }
         match self.reader.available() {
-            Ok(0) => {}
+            Ok(0) if !drops_unread => {}
             // Closing with unread data is a reset (RFC 2525 section 2.17).
             Ok(_) if closing => {
                 _ = rustix::net::sockopt::set_socket_linger(shadow, Some(Duration::ZERO))
