@@ -66,8 +66,7 @@ fn what_the_kernel_received_outlives_the_keeper() -> Result<()> {
             .into_iter()
             .filter(|&id| id != subject.process.id());
         let is_keeper = |id: &u32| {
-            std::fs::read(format!("/proc/{id}/comm"))
-                .is_ok_and(|it| it.starts_with(b"xlio-keeper"))
+            std::fs::read(format!("/proc/{id}/comm")).is_ok_and(|it| it.starts_with(b"xlio-keeper"))
         };
         let keeper = Vec::from_iter(others.filter(is_keeper))[0];
         rig.sh(format!("kill -9 {keeper}"))?;

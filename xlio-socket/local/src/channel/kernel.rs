@@ -76,10 +76,18 @@ pub(super) fn is_established(shadow: Shadow<'_>) -> bool {
 }
 
 /// Transmits what `TCP_CORK` or Nagle's algorithm holds back.
-fn push(shadow: Shadow<'_>) {
+pub(super) fn push(shadow: Shadow<'_>) {
     let had_nodelay = sockopt::tcp_nodelay(shadow).unwrap_or(false);
     let _ = sockopt::set_tcp_nodelay(shadow, true);
     let _ = sockopt::set_tcp_nodelay(shadow, had_nodelay);
+}
+
+/// Sends a delayed acknowledgment now, since no answer will come through the kernel to carry it.
+pub(super) fn acknowledge(shadow: Shadow<'_>) {
+    let (level, name) = (libc::IPPROTO_TCP, libc::TCP_QUICKACK);
+    // With an even value, Linux goes back to delaying them afterwards.
+    let value: libc::c_int = if shadow.flag(level, name) { 1 } else { 2 };
+    let _ = shadow.set(level, name, &value);
 }
 
 pub(super) fn send(shadow: Shadow<'_>, data: &[IoSlice<'_>]) -> Result<usize, Errno> {

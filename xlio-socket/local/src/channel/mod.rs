@@ -177,6 +177,9 @@ impl Channel {
         {
             self.writer.cursors().set_switch(written);
             self.kernel_written = Some(written);
+            if queued > 0 {
+                kernel::push(shadow);
+            }
             self.sending = if queued > BACKLOG {
                 Sending::Paused
             } else {
@@ -191,6 +194,7 @@ impl Channel {
         }
         if self.kernel_read.is_some() && self.kernel_read == self.reader.cursors().switch() {
             self.kernel_read = None;
+            kernel::acknowledge(shadow);
             self.reader.cursors().set_caught_up();
             self.grant_room();
         }
