@@ -6,7 +6,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use xlio_shm::{Shared, unix};
+use xlio_shm::{Foreign, Shared, unix};
 
 use crate::link::Link;
 use crate::ring::Rings;
@@ -20,7 +20,19 @@ pub(crate) struct Invitation {
     pub(crate) handle: Option<OwnedFd>,
 }
 
+impl Drop for Invitation {
+    fn drop(&mut self) {
+        let files = self.files.drain(..).chain(self.handle.take());
+        (files.filter(|file| rustix::net::sockopt::socket_type(file).is_ok()))
+            .for_each(|socket| drop(Foreign::new(socket)));
+    }
+}
+
 impl Invitation {
+    pub(crate) fn has_new_link(&self) -> bool {
+        self.files.len() > 1
+    }
+
     /// `None` if it is still to come.
     pub(crate) fn receive(socket: BorrowedFd<'_>) -> io::Result<Option<Self>> {
         Ok(unix::receive(socket)?.map(|mut message| Self {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::Relaxed};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use xlio_host::PrivateFd;
-use xlio_shm::{Shareable, Shared, unix};
+use xlio_shm::{Foreign, Shareable, Shared, unix};
 
 use crate::protocol::Inbox;
 
@@ -116,7 +116,9 @@ impl Link {
     /// Takes one message from one of its sockets, and notes if that has ended.
     pub(crate) fn receive(&self, socket: &PrivateFd) -> Option<usize> {
         let message = unix::receive(socket).inspect_err(|_| self.broken.store(true, Relaxed));
-        Some(message.ok()??.number as usize)
+        let message = message.ok()??;
+        (message.files.into_iter()).for_each(|file| drop(Foreign::new(file)));
+        Some(message.number as usize)
     }
 
     pub(crate) fn is_broken(&self) -> bool {

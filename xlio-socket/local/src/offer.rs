@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use xlio_host::{LocalPeer, PrivateFd};
+use xlio_shm::Foreign;
 
 use crate::daemon::Ticket;
 use crate::{Channel, Obstacle};
@@ -36,9 +37,9 @@ pub(crate) enum OfferState {
     /// It listens for this peer.
     Open {
         peer: LocalPeer,
-        listener: PrivateFd,
+        listener: Foreign<PrivateFd>,
         /// One whose message is still to come.
-        caller: Option<PrivateFd>,
+        caller: Option<Foreign<PrivateFd>>,
     },
     /// The daemon has joined it to this process, whose message is still to come.
     Introduced(PrivateFd, u64),

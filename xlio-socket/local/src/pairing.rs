@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix};
 use xlio_host::sync::lock;
 use xlio_host::{LocalPeer, PrivateFd, Shadow, SocketFile};
-use xlio_shm::unix;
+use xlio_shm::{Foreign, unix};
 
 use crate::daemon::{Daemon, Verdict};
 use crate::identity::{Identity, is_handle_of, is_mapped};
@@ -178,7 +178,7 @@ impl<T> StreamSet<T> {
                 net::listen(&socket, 2)?;
                 let state = Arc::new(Mutex::new(OfferState::Open {
                     peer,
-                    listener: PrivateFd::copy_of(socket)?,
+                    listener: Foreign::new(PrivateFd::copy_of(socket)?),
                     caller: None,
                 }));
                 self.remember(&state);
@@ -196,6 +196,7 @@ impl<T> StreamSet<T> {
         })?;
         let listener = Identity::of(socket.as_fd())?;
         if !listener.owns(&peer) {
+            drop(Foreign::new(socket));
             return Err(Obstacle::NameTaken(listener.uid));
         }
         self.invite(
@@ -234,12 +235,12 @@ impl<T> StreamSet<T> {
                 caller,
             } => {
                 // A newer caller replaces a silent one, who may be anybody.
-                let received = |socket: &PrivateFd| Invitation::receive(socket.as_fd());
+                let received = |socket: &Foreign<PrivateFd>| Invitation::receive(socket.as_fd());
                 let mut invitation = caller.as_ref().map_or(Ok(None), received);
                 if !matches!(invitation, Ok(Some(_)))
                     && let Ok(next) = unix::accept(&*listener).and_then(PrivateFd::copy_of)
                 {
-                    invitation = received(caller.insert(next));
+                    invitation = received(caller.insert(Foreign::new(next)));
                 }
                 let Some(socket) = caller.take_if(|_| !matches!(invitation, Ok(None))) else {
                     return;
@@ -252,7 +253,12 @@ impl<T> StreamSet<T> {
                 if !who.owns(peer) && !shows_handle() {
                     return;
                 }
-                self.accept(socket.as_fd(), who.process, &invitation)
+                let accepted = self.accept(socket.as_fd(), who.process, &invitation);
+                // A new link keeps it, and its peer must see it close at once.
+                if accepted.is_ok() && invitation.has_new_link() {
+                    socket.close_duplicate();
+                }
+                accepted
             }
             _ => return,
         };

@@ -22,6 +22,8 @@ const RESENT: u32 = 16;
 const ROOM_GRANTED: u32 = 32;
 /// The reader has left, and sends the writer one byte to discard.
 const FILLER: u32 = 64;
+/// The writer is freeing the ring's pages.
+const RELEASED: u32 = 128;
 /// In `resender`: the writer; the reader, which is at it; and the reader, plus the bytes that it has
 /// resent. A stray write is unlikely to look like the second, for which the writer waits.
 const BY_WRITER: u64 = 1;
@@ -166,6 +168,14 @@ impl Cursors {
     /// Reader: announces a filler. False if the writer has resent first, and expects none.
     pub(crate) fn set_filler(&self) -> bool {
         self.flags.fetch_or(FILLER, AcqRel) & RESENT == 0
+    }
+
+    pub(crate) fn set_released(&self) {
+        self.flags.fetch_or(RESENT | RELEASED, AcqRel);
+    }
+
+    pub(crate) fn is_released(&self) -> bool {
+        self.has(RELEASED)
     }
 
     pub(crate) fn is_resent(&self) -> bool {

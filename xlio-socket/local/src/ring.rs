@@ -209,6 +209,17 @@ impl Writer {
         }
     }
 
+    /// Frees the memory for good, since a peer could keep it mapped at our expense. What the reader
+    /// has not taken must be with the kernel, or the connection reset.
+    pub(crate) fn release(&mut self) {
+        if std::mem::take(&mut self.spread) {
+            self.cursors().revoke();
+            self.cursors().set_released();
+            let start = std::mem::offset_of!(Rings, data) + self.side * CAPACITY;
+            self.memory.discard(start, CAPACITY);
+        }
+    }
+
     /// Ends the ring's use, and returns what the reader had not taken.
     pub(crate) fn revoke(&mut self) -> Result<Vec<u8>, Corrupt> {
         let mut left = vec![0; self.accept(self.cursors().revoke())?];

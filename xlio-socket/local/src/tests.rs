@@ -404,3 +404,19 @@ fn bytes_that_are_being_resent_count_once() {
     reader.stream.peek(&mut [0]).unwrap();
     assert_eq!(reader.channel.unread(Shadow(reader.stream.as_fd())), 11);
 }
+
+#[test]
+fn a_ring_is_freed_at_its_end_and_a_draining_reader_gets_no_zeros() {
+    let [mut client, mut server] = share(&mut Default::default(), connection(), 0);
+    assert_eq!(client.send(&vec![7; CAPACITY]), Ok(CAPACITY));
+    hide_socket(&client);
+    assert!(!server.withdraw());
+    let mut all = server.recv(1000).unwrap();
+    assert!(client.retire());
+    let mut left = vec![1; CAPACITY];
+    (server.channel.memory.mapping()).read(4096, &mut left);
+    assert!(left == vec![0; CAPACITY]);
+    drop(client);
+    all.extend(read_all(&mut server));
+    assert!(all == vec![7; CAPACITY]);
+}

@@ -20,12 +20,14 @@
 //! # std::io::Result::Ok(())
 //! ```
 
+mod foreign;
 mod mapping;
 mod shareable;
 mod shared;
 pub mod unix;
 mod wake;
 
+pub use foreign::Foreign;
 pub use mapping::{Mapping, Protection};
 pub use shareable::{Bytes, CacheAligned, Shareable, copy};
 pub use shared::{Shared, cannot_shrink, sealed_file};

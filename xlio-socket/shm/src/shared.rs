@@ -42,7 +42,9 @@ impl<T: Shareable> Shared<T> {
     /// Maps a peer's file. It is refused if it is too short, or could become so.
     pub fn open(file: impl AsFd) -> io::Result<Self> {
         const { assert!(align_of::<T>() <= 4096) };
-        if !cannot_shrink(&file) {
+        // A later seal against writing would keep us from freeing pages.
+        let is_final = fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SEAL));
+        if !(is_final && cannot_shrink(&file)) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
                 "the peer's memory is not sealed",

@@ -13,9 +13,13 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 
-/// Descriptors in one message.
+use crate::Foreign;
+
+/// Descriptors in one message. One that comes with more is received without any.
 pub const MAX_FILES: usize = 4;
 const CONTROL: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
+/// Room for all that a peer can send (`SCM_MAX_FD`). The kernel would close the rest within our call.
+const RECEIVED_CONTROL: usize = rustix::cmsg_space!(ScmRights(253));
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// A new `SOCK_SEQPACKET` socket.
@@ -110,7 +114,7 @@ pub fn receive_bytes(
     socket: impl AsFd,
     into: &mut [u8],
 ) -> io::Result<Option<(usize, Vec<OwnedFd>)>> {
-    let mut space = [MaybeUninit::uninit(); CONTROL];
+    let mut space = [MaybeUninit::uninit(); RECEIVED_CONTROL];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let len = loop {
@@ -126,7 +130,10 @@ pub fn receive_bytes(
         RecvAncillaryMessage::ScmRights(files) => Some(files),
         _ => None,
     });
-    let files: Vec<_> = files.flatten().collect();
+    let mut files: Vec<_> = files.flatten().collect();
+    if len == 0 || files.len() > MAX_FILES {
+        files.drain(..).for_each(|file| drop(Foreign::new(file)));
+    }
     for file in &files {
         // Whoever closes a socket last waits out its `SO_LINGER`, which the sender has chosen.
         let _ = net::sockopt::set_socket_linger(file, None);

@@ -13,7 +13,7 @@ use xlio_host::sync::{lock, poll, readable};
 use xlio_host::{LOOPBACK_INDEX, ListedSocket, RouteKey, SequenceReader, Shadow, SocketFile};
 use xlio_local::daemon::{Message, Reply, Request, challenge};
 use xlio_ring::Transport;
-use xlio_shm::unix;
+use xlio_shm::{Foreign, unix};
 
 use super::Daemon;
 use super::accounts::{Account, Share, Tenant};
@@ -30,13 +30,14 @@ const QUEUE_PAUSE: Duration = Duration::from_millis(10);
 const SEND_BUFFER: libc::c_int = 2 << 20;
 
 pub fn serve(daemon: &'static Daemon, socket: OwnedFd) {
-    let served = (socket.try_clone().map_err(Into::into)).and_then(|copy| enter(daemon, copy));
+    // The client's share ends before this is closed, so that must not wait.
+    let socket = Foreign::new(socket);
+    let served = (socket.as_fd().try_clone_to_owned().map_err(Into::into))
+        .and_then(|copy| enter(daemon, copy));
     if let Err(error) = served {
         let _ = Reply::Unavailable(format!("{error:#}")).send(&socket, None);
     }
-    // Receiving the descriptors that are still queued keeps them from lingering.
     let _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Both);
-    while let Ok(Some(_)) = unix::receive(&socket) {}
 }
 
 fn enter(daemon: &'static Daemon, socket: OwnedFd) -> Result<()> {

@@ -38,9 +38,11 @@ impl Rings {
     ) -> Result<RingParts, Error> {
         let mut options = RingOptions::new(interface);
         options.backend = backend;
-        if let Some(Ring::Closed(attachment)) = self.0.get(&number) {
-            options.xdp_attachment = Some(attachment.clone());
-        }
+        let left = match self.0.get(&number) {
+            Some(Ring::Closed(attachment)) => Some(attachment),
+            _ => None,
+        };
+        options.xdp_attachment = left.cloned();
         let failed = |error: OpenError| Error::new(Severity::Never, error.to_string());
         if let Some(link) = xdp_link {
             options.xdp_attachment =

@@ -362,6 +362,8 @@ impl Channel {
             if CAPACITY - (available - len) >= ROOM {
                 self.grant_room();
             }
+        } else {
+            self.check_not_released()?;
         }
         Ok(len)
     }

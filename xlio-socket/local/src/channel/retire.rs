@@ -102,9 +102,21 @@ impl Channel {
         if !self.retirement.is_draining {
             return Err(CallError::Over);
         }
+        self.check_not_released()?;
         self.reader.skip(len);
         self.retirement.duplicates += len;
         Ok(())
+    }
+
+    /// Call after copying bytes that could not be claimed. A writer that has resent them may have freed
+    /// the ring meanwhile, so they are to be read from the kernel.
+    pub(super) fn check_not_released(&self) -> Result<(), CallError> {
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        match self.reader.cursors().is_released() {
+            false => Ok(()),
+            true if self.must_drain() => Err(CallError::Failed(rustix::io::Errno::AGAIN)),
+            true => Err(CallError::Over),
+        }
     }
 
     /// Keeps the ring and the kernel from both delivering a byte that the writer has resent.
@@ -126,6 +138,9 @@ impl Channel {
         self.retirement.resend_has_arrived |= self.reader.cursors().is_resent()
             && self.retirement.duplicates == 0
             && rustix::io::ioctl_fionread(shadow).is_ok_and(|arrived| arrived > 0);
+        // After a reset they never will, and a ring that was freed does not have them either.
+        self.retirement.resend_has_arrived |= self.reader.cursors().is_released()
+            && kernel::readiness(shadow).contains(Readiness::READ_HANG_UP);
     }
 
     fn discard_duplicates(&mut self, shadow: Shadow<'_>) {
@@ -293,6 +308,7 @@ impl Channel {
         if self.retirement.lost {
             let _ = rustix::net::connect_unspec(shadow);
         }
+        self.writer.release();
         !self.retirement.lost
     }
 

@@ -1,0 +1,78 @@
+//! Closing a descriptor that an untrusted process has had a hand in.
+//!
+//! Whoever closes a socket last waits out its `SO_LINGER`, and that of any socket that is queued in it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use crate::unix;
+
+/// Dropping it leaves the last close to the kernel's collector of Unix sockets, which from Linux 6.9
+/// has a thread of its own.
+#[derive(Debug)]
+pub struct Foreign<T: AsFd> {
+    descriptor: T,
+    /// Holds itself and a copy of the descriptor in its queue. Declared last, so it closes last.
+    cycle: Option<OwnedFd>,
+    is_kept: bool,
+}
+
+impl<T: AsFd> Foreign<T> {
+    /// It costs nothing until it is dropped.
+    pub fn new(descriptor: T) -> Self {
+        Self {
+            descriptor,
+            cycle: None,
+            is_kept: false,
+        }
+    }
+
+    /// Closes it plainly, for a caller who keeps a duplicate.
+    pub fn close_duplicate(mut self) {
+        self.is_kept = true;
+    }
+}
+
+impl<T: AsFd> AsFd for Foreign<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}
+
+impl<T: AsFd> Drop for Foreign<T> {
+    fn drop(&mut self) {
+        let make = || {
+            let (sender, receiver) = unix::pair()?;
+            unix::send(sender, 0, &[self.descriptor.as_fd(), receiver.as_fd()])?;
+            io::Result::Ok(receiver)
+        };
+        if !self.is_kept {
+            self.cycle = make().ok();
+        }
+    }
+}
+
+#[test]
+fn the_kernel_closes_it_in_the_end() -> io::Result<()> {
+    use std::io::Read;
+    let (mut ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+    ours.set_read_timeout(Some(std::time::Duration::from_secs(30)))?;
+    drop(Foreign::new(theirs));
+    assert_eq!(ours.read(&mut [0])?, 0);
+    Ok(())
+}
+
+#[test]
+fn a_message_with_too_many_descriptors_is_received_without_any() -> io::Result<()> {
+    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+    let (ours, theirs) = unix::pair()?;
+    let file = unix::socket()?;
+    let files = [file.as_fd(); 100];
+    let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(100))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    assert!(control.push(SendAncillaryMessage::ScmRights(&files)));
+    let bytes = [io::IoSlice::new(&[0; 8])];
+    rustix::net::sendmsg(theirs, &bytes, &mut control, SendFlags::empty())?;
+    assert_eq!(unix::receive(ours)?.map(|it| it.files.len()), Some(0));
+    Ok(())
+}
