@@ -4,6 +4,7 @@
 //! [marks](crate::holders::Marks) it as under way, and the taker replaces that mark with its own, but only
 //! if nobody can have had the socket in between.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int};
 use std::os::fd::{BorrowedFd, RawFd};
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use libc::{SOL_SOCKET, msghdr};
 use rustix::fs::FileType;
+use rustix::net::SocketAddrUnix;
 use xlio_host::Shadow;
 use xlio_socket::{Endpoint, Reason, Transport};
 
@@ -143,9 +145,14 @@ pub(crate) fn take_inherited() {
             (marks.find(program_mark(Kind::Executed, std::process::id(), path)))
                 .or_else(|| marks.find(program_mark(Kind::Spawned, parent, path)))
         };
+        // A parent in another PID namespace has no id in this one.
+        let otherwise = || match libc::getppid() {
+            0 => Kind::Outside,
+            _ => Kind::Unknown,
+        };
         for descriptors in sockets.values() {
             if descriptors.iter().all(|&fd| is_trackable(fd)) {
-                take(descriptors, origin, Kind::Unknown);
+                take(descriptors, origin, otherwise());
             }
         }
     }
@@ -157,24 +164,41 @@ pub(super) unsafe fn sending(
     message: &msghdr,
     call: impl FnOnce() -> isize,
 ) -> isize {
-    give_rights(carrier, message);
+    let mark = LazyCell::new(|| sent_mark(carrier, message));
+    each_followed_right(message, |fd| give(fd, *mark));
     let result = call();
     if result < 0 {
-        each_right(message, |fd| take_back(fd, sent_mark(carrier)));
+        each_followed_right(message, |fd| take_back(fd, *mark));
     }
     result
 }
 
 pub(super) unsafe fn give_rights(carrier: RawFd, message: &msghdr) {
-    each_right(message, |fd| give(fd, sent_mark(carrier)));
+    sending(carrier, message, || 0);
 }
 
-unsafe fn sent_mark(carrier: RawFd) -> Mark {
-    Mark::new(
-        Kind::Sent,
-        std::process::id(),
-        peer_of(carrier).unwrap_or(0),
-    )
+unsafe fn sent_mark(carrier: RawFd, message: &msghdr) -> Mark {
+    let errno = real::errno();
+    let goes_to_peer = carrier >= 0 && (message.msg_name.is_null() || message.msg_namelen == 0);
+    let receiver = goes_to_peer.then(|| Shadow(BorrowedFd::borrow_raw(carrier)).unix_peer_inode());
+    real::set_errno(errno);
+    Mark::sent(receiver.flatten())
+}
+
+/// The mark of the copy that has just been read from `carrier`, whose other end was made by `peer`.
+///
+/// A mark for any other Unix socket is that of a copy which went elsewhere, and may have been passed on.
+fn mark_of_received(marks: Marks<'_>, carrier: BorrowedFd<'_>, peer: Option<u32>) -> Option<Mark> {
+    let inode = rustix::fs::fstat(carrier).ok()?.st_ino;
+    // A connection has no inode until it is accepted, so it is known by the process that made it. That
+    // would not do for a socket pair, which has no name: its maker need hold neither end.
+    let has_name = || {
+        let name = rustix::net::getsockname(carrier).and_then(SocketAddrUnix::try_from);
+        name.is_ok_and(|name| !name.is_unnamed())
+    };
+    let is_from_peer = |mark: Mark| peer.is_some_and(|peer| mark.is_from(peer)) && has_name();
+    (marks.all().into_iter())
+        .find(|&mark| mark.is_sent_to(Some(inode)) || (mark.is_sent_to(None) && is_from_peer(mark)))
 }
 
 /// Takes the descriptors in a message that a call with these flags has received on `carrier`.
@@ -183,19 +207,10 @@ pub(super) unsafe fn take_rights(carrier: RawFd, message: &msghdr, flags: c_int)
         if !is_trackable(new_descriptor(fd)) {
             return;
         }
-        let (us, peer) = (std::process::id(), peer_of(carrier));
-        // Both ends of a socket pair have its maker for their peer.
-        let is_for_us = |mark: &Mark| {
-            mark.is(Kind::Sent)
-                && (Some(mark.process()) == peer || (mark.detail() == us && peer == Some(us)))
-        };
+        let peer = peer_of(carrier);
         let origin = |marks: Marks<'_>| {
             let is_last_copy = flags & libc::MSG_PEEK == 0;
-            marks
-                .all()
-                .into_iter()
-                .find(is_for_us)
-                .filter(|_| is_last_copy)
+            mark_of_received(marks, BorrowedFd::borrow_raw(carrier), peer).filter(|_| is_last_copy)
         };
         let otherwise = if peer == Some(0) {
             Kind::Outside
@@ -215,6 +230,15 @@ unsafe fn peer_of(carrier: RawFd) -> Option<u32> {
     // `struct ucred`. A datagram socket without a peer has no user.
     let [process, user, _]: [u32; 3] = credentials?.ok()?;
     (user != u32::MAX).then_some(process)
+}
+
+/// Spares the question to the kernel that [`sent_mark`] asks, where only files or pipes are sent.
+unsafe fn each_followed_right(message: &msghdr, visit: impl Fn(c_int)) {
+    each_right(message, |fd| {
+        if matches!(table::tag(fd), Tag::Socket | Tag::KernelOnly | Tag::Epoll) {
+            visit(fd);
+        }
+    });
 }
 
 /// Visits the descriptors in a message's `SCM_RIGHTS`.

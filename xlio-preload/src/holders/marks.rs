@@ -14,15 +14,18 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use crate::real;
 
-/// From the highest bits of an offset: the kind, a process id, a detail, and an index that tells
-/// equal marks apart. The lowest bit is 0, since Linux would merge adjacent locks.
-const KIND_SHIFT: u32 = 51;
-const PROCESS_SHIFT: u32 = 29;
-const DETAIL_SHIFT: u32 = 7;
+/// From the highest bits of an offset: the kind, the PID namespace and the id of the process that set it, a
+/// detail, and an index that tells equal marks apart. The lowest bit is 0, since Linux would merge
+/// adjacent locks.
+const KIND_SHIFT: u32 = 60;
+/// The low bits of the namespace's inode. Linux gives a new namespace the lowest number that is free.
+const NAMESPACE: Range<u32> = 42..KIND_SHIFT;
 /// As wide as Linux's largest process id.
-const FIELD: u32 = (1 << 22) - 1;
-const INDICES: u64 = 64;
-const EVERYTHING: Range<u64> = 0..1 << 62;
+const PROCESS: Range<u32> = 20..NAMESPACE.start;
+const DETAIL: Range<u32> = 5..PROCESS.start;
+const INDICES: u64 = 1 << (DETAIL.start - 1);
+const MAX_LISTED: usize = 256;
+const EVERYTHING: Range<u64> = 0..i64::MAX as u64;
 /// Takes a lock of the process's own, which Linux removes at `close` and hides from that process.
 const OWN_BYTE: u64 = 0;
 
@@ -31,13 +34,13 @@ const OWN_BYTE: u64 = 0;
 pub(crate) enum Kind {
     /// A process holds it, or those that were forked from it do.
     Held = 1,
-    /// A process has sent it with `SCM_RIGHTS`. The detail is the `SO_PEERCRED` of that Unix socket.
+    /// A process has sent it with `SCM_RIGHTS`. The detail names the Unix socket that it waits in.
     Sent,
     /// A process calls `exec`. The detail is a hash of the program's name.
     Executed,
     /// The same, for a child that the process starts.
     Spawned,
-    /// A program without the library has had it, and may have it still.
+    /// A program without the library may have had it, and may have it still.
     Unknown,
     /// It came from outside a PID namespace, where no search can follow it.
     Outside,
@@ -51,8 +54,15 @@ pub(crate) struct Mark(pub(super) u64);
 
 impl Mark {
     pub(crate) fn new(kind: Kind, process: u32, detail: u32) -> Self {
-        let [process, detail] = [process, detail].map(|field| u64::from(field & FIELD));
-        Self((kind as u64) << KIND_SHIFT | process << PROCESS_SHIFT | detail << DETAIL_SHIFT)
+        let fields = place(NAMESPACE, pid_namespace())
+            | place(PROCESS, process.into())
+            | place(DETAIL, detail.into());
+        Self((kind as u64) << KIND_SHIFT | fields)
+    }
+
+    /// For a copy that this process sends to the Unix socket with the inode `receiver`, if that is known.
+    pub(crate) fn sent(receiver: Option<u64>) -> Self {
+        Self::new(Kind::Sent, std::process::id(), receiver_detail(receiver))
     }
 
     /// One that says nothing but its kind.
@@ -64,18 +74,42 @@ impl Mark {
         self.0 >> KIND_SHIFT == kind as u64
     }
 
-    pub(crate) fn process(self) -> u32 {
-        (self.0 >> PROCESS_SHIFT) as u32 & FIELD
+    pub(crate) fn is_sent_to(self, receiver: Option<u64>) -> bool {
+        self.is(Kind::Sent) && self.has(DETAIL, receiver_detail(receiver).into())
     }
 
-    pub(crate) fn detail(self) -> u32 {
-        (self.0 >> DETAIL_SHIFT) as u32 & FIELD
+    /// Whether the process that has this id in our PID namespace set it.
+    pub(crate) fn is_from(self, process: u32) -> bool {
+        self.has(PROCESS, process.into()) && self.is_from_namespace(pid_namespace())
+    }
+
+    pub(super) fn is_from_namespace(self, inode: u64) -> bool {
+        self.has(NAMESPACE, inode)
+    }
+
+    fn has(self, field: Range<u32>, value: u64) -> bool {
+        self.0 & place(field.clone(), u64::MAX) == place(field, value)
     }
 
     /// The offsets of all that equal it but for their index.
     fn copies(self) -> Range<u64> {
         self.0..self.0 + 2 * INDICES
     }
+}
+
+/// Puts as many of a value's low bits as fit in a field of an offset.
+fn place(field: Range<u32>, value: u64) -> u64 {
+    (value & ((1 << field.len()) - 1)) << field.start
+}
+
+/// 0 only for a receiver that is not known.
+fn receiver_detail(inode: Option<u64>) -> u32 {
+    inode.map_or(0, |inode| 1 + (inode % ((1 << DETAIL.len()) - 1)) as u32)
+}
+
+/// The inode of this process's PID namespace, or 0 without `/proc`.
+pub(super) fn pid_namespace() -> u64 {
+    rustix::fs::stat(c"/proc/self/ns/pid").map_or(0, |stat| stat.st_ino)
 }
 
 /// The marks of one socket.
@@ -133,7 +167,7 @@ impl Marks<'_> {
 
     pub(crate) fn all(self) -> Vec<Mark> {
         let (mut marks, mut ranges) = (Vec::new(), vec![EVERYTHING]);
-        while let Some(range) = ranges.pop().filter(|_| marks.len() < 4 * INDICES as usize) {
+        while let Some(range) = ranges.pop().filter(|_| marks.len() < MAX_LISTED) {
             // A lock of the program's own may begin before the range.
             if let Some(mark) = self.any(range.clone()).filter(|it| range.contains(&it.0)) {
                 marks.push(mark);

@@ -185,7 +185,7 @@ impl SocketHolders {
             if !has(Kind::Unknown) && self.since.elapsed() < SEARCH_DELAY {
                 return Err(Reason::SharedWithProcess);
             }
-            match search::other_holder(marks.0, descriptors, self.since) {
+            match search::other_holder(marks.0, &others, descriptors, self.since) {
                 None => others.iter().for_each(|&mark| marks.remove(mark)),
                 Some(_) if has(Kind::Held) => return Err(Reason::SharedWithProcess),
                 Some(reason) => return Err(reason),

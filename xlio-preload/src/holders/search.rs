@@ -13,6 +13,7 @@ use xlio_host::clock;
 use xlio_host::sync::lock;
 use xlio_socket::Reason;
 
+use super::marks::{Kind, Mark, pid_namespace};
 use crate::table::{self, Tag};
 
 /// A search takes some microseconds for each descriptor, in one of the program's calls.
@@ -20,14 +21,14 @@ const MAX_DESCRIPTORS: usize = 32_768;
 /// The next search waits this many times as long as the last one took, and longer after failures.
 const PAUSE_FACTOR: u32 = 100;
 /// `PROC_PID_INIT_INO`.
-const INITIAL_PID_NAMESPACE: &str = "pid:[4026531836]";
+const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
-const HIDDEN: &str = "a program without the library has had it, and may still, in a process that this one \
-    cannot see; preload that program too";
-const TOO_MANY: &str = "a program without the library has had it, and the host has too many descriptors to \
-    look for it among them; preload that program too";
-const IN_FLIGHT: &str = "a program without the library has had it, and it may be among the descriptors that \
-    wait in a Unix socket; preload that program too";
+const HIDDEN: &str = "a program without the library may have it, in a process that this one cannot see; \
+    preload every program that gets it, and allow them AF_NETLINK";
+const TOO_MANY: &str = "a program without the library may have it, and the host has too many descriptors to \
+    look for it among them; preload every program that gets it";
+const IN_FLIGHT: &str = "a copy of it may be among the descriptors that wait in a Unix socket";
+const FOREIGN: &str = "it has been in another PID namespace, whose processes may still hold it";
 
 static LAST: Mutex<Option<Search>> = Mutex::new(None);
 
@@ -37,6 +38,9 @@ struct Search {
     failures: u32,
     /// By the socket's inode.
     sockets: Result<BTreeMap<u64, Found>, &'static str>,
+    /// Whether descriptors wait in a Unix socket of systemd or of another network namespace. Some always
+    /// do, so they count only against a socket that is known to have been sent.
+    has_distant_queue: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -48,15 +52,28 @@ struct Found {
 }
 
 /// Why this process may not be the only holder of a socket, for which it knows of that many `descriptors`.
-/// The socket came to it, or was last passed on or forked, at the time `since`.
+/// The socket came to it, or was last passed on or forked, at the time `since`. `marks` are those of others.
 pub(super) fn other_holder(
     socket: BorrowedFd<'_>,
+    marks: &[Mark],
     descriptors: usize,
     since: Instant,
 ) -> Option<Reason> {
     let Ok(inode) = rustix::fs::fstat(socket).map(|stat| stat.st_ino) else {
         return Some(Reason::Closed);
     };
+    // Only the initial namespace is sure to see the processes of another.
+    let namespace = pid_namespace();
+    let is_foreign = |mark: &Mark| !mark.is_from_namespace(namespace);
+    if namespace != INITIAL_PID_NAMESPACE && marks.iter().any(is_foreign) {
+        return Some(Reason::transient(if namespace == 0 {
+            HIDDEN
+        } else {
+            FOREIGN
+        }));
+    }
+    let is_sent = marks.iter().any(|mark| mark.is(Kind::Sent));
+    let may_wait = |search: &Search| is_sent && search.has_distant_queue;
     let mut last = lock(&LAST);
     let found = |search: &Search| {
         let sockets = search
@@ -68,6 +85,7 @@ pub(super) fn other_holder(
     };
     let is_current = last
         .as_ref()
+        .filter(|search| !may_wait(search))
         .and_then(found)
         .is_some_and(|found| match found.other {
             Some((process, fd)) => socket_at(process, fd) == Ok(Some(inode)),
@@ -79,6 +97,9 @@ pub(super) fn other_holder(
     let search = last.as_ref()?;
     match (&search.sockets, found(search)) {
         (Err(text), _) => Some(Reason::transient(text)),
+        (_, Some(Found { other: None, .. })) if may_wait(search) => {
+            Some(Reason::transient(IN_FLIGHT))
+        }
         (_, Some(Found { own, other: None })) if own <= descriptors => None,
         (_, Some(Found { other: None, .. })) => Some(Reason::transient(
             "the process also has it on a descriptor that the library does not follow, such as 0, 1 or 2",
@@ -96,9 +117,10 @@ impl Search {
     fn run(failures: u32) -> Self {
         let began = Instant::now();
         // A descriptor may move to a process that has been looked at already, as by `fork`.
-        let mut sockets = BTreeMap::new();
+        let (mut sockets, mut has_distant_queue) = (BTreeMap::new(), false);
         let (result, cost) = clock::cost_of(|| {
-            check_view().and_then(|()| (0..2).try_for_each(|_| look(&mut sockets)))
+            check_view()
+                .and_then(|()| (0..2).try_for_each(|_| look(&mut sockets, &mut has_distant_queue)))
         });
         let failures = if result.is_ok() { 0 } else { failures + 1 };
         Self {
@@ -106,6 +128,7 @@ impl Search {
             next: Instant::now() + cost * (PAUSE_FACTOR << (failures / 4).min(12)),
             failures,
             sockets: result.map(|()| sockets),
+            has_distant_queue,
         }
     }
 }
@@ -114,7 +137,7 @@ impl Search {
 /// its own network, whose sockets were then made inside it.
 fn check_view() -> Result<(), &'static str> {
     let is_ours = link("/proc/self").is_ok_and(|id| id == std::process::id().to_string());
-    let sees_host = link("/proc/self/ns/pid").is_ok_and(|it| it == INITIAL_PID_NAMESPACE);
+    let sees_host = pid_namespace() == INITIAL_PID_NAMESPACE;
     let exists = |name| std::fs::exists(format!("/proc/sys/net/core/{name}")).unwrap_or(false);
     // Only the initial network namespace has the second.
     let has_own_network = exists("somaxconn") && !exists("netdev_max_backlog");
@@ -123,7 +146,10 @@ fn check_view() -> Result<(), &'static str> {
     is_whole.then_some(()).ok_or(HIDDEN)
 }
 
-fn look(sockets: &mut BTreeMap<u64, Found>) -> Result<(), &'static str> {
+fn look(
+    sockets: &mut BTreeMap<u64, Found>,
+    has_distant_queue: &mut bool,
+) -> Result<(), &'static str> {
     let (us, mut count) = (std::process::id(), 0);
     let network = link("/proc/self/ns/net");
     sockets.values_mut().for_each(|found| found.own = 0);
@@ -134,14 +160,19 @@ fn look(sockets: &mut BTreeMap<u64, Found>) -> Result<(), &'static str> {
             return Err(TOO_MANY);
         }
         // systemd keeps namespaces in Unix sockets for as long as it runs.
-        let may_receive = process != 1 && link(&format!("/proc/{process}/ns/net")) == network;
+        let is_systemd =
+            process == 1 && std::fs::read("/proc/1/comm").is_ok_and(|it| it == b"systemd\n");
+        let is_distant = is_systemd || link(&format!("/proc/{process}/ns/net")) != network;
         for fd in descriptors.into_iter().map(|fd| fd as RawFd) {
             let is_private = process == us && table::tag(fd) == Tag::Private;
             let Some(inode) = unless_gone(socket_at(process, fd))?.filter(|_| !is_private) else {
                 continue;
             };
-            if may_receive && has_descriptors_waiting(process, fd) {
-                return Err(IN_FLIGHT);
+            if has_descriptors_waiting(process, fd) {
+                if !is_distant {
+                    return Err(IN_FLIGHT);
+                }
+                *has_distant_queue = true;
             }
             let found = sockets.entry(inode).or_default();
             match process == us {

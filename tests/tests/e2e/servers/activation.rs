@@ -59,9 +59,11 @@ fn connection(case: &Case) -> Result<()> {
 }
 
 fn datagrams(case: &Case) -> Result<()> {
+    // This launcher becomes the server, and what process 1 inherits may have come from outside.
+    case.write("init.sh", r#""$@"; exit"#)?;
     let _server = launch(
         case,
-        &format!("systemd-socket-activate --datagram --listen {PORT}"),
+        &format!("sh init.sh systemd-socket-activate --datagram --listen {PORT}"),
     )?;
     let socket = case.pinger()?;
     case.becomes_accelerated(|| ping(&socket))

@@ -15,8 +15,10 @@ macro_rules! on_packet {
 
 mod activation;
 mod frameworks;
+mod holders;
 mod installed;
 mod nginx;
+mod postgres;
 mod runtimes;
 mod services;
 

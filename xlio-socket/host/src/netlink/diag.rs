@@ -14,7 +14,7 @@ use super::{Request, RouteKey, family, find, open, padded, protocol, read};
 use crate::tcp_info::{ESTABLISHED, LISTEN};
 use crate::{KernelTcpInfo, PrivateFd, Shadow, canonical};
 
-const SOCK_DIAG_BY_FAMILY: u16 = 20;
+pub(super) const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_INFO: u16 = 2;
 const INET_DIAG_TOS: u16 = 5;
 const INET_DIAG_TCLASS: u16 = 6;

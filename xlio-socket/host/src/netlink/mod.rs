@@ -11,6 +11,7 @@ mod optional;
 mod proc_table;
 mod route;
 mod subscription;
+mod unix_diag;
 
 use std::io;
 use std::net::IpAddr;

@@ -1,0 +1,159 @@
+"""Passes a connection around, and checks its path. It runs preloaded, as process 1 of a PID namespace."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+
+PYTHON = [sys.executable, "-I", "-S", __file__]
+ADDRESS = ("127.0.0.1", 7000)
+BATCH = 50
+
+
+def kernel_segments():
+    with open("/proc/net/snmp") as table:
+        names, values = (line.split() for line in table if line.startswith("Tcp:"))
+    return int(values[names.index("OutSegs")])
+
+
+def kernel_carries(connection):
+    before = kernel_segments()
+    for _ in range(BATCH):
+        connection.sendall(b"p")
+        assert connection.recv(1) == b"p"
+    return kernel_segments() - before >= BATCH
+
+
+def stays_on_kernel(connection):
+    # Well past the library's first search of /proc.
+    end = time.monotonic() + 0.7
+    while time.monotonic() < end:
+        assert kernel_carries(connection), "accelerated while another process holds it"
+        time.sleep(0.002)
+
+
+def leaves_kernel(connection):
+    end = time.monotonic() + 30
+    while kernel_carries(connection):
+        assert time.monotonic() < end, "never accelerated"
+        time.sleep(0.002)
+
+
+def fork(job):
+    child = os.fork()
+    if child == 0:
+        job()
+        sys.exit()
+    return child
+
+
+def join(child):
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def send(channel, connection):
+    socket.send_fds(channel, [b"x"], [connection.fileno()])
+
+
+def receive(channel):
+    return socket.socket(fileno=socket.recv_fds(channel, 1, 1)[1][0])
+
+
+def connect():
+    return socket.create_connection(ADDRESS)
+
+
+def echo():
+    listener = socket.create_server(ADDRESS)
+    print(flush=True)
+    connection = listener.accept()[0]
+    while byte := connection.recv(1):
+        connection.sendall(byte)
+
+
+def inner(fd):
+    stays_on_kernel(socket.socket(fileno=int(fd)))
+
+
+def inherited_into_a_pid_namespace():
+    connection = connect()
+    fd = connection.fileno()
+    unshare, program = ["unshare", "-pf", "--mount-proc"], [*PYTHON, "inner", str(fd)]
+    # Behind a process 1 that lacks the library and closes its copy, only the marks show where it came from.
+    script = f'LD_PRELOAD="$0" "$@" & exec {fd}>&-; wait $!'
+    shell = ["sh", "-c", script, os.environ["LD_PRELOAD"]]
+    subprocess.run([*unshare, *shell, *program], pass_fds=[fd], check=True, env={"PATH": os.defpath})
+    subprocess.run([*unshare, *program], pass_fds=[fd], check=True)
+
+
+def under_way_to_systemd():
+    with open("/proc/self/comm", "w") as name:
+        name.write("systemd")
+    ours, theirs = socket.socketpair()
+
+    def sender():
+        ours.close()
+        connection = connect()
+        send(theirs, connection)
+        stays_on_kernel(connection)
+
+    join(fork(sender))
+    leaves_kernel(receive(ours))
+
+
+def helper(fd):
+    channel = socket.socket(fileno=int(fd))
+    connection = receive(channel)
+    send(channel, connection)
+    channel.recv(1)
+
+
+def returned_by_a_helper_that_keeps_it():
+    ours, theirs = socket.socketpair()
+    fd = theirs.fileno()
+    child = subprocess.Popen([*PYTHON, "helper", str(fd)], pass_fds=[fd], env={})
+    with connect() as connection:
+        send(ours, connection)
+    connection = receive(ours)
+    stays_on_kernel(connection)
+    ours.close()
+    child.wait()
+    leaves_kernel(connection)
+
+
+def pass_without_privileges(sending_end, receiving_end):
+    """Neither process can search, so only their count lets the connection leave the kernel."""
+
+    def sender():
+        os.setuid(65534)
+        with connect() as connection:
+            send(sending_end(), connection)
+
+    def receiver():
+        os.setuid(65534)
+        leaves_kernel(receive(receiving_end()))
+
+    join(fork(sender))
+    join(fork(receiver))
+
+
+def passed_between_siblings():
+    ends = socket.socketpair()
+    pass_without_privileges(lambda: ends[0], lambda: ends[1])
+
+
+def passed_before_the_channel_is_accepted():
+    listener, client = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+    listener.bind("\0holders")
+    listener.listen()
+    pass_without_privileges(lambda: client.connect("\0holders") or client, lambda: listener.accept()[0])
+
+
+if sys.argv[1] not in ("echo", "inner", "helper"):
+    # Some of the processes could not read it later.
+    import array, encodings.idna  # noqa: E401, F401
+
+    server = subprocess.Popen([*PYTHON, "echo"], stdout=subprocess.PIPE)
+    server.stdout.readline()
+globals()[sys.argv[1]](*sys.argv[2:])
