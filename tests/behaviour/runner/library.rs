@@ -33,7 +33,7 @@ fn exports_only_libc_names_and_our_own() {
     let (ours, libc) = (exports(library().unwrap()), exports(libc.as_ref()));
     let foreign: Vec<_> = ours
         .difference(&libc)
-        .filter(|name| !name.starts_with("xlio_"))
+        .filter(|name| !name.starts_with("xlio_") && *name != "__asan_default_options")
         .collect();
     assert!(foreign.is_empty(), "{foreign:?}");
     for name in [

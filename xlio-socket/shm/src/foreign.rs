@@ -2,7 +2,6 @@
 //!
 //! Whoever closes a socket last waits out its `SO_LINGER`, and that of any socket that is queued in it.
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use crate::unix;
@@ -41,38 +40,18 @@ impl<T: AsFd> AsFd for Foreign<T> {
 
 impl<T: AsFd> Drop for Foreign<T> {
     fn drop(&mut self) {
-        let make = || {
-            let (sender, receiver) = unix::pair()?;
-            unix::send(sender, 0, &[self.descriptor.as_fd(), receiver.as_fd()])?;
-            io::Result::Ok(receiver)
-        };
         if !self.is_kept {
-            self.cycle = make().ok();
+            self.cycle = unix::cycle_with(self.descriptor.as_fd()).ok();
         }
     }
 }
 
 #[test]
-fn the_kernel_closes_it_in_the_end() -> io::Result<()> {
+fn the_kernel_closes_it_in_the_end() -> std::io::Result<()> {
     use std::io::Read;
     let (mut ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     ours.set_read_timeout(Some(std::time::Duration::from_secs(30)))?;
     drop(Foreign::new(theirs));
     assert_eq!(ours.read(&mut [0])?, 0);
-    Ok(())
-}
-
-#[test]
-fn a_message_with_too_many_descriptors_is_received_without_any() -> io::Result<()> {
-    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-    let (ours, theirs) = unix::pair()?;
-    let file = unix::socket()?;
-    let files = [file.as_fd(); 100];
-    let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(100))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    assert!(control.push(SendAncillaryMessage::ScmRights(&files)));
-    let bytes = [io::IoSlice::new(&[0; 8])];
-    rustix::net::sendmsg(theirs, &bytes, &mut control, SendFlags::empty())?;
-    assert_eq!(unix::receive(ours)?.map(|it| it.files.len()), Some(0));
     Ok(())
 }

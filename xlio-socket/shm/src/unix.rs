@@ -13,8 +13,6 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 
-use crate::Foreign;
-
 /// Descriptors in one message. One that comes with more is received without any.
 pub const MAX_FILES: usize = 4;
 const CONTROL: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
@@ -132,7 +130,11 @@ pub fn receive_bytes(
     });
     let mut files: Vec<_> = files.flatten().collect();
     if len == 0 || files.len() > MAX_FILES {
-        files.drain(..).for_each(|file| drop(Foreign::new(file)));
+        for file in files.drain(..) {
+            let cycle = cycle_with(file.as_fd());
+            drop(file);
+            drop(cycle);
+        }
     }
     for file in &files {
         // Whoever closes a socket last waits out its `SO_LINGER`, which the sender has chosen.
@@ -180,5 +182,28 @@ fn a_peers_last_message_comes_before_its_end() -> io::Result<()> {
     assert_eq!((message.number, message.files.len()), (2, 1));
     let end = receive(&ours).unwrap_err();
     assert_eq!(end.kind(), io::ErrorKind::UnexpectedEof);
+    Ok(())
+}
+
+/// A socket whose queue holds itself and a copy of `file`. Closed after `file`, it leaves the last
+/// close of both to the kernel's collector of Unix sockets.
+pub(crate) fn cycle_with(file: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    let (sender, receiver) = pair()?;
+    send(sender, 0, &[file, receiver.as_fd()])?;
+    Ok(receiver)
+}
+
+#[test]
+fn a_message_with_too_many_descriptors_is_received_without_any() -> io::Result<()> {
+    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+    let (ours, theirs) = pair()?;
+    let file = socket()?;
+    let files = [file.as_fd(); 100];
+    let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(100))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    assert!(control.push(SendAncillaryMessage::ScmRights(&files)));
+    let bytes = [io::IoSlice::new(&[0; 8])];
+    rustix::net::sendmsg(theirs, &bytes, &mut control, SendFlags::empty())?;
+    assert_eq!(receive(ours)?.map(|it| it.files.len()), Some(0));
     Ok(())
 }
