@@ -168,6 +168,9 @@ fn pkg_config(
     )
 }
 
+/// With all of Conflicts, Replaces and Provides, dpkg removes them and what depends on them stays.
+const NVIDIA_PACKAGES: &str = "libxlio, libxlio-dev, libxlio-utils";
+
 /// Packs a tree that has `usr`.
 fn debian(tree: &Path, out: &Path) -> Result<()> {
     let architecture = output(Command::new("dpkg").arg("--print-architecture"))
@@ -182,7 +185,7 @@ fn debian(tree: &Path, out: &Path) -> Result<()> {
             "Package: xlio\nVersion: {VERSION}\nArchitecture: {architecture}\nMaintainer: XLIO in Rust\n\
              Section: net\nPriority: optional\nDepends: libc6 (>= {libc}), libgcc-s1\n\
              Suggests: libfabric1\n\
-             Conflicts: libxlio, libxlio-dev, libxlio-utils\n\
+             Conflicts: {NVIDIA_PACKAGES}\nReplaces: {NVIDIA_PACKAGES}\nProvides: {NVIDIA_PACKAGES}\n\
              Description: sockets on a user-space TCP and UDP stack\n \
              Preload libxlio.so, and an unmodified program's traffic bypasses the kernel.\n \
              An independent implementation of the interface of NVIDIA's XLIO.\n"
