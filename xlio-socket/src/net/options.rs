@@ -90,11 +90,58 @@ macro_rules! int_options {
     )*};
 }
 
+/// The same, for those that the standard library cannot read.
+macro_rules! traffic_class_options {
+    ($($set:ident, $get:ident = $level:ident $name:ident;)*) => {$(
+        #[doc = concat!("Sets `", stringify!($name), "`.")]
+        pub fn $set(&self, value: u32) -> std::io::Result<()> {
+            self.socket().set_option(libc::$level, libc::$name, value)
+        }
+
+        #[doc = concat!("Reads `", stringify!($name), "`.")]
+        pub fn $get(&self) -> std::io::Result<u32> {
+            Ok(self.socket().int_option(libc::$level, libc::$name)? as u32)
+        }
+    )*};
+}
+
 macro_rules! tcp_methods {
     () => {
         $crate::net::options::data_methods!();
         $crate::net::options::int_options! {
             set_nodelay, nodelay: bool = IPPROTO_TCP TCP_NODELAY;
+        }
+
+        /// Sets `TCP_QUICKACK`.
+        pub fn set_quickack(&self, value: bool) -> std::io::Result<()> {
+            self.socket()
+                .set_option(libc::IPPROTO_TCP, libc::TCP_QUICKACK, i32::from(value))
+        }
+
+        /// Reads `TCP_QUICKACK`.
+        pub fn quickack(&self) -> std::io::Result<bool> {
+            Ok(self
+                .socket()
+                .int_option(libc::IPPROTO_TCP, libc::TCP_QUICKACK)?
+                != 0)
+        }
+
+        /// Sets `SO_LINGER`, in whole seconds. With zero, dropping it resets the connection.
+        pub fn set_linger(&self, limit: Option<std::time::Duration>) -> std::io::Result<()> {
+            let seconds = limit.map(|it| it.as_secs().try_into().unwrap_or(i32::MAX));
+            let value = seconds.map_or([0, 0], |seconds| [1, seconds]);
+            self.socket()
+                .set_option(libc::SOL_SOCKET, libc::SO_LINGER, value)
+        }
+
+        /// Has dropping it reset the connection.
+        pub fn set_zero_linger(&self) -> std::io::Result<()> {
+            self.set_linger(Some(std::time::Duration::ZERO))
+        }
+
+        /// Reads `SO_LINGER`.
+        pub fn linger(&self) -> std::io::Result<Option<std::time::Duration>> {
+            Ok(rustix::net::sockopt::socket_linger(&self.socket().shadow)?)
         }
     };
 }
@@ -107,6 +154,20 @@ macro_rules! udp_methods {
             set_multicast_loop_v4, multicast_loop_v4: bool = IPPROTO_IP IP_MULTICAST_LOOP;
             set_multicast_ttl_v4, multicast_ttl_v4: u32 = IPPROTO_IP IP_MULTICAST_TTL;
             set_multicast_loop_v6, multicast_loop_v6: bool = IPPROTO_IPV6 IPV6_MULTICAST_LOOP;
+        }
+        $crate::net::options::traffic_class_options! {
+            set_tos, tos = IPPROTO_IP IP_TOS;
+            set_tos_v4, tos_v4 = IPPROTO_IP IP_TOS;
+            set_tclass_v6, tclass_v6 = IPPROTO_IPV6 IPV6_TCLASS;
+        }
+
+        /// Sets `SO_BINDTODEVICE` to an interface's name, or clears it.
+        pub fn bind_device(&self, name: Option<&[u8]>) -> std::io::Result<()> {
+            self.set_option(
+                libc::SOL_SOCKET,
+                libc::SO_BINDTODEVICE,
+                name.unwrap_or_default(),
+            )
         }
 
         /// Joins a group on the interface with this index, or with 0 on one that the kernel chooses.
@@ -174,8 +235,32 @@ macro_rules! blocking_methods {
     };
 }
 
+/// Unlike the standard library's, these can fail: on bad settings, and for want of a descriptor.
+macro_rules! fd_conversions {
+    ($type:ident) => {
+        /// The same as `from_std`.
+        impl TryFrom<std::os::fd::OwnedFd> for $type {
+            type Error = std::io::Error;
+
+            fn try_from(fd: std::os::fd::OwnedFd) -> std::io::Result<Self> {
+                Self::from_std(fd.into())
+            }
+        }
+
+        /// Moves the socket to the kernel for good. Its clones go on working.
+        impl TryFrom<$type> for std::os::fd::OwnedFd {
+            type Error = std::io::Error;
+
+            fn try_from(socket: $type) -> std::io::Result<Self> {
+                socket.socket().expose().try_clone_to_owned()
+            }
+        }
+    };
+}
+
 pub(crate) use {
-    blocking_methods, data_methods, int_options, socket_methods, tcp_methods, udp_methods,
+    blocking_methods, data_methods, fd_conversions, int_options, socket_methods, tcp_methods,
+    traffic_class_options, udp_methods,
 };
 
 /// A time limit as the kernel takes it, to which zero means none.

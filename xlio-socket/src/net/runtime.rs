@@ -19,8 +19,8 @@ static OWNER: AtomicU32 = AtomicU32::new(0);
 
 /// Settings, and the rings, shared memory and housekeeping thread of the sockets that use them.
 ///
-/// This is a handle, and cheap to copy. A runtime opens nothing until one of its sockets leaves the
-/// kernel. When the process exits, whatever its sockets have queued is given to the kernel to send.
+/// This is a handle, and cheap to copy. A runtime opens only its statistics until one of its sockets
+/// leaves the kernel. When the process exits, whatever its sockets have queued is given to the kernel to send.
 ///
 /// ```
 /// use xlio_socket::net::{Runtime, TcpListener};

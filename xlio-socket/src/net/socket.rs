@@ -59,6 +59,8 @@ pub(crate) fn no_addresses() -> io::Error {
 
 impl<S: AsFd> Socket<S> {
     pub(super) fn new(shadow: S, transport: Transport, runtime: Runtime) -> Arc<Self> {
+        // With no `libxlio.so` in its maps, this is how `xlio stats` knows the process.
+        runtime.0.open_board();
         // SAFETY: `shadow` keeps the descriptor open, and `drop` announces its close.
         Self::with(shadow, runtime, |caller, fd| unsafe {
             Endpoint::new(runtime.0, caller, fd, transport)
@@ -112,12 +114,17 @@ impl<S: AsFd> Socket<S> {
         Ok(self.locked(|socket| socket.change_flags(change))?)
     }
 
-    pub(crate) fn take_error(&self) -> io::Result<Option<io::Error>> {
-        let (level, name, mut errno) = (libc::SOL_SOCKET, libc::SO_ERROR, 0i32);
-        match self.locked(|socket| socket.get_option(level, name, errno.as_mut_bytes())) {
+    pub(crate) fn int_option(&self, level: c_int, name: c_int) -> io::Result<c_int> {
+        let mut value: c_int = 0;
+        match self.locked(|socket| socket.get_option(level, name, value.as_mut_bytes())) {
             Some(result) => _ = result?,
-            None => errno = Shadow(self.shadow.as_fd()).int(level, name)?,
+            None => value = Shadow(self.shadow.as_fd()).int(level, name)?,
         }
+        Ok(value)
+    }
+
+    pub(crate) fn take_error(&self) -> io::Result<Option<io::Error>> {
+        let errno = self.int_option(libc::SOL_SOCKET, libc::SO_ERROR)?;
         Ok((errno != 0).then(|| io::Error::from_raw_os_error(errno)))
     }
 

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use xlio_host::Shadow;
 
 use super::Runtime;
-use super::options::{blocking_methods, check_limit, socket_methods, tcp_methods};
+use super::options::{blocking_methods, check_limit, fd_conversions, socket_methods, tcp_methods};
 use super::socket::{Socket, open, try_each};
 use crate::{Errno, Reason, Transport};
 
@@ -23,6 +23,7 @@ const BACKLOG: i32 = i32::MAX;
 pub struct TcpListener(Arc<Socket<net::TcpListener>>);
 
 socket_methods!(TcpListener);
+fd_conversions!(TcpListener);
 
 impl TcpListener {
     /// Listens on the first of the addresses that can be bound.
@@ -102,6 +103,7 @@ impl Iterator for Incoming<'_> {
 pub struct TcpStream(Arc<Socket<net::TcpStream>>);
 
 socket_methods!(TcpStream);
+fd_conversions!(TcpStream);
 
 impl TcpStream {
     /// Connects to the first of the addresses that answers.
@@ -214,6 +216,10 @@ impl Read for &TcpStream {
     }
 
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        // Unlike `recv`, `readv` does not wait when it has no room.
+        if buffers.iter().all(|it| it.is_empty()) {
+            return Ok(0);
+        }
         // A read may advance its slices, and the caller's must stay as they are.
         let mut data: SmallVec<[_; 8]> = buffers.iter_mut().map(|it| IoSliceMut::new(it)).collect();
         (self.0).read(&mut data, 0, |mut shadow, data| shadow.read_vectored(data))

@@ -8,7 +8,7 @@ use libc::c_int;
 use rustix::net::SocketType;
 
 use super::Runtime;
-use super::options::{blocking_methods, socket_methods, udp_methods};
+use super::options::{blocking_methods, fd_conversions, socket_methods, udp_methods};
 use super::socket::{Socket, no_addresses, open, try_each};
 use crate::Transport;
 
@@ -17,6 +17,7 @@ use crate::Transport;
 pub struct UdpSocket(Arc<Socket<net::UdpSocket>>);
 
 socket_methods!(UdpSocket);
+fd_conversions!(UdpSocket);
 
 impl UdpSocket {
     /// Binds the first of the addresses that can be bound.

@@ -20,6 +20,7 @@ use xlio_host::clock::{self, NEVER};
 use xlio_host::sync::lock;
 use xlio_netstack::Instant;
 
+use super::standby::Standby;
 use crate::runtime::Armed;
 use crate::thread::TaskRecord;
 use crate::{Caller, Runtime, Thread};
@@ -47,16 +48,12 @@ impl Driver {
             return Ok(driver);
         }
         let (record, _context) = (Arc::<TaskRecord>::default(), tokio.enter());
-        let task = Task {
-            runtime,
-            record: record.clone(),
-            alarms: Alarms::new()?,
-        };
+        let task = Task::run(runtime, record.clone(), Alarms::new()?);
         let driver = Arc::new(Self {
             runtime,
             tokio: tokio.id(),
             record,
-            task: tokio.spawn(task.run()).abort_handle(),
+            task: tokio.spawn(task).abort_handle(),
         });
         drivers.push(Arc::downgrade(&driver));
         Ok(driver)
@@ -91,13 +88,25 @@ struct Task {
     runtime: &'static Runtime,
     record: Arc<TaskRecord>,
     alarms: Alarms,
+    standby: Standby,
 }
 
 impl Task {
-    async fn run(mut self) -> io::Result<()> {
+    async fn run(
+        runtime: &'static Runtime,
+        record: Arc<TaskRecord>,
+        alarms: Alarms,
+    ) -> io::Result<()> {
+        let standby = Standby::start(runtime).await;
+        let mut task = Self {
+            runtime,
+            record,
+            alarms,
+            standby,
+        };
         loop {
-            if !self.spin().await {
-                self.sleep().await?;
+            if !task.spin().await {
+                task.sleep().await?;
             }
             // The woken tasks run first. Tokio resumes us when a worker has nothing else to do.
             yield_now().await;
@@ -133,6 +142,7 @@ impl Task {
     fn poll_until(&self, now: &mut Instant, end: Instant) -> bool {
         let (caller, end) = (Caller::enter(), end.min(clock::after(*now, SLICE)));
         caller.thread().expect_replies(0);
+        self.standby.count_turn();
         loop {
             self.runtime.drive_at(*now);
             if self.record.thread().wake_state.take() {
@@ -153,14 +163,16 @@ impl Task {
         let record = self.record.thread();
         let mut sleep = Sleep::begin(self.runtime, record);
         let is_watched = self.alarms.watch(&sleep.armed);
+        let waker = self.standby.begin_sleep();
         poll_fn(|context| {
             // Without alarms it must not sleep, and another round may have them.
-            if is_watched.is_err() || !self.record.announce_sleep(context.waker()) {
+            if is_watched.is_err() || !self.record.announce_sleep(&waker) {
                 return Poll::Ready(Ok(()));
             }
             self.alarms.poll(context, &mut sleep.armed.set)
         })
         .await?;
+        self.standby.end_sleep();
         drop(sleep);
         self.poll_until(&mut clock::now(), Instant::default());
         Ok(())

@@ -23,14 +23,16 @@
 //!
 //! **Waiting.** While a socket is outside the kernel, one task on its tokio runtime polls the rings
 //! whenever a worker has nothing else to do. After the [spin](crate::net::Builder::spin) it arms them
-//! and sleeps in tokio's own `epoll_wait`, so an idle program uses no processor.
+//! and sleeps in tokio's own `epoll_wait`, so an idle program uses no processor. If another task keeps
+//! its worker, a thread notices within 4 ms and has the other workers go on.
 
 mod driver;
 mod readiness;
 mod split;
+mod standby;
 mod tcp;
 mod udp;
 
-pub use split::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
+pub use split::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, ReuniteError, WriteHalf};
 pub use tcp::{TcpListener, TcpStream};
 pub use udp::UdpSocket;

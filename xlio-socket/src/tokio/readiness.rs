@@ -5,22 +5,24 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Wake, Waker, ready};
+use std::time::Duration;
 
 use slab::Slab;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
 use tokio::task::coop;
-use xlio_host::sync::lock;
+use xlio_host::sync::{lock, poll, readable};
 
 use super::driver::Driver;
 use crate::net::socket::Socket;
-use crate::{Place, Readiness, Runtime, Watcher};
+use crate::{Caller, Endpoint, Place, Readiness, Runtime, Watcher};
 
 #[derive(Clone, Copy)]
 pub(super) enum Direction {
@@ -89,6 +91,30 @@ type KernelEvent = Pin<Box<dyn Future<Output = io::Result<()>> + Send>>;
 struct Registration {
     fd: Arc<AsyncFd<RawFd>>,
     next: [Option<KernelEvent>; 2],
+    /// What `fd` names, if a clone of the socket has the shadow's own number in the set. It closes last.
+    _duplicate: Option<OwnedFd>,
+}
+
+impl Registration {
+    /// # Safety
+    /// `shadow` stays open until the registration is dropped.
+    unsafe fn new(shadow: RawFd) -> io::Result<Self> {
+        // SAFETY: the caller's promise, and the registration owns the duplicate.
+        let (fd, duplicate) = unsafe {
+            match AsyncFd::register(shadow).map_err(io::Error::from) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    let copy = rustix::io::fcntl_dupfd_cloexec(BorrowedFd::borrow_raw(shadow), 3)?;
+                    (AsyncFd::register(copy.as_raw_fd())?, Some(copy))
+                }
+                result => (result?, None),
+            }
+        };
+        Ok(Self {
+            fd: Arc::new(fd),
+            next: [None, None],
+            _duplicate: duplicate,
+        })
+    }
 }
 
 struct Location {
@@ -107,12 +133,33 @@ pub(super) struct Events {
     driver: OnceLock<Arc<Driver>>,
 }
 
-impl Events {
-    /// Starts to watch a non-blocking socket, until that closes. Fails outside a tokio runtime.
-    pub(super) fn watch<S: AsFd>(socket: &Socket<S>) -> io::Result<Arc<Self>> {
+/// One handle's [`Events`], which end with it even if a clone keeps the socket open.
+pub(super) struct Watch {
+    events: Arc<Events>,
+    endpoint: Arc<Endpoint>,
+}
+
+impl Deref for Watch {
+    type Target = Events;
+
+    fn deref(&self) -> &Events {
+        &self.events
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.endpoint.lock(&Caller::enter()).unwatch(&*self.events);
+        self.events.dropped();
+    }
+}
+
+impl Watch {
+    /// Starts to watch a non-blocking socket. Fails outside a tokio runtime.
+    pub(super) fn new<S: AsFd>(socket: &Socket<S>) -> io::Result<Self> {
         let tokio = Handle::try_current().map_err(io::Error::other)?;
         Ok(socket.locked(|locked| {
-            let events = Arc::new(Self {
+            let events = Arc::new(Events {
                 fd: socket.shadow.as_fd().as_raw_fd(),
                 runtime: socket.runtime.0,
                 tokio,
@@ -124,10 +171,36 @@ impl Events {
                 driver: OnceLock::new(),
             });
             locked.watch(events.clone());
-            events
+            Self {
+                events,
+                endpoint: socket.endpoint.clone(),
+            }
         }))
     }
 
+    /// Fails with `WouldBlock` if the socket is readable only because nothing has tried it yet.
+    pub(super) fn confirm_readable(&self) -> io::Result<()> {
+        if self.directions[Direction::Read as usize]
+            .exhausted
+            .load(SeqCst)
+            > 0
+        {
+            return Ok(());
+        }
+        let caller = Caller::enter();
+        let mut socket = self.endpoint.lock(&caller);
+        let news =
+            Readiness::READABLE | Readiness::READ_HANG_UP | Readiness::ERROR | Readiness::HANG_UP;
+        let in_kernel = || poll(&mut [readable(Some(self.fd))], Some(Duration::ZERO)) != Ok(0);
+        match socket.readiness().intersects(news) || (socket.place() != Place::User && in_kernel())
+        {
+            true => Ok(()),
+            false => Err(io::ErrorKind::WouldBlock.into()),
+        }
+    }
+}
+
+impl Events {
     /// Makes one try. After `WouldBlock`, the direction is not ready until the next event.
     #[inline]
     pub(super) fn try_io<T>(
@@ -238,15 +311,12 @@ impl Events {
         registration: &mut Option<Registration>,
         direction: Direction,
     ) -> Poll<io::Result<()>> {
-        let Registration { fd, next } = match registration {
+        let Registration { fd, next, .. } = match registration {
             Some(registration) => registration,
             None => {
                 let _context = self.tokio.enter();
-                registration.insert(Registration {
-                    // SAFETY: `dropped` ends the registration before the descriptor closes.
-                    fd: Arc::new(unsafe { AsyncFd::register(self.fd) }?),
-                    next: [None, None],
-                })
+                // SAFETY: `dropped` ends the registration before the descriptor closes.
+                registration.insert(unsafe { Registration::new(self.fd) }?)
             }
         };
         let next = &mut next[direction as usize];

@@ -1,6 +1,8 @@
 //! `AsyncRead` and `AsyncWrite`, for a connection and for its halves.
 
-use std::io::{self, IoSlice};
+use std::fmt;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -23,7 +25,25 @@ pub struct OwnedReadHalf(Arc<TcpStream>);
 
 /// The writing half from [`TcpStream::into_split`]. Dropping it shuts that direction down.
 #[derive(Debug)]
-pub struct OwnedWriteHalf(Arc<TcpStream>);
+pub struct OwnedWriteHalf(Arc<TcpStream>, OnDrop);
+
+#[derive(Debug, PartialEq)]
+enum OnDrop {
+    ShutDown,
+    StayOpen,
+}
+
+/// The halves given to `reunite`, which are of different connections.
+#[derive(Debug)]
+pub struct ReuniteError(pub OwnedReadHalf, pub OwnedWriteHalf);
+
+impl fmt::Display for ReuniteError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the halves are of different connections")
+    }
+}
+
+impl std::error::Error for ReuniteError {}
 
 impl TcpStream {
     /// Two halves, so that one task can read and write at once.
@@ -34,18 +54,63 @@ impl TcpStream {
     /// Two halves that can go to different tasks.
     pub fn into_split(self) -> (OwnedReadHalf, OwnedWriteHalf) {
         let stream = Arc::new(self);
-        (OwnedReadHalf(stream.clone()), OwnedWriteHalf(stream))
+        (
+            OwnedReadHalf(stream.clone()),
+            OwnedWriteHalf(stream, OnDrop::ShutDown),
+        )
+    }
+}
+
+impl OwnedReadHalf {
+    /// Undoes [`TcpStream::into_split`].
+    pub fn reunite(self, other: OwnedWriteHalf) -> Result<TcpStream, ReuniteError> {
+        if !Arc::ptr_eq(&self.0, &other.0) {
+            return Err(ReuniteError(self, other));
+        }
+        other.forget();
+        Ok(Arc::into_inner(self.0).expect("a connection has only two halves"))
+    }
+}
+
+impl OwnedWriteHalf {
+    /// Undoes [`TcpStream::into_split`].
+    pub fn reunite(self, other: OwnedReadHalf) -> Result<TcpStream, ReuniteError> {
+        other.reunite(self)
+    }
+
+    /// Drops it, and leaves the direction open until the other half is dropped.
+    pub fn forget(mut self) {
+        self.1 = OnDrop::StayOpen;
     }
 }
 
 impl Drop for OwnedWriteHalf {
     fn drop(&mut self) {
-        let _ = self.0.shutdown_write();
+        if self.1 == OnDrop::ShutDown {
+            let _ = self.0.shutdown_write();
+        }
     }
+}
+
+/// Gives a half these methods of its connection.
+macro_rules! forward {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        #[doc = concat!("See [`TcpStream::", stringify!($name), "`].")]
+        pub fn $name(&self, $($argument: $type),*) -> $result {
+            self.0.$name($($argument),*)
+        }
+    )*};
 }
 
 macro_rules! as_stream {
     ($($type:ty),*) => {$(
+        impl $type {
+            forward! {
+                fn peer_addr() -> io::Result<SocketAddr>;
+                fn local_addr() -> io::Result<SocketAddr>;
+            }
+        }
+
         impl AsRef<TcpStream> for $type {
             fn as_ref(&self) -> &TcpStream {
                 &self.0
@@ -55,6 +120,35 @@ macro_rules! as_stream {
 }
 
 as_stream!(ReadHalf<'_>, WriteHalf<'_>, OwnedReadHalf, OwnedWriteHalf);
+
+macro_rules! read_methods {
+    ($($type:ty),*) => {$(
+        impl $type {
+            forward! {
+                fn readable() -> impl Future<Output = io::Result<()>>;
+                fn peek(buffer: &mut [u8]) -> impl Future<Output = io::Result<usize>>;
+                fn poll_peek(context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<usize>>;
+                fn try_read(buffer: &mut [u8]) -> io::Result<usize>;
+                fn try_read_vectored(buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize>;
+            }
+        }
+    )*};
+}
+
+macro_rules! write_methods {
+    ($($type:ty),*) => {$(
+        impl $type {
+            forward! {
+                fn writable() -> impl Future<Output = io::Result<()>>;
+                fn try_write(bytes: &[u8]) -> io::Result<usize>;
+                fn try_write_vectored(slices: &[IoSlice<'_>]) -> io::Result<usize>;
+            }
+        }
+    )*};
+}
+
+read_methods!(ReadHalf<'_>, OwnedReadHalf);
+write_methods!(WriteHalf<'_>, OwnedWriteHalf);
 
 impl AsRef<Self> for TcpStream {
     fn as_ref(&self) -> &Self {

@@ -2,7 +2,6 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, SocketAddr};
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use rustix::net::{SocketFlags, sockopt};
@@ -10,7 +9,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, ReadBuf};
 use tokio::net::{ToSocketAddrs, lookup_host};
 
-use super::readiness::{Direction, Events};
+use super::readiness::{Direction, Watch};
 use crate::Errno;
 use crate::net::options::{socket_methods, tcp_methods};
 use crate::net::socket::{Socket, no_addresses};
@@ -18,8 +17,8 @@ use crate::net::{self, Runtime};
 
 /// Like `tokio::net::TcpListener`. The kernel listens and shakes hands; connections leave it afterwards.
 pub struct TcpListener {
+    events: Watch,
     inner: net::TcpListener,
-    events: Arc<Events>,
 }
 
 socket_methods!(TcpListener);
@@ -44,7 +43,7 @@ impl TcpListener {
     /// Makes a blocking listener asynchronous, on the current tokio runtime.
     pub fn new(inner: net::TcpListener) -> io::Result<Self> {
         inner.set_nonblocking(true)?;
-        let events = Events::watch(inner.socket())?;
+        let events = Watch::new(inner.socket())?;
         Ok(Self { inner, events })
     }
 
@@ -73,8 +72,8 @@ impl TcpListener {
 
 /// Like `tokio::net::TcpStream`. What a write has accepted is sent even after it is dropped.
 pub struct TcpStream {
+    events: Watch,
     inner: net::TcpStream,
-    events: Arc<Events>,
 }
 
 socket_methods!(TcpStream);
@@ -118,13 +117,15 @@ impl TcpStream {
     }
 
     fn watched(inner: net::TcpStream) -> io::Result<Self> {
-        let events = Events::watch(inner.socket())?;
+        let events = Watch::new(inner.socket())?;
         Ok(Self { inner, events })
     }
 
     /// Waits until a read is worth trying. It may still fail with `WouldBlock`.
     pub async fn readable(&self) -> io::Result<()> {
-        self.events.io(Direction::Read, || Ok(())).await
+        self.events
+            .io(Direction::Read, || self.events.confirm_readable())
+            .await
     }
 
     /// Waits until a write is worth trying. It may still fail with `WouldBlock`.
@@ -134,7 +135,8 @@ impl TcpStream {
 
     /// [`readable`](Self::readable), for a hand-written future.
     pub fn poll_read_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.events.poll_io(context, Direction::Read, || Ok(()))
+        self.events
+            .poll_io(context, Direction::Read, || self.events.confirm_readable())
     }
 
     /// [`writable`](Self::writable), for a hand-written future.
@@ -165,6 +167,18 @@ impl TcpStream {
     /// Reads without taking the bytes from the queue.
     pub async fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
         (self.events.io(Direction::Read, || self.inner.peek(buffer))).await
+    }
+
+    /// The same, for a hand-written future.
+    pub fn poll_peek(
+        &self,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<usize>> {
+        let peek = || self.inner.peek(buffer.initialize_unfilled());
+        let len = ready!(self.events.poll_io(context, Direction::Read, peek))?;
+        buffer.advance(len);
+        Poll::Ready(Ok(len))
     }
 
     tcp_methods!();

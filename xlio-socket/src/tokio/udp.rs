@@ -2,22 +2,21 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use tokio::io::ReadBuf;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::readiness::Direction::{Read, Write};
-use super::readiness::Events;
+use super::readiness::Watch;
 use crate::net::options::{socket_methods, udp_methods};
 use crate::net::socket::{Socket, no_addresses};
 use crate::net::{self, Runtime};
 
 /// Like `tokio::net::UdpSocket`. Any number of tasks can share one through an `Arc`.
 pub struct UdpSocket {
+    events: Watch,
     inner: net::UdpSocket,
-    events: Arc<Events>,
 }
 
 socket_methods!(UdpSocket);
@@ -42,7 +41,7 @@ impl UdpSocket {
     /// Makes a blocking socket asynchronous, on the current tokio runtime.
     pub fn new(inner: net::UdpSocket) -> io::Result<Self> {
         inner.set_nonblocking(true)?;
-        let events = Events::watch(inner.socket())?;
+        let events = Watch::new(inner.socket())?;
         Ok(Self { inner, events })
     }
 
@@ -83,9 +82,16 @@ impl UdpSocket {
         self.events.io(Read, || self.inner.peek_from(buffer)).await
     }
 
+    /// Who sent the next datagram, which stays in the queue.
+    pub async fn peek_sender(&self) -> io::Result<SocketAddr> {
+        Ok(self.peek_from(&mut []).await?.1)
+    }
+
     /// Waits until a receive is worth trying. It may still fail with `WouldBlock`.
     pub async fn readable(&self) -> io::Result<()> {
-        self.events.io(Read, || Ok(())).await
+        self.events
+            .io(Read, || self.events.confirm_readable())
+            .await
     }
 
     /// Waits until a send is worth trying. It may still fail with `WouldBlock`.
@@ -113,6 +119,21 @@ impl UdpSocket {
         self.events.try_io(Read, || self.inner.recv_from(buffer))
     }
 
+    /// [`peek`](Self::peek), or `WouldBlock`.
+    pub fn try_peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(self.try_peek_from(buffer)?.0)
+    }
+
+    /// [`peek_from`](Self::peek_from), or `WouldBlock`.
+    pub fn try_peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+        self.events.try_io(Read, || self.inner.peek_from(buffer))
+    }
+
+    /// [`peek_sender`](Self::peek_sender), or `WouldBlock`.
+    pub fn try_peek_sender(&self) -> io::Result<SocketAddr> {
+        Ok(self.try_peek_from(&mut [])?.1)
+    }
+
     /// [`send_to`](Self::send_to), for a hand-written future. Only the last task to call this is woken.
     pub fn poll_send_to(
         &self,
@@ -129,7 +150,63 @@ impl UdpSocket {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<SocketAddr>> {
-        let receive = || self.inner.recv_from(buffer.initialize_unfilled());
+        self.poll_into(context, buffer, net::UdpSocket::recv_from)
+    }
+
+    /// [`peek_from`](Self::peek_from), likewise.
+    pub fn poll_peek_from(
+        &self,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<SocketAddr>> {
+        self.poll_into(context, buffer, net::UdpSocket::peek_from)
+    }
+
+    /// [`recv`](Self::recv), likewise.
+    pub fn poll_recv(
+        &self,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.poll_recv_from(context, buffer).map_ok(drop)
+    }
+
+    /// [`peek`](Self::peek), likewise.
+    pub fn poll_peek(
+        &self,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.poll_peek_from(context, buffer).map_ok(drop)
+    }
+
+    /// [`peek_sender`](Self::peek_sender), likewise.
+    pub fn poll_peek_sender(&self, context: &mut Context<'_>) -> Poll<io::Result<SocketAddr>> {
+        self.poll_peek_from(context, &mut ReadBuf::new(&mut []))
+    }
+
+    /// [`send`](Self::send), likewise.
+    pub fn poll_send(&self, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        (self.events).poll_io(context, Write, || self.inner.send(bytes))
+    }
+
+    /// [`readable`](Self::readable), likewise.
+    pub fn poll_recv_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        (self.events).poll_io(context, Read, || self.events.confirm_readable())
+    }
+
+    /// [`writable`](Self::writable), likewise.
+    pub fn poll_send_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.events.poll_io(context, Write, || Ok(()))
+    }
+
+    fn poll_into(
+        &self,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+        call: impl Fn(&net::UdpSocket, &mut [u8]) -> io::Result<(usize, SocketAddr)>,
+    ) -> Poll<io::Result<SocketAddr>> {
+        let receive = || call(&self.inner, buffer.initialize_unfilled());
         let (len, sender) = ready!(self.events.poll_io(context, Read, receive))?;
         buffer.advance(len);
         Poll::Ready(Ok(sender))

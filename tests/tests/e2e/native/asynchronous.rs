@@ -1,6 +1,7 @@
 //! `xlio_socket::tokio`, on both of tokio's runtimes.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -224,6 +225,109 @@ fn a_tokio_runtime_that_is_not_running_holds_nobody_up() -> Result<()> {
 }
 
 #[test]
+fn a_task_that_blocks_its_worker_stalls_no_other_socket() -> Result<()> {
+    for path in [Path::Local, Path::Packet] {
+        let ends = Ends::new(path)?;
+        against_echo(&ends, 4, 2, async {
+            let connect = || TcpStream::connect_in(ends.address(), ends.client);
+            let (mut slow, mut other) = (connect().await?, connect().await?);
+            ping(&mut slow, WARM_UP).await?;
+            ping(&mut other, WARM_UP).await?;
+            // Tokio's own sockets, too, need some worker to be watching its epoll set.
+            tokio::spawn(async {
+                loop {
+                    sleep(Duration::from_millis(1)).await;
+                }
+            });
+            for _ in 0..10 {
+                let (has_read, is_blocked) = std::sync::mpsc::channel();
+                let (release, released) = std::sync::mpsc::channel();
+                let blocker = tokio::spawn(async move {
+                    ping(&mut slow, 3).await?;
+                    has_read.send(())?;
+                    released.recv_timeout(Duration::from_secs(20))?;
+                    anyhow::Ok(slow)
+                });
+                is_blocked.recv()?;
+                for _ in 0..3 {
+                    // It wakes a worker from outside, in case the blocked one had the epoll set.
+                    tokio::spawn(async {}).await?;
+                    ping(&mut other, 1).await?;
+                }
+                release.send(())?;
+                slow = blocker.await??;
+            }
+            ends.assert_path(other.path());
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn clones_wait_together_and_are_readable_only_with_data() -> Result<()> {
+    for path in PATHS {
+        let ends = Ends::new(path)?;
+        let (server, client) = blocking::warm(&ends, WARM_UP)?;
+        let clients = async {
+            let first = TcpStream::new(client.try_clone()?)?;
+            let second = TcpStream::new(client.try_clone()?)?;
+            assert!(once(first.readable()).await.is_none());
+            assert!(once(second.readable()).await.is_none());
+            drop(first);
+            ends.net.server.enter(|| (&server).write_all(b"x"))?;
+            second.readable().await?;
+            assert_eq!(second.peek(&mut [0; 8]).await?, 1);
+            let late = TcpStream::new(client.try_clone()?)?;
+            assert!(once(late.readable()).await.is_some());
+            assert_eq!(late.try_read(&mut [0; 8])?, 1);
+            assert_eq!(late.try_read_vectored(&mut [])?, 0);
+            ends.assert_path(late.path());
+            Ok(())
+        };
+        ends.client_host().enter(|| block_on(0, clients))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn halves_reunite_and_a_descriptor_outlives_its_socket() -> Result<()> {
+    for path in PATHS {
+        let ends = Ends::new(path)?;
+        let (server, client) = blocking::warm(&ends, WARM_UP)?;
+        let client = async {
+            let (reader, writer) = TcpStream::new(client)?.into_split();
+            let stream = reader.reunite(writer)?;
+            stream.set_linger(Some(Duration::from_secs(3)))?;
+            assert_eq!(stream.linger()?, Some(Duration::from_secs(3)));
+            stream.set_linger(None)?;
+            stream.set_quickack(true)?;
+            assert!(stream.quickack()?);
+            let (reader, writer) = stream.into_split();
+            writer.writable().await?;
+            assert_eq!(writer.try_write(b"ab")?, 2);
+            writer.forget();
+            assert_eq!(reader.as_ref().try_write(b"c")?, 1);
+            ends.net.server.enter(|| {
+                (&server).write_all(b"d")?;
+                let mut server = std::net::TcpStream::from(OwnedFd::try_from(server)?);
+                let mut received = [0; 3];
+                server.read_exact(&mut received)?;
+                assert_eq!(&received, b"abc");
+                server.write_all(b"e")
+            })?;
+            let (mut reader, mut received) = (reader, String::new());
+            assert!(reader.peek(&mut [0]).await? == 1);
+            reader.read_to_string(&mut received).await?;
+            assert_eq!(received, "de");
+            Ok(())
+        };
+        ends.client_host().enter(|| block_on(0, client))?;
+    }
+    Ok(())
+}
+
+#[test]
 fn tasks_share_a_udp_socket_and_hear_of_errors() -> Result<()> {
     each_setup(&[Path::Kernel, Path::Packet], |ends, workers| {
         let bind = || xlio_socket::net::UdpSocket::bind_in(ends.address(), ends.server);
@@ -253,9 +357,14 @@ fn tasks_share_a_udp_socket_and_hear_of_errors() -> Result<()> {
             let socket =
                 UdpSocket::bind_in(ends.net.client.address(Family::V4, PORT), ends.client).await?;
             socket.connect(ends.address()).await?;
+            assert!(once(socket.readable()).await.is_none());
+            socket.bind_device(None)?;
+            socket.set_tos(0x20)?;
+            assert_eq!(socket.tos()?, 0x20);
             let mut reply = [0; 8];
             for round in 0..2000u64 {
                 socket.send(&round.to_be_bytes()).await?;
+                assert_eq!(socket.peek_sender().await?, ends.address());
                 assert_eq!(
                     (socket.recv(&mut reply).await?, reply),
                     (8, round.to_be_bytes())

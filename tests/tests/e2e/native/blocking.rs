@@ -32,7 +32,7 @@ pub fn ping(mut stream: &TcpStream, round_trips: usize) -> io::Result<()> {
     Ok(())
 }
 
-fn warm(ends: &Ends, round_trips: usize) -> Result<(TcpStream, TcpStream)> {
+pub fn warm(ends: &Ends, round_trips: usize) -> Result<(TcpStream, TcpStream)> {
     let (server, client) = ends.connect()?;
     ends.run(
         || Ok(echo(&server, round_trips)?),

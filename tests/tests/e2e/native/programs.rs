@@ -169,6 +169,10 @@ fn statistics_show_the_sockets_of_every_runtime() -> Result<()> {
             .map(|it| assert!(it.stdout.contains("1 passed")));
     }
     let listener = TcpListener::bind_in("127.0.0.1:0", Runtime::builder().build())?;
+    assert!(
+        Reader::open(std::process::id()).is_ok(),
+        "with only a listener"
+    );
     let client = TcpStream::connect_in(listener.local_addr()?, Runtime::builder().build())?;
     let (server, _) = listener.accept()?;
     std::thread::scope(|scope| {
