@@ -74,7 +74,7 @@ impl Process {
         let mut verdict = Verdict::new("preload");
         if let Some(obstacle) = &self.obstacles.for_all {
             need_not(&mut verdict, obstacle);
-        } else if !self.obstacles.is_preloaded {
+        } else if !self.obstacles.is_preloaded && !self.publishes_statistics() {
             let auxiliary = fs::read(self.file("auxv")).unwrap_or_default();
             let secure = [AT_SECURE, 1].map(u64::to_ne_bytes);
             let (cause, fix) = if auxiliary
@@ -107,6 +107,11 @@ impl Process {
             verdict.need(false, cause, Some(fix.into()));
         }
         verdict
+    }
+
+    /// So does a program that is built with `xlio-socket`, and needs no preload.
+    fn publishes_statistics(&self) -> bool {
+        Reader::open(self.id).is_ok()
     }
 
     /// What its sandbox and its privileges do to interfaces.

@@ -13,6 +13,8 @@ use super::obstacles::Obstacles;
 
 /// For all processes together. Each looks for requests twice a second.
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// How often to see whether a process that has not answered has exited.
+const EXIT_CHECK: Duration = Duration::from_millis(100);
 /// Linux's `TCP_*` states, from 1.
 const STATES: [&str; 11] = [
     "established",
@@ -147,8 +149,7 @@ struct Asked {
 
 impl Asked {
     fn finish(self, deadline: Instant) -> Sample {
-        let timeout = deadline.saturating_duration_since(Instant::now());
-        let (answer, silence) = match self.reader.as_ref().map(|it| it.answer(timeout)) {
+        let (answer, silence) = match self.reader.as_ref().map(|it| self.wait(it, deadline)) {
             Some(Ok(answer)) => (answer, None),
             Some(Err(_)) => (None, Some("the process does not answer; it may be stopped")),
             None => (
@@ -185,6 +186,20 @@ impl Asked {
             program: self.program,
             answered,
             records,
+        }
+    }
+
+    /// Waits for the answer for as long as the process lives.
+    fn wait(&self, reader: &Reader, deadline: Instant) -> io::Result<Option<Vec<Record>>> {
+        // Unlike its directory, the link is gone before its parent has waited for it.
+        let is_alive = || fs::read_link(format!("/proc/{}/exe", self.pid)).is_ok();
+        loop {
+            let left = deadline.saturating_duration_since(Instant::now());
+            match reader.answer(left.min(EXIT_CHECK)) {
+                Err(error)
+                    if error.kind() == ErrorKind::TimedOut && !left.is_zero() && is_alive() => {}
+                result => return result,
+            }
         }
     }
 
