@@ -92,6 +92,24 @@ fn the_kernels_bytes_come_before_the_rings_and_after_them() {
 }
 
 #[test]
+fn a_peek_sees_the_ring_behind_the_kernels_bytes_even_while_leaving() {
+    let (mut client, server) = connection();
+    client.write_all(b"one ").unwrap();
+    server.peek(&mut [0]).unwrap();
+    let mut sets = Default::default();
+    let [mut writer, mut reader] = share(&mut sets, (client, server), 0);
+    writer.send(b"two").unwrap();
+    for is_leaving in [false, true] {
+        assert!(!is_leaving || !reader.withdraw());
+        let (shadow, mut bytes) = (Shadow(reader.stream.as_fd()), [0; 10]);
+        let into = &mut [IoSliceMut::new(&mut bytes)];
+        let len = reader.channel.recv(shadow, into, RecvMode::Peek).unwrap();
+        assert_eq!(&bytes[..len], b"one two");
+    }
+    assert_eq!(reader.recv(10).unwrap(), b"one two");
+}
+
+#[test]
 fn a_full_ring_fits_the_smallest_kernel_buffer() {
     let [mut client, mut server] = share(&mut Default::default(), connection(), 0);
     rustix::net::sockopt::set_socket_send_buffer_size(&client.stream, 1).unwrap();

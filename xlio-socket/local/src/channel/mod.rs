@@ -316,23 +316,21 @@ impl Channel {
         let Some(before) = self.kernel_read else {
             return self.take(into, 0, mode);
         };
-        // Looking past the kernel's bytes without taking them is not worth a mechanism.
-        if mode == RecvMode::Peek && self.reader.available()? > 0 && !self.retirement.is_draining {
-            return Err(CallError::Over);
-        }
         self.kernel_calls += u32::from(!self.is_shared());
         let len = self.recv_from_kernel(shadow, into, mode, before)?;
-        if mode != RecvMode::Peek {
-            self.kernel_read = Some(before + len as u64);
+        let read = Some(before + len as u64);
+        let has_reached_ring = if mode == RecvMode::Peek {
+            read == self.reader.cursors().switch()
+        } else {
+            self.kernel_read = read;
             self.advance(shadow);
-        }
+            self.kernel_read.is_none()
+        };
         // Programs take a short read to mean that there is no more.
-        Ok(len
-            + if self.kernel_read.is_none() {
-                self.take(into, len, mode).unwrap_or(0)
-            } else {
-                0
-            })
+        match has_reached_ring {
+            true => Ok(len + self.take(into, len, mode).unwrap_or(0)),
+            false => Ok(len),
+        }
     }
 
     #[inline]
