@@ -273,7 +273,7 @@ a = socket(); a.connect(listener.getsockname()); b = listener.accept()[0]
 inodes = sorted(os.fstat(s.fileno()).st_ino for s in (a, b))
 if sys.argv[1] == 'second':
     for _ in range(40): a.send(b'x')
-intruder = subprocess.Popen([sys.executable, '-c', INTRUDER, sys.argv[1], 'xlio-local-2-%x-%x' % tuple(inodes)],
+intruder = subprocess.Popen([sys.executable, '-c', INTRUDER, sys.argv[1], 'xlio-local-2-%x-%x' % tuple(inodes) + sys.argv[2]],
                             user=1001, env={}, cwd='/', stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 assert intruder.stdout.readline()
 if sys.argv[1] == 'second':
@@ -284,14 +284,15 @@ for i in range(2000):
 intruder.stdin.close()
 sys.exit(intruder.wait())
 ";
-    for turn in ["first", "second"] {
+    for (turn, suffix) in [("first", ""), ("second", ""), ("first", "-unmapped")] {
         let host = Host::alone()?;
         host.command("/usr/bin/python3")
-            .args(["-c", PROGRAM, turn])
+            .args(["-c", PROGRAM, turn, suffix])
             .path(Path::Local)
             .run()?;
         // That shows that the intruder had the right name.
-        assert!(turn != "first" || host.counters()?.tcp_out_segs > FEW_SEGMENTS);
+        let has_name = turn == "first" && suffix.is_empty();
+        assert!(!has_name || host.counters()?.tcp_out_segs > FEW_SEGMENTS);
     }
     Ok(())
 }

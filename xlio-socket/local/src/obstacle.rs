@@ -16,7 +16,7 @@ pub enum Obstacle {
     NotOwner(u32),
     /// The socket is this other user's, and the process cannot prove that it holds it.
     NoProof(u32),
-    /// The peer's user has no id in this user namespace.
+    /// The peer has not come, and its user has no id in this user namespace.
     UnmappedUser,
     /// This user, who does not own the peer's socket, has the name at which the two ends meet.
     NameTaken(u32),
@@ -64,7 +64,7 @@ impl fmt::Display for Obstacle {
                 "its socket is user {uid}'s, and the process cannot prove that it holds it: mount /proc"
             ),
             Self::UnmappedUser => f.write_str(
-                "its peer's user has no id in this user namespace: map that user, or set PrivateUsers=no",
+                "its peer, whose user has no id in this user namespace, has not offered shared memory: preload that program, and if both have PrivateUsers=, set it to no for one",
             ),
             Self::NameTaken(uid) => write!(
                 f,

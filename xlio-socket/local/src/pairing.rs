@@ -7,9 +7,12 @@
 //! A process that is not its socket's owner, as after `accept` and `setuid`, never listens. It checks
 //! the listener, and only then shows the handle of its socket, with which others could pose as it.
 //!
+//! An end whose user namespace has no id for the peer's user cannot check a listener. It listens at a
+//! second name, where the peer shows its handle.
+//!
 //! Where the kernel lists no peer, the [daemon](crate::daemon) looks for one.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -70,6 +73,11 @@ impl<T> StreamSet<T> {
         if let Some(shared) = progress.state.take() {
             let mut state = lock(&shared);
             self.answer(&mut state);
+            if let OfferState::Open { peer, .. } = &*state
+                && let Ok(channel) = self.call_second_name(shadow, peer)
+            {
+                return Ok(channel);
+            }
             match std::mem::replace(&mut *state, OfferState::Evicted) {
                 OfferState::Answered(channel) => return Ok(channel),
                 OfferState::Failed(obstacle) => {
@@ -80,8 +88,9 @@ impl<T> StreamSet<T> {
                 waiting => {
                     *state = waiting;
                     progress.state = Some(shared.clone());
-                    return Err(match *state {
+                    return Err(match &*state {
                         OfferState::Introduced(..) => Obstacle::Introduced,
+                        OfferState::Open { peer, .. } => absence(peer),
                         _ => Obstacle::PeerAbsent,
                     });
                 }
@@ -159,23 +168,21 @@ impl<T> StreamSet<T> {
         peer: LocalPeer,
         progress: &mut Progress,
     ) -> Result<Box<Channel>, Obstacle> {
-        let (Some(peer_uid), true) = (peer.uid, peer.established) else {
+        if peer.uid.is_none() || !peer.established {
             return Err(Obstacle::PeerAbsent);
-        };
+        }
         self.ask_for_admission(shadow, progress)?;
         let own = SocketFile::of(shadow)?;
         let is_owner = own.uid == rustix::process::geteuid().as_raw();
-        let (low, high) = (own.inode.min(peer.inode), own.inode.max(peer.inode));
-        // The 2 is the version of everything in this crate that the two ends share.
-        let name = format!("xlio-local-2-{low:x}-{high:x}");
-        let name = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
-        let socket = unix::socket()?;
-        if !is_mapped(peer_uid) {
-            return Err(Obstacle::UnmappedUser);
+        if let Ok(channel) = self.call_second_name(shadow, &peer) {
+            return Ok(channel);
         }
+        let name = name_for(&own, &peer, !knows_user(&peer))?;
+        let socket = unix::socket()?;
         match is_owner.then(|| net::bind(&socket, &name)) {
             Some(Ok(())) => {
                 net::listen(&socket, 2)?;
+                let obstacle = absence(&peer);
                 let state = Arc::new(Mutex::new(OfferState::Open {
                     peer,
                     listener: Foreign::new(PrivateFd::copy_of(socket)?),
@@ -183,22 +190,52 @@ impl<T> StreamSet<T> {
                 }));
                 self.remember(&state);
                 progress.state = Some(state);
-                return Err(Obstacle::PeerAbsent);
+                return Err(obstacle);
             }
             Some(Err(Errno::ADDRINUSE)) | None => {}
             Some(Err(errno)) => return Err(errno.into()),
         }
-        let handle = (!is_owner).then(|| shadow.handle()).transpose();
-        let handle = handle.map_err(|_| Obstacle::NoProof(own.uid))?;
+        if !knows_user(&peer) {
+            return Err(Obstacle::UnmappedUser);
+        }
         net::connect(&socket, &name).map_err(|_| match is_owner {
             true => Obstacle::PeerAbsent,
             false => Obstacle::NotOwner(own.uid),
         })?;
+        self.invite_listener(socket, &peer, (!is_owner).then_some(shadow))
+    }
+
+    /// Invites a peer that has no id for our user, if it is listening.
+    fn call_second_name(
+        &mut self,
+        shadow: Shadow<'_>,
+        peer: &LocalPeer,
+    ) -> Result<Box<Channel>, Obstacle> {
+        if !knows_user(peer) {
+            return Err(Obstacle::UnmappedUser);
+        }
+        let socket = unix::socket()?;
+        net::connect(&socket, &name_for(&SocketFile::of(shadow)?, peer, true)?)?;
+        self.invite_listener(socket, peer, Some(shadow))
+    }
+
+    /// Checks who listens at the far end of `socket`, and only then shows the handle of `proof`.
+    fn invite_listener(
+        &mut self,
+        socket: OwnedFd,
+        peer: &LocalPeer,
+        proof: Option<Shadow<'_>>,
+    ) -> Result<Box<Channel>, Obstacle> {
         let listener = Identity::of(socket.as_fd())?;
-        if !listener.owns(&peer) {
+        if !listener.owns(peer) {
             drop(Foreign::new(socket));
             return Err(Obstacle::NameTaken(listener.uid));
         }
+        let handle_of = |shadow: Shadow<'_>| {
+            let owner = SocketFile::of(shadow)?.uid;
+            shadow.handle().map_err(|_| Obstacle::NoProof(owner))
+        };
+        let handle = proof.map(handle_of).transpose()?;
         self.invite(
             socket.as_fd(),
             listener.process,
@@ -263,5 +300,24 @@ impl<T> StreamSet<T> {
             _ => return,
         };
         *state = answered.map_or_else(OfferState::Failed, OfferState::Answered);
+    }
+}
+
+fn name_for(own: &SocketFile, peer: &LocalPeer, is_second: bool) -> Result<SocketAddrUnix, Errno> {
+    let (low, high) = (own.inode.min(peer.inode), own.inode.max(peer.inode));
+    let suffix = if is_second { "-unmapped" } else { "" };
+    // The 2 is the version of everything in this crate that the two ends share.
+    SocketAddrUnix::new_abstract_name(format!("xlio-local-2-{low:x}-{high:x}{suffix}").as_bytes())
+}
+
+fn knows_user(peer: &LocalPeer) -> bool {
+    peer.uid.is_some_and(is_mapped)
+}
+
+/// Why an open offer has had no answer.
+fn absence(peer: &LocalPeer) -> Obstacle {
+    match knows_user(peer) {
+        true => Obstacle::PeerAbsent,
+        false => Obstacle::UnmappedUser,
     }
 }

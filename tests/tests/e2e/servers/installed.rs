@@ -62,16 +62,15 @@ fn redis_on_this_host() -> Result<()> {
     if !require_root("a unit's user") {
         return Ok(());
     }
-    for (lines, clients) in [
-        ("", &[("root", "127.0.0.1"), ("redis", "::1")][..]),
-        ("PrivateUsers=no", &[("www-data", "127.0.0.1")]),
+    let host = Host::alone()?;
+    let redis = start(&host, "redis-server", "", "", 6379)?;
+    for (user, address) in [
+        ("root", "127.0.0.1"),
+        ("redis", "::1"),
+        ("www-data", "127.0.0.1"),
     ] {
-        let host = Host::alone()?;
-        let redis = start(&host, "redis-server", lines, "", 6379)?;
-        for &(user, address) in clients {
-            let client = client(&host, user, (address, 6379), "PING\r\n");
-            bypasses(&host, &redis, client.preload(), "local")?;
-        }
+        let client = client(&host, user, (address, 6379), "PING\r\n");
+        bypasses(&host, &redis, client.preload(), "local")?;
     }
     Ok(())
 }

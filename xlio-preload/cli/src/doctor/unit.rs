@@ -191,7 +191,7 @@ pub fn sandbox(unit: &Unit, interfaces: &[Interface]) -> [Verdict; 2] {
     for (setting, note) in [
         (
             "PrivateUsers",
-            "only clients that run as root or as its user share memory with it, unless PrivateUsers=no",
+            "another user's service that also has PrivateUsers= shares no memory with it",
         ),
         (
             "PrivateTmp",
