@@ -42,6 +42,7 @@ enum trait {
     UDP = 1 << 10,          /* Has no TCP connection, so the same-host path does not apply. */
     LEAVES_LOCAL = 1 << 11, /* On the same-host path it only STARTS. */
     SAME_HOST = 1 << 12,    /* Runs only on the same-host path. */
+    CAPTURES = 1 << 13,     /* The peer captures frames, which its own XDP program would hide. */
 };
 
 #define CASE(name, traits)                                                                         \

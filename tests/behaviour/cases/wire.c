@@ -81,7 +81,7 @@ static void show_each_option(int type, int capture) {
     }
 }
 
-CASE(headers_with_each_option, STARTS | VETH | ALONE) {
+CASE(headers_with_each_option, STARTS | VETH | CAPTURES | ALONE) {
     int capture = subject ? -1 : open_capture();
     EACH_FAMILY (f) {
         family = f;
@@ -89,7 +89,7 @@ CASE(headers_with_each_option, STARTS | VETH | ALONE) {
     }
 }
 
-CASE(headers_with_each_host_setting, STARTS | VETH | ALONE) {
+CASE(headers_with_each_host_setting, STARTS | VETH | CAPTURES | ALONE) {
     static const char *SETTINGS[] = {
         "true",
         "cd /proc/sys/net; echo 77 >ipv4/ip_default_ttl; echo 78 >ipv6/conf/veth0/hop_limit",

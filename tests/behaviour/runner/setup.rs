@@ -80,6 +80,7 @@ impl Setup {
         !(self.loopback && needs_veth)
             && (self.subject != Path::Local || reaches_local)
             && (self.adopt_after == 0 || case.is("LATE"))
+            && !(self.peer == Path::Xdp && case.is("CAPTURES"))
             && (matches!(self.subject, Path::Local | Path::Kernel) || !case.is("SAME_HOST"))
     }
 }
