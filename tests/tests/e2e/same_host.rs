@@ -47,11 +47,10 @@ fn loopback_and_the_hosts_own_addresses_in_both_families() -> Result<()> {
                 "{family:?}"
             );
         }
-        assert!(
-            !host
-                .enter(|| fs::read_to_string("/proc/thread-self/net/unix"))?
-                .contains("xlio-local")
-        );
+        xlio_tests::wait_until("the kernel has collected their Unix sockets", || {
+            let sockets = host.enter(|| fs::read_to_string("/proc/thread-self/net/unix"))?;
+            Ok(!sockets.contains("xlio-local"))
+        })?;
     }
     Ok(())
 }

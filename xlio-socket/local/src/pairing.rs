@@ -293,13 +293,25 @@ impl<T> StreamSet<T> {
                 let accepted = self.accept(socket.as_fd(), who.process, &invitation);
                 // A new link keeps it, and its peer must see it close at once.
                 if accepted.is_ok() && invitation.has_new_link() {
-                    socket.close_duplicate();
+                    socket.close_now();
                 }
                 accepted
             }
             _ => return,
         };
-        *state = answered.map_or_else(OfferState::Failed, OfferState::Answered);
+        let answered = answered.map_or_else(OfferState::Failed, OfferState::Answered);
+        if let OfferState::Open { listener, .. } = std::mem::replace(state, answered) {
+            free_name(listener);
+        }
+    }
+}
+
+/// Closes a listener at once if nobody waits in it, since the connection's next pairing needs its name.
+fn free_name(listener: Foreign<PrivateFd>) {
+    let is_shut = net::shutdown(&listener, net::Shutdown::Both).is_ok();
+    let caller = unix::accept(&listener).map(Foreign::new);
+    if is_shut && caller.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock) {
+        listener.close_now();
     }
 }
 

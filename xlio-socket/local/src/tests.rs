@@ -110,6 +110,18 @@ fn a_peek_sees_the_ring_behind_the_kernels_bytes_even_while_leaving() {
 }
 
 #[test]
+fn a_connection_can_pair_again_at_once() {
+    let (mut sets, mut streams) = (Default::default(), connection());
+    for _ in 0..200 {
+        let [client, server] = share(&mut sets, streams, 0);
+        for (set, end) in sets.iter_mut().zip([&client, &server]) {
+            set.detach(&end.channel, Some(Shadow(end.stream.as_fd())));
+        }
+        streams = (client.stream, server.stream);
+    }
+}
+
+#[test]
 fn a_full_ring_fits_the_smallest_kernel_buffer() {
     let [mut client, mut server] = share(&mut Default::default(), connection(), 0);
     rustix::net::sockopt::set_socket_send_buffer_size(&client.stream, 1).unwrap();

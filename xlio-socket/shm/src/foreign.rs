@@ -26,8 +26,8 @@ impl<T: AsFd> Foreign<T> {
         }
     }
 
-    /// Closes it plainly, for a caller who keeps a duplicate.
-    pub fn close_duplicate(mut self) {
+    /// Closes it plainly, for a caller who keeps a duplicate or knows that nothing is queued in it.
+    pub fn close_now(mut self) {
         self.is_kept = true;
     }
 }

@@ -229,26 +229,28 @@ fn autocork_holds_an_answer_only_among_several_and_never_for_good() -> Result<()
         frames = lambda: open('/proc/self/net/dev').read().split('veth0:')[1].split()[9]|\
         def answer(ready):| while len(poller.poll()) < len(ready): pass| for it in ready: it.recv(1)|\
         \x20before = frames()| s.send(b'!')| return before == frames()";
-    for (autocork, several, holds) in [(1, true, true), (1, false, false), (0, true, false)] {
+    let ever_holds = |autocork: u8, several: bool| -> Result<bool> {
         let mut program = Program::start(&format!("nodelay.enable=true; autocork={autocork}"))?;
         let mut first = program.connect()?;
         program.run("first = s")?;
         let mut second = program.connect()?;
         program.run(prepare)?;
-        let mut held = false;
         for _ in 0..100 {
             first.write_all(if several { b"?" } else { b"" })?;
             second.write_all(b"?")?;
             let ready = if several { "[first, s]" } else { "[s]" };
-            held |= program.run(&format!("result = answer({ready})"))? == "True";
+            let held = program.run(&format!("result = answer({ready})"))? == "True";
             // The program makes no further call.
             second.set_read_timeout(Some(std::time::Duration::from_secs(20)))?;
             second.read_exact(&mut [0])?;
             if held {
-                break;
+                return Ok(true);
             }
         }
-        assert_eq!(held, holds, "{autocork} {several}");
-    }
+        Ok(false)
+    };
+    assert!(!ever_holds(1, false)? && !ever_holds(0, true)?);
+    // A thread that has left an answer waiting is soon given no more tries, so each is a new program.
+    xlio_tests::wait_until("an answer is held", || ever_holds(1, true))?;
     Ok(())
 }
