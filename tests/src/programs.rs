@@ -8,6 +8,7 @@ use std::path::PathBuf;
 pub const PACKAGES: &[(&str, &str)] = &[
     ("/etc/libibverbs.d/mlx5.driver", "ibverbs-providers"),
     ("/usr/include/infiniband/verbs.h", "libibverbs-dev"),
+    ("/usr/include/liburing.h", "liburing-dev"),
     ("/usr/include/rdma/fabric.h", "libfabric-dev"),
     ("/usr/include/rdma/rdma_cma.h", "librdmacm-dev"),
     ("/usr/share/doc/libopenmpi-dev/copyright", "libopenmpi-dev"),

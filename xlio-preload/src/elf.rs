@@ -3,7 +3,7 @@
 //! We replace `dlsym`, so we cannot ask it for itself. Nor can we ask `dlvsym`, which another
 //! preloaded library may replace and implement with `dlsym`.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use libc::Elf64_Sym;
 
@@ -61,6 +61,23 @@ pub(crate) unsafe fn next_definition(name: &CStr) -> Option<*mut c_void> {
             later.find_map(|object| object.find(name))
         }
     }
+}
+
+/// The same among all objects, those too that `dlopen` has loaded and may unload.
+pub(crate) fn next_definition_in_any_scope(name: &CStr) -> Option<*mut c_void> {
+    type Search<'a> = (&'a CStr, Option<*mut c_void>);
+    unsafe extern "C" fn run(_: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
+        // SAFETY: it is the search below, and the dynamic linker unloads nothing during a callback.
+        unsafe {
+            let (name, found) = &mut *search.cast::<Search<'_>>();
+            *found = next_definition(name);
+        }
+        1
+    }
+    let mut search: Search<'_> = (name, None);
+    // SAFETY: `search` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(run), (&raw mut search).cast()) };
+    search.1
 }
 
 /// Whether the program's own calls come to this library, as they do not under `dlopen`.

@@ -61,12 +61,9 @@ impl LocalStream {
             return Err(reason);
         }
         runtime.same_host.mark_used();
-        (runtime.same_host.lock().streams).attach(
-            &mut channel,
-            shadow,
-            config.accepted,
-            owner.clone(),
-        )?;
+        (runtime.same_host.lock().streams)
+            .attach(&mut channel, shadow, config.accepted, owner.clone())
+            .map_err(|error| reason_for(error.into()))?;
         runtime.wake_housekeeping();
         Ok(Some(Self {
             runtime,

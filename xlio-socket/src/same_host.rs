@@ -19,6 +19,8 @@ pub(crate) struct SameHost {
     used: AtomicBool,
     /// Streams that were written to lately. Housekeeping looks at no others.
     examined: Mutex<Vec<Weak<dyn Owner>>>,
+    /// Held from taking news until its streams have it. Endpoints are locked under it.
+    delivery: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -72,6 +74,21 @@ impl SameHost {
         if let Some(Ok(mut shared)) = self.is_used().then(|| self.shared.try_lock()) {
             shared.poll();
         }
+    }
+
+    /// Polls, after any other thread that is doing so.
+    pub(crate) fn drive_in_turn(&self) {
+        if self.is_used() {
+            self.lock().poll();
+        }
+    }
+
+    /// Tells streams what has come through the kernel: their shadows' events, and their peers' notices.
+    pub(crate) fn deliver_kernel_events(&self) {
+        let _delivery = lock(&self.delivery);
+        let mut due = Vec::new();
+        (self.lock().streams).housekeeping(|owner| due.push(owner.clone()));
+        (due.into_iter()).for_each(|owner| owner.handle(&Notice::PeerNews));
     }
 
     /// What a thread that is about to sleep must watch.

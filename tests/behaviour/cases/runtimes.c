@@ -54,18 +54,25 @@ CASE(zero_copy_offered_by_a_listener, RETURNS | LATE) {
     }
 }
 
+/* Linux turns stamping on for the whole host, a little after the first socket has asked. The socket
+ * stays open to keep it on, and OPT_PKTINFO keeps the socket on the kernel. */
+static void until_kernel_stamps(void) {
+    address own = of_side(true, family, 0);
+    int fd = OK(socket(family, SOCK_DGRAM, 0));
+    set(fd, SOL_SOCKET, SO_TIMESTAMPING,
+        SOF_TIMESTAMPING_RX_SOFTWARE | SOF_TIMESTAMPING_SOFTWARE | SOF_TIMESTAMPING_OPT_PKTINFO);
+    OK(bind(fd, NAME(own))), OK(getsockname(fd, &own.any, &(socklen_t){sizeof own}));
+    for (struct msghdr message = {0}; !message.msg_controllen; usleep(200)) {
+        message = (struct msghdr){.msg_control = buffer, 99};
+        OK(sendto(fd, "x", 1, 0, NAME(own))), OK(recvmsg(fd, &message, 0));
+    }
+}
+
 CASE(receive_timestamps, STAYS | UDP | LATE) {
     const int software = SOF_TIMESTAMPING_RX_SOFTWARE | SOF_TIMESTAMPING_SOFTWARE;
     const int hardware = SOF_TIMESTAMPING_RX_HARDWARE | SOF_TIMESTAMPING_RAW_HARDWARE;
     const int choices[] = {software, software | hardware, hardware, SOF_TIMESTAMPING_RX_SOFTWARE};
-    /* Linux turns stamping on for the whole host, a little after the first socket has asked. */
-    int first = datagrams(family, true);
-    SELF set(first, SOL_SOCKET, SO_TIMESTAMPING, software);
-    for (bool stamped = false; !swap(stamped) && !stamped;) {
-        struct msghdr message = {.msg_control = buffer, 99};
-        if (subject) OK(recvmsg(first, &message, 0)), stamped = message.msg_controllen;
-        else put(first, "x");
-    }
+    SELF until_kernel_stamps();
     int fd = datagrams(family, false);
     for (int i = 0; i < 2 * COUNT(choices); i++) {
         SELF set(fd, SOL_SOCKET, SO_TIMESTAMPING, choices[i / 2]);

@@ -9,10 +9,20 @@ struct flow {
     uint64_t digest, sizes[2];
 };
 
+static void until_memory_is_shared(int fd) {
+    for (long packets = 1; packets; packets += swap(packets)) {
+        long before = subject ? kernel_count("Tcp", "OutSegs") : 0;
+        exchange(fd, 2);
+        packets = subject ? kernel_count("Tcp", "OutSegs") - before : 0;
+    }
+}
+
 static struct flow open_flow(int moves) {
     struct flow flow = {stream(), (long)moves * STRIDE, .digest = 0xcbf29ce484222325,
                         .sizes = {subject, 2 + subject}};
     set(flow.fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    /* Two ends that both keep moving may never meet, so they start together. */
+    if (same_host) until_memory_is_shared(flow.fd);
     return flow;
 }
 
@@ -80,14 +90,6 @@ CASE(moves_under_blocking_threads, RETURNS | ALONE) {
     while (flow.sent < flow.len) send_some(&flow, 0);
     pthread_join(reader, NULL);
     close_flow(&flow);
-}
-
-static void until_memory_is_shared(int fd) {
-    for (long packets = 1; packets; packets += swap(packets)) {
-        long before = subject ? kernel_count("Tcp", "OutSegs") : 0;
-        exchange(fd, 2);
-        packets = subject ? kernel_count("Tcp", "OutSegs") - before : 0;
-    }
 }
 
 /* Each move starts off the kernel, with bytes under way in both directions. */

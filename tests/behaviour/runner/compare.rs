@@ -8,13 +8,18 @@ use anyhow::{Result, ensure};
 use xlio_tests::require_root;
 
 use crate::catalogue::{Case, cases};
-use crate::evidence;
+use crate::evidence::{self, PathNotTaken};
 use crate::session::{self, Record, Side};
 use crate::setup::{self, Setup};
 
 /// Cases mostly wait, so more run at once than there are cores.
 const WORKERS: usize = 4;
 const LINES_SHOWN: usize = 8;
+/// Further runs for a case that gave the kernel's results, but ended before its socket had moved.
+const FURTHER_RUNS: usize = 3;
+
+/// By the names of the set-up and the case.
+type Records<'a> = HashMap<(&'static str, &'a str), Record>;
 
 /// Whether `variable` is unset, or lists a prefix of `name`.
 fn selected(variable: &str, name: &str) -> bool {
@@ -30,7 +35,12 @@ pub fn topic(topic: &str) {
     cases.retain(|case| !case.is("SETUID") || require_root(&case.name));
     let mut setups = setup::ALL.to_vec();
     setups.retain(|setup| selected("BEHAVIOUR_PATHS", setup.name) && setup.subject.is_testable());
-    let records = run_all(&setups, &cases);
+    let mut records = run_all(&setups, &cases);
+    for setup in setups.iter().filter(|setup| setup.adoption_is_a_race()) {
+        for case in cases.iter().filter(|case| setup.suits(case)) {
+            repeat_until_path_is_taken(case, *setup, &mut records);
+        }
+    }
 
     let mut failures = Vec::new();
     for case in cases {
@@ -66,7 +76,19 @@ pub fn topic(topic: &str) {
     );
 }
 
-fn run_all<'a>(setups: &[Setup], cases: &[&'a Case]) -> HashMap<(&'static str, &'a str), Record> {
+/// A run that differs from the kernel is never repeated.
+fn repeat_until_path_is_taken<'a>(case: &'a Case, setup: Setup, records: &mut Records<'a>) {
+    let [reference, own] = [setup.reference(), setup].map(|setup| (setup.name, &*case.name));
+    for _ in 0..FURTHER_RUNS {
+        let verdict = judge(case, setup, &records[&reference], &records[&own]);
+        if !verdict.is_err_and(|error| error.is::<PathNotTaken>()) {
+            return;
+        }
+        records.insert(own, session::run(setup, &[case]).unwrap().remove(0));
+    }
+}
+
+fn run_all<'a>(setups: &[Setup], cases: &[&'a Case]) -> Records<'a> {
     let mut setups = setups.to_vec();
     for reference in setups.clone().into_iter().map(Setup::reference) {
         if !setups.contains(&reference) {
@@ -102,13 +124,9 @@ fn judge(case: &Case, setup: Setup, expected: &Record, actual: &Record) -> Resul
     same("subject", &expected.subject, &actual.subject)?;
     same("peer", &expected.peer, &actual.peer)?;
     ensure!(actual.is_complete(), "the case did not complete");
-    evidence::check_counters(case, &actual.subject.log, setup.subject)?;
-    evidence::check_log(
-        case,
-        &actual.subject.log,
-        setup.subject,
-        setup.adopt_after != 0,
-    )
+    let log = &actual.subject.log;
+    evidence::check_log(case, log, setup.subject, setup.adopt_after != 0)?;
+    evidence::check_counters(case, log, setup.subject)
 }
 
 fn same(who: &str, expected: &Side, actual: &Side) -> Result<()> {

@@ -1,11 +1,22 @@
 //! Whether a case took the path that it declared.
 
 use std::collections::HashSet;
+use std::fmt;
 
 use anyhow::{Result, ensure};
 use xlio_tests::Path;
 
 use crate::catalogue::Case;
+
+/// The case ran without taking its path, so it showed nothing about the library.
+#[derive(Debug)]
+pub struct PathNotTaken(String);
+
+impl fmt::Display for PathNotTaken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
 
 /// Reasons for a return to the kernel that come after a case has had its use of the socket.
 const ENDINGS: [&str; 2] = ["it has ended", "the process is exiting"];
@@ -45,7 +56,9 @@ pub fn check_counters(case: &Case, log: &str, path: Path) -> Result<()> {
         };
         ensure!(
             holds,
-            "the kernel carried {by_kernel} packets during {total} exchanges"
+            PathNotTaken(format!(
+                "the kernel carried {by_kernel} packets during {total} exchanges"
+            ))
         );
     }
     Ok(())
@@ -85,7 +98,10 @@ pub fn check_log(case: &Case, log: &str, path: Path, late: bool) -> Result<()> {
         ensure!(adoptions == 0, "a socket was accelerated");
         return Ok(());
     }
-    ensure!(adoptions > 0, "no socket took the {path} path");
+    ensure!(
+        adoptions > 0,
+        PathNotTaken(format!("no socket took the {path} path"))
+    );
     if path == Path::Local && case.is("LEAVES_LOCAL") {
         return Ok(());
     }
@@ -95,7 +111,7 @@ pub fn check_log(case: &Case, log: &str, path: Path, late: bool) -> Result<()> {
     );
     ensure!(
         !case.is("RETURNS") || returns + endings > 0,
-        "no socket was handed back"
+        PathNotTaken("no socket was handed back".into())
     );
     let counted = log.contains("-bypass ");
     ensure!(
@@ -105,8 +121,7 @@ pub fn check_log(case: &Case, log: &str, path: Path, late: bool) -> Result<()> {
     for note in notes(log, "returns") {
         ensure!(
             returns >= note[0],
-            "{returns} hand-backs are fewer than {}",
-            note[0]
+            PathNotTaken(format!("{returns} hand-backs are fewer than {}", note[0]))
         );
     }
     Ok(())

@@ -24,16 +24,17 @@ fn exports(file: &FilePath) -> BTreeSet<String> {
 }
 
 #[test]
-fn exports_only_libc_names_and_our_own() {
+fn exports_only_the_names_that_it_replaces_and_its_own() {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let libc = maps
         .split_whitespace()
         .find(|word| word.ends_with("/libc.so.6"))
         .unwrap();
     let (ours, libc) = (exports(library().unwrap()), exports(libc.as_ref()));
+    let others = ["xlio_", "io_uring_", "__asan_default_options"];
     let foreign: Vec<_> = ours
         .difference(&libc)
-        .filter(|name| !name.starts_with("xlio_") && *name != "__asan_default_options")
+        .filter(|name| !others.iter().any(|prefix| name.starts_with(prefix)))
         .collect();
     assert!(foreign.is_empty(), "{foreign:?}");
     for name in [

@@ -72,6 +72,11 @@ impl Setup {
         }
     }
 
+    /// Whether the call at which a socket moves depends on how the two sides are scheduled.
+    pub fn adoption_is_a_race(&self) -> bool {
+        self.adopt_after != 0 || self.subject == Path::Local
+    }
+
     pub fn suits(&self, case: &Case) -> bool {
         let needs_veth = ["VETH", "TWO_LINKS", "LOSSY"]
             .iter()

@@ -3,11 +3,11 @@
 //! That would give the C library's functions, which know nothing of an adopted socket. We answer
 //! with ours.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use super::privileges;
+use super::{liburing, privileges};
 use crate::arch::after_hook;
 use crate::elf;
 
@@ -57,6 +57,7 @@ unsafe extern "C" fn in_library(handle: *mut c_void, name: *const c_char) -> *mu
     let (false, Some(&[own, c_library])) = (found.is_null(), HANDLES.get()) else {
         return found;
     };
+    liburing::looked_up(CStr::from_ptr(name));
     // A search of our handle goes on into the C library, so it differs only for a name that we define.
     let [ours, original] = [own, c_library].map(|handle| find(handle as *mut c_void));
     let is_replaced = found == original && ours != original;

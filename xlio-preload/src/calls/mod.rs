@@ -18,6 +18,7 @@ mod exec;
 mod fast_path;
 mod files;
 pub(crate) mod fork;
+mod liburing;
 pub(crate) mod lookup;
 mod open;
 pub(crate) mod passing;

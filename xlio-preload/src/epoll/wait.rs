@@ -87,8 +87,13 @@ pub(crate) unsafe fn wait(
         // SAFETY: the caller's mask.
         unsafe { inside.guard.wait_with(mask) };
         result = set.block(&inside, events, timeout);
-    } else if result == Ok(0) && (skips || set.outside.load(Relaxed) < ours) {
-        result = set.collect(&inside, fd, events, true);
+    } else if result == Ok(0) {
+        inside.runtime.deliver_pending_events(&inside, !skips);
+        result = set.collect(&inside, fd, events, false);
+        // A socket that was handed back meanwhile has its events in the kernel's set.
+        if result == Ok(0) && (skips || set.outside.load(Relaxed) < ours) {
+            result = set.collect(&inside, fd, events, true);
+        }
     }
     drop(set);
     conclude(inside, result)

@@ -224,9 +224,7 @@ impl Rounds {
             self.read_changes();
         }
         if same_host.revents != 0 {
-            let mut due = Vec::new();
-            (runtime.same_host.lock().streams).housekeeping(|owner| due.push(owner.clone()));
-            tell(due, &Notice::PeerNews);
+            runtime.same_host.deliver_kernel_events();
         }
         for (interface, ring) in runtime.interfaces.iter().zip(rings) {
             if ring.revents & !libc::POLLIN != 0 {

@@ -224,6 +224,20 @@ pub(crate) struct Armed {
 }
 
 impl Runtime {
+    /// Delivers every event that has already happened, for a call that would return none without waiting.
+    ///
+    /// Unlike [`drive`](Self::drive), it waits for other threads that are delivering. With `asks_kernel`
+    /// it spends a system call on the events that same-host streams get through the kernel.
+    pub fn deliver_pending_events(&self, _caller: &Caller, asks_kernel: bool) {
+        if asks_kernel && self.same_host.is_used() {
+            self.same_host.deliver_kernel_events();
+        }
+        self.same_host.drive_in_turn();
+        for mut engine in self.without_worker().iter().filter_map(Interface::engine) {
+            engine.poll(clock::now());
+        }
+    }
+
     /// Yields the processor if a peer or a worker may be waiting for it, and says whether it did.
     pub(crate) fn yield_to_peer(&self, waiter: &Thread, caller: &Caller, now: Instant) -> bool {
         (self.same_host.is_used() || !self.workers.is_empty()) && waiter.try_yielding(caller, now)

@@ -194,3 +194,18 @@ fn sockets_that_may_be_used_past_the_c_library_stay_on_the_kernel() -> Result<()
     }
     Ok(())
 }
+
+#[test]
+fn a_ring_that_liburing_makes_after_the_adoption_can_use_the_socket() -> Result<()> {
+    let net = Network::new()?;
+    let address = net.server.address(Family::V4, PORT);
+    let _server = start_echo(probe(&net.server, format!("echo {address}")))?;
+    let source = "tests/tests/e2e/preloading/liburing.c";
+    let client = (net.client)
+        .command(c_program(&net.client, source, "-luring")?)
+        .arg(address.ip().to_string())
+        .env("XLIO_TRACELEVEL", "details");
+    let (output, sent) = counted(&net.client, client.path(Path::Packet))?;
+    assert!(sent.bypassed() && output.stderr.contains("uses io_uring"));
+    Ok(())
+}
