@@ -18,7 +18,21 @@ pub(crate) fn incompatible() -> Option<&'static str> {
         (c"__msan_init", "MemorySanitizer"),
     ];
     let found = all.into_iter().find(|(symbol, _)| has(symbol));
+    let found = found.map(|(_, name)| name);
+    let found = found.or_else(|| has_static_tsan().then_some("ThreadSanitizer"));
     // SAFETY: always safe. The program's own `dlerror` must not find our failed lookup.
     unsafe { libc::dlerror() };
-    found.map(|(_, name)| name)
+    found
+}
+
+/// GCC's `-static-libtsan` exports only the C library's names that it replaces. Every sanitizer replaces
+/// the first of these, and only this one the second.
+fn has_static_tsan() -> bool {
+    [c"__tls_get_addr", c"pthread_spin_lock"]
+        .iter()
+        .all(|name| {
+            // SAFETY: the name is a C string.
+            let find = |scope| unsafe { libc::dlsym(scope, name.as_ptr()) };
+            find(libc::RTLD_DEFAULT) != find(libc::RTLD_NEXT)
+        })
 }

@@ -118,7 +118,11 @@ fn a_sanitizer_reports_nothing() -> Result<()> {
     let net = Network::new()?;
     let address = net.server.address(Family::V4, PORT);
     let _server = start_echo(probe(&net.server, format!("echo {address}")))?;
-    for (sanitizer, is_accelerated) in [("address,undefined", true), ("thread", false)] {
+    for (sanitizer, is_accelerated) in [
+        ("address,undefined", true),
+        ("thread", false),
+        ("thread -static-libtsan", false),
+    ] {
         let (source, flags) = (
             "tests/tests/e2e/preloading/sanitized.c",
             format!("-pthread -fsanitize={sanitizer}"),
