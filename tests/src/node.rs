@@ -106,10 +106,42 @@ impl Node {
     pub fn container<'a>(
         &self,
         network: &'a Host,
-        (uid, is_remapped): (u32, bool),
+        user: (u32, bool),
         path: Path,
         words: &str,
     ) -> Result<Command<'a>> {
+        let mounts = [(self.daemon_directory(), "/tmp/xlio".into())];
+        let environment =
+            Vec::from_iter((path != Path::Kernel).then(|| "LD_PRELOAD=/libxlio.so".to_owned()));
+        let bundle = self.bundle(network, user, words, &mounts, &environment)?;
+        if path != Path::Kernel {
+            fs::copy(library()?, bundle.join("root/libxlio.so"))?;
+        }
+        Ok(crun(network, bundle))
+    }
+
+    /// The same as an ordinary user, who has the library and the daemon only through these variables
+    /// and read-only mounts. Each mount is a source and a destination.
+    pub fn container_with<'a>(
+        &self,
+        network: &'a Host,
+        words: &str,
+        mounts: &[(PathBuf, String)],
+        environment: &[String],
+    ) -> Result<Command<'a>> {
+        let bundle = self.bundle(network, (999, false), words, mounts, environment)?;
+        Ok(crun(network, bundle))
+    }
+
+    /// Writes a container's root and its OCI configuration to a new directory.
+    fn bundle(
+        &self,
+        network: &Host,
+        (uid, is_remapped): (u32, bool),
+        words: &str,
+        mounts: &[(PathBuf, String)],
+        environment: &[String],
+    ) -> Result<PathBuf> {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         let bundle = (network.dir()).join(format!("bundle-{}", SERIAL.fetch_add(1, Relaxed)));
         let root = bundle.join("root");
@@ -119,12 +151,15 @@ impl Node {
         for directory in ["bin", "lib", "lib64"] {
             symlink(format!("usr/{directory}"), root.join(directory))?;
         }
-        let mut environment = vec!["PATH=/usr/bin"];
-        if path != Path::Kernel {
-            fs::copy(library()?, root.join("libxlio.so"))?;
-            environment.push("LD_PRELOAD=/libxlio.so");
-        }
-        let bind = |from: &std::path::Path, to, access| json!({"destination": to, "type": "bind", "source": from, "options": ["rbind", access]});
+        let environment = [&["PATH=/usr/bin".to_owned()], environment].concat();
+        let bind = |from: &std::path::Path, to: &str, access| json!({"destination": to, "type": "bind", "source": from, "options": ["rbind", access]});
+        let mut all_mounts = vec![
+            json!({"destination": "/proc", "type": "proc", "source": "proc"}),
+            json!({"destination": "/dev", "type": "tmpfs", "source": "tmpfs"}),
+            bind("/usr".as_ref(), "/usr", "ro"),
+            bind(&self.shared_directory()?, "/shared", "rw"),
+        ];
+        all_mounts.extend(mounts.iter().map(|(from, to)| bind(from, to, "ro")));
         let mut linux =
             json!({"namespaces": [{"type": "pid"}, {"type": "mount"}, {"type": "ipc"}]});
         if is_remapped {
@@ -143,17 +178,11 @@ impl Node {
                 "env": environment,
                 "noNewPrivileges": true,
             },
-            "mounts": [
-                {"destination": "/proc", "type": "proc", "source": "proc"},
-                {"destination": "/dev", "type": "tmpfs", "source": "tmpfs"},
-                bind("/usr".as_ref(), "/usr", "ro"),
-                bind(&self.daemon_directory(), "/tmp/xlio", "ro"),
-                bind(&self.shared_directory()?, "/shared", "rw"),
-            ],
+            "mounts": all_mounts,
             "linux": linux,
         });
         fs::write(bundle.join("config.json"), config.to_string())?;
-        Ok(network.command("sh").args(["-ec", RUN, "crun"]).arg(bundle))
+        Ok(bundle)
     }
 
     /// What every container has as `/shared`, and may write.
@@ -163,4 +192,8 @@ impl Node {
         rustix::fs::chmod(&directory, 0o1777.into())?;
         Ok(directory)
     }
+}
+
+fn crun(network: &Host, bundle: PathBuf) -> Command<'_> {
+    network.command("sh").args(["-ec", RUN, "crun"]).arg(bundle)
 }

@@ -30,6 +30,10 @@ pub const PACKAGES: &[(&str, &str)] = &[
         "/usr/lib/python3/dist-packages/uvloop/__init__.py",
         "python3-uvloop",
     ),
+    (
+        "/usr/lib/python3/dist-packages/yaml/__init__.py",
+        "python3-yaml",
+    ),
     ("c++", "g++"),
     ("conntrack", "conntrack"),
     ("crun", "crun"),

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use anyhow::Result;
 use xlio_tests::{Host, Network, Output, library, wait_until};
 
-fn blocks(page: &str) -> Vec<&str> {
+pub fn blocks(page: &str) -> Vec<&str> {
     let starts = page.split("```sh\n").skip(1);
     Vec::from_iter(starts.filter_map(|rest| rest.split("```").next()))
 }

@@ -1,5 +1,6 @@
 //! `xlio daemon`, with programs that have no capability.
 
+mod guide;
 mod policy;
 mod trust;
 
