@@ -16,7 +16,7 @@ use super::{Ends, PATHS, WARM_UP, blocking};
 use crate::PORT;
 
 /// Runs `test` on each path and on each kind of tokio runtime, by its number of workers.
-fn each_setup(paths: &[Path], test: impl Fn(&Ends, usize) -> Result<()>) -> Result<()> {
+pub fn each_setup(paths: &[Path], test: impl Fn(&Ends, usize) -> Result<()>) -> Result<()> {
     (paths.iter()).try_for_each(|&path| {
         [0, 2]
             .into_iter()
@@ -35,7 +35,7 @@ fn tokio(workers: usize) -> io::Result<tokio::runtime::Runtime> {
 }
 
 /// A lost wake-up fails the test, instead of hanging it.
-fn block_on(workers: usize, task: impl Future<Output = Result<()>>) -> Result<()> {
+pub fn block_on(workers: usize, task: impl Future<Output = Result<()>>) -> Result<()> {
     tokio(workers)?.block_on(async { timeout(Duration::from_secs(60), task).await? })
 }
 
@@ -53,7 +53,7 @@ async fn ping(stream: &mut TcpStream, round_trips: usize) -> io::Result<()> {
 }
 
 /// Runs a client against a server that echoes this many connections.
-fn against_echo(
+pub fn against_echo(
     ends: &Ends,
     workers: usize,
     connections: usize,

@@ -2,6 +2,7 @@
 
 mod asynchronous;
 mod blocking;
+mod polling;
 mod programs;
 
 use std::net::SocketAddr;
