@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use xlio_tests::{Path, library};
+use anyhow::Context;
+use xlio_tests::{Command, Path, library};
 
 use super::*;
 use crate::examples::rust_example;
@@ -257,8 +258,8 @@ fn the_examples_run_on_mlx5_and_send_from_their_own_memory() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn one_registration_serves_every_group_and_outlives_them() -> Result<()> {
+/// Runs `test` on each kind of ring, with a C program of the server's that links libibverbs.
+fn with_libibverbs(source: &str, test: impl Fn(&Network, Command<'_>) -> Result<()>) -> Result<()> {
     for ring in ["mlx5", "packet", "xdp"] {
         if ring == "xdp" && !require_root("xdp") {
             continue;
@@ -267,9 +268,6 @@ fn one_registration_serves_every_group_and_outlives_them() -> Result<()> {
             "mlx5" => Network::builder().adapters().build()?,
             _ => Network::new()?,
         };
-        let address = net.client.address(Family::V4, PORT);
-        let _server = start_echo(probe(&net.client, format!("echo {address}")))?;
-        let source = "tests/tests/e2e/ultra/domain.c";
         let program = net
             .server
             .command(c_program(&net.server, source, "-lxlio -libverbs")?);
@@ -278,9 +276,47 @@ fn one_registration_serves_every_group_and_outlives_them() -> Result<()> {
             _ => program,
         };
         let program = program.env("XLIO_INTERFACES", format!("veth0:{ring}"));
-        let output = program.words(format!("{} {PORT}", address.ip())).run()?;
-        assert_eq!((&*output.stdout, &*output.stderr), ("done\n", ""), "{ring}");
-        assert_eq!(net.server.counters()?.by_kernel(), 0);
+        test(&net, program).context(ring)?;
+        assert_eq!(net.server.counters()?.by_kernel(), 0, "{ring}");
     }
     Ok(())
+}
+
+#[test]
+fn one_registration_serves_every_group_and_outlives_them() -> Result<()> {
+    with_libibverbs("tests/tests/e2e/ultra/domain.c", |net, program| {
+        let address = net.client.address(Family::V4, PORT);
+        let _server = start_echo(probe(&net.client, format!("echo {address}")))?;
+        let output = program.words(format!("{} {PORT}", address.ip())).run()?;
+        ensure!(
+            output.stdout == "done\n" && output.stderr.is_empty(),
+            "{output}"
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn the_sequences_of_a_storage_target_work() -> Result<()> {
+    with_libibverbs("tests/tests/e2e/ultra/storage.c", |net, program| {
+        let (address, peer) = (
+            net.server.address(Family::V4, PORT),
+            net.client.ip(Family::V4),
+        );
+        let mut target = program
+            .words(format!("{} {peer} {PORT}", address.ip()))
+            .spawn()?;
+        target.wait_for_stdout("listening")?;
+        let mut stream = super::patient(net.client.enter(|| TcpStream::connect(address))?)?;
+        stream.write_all(b"ping")?;
+        let answer = std::io::read_to_string(stream);
+        target.signal(xlio_tests::Signal::USR1)?;
+        let output = target.wait()?;
+        ensure!(
+            output.stdout.ends_with("done\n") && output.stderr.is_empty(),
+            "{output}"
+        );
+        assert_eq!(answer?, "first,second,third");
+        Ok(())
+    })
 }
