@@ -49,12 +49,8 @@ enum Task {
         #[arg(long, value_name = "DIRECTORY")]
         release: Option<PathBuf>,
     },
-    /// Package the library crates, and build an outside project on them
-    Crates {
-        /// Also build one for each crate alone, which takes some minutes
-        #[arg(long)]
-        each: bool,
-    },
+    /// Package the library crates, and check an outside project against each alone
+    Crates,
     /// Check that no crate's modules import each other in a circle
     Modules {
         /// Check only this package, such as xlio-host
@@ -74,7 +70,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(options),
         Task::Docs { check } => docs::run(check),
         Task::Api { release } => api::run(release.as_deref()),
-        Task::Crates { each } => crates::run(each),
+        Task::Crates => crates::run(),
         Task::Modules { package } => modules::run(package.as_deref()),
         Task::Probe { arguments } => xlio_tests::probe::run(&arguments),
     };

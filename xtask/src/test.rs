@@ -31,7 +31,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
         let crates = arguments.is_empty().then(|| {
             scope.spawn(|| {
                 rustix::process::nice(19)?;
-                crates::run(false)
+                crates::run()
             })
         });
         execute(
