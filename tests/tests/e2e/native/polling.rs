@@ -165,10 +165,10 @@ fn a_poller_is_woken_by_data_by_room_and_by_the_end() -> Result<()> {
 /// Looks at a datagram and then takes it, with the methods whose turn it is.
 async fn receive(socket: &UdpSocket, round: u64) -> io::Result<(u64, SocketAddr)> {
     let (mut peeked, mut taken) = ([0; 2], [0; 8]);
-    let peer = if round % 2 == 0 {
+    let peer = if round.is_multiple_of(2) {
         let peer = poll_fn(|it| socket.poll_peek_sender(it)).await?;
         let (mut start, mut whole) = (ReadBuf::new(&mut peeked), ReadBuf::new(&mut taken));
-        if round % 4 == 0 {
+        if round.is_multiple_of(4) {
             assert_eq!(
                 poll_fn(|it| socket.poll_peek_from(it, &mut start)).await?,
                 peer
