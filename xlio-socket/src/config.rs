@@ -35,7 +35,7 @@ pub(crate) struct SocketConfig {
     pub(crate) vlan: Option<u16>,
     /// Connections with the same one get the same worker.
     pub(crate) affinity: Option<u32>,
-    /// The worker whose ring is making its steering rule.
+    /// The worker whose ring is opening, or making its steering rule.
     pub(crate) awaited_worker: RefCell<Option<Claim>>,
     /// Whether to accelerate it when no rule says, instead of the runtime's default.
     pub(crate) default: Option<bool>,

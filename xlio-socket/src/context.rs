@@ -1,6 +1,6 @@
 //! What all of a process's engines and sockets share.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use xlio_engine::EngineOptions;
@@ -11,10 +11,15 @@ use xlio_host::{Agent, LinuxHost};
 use crate::capture::PcapFile;
 use crate::owner::{Notice, Owner};
 use crate::thread::Service;
-use crate::{Frontend, Options};
+use crate::{Frontend, Options, Reason};
 
 /// A notice that housekeeping is to deliver.
 pub(crate) type Deferred = (Arc<dyn Owner>, Notice<'static>);
+
+/// How far housekeeping has come with getting the keeper ready for this process.
+const KEEPER_UNWANTED: u8 = 0;
+const KEEPER_WANTED: u8 = 1;
+const KEEPER_SETTLED: u8 = 2;
 
 pub(crate) struct Context {
     pub(crate) options: Options,
@@ -23,6 +28,7 @@ pub(crate) struct Context {
     pub(crate) housekeeper: Arc<Service>,
     pub(crate) deferred: Mutex<Vec<Deferred>>,
     pub(crate) keeper_tried: AtomicBool,
+    keeper_stage: AtomicU8,
     capture: OnceLock<Option<Arc<PcapFile>>>,
 }
 
@@ -35,6 +41,7 @@ impl Context {
             housekeeper: Arc::default(),
             deferred: Mutex::default(),
             keeper_tried: AtomicBool::new(false),
+            keeper_stage: AtomicU8::new(KEEPER_UNWANTED),
             capture: OnceLock::new(),
         }
     }
@@ -66,15 +73,56 @@ impl Context {
         }
     }
 
+    /// Refuses an adoption while housekeeping is getting the keeper ready.
+    pub(crate) fn check_keeper(&self) -> Result<(), Reason> {
+        match self.keeper_stage.load(Relaxed) {
+            KEEPER_WANTED => Err(Reason::RingOpening),
+            _ => Ok(()),
+        }
+    }
+
+    /// Has housekeeping get the keeper ready, unless it has done so. `start` sees to that thread.
+    pub(crate) fn want_keeper(
+        &self,
+        start: impl FnOnce() -> std::io::Result<()>,
+    ) -> Result<(), Reason> {
+        if self.keeper_stage.load(Relaxed) == KEEPER_UNWANTED && self.options.keeper.is_some() {
+            start()?;
+            let mut agent = self.host.agent();
+            if self.keeper_stage.load(Relaxed) == KEEPER_UNWANTED {
+                agent.open_keeper_descriptors()?;
+                self.keeper_stage.store(KEEPER_WANTED, Relaxed);
+                self.housekeeper.wake();
+            }
+        }
+        self.check_keeper()
+    }
+
+    /// Housekeeping's part in that.
+    pub(crate) fn settle_keeper(&self) {
+        if self.keeper_stage.load(Relaxed) == KEEPER_WANTED {
+            self.start_keeper_for_rings();
+            self.host.agent().prepare_keeper();
+            self.keeper_stage.store(KEEPER_SETTLED, Relaxed);
+        }
+    }
+
+    /// Housekeeping has ended, or is the parent's.
+    pub(crate) fn forget_keeper_stage(&self) {
+        self.keeper_stage.store(KEEPER_UNWANTED, Relaxed);
+    }
+
     /// Starts the keeper once, while the process still has something to give it.
     pub(crate) fn start_keeper(&self) {
+        // Held throughout, so that nobody goes on while another thread is starting it.
+        let mut agent = self.host.agent();
         if let Some(launch) = &self.options.keeper
             && !self.options.interfaces.is_empty()
             && !self.keeper_tried.load(Relaxed)
             && Agent::is_privileged()
             && Launch::is_harmless()
             && !self.keeper_tried.swap(true, Relaxed)
-            && let Err(error) = self.host.agent().start_keeper(launch)
+            && let Err(error) = agent.start_keeper(launch)
         {
             tracing::warn!(
                 "cannot start the keeper: {error}; queued data is lost if this process is killed. XLIO_KEEPER=0 silences this"

@@ -37,7 +37,8 @@ pub struct Options {
     pub accelerate: bool,
     /// Data calls on a socket before it leaves the kernel.
     pub adopt_after: u32,
-    /// Sockets leave it even where the kernel is faster. An `adopt_after` of 0 implies this.
+    /// Sockets leave it even where the kernel is faster, and a call waits for a ring to open.
+    /// An `adopt_after` of 0 implies this.
     pub always_adopt: bool,
     /// Most packet memory for one engine.
     pub memory_limit: usize,

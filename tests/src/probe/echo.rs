@@ -80,6 +80,24 @@ pub fn ping_tcp(time: Duration, addresses: &[SocketAddr]) -> Result<()> {
     })
 }
 
+/// Times each call of a new connection, with a pause after each exchange so that the machine is not short of cores.
+pub fn longest_call(time: Duration, address: SocketAddr) -> Result<()> {
+    let mut stream = TcpStream::connect(address)?;
+    stream.set_nodelay(true)?;
+    let (request, mut reply): (Message, Message) = ([1; 64], [0; 64]);
+    let (start, mut longest) = (Instant::now(), Duration::ZERO);
+    while start.elapsed() < time {
+        let began = Instant::now();
+        stream.write_all(&request)?;
+        let written = Instant::now();
+        stream.read_exact(&mut reply)?;
+        longest = longest.max(written - began).max(written.elapsed());
+        thread::sleep(Duration::from_micros(200));
+    }
+    println!("longest_us={}", longest.as_micros());
+    Ok(())
+}
+
 pub fn ping_udp(time: Duration, addresses: &[SocketAddr]) -> Result<()> {
     let connect = |address: &SocketAddr| {
         let socket = match address {

@@ -5,6 +5,7 @@
 //! | `echo ADDRESS...` | Prints `ready`, then echoes TCP and UDP until it is killed |
 //! | `repeat GROUP` | Prints `ready`, then sends each datagram to an IPv4 group on to its next port |
 //! | `ping tcp\|udp SECONDS ADDRESS...` | Times 64-byte round trips to each address in turn |
+//! | `longest SECONDS ADDRESS` | Times the longest call in a new connection's first exchanges |
 //! | `churn SECONDS ADDRESS` | Counts cycles of connect, one exchange and close |
 //! | `obey ADDRESS` | For each input line, `cycle N` or `exchange N`, does that and prints `done` |
 //! | `crowd listen\|connect COUNT ADDRESS` | Uses many connections briefly, prints `idle`, and keeps them |
@@ -39,6 +40,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
         ["repeat", group] => echo::repeat(group.parse()?),
         ["ping", "tcp", time, ref rest @ ..] => echo::ping_tcp(seconds(time)?, &addresses(rest)?),
         ["ping", "udp", time, ref rest @ ..] => echo::ping_udp(seconds(time)?, &addresses(rest)?),
+        ["longest", time, address] => echo::longest_call(seconds(time)?, address.parse()?),
         ["churn", time, address] => echo::churn(seconds(time)?, address.parse()?),
         ["obey", address] => echo::obey(address.parse()?),
         ["crowd", side, count, address] => {

@@ -25,6 +25,7 @@ fn one_process_uses_several_at_once() -> Result<()> {
         let preloaded = |host, arguments: String| {
             let command = probe(host, arguments)
                 .preload()
+                .always_adopting(true)
                 .env("XLIO_TRACELEVEL", "details");
             command.env("XLIO_INTERFACES", format!("veth0:packet,veth1:{second}"))
         };
@@ -67,7 +68,7 @@ fn only_named_ones_are_accelerated() -> Result<()> {
             );
             let (client, sent) = counted(
                 &net.client,
-                client.preload().env("XLIO_INTERFACES", interfaces),
+                client.path(Path::Packet).env("XLIO_INTERFACES", interfaces),
             )?;
             assert_eq!(
                 (sent.bypassed(), &*client.stderr),

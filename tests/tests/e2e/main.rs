@@ -11,6 +11,7 @@ mod interfaces;
 mod mlx5;
 mod mlx5_dropped_root;
 mod native;
+mod opening;
 mod policy;
 mod preloading;
 mod same_host;

@@ -112,8 +112,22 @@ fn sockperf_through_dlopen(path: Path) -> Result<()> {
         sockperf(
             &net,
             protocol,
-            |server| logged(server.arg(&load).env("XLIO_INTERFACES", &interfaces)),
-            |client| logged(client.arg(&load).env("XLIO_INTERFACES", &interfaces)),
+            |server| {
+                logged(
+                    server
+                        .arg(&load)
+                        .always_adopting(true)
+                        .env("XLIO_INTERFACES", &interfaces),
+                )
+            },
+            |client| {
+                logged(
+                    client
+                        .arg(&load)
+                        .always_adopting(true)
+                        .env("XLIO_INTERFACES", &interfaces),
+                )
+            },
         )?;
         prove(&net.client, path)?;
         prove(&net.server, path)?;

@@ -129,6 +129,8 @@ reasons! {
             => "it is accelerated once its calls are smaller or slower, or with XLIO_ALWAYS_ADOPT=1",
         TooManyRings: "its interface has so many rings that another would slow every frame"
             => "use fewer processes, as with a connection pooler, or set XLIO_ALWAYS_ADOPT=1",
+        RingOpening: "its ring is being opened"
+            => "XLIO_ALWAYS_ADOPT=1 makes a call wait for that",
         RulePending: "its steering rule is being made",
         PrivilegesDropped: "the process has dropped its privileges",
         NoKeeper: "the process is dropping its privileges, and has no keeper"

@@ -56,10 +56,6 @@ impl Datagrams {
         if links.is_empty() {
             return Err(Reason::InterfaceNotNamed.into_transient());
         }
-        (links.iter()).try_for_each(|(interface, link)| match self.attachments.is_empty() {
-            true => interface.check_room(link),
-            false => Ok(()),
-        })?;
         let share = |(interface, link): (&'static Interface, Link)| {
             let own = || {
                 addresses
@@ -127,6 +123,9 @@ impl Datagrams {
         {
             return Err(Reason::AccelerationRule.into_transient());
         }
+        if self.attachments.is_empty() {
+            (plan.iter()).try_for_each(|it| runtime.expect_socket(it.interface, &it.link))?;
+        }
         Ok(plan)
     }
 
@@ -138,6 +137,13 @@ impl Datagrams {
         mut plan: Vec<Share>,
     ) -> Result<(), Reason> {
         self.admit_plan(shadow, &mut plan)?;
+        if self.attachments.is_empty() && self.runtime.options().prefers_faster_path() {
+            // Every ring is begun before the first refusal ends this try.
+            let begun = plan
+                .iter()
+                .map(|it| it.interface.open_in_background(&it.link));
+            begun.fold(Ok(()), Result::and)?;
+        }
         let mut refusal = Reason::InterfaceNotNamed;
         for share in &plan {
             if self

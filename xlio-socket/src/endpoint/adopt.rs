@@ -78,6 +78,11 @@ impl Locked<'_> {
                 self.enter(state);
             }
             Err(Reason::Unacknowledged) => on_kernel.attempts.retry_at_once(),
+            Err(reason @ Reason::RingOpening) => {
+                on_kernel.attempts.await_ring();
+                endpoint.watchers.moved(Place::Kernel);
+                self.set_kernel_reason(reason);
+            }
             // Watchers that were asked to prepare stay prepared for the next try.
             Err(reason @ Reason::WaitingInKernel) => {
                 on_kernel

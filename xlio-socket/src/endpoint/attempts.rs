@@ -5,6 +5,8 @@ use xlio_host::{Shadow, clock};
 
 /// Most calls between two tries.
 const MAX_BACKOFF: u32 = 2048;
+/// The same while its ring is being opened.
+const MAX_RING_WAIT: u32 = 256;
 /// Calls that wait in user space after a try that found another thread waiting in the kernel.
 const YIELDING_CALLS: u32 = 64;
 
@@ -14,6 +16,8 @@ pub(super) struct Attempts {
     countdown: u32,
     /// Grows with each try that fails.
     backoff: u32,
+    /// Grows with each try that finds its ring being opened, which is no failure.
+    ring_wait: u32,
     /// Calls left that wait in user space rather than in the kernel, to open a gap for adoption.
     yielding: u32,
     /// Whether the socket is new, and has had no try.
@@ -95,6 +99,11 @@ impl Attempts {
     pub(super) fn back_off(&mut self) {
         self.backoff = (self.backoff * 2).clamp(1, MAX_BACKOFF);
         self.countdown = self.backoff / 2;
+    }
+
+    pub(super) fn await_ring(&mut self) {
+        self.ring_wait = (self.ring_wait * 2).clamp(2, MAX_RING_WAIT);
+        self.countdown = self.ring_wait;
     }
 
     /// After a try that found a thread waiting in the kernel.

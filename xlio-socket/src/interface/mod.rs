@@ -1,5 +1,6 @@
 //! A named interface, and its engine while it has one.
 
+mod background;
 mod backoff;
 mod opening;
 mod sockets;
@@ -40,9 +41,11 @@ pub(crate) struct Interface {
     wanted: AtomicU32,
     /// The engine's interface index, or 0 without an engine.
     index: AtomicU32,
-    /// How many workers have an engine on the interface. They share this count.
+    /// How many workers have an engine on the interface, or a ring on its way. They share this count.
     open_engines: Arc<AtomicU32>,
     engine: Mutex<Option<SocketEngine>>,
+    /// The index of the link on which the keeper is opening a ring, or 0. It changes under the engine's lock.
+    opening: AtomicU32,
     backoff: Mutex<Backoff>,
     spare: Mutex<Option<Spare>>,
     warned: AtomicBool,
@@ -105,6 +108,7 @@ impl Interface {
             wanted: AtomicU32::new(0),
             index: AtomicU32::new(0),
             engine: Mutex::new(None),
+            opening: AtomicU32::new(0),
             backoff: Mutex::default(),
             spare: Mutex::new(None),
             warned: AtomicBool::new(false),
@@ -197,6 +201,7 @@ impl Interface {
         }
         if slot.is_none() {
             lock(&self.backoff).check(clock::now())?;
+            self.cancel_opening();
             let engine = self.start(link).map_err(|failure| match failure {
                 OpenFailure::Momentary(reason) => reason,
                 OpenFailure::Retry(reason) => self.back_off(reason),
@@ -206,11 +211,7 @@ impl Interface {
                     reason
                 }
             })?;
-            *slot = Some(engine);
-            self.open_engines.fetch_add(1, Relaxed);
-            self.index.store(link.index, Relaxed);
-            self.worker.inspect(|worker| worker.service.wake());
-            self.context.housekeeper.wake();
+            self.install(&mut slot, engine);
         }
         let engine = EngineGuard(slot);
         match engine.retirement() {
@@ -219,6 +220,13 @@ impl Interface {
             None if engine.link().index != link.index => Err(Reason::LinkReplaced),
             None => Ok(engine),
         }
+    }
+
+    fn install(&self, slot: &mut Option<SocketEngine>, engine: SocketEngine) {
+        self.open_engines.fetch_add(1, Relaxed);
+        self.index.store(slot.insert(engine).link().index, Relaxed);
+        self.worker.inspect(|worker| worker.service.wake());
+        self.context.housekeeper.wake();
     }
 
     /// Notes that a ring failed or did not open, and gives the reason that sockets get meanwhile.
@@ -252,6 +260,7 @@ impl Interface {
     /// Closes the engine if it has no sockets. After a failure, the next one has to wait.
     pub(crate) fn close_if_unused(&self) {
         let mut slot = self.lock();
+        self.cancel_opening();
         if let Some(engine) = slot.take_if(|engine| engine.owners.is_empty()) {
             self.index.store(0, Relaxed);
             self.open_engines.fetch_sub(1, Relaxed);
@@ -270,6 +279,7 @@ impl Interface {
     pub(crate) fn disown(&self) {
         self.index.store(0, Relaxed);
         self.open_engines.store(0, Relaxed);
+        self.opening.store(0, Relaxed);
         if let Some(engine) = lock(&self.engine).take() {
             engine.disown();
         }

@@ -105,7 +105,7 @@ impl Interface {
         drop(self.take_spare());
     }
 
-    fn ring_options(&self, index: u32) -> RingOptions {
+    pub(super) fn ring_options(&self, index: u32) -> RingOptions {
         let mut options = RingOptions::new(index);
         options.backend = self.name.backend;
         options.pool_limit = self.context.options.memory_limit;
@@ -115,7 +115,7 @@ impl Interface {
     }
 
     pub(super) fn start(&self, link: &Link) -> Result<SocketEngine, OpenFailure> {
-        let (context, name) = (self.context, &self.name.name);
+        let context = self.context;
         context.start_keeper_for_rings();
         let options = self.ring_options(link.index);
         let needs_keeper = context.host.agent().has_keeper() && !Agent::is_privileged();
@@ -123,6 +123,16 @@ impl Interface {
             true => self.open_with_keeper(options)?,
             false => self.open_here(options)?,
         };
+        Ok(self.make_engine(ring, link, needs_keeper))
+    }
+
+    pub(super) fn make_engine(
+        &self,
+        ring: AnyRing,
+        link: &Link,
+        is_from_keeper: bool,
+    ) -> SocketEngine {
+        let (context, name) = (self.context, &self.name.name);
         self.share_flow_map(&ring);
         let mode = (ring.xdp_mode()).map_or_else(String::new, |mode| format!(" ({mode})"));
         tracing::debug!("{name}: opened a {} ring{mode}", ring.backend());
@@ -132,10 +142,10 @@ impl Interface {
         let mut options = context.engine_options();
         options.waker = context.housekeeper.clone().into();
         let mut engine = Engine::new(ring, context.host.clone(), link, options);
-        if needs_keeper {
+        if is_from_keeper {
             engine.steer_through_keeper(self.number);
         }
-        Ok(SocketEngine::new(context, engine, self.worker))
+        SocketEngine::new(context, engine, self.worker)
     }
 
     fn share_flow_map(&self, ring: &AnyRing) {

@@ -90,6 +90,7 @@ impl Runtime {
 impl Rounds {
     fn work(&mut self) {
         let runtime = self.runtime;
+        runtime.context.settle_keeper();
         for mut engine in runtime.interfaces.iter().filter_map(Interface::engine) {
             if engine.is_paused(clock::now()) {
                 self.review = Instant::default();

@@ -34,6 +34,18 @@ impl Runtime {
             .ok_or(Reason::OtherNamespace)
     }
 
+    /// Comes before a socket's admission to `interface`. It refuses one that would need a ring too many,
+    /// or would have to wait for the keeper to start.
+    pub(crate) fn expect_socket(&self, interface: &Interface, link: &Link) -> Result<(), Reason> {
+        self.context.check_keeper()?;
+        self.check_capabilities()?;
+        interface.check_room(link)?;
+        match self.options().prefers_faster_path() && interface.could_open_in_background() {
+            true => self.context.want_keeper(|| self.need_housekeeping(true)),
+            false => Ok(()),
+        }
+    }
+
     /// The named interface that the kernel would send this through.
     pub(crate) fn hop(&'static self, key: &RouteKey) -> Result<Hop, Reason> {
         let route = route_on_link(self.host(), key)?;

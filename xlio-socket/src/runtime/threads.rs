@@ -139,6 +139,7 @@ impl Runtime {
         threads.numbered.store(0, SeqCst);
         *lock(&threads.monitor) = None;
         lock(&self.context.deferred).clear();
+        self.context.forget_keeper_stage();
         // In a new process their queues are the parent's.
         std::mem::forget(lock(&threads.steering_updates).take());
         self.services().for_each(Service::forget);

@@ -29,11 +29,10 @@ impl Stream {
         let remote = shadow.remote().map_err(|_| Reason::NotConnected)?;
         let key = route_key(shadow, Transport::Tcp, shadow.local()?, remote);
         let hop = runtime.hop(&key)?;
-        runtime.check_capabilities()?;
         if is_bulk && hop.interface.copies() {
-            return Err(Reason::Bulk);
+            return runtime.check_capabilities().and(Err(Reason::Bulk));
         }
-        hop.interface.check_room(&hop.link)?;
+        runtime.expect_socket(hop.interface, &hop.link)?;
         runtime.context.start_keeper_for_rings();
         let carrier = hop.interface.name.carrier();
         let request = Request::new(shadow, key, hop.link.index, Direction::Both, carrier);
@@ -43,6 +42,14 @@ impl Stream {
 
         let awaited = config.awaited_worker.take().map(|claim| claim.worker);
         let interface = runtime.assign(hop.interface, config.affinity.or(awaited));
+        let await_worker = || {
+            config
+                .awaited_worker
+                .replace(interface.worker.map(|worker| worker.claim()))
+        };
+        if runtime.options().prefers_faster_path() {
+            (interface.open_in_background(&hop.link)).inspect_err(|_| _ = await_worker())?;
+        }
         let mut engine = interface.open(&hop.link)?;
         let options = frame_options(runtime, shadow, &key, config);
         let adoption = Adoption {
@@ -52,9 +59,7 @@ impl Stream {
         };
         if !engine.prepare(&flow_of(&key)) {
             if runtime.options().adopt_after != 0 {
-                config
-                    .awaited_worker
-                    .replace(interface.worker.map(|worker| worker.claim()));
+                await_worker();
                 return Err(Reason::RulePending);
             }
             // The user has asked for it to move before the program sees it.

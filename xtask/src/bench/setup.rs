@@ -29,18 +29,18 @@ pub struct Setup<'a> {
 
 impl Setup<'_> {
     pub fn client<'a>(&self, command: Command<'a>) -> Command<'a> {
-        command
-            .path(self.variant.paths()[0])
-            .always_adopting(false)
-            .cpu(self.cpus.client)
-            .env("XLIO_INLINE_CONFIG", self.settings)
+        self.unpinned(command, 0).cpu(self.cpus.client)
     }
 
     pub fn server<'a>(&self, command: Command<'a>) -> Command<'a> {
+        self.unpinned(command, 1).cpu(self.cpus.server)
+    }
+
+    /// `side` is 0 for the client, and 1 for the server.
+    pub fn unpinned<'a>(&self, command: Command<'a>, side: usize) -> Command<'a> {
         command
-            .path(self.variant.paths()[1])
+            .path(self.variant.paths()[side])
             .always_adopting(false)
-            .cpu(self.cpus.server)
             .env("XLIO_INLINE_CONFIG", self.settings)
     }
 

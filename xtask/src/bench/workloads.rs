@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use xlio_tests::{Impairment, Output};
 
 use super::setup::{Figures, PORT, Setup, redis_figures, tail};
@@ -104,6 +104,17 @@ pub const WORKLOADS: &[Workload] = &[
         name: "multicast-rtt",
         title: "sockperf UDP multicast round trip, 64 bytes",
         run: multicast,
+        ..TCP_ROUND_TRIP
+    },
+    Workload {
+        name: "first-adoption",
+        title: "The longest call of a new process, in 0.2 s that include its first adoption",
+        kind: Kind::Overhead,
+        programs: &[],
+        can_spin: false,
+        // The first exchanges are a large part of so short a run, so it checks the path itself.
+        stays_on_kernel: true,
+        run: first_adoption,
         ..TCP_ROUND_TRIP
     },
     Workload {
@@ -468,6 +479,22 @@ fn iperf3(setup: &Setup<'_>, direction: &str, bits_per_unit: f64) -> Result<(Fig
             })
         },
     )
+}
+
+/// The server is the kernel's. The client is not pinned, since its keeper would share the core.
+fn first_adoption(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    let (net, address) = (&setup.net, SocketAddr::new(setup.ip(), PORT));
+    let mut server = probe(&net.server, &format!("echo {address}"))?.spawn()?;
+    server.wait_for_port(PORT)?;
+    let client = probe(&net.client, &format!("longest 0.2 {address}"))?;
+    let output = setup.unpinned(client, 0).run()?;
+    let sent = net.client.counters()?;
+    ensure!(
+        setup.variant == Variant::Kernel || sent.frames > sent.by_kernel() + 100,
+        "it was not adopted: {sent:?}"
+    );
+    let value = output.number_after("longest_us=")?;
+    Ok((Figures { value, tail: None }, output.stderr))
 }
 
 fn short_connections(setup: &Setup<'_>) -> Result<(Figures, String)> {

@@ -15,7 +15,7 @@ fn accelerates(prefix: &Path, cache: &Path) -> Result<PathBuf> {
     let run = |words| {
         host.command(prefix.join("bin/xlio"))
             .env("XDG_CACHE_HOME", cache)
-            .words("run -i lo:packet --")
+            .words("run -i lo:packet --set always_adopt=true --")
             .words(words)
     };
     let mut server = run("redis-server --port 5201").spawn()?;

@@ -16,7 +16,9 @@ use crate::examples::rust_example;
 /// Sets a Rust program's path through its environment.
 fn on(path: Path, command: Command<'_>) -> Command<'_> {
     match path {
-        Path::Packet => command.env("XLIO_INTERFACES", Host::interface(0)),
+        Path::Packet => command
+            .always_adopting(true)
+            .env("XLIO_INTERFACES", Host::interface(0)),
         _ => command,
     }
 }

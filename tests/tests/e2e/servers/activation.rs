@@ -35,7 +35,8 @@ fn launch(case: &Case, launcher: &str) -> Result<Process> {
         .arg("env")
         .arg(format!("LD_PRELOAD={}", library()?.display()));
     let mut server = command
-        .words("XLIO_INTERFACES=veth0 XLIO_TRACELEVEL=details XLIO_LOG_FILE=xlio.log /usr/bin/python3 -S echo.py")
+        .words("XLIO_INTERFACES=veth0 XLIO_ALWAYS_ADOPT=1")
+        .words("XLIO_TRACELEVEL=details XLIO_LOG_FILE=xlio.log /usr/bin/python3 -S echo.py")
         .spawn()?;
     server.wait_for("it listens", |it| it.stderr().contains("Listening"))?;
     Ok(server)

@@ -22,11 +22,15 @@ fn run<'a>(host: &'a Host, words: &str) -> Result<Command<'a>> {
 #[test]
 fn run_accelerates_a_program() -> Result<()> {
     let host = Host::alone()?;
-    let mut server = run(&host, "-i lo:packet -- redis-server --port 5201")?.spawn()?;
+    let mut server = run(
+        &host,
+        "-i lo:packet --set always_adopt=true -- redis-server --port 5201",
+    )?
+    .spawn()?;
     server.wait_for_port(5201)?;
     let client = run(
         &host,
-        "-i lo:packet --set log.level=details -- redis-cli -p 5201 -r 2000 ping",
+        "-i lo:packet --set log.level=details,always_adopt=true -- redis-cli -p 5201 -r 2000 ping",
     )?
     .run()?;
     assert!(

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use xlio_host::Host;
+use xlio_host::{Host, Severity};
 use xlio_ring::{Flow, Ring, RuleState, SteeringUpdates, Transport};
 
 use super::Engine;
@@ -65,7 +65,15 @@ impl<R: Ring, H: Host> Engine<R, H> {
     /// Steers one of `socket`'s flows to the ring.
     pub fn steer(&mut self, socket: H::Socket<'_>, flow: Flow) -> Result<(), Reason> {
         if let Some(ring) = self.keeper_ring {
-            self.host.steer(socket, ring, flow)?;
+            match self.host.steer(socket, ring, flow) {
+                // The keeper is gone, and this process can open the next ring itself.
+                Err(error) if error.severity == Severity::Denied && self.host.is_privileged() => {
+                    let reason = Reason::RingFailed(error.message).into_transient();
+                    self.retire(reason.clone());
+                    return Err(reason);
+                }
+                steered => steered?,
+            }
             if !self.has_flow_rules() {
                 return Ok(());
             }

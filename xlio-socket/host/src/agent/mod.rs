@@ -14,7 +14,7 @@ use xlio_ring::{AnyRing, Flow, RingOptions, RingParts, RuleRequest, Transport};
 
 use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::error::Step;
-use crate::keeper::{Keeper, Launch, Request};
+use crate::keeper::{Keeper, Launch, Request, Unstarted};
 use crate::netlink::Routes;
 use crate::{Error, Severity, Shadow, Takeover, inject, repair};
 
@@ -26,6 +26,7 @@ thread_local! {
 #[derive(Debug, Default)]
 pub struct Agent {
     keeper: Option<Keeper>,
+    unstarted: Option<Unstarted>,
     flows: admission::Flows,
     checkpoints: Option<Checkpoints>,
     /// The cookies of the parked sockets that the keeper holds.
@@ -76,9 +77,26 @@ impl Agent {
     /// Starts a keeper, unless one is running already.
     pub fn start_keeper(&mut self, launch: &Launch) -> io::Result<()> {
         if self.keeper.is_none() {
-            self.keeper = Some(Keeper::start(launch)?);
+            let unstarted = self.unstarted.take().map_or_else(Unstarted::new, Ok)?;
+            self.keeper = Some(unstarted.start(launch)?);
         }
         Ok(())
+    }
+
+    /// Opens the descriptors that starting and [preparing](Self::prepare_keeper) the keeper need, so
+    /// that a background thread can do those.
+    pub fn open_keeper_descriptors(&mut self) -> io::Result<()> {
+        match (&mut self.keeper, &mut self.unstarted) {
+            (Some(keeper), _) => keeper.connect().map(drop),
+            (None, Some(unstarted)) => unstarted.connect(),
+            (None, empty) => empty.insert(Unstarted::new()?).connect(),
+        }
+    }
+
+    /// Waits until the keeper, if there is one, has done what would hold up a first adoption.
+    pub fn prepare_keeper(&mut self) {
+        self.unstarted = None;
+        let _ = self.ask::<()>(&Request::Prepare, None);
     }
 
     /// Whether a keeper has been started.
@@ -90,6 +108,7 @@ impl Agent {
     pub fn after_fork(&mut self) {
         self.flows = admission::Flows::default();
         self.checkpoints = None;
+        self.unstarted = None;
         self.held.clear();
         if let Some(keeper) = &mut self.keeper {
             keeper.disconnect();
@@ -134,17 +153,23 @@ impl Agent {
             },
             xdp_link.as_ref().map(AsFd::as_fd),
         )?;
-        // SAFETY: the keeper has just made the parts for this call, and keeps only their steering.
-        let ring = unsafe {
-            AnyRing::from_parts(
-                RingParts {
-                    descriptors,
-                    description,
-                },
-                options,
-            )
-        };
-        ring.map_err(|error| Error::new(Severity::Never, error.to_string()))
+        assemble(description, descriptors, options)
+    }
+
+    /// Like [`open_ring`](Self::open_ring) for `packet`, but it does not wait: [take](Self::take_ring) the ring later.
+    pub fn begin_ring(&mut self, ring: u32, interface: u32) -> Result<(), Error> {
+        self.ask(&Request::BeginRing { ring, interface }, None)
+    }
+
+    /// The ring that was [begun](Self::begin_ring), or `None` while it is still opening.
+    pub fn take_ring(
+        &mut self,
+        ring: u32,
+        options: &RingOptions,
+    ) -> Result<Option<AnyRing>, Error> {
+        let (description, descriptors): (Option<_>, _) =
+            self.keeper()?.ask(&Request::TakeRing { ring }, None)?;
+        (description.map(|description| assemble(description, descriptors, options))).transpose()
     }
 
     /// Has the keeper steer for an `mlx5` ring that this process opened, under this small number.
@@ -287,6 +312,8 @@ impl Agent {
         if let Some(result) = self.ask_if_held(shadow, held) {
             return result;
         }
+        // A keeper that has died has taken with it the steering of the rings that it opened.
+        let is_exposed = is_exposed || self.keeper.as_ref().is_some_and(Keeper::has_failed);
         // The keeper has died while the kernel stood in.
         if !repair::is_parked(shadow) && Self::is_privileged() {
             let ends = repair::Ends::of(shadow).map_err(|error| error.graded(Severity::Lost))?;
@@ -357,4 +384,19 @@ impl Agent {
             inject::datagram(from, to, interface, &payload).step("injecting a datagram")
         });
     }
+}
+
+/// A ring from the keeper's answer.
+fn assemble(
+    description: Vec<u8>,
+    descriptors: Vec<OwnedFd>,
+    options: &RingOptions,
+) -> Result<AnyRing, Error> {
+    let parts = RingParts {
+        descriptors,
+        description,
+    };
+    // SAFETY: the keeper has made the parts for this answer, and keeps only their steering.
+    let ring = unsafe { AnyRing::from_parts(parts, options) };
+    ring.map_err(|error| Error::new(Severity::Never, error.to_string()))
 }

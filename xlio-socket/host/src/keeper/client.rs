@@ -17,14 +17,47 @@ pub(crate) struct Keeper {
     has_failed: bool,
 }
 
-impl Keeper {
-    pub(crate) fn start(launch: &Launch) -> io::Result<Self> {
+/// The descriptors for a keeper that has yet to start.
+#[derive(Debug)]
+pub(crate) struct Unstarted {
+    keeper: Keeper,
+    their_control: PrivateFd,
+}
+
+impl Unstarted {
+    pub(crate) fn new() -> io::Result<Self> {
         let (ours, theirs) = framing::pair()?;
-        launch.spawn(theirs.as_fd())?;
         Ok(Self {
-            control: PrivateFd::copy_of(ours)?,
-            connection: None,
-            has_failed: false,
+            keeper: Keeper {
+                control: PrivateFd::copy_of(ours)?,
+                connection: None,
+                has_failed: false,
+            },
+            their_control: PrivateFd::copy_of(theirs)?,
+        })
+    }
+
+    pub(crate) fn connect(&mut self) -> io::Result<()> {
+        self.keeper.connect().map(drop)
+    }
+
+    /// It opens no descriptor in this process.
+    pub(crate) fn start(self, launch: &Launch) -> io::Result<Keeper> {
+        launch.spawn(self.their_control.as_fd())?;
+        Ok(self.keeper)
+    }
+}
+
+impl Keeper {
+    /// This process's own connection, which is made at first use without waiting for the keeper.
+    pub(crate) fn connect(&mut self) -> io::Result<&PrivateFd> {
+        Ok(match &mut self.connection {
+            Some(connection) => connection,
+            empty => {
+                let (ours, theirs) = framing::pair()?;
+                framing::send(self.control.as_fd(), VERSION, &[theirs.as_fd()], || ())?;
+                empty.insert(PrivateFd::copy_of(ours)?)
+            }
         })
     }
 
@@ -58,14 +91,7 @@ impl Keeper {
         request: &[u8],
         socket: Option<BorrowedFd<'_>>,
     ) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-        let connection = match &mut self.connection {
-            Some(connection) => connection,
-            empty => {
-                let (ours, theirs) = framing::pair()?;
-                framing::send(self.control.as_fd(), VERSION, &[theirs.as_fd()], || ())?;
-                empty.insert(PrivateFd::copy_of(ours)?)
-            }
-        };
+        let connection = self.connect()?;
         framing::send(connection.as_fd(), request, socket.as_slice(), || ())?;
         framing::receive(connection.as_fd(), || ())
     }

@@ -20,7 +20,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-pub(crate) use client::Keeper;
+pub(crate) use client::{Keeper, Unstarted};
 pub use launch::{CONTROL_FD, Launch};
 pub(crate) use protocol::Request;
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
+use std::thread::JoinHandle;
 
 use xlio_ring::{
     AnyRing, Backend, Flow, OpenError, RingOptions, RingParts, Steering, XdpAttachment,
@@ -13,6 +14,8 @@ use crate::error::Step;
 use crate::{Error, Severity};
 
 enum Ring {
+    /// A thread is opening it, so that the process's other requests need not wait.
+    Opening(JoinHandle<Result<(RingParts, Steering), OpenError>>),
     /// The keeper has opened it, and keeps the choice of its flows.
     Split(Steering),
     /// An `mlx5` ring that the process opened while it could.
@@ -26,6 +29,10 @@ enum Ring {
 /// By the numbers that the process has given them.
 #[derive(Default)]
 pub(super) struct Rings(BTreeMap<u32, Ring>);
+
+fn failed(error: OpenError) -> Error {
+    Error::new(Severity::Never, error.to_string())
+}
 
 impl Rings {
     /// The number is free, or its ring is closed.
@@ -43,7 +50,6 @@ impl Rings {
             _ => None,
         };
         options.xdp_attachment = left.cloned();
-        let failed = |error: OpenError| Error::new(Severity::Never, error.to_string());
         if let Some(link) = xdp_link {
             options.xdp_attachment =
                 Some(XdpAttachment::from_link(link, interface).map_err(failed)?);
@@ -51,6 +57,31 @@ impl Rings {
         let (parts, steering) = AnyRing::open_split(&options).map_err(failed)?;
         self.0.insert(number, Ring::Split(steering));
         Ok(parts)
+    }
+
+    /// Starts to open a `packet` ring under a free number.
+    pub(super) fn begin(&mut self, number: u32, interface: u32) -> Result<(), Error> {
+        let open = move || AnyRing::open_split(&RingOptions::new(interface));
+        let thread = std::thread::Builder::new().stack_size(256 << 10);
+        let thread = thread.spawn(open).step("starting a thread")?;
+        self.0.insert(number, Ring::Opening(thread));
+        Ok(())
+    }
+
+    /// The ring that was [begun](Self::begin), once it is open.
+    pub(super) fn take(&mut self, number: u32) -> Result<Option<RingParts>, Error> {
+        let unknown = || refusal("a ring that it is not opening");
+        match self.0.get(&number) {
+            Some(Ring::Opening(thread)) if thread.is_finished() => {}
+            Some(Ring::Opening(_)) => return Ok(None),
+            _ => return Err(unknown()),
+        }
+        let Some(Ring::Opening(thread)) = self.0.remove(&number) else {
+            return Err(unknown());
+        };
+        let (parts, steering) = thread.join().map_err(|_| unknown())?.map_err(failed)?;
+        self.0.insert(number, Ring::Split(steering));
+        Ok(Some(parts))
     }
 
     pub(super) fn delegate_rules(&mut self, number: u32, interface: u32) -> Result<(), Error> {

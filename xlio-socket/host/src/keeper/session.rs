@@ -172,6 +172,18 @@ impl Session<'_> {
                 *attached = parts.descriptors;
                 return Ok(answer(parts.description));
             }
+            Request::Prepare => self.prepare()?,
+            Request::BeginRing { ring, interface } => {
+                self.allow(interface)?;
+                self.reuse_number(ring)?;
+                self.rings.begin(ring, interface)?;
+            }
+            Request::TakeRing { ring } => {
+                return Ok(answer(self.rings.take(ring)?.map(|parts| {
+                    *attached = parts.descriptors;
+                    parts.description
+                })));
+            }
             Request::DelegateRules { ring, interface } => {
                 self.allow(interface)?;
                 self.reuse_number(ring)?;
@@ -306,11 +318,24 @@ impl Session<'_> {
         {
             return Ok(Err(policy::Refusal::strays()));
         }
-        let admission = match &mut self.admission {
+        Ok(self.admission()?.admit(ticket, request))
+    }
+
+    fn admission(&mut self) -> Result<&mut Admission, Error> {
+        Ok(match &mut self.admission {
             Some(admission) => admission,
             empty => empty.insert(Admission::for_keeper(self.process).step("netlink")?),
-        };
-        Ok(admission.admit(ticket, request))
+        })
+    }
+
+    fn prepare(&mut self) -> Result<(), Error> {
+        let routes = Routes::open().step("netlink")?;
+        let names = self.interfaces.iter();
+        for link in names.filter_map(|named| routes.link(named.trim_end_matches(":xdp")).ok()) {
+            self.connections.strays.filter(link.index);
+            self.admission()?.read_ahead(link.index);
+        }
+        Ok(())
     }
 
     fn close_ring(&mut self, ring: u32) {

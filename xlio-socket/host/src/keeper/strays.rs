@@ -24,11 +24,16 @@ pub(super) struct Strays {
 impl Strays {
     /// Replaces the filter of a parked socket whose ring is on `interface`.
     pub(super) fn watch(&mut self, shadow: Shadow<'_>, interface: u32) {
-        let make = || seccomp::permits_bpf().then(|| StrayFilter::new(interface).ok())?;
-        if let Some(filter) = self.filters.entry(interface).or_insert_with(make) {
+        if let Some(filter) = self.filter(interface) {
             let program = filter.program().as_raw_fd();
             let _ = shadow.set(libc::SOL_SOCKET, libc::SO_ATTACH_BPF, &program);
         }
+    }
+
+    /// Made at first use.
+    pub(super) fn filter(&mut self, interface: u32) -> Option<&StrayFilter> {
+        let make = || seccomp::permits_bpf().then(|| StrayFilter::new(interface).ok())?;
+        self.filters.entry(interface).or_insert_with(make).as_ref()
     }
 
     pub(super) fn knows(&self, interface: u32) -> bool {

@@ -103,6 +103,11 @@ impl Admission {
         })
     }
 
+    /// Reads now what the first flow on this interface would wait for.
+    pub(crate) fn read_ahead(&mut self, interface: u32) {
+        self.policy.read_ahead(interface);
+    }
+
     /// Lets a flow leave the kernel, or says why it may not.
     pub fn admit(&mut self, ticket: Ticket, request: &Request) -> Result<(), Refusal> {
         if self.flows.len() >= MAX_FLOWS {

@@ -60,6 +60,13 @@ pub(super) struct Verdict {
     pub is_volatile: bool,
 }
 
+fn open_programs(firewall: &Firewall, process: Option<u32>) -> (Programs, Cgroups) {
+    (
+        Programs::new(firewall.socket.get().ok()),
+        Cgroups::new(process),
+    )
+}
+
 impl Policy {
     /// The policy of the calling thread's network namespace.
     pub fn open(process: Option<u32>) -> io::Result<Self> {
@@ -134,6 +141,18 @@ impl Policy {
         Ok(is_new | polled | protected.firewall.refresh()? | protected.ipsec.refresh()?)
     }
 
+    /// Reads now what the first flow on this interface would wait for.
+    pub fn read_ahead(&mut self, index: u32) {
+        self.refresh();
+        let _ = interface(&mut self.interfaces, &self.routes, index);
+        if let Ok(Protected {
+            programs, firewall, ..
+        }) = &mut self.protected
+        {
+            programs.get_or_insert_with(|| open_programs(firewall, self.process));
+        }
+    }
+
     /// The cgroup of the flow's socket, which never changes.
     pub fn cgroup_of(&self, request: &Request) -> Cgroup {
         let mut key = request.key;
@@ -191,12 +210,9 @@ impl Policy {
         let (mut is_cgroup_known, mut chooses_listeners) = (false, false);
         // Shared memory has no other need of bpf(2), which a seccomp filter may punish with death.
         if protected.programs.is_some() || !request.is_same_host() || seccomp::permits_bpf() {
-            let (programs, cgroups) = protected.programs.get_or_insert_with(|| {
-                (
-                    Programs::new(firewall.socket.get().ok()),
-                    Cgroups::new(self.process),
-                )
-            });
+            let (programs, cgroups) = protected
+                .programs
+                .get_or_insert_with(|| open_programs(firewall, self.process));
             is_cgroup_known = cgroups.judge(cgroup, request)?;
             programs.judge(devices, request)?;
             chooses_listeners = programs.chooses_listeners();

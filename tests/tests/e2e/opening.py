@@ -1,0 +1,74 @@
+"""Talks to an echo server with the default settings, and watches its own log for the paths taken."""
+import os, signal, socket, sys
+
+address = sys.argv[2], int(sys.argv[3])
+
+
+def talk_until_adopted(s):
+    """Returns the socket's lines of the log."""
+    lowest = os.dup(0)
+    os.close(lowest)
+    start, lines = os.path.getsize("log"), []
+    while not any("path=packet" in line for line in lines):
+        exchange(s)
+        with open("log") as log:
+            assert log.fileno() == lowest
+            log.seek(start)
+            lines = [line for line in log if f":{s.getsockname()[1]} " in line]
+    return lines
+
+
+def exchange(s):
+    s.send(b"ping")
+    assert s.recv(9) == b"ping"
+
+
+def first_adoption(kind):
+    s = socket.socket(type=kind)
+    s.connect(address)
+    lines = talk_until_adopted(s)
+    assert any("its ring is being opened" in line for line in lines), lines
+    for _ in range(500):
+        exchange(s)
+    return s
+
+
+def fork():
+    # The first child comes while its parent's ring is on its way, and the second once that is open.
+    with socket.socket(type=socket.SOCK_DGRAM) as s:
+        s.connect(address)
+        for _ in range(17):
+            exchange(s)
+    for _ in range(2):
+        if os.fork() == 0:
+            first_adoption(socket.SOCK_STREAM).close()
+            sys.exit()
+        assert os.wait()[1] == 0
+        with socket.create_connection(address) as s:
+            talk_until_adopted(s)
+
+
+def is_our_keeper(pid):
+    try:
+        is_here = os.readlink(f"/proc/{pid}/ns/net") == os.readlink("/proc/self/ns/net")
+        return is_here and open(f"/proc/{pid}/comm").read() == "xlio-keeper\n"
+    except OSError:
+        return False
+
+
+def lose_keeper():
+    s = first_adoption(socket.SOCK_STREAM)
+    [keeper] = filter(is_our_keeper, filter(str.isdigit, os.listdir("/proc")))
+    os.kill(int(keeper), signal.SIGKILL)
+    while is_our_keeper(keeper):
+        pass
+    talk_until_adopted(s)
+    exchange(s)
+
+
+{
+    "tcp": lambda: first_adoption(socket.SOCK_STREAM),
+    "udp": lambda: first_adoption(socket.SOCK_DGRAM),
+    "fork": fork,
+    "keeper": lose_keeper,
+}[sys.argv[1]]()

@@ -1,0 +1,43 @@
+//! With the default settings, the keeper opens a ring while its sockets go on through the kernel.
+
+use anyhow::{Context, Result};
+use xlio_tests::{Family, Network, Path};
+
+use crate::{PORT, echo, start_echo};
+
+fn run(scenario: &str) -> Result<()> {
+    let net = Network::new()?;
+    let _server = start_echo(echo(&net))?;
+    let log = net.client.dir().join("log");
+    std::fs::write(&log, "")?;
+    let python = (net.client.command("python3"))
+        .args(["-I", "-S", "-c", include_str!("opening.py"), scenario])
+        .words(format!("{} {PORT}", net.server.ip(Family::V4)));
+    let python = python.path(Path::Packet).always_adopting(false);
+    let python = python.env("XLIO_TRACELEVEL", "details");
+    (python.env("XLIO_LOG_FILE", "log").run())
+        .with_context(|| std::fs::read_to_string(log).unwrap_or_default())?;
+    let sent = net.client.counters()?;
+    assert!(sent.frames > sent.by_kernel() + 400, "{sent:?}");
+    Ok(())
+}
+
+#[test]
+fn tcp_stays_on_the_kernel_until_its_ring_is_open() -> Result<()> {
+    run("tcp")
+}
+
+#[test]
+fn udp_stays_on_the_kernel_until_its_ring_is_open() -> Result<()> {
+    run("udp")
+}
+
+#[test]
+fn a_child_gets_a_ring_of_its_own() -> Result<()> {
+    run("fork")
+}
+
+#[test]
+fn a_privileged_process_outlives_the_keeper_that_opened_its_ring() -> Result<()> {
+    run("keeper")
+}

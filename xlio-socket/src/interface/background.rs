@@ -1,0 +1,67 @@
+//! Having the keeper open a `packet` ring while the program goes on.
+//!
+//! Linux takes some tens of milliseconds over it. A thread of ours could not do it, since the program
+//! counts on getting the lowest free descriptor.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use xlio_host::sync::lock;
+use xlio_host::{Link, clock};
+use xlio_ring::Backend;
+
+use super::Interface;
+use crate::Reason;
+
+impl Interface {
+    /// Whether it lacks a ring, and that is to be `packet`. The queues of `mlx5` and of zero-copy `xdp`
+    /// lie in the memory of the process that opens them.
+    pub(crate) fn could_open_in_background(&self) -> bool {
+        self.index() == 0 && self.name.backend != Some(Backend::Xdp) && !self.is_on_adapter()
+    }
+
+    /// Takes the next step towards a ring without waiting, and refuses until there is one. Where the
+    /// keeper cannot help, it leaves the work to [`open`](Self::open).
+    pub(crate) fn open_in_background(&self, link: &Link) -> Result<(), Reason> {
+        if !self.could_open_in_background() || !link.running {
+            return Ok(());
+        }
+        let mut slot = self.lock();
+        if slot.is_some() || lock(&self.backoff).check(clock::now()).is_err() {
+            return Ok(());
+        }
+        let host = &self.context.host;
+        if self.opening.load(Relaxed) != link.index {
+            self.cancel_opening();
+            if host.agent().begin_ring(self.number, link.index).is_err() {
+                return Ok(());
+            }
+            self.opening.store(link.index, Relaxed);
+            self.open_engines.fetch_add(1, Relaxed);
+            return Err(Reason::RingOpening);
+        }
+        let taken = (host.agent()).take_ring(self.number, &self.ring_options(link.index));
+        let Ok(ring) = taken else {
+            return Ok(());
+        };
+        if let Some(ring) = ring {
+            self.end_opening();
+            self.install(&mut slot, self.make_engine(ring, link, true));
+        }
+        // A call that has mapped the ring has done its share.
+        Err(Reason::RingOpening)
+    }
+
+    /// Call with the engine's lock.
+    pub(super) fn cancel_opening(&self) {
+        if self.end_opening() {
+            self.context.host.agent().close_ring(self.number);
+        }
+    }
+
+    /// Says whether a ring was on its way.
+    fn end_opening(&self) -> bool {
+        let was_opening = self.opening.swap(0, Relaxed) != 0;
+        self.open_engines.fetch_sub(was_opening.into(), Relaxed);
+        was_opening
+    }
+}
