@@ -4,15 +4,13 @@ import os, signal, socket, sys
 address = sys.argv[2], int(sys.argv[3])
 
 
-def talk_until_adopted(s):
+def talk_until_adopted(s, lowest=None):
     """Returns the socket's lines of the log."""
-    lowest = os.dup(0)
-    os.close(lowest)
     start, lines = os.path.getsize("log"), []
     while not any("path=packet" in line for line in lines):
         exchange(s)
         with open("log") as log:
-            assert log.fileno() == lowest
+            assert lowest in (None, log.fileno())
             log.seek(start)
             lines = [line for line in log if f":{s.getsockname()[1]} " in line]
     return lines
@@ -26,7 +24,9 @@ def exchange(s):
 def first_adoption(kind):
     s = socket.socket(type=kind)
     s.connect(address)
-    lines = talk_until_adopted(s)
+    lowest = os.dup(0)
+    os.close(lowest)
+    lines = talk_until_adopted(s, lowest)
     assert any("its ring is being opened" in line for line in lines), lines
     for _ in range(500):
         exchange(s)
