@@ -1,8 +1,10 @@
 //! Event loops that we cannot see: epoll through inline system calls, and io_uring.
 
+use std::mem::MaybeUninit;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use rustix::fs::{Mode, OFlags, RawDir};
 use xlio_host::sync::lock;
 use xlio_socket::Reason;
 
@@ -43,7 +45,6 @@ fn event_loop() -> Option<EventLoop> {
     answer.get_or_insert_with(|| (look(), Instant::now())).0
 }
 
-/// `opendir` would call the program's allocator, so each number in the kernel's table is tried.
 fn look() -> Option<EventLoop> {
     let kind = |fd: i32| {
         let target = std::fs::read_link(format!("/proc/self/fd/{fd}")).unwrap_or_default();
@@ -55,9 +56,28 @@ fn look() -> Option<EventLoop> {
     };
     // SAFETY: it takes no pointer.
     let is_open = |&fd: &i32| unsafe { crate::real::fcntl(fd, libc::F_GETFD, 0) } >= 0;
-    (0..table::kernel_size().unwrap_or(0) as i32)
+    let numbers =
+        few_open().unwrap_or_else(|| (0..table::kernel_size().unwrap_or(0) as i32).collect());
+    (numbers.into_iter())
         .filter(|&fd| table::tag(fd) == Tag::Ordinary)
         .filter(is_open)
         .filter_map(kind)
         .max()
+}
+
+/// The open descriptors, if they are so few that listing them beats trying each number in the kernel's
+/// table. `opendir` would call the program's allocator.
+fn few_open() -> Option<Vec<i32>> {
+    const FEW: usize = 64;
+    let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let directory = rustix::fs::open("/proc/self/fd", flags, Mode::empty()).ok()?;
+    let mut buffer = [MaybeUninit::uninit(); 1024];
+    let (mut entries, mut numbers) = (RawDir::new(directory, &mut buffer), Vec::new());
+    while let Some(entry) = entries.next() {
+        numbers.extend(entry.ok()?.file_name().to_str().ok()?.parse::<i32>());
+        if numbers.len() > FEW {
+            return None;
+        }
+    }
+    Some(numbers)
 }

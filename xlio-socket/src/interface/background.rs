@@ -43,12 +43,24 @@ impl Interface {
         let Ok(ring) = taken else {
             return Ok(());
         };
-        if let Some(ring) = ring {
-            self.end_opening();
-            self.install(&mut slot, self.make_engine(ring, link, true));
+        match ring {
+            Some(ring) => {
+                self.end_opening();
+                self.install(&mut slot, self.make_engine(ring, link, true));
+            }
+            // That leaves less for the call that adopts.
+            None => _ = host.agent().open_checkpoints(),
         }
         // A call that has mapped the ring has done its share.
         Err(Reason::RingOpening)
+    }
+
+    /// The same, if the keeper has begun.
+    pub(crate) fn go_on_opening(&self, link: &Link) -> Result<(), Reason> {
+        match self.opening.load(Relaxed) {
+            0 => Ok(()),
+            _ => self.open_in_background(link),
+        }
     }
 
     /// Call with the engine's lock.

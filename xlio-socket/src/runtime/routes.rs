@@ -35,10 +35,11 @@ impl Runtime {
     }
 
     /// Comes before a socket's admission to `interface`. It refuses one that would need a ring too many,
-    /// or would have to wait for the keeper to start.
+    /// or would have to wait for the keeper or a ring.
     pub(crate) fn expect_socket(&self, interface: &Interface, link: &Link) -> Result<(), Reason> {
         self.context.check_keeper()?;
         self.check_capabilities()?;
+        interface.go_on_opening(link)?;
         interface.check_room(link)?;
         match self.options().prefers_faster_path() && interface.could_open_in_background() {
             true => self.context.want_keeper(|| self.need_housekeeping(true)),

@@ -281,6 +281,16 @@ impl Agent {
         cookie: u64,
         snapshot: &TcpSnapshot,
     ) -> Result<Option<Checkpoint>, Error> {
+        self.open_checkpoints()?;
+        let added = self
+            .checkpoints
+            .as_ref()
+            .map(|all| all.add(cookie, snapshot));
+        added.transpose().step("making a checkpoint")
+    }
+
+    /// Makes the file for [checkpoints](Self::checkpoint), ahead of the first.
+    pub fn open_checkpoints(&mut self) -> Result<(), Error> {
         if self.checkpoints.is_none() && self.has_keeper() {
             self.open_review_requests().step("eventfd")?;
             // A keeper that has died takes nothing over, which is no reason to stay on the kernel.
@@ -290,11 +300,7 @@ impl Agent {
             self.checkpoints =
                 Some(Checkpoints::open(share).step("making a file for checkpoints")?);
         }
-        let added = self
-            .checkpoints
-            .as_ref()
-            .map(|all| all.add(cookie, snapshot));
-        added.transpose().step("making a checkpoint")
+        Ok(())
     }
 
     /// [`repair::rebuild`].
