@@ -149,7 +149,7 @@ reasons! {
         InterfaceNotNamed: "its interface is not in XLIO_INTERFACES"
             => "name it there, as `xlio run -i` does",
         NoInterfaceOrDaemon: "its interface is not in XLIO_INTERFACES"
-            => "name it there, as `xlio run -i` does; for a peer in another container or behind NAT on this host, start `xlio daemon` and show the program its directory",
+            => "name it there, as `xlio run -i` does; for a peer in another container or behind NAT on this host, start `xlio daemon`, let the program see its directory, and reconnect",
         OtherNamespace: "it belongs to another network namespace",
         Tunnel: "its route is a tunnel or a broadcast",
         OtherProtocol: "it is neither TCP nor UDP",

@@ -92,7 +92,7 @@ fn check_capabilities() -> Result<()> {
     ensure!(
         missing.is_empty(),
         "the daemon lacks {}, with which it looks into other network namespaces; run it as root",
-        Vec::from_iter(names).join(" and ")
+        Vec::from_iter(names).join(", ")
     );
     Ok(())
 }

@@ -70,6 +70,18 @@ pub fn preload(unit: &Unit) -> Verdict {
         verdict.need(has_postgresql_preload(unit), &missing, Some(advice.into()));
         return verdict;
     }
+    if program.ends_with("true") {
+        let name = unit.name.trim_end_matches(".service");
+        let instances = quoted(&format!("{name}@*"));
+        let fix =
+            format!("ask about one of those; `systemctl list-units {instances}` may list them");
+        verdict.need(
+            false,
+            "the unit runs no server itself, and only groups other units",
+            Some(fix),
+        );
+        return verdict;
+    }
     if let Some(kind) = program::out_of_reach(&program).filter(|_| !program.ends_with("xlio")) {
         verdict.need(
             false,
@@ -95,6 +107,8 @@ pub fn preload(unit: &Unit) -> Verdict {
         return verdict;
     };
     let library = PathBuf::from(library);
+    let shown = library.display();
+    let fix = || Some("install the package, which has the library in /usr/lib".into());
     if library.is_absolute() {
         let is_under = |directories: &[&str]| {
             directories
@@ -112,8 +126,6 @@ pub fn preload(unit: &Unit) -> Verdict {
         };
         let hides_homes =
             unit.is_on("ProtectHome") && unit.last("ProtectHome") != Some("read-only");
-        let shown = library.display();
-        let fix = || Some("install the package, which has the library in /usr/lib".into());
         verdict.need(library.exists(), &format!("there is no {shown}"), fix());
         for (setting, is_in_the_way) in [
             (
@@ -135,8 +147,25 @@ pub fn preload(unit: &Unit) -> Verdict {
                 fix(),
             );
         }
+    } else if !program.ends_with("xlio") {
+        verdict.need(
+            is_found_by_linker(unit, &library),
+            &format!("the dynamic linker does not find {shown}"),
+            fix(),
+        );
     }
     verdict
+}
+
+/// Has the linker list what it would load, as ldd(1) does, which runs none of the library's code.
+fn is_found_by_linker(unit: &Unit, library: &Path) -> bool {
+    let listing = Command::new("/proc/self/exe")
+        .env_clear()
+        .envs(unit.environment().remove_entry("LD_LIBRARY_PATH"))
+        .env("LD_TRACE_LOADED_OBJECTS", "1")
+        .env("LD_PRELOAD", library)
+        .output();
+    listing.is_ok_and(|it| String::from_utf8_lossy(&it.stdout).contains("libxlio"))
 }
 
 /// For `postgresql@15-main.service`.

@@ -22,8 +22,6 @@ use process::Sample;
 pub use process::{Choice, text};
 use view::View;
 
-const NOTHING: &str = "No program that this user may read has sockets on libxlio.so.";
-
 #[derive(clap::Args)]
 #[command(
     args_override_self = true,
@@ -160,7 +158,7 @@ impl Options {
             Self {
                 prometheus: true, ..
             } => export::prometheus(samples),
-            _ if samples.is_empty() => format!("{NOTHING}\n"),
+            _ if samples.is_empty() => self.choice.nothing_found(),
             _ => samples
                 .iter()
                 .map(|it| view::show(it, self.view) + "\n")

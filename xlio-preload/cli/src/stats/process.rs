@@ -86,6 +86,15 @@ impl Choice {
             .collect())
     }
 
+    /// What to print when there is no sample.
+    pub fn nothing_found(&self) -> String {
+        let named = (self.name.as_ref()).map_or(String::new(), |name| format!(" named {name:?}"));
+        format!(
+            "No program{named} that this user may read has sockets on libxlio.so. \
+             Try as root, or ask `xlio doctor PID`.\n"
+        )
+    }
+
     /// Those of these processes that use the library.
     pub fn sample_each(pids: impl Iterator<Item = u32>) -> Vec<Sample> {
         let ask = |pid| Self::default().ask(pid, &Request::default()).ok()?;

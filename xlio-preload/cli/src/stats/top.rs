@@ -7,7 +7,7 @@ use anyhow::Result;
 use xlio_stats::{Record, Request};
 
 use super::process::{Choice, Sample, text};
-use super::{NOTHING, change, seconds, view};
+use super::{change, seconds, view};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,7 +26,10 @@ pub fn run(options: &Options) -> Result<()> {
     for _ in super::cycles(options.cycles) {
         std::thread::sleep(options.interval);
         let now = options.choice.sample(&Request::default())?;
-        let mut screen = draw(&now, &earlier);
+        let mut screen = match now.is_empty() {
+            true => options.choice.nothing_found(),
+            false => draw(&now, &earlier),
+        };
         if stdout().is_terminal() {
             screen = fit(&screen);
         }
@@ -77,9 +80,6 @@ fn draw(now: &[Sample], earlier: &[Sample]) -> String {
                 &[("rx_bytes", "rx_bytes/s"), ("tx_bytes", "tx_bytes/s")],
             )
         }));
-    }
-    if now.is_empty() {
-        return format!("{NOTHING}\n");
     }
     sockets.sort_by_key(|it| {
         std::cmp::Reverse(

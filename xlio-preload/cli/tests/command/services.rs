@@ -23,6 +23,8 @@ fn shell<'a>(host: &'a Host, script: &str) -> Result<Command<'a>> {
     let install = format!(
         "mkdir -p bin; cp '{command}' '{}' bin; PATH=$PWD/bin:$PATH; mount -t tmpfs none /etc/systemd/system
          mount -t tmpfs none /usr/share; mkdir /usr/share/xlio; cp -r '{root}/../systemd' /usr/share/xlio
+         ln -sf libxlio.so bin/libxlio.so.3; units=/etc/systemd/system/redis-server.service.d; mkdir $units
+         printf '[Service]\\nEnvironment=LD_LIBRARY_PATH=%s\\n' $PWD/bin >$units/search.conf
          sudo() {{ \"$@\"; }}; systemctl() {{ :; }}\n",
         library()?.display()
     );
@@ -95,6 +97,23 @@ fn the_systemd_guide_works_and_has_the_doctors_own_lines() -> Result<()> {
         findings["local"]["problems"][0]["fix"],
         "SystemCallFilter=memfd_create"
     );
+    Ok(())
+}
+
+#[test]
+fn the_doctor_knows_where_a_drop_in_would_do_nothing() -> Result<()> {
+    let host = Host::alone()?;
+    let absent = "printf '[Service]\\nEnvironment=LD_PRELOAD=libxlio.so.0' >$units/xlio.conf; xlio doctor redis-server";
+    for (script, problem) in [
+        (absent, "does not find libxlio.so.0"),
+        ("xlio doctor postgresql", "only groups other units"),
+    ] {
+        let output = shell(&host, script)?.output()?;
+        ensure!(
+            !output.status.success() && output.stdout.contains(problem),
+            "{output}"
+        );
+    }
     Ok(())
 }
 
