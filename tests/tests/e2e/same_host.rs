@@ -237,7 +237,32 @@ fn redis_with_fifty_clients() -> Result<()> {
     Ok(())
 }
 
-/// Another user takes the rendezvous socket first, or comes to it before the peer does.
+/// As two of HAProxy's workers would be.
+#[test]
+fn ends_that_both_lack_proc() -> Result<()> {
+    if !require_root("chroot") {
+        return Ok(());
+    }
+    const PROGRAM: &str = "
+import encodings.idna, os, socket
+listener = socket.create_server(('127.0.0.1', 0))
+is_server = os.fork() == 0
+os.chroot('.'); os.setuid(1000 + is_server)
+s = listener.accept()[0] if is_server else socket.create_connection(listener.getsockname())
+for i in range(2000):
+    s.sendall(b'%64d' % i)
+    assert s.recv(64, socket.MSG_WAITALL) == b'%64d' % i
+assert is_server or os.wait()[1] == 0
+";
+    let host = Host::alone()?;
+    let python = host.command("/usr/bin/python3").args(["-c", PROGRAM]);
+    let python = python.path(Path::Local).env("XLIO_TRACELEVEL", "details");
+    let log = python.run()?.stderr;
+    assert!(host.counters()?.tcp_out_segs < 2000, "{log}");
+    Ok(())
+}
+
+/// A process of the ends' own user, or of another, takes both names first or calls before the peer does.
 #[test]
 fn a_third_party_gets_nothing_at_the_meeting_place() -> Result<()> {
     if !require_root("changing users") {
@@ -249,31 +274,33 @@ from socket import *
 INTRUDER = '''
 import fcntl, os, sys
 from socket import *
-place, name = socket(AF_UNIX, SOCK_SEQPACKET), chr(0) + sys.argv[2]
+names = [chr(0) + name for name in sys.argv[2:]]
+places = [socket(AF_UNIX, SOCK_SEQPACKET) for _ in names]
 if sys.argv[1] == 'first':
-    place.bind(name); place.listen(64)
+    for place, name in zip(places, names): place.bind(name); place.listen(64); place.setblocking(False)
 else:
     memory = os.memfd_create('rings', os.MFD_ALLOW_SEALING)
-    os.ftruncate(memory, 1 << 20); fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-    own, doorbell = socket(), socketpair(AF_UNIX, SOCK_SEQPACKET)
+    os.ftruncate(memory, 1 << 20)
+    fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+    own = socket()
     handle = os.open('/proc/self/fd/%d' % own.fileno(), os.O_PATH)
-    place.connect(name); send_fds(place, [bytes(8)], [memory, memory, doorbell[0].fileno(), handle])
-print(flush=True); sys.stdin.read(); place.setblocking(False)
-try:
-    while True:
-        data, descriptors, _, _ = recv_fds(place.accept()[0] if sys.argv[1] == 'first' else place, 999, 9)
-        assert not data and not descriptors
-        if sys.argv[1] != 'first': break
-except (BlockingIOError, ConnectionError): pass
-assert sys.argv[1] == 'first' or not any(os.pread(memory, 1 << 20, 0))
+    for place in places: place.connect(names[0])
+    places[1].send(bytes(8)); send_fds(places[0], [bytes(8)], [memory, memory, handle])
+print(flush=True); sys.stdin.read()
+if sys.argv[1] == 'second': sys.exit(any(os.pread(memory, 1 << 20, 0)))
+for place in places:
+    try:
+        while True: assert recv_fds(place.accept()[0], 999, 9)[:2] == (b'', [])
+    except BlockingIOError: pass
 '''
 listener = create_server(('127.0.0.1', 0))
 a = socket(); a.connect(listener.getsockname()); b = listener.accept()[0]
-inodes = sorted(os.fstat(s.fileno()).st_ino for s in (a, b))
+inodes = tuple(os.fstat(s.fileno()).st_ino for s in (a, b))
+names = ['xlio-local-2-%x-%x' % order for order in (inodes, inodes[::-1])]
 if sys.argv[1] == 'second':
     for _ in range(40): a.send(b'x')
-intruder = subprocess.Popen([sys.executable, '-c', INTRUDER, sys.argv[1], 'xlio-local-2-%x-%x' % tuple(inodes) + sys.argv[2]],
-                            user=1001, env={}, cwd='/', stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+intruder = subprocess.Popen([sys.executable, '-c', INTRUDER, sys.argv[1], *names],
+                            user=int(sys.argv[2]), env={}, cwd='/', stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 assert intruder.stdout.readline()
 if sys.argv[1] == 'second':
     b.recv(40, MSG_WAITALL)
@@ -283,15 +310,77 @@ for i in range(2000):
 intruder.stdin.close()
 sys.exit(intruder.wait())
 ";
-    for (turn, suffix) in [("first", ""), ("second", ""), ("first", "-unmapped")] {
+    for turn in ["first", "second"] {
+        for user in ["0", "1001"] {
+            let host = Host::alone()?;
+            let python = host
+                .command("/usr/bin/python3")
+                .args(["-c", PROGRAM, turn, user]);
+            let python = python.path(Path::Local).env("XLIO_TRACELEVEL", "details");
+            let log = python.run()?.stderr;
+            // That shows that the intruder had the right names.
+            assert_eq!(turn == "first", log.contains("has taken the name"), "{log}");
+        }
+    }
+    Ok(())
+}
+
+/// The victim's connection has an offer open, at which a mock leaves the file of a FUSE server that hangs.
+#[test]
+fn a_file_whose_close_hangs_holds_up_no_call() -> Result<()> {
+    if !require_root("mounting FUSE") {
+        return Ok(());
+    }
+    const VICTIM: &str = "
+import encodings.idna, os, resource, sys
+from socket import *
+listener = create_server(('127.0.0.1', 0))
+def connection(): return create_connection(listener.getsockname()), listener.accept()[0]
+def exchange(ends):
+    for _ in range(200):
+        for a, b in ends, ends[::-1]: a.send(b'x'), b.recv(1)
+os.setuid(1000)
+if sys.argv[1] == 'no threads': resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
+exchange(earlier := connection())
+a, b = connection()
+for _ in range(40): a.send(b'x')
+print('xlio-local-2-%x-%x' % tuple(os.fstat(s.fileno()).st_ino for s in (a, b)), flush=True)
+for _ in sys.stdin:
+    for _ in range(2100): a.send(b'x')
+    exchange(earlier)
+    print(flush=True)
+";
+    const MOCK: &str = "
+import socket, subprocess, sys
+victim = subprocess.Popen([sys.executable, '-c', sys.argv[1], sys.argv[2]], text=True,
+    env={'LD_PRELOAD': sys.argv[3], 'XLIO_TRACELEVEL': 'details'}, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+name = victim.stdout.readline().strip()
+file, server = hanging_file()
+path = os.open('/proc/self/fd/%d' % file, os.O_PATH)
+try:
+    for files in [[file], [path], [file, path, file], [file] * 200] + [[file] * 3] * 6:
+        caller = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        if caller.connect_ex(chr(0) + name): break
+        socket.send_fds(caller, [bytes(8)], files)
+        print(file=victim.stdin, flush=True)
+        assert victim.stdout.readline()
+    else: sys.exit('it takes them without limit')
+    assert os.waitpid(server, os.WNOHANG) == (0, 0)
+finally: os.kill(server, signal.SIGKILL)
+victim.stdin.close()
+sys.exit(victim.wait())
+";
+    for threads in ["threads", "no threads"] {
         let host = Host::alone()?;
-        host.command("/usr/bin/python3")
-            .args(["-c", PROGRAM, turn, suffix])
-            .path(Path::Local)
-            .run()?;
-        // That shows that the intruder had the right name.
-        let has_name = turn == "first" && suffix.is_empty();
-        assert!(!has_name || host.counters()?.tcp_out_segs > FEW_SEGMENTS);
+        let mock = [include_str!("hanging_file.py"), MOCK].concat();
+        let python = host
+            .command("/usr/bin/python3")
+            .args(["-c", &mock, VICTIM, threads]);
+        let log = python.arg(xlio_tests::library()?).run()?.stderr;
+        assert!(
+            log.contains("path=local") && log.contains("that it could not close"),
+            "{log}"
+        );
     }
     Ok(())
 }

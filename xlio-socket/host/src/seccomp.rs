@@ -3,6 +3,7 @@
 //! A process cannot read its own filters, so a child tries the calls and takes the risk.
 
 use std::ffi::c_long;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
@@ -93,6 +94,14 @@ pub(crate) fn permits_bpf() -> bool {
     FILTER_IS_HARMLESS.load(Relaxed) || !has_filter()
 }
 
+/// Whether open_tree(2) is known not to be fatal. It needs no /proc, and forks once under a filter.
+pub(crate) fn permits_open_tree() -> bool {
+    static IS_HARMLESS: LazyLock<bool> =
+        LazyLock::new(|| try_in_child(calls! { SYS_open_tree }) == Some(0));
+    // SAFETY: this option takes no argument.
+    unsafe { libc::syscall(libc::SYS_prctl, libc::PR_GET_SECCOMP, 0, 0, 0, 0) == 0 || *IS_HARMLESS }
+}
+
 /// Whether the thread may have a filter. It reads /proc, since the filter may punish prctl(2).
 pub fn has_filter() -> bool {
     let status = std::fs::read("/proc/thread-self/status").unwrap_or_default();
@@ -100,6 +109,11 @@ pub fn has_filter() -> bool {
 }
 
 fn any_is_fatal(calls: &[Call]) -> bool {
+    try_in_child(calls).is_some_and(|status| libc::WIFSIGNALED(status))
+}
+
+/// The wait status of a child that makes these calls, if one can be started.
+fn try_in_child(calls: &[Call]) -> Option<libc::c_int> {
     const INVALID: c_long = -1;
     let try_all = || {
         // Its death is to leave no core file.
@@ -121,5 +135,5 @@ fn any_is_fatal(calls: &[Call]) -> bool {
         true
     };
     // SAFETY: the job makes only system calls.
-    unsafe { child::run(0, try_all) }.is_some_and(|status| libc::WIFSIGNALED(status))
+    unsafe { child::run(0, try_all) }
 }

@@ -1,15 +1,62 @@
-//! Whether the process on a Unix socket is the other end of a TCP connection.
+//! Who a connection's two ends are, and who is on a Unix socket.
 
 use std::io;
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
 
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::net::SocketAddrUnix;
 use xlio_host::{LocalPeer, Shadow, SocketFile};
+use xlio_shm::PassedFile;
 use xlio_shm::unix::{self, Credentials};
+
+use crate::Obstacle;
 
 /// What a user with no id in our user namespace shows as.
 const OVERFLOW_UID: u32 = 65_534;
 const SO_PEERPIDFD: libc::c_int = 77;
 const PIDFS_MAGIC: u64 = 0x5049_4446;
+
+/// The two sockets of a connection within one network namespace.
+#[derive(Clone, Copy)]
+pub(crate) struct Ends {
+    pub(crate) own: SocketFile,
+    pub(crate) peer: LocalPeer,
+    /// Whether the owner of the peer's socket has an id in our user namespace.
+    pub(crate) knows_user: bool,
+}
+
+impl Ends {
+    pub(crate) fn new(shadow: Shadow<'_>, peer: LocalPeer) -> io::Result<Self> {
+        Ok(Self {
+            own: SocketFile::of(shadow)?,
+            peer,
+            knows_user: peer.uid.is_some_and(is_mapped),
+        })
+    }
+
+    /// With what the kernel says of the peer now.
+    pub(crate) fn refreshed(&self, shadow: Shadow<'_>) -> Result<Self, Obstacle> {
+        let is_same = |it: &LocalPeer| it.inode == self.peer.inode && it.established;
+        let peer = shadow.local_peer()?.filter(is_same);
+        let peer = peer.ok_or(Obstacle::PeerAbsent)?;
+        Ok(Self { peer, ..*self })
+    }
+
+    /// Where we listen, if we come first.
+    pub(crate) fn own_name(&self) -> io::Result<SocketAddrUnix> {
+        name(self.own.inode, self.peer.inode)
+    }
+
+    pub(crate) fn peers_name(&self) -> io::Result<SocketAddrUnix> {
+        name(self.peer.inode, self.own.inode)
+    }
+}
+
+fn name(listener: u64, caller: u64) -> io::Result<SocketAddrUnix> {
+    // The 2 is the version of everything in this crate that the two ends share.
+    let name = format!("xlio-local-2-{listener:x}-{caller:x}");
+    Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+}
 
 /// The process at the other end of a Unix socket.
 pub(crate) struct Identity {
@@ -33,16 +80,17 @@ impl Identity {
         let process = pid.map(|pid| pid as u64).or_else(inode);
         Ok(Self { uid, process })
     }
-
-    /// Whether it runs as the owner of the peer's socket.
-    pub(crate) fn owns(&self, peer: &LocalPeer) -> bool {
-        peer.uid == Some(self.uid) && is_mapped(self.uid)
-    }
 }
 
 /// Whether a caller's descriptor is a handle of the peer's socket.
-pub(crate) fn is_handle_of(peer: &LocalPeer, file: &OwnedFd) -> bool {
-    SocketFile::of(file).is_ok_and(|file| file.inode == peer.inode && Some(file.uid) == peer.uid)
+pub(crate) fn is_handle_of(peer: &LocalPeer, file: PassedFile) -> bool {
+    let is_peers = |it: SocketFile| it.inode == peer.inode && Some(it.uid) == peer.uid;
+    let is_handle = fcntl_getfl(&file).is_ok_and(|flags| flags.contains(OFlags::PATH))
+        && SocketFile::of(&file).is_ok_and(is_peers);
+    if is_handle {
+        file.close_now();
+    }
+    is_handle
 }
 
 /// Whether an id stands for one user.

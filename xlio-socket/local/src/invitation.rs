@@ -1,63 +1,67 @@
 //! The one message in which an end gives the other the memory.
 //!
-//! Its number names a [`Link`]. Its descriptors are the rings; then, for a new link, the inboxes and
-//! the doorbell; then the handle of the sender's socket, unless the sender's user is proof enough.
+//! Its number names a [`Link`]. Its descriptors are the rings; then, for a new link, the inboxes; then the
+//! handle of the sender's socket, unless the daemon has introduced the two.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use xlio_shm::{Foreign, Shared, unix};
+use xlio_host::PrivateFd;
+use xlio_shm::{PassedFile, PeerSocket, Shared, unix};
 
-use crate::link::Link;
+use crate::link::{Link, Sockets};
 use crate::ring::Rings;
 use crate::{Channel, Obstacle, StreamSet};
 
 const FILE_NAME: &std::ffi::CStr = c"xlio-local";
+const MAX_FILES: usize = 3;
+/// The rings, in a transparent huge page. Whoever unmaps a file last has to free it.
+const MAX_MEMORY: u64 = 2 << 20;
 
 pub(crate) struct Invitation {
-    link: u64,
-    files: Vec<OwnedFd>,
-    pub(crate) handle: Option<OwnedFd>,
+    pub(crate) link: u64,
+    rings: OwnedFd,
+    inboxes: Option<OwnedFd>,
 }
 
-impl Drop for Invitation {
-    fn drop(&mut self) {
-        let files = self.files.drain(..).chain(self.handle.take());
-        (files.filter(|file| rustix::net::sockopt::socket_type(file).is_ok()))
-            .for_each(|socket| drop(Foreign::new(socket)));
-    }
+/// The number and the descriptors of a message, or `None` if it is still to come.
+pub(crate) fn receive(socket: BorrowedFd<'_>) -> io::Result<Option<(u64, Vec<PassedFile>)>> {
+    let room = if PassedFile::has_room() { MAX_FILES } else { 0 };
+    unix::receive_number(socket, room)
 }
 
 impl Invitation {
-    pub(crate) fn has_new_link(&self) -> bool {
-        self.files.len() > 1
+    /// `None` unless `files` are one or two small memory files.
+    pub(crate) fn new(link: u64, files: Vec<PassedFile>) -> Option<Self> {
+        let mut files = files.into_iter().map(|it| it.into_memory(MAX_MEMORY));
+        let (rings, inboxes) = (files.next()??, files.next());
+        let is_valid = !matches!(inboxes, Some(None)) && files.next().is_none();
+        is_valid.then_some(Self {
+            link,
+            rings,
+            inboxes: inboxes.flatten(),
+        })
     }
 
-    /// `None` if it is still to come.
-    pub(crate) fn receive(socket: BorrowedFd<'_>) -> io::Result<Option<Self>> {
-        Ok(unix::receive(socket)?.map(|mut message| Self {
-            link: message.number,
-            handle: match message.files.len() {
-                2 | 4 => message.files.pop(),
-                _ => None,
-            },
-            files: message.files,
-        }))
+    pub(crate) fn has_new_link(&self) -> bool {
+        self.inboxes.is_some()
     }
 }
 
 impl<T> StreamSet<T> {
-    /// Sends an invitation to `process`, which is known to be the other end.
+    /// Sends an invitation to `process`, which is known to be the other end. If that takes a new link,
+    /// `doorbell` is given its id.
     pub(crate) fn invite(
         &mut self,
-        socket: BorrowedFd<'_>,
+        control: PeerSocket<PrivateFd>,
+        doorbell: impl FnOnce(u64) -> Result<PeerSocket<PrivateFd>, Obstacle>,
         process: Option<u64>,
         handle: Option<BorrowedFd<'_>>,
     ) -> Result<Box<Channel>, Obstacle> {
         let (memory, file) = Shared::<Rings>::create(FILE_NAME)?;
-        let send = |link: &Link, files: &[BorrowedFd<'_>]| {
+        let send = |socket: &PeerSocket<PrivateFd>, id, files: &[BorrowedFd<'_>]| {
             let files = [&[file.as_fd()], files, handle.as_slice()].concat();
-            unix::send(socket, link.id, &files).map_err(|error| match error.kind() {
+            unix::send(socket, id, &files).map_err(|error| match error.kind() {
                 io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Obstacle::PeerAbsent,
                 _ => error.into(),
             })
@@ -67,45 +71,44 @@ impl<T> StreamSet<T> {
             is_theirs && !link.is_broken() && link.is_joined()
         });
         let link = match known.cloned() {
-            Some(link) => send(&link, &[]).map(|()| link)?,
+            Some(link) => send(&control, link.id, &[]).map(|()| link)?,
             None => {
                 let mut id = [0; 8];
                 rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
-                let (inboxes, inbox_file) = Shared::create(FILE_NAME)?;
-                let (ours, theirs) = unix::pair()?;
                 let id = u64::from_ne_bytes(id);
-                let link = Link::new(id, process, 0, inboxes, ours.as_fd(), socket)?;
+                let (inboxes, inbox_file) = Shared::create(FILE_NAME)?;
+                let link = Link::new(id, process, 0, inboxes, doorbell(id)?, control)?;
                 let link = self.add_link(link)?;
-                send(&link, &[inbox_file.as_fd(), theirs.as_fd()])?;
+                send(&link.control, id, &[inbox_file.as_fd()])?;
                 link
             }
         };
         Ok(self.channel(memory, link))
     }
 
-    /// Takes up what `process`, which is known to be the other end, has sent on `socket`.
+    /// Takes up what `process`, which is known to be the other end, has sent.
     pub(crate) fn accept(
         &mut self,
-        socket: BorrowedFd<'_>,
+        sockets: Sockets,
         process: Option<u64>,
         invitation: &Invitation,
     ) -> Result<Box<Channel>, Obstacle> {
         let id = invitation.link;
-        let (memory, link) = match &invitation.files[..] {
-            [memory] => {
+        let link = match &invitation.inboxes {
+            None => {
                 let is_named = |link: &Link| link.side == 1 && link.id == id;
                 let link = (self.links.iter()).find(|it| is_named(it) && it.process == process);
                 // We have dropped it since. The peer will notice, and make another.
-                (memory, link.cloned().ok_or(Obstacle::PeerAbsent)?)
+                link.cloned().ok_or(Obstacle::PeerAbsent)?
             }
-            [memory, inboxes, doorbell] if unix::is_socket(doorbell) => {
+            Some(inboxes) => {
+                let doorbell = sockets.doorbell.ok_or(Obstacle::PeerAbsent)?;
                 let inboxes = Shared::open(inboxes)?;
-                let link = Link::new(id, process, 1, inboxes, doorbell.as_fd(), socket)?;
-                (memory, self.add_link(link)?)
+                let link = Link::new(id, process, 1, inboxes, doorbell, sockets.control)?;
+                self.add_link(link)?
             }
-            _ => return Err(io::Error::other("the peer's invitation is incomplete").into()),
         };
-        Ok(self.channel(Shared::open(memory)?, link))
+        Ok(self.channel(Shared::open(&invitation.rings)?, link))
     }
 
     fn channel(&self, memory: Shared<Rings>, link: std::sync::Arc<Link>) -> Box<Channel> {

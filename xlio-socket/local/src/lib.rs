@@ -6,11 +6,14 @@
 //! the reader had not taken. The peer may be another user, so nothing that it writes or sends is trusted.
 
 mod atomic;
+mod caller;
 mod channel;
 pub mod daemon;
+mod flag;
 mod identity;
 mod invitation;
 mod link;
+mod listener;
 mod obstacle;
 mod offer;
 mod pairing;
@@ -19,6 +22,8 @@ mod ring;
 mod stream_set;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod trust_tests;
 
 pub use channel::{Activity, CallError, Channel};
 pub use obstacle::Obstacle;

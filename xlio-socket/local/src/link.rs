@@ -1,12 +1,12 @@
 //! What two processes share for all the streams between them: inboxes and doorbells.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::Relaxed};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use xlio_host::PrivateFd;
-use xlio_shm::{Foreign, Shareable, Shared, unix};
+use xlio_shm::{PeerSocket, Shareable, Shared, unix};
 
 use crate::protocol::Inbox;
 
@@ -26,6 +26,13 @@ pub(crate) struct Inboxes {
 // SAFETY: only atomics.
 unsafe impl Shareable for Inboxes {}
 
+/// Two connections to a peer, for a [`Link`] if one is needed. The peer has never held our ends. If it had,
+/// it could keep them locked, or change their options.
+pub(crate) struct Sockets {
+    pub(crate) control: PeerSocket<PrivateFd>,
+    pub(crate) doorbell: Option<PeerSocket<PrivateFd>>,
+}
+
 pub(crate) struct Link {
     pub(crate) id: u64,
     /// The process at the other end, where the kernel can name it to us.
@@ -34,9 +41,9 @@ pub(crate) struct Link {
     pub(crate) side: usize,
     memory: Shared<Inboxes>,
     /// Wakes threads that sleep for data. Sockets, because a send to one can be told not to block.
-    pub(crate) doorbell: PrivateFd,
+    pub(crate) doorbell: PeerSocket<PrivateFd>,
     /// Carries the slots that the peer's housekeeping should look at. It ends when the peer does.
-    pub(crate) control: PrivateFd,
+    pub(crate) control: PeerSocket<PrivateFd>,
     broken: AtomicBool,
     /// How many more announcements, and signals for streams that are not its own, the peer may send.
     credit: AtomicI64,
@@ -48,11 +55,11 @@ impl Link {
         process: Option<u64>,
         side: usize,
         memory: Shared<Inboxes>,
-        doorbell: BorrowedFd<'_>,
-        control: BorrowedFd<'_>,
+        doorbell: PeerSocket<PrivateFd>,
+        control: PeerSocket<PrivateFd>,
     ) -> io::Result<Self> {
-        let doorbell = PrivateFd::one_of_many(doorbell)?;
-        let control = PrivateFd::one_of_many(control)?;
+        let doorbell = doorbell.renumber(|it| PrivateFd::one_of_many(it))?;
+        let control = control.renumber(|it| PrivateFd::one_of_many(it))?;
         unix::allow_files(&doorbell, false);
         unix::allow_files(&control, false);
         memory.joined.fetch_or(side as u32, Relaxed);
@@ -76,7 +83,13 @@ impl Link {
     #[cold]
     pub(crate) fn charge(&self) {
         if self.credit.fetch_sub(1, Relaxed) == 0 {
-            self.broken.store(true, Relaxed);
+            self.end();
+        }
+    }
+
+    #[cold]
+    fn end(&self) {
+        if !self.broken.swap(true, Relaxed) {
             // That also wakes our own housekeeping.
             for socket in [&self.control, &self.doorbell] {
                 let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
@@ -113,12 +126,12 @@ impl Link {
         let _ = unix::send(&self.control, slot as u64, &[]);
     }
 
-    /// Takes one message from one of its sockets, and notes if that has ended.
-    pub(crate) fn receive(&self, socket: &PrivateFd) -> Option<usize> {
-        let message = unix::receive(socket).inspect_err(|_| self.broken.store(true, Relaxed));
-        let message = message.ok()??;
-        (message.files.into_iter()).for_each(|file| drop(Foreign::new(file)));
-        Some(message.number as usize)
+    /// Takes one message from one of its sockets. A message with descriptors ends the link, as the
+    /// socket's end does.
+    pub(crate) fn receive(&self, socket: &PeerSocket<PrivateFd>) -> Option<usize> {
+        let message = unix::receive_number::<OwnedFd>(socket, 0);
+        let (number, _) = message.inspect_err(|_| self.end()).ok()??;
+        Some(number as usize)
     }
 
     pub(crate) fn is_broken(&self) -> bool {

@@ -14,12 +14,16 @@ pub enum Obstacle {
     PeerAbsent,
     /// The same, for a process that cannot listen for it, since the socket is this other user's.
     NotOwner(u32),
-    /// The socket is this other user's, and the process cannot prove that it holds it.
-    NoProof(u32),
+    /// The peer is listening, but the process cannot prove that it holds its socket.
+    NoProof,
+    /// Somebody is listening, but the process cannot see whether that is the peer.
+    FlagHidden,
     /// The peer has not come, and its user has no id in this user namespace.
     UnmappedUser,
-    /// This user, who does not own the peer's socket, has the name at which the two ends meet.
-    NameTaken(u32),
+    /// Another process has the name at which one end waits for the other.
+    NameTaken,
+    /// The process takes no more descriptors, since too many that it was sent hang in close(2).
+    UnclosedFiles,
     /// The process has no descriptors to spare.
     Descriptors,
     /// The process has as many peer processes as it can.
@@ -59,16 +63,20 @@ impl fmt::Display for Obstacle {
                 "its peer on this host has not offered shared memory: {LOOK_AT_PEER}; one end must run \
                  as the owner of its socket, and this one's is user {uid}"
             ),
-            Self::NoProof(uid) => write!(
-                f,
-                "its socket is user {uid}'s, and the process cannot prove that it holds it: mount /proc"
+            Self::NoProof => f.write_str(
+                "the process cannot prove to its peer that it holds the socket: mount /proc, or let its seccomp filter allow open_tree",
+            ),
+            Self::FlagHidden => f.write_str(
+                "the process cannot check who offers it shared memory: allow it AF_NETLINK, or let it read /proc/locks",
             ),
             Self::UnmappedUser => f.write_str(
                 "its peer, whose user has no id in this user namespace, has not offered shared memory: preload that program, and if both have PrivateUsers=, set it to no for one",
             ),
-            Self::NameTaken(uid) => write!(
-                f,
-                "user {uid}, who does not own its peer's socket, has taken the name at which the two ends meet"
+            Self::NameTaken => f.write_str(
+                "another process has taken the name at which its two ends meet: `ss -xlp` shows it as @xlio-local",
+            ),
+            Self::UnclosedFiles => f.write_str(
+                "other processes have sent this one descriptors that it could not close, so it takes no more: end any FUSE server that hangs, or restart the process",
             ),
             Self::Descriptors => f.write_str(
                 "the process has no descriptors to spare for another same-host peer: raise `ulimit -n`",

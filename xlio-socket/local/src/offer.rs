@@ -2,13 +2,14 @@
 
 use std::sync::{Arc, Mutex};
 
-use xlio_host::{LocalPeer, PrivateFd};
-use xlio_shm::Foreign;
+use xlio_host::sync::lock;
 
 use crate::daemon::Ticket;
+use crate::link::Sockets;
+use crate::listener::Listener;
 use crate::{Channel, Obstacle};
 
-/// One connection's offer to its peer. Dropping it withdraws it.
+/// One connection's offer to its peer. Dropping it withdraws it, which is due before the socket is closed.
 #[derive(Default)]
 pub struct Offer(pub(crate) Option<Box<Progress>>);
 
@@ -27,6 +28,18 @@ impl Offer {
         self.0.get_or_insert_default().state = Some(state);
     }
 
+    /// Stops telling the peer that this process is listening, until the next [`StreamSet::pair`](crate::StreamSet::pair).
+    ///
+    /// Call it before closing one of several descriptors of the socket, or letting another process have it.
+    /// If the socket outlived this process with the offer standing, a stranger could listen in its place.
+    pub fn suspend(&mut self) {
+        if let Some(state) = self.0.as_ref().and_then(|it| it.state.as_ref())
+            && let OfferState::Open(listener) = &*lock(state)
+        {
+            listener.flag.lower();
+        }
+    }
+
     /// After [`Pairing::Remote`](crate::Pairing::Remote): what stands in the way if the peer is on this host after all.
     pub fn obstacle(&self) -> Option<&Obstacle> {
         self.0.as_ref()?.beyond_namespace.as_ref()
@@ -34,15 +47,9 @@ impl Offer {
 }
 
 pub(crate) enum OfferState {
-    /// It listens for this peer.
-    Open {
-        peer: LocalPeer,
-        listener: Foreign<PrivateFd>,
-        /// One whose message is still to come.
-        caller: Option<Foreign<PrivateFd>>,
-    },
+    Open(Listener),
     /// The daemon has joined it to this process, whose message is still to come.
-    Introduced(PrivateFd, u64),
+    Introduced(Sockets, u64),
     Answered(Box<Channel>),
     /// The peer has come, in vain.
     Failed(Obstacle),

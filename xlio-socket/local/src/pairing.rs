@@ -1,33 +1,33 @@
 //! How a connection's two ends find and recognise each other, with no byte on the connection.
 //!
-//! In one network namespace, both derive one abstract socket name from the two sockets' inodes. The
-//! first to come listens there; the second connects and sends the memory. Each checks that the other
-//! runs as the owner of the peer's TCP socket.
+//! In one network namespace each end has an abstract socket name, made of the two sockets' inodes. The
+//! first to come [listens](crate::listener) at its own, and raises a [flag](crate::flag) on its TCP socket to
+//! prove that. The second [calls](crate::caller) there, with the memory and the handle of its TCP socket.
 //!
-//! A process that is not its socket's owner, as after `accept` and `setuid`, never listens. It checks
-//! the listener, and only then shows the handle of its socket, with which others could pose as it.
-//!
-//! An end whose user namespace has no id for the peer's user cannot check a listener. It listens at a
-//! second name, where the peer shows its handle.
+//! The caller also checks that the listener runs as the owner of the peer's socket, so that no other user
+//! gains from a flag that was left raised. So an end that is not its socket's owner, as after `accept` and
+//! `setuid`, never listens, and one whose user namespace has no id for the peer's user never calls.
 //!
 //! Where the kernel lists no peer, the [daemon](crate::daemon) looks for one.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use rustix::io::Errno;
-use rustix::net::{self, SocketAddrUnix};
 use xlio_host::sync::lock;
-use xlio_host::{LocalPeer, PrivateFd, Shadow, SocketFile};
-use xlio_shm::{Foreign, unix};
+use xlio_host::{LocalPeer, Shadow};
+use xlio_shm::PassedFile;
 
 use crate::daemon::{Daemon, Verdict};
-use crate::identity::{Identity, is_handle_of, is_mapped};
-use crate::invitation::Invitation;
+use crate::identity::{Ends, Identity};
+use crate::invitation::{self, Invitation};
+use crate::link::Sockets;
+use crate::listener::Listener;
 use crate::offer::{Offer, OfferState, Progress};
 use crate::{Channel, Obstacle, StreamSet};
 
+/// Tries for which an end without netlink only listens, since a peer with it can call at less cost.
+const PATIENT_TRIES: u32 = 6;
 /// Open offers in one process. Each holds a descriptor, and most peers never come.
 const MAX_OFFERS: usize = 32;
 
@@ -73,11 +73,13 @@ impl<T> StreamSet<T> {
         if let Some(shared) = progress.state.take() {
             let mut state = lock(&shared);
             self.answer(&mut state);
-            if let OfferState::Open { peer, .. } = &*state
-                && let Ok(channel) = self.call_second_name(shadow, peer)
-            {
-                return Ok(channel);
-            }
+            let obstacle = match &mut *state {
+                OfferState::Open(_) => match self.call_if_both_listen(shadow, &mut state) {
+                    Ok(channel) => return Ok(channel),
+                    Err(obstacle) => obstacle,
+                },
+                _ => Obstacle::Introduced,
+            };
             match std::mem::replace(&mut *state, OfferState::Evicted) {
                 OfferState::Answered(channel) => return Ok(channel),
                 OfferState::Failed(obstacle) => {
@@ -88,11 +90,7 @@ impl<T> StreamSet<T> {
                 waiting => {
                     *state = waiting;
                     progress.state = Some(shared.clone());
-                    return Err(match &*state {
-                        OfferState::Introduced(..) => Obstacle::Introduced,
-                        OfferState::Open { peer, .. } => absence(peer),
-                        _ => Obstacle::PeerAbsent,
-                    });
+                    return Err(obstacle);
                 }
             }
         }
@@ -126,14 +124,17 @@ impl<T> StreamSet<T> {
             }
             Verdict::Admitted => return Err(Obstacle::Unmatched),
             Verdict::Introduced {
-                socket,
+                sockets: Sockets { control, doorbell },
                 process,
                 invites: true,
-            } => self.invite(socket.as_fd(), Some(process), None),
-            Verdict::Introduced {
-                socket, process, ..
             } => {
-                let state = OfferState::Introduced(socket, process);
+                let doorbell = |_| doorbell.ok_or(Obstacle::PeerAbsent);
+                self.invite(control, doorbell, Some(process), None)
+            }
+            Verdict::Introduced {
+                sockets, process, ..
+            } => {
+                let state = OfferState::Introduced(sockets, process);
                 progress.state = Some(Arc::new(Mutex::new(state)));
                 return self.step(shadow, progress);
             }
@@ -172,75 +173,49 @@ impl<T> StreamSet<T> {
             return Err(Obstacle::PeerAbsent);
         }
         self.ask_for_admission(shadow, progress)?;
-        let own = SocketFile::of(shadow)?;
-        let is_owner = own.uid == rustix::process::geteuid().as_raw();
-        if let Ok(channel) = self.call_second_name(shadow, &peer) {
-            return Ok(channel);
+        let ends = Ends::new(shadow, peer)?;
+        let is_owner = ends.own.uid == rustix::process::geteuid().as_raw();
+        let can_listen = is_owner && PassedFile::has_room();
+        let obstacle = match self.prepare_call(shadow, &ends, !can_listen) {
+            Ok(handle) => return self.call(shadow, &ends, &handle),
+            Err(obstacle) => obstacle,
+        };
+        if !can_listen {
+            return Err(match obstacle {
+                Obstacle::PeerAbsent if !is_owner => Obstacle::NotOwner(ends.own.uid),
+                Obstacle::PeerAbsent => Obstacle::UnclosedFiles,
+                _ => obstacle,
+            });
         }
-        let name = name_for(&own, &peer, !knows_user(&peer))?;
-        let socket = unix::socket()?;
-        match is_owner.then(|| net::bind(&socket, &name)) {
-            Some(Ok(())) => {
-                net::listen(&socket, 2)?;
-                let obstacle = absence(&peer);
-                let state = Arc::new(Mutex::new(OfferState::Open {
-                    peer,
-                    listener: Foreign::new(PrivateFd::copy_of(socket)?),
-                    caller: None,
-                }));
-                self.remember(&state);
-                progress.state = Some(state);
-                return Err(obstacle);
-            }
-            Some(Err(Errno::ADDRINUSE)) | None => {}
-            Some(Err(errno)) => return Err(errno.into()),
-        }
-        if !knows_user(&peer) {
-            return Err(Obstacle::UnmappedUser);
-        }
-        net::connect(&socket, &name).map_err(|_| match is_owner {
-            true => Obstacle::PeerAbsent,
-            false => Obstacle::NotOwner(own.uid),
-        })?;
-        self.invite_listener(socket, &peer, (!is_owner).then_some(shadow))
+        let state = Arc::new(Mutex::new(OfferState::Open(Listener::open(shadow, ends)?)));
+        self.remember(&state);
+        progress.state = Some(state);
+        Err(obstacle)
     }
 
-    /// Invites a peer that has no id for our user, if it is listening.
-    fn call_second_name(
+    /// For an open offer without an answer. Its peer listens too if the two came at once, or if it cannot call.
+    fn call_if_both_listen(
         &mut self,
         shadow: Shadow<'_>,
-        peer: &LocalPeer,
+        state: &mut OfferState,
     ) -> Result<Box<Channel>, Obstacle> {
-        if !knows_user(peer) {
-            return Err(Obstacle::UnmappedUser);
-        }
-        let socket = unix::socket()?;
-        net::connect(&socket, &name_for(&SocketFile::of(shadow)?, peer, true)?)?;
-        self.invite_listener(socket, peer, Some(shadow))
-    }
-
-    /// Checks who listens at the far end of `socket`, and only then shows the handle of `proof`.
-    fn invite_listener(
-        &mut self,
-        socket: OwnedFd,
-        peer: &LocalPeer,
-        proof: Option<Shadow<'_>>,
-    ) -> Result<Box<Channel>, Obstacle> {
-        let listener = Identity::of(socket.as_fd())?;
-        if !listener.owns(peer) {
-            drop(Foreign::new(socket));
-            return Err(Obstacle::NameTaken(listener.uid));
-        }
-        let handle_of = |shadow: Shadow<'_>| {
-            let owner = SocketFile::of(shadow)?.uid;
-            shadow.handle().map_err(|_| Obstacle::NoProof(owner))
+        let OfferState::Open(listener) = state else {
+            return Err(Obstacle::PeerAbsent);
         };
-        let handle = proof.map(handle_of).transpose()?;
-        self.invite(
-            socket.as_fd(),
-            listener.process,
-            handle.as_ref().map(AsFd::as_fd),
-        )
+        if !PassedFile::has_room() {
+            *state = OfferState::Evicted;
+            return Err(Obstacle::UnclosedFiles);
+        }
+        listener.flag.raise_again(shadow)?;
+        listener.tries = listener.tries.saturating_add(1);
+        let ends = listener.ends.refreshed(shadow)?;
+        let handle = self.prepare_call(shadow, &ends, listener.tries > PATIENT_TRIES)?;
+        // Otherwise each might call the other, and neither answer.
+        self.evict(state);
+        match state {
+            OfferState::Evicted => self.call(shadow, &ends, &handle),
+            _ => Err(Obstacle::PeerAbsent),
+        }
     }
 
     fn remember(&mut self, state: &Arc<Mutex<OfferState>>) {
@@ -250,86 +225,42 @@ impl<T> StreamSet<T> {
             .then(|| self.offers.pop_front()?.upgrade())
             .flatten()
         {
-            let mut oldest = lock(&oldest);
-            self.answer(&mut oldest);
-            if matches!(*oldest, OfferState::Open { .. }) {
-                *oldest = OfferState::Evicted;
-            }
+            self.evict(&mut lock(&oldest));
         }
     }
 
-    /// Takes the peer's invitation, if it has come. Anyone else's is dropped.
+    /// Stops listening, but takes an invitation that has come.
+    fn evict(&mut self, state: &mut OfferState) {
+        if let OfferState::Open(listener) = state {
+            listener.flag.lower();
+        }
+        self.answer(state);
+        if matches!(state, OfferState::Open(_)) {
+            *state = OfferState::Evicted;
+        }
+    }
+
+    /// Takes the peer's invitation, if it has come.
     fn answer(&mut self, state: &mut OfferState) {
-        let answered = match state {
-            OfferState::Introduced(socket, process) => match Invitation::receive(socket.as_fd()) {
-                Ok(None) => return,
-                Ok(Some(invitation)) => self.accept(socket.as_fd(), Some(*process), &invitation),
-                Err(_) => Err(Obstacle::PeerAbsent),
-            },
-            OfferState::Open {
-                peer,
-                listener,
-                caller,
-            } => {
-                // A newer caller replaces a silent one, who may be anybody.
-                let received = |socket: &Foreign<PrivateFd>| Invitation::receive(socket.as_fd());
-                let mut invitation = caller.as_ref().map_or(Ok(None), received);
-                if !matches!(invitation, Ok(Some(_)))
-                    && let Ok(next) = unix::accept(&*listener).and_then(PrivateFd::copy_of)
-                {
-                    invitation = received(caller.insert(Foreign::new(next)));
+        let answered = match std::mem::replace(state, OfferState::Evicted) {
+            OfferState::Introduced(sockets, process) => {
+                match invitation::receive(sockets.control.as_fd()) {
+                    Ok(None) => return *state = OfferState::Introduced(sockets, process),
+                    Ok(Some((link, files))) => Invitation::new(link, files)
+                        .ok_or(Obstacle::PeerAbsent)
+                        .and_then(|invitation| self.accept(sockets, Some(process), &invitation)),
+                    Err(_) if !PassedFile::has_room() => Err(Obstacle::UnclosedFiles),
+                    Err(_) => Err(Obstacle::PeerAbsent),
                 }
-                let Some(socket) = caller.take_if(|_| !matches!(invitation, Ok(None))) else {
-                    return;
-                };
-                let (Ok(Some(invitation)), Ok(who)) = (invitation, Identity::of(socket.as_fd()))
-                else {
-                    return;
-                };
-                let shows_handle = || invitation.handle.iter().any(|it| is_handle_of(peer, it));
-                if !who.owns(peer) && !shows_handle() {
-                    return;
-                }
-                let accepted = self.accept(socket.as_fd(), who.process, &invitation);
-                // A new link keeps it, and its peer must see it close at once.
-                if accepted.is_ok() && invitation.has_new_link() {
-                    socket.close_now();
-                }
-                accepted
             }
-            _ => return,
+            OfferState::Open(mut listener) => match listener.take_invitation() {
+                None => return *state = OfferState::Open(listener),
+                Some((invitation, sockets)) => Identity::of(sockets.control.as_fd())
+                    .map_err(Obstacle::from)
+                    .and_then(|caller| self.accept(sockets, caller.process, &invitation)),
+            },
+            settled => return *state = settled,
         };
-        let answered = answered.map_or_else(OfferState::Failed, OfferState::Answered);
-        if let OfferState::Open { listener, .. } = std::mem::replace(state, answered) {
-            free_name(listener);
-        }
-    }
-}
-
-/// Closes a listener at once if nobody waits in it, since the connection's next pairing needs its name.
-fn free_name(listener: Foreign<PrivateFd>) {
-    let is_shut = net::shutdown(&listener, net::Shutdown::Both).is_ok();
-    let caller = unix::accept(&listener).map(Foreign::new);
-    if is_shut && caller.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock) {
-        listener.close_now();
-    }
-}
-
-fn name_for(own: &SocketFile, peer: &LocalPeer, is_second: bool) -> Result<SocketAddrUnix, Errno> {
-    let (low, high) = (own.inode.min(peer.inode), own.inode.max(peer.inode));
-    let suffix = if is_second { "-unmapped" } else { "" };
-    // The 2 is the version of everything in this crate that the two ends share.
-    SocketAddrUnix::new_abstract_name(format!("xlio-local-2-{low:x}-{high:x}{suffix}").as_bytes())
-}
-
-fn knows_user(peer: &LocalPeer) -> bool {
-    peer.uid.is_some_and(is_mapped)
-}
-
-/// Why an open offer has had no answer.
-fn absence(peer: &LocalPeer) -> Obstacle {
-    match knows_user(peer) {
-        true => Obstacle::PeerAbsent,
-        false => Obstacle::UnmappedUser,
+        *state = answered.map_or_else(OfferState::Failed, OfferState::Answered);
     }
 }

@@ -37,6 +37,8 @@ pub struct StreamSet<T> {
     pub(crate) offers: VecDeque<Weak<Mutex<OfferState>>>,
     pub(crate) daemon: Option<Daemon>,
     pub(crate) wait_budget: Arc<WaitBudget>,
+    /// For reading `/proc/locks`.
+    pub(crate) lock_table_budget: WaitBudget,
     streams: Slab<Entry<T>>,
     hot: Vec<usize>,
     sets: Option<Sets>,
@@ -79,6 +81,7 @@ impl<T> Default for StreamSet<T> {
             offers: VecDeque::new(),
             daemon: None,
             wait_budget: Arc::default(),
+            lock_table_budget: WaitBudget::default(),
             streams: Slab::new(),
             hot: Vec::new(),
             sets: None,

@@ -1,57 +1,253 @@
-//! Closing a descriptor that an untrusted process has had a hand in.
+//! Closing descriptors that an untrusted process has had a hand in, without waiting for that process.
 //!
-//! Whoever closes a socket last waits out its `SO_LINGER`, and that of any socket that is queued in it.
+//! close(2) can block in two ways. The *last* close of a file releases it: a socket then waits out its
+//! `SO_LINGER`, and that of any socket that is queued in it. And *every* close flushes the file, which on
+//! FUSE waits for the file system's server. The kernel's collector of Unix sockets can make the last
+//! close for us. A flush takes a [thread](crate::closer).
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, PoisonError};
 
-use crate::unix;
+use rustix::fs::{OFlags, SealFlags, fcntl_get_seals, fcntl_getfl, fstat};
+use rustix::net::{self, Shutdown, sockopt};
 
-/// Dropping it leaves the last close to the kernel's collector of Unix sockets, which from Linux 6.9
-/// has a thread of its own.
-#[derive(Debug)]
-pub struct Foreign<T: AsFd> {
-    descriptor: T,
-    /// Holds itself and a copy of the descriptor in its queue. Declared last, so it closes last.
-    cycle: Option<OwnedFd>,
-    is_kept: bool,
+use crate::{closer, unix};
+
+/// Sockets that could not be left to the collector yet, since that takes two free descriptors.
+static POSTPONED: Mutex<Vec<Box<dyn AsFd + Send>>> = Mutex::new(Vec::new());
+
+/// Closes a descriptor such that the last close is the collector's, or else gives it back.
+///
+/// A socket whose queue holds itself is garbage once its descriptor is closed, and takes with it all else
+/// in that queue. From Linux 6.9 the collector has a thread of its own.
+fn leave_to_collector<T: AsFd>(file: T) -> Result<(), T> {
+    let cycle = unix::pair().and_then(|(sender, receiver)| {
+        unix::send(sender, 0, &[file.as_fd(), receiver.as_fd()])?;
+        Ok(receiver)
+    });
+    let Ok(cycle) = cycle else {
+        return Err(file);
+    };
+    // In the other order, the collector might be done before we are.
+    drop(file);
+    drop(cycle);
+    Ok(())
 }
 
-impl<T: AsFd> Foreign<T> {
+/// A socket that an untrusted process may hold too. Dropping it leaves the last close to the kernel's
+/// collector, so its other end sees that a moment later.
+#[derive(Debug)]
+pub struct Foreign<T: AsFd + Send + 'static>(Option<T>);
+
+impl<T: AsFd + Send + 'static> Foreign<T> {
     /// It costs nothing until it is dropped.
-    pub fn new(descriptor: T) -> Self {
-        Self {
-            descriptor,
-            cycle: None,
-            is_kept: false,
-        }
+    pub fn new(socket: T) -> Self {
+        Self(Some(socket))
     }
 
     /// Closes it plainly, for a caller who keeps a duplicate or knows that nothing is queued in it.
     pub fn close_now(mut self) {
-        self.is_kept = true;
+        self.0 = None;
     }
 }
 
-impl<T: AsFd> AsFd for Foreign<T> {
+impl<T: AsFd + Send + 'static> AsFd for Foreign<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.descriptor.as_fd()
+        self.0.as_ref().expect("open until it is dropped").as_fd()
     }
 }
 
-impl<T: AsFd> Drop for Foreign<T> {
+impl<T: AsFd + Send + 'static> Drop for Foreign<T> {
     fn drop(&mut self) {
-        if !self.is_kept {
-            self.cycle = unix::cycle_with(self.descriptor.as_fd()).ok();
+        let Some(socket) = self.0.take() else { return };
+        let mut postponed = POSTPONED.lock().unwrap_or_else(PoisonError::into_inner);
+        postponed.push(Box::new(socket));
+        while let Some(socket) = postponed.pop() {
+            if let Err(socket) = leave_to_collector(socket) {
+                return postponed.push(socket);
+            }
         }
     }
 }
 
-#[test]
-fn the_kernel_closes_it_in_the_end() -> std::io::Result<()> {
+/// A `SOCK_SEQPACKET` socket that is ours alone, and that an untrusted process can send or connect to.
+///
+/// Dropping it shuts it down, and closes it at once if nothing is queued in it. Otherwise it is closed as a
+/// [`Foreign`] one. A child of `fork` only closes its copy.
+#[derive(Debug)]
+pub struct PeerSocket<T: AsFd + Send + 'static> {
+    socket: Foreign<T>,
+    /// `None` once a duplicate has taken its place.
+    process: Option<u32>,
+}
+
+impl<T: AsFd + Send + 'static> PeerSocket<T> {
+    /// It must not block.
+    pub fn new(socket: T) -> Self {
+        Self {
+            socket: Foreign::new(socket),
+            process: Some(std::process::id()),
+        }
+    }
+
+    /// Replaces its descriptor with the one that `duplicate` makes.
+    pub fn renumber<U: AsFd + Send + 'static>(
+        mut self,
+        duplicate: impl FnOnce(BorrowedFd<'_>) -> io::Result<U>,
+    ) -> io::Result<PeerSocket<U>> {
+        Ok(PeerSocket {
+            socket: Foreign::new(duplicate(self.as_fd())?),
+            process: self.process.take(),
+        })
+    }
+
+    /// Lets nothing more in, and says whether it is empty.
+    fn shut_down(&self) -> bool {
+        if net::shutdown(self, Shutdown::Both).is_err() {
+            return false;
+        }
+        if sockopt::socket_acceptconn(self) != Ok(true) {
+            return !unix::has_message(self);
+        }
+        // A listener keeps its name until its last close.
+        loop {
+            match unix::accept(self) {
+                Ok(caller) => drop(PeerSocket::new(caller)),
+                Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
+            }
+        }
+    }
+}
+
+impl<T: AsFd + Send + 'static> AsFd for PeerSocket<T> {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl<T: AsFd + Send + 'static> Drop for PeerSocket<T> {
+    fn drop(&mut self) {
+        if self.process != Some(std::process::id()) || self.shut_down() {
+            self.socket.0 = None;
+        }
+    }
+}
+
+/// A descriptor that an untrusted process has sent. It may be anything, so even fstat(2) may block on it.
+/// Dropping it does not.
+#[derive(Debug)]
+pub struct PassedFile(Option<OwnedFd>);
+
+impl PassedFile {
+    /// Whether there is room for more of them. Each that hangs in close(2) takes a thread until it is
+    /// done, and stays open if no thread can be started. There may be 16 such.
+    pub fn has_room() -> bool {
+        closer::has_room()
+    }
+
+    /// The descriptor, if it is a memory file that can never have more than `most` bytes to free.
+    pub fn into_memory(mut self, most: u64) -> Option<OwnedFd> {
+        let is_small = |file: &mut OwnedFd| {
+            // Only memory files have seals. Pages may also lie beyond the end.
+            fcntl_get_seals(&*file).is_ok_and(|seals| seals.contains(SealFlags::GROW))
+                && fstat(&*file).is_ok_and(|stat| {
+                    (stat.st_size as u64).max(stat.st_blocks as u64 * 512) <= most
+                })
+        };
+        self.0.take_if(is_small)
+    }
+
+    /// Closes it plainly, for a caller who has found that harmless.
+    pub fn close_now(mut self) {
+        self.0 = None;
+    }
+}
+
+impl From<OwnedFd> for PassedFile {
+    fn from(file: OwnedFd) -> Self {
+        Self(Some(file))
+    }
+}
+
+impl AsFd for PassedFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_ref().expect("open until it is dropped").as_fd()
+    }
+}
+
+impl Drop for PassedFile {
+    fn drop(&mut self) {
+        let Some(file) = self.0.take() else { return };
+        // None of these questions reaches a file system.
+        let has_no_flush = sockopt::socket_type(&file).is_ok()
+            || fcntl_get_seals(&file).is_ok()
+            || fcntl_getfl(&file).is_ok_and(|flags| flags.contains(OFlags::PATH));
+        let left = match has_no_flush {
+            true => leave_to_collector(file).err(),
+            false => Some(file),
+        };
+        left.into_iter().for_each(closer::close);
+    }
+}
+
+#[cfg(test)]
+mod tests {
     use std::io::Read;
-    let (mut ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-    ours.set_read_timeout(Some(std::time::Duration::from_secs(30)))?;
-    drop(Foreign::new(theirs));
-    assert_eq!(ours.read(&mut [0])?, 0);
-    Ok(())
+    use std::os::unix::net::UnixStream;
+    use std::time::Duration;
+
+    use super::*;
+
+    /// Whether the other end of `ours` is closed within half a minute.
+    fn is_closed(mut ours: UnixStream) -> io::Result<bool> {
+        ours.set_read_timeout(Some(Duration::from_secs(30)))?;
+        Ok(ours.read(&mut [0])? == 0)
+    }
+
+    #[test]
+    fn a_foreign_socket_is_closed_in_the_end() -> io::Result<()> {
+        let (ours, theirs) = UnixStream::pair()?;
+        drop(Foreign::new(theirs));
+        assert!(is_closed(ours)?);
+        Ok(())
+    }
+
+    #[test]
+    fn so_is_a_passed_file_of_any_kind() -> io::Result<()> {
+        // More than may hang at once.
+        for _ in 0..40 {
+            let (ours, theirs) = UnixStream::pair()?;
+            drop(PassedFile::from(OwnedFd::from(theirs)));
+            assert!(is_closed(ours)?);
+            let (mut reader, writer) = io::pipe()?;
+            drop(PassedFile::from(OwnedFd::from(writer)));
+            assert_eq!(reader.read(&mut [0])?, 0);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_socket_counts_as_empty_only_without_any_message() -> io::Result<()> {
+        for has_empty_message in [false, true] {
+            let (ours, theirs) = unix::pair()?;
+            if has_empty_message {
+                unix::send_bytes(&theirs, &[], &[])?;
+            }
+            assert_eq!(PeerSocket::new(ours).shut_down(), !has_empty_message);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn only_small_sealed_memory_passes_as_memory() -> io::Result<()> {
+        let passes = |file: OwnedFd| PassedFile::from(file).into_memory(8192).is_some();
+        assert!(passes(crate::sealed_file(c"test", 8192)?));
+        assert!(!passes(crate::sealed_file(c"test", 8193)?));
+        let flags = rustix::fs::MemfdFlags::ALLOW_SEALING;
+        assert!(!passes(rustix::fs::memfd_create("test", flags)?));
+        assert!(!passes(unix::socket()?));
+        Ok(())
+    }
 }

@@ -20,6 +20,7 @@
 //! # std::io::Result::Ok(())
 //! ```
 
+mod closer;
 mod foreign;
 mod mapping;
 mod shareable;
@@ -27,7 +28,7 @@ mod shared;
 pub mod unix;
 mod wake;
 
-pub use foreign::Foreign;
+pub use foreign::{Foreign, PassedFile, PeerSocket};
 pub use mapping::{Mapping, Protection};
 pub use shareable::{Bytes, CacheAligned, Shareable, copy};
 pub use shared::{Shared, cannot_shrink, sealed_file};

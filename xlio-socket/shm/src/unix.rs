@@ -9,15 +9,13 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 
-/// Descriptors in one message. One that comes with more is received without any.
+/// Descriptors in one message. One that comes with more is refused.
 pub const MAX_FILES: usize = 4;
 const CONTROL: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
-/// Room for all that a peer can send (`SCM_MAX_FD`). The kernel would close the rest within our call.
-const RECEIVED_CONTROL: usize = rustix::cmsg_space!(ScmRights(253));
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// A new `SOCK_SEQPACKET` socket.
@@ -98,51 +96,82 @@ pub struct Message {
 
 /// Takes one message, if there is one. The peer's end shows as [`io::ErrorKind::UnexpectedEof`].
 pub fn receive(socket: impl AsFd) -> io::Result<Option<Message>> {
-    let mut number = [0; 8];
-    Ok(
-        receive_bytes(socket, &mut number)?.map(|(_, files)| Message {
-            number: u64::from_ne_bytes(number),
-            files,
-        }),
-    )
+    let received = receive_number(socket, MAX_FILES)?;
+    for file in received.iter().flat_map(|(_, files)| files) {
+        // Whoever closes a socket last waits out its `SO_LINGER`, which the sender has chosen.
+        let _ = net::sockopt::set_socket_linger(file, None);
+    }
+    Ok(received.map(|(number, files)| Message { number, files }))
 }
 
-/// The same for [`send_bytes`]: how much of `into` was filled, and the descriptors.
-pub fn receive_bytes(
+/// The same with [`receive_bytes`]'s choice of descriptors.
+pub fn receive_number<F: From<OwnedFd>>(
+    socket: impl AsFd,
+    max_files: usize,
+) -> io::Result<Option<(u64, Vec<F>)>> {
+    let mut number = [0; 8];
+    let received = receive_bytes(socket, &mut number, max_files)?;
+    Ok(received.map(|(_, files)| (u64::from_ne_bytes(number), files)))
+}
+
+/// The same for [`send_bytes`]: how much of `into` was filled, and the descriptors. For an untrusted peer,
+/// make `F` a [`PassedFile`](crate::PassedFile), and the socket a [`PeerSocket`](crate::PeerSocket).
+///
+/// A message with more than `max_files`, or more than the process can open, is an error and stays in the
+/// socket. If it were taken, the kernel would close the rest within our call.
+pub fn receive_bytes<F: From<OwnedFd>>(
     socket: impl AsFd,
     into: &mut [u8],
-) -> io::Result<Option<(usize, Vec<OwnedFd>)>> {
-    let mut space = [MaybeUninit::uninit(); RECEIVED_CONTROL];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let len = loop {
-        match net::recvmsg(&socket, &mut [IoSliceMut::new(into)], &mut control, flags) {
-            Ok(received) => break received.bytes,
-            Err(Errno::AGAIN) => return Ok(None),
-            // A peer that left with a message unread shows as a reset, ahead of its last messages.
-            Err(Errno::INTR | Errno::CONNRESET) => {}
-            Err(errno) => return Err(errno.into()),
-        }
+    max_files: usize,
+) -> io::Result<Option<(usize, Vec<F>)>> {
+    let mut space = [MaybeUninit::uninit(); CONTROL];
+    let room = if max_files == 0 { 0 } else { CONTROL };
+    let mut control = RecvAncillaryBuffer::new(&mut space[..room]);
+    let Some(peeked) = recvmsg(&socket, into, &mut control, RecvFlags::PEEK)? else {
+        return Ok(None);
     };
     let files = control.drain().filter_map(|message| match message {
         RecvAncillaryMessage::ScmRights(files) => Some(files),
         _ => None,
     });
-    let mut files: Vec<_> = files.flatten().collect();
-    if len == 0 || files.len() > MAX_FILES {
-        for file in files.drain(..) {
-            let cycle = cycle_with(file.as_fd());
-            drop(file);
-            drop(cycle);
+    let files: Vec<F> = files.flatten().map(F::from).collect();
+    if peeked.bytes == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    if peeked.flags.contains(ReturnFlags::CTRUNC) || files.len() > max_files {
+        return Err(Errno::TOOMANYREFS.into());
+    }
+    recvmsg(&socket, into, &mut Default::default(), RecvFlags::empty())?;
+    Ok(Some((peeked.bytes, files)))
+}
+
+fn recvmsg(
+    socket: impl AsFd,
+    into: &mut [u8],
+    control: &mut RecvAncillaryBuffer<'_>,
+    flags: RecvFlags,
+) -> io::Result<Option<net::RecvMsg>> {
+    let flags = flags | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    loop {
+        match net::recvmsg(&socket, &mut [IoSliceMut::new(into)], control, flags) {
+            Ok(received) => return Ok(Some(received)),
+            Err(Errno::AGAIN) => return Ok(None),
+            // A peer that left with a message unread shows as a reset, ahead of its last messages.
+            Err(Errno::INTR | Errno::CONNRESET) => {}
+            Err(errno) => return Err(errno.into()),
         }
     }
-    for file in &files {
-        // Whoever closes a socket last waits out its `SO_LINGER`, which the sender has chosen.
-        let _ = net::sockopt::set_socket_linger(file, None);
+}
+
+/// Whether a socket that is about to be closed may have a message, even an empty one.
+pub(crate) fn has_message(socket: impl AsFd) -> bool {
+    // A message then comes with credentials, for which we leave no room. The end of the stream has none.
+    if net::sockopt::set_socket_passcred(&socket, true).is_err() {
+        return true;
     }
-    match len {
-        0 => Err(io::ErrorKind::UnexpectedEof.into()),
-        _ => Ok(Some((len, files))),
+    match recvmsg(&socket, &mut [], &mut Default::default(), RecvFlags::PEEK) {
+        Ok(peeked) => peeked.is_some_and(|it| it.flags.contains(ReturnFlags::CTRUNC)),
+        Err(error) => error.kind() != io::ErrorKind::NotConnected,
     }
 }
 
@@ -185,17 +214,8 @@ fn a_peers_last_message_comes_before_its_end() -> io::Result<()> {
     Ok(())
 }
 
-/// A socket whose queue holds itself and a copy of `file`. Closed after `file`, it leaves the last
-/// close of both to the kernel's collector of Unix sockets.
-pub(crate) fn cycle_with(file: BorrowedFd<'_>) -> io::Result<OwnedFd> {
-    let (sender, receiver) = pair()?;
-    send(sender, 0, &[file, receiver.as_fd()])?;
-    Ok(receiver)
-}
-
 #[test]
-fn a_message_with_too_many_descriptors_is_received_without_any() -> io::Result<()> {
-    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+fn a_message_with_too_many_descriptors_is_refused_and_stays() -> io::Result<()> {
     let (ours, theirs) = pair()?;
     let file = socket()?;
     let files = [file.as_fd(); 100];
@@ -204,6 +224,6 @@ fn a_message_with_too_many_descriptors_is_received_without_any() -> io::Result<(
     assert!(control.push(SendAncillaryMessage::ScmRights(&files)));
     let bytes = [io::IoSlice::new(&[0; 8])];
     rustix::net::sendmsg(theirs, &bytes, &mut control, SendFlags::empty())?;
-    assert_eq!(receive(ours)?.map(|it| it.files.len()), Some(0));
+    assert!(receive(&ours).is_err() && has_message(&ours));
     Ok(())
 }

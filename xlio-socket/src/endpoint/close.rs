@@ -39,6 +39,9 @@ impl Locked<'_> {
     pub fn closing(&mut self, fd: RawFd) {
         let watchers = &self.endpoint.watchers;
         if self.inner.descriptors.len() > 1 {
+            if let State::Kernel(on_kernel) = &mut self.inner.state {
+                on_kernel.offer.suspend();
+            }
             // The kernel would go on reporting it under a number that we could no longer use.
             if watchers.any(|watcher| watcher.descriptor() == fd) {
                 self.hand_back(Reason::WatchedAfterClose);
@@ -54,6 +57,9 @@ impl Locked<'_> {
     /// The process is about to let go by `exit`, `exec` or `close`, so the other holders need not wait for
     /// it. Any later use undoes this.
     pub fn leave(&mut self) {
+        if let State::Kernel(on_kernel) = &mut self.inner.state {
+            on_kernel.offer = Default::default();
+        }
         // A kernel-only socket may live on where we cannot see it: on descriptor 1, say, or in another program.
         if !self.endpoint.is_kernel_only() {
             (self.inner).with_holders(|holders, socket| holders.set_holding(socket, false));

@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use xlio_host::policy::{Refusal, Ticket as FlowId};
 use xlio_host::{InitialSequences, RouteKey};
-use xlio_local::daemon::{Message, Reply};
-use xlio_shm::unix;
+use xlio_local::daemon::{Message, Reply, introduction};
 
 use super::namespace::Identity;
 
@@ -109,14 +108,14 @@ impl Flows {
             return;
         };
         (first.stage, second.stage) = (Stage::Paired(other), Stage::Paired(id));
-        let Ok(sockets) = unix::pair() else {
+        let Ok(sockets) = introduction() else {
             return self.remove(id, Some(&Reply::Recalled));
         };
         // Two processes share one link for all their streams if the same one always invites.
         let invites = first.process.name <= second.process.name;
         for (end, peer, socket, invites) in [
-            (&*first, &*second, sockets.0, invites),
-            (&*second, &*first, sockets.1, !invites),
+            (&*first, &*second, &sockets[0], invites),
+            (&*second, &*first, &sockets[1], !invites),
         ] {
             let reply = Reply::Introduced {
                 ticket: end.ticket,

@@ -23,6 +23,9 @@ const INET_DIAG_MARK: u16 = 15;
 /// It comes with `INET_DIAG_TCLASS`, and is `SO_PRIORITY` unless a cgroup gives the socket a class.
 const INET_DIAG_CLASS_ID: u16 = 17;
 const INET_DIAG_CGROUP_ID: u16 = 21;
+const INET_DIAG_SOCKOPT: u16 = 22;
+/// In the second byte of `struct inet_diag_sockopt`.
+const RECVERR_RFC4884: u8 = 1 << 1;
 
 /// `struct inet_diag_sockid`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -123,6 +126,8 @@ pub struct LocalPeer {
     pub receive_buffer: u32,
     /// Its `SO_SNDBUF`.
     pub send_buffer: u32,
+    /// Its `IP_RECVERR_RFC4884`, or `None` for a process that may not use netlink.
+    pub has_recverr_rfc4884: Option<bool>,
 }
 
 impl Shadow<'_> {
@@ -163,6 +168,8 @@ impl Shadow<'_> {
                 established: answer.state == ESTABLISHED,
                 receive_buffer: size(libc::SK_MEMINFO_RCVBUF),
                 send_buffer: size(libc::SK_MEMINFO_SNDBUF),
+                has_recverr_rfc4884: (find(attributes, INET_DIAG_SOCKOPT).and_then(read))
+                    .map(|[_, options]: [u8; 2]| options & RECVERR_RFC4884 != 0),
             });
         })?;
         Ok(peer)

@@ -15,12 +15,12 @@ const SHARE: u32 = 50;
 pub(crate) struct WaitBudget(Mutex<Option<Instant>>);
 
 impl WaitBudget {
-    pub(super) fn available(&self) -> Duration {
+    pub(crate) fn available(&self) -> Duration {
         let debt = lock(&self.0).map(|repaid| repaid.saturating_duration_since(Instant::now()));
         MOST.saturating_sub(debt.unwrap_or_default() / SHARE)
     }
 
-    pub(super) fn spend(&self, waited: Duration) {
+    pub(crate) fn spend(&self, waited: Duration) {
         let (mut repaid, now) = (lock(&self.0), Instant::now());
         let after = repaid.unwrap_or(now).max(now) + waited * SHARE;
         *repaid = Some(after.min(now + MOST * SHARE));

@@ -10,11 +10,13 @@ use std::time::{Duration, Instant};
 use rustix::fs::FileType;
 use rustix::process::{Pid, getpid};
 use xlio_host::sync::lock;
-use xlio_host::{PrivateFd, Shadow, canonical};
+use xlio_host::{Shadow, canonical};
 
+use super::introduction;
 use super::session::Session;
 use super::{Reply, Request, SOCKET_NAME};
 use crate::Obstacle;
+use crate::link::Sockets;
 
 /// How long a connection that has another way out of the kernel waits for the daemon.
 const PATIENCE: Duration = Duration::from_millis(200);
@@ -30,7 +32,7 @@ pub(crate) enum Verdict {
     Pending,
     Admitted,
     Introduced {
-        socket: PrivateFd,
+        sockets: Sockets,
         process: u64,
         invites: bool,
     },
@@ -186,11 +188,11 @@ impl Client {
                 ticket,
                 process,
                 invites,
-            } => match file.map(PrivateFd::one_of_many) {
-                Some(Ok(socket)) => (
+            } => match file.map(introduction::unpack) {
+                Some(Ok(sockets)) => (
                     ticket,
                     Verdict::Introduced {
-                        socket,
+                        sockets,
                         process,
                         invites,
                     },
@@ -220,7 +222,9 @@ impl Client {
             return Err(self.unusable("the process reached it from another network namespace"));
         }
         let handle = (shadow.handle()).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => self.unusable("the process needs /proc to use it"),
+            io::ErrorKind::NotFound => {
+                self.unusable("the process needs /proc or open_tree to use it")
+            }
             _ => error.into(),
         })?;
         let request = Request::Admit {

@@ -46,7 +46,7 @@ pub enum Reply {
     Unavailable(String),
     /// The policy of the connection's namespace allows it.
     Admitted(u64),
-    /// It comes with a socket whose other half only the connection's other end has.
+    /// It comes with one socket of an [`introduction`](super::introduction()).
     Introduced {
         /// The connection.
         ticket: u64,
@@ -72,10 +72,18 @@ pub trait Message: Serialize + DeserializeOwned {
         unix::send_bytes(socket, bytes, file.as_slice())
     }
 
-    /// Takes one, if there is one.
+    /// Takes one, if there is one. Closing its descriptor may block for as long as the sender likes.
     fn receive(socket: impl AsFd) -> io::Result<Option<(Self, Option<OwnedFd>)>> {
+        Self::receive_with(socket, 1)
+    }
+
+    /// The same, where more than `max_files` descriptors are an error. With 0, none is ever opened.
+    fn receive_with(
+        socket: impl AsFd,
+        max_files: usize,
+    ) -> io::Result<Option<(Self, Option<OwnedFd>)>> {
         let mut bytes = [0; MAX_LEN];
-        let Some((len, mut files)) = unix::receive_bytes(socket, &mut bytes)? else {
+        let Some((len, mut files)) = unix::receive_bytes(socket, &mut bytes, max_files)? else {
             return Ok(None);
         };
         let message = postcard::from_bytes(&bytes[..len]).map_err(io::Error::other)?;

@@ -6,25 +6,25 @@ use std::path::Path;
 
 use rustix::net::{self, SocketAddrUnix};
 use xlio_host::{PrivateFd, Shadow};
-use xlio_shm::unix;
+use xlio_shm::{Foreign, PeerSocket, unix};
 
 use super::{Message, Reply, Request, challenge};
 
 pub(super) struct Session {
-    socket: PrivateFd,
+    socket: PeerSocket<PrivateFd>,
     /// The socket that the daemon has yet to mark, and the mark.
-    challenge: Option<(PrivateFd, u32)>,
+    challenge: Option<(Foreign<PrivateFd>, u32)>,
 }
 
 impl Session {
     pub(super) fn connect(path: &Path) -> io::Result<Self> {
-        let socket = PrivateFd::copy_of(unix::socket()?)?;
+        let socket = PeerSocket::new(PrivateFd::copy_of(unix::socket()?)?);
         unix::allow_files(&socket, false);
         net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
         let mark = challenge(&net::getsockname(&socket)?.try_into()?);
         let mark = mark.ok_or(io::ErrorKind::AddrNotAvailable)?;
         net::connect(&socket, &SocketAddrUnix::new(path)?)?;
-        let probe = PrivateFd::copy_of(unix::socket()?)?;
+        let probe = Foreign::new(PrivateFd::copy_of(unix::socket()?)?);
         // If the daemon has already turned us away, its cause is still there to read.
         let _ = Request::Hello.send(&socket, Some(probe.as_fd()));
         Ok(Self {
@@ -48,14 +48,20 @@ impl Session {
 
     /// The next reply of a proven daemon. An error ends the session, and says what to change.
     pub(super) fn receive(&mut self) -> Result<Option<(Reply, Option<OwnedFd>)>, String> {
-        let received = Reply::receive(&self.socket).map_err(|_| "it has gone; start it again")?;
+        let received = Reply::receive_with(&self.socket, self.is_proven().into());
+        let received = received.map_err(|error| match error.raw_os_error() {
+            Some(libc::ETOOMANYREFS) => {
+                "the process has no descriptor for its answer; raise `ulimit -n`"
+            }
+            _ => "it has gone; start it again",
+        })?;
         let (Some((reply, _)), Some((probe, mark))) = (&received, &self.challenge) else {
             return Ok(received);
         };
         let found = Shadow(probe.as_fd()).get(libc::SOL_SOCKET, libc::SO_MARK);
         match reply {
             Reply::Hello if found.ok() == Some(*mark) => {
-                self.challenge = None;
+                (self.challenge.take().into_iter()).for_each(|(probe, _)| probe.close_now());
                 unix::allow_files(&self.socket, true);
                 Ok(received)
             }
