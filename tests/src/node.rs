@@ -91,7 +91,10 @@ impl Node {
     /// Starts the daemon of this `xlio` command on the host, with the capabilities of its systemd unit.
     pub fn start_daemon(&self, xlio: impl AsRef<std::ffi::OsStr>) -> Result<Process> {
         let kept = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | CapabilitySet::SYS_ADMIN;
-        let dropped = CapabilitySet::all() - kept - CapabilitySet::DAC_READ_SEARCH;
+        let dropped = CapabilitySet::all()
+            - kept
+            - CapabilitySet::SYS_PTRACE
+            - CapabilitySet::DAC_READ_SEARCH;
         let command = (self.host.command(xlio).words("daemon --verbose")).without(dropped);
         let mut daemon =
             (command.env("XLIO_SERVICE_NOTIFY_DIR", self.daemon_directory())).spawn()?;

@@ -6,6 +6,9 @@ use crate::Shadow;
 
 /// `TCP_CA_NAME_MAX`.
 const NAME_LEN: usize = 16;
+// From linux/tcp.h.
+const TCP_AO_INFO: libc::c_int = 40;
+const TCPI_OPT_TIMESTAMPS: u8 = 1;
 
 impl Shadow<'_> {
     /// Whether it came from `accept`. The other end counts its SYN among the acknowledged bytes.
@@ -20,6 +23,18 @@ impl Shadow<'_> {
                 let sent = info.bytes_sent.saturating_sub(info.bytes_retrans);
                 info.bytes_acked + queued == sent + u64::from(info.notsent_bytes)
             })
+    }
+
+    /// Whether its segments seem to be signed, by MD5 (RFC 2385) or TCP-AO (RFC 5925).
+    ///
+    /// No call reads an MD5 key back. But keys count as option memory, which few sockets have, and
+    /// Linux leaves the timestamps out of a signed handshake.
+    pub fn seems_signed(self) -> bool {
+        let memory = self.get::<[u32; 9]>(libc::SOL_SOCKET, libc::SO_MEMINFO);
+        let lacks_timestamps =
+            || (self.tcp_info()).is_ok_and(|info| info.options & TCPI_OPT_TIMESTAMPS == 0);
+        memory.is_ok_and(|fields| fields[libc::SK_MEMINFO_OPTMEM as usize] != 0)
+            && (lacks_timestamps() || self.get::<[u8; 48]>(libc::IPPROTO_TCP, TCP_AO_INFO).is_ok())
     }
 
     /// Its `TCP_CONGESTION`, unless that is the host's default.

@@ -205,5 +205,11 @@ fn check_plain(shadow: Shadow<'_>, transport: Transport) -> Result<bool, Reason>
     if filter::is_attached(shadow) {
         return Err(Reason::Unsupported("a socket filter (SO_ATTACH_FILTER)"));
     }
+    // Another program may have set the keys, on this socket or on its listener.
+    if transport == Transport::Tcp && shadow.seems_signed() {
+        return Err(Reason::permanent(
+            "it seems to have keys for TCP_MD5SIG or TCP-AO, and only the kernel signs segments",
+        ));
+    }
     Ok(flags.contains(OFlags::NONBLOCK))
 }

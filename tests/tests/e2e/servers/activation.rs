@@ -1,13 +1,13 @@
 //! Sockets that come from a program without the library, as with systemd's socket activation.
 
 use anyhow::{Result, ensure};
-use xlio_tests::{Process, library};
+use xlio_tests::{Family, Process, library};
 
 use super::{ask, close, echo, ping};
 use crate::PORT;
 use crate::matrix::Case;
 
-on_packet! { listener connection datagrams connection_that_another_holds }
+on_packet! { listener connection datagrams connection_that_another_holds signed_by_the_launcher }
 
 /// Echoes on descriptor 3, whatever kind of socket that is.
 const ECHO: &str = "
@@ -68,6 +68,50 @@ fn datagrams(case: &Case) -> Result<()> {
     )?;
     let socket = case.pinger()?;
     case.becomes_accelerated(|| ping(&socket))
+}
+
+/// The library sees no `setsockopt`, whether it inherits the listener or the connection.
+fn signed_by_the_launcher(case: &Case) -> Result<()> {
+    let [server_ip, client_ip] = [&case.net.server, &case.net.client].map(|it| it.ip(Family::V4));
+    let signed = |peer| {
+        format!(
+            "import os, socket, struct, sys
+s = socket.socket()
+s.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+s.setsockopt(socket.IPPROTO_TCP, 14, struct.pack('H2x4s122xH4x80s', 2, socket.inet_aton('{peer}'), 3, b'key'))
+"
+        )
+    };
+    let client = signed(server_ip)
+        + &format!(
+            "s.connect(('{server_ip}', {PORT}))
+while 'TCP_MD5SIG' not in open(sys.argv[1]).read(): s.sendall(b'x'); assert s.recv(1) == b'x'
+for _ in range(100): s.sendall(b'x'); assert s.recv(1) == b'x'"
+        );
+    for inherited in ["s", "s.accept()[0]"] {
+        let launcher = signed(client_ip)
+            + &format!(
+                "s.bind(('', {PORT})), s.listen(), print('Listening', file=sys.stderr, flush=True)
+inherited = os.dup({inherited}.detach()); os.dup2(inherited, 3)
+if os.fork() == 0: os.execvp(sys.argv[1], sys.argv[1:])
+os.closerange(3, 9), os.wait()"
+            );
+        case.write("launcher.py", launcher)?;
+        case.write("xlio.log", "")?;
+        let server = launch(case, "/usr/bin/python3 -S launcher.py")?;
+        let python = case.net.client.command("/usr/bin/python3");
+        python
+            .args(["-Sc", &client])
+            .arg(case.net.server.dir().join("xlio.log"))
+            .run()?;
+        server.wait()?;
+        let log = case.server_log();
+        ensure!(
+            log.contains("TCP_MD5SIG") && !log.contains("path=packet"),
+            "{log}"
+        );
+    }
+    Ok(())
 }
 
 /// As systemd does, the launcher keeps its copy. It writes on it before it lets go.

@@ -7,30 +7,11 @@ use std::time::{Duration, Instant};
 
 use xlio_host::sync::lock;
 
-use super::namespace::Identity;
+use super::tenant::Tenant;
 
 /// The time for which each request counts, and how far ahead of that a tenant may be.
 const REQUEST_TIME: Duration = Duration::from_micros(250);
 const BURST: Duration = Duration::from_secs(1);
-
-/// Who is charged for a process.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Tenant {
-    /// In the daemon's own network namespace, and in every one that this user can make more of.
-    User(u32),
-    /// A container, whose root can be any user.
-    Namespace(u64),
-}
-
-impl Tenant {
-    pub fn of(uid: u32, namespace: Identity, home: Identity) -> Self {
-        match namespace.maker {
-            Some(maker) => Self::User(maker),
-            None if namespace == home => Self::User(uid),
-            None => Self::Namespace(namespace.inode),
-        }
-    }
-}
 
 pub struct Account {
     pub processes: Quota,

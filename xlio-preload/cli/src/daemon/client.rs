@@ -1,4 +1,7 @@
 //! The thread that serves one process.
+//!
+//! It closes the descriptors that the process sends, which may take as long as the process likes. So it
+//! holds no lock then, and does hold its tenant's share of the processes.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -16,9 +19,10 @@ use xlio_ring::Transport;
 use xlio_shm::{Foreign, unix};
 
 use super::Daemon;
-use super::accounts::{Account, Share, Tenant};
+use super::accounts::{Account, Share};
 use super::flows::{Flow, Process, Stage};
 use super::namespace::{self, Identity, Namespace};
+use super::tenant::Tenant;
 
 const HELLO_WAIT: Duration = Duration::from_secs(5);
 /// How long a connection may take to show its sequence numbers, and in how many looks.
@@ -44,12 +48,17 @@ fn enter(daemon: &'static Daemon, socket: OwnedFd) -> Result<()> {
     const UNREACHABLE: &str = "the daemon has no power over this network namespace";
     let file = namespace::of_socket(&socket).context(UNREACHABLE)?;
     let identity = Identity::of(&file)?;
-    let uid = unix::credentials(&socket)?.uid;
-    let account = daemon.accounts.of(Tenant::of(uid, identity, daemon.home));
+    let tenant = Tenant::of(unix::credentials(&socket)?, &file, daemon.home)
+        .context("the daemon cannot see the namespaces of this process")?;
+    let account = daemon.accounts.of(tenant);
     let limit = account.processes.limit;
     let _share = (account.processes.take())
         .with_context(|| format!("the daemon serves {limit} processes of one user or container"))?;
     account.pace();
+    let network = identity.inode;
+    lock(&daemon.flows).log(format_args!(
+        "a process in net:[{network}] counts towards {tenant}"
+    ));
     move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network))
         .context(UNREACHABLE)?;
     answer_challenge(&socket, identity)?;

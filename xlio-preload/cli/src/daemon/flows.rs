@@ -73,7 +73,7 @@ impl Flows {
         }
     }
 
-    fn log(&self, line: fmt::Arguments<'_>) {
+    pub fn log(&self, line: fmt::Arguments<'_>) {
         if self.verbose {
             eprintln!("xlio: {line}");
         }

@@ -10,6 +10,7 @@ mod client;
 mod directory;
 mod flows;
 mod namespace;
+mod tenant;
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -33,7 +34,7 @@ pub struct Options {
     /// The directory to listen in [default: the setting core.daemon.dir]
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
-    /// Print each connection that is paired, refused or returned to the kernel
+    /// Print whose quota each process uses, and each connection that is paired, refused or returned to the kernel
     #[arg(short, long)]
     verbose: bool,
 }
@@ -86,12 +87,15 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn check_capabilities() -> Result<()> {
-    let needed = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | CapabilitySet::SYS_ADMIN;
+    let needed = CapabilitySet::NET_ADMIN
+        | CapabilitySet::NET_RAW
+        | CapabilitySet::SYS_ADMIN
+        | CapabilitySet::SYS_PTRACE;
     let missing = needed - rustix::thread::capabilities(None)?.effective;
     let names = missing.iter_names().map(|(name, _)| format!("CAP_{name}"));
     ensure!(
         missing.is_empty(),
-        "the daemon lacks {}, with which it looks into other network namespaces; run it as root",
+        "the daemon lacks {}, with which it looks into other processes' namespaces; run it as root",
         Vec::from_iter(names).join(", ")
     );
     Ok(())

@@ -44,21 +44,39 @@ pub struct Identity {
 
 impl Identity {
     pub fn of(namespace: &File) -> io::Result<Self> {
-        let (mut user, mut maker) = (related(namespace, NS_GET_USERNS)?, None);
-        // The kernel shows no parent of the daemon's own.
-        while let Ok(parent) = related(&user, NS_GET_PARENT) {
-            let mut uid: libc::uid_t = 0;
-            // SAFETY: the request writes one user id.
-            if unsafe { libc::ioctl(user.as_raw_fd(), NS_GET_OWNER_UID as _, &raw mut uid) } != 0 {
-                return Err(io::Error::last_os_error());
-            }
-            (user, maker) = (parent, Some(uid));
-        }
         Ok(Self {
             inode: namespace.metadata()?.ino(),
-            maker: maker.filter(|&uid| uid != rustix::process::geteuid().as_raw()),
+            maker: maker(owner(namespace)?)?,
         })
     }
+}
+
+/// The user namespace that owns a namespace.
+pub fn owner(namespace: &File) -> io::Result<File> {
+    related(namespace, NS_GET_USERNS)
+}
+
+/// The ancestor of a user or PID namespace that lies directly in the daemon's. That may be itself.
+pub fn outermost(mut namespace: File) -> Option<File> {
+    let mut child = None;
+    // The kernel shows no parent of the daemon's own.
+    while let Ok(parent) = related(&namespace, NS_GET_PARENT) {
+        child = Some(std::mem::replace(&mut namespace, parent));
+    }
+    child
+}
+
+/// Who made the [`outermost`] user namespace around this one, unless that was the daemon's own user.
+pub fn maker(user_namespace: File) -> io::Result<Option<u32>> {
+    let Some(outermost) = outermost(user_namespace) else {
+        return Ok(None);
+    };
+    let mut uid: libc::uid_t = 0;
+    // SAFETY: the request writes one user id.
+    if unsafe { libc::ioctl(outermost.as_raw_fd(), NS_GET_OWNER_UID as _, &raw mut uid) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok((uid != rustix::process::geteuid().as_raw()).then_some(uid))
 }
 
 /// Only threads that are in the namespace may use it.

@@ -119,6 +119,10 @@ impl Choice {
             Ok(found) if reader.is_some() || (found.is_preloaded && program != "xlio-keeper") => {
                 found
             }
+            Ok(Obstacles {
+                for_all: Some(reason),
+                ..
+            }) => bail!("process {pid} does not use libxlio.so: {reason}"),
             _ => bail!(
                 "process {pid} does not use libxlio.so; start it with `xlio run`, or ask `xlio doctor {pid}`"
             ),

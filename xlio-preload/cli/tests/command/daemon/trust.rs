@@ -183,6 +183,70 @@ fn another_users_namespace_is_paired_only_with_that_users() -> Result<()> {
     Ok(())
 }
 
+/// Each process connects from a network namespace of its own.
+#[test]
+fn new_namespaces_and_users_get_no_new_quota() -> Result<()> {
+    if !require_root("changing users") {
+        return Ok(());
+    }
+    const CLIENT: &str = "
+import socket, sys
+s = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+s.connect(sys.argv[1]); s.send(b'no hello'); s.recv(999)";
+    const ESCAPES: &str = r#"
+for escape in 'unshare -n' 'unshare -Un' 'unshare -Unpf' "setpriv --reuid 1001 unshare -Un"; do
+    $escape /usr/bin/python3 -Sc "$0" "$1"
+done"#;
+    let node = Node::new()?;
+    let mut daemon = node.start_daemon(XLIO)?;
+    let socket = node.daemon_directory().join(SOCKET_NAME);
+    for _ in 0..2 {
+        let container = node.client.command("unshare").words("-pf sh -ec");
+        container.args([ESCAPES, CLIENT]).arg(&socket).run()?;
+    }
+    let tenants = |log: &str| {
+        let lines = log
+            .lines()
+            .filter_map(|it| it.split_once("counts towards "));
+        Vec::from_iter(lines.map(|(_, tenant)| tenant.to_owned()))
+    };
+    daemon.wait_for("it names all", |it| tenants(&it.stderr()).len() == 8)?;
+    for container in tenants(&daemon.stderr()).chunks(4) {
+        let is_same = |it: &String| *it == container[0] && it.contains("container");
+        assert!(container.iter().all(is_same), "{container:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_file_whose_close_hangs_holds_up_only_its_sender() -> Result<()> {
+    if !require_root("mounting FUSE") {
+        return Ok(());
+    }
+    const MOCK: &str = "
+import socket, sys
+file, server = hanging_file()
+signal.signal(signal.SIGTERM, lambda *_: (os.kill(server, signal.SIGKILL), os._exit(0)))
+clients = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(30)]
+for count, client in enumerate(clients):
+    client.connect(sys.argv[1]); socket.send_fds(client, [bytes(1)], [file] * (1 + count % 3 * 100))
+print('sent', flush=True); signal.pause()";
+    let node = Node::new()?;
+    let _daemon = node.start_daemon(XLIO)?;
+    let script = include_str!("../../../../../tests/tests/e2e/hanging_file.py").to_owned() + MOCK;
+    let mock = node
+        .client
+        .command("/usr/bin/python3")
+        .args(["-Sc", &script]);
+    let mut mock = mock
+        .arg(node.daemon_directory().join(SOCKET_NAME))
+        .spawn()?;
+    mock.wait_for_stdout("sent")?;
+    let shared = Talk::across(&node).and_then(|mut talk| talk.wait_until_shared());
+    mock.stop(xlio_tests::Signal::TERM)?;
+    shared
+}
+
 #[test]
 fn peers_that_scribble_flood_stop_and_die_cost_others_nothing() -> Result<()> {
     let node = Node::new()?;
