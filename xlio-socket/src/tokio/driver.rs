@@ -14,7 +14,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::runtime::{Handle, Id};
+use tokio::runtime::{Handle, Id, RuntimeFlavor};
 use tokio::task::{AbortHandle, yield_now};
 use xlio_host::clock::{self, NEVER};
 use xlio_host::sync::lock;
@@ -27,6 +27,10 @@ use crate::{Caller, Runtime, Thread};
 
 /// How long a spin keeps its worker before tokio may look for other work.
 const SLICE: Duration = Duration::from_micros(10);
+/// How soon a peer on this host must answer for the driver to wait for it ahead of other tasks.
+const QUICK_ANSWER: Duration = Duration::from_micros(2);
+/// Events for which it then does not try, if no answer was that quick.
+const QUICK_BACKOFF: u32 = 256;
 
 static DRIVERS: Mutex<Vec<Weak<Driver>>> = Mutex::new(Vec::new());
 
@@ -89,6 +93,8 @@ struct Task {
     record: Arc<TaskRecord>,
     alarms: Alarms,
     standby: Standby,
+    /// Events left before it next expects quick answers.
+    quick_backoff: u32,
 }
 
 impl Task {
@@ -103,13 +109,42 @@ impl Task {
             record,
             alarms,
             standby,
+            quick_backoff: 0,
         };
+        // On several workers, a task that wakes itself also wakes an idle worker.
+        let may_requeue = Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread
+            && !runtime.options().multiplex_spin.is_zero();
         loop {
             if !task.spin().await {
                 task.sleep().await?;
+            } else if may_requeue && runtime.same_host.is_used() {
+                task.follow_quick_answers().await;
             }
             // The woken tasks run first. Tokio resumes us when a worker has nothing else to do.
             yield_now().await;
+        }
+    }
+
+    /// Takes turns with the woken tasks for as long as each next event comes at once.
+    ///
+    /// After `yield_now` tokio calls `epoll_wait`, which takes about as long as a same-host round trip.
+    /// A task that wakes itself only goes to the back of the queue, and tokio still asks the kernel
+    /// every `event_interval` tasks.
+    async fn follow_quick_answers(&mut self) {
+        if self.quick_backoff > 0 {
+            self.quick_backoff -= 1;
+            return;
+        }
+        self.quick_backoff = QUICK_BACKOFF;
+        loop {
+            requeue().await;
+            self.record.thread().wake_state.take();
+            let mut now = clock::now();
+            let end = clock::after(now, QUICK_ANSWER);
+            if !self.poll_until(&mut now, end) {
+                return;
+            }
+            self.quick_backoff /= 2;
         }
     }
 
@@ -177,6 +212,19 @@ impl Task {
         self.poll_until(&mut clock::now(), Instant::default());
         Ok(())
     }
+}
+
+/// Lets the tasks that are already runnable go first.
+async fn requeue() {
+    let mut has_waited = false;
+    poll_fn(|context| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await
 }
 
 /// Keeps the rings armed, however the task ends.
