@@ -107,7 +107,8 @@ pub(super) unsafe fn ioctl_with(
             return last_timestamp(fd, request, argument, call);
         }
         _ if table::tag(fd) != Tag::Socket => return call(),
-        libc::FIONBIO | libc::FIOASYNC => return change_flags(fd, call),
+        libc::FIONBIO => return set_nonblocking(fd, argument as *const c_int, call),
+        libc::FIOASYNC => return change_flags(fd, call),
         libc::FIONREAD => Queue::Unread,
         libc::TIOCOUTQ => Queue::Unacknowledged,
         libc::SIOCOUTQNSD => Queue::Unsent,
@@ -152,6 +153,15 @@ unsafe fn last_timestamp(
     // A `timeval` or a `timespec`.
     (argument as *mut [u64; 2]).write_unaligned([now.as_secs(), fraction.into()]);
     0
+}
+
+unsafe fn set_nonblocking(fd: c_int, value: *const c_int, call: impl Fn() -> c_int) -> c_int {
+    // The kernel has read the value if the call succeeds.
+    let change = || check(call()).map(|_| value.read_unaligned() != 0);
+    with_socket(fd, |inside, endpoint| {
+        endpoint.lock(inside).set_nonblocking(change).map(|()| 0)
+    })
+    .map_or_else(&call, finish)
 }
 
 fn change_flags(fd: c_int, call: impl Fn() -> c_int) -> c_int {

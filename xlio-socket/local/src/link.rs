@@ -44,6 +44,10 @@ pub(crate) struct Link {
     pub(crate) doorbell: PeerSocket<PrivateFd>,
     /// Carries the slots that the peer's housekeeping should look at. It ends when the peer does.
     pub(crate) control: PeerSocket<PrivateFd>,
+    /// Whether the kernel lets no further descriptor into the doorbell.
+    refuses_files: bool,
+    /// Whether the doorbell has also been found empty since.
+    has_no_files: AtomicBool,
     broken: AtomicBool,
     /// How many more announcements, and signals for streams that are not its own, the peer may send.
     credit: AtomicI64,
@@ -60,7 +64,7 @@ impl Link {
     ) -> io::Result<Self> {
         let doorbell = doorbell.renumber(|it| PrivateFd::one_of_many(it))?;
         let control = control.renumber(|it| PrivateFd::one_of_many(it))?;
-        unix::allow_files(&doorbell, false);
+        let refuses_files = unix::allow_files(&doorbell, false);
         unix::allow_files(&control, false);
         memory.joined.fetch_or(side as u32, Relaxed);
         Ok(Self {
@@ -70,6 +74,8 @@ impl Link {
             memory,
             doorbell,
             control,
+            refuses_files,
+            has_no_files: AtomicBool::new(false),
             broken: AtomicBool::new(false),
             credit: AtomicI64::new(0),
         })
@@ -132,6 +138,16 @@ impl Link {
         let message = unix::receive_number::<OwnedFd>(socket, 0);
         let (number, _) = message.inspect_err(|_| self.end()).ok()??;
         Some(number as usize)
+    }
+
+    /// There is at most one message for each time that we went to sleep, and a wake-up can be missed.
+    pub(crate) fn drain_doorbell(&self) {
+        if self.has_no_files.load(Relaxed) {
+            return unix::discard(&self.doorbell);
+        }
+        let is_empty = (0..8).any(|_| self.receive(&self.doorbell).is_none()) && !self.is_broken();
+        self.has_no_files
+            .store(is_empty && self.refuses_files, Relaxed);
     }
 
     pub(crate) fn is_broken(&self) -> bool {

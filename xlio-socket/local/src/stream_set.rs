@@ -266,13 +266,8 @@ impl<T> StreamSet<T> {
     /// Reads the wake-ups that have arrived. Follow with [`set_asleep`](Self::set_asleep).
     pub fn drain_doorbell(&self) {
         let Some(sets) = &self.sets else { return };
-        // There is at most one message for each time that we went to sleep, and a wake-up can be missed.
         events(&sets.doorbells, |data| {
-            self.link(data).into_iter().for_each(|link| {
-                _ = std::iter::from_fn(|| link.receive(&link.doorbell))
-                    .take(8)
-                    .count()
-            });
+            (self.link(data).into_iter()).for_each(|link| link.drain_doorbell());
         });
     }
 

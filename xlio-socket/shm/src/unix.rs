@@ -175,8 +175,25 @@ pub(crate) fn has_message(socket: impl AsFd) -> bool {
     }
 }
 
-/// Says whether the peer may send descriptors. Before Linux 6.16 it always may.
-pub fn allow_files(socket: impl AsFd, allows: bool) {
+/// Drops up to eight messages in one call. It would close their descriptors, so there must be none.
+pub fn discard(socket: impl AsFd) {
+    // SAFETY: zeros are headers without any buffer, in which the kernel sets only lengths and flags.
+    unsafe {
+        let mut headers: [libc::mmsghdr; 8] = std::mem::zeroed();
+        let (fd, flags) = (socket.as_fd().as_raw_fd(), libc::MSG_DONTWAIT);
+        libc::syscall(
+            libc::SYS_recvmmsg,
+            fd,
+            headers.as_mut_ptr(),
+            headers.len(),
+            flags,
+            0usize,
+        );
+    }
+}
+
+/// Says whether the peer may send descriptors. False before Linux 6.16, where it always may.
+pub fn allow_files(socket: impl AsFd, allows: bool) -> bool {
     const SO_PASSRIGHTS: libc::c_int = 83;
     let (fd, value) = (socket.as_fd().as_raw_fd(), libc::c_int::from(allows));
     let (level, len) = (libc::SOL_SOCKET, size_of_val(&value));
@@ -189,8 +206,8 @@ pub fn allow_files(socket: impl AsFd, allows: bool) {
             SO_PASSRIGHTS,
             &raw const value,
             len,
-        )
-    };
+        ) == 0
+    }
 }
 
 /// Whether a peer's descriptor is of the kind that [`socket`] and [`pair`] make.

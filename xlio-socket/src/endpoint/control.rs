@@ -217,16 +217,25 @@ impl Locked<'_> {
     pub fn change_flags<T>(&mut self, change: impl FnOnce() -> T) -> T {
         self.recall();
         let result = change();
-        if let (true, Some(Ok(flags))) = (
-            self.inner.state.is_adopted(),
-            self.inner.shadow().map(fcntl_getfl),
-        ) {
+        if self.inner.state.is_adopted()
+            && let Some(Ok(flags)) = self.inner.shadow().map(fcntl_getfl)
+        {
             self.inner.blocking.nonblocking = flags.contains(OFlags::NONBLOCK);
             if flags.contains(OFlags::ASYNC) {
                 self.begin_hand_back(Reason::Unsupported("O_ASYNC"));
             }
         }
         result
+    }
+
+    /// The same for `FIONBIO`, which some servers call for every request. `change` gives the new value.
+    pub fn set_nonblocking<E>(
+        &mut self,
+        change: impl FnOnce() -> Result<bool, E>,
+    ) -> Result<(), E> {
+        self.recall();
+        self.inner.blocking.nonblocking = change()?;
+        Ok(())
     }
 
     /// After `bind`, `connect` or `accept` has succeeded.
