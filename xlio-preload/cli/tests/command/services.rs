@@ -205,6 +205,24 @@ fn reasons_are_true_of_programs_that_the_library_cannot_follow() -> Result<()> {
     Ok(())
 }
 
+/// As most Go programs are.
+#[test]
+fn stats_does_not_advise_preloading_a_static_program() -> Result<()> {
+    let host = Host::alone()?;
+    let source = r#"#include <unistd.h>
+        int main(void) { return write(1, "ready\n", 6) + pause(); }"#;
+    fs::write(host.dir().join("main.c"), source)?;
+    host.command("cc").words("main.c -static -o main").run()?;
+    let mut process = host.command(host.dir().join("main")).preload().spawn()?;
+    process.wait_for_stdout("ready")?;
+    let said = xlio(&host, &format!("stats -p {}", process.id())).output()?;
+    ensure!(
+        said.stderr.contains("statically linked") && !said.stderr.contains("xlio run"),
+        "{said}"
+    );
+    Ok(())
+}
+
 #[test]
 fn the_doctor_finds_a_lost_preload_missing_capabilities_and_the_policy() -> Result<()> {
     let net = Network::new()?;
