@@ -140,12 +140,15 @@ impl<'a> Command<'a> {
         (self.preload().always_adopting(true)).env("XLIO_INTERFACES", interfaces.join(","))
     }
 
-    /// Keeps bulk data on the ring, so that a test can prove that path. [`path`](Self::path) turns it on.
+    /// Puts flows on one ring at a definite call and keeps them there, whatever their bulk or their threads,
+    /// so that a test can prove that path. [`path`](Self::path) turns it on.
     pub fn always_adopting(mut self, is_on: bool) -> Self {
-        match is_on {
-            true => self.inner.env("XLIO_ALWAYS_ADOPT", "1"),
-            false => self.inner.env_remove("XLIO_ALWAYS_ADOPT"),
-        };
+        for name in ["XLIO_ALWAYS_ADOPT", "XLIO_RING_LIMIT_PER_INTERFACE"] {
+            match is_on {
+                true => self.inner.env(name, "1"),
+                false => self.inner.env_remove(name),
+            };
+        }
         self
     }
 

@@ -37,6 +37,8 @@ pub(crate) struct SocketConfig {
     pub(crate) affinity: Option<u32>,
     /// The worker whose ring is opening, or making its steering rule.
     pub(crate) awaited_worker: RefCell<Option<Claim>>,
+    /// How often it has followed its thread to another engine.
+    pub(crate) moves: u32,
     /// Whether to accelerate it when no rule says, instead of the runtime's default.
     pub(crate) default: Option<bool>,
     /// `IP_MULTICAST_IF` by index.

@@ -1,6 +1,6 @@
 //! What all of a process's engines and sockets share.
 
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use xlio_engine::EngineOptions;
@@ -29,6 +29,8 @@ pub(crate) struct Context {
     pub(crate) deferred: Mutex<Vec<Deferred>>,
     pub(crate) keeper_tried: AtomicBool,
     keeper_stage: AtomicU8,
+    /// A bit for the number of each engine that has ever been opened, unless there are workers.
+    pub(crate) opened_engines: AtomicU64,
     capture: OnceLock<Option<Arc<PcapFile>>>,
 }
 
@@ -42,6 +44,7 @@ impl Context {
             deferred: Mutex::default(),
             keeper_tried: AtomicBool::new(false),
             keeper_stage: AtomicU8::new(KEEPER_UNWANTED),
+            opened_engines: AtomicU64::new(0),
             capture: OnceLock::new(),
         }
     }

@@ -50,7 +50,7 @@ pub use frontend::{Frontend, Holders, Role};
 pub use options::{Monitoring, Options, Report, WorkerPolicy};
 pub use runtime::{Runtime, Suspension, Wait, Woken};
 pub use rustix::io::Errno;
-pub use thread::{Caller, Stopped, Thread};
+pub use thread::{Caller, Stopped, Thread, WatchedEngines};
 pub use watch::{Place, Watcher, Watchers};
 pub use xlio_engine::{InterfaceName, Reason};
 pub use xlio_netstack::{Congestion, Readiness};

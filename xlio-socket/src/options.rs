@@ -10,6 +10,8 @@ use xlio_netstack::Congestion;
 use xlio_ring::Mlx5Options;
 use xlio_stats::Obstacle;
 
+use crate::thread::MAX_ENGINES;
+
 /// Which worker gets a new connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -80,6 +82,11 @@ pub struct Options {
     pub neighbour_interval: Duration,
     /// The processors that housekeeping may run on, or none to leave it unpinned.
     pub housekeeping_cpus: Vec<usize>,
+    /// The most engines that busy threads get on one interface, up to 64. 0 allows one for each processor
+    /// that the runtime's maker may use.
+    pub max_engines: usize,
+    /// Calls in a row from one thread before a connection may follow it to its engine. `None` never moves one.
+    pub migration_calls: Option<u32>,
     /// Threads that drive the engines. With none, the program's own calls do.
     pub workers: usize,
     /// Which of them gets a new connection.
@@ -138,6 +145,16 @@ impl Options {
     pub(crate) fn prefers_faster_path(&self) -> bool {
         !self.always_adopt && self.adopt_after != 0
     }
+
+    /// How many engines each interface may have, without workers.
+    pub(crate) fn engines_for_threads(&self) -> usize {
+        let engines = match self.max_engines {
+            _ if self.interfaces.is_empty() => 1,
+            0 => rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count() as usize),
+            limit => limit,
+        };
+        engines.clamp(1, MAX_ENGINES)
+    }
 }
 
 impl Default for Options {
@@ -170,6 +187,8 @@ impl Default for Options {
             drain_interval: Duration::from_millis(10),
             neighbour_interval: Duration::from_secs(10),
             housekeeping_cpus: Vec::new(),
+            max_engines: 0,
+            migration_calls: Some(100),
             workers: 0,
             worker_policy: WorkerPolicy::default(),
             worker_cpus: Vec::new(),

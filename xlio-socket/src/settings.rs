@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use xlio_config::settings::{TimestampClock, Toggle};
+use xlio_config::settings::{RingOwner, Rings, TimestampClock, Toggle};
 use xlio_config::{CongestionControl, Rules, Settings};
 
 use crate::{
@@ -110,8 +110,32 @@ fn options(settings: &Settings) -> Options {
     if performance.threading.worker_policy == xlio_config::settings::WorkerPolicy::LeastLoaded {
         options.worker_policy = WorkerPolicy::LeastLoaded;
     }
+    rings(&performance.rings, &mut options);
     options.monitoring = monitoring(&settings.monitor);
     options
+}
+
+/// An engine's ring both receives and sends, so a transmit setting counts where its twin has the default.
+fn rings(settings: &Rings, options: &mut Options) {
+    fn either<T: PartialEq>(rx: T, tx: T, default: T) -> T {
+        if rx == default { tx } else { rx }
+    }
+    let (rx, tx, default) = (&settings.rx, &settings.tx, Rings::default().rx);
+    options.max_engines = match either(
+        rx.allocation_logic,
+        tx.allocation_logic,
+        default.allocation_logic,
+    ) {
+        RingOwner::PerInterface | RingOwner::PerIpAddress => 1,
+        _ => settings.max_per_interface.try_into().unwrap_or(0),
+    };
+    options.migration_calls = either(
+        rx.migration_ratio,
+        tx.migration_ratio,
+        default.migration_ratio,
+    )
+    .try_into()
+    .ok();
 }
 
 fn monitoring(settings: &xlio_config::settings::Monitor) -> Monitoring {

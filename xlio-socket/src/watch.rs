@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use xlio_host::sync::lock;
 use xlio_netstack::Readiness;
 
-use crate::Thread;
+use crate::{Thread, WatchedEngines};
 
 /// Where a socket's readiness is to be found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +39,17 @@ pub trait Watcher: Any + Send + Sync {
 
     /// The endpoint has dropped this watcher.
     fn dropped(&self);
+
+    /// What those who wait through it [attend](WatchedEngines::attend) to, always the same. Without
+    /// that they must drive every engine, and the socket does not follow its thread to another.
+    fn engines(&self) -> Option<&WatchedEngines> {
+        None
+    }
+
+    /// Whether it is only kept in case the program wants it again, and may be dropped.
+    fn is_dormant(&self) -> bool {
+        false
+    }
 }
 
 /// Those who wait for one thing.
@@ -49,6 +60,14 @@ pub struct Watchers(Mutex<Lists>);
 struct Lists {
     threads: SmallVec<[(&'static Thread, Readiness); 1]>,
     lasting: SmallVec<[Arc<dyn Watcher>; 1]>,
+    /// The number of the engine that the socket is on.
+    engine: Option<u8>,
+}
+
+fn count(watcher: &dyn Watcher, engine: Option<u8>, change: i32) {
+    if let (Some(engines), Some(engine)) = (watcher.engines(), engine) {
+        engines.count(engine.into(), change);
+    }
 }
 
 impl Watchers {
@@ -94,7 +113,9 @@ impl Watchers {
     }
 
     pub(crate) fn add(&self, watcher: Arc<dyn Watcher>) {
-        lock(&self.0).lasting.push(watcher);
+        let mut lists = lock(&self.0);
+        count(&*watcher, lists.engine, 1);
+        lists.lasting.push(watcher);
     }
 
     /// Offers each lasting watcher to `test`, until that takes one.
@@ -104,13 +125,37 @@ impl Watchers {
     }
 
     pub(crate) fn remove(&self, test: impl Fn(&dyn Watcher) -> bool) {
-        lock(&self.0).lasting.retain(|watcher| {
+        let Lists {
+            lasting, engine, ..
+        } = &mut *lock(&self.0);
+        lasting.retain(|watcher| {
             let leaves = test(&**watcher);
             if leaves {
+                count(&**watcher, *engine, -1);
                 watcher.dropped();
             }
             !leaves
         });
+    }
+
+    /// Comes before [`moved`](Self::moved), which wakes those who now have another engine to drive.
+    pub(crate) fn set_engine(&self, number: Option<usize>) {
+        let Lists {
+            lasting, engine, ..
+        } = &mut *lock(&self.0);
+        let before = std::mem::replace(engine, number.map(|number| number as u8));
+        for watcher in lasting {
+            count(&**watcher, before, -1);
+            count(&**watcher, *engine, 1);
+        }
+    }
+
+    /// Whether only this thread waits for it through lasting watchers, or `None` if nobody does.
+    pub(crate) fn belong_to(&self, thread: usize) -> Option<bool> {
+        let lists = lock(&self.0);
+        let active = lists.lasting.iter().filter(|watcher| !watcher.is_dormant());
+        (active.map(|watcher| watcher.engines().is_some_and(|it| it.belongs_to(thread))))
+            .reduce(|a, b| a && b)
     }
 
     pub(crate) fn moved(&self, place: Place) {

@@ -10,6 +10,9 @@
 //! | `obey ADDRESS` | For each input line, `cycle N` or `exchange N`, does that and prints `done` |
 //! | `crowd listen\|connect COUNT ADDRESS` | Uses many connections briefly, prints `idle`, and keeps them |
 //! | `burst listen\|connect COUNT ADDRESS` | The same, but sends 8 kB on each and closes them all first |
+//! | `threads echo ADDRESS` | Prints `ready`, then echoes TCP with a thread for each connection |
+//! | `threads COUNT MESSAGES ADDRESS` | Keeps that many threads busy on a connection each. At a line of input each makes so many exchanges, and then it prints `done` |
+//! | `memcached SECONDS ADDRESS` | Counts gets on 32 connections, after three seconds of them |
 //! | `spawn SECONDS PROGRAM` | Times runs of a program |
 //! | `ordinary` | Times a read from `/dev/null` |
 //! | `exchange listen\|connect BYTES ADDRESS` | Sends and receives at once, and prints both digests |
@@ -20,6 +23,7 @@
 mod bulk;
 mod crowd;
 mod echo;
+mod threads;
 
 use anyhow::{Result, bail};
 
@@ -49,6 +53,11 @@ pub fn run(arguments: &[String]) -> Result<()> {
         ["burst", side, count, address] => {
             crowd::burst(side == "listen", count.parse()?, address.parse()?)
         }
+        ["threads", "echo", address] => threads::serve(address.parse()?),
+        ["threads", count, messages, address] => {
+            threads::exchange(count.parse()?, messages.parse()?, address.parse()?)
+        }
+        ["memcached", time, address] => threads::memcached(seconds(time)?, address.parse()?),
         ["ordinary"] => echo::ordinary(),
         ["spawn", time, program] => echo::spawn(seconds(time)?, program),
         ["exchange", "listen", bytes, address] => bulk::exchange(

@@ -19,6 +19,7 @@ mod servers;
 mod settings;
 mod stacked;
 mod stock;
+mod threads;
 mod transfers;
 mod ultra;
 

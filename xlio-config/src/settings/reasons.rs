@@ -5,7 +5,6 @@ pub const POOLS: &str =
     "buffers come from one pool per ring, which grows on demand up to core.resources.memory_limit";
 pub const PAGES: &str = "packet memory is ordinary pages, touched only when used";
 pub const RING_SIZE: &str = "each back end sizes its own queues and batches";
-pub const ONE_RING: &str = "each engine, worker and Ultra group has one ring per interface";
 pub const STEERING: &str = "steering is per flow, and the stack finds sockets by their headers";
 pub const NEIGHBORS: &str = "the kernel resolves neighbours, and the library mirrors its table";
 pub const SHADOW: &str = "every socket is also a kernel socket, which keeps Linux's behaviour";

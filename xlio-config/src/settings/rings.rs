@@ -1,22 +1,23 @@
 //! The settings of the rings, and their `XLIO_*` variables.
 
-use super::reasons::{ADAPTER, ONE_RING, POLLING, POOLS, RING_SIZE, STEERING};
+use super::reasons::{ADAPTER, POLLING, POOLS, RING_SIZE, STEERING};
 use crate::spec::var;
 
 sections! {
     /// Rings.
     Rings {
-        /// Most rings on one interface, or 0 for no limit.
-        max_per_interface: i32 = 0, var("XLIO_RING_LIMIT_PER_INTERFACE").no_effect(ONE_RING);
+        /// Most rings that busy threads get on one interface, up to 64. 0 allows one for each CPU that the
+        /// process may use when it starts.
+        max_per_interface: i32 = 0, var("XLIO_RING_LIMIT_PER_INTERFACE");
         => tx: TxRing, rx: RxRing
     }
 
     /// Transmit rings.
     TxRing {
-        /// What a transmit ring belongs to.
-        allocation_logic: RingOwner = RingOwner::PerThread, var("XLIO_RING_ALLOCATION_LOGIC_TX").no_effect(ONE_RING);
-        /// Sends between chances to move to another ring.
-        migration_ratio: i32 = -1, var("XLIO_RING_MIGRATION_RATIO_TX").min(-1).no_effect(ONE_RING);
+        /// As `rx.allocation_logic`, where that has its default: one ring both sends and receives.
+        allocation_logic: RingOwner = RingOwner::PerThread, var("XLIO_RING_ALLOCATION_LOGIC_TX");
+        /// As `rx.migration_ratio`, where that has its default.
+        migration_ratio: i32 = 100, var("XLIO_RING_MIGRATION_RATIO_TX").min(-1).upstream("-1");
         /// Bytes of the adapter's memory per ring.
         max_on_device_memory: u32 = 0, var("XLIO_RING_DEV_MEM_TX").range(0, 262_144).no_effect(ADAPTER);
         /// Depth of the send queue.
@@ -33,10 +34,12 @@ sections! {
 
     /// Receive rings.
     RxRing {
-        /// What a receive ring belongs to.
-        allocation_logic: RingOwner = RingOwner::PerThread, var("XLIO_RING_ALLOCATION_LOGIC_RX").no_effect(ONE_RING);
-        /// Receives between chances to move to another ring.
-        migration_ratio: i32 = -1, var("XLIO_RING_MIGRATION_RATIO_RX").min(-1).no_effect(ONE_RING);
+        /// With `per_interface` or `per_ip_address`, all threads share one ring on each interface. With any
+        /// other value, each busy thread gets its own.
+        allocation_logic: RingOwner = RingOwner::PerThread, var("XLIO_RING_ALLOCATION_LOGIC_RX");
+        /// Calls in a row from one busy thread before a connection moves to that thread's ring. One in the
+        /// thread's own epoll set needs none. -1 never moves a connection.
+        migration_ratio: i32 = 100, var("XLIO_RING_MIGRATION_RATIO_RX").min(-1).upstream("-1");
         /// Depth of the receive queue.
         ring_elements_count: u32 = 32_768, var("XLIO_RX_WRE").no_effect(RING_SIZE);
         /// Buffers held in reserve.

@@ -10,6 +10,7 @@ mod heap;
 mod pair;
 mod yardstick;
 
+use std::sync::Barrier;
 use std::time::Instant;
 
 use pair::Pair;
@@ -94,6 +95,26 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     Ok(())
 }
 
+/// How many times more messages two threads carry than one, each on rings and stacks of its own.
+fn gain_of_two_threads() -> f64 {
+    let rate = |threads: usize| {
+        let start = Barrier::new(threads);
+        let work = || {
+            let mut pair = warm_pair(1);
+            start.wait();
+            timed(1, |messages| counted(&mut pair, 1, messages))
+        };
+        let slowest = std::thread::scope(|scope| {
+            let all = Vec::from_iter((0..threads).map(|_| scope.spawn(work)));
+            all.into_iter()
+                .map(|it| it.join().unwrap())
+                .fold(0.0, f64::max)
+        });
+        threads as f64 / slowest
+    };
+    median([(); ROUNDS].map(|()| rate(2) / rate(1)))
+}
+
 fn report() {
     let mut cases = [1, 10, 100, 1000, 10_000, 100_000].map(|connections| {
         let before = heap::usage().1;
@@ -130,5 +151,6 @@ fn report() {
         rows.join(",\n")
     );
     println!("  \"ns_smoltcp\": {:.1},", median(theirs));
+    println!("  \"two_threads_gain\": {:.2},", gain_of_two_threads());
     println!("  \"bytes_per_idle_connection\": {idle_bytes}\n}}");
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use libc::{EPOLLERR, EPOLLET, EPOLLHUP, EPOLLONESHOT, epoll_event};
 use xlio_host::sync::lock;
-use xlio_socket::{Endpoint, Place, Readiness, Transport, Watcher};
+use xlio_socket::{Endpoint, Place, Readiness, Transport, WatchedEngines, Watcher};
 
 use super::Set;
 use super::own_events::own_event;
@@ -102,10 +102,6 @@ impl Interest {
     /// Deletes it as far as the program can tell. Event loops add it again at the next request.
     pub(super) fn make_dormant(&self) {
         self.events.store(0, Relaxed);
-    }
-
-    pub(super) fn is_dormant(&self) -> bool {
-        self.events() == 0
     }
 
     /// Records a place for which the kernel's set is already right, and has the entry looked at.
@@ -236,6 +232,15 @@ impl Watcher for Interest {
         }
         self.settle(place);
         self.count(place != Place::Kernel);
+    }
+
+    fn engines(&self) -> Option<&WatchedEngines> {
+        Some(&self.set.engines)
+    }
+
+    #[inline]
+    fn is_dormant(&self) -> bool {
+        self.events() == 0
     }
 
     fn dropped(&self) {

@@ -19,7 +19,7 @@ use std::time::Instant;
 
 use xlio_host::PrivateFd;
 use xlio_host::sync::lock;
-use xlio_socket::{Caller, Readiness, Reason, Watchers};
+use xlio_socket::{Caller, Readiness, Reason, WatchedEngines, Watcher, Watchers};
 
 pub(crate) use control::{Change, change_in_place};
 use interest::Interest;
@@ -38,6 +38,7 @@ pub(crate) struct Set {
     /// Entries that may have something to report.
     ready: Mutex<VecDeque<Arc<Interest>>>,
     waiters: Watchers,
+    engines: WatchedEngines,
     /// Entries that are outside the kernel, or about to be. With none, a wait is the kernel's alone.
     outside: AtomicUsize,
     /// Threads in such a wait. No entry may leave the kernel under them.

@@ -77,6 +77,7 @@ pub(crate) unsafe fn wait(
         }
     }
 
+    set.engines.attend(&inside);
     inside.runtime.drive(&inside);
     let (skips, ours) = (
         set.kernel_backoff.allows_skipping(),
@@ -123,6 +124,7 @@ impl Set {
                 events: libc::POLLIN,
                 revents: 0,
             }];
+            self.engines.attend(inside);
             let woken = wait.next(&mut kernel);
             // No call ends empty-handed without having asked the kernel.
             let asks = kernel[0].revents != 0 || woken != Woken::Retry;

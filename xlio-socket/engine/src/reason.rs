@@ -131,6 +131,7 @@ reasons! {
             => "use fewer processes, as with a connection pooler, or set XLIO_ALWAYS_ADOPT=1",
         RingOpening: "its ring is being opened"
             => "XLIO_ALWAYS_ADOPT=1 makes a call wait for that",
+        ThreadChanged: "it is moving to the ring of the thread that uses it",
         RulePending: "its steering rule is being made",
         PrivilegesDropped: "the process has dropped its privileges",
         NoKeeper: "the process is dropping its privileges, and has no keeper"

@@ -288,6 +288,9 @@ impl Locked<'_> {
     fn enter(&mut self, state: State) {
         let was_adopted = std::mem::replace(&mut self.inner.state, state).is_adopted();
         let is_adopted = self.inner.state.is_adopted();
+        self.endpoint
+            .watchers
+            .set_engine(self.inner.state.engine_number());
         self.endpoint.watchers.moved(self.place());
         self.publish_state();
         if let Some(holders) = self

@@ -85,6 +85,21 @@ impl Locked<'_> {
         if let Err(reason) = checked {
             self.try_begin_hand_back(reason, IfRefused::Stay);
         }
+        self.follow_thread();
+    }
+
+    /// Hands a connection back if its thread has another engine, where its next adoption puts it.
+    fn follow_thread(&mut self) {
+        let (watchers, inner) = (&self.endpoint.watchers, &mut *self.inner);
+        if let State::Stream(stream) = &mut inner.state
+            && !self.endpoint.is_closed()
+            && stream.is_misplaced(watchers, inner.config.moves)
+        {
+            inner.config.moves += 1;
+            // The thread that had it before would go on driving its engine.
+            watchers.remove(|watcher| watcher.is_dormant());
+            self.try_hand_back(Reason::ThreadChanged, IfRefused::Stay);
+        }
     }
 
     fn follow_network(&mut self) {

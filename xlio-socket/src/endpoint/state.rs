@@ -19,7 +19,7 @@ use crate::datagram::Datagrams;
 use crate::kernel::Kernel;
 use crate::local::LocalStream;
 use crate::stream::Stream;
-use crate::{Incoming, Outgoing, Place, Queue, Reason, Received};
+use crate::{Incoming, Outgoing, Place, Queue, Reason, Received, Thread};
 
 pub(super) enum State {
     Kernel(OnKernel),
@@ -59,6 +59,15 @@ impl State {
         }
     }
 
+    /// Which of its interface's engines it is on.
+    pub(super) fn engine_number(&self) -> Option<usize> {
+        match self {
+            Self::Stream(stream) => Some(stream.interface().engine_number),
+            Self::Datagrams(_) => Some(0),
+            _ => None,
+        }
+    }
+
     /// Whether this process carries it.
     pub(super) fn is_adopted(&self) -> bool {
         !matches!(self, Self::Kernel(_) | Self::Parent(_))
@@ -79,7 +88,10 @@ macro_rules! dispatch {
     ($state:expr, $($call:tt)+) => {
         match $state {
             State::Stream(path) => path.$($call)+,
-            State::Datagrams(path) => path.$($call)+,
+            State::Datagrams(path) => {
+                Thread::use_engine(0);
+                path.$($call)+
+            }
             State::Local(path) => path.$($call)+,
             State::Kernel(_) | State::Parent(_) => Kernel.$($call)+,
         }

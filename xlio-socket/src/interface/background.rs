@@ -36,7 +36,7 @@ impl Interface {
                 return Ok(());
             }
             self.opening.store(link.index, Relaxed);
-            self.open_engines.fetch_add(1, Relaxed);
+            self.siblings.rings.fetch_add(1, Relaxed);
             return Err(Reason::RingOpening);
         }
         let taken = (host.agent()).take_ring(self.number, &self.ring_options(link.index));
@@ -73,7 +73,7 @@ impl Interface {
     /// Says whether a ring was on its way.
     fn end_opening(&self) -> bool {
         let was_opening = self.opening.swap(0, Relaxed) != 0;
-        self.open_engines.fetch_sub(was_opening.into(), Relaxed);
+        self.siblings.rings.fetch_sub(was_opening.into(), Relaxed);
         was_opening
     }
 }

@@ -3,10 +3,11 @@
 mod background;
 mod backoff;
 mod opening;
+mod siblings;
 mod sockets;
 
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use xlio_engine::Sleep;
@@ -22,6 +23,7 @@ use crate::workers::Worker;
 use crate::{InterfaceName, Reason, Thread};
 use backoff::Backoff;
 use opening::{OpenFailure, Spare};
+use siblings::Siblings;
 
 pub(crate) use sockets::{FlushTimer, SocketEngine};
 
@@ -30,19 +32,24 @@ const WATCHERS: usize = 2;
 /// How often a worker yields to those who wait for its engine, before it joins them.
 const TURNS: u32 = 64;
 
+// Two threads' engines share no cache line, nor a pair that is fetched together.
+#[repr(align(128))]
 pub(crate) struct Interface {
     context: &'static Context,
     pub(crate) name: InterfaceName,
     /// Its place among the runtime's interfaces.
     number: u32,
+    /// Which of its name's engines it is, for the threads that drive them. With workers it is 0.
+    pub(crate) engine_number: usize,
     /// The worker that drives it, if there are any.
     pub(crate) worker: Option<&'static Worker>,
     /// Other threads that wait for a worker to let go of the engine.
     wanted: AtomicU32,
+    /// How often a thread has found the engine locked, and waited.
+    pub(crate) lock_waits: AtomicU64,
     /// The engine's interface index, or 0 without an engine.
     index: AtomicU32,
-    /// How many workers have an engine on the interface, or a ring on its way. They share this count.
-    open_engines: Arc<AtomicU32>,
+    siblings: Arc<Siblings>,
     engine: Mutex<Option<SocketEngine>>,
     /// The index of the link on which the keeper is opening a ring, or 0. It changes under the engine's lock.
     opening: AtomicU32,
@@ -78,14 +85,19 @@ impl DerefMut for EngineGuard<'_> {
 }
 
 impl Interface {
-    /// One for each name, and that again for each further worker.
-    pub(crate) fn all(context: &'static Context, workers: &'static [Worker]) -> Vec<Self> {
-        let mut all: Vec<Self> = Vec::new();
-        for worker in (0..workers.len().max(1)).map(|index| workers.get(index)) {
+    /// One for each name, and that again for each further worker, or else for each of `engines`.
+    pub(crate) fn all(
+        context: &'static Context,
+        workers: &'static [Worker],
+        engines: usize,
+    ) -> Vec<Self> {
+        let count = workers.len().max(engines);
+        let mut all: Vec<Self> = Vec::with_capacity(count * context.options.interfaces.len());
+        for worker in (0..count).map(|index| workers.get(index)) {
             for name in &context.options.interfaces {
                 let mut interface = Self::new(context, name.clone(), all.len(), worker);
                 if let Some(sibling) = all.iter().find(|other| other.name.name == name.name) {
-                    interface.open_engines = sibling.open_engines.clone();
+                    interface.siblings = sibling.siblings.clone();
                 }
                 all.push(interface);
             }
@@ -101,11 +113,13 @@ impl Interface {
     ) -> Self {
         Self {
             context,
-            open_engines: Arc::default(),
+            siblings: Arc::default(),
             name,
             number: number as u32,
+            engine_number: worker.map_or(number / context.options.interfaces.len(), |_| 0),
             worker,
             wanted: AtomicU32::new(0),
+            lock_waits: AtomicU64::new(0),
             index: AtomicU32::new(0),
             engine: Mutex::new(None),
             opening: AtomicU32::new(0),
@@ -113,6 +127,11 @@ impl Interface {
             spare: Mutex::new(None),
             warned: AtomicBool::new(false),
         }
+    }
+
+    /// Its name's place among those of the options.
+    pub(crate) fn name_index(&self) -> usize {
+        self.number as usize % self.context.options.interfaces.len()
     }
 
     pub(crate) fn index(&self) -> u32 {
@@ -134,6 +153,7 @@ impl Interface {
     #[cold]
     fn queue_for_lock(&self) -> MutexGuard<'_, Option<SocketEngine>> {
         self.wanted.fetch_add(1, Relaxed);
+        self.lock_waits.fetch_add(1, Relaxed);
         let guard = lock(&self.engine);
         self.wanted.fetch_sub(1, Relaxed);
         guard
@@ -157,11 +177,10 @@ impl Interface {
     /// The back end and the name, for the log.
     pub(crate) fn describe(&self) -> String {
         self.engine().map_or_else(String::new, |engine| {
-            let worker = self
-                .worker
-                .map_or_else(String::new, |worker| format!(" worker={}", worker.index));
+            let which =
+                (self.which()).map_or_else(String::new, |(key, number)| format!(" {key}={number}"));
             format!(
-                "{} interface={}{worker}",
+                "{} interface={}{which}",
                 engine.ring().backend(),
                 self.name.name
             )
@@ -171,7 +190,7 @@ impl Interface {
     /// Adds the back end and the name to a socket's record.
     pub(crate) fn label(&self, record: Record) -> Record {
         match self.engine() {
-            Some(engine) => self.label_worker(
+            Some(engine) => self.label_engine(
                 record
                     .text("path", engine.ring().backend())
                     .text("interface", &self.name.name),
@@ -180,15 +199,24 @@ impl Interface {
         }
     }
 
-    pub(crate) fn label_worker(&self, record: Record) -> Record {
-        (self.worker.iter()).fold(record, |record, worker| {
-            record.number("worker", worker.index as u64)
+    pub(crate) fn label_engine(&self, record: Record) -> Record {
+        (self.which().into_iter()).fold(record, |record, (key, number)| {
+            record.number(key, number as u64)
         })
+    }
+
+    /// What tells it from its name's other engines.
+    fn which(&self) -> Option<(&'static str, usize)> {
+        match self.worker {
+            Some(worker) => Some(("worker", worker.index)),
+            None => (self.engine_number > 0).then_some(("ring", self.engine_number)),
+        }
     }
 
     /// Says why the interface is not used. Only the first complaint is heard.
     pub(crate) fn warn(&self, cause: impl std::fmt::Display) {
-        if !self.warned.swap(true, Relaxed) {
+        // Where a thread's own ring fails, the interface's first takes its sockets.
+        if self.engine_number == 0 && !self.warned.swap(true, Relaxed) {
             tracing::warn!("{}: {cause}", self.name.name);
         }
     }
@@ -223,7 +251,9 @@ impl Interface {
     }
 
     fn install(&self, slot: &mut Option<SocketEngine>, engine: SocketEngine) {
-        self.open_engines.fetch_add(1, Relaxed);
+        self.siblings.rings.fetch_add(1, Relaxed);
+        let opened = u64::from(self.worker.is_none()) << self.engine_number;
+        self.context.opened_engines.fetch_or(opened, Relaxed);
         self.index.store(slot.insert(engine).link().index, Relaxed);
         self.worker.inspect(|worker| worker.service.wake());
         self.context.housekeeper.wake();
@@ -263,7 +293,7 @@ impl Interface {
         self.cancel_opening();
         if let Some(engine) = slot.take_if(|engine| engine.owners.is_empty()) {
             self.index.store(0, Relaxed);
-            self.open_engines.fetch_sub(1, Relaxed);
+            self.siblings.rings.fetch_sub(1, Relaxed);
             if let Some(reason) = engine.retirement().cloned().filter(Reason::is_permanent) {
                 self.back_off(reason);
             }
@@ -278,8 +308,9 @@ impl Interface {
     /// In a new process.
     pub(crate) fn disown(&self) {
         self.index.store(0, Relaxed);
-        self.open_engines.store(0, Relaxed);
+        self.siblings.rings.store(0, Relaxed);
         self.opening.store(0, Relaxed);
+        self.lock_waits.store(0, Relaxed);
         if let Some(engine) = lock(&self.engine).take() {
             engine.disown();
         }

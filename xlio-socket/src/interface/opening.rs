@@ -107,7 +107,7 @@ impl Interface {
 
     pub(super) fn ring_options(&self, index: u32) -> RingOptions {
         let mut options = RingOptions::new(index);
-        options.backend = self.name.backend;
+        options.backend = self.sibling_backend().or(self.name.backend);
         options.pool_limit = self.context.options.memory_limit;
         options.min_fd = Reservations::floor();
         options.mlx5 = self.context.options.mlx5.clone();
@@ -134,6 +134,7 @@ impl Interface {
     ) -> SocketEngine {
         let (context, name) = (self.context, &self.name.name);
         self.share_flow_map(&ring);
+        self.note_backend(ring.backend());
         let mode = (ring.xdp_mode()).map_or_else(String::new, |mode| format!(" ({mode})"));
         tracing::debug!("{name}: opened a {} ring{mode}", ring.backend());
         // Attaching an XDP program may have reset the link. Housekeeping hears when it is back.
@@ -210,7 +211,7 @@ impl Interface {
 
     /// Whether another worker has a ring here, and so may hold the `xdp` queues.
     fn has_open_sibling(&self) -> bool {
-        self.open_engines.load(Relaxed) > 0
+        self.siblings.rings.load(Relaxed) > 0
     }
 
     /// Whether its ring, open or not, passes frames through the kernel's memory.
@@ -221,7 +222,15 @@ impl Interface {
 
     /// Refuses a process's first ring on an interface that has many. Each runs its filter on every frame.
     pub(crate) fn check_room(&self, link: &Link) -> Result<(), Reason> {
-        if self.has_open_sibling() || !self.context.options.prefers_faster_path() {
+        match self.has_open_sibling() {
+            true => Ok(()),
+            false => self.check_crowding(link),
+        }
+    }
+
+    /// The same for any ring.
+    pub(super) fn check_crowding(&self, link: &Link) -> Result<(), Reason> {
+        if !self.context.options.prefers_faster_path() {
             return Ok(());
         }
         // SAFETY: it only returns a number.
@@ -270,7 +279,7 @@ impl Interface {
             }
             return Ok(());
         }
-        if lock(&self.spare).is_some() || !self.is_on_adapter() {
+        if self.engine_number > 0 || lock(&self.spare).is_some() || !self.is_on_adapter() {
             return Ok(());
         }
         let link = xlio_host::Routes::open()?.link(&self.name.name)?;

@@ -41,6 +41,7 @@ struct Rounds {
     runtime: &'static Runtime,
     caller: Caller,
     sweep: Instant,
+    last_sweep: Instant,
     refresh: Instant,
     /// Of the flows that have left the kernel, against the host's policy.
     review: Instant,
@@ -67,6 +68,7 @@ impl Runtime {
             runtime: self,
             caller,
             sweep: clock::after(now, SWEEP),
+            last_sweep: now,
             refresh: NEVER,
             review: clock::after(now, REVIEW_INTERVAL),
             review_start: None,
@@ -331,6 +333,10 @@ impl Rounds {
         let pause = SWEEP_PER_SOCKET * owners.len() as u32;
         self.sweep = clock::after(now, pause.clamp(SWEEP, SWEEP * 20));
         tell(owners, &Notice::Check);
+        runtime.place_threads(clock::between(
+            std::mem::replace(&mut self.last_sweep, now),
+            now,
+        ));
         runtime.same_host.lock().streams.prune();
     }
 }

@@ -6,6 +6,7 @@
 
 mod groups;
 mod housekeeping;
+mod placement;
 mod process;
 mod records;
 mod report;
@@ -19,6 +20,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::thread::CapabilitySet;
+use xlio_engine::Placement;
 use xlio_host::repair::Limits;
 use xlio_host::sync::lock;
 use xlio_host::{LinuxHost, clock};
@@ -43,8 +45,10 @@ use crate::{Caller, Frontend, Options, Reason};
 /// Locks nest in this order: endpoint, engine or same-host streams, the host's, and then any one of the rest.
 pub struct Runtime {
     pub(crate) context: &'static Context,
-    /// One for each name, and that again for each further worker.
+    /// One for each name, and that again for each further worker or busy thread.
     pub(crate) interfaces: Vec<Interface>,
+    /// One for each name, unless there are workers or only one engine is allowed.
+    placements: Vec<Mutex<Placement>>,
     workers: &'static [Worker],
     /// Which worker is next in turn for a connection.
     next_worker: AtomicUsize,
@@ -82,10 +86,19 @@ impl Runtime {
             options.workers
         };
         let workers = Vec::leak((0..count).map(Worker::new).collect());
+        let engines = if count == 0 {
+            options.engines_for_threads()
+        } else {
+            1
+        };
+        let placements = (options.interfaces.iter().filter(|_| engines > 1))
+            .map(|_| Mutex::default())
+            .collect();
         let context = Box::leak(Box::new(Context::new(options, frontend)));
         Box::leak(Box::new(Self {
             context,
-            interfaces: Interface::all(context, workers),
+            interfaces: Interface::all(context, workers, engines),
+            placements,
             workers,
             next_worker: AtomicUsize::new(0),
             same_host: SameHost::default(),
@@ -108,31 +121,25 @@ impl Runtime {
         &self.context.host
     }
 
-    /// Polls each engine that no other thread is driving.
-    pub fn drive(&self, _caller: &Caller) {
-        self.drive_at(clock::now());
+    /// Polls each engine that the calling thread uses, unless another thread is driving it.
+    pub fn drive(&self, caller: &Caller) {
+        let now = clock::now();
+        self.drive_engines(self.engines_for(caller.thread(), now), now);
     }
 
+    /// The same for every engine.
     #[inline]
     pub(crate) fn drive_at(&self, now: Instant) {
-        self.same_host.drive();
-        for mut engine in self
-            .without_worker()
-            .iter()
-            .filter_map(Interface::try_engine)
-        {
-            engine.poll(now);
-        }
+        self.drive_engines(self.opened_engines(), now);
     }
 
-    /// The interfaces that the program's own threads drive.
     #[inline]
-    fn without_worker(&self) -> &[Interface] {
-        if self.workers.is_empty() {
-            &self.interfaces
-        } else {
-            &[]
-        }
+    fn drive_engines(&self, engines: u64, now: Instant) {
+        self.same_host.drive();
+        (self
+            .interfaces_in(engines)
+            .filter_map(Interface::try_engine))
+        .for_each(|mut engine| _ = engine.poll(now));
     }
 
     /// Whether any socket is outside the kernel, or has been lately.

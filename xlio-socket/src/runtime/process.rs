@@ -89,6 +89,8 @@ impl Runtime {
         self.host().close_routes();
         tell(self.adopted(), &Notice::Forked);
         (self.interfaces.iter()).for_each(|interface| on_large_stack(|| interface.disown()));
+        (self.placements.iter()).for_each(|placement| *lock(placement) = Default::default());
+        self.context.opened_engines.store(0, Relaxed);
         self.same_host.disown();
         self.statistics.disown();
         self.forget_threads();

@@ -27,9 +27,10 @@ impl Runtime {
                     .number("id", id as u64)
                     .text("interface", &interface.name.name)
                     .text("path", engine.ring().backend())
-                    .number("sockets", engine.owners.len() as u64);
+                    .number("sockets", engine.owners.len() as u64)
+                    .number("lock_waits", interface.lock_waits.load(Relaxed));
                 let record = records::engine(record, &engine.engine);
-                let record = interface.label_worker(record);
+                let record = interface.label_engine(record);
                 (engine.dispatcher.iter()).fold(record, |record, dispatcher| {
                     record.number("queue_full", dispatcher.overflows())
                 })

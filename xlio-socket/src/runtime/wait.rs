@@ -37,8 +37,10 @@ pub enum Woken {
 pub struct Wait<'a> {
     runtime: &'static Runtime,
     caller: &'a Caller,
-    /// A worker's own interfaces. Any other thread drives all that has no worker.
+    /// A worker's own interfaces.
     own: Option<&'static [Interface]>,
+    /// The engines that any other thread drives. It loses none while it waits.
+    engines: u64,
     deadline: Instant,
     start: Instant,
     spin_end: Instant,
@@ -71,6 +73,7 @@ impl<'a> Wait<'a> {
             runtime,
             caller,
             own: None,
+            engines: 0,
             deadline: timeout.map_or(NEVER, |timeout| clock::after(now, timeout)),
             spin_end: if spinning {
                 clock::after(now, spin)
@@ -104,9 +107,10 @@ impl<'a> Wait<'a> {
 
     /// Says whether a worker has had frames.
     #[inline]
-    fn drive(&self, now: Instant) -> bool {
+    fn drive(&mut self, now: Instant) -> bool {
         let Some(own) = self.own else {
-            self.runtime.drive_at(now);
+            self.engines |= self.runtime.engines_for(self.caller.thread(), now);
+            self.runtime.drive_engines(self.engines, now);
             return false;
         };
         let engines = own.iter().filter_map(Interface::try_engine);
@@ -173,7 +177,11 @@ impl<'a> Wait<'a> {
     fn sleep(&self, kernel: &mut [pollfd], now: Instant) -> Option<Woken> {
         let thread = self.caller.thread();
         let mut set: SmallVec<[pollfd; 8]> = SmallVec::from_slice(kernel);
-        let Armed { set: rings, until } = self.runtime.arm(thread, self.own, now);
+        let Armed {
+            set: rings, until, ..
+        } = self
+            .runtime
+            .arm_engines(thread, self.own, self.engines, now);
         set.push(readable(None));
         set.extend(rings);
         let until = until.min(self.deadline);
@@ -202,7 +210,8 @@ impl<'a> Wait<'a> {
         if self.own.is_none() {
             thread.return_alarm();
         }
-        self.runtime.disarm(thread, self.own, &ours[1..]);
+        self.runtime
+            .disarm_engines(thread, self.own, self.engines, &ours[1..]);
         if thread.take_interrupts() || result == Err(libc::EINTR) {
             return Some(Woken::Interrupted);
         }
@@ -221,6 +230,8 @@ pub(crate) struct Armed {
     /// The same-host streams' doorbell, and then each interface's ring. Some may be absent.
     pub(crate) set: SmallVec<[pollfd; 6]>,
     pub(crate) until: Instant,
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    engines: u64,
 }
 
 impl Runtime {
@@ -228,12 +239,13 @@ impl Runtime {
     ///
     /// Unlike [`drive`](Self::drive), it waits for other threads that are delivering. With `asks_kernel`
     /// it spends a system call on the events that same-host streams get through the kernel.
-    pub fn deliver_pending_events(&self, _caller: &Caller, asks_kernel: bool) {
+    pub fn deliver_pending_events(&self, caller: &Caller, asks_kernel: bool) {
         if asks_kernel && self.same_host.is_used() {
             self.same_host.deliver_kernel_events();
         }
         self.same_host.drive_in_turn();
-        for mut engine in self.without_worker().iter().filter_map(Interface::engine) {
+        let engines = self.engines_for(caller.thread(), clock::now());
+        for mut engine in self.interfaces_in(engines).filter_map(Interface::engine) {
             engine.poll(clock::now());
         }
     }
@@ -243,19 +255,33 @@ impl Runtime {
         (self.same_host.is_used() || !self.workers.is_empty()) && waiter.try_yielding(caller, now)
     }
 
-    /// Begins a sleep on a worker's `own` interfaces, or else on all that has no worker.
-    pub(crate) fn arm(
+    /// Begins a sleep on all that has no worker.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn arm(&self, sleeper: &'static Thread, now: Instant) -> Armed {
+        self.arm_engines(sleeper, None, self.opened_engines(), now)
+    }
+
+    /// Ends it.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn disarm(&self, sleeper: &'static Thread, armed: &Armed) {
+        self.disarm_engines(sleeper, None, armed.engines, &armed.set);
+    }
+
+    /// Begins a sleep on a worker's `own` interfaces, or else on the same-host streams and `engines`.
+    fn arm_engines(
         &self,
         sleeper: &'static Thread,
         own: Option<&[Interface]>,
+        engines: u64,
         now: Instant,
     ) -> Armed {
         let doorbell = own.is_none().then(|| self.same_host.begin_sleep(sleeper));
         let mut armed = Armed {
             set: smallvec![readable(doorbell.flatten())],
             until: NEVER,
+            engines,
         };
-        for interface in own.unwrap_or(self.without_worker()) {
+        for interface in own.into_iter().flatten().chain(self.interfaces_in(engines)) {
             let sleep = interface.begin_sleep(sleeper, now);
             armed
                 .set
@@ -266,16 +292,18 @@ impl Runtime {
     }
 
     /// Ends it. `set` is [`Armed::set`], with what happened to each entry.
-    pub(crate) fn disarm(
+    fn disarm_engines(
         &self,
         sleeper: &'static Thread,
         own: Option<&[Interface]>,
+        engines: u64,
         set: &[pollfd],
     ) {
         if own.is_none() {
             (self.same_host).end_sleep(sleeper, set[0].fd >= 0, set[0].revents != 0);
         }
-        for (interface, ring) in own.unwrap_or(self.without_worker()).iter().zip(&set[1..]) {
+        let interfaces = own.into_iter().flatten().chain(self.interfaces_in(engines));
+        for (interface, ring) in interfaces.zip(&set[1..]) {
             interface.end_sleep(sleeper, ring.revents);
         }
     }

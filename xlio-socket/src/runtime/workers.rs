@@ -8,7 +8,8 @@ use crate::workers::{Limit, Worker};
 use crate::{Caller, WorkerPolicy};
 
 impl Runtime {
-    /// A worker's interfaces, one for each name. Those of worker 0 also serve without workers.
+    /// The interfaces of a worker, or else of the engines with that number: one for each name.
+    #[inline]
     pub(super) fn interfaces_of(&self, worker: usize) -> &[Interface] {
         let names = self.options().interfaces.len();
         &self.interfaces[worker * names..][..names]

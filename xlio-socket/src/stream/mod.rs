@@ -45,6 +45,7 @@ pub(crate) struct Stream {
     /// Its sends and receives so far.
     calls: u32,
     bulk: xlio_engine::BulkMeter,
+    usage: xlio_engine::Usage,
     /// Present if a worker drives its engine.
     proxy: Option<Box<Proxy>>,
 }
@@ -59,6 +60,12 @@ fn drain_worker_queue(interface: &Interface) {
 impl Stream {
     pub(crate) fn interface(&self) -> &'static Interface {
         self.interface
+    }
+
+    #[inline]
+    fn count_call(&mut self) {
+        self.calls = self.calls.wrapping_add(1);
+        (self.usage).count(Thread::use_engine(self.interface.engine_number));
     }
 
     #[inline]
@@ -84,7 +91,7 @@ impl DataPath for Stream {
     #[inline]
     fn send(&mut self, _: Shadow<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
         message.check_for_stream()?;
-        self.calls = self.calls.wrapping_add(1);
+        self.count_call();
         let more = message.flags & libc::MSG_MORE != 0;
         let ends_record = message.flags & libc::MSG_EOR != 0;
         let len = message.len();
@@ -121,7 +128,7 @@ impl DataPath for Stream {
     #[inline]
     fn recv(&mut self, _: Shadow<'_>, message: &mut Incoming<'_, '_>) -> Result<Received, Stop> {
         let mode = message.stream_mode()?;
-        self.calls = self.calls.wrapping_add(1);
+        self.count_call();
         self.autocork.interrupt();
         let proxy = self.proxy.as_mut().filter(|_| mode == RecvMode::Consume);
         match proxy
@@ -151,6 +158,7 @@ impl DataPath for Stream {
         if let Some(readiness) = self.proxy.as_ref().and_then(|proxy| proxy.readiness()) {
             return readiness;
         }
+        Thread::use_engine(self.interface.engine_number);
         self.engine()
             .map_or(Readiness::ERROR | Readiness::HANG_UP, |engine| {
                 engine.stack().tcp_readiness(self.id)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use libc::SOL_SOCKET;
-use xlio_engine::{Admitted, Adoption, BulkMeter, Opening, PathOptions, flow_of};
+use xlio_engine::{Admitted, Adoption, BulkMeter, Opening, PathOptions, Usage, flow_of};
 use xlio_host::policy::{Direction, Refusal, Request, Review};
 use xlio_host::{Checkpoint, Error, RouteKey, Severity, Shadow, clock, repair};
 use xlio_netstack::{Readiness, TcpStack, TcpState};
@@ -14,7 +14,7 @@ use super::options::Settings;
 use crate::config::{SocketConfig, path_options, route_key};
 use crate::interface::SocketEngine;
 use crate::owner::Owner;
-use crate::{Reason, Runtime};
+use crate::{Reason, Runtime, Thread, Watchers};
 
 impl Stream {
     /// Takes an established connection from the kernel. `commit` has the last word before that.
@@ -41,7 +41,11 @@ impl Stream {
         commit()?;
 
         let awaited = config.awaited_worker.take().map(|claim| claim.worker);
-        let interface = runtime.assign(hop.interface, config.affinity.or(awaited));
+        let thread = Thread::existing().map_or(0, Thread::id);
+        let interface = match runtime.own_engine(hop.interface, &hop.link, thread)? {
+            Some(own) => own,
+            None => runtime.assign(hop.interface, config.affinity.or(awaited)),
+        };
         let await_worker = || {
             config
                 .awaited_worker
@@ -108,6 +112,7 @@ impl Stream {
             autocork: Default::default(),
             calls: 0,
             bulk: BulkMeter::starting(clock::now()),
+            usage: Usage::new(thread),
             proxy,
         })
     }
@@ -243,6 +248,28 @@ impl Stream {
 
     pub(crate) fn is_blocked(&self) -> bool {
         (self.interface.engine()).is_some_and(|engine| engine.admission(self.id).is_none())
+    }
+
+    /// Counts it towards its thread's load, once in each sweep, and says whether it belongs on another engine.
+    pub(crate) fn is_misplaced(&mut self, watchers: &Watchers, moves: u32) -> bool {
+        let least_streak = self.runtime.options().migration_calls;
+        let least_streak = match watchers.belong_to(self.usage.thread()) {
+            Some(false) => return false,
+            // Even an idle one has its thread poll the engine that it is on.
+            Some(true) => least_streak.map(|_| 0),
+            None => least_streak,
+        };
+        let interface = self.interface;
+        (self.runtime.placement(interface)).is_some_and(|mut placement| {
+            placement.observe(
+                &mut self.usage,
+                interface.engine_number,
+                moves,
+                least_streak,
+            )
+        }) && self
+            .info()
+            .is_some_and(|it| it.state == TcpState::Established)
     }
 
     /// Looks for signs that it is better off on the kernel.

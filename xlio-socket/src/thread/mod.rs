@@ -3,6 +3,7 @@
 //! A thread sleeps on a futex, or in `ppoll` with an eventfd, its *alarm*. Its *wake state* says which of
 //! awake, asleep or woken it is, so that waking costs a system call only if it really sleeps.
 
+mod engines;
 mod gate;
 mod replies;
 mod service;
@@ -23,6 +24,9 @@ use rustix::thread::futex;
 use xlio_host::PrivateFd;
 use xlio_host::sync::lock;
 
+pub(crate) use engines::MAX_ENGINES;
+use engines::UsedEngines;
+pub use engines::WatchedEngines;
 pub use gate::{Caller, Stopped};
 use replies::ExpectedReplies;
 pub(crate) use service::Service;
@@ -67,6 +71,7 @@ pub struct Thread {
     yield_backoff: AtomicU32,
     yield_penalty: AtomicU32,
     pub(crate) replies: ExpectedReplies,
+    pub(crate) used_engines: UsedEngines,
     /// For the frontend, which finds it here more cheaply than in thread-local storage. It starts as
     /// null, and passes to the next thread with the record.
     pub frontend_data: AtomicPtr<()>,
@@ -76,6 +81,21 @@ impl Thread {
     /// The calling thread's record, if it has called in before. Safe in a signal handler.
     pub fn existing() -> Option<&'static Self> {
         CURRENT.get()
+    }
+
+    /// Tells it from the other threads that are alive.
+    #[inline]
+    pub(crate) fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Notes that the calling thread uses a socket on the engine with this number, and gives its [`id`](Self::id).
+    #[inline]
+    pub(crate) fn use_engine(number: usize) -> usize {
+        Self::existing().map_or(0, |thread| {
+            thread.used_engines.add(1 << number);
+            thread.id()
+        })
     }
 
     /// Another thread's record, if it has called in before.

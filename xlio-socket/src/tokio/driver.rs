@@ -240,7 +240,7 @@ impl Sleep {
         Self {
             runtime,
             record,
-            armed: runtime.arm(record, None, clock::now()),
+            armed: runtime.arm(record, clock::now()),
         }
     }
 }
@@ -249,7 +249,7 @@ impl Drop for Sleep {
     fn drop(&mut self) {
         let _caller = Caller::enter();
         self.record.wake_state.take();
-        self.runtime.disarm(self.record, None, &self.armed.set);
+        self.runtime.disarm(self.record, &self.armed);
     }
 }
 

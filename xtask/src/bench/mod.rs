@@ -17,6 +17,7 @@ mod policy;
 mod report;
 mod services;
 mod setup;
+mod threads;
 mod workloads;
 
 use std::path::PathBuf;
@@ -39,7 +40,7 @@ const FIRST_EXCHANGES: u64 = 6000;
 #[derive(clap::Args)]
 pub struct Options {
     /// The workloads to run [default: all but cycles]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, native::NAME, fabric::PINGPONG, mpi::NAME, mxl::NAME, parts::STACK, policy::ADMISSION, mlx5::NAME, flex::NAME])))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain([modes::MODES, native::NAME, fabric::PINGPONG, mpi::NAME, mxl::NAME, parts::STACK, policy::ADMISSION, mlx5::NAME, flex::NAME, threads::NAME])))]
     workloads: Vec<String>,
     /// Of the library's variants, run only these
     #[arg(long, value_delimiter = ',', value_parser = ["packet", "xdp", "packet-server", "xdp-server"])]
@@ -141,6 +142,7 @@ pub fn run(mut options: Options) -> Result<()> {
         mxl::NAME,
         flex::NAME,
         mlx5::NAME,
+        threads::NAME,
     ];
     ensure!(
         settings.is_empty() || !fixed.iter().any(|name| is_chosen(&options.workloads, name)),
@@ -275,6 +277,10 @@ pub fn run(mut options: Options) -> Result<()> {
     }
     if is_chosen(&options.workloads, parts::STACK) {
         save(parts::STACK, parts::stack()?)?;
+    }
+    if is_chosen(&options.workloads, threads::NAME) {
+        packages::install(&["valgrind"])?;
+        save(threads::NAME, threads::run()?)?;
     }
     if is_chosen(&options.workloads, policy::ADMISSION) {
         packages::install(&["nft"])?;

@@ -37,6 +37,10 @@ pub fn stack() -> Result<Value> {
         "  smoltcp takes {} ns with one connection",
         figures["ns_smoltcp"]
     );
+    println!(
+        "  Two threads carry {} times what one does",
+        figures["two_threads_gain"]
+    );
     let idle = &figures["bytes_per_idle_connection"];
     println!("  An idle connection takes {idle} bytes\n");
     Ok(figures)

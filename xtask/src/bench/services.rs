@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use xlio_tests::{Command, Node, Output, Path, Signal, build_release, wait_until};
+use xlio_tests::{Command, Node, Output, Path, Signal, build_release, library, wait_until};
 
 use super::Variant;
 use super::setup::{Figures, PORT, Setup, redis_figures};
@@ -85,37 +85,75 @@ fn postgres_programs() -> Result<PathBuf> {
 
 pub fn postgres(setup: &Setup<'_>) -> Result<(Figures, String)> {
     let (host, path) = (&setup.net.server, setup.variant.paths()[0]);
-    let (programs, directory) = (postgres_programs()?, open_directory(setup)?);
-    let command = |user, path, words: String| {
-        let words = format!("{}/{words}", programs.display());
-        let command = host.command_as(user, path, &words)?;
-        anyhow::Ok(
-            command
-                .env("XLIO_INLINE_CONFIG", setup.settings)
-                .env("PGDATABASE", "postgres"),
-        )
+    let server = |words: &str| host.command_as("postgres", path, words);
+    pgbench(setup, 4, server, |words| {
+        host.command_as("www-data", path, words)
+    })
+}
+
+/// The server has its capabilities as a unit's `AmbientCapabilities=` gives them.
+pub fn postgres_on_a_wire(setup: &Setup<'_>) -> Result<(Figures, String)> {
+    const GRANT: &str = "+net_raw,+net_admin,+bpf";
+    let (net, path) = (&setup.net, setup.variant.paths()[1]);
+    // That user may be unable to reach the build's directory.
+    let copy = net.server.dir().join("libxlio.so");
+    fs::copy(library()?, &copy)?;
+    let preload = match path {
+        Path::Kernel => String::new(),
+        _ => format!("LD_PRELOAD={} XLIO_INTERFACES=veth0:{path}", copy.display()),
     };
-    let initdb = format!("initdb --no-sync --auth trust -D {directory}/data");
-    command("postgres", Path::Kernel, initdb)?.run()?;
-    let server = format!(
-        "postgres -D {directory}/data -p {PORT} -k {directory} -F -c log_min_messages=fatal"
-    );
-    let mut server = (command("postgres", path, server)?.cpu(setup.cpus.server)).spawn()?;
+    let server = |words: &str| {
+        let setpriv = net
+            .server
+            .command("setpriv")
+            .words("--reuid postgres --regid postgres --clear-groups");
+        Ok(setpriv.words(format!(
+            "--inh-caps {GRANT} --ambient-caps {GRANT} env {preload} {words}"
+        )))
+    };
+    pgbench(setup, 100, server, |words| {
+        Ok(setup.client(net.client.command("env").words(words)))
+    })
+}
+
+/// `server` and `client` make commands of their words.
+fn pgbench<'a>(
+    setup: &Setup<'_>,
+    connections: u32,
+    server: impl Fn(&str) -> Result<Command<'a>>,
+    client: impl Fn(&str) -> Result<Command<'a>>,
+) -> Result<(Figures, String)> {
+    let (programs, directory) = (postgres_programs()?, open_directory(setup)?);
+    let program = |words: String| format!("{}/{words}", programs.display());
+    let plain = |words| (setup.net.server).command_as("postgres", Path::Kernel, &program(words));
+    plain(format!("initdb --no-sync --auth trust -D {directory}/data"))?.run()?;
+    fs::write(
+        format!("{directory}/data/pg_hba.conf"),
+        "local all all trust\nhost all all all trust\n",
+    )?;
+    let server = server(&program(format!(
+        "postgres -D {directory}/data -h * -p {PORT} -k {directory} -F -N 110 -c log_min_messages=fatal"
+    )))?;
+    let server = server.env("XLIO_INLINE_CONFIG", setup.settings);
+    let mut server = server.cpu(setup.cpus.server).spawn()?;
     let unix = format!("-h {directory} -p {PORT} -U postgres");
     wait_until("PostgreSQL is ready", || {
-        let ready = command("www-data", Path::Kernel, format!("pg_isready {unix}"))?;
-        Ok(ready.output()?.status.success())
+        Ok(plain(format!("pg_isready {unix}"))?
+            .output()?
+            .status
+            .success())
     })?;
-    command("www-data", Path::Kernel, format!("pgbench -i {unix}"))?.run()?;
+    plain(format!("pgbench -i {unix}"))?.run()?;
     let target = match setup.variant {
         Variant::Unix => unix,
         _ => format!("-h {} -p {PORT} -U postgres", setup.ip()),
     };
-    let pgbench = format!(
-        "pgbench {target} -n -S -M prepared -c 4 -T {}",
+    let client = client(&program(format!(
+        "pgbench {target} -n -S -M prepared -c {connections} -T {} postgres",
         setup.seconds
-    );
-    let output = (command("www-data", path, pgbench)?.cpu(setup.cpus.client)).run()?;
+    )))?;
+    let client = client.env("XLIO_INLINE_CONFIG", setup.settings);
+    let output = client.cpu(setup.cpus.client).run()?;
     // Killing it would leave its shared memory behind.
     server.signal(Signal::INT)?;
     let Output { stderr, .. } = server.wait()?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use xlio_tests::{Impairment, Output};
 
 use super::setup::{Figures, PORT, Setup, redis_figures, tail};
-use super::{Variant, footprint, gunicorn, nginx, policy, services};
+use super::{Variant, footprint, gunicorn, nginx, policy, services, threads};
 use crate::probe;
 
 pub struct Workload {
@@ -92,6 +92,17 @@ const LOCAL_RATE: Workload = Workload {
     ..TCP_ROUND_TRIP
 };
 
+const MEMCACHED: Workload = Workload {
+    name: "memcached",
+    title: "memcached -t 1, gets on 32 connections",
+    unit: "k/s",
+    kind: Kind::Rate,
+    programs: &["memcached"],
+    can_spin: false,
+    run: |setup| threads::memcached(setup, 1),
+    ..TCP_ROUND_TRIP
+};
+
 pub const WORKLOADS: &[Workload] = &[
     TCP_ROUND_TRIP,
     Workload {
@@ -147,6 +158,22 @@ pub const WORKLOADS: &[Workload] = &[
         can_spin: false,
         run: nginx::run,
         ..TCP_ROUND_TRIP
+    },
+    MEMCACHED,
+    Workload {
+        name: "memcached-2",
+        title: "memcached -t 2, gets on 32 connections",
+        run: |setup| threads::memcached(setup, 2),
+        ..MEMCACHED
+    },
+    Workload {
+        name: "postgres",
+        title: "PostgreSQL, pgbench select-only, 100 connections",
+        programs: &["/usr/share/doc/postgresql/copyright"],
+        // Most backends find that the interface has enough rings.
+        stays_on_kernel: true,
+        run: services::postgres_on_a_wire,
+        ..MEMCACHED
     },
     Workload {
         name: "iperf3",

@@ -20,7 +20,8 @@ const WARM_UP: usize = 300;
 
 fn builder(path: Path) -> Builder {
     let builder = Runtime::builder().shared_memory(path == Path::Local);
-    let builder = builder.options(|options| options.always_adopt = true);
+    let builder =
+        builder.options(|options| (options.always_adopt, options.max_engines) = (true, 1));
     match path {
         Path::Packet => builder.interface(&Host::interface(0), Some(Backend::Packet)),
         Path::Xdp => builder.interface(&Host::interface(0), Some(Backend::Xdp)),

@@ -7,7 +7,7 @@ use xlio_stats::{Record, Value};
 use super::process::{Sample, text};
 
 /// The numbers that say what a record is about.
-pub const IDENTITIES: [&str; 5] = ["fd", "inode", "id", "worker", "group"];
+pub const IDENTITIES: [&str; 6] = ["fd", "inode", "id", "worker", "ring", "group"];
 const GAUGES: [&str; 10] = [
     "sockets",
     "pool_bytes",

@@ -95,7 +95,7 @@ fn draw(now: &[Sample], earlier: &[Sample]) -> String {
         sockets.len(),
         sockets.iter().filter(is_accelerated).count(),
         view::table(
-            "pid program interface worker group path rx_frames/s tx_frames/s drops/s resent/s pool_bytes",
+            "pid program interface worker ring group path rx_frames/s tx_frames/s drops/s resent/s pool_bytes",
             engines.iter()
         ),
         view::table(

@@ -28,7 +28,7 @@ pub enum View {
     Engines,
 }
 
-const ENGINE: &str = "interface worker group path sockets rx_frames tx_frames rx_drops tx_drops no_memory udp_overflows tcp_retransmitted pool_bytes";
+const ENGINE: &str = "interface worker ring group path sockets rx_frames tx_frames rx_drops tx_drops no_memory udp_overflows tcp_retransmitted pool_bytes";
 
 pub fn show(sample: &Sample, view: View) -> String {
     let mut out = format!("{} (pid {})", sample.program, sample.pid);
@@ -42,10 +42,10 @@ pub fn show(sample: &Sample, view: View) -> String {
     out.push('\n');
     let columns = match view {
         View::Basic => {
-            "fd protocol local remote path interface worker group rx_bytes tx_bytes reason"
+            "fd protocol local remote path interface worker ring group rx_bytes tx_bytes reason"
         }
         View::Extended => {
-            "fd protocol local remote path interface worker group rx_bytes tx_bytes rx_packets tx_packets retransmitted drops unread unacked rtt_usec reason"
+            "fd protocol local remote path interface worker ring group rx_bytes tx_bytes rx_packets tx_packets retransmitted drops unread unacked rtt_usec reason"
         }
         View::Full => {
             return sample
@@ -80,9 +80,10 @@ pub fn table<'a>(columns: &str, records: impl Iterator<Item = &'a Record>) -> St
         _ => text(record, name),
     };
     let records: Vec<_> = records.collect();
-    // Most programs have neither worker threads nor Ultra groups.
+    // Most programs have one ring, and neither worker threads nor Ultra groups.
     let is_used = |name: &&str| {
-        !["worker", "group"].contains(name) || records.iter().any(|it| it.get(name).is_some())
+        !["worker", "ring", "group"].contains(name)
+            || records.iter().any(|it| it.get(name).is_some())
     };
     let columns: Vec<_> = columns.split(' ').filter(is_used).collect();
     let mut rows = vec![columns.iter().map(|name| name.to_uppercase()).collect()];

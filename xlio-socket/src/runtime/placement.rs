@@ -1,0 +1,88 @@
+//! An engine for each busy thread, where there are no workers.
+//!
+//! Every socket starts on its interface's first engine. Housekeeping sees which threads are busy and
+//! hands back their connections, and a thread's next adoption opens its own engine.
+
+use std::sync::MutexGuard;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use xlio_engine::Placement;
+use xlio_host::Link;
+use xlio_host::sync::lock;
+use xlio_netstack::Instant;
+
+use super::Runtime;
+use crate::interface::Interface;
+use crate::{Reason, Thread};
+
+impl Runtime {
+    /// The engines that have been opened and have no worker, as a bit for each number.
+    #[inline]
+    pub(super) fn opened_engines(&self) -> u64 {
+        self.context.opened_engines.load(Relaxed)
+    }
+
+    /// Those that a thread is to drive.
+    #[inline]
+    pub(super) fn engines_for(&self, thread: &Thread, now: Instant) -> u64 {
+        match self.opened_engines() {
+            only @ (0 | 1) => only,
+            opened => opened & thread.used_engines.get(now),
+        }
+    }
+
+    /// The interfaces of a set of engines.
+    #[inline]
+    pub(super) fn interfaces_in(&self, mut engines: u64) -> impl Iterator<Item = &Interface> {
+        let numbers = std::iter::from_fn(move || {
+            let number = (engines != 0).then(|| engines.trailing_zeros())?;
+            engines &= engines - 1;
+            Some(number as usize)
+        });
+        numbers.flat_map(|number| self.interfaces_of(number))
+    }
+
+    /// Which thread has which of an interface's engines, if it may have several.
+    pub(crate) fn placement(&self, interface: &Interface) -> Option<MutexGuard<'_, Placement>> {
+        let placement = self.placements.get(interface.name_index())?;
+        interface.may_have_siblings().then(|| lock(placement))
+    }
+
+    /// The thread's counterpart of the `first` engine, now open, if it has one.
+    pub(crate) fn own_engine(
+        &self,
+        first: &Interface,
+        link: &Link,
+        thread: usize,
+    ) -> Result<Option<&Interface>, Reason> {
+        let number = self.placement(first).and_then(|it| it.engine_of(thread));
+        let Some(number @ 1..) = number else {
+            return Ok(None);
+        };
+        let own = &self.interfaces_of(number)[first.name_index()];
+        match own.open_sibling(link) {
+            Ok(()) => Ok(Some(own)),
+            Err(Reason::RingOpening) => Err(Reason::RingOpening),
+            Err(reason) => {
+                tracing::info!("{}: threads share a ring: {reason}", first.name.name);
+                lock(&self.placements[first.name_index()]).refuse(number);
+                Ok(None)
+            }
+        }
+    }
+
+    /// After a sweep, which comes `time` after the last. It also closes the engines that nobody needs.
+    pub(super) fn place_threads(&self, time: Duration) {
+        for (name, placement) in self.placements.iter().enumerate() {
+            let engines = self.interfaces.len() / self.placements.len();
+            let engine = |number| &self.interfaces_of(number)[name];
+            lock(placement).end_round(time, engines, |number| engine(number).index() != 0);
+            for number in (1..engines).filter(|&number| engine(number).has_ring()) {
+                if lock(placement).threads_on(number) == 0 {
+                    engine(number).close_if_unused();
+                }
+            }
+        }
+    }
+}

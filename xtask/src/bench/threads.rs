@@ -1,0 +1,111 @@
+//! What a message costs as a program's busy threads grow in number.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use xlio_tests::{Family, Network, Path};
+
+use super::setup::{Figures, PORT, Setup};
+use crate::{probe, table};
+
+/// It counts instead of timing, so it stands outside the rounds and variants.
+pub const NAME: &str = "threads";
+
+/// The exchanges of all threads together.
+const MESSAGES: u32 = 32_000;
+
+pub fn run() -> Result<Value> {
+    let heading = ["threads", "rings", "instructions", "lock waits in 1000"];
+    let (mut rows, mut results) = (vec![heading.map(str::to_owned).to_vec()], Vec::new());
+    for (threads, rings) in [(1, 1), (2, 1), (2, 2), (16, 1), (16, 16)] {
+        let (instructions, _) = count(threads, rings, true)?;
+        let (_, lock_waits) = count(threads, rings, false)?;
+        rows.push(vec![
+            threads.to_string(),
+            rings.to_string(),
+            format!("{instructions:.0}"),
+            format!("{:.1}", lock_waits * 1e3),
+        ]);
+        results.push(json!({"threads": threads, "rings": rings, "instructions": instructions, "lock_waits": lock_waits}));
+    }
+    println!(
+        "\nA 64-byte send and the receive of its echo, on packet, with a connection for each thread"
+    );
+    table::print(&rows);
+    Ok(results.into())
+}
+
+/// For each exchange, the instructions in user space if it runs under callgrind, and the waits for an engine's lock.
+fn count(threads: u32, rings: u32, under_callgrind: bool) -> Result<(f64, f64)> {
+    let net = Network::new()?;
+    let address = net.server.address(Family::V4, PORT);
+    let mut server = probe(&net.server, &format!("threads echo {address}"))?.spawn()?;
+    server.wait_for_port(PORT)?;
+    let wrapper = match under_callgrind {
+        true => "valgrind --tool=callgrind --fair-sched=yes --toggle-collect=*threads*counted*",
+        false => "env",
+    };
+    let (program, arguments) = wrapper.split_once(' ').unwrap_or((wrapper, ""));
+    let (output, mut input) = std::io::pipe()?;
+    // Spinning threads would take turns on the few cores.
+    let mut client = (net.client.command(program).words(arguments))
+        .arg(std::env::current_exe()?)
+        .words(format!(
+            "probe threads {threads} {} {address}",
+            MESSAGES / threads
+        ))
+        .path(Path::Packet)
+        .env("XLIO_RING_LIMIT_PER_INTERFACE", rings.to_string())
+        .env("XLIO_RX_POLL", "0")
+        .env("XLIO_TRACELEVEL", "details")
+        .stdin(output)
+        .spawn()?;
+    let process = client.id();
+    let engines = |field| {
+        let mut reader = xlio_stats::Reader::open(process)?;
+        reader.ask(&Default::default())?;
+        let records = (reader.answer(Duration::from_secs(30))?).context("it does not answer")?;
+        let engines = records.iter().filter(|record| record.kind() == "engine");
+        anyhow::Ok(Vec::from_iter(engines.filter_map(|it| it.count(field))))
+    };
+    let even = vec![u64::from(threads / rings); rings as usize];
+    client.wait_for("its threads are spread over the rings", |_| {
+        engines("sockets").is_ok_and(|it| it == even)
+    })?;
+    let before: u64 = engines("lock_waits")?.iter().sum();
+    writeln!(input)?;
+    client.wait_for_stdout("done")?;
+    let waits = engines("lock_waits")?.iter().sum::<u64>() - before;
+    ensure!(engines("sockets")? == even, "its connections have moved");
+    drop(input);
+    let output = client.wait()?.success()?;
+    let collected = output.stderr.split_once("Collected : ");
+    let instructions = collected.and_then(|(_, rest)| rest.lines().next()?.parse::<f64>().ok());
+    ensure!(instructions.is_some() == under_callgrind, "{output}");
+    let each = |total: f64| total / f64::from(MESSAGES);
+    Ok((each(instructions.unwrap_or(0.0)), each(waits as f64)))
+}
+
+/// The server is not pinned, so that its threads can run at once.
+pub fn memcached(setup: &Setup<'_>, threads: u32) -> Result<(Figures, String)> {
+    let server = setup.net.server.command("memcached");
+    let server = server.words(format!("-u root -p {PORT} -t {threads}"));
+    let mut server = setup.unpinned(server, 1).spawn()?;
+    server.wait_for_port(PORT)?;
+    let arguments = format!(
+        "memcached {} {}",
+        setup.seconds,
+        SocketAddr::new(setup.ip(), PORT)
+    );
+    let output = setup
+        .client(probe(setup.client_host(), &arguments)?)
+        .run()?;
+    let value = output.number_after("per_second=")? / 1e3;
+    Ok((
+        Figures { value, tail: None },
+        server.stderr() + &output.stderr,
+    ))
+}
