@@ -52,6 +52,13 @@ pub trait Watcher: Any + Send + Sync {
     }
 }
 
+/// The threads that wait for a socket, by [`Thread::id`].
+pub(crate) enum Waiters {
+    None,
+    One(usize),
+    Several,
+}
+
 /// Those who wait for one thing.
 #[derive(Default)]
 pub struct Watchers(Mutex<Lists>);
@@ -150,12 +157,16 @@ impl Watchers {
         }
     }
 
-    /// Whether only this thread waits for it through lasting watchers, or `None` if nobody does.
-    pub(crate) fn belong_to(&self, thread: usize) -> Option<bool> {
+    /// Who waits for it through lasting watchers.
+    pub(crate) fn waiters(&self) -> Waiters {
         let lists = lock(&self.0);
         let active = lists.lasting.iter().filter(|watcher| !watcher.is_dormant());
-        (active.map(|watcher| watcher.engines().is_some_and(|it| it.belongs_to(thread))))
-            .reduce(|a, b| a && b)
+        let each = active.map(|it| it.engines().and_then(WatchedEngines::only_waiter));
+        match each.reduce(|one, other| one.filter(|_| one == other)) {
+            None => Waiters::None,
+            Some(Some(thread)) => Waiters::One(thread),
+            Some(None) => Waiters::Several,
+        }
     }
 
     pub(crate) fn moved(&self, place: Place) {

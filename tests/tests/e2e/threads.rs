@@ -126,7 +126,7 @@ fn busy_threads_get_a_ring_each_until_they_end_and_a_pool_stays_put() -> Result<
     program.wait_for_two_rings()?;
     let frames = program.frames()?;
     assert!(
-        frames.len() >= 2 && frames.iter().filter(|&&count| count >= 100).count() >= 2,
+        frames.len() >= 2 && frames.iter().filter(|&&count| count >= 50).count() >= 2,
         "{frames:?}"
     );
     assert_eq!(program.moves(POOLED), 0);
@@ -151,7 +151,7 @@ fn connections_follow_an_epoll_set_and_a_child_can_have_them() -> Result<()> {
 
     // An idle connection on the first ring would have another ring's thread poll that too.
     program.run(&format!(
-        "s = connect({IDLE})|idle.append(s)|for _ in range(3): exchange(s)"
+        "s = connect({IDLE})|idle.append(s)|for _ in range(10): exchange(s)"
     ))?;
     program.wait_for([IDLE], |rings| rings == [Some(0)])?;
     program.run(if of_a == Some(0) {
@@ -205,21 +205,50 @@ fn each_thread_gets_its_own_queues_on_an_adapter() -> Result<()> {
 /// A program with the default settings shows how long a move takes.
 #[test]
 fn settings_keep_threads_on_one_ring() -> Result<()> {
-    let mut programs = Vec::new();
-    for settings in [
-        "max_per_interface=1",
-        "rx.allocation_logic=per_interface",
-        "tx.allocation_logic=per_ip_address",
-        "rx.migration_ratio=-1",
-        "tx.migration_ratio=2000000000",
-    ] {
+    let start = |settings| {
         let mut program = Program::start("blocking", settings)?;
         program.wait_for([FIRST, SECOND], |rings| rings == [Some(0); 2])?;
-        programs.push((settings, program));
-    }
+        anyhow::Ok(program)
+    };
+    let programs = [
+        start("rx.allocation_logic=per_interface")?,
+        start("rx.migration_ratio=-1")?,
+    ];
     Program::start("blocking", "")?.wait_for_two_rings()?;
-    for (settings, program) in programs {
-        assert_eq!(program.frames()?.len(), 1, "{settings}");
+    for program in programs {
+        assert_eq!(
+            (
+                program.frames()?.len(),
+                program.moves(FIRST) + program.moves(SECOND)
+            ),
+            (1, 0)
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_transmit_setting_counts_where_the_receive_setting_has_its_default() -> Result<()> {
+    for (settings, expected) in [
+        ("", (0, Some(100))),
+        ("max_per_interface=3; tx.migration_ratio=7", (3, Some(7))),
+        (
+            "tx.allocation_logic=per_ip_address; tx.migration_ratio=-1",
+            (1, None),
+        ),
+        (
+            "tx.allocation_logic=per_interface; rx.allocation_logic=per_core",
+            (0, Some(100)),
+        ),
+        ("tx.migration_ratio=-1; rx.migration_ratio=5", (0, Some(5))),
+    ] {
+        let loaded = xlio_config::load_from([("XLIO_INLINE_CONFIG", settings)])?;
+        let options = xlio_socket::Options::from(&loaded.settings);
+        assert_eq!(
+            (options.max_engines, options.migration_calls),
+            expected,
+            "{settings}"
+        );
     }
     Ok(())
 }

@@ -58,6 +58,16 @@ impl Usage {
         self.thread
     }
 
+    /// Before a round, names the only thread that waits for it. An idle connection becomes that thread's.
+    /// One that another thread uses is shared.
+    pub fn note_waiter(&mut self, thread: usize) {
+        match (self.thread == thread, self.streak == self.seen) {
+            (true, _) => {}
+            (false, true) => *self = Self::new(thread),
+            (false, false) => (self.has_changed, self.rounds) = (true, 0),
+        }
+    }
+
     /// Its calls in this round, unless another thread made some too.
     fn end_round(&mut self) -> Option<u32> {
         let calls = (self.streak).wrapping_sub(std::mem::replace(&mut self.seen, self.streak));

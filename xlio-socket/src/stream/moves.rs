@@ -14,7 +14,8 @@ use super::options::Settings;
 use crate::config::{SocketConfig, path_options, route_key};
 use crate::interface::SocketEngine;
 use crate::owner::Owner;
-use crate::{Reason, Runtime, Thread, Watchers};
+use crate::watch::Waiters;
+use crate::{Reason, Runtime, Thread};
 
 impl Stream {
     /// Takes an established connection from the kernel. `commit` has the last word before that.
@@ -251,13 +252,16 @@ impl Stream {
     }
 
     /// Counts it towards its thread's load, once in each sweep, and says whether it belongs on another engine.
-    pub(crate) fn is_misplaced(&mut self, watchers: &Watchers, moves: u32) -> bool {
+    pub(crate) fn is_misplaced(&mut self, waiters: Waiters, moves: u32) -> bool {
         let least_streak = self.runtime.options().migration_calls;
-        let least_streak = match watchers.belong_to(self.usage.thread()) {
-            Some(false) => return false,
-            // Even an idle one has its thread poll the engine that it is on.
-            Some(true) => least_streak.map(|_| 0),
-            None => least_streak,
+        let least_streak = match waiters {
+            Waiters::None => least_streak,
+            // Even an idle one has that thread poll the engine that it is on.
+            Waiters::One(thread) => {
+                self.usage.note_waiter(thread);
+                least_streak.map(|_| 0)
+            }
+            Waiters::Several => return false,
         };
         let interface = self.interface;
         (self.runtime.placement(interface)).is_some_and(|mut placement| {

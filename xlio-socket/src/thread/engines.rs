@@ -73,9 +73,9 @@ impl WatchedEngines {
         self.waiter_changes.load(Relaxed) > MAX_WAITER_CHANGES
     }
 
-    /// Whether this thread, and no other, waits on the set.
-    pub(crate) fn belongs_to(&self, thread: usize) -> bool {
-        !self.is_shared() && self.waiter.load(Relaxed) == thread
+    /// The thread that waits on the set, unless several do.
+    pub(crate) fn only_waiter(&self) -> Option<usize> {
+        (!self.is_shared()).then(|| self.waiter.load(Relaxed))
     }
 
     /// Counts a socket that comes to an engine, or with -1 one that leaves it.
