@@ -2,11 +2,13 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use xlio_engine::EngineOptions;
 use xlio_host::keeper::Launch;
 use xlio_host::sync::lock;
-use xlio_host::{Agent, LinuxHost};
+use xlio_host::{Agent, Link, LinuxHost, PrivateFd, clock};
+use xlio_netstack::Instant;
 
 use crate::capture::PcapFile;
 use crate::owner::{Notice, Owner};
@@ -21,6 +23,9 @@ const KEEPER_UNWANTED: u8 = 0;
 const KEEPER_WANTED: u8 = 1;
 const KEEPER_SETTLED: u8 = 2;
 
+/// How long a process that has yet to begin its first ring counts as having one.
+const ANNOUNCED_FOR: Duration = Duration::from_secs(2);
+
 pub(crate) struct Context {
     pub(crate) options: Options,
     pub(crate) frontend: &'static dyn Frontend,
@@ -29,6 +34,9 @@ pub(crate) struct Context {
     pub(crate) deferred: Mutex<Vec<Deferred>>,
     pub(crate) keeper_tried: AtomicBool,
     keeper_stage: AtomicU8,
+    /// Counts as our ring while the keeper starts, and until when. Otherwise a server's processes that
+    /// get busy together would each start one, though few can have a ring.
+    announcement: Mutex<Option<(PrivateFd, Instant)>>,
     /// A bit for the number of each engine that has ever been opened, unless there are workers.
     pub(crate) opened_engines: AtomicU64,
     capture: OnceLock<Option<Arc<PcapFile>>>,
@@ -45,6 +53,7 @@ impl Context {
             keeper_tried: AtomicBool::new(false),
             keeper_stage: AtomicU8::new(KEEPER_UNWANTED),
             opened_engines: AtomicU64::new(0),
+            announcement: Mutex::default(),
             capture: OnceLock::new(),
         }
     }
@@ -93,6 +102,10 @@ impl Context {
             start()?;
             let mut agent = self.host.agent();
             if self.keeper_stage.load(Relaxed) == KEEPER_UNWANTED {
+                if !agent.has_keeper() {
+                    let until = clock::after(clock::now(), ANNOUNCED_FOR);
+                    *lock(&self.announcement) = Link::announce_ring().ok().zip(Some(until));
+                }
                 agent.open_keeper_descriptors()?;
                 self.keeper_stage.store(KEEPER_WANTED, Relaxed);
                 self.housekeeper.wake();
@@ -110,9 +123,21 @@ impl Context {
         }
     }
 
+    /// Whether other processes have left room for our first ring.
+    pub(crate) fn has_announced_ring(&self) -> bool {
+        lock(&self.announcement).is_some()
+    }
+
+    /// For housekeeping, once there is a ring or the time is up.
+    pub(crate) fn end_announcement(&self, has_ring: bool, now: Instant) {
+        let ended = lock(&self.announcement).take_if(|(_, until)| has_ring || now >= *until);
+        drop(ended);
+    }
+
     /// Housekeeping has ended, or is the parent's.
     pub(crate) fn forget_keeper_stage(&self) {
         self.keeper_stage.store(KEEPER_UNWANTED, Relaxed);
+        *lock(&self.announcement) = None;
     }
 
     /// Starts the keeper once, while the process still has something to give it.

@@ -1,5 +1,9 @@
 //! A network interface as the kernel describes it.
 
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+use crate::PrivateFd;
+
 /// A network interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -20,6 +24,18 @@ impl Link {
     /// How many rings and captures see its frames, or 0 if that cannot be read.
     pub fn packet_sockets(&self) -> usize {
         packet_sockets(self.index)
+    }
+
+    /// A socket that gets no frames, yet [counts](Self::packet_sockets) as a ring on every link. Closing it
+    /// takes milliseconds.
+    pub fn announce_ring() -> std::io::Result<PrivateFd> {
+        let flags = SocketFlags::CLOEXEC;
+        PrivateFd::copy_of(socket_with(
+            AddressFamily::PACKET,
+            SocketType::RAW,
+            flags,
+            None,
+        )?)
     }
 }
 

@@ -222,7 +222,7 @@ impl Interface {
 
     /// Refuses a process's first ring on an interface that has many. Each runs its filter on every frame.
     pub(crate) fn check_room(&self, link: &Link) -> Result<(), Reason> {
-        match self.has_open_sibling() {
+        match self.has_open_sibling() || self.context.has_announced_ring() {
             true => Ok(()),
             false => self.check_crowding(link),
         }

@@ -333,6 +333,7 @@ impl Rounds {
         let pause = SWEEP_PER_SOCKET * owners.len() as u32;
         self.sweep = clock::after(now, pause.clamp(SWEEP, SWEEP * 20));
         tell(owners, &Notice::Check);
+        (runtime.context).end_announcement(runtime.interfaces.iter().any(Interface::has_ring), now);
         runtime.place_threads(clock::between(
             std::mem::replace(&mut self.last_sweep, now),
             now,

@@ -1,12 +1,13 @@
 //! What a message costs as a program's busy threads grow in number.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use xlio_tests::{Family, Network, Path};
+use xlio_tests::{Family, Network, Path, Process};
 
 use super::setup::{Figures, PORT, Setup};
 use crate::{probe, table};
@@ -63,30 +64,54 @@ fn count(threads: u32, rings: u32, under_callgrind: bool) -> Result<(f64, f64)> 
         .env("XLIO_TRACELEVEL", "details")
         .stdin(output)
         .spawn()?;
-    let process = client.id();
-    let engines = |field| {
-        let mut reader = xlio_stats::Reader::open(process)?;
-        reader.ask(&Default::default())?;
-        let records = (reader.answer(Duration::from_secs(30))?).context("it does not answer")?;
-        let engines = records.iter().filter(|record| record.kind() == "engine");
-        anyhow::Ok(Vec::from_iter(engines.filter_map(|it| it.count(field))))
+    let is_spread = |client: &Process| {
+        let log = client.stderr();
+        let on_rings = sockets_on_rings(&log);
+        on_rings
+            .into_values()
+            .eq(vec![threads / rings; rings as usize])
     };
-    let even = vec![u64::from(threads / rings); rings as usize];
-    client.wait_for("its threads are spread over the rings", |_| {
-        engines("sockets").is_ok_and(|it| it == even)
-    })?;
-    let before: u64 = engines("lock_waits")?.iter().sum();
+    // Under callgrind the threads take turns, and a move's every system call costs a turn.
+    let _ = client.wait_for("its threads have their rings", is_spread);
+    client.wait_for("its threads have their rings", is_spread)?;
+    let process = client.id();
+    let lock_waits = || {
+        (!under_callgrind)
+            .then(|| lock_waits(process))
+            .unwrap_or(Ok(0))
+    };
+    let before = lock_waits()?;
     writeln!(input)?;
     client.wait_for_stdout("done")?;
-    let waits = engines("lock_waits")?.iter().sum::<u64>() - before;
-    ensure!(engines("sockets")? == even, "its connections have moved");
+    let waits = lock_waits()? - before;
+    ensure!(is_spread(&client), "its connections have moved");
     drop(input);
     let output = client.wait()?.success()?;
-    let collected = output.stderr.split_once("Collected : ");
+    let collected = output.stderr.rsplit_once("Collected : ");
     let instructions = collected.and_then(|(_, rest)| rest.lines().next()?.parse::<f64>().ok());
     ensure!(instructions.is_some() == under_callgrind, "{output}");
     let each = |total: f64| total / f64::from(MESSAGES);
     Ok((each(instructions.unwrap_or(0.0)), each(waits as f64)))
+}
+
+/// How many connections each ring has, by the log.
+fn sockets_on_rings(log: &str) -> BTreeMap<&str, u32> {
+    let paths = BTreeMap::from_iter(log.lines().filter_map(|line| line.split_once(" path=")));
+    let mut counts = BTreeMap::new();
+    for path in paths
+        .into_values()
+        .filter(|path| path.starts_with("packet"))
+    {
+        *counts.entry(path).or_default() += 1;
+    }
+    counts
+}
+
+fn lock_waits(process: u32) -> Result<u64> {
+    let mut reader = xlio_stats::Reader::open(process)?;
+    reader.ask(&Default::default())?;
+    let records = (reader.answer(Duration::from_secs(30))?).context("it does not answer")?;
+    Ok(records.iter().filter_map(|it| it.count("lock_waits")).sum())
 }
 
 /// The server is not pinned, so that its threads can run at once.
