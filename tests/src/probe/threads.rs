@@ -46,9 +46,10 @@ pub fn exchange(threads: usize, messages: u32, address: SocketAddr) -> Result<()
         let (mut stream, mut message) = (connect(address)?, [1; 64]);
         while !has_begun.load(Relaxed) {
             stream.write_all(&message)?;
-            // These keep it busy even under valgrind.
+            // Enough calls to count as busy, and enough sleep to give the library's thread its turns under valgrind.
             (0..16).try_for_each(|_| stream.peek(&mut message).map(drop))?;
             stream.read_exact(&mut message)?;
+            thread::sleep(Duration::from_millis(5));
         }
         for _ in 0..messages {
             counted(&stream, &mut message, true)?;

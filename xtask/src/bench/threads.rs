@@ -71,8 +71,6 @@ fn count(threads: u32, rings: u32, under_callgrind: bool) -> Result<(f64, f64)> 
             .into_values()
             .eq(vec![threads / rings; rings as usize])
     };
-    // Under callgrind the threads take turns, and a move's every system call costs a turn.
-    let _ = client.wait_for("its threads have their rings", is_spread);
     client.wait_for("its threads have their rings", is_spread)?;
     let process = client.id();
     let lock_waits = || {
