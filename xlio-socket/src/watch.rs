@@ -157,9 +157,13 @@ impl Watchers {
         }
     }
 
-    /// Who waits for it through lasting watchers.
-    pub(crate) fn waiters(&self) -> Waiters {
+    /// Who waits for it through lasting watchers. A thread other than its `user` that is blocked on it
+    /// counts as several.
+    pub(crate) fn waiters(&self, user: usize) -> Waiters {
         let lists = lock(&self.0);
+        if lists.threads.iter().any(|(thread, _)| thread.id() != user) {
+            return Waiters::Several;
+        }
         let active = lists.lasting.iter().filter(|watcher| !watcher.is_dormant());
         let each = active.map(|it| it.engines().and_then(WatchedEngines::only_waiter));
         match each.reduce(|one, other| one.filter(|_| one == other)) {

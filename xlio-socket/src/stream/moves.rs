@@ -15,7 +15,7 @@ use crate::config::{SocketConfig, path_options, route_key};
 use crate::interface::SocketEngine;
 use crate::owner::Owner;
 use crate::watch::Waiters;
-use crate::{Reason, Runtime, Thread};
+use crate::{Reason, Runtime, Thread, Watchers};
 
 impl Stream {
     /// Takes an established connection from the kernel. `commit` has the last word before that.
@@ -252,9 +252,9 @@ impl Stream {
     }
 
     /// Counts it towards its thread's load, once in each sweep, and says whether it belongs on another engine.
-    pub(crate) fn is_misplaced(&mut self, waiters: Waiters, moves: u32) -> bool {
+    pub(crate) fn is_misplaced(&mut self, watchers: &Watchers, moves: u32) -> bool {
         let least_streak = self.runtime.options().migration_calls;
-        let least_streak = match waiters {
+        let least_streak = match watchers.waiters(self.usage.thread()) {
             Waiters::None => least_streak,
             // Even an idle one has that thread poll the engine that it is on.
             Waiters::One(thread) => {
