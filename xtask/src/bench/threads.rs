@@ -74,9 +74,11 @@ fn count(threads: u32, rings: u32, under_callgrind: bool) -> Result<(f64, f64)> 
     client.wait_for("its threads have their rings", is_spread)?;
     let process = client.id();
     let lock_waits = || {
-        (!under_callgrind)
-            .then(|| lock_waits(process))
-            .unwrap_or(Ok(0))
+        if under_callgrind {
+            Ok(0)
+        } else {
+            lock_waits(process)
+        }
     };
     let before = lock_waits()?;
     writeln!(input)?;
