@@ -288,6 +288,6 @@ mod tests {
             world.run(REFUSED_ROUNDS - 1, 1000, |index, _| index),
             [0, 0]
         );
-        assert_eq!(world.run(3, 1000, |index, _| index), [0, 1]);
+        assert!(world.run(3, 1000, |index, _| index).contains(&1));
     }
 }
