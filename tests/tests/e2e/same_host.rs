@@ -48,6 +48,8 @@ fn loopback_and_the_hosts_own_addresses_in_both_families() -> Result<()> {
             );
         }
         xlio_tests::wait_until("the kernel has collected their Unix sockets", || {
+            // Any close of a Unix socket starts the collector, unless it is running at that moment.
+            drop(std::os::unix::net::UnixDatagram::unbound()?);
             let sockets = host.enter(|| fs::read_to_string("/proc/thread-self/net/unix"))?;
             Ok(!sockets.contains("xlio-local"))
         })?;

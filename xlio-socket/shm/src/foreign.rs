@@ -36,7 +36,7 @@ fn leave_to_collector<T: AsFd>(file: T) -> Result<(), T> {
 }
 
 /// A socket that an untrusted process may hold too. Dropping it leaves the last close to the kernel's
-/// collector, so its other end sees that a moment later.
+/// collector. That runs at once, or if it was busy, when any process next closes a Unix socket.
 #[derive(Debug)]
 pub struct Foreign<T: AsFd + Send + 'static>(Option<T>);
 
@@ -202,8 +202,12 @@ mod tests {
 
     /// Whether the other end of `ours` is closed within half a minute.
     fn is_closed(mut ours: UnixStream) -> io::Result<bool> {
-        ours.set_read_timeout(Some(Duration::from_secs(30)))?;
-        Ok(ours.read(&mut [0])? == 0)
+        ours.set_read_timeout(Some(Duration::from_millis(10)))?;
+        Ok((0..3000).any(|_| {
+            // Any close of a Unix socket starts the collector, unless it is running at that moment.
+            drop(unix::socket());
+            ours.read(&mut [0]).is_ok_and(|len| len == 0)
+        }))
     }
 
     #[test]
