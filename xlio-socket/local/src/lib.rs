@@ -19,6 +19,7 @@ mod offer;
 mod pairing;
 mod protocol;
 mod ring;
+mod setup;
 mod stream_set;
 #[cfg(test)]
 mod tests;
