@@ -92,7 +92,10 @@ impl Locked<'_> {
             }
             Err(reason) => {
                 let reason = unless_pairing(reason, &on_kernel.offer);
-                on_kernel.attempts.back_off();
+                match reason {
+                    Reason::TooManyRings => on_kernel.attempts.back_off_fully(),
+                    _ => on_kernel.attempts.back_off(),
+                }
                 endpoint.watchers.moved(Place::Kernel);
                 self.set_kernel_reason(reason);
             }

@@ -101,6 +101,11 @@ impl Attempts {
         self.countdown = self.backoff / 2;
     }
 
+    /// For a cause that is costly to find, and seldom ends soon.
+    pub(super) fn back_off_fully(&mut self) {
+        (self.backoff, self.countdown) = (MAX_BACKOFF, MAX_BACKOFF);
+    }
+
     pub(super) fn await_ring(&mut self) {
         self.ring_wait = (self.ring_wait * 2).clamp(2, MAX_RING_WAIT);
         self.countdown = self.ring_wait;

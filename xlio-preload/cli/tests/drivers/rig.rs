@@ -82,7 +82,7 @@ impl Rig {
     pub fn run(&self) -> Result<Command<'_>> {
         let suffix = if self.path == Path::Xdp { ":xdp" } else { "" };
         let options = format!(
-            "--set log.level=debug --set always_adopt=true -i {}{suffix} --",
+            "--set log.level=debug --set always_adopt=true,max_per_interface=1 -i {}{suffix} --",
             self.interface
         );
         Ok(self.xlio("run --library").arg(library()?).words(options))
