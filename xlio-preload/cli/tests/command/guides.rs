@@ -80,15 +80,13 @@ fn interface() -> Result<()> {
         Ok(run(&net.server, doctor).is_ok())
     })?;
     run(&net.server, server)?;
-    let output = run(&net.client, client)?;
-    assert!(
-        output
-            .stderr
-            .contains("remote=198.18.0.2:7000 path=packet interface=eth0"),
-        "{output}"
-    );
-    assert!(net.server.counters()?.tcp_out_segs < 400, "{output}");
-    Ok(())
+    // The kernel carries the first run for as long as the server's ring is being opened.
+    wait_until("both ends of a run are on the ring", || {
+        let before = net.server.counters()?;
+        let log = run(&net.client, client)?.stderr;
+        let by_kernel = (net.server.counters()? - before).tcp_out_segs;
+        Ok(log.contains("remote=198.18.0.2:7000 path=packet interface=eth0") && by_kernel < 400)
+    })
 }
 
 #[test]
