@@ -264,6 +264,105 @@ assert is_server or os.wait()[1] == 0
     Ok(())
 }
 
+#[test]
+fn a_program_meets_neither_the_option_nor_the_lock_of_its_offer() -> Result<()> {
+    const PROGRAM: &str = "
+import fcntl, os
+from socket import *
+IP_RECVERR_RFC4884 = 26
+listener = create_server(('127.0.0.1', 0))
+def offered():
+    a, b = create_connection(listener.getsockname()), listener.accept()[0]
+    for _ in range(40): a.send(b'x')
+    assert 'OFDLCK' in open('/proc/self/fdinfo/%d' % a.fileno()).read()
+    return a, b
+a, b = offered()
+a.setsockopt(IPPROTO_IP, IP_RECVERR_RFC4884, 1)
+assert a.getsockopt(IPPROTO_IP, IP_RECVERR_RFC4884) == 1
+a, b = offered()
+assert a.getsockopt(IPPROTO_IP, IP_RECVERR_RFC4884) == 0
+a, b = offered()
+fcntl.lockf(a, fcntl.LOCK_EX | fcntl.LOCK_NB)
+for _ in range(4000): a.send(b'x'), b.recv(64), b.send(b'x'), a.recv(64)
+";
+    let host = Host::alone()?;
+    preloaded(host.command("/usr/bin/python3").args(["-c", PROGRAM])).run()?;
+    assert!(host.counters()?.tcp_out_segs < 4000);
+    Ok(())
+}
+
+/// As a HAProxy at its limit of connections. Only a part of each invitation fits.
+#[test]
+fn a_server_without_threads_or_descriptors_to_spare_leaks_none() -> Result<()> {
+    if !require_root("changing users") {
+        return Ok(());
+    }
+    const PROGRAM: &str = "
+import contextlib, encodings.idna, os, resource
+from socket import *
+listener = create_server(('127.0.0.1', 0))
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+os.setuid(1000); resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
+for free in range(1, 7):
+    a, b = create_connection(listener.getsockname()), listener.accept()[0]
+    for _ in range(40): a.send(b'x')
+    for _ in range(40): b.recv(1)
+    held = []
+    with contextlib.suppress(OSError):
+        while True: held.append(os.open('/', os.O_PATH))
+    for _ in range(free): os.close(held.pop())
+    for _ in range(100): a.send(b'x')
+    for file in held: os.close(file)
+    a.close(); b.close()
+for number in range(1024):
+    with contextlib.suppress(FileNotFoundError):
+        assert 'xlio-local' not in os.readlink('/proc/self/fd/%d' % number)
+";
+    let host = Host::alone()?;
+    preloaded(host.command("/usr/bin/python3").args(["-c", PROGRAM])).run()?;
+    Ok(())
+}
+
+#[test]
+fn invitations_that_idle_peers_leave_unread_let_the_program_pass_descriptors() -> Result<()> {
+    if !require_root("changing users") {
+        return Ok(());
+    }
+    // Linux counts descriptors in transit for each user, across namespaces.
+    const PROGRAM: &str = "
+import array, os, resource, sys
+from socket import *
+listener = create_server(('127.0.0.1', 0), backlog=32)
+here, there = socketpair()
+if os.fork() == 0:
+    here.close()
+    clients = [socket() for _ in range(32)]
+    for s in clients: s.connect(listener.getsockname())
+    there.recv(1)
+    for s in clients * 40: s.send(b'x')
+    there.send(b'x'); there.recv(1); os._exit(0)
+resource.setrlimit(resource.RLIMIT_NOFILE, (80, 4096))
+os.setuid(int(sys.argv[1]))
+servers = [listener.accept()[0] for _ in range(32)]
+here.send(b'x'); here.recv(1)
+for s in servers * 40: s.recv(1)
+send_fds(here, [b'x'], [0])
+assert os.wait()[1] == 0
+";
+    let host = Host::alone()?;
+    let user = (20_000 + std::process::id() % 40_000).to_string();
+    let python = preloaded(
+        host.command("/usr/bin/python3")
+            .args(["-c", PROGRAM, &user]),
+    );
+    let log = python.env("XLIO_TRACELEVEL", "details").run()?.stderr;
+    assert!(
+        log.contains("path=local") && log.contains("in transit"),
+        "{log}"
+    );
+    Ok(())
+}
+
 /// A process of the ends' own user, or of another, takes both names first or calls before the peer does.
 #[test]
 fn a_third_party_gets_nothing_at_the_meeting_place() -> Result<()> {

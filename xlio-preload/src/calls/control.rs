@@ -80,6 +80,11 @@ pub(super) unsafe fn fcntl_with(
         (_, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC) => descriptors::duplicate(fd, call),
         (Tag::Private, _) if !crate::signals::are_deferred() => fail(libc::EBADF),
         (Tag::Socket, libc::F_SETFL) => change_flags(fd, call),
+        // The program's record lock would conflict with an offer's, or wait for it for ever.
+        (Tag::Socket, libc::F_GETLK | libc::F_SETLK | libc::F_SETLKW) => {
+            with_socket(fd, |inside, endpoint| endpoint.lock(inside).suspend_offer());
+            call()
+        }
         _ => call(),
     }
 }

@@ -13,7 +13,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use xlio_host::{Shadow, SocketFile};
 
-const IP_RECVERR_RFC4884: libc::c_int = 26;
+pub(crate) const IP_RECVERR_RFC4884: libc::c_int = 26;
 /// The last byte that a lock can have. The preloaded library counts a socket's holders with those below.
 const LOCKED_BYTE: i64 = i64::MAX;
 /// Some 15,000 locks. Anyone can make the table longer.

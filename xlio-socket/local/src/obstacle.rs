@@ -24,6 +24,8 @@ pub enum Obstacle {
     NameTaken,
     /// The process takes no more descriptors, since too many that it was sent hang in close(2).
     UnclosedFiles,
+    /// The process's user has nearly as many descriptors in transit as Linux allows.
+    FilesInTransit,
     /// The process has no descriptors to spare.
     Descriptors,
     /// The process has as many peer processes as it can.
@@ -77,6 +79,9 @@ impl fmt::Display for Obstacle {
             ),
             Self::UnclosedFiles => f.write_str(
                 "other processes have sent this one descriptors that it could not close, so it takes no more: end any FUSE server that hangs, or restart the process",
+            ),
+            Self::FilesInTransit => f.write_str(
+                "its user has nearly as many descriptors in transit as `ulimit -n` allows, as when many peers are idle: raise that limit",
             ),
             Self::Descriptors => f.write_str(
                 "the process has no descriptors to spare for another same-host peer: raise `ulimit -n`",

@@ -22,6 +22,10 @@ pub(crate) struct Progress {
 }
 
 impl Offer {
+    /// The level and name of the socket option that is on while an offer stands. The socket also has a
+    /// record lock then. [Suspend](Self::suspend) the offer before the program could meet either.
+    pub const OPTION: (i32, i32) = (libc::IPPROTO_IP, crate::flag::IP_RECVERR_RFC4884);
+
     /// Keeps a channel that cannot be attached just now for the next [`StreamSet::pair`](crate::StreamSet::pair).
     pub fn keep(&mut self, channel: Box<Channel>) {
         let state = Arc::new(Mutex::new(OfferState::Answered(channel)));

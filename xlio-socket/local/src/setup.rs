@@ -24,6 +24,10 @@ impl<T> StreamSet<T> {
         handle: Option<BorrowedFd<'_>>,
     ) -> Result<Box<Channel>, Obstacle> {
         let (memory, file) = Shared::<Rings>::create(FILE_NAME)?;
+        // An idle peer leaves its invitation unread, and the program may have descriptors of its own to send.
+        if !unix::has_room_in_transit(file.as_fd()) {
+            return Err(Obstacle::FilesInTransit);
+        }
         let send = |socket: &PeerSocket<PrivateFd>, id, files: &[BorrowedFd<'_>]| {
             let files = [&[file.as_fd()], files, handle.as_slice()].concat();
             unix::send(socket, id, &files).map_err(|error| match error.kind() {

@@ -14,6 +14,9 @@ use rustix::net::{self, Shutdown, sockopt};
 
 use crate::{closer, unix};
 
+/// Bytes of a memory file whose last close holds nobody up: one transparent huge page.
+const QUICK_TO_FREE: u64 = 2 << 20;
+
 /// Sockets that could not be left to the collector yet, since that takes two free descriptors.
 static POSTPONED: Mutex<Vec<Box<dyn AsFd + Send>>> = Mutex::new(Vec::new());
 
@@ -149,20 +152,20 @@ impl PassedFile {
 
     /// The descriptor, if it is a memory file that can never have more than `most` bytes to free.
     pub fn into_memory(mut self, most: u64) -> Option<OwnedFd> {
-        let is_small = |file: &mut OwnedFd| {
-            // Only memory files have seals. Pages may also lie beyond the end.
-            fcntl_get_seals(&*file).is_ok_and(|seals| seals.contains(SealFlags::GROW))
-                && fstat(&*file).is_ok_and(|stat| {
-                    (stat.st_size as u64).max(stat.st_blocks as u64 * 512) <= most
-                })
-        };
-        self.0.take_if(is_small)
+        self.0.take_if(|file| is_memory(file, most))
     }
 
     /// Closes it plainly, for a caller who has found that harmless.
     pub fn close_now(mut self) {
         self.0 = None;
     }
+}
+
+fn is_memory(file: &OwnedFd, most: u64) -> bool {
+    // Only memory files have seals. Pages may also lie beyond the end.
+    fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::GROW))
+        && fstat(file)
+            .is_ok_and(|stat| (stat.st_size as u64).max(stat.st_blocks as u64 * 512) <= most)
 }
 
 impl From<OwnedFd> for PassedFile {
@@ -179,7 +182,11 @@ impl AsFd for PassedFile {
 
 impl Drop for PassedFile {
     fn drop(&mut self) {
-        let Some(file) = self.0.take() else { return };
+        // An honest peer's memory ends here when descriptors run out, and the collector would need two.
+        let is_slow = |file: &OwnedFd| !is_memory(file, QUICK_TO_FREE);
+        let Some(file) = self.0.take().filter(is_slow) else {
+            return;
+        };
         // None of these questions reaches a file system.
         let has_no_flush = sockopt::socket_type(&file).is_ok()
             || fcntl_get_seals(&file).is_ok()

@@ -39,9 +39,7 @@ impl Locked<'_> {
     pub fn closing(&mut self, fd: RawFd) {
         let watchers = &self.endpoint.watchers;
         if self.inner.descriptors.len() > 1 {
-            if let State::Kernel(on_kernel) = &mut self.inner.state {
-                on_kernel.offer.suspend();
-            }
+            self.suspend_offer();
             // The kernel would go on reporting it under a number that we could no longer use.
             if watchers.any(|watcher| watcher.descriptor() == fd) {
                 self.hand_back(Reason::WatchedAfterClose);

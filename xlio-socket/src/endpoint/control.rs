@@ -11,6 +11,7 @@ use rustix::net::sockopt::{Timeout, socket_timeout};
 use xlio_engine::SocketOption;
 use xlio_engine::extensions::{self, Extension};
 use xlio_host::{Shadow, address};
+use xlio_local::Offer;
 use xlio_ring::Transport;
 
 use super::Locked;
@@ -123,6 +124,10 @@ impl Locked<'_> {
             self.endpoint.runtime.open_board();
             self.begin_hand_back(Reason::OptionRequested(option));
         }
+        // The end of an offer would undo the program's value.
+        if let (Offer::OPTION, State::Kernel(on_kernel)) = ((level, name), &mut self.inner.state) {
+            on_kernel.offer = Offer::default();
+        }
         let translated = extensions::for_kernel(level, name, value);
         let result = (self.inner.shadow().ok_or(Errno::BADF)?).set(
             level,
@@ -191,6 +196,9 @@ impl Locked<'_> {
         if (level, name) == (SOL_SOCKET, libc::SO_GET_FILTER) && self.reason().is_none() {
             return Some(Ok(0));
         }
+        if (level, name) == Offer::OPTION {
+            self.suspend_offer();
+        }
         // Only these differ on a parked shadow, and a child may ask for the rest at no cost.
         if self.endpoint.transport != Transport::Tcp || !stream::answers(level, name) {
             return None;
@@ -205,6 +213,13 @@ impl Locked<'_> {
                 stream.tcp_info(shadow, value).map(Ok)
             }
             _ => None,
+        }
+    }
+
+    /// Takes off the option and the record lock that tell a same-host peer of our offer, until the next try.
+    pub fn suspend_offer(&mut self) {
+        if let State::Kernel(on_kernel) = &mut self.inner.state {
+            on_kernel.offer.suspend();
         }
     }
 

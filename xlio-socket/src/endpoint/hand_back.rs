@@ -57,10 +57,8 @@ impl Locked<'_> {
             on_large_stack(|| self.move_to_kernel(reason, if_refused));
         } else if reason.is_permanent() {
             on_large_stack(|| self.set_kernel_reason(reason));
-        } else if let (State::Kernel(on_kernel), Reason::SharedWithProcess) =
-            (&mut self.inner.state, reason)
-        {
-            on_kernel.offer.suspend();
+        } else if reason == Reason::SharedWithProcess {
+            self.suspend_offer();
         }
     }
 
