@@ -70,13 +70,17 @@ fn tso_enable_and_max_size() -> Result<()> {
         ("tso.max_size=5000", 3..=6),
         ("tso.enable=off", 9..=12),
     ] {
-        let mut program = Program::start(settings)?;
-        let mut peer = program.connect()?;
-        let before = program.net.client.counters()?;
-        program.run("s.sendall(bytes(12000))")?;
-        peer.read_exact(&mut [0; 12000])?;
-        let frames = (program.net.client.counters()? - before).frames;
-        assert!(expected.contains(&frames), "{settings}: {frames} frames");
+        // A delayed ACK or a tail loss probe may add a frame to one try.
+        wait_until(&format!("{settings:?} gives {expected:?} frames"), || {
+            let mut program = Program::start(settings)?;
+            let mut peer = program.connect()?;
+            let before = program.net.client.counters()?;
+            program.run("s.sendall(bytes(12000))")?;
+            peer.read_exact(&mut [0; 12000])?;
+            let frames = (program.net.client.counters()? - before).frames;
+            assert!(frames >= *expected.start(), "{settings}: {frames} frames");
+            Ok(expected.contains(&frames))
+        })?;
     }
     Ok(())
 }
