@@ -27,6 +27,8 @@ pub(crate) struct Listener {
     pub(crate) ends: Ends,
     /// Tries at which the peer had not come.
     pub(crate) tries: u32,
+    /// Tries at which the peer was listening too, and the call was left to it.
+    pub(crate) deferrals: u32,
 }
 
 struct Caller {
@@ -50,6 +52,7 @@ impl Listener {
             callers: Vec::new(),
             ends,
             tries: 0,
+            deferrals: 0,
         })
     }
 

@@ -28,6 +28,8 @@ use crate::{Channel, Obstacle, StreamSet};
 
 /// Tries for which an end without netlink only listens, since a peer with it can call at less cost.
 const PATIENT_TRIES: u32 = 6;
+/// Tries for which one of two listening ends leaves the call to the other, which may be unable to make it.
+const DEFERRALS: u32 = 2;
 /// Open offers in one process. Each holds a descriptor, and most peers never come.
 const MAX_OFFERS: usize = 32;
 
@@ -210,6 +212,11 @@ impl<T> StreamSet<T> {
         listener.tries = listener.tries.saturating_add(1);
         let ends = listener.ends.refreshed(shadow)?;
         let handle = self.prepare_call(shadow, &ends, listener.tries > PATIENT_TRIES)?;
+        // Two ends in step would both stop listening at every try, so the lower inode goes first.
+        if ends.own.inode > ends.peer.inode && listener.deferrals < DEFERRALS {
+            listener.deferrals += 1;
+            return Err(Obstacle::PeerAbsent);
+        }
         // Otherwise each might call the other, and neither answer.
         self.evict(state);
         match state {

@@ -156,13 +156,32 @@ fn only_the_handle_of_the_peers_socket_opens_an_offer() {
     assert_eq!(listener.pair(), Ok(()));
 }
 
-#[test]
-fn ends_that_both_listen_still_meet() {
-    let [mut first, mut second] = End::two();
+/// The two ends, the one with the lower inode first.
+fn by_inode() -> [End; 2] {
+    let mut ends = End::two();
+    ends.sort_by_key(|end| end.ends().own.inode);
+    ends
+}
+
+fn make_both_listen(first: &mut End, second: &mut End) {
     assert!(first.pair().is_err());
     first.offer.suspend();
     assert!(second.pair().is_err());
-    assert_eq!((first.pair(), second.pair()), (Ok(()), Ok(())));
+}
+
+#[test]
+fn of_two_ends_that_listen_the_lower_calls_at_once() {
+    let [mut lower, mut higher] = by_inode();
+    make_both_listen(&mut lower, &mut higher);
+    assert_eq!((lower.pair(), higher.pair()), (Ok(()), Ok(())));
+}
+
+#[test]
+fn the_higher_end_calls_only_after_it_has_left_that_to_the_lower() {
+    let [mut lower, mut higher] = by_inode();
+    make_both_listen(&mut higher, &mut lower);
+    let tries = [(); 3].map(|()| higher.pair().is_ok());
+    assert_eq!((tries, lower.pair()), ([false, false, true], Ok(())));
 }
 
 /// Queues on `socket` the last reference to a connection whose close waits for a minute, or until the
