@@ -330,7 +330,8 @@ fn sample(workload: &Workload, setup: &Setup<'_>) -> Result<Sample> {
                 _ if workload.stays_on_kernel => true,
                 // No frame is made, so there is nothing to compare with but the first exchanges.
                 Path::Local => sent.by_kernel() < FIRST_EXCHANGES,
-                _ => sent.bypassed(),
+                // A receiver sends few frames, and the kernel's go on while its ring is being opened.
+                _ => sent.bypassed() || sent.by_kernel() < FIRST_EXCHANGES.min(sent.frames / 4),
             },
             "the traffic did not take the {path} path: {sent:?}"
         );
