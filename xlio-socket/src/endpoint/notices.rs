@@ -94,8 +94,8 @@ impl Locked<'_> {
         if let State::Stream(stream) = &mut inner.state
             && !self.endpoint.is_closed()
             && stream.is_misplaced(watchers, inner.config.moves)
-// It could not be adopted again.
-&& !inner.holders.as_ref().is_some_and(|it| it.is_shared())
+            // A socket that another process holds too could not be adopted again.
+            && !inner.holders.as_ref().is_some_and(|it| it.is_shared())
         {
             inner.config.moves += 1;
             // The thread that had it before would go on driving its engine.
