@@ -1,22 +1,27 @@
-//! One echo program on four socket libraries, for `cargo xtask bench native`.
+//! One echo program on six socket libraries, for `cargo xtask bench native`.
 //!
 //! `net_bench API serve ADDRESS` echoes one connection. `net_bench API SECONDS ADDRESS` times 64-byte round
-//! trips. API is `std`, `xlio-std`, `tokio` or `xlio-tokio`; the last two also with `-threads`.
+//! trips. API is `std`, `tokio` or `tokio-threads`: as it is, after `xlio-`, or after `unix-` with a path
+//! for the address.
 
 use std::error::Error;
 use std::io::{self, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Builder;
 
-/// `$wait` is `.await`, or nothing.
+/// `$wait` is `.await`, or nothing. `$nodelay` is there for TCP.
 macro_rules! echo {
-    ($($net:ident)::+, $seconds:expr, $address:expr, $($wait:tt)*) => {{
+    (tcp $($net:ident)::+, $($rest:tt)*) => {
+        echo!($($net)::+::TcpListener::bind, $($net)::+::TcpStream::connect, [set_nodelay], $($rest)*)
+    };
+    ($bind:expr, $connect:expr, [$($nodelay:ident)?], $seconds:expr, $address:expr, $($wait:tt)*) => {{
         let mut buffer = [0; 64];
         if let Some(seconds) = $seconds {
-            let mut stream = $($net)::+::TcpStream::connect($address)$($wait)*?;
-            stream.set_nodelay(true)?;
+            let mut stream = $connect($address)$($wait)*?;
+            $(stream.$nodelay(true)?;)?
             let (start, mut samples) = (Instant::now(), Vec::new());
             let mut sent = start;
             while sent - start < Duration::from_secs(seconds) {
@@ -29,9 +34,10 @@ macro_rules! echo {
             let median = samples[samples.len() / 2].as_secs_f64() * 1e6;
             println!("p50_us={median:.3} rounds={}", samples.len());
         } else {
-            let listener = $($net)::+::TcpListener::bind($address)$($wait)*?;
+            let listener = $bind($address)$($wait)*?;
+            println!("ready");
             let (mut stream, _) = listener.accept()$($wait)*?;
-            stream.set_nodelay(true)?;
+            $(stream.$nodelay(true)?;)?
             while let len @ 1.. = stream.read(&mut buffer)$($wait)*? {
                 stream.write_all(&buffer[..len])$($wait)*?;
             }
@@ -51,11 +57,24 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let tokio = tokio.enable_io().build()?;
     let task = match api {
-        "std" => return Ok(echo!(std::net, seconds, address,)?),
-        "xlio-std" => return Ok(echo!(xlio_socket::net, seconds, address,)?),
-        "tokio" => tokio.spawn(async move { echo!(tokio::net, seconds, address, .await) }),
+        "std" => return Ok(echo!(tcp std::net, seconds, address,)?),
+        "unix-std" => {
+            return Ok(echo!(
+                UnixListener::bind,
+                UnixStream::connect,
+                [],
+                seconds,
+                address,
+            )?);
+        }
+        "xlio-std" => return Ok(echo!(tcp xlio_socket::net, seconds, address,)?),
+        "tokio" => tokio.spawn(async move { echo!(tcp tokio::net, seconds, address, .await) }),
+        "unix-tokio" => tokio.spawn(async move {
+            let bind = async |path| tokio::net::UnixListener::bind(path);
+            echo!(bind, tokio::net::UnixStream::connect, [], seconds, address, .await)
+        }),
         "xlio-tokio" => {
-            tokio.spawn(async move { echo!(xlio_socket::tokio, seconds, address, .await) })
+            tokio.spawn(async move { echo!(tcp xlio_socket::tokio, seconds, address, .await) })
         }
         _ => return Err(format!("no such API: {api}").into()),
     };

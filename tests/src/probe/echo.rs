@@ -2,19 +2,26 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::endpoint::{Endpoint, Listener};
+
 type Message = [u8; 64];
 
 /// Each address serves one connection at a time.
-pub fn serve(addresses: &[SocketAddr]) -> Result<()> {
-    let bind = |address| io::Result::Ok((TcpListener::bind(address)?, UdpSocket::bind(address)?));
-    let sockets = addresses.iter().map(bind).collect::<io::Result<Vec<_>>>()?;
+pub fn serve(endpoints: &[Endpoint]) -> Result<()> {
+    let bind = |endpoint: &Endpoint| {
+        io::Result::Ok(match endpoint {
+            Endpoint::Ip(address) => (endpoint.listen()?, Some(UdpSocket::bind(address)?)),
+            Endpoint::Unix(_) => (endpoint.listen()?, None),
+        })
+    };
+    let sockets = endpoints.iter().map(bind).collect::<io::Result<Vec<_>>>()?;
     println!("ready");
     let fail = |error: io::Error| {
         eprintln!("echo: {error}");
@@ -22,7 +29,9 @@ pub fn serve(addresses: &[SocketAddr]) -> Result<()> {
     };
     thread::scope(|scope| {
         for (listener, socket) in &sockets {
-            scope.spawn(move || echo_udp(socket).unwrap_or_else(fail));
+            if let Some(socket) = socket {
+                scope.spawn(move || echo_udp(socket).unwrap_or_else(fail));
+            }
             scope.spawn(move || echo_tcp(listener).unwrap_or_else(fail));
         }
     });
@@ -49,11 +58,10 @@ pub fn repeat(group: SocketAddrV4) -> Result<()> {
     }
 }
 
-fn echo_tcp(listener: &TcpListener) -> io::Result<()> {
+fn echo_tcp(listener: &Listener) -> io::Result<()> {
     let mut buffer = vec![0; 1 << 16];
     loop {
-        let (mut stream, _) = listener.accept()?;
-        stream.set_nodelay(true)?;
+        let mut stream = listener.accept()?;
         while let Ok(length @ 1..) = stream.read(&mut buffer) {
             stream.write_all(&buffer[..length])?;
         }
@@ -65,14 +73,11 @@ fn exchange(mut stream: &TcpStream, request: &Message, reply: &mut Message) -> i
     stream.read_exact(reply)
 }
 
-pub fn ping_tcp(time: Duration, addresses: &[SocketAddr]) -> Result<()> {
-    let streams = addresses
+pub fn ping_tcp(time: Duration, endpoints: &[Endpoint]) -> Result<()> {
+    let streams = endpoints
         .iter()
-        .map(TcpStream::connect)
+        .map(Endpoint::connect)
         .collect::<io::Result<Vec<_>>>()?;
-    streams
-        .iter()
-        .try_for_each(|stream| stream.set_nodelay(true))?;
     measure(time, |request, reply| {
         streams
             .iter()
@@ -121,15 +126,15 @@ pub fn ping_udp(time: Duration, addresses: &[SocketAddr]) -> Result<()> {
     })
 }
 
-fn cycle(address: SocketAddr, request: &Message, reply: &mut Message) -> io::Result<()> {
-    let stream = TcpStream::connect(address)?;
+fn cycle(endpoint: &Endpoint, request: &Message, reply: &mut Message) -> io::Result<()> {
+    let stream = endpoint.connect()?;
     // A reset leaves no TIME-WAIT, so the search for a free port is not what gets measured.
     rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
     exchange(&stream, request, reply)
 }
 
-pub fn churn(time: Duration, address: SocketAddr) -> Result<()> {
-    measure(time, |request, reply| cycle(address, request, reply))
+pub fn churn(time: Duration, endpoint: &Endpoint) -> Result<()> {
+    measure(time, |request, reply| cycle(endpoint, request, reply))
 }
 
 /// Connections made for `exchange` stay open.
@@ -138,9 +143,8 @@ pub fn obey(address: SocketAddr) -> Result<()> {
     let mut open = Vec::new();
     for order in io::stdin().lines() {
         match order?.split_once(' ') {
-            Some(("cycle", count)) => {
-                (0..count.parse::<u32>()?).try_for_each(|_| cycle(address, &request, &mut reply))?
-            }
+            Some(("cycle", count)) => (0..count.parse::<u32>()?)
+                .try_for_each(|_| cycle(&Endpoint::Ip(address), &request, &mut reply))?,
             Some(("exchange", count)) => {
                 let stream = TcpStream::connect(address)?;
                 (0..count.parse::<u32>()?)
@@ -229,12 +233,18 @@ fn measure(
         );
     }
     let rate = samples.len() as f64 / start.elapsed().as_secs_f64();
+    let rounds = samples.len();
+    println!(
+        "rounds={rounds} per_second={rate:.0} {}",
+        percentiles(samples)
+    );
+    Ok(())
+}
+
+/// As `name=value` words.
+pub fn percentiles(mut samples: Vec<Duration>) -> String {
     samples.sort_unstable();
     let [p50, p99, p999] =
         [500, 990, 999].map(|mille| samples[samples.len() * mille / 1000].as_secs_f64() * 1e6);
-    println!(
-        "rounds={} per_second={rate:.0} p50_us={p50:.2} p99_us={p99:.2} p999_us={p999:.2}",
-        samples.len()
-    );
-    Ok(())
+    format!("p50_us={p50:.2} p99_us={p99:.2} p999_us={p999:.2}")
 }

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+use super::endpoint::Endpoint;
+
 pub fn serve(address: SocketAddr) -> Result<()> {
     let listener = TcpListener::bind(address)?;
     println!("ready");
@@ -25,11 +27,6 @@ pub fn serve(address: SocketAddr) -> Result<()> {
     }
 }
 
-fn connect(address: SocketAddr) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect(address)?;
-    stream.set_nodelay(true).map(|()| stream)
-}
-
 /// The two calls of an exchange, for callgrind to count.
 #[inline(never)]
 fn counted(mut stream: &TcpStream, message: &mut [u8; 64], sends: bool) -> io::Result<()> {
@@ -43,7 +40,7 @@ fn counted(mut stream: &TcpStream, message: &mut [u8; 64], sends: bool) -> io::R
 pub fn exchange(threads: usize, messages: u32, address: SocketAddr) -> Result<()> {
     let (has_begun, ended) = (AtomicBool::new(false), Barrier::new(threads + 1));
     let talk = || {
-        let (mut stream, mut message) = (connect(address)?, [1; 64]);
+        let (mut stream, mut message) = (Endpoint::Ip(address).connect()?, [1; 64]);
         while !has_begun.load(Relaxed) {
             stream.write_all(&message)?;
             // Enough calls to count as busy, and enough sleep to give the library's thread its turns under valgrind.
@@ -81,12 +78,12 @@ pub fn exchange(threads: usize, messages: u32, address: SocketAddr) -> Result<()
     Ok(())
 }
 
-pub fn memcached(time: Duration, address: SocketAddr) -> Result<()> {
+pub fn memcached(time: Duration, endpoint: &Endpoint) -> Result<()> {
     /// Time for the server's threads to get their rings.
     const WARM_UP: Duration = Duration::from_secs(3);
     const ANSWER: &[u8] = b"VALUE k 0 5\r\nvalue\r\nEND\r\n";
     let mut streams = (0..32)
-        .map(|_| connect(address))
+        .map(|_| endpoint.connect())
         .collect::<io::Result<Vec<_>>>()?;
     streams[0].write_all(b"set k 0 0 5\r\nvalue\r\n")?;
     streams[0].read_exact(&mut [0; b"STORED\r\n".len()])?;

@@ -25,7 +25,7 @@ pub fn workloads() -> Vec<String> {
     BARS.map(|(workload, ..)| workload.to_owned()).to_vec()
 }
 
-/// The scale is logarithmic, from the kernel at its best: blocking or spinning. A loss points left.
+/// The scale is logarithmic, from the kernel's TCP at its best: blocking or spinning. A loss points left.
 pub fn draw(results: &Value) -> Result<String> {
     let gain = |workload: &str, variant: &str| {
         let variants = results["workloads"][workload]["variants"].as_array()?;
@@ -44,7 +44,7 @@ pub fn draw(results: &Value) -> Result<String> {
     let mut svg = format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"660\" height=\"{height}\" font-family=\"sans-serif\" font-size=\"13\">\n\
          <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n\
-         <text x=\"10\" y=\"20\" font-weight=\"bold\">Times better than the kernel at its best (logarithmic; in a virtual machine)</text>\n"
+         <text x=\"10\" y=\"20\" font-weight=\"bold\">Times better than the kernel's TCP at its best (logarithmic; in a virtual machine)</text>\n"
     );
     for (row, ((_, variant, label), gain)) in BARS.iter().zip(gains).enumerate() {
         let (y, len) = (ROW * (row + 1) + 12, gain.log2() * scale);

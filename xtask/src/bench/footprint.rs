@@ -216,7 +216,7 @@ pub fn ordinary(setup: &Setup<'_>) -> Result<(Figures, String)> {
 /// Each pair is pinned to nothing, so there are more threads than cores.
 pub fn crowded(setup: &Setup<'_>) -> Result<(Figures, String)> {
     let (host, path) = (&setup.net.server, setup.variant.paths()[0]);
-    let addresses = (0..8).map(|pair| format!("127.0.0.1:{}", PORT + pair));
+    let addresses = (0..8).map(|pair| setup.endpoint(PORT + pair));
     let all = addresses.clone().collect::<Vec<_>>().join(" ");
     let start = |arguments: String| {
         let command = probe(host, &arguments)?.path(path);

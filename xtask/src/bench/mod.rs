@@ -6,6 +6,7 @@ mod flex;
 mod floor;
 mod footprint;
 mod gunicorn;
+mod memcached;
 mod mlx5;
 mod modes;
 mod mpi;
@@ -17,6 +18,7 @@ mod policy;
 mod report;
 mod services;
 mod setup;
+mod streams;
 mod threads;
 mod workloads;
 
@@ -171,7 +173,7 @@ pub fn run(mut options: Options) -> Result<()> {
     let variants = |workload: &Workload| {
         let one_sided = workload.kind != Kind::Overhead;
         let spinning = workload.can_spin.then_some(Variant::Spinning);
-        let unix = (services::NAMES.contains(&workload.name)).then_some(Variant::Unix);
+        let unix = workload.has_unix.then_some(Variant::Unix);
         let wire = preloaded
             .iter()
             .copied()

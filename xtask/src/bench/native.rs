@@ -1,4 +1,4 @@
-//! The Rust sockets beside `std::net` and `tokio::net`, on the kernel and preloaded.
+//! The Rust sockets beside `std::net` and `tokio::net`, on the kernel, on a Unix socket and preloaded.
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -14,11 +14,17 @@ pub const NAME: &str = "native";
 
 /// `tokio-threads` is tokio's multi-thread runtime.
 const APIS: [&str; 3] = ["std", "tokio", "tokio-threads"];
-const VARIANTS: [Variant; 3] = [Variant::Kernel, Variant::Preloaded, Variant::Native];
+const VARIANTS: [Variant; 4] = [
+    Variant::Kernel,
+    Variant::Unix,
+    Variant::Preloaded,
+    Variant::Native,
+];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Variant {
     Kernel,
+    Unix,
     Preloaded,
     Native,
 }
@@ -41,7 +47,7 @@ pub fn run(cpus: Cpus, rounds: u32, seconds: u32, settings: &str) -> Result<Valu
         settings,
     };
     let mut rows = vec![Vec::from(
-        ["", "kernel", "preloaded", "native"].map(String::from),
+        ["", "kernel", "Unix", "preloaded", "native"].map(String::from),
     )];
     let mut results = json!({});
     for path in [Path::Local, Path::Packet] {
@@ -50,19 +56,21 @@ pub fn run(cpus: Cpus, rounds: u32, seconds: u32, settings: &str) -> Result<Valu
             for round in 1..=rounds {
                 eprintln!("[{round}/{rounds}] {NAME} {path} {api}");
                 for (variant, samples) in VARIANTS.into_iter().zip(&mut samples) {
-                    samples.push(bench.round_trip(path, api, variant)?);
+                    if variant != Variant::Unix || path == Path::Local {
+                        samples.push(bench.round_trip(path, api, variant)?);
+                    }
                 }
             }
             let mut row = vec![format!("{path} {api}")];
             for (variant, runs) in VARIANTS.iter().zip(samples) {
-                let value = median(runs.iter().copied()).unwrap_or(f64::NAN);
-                row.push(format!("{value:.2}"));
+                let value = median(runs.iter().copied());
+                row.push(value.map_or("-".into(), |value| format!("{value:.2}")));
                 results[&row[0]][format!("{variant:?}")] = json!({ "median": value, "runs": runs });
             }
             rows.push(row);
         }
     }
-    println!("\nRust sockets: a 64-byte TCP round trip, in µs");
+    println!("\nRust sockets: a 64-byte round trip, in µs");
     table::print(&rows);
     Ok(results)
 }
@@ -70,13 +78,12 @@ pub fn run(cpus: Cpus, rounds: u32, seconds: u32, settings: &str) -> Result<Valu
 impl Bench<'_> {
     fn round_trip(&self, path: Path, api: &str, variant: Variant) -> Result<f64> {
         let net = Network::new()?;
-        let address = net.server.address(Family::V4, PORT);
+        let (prefix, address) = match (variant, net.server.address(Family::V4, PORT)) {
+            (Variant::Unix, _) => ("unix-", "echo.sock".into()),
+            (Variant::Native, address) => ("xlio-", address.to_string()),
+            (_, address) => ("", address.to_string()),
+        };
         let start = |host: &Host, cpu, role: &str| {
-            let prefix = if variant == Variant::Native {
-                "xlio-"
-            } else {
-                ""
-            };
             let command = (host.command(&self.program).cpu(cpu))
                 .words(format!("{prefix}{api} {role} {address}"))
                 .env("XLIO_INLINE_CONFIG", self.settings);
@@ -90,7 +97,7 @@ impl Bench<'_> {
             .spawn()
         };
         let mut server = start(&net.server, self.cpus.server, "serve")?;
-        server.wait_for_port(PORT)?;
+        server.wait_for_stdout("ready")?;
         let host = if path == Path::Local {
             &net.server
         } else {

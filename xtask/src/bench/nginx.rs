@@ -1,6 +1,6 @@
 //! nginx serving a small file to wrk.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 
 use super::setup::{Figures, PORT, Setup, tail};
 
@@ -34,30 +34,36 @@ pub fn measure(
     std::fs::write(directory.join("small"), [b'x'; 612])?;
     std::fs::write(directory.join("tail.lua"), TAIL)?;
     let url = format!("http://{}:{PORT}/small", setup.ip());
-    setup.measure(
-        setup
-            .net
-            .server
-            .command("nginx")
-            .words("-e stderr -c nginx.conf -p")
-            .arg(directory),
-        setup
-            .client_host()
-            .command("wrk")
-            .words(format!(
-                "-t 1 -c {connections} -d {} {url} -s",
-                setup.seconds
-            ))
-            .arg(directory.join("tail.lua")),
-        |output| {
-            let failed = ["Non-2xx", "Socket errors"]
-                .iter()
-                .any(|sign| output.stdout.contains(sign));
-            let value = output.number_after("Requests/sec:")? / 1e3;
-            let tail = Some(tail(output)?);
-            (!failed)
-                .then_some(Figures { value, tail })
-                .with_context(|| output.to_string())
-        },
-    )
+    let mut nginx = setup
+        .server(
+            setup
+                .net
+                .server
+                .command("nginx")
+                .words("-e stderr -c nginx.conf -p")
+                .arg(directory),
+        )
+        .spawn()?;
+    // wrk has only TCP, whatever the variant.
+    nginx.wait_for_port(PORT)?;
+    let output = setup
+        .client(
+            setup
+                .client_host()
+                .command("wrk")
+                .words(format!(
+                    "-t 1 -c {connections} -d {} {url} -s",
+                    setup.seconds
+                ))
+                .arg(directory.join("tail.lua")),
+        )
+        .run()?;
+    let failures = ["Non-2xx", "Socket errors"];
+    ensure!(
+        !failures.iter().any(|sign| output.stdout.contains(sign)),
+        "{output}"
+    );
+    let value = output.number_after("Requests/sec:")? / 1e3;
+    let tail = Some(tail(&output)?);
+    Ok((Figures { value, tail }, nginx.stderr() + &output.stderr))
 }

@@ -1,4 +1,4 @@
-//! Services on one host as they are deployed, with a Unix socket as a further baseline.
+//! Services on one host as they are deployed.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -13,7 +13,6 @@ use super::setup::{Figures, PORT, Setup, redis_figures};
 pub const REDIS_USERS: &str = "users-redis";
 pub const REDIS_CONTAINERS: &str = "containers-redis";
 pub const POSTGRES: &str = "local-postgres";
-pub const NAMES: [&str; 3] = [REDIS_USERS, REDIS_CONTAINERS, POSTGRES];
 
 /// Debian's ids of `www-data`, and a typical one of `redis`.
 const CLIENT_UID: u32 = 33;

@@ -1,9 +1,9 @@
 //! One run of a workload: its hosts and CPUs, and what it measures.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
-use xlio_tests::{Command, Family, Host, Network, Output};
+use xlio_tests::{Command, Family, Host, Network, Output, Process};
 
 use super::Variant;
 use crate::machine::Cpus;
@@ -52,9 +52,34 @@ impl Setup<'_> {
         read: impl Fn(&Output) -> Result<Figures>,
     ) -> Result<(Figures, String)> {
         let mut server = self.server(server).spawn()?;
-        server.wait_for_port(PORT)?;
+        self.await_listener(&mut server, PORT)?;
         let output = self.client(client).run()?;
         Ok((read(&output)?, server.stderr() + &output.stderr))
+    }
+
+    /// Where a server listens: the address with this port, or the path of a Unix socket in its place.
+    pub fn endpoint(&self, port: u16) -> String {
+        match self.variant {
+            Variant::Unix => format!("{}/{port}.sock", self.net.server.dir().display()),
+            _ => SocketAddr::new(self.ip(), port).to_string(),
+        }
+    }
+
+    /// Waits until `server` listens at that [endpoint](Self::endpoint).
+    pub fn await_listener(&self, server: &mut Process, port: u16) -> Result<()> {
+        /// `__SO_ACCEPTCON`, among a socket's flags.
+        const LISTENING: &str = " 00010000 ";
+        if self.variant != Variant::Unix {
+            return server.wait_for_port(port);
+        }
+        let (table, path) = (
+            format!("/proc/{}/net/unix", server.id()),
+            self.endpoint(port),
+        );
+        server.wait_for(&format!("it listens at {path}"), |_| {
+            let table = std::fs::read_to_string(&table).unwrap_or_default();
+            (table.lines()).any(|line| line.contains(LISTENING) && line.ends_with(&path))
+        })
     }
 
     pub fn client_host(&self) -> &Host {

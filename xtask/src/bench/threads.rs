@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use xlio_tests::{Family, Network, Path, Process};
 
-use super::setup::{Figures, PORT, Setup};
+use super::setup::PORT;
 use crate::{probe, table};
 
 /// It counts instead of timing, so it stands outside the rounds and variants.
@@ -112,25 +111,4 @@ fn lock_waits(process: u32) -> Result<u64> {
     reader.ask(&Default::default())?;
     let records = (reader.answer(Duration::from_secs(30))?).context("it does not answer")?;
     Ok(records.iter().filter_map(|it| it.count("lock_waits")).sum())
-}
-
-/// The server is not pinned, so that its threads can run at once.
-pub fn memcached(setup: &Setup<'_>, threads: u32) -> Result<(Figures, String)> {
-    let server = setup.net.server.command("memcached");
-    let server = server.words(format!("-u root -p {PORT} -t {threads}"));
-    let mut server = setup.unpinned(server, 1).spawn()?;
-    server.wait_for_port(PORT)?;
-    let arguments = format!(
-        "memcached {} {}",
-        setup.seconds,
-        SocketAddr::new(setup.ip(), PORT)
-    );
-    let output = setup
-        .client(probe(setup.client_host(), &arguments)?)
-        .run()?;
-    let value = output.number_after("per_second=")? / 1e3;
-    Ok((
-        Figures { value, tail: None },
-        server.stderr() + &output.stderr,
-    ))
 }

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 use xlio_tests::{Impairment, Output};
 
-use super::setup::{Figures, PORT, Setup, redis_figures, tail};
-use super::{Variant, footprint, gunicorn, nginx, policy, services, threads};
+use super::setup::{Figures, PORT, Setup, redis_figures};
+use super::{Variant, footprint, gunicorn, memcached, nginx, policy, services, streams};
 use crate::probe;
 
 pub struct Workload {
@@ -16,6 +16,8 @@ pub struct Workload {
     pub kind: Kind,
     pub programs: &'static [&'static str],
     pub can_spin: bool,
+    /// It also runs on a Unix socket.
+    pub has_unix: bool,
     /// What the wire between the hosts does to the traffic.
     pub impairment: Option<Impairment>,
     /// Both ends run on the server's host, and talk over loopback.
@@ -43,6 +45,7 @@ const TCP_ROUND_TRIP: Workload = Workload {
     kind: Kind::Latency,
     programs: &["sockperf"],
     can_spin: true,
+    has_unix: false,
     impairment: None,
     same_host: false,
     one_core: false,
@@ -57,6 +60,7 @@ const LOSS: Workload = Workload {
     kind: Kind::Rate,
     programs: &["iperf3", "ip", "nft"],
     can_spin: false,
+    has_unix: false,
     impairment: Some(Impairment::Loss(2.0)),
     same_host: false,
     one_core: false,
@@ -71,6 +75,7 @@ const IDLE_CPU: Workload = Workload {
     kind: Kind::Overhead,
     programs: &[],
     can_spin: false,
+    has_unix: false,
     impairment: None,
     same_host: false,
     one_core: false,
@@ -81,14 +86,32 @@ const IDLE_CPU: Workload = Workload {
 /// It takes minutes, so it runs only when named, and only once.
 pub const CYCLES: &str = "cycles";
 
+const LOCAL_ECHO: Workload = Workload {
+    name: "local-echo",
+    title: "Same host: round trip, 64 bytes",
+    programs: &[],
+    can_spin: false,
+    has_unix: true,
+    same_host: true,
+    run: streams::round_trip,
+    ..TCP_ROUND_TRIP
+};
+
 const LOCAL_RATE: Workload = Workload {
-    name: "local-rate",
-    title: "Same host: sockperf TCP messages, 64 bytes",
+    name: "local-messages",
+    title: "Same host: messages, 64 bytes",
     unit: "k/s",
     kind: Kind::Rate,
-    same_host: true,
+    run: streams::messages,
+    ..LOCAL_ECHO
+};
+
+const LAST_WRITE: Workload = Workload {
+    name: "last-write",
+    title: "From write to arrival: the last of up to 32 small writes, after which the server computes",
+    programs: &[],
     can_spin: false,
-    run: |setup| sockperf(setup, "throughput", "--tcp", message_rate),
+    run: |setup| streams::last_write(setup, 32, "compute"),
     ..TCP_ROUND_TRIP
 };
 
@@ -99,7 +122,7 @@ const MEMCACHED: Workload = Workload {
     kind: Kind::Rate,
     programs: &["memcached"],
     can_spin: false,
-    run: |setup| threads::memcached(setup, 1),
+    run: |setup| memcached::run(setup, 1),
     ..TCP_ROUND_TRIP
 };
 
@@ -136,6 +159,19 @@ pub const WORKLOADS: &[Workload] = &[
         run: |setup| sockperf(setup, "throughput", "--tcp", message_rate),
         ..TCP_ROUND_TRIP
     },
+    LAST_WRITE,
+    Workload {
+        name: "last-write-sleep",
+        title: "From write to arrival: the last of up to 32 small writes, after which the server sleeps",
+        run: |setup| streams::last_write(setup, 32, "sleep"),
+        ..LAST_WRITE
+    },
+    Workload {
+        name: "last-write-flood",
+        title: "From write to arrival: the last of up to 2,000 small writes, after which the server computes",
+        run: |setup| streams::last_write(setup, 2000, "compute"),
+        ..LAST_WRITE
+    },
     Workload {
         name: "redis",
         title: "Redis GET, 50 clients",
@@ -143,6 +179,7 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Rate,
         programs: &["redis-server", "redis-benchmark"],
         can_spin: false,
+        has_unix: false,
         impairment: None,
         same_host: false,
         one_core: false,
@@ -163,7 +200,7 @@ pub const WORKLOADS: &[Workload] = &[
     Workload {
         name: "memcached-2",
         title: "memcached -t 2, gets on 32 connections",
-        run: |setup| threads::memcached(setup, 2),
+        run: |setup| memcached::run(setup, 2),
         ..MEMCACHED
     },
     Workload {
@@ -182,6 +219,7 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Rate,
         programs: &["iperf3"],
         can_spin: false,
+        has_unix: false,
         impairment: None,
         same_host: false,
         one_core: false,
@@ -195,6 +233,7 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Rate,
         programs: &["iperf3"],
         can_spin: false,
+        has_unix: false,
         impairment: None,
         same_host: false,
         one_core: false,
@@ -228,11 +267,12 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Rate,
         programs: &[],
         can_spin: false,
+        has_unix: false,
         impairment: None,
         same_host: false,
         one_core: false,
         stays_on_kernel: true,
-        run: short_connections,
+        run: streams::short_connections,
     },
     IDLE_CPU,
     Workload {
@@ -317,7 +357,29 @@ pub const WORKLOADS: &[Workload] = &[
         },
         ..TCP_ROUND_TRIP
     },
+    LOCAL_ECHO,
+    Workload {
+        name: "local-rate",
+        title: "Same host: sockperf TCP messages, 64 bytes",
+        programs: &["sockperf"],
+        has_unix: false,
+        run: |setup| sockperf(setup, "throughput", "--tcp", message_rate),
+        ..LOCAL_RATE
+    },
     LOCAL_RATE,
+    Workload {
+        name: "local-last-write",
+        title: "Same host, from write to arrival: the last of up to 32 small writes",
+        run: LAST_WRITE.run,
+        ..LOCAL_ECHO
+    },
+    Workload {
+        name: "local-memcached",
+        title: "Same host: memcached -t 1, gets on 32 connections",
+        same_host: true,
+        has_unix: true,
+        ..MEMCACHED
+    },
     Workload {
         name: "local-gunicorn",
         title: "Same host: nginx in front of gunicorn, 8 connections from wrk",
@@ -334,11 +396,9 @@ pub const WORKLOADS: &[Workload] = &[
     },
     Workload {
         name: "local-one-core",
-        title: "Same host, both ends on one core: sockperf TCP round trip",
-        can_spin: false,
-        same_host: true,
+        title: "Same host, both ends on one core: round trip, 64 bytes",
         one_core: true,
-        ..TCP_ROUND_TRIP
+        ..LOCAL_ECHO
     },
     Workload {
         name: "local-one-core-redis",
@@ -381,7 +441,15 @@ pub const WORKLOADS: &[Workload] = &[
         title: "Same host: iperf3, one stream",
         unit: "Gb/s",
         programs: &["iperf3"],
+        has_unix: false,
         run: |setup| iperf3(setup, "", 1e9),
+        ..LOCAL_RATE
+    },
+    Workload {
+        name: "local-bulk",
+        title: "Same host: one stream of 128 KiB writes",
+        unit: "Gb/s",
+        run: streams::bulk,
         ..LOCAL_RATE
     },
     Workload {
@@ -389,7 +457,7 @@ pub const WORKLOADS: &[Workload] = &[
         title: "Same host: short connections, which stay on the kernel",
         programs: &[],
         stays_on_kernel: true,
-        run: short_connections,
+        run: streams::short_connections,
         ..LOCAL_RATE
     },
     Workload {
@@ -398,6 +466,8 @@ pub const WORKLOADS: &[Workload] = &[
         unit: "kB",
         kind: Kind::Overhead,
         programs: &[],
+        // A Unix socket's memory is the kernel's, and not resident in any process.
+        has_unix: false,
         // Its first exchanges are many in all, so it checks the path itself.
         stays_on_kernel: true,
         run: footprint::idle_crowd,
@@ -468,16 +538,18 @@ fn message_rate(output: &Output) -> Result<Figures> {
 fn redis(setup: &Setup<'_>) -> Result<(Figures, String)> {
     // redis-benchmark runs for a number of requests, not a time.
     let requests = 100_000 * setup.seconds;
-    let client = format!(
-        "-h {} -p {PORT} -t get -c 50 -n {requests} --precision 3",
-        setup.ip()
-    );
+    let socket = setup.endpoint(PORT);
+    let (listen, target) = match setup.variant {
+        Variant::Unix => (format!("--unixsocket {socket}"), format!("-s {socket}")),
+        _ => (String::new(), format!("-h {} -p {PORT}", setup.ip())),
+    };
+    let client = format!("{target} -t get -c 50 -n {requests} --precision 3");
     setup.measure(
         setup
             .net
             .server
             .command("redis-server")
-            .words(format!("--port {PORT} --protected-mode no --save"))
+            .words(format!("--port {PORT} {listen} --protected-mode no --save"))
             .arg(""),
         setup.client_host().command("redis-benchmark").words(client),
         redis_figures,
@@ -522,21 +594,4 @@ fn first_adoption(setup: &Setup<'_>) -> Result<(Figures, String)> {
     );
     let value = output.number_after("longest_us=")?;
     Ok((Figures { value, tail: None }, output.stderr))
-}
-
-fn short_connections(setup: &Setup<'_>) -> Result<(Figures, String)> {
-    let address = SocketAddr::new(setup.ip(), PORT);
-    setup.measure(
-        probe(&setup.net.server, &format!("echo {address}"))?,
-        probe(
-            setup.client_host(),
-            &format!("churn {} {address}", setup.seconds),
-        )?,
-        |output| {
-            Ok(Figures {
-                value: output.number_after("per_second=")? / 1e3,
-                tail: Some(tail(output)?),
-            })
-        },
-    )
 }
