@@ -3,8 +3,9 @@
 use std::sync::{Arc, Weak};
 
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
-use xlio_engine::Admitted;
+use xlio_engine::{Admitted, Usage};
 use xlio_host::policy::{Carrier, Direction, Refusal, Request, Review};
+use xlio_host::sync::lock;
 use xlio_host::{KernelTcpInfo, LOOPBACK_INDEX, LinuxHost, Shadow};
 use xlio_local::{Activity, CallError, Channel, Obstacle, Offer, Pairing, RingPoller};
 use xlio_netstack::Readiness;
@@ -15,13 +16,18 @@ use zerocopy::IntoBytes;
 use crate::config::{SocketConfig, route_key};
 use crate::data_path::{DataPath, Stop};
 use crate::owner::Owner;
+use crate::same_host::SameHost;
 use crate::stream::check_options;
-use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime};
+use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime, Thread, Watchers};
 
 pub(crate) struct LocalStream {
     runtime: &'static Runtime,
     owner: Weak<dyn Owner>,
     channel: Box<Channel>,
+    poll_set: usize,
+    usage: Usage,
+    /// Sends and receives. It wraps, which is the sign of a stream that may be busy.
+    calls: u8,
     /// Present until it leaves, unless the daemon alone judges it.
     admitted: Option<Box<Admitted<LinuxHost>>>,
     /// Whether it is on housekeeping's list.
@@ -60,15 +66,23 @@ impl LocalStream {
             offer.keep(channel);
             return Err(reason);
         }
-        runtime.same_host.mark_used();
-        (runtime.same_host.lock().streams)
-            .attach(&mut channel, shadow, config.accepted, owner.clone())
-            .map_err(|error| reason_for(error.into()))?;
+        let (same_host, thread) = (&runtime.same_host, Thread::existing().map_or(0, Thread::id));
+        let poll_set = lock(&same_host.placement).engine_of(thread).unwrap_or(0);
+        (same_host.poll_set(poll_set)).insert(&mut channel, owner.clone());
+        let attached =
+            (same_host.lock().streams).attach(&mut channel, shadow, config.accepted, owner.clone());
+        if let Err(error) = attached {
+            same_host.poll_set(poll_set).remove(&channel);
+            return Err(reason_for(error.into()));
+        }
         runtime.wake_housekeeping();
         Ok(Some(Self {
             runtime,
             owner: Arc::downgrade(owner),
             channel,
+            poll_set,
+            usage: Usage::new(thread),
+            calls: 0,
             admitted,
             examined: false,
             leaving: None,
@@ -85,11 +99,7 @@ impl LocalStream {
 
     /// False if bytes were lost, and the connection reset.
     pub(crate) fn hand_back(&mut self, shadow: Shadow<'_>, closing: bool) -> bool {
-        self.runtime
-            .same_host
-            .lock()
-            .streams
-            .detach(&self.channel, Some(shadow));
+        self.detach(Some(shadow));
         let is_intact = self.channel.retire(shadow, closing);
         self.admitted = None;
         is_intact
@@ -97,12 +107,53 @@ impl LocalStream {
 
     /// Its shadow is gone.
     pub(crate) fn abandon(&mut self) {
-        self.runtime
-            .same_host
-            .lock()
-            .streams
-            .detach(&self.channel, None);
+        self.detach(None);
         self.admitted = None;
+    }
+
+    fn detach(&self, shadow: Option<Shadow<'_>>) {
+        let same_host = &self.runtime.same_host;
+        same_host.poll_set(self.poll_set).remove(&self.channel);
+        same_host.lock().streams.detach(&self.channel, shadow);
+    }
+
+    #[inline]
+    pub(crate) fn engine_number(&self) -> usize {
+        SameHost::engine_number(self.poll_set)
+    }
+
+    #[inline(always)]
+    fn count_call(&mut self) {
+        self.usage.count(Thread::use_engine(self.engine_number()));
+        self.calls = self.calls.wrapping_add(1);
+        if self.calls == 0 {
+            self.runtime.same_host.note_activity();
+        }
+    }
+
+    /// Counts it towards its thread's load, once in each round, and says whether it belongs in another poll set.
+    pub(crate) fn is_misplaced(&mut self, watchers: &Watchers, moves: u32) -> bool {
+        let least_streak = self.runtime.options().migration_calls;
+        (watchers.judge_usage(&mut self.usage, least_streak)).is_some_and(|least_streak| {
+            let mut placement = lock(&self.runtime.same_host.placement);
+            placement.observe(&mut self.usage, self.poll_set, moves, least_streak)
+        })
+    }
+
+    /// A signal that is on its way to the old set is lost, so its watchers must then look at it.
+    pub(crate) fn join_poll_set_of_thread(&mut self, owner: Arc<dyn Owner>) {
+        let same_host = &self.runtime.same_host;
+        same_host.poll_set(self.poll_set).remove(&self.channel);
+        self.poll_set = (lock(&same_host.placement).engine_of(self.usage.thread())).unwrap_or(0);
+        (same_host.poll_set(self.poll_set)).insert(&mut self.channel, owner);
+    }
+
+    /// Its path, for the log.
+    pub(crate) fn describe(&self) -> String {
+        match self.poll_set {
+            0 => "local".into(),
+            number => format!("local poll_set={number}"),
+        }
     }
 
     pub(crate) fn refusal<'a>(&self, review: &'a Review) -> Option<&'a Refusal> {
@@ -270,6 +321,7 @@ impl DataPath for LocalStream {
     #[inline(always)]
     fn send(&mut self, shadow: Shadow<'_>, message: &Outgoing<'_, '_>) -> Result<usize, Stop> {
         message.check_for_stream()?;
+        self.count_call();
         let result = self.channel.send(shadow, message.data);
         self.examine_soon();
         result.map_err(stop)
@@ -282,6 +334,7 @@ impl DataPath for LocalStream {
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Stop> {
         let mode = message.stream_mode()?;
+        self.count_call();
         self.channel
             .recv(shadow, message.data, mode)
             .map(Received::bytes)
@@ -290,6 +343,7 @@ impl DataPath for LocalStream {
 
     #[inline]
     fn readiness(&mut self, shadow: Shadow<'_>) -> Readiness {
+        Thread::use_engine(self.engine_number());
         self.channel.readiness(shadow)
     }
 

@@ -155,6 +155,14 @@ impl Options {
         };
         engines.clamp(1, MAX_ENGINES)
     }
+
+    /// How many poll sets same-host streams may be spread over.
+    pub(crate) fn poll_sets(&self) -> usize {
+        match self.max_engines {
+            0 => xlio_local::POLL_SETS,
+            limit => limit.min(xlio_local::POLL_SETS),
+        }
+    }
 }
 
 impl Default for Options {

@@ -29,6 +29,8 @@ pub(crate) enum Notice<'a> {
     PeerNews,
     /// Time to look for signs that it is better off on the kernel.
     Check,
+    /// Time to count it towards its thread's load, and to see whether it should follow that thread.
+    Round,
     /// Routes, addresses, links or neighbours have changed.
     NetworkChanged,
     /// The host's policy refuses some flows.

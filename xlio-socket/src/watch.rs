@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
+use xlio_engine::Usage;
 use xlio_host::sync::lock;
 use xlio_netstack::Readiness;
 
@@ -53,7 +54,7 @@ pub trait Watcher: Any + Send + Sync {
 }
 
 /// The threads that wait for a socket, by [`Thread::id`].
-pub(crate) enum Waiters {
+enum Waiters {
     None,
     One(usize),
     Several,
@@ -157,9 +158,23 @@ impl Watchers {
         }
     }
 
+    /// Adds its waiter to a connection's `usage`, and says how many calls in a row it needs before it may
+    /// follow its thread, if `usual` is the setting. `None` if it is no one thread's load.
+    pub(crate) fn judge_usage(&self, usage: &mut Usage, usual: Option<u32>) -> Option<Option<u32>> {
+        match self.waiters(usage.thread()) {
+            Waiters::None => Some(usual),
+            // Even an idle one has that thread poll the engine that it is on.
+            Waiters::One(thread) => {
+                usage.note_waiter(thread);
+                Some(usual.map(|_| 0))
+            }
+            Waiters::Several => None,
+        }
+    }
+
     /// Who waits for it through lasting watchers. A thread other than its `user` that is blocked on it
     /// counts as several.
-    pub(crate) fn waiters(&self, user: usize) -> Waiters {
+    fn waiters(&self, user: usize) -> Waiters {
         let lists = lock(&self.0);
         if lists.threads.iter().any(|(thread, _)| thread.id() != user) {
             return Waiters::Several;

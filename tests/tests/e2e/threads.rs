@@ -1,6 +1,7 @@
-//! A ring for each busy thread.
+//! A ring, or on one host a poll set, for each busy thread.
 
 use std::io::{PipeWriter, Write};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -20,7 +21,7 @@ struct Program {
     process: Process,
     input: PipeWriter,
     steps: u32,
-    _echo: Process,
+    echo: Process,
     net: Network,
 }
 
@@ -43,6 +44,27 @@ impl Program {
     ) -> Result<Self> {
         let address = net.client.address(Family::V4, PORT);
         let echo = start_echo(probe(&net.client, format!("threads echo {address}")))?;
+        Self::with_peer(net, echo, address, waits, preload)
+    }
+
+    /// With its peer on its own host.
+    fn on_one_host(waits: &str) -> Result<Self> {
+        let net = Network::new()?;
+        let address = net.server.address(Family::V4, PORT);
+        let echo = probe(&net.server, format!("threads echo {address}")).path(Path::Local);
+        let echo = start_echo(echo)?;
+        Self::with_peer(net, echo, address, waits, |_, python| {
+            Ok((python.path(Path::Local)).env("XLIO_RING_LIMIT_PER_INTERFACE", "4"))
+        })
+    }
+
+    fn with_peer(
+        net: Network,
+        echo: Process,
+        address: SocketAddr,
+        waits: &str,
+        preload: impl for<'a> FnOnce(&Network, Command<'a>) -> Result<Command<'a>>,
+    ) -> Result<Self> {
         let (output, input) = std::io::pipe()?;
         let python = (net.server.command("python3"))
             .args(["-I", "-S", "-c", include_str!("threads.py"), waits])
@@ -52,7 +74,7 @@ impl Program {
             process: preload(&net, python.stdin(output))?.spawn()?,
             input,
             steps: 0,
-            _echo: echo,
+            echo,
             net,
         })
     }
@@ -63,7 +85,7 @@ impl Program {
         (self.process).wait_for_stdout(&format!("<{}>", self.steps - 1))
     }
 
-    /// Waits until the log says this of the connections' present rings. `None` is the kernel.
+    /// Waits until the log says this of the connections' present rings or poll sets. `None` is the kernel.
     fn wait_for<const N: usize>(
         &mut self,
         ports: [u16; N],
@@ -75,8 +97,9 @@ impl Program {
                 let log = process.stderr();
                 rings = ports.map(|port| {
                     let line = lines_of(&log, port).last()?;
-                    let ring = line.split_once(" ring=").map_or("0", |(_, ring)| ring);
-                    ring.parse().ok().filter(|_| line.contains(" interface="))
+                    let ring = (line.split_once(" ring=")).or(line.split_once(" poll_set="));
+                    let ring = ring.map_or("0", |(_, ring)| ring);
+                    ring.parse().ok().filter(|_| !line.contains("path=kernel"))
                 });
                 holds(rings)
             })?;
@@ -163,6 +186,25 @@ fn connections_follow_an_epoll_set_and_a_child_can_have_them() -> Result<()> {
 
     program.run("of_a.clear()|of_b.clear()|a.join()|b.join()")?;
     program.run("if os.fork() == 0: exchange(first); exchange(second); os._exit(0)|assert os.wait()[1] == 0")
+}
+
+#[test]
+fn busy_threads_get_a_poll_set_each_and_are_still_woken() -> Result<()> {
+    for waits in ["blocking", "epoll"] {
+        let mut program = Program::on_one_host(waits)?;
+        program.wait_for_two_rings()?;
+        // While the peer is stopped, every thread falls asleep.
+        for _ in 0..3 {
+            program.echo.signal(Signal::STOP)?;
+            program.run("time.sleep(0.02)")?;
+            program.echo.signal(Signal::CONT)?;
+            program.run("talk(first, second, pooled)")?;
+        }
+        // Another thread than its own is woken for it too.
+        program.run("of_a.clear()|a.join()|of_b.append(first)")?;
+        program.run("talk(first, second)")?;
+    }
+    Ok(())
 }
 
 #[test]

@@ -183,8 +183,9 @@ impl Set {
         if locked.place() != Place::User {
             kernel(locked.place()).inspect_err(|_| interest.dropped())?;
         }
+        // In this order, the threads that it wakes know which engine to drive.
+        locked.watch(interest.clone());
         interest.settle(locked.place());
-        locked.watch(interest);
         Ok(0)
     }
 }

@@ -17,6 +17,7 @@ mod listener;
 mod obstacle;
 mod offer;
 mod pairing;
+mod poll_set;
 mod protocol;
 mod ring;
 mod setup;
@@ -27,9 +28,11 @@ mod tests;
 mod trust_tests;
 
 pub use channel::{Activity, CallError, Channel};
+pub use link::POLL_SETS;
 pub use obstacle::Obstacle;
 pub use offer::Offer;
 pub use pairing::Pairing;
+pub use poll_set::PollSet;
 pub use ring::RingPoller;
 pub use stream_set::StreamSet;
 

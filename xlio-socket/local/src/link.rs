@@ -12,19 +12,45 @@ use crate::protocol::Inbox;
 
 /// Streams in one process.
 pub(crate) const SLOTS: usize = 32_768;
+/// How many [`PollSet`](crate::PollSet)s a process has.
+pub const POLL_SETS: usize = 16;
 
 /// Twice the messages and late signals that an honest peer sends for one stream.
 const CREDIT: i64 = 8;
 
 #[repr(C)]
 pub(crate) struct Inboxes {
-    /// By the side that owns them.
-    inboxes: [Inbox<{ SLOTS / 64 }>; 2],
     joined: AtomicU32,
+    /// By the poll set, and then by the side that owns them. Most processes touch only the first pages.
+    inboxes: [[Inbox<{ SLOTS / 64 }>; 2]; POLL_SETS],
 }
 
 // SAFETY: only atomics.
 unsafe impl Shareable for Inboxes {}
+
+/// Where one end of a stream wants to be told of news.
+#[derive(Clone, Copy)]
+pub(crate) struct Signal {
+    pub(crate) poll_set: usize,
+    /// Its bit in that set's inbox.
+    pub(crate) index: usize,
+}
+
+impl Signal {
+    /// Never 0.
+    pub(crate) fn to_word(self) -> u32 {
+        (self.poll_set * SLOTS + self.index + 1) as u32
+    }
+
+    #[inline]
+    pub(crate) fn from_word(word: u32) -> Option<Self> {
+        let number = (word as usize).checked_sub(1)?;
+        Some(Self {
+            poll_set: number / SLOTS,
+            index: number % SLOTS,
+        })
+    }
+}
 
 /// Two connections to a peer, for a [`Link`] if one is needed. The peer has never held our ends. If it had,
 /// it could keep them locked, or change their options.
@@ -115,14 +141,14 @@ impl Link {
     }
 
     #[inline]
-    pub(crate) fn inbox(&self) -> &Inbox<{ SLOTS / 64 }> {
-        &self.memory.inboxes[self.side % 2]
+    pub(crate) fn inbox(&self, poll_set: usize) -> &Inbox<{ SLOTS / 64 }> {
+        &self.memory.inboxes[poll_set % POLL_SETS][self.side % 2]
     }
 
     /// Tells the peer's threads to look at a stream.
     #[inline]
-    pub(crate) fn signal(&self, slot: usize) {
-        if self.memory.inboxes[(self.side + 1) % 2].post(slot) {
+    pub(crate) fn signal(&self, Signal { poll_set, index }: Signal) {
+        if self.memory.inboxes[poll_set % POLL_SETS][(self.side + 1) % 2].post(index) {
             let _ = unix::send(&self.doorbell, 0, &[]);
         }
     }

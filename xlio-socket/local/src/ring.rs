@@ -23,8 +23,10 @@ const SMALL: usize = 512;
 pub(crate) struct Rings {
     /// By the side that writes.
     pub(crate) cursors: [Cursors; 2],
-    /// One more than each side's slot in its inbox, or 0 until that side has attached.
+    /// One more than each side's slot in its set of streams, or 0 until that side has attached.
     pub(crate) slots: [AtomicU32; 2],
+    /// Each side's [`Signal`](crate::link::Signal), or 0 until it has one.
+    pub(crate) signals: [AtomicU32; 2],
     /// One more than the side that connected, or 0 until either is sure.
     pub(crate) opener: AtomicU32,
     /// The number of each side's socket when it attached.

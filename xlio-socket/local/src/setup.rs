@@ -81,7 +81,6 @@ impl<T> StreamSet<T> {
     }
 
     fn channel(&self, memory: Shared<Rings>, link: std::sync::Arc<Link>) -> Box<Channel> {
-        link.expect_stream();
         Box::new(Channel::new(memory.into(), link, self.wait_budget.clone()))
     }
 }

@@ -1,7 +1,4 @@
-//! One process's streams: which have news, and how its threads sleep on them.
-//!
-//! An idle stream is *armed*, and its writer signals the inbox. A busy one is *hot*: we look at its
-//! ring directly, and the writer does nothing but write.
+//! One process's streams and links, and what they hear through the kernel.
 
 use std::collections::VecDeque;
 use std::io;
@@ -14,20 +11,15 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 use xlio_host::{PrivateFd, Shadow};
-use xlio_netstack::Readiness;
 
 use crate::channel::WaitBudget;
 use crate::daemon::Daemon;
-use crate::link::{Link, SLOTS};
+use crate::link::{Inboxes, Link, SLOTS};
 use crate::offer::OfferState;
-use crate::ring::{self, Memory};
 use crate::{Channel, Obstacle};
 
 /// Processes that one process shares memory with. Each costs two descriptors, and a load in each poll.
 const MAX_LINKS: usize = 4096;
-const MAX_HOT: usize = 64;
-/// Polls without news after which a stream is armed again.
-const COOL_AFTER: u32 = 4096;
 /// Marks a link among the housekeeping set's events, which are otherwise slots.
 const LINK: u64 = 1 << 63;
 
@@ -40,9 +32,7 @@ pub struct StreamSet<T> {
     /// For reading `/proc/locks`.
     pub(crate) lock_table_budget: WaitBudget,
     streams: Slab<Entry<T>>,
-    hot: Vec<usize>,
     sets: Option<Sets>,
-    asleep: bool,
 }
 
 /// Two epoll sets, made with the first link.
@@ -53,25 +43,7 @@ struct Sets {
 
 struct Entry<T> {
     owner: T,
-    memory: Memory,
     link: Arc<Link>,
-    /// How far the peer had written when we last looked.
-    seen: u64,
-    /// Polls without news, while it is hot.
-    idle: Option<u32>,
-}
-
-impl<T> Entry<T> {
-    #[inline]
-    fn incoming(&self) -> &crate::protocol::Cursors {
-        &self.memory.cursors[(self.link.side + 1) % 2]
-    }
-
-    /// Whether there are new bytes that the owner has not found by itself.
-    #[inline]
-    fn note(&mut self, written: u64) -> bool {
-        std::mem::replace(&mut self.seen, written) != written && written != self.incoming().taken()
-    }
 }
 
 impl<T> Default for StreamSet<T> {
@@ -83,9 +55,7 @@ impl<T> Default for StreamSet<T> {
             wait_budget: Arc::default(),
             lock_table_budget: WaitBudget::default(),
             streams: Slab::new(),
-            hot: Vec::new(),
             sets: None,
-            asleep: false,
         }
     }
 }
@@ -102,7 +72,6 @@ impl<T> StreamSet<T> {
             Some(sets) => sets,
             empty => {
                 let set = || PrivateFd::copy_of(epoll::create(CreateFlags::CLOEXEC)?);
-                self.hot.reserve(MAX_HOT);
                 empty.insert(Sets {
                     doorbells: set()?,
                     housekeeping: set()?,
@@ -123,7 +92,6 @@ impl<T> StreamSet<T> {
             data,
             EventFlags::IN | EventFlags::ET,
         )?;
-        link.inbox().set_asleep(self.asleep);
         self.links.push(link.clone());
         Ok(link)
     }
@@ -131,10 +99,11 @@ impl<T> StreamSet<T> {
     /// Whether one more stream would take too much of a limited address space from the program.
     pub fn is_short_of_address_space(&self) -> bool {
         const SHARE: u64 = 32;
-        let mapped = (self.owners().len() as u64 + 1) * 2 * crate::ring::CAPACITY as u64;
+        let mapped = (self.streams.len() + 1) * 2 * crate::ring::CAPACITY
+            + self.links.len() * size_of::<Inboxes>();
         getrlimit(Resource::As)
             .current
-            .is_some_and(|limit| mapped > limit / SHARE)
+            .is_some_and(|limit| mapped as u64 > limit / SHARE)
     }
 
     /// Drops the links that carry no stream.
@@ -142,7 +111,7 @@ impl<T> StreamSet<T> {
         self.links.retain(|link| Arc::strong_count(link) > 1);
     }
 
-    /// Starts to use a channel. `accepted` says whether `shadow` came from `accept`.
+    /// Starts to use a channel that is in a [`PollSet`](crate::PollSet). `accepted` says whether `shadow` came from `accept`.
     pub fn attach(
         &mut self,
         channel: &mut Channel,
@@ -165,20 +134,14 @@ impl<T> StreamSet<T> {
         channel
             .attach(shadow, slot, accepted)
             .inspect_err(|_| _ = epoll::delete(&sets.housekeeping, shadow))?;
-        self.streams.insert(Entry {
-            owner,
-            memory: channel.memory.clone(),
-            link: channel.link.clone(),
-            seen: 0,
-            idle: None,
-        });
+        let link = channel.link.clone();
+        self.streams.insert(Entry { owner, link });
         Ok(())
     }
 
     /// Forgets an attached channel.
     pub fn detach(&mut self, channel: &Channel, shadow: Option<Shadow<'_>>) {
         self.streams.try_remove(channel.slot);
-        self.hot.retain(|&slot| slot != channel.slot);
         if let (Some(sets), Some(shadow)) = (&self.sets, shadow) {
             let _ = epoll::delete(&sets.housekeeping, shadow);
         }
@@ -189,73 +152,6 @@ impl<T> StreamSet<T> {
         self.streams.iter().map(|(_, entry)| &entry.owner)
     }
 
-    /// Reports what has happened since the last poll. It makes no system call.
-    #[inline]
-    pub fn poll(&mut self, mut notify: impl FnMut(&T, Readiness)) {
-        let (streams, hot, asleep) = (&mut self.streams, &mut self.hot, self.asleep);
-        for link in &self.links {
-            if link.inbox().is_empty() || link.is_abused() {
-                continue;
-            }
-            link.inbox().drain(|slot| {
-                let Some(entry) = streams
-                    .get_mut(slot)
-                    .filter(|entry| Arc::ptr_eq(&entry.link, link))
-                else {
-                    return link.charge();
-                };
-                // A sleeper would never learn of a hot stream's news.
-                if entry.idle.is_none() && !asleep && hot.len() < MAX_HOT {
-                    entry.idle = Some(0);
-                    hot.push(slot);
-                }
-                let written = if entry.idle.is_some() {
-                    entry.incoming().written()
-                } else {
-                    entry.incoming().arm()
-                };
-                let mut what = Readiness::empty();
-                what.set(Readiness::READABLE, entry.note(written));
-                what.set(
-                    Readiness::WRITABLE,
-                    entry.memory.cursors[link.side % 2].take_room(),
-                );
-                notify(&entry.owner, what);
-            });
-        }
-        let watches_data = hot.len() == 1;
-        hot.retain(|&slot| {
-            let Some(entry) = streams.get_mut(slot) else {
-                return false;
-            };
-            if watches_data {
-                ring::prefetch(&entry.memory, (entry.link.side + 1) % 2, entry.seen);
-            }
-            let cools = asleep || entry.idle > Some(COOL_AFTER);
-            let written = if cools {
-                entry.incoming().arm()
-            } else {
-                entry.incoming().written()
-            };
-            entry.idle = entry
-                .idle
-                .filter(|_| !cools)
-                .map(|idle| if written == entry.seen { idle + 1 } else { 0 });
-            if entry.note(written) {
-                notify(&entry.owner, Readiness::READABLE);
-            }
-            !cools
-        });
-    }
-
-    /// Says whether any thread sleeps on [`doorbell`](Self::doorbell). Poll before sleeping.
-    pub fn set_asleep(&mut self, asleep: bool) {
-        self.asleep = asleep;
-        self.links
-            .iter()
-            .for_each(|link| link.inbox().set_asleep(asleep));
-    }
-
     /// Polls readable when a sleeper should call [`drain_doorbell`](Self::drain_doorbell) and poll.
     pub fn doorbell(&self) -> Option<RawFd> {
         self.sets
@@ -263,7 +159,7 @@ impl<T> StreamSet<T> {
             .map(|sets| sets.doorbells.as_fd().as_raw_fd())
     }
 
-    /// Reads the wake-ups that have arrived. Follow with [`set_asleep`](Self::set_asleep).
+    /// Reads the wake-ups that have arrived. Follow with [`set_asleep`](crate::PollSet::set_asleep).
     pub fn drain_doorbell(&self) {
         let Some(sets) = &self.sets else { return };
         events(&sets.doorbells, |data| {

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use xlio_host::Shadow;
 use xlio_netstack::{Readiness, RecvMode};
 
+use crate::link::Signal;
 use crate::protocol::Cursors;
 use crate::ring::CAPACITY;
-use crate::{CallError, Channel, Offer, Pairing, StreamSet};
+use crate::{CallError, Channel, Offer, Pairing, PollSet, StreamSet};
 
 struct End {
     stream: TcpStream,
@@ -62,6 +63,7 @@ fn share(
         let Pairing::Ready(mut channel) = sets[side].pair(Shadow(stream.as_fd()), offer) else {
             panic!("no pairing")
         };
+        channel.link.expect_stream();
         sets[side]
             .attach(&mut channel, Shadow(stream.as_fd()), side == 1, owner)
             .unwrap();
@@ -176,11 +178,27 @@ fn only_streams_with_news_are_reported_and_they_share_one_link() {
         .map(|owner| share(&mut sets, connection(), owner))
         .collect();
     assert_eq!(sets.each_ref().map(|set| set.links.len()), [1, 1]);
+    let [mut first, mut second, ..] = PollSet::all();
+    for (owner, [_, server]) in pairs.iter_mut().enumerate() {
+        first.insert(&mut server.channel, owner);
+    }
+    let news = |set: &mut PollSet<usize>| {
+        let mut news = Vec::new();
+        set.poll(|&owner, what| news.push((owner, what)));
+        news
+    };
     for _ in 0..2 {
         pairs[77][0].send(b"x").unwrap();
-        let mut news = Vec::new();
-        sets[1].poll(|&owner, what| news.push((owner, what)));
-        assert_eq!(news, [(77, Readiness::READABLE)]);
+        assert_eq!(news(&mut first), [(77, Readiness::READABLE)]);
+    }
+
+    // A stream that moves, busy or idle, is reported by its new set alone.
+    for owner in [77, 78] {
+        first.remove(&pairs[owner][1].channel);
+        second.insert(&mut pairs[owner][1].channel, owner);
+        pairs[owner][0].send(b"x").unwrap();
+        assert_eq!(news(&mut first), []);
+        assert_eq!(news(&mut second), [(owner, Readiness::READABLE)]);
     }
 }
 
@@ -191,6 +209,8 @@ fn a_peer_that_scribbles_ends_that_connection_and_no_other() {
         let mut sets = Default::default();
         let [peer, mut victim] = share(&mut sets, connection(), 0);
         let [mut client, mut server] = share(&mut sets, connection(), 1);
+        let [mut polled, ..] = PollSet::all();
+        polled.insert(&mut victim.channel, ());
         for _ in 0..30 {
             let memory = &peer.channel.memory;
             let word = [
@@ -210,7 +230,7 @@ fn a_peer_that_scribbles_ends_that_connection_and_no_other() {
                 3 => _ = victim.send(&vec![1; 1 << random.u8(..20)]),
                 _ => assert!(victim.recv(1 << 19).unwrap_or_default().len() <= CAPACITY),
             }
-            sets[1].poll(|_, _| ());
+            polled.poll(|_, _| ());
         }
         victim.channel.retire(Shadow(victim.stream.as_fd()), true);
         client.send(b"intact").unwrap();
@@ -404,19 +424,21 @@ fn a_peer_cannot_keep_us_on_the_ring_by_refilling_it() {
 #[test]
 fn a_peer_that_floods_its_link_loses_it_and_no_other() {
     let floods: [fn(&End, usize); 2] = [
-        |peer, slot| peer.channel.link.signal(slot),
+        |peer, index| (peer.channel.link).signal(Signal { poll_set: 0, index }),
         |peer, slot| peer.channel.link.announce(slot),
     ];
     for flood in floods {
         let mut sets: [StreamSet<u32>; 2] = Default::default();
-        let [peer, victim] = share(&mut sets, connection(), 0);
+        let [peer, mut victim] = share(&mut sets, connection(), 0);
+        let [mut polled, ..] = PollSet::all();
+        polled.insert(&mut victim.channel, 0);
         // The next peer is another process, with a link of its own.
         let links = std::mem::take(&mut sets[1].links);
         let [mut client, mut server] = share(&mut sets, connection(), 1);
         sets[1].links.extend(links);
         (1..100).for_each(|slot| flood(&peer, slot));
         let mut news = Vec::new();
-        sets[1].poll(|&owner, _| news.push(owner));
+        polled.poll(|&owner, _| news.push(owner));
         sets[1].housekeeping(|_| ());
         assert!(victim.channel.link.is_broken() && news.is_empty());
         assert!(!server.channel.link.is_broken());

@@ -78,11 +78,6 @@ impl Locked<'_> {
                 self.enter(state);
             }
             Err(Reason::Unacknowledged) => on_kernel.attempts.retry_at_once(),
-            Err(reason @ Reason::RingOpening) => {
-                on_kernel.attempts.await_ring();
-                endpoint.watchers.moved(Place::Kernel);
-                self.set_kernel_reason(reason);
-            }
             // Watchers that were asked to prepare stay prepared for the next try.
             Err(reason @ Reason::WaitingInKernel) => {
                 on_kernel
@@ -93,6 +88,7 @@ impl Locked<'_> {
             Err(reason) => {
                 let reason = unless_pairing(reason, &on_kernel.offer);
                 match reason {
+                    Reason::RingOpening => on_kernel.attempts.back_off_for_ring(),
                     Reason::TooManyRings => on_kernel.attempts.back_off_fully(),
                     _ => on_kernel.attempts.back_off(),
                 }

@@ -106,7 +106,8 @@ impl Attempts {
         (self.backoff, self.countdown) = (MAX_BACKOFF, MAX_BACKOFF);
     }
 
-    pub(super) fn await_ring(&mut self) {
+    /// After a try that found its ring being opened.
+    pub(super) fn back_off_for_ring(&mut self) {
         self.ring_wait = (self.ring_wait * 2).clamp(2, MAX_RING_WAIT);
         self.countdown = self.ring_wait;
     }

@@ -10,7 +10,7 @@ use xlio_stats::Record;
 use super::state::State;
 use super::{Endpoint, Locked};
 use crate::owner::{IfRefused, Notice, Owner};
-use crate::{Reason, Stopped};
+use crate::{Place, Reason, Stopped};
 
 impl Owner for Endpoint {
     fn notify(&self, what: Readiness) -> bool {
@@ -24,6 +24,7 @@ impl Owner for Endpoint {
             Notice::Event => locked.on_event(),
             Notice::PeerNews => locked.on_peer_news(),
             Notice::Check => locked.check(),
+            Notice::Round => locked.follow_thread(),
             Notice::NetworkChanged => locked.follow_network(),
             Notice::Review(review) => locked.follow_policy(review),
             Notice::HandBack(reason, if_refused) => {
@@ -85,22 +86,37 @@ impl Locked<'_> {
         if let Err(reason) = checked {
             self.try_begin_hand_back(reason, IfRefused::Stay);
         }
-        self.follow_thread();
     }
 
-    /// Hands a connection back if its thread has another engine, where its next adoption puts it.
+    /// Counts a connection towards its thread's load, and moves it if that thread has another engine.
     fn follow_thread(&mut self) {
         let (watchers, inner) = (&self.endpoint.watchers, &mut *self.inner);
-        if let State::Stream(stream) = &mut inner.state
-            && !self.endpoint.is_closed()
-            && stream.is_misplaced(watchers, inner.config.moves)
-            // A socket that another process holds too could not be adopted again.
-            && !inner.holders.as_ref().is_some_and(|it| it.is_shared())
-        {
-            inner.config.moves += 1;
-            // The thread that had it before would go on driving its engine.
-            watchers.remove(|watcher| watcher.is_dormant());
-            self.try_hand_back(Reason::ThreadChanged, IfRefused::Stay);
+        let moves = inner.config.moves;
+        let is_misplaced = match &mut inner.state {
+            _ if self.endpoint.is_closed() => false,
+            State::Stream(stream) => {
+                stream.is_misplaced(watchers, moves)
+                    // A socket that another process holds too could not be adopted again.
+                    && !inner.holders.as_ref().is_some_and(|it| it.is_shared())
+            }
+            State::Local(stream) => stream.is_misplaced(watchers, moves),
+            _ => false,
+        };
+        if !is_misplaced {
+            return;
+        }
+        inner.config.moves += 1;
+        // The thread that had it before would go on driving its engine.
+        watchers.remove(|watcher| watcher.is_dormant());
+        match &mut inner.state {
+            State::Local(stream) => {
+                stream.join_poll_set_of_thread(self.endpoint.clone());
+                watchers.set_engine(Some(stream.engine_number()));
+                watchers.moved(Place::User);
+                self.log_path();
+            }
+            // Its thread's next adoption puts it on that thread's engine.
+            _ => _ = self.try_hand_back(Reason::ThreadChanged, IfRefused::Stay),
         }
     }
 

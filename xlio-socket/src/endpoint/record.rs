@@ -74,7 +74,7 @@ impl Locked<'_> {
                 State::Kernel(on_kernel) => format!("kernel reason={}", on_kernel.reason),
                 State::Stream(stream) => stream.interface().describe(),
                 State::Datagrams(datagrams) => datagrams.describe(),
-                State::Local(_) => "local".into(),
+                State::Local(stream) => stream.describe(),
                 State::Parent(_) => return,
             };
             let fd = shadow.0.as_raw_fd();

@@ -59,11 +59,12 @@ impl State {
         }
     }
 
-    /// Which of its interface's engines it is on.
+    /// Which of its interface's engines it is on, or the number of its poll set among those.
     pub(super) fn engine_number(&self) -> Option<usize> {
         match self {
             Self::Stream(stream) => Some(stream.interface().engine_number),
             Self::Datagrams(_) => Some(0),
+            Self::Local(stream) => Some(stream.engine_number()),
             _ => None,
         }
     }

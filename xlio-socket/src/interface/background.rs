@@ -56,7 +56,7 @@ impl Interface {
     }
 
     /// The same, if the keeper has begun.
-    pub(crate) fn go_on_opening(&self, link: &Link) -> Result<(), Reason> {
+    pub(crate) fn continue_opening(&self, link: &Link) -> Result<(), Reason> {
         match self.opening.load(Relaxed) {
             0 => Ok(()),
             _ => self.open_in_background(link),

@@ -42,8 +42,8 @@ use crate::{Caller, Frontend, Options, Reason};
 
 /// A set of engines. It opens nothing and starts no thread until a socket is adopted.
 ///
-/// Locks nest in this order: the delivery of same-host events, endpoint, engine or same-host streams, the
-/// host's, and then any one of the rest.
+/// Locks nest in this order: the delivery of same-host events, endpoint, engine or same-host streams, a
+/// poll set, the host's, and then any one of the rest.
 pub struct Runtime {
     pub(crate) context: &'static Context,
     /// One for each name, and that again for each further worker or busy thread.
@@ -136,7 +136,7 @@ impl Runtime {
 
     #[inline]
     fn drive_engines(&self, engines: u64, now: Instant) {
-        self.same_host.drive();
+        self.same_host.drive(engines);
         (self
             .interfaces_in(engines)
             .filter_map(Interface::try_engine))

@@ -1,7 +1,8 @@
 //! An engine for each busy thread, where there are no workers.
 //!
 //! Every socket starts on its interface's first engine. Housekeeping sees which threads are busy and
-//! hands back their connections, and a thread's next adoption opens its own engine.
+//! hands back their connections, and a thread's next adoption opens its own engine. Same-host
+//! streams are spread over poll sets by the same rules, and need no hand-back to move.
 
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,35 +13,36 @@ use xlio_host::Link;
 use xlio_host::sync::lock;
 use xlio_netstack::Instant;
 
-use super::Runtime;
+use super::{Runtime, tell};
 use crate::interface::Interface;
+use crate::owner::Notice;
+use crate::same_host::SameHost;
+use crate::thread::{MAX_ENGINES, numbers_in};
 use crate::{Reason, Thread};
 
+/// Where every socket starts.
+const FIRST_ENGINES: u64 = 1 | 1 << SameHost::engine_number(0);
+
 impl Runtime {
-    /// The engines that have been opened and have no worker, as a bit for each number.
+    /// The engines that have been opened and have no worker, and the poll sets, as a bit for each number.
     #[inline]
-    pub(super) fn opened_engines(&self) -> u64 {
-        self.context.opened_engines.load(Relaxed)
+    pub(crate) fn opened_engines(&self) -> u64 {
+        self.context.opened_engines.load(Relaxed) | self.same_host.opened()
     }
 
     /// Those that a thread is to drive.
     #[inline]
     pub(super) fn engines_for(&self, thread: &Thread, now: Instant) -> u64 {
         match self.opened_engines() {
-            only @ (0 | 1) => only,
+            first if first & !FIRST_ENGINES == 0 => first,
             opened => opened & thread.used_engines.get(now),
         }
     }
 
     /// The interfaces of a set of engines.
     #[inline]
-    pub(super) fn interfaces_in(&self, mut engines: u64) -> impl Iterator<Item = &Interface> {
-        let numbers = std::iter::from_fn(move || {
-            let number = (engines != 0).then(|| engines.trailing_zeros())?;
-            engines &= engines - 1;
-            Some(number as usize)
-        });
-        numbers.flat_map(|number| self.interfaces_of(number))
+    pub(super) fn interfaces_in(&self, engines: u64) -> impl Iterator<Item = &Interface> {
+        numbers_in(engines % (1 << MAX_ENGINES)).flat_map(|number| self.interfaces_of(number))
     }
 
     /// Which thread has which of an interface's engines, if it may have several.
@@ -72,8 +74,13 @@ impl Runtime {
         }
     }
 
-    /// After a sweep, which comes `time` after the last. It also closes the engines that nobody needs.
+    /// One round, which comes `time` after the last. It also closes the engines that nobody needs.
     pub(super) fn place_threads(&self, time: Duration) {
+        tell(self.on_engines(), &Notice::Round);
+        if self.same_host.take_activity() {
+            tell(self.same_host.owners(), &Notice::Round);
+        }
+        lock(&self.same_host.placement).end_round(time, self.options().poll_sets(), |_| true);
         for (name, placement) in self.placements.iter().enumerate() {
             let engines = self.interfaces.len() / self.placements.len();
             let engine = |number| &self.interfaces_of(number)[name];

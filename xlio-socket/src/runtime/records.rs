@@ -19,6 +19,9 @@ impl Runtime {
         if options.count_spinning {
             process = process.number("spin_usec", self.statistics.spun_nanos.load(Relaxed) / 1000);
         }
+        if self.same_host.is_used() {
+            process = process.number("contended_polls", self.same_host.contended_polls());
+        }
         let mut records = vec![process];
         for (id, interface) in self.interfaces.iter().enumerate() {
             let engine = interface.engine();

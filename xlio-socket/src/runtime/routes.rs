@@ -39,7 +39,7 @@ impl Runtime {
     pub(crate) fn expect_socket(&self, interface: &Interface, link: &Link) -> Result<(), Reason> {
         self.context.check_keeper()?;
         self.check_capabilities()?;
-        interface.go_on_opening(link)?;
+        interface.continue_opening(link)?;
         interface.check_room(link)?;
         match self.options().prefers_faster_path() && interface.could_open_in_background() {
             true => self.context.want_keeper(|| self.need_housekeeping(true)),

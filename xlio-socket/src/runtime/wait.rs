@@ -177,14 +177,10 @@ impl<'a> Wait<'a> {
     fn sleep(&self, kernel: &mut [pollfd], now: Instant) -> Option<Woken> {
         let thread = self.caller.thread();
         let mut set: SmallVec<[pollfd; 8]> = SmallVec::from_slice(kernel);
-        let Armed {
-            set: rings, until, ..
-        } = self
-            .runtime
-            .arm_engines(thread, self.own, self.engines, now);
+        let mut armed = (self.runtime).arm(thread, self.own.unwrap_or(&[]), self.engines, now);
         set.push(readable(None));
-        set.extend(rings);
-        let until = until.min(self.deadline);
+        set.extend_from_slice(&armed.set);
+        let until = armed.until.min(self.deadline);
         let timeout = (until != NEVER).then(|| clock::between(now, until));
         // A worker keeps its alarm, so that is how it is woken.
         let watches = self.own.is_some() || set.iter().any(|entry| entry.fd >= 0);
@@ -210,8 +206,8 @@ impl<'a> Wait<'a> {
         if self.own.is_none() {
             thread.return_alarm();
         }
-        self.runtime
-            .disarm_engines(thread, self.own, self.engines, &ours[1..]);
+        armed.set.copy_from_slice(&ours[1..]);
+        self.runtime.disarm(thread, &armed);
         if thread.take_interrupts() || result == Err(libc::EINTR) {
             return Some(Woken::Interrupted);
         }
@@ -230,7 +226,7 @@ pub(crate) struct Armed {
     /// The same-host streams' doorbell, and then each interface's ring. Some may be absent.
     pub(crate) set: SmallVec<[pollfd; 6]>,
     pub(crate) until: Instant,
-    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    own: &'static [Interface],
     engines: u64,
 }
 
@@ -243,8 +239,8 @@ impl Runtime {
         if asks_kernel && self.same_host.is_used() {
             self.same_host.deliver_kernel_events();
         }
-        self.same_host.drive_in_turn();
         let engines = self.engines_for(caller.thread(), clock::now());
+        self.same_host.drive_in_turn(engines);
         for mut engine in self.interfaces_in(engines).filter_map(Interface::engine) {
             engine.poll(clock::now());
         }
@@ -255,33 +251,21 @@ impl Runtime {
         (self.same_host.is_used() || !self.workers.is_empty()) && waiter.try_yielding(caller, now)
     }
 
-    /// Begins a sleep on all that has no worker.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn arm(&self, sleeper: &'static Thread, now: Instant) -> Armed {
-        self.arm_engines(sleeper, None, self.opened_engines(), now)
-    }
-
-    /// Ends it.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn disarm(&self, sleeper: &'static Thread, armed: &Armed) {
-        self.disarm_engines(sleeper, None, armed.engines, &armed.set);
-    }
-
-    /// Begins a sleep on a worker's `own` interfaces, or else on the same-host streams and `engines`.
-    fn arm_engines(
+    /// Begins a sleep on a worker's `own` interfaces, or else on `engines`.
+    pub(crate) fn arm(
         &self,
         sleeper: &'static Thread,
-        own: Option<&[Interface]>,
+        own: &'static [Interface],
         engines: u64,
         now: Instant,
     ) -> Armed {
-        let doorbell = own.is_none().then(|| self.same_host.begin_sleep(sleeper));
         let mut armed = Armed {
-            set: smallvec![readable(doorbell.flatten())],
+            set: smallvec![readable(self.same_host.begin_sleep(sleeper, engines))],
             until: NEVER,
+            own,
             engines,
         };
-        for interface in own.into_iter().flatten().chain(self.interfaces_in(engines)) {
+        for interface in own.iter().chain(self.interfaces_in(engines)) {
             let sleep = interface.begin_sleep(sleeper, now);
             armed
                 .set
@@ -291,19 +275,11 @@ impl Runtime {
         armed
     }
 
-    /// Ends it. `set` is [`Armed::set`], with what happened to each entry.
-    fn disarm_engines(
-        &self,
-        sleeper: &'static Thread,
-        own: Option<&[Interface]>,
-        engines: u64,
-        set: &[pollfd],
-    ) {
-        if own.is_none() {
-            (self.same_host).end_sleep(sleeper, set[0].fd >= 0, set[0].revents != 0);
-        }
-        let interfaces = own.into_iter().flatten().chain(self.interfaces_in(engines));
-        for (interface, ring) in interfaces.zip(&set[1..]) {
+    /// Ends it. [`Armed::set`] has what happened to each entry.
+    pub(crate) fn disarm(&self, sleeper: &'static Thread, armed: &Armed) {
+        (self.same_host).end_sleep(sleeper, armed.engines, armed.set[0]);
+        let interfaces = armed.own.iter().chain(self.interfaces_in(armed.engines));
+        for (interface, ring) in interfaces.zip(&armed.set[1..]) {
             interface.end_sleep(sleeper, ring.revents);
         }
     }

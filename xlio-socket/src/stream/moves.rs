@@ -14,7 +14,6 @@ use super::options::Settings;
 use crate::config::{SocketConfig, path_options, route_key};
 use crate::interface::SocketEngine;
 use crate::owner::Owner;
-use crate::watch::Waiters;
 use crate::{Reason, Runtime, Thread, Watchers};
 
 impl Stream {
@@ -254,23 +253,13 @@ impl Stream {
     /// Counts it towards its thread's load, once in each sweep, and says whether it belongs on another engine.
     pub(crate) fn is_misplaced(&mut self, watchers: &Watchers, moves: u32) -> bool {
         let least_streak = self.runtime.options().migration_calls;
-        let least_streak = match watchers.waiters(self.usage.thread()) {
-            Waiters::None => least_streak,
-            // Even an idle one has that thread poll the engine that it is on.
-            Waiters::One(thread) => {
-                self.usage.note_waiter(thread);
-                least_streak.map(|_| 0)
-            }
-            Waiters::Several => return false,
+        let Some(least_streak) = watchers.judge_usage(&mut self.usage, least_streak) else {
+            return false;
         };
         let interface = self.interface;
         (self.runtime.placement(interface)).is_some_and(|mut placement| {
-            placement.observe(
-                &mut self.usage,
-                interface.engine_number,
-                moves,
-                least_streak,
-            )
+            let engine = interface.engine_number;
+            placement.observe(&mut self.usage, engine, moves, least_streak)
         }) && self
             .info()
             .is_some_and(|it| it.state == TcpState::Established)

@@ -13,12 +13,22 @@ use xlio_netstack::Instant;
 
 use super::Caller;
 
-/// The most engines on one interface, without workers.
-pub(crate) const MAX_ENGINES: usize = u64::BITS as usize;
+/// The most engines on one interface, without workers. The other bits stand for same-host poll sets.
+pub(crate) const MAX_ENGINES: usize = u64::BITS as usize - xlio_local::POLL_SETS;
 /// An engine is driven for one to two of these after its last use. Housekeeping has taken over by then.
 const PERIOD: Duration = Duration::from_millis(100);
 /// One thread often sets an event loop up for another. More changes than these mean a pool.
 const MAX_WAITER_CHANGES: u32 = 3;
+
+/// The numbers in a set of engines.
+#[inline]
+pub(crate) fn numbers_in(mut engines: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let number = (engines != 0).then(|| engines.trailing_zeros())?;
+        engines &= engines - 1;
+        Some(number as usize)
+    })
+}
 
 /// The engines that one thread has used lately. Only that thread touches it.
 #[derive(Debug, Default)]

@@ -24,9 +24,9 @@ use rustix::thread::futex;
 use xlio_host::PrivateFd;
 use xlio_host::sync::lock;
 
-pub(crate) use engines::MAX_ENGINES;
 use engines::UsedEngines;
 pub use engines::WatchedEngines;
+pub(crate) use engines::{MAX_ENGINES, numbers_in};
 pub use gate::{Caller, Stopped};
 use replies::ExpectedReplies;
 pub(crate) use service::Service;

@@ -32,14 +32,6 @@ impl Sleepers {
         self.0.iter().filter(|(thread, _)| thread.task.is_none())
     }
 
-    pub(crate) fn is_watched(&self) -> bool {
-        self.0.iter().any(|(_, watches)| *watches)
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     pub(crate) fn wake_all(&self) {
         self.0.iter().for_each(|(thread, _)| thread.wake());
     }

@@ -240,7 +240,7 @@ impl Sleep {
         Self {
             runtime,
             record,
-            armed: runtime.arm(record, clock::now()),
+            armed: runtime.arm(record, &[], runtime.opened_engines(), clock::now()),
         }
     }
 }

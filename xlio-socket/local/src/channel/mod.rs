@@ -21,7 +21,7 @@ pub(crate) use wait_budget::WaitBudget;
 
 use crate::Obstacle;
 use crate::daemon::Ticket;
-use crate::link::Link;
+use crate::link::{Link, Signal};
 use crate::protocol::Published;
 use crate::ring::{CAPACITY, Corrupt, Memory, ROOM, Reader, RingPoller, Writer};
 
@@ -64,6 +64,8 @@ pub struct Channel {
     pub(crate) memory: Memory,
     pub(crate) link: Arc<Link>,
     pub(crate) slot: usize,
+    /// Its place in its poll set.
+    pub(crate) poll_index: usize,
     pub(crate) ticket: Option<Ticket>,
     writer: Writer,
     reader: Reader,
@@ -89,6 +91,7 @@ impl Channel {
             memory,
             link,
             slot: 0,
+            poll_index: 0,
             ticket: None,
             sending: Sending::Kernel,
             kernel_read: None,
@@ -114,7 +117,6 @@ impl Channel {
         (self.kernel_read, self.slot, self.accepted) =
             (Some(kernel::bytes_read(shadow)?), slot, accepted);
         self.kernel_was_full = !kernel::readiness(shadow).contains(Readiness::WRITABLE);
-        self.reader.cursors().arm();
         self.memory.descriptors[self.link.side].store(shadow.0.as_raw_fd() as u32, SeqCst);
         self.memory.slots[self.link.side].store(slot as u32 + 1, SeqCst);
         self.advance(shadow);
@@ -131,9 +133,10 @@ impl Channel {
 
     #[inline]
     fn signal(&self) {
-        self.peer_slot()
-            .into_iter()
-            .for_each(|slot| self.link.signal(slot));
+        let word = self.memory.signals[(self.link.side + 1) % 2].load(SeqCst);
+        if let Some(signal) = Signal::from_word(word) {
+            self.link.signal(signal);
+        }
     }
 
     /// Whether both ends have attached.
