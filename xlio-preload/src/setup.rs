@@ -6,7 +6,7 @@ use xlio_socket::{Options, Runtime};
 use xlio_stats::Obstacle;
 
 use crate::frontend::Preload;
-use crate::{calls, elf, keeper, log, process, real, rules, sanitizers, table};
+use crate::{calls, elf, epoll, keeper, log, process, real, rules, sanitizers, table};
 
 pub(crate) extern "C" fn load() {
     let errno = real::errno();
@@ -63,5 +63,6 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
     process::claim_process();
     calls::fork::install_handlers();
     calls::lookup::start();
+    epoll::allow_direct_waits();
     Some(Runtime::install(options, &Preload))
 }

@@ -39,17 +39,20 @@ unsafe fn wait(
     count: c_int,
     timeout: Option<Duration>,
     mask: *const sigset_t,
-    kernel: impl FnOnce() -> c_int,
+    kernel: impl FnOnce() -> c_int + Copy,
 ) -> c_int {
     if table::tag(fd) != Tag::Epoll || count <= 0 || events.is_null() {
         return kernel();
+    }
+    let events = array_mut(events, count as usize);
+    if let Some(result) = epoll::wait_directly(events, kernel) {
+        return result;
     }
     real::pthread_testcancel();
     let Some((set, inside)) = Inside::enter().and_then(|inside| Some((table::epoll(fd)?, inside)))
     else {
         return kernel();
     };
-    let events = array_mut(events, count as usize);
     epoll::wait(
         inside,
         set,

@@ -116,6 +116,7 @@ impl Interest {
     pub(super) fn count(&self, outside: bool) {
         if std::mem::replace(&mut lock(&self.standing).counted, outside) != outside {
             if outside {
+                super::direct::end_direct_waits();
                 self.set.outside.fetch_add(1, SeqCst)
             } else {
                 self.set.outside.fetch_sub(1, SeqCst)

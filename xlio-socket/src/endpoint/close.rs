@@ -55,6 +55,7 @@ impl Locked<'_> {
     /// The process is about to let go by `exit`, `exec` or `close`, so the other holders need not wait for
     /// it. Any later use undoes this.
     pub fn leave(&mut self) {
+        self.inner.has_left = true;
         if let State::Kernel(on_kernel) = &mut self.inner.state {
             on_kernel.offer = Default::default();
         }
@@ -66,6 +67,7 @@ impl Locked<'_> {
 
     /// Undoes [`leave`](Self::leave).
     pub fn stay(&mut self) {
+        self.inner.has_left = false;
         (self.inner).with_holders(|holders, socket| holders.set_holding(socket, true));
     }
 

@@ -59,6 +59,8 @@ struct Inner {
     /// Calls that are blocked in user space. As in Linux, they outlive `close`.
     blocked_calls: u32,
     holders: Option<Box<dyn Holders>>,
+    /// The other holders have been [told](Locked::leave) not to count on this process.
+    has_left: bool,
     blocking: Blocking,
     config: SocketConfig,
 }
@@ -211,6 +213,7 @@ impl Endpoint {
             orphan: None,
             blocked_calls: 0,
             holders: None,
+            has_left: false,
             blocking: Blocking::default(),
             config,
         };

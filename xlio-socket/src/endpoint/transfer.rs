@@ -144,7 +144,7 @@ impl Locked<'_> {
         let attempts = inner
             .state
             .attempts()
-            .filter(|it| it.is_counting() && inner.holders.is_none())?;
+            .filter(|it| it.is_counting() && !inner.has_left)?;
         attempts.count_call();
         let call = KernelCall::new(self.endpoint);
         Some(Outcome::Kernel { done: 0, call })
