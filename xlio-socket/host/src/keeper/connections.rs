@@ -5,7 +5,7 @@
 //! receives what comes. At the hand-back that follows, the two states are [joined](repair::rejoin).
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use xlio_netstack::TcpSnapshot;
@@ -104,8 +104,8 @@ impl Connections {
             return Err(refusal("anything but a plain TCP socket"));
         }
         let (cookie, ends) = (shadow.cookie().step("SO_COOKIE")?, Ends::of(shadow)?);
-        let snapshot = repair::park(shadow)?;
-        self.strays.watch(shadow, interface);
+        let filter = self.strays.filter(interface);
+        let snapshot = repair::park_behind(shadow, filter.map(|it| it.program().as_raw_fd()))?;
         let connection = Connection {
             socket,
             ends,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use xlio_ring::{Stray, StrayFilter};
 
-use crate::{Shadow, seccomp};
+use crate::seccomp;
 
 /// How long such a peer's connections stay on the kernel before one is tried again.
 const MEMORY: Duration = Duration::from_secs(60);
@@ -22,15 +22,7 @@ pub(super) struct Strays {
 }
 
 impl Strays {
-    /// Replaces the filter of a parked socket whose ring is on `interface`.
-    pub(super) fn watch(&mut self, shadow: Shadow<'_>, interface: u32) {
-        if let Some(filter) = self.filter(interface) {
-            let program = filter.program().as_raw_fd();
-            let _ = shadow.set(libc::SOL_SOCKET, libc::SO_ATTACH_BPF, &program);
-        }
-    }
-
-    /// Made at first use.
+    /// The filter for parked sockets whose ring is on `interface`. It is made at first use.
     pub(super) fn filter(&mut self, interface: u32) -> Option<&StrayFilter> {
         let make = || seccomp::permits_bpf().then(|| StrayFilter::new(interface).ok())?;
         self.filters.entry(interface).or_insert_with(make).as_ref()

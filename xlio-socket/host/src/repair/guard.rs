@@ -60,7 +60,6 @@ impl Guard {
 
         let socket = like_shadow(SocketType::STREAM).step("socket")?;
         let guard = Shadow(socket.as_fd());
-        filter::drop_all(guard).step("attaching a filter")?;
         guard
             .set(libc::IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)
             .step("TCP_REPAIR")?;
@@ -70,7 +69,9 @@ impl Guard {
 
     /// Swallows segments while `task` runs, if any could reach the kernel.
     pub(super) fn during<T>(self, exposed: bool, task: impl FnOnce() -> T) -> T {
-        let Some(socket) = self.0.filter(|_| exposed) else {
+        // The kernel compiles each filter, so one is attached only where it is needed.
+        let is_filtered = |socket: &OwnedFd| filter::drop_all(Shadow(socket.as_fd())).is_ok();
+        let Some(socket) = self.0.filter(|socket| exposed && is_filtered(socket)) else {
             return task();
         };
         let _ = rustix::net::listen(&socket, 1);

@@ -17,6 +17,7 @@ use xlio_netstack::TcpSnapshot;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use park::park;
+pub(crate) use park::park_behind;
 pub(crate) use progress::can_rejoin;
 pub(crate) use restore::{extend, rejoin};
 pub use restore::{rebuild, restore, resume};

@@ -1,6 +1,7 @@
 //! Taking a connection from the kernel.
 
 use std::io;
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
@@ -33,8 +34,18 @@ const MAX_LEFT_UNREAD: usize = 16 << 10;
 ///
 /// The caller turns `SO_KEEPALIVE` off first. Repair mode overwrites `SO_REUSEADDR`.
 pub fn park(shadow: Shadow<'_>) -> Result<TcpSnapshot, Error> {
+    park_behind(shadow, None)
+}
+
+/// The same with an eBPF `program` that drops everything, which saves the kernel compiling a filter.
+pub(crate) fn park_behind(
+    shadow: Shadow<'_>,
+    program: Option<RawFd>,
+) -> Result<TcpSnapshot, Error> {
     let ends = Ends::of(shadow)?;
-    filter::drop_all(shadow).step("attaching a filter")?;
+    if program.is_none_or(|it| shadow.set(SOL_SOCKET, libc::SO_ATTACH_BPF, &it).is_err()) {
+        filter::drop_all(shadow).step("attaching a filter")?;
+    }
     // A delayed ACK must not go out once we have moved on.
     let _ = shadow.set(IPPROTO_TCP, libc::TCP_QUICKACK, &1);
     let parked = refuse_urgent(shadow)
