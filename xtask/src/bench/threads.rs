@@ -18,31 +18,43 @@ pub const NAME: &str = "threads";
 const MESSAGES: u32 = 32_000;
 
 pub fn run() -> Result<Value> {
-    let heading = ["threads", "rings", "instructions", "lock waits in 1000"];
+    let heading = [
+        "path",
+        "threads",
+        "rings or poll sets",
+        "instructions",
+        "contended locks in 1000",
+    ];
     let (mut rows, mut results) = (vec![heading.map(str::to_owned).to_vec()], Vec::new());
-    for (threads, rings) in [(1, 1), (2, 1), (2, 2), (16, 1), (16, 16)] {
-        let (instructions, _) = count(threads, rings, true)?;
-        let (_, lock_waits) = count(threads, rings, false)?;
+    let cases = [Path::Packet, Path::Local]
+        .map(|path| [(1, 1), (2, 1), (2, 2), (16, 1), (16, 16)].map(|counts| (path, counts)));
+    for (path, (threads, rings)) in cases.into_iter().flatten() {
+        let (instructions, _) = count(path, threads, rings, true)?;
+        let (_, lock_waits) = count(path, threads, rings, false)?;
         rows.push(vec![
+            path.to_string(),
             threads.to_string(),
             rings.to_string(),
             format!("{instructions:.0}"),
             format!("{:.1}", lock_waits * 1e3),
         ]);
-        results.push(json!({"threads": threads, "rings": rings, "instructions": instructions, "lock_waits": lock_waits}));
+        results.push(json!({"path": path.to_string(), "threads": threads, "rings": rings, "instructions": instructions, "lock_waits": lock_waits}));
     }
-    println!(
-        "\nA 64-byte send and the receive of its echo, on packet, with a connection for each thread"
-    );
+    println!("\nA 64-byte send and the receive of its echo, with a connection for each thread");
     table::print(&rows);
     Ok(results.into())
 }
 
-/// For each exchange, the instructions in user space if it runs under callgrind, and the waits for an engine's lock.
-fn count(threads: u32, rings: u32, under_callgrind: bool) -> Result<(f64, f64)> {
+/// For each exchange, the instructions in user space if it runs under callgrind, and how often it finds a lock taken.
+fn count(path: Path, threads: u32, rings: u32, under_callgrind: bool) -> Result<(f64, f64)> {
     let net = Network::new()?;
     let address = net.server.address(Family::V4, PORT);
-    let mut server = probe(&net.server, &format!("threads echo {address}"))?.spawn()?;
+    let server = probe(&net.server, &format!("threads echo {address}"))?;
+    let (client_host, server) = match path {
+        Path::Local => (&net.server, server.path(path)),
+        _ => (&net.client, server),
+    };
+    let mut server = server.spawn()?;
     server.wait_for_port(PORT)?;
     let wrapper = match under_callgrind {
         true => "valgrind --tool=callgrind --fair-sched=yes --toggle-collect=*threads*counted*",
@@ -51,13 +63,13 @@ fn count(threads: u32, rings: u32, under_callgrind: bool) -> Result<(f64, f64)> 
     let (program, arguments) = wrapper.split_once(' ').unwrap_or((wrapper, ""));
     let (output, mut input) = std::io::pipe()?;
     // Spinning threads would take turns on the few cores.
-    let mut client = (net.client.command(program).words(arguments))
+    let mut client = (client_host.command(program).words(arguments))
         .arg(std::env::current_exe()?)
         .words(format!(
             "probe threads {threads} {} {address}",
             MESSAGES / threads
         ))
-        .path(Path::Packet)
+        .path(path)
         .env("XLIO_RING_LIMIT_PER_INTERFACE", rings.to_string())
         .env("XLIO_RX_POLL", "0")
         .env("XLIO_TRACELEVEL", "details")
@@ -93,13 +105,13 @@ fn count(threads: u32, rings: u32, under_callgrind: bool) -> Result<(f64, f64)> 
     Ok((each(instructions.unwrap_or(0.0)), each(waits as f64)))
 }
 
-/// How many connections each ring has, by the log.
+/// How many connections each ring or poll set has, by the log.
 fn sockets_on_rings(log: &str) -> BTreeMap<&str, u32> {
     let paths = BTreeMap::from_iter(log.lines().filter_map(|line| line.split_once(" path=")));
     let mut counts = BTreeMap::new();
     for path in paths
         .into_values()
-        .filter(|path| path.starts_with("packet"))
+        .filter(|path| !path.starts_with("kernel"))
     {
         *counts.entry(path).or_default() += 1;
     }
@@ -110,5 +122,8 @@ fn lock_waits(process: u32) -> Result<u64> {
     let mut reader = xlio_stats::Reader::open(process)?;
     reader.ask(&Default::default())?;
     let records = (reader.answer(Duration::from_secs(30))?).context("it does not answer")?;
-    Ok(records.iter().filter_map(|it| it.count("lock_waits")).sum())
+    Ok(records
+        .iter()
+        .filter_map(|it| it.count("lock_waits").or(it.count("contended_polls")))
+        .sum())
 }
