@@ -1,13 +1,13 @@
 """Talks to an echo server with the default settings, and watches its own log for the paths taken."""
 import os, signal, socket, sys
 
-address = sys.argv[2], int(sys.argv[3])
+address, path = (sys.argv[2], int(sys.argv[3])), sys.argv[4]
 
 
 def talk_until_adopted(s, lowest=None):
     """Returns the socket's lines of the log."""
     start, lines = os.path.getsize("log"), []
-    while not any("path=packet" in line for line in lines):
+    while not any(f"path={path}" in line for line in lines):
         exchange(s)
         with open("log") as log:
             assert lowest in (None, log.fileno())

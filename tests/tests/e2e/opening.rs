@@ -6,14 +6,18 @@ use xlio_tests::{Family, Network, Path};
 use crate::{PORT, echo, start_echo};
 
 fn run(scenario: &str) -> Result<()> {
+    run_on(Path::Packet, scenario)
+}
+
+fn run_on(path: Path, scenario: &str) -> Result<()> {
     let net = Network::new()?;
     let _server = start_echo(echo(&net))?;
     let log = net.client.dir().join("log");
     std::fs::write(&log, "")?;
     let python = (net.client.command("python3"))
         .args(["-I", "-S", "-c", include_str!("opening.py"), scenario])
-        .words(format!("{} {PORT}", net.server.ip(Family::V4)));
-    let python = python.path(Path::Packet).always_adopting(false);
+        .words(format!("{} {PORT} {path}", net.server.ip(Family::V4)));
+    let python = python.path(path).always_adopting(false);
     let python = python.env("XLIO_TRACELEVEL", "details");
     (python.env("XLIO_LOG_FILE", "log").run())
         .with_context(|| std::fs::read_to_string(log).unwrap_or_default())?;
@@ -30,6 +34,12 @@ fn tcp_stays_on_the_kernel_until_its_ring_is_open() -> Result<()> {
 #[test]
 fn udp_stays_on_the_kernel_until_its_ring_is_open() -> Result<()> {
     run("udp")
+}
+
+#[test]
+fn generic_xdp_opens_in_the_background_too() -> Result<()> {
+    run_on(Path::Xdp, "tcp")?;
+    run_on(Path::Xdp, "udp")
 }
 
 #[test]

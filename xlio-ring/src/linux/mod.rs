@@ -244,6 +244,15 @@ impl AnyRing {
         dispatch!(&self.0, ring => ring.descriptors())
     }
 
+    /// Whether `xdp` is always generic on this interface, so that [`Self::open_split`] loses nothing.
+    #[cfg_attr(not(feature = "xdp"), expect(unused_variables))]
+    pub fn has_only_generic_xdp(ifindex: u32) -> bool {
+        #[cfg(feature = "xdp")]
+        return Interface::find(ifindex).is_ok_and(|it| !xdp::setup::suits_native_mode(&it));
+        #[cfg(not(feature = "xdp"))]
+        false
+    }
+
     /// The interfaces that `mlx5` serves: NVIDIA adapters' own, their VLANs, and their bonds in place
     /// of those bonds' members. Without RDMA devices this costs one system call.
     pub fn mlx5_interfaces() -> Vec<String> {

@@ -1,4 +1,4 @@
-//! Having the keeper open a `packet` ring while the program goes on.
+//! Having the keeper open a ring while the program goes on.
 //!
 //! Linux takes some tens of milliseconds over it. A thread of ours could not do it, since the program
 //! counts on getting the lowest free descriptor.
@@ -7,39 +7,43 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use xlio_host::sync::lock;
 use xlio_host::{Link, clock};
-use xlio_ring::Backend;
+use xlio_ring::{AnyRing, Backend};
 
 use super::Interface;
 use crate::Reason;
 
 impl Interface {
-    /// Whether it lacks a ring, and that is to be `packet`. The queues of `mlx5` and of zero-copy `xdp`
-    /// lie in the memory of the process that opens them.
-    pub(crate) fn could_open_in_background(&self) -> bool {
-        self.index() == 0 && self.name.backend != Some(Backend::Xdp) && !self.is_on_adapter()
+    /// Whether it lacks a ring, and the keeper can open the best one. The queues of `mlx5` and of
+    /// zero-copy `xdp` lie in the memory of the process that opens them.
+    pub(crate) fn could_open_in_background(&self, link: &Link) -> bool {
+        self.index() == 0
+            && match self.name.backend {
+                Some(Backend::Xdp) => AnyRing::has_only_generic_xdp(link.index),
+                _ => !self.is_on_adapter(),
+            }
     }
 
     /// Takes the next step towards a ring without waiting, and refuses until there is one. Where the
     /// keeper cannot help, it leaves the work to [`open`](Self::open).
     pub(crate) fn open_in_background(&self, link: &Link) -> Result<(), Reason> {
-        if !self.could_open_in_background() || !link.running {
+        if !self.could_open_in_background(link) || !link.running {
             return Ok(());
         }
         let mut slot = self.lock();
         if slot.is_some() || lock(&self.backoff).check(clock::now()).is_err() {
             return Ok(());
         }
-        let host = &self.context.host;
+        let (host, options) = (&self.context.host, self.ring_options(link.index));
         if self.opening.load(Relaxed) != link.index {
             self.cancel_opening();
-            if host.agent().begin_ring(self.number, link.index).is_err() {
+            if host.agent().begin_ring(self.number, &options).is_err() {
                 return Ok(());
             }
             self.opening.store(link.index, Relaxed);
             self.siblings.rings.fetch_add(1, Relaxed);
             return Err(Reason::RingOpening);
         }
-        let taken = (host.agent()).take_ring(self.number, &self.ring_options(link.index));
+        let taken = (host.agent()).take_ring(self.number, &options);
         let Ok(ring) = taken else {
             return Ok(());
         };

@@ -41,7 +41,7 @@ impl Runtime {
         self.check_capabilities()?;
         interface.continue_opening(link)?;
         interface.check_room(link)?;
-        match self.options().prefers_faster_path() && interface.could_open_in_background() {
+        match self.options().prefers_faster_path() && interface.could_open_in_background(link) {
             true => self.context.want_keeper(|| self.need_housekeeping(true)),
             false => Ok(()),
         }

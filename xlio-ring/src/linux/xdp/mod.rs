@@ -8,7 +8,7 @@
 pub(super) mod parts;
 mod queue;
 mod receiver;
-mod setup;
+pub(super) mod setup;
 mod transmitter;
 mod umem;
 

@@ -331,7 +331,7 @@ impl XdpRing {
 }
 
 /// Whether the program should run in the driver, if the driver can do that.
-fn suits_native_mode(interface: &Interface) -> bool {
+pub(in crate::linux) fn suits_native_mode(interface: &Interface) -> bool {
     // The buffers that virtio_net has posted before it gets a program have no headroom. It copies
     // their frames to a new page, and drops those that do not fit there with the headroom and
     // `skb_shared_info` (`mergeable_xdp_get_buf`). That loses the next hundred or so jumbo frames on

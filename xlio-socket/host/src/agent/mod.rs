@@ -156,9 +156,14 @@ impl Agent {
         assemble(description, descriptors, options)
     }
 
-    /// Like [`open_ring`](Self::open_ring) for `packet`, but it does not wait: [take](Self::take_ring) the ring later.
-    pub fn begin_ring(&mut self, ring: u32, interface: u32) -> Result<(), Error> {
-        self.ask(&Request::BeginRing { ring, interface }, None)
+    /// Like [`open_ring`](Self::open_ring), but it does not wait: [take](Self::take_ring) the ring later.
+    pub fn begin_ring(&mut self, ring: u32, options: &RingOptions) -> Result<(), Error> {
+        let request = Request::BeginRing {
+            ring,
+            interface: options.ifindex,
+            backend: options.backend,
+        };
+        self.ask(&request, None)
     }
 
     /// The ring that was [begun](Self::begin_ring), or `None` while it is still opening.

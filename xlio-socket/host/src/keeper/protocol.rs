@@ -15,7 +15,7 @@ use crate::{Error, Severity};
 
 /// The library's file may be replaced between a program's start and its keeper's. The number after
 /// the package's version counts changes to the messages.
-pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/4").as_bytes();
+pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/5").as_bytes();
 
 /// A request. Those about one socket carry its descriptor. The reply is a `Result<T, Error>`,
 /// where `T` is `()` unless the request says otherwise.
@@ -29,10 +29,11 @@ pub(crate) enum Request {
     },
     /// Does ahead what would hold up a first [`Admit`](Self::Admit) and [`Park`](Self::Park).
     Prepare,
-    /// Starts to open a `packet` ring, and is answered at once.
+    /// Starts to open a ring, and is answered at once.
     BeginRing {
         ring: u32,
         interface: u32,
+        backend: Option<Backend>,
     },
     /// Answered like [`OpenRing`](Self::OpenRing), but with `None` while the ring is still opening.
     TakeRing {

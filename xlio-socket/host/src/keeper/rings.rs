@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::thread::JoinHandle;
+use std::thread::{JoinHandle, sleep};
+use std::time::{Duration, Instant};
 
 use xlio_ring::{
     AnyRing, Backend, Flow, OpenError, RingOptions, RingParts, Steering, XdpAttachment,
@@ -12,6 +13,9 @@ use super::adapter_rules::AdapterRules;
 use super::protocol::refusal;
 use crate::error::Step;
 use crate::{Error, Severity};
+
+/// How long to wait for `xdp`. The keeper of a process that has just ended may still be releasing it.
+const RELEASE: Duration = Duration::from_millis(200);
 
 enum Ring {
     /// A thread is opening it, so that the process's other requests need not wait.
@@ -40,11 +44,11 @@ impl Rings {
         &mut self,
         number: u32,
         interface: u32,
-        backend: Option<Backend>,
+        backend: Backend,
         xdp_link: Option<OwnedFd>,
     ) -> Result<RingParts, Error> {
         let mut options = RingOptions::new(interface);
-        options.backend = backend;
+        options.backend = Some(backend);
         let left = match self.0.get(&number) {
             Some(Ring::Closed(attachment)) => Some(attachment),
             _ => None,
@@ -59,9 +63,24 @@ impl Rings {
         Ok(parts)
     }
 
-    /// Starts to open a `packet` ring under a free number.
-    pub(super) fn begin(&mut self, number: u32, interface: u32) -> Result<(), Error> {
-        let open = move || AnyRing::open_split(&RingOptions::new(interface));
+    /// Starts to open a ring under a free number.
+    pub(super) fn begin(
+        &mut self,
+        number: u32,
+        interface: u32,
+        backend: Backend,
+    ) -> Result<(), Error> {
+        let mut options = RingOptions::new(interface);
+        options.backend = Some(backend);
+        let open = move || {
+            let start = Instant::now();
+            loop {
+                match AnyRing::open_split(&options) {
+                    Err(OpenError::Held) if start.elapsed() < RELEASE => sleep(RELEASE / 20),
+                    opened => return opened,
+                }
+            }
+        };
         let thread = std::thread::Builder::new().stack_size(256 << 10);
         let thread = thread.spawn(open).step("starting a thread")?;
         self.0.insert(number, Ring::Opening(thread));

@@ -155,28 +155,21 @@ impl Session<'_> {
                 interface,
                 backend,
             } => {
-                let may_have_xdp = self.allow(interface)?.ends_with(":xdp");
-                if backend == Some(Backend::Xdp) && !may_have_xdp {
-                    return Err(refusal("xdp where it was not named"));
-                }
-                // The keeper opens no other kind.
-                let backend = backend.map(|it| {
-                    if it == Backend::Xdp {
-                        it
-                    } else {
-                        Backend::Packet
-                    }
-                });
+                let backend = self.allow_ring(interface, backend)?;
                 self.reuse_number(ring)?;
                 let parts = self.rings.open(ring, interface, backend, socket.ok())?;
                 *attached = parts.descriptors;
                 return Ok(answer(parts.description));
             }
             Request::Prepare => self.prepare()?,
-            Request::BeginRing { ring, interface } => {
-                self.allow(interface)?;
+            Request::BeginRing {
+                ring,
+                interface,
+                backend,
+            } => {
+                let backend = self.allow_ring(interface, backend)?;
                 self.reuse_number(ring)?;
-                self.rings.begin(ring, interface)?;
+                self.rings.begin(ring, interface, backend)?;
             }
             Request::TakeRing { ring } => {
                 return Ok(answer(self.rings.take(ring)?.map(|parts| {
@@ -341,6 +334,16 @@ impl Session<'_> {
     fn close_ring(&mut self, ring: u32) {
         self.rings.close(ring);
         self.steered.retain(|&(of, _), _| of != ring);
+    }
+
+    /// The back end to open for a process that asks for `wanted`. The keeper has no other kinds.
+    fn allow_ring(&self, interface: u32, wanted: Option<Backend>) -> Result<Backend, Error> {
+        let may_have_xdp = self.allow(interface)?.ends_with(":xdp");
+        match wanted {
+            Some(Backend::Xdp) if may_have_xdp => Ok(Backend::Xdp),
+            Some(Backend::Xdp) => Err(refusal("xdp where it was not named")),
+            _ => Ok(Backend::Packet),
+        }
     }
 
     /// How the interface was named.
