@@ -7,6 +7,7 @@
 //! they replace. The sockets themselves are `xlio-socket`'s endpoints: this crate adds what a C program
 //! expects around them, which is descriptors, [`epoll`], [`signals`], cancellation and [`fork`].
 
+mod allocator;
 mod api;
 mod arch;
 mod arguments;
@@ -31,9 +32,8 @@ mod signals;
 mod table;
 mod unseen;
 
-/// A signal handler may call us while the program's own allocator is locked.
 #[global_allocator]
-static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
+static ALLOCATOR: allocator::Allocator = allocator::Allocator::new();
 
 #[used]
 #[unsafe(link_section = ".init_array")]

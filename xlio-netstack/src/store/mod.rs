@@ -9,7 +9,7 @@ mod wheel;
 pub(crate) use arena::{Arena, List, NIL};
 pub(crate) use bytes::{ByteQueue, Chunks, Memory, Need, PACKED, scatter, slice_spans};
 pub(crate) use fifo::Fifo;
-pub(crate) use slab::{Key, Slab};
+pub(crate) use slab::{Key, Keyed, Slab};
 pub(crate) use wheel::Wheel;
 
 /// Grows by a sixty-fourth instead of doubling, so that few sockets' worth of memory lies unused.

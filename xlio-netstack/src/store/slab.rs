@@ -2,6 +2,8 @@
 
 /// About how much of a core's second-level cache the stack can count on.
 const CACHED_BYTES: usize = 256 << 10;
+/// Allocations that are kept for reuse, so that connections can come and go without the allocator.
+const MAX_SPARE: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
@@ -9,16 +11,17 @@ pub(crate) struct Key {
     generation: u32,
 }
 
-/// With its generation. The representation keeps the tag next to the start of the value.
-#[repr(u32)]
-enum Slot<T> {
-    Taken(u32, T),
-    Vacant(u32),
+/// A value that remembers the key that [`Slab::insert`] gave it.
+pub(crate) trait Keyed {
+    fn key(&self) -> Key;
 }
 
+/// Each value has its own allocation, so that one that lasts does not keep the memory of its neighbours.
 pub(crate) struct Slab<T> {
-    slots: Vec<Slot<T>>,
-    free: Vec<u32>,
+    slots: Vec<Option<Box<T>>>,
+    /// The next key of each vacant slot.
+    free: Vec<Key>,
+    spare: Vec<Box<T>>,
 }
 
 impl<T> Default for Slab<T> {
@@ -26,87 +29,78 @@ impl<T> Default for Slab<T> {
         Self {
             slots: Vec::new(),
             free: Vec::new(),
+            spare: Vec::new(),
         }
     }
 }
 
-impl<T> Slot<T> {
-    #[inline(always)]
-    fn value_mut(&mut self) -> Option<&mut T> {
-        match self {
-            Self::Taken(_, value) => Some(value),
-            Self::Vacant(_) => None,
-        }
-    }
-}
-
-impl<T> Slab<T> {
+impl<T: Keyed> Slab<T> {
     pub fn insert(&mut self, make: impl FnOnce(Key) -> T) -> &mut T {
-        let index = self.free.pop().unwrap_or_else(|| {
+        let key = self.free.pop().unwrap_or_else(|| {
             super::reserve_one(&mut self.slots);
-            self.slots.push(Slot::Vacant(0));
-            self.slots.len() as u32 - 1
+            self.slots.push(None);
+            Key {
+                index: self.slots.len() as u32 - 1,
+                generation: 0,
+            }
         });
-        let slot = &mut self.slots[index as usize];
-        let (Slot::Taken(generation, _) | Slot::Vacant(generation)) = *slot;
-        *slot = Slot::Taken(generation, make(Key { index, generation }));
-        slot.value_mut().expect("it was just filled")
+        let (slot, value) = (&mut self.slots[key.index as usize], make(key));
+        match self.spare.pop() {
+            Some(mut spare) => {
+                *spare = value;
+                slot.insert(spare)
+            }
+            None => slot.insert(Box::new(value)),
+        }
     }
 
-    pub fn remove(&mut self, key: Key) -> Option<T> {
+    /// The caller empties the value, which is dropped only when its allocation is reused or freed.
+    pub fn remove(&mut self, key: Key) -> Option<&mut T> {
         self.get(key)?;
-        self.free.push(key.index);
-        let vacant = Slot::Vacant(key.generation.wrapping_add(1));
-        match std::mem::replace(&mut self.slots[key.index as usize], vacant) {
-            Slot::Taken(_, value) => Some(value),
-            Slot::Vacant(_) => None,
-        }
+        self.free.push(Key {
+            generation: key.generation.wrapping_add(1),
+            ..key
+        });
+        self.spare.truncate(MAX_SPARE - 1);
+        self.spare.extend(self.slots[key.index as usize].take());
+        self.spare.last_mut().map(Box::as_mut)
     }
 
     #[inline(always)]
     pub fn get(&self, key: Key) -> Option<&T> {
-        match self.slots.get(key.index as usize) {
-            Some(Slot::Taken(generation, value)) if *generation == key.generation => Some(value),
-            _ => None,
-        }
+        (self.at(key.index)).filter(|value| value.key().generation == key.generation)
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
-        match self.slots.get_mut(key.index as usize) {
-            Some(Slot::Taken(generation, value)) if *generation == key.generation => Some(value),
-            _ => None,
-        }
+        (self.at_mut(key.index)).filter(|value| value.key().generation == key.generation)
     }
 
-    /// Whether there are too many slots for the cache to hold.
+    /// Whether there are too many slots for the cache to hold their values.
     #[inline(always)]
     pub fn outgrows_cache(&self) -> bool {
-        self.slots.len() > CACHED_BYTES / size_of::<Slot<T>>()
+        self.slots.len() > CACHED_BYTES / size_of::<T>()
     }
 
     /// Fetches the cache lines of a value's first `bytes` side by side, if it is likely to be worth it.
     #[inline(always)]
     pub fn prefetch(&self, index: u32, bytes: usize) {
         if self.outgrows_cache()
-            && let Some(slot) = self.slots.get(index as usize)
+            && let Some(value) = self.at(index)
         {
-            xlio_ring::prefetch_front(slot, size_of::<Slot<T>>() - size_of::<T>() + bytes);
+            xlio_ring::prefetch_front(value, bytes);
         }
     }
 
     /// Whatever lives at `index` now.
-    #[inline]
+    #[inline(always)]
     pub fn at(&self, index: u32) -> Option<&T> {
-        match self.slots.get(index as usize)? {
-            Slot::Taken(_, value) => Some(value),
-            Slot::Vacant(_) => None,
-        }
+        self.slots.get(index as usize)?.as_deref()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn at_mut(&mut self, index: u32) -> Option<&mut T> {
-        self.slots.get_mut(index as usize)?.value_mut()
+        self.slots.get_mut(index as usize)?.as_deref_mut()
     }
 
     pub fn len(&self) -> usize {
@@ -114,6 +108,6 @@ impl<T> Slab<T> {
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.slots.iter_mut().filter_map(Slot::value_mut)
+        self.slots.iter_mut().filter_map(Option::as_deref_mut)
     }
 }

@@ -9,7 +9,7 @@ use xlio_ring::{Ring, Span};
 use super::{Connection, Owner, Table, cookie};
 use crate::counters::Discard;
 use crate::env::{Env, Source};
-use crate::store::{Key, Slab};
+use crate::store::{Key, Keyed, Slab};
 use crate::wire::FlowKey;
 use crate::wire::tcp::{ACK, FIN, RST, SYN, Segment};
 use crate::{Event, OpenError, Path, Readiness, TcpOptions, TcpState};
@@ -32,6 +32,13 @@ struct Listener {
     /// SYN cookies are accepted only until then, when the last that we sent has expired.
     cookies_until: u64,
     filter: Option<PeerFilter>,
+}
+
+impl Keyed for Listener {
+    #[inline(always)]
+    fn key(&self) -> Key {
+        self.key
+    }
 }
 
 impl Listener {
@@ -101,7 +108,8 @@ impl Listeners {
         {
             entry.remove();
         }
-        let mut children = listener.waiting;
+        let mut children = std::mem::take(&mut listener.waiting);
+        listener.filter = None;
         if listener.half_open > 0 {
             let half_open = table
                 .slab

@@ -53,7 +53,7 @@ use xlio_ring::Ring;
 use crate::env::{Env, Source};
 use crate::sack::reassembly::Reassembly;
 use crate::sack::scoreboard::Scoreboard;
-use crate::store::{ByteQueue, Key, List};
+use crate::store::{ByteQueue, Key, Keyed, List};
 use crate::wire::{FlowKey, Seq, TCP, Template};
 use crate::{Path, Readiness, TcpError, TcpOptions, TcpState};
 use chrono::{Chrono, Limit};
@@ -260,6 +260,13 @@ pub(crate) struct Connection {
     orphan: bool,
     imported: bool,
     scaling: bool,
+}
+
+impl Keyed for Connection {
+    #[inline(always)]
+    fn key(&self) -> Key {
+        self.key
+    }
 }
 
 impl Connection {

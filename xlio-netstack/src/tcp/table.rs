@@ -171,11 +171,12 @@ impl Table {
     }
 
     pub fn remove(&mut self, env: &mut Env<impl Ring>, key: Key) {
-        if let Some(mut connection) = self.slab.remove(key) {
+        if let Some(connection) = self.slab.remove(key) {
             self.lingering -= u32::from(connection.owner == Owner::TimeWait);
             connection.drop_transfers(env);
             connection.rcv.queue.clear(&mut env.memory());
-            self.unhash(env, &connection.flow, key);
+            let flow = connection.flow;
+            self.unhash(env, &flow, key);
         }
     }
 

@@ -7,7 +7,7 @@ use xlio_ring::{Ring, Span};
 
 use crate::counters::Discard;
 use crate::env::{Env, Source};
-use crate::store::{Arena, ByteQueue, Key, List, Need, Slab, scatter, slice_spans};
+use crate::store::{Arena, ByteQueue, Key, Keyed, List, Need, Slab, scatter, slice_spans};
 use crate::time::MILLISECOND;
 use crate::wire::FlowKey;
 use crate::{Datagram, Event, OpenError, Readiness, RecvMode};
@@ -63,6 +63,13 @@ struct Queue {
     limit: u32,
     drops: u32,
     bound: Vec<FlowKey>,
+}
+
+impl Keyed for Queue {
+    #[inline(always)]
+    fn key(&self) -> Key {
+        self.key
+    }
 }
 
 impl Queue {
@@ -154,14 +161,13 @@ impl Receivers {
     }
 
     pub fn remove(&mut self, env: &mut Env<impl Ring>, key: Key) {
-        let Some(mut queue) = self.queues.remove(key) else {
+        let Some(queue) = self.queues.remove(key) else {
             return;
         };
         while let Some(mut datagram) = self.datagrams.pop(&mut queue.datagrams) {
             datagram.bytes.clear(&mut env.memory());
         }
-        queue
-            .bound
+        std::mem::take(&mut queue.bound)
             .into_iter()
             .for_each(|flow| self.unbind(env, key, flow));
     }
