@@ -2,7 +2,8 @@
 //!
 //! dlmalloc gives the system only the top of its heap and segments that are wholly free, so a few
 //! lasting allocations would keep all that a burst of connections has touched. Like glibc's
-//! `malloc_trim`, this also discards the pages inside free chunks, whenever the bytes in use have halved.
+//! `malloc_trim`, this also discards the pages inside free chunks, whenever the bytes in use have
+//! fallen by a quarter.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::{self, NonNull};
@@ -55,7 +56,7 @@ impl Heap {
         if !block.is_null() {
             self.in_use = self.in_use - old + new;
             self.peak = self.peak.max(self.in_use);
-            if self.peak - self.in_use >= self.in_use.max(MIN_TRIMMED) {
+            if self.peak - self.in_use >= (self.peak / 4).max(MIN_TRIMMED) {
                 self.trim();
             }
         }
@@ -75,7 +76,10 @@ impl Heap {
                 Some(piece) => unsafe {
                     piece.cast().write(FreePiece { len, next: held });
                     held = Some(piece.cast());
-                    discard(piece.add(size_of::<FreePiece>()), len - size_of::<FreePiece>());
+                    discard(
+                        piece.add(size_of::<FreePiece>()),
+                        len - size_of::<FreePiece>(),
+                    );
                 },
                 None => len /= 2,
             }
@@ -85,7 +89,8 @@ impl Heap {
             // SAFETY: it was allocated above, with this length, and its header was not discarded.
             unsafe {
                 let FreePiece { len, next } = piece.read();
-                self.chunks.free(piece.as_ptr().cast(), len, PIECE_ALIGNMENT);
+                self.chunks
+                    .free(piece.as_ptr().cast(), len, PIECE_ALIGNMENT);
                 held = next;
             }
         }

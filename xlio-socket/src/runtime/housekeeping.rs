@@ -339,5 +339,6 @@ impl Rounds {
             now,
         ));
         runtime.same_host.lock().streams.prune();
+        runtime.trim_board();
     }
 }

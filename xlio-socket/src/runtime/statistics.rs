@@ -2,7 +2,7 @@
 //!
 //! Counters stay where they are counted. Housekeeping copies them out when a reader asks.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -49,6 +49,15 @@ impl Runtime {
             && *pid == std::process::id()
         {
             let _ = board.note(shadow, &format!("{reason:#}"));
+        }
+    }
+
+    /// Housekeeping's turn to give back what closed sockets have left.
+    pub(crate) fn trim_board(&self) {
+        // SAFETY: it takes no pointer, and changes nothing.
+        let is_open = |fd: RawFd| unsafe { libc::syscall(libc::SYS_fcntl, fd, libc::F_GETFD) } >= 0;
+        if let Some((_, board)) = &mut *lock(&self.statistics.board) {
+            board.trim(is_open);
         }
     }
 

@@ -1,12 +1,19 @@
 //! The publishing side.
 
+use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::{Mutex, PoisonError};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::Record;
-use crate::layout::{ABOUT, ANSWER, NAME, Place, REQUEST, TAKEN};
+use crate::layout::{ABOUT, ANSWER, NAME, NOTES_IN_PAGE, Place, REQUEST, TAKEN, free_notes};
+
+/// The pages of the lowest descriptors are soon used again, and are not worth looking at.
+const KEPT_PAGES: u32 = 32;
+/// How many pages one [`Board::trim`] looks at.
+const TRIMMED_PAGES: usize = 128;
 
 /// What a reader asks for besides fresh counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -68,13 +75,21 @@ pub struct Board<F> {
     file: F,
     /// The last request that was taken.
     taken: u64,
+    /// The pages that have notes, and the next for `trim` to look at.
+    noted: Mutex<BTreeSet<u32>>,
+    next_trimmed: u32,
 }
 
 impl<F: AsFd> Board<F> {
     /// Makes the file, and has `keep` choose how to hold its descriptor.
     pub fn create(keep: impl FnOnce(OwnedFd) -> io::Result<F>) -> io::Result<Self> {
         let file = keep(memfd_create(NAME, MemfdFlags::CLOEXEC)?)?;
-        Ok(Self { file, taken: 0 })
+        Ok(Self {
+            file,
+            taken: 0,
+            noted: Mutex::default(),
+            next_trimmed: KEPT_PAGES,
+        })
     }
 
     /// Describes the process. `answering` says whether a reader should wait for [`answer`](Self::answer).
@@ -88,8 +103,26 @@ impl<F: AsFd> Board<F> {
         let note = Record::new("note")
             .number("inode", rustix::fs::fstat(socket)?.st_ino)
             .text("reason", reason);
-        Place::note(socket.as_raw_fd() as u32)
-            .map_or(Ok(()), |at| at.write(self.file.as_fd(), &note.encode()))
+        let fd = socket.as_raw_fd() as u32;
+        let Some(place) = Place::note(fd) else {
+            return Ok(());
+        };
+        (self.noted.lock().unwrap_or_else(PoisonError::into_inner)).insert(fd / NOTES_IN_PAGE);
+        place.write(self.file.as_fd(), &note.encode())
+    }
+
+    /// Gives back the memory of closed descriptors' notes, a part at each call.
+    pub fn trim(&mut self, is_open: impl Fn(RawFd) -> bool) {
+        let noted = self.noted.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let mut rest = noted.range(self.next_trimmed..).copied();
+        let pages = Vec::from_iter(rest.by_ref().take(TRIMMED_PAGES));
+        self.next_trimmed = rest.next().unwrap_or(KEPT_PAGES);
+        for page in pages {
+            if !(page * NOTES_IN_PAGE..(page + 1) * NOTES_IN_PAGE).any(|fd| is_open(fd as RawFd)) {
+                free_notes(self.file.as_fd(), page);
+                noted.remove(&page);
+            }
+        }
     }
 
     /// A request that has come since the last one. Costs one system call until a reader has come.
@@ -115,4 +148,17 @@ impl<F: AsFd> Board<F> {
             .collect();
         ANSWER.write(self.file.as_fd(), &text)
     }
+}
+
+#[test]
+fn only_the_notes_of_closed_descriptors_are_freed() -> io::Result<()> {
+    let mut board = Board::create(Ok)?;
+    let copies = (0..600).map(|_| board.file.try_clone());
+    let copies = copies.collect::<io::Result<Vec<_>>>()?;
+    (copies.iter()).try_for_each(|copy| board.note(copy.as_fd(), "a reason"))?;
+    let (closed, open) = (copies[400].as_raw_fd(), copies[500].as_raw_fd());
+    board.trim(|fd| fd == open);
+    let note = |fd| Place::note(fd as u32)?.read(board.file.as_fd());
+    assert!(note(closed).is_none() && note(open).is_some());
+    Ok(())
 }

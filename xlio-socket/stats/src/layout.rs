@@ -6,6 +6,7 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::{Resource, getrlimit};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -15,6 +16,8 @@ pub(crate) const NAME: &str = "xlio-stats-2";
 
 const PREFIX: usize = size_of::<Prefix>();
 const NOTE: usize = 512;
+/// The notes in a small page.
+pub(crate) const NOTES_IN_PAGE: u32 = 4096 / NOTE as u32;
 const MAX_DESCRIPTORS: u64 = 1 << 21;
 
 /// What comes before a text.
@@ -76,6 +79,13 @@ impl Place {
         rustix::io::pread(file, &mut text[..], self.offset + PREFIX as u64).ok()?;
         (hash(&text) == prefix.hash.get()).then(|| String::from_utf8(text).ok())?
     }
+}
+
+/// Frees the notes of the descriptors from `page * NOTES_IN_PAGE` to the next such number.
+pub(crate) fn free_notes(file: BorrowedFd<'_>, page: u32) {
+    let len = u64::from(NOTES_IN_PAGE) * NOTE as u64;
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    let _ = fallocate(file, flags, NOTES + u64::from(page) * len, len);
 }
 
 /// Whether this process may write a file up to that size. Beyond it, `SIGXFSZ` would end the process.

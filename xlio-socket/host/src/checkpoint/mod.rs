@@ -22,6 +22,8 @@ pub(crate) use reading::Reader;
 
 /// The size of a connection's queue until it needs more.
 const SMALLEST_QUEUE: usize = 2048;
+/// Records stay for good. Kept together, they do not hold on to the pages of former queues.
+const RECORDS_BLOCK: usize = 4096;
 /// The small queues of fewer connections are not worth giving back.
 const CROWD: usize = 64;
 
@@ -92,11 +94,14 @@ impl Handshake {
 type SharedRecord = &'static Record<AtomicU64, AtomicU32>;
 type PlainRecord = Record<u64, u32>;
 const RECORD_LEN: usize = size_of::<PlainRecord>();
+const _: () = assert!(RECORDS_BLOCK.is_multiple_of(RECORD_LEN));
 
 struct Store {
     arena: Arena,
     last: Option<SharedRecord>,
     free: Vec<SharedRecord>,
+    /// The block that new records are cut from, and how much of it they have taken.
+    newest: Option<(Block, usize)>,
     /// Checkpoints now, and the most since the arena was last trimmed.
     count: usize,
     peak: usize,
@@ -107,14 +112,21 @@ impl Store {
         if let Some(record) = self.free.pop() {
             return Ok(record);
         }
-        // Blocks of this size are never freed, but one may be cut from a former queue.
-        let block = self.arena.allocate(RECORD_LEN)?;
-        // SAFETY: the block is aligned to its size and ours for good, and any bytes are valid atomics.
-        let record: SharedRecord = unsafe { block.start.cast().as_ref() };
+        let (block, at) = match self.newest {
+            Some((block, taken)) if taken < block.len => (block, taken),
+            // It may be a former queue, so it need not be zeros.
+            _ => (self.arena.allocate(RECORDS_BLOCK)?, 0),
+        };
+        self.newest = Some((block, at + RECORD_LEN));
+        // SAFETY: the place is in the block, aligned and ours for good, and any bytes are valid atomics.
+        let record: SharedRecord = unsafe { block.start.add(at).cast().as_ref() };
         record.next.store(0, Relaxed);
         record.cookie.store(0, Relaxed);
         if let Some(last) = self.last.replace(record) {
-            (last.next).store((block.offset / RECORD_LEN as u64) as u32, Release);
+            (last.next).store(
+                ((block.offset + at as u64) / RECORD_LEN as u64) as u32,
+                Release,
+            );
         }
         Ok(record)
     }
@@ -139,6 +151,7 @@ impl Checkpoints {
             arena,
             last: None,
             free: Vec::new(),
+            newest: None,
             count: 0,
             peak: 0,
         }))))

@@ -116,3 +116,19 @@ fn a_process_that_wakes_during_the_reading_is_left_alone() {
     checkpoint.reserve(1 << 20).unwrap();
     assert_eq!(reader.snapshot_of_stopped(1, ends()), None);
 }
+
+#[test]
+fn a_crowd_that_has_left_keeps_only_the_pages_of_its_records() {
+    let (all, file) = open();
+    let start = TcpSnapshot::new(ends().local, ends().remote, 0, 0);
+    let add = |cookie| {
+        let checkpoint = all.add(cookie, &start).unwrap();
+        checkpoint.append(&[IoSlice::new(&[1; 2000])], 2000);
+        checkpoint
+    };
+    let crowd = Vec::from_iter((1..=4000).map(add));
+    assert_eq!(read(&file, 4000).unwrap().send_queue, [1; 2000]);
+    crowd.into_iter().for_each(Checkpoint::remove);
+    let kept = rustix::fs::fstat(&file).unwrap().st_blocks as usize * 512;
+    assert!(kept < 4000 * RECORD_LEN + CROWD * SMALLEST_QUEUE, "{kept}");
+}
