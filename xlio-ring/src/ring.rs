@@ -114,6 +114,8 @@ pub struct Capabilities {
     pub max_tx_spans: usize,
     /// Most pieces in one received frame.
     pub max_rx_pieces: usize,
+    /// Buffers in its receive queue, or 0 if it does not say.
+    pub rx_buffers: usize,
     /// Whether the kernel stops seeing a steered flow. If not, both get a copy.
     pub exclusive: bool,
     /// Whether a flush makes no system call, so that holding frames back for one saves nothing.
@@ -134,6 +136,7 @@ impl Default for Capabilities {
             max_tso: 0,
             max_tx_spans: 8,
             max_rx_pieces: 1,
+            rx_buffers: 0,
             exclusive: false,
             flushes_in_user_space: false,
             outlasts_link_down: false,

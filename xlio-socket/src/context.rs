@@ -73,6 +73,7 @@ impl Context {
     pub(crate) fn engine_options(&self) -> EngineOptions {
         let mut options = EngineOptions::default();
         options.max_tso = self.options.max_tso;
+        options.poll_batch = self.options.poll_batch;
         options.capture = self.capture().map(|file| file as _);
         options
     }

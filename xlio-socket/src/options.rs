@@ -44,6 +44,14 @@ pub struct Options {
     pub always_adopt: bool,
     /// Most packet memory for one engine.
     pub memory_limit: usize,
+    /// Each ring's [receive buffers](xlio_ring::RingOptions::rx_buffers).
+    pub rx_buffers: u32,
+    /// Whether packet memory is in [huge pages](xlio_ring::RingOptions::huge_pages).
+    pub huge_pages: bool,
+    /// Most frames that one poll takes.
+    pub poll_batch: usize,
+    /// A TCP read polls the ring even if it has data already.
+    pub polls_before_read: bool,
     /// The settings of `mlx5` rings.
     pub mlx5: Mlx5Options,
     /// A ceiling on every path's MTU.
@@ -62,6 +70,8 @@ pub struct Options {
     pub min_datagram_buffer: u32,
     /// New TCP sockets start with `TCP_NODELAY`.
     pub nodelay: bool,
+    /// On an engine, Nagle's algorithm applies to shorter segments even with `TCP_NODELAY`.
+    pub nodelay_threshold: u32,
     /// Acknowledgments are never delayed.
     pub quickack: bool,
     /// A flood of small writes is gathered into large frames.
@@ -74,6 +84,10 @@ pub struct Options {
     pub blocking_spin: Duration,
     /// The same for a wait on many descriptors.
     pub multiplex_spin: Duration,
+    /// How often that spin spends a system call on the kernel's descriptors.
+    pub multiplex_kernel_interval: Duration,
+    /// How long such a wait may leave them out, once they have long been idle.
+    pub multiplex_kernel_pause: Duration,
     /// A busy UDP socket looks at the kernel's queue once in this many datagrams; 0 for only when idle.
     pub kernel_poll_ratio: u32,
     /// How soon housekeeping takes over a ring that the program has stopped polling.
@@ -176,6 +190,10 @@ impl Default for Options {
             adopt_after: 32,
             always_adopt: false,
             memory_limit: 256 << 20,
+            rx_buffers: 0,
+            huge_pages: false,
+            poll_batch: 64,
+            polls_before_read: true,
             mlx5: Mlx5Options::default(),
             mtu: None,
             mss: None,
@@ -185,12 +203,15 @@ impl Default for Options {
             send_buffer: 4 << 20,
             min_datagram_buffer: 64 << 10,
             nodelay: false,
+            nodelay_threshold: 0,
             quickack: false,
             autocork: true,
             abort_on_close: false,
             congestion: Congestion::Cubic,
             blocking_spin: Duration::from_micros(200),
             multiplex_spin: Duration::from_micros(200),
+            multiplex_kernel_interval: Duration::from_micros(4),
+            multiplex_kernel_pause: Duration::from_micros(50),
             kernel_poll_ratio: 100,
             drain_interval: Duration::from_millis(10),
             neighbour_interval: Duration::from_secs(10),

@@ -3,13 +3,18 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use xlio_config::settings::{RingOwner, Rings, TimestampClock, Toggle};
+use xlio_config::settings::{Polling, RingOwner, Rings, SkipPoll, TimestampClock, Toggle};
 use xlio_config::{CongestionControl, Rules, Settings};
 
 use crate::{
     Backend, Congestion, InterfaceName, Mlx5Options, Moderation, Monitoring, Options, Report, Role,
     Strides, Timestamps, WorkerPolicy,
 };
+
+/// Saved files have it whether or not their user has tuned it.
+const UPSTREAM_RX_BUFFERS: u32 = 32_768;
+/// Every connection starts on the kernel, so no setting keeps a wait from its descriptors for longer.
+const MAX_KERNEL_PAUSE: Duration = Duration::from_micros(250);
 
 /// Everything but [`Options::keeper`], which depends on the frontend.
 impl From<&Settings> for Options {
@@ -39,7 +44,6 @@ impl Role {
 
 fn options(settings: &Settings) -> Options {
     let (protocols, performance) = (&settings.network.protocols, &settings.performance);
-    let spin = |micros: i32| u64::try_from(micros).map_or(Duration::MAX, Duration::from_micros);
     let interface = |interface: &xlio_config::Interface| {
         InterfaceName::new(
             interface.name.clone(),
@@ -67,6 +71,7 @@ fn options(settings: &Settings) -> Options {
     if settings.core.resources.memory_limit != 0 {
         options.memory_limit = settings.core.resources.memory_limit as usize;
     }
+    options.huge_pages = settings.core.resources.hugepages.enable;
     options.mtu = Some(protocols.ip.mtu).filter(|&mtu| mtu != 0);
     options.mss = u16::try_from(protocols.tcp.mss)
         .ok()
@@ -77,10 +82,10 @@ fn options(settings: &Settings) -> Options {
         _ => tso.max_size.try_into().unwrap_or(usize::MAX),
     };
     options.multicast_loop = settings.network.multicast.mc_loopback;
-    options.yield_interval = performance.polling.yield_on_poll.try_into().unwrap_or(0);
     options.send_buffer = protocols.tcp.wmem.try_into().unwrap_or(u32::MAX);
     options.min_datagram_buffer = performance.override_rcvbuf_limit;
     options.nodelay = protocols.tcp.nodelay.enable;
+    options.nodelay_threshold = protocols.tcp.nodelay.byte_threshold;
     options.quickack = protocols.tcp.quickack;
     options.autocork = protocols.tcp.autocork;
     options.abort_on_close = protocols.tcp.linger_0;
@@ -89,9 +94,7 @@ fn options(settings: &Settings) -> Options {
         CongestionControl::Disable => Congestion::None,
         _ => Congestion::Cubic,
     };
-    options.blocking_spin = spin(performance.polling.blocking_rx_poll_usec);
-    options.multiplex_spin = spin(performance.polling.iomux.poll_usec);
-    options.kernel_poll_ratio = performance.polling.rx_kernel_fd_attention_level;
+    polling(&performance.polling, &mut options);
     // Turning it off would stall a connection whose program is elsewhere, so 0 only makes it slow.
     let drain =
         Some(performance.completion_queue.periodic_drain_msec).filter(|&millis| millis != 0);
@@ -115,12 +118,41 @@ fn options(settings: &Settings) -> Options {
     options
 }
 
+fn polling(settings: &Polling, options: &mut Options) {
+    let spin = |micros: i32| u64::try_from(micros).map_or(Duration::MAX, Duration::from_micros);
+    options.blocking_spin = spin(settings.blocking_rx_poll_usec);
+    options.multiplex_spin = spin(settings.iomux.poll_usec);
+    options.yield_interval = settings.yield_on_poll.try_into().unwrap_or(0);
+    options.kernel_poll_ratio = settings.rx_kernel_fd_attention_level;
+    options.polls_before_read = settings.skip_cq_on_rx == SkipPoll::Disable;
+    // With smaller batches, a program that calls seldom would let the ring overflow.
+    options.poll_batch = (settings.max_rx_poll_batch as usize).clamp(options.poll_batch, 1024);
+    // Upstream counts polls and calls. Its default counts stand for our default times.
+    let (iomux, default) = (&settings.iomux, Polling::default().iomux);
+    let scaled = |usual: Duration, count: u32, default: u32| match count {
+        0 => MAX_KERNEL_PAUSE,
+        _ => (usual * count / default).min(MAX_KERNEL_PAUSE),
+    };
+    options.multiplex_kernel_interval = scaled(
+        options.multiplex_kernel_interval,
+        iomux.poll_os_ratio,
+        default.poll_os_ratio,
+    );
+    options.multiplex_kernel_pause = match iomux.skip_os {
+        1 => Duration::ZERO,
+        calls => scaled(options.multiplex_kernel_pause, calls, default.skip_os),
+    };
+}
+
 /// An engine's ring both receives and sends, so a transmit setting counts where its twin has the default.
 fn rings(settings: &Rings, options: &mut Options) {
     fn either<T: PartialEq>(rx: T, tx: T, default: T) -> T {
         if rx == default { tx } else { rx }
     }
     let (rx, tx, default) = (&settings.rx, &settings.tx, Rings::default().rx);
+    if rx.ring_elements_count != UPSTREAM_RX_BUFFERS {
+        options.rx_buffers = rx.ring_elements_count;
+    }
     options.max_engines = match either(
         rx.allocation_logic,
         tx.allocation_logic,

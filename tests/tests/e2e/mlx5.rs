@@ -126,6 +126,24 @@ fn redis_serves_a_kernel_peer() -> Result<()> {
 }
 
 #[test]
+fn the_receive_queue_is_as_deep_as_asked_within_its_bounds() -> Result<()> {
+    for (striding, wanted, buffers) in [("1", "100", 128), ("1", "4", 32), ("0", "99999", 16384)] {
+        let net = network()?;
+        let server = (net.on_adapters(crate::echo(&net), true)?)
+            .env("XLIO_INTERFACES", "veth0:mlx5")
+            .env("XLIO_TRACELEVEL", "debug")
+            .env("XLIO_MEM_ALLOC_TYPE", "HUGE");
+        let server = server.env("XLIO_STRQ", striding).env("XLIO_RX_WRE", wanted);
+        let server = crate::start_echo(server)?;
+        crate::ping(&net, "tcp").run()?;
+        let log = server.stderr();
+        assert!(log.contains(&format!("buffers: {buffers} ")), "{log}");
+        assert!(net.adapters()?.record(0).received > 1000, "{log}");
+    }
+    Ok(())
+}
+
+#[test]
 fn bulk_data_and_datagrams_arrive_intact() -> Result<()> {
     let net = network()?;
     let address = net.server.address(Family::V6, PORT);

@@ -34,8 +34,9 @@ sections! {
 
     /// Huge pages.
     Hugepages {
-        /// Put packet memory in huge pages.
-        enable: bool = true, var("XLIO_MEM_ALLOC_TYPE").legacy(ALLOCATION_TYPES).no_effect(PAGES);
+        /// Ask for transparent huge pages for each ring's pool, and for the receive buffers of `mlx5`.
+        /// The pool then grows by 2 MiB at a time, and gives nothing back.
+        enable: bool = false, var("XLIO_MEM_ALLOC_TYPE").legacy(ALLOCATION_TYPES).upstream("true");
         /// Which huge page size to use, or 0 for any.
         size: u64 = 0, var("XLIO_HUGEPAGE_SIZE").power_of_two().no_effect(PAGES);
     }

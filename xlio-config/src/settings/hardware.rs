@@ -1,6 +1,6 @@
 //! The settings of the adapter's offloads, and their `XLIO_*` variables.
 
-use super::reasons::{OFFLOAD, TLS};
+use super::reasons::TLS;
 use super::{KIB, Toggle};
 use crate::spec::var;
 
@@ -28,7 +28,7 @@ sections! {
     /// TCP offloads.
     TcpOffloads {
         /// Large receive offload.
-        lro: Toggle = Toggle::Auto, var("XLIO_LRO").no_effect(OFFLOAD);
+        lro: Toggle = Toggle::Auto, var("XLIO_LRO").no_effect("the adapter is not asked to merge segments; the stack does that");
         => tso: Tso, tls_offload: TlsOffload
     }
 

@@ -52,8 +52,8 @@ sections! {
     Nodelay {
         /// Turn Nagle's algorithm off, as `TCP_NODELAY` does.
         enable: bool = false, var("XLIO_TCP_NODELAY");
-        /// Writes below this size wait despite `TCP_NODELAY`.
-        byte_threshold: u32 = 0, var("XLIO_TCP_NODELAY_TRESHOLD").no_effect("TCP_NODELAY applies to writes of every size, as on Linux");
+        /// Despite `TCP_NODELAY`, fewer bytes than this wait while a small segment is unacknowledged, on an interface.
+        byte_threshold: u32 = 0, var("XLIO_TCP_NODELAY_TRESHOLD");
     }
 
     /// Neighbours.

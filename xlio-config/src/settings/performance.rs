@@ -1,6 +1,6 @@
 //! The settings of polling, threads and buffers, and their `XLIO_*` variables.
 
-use super::reasons::{ADAPTER, OFFLOAD, POLLING, RING_SIZE, TIMERS};
+use super::reasons::{REFILL, TIMERS};
 use super::{Buffers, Rings, SteeringRules};
 use crate::CpuList;
 use crate::spec::var;
@@ -13,7 +13,8 @@ sections! {
         /// Least receive buffer of an accelerated UDP socket, whatever `SO_RCVBUF` asks for.
         override_rcvbuf_limit: u32 = 65_536, var("XLIO_RX_BYTES_MIN");
         /// Flows whose segments are merged in software.
-        max_gro_streams: u32 = 32, var("XLIO_GRO_STREAMS_MAX").no_effect(OFFLOAD);
+        max_gro_streams: u32 = 32, var("XLIO_GRO_STREAMS_MAX")
+            .no_effect("the stack merges only segments that arrive together, which delays none and needs no table of flows");
         => polling: Polling, completion_queue: CompletionQueue, threading: Threading, rings: Rings,
            steering_rules: SteeringRules, buffers: Buffers
     }
@@ -28,17 +29,19 @@ sections! {
         /// Fail a non-blocking UDP send that finds no buffer.
         nonblocking_eagain: bool = false, var("XLIO_TX_NONBLOCKED_EAGAINS").no_effect("sends report errors as Linux does");
         /// Poll for input on each TCP send.
-        rx_poll_on_tx_tcp: bool = false, var("XLIO_RX_POLL_ON_TX_TCP").no_effect("sends take in acknowledgments by themselves");
+        rx_poll_on_tx_tcp: bool = false, var("XLIO_RX_POLL_ON_TX_TCP").no_effect("every TCP send already polls, unless autocork holds it");
         /// Watch completion channels only while asleep.
-        rx_cq_wait_ctrl: bool = false, var("XLIO_RX_CQ_WAIT_CTRL").no_effect(ADAPTER);
-        /// Keep TCP reads from polling.
-        skip_cq_on_rx: SkipPoll = SkipPoll::Disable, var("XLIO_SKIP_POLL_IN_RX").no_effect(POLLING);
+        rx_cq_wait_ctrl: bool = false, var("XLIO_RX_CQ_WAIT_CTRL").no_effect("a ring is already watched only while a thread sleeps on it");
+        /// With either `enable` value, a TCP read that finds data does not poll the ring first. One that
+        /// finds none always polls.
+        skip_cq_on_rx: SkipPoll = SkipPoll::Disable, var("XLIO_SKIP_POLL_IN_RX");
         /// A spinning wait yields the CPU once in this many polls. 0 never does.
         yield_on_poll: i32 = 0, var("XLIO_RX_POLL_YIELD");
         /// Polls by a UDP read that has no ring.
-        offload_transition_poll_count: i32 = 0, var("XLIO_RX_POLL_INIT").range(-1, MAX_SPIN).no_effect(POLLING);
-        /// Most packets taken in one poll.
-        max_rx_poll_batch: u32 = 16, var("XLIO_CQ_POLL_BATCH_MAX").no_effect(RING_SIZE);
+        offload_transition_poll_count: i32 = 0, var("XLIO_RX_POLL_INIT").range(-1, MAX_SPIN)
+            .no_effect("a socket that has no ring waits in the kernel");
+        /// Most frames taken in one poll, from 64 to 1024. Other values count as the nearer of those.
+        max_rx_poll_batch: u32 = 64, var("XLIO_CQ_POLL_BATCH_MAX").upstream("16");
         => iomux: Iomux
     }
 
@@ -47,10 +50,12 @@ sections! {
         /// Microseconds that `epoll_wait`, `poll` and `select` spin before they sleep, and workers
         /// too. -1 spins forever.
         poll_usec: i32 = 200, var("XLIO_SELECT_POLL").range(-1, MAX_SPIN).upstream("100000");
-        /// Ring polls for each look at kernel descriptors.
-        poll_os_ratio: u32 = 10, var("XLIO_SELECT_POLL_OS_RATIO").no_effect(POLLING);
-        /// Calls between those that look at kernel descriptors first.
-        skip_os: u32 = 4, var("XLIO_SELECT_SKIP_OS").no_effect(POLLING);
+        /// While those calls spin, they look at the kernel's descriptors after this many times 0.4 µs, up
+        /// to 250 µs. 0 means 250 µs.
+        poll_os_ratio: u32 = 10, var("XLIO_SELECT_POLL_OS_RATIO");
+        /// While only accelerated sockets are busy, `epoll_wait` may leave out the kernel's descriptors for
+        /// this many times 12.5 µs, up to 250 µs. 0 means 250 µs, and with 1 every call looks at them.
+        skip_os: u32 = 4, var("XLIO_SELECT_SKIP_OS");
     }
 
     /// Draining rings.
@@ -58,12 +63,13 @@ sections! {
         /// Milliseconds between the housekeeping thread's checks that the program still polls a ring.
         /// When it does not, the thread serves the ring.
         periodic_drain_msec: u32 = 10, var("XLIO_PROGRESS_ENGINE_INTERVAL");
-        /// Most packets taken in one such visit.
-        periodic_drain_max_cqes: u32 = 10_000, var("XLIO_PROGRESS_ENGINE_WCE_MAX").no_effect(RING_SIZE);
+        /// Most packets that the housekeeping thread takes in one visit.
+        periodic_drain_max_cqes: u32 = 10_000, var("XLIO_PROGRESS_ENGINE_WCE_MAX")
+            .no_effect("the housekeeping thread serves only a ring that the program has stopped polling");
         /// Drop packets rather than let the receive queue run down.
-        keep_full: bool = true, var("XLIO_CQ_KEEP_QP_FULL").no_effect(ADAPTER);
+        keep_full: bool = true, var("XLIO_CQ_KEEP_QP_FULL").no_effect(REFILL);
         /// Nanoseconds between polls by UDP reads that have data waiting.
-        rx_drain_rate_nsec: u32 = 0, var("XLIO_RX_CQ_DRAIN_RATE_NSEC").no_effect(POLLING);
+        rx_drain_rate_nsec: u32 = 0, var("XLIO_RX_CQ_DRAIN_RATE_NSEC").no_effect("while a UDP socket has data waiting, further datagrams are safer in the ring than in its queue");
         => interrupt_moderation: InterruptModeration
     }
 
@@ -116,9 +122,9 @@ choices! {
     SkipPoll {
         /// Never.
         Disable = 0 "disable",
-        /// Always.
+        /// When it finds data.
         Enable = 1 "enable",
-        /// When the socket is in an epoll set.
+        /// The same. Upstream does so only for a socket in an epoll set.
         EnableEpollOnly = 2 "enable_epoll_only",
     }
 

@@ -1,6 +1,6 @@
 //! The settings of the rings, and their `XLIO_*` variables.
 
-use super::reasons::{ADAPTER, POLLING, POOLS, RING_SIZE, STEERING};
+use super::reasons::{POOLS, PREFETCH, REFILL, STEERING};
 use crate::spec::var;
 
 sections! {
@@ -19,9 +19,11 @@ sections! {
         /// As `rx.migration_ratio`, where that has its default.
         migration_ratio: i32 = 100, var("XLIO_RING_MIGRATION_RATIO_TX").min(-1).upstream("-1");
         /// Bytes of the adapter's memory per ring.
-        max_on_device_memory: u32 = 0, var("XLIO_RING_DEV_MEM_TX").range(0, 262_144).no_effect(ADAPTER);
+        max_on_device_memory: u32 = 0, var("XLIO_RING_DEV_MEM_TX").range(0, 262_144)
+            .no_effect("mlx5 sends from the host's memory, and small packets inside their descriptors");
         /// Depth of the send queue.
-        ring_elements_count: u32 = 32_768, var("XLIO_TX_WRE").no_effect(RING_SIZE);
+        ring_elements_count: u32 = 32_768, var("XLIO_TX_WRE")
+            .no_effect("data waits in the socket's own buffer while the send queue is full");
         /// Most sends per completion, on `mlx5`.
         completion_batch_size: u32 = 64, var("XLIO_TX_WRE_BATCHING").range(1, 64);
         /// Largest packet copied into its descriptor, on `mlx5`.
@@ -40,14 +42,16 @@ sections! {
         /// Calls in a row from one busy thread before a connection moves to that thread's ring. One in the
         /// thread's own epoll set needs none. -1 never moves a connection.
         migration_ratio: i32 = 100, var("XLIO_RING_MIGRATION_RATIO_RX").min(-1).upstream("-1");
-        /// Depth of the receive queue.
-        ring_elements_count: u32 = 32_768, var("XLIO_RX_WRE").no_effect(RING_SIZE);
+        /// Buffers in the receive queue of `packet` and `mlx5`. Each holds a frame, or with striding many. The
+        /// count is rounded up to a power of two, and to between 4 and 32 MiB of buffers. 0 and upstream's
+        /// default give 4 MiB.
+        ring_elements_count: u32 = 0, var("XLIO_RX_WRE").upstream("32768");
         /// Buffers held in reserve.
         spare_buffers: i32 = 32_768, var("XLIO_QP_COMPENSATION_LEVEL").no_effect(POOLS);
         /// Stride descriptors held in reserve.
-        spare_strides: i32 = 32_768, var("XLIO_STRQ_STRIDES_COMPENSATION_LEVEL").no_effect(RING_SIZE);
+        spare_strides: i32 = 32_768, var("XLIO_STRQ_STRIDES_COMPENSATION_LEVEL").no_effect(POOLS);
         /// Buffers posted at a time.
-        post_batch_size: u32 = 1024, var("XLIO_RX_WRE_BATCHING").range(1, 1024).no_effect(RING_SIZE);
+        post_batch_size: u32 = 1024, var("XLIO_RX_WRE_BATCHING").range(1, 1024).no_effect(REFILL);
     }
 
     /// The adapter's steering rules.
@@ -85,7 +89,7 @@ sections! {
         /// Size of one buffer, or 0 to follow the MTU.
         buf_size: u64 = 0, var("XLIO_TX_BUF_SIZE").range(0, 262_144).no_effect(POOLS);
         /// Bytes to prefetch before filling a buffer.
-        prefetch_size: u32 = 256, var("XLIO_TX_PREFETCH_BYTES").no_effect(POLLING);
+        prefetch_size: u32 = 256, var("XLIO_TX_PREFETCH_BYTES").no_effect(PREFETCH);
     }
 
     /// Receive buffers.
@@ -93,9 +97,9 @@ sections! {
         /// Size of one buffer, or 0 to follow the MTU.
         buf_size: u64 = 0, var("XLIO_RX_BUF_SIZE").range(0, 65_280).no_effect(POOLS);
         /// Bytes to prefetch from a received packet.
-        prefetch_size: u32 = 256, var("XLIO_RX_PREFETCH_BYTES").min(32).no_effect(POLLING);
+        prefetch_size: u32 = 256, var("XLIO_RX_PREFETCH_BYTES").min(32).no_effect(PREFETCH);
         /// Bytes to prefetch from the next buffer before polling.
-        prefetch_before_poll: i32 = 0, var("XLIO_RX_PREFETCH_BYTES_BEFORE_POLL").no_effect(POLLING);
+        prefetch_before_poll: i32 = 0, var("XLIO_RX_PREFETCH_BYTES_BEFORE_POLL").no_effect(PREFETCH);
     }
 
     /// Records of TCP segments.

@@ -22,8 +22,6 @@ use crate::{Counters, Event, Instant, Readiness, Stack};
 pub use control::{TcpControl, UdpControl};
 pub use icmp::IcmpError;
 
-/// Pieces in a batch, besides room for one frame of the most pieces.
-const BATCH: usize = 64;
 /// How soon a full ring is tried again.
 const RING_RETRY: u64 = 100 * MICROSECOND;
 
@@ -36,6 +34,10 @@ pub struct StackOptions {
     /// ICMP errors wait for [`NetStack::take_icmp`], so that a firewall can judge them. Those about
     /// connections that the caller does not hold are dropped.
     pub holds_icmp: bool,
+    /// Pieces that one poll takes from the ring, besides room for one frame of the most pieces. Default 64.
+    pub batch: usize,
+    /// Nagle's algorithm applies to segments shorter than this, even with [`TcpOptions::nodelay`](crate::TcpOptions::nodelay).
+    pub nodelay_threshold: u32,
 }
 
 impl StackOptions {
@@ -44,6 +46,8 @@ impl StackOptions {
         Self {
             secret,
             holds_icmp: false,
+            batch: 64,
+            nodelay_threshold: 0,
         }
     }
 }
@@ -67,9 +71,12 @@ pub struct NetStack<R: Ring> {
 impl<R: Ring> NetStack<R> {
     /// A stack without sockets.
     pub fn new(ring: R, options: StackOptions, now: Instant) -> Self {
-        let pieces = BATCH + ring.capabilities().max_rx_pieces;
+        let pieces = options.batch + ring.capabilities().max_rx_pieces;
         Self {
-            env: Env::new(ring, &options.secret, now),
+            env: Env {
+                nodelay_threshold: options.nodelay_threshold,
+                ..Env::new(ring, &options.secret, now)
+            },
             connections: Table::default(),
             listeners: Listeners::default(),
             receivers: Receivers::default(),

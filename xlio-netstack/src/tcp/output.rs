@@ -155,7 +155,7 @@ impl Connection {
             return false;
         }
         // Nagle with Minshall's change: only an earlier partial segment holds this one back.
-        self.options.nodelay || self.snd.small_end.is_none()
+        (self.options.nodelay && len >= env.nodelay_threshold) || self.snd.small_end.is_none()
     }
 
     /// Bounds the wait of a partial segment.

@@ -175,6 +175,7 @@ impl Table {
             self.lingering -= u32::from(connection.owner == Owner::TimeWait);
             connection.drop_transfers(env);
             connection.rcv.queue.clear(&mut env.memory());
+            connection.held_text = None;
             let flow = connection.flow;
             self.unhash(env, &flow, key);
         }

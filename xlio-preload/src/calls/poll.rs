@@ -86,12 +86,7 @@ impl Members {
             ) | wants(libc::POLLOUT | libc::POLLWRNORM, Readiness::WRITABLE);
             endpoint.watchers().subscribe(inside.thread(), interest);
         }
-        let mut wait = Wait::new(
-            inside.runtime,
-            inside,
-            timeout,
-            inside.runtime.options().multiplex_spin,
-        );
+        let mut wait = Wait::multiplexed(inside.runtime, inside, timeout);
         let result = loop {
             // A hang-up that does not count would end every sleep at once.
             let mut watched: SmallVec<[pollfd; 8]> = kernel

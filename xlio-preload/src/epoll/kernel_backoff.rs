@@ -2,12 +2,10 @@
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Looks in a row that found the kernel's descriptors idle, after which some may be left out.
 const STREAK: u32 = 64;
-/// How long an event in the kernel can then wait for a busy program to hear of it.
-const PAUSE_NANOS: u64 = 50_000;
 
 /// One count for all sets, so that a change to an ordinary descriptor need not find its set.
 static CHANGES: AtomicU32 = AtomicU32::new(0);
@@ -43,9 +41,9 @@ impl KernelBackoff {
         self.is_on() && now() < self.next_look.load(Relaxed)
     }
 
-    /// After a look, with how many events it found.
+    /// After a look, with how many events it found. The next ones may be left out for `pause`.
     #[inline]
-    pub(super) fn looked(&self, in_kernel: usize) {
+    pub(super) fn looked(&self, in_kernel: usize, pause: Duration) {
         let changes = CHANGES.load(Relaxed);
         let unchanged = self.changes.load(Relaxed) == changes;
         self.changes.store(changes, Relaxed);
@@ -55,7 +53,8 @@ impl KernelBackoff {
         };
         self.streak.store(streak, Relaxed);
         if streak == STREAK {
-            self.next_look.store(now() + PAUSE_NANOS, Relaxed);
+            self.next_look
+                .store(now() + pause.as_nanos() as u64, Relaxed);
         }
     }
 }

@@ -109,12 +109,7 @@ impl Set {
     ) -> Result<usize, c_int> {
         lock(&self.names).blocked += 1;
         self.waiters.subscribe(inside.thread(), Readiness::READABLE);
-        let mut wait = Wait::new(
-            inside.runtime,
-            inside,
-            timeout,
-            inside.runtime.options().multiplex_spin,
-        );
+        let mut wait = Wait::multiplexed(inside.runtime, inside, timeout);
         if self.kernel_backoff.is_on() {
             wait.expect_nothing_from_kernel();
         }
@@ -144,29 +139,30 @@ impl Set {
     /// Fills `events` from both places.
     fn collect(
         &self,
-        caller: &Caller,
+        inside: &Inside,
         fd: RawFd,
         events: &mut [epoll_event],
         ask_kernel: bool,
     ) -> Result<usize, c_int> {
+        let pause = inside.runtime.options().multiplex_kernel_pause;
         let from_kernel = |events: &mut [epoll_event]| match ask_kernel && !events.is_empty() {
             // SAFETY: the array is valid.
             true => check(unsafe {
                 real::epoll_wait(fd, events.as_mut_ptr(), events.len() as c_int, 0)
             })
-            .map(|count| self.take_own_events(caller, &mut events[..count as usize]))
-            .inspect(|&count| self.kernel_backoff.looked(count)),
+            .map(|count| self.take_own_events(inside, &mut events[..count as usize]))
+            .inspect(|&count| self.kernel_backoff.looked(count, pause)),
             false => Ok(0),
         };
         let mut in_both = SmallVec::<[usize; 8]>::new();
         let (ours, theirs) = if self.kernel_first.load(Relaxed) {
             let theirs = from_kernel(events)?;
             (
-                theirs..theirs + self.harvest(caller, &mut events[theirs..], &mut in_both),
+                theirs..theirs + self.harvest(inside, &mut events[theirs..], &mut in_both),
                 0..theirs,
             )
         } else {
-            let ours = self.harvest(caller, events, &mut in_both);
+            let ours = self.harvest(inside, events, &mut in_both);
             let theirs = from_kernel(&mut events[ours..])
                 .or_else(|errno| if ours > 0 { Ok(0) } else { Err(errno) })?;
             (0..ours, ours..ours + theirs)

@@ -7,6 +7,7 @@ mod interface;
 pub(crate) mod mlx5;
 mod mlx5_options;
 mod packet;
+mod queue_depth;
 mod steering;
 mod sys;
 #[cfg(feature = "xdp")]
@@ -67,6 +68,12 @@ pub struct RingOptions {
     pub backend: Option<Backend>,
     /// The limit of the ring's [`Pool`]. Default 256 MiB, of which only what is used costs memory.
     pub pool_limit: usize,
+    /// Buffers in the receive queue of `packet` and `mlx5`: rounded up to a power of two, and to between
+    /// 4 and 32 MiB of them.
+    pub rx_buffers: u32,
+    /// Asks for transparent huge pages for the pool, which then gives no memory back, and for the
+    /// receive buffers of `mlx5`.
+    pub huge_pages: bool,
     /// The ring's descriptors move to this number or above, when possible. All are close-on-exec.
     pub min_fd: RawFd,
     /// What only `mlx5` heeds.
@@ -82,6 +89,8 @@ impl RingOptions {
             ifindex,
             backend: None,
             pool_limit: 256 << 20,
+            rx_buffers: 0,
+            huge_pages: false,
             min_fd: 0,
             mlx5: Mlx5Options::default(),
             xdp_attachment: None,
@@ -161,7 +170,7 @@ impl AnyRing {
             Some(Backend::Mlx5) => {}
             Some(Backend::Packet) | None => {}
         }
-        let (sockets, steering) = Sockets::open(&interface, options.min_fd)?;
+        let (sockets, steering) = Sockets::open(&interface, options)?;
         PacketRing::new(sockets, Some(steering), options).map(|ring| Self(Inner::Packet(ring)))
     }
 
@@ -178,11 +187,11 @@ impl AnyRing {
             Some(Backend::Xdp) => return Err(OpenError::Unsupported("xdp in this build")),
             Some(Backend::Mlx5 | Backend::Packet) | None => {}
         }
-        let (sockets, steering) = Sockets::open(&interface, options.min_fd)?;
+        let (sockets, steering) = Sockets::open(&interface, options)?;
         Ok((sockets.into_parts(), steering))
     }
 
-    /// Assembles what [`Self::open_split`] made, with the `pool_limit` and `min_fd` of `options`.
+    /// Assembles what [`Self::open_split`] made, with the pool and `min_fd` of `options`.
     ///
     /// Needs no privilege. The ring's `steer` and `unsteer` give [`io::ErrorKind::Unsupported`].
     ///

@@ -11,6 +11,12 @@ pub(crate) fn anonymous(len: usize) -> io::Result<Mapping> {
     unsafe { Mapping::anonymous(len)?.dont_fork() }
 }
 
+/// The same in transparent huge pages, where the kernel has them.
+pub(crate) fn huge(len: usize) -> io::Result<Mapping> {
+    // SAFETY: as above.
+    unsafe { Mapping::anonymous_huge(len)?.dont_fork() }
+}
+
 /// Memory that a socket shares with the kernel, or a file's.
 pub(crate) fn shared(descriptor: impl AsFd, offset: u64, len: usize) -> io::Result<Mapping> {
     // SAFETY: as above.

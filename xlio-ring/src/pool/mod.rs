@@ -24,9 +24,9 @@ use std::{ptr, slice};
 
 pub use handle::{Buf, Span};
 #[cfg(not(feature = "packet"))]
-use heap::{Mapping, anonymous};
+use heap::{Mapping, anonymous, anonymous as huge};
 #[cfg(feature = "packet")]
-use mapping::{Mapping, anonymous};
+use mapping::{Mapping, anonymous, huge};
 #[cfg(feature = "mlx5")]
 pub(crate) use pinned::Relender;
 use region::Region;
@@ -37,8 +37,7 @@ use slabs::Slabs;
 const CLASSES: [usize; 4] = [256, 2048, 16 << 10, 68 << 10];
 const SLAB: usize = Pool::MAX_BLOCK;
 /// Below the size of a huge page, so that the first touch costs one small page.
-const SLABS_PER_REGION: usize = 16;
-const REGION: usize = SLABS_PER_REGION * SLAB;
+const REGION: usize = 16 * SLAB;
 /// The class of blocks that belong to the ring.
 const LENT: usize = CLASSES.len();
 /// The class of blocks that stand for the caller's memory. Their size is 0, and `slab` is their key.
@@ -91,6 +90,8 @@ pub struct Pool<Tail: ?Sized = [()]> {
     supply: Option<Arc<Supply>>,
     /// A device has the regions' pages, and would not notice that they were replaced.
     pinned: bool,
+    /// Its own regions are huge pages, which giving a slab back would split.
+    has_huge_pages: bool,
     /// What [`Pool::keep`] was given.
     owners: Vec<Arc<dyn Send + Sync>>,
     _tail: Tail,
@@ -117,9 +118,17 @@ impl OwnedPool {
             regions: Vec::new(),
             supply: None,
             pinned: false,
+            has_huge_pages: false,
             owners: Vec::new(),
             _tail: [],
         })
+    }
+
+    /// Says whether it is to grow in transparent huge pages.
+    #[cfg(feature = "packet")]
+    pub(crate) fn with_huge_pages(mut self, has_huge_pages: bool) -> Self {
+        self.has_huge_pages = has_huge_pages;
+        self
     }
 }
 

@@ -93,7 +93,12 @@ impl Pool {
 
     pub(super) fn new_region(&self) -> Option<Region> {
         let Some(supply) = &self.supply else {
-            return Some(Region::Mapped(Arc::new(super::anonymous(REGION).ok()?)));
+            let map = if self.has_huge_pages {
+                super::huge
+            } else {
+                super::anonymous
+            };
+            return Some(Region::Mapped(Arc::new(map(REGION).ok()?)));
         };
         let offset = supply.free().pop()?;
         // SAFETY: the region is writable and nobody else's. Blocks must be initialised.

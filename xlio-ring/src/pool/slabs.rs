@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Block, CLASSES, NONE, Pool, Region, SLAB, SLABS_PER_REGION};
+use super::{Block, CLASSES, NONE, Pool, Region, SLAB};
 
 struct Slab {
     region: usize,
@@ -39,12 +39,13 @@ impl Pool {
         self.slabs.all.try_reserve(1).ok()?;
 
         let slab = self.slabs.all.len();
-        let offset = slab % SLABS_PER_REGION * SLAB;
-        let region = match self.slabs.all.last() {
-            Some(last) if offset > 0 => last.region,
+        let (region, offset) = match self.slabs.all.last() {
+            Some(last) if last.offset + 2 * SLAB <= self.regions[last.region].memory().len() => {
+                (last.region, last.offset + SLAB)
+            }
             _ => {
                 self.regions.push(self.new_region()?);
-                self.regions.len() - 1
+                (self.regions.len() - 1, 0)
             }
         };
         let start = self.regions[region].memory().cast::<u8>();
@@ -71,9 +72,9 @@ impl Pool {
     /// Gives the system the memory that was not used since the last call, and says how much that was.
     ///
     /// Call it about once a second. Without the `packet` feature, the memory is only set aside.
-    /// An `mlx5` ring's pool is pinned, and gives nothing back.
+    /// An `mlx5` ring's pool is pinned, and gives nothing back. Nor does one in huge pages.
     pub fn trim(&mut self) -> usize {
-        if self.pinned {
+        if self.pinned || self.has_huge_pages {
             return 0;
         }
         self.slabs.all.iter_mut().for_each(|slab| slab.idle = 0);

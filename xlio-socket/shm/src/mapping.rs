@@ -39,6 +39,24 @@ impl Mapping {
         Self::zeros(len, MapFlags::PRIVATE)
     }
 
+    /// The same in transparent huge pages, where the kernel has them. `len` is rounded up to 2 MiB.
+    pub fn anonymous_huge(len: usize) -> io::Result<Self> {
+        const HUGE_PAGE: usize = 2 << 20;
+        let len = len.next_multiple_of(HUGE_PAGE);
+        // Before Linux 6.7, a mapping does not start on a huge page by itself.
+        let whole = std::mem::ManuallyDrop::new(Self::anonymous(len + HUGE_PAGE)?);
+        let part = |offset, len| Self {
+            start: whole.range(offset, len),
+            len,
+        };
+        let skipped = whole.start.align_offset(HUGE_PAGE);
+        drop((part(0, skipped), part(skipped + len, HUGE_PAGE - skipped)));
+        let aligned = part(skipped, len);
+        // SAFETY: this advice changes no contents. Without it the pages are ordinary ones.
+        let _ = unsafe { aligned.advise(0..len, Advice::LinuxHugepage) };
+        Ok(aligned)
+    }
+
     /// Zeros that stay shared with the children of `fork`.
     pub fn shared_anonymous(len: usize) -> io::Result<Self> {
         Self::zeros(len, MapFlags::SHARED)

@@ -109,6 +109,8 @@ impl Interface {
         let mut options = RingOptions::new(index);
         options.backend = self.sibling_backend().or(self.name.backend);
         options.pool_limit = self.context.options.memory_limit;
+        options.rx_buffers = self.context.options.rx_buffers;
+        options.huge_pages = self.context.options.huge_pages;
         options.min_fd = Reservations::floor();
         options.mlx5 = self.context.options.mlx5.clone();
         options
@@ -141,6 +143,7 @@ impl Interface {
         let mut link = link.clone();
         link.running = context.host.link(name).is_ok_and(|now| now.running);
         let mut options = context.engine_options();
+        options.nodelay_threshold = context.options.nodelay_threshold;
         options.waker = context.housekeeper.clone().into();
         let mut engine = Engine::new(ring, context.host.clone(), link, options);
         if is_from_keeper {

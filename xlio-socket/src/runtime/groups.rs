@@ -16,6 +16,7 @@ impl From<&'static Runtime> for GroupOptions {
         let mut options = Self::new(ours.interfaces.clone());
         (options.memory_limit, options.mlx5) = (ours.memory_limit, ours.mlx5.clone());
         (options.mtu, options.congestion) = (ours.mtu, ours.congestion);
+        (options.rx_buffers, options.huge_pages) = (ours.rx_buffers, ours.huge_pages);
         options.process = Some(runtime);
         options
     }

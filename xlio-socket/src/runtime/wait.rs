@@ -53,6 +53,7 @@ pub struct Wait<'a> {
     yields: u32,
     /// How often a spin polls the kernel's descriptors.
     kernel_interval: Duration,
+    idle_kernel_interval: Duration,
 }
 
 impl<'a> Wait<'a> {
@@ -86,12 +87,26 @@ impl<'a> Wait<'a> {
             fresh: true,
             yields: if spin.is_zero() { 0 } else { YIELDS },
             kernel_interval: KERNEL_POLL_INTERVAL,
+            idle_kernel_interval: IDLE_KERNEL_POLL_INTERVAL,
         }
+    }
+
+    /// The same for a wait on many descriptors, with the runtime's settings for that.
+    pub fn multiplexed(
+        runtime: &'static Runtime,
+        caller: &'a Caller,
+        timeout: Option<Duration>,
+    ) -> Self {
+        let options = runtime.options();
+        let mut wait = Self::new(runtime, caller, timeout, options.multiplex_spin);
+        wait.kernel_interval = options.multiplex_kernel_interval;
+        wait.idle_kernel_interval = options.multiplex_kernel_pause.max(wait.kernel_interval);
+        wait
     }
 
     /// Has the spin look less often at the kernel's descriptors, which have long been idle.
     pub fn expect_nothing_from_kernel(&mut self) {
-        self.kernel_interval = IDLE_KERNEL_POLL_INTERVAL;
+        self.kernel_interval = self.idle_kernel_interval;
     }
 
     /// A wait that also ends with each frame that comes.

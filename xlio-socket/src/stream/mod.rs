@@ -16,14 +16,14 @@ use std::net::Shutdown;
 use rustix::io::Errno;
 use xlio_engine::extensions::errno;
 use xlio_host::{Checkpoint, KernelTcpInfo, RouteKey, Shadow, clock};
-use xlio_netstack::{Readiness, RecvMode, TcpError, TcpId, TcpStack};
+use xlio_netstack::{Instant, Readiness, RecvMode, TcpError, TcpId, TcpStack};
 
 pub(crate) use info::answers;
 use options::Settings;
 pub(crate) use options::{check_options, supports};
 
 use crate::data_path::{DataPath, Stop};
-use crate::interface::Interface;
+use crate::interface::{Interface, SocketEngine};
 use crate::workers::{Limit, Proxy};
 use crate::{Incoming, Outgoing, Queue, Received, Runtime, Thread};
 
@@ -66,6 +66,11 @@ impl Stream {
     fn count_call(&mut self) {
         self.calls = self.calls.wrapping_add(1);
         (self.usage).count(Thread::use_engine(self.interface.engine_number));
+    }
+
+    fn has_unread(&self, engine: &SocketEngine, now: Instant) -> bool {
+        let info = engine.stack().tcp_info(now, self.id);
+        info.is_some_and(|info| info.unread > 0)
     }
 
     #[inline]
@@ -141,7 +146,9 @@ impl DataPath for Stream {
         let (mut engine, now) = (self.engine()?, clock::now());
         let waits = engine.stack().ring().batch.is_open(now);
         let result = engine.with_xmit_more(waits, |engine| {
-            engine.poll(now);
+            if self.runtime.options().polls_before_read || !self.has_unread(engine, now) {
+                engine.poll(now);
+            }
             let result = engine
                 .stack_mut()
                 .tcp_recv(now, self.id, message.data, mode);

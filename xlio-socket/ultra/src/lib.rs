@@ -80,6 +80,10 @@ pub struct GroupOptions {
     /// Most packet memory for each interface. One socket's held buffers may take a quarter of
     /// it and the whole group's a half; beyond that data waits, and the peer's window closes.
     pub memory_limit: usize,
+    /// Each ring's [receive buffers](xlio_ring::RingOptions::rx_buffers).
+    pub rx_buffers: u32,
+    /// Whether packet memory is in [huge pages](xlio_ring::RingOptions::huge_pages).
+    pub huge_pages: bool,
     /// Where packet memory comes from, instead of the system.
     pub supply: Option<Arc<Supply>>,
     /// The settings of `mlx5` rings.
@@ -98,6 +102,8 @@ impl GroupOptions {
         Self {
             interfaces: interfaces.into_iter().collect(),
             memory_limit: 256 << 20,
+            rx_buffers: 0,
+            huge_pages: false,
             supply: None,
             mlx5: Mlx5Options::default(),
             mtu: None,

@@ -129,6 +129,8 @@ impl Group {
         let mut options = RingOptions::new(interface);
         options.backend = name.backend;
         options.pool_limit = self.options.memory_limit;
+        options.rx_buffers = self.options.rx_buffers;
+        options.huge_pages = self.options.huge_pages;
         options.min_fd = Reservations::floor();
         options.mlx5 = self.options.mlx5.clone();
         options.mlx5.shares_domain = true;

@@ -3,7 +3,9 @@
 mod choice;
 mod loading;
 mod logging;
+mod memory;
 mod monitoring;
+mod polling;
 mod transport;
 mod waiting;
 mod workers;

@@ -103,6 +103,18 @@ fn nodelay() -> Result<()> {
 }
 
 #[test]
+fn nodelay_byte_threshold() -> Result<()> {
+    let frames = |len: u32| {
+        let writes = format!("for _ in range(20): s.send(bytes({len}))");
+        let settings = "nodelay.enable=on, byte_threshold=100, autocork=off";
+        sent_unacknowledged(settings, &writes).map(|sent| sent.frames)
+    };
+    let (short, long) = (frames(1)?, frames(100)?);
+    assert!(short < 20 && long >= 20, "{short} and {long} frames");
+    Ok(())
+}
+
+#[test]
 fn congestion_control() -> Result<()> {
     let burst = "s.send(bytes(60000))|select.select([s], [], [], 0.02)";
     for (algorithm, expected) in [

@@ -7,10 +7,9 @@ use xlio_verbs::mlx5::Striding;
 
 use super::Strides;
 use crate::Pool;
+use crate::linux::queue_depth::receive_buffers;
 use crate::pool::mapping::{self, Mapping};
 
-/// What one port can take in before anyone looks.
-const POSTED_BYTES: usize = 4 << 20;
 const MAX_BUFFER: u32 = 16 << 20;
 
 /// The sizes of a port's receive queue.
@@ -23,7 +22,11 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn new(max_frame: usize, striding: Option<(Strides, Striding)>) -> Self {
+    pub fn new(
+        max_frame: usize,
+        striding: Option<(Strides, Striding)>,
+        wanted_buffers: u32,
+    ) -> Self {
         let frame_shift = max_frame.max(2048).next_power_of_two().ilog2();
         let fit = |wanted: u32, range: &std::ops::RangeInclusive<u32>| {
             wanted.max(1).ilog2().min(*range.end()).max(*range.start())
@@ -42,11 +45,9 @@ impl Shape {
         let (stride_shift, strides_shift) = packed
             .filter(|&(stride, strides)| strides > 0 && stride + strides > frame_shift)
             .unwrap_or((frame_shift, 0));
-        let buffers = (POSTED_BYTES >> (stride_shift + strides_shift)).max(if strides_shift == 0 {
-            512
-        } else {
-            4
-        });
+        let fewest = if strides_shift == 0 { 512 } else { 4 };
+        let buffers =
+            receive_buffers(wanted_buffers, 1 << (stride_shift + strides_shift)).max(fewest);
         Self {
             stride_shift,
             strides_shift,
@@ -76,12 +77,15 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(shape: Shape, ports: usize) -> io::Result<Self> {
+    pub fn new(shape: Shape, ports: usize, huge_pages: bool) -> io::Result<Self> {
         let count = shape.buffers * ports as u32 + shape.buffers / 2 + ports as u32 - 1;
+        let map = if huge_pages {
+            mapping::huge
+        } else {
+            mapping::anonymous
+        };
         Ok(Self {
-            memory: Arc::new(mapping::anonymous(
-                (count as usize) << shape.buffer_shift(),
-            )?),
+            memory: Arc::new(map((count as usize) << shape.buffer_shift())?),
             shape,
             users: vec![1; count as usize],
             spare: (0..count).rev().collect(),

@@ -113,7 +113,21 @@ fn topology(interface: &Interface) -> Result<Topology, OpenError> {
 }
 
 impl Mlx5Ring {
+    /// A deep receive queue may be more than the process may pin, or the adapter can make.
     pub fn open(interface: &Interface, options: &RingOptions) -> Result<Self, OpenError> {
+        match Self::open_exactly(interface, options) {
+            Err(OpenError::Adapter(cause)) if options.rx_buffers > 0 || options.huge_pages => {
+                let mut usual = options.clone();
+                (usual.rx_buffers, usual.huge_pages) = (0, false);
+                let ring = Self::open_exactly(interface, &usual)?;
+                tracing::warn!("mlx5 has its usual receive queue, in ordinary pages: {cause}");
+                Ok(ring)
+            }
+            result => result,
+        }
+    }
+
+    fn open_exactly(interface: &Interface, options: &RingOptions) -> Result<Self, OpenError> {
         let _permit = Permit::take().ok_or(OpenError::Forking)?;
         let topology = topology(interface)?;
         if !barrier::IS_IMPLEMENTED {
@@ -169,9 +183,12 @@ impl Mlx5Ring {
         let shape = Shape::new(
             mtu as usize + ETHERNET + 12,
             options.mlx5.striding.zip(common),
+            options.rx_buffers,
         );
-        let mut buffers = Buffers::new(shape, places.len()).to("map the receive buffers")?;
-        let pool = OwnedPool::pinned(options.pool_limit, buffers.memory.clone());
+        let mut buffers =
+            Buffers::new(shape, places.len(), options.huge_pages).to("map the receive buffers")?;
+        let pool = OwnedPool::pinned(options.pool_limit, buffers.memory.clone())
+            .with_huge_pages(options.huge_pages);
 
         let (mut ports, mut receivers) = (Vec::new(), Vec::new());
         for (domain, place) in domains.iter().zip(places) {
@@ -222,6 +239,7 @@ impl Mlx5Ring {
             capabilities: Capabilities {
                 max_tso: max_tso.unwrap_or(0).min(0xffff),
                 max_tx_spans: sq::MAX_SPANS,
+                rx_buffers: shape.buffers as usize,
                 max_rx_pieces: 1,
                 exclusive: true,
                 flushes_in_user_space: true,

@@ -47,16 +47,17 @@ impl PacketRing {
     ) -> Result<Self, OpenError> {
         Ok(Self {
             steering,
-            rx: Receiver::new(sockets.rx, sockets.loopback)?,
+            rx: Receiver::new(sockets.rx, sockets.slots, sockets.loopback)?,
             tx: match sockets.loopback {
                 true => Transmitter::Loopback(Loopback::new(sockets.tx, sockets.ifindex)),
                 false => Transmitter::Device(Sender::new(sockets.tx.remove(0))),
             },
-            pool: OwnedPool::new(options.pool_limit),
+            pool: OwnedPool::new(options.pool_limit).with_huge_pages(options.huge_pages),
             capabilities: Capabilities {
                 max_tso: if sockets.loopback { 0 } else { sender::MAX_TSO },
                 max_tx_spans: sender::MAX_SPANS,
                 max_rx_pieces: 1,
+                rx_buffers: sockets.slots,
                 exclusive: sockets.exclusive,
                 ..Capabilities::default()
             },

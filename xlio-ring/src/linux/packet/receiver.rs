@@ -13,13 +13,13 @@ use zerocopy::FromBytes;
 
 use super::{sender, vnet};
 use crate::linux::error::{Context, OpenError};
+use crate::linux::queue_depth::receive_buffers;
 use crate::linux::sys::{self, Fd, errno, syscall};
 use crate::pool::mapping::{self, Mapping};
 use crate::{Pool, RingStats, RxPiece};
 
 /// Holds a frame of the usual MTU.
 const SLOT: usize = 2048;
-const SLOTS: usize = 2048;
 /// A multiple of every page size, and small enough to find in fragmented memory.
 const BLOCK: usize = 64 << 10;
 /// Large frames in one batch: few enough to be still in the cache when the caller reads them.
@@ -46,6 +46,8 @@ impl Large {
 pub struct Receiver {
     socket: Fd,
     slots: Mapping,
+    /// A power of two.
+    count: usize,
     next: usize,
     loopback: bool,
     /// The kernel clears its count when it is read.
@@ -53,35 +55,43 @@ pub struct Receiver {
 }
 
 impl Receiver {
+    /// How many slots a ring gets that asks for `wanted`.
+    pub fn slots_for(wanted: u32) -> usize {
+        receive_buffers(wanted, SLOT)
+    }
+
     /// A socket for [`Self::new`], still to be filtered and bound.
-    pub fn open() -> Result<Fd, OpenError> {
+    pub fn open(count: usize) -> Result<Fd, OpenError> {
         let socket = sender::socket()?;
+        // For the frames that do not fit a slot.
+        let queued = (2 * SLOT * count) as _;
         let set = |name, value: i32| socket.set(libc::SOL_PACKET, name, &value);
         set(
             libc::PACKET_VERSION,
             libc::tpacket_versions::TPACKET_V2 as i32,
         )
         .and_then(|()| set(libc::PACKET_COPY_THRESH, 1))
-        .and_then(|()| socket.set_buffer(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF, 8 << 20))
+        .and_then(|()| socket.set_buffer(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF, queued))
         .to("configure the receive ring")?;
         // Saves a clone of each outgoing frame since Linux 4.20. The filters refuse them anyway.
         let _ = set(libc::PACKET_IGNORE_OUTGOING, 1);
         let request = libc::tpacket_req {
             tp_block_size: BLOCK as u32,
-            tp_block_nr: (SLOT * SLOTS / BLOCK) as u32,
+            tp_block_nr: (SLOT * count / BLOCK) as u32,
             tp_frame_size: SLOT as u32,
-            tp_frame_nr: SLOTS as u32,
+            tp_frame_nr: count as u32,
         };
         (socket.set(libc::SOL_PACKET, libc::PACKET_RX_RING, &request))
             .to("allocate the receive ring")?;
         Ok(socket)
     }
 
-    pub fn new(socket: Fd, loopback: bool) -> Result<Self, OpenError> {
-        let slots = mapping::shared(&socket, 0, SLOT * SLOTS).to("map the receive ring")?;
+    pub fn new(socket: Fd, count: usize, loopback: bool) -> Result<Self, OpenError> {
+        let slots = mapping::shared(&socket, 0, SLOT * count).to("map the receive ring")?;
         Ok(Self {
             socket,
             slots,
+            count,
             next: 0,
             loopback,
             kernel_drops: Cell::new(0),
@@ -184,7 +194,7 @@ impl Receiver {
             }
             self.status()
                 .store(libc::TP_STATUS_KERNEL, Ordering::Release);
-            self.next = (self.next + 1) % SLOTS;
+            self.next = (self.next + 1) & (self.count - 1);
         }
 
         if !large.is_empty() {

@@ -10,24 +10,29 @@ use super::sender::{self, Sender};
 use crate::linux::error::OpenError;
 use crate::linux::interface::Interface;
 use crate::linux::sys::Fd;
-use crate::{RingParts, Steering};
+use crate::{RingOptions, RingParts, Steering};
 
 /// Starts a description. The digit changes with the layout of the description or of the ring.
-const FORMAT: &[u8] = b"packet1";
+const FORMAT: &[u8] = b"packet2";
 
 pub struct Sockets {
     pub(super) rx: Fd,
     /// One AF_PACKET socket, or raw IP sockets on the loopback device.
     pub(super) tx: Vec<Fd>,
+    pub(super) slots: usize,
     pub(super) ifindex: u32,
     pub(super) loopback: bool,
     pub(super) exclusive: bool,
 }
 
 impl Sockets {
-    pub fn open(interface: &Interface, min_fd: RawFd) -> Result<(Self, Steering), OpenError> {
+    pub fn open(
+        interface: &Interface,
+        options: &RingOptions,
+    ) -> Result<(Self, Steering), OpenError> {
         let (ifindex, loopback) = (interface.index, interface.loopback);
-        let rx = Receiver::open()?.raised(min_fd);
+        let (slots, min_fd) = (Receiver::slots_for(options.rx_buffers), options.min_fd);
+        let rx = Receiver::open(slots)?.raised(min_fd);
         let tx = match loopback {
             true => Loopback::open(ifindex)?,
             false => vec![Sender::open(ifindex)?],
@@ -41,6 +46,7 @@ impl Sockets {
             Self {
                 rx,
                 tx,
+                slots,
                 ifindex,
                 loopback,
                 exclusive,
@@ -51,20 +57,30 @@ impl Sockets {
 
     pub fn into_parts(self) -> RingParts {
         let flags = [self.loopback, self.exclusive].map(u8::from);
+        let slots = [self.slots.ilog2() as u8];
         RingParts {
             descriptors: [self.rx]
                 .into_iter()
                 .chain(self.tx)
                 .map(Fd::into_owned)
                 .collect(),
-            description: [FORMAT, &flags, &self.ifindex.to_le_bytes()].concat(),
+            description: [FORMAT, &flags, &slots, &self.ifindex.to_le_bytes()].concat(),
         }
     }
 
     pub fn from_parts(parts: RingParts, min_fd: RawFd) -> Result<Self, OpenError> {
         let mut tx = Fd::take_all(parts.descriptors, min_fd)?;
-        let Some(&[loopback @ 0..=1, exclusive @ 0..=1, a, b, c, d]) =
-            parts.description.strip_prefix(FORMAT)
+        let Some(
+            &[
+                loopback @ 0..=1,
+                exclusive @ 0..=1,
+                slots @ 0..32,
+                a,
+                b,
+                c,
+                d,
+            ],
+        ) = parts.description.strip_prefix(FORMAT)
         else {
             return Err(OpenError::InvalidParts);
         };
@@ -84,6 +100,7 @@ impl Sockets {
         Ok(Self {
             rx: tx.remove(0),
             tx,
+            slots: Receiver::slots_for(1 << slots),
             ifindex: u32::from_le_bytes([a, b, c, d]),
             loopback: loopback == 1,
             exclusive: exclusive == 1,

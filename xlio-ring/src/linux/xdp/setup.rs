@@ -160,7 +160,7 @@ impl Bound {
             }
         };
         let datagrams = (mode == XdpMode::Generic)
-            .then(PacketReceiver::open)
+            .then(|| PacketReceiver::open(PacketReceiver::slots_for(0)))
             .transpose()?;
         let datagrams = datagrams.map(|socket| socket.raised(min_fd));
         let steering = Steering::for_xdp(flows, attachment, datagrams.as_ref(), min_fd)?;
@@ -206,7 +206,7 @@ impl Bound {
         let waiter = (sockets.len() > 1).then(|| Fd::epoll(sockets)).transpose();
         let datagrams = self
             .datagrams
-            .map(|socket| PacketReceiver::new(socket, false));
+            .map(|socket| PacketReceiver::new(socket, PacketReceiver::slots_for(0), false));
         Ok(XdpRing {
             steering,
             mode: self.mode,

@@ -42,6 +42,10 @@ pub struct EngineOptions {
     pub secret: [u8; 16],
     /// A ceiling on the packets that the ring is given to cut into segments. 0 turns that off.
     pub max_tso: usize,
+    /// Most frames that one poll takes. Default 64.
+    pub poll_batch: usize,
+    /// Nagle's algorithm applies to shorter segments, even with `TCP_NODELAY`.
+    pub nodelay_threshold: u32,
     /// Gets a copy of every frame.
     pub capture: Option<Arc<dyn Capture>>,
     /// Woken when [steering updates](Engine::steering_updates) are due, or the engine [retires](Engine::retirement).
@@ -55,6 +59,8 @@ impl Default for EngineOptions {
         Self {
             secret,
             max_tso: usize::MAX,
+            poll_batch: 64,
+            nodelay_threshold: 0,
             capture: None,
             waker: Waker::noop().clone(),
         }
@@ -86,6 +92,8 @@ pub struct Engine<R: Ring, H: Host> {
     is_proven: bool,
     /// Whether UDP flows wait for the ring's first frame.
     awaits_first_frame: bool,
+    /// Enough to empty the ring twice. A flood may never let it be empty.
+    drain_polls: usize,
     retirement: Option<Reason>,
     pause: pause::Pause,
 }
@@ -93,9 +101,12 @@ pub struct Engine<R: Ring, H: Host> {
 impl<R: Ring, H: Host> Engine<R, H> {
     /// An engine for a ring that is open on `link`.
     pub fn new(ring: R, host: H, link: Link, options: EngineOptions) -> Self {
+        let drain_polls = (2 * ring.capabilities().rx_buffers / options.poll_batch.max(1)).max(64);
         let ring = StackRing::new(ring, options.max_tso, options.capture);
         let mut stack_options = StackOptions::new(options.secret);
         stack_options.holds_icmp = true;
+        stack_options.batch = options.poll_batch;
+        stack_options.nodelay_threshold = options.nodelay_threshold;
         Self {
             stack: NetStack::new(ring, stack_options, host.now()),
             host,
@@ -106,6 +117,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
             keeper_ring: None,
             is_proven: false,
             awaits_first_frame: false,
+            drain_polls,
             retirement: None,
             pause: Default::default(),
         }
@@ -151,7 +163,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
     /// For a socket that is about to leave, and would otherwise lose what waits in the ring.
     pub fn drain_even_if_paused(&mut self) {
         let now = self.host.now();
-        for _ in 0..64 {
+        for _ in 0..self.drain_polls {
             if self.stack.poll(now) == 0 {
                 break;
             }

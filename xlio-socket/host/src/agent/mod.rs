@@ -150,6 +150,7 @@ impl Agent {
                 ring,
                 interface: options.ifindex,
                 backend: options.backend,
+                rx_buffers: options.rx_buffers,
             },
             xdp_link.as_ref().map(AsFd::as_fd),
         )?;
@@ -162,6 +163,7 @@ impl Agent {
             ring,
             interface: options.ifindex,
             backend: options.backend,
+            rx_buffers: options.rx_buffers,
         };
         self.ask(&request, None)
     }

@@ -26,6 +26,7 @@ pub(crate) enum Request {
         ring: u32,
         interface: u32,
         backend: Option<Backend>,
+        rx_buffers: u32,
     },
     /// Does ahead what would hold up a first [`Admit`](Self::Admit) and [`Park`](Self::Park).
     Prepare,
@@ -34,6 +35,7 @@ pub(crate) enum Request {
         ring: u32,
         interface: u32,
         backend: Option<Backend>,
+        rx_buffers: u32,
     },
     /// Answered like [`OpenRing`](Self::OpenRing), but with `None` while the ring is still opening.
     TakeRing {

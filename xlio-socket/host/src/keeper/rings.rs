@@ -45,10 +45,11 @@ impl Rings {
         number: u32,
         interface: u32,
         backend: Backend,
+        rx_buffers: u32,
         xdp_link: Option<OwnedFd>,
     ) -> Result<RingParts, Error> {
         let mut options = RingOptions::new(interface);
-        options.backend = Some(backend);
+        (options.backend, options.rx_buffers) = (Some(backend), rx_buffers);
         let left = match self.0.get(&number) {
             Some(Ring::Closed(attachment)) => Some(attachment),
             _ => None,
@@ -69,9 +70,10 @@ impl Rings {
         number: u32,
         interface: u32,
         backend: Backend,
+        rx_buffers: u32,
     ) -> Result<(), Error> {
         let mut options = RingOptions::new(interface);
-        options.backend = Some(backend);
+        (options.backend, options.rx_buffers) = (Some(backend), rx_buffers);
         let open = move || {
             let start = Instant::now();
             loop {

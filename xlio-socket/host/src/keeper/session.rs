@@ -154,10 +154,13 @@ impl Session<'_> {
                 ring,
                 interface,
                 backend,
+                rx_buffers,
             } => {
                 let backend = self.allow_ring(interface, backend)?;
                 self.reuse_number(ring)?;
-                let parts = self.rings.open(ring, interface, backend, socket.ok())?;
+                let parts = self
+                    .rings
+                    .open(ring, interface, backend, rx_buffers, socket.ok())?;
                 *attached = parts.descriptors;
                 return Ok(answer(parts.description));
             }
@@ -166,10 +169,11 @@ impl Session<'_> {
                 ring,
                 interface,
                 backend,
+                rx_buffers,
             } => {
                 let backend = self.allow_ring(interface, backend)?;
                 self.reuse_number(ring)?;
-                self.rings.begin(ring, interface, backend)?;
+                self.rings.begin(ring, interface, backend, rx_buffers)?;
             }
             Request::TakeRing { ring } => {
                 return Ok(answer(self.rings.take(ring)?.map(|parts| {
