@@ -10,7 +10,7 @@ mod heap;
 mod pair;
 mod yardstick;
 
-use std::sync::Barrier;
+use std::process::Command;
 use std::time::Instant;
 
 use pair::Pair;
@@ -20,6 +20,8 @@ const ROUNDS: usize = 9;
 const MESSAGES: usize = 200_000;
 /// More for many connections: enough for their timers to fall due, as they would in a long run.
 const MESSAGES_EACH: usize = 8;
+/// Long enough to hide the milliseconds that the scheduler takes to give each thread a core.
+const MESSAGES_IN_PARALLEL: usize = 2_000_000;
 /// How many connections send at once in the batched case.
 const BATCH: usize = 10;
 
@@ -95,24 +97,26 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     Ok(())
 }
 
-/// How many times more messages two threads carry than one, each on rings and stacks of its own.
-fn gain_of_two_threads() -> f64 {
-    let rate = |threads: usize| {
-        let start = Barrier::new(threads);
-        let work = || {
-            let mut pair = warm_pair(1);
-            start.wait();
-            timed(1, |messages| counted(&mut pair, 1, messages))
-        };
-        let slowest = std::thread::scope(|scope| {
-            let all = Vec::from_iter((0..threads).map(|_| scope.spawn(work)));
-            all.into_iter()
-                .map(|it| it.join().unwrap())
-                .fold(0.0, f64::max)
-        });
-        threads as f64 / slowest
+/// Exchanges messages on rings and stacks of its own.
+fn work_in_thread() {
+    counted(&mut warm_pair(1), 1, MESSAGES_IN_PARALLEL);
+}
+
+/// The same in another process, which shares nothing. That shows what the machine allows.
+fn work_in_process() {
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    let arguments = [1, 1, MESSAGES_IN_PARALLEL].map(|number| number.to_string());
+    assert!(child.args(arguments).output().unwrap().status.success());
+}
+
+/// How many times more messages two at once carry than one alone.
+fn gain_of_two(work: fn()) -> f64 {
+    let seconds = |count: usize| {
+        let start = Instant::now();
+        std::thread::scope(|scope| (0..count).for_each(|_| _ = scope.spawn(work)));
+        start.elapsed().as_secs_f64()
     };
-    median([(); ROUNDS].map(|()| rate(2) / rate(1)))
+    2.0 * seconds(1) / seconds(2)
 }
 
 fn report() {
@@ -151,6 +155,9 @@ fn report() {
         rows.join(",\n")
     );
     println!("  \"ns_smoltcp\": {:.1},", median(theirs));
-    println!("  \"two_threads_gain\": {:.2},", gain_of_two_threads());
+    let gains = [(); ROUNDS].map(|()| [work_in_thread, work_in_process].map(gain_of_two));
+    let [threads, processes] = [0, 1].map(|kind| median(gains.map(|round| round[kind])));
+    println!("  \"two_threads_gain\": {threads:.2},");
+    println!("  \"two_processes_gain\": {processes:.2},");
     println!("  \"bytes_per_idle_connection\": {idle_bytes}\n}}");
 }

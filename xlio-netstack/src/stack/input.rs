@@ -114,8 +114,8 @@ impl<R: Ring> NetStack<R> {
         let ([piece], env) = (&mut self.batch[..], &mut self.env) else {
             return None;
         };
-        let plain = Plain::<ENDS_V4>::parse(env.pool().bytes(piece.buf.span()))?;
-        if plain.header.timestamp.is_none() || piece.more || piece.segment_size != 0 {
+        let plain = Plain::<ENDS_V4>::parse_if::<true>(env.pool().bytes(piece.buf.span()))?;
+        if piece.more || piece.segment_size != 0 {
             return None;
         }
         let connection = self.connections.find_ends(env, plain.ends)?;

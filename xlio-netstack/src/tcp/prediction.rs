@@ -191,30 +191,25 @@ impl Connection {
         offset: usize,
         len: usize,
     ) -> bool {
-        let acked = self.snd.queue.len();
-        if env.pool().footprint(frame) > PACKED
-            || env.pool().is_low()
-            || (acked > 0 && self.scoreboard.only().is_none())
-        {
+        if env.pool().footprint(frame) > PACKED || env.pool().is_low() {
             return false;
         }
         let (now, end) = (env.now, header.seq + len as u32);
+        match (self.snd.queue.len(), self.scoreboard.only()) {
+            (0, _) => _ = self.take_window(header.seq, header.window, 0),
+            (acked, Some(sent_at)) => {
+                self.take_window(header.seq, header.window, acked);
+                self.on_message_acked(env, acked, now - sent_at);
+            }
+            _ => return false,
+        }
         self.timestamps.record(header.timestamp);
-        self.rcv
-            .queue
-            .start(std::mem::take(frame).slice(offset, len));
+        (self.rcv.queue).start(std::mem::take(frame).slice(offset, len));
         self.rcv.advance_to(end);
         (self.rcv.last_data, self.last_heard) = (now, now);
         self.totals.segments_in += 1;
         self.totals.bytes_received += len as u64;
         self.acks.count_message();
-        self.take_window(header.seq, header.window, acked);
-        if acked > 0
-            && let Some(sent_at) = self.scoreboard.only()
-        {
-            self.scoreboard.drop_only();
-            self.on_message_acked(env, acked, now - sent_at);
-        }
         if !self.timers.is_set(Timer::Ack) {
             self.arm(env, Timer::Ack, env.now + DELAY);
         }
@@ -230,7 +225,8 @@ impl Connection {
     /// All that is queued has been acknowledged. It was one message, sent once.
     #[inline(always)]
     fn on_message_acked(&mut self, env: &mut Env<impl Ring>, acked: u32, rtt: u64) {
-        self.rtt.sample(rtt, env.now);
+        self.scoreboard.drop_only();
+        self.rtt.sample_again(rtt, env.now);
         (self.snd.una, self.snd.small_end, self.snd.more) = (self.snd.nxt, None, false);
         self.chrono.stop(env.now);
         self.totals.bytes_acked += u64::from(acked);

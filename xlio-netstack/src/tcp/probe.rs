@@ -7,6 +7,7 @@ use xlio_ring::Ring;
 
 use super::Connection;
 use super::recovery::Phase;
+use super::rtt::MIN_RTO;
 use super::timers::Timer;
 use crate::env::{Env, RingFull};
 use crate::sack::scoreboard::SackState;
@@ -49,21 +50,26 @@ impl Connection {
     /// `start_waiting` and `arm_loss_probe` for a lone message on a predictable connection.
     #[inline(always)]
     pub(super) fn await_message(&mut self, env: &mut Env<impl Ring>, now: u64) {
-        let mut wait = self.rtt.measured_rto();
-        if self.prediction.has_user_timeout {
-            std::hint::cold_path();
-            wait = wait.min(self.options.user_timeout.map_or(wait, u64::from));
+        let (smoothed, variation) = (self.rtt.smoothed, self.rtt.variation);
+        // On a short path each timeout is at its floor, and the probe's is the earlier.
+        let is_short = smoothed <= DELAYED_ACK_MARGIN && variation <= MIN_RTO / 4;
+        if !(is_short && self.sack) || self.prediction.has_user_timeout {
+            return self.await_any_message(env);
         }
         self.timers.waiting_since = now;
-        if self.sack {
-            // The wheel needs to hear only of the earlier one.
-            self.timers
-                .set_behind_another(Timer::Retransmit, now + wait);
-            wait = wait.min(2 * self.rtt.smoothed + DELAYED_ACK_MARGIN.max(self.rtt.smoothed));
-            self.arm(env, Timer::LossProbe, now + wait);
-        } else {
-            self.arm(env, Timer::Retransmit, now + wait);
-        }
+        // The wheel needs to hear only of the earlier one.
+        (self.timers).set_behind_another(Timer::Retransmit, now + smoothed + MIN_RTO);
+        self.arm(
+            env,
+            Timer::LossProbe,
+            now + 2 * smoothed + DELAYED_ACK_MARGIN,
+        );
+    }
+
+    #[inline(never)]
+    fn await_any_message(&mut self, env: &mut Env<impl Ring>) {
+        self.start_waiting(env);
+        self.arm_loss_probe(env);
     }
 
     pub(super) fn on_probe_timeout(&mut self, env: &mut Env<impl Ring>) {

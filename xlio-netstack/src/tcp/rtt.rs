@@ -24,11 +24,32 @@ impl Rtt {
     #[inline(always)]
     pub fn sample(&mut self, rtt: u64, now: u64) {
         let rtt = rtt.max(1);
+        self.track_minimum(rtt, now);
+        self.smooth(rtt);
+    }
+
+    /// The same, where there has been a sample and no backoff since.
+    #[inline(always)]
+    pub fn sample_again(&mut self, rtt: u64, now: u64) {
+        let rtt = rtt.max(1);
+        self.track_minimum(rtt, now);
+        self.average(rtt);
+    }
+
+    #[inline(always)]
+    fn track_minimum(&mut self, rtt: u64, now: u64) {
         let epoch = (now >> MIN_EPOCH_BITS) as u32 + 1;
         if rtt < self.min || epoch != self.min_epoch {
             (self.min, self.min_epoch) = (rtt, epoch);
         }
-        self.smooth(rtt);
+    }
+
+    /// Section 2.3.
+    #[inline(always)]
+    fn average(&mut self, rtt: u64) {
+        let error = rtt.wrapping_sub(self.smoothed) as i64;
+        self.variation = (3 * self.variation + error.unsigned_abs()) / 4;
+        self.smoothed = self.smoothed.wrapping_add_signed(error >> 3);
     }
 
     /// Takes a sample that is too coarse for the minimum.
@@ -38,8 +59,7 @@ impl Rtt {
         if self.smoothed == 0 {
             (self.smoothed, self.variation) = (rtt, rtt / 2);
         } else {
-            self.variation = (3 * self.variation + self.smoothed.abs_diff(rtt)) / 4;
-            self.smoothed = (7 * self.smoothed + rtt) / 8;
+            self.average(rtt);
         }
     }
 

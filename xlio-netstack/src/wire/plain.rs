@@ -27,23 +27,31 @@ impl<'a, const ENDS: usize> Plain<'a, ENDS> {
 
     #[inline(always)]
     pub fn parse(frame: &'a [u8]) -> Option<Self> {
-        let headers = frame.get(..Self::TRANSPORT + 20)?;
+        Self::parse_if::<true>(frame).or_else(|| Self::parse_if::<false>(frame))
+    }
+
+    /// Takes only a frame with a timestamp, or only one without.
+    #[inline(always)]
+    pub fn parse_if<const HAS_TIMESTAMP: bool>(frame: &'a [u8]) -> Option<Self> {
+        let words: u8 = if HAS_TIMESTAMP { 8 } else { 5 };
+        let offset = Self::TRANSPORT + 4 * usize::from(words);
+        let headers = frame.get(..offset)?;
+        let tcp = &headers[Self::TRANSPORT..];
+        if !masked(field(tcp, 12), [0xf0, !PSH, 0, 0], [words << 4, ACK, 0, 0])
+            || (HAS_TIMESTAMP && field(tcp, 20) != TIMESTAMP_PREFIX)
+        {
+            return None;
+        }
         let end = if ENDS == ENDS_V4 {
             end_of_v4(headers)
         } else {
             end_of_v6(headers)
         }?;
-        let tcp = &headers[Self::TRANSPORT..];
-        let options = frame.get(..end)?.get(Self::TRANSPORT + 20..)?;
-        let has = |words: u8| masked(field(tcp, 12), [0xf0, !PSH, 0, 0], [words << 4, ACK, 0, 0]);
-        let (offset, timestamp) = match options.first_chunk::<12>() {
-            Some(option) if has(8) && field(option, 0) == TIMESTAMP_PREFIX => {
-                let (value, echo) = (be32(option, 4), be32(option, 8));
-                (Self::TRANSPORT + 32, Some(Timestamp { value, echo }))
-            }
-            _ if has(5) => (Self::TRANSPORT + 20, None),
-            _ => return None,
-        };
+        let len = frame.get(offset..end)?.len();
+        let timestamp = HAS_TIMESTAMP.then(|| Timestamp {
+            value: be32(tcp, 24),
+            echo: be32(tcp, 28),
+        });
         Some(Self {
             frame,
             ends: headers[Self::ADDRESSES..].first_chunk()?,
@@ -55,7 +63,7 @@ impl<'a, const ENDS: usize> Plain<'a, ENDS> {
                 timestamp,
             },
             offset,
-            len: end - offset,
+            len,
         })
     }
 

@@ -38,8 +38,8 @@ pub fn stack() -> Result<Value> {
         figures["ns_smoltcp"]
     );
     println!(
-        "  Two threads carry {} times what one does",
-        figures["two_threads_gain"]
+        "  Two threads carry {} times what one does, and two processes {}",
+        figures["two_threads_gain"], figures["two_processes_gain"]
     );
     let idle = &figures["bytes_per_idle_connection"];
     println!("  An idle connection takes {idle} bytes\n");
