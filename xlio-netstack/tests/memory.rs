@@ -98,11 +98,28 @@ fn datagrams_and_their_fragments_allocate_nothing() {
 }
 
 #[test]
-fn an_idle_connection_takes_under_a_kilobyte_and_no_block() {
-    let (before, count) = (heap::usage().1, 100_000);
+fn closed_connections_leave_little_even_if_the_newest_lasts() {
+    let (before, count) = (heap::usage().1, 10_000);
     let mut pair = Pair::new(&MemoryOptions::default(), count as u32);
-    pair.warm();
+    for ids in pair.ids.drain(..count - 1) {
+        (pair.stacks.iter_mut().zip(ids)).for_each(|(stack, id)| stack.tcp(id).remove());
+    }
     let each = (heap::usage().1 - before) as usize / (2 * count);
+    assert!(each < 100, "{each} bytes");
+    assert_eq!(pair.stacks[0].connections(), 1);
+}
+
+#[test]
+fn an_idle_connection_takes_under_a_kilobyte_and_no_block() {
+    let warm_pair = |count: usize| {
+        let before = heap::usage().1;
+        let mut pair = Pair::new(&MemoryOptions::default(), count as u32);
+        pair.warm();
+        ((heap::usage().1 - before) as usize, pair)
+    };
+    // Without the ring's `packet` feature, the pool's first region is on the heap too.
+    let ((fixed, _), (bytes, pair)) = (warm_pair(1), warm_pair(100_000));
+    let each = (bytes - fixed) / (2 * pair.ids.len());
     assert!(each < 1000, "{each} bytes");
     assert!(
         pair.stacks

@@ -192,3 +192,22 @@ fn a_supplied_pool_stays_inside_its_supply_and_gives_it_back() {
         assert_eq!(count, memory.len() / Pool::MAX_BLOCK);
     }
 }
+
+#[test]
+fn trimmed_memory_serves_other_sizes_and_spares_what_is_held() {
+    let mut pool = OwnedPool::new(64 << 20);
+    let held = pool.store_if_plenty(b"held").unwrap();
+    let mut regions = Vec::new();
+    for size in [2048, 256, 16 << 10, 2048] {
+        let store = |index: usize| pool.store_if_plenty(&vec![index as u8; size]).unwrap();
+        let bufs = Vec::from_iter((0..(4 << 20) / size).map(store));
+        for (index, buf) in bufs.into_iter().enumerate() {
+            assert_eq!(pool.bytes(buf.span()), vec![index as u8; size]);
+            pool.release(buf);
+        }
+        assert!(pool.trim() + pool.trim() > 3 << 20);
+        regions.push(pool.regions().len());
+    }
+    assert!(regions[3] <= regions[0] + 1, "{regions:?}");
+    assert_eq!(pool.bytes(held.span()), b"held");
+}

@@ -34,7 +34,7 @@ sections! {
 
     /// Huge pages.
     Hugepages {
-        /// Ask for transparent huge pages for each ring's pool, and for the receive buffers of `mlx5`.
+        /// Ask for transparent huge pages for the pool of `packet` and `mlx5`, and the receive buffers of `mlx5`.
         /// The pool then grows by 2 MiB at a time, and gives nothing back.
         enable: bool = false, var("XLIO_MEM_ALLOC_TYPE").legacy(ALLOCATION_TYPES).upstream("true");
         /// Which huge page size to use, or 0 for any.

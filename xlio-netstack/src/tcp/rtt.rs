@@ -68,15 +68,9 @@ impl Rtt {
         let base = if self.smoothed == 0 {
             INITIAL_RTO
         } else {
-            self.measured_rto()
+            (self.smoothed + (4 * self.variation).max(MIN_RTO)).min(MAX_RTO)
         };
         (base << self.backoff).min(MAX_RTO)
-    }
-
-    /// The timeout once there is a sample, without any backoff.
-    #[inline(always)]
-    pub fn measured_rto(&self) -> u64 {
-        (self.smoothed + (4 * self.variation).max(MIN_RTO)).min(MAX_RTO)
     }
 
     pub fn back_off(&mut self) {

@@ -71,8 +71,8 @@ pub struct RingOptions {
     /// Buffers in the receive queue of `packet` and `mlx5`: rounded up to a power of two, and to between
     /// 4 and 32 MiB of them.
     pub rx_buffers: u32,
-    /// Asks for transparent huge pages for the pool, which then gives no memory back, and for the
-    /// receive buffers of `mlx5`.
+    /// Asks for transparent huge pages for the pool of `packet` and `mlx5`, which then gives no memory
+    /// back, and for the receive buffers of `mlx5`.
     pub huge_pages: bool,
     /// The ring's descriptors move to this number or above, when possible. All are close-on-exec.
     pub min_fd: RawFd,

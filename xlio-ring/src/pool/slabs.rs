@@ -43,6 +43,7 @@ impl Pool {
             Some(last) if last.offset + 2 * SLAB <= self.regions[last.region].memory().len() => {
                 (last.region, last.offset + SLAB)
             }
+            Some(last) if last.region + 1 < self.regions.len() => (last.region + 1, 0),
             _ => {
                 self.regions.push(self.new_region()?);
                 (self.regions.len() - 1, 0)
@@ -78,7 +79,32 @@ impl Pool {
             return 0;
         }
         self.slabs.all.iter_mut().for_each(|slab| slab.idle = 0);
-        (0..CLASSES.len()).map(|class| self.trim_class(class)).sum()
+        let trimmed = (0..CLASSES.len()).map(|class| self.trim_class(class)).sum();
+        if trimmed > 0 {
+            self.forget_cold_slabs();
+        }
+        trimmed
+    }
+
+    /// Frees the records of the cold slabs at the end, whose place any class may then have. The first
+    /// slab stays, to mark where the pool's own regions begin.
+    fn forget_cold_slabs(&mut self) {
+        let Slabs { all, cold } = &mut self.slabs;
+        cold.iter_mut().for_each(|slabs| slabs.sort_unstable());
+        while let [_, .., last] = &all[..]
+            && last.blocks.end as usize == self.blocks.len()
+            && let class = usize::from(self.blocks[last.blocks.start as usize].class)
+            && (cold[class].pop_if(|slab| *slab as usize == all.len() - 1)).is_some()
+        {
+            self.blocks.truncate(last.blocks.start as usize);
+            all.pop();
+        }
+        // The lowest are used first, so that the end can become cold.
+        cold.iter_mut().for_each(|slabs| slabs.reverse());
+        if self.blocks.len() < self.blocks.capacity() / 4 {
+            self.blocks.shrink_to_fit();
+            all.shrink_to_fit();
+        }
     }
 
     fn trim_class(&mut self, class: usize) -> usize {

@@ -78,13 +78,26 @@ impl Arena {
     }
 
     /// Gives back the pages that lie wholly in free blocks.
-    pub fn trim(&self) {
+    pub fn trim(&mut self) {
+        self.join_halves();
         let mut blocks = Vec::from_iter(self.free.iter().flatten());
         blocks.sort_unstable_by_key(|block| block.offset);
         for run in blocks.chunk_by(|one, next| one.offset + one.len as u64 == next.offset) {
             let len = run.iter().map(|block| block.len as u64).sum();
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fallocate(&self.file, flags, run[0].offset, len);
+        }
+    }
+
+    /// Undoes each split whose halves are both free.
+    fn join_halves(&mut self) {
+        for class in 0..SEGMENT.ilog2() as usize {
+            let mut blocks = std::mem::take(&mut self.free[class]);
+            blocks.sort_unstable_by_key(|block| block.offset);
+            for halves in blocks.chunk_by(|one, next| one.offset ^ next.offset == one.len as u64) {
+                let len = halves.len() * halves[0].len;
+                self.free[len.ilog2() as usize].push(Block { len, ..halves[0] });
+            }
         }
     }
 

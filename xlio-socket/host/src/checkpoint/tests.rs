@@ -131,4 +131,20 @@ fn a_crowd_that_has_left_keeps_only_the_pages_of_its_records() {
     crowd.into_iter().for_each(Checkpoint::remove);
     let kept = rustix::fs::fstat(&file).unwrap().st_blocks as usize * 512;
     assert!(kept < 4000 * RECORD_LEN + CROWD * SMALLEST_QUEUE, "{kept}");
+
+    // The small queues have been joined again, so larger ones fit the same file.
+    let size = || rustix::fs::fstat(&file).unwrap().st_size;
+    let before = size();
+    for cookie in 1..=200 {
+        let checkpoint = add(cookie);
+        checkpoint.reserve(6000).unwrap();
+        checkpoint.append(&[IoSlice::new(&[cookie as u8; 6000])], 6000);
+    }
+    assert_eq!(size(), before);
+    for cookie in [1, 100, 200] {
+        assert_eq!(
+            read(&file, cookie).unwrap().send_queue[2000..],
+            [cookie as u8; 6000]
+        );
+    }
 }
