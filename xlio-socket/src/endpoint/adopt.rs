@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{OFlags, fcntl_getfl};
-use xlio_host::{Shadow, canonical, filter};
+use xlio_host::{Shadow, canonical, clock, filter};
 use xlio_ring::Transport;
 
 use super::state::{OnKernel, State};
@@ -42,6 +42,7 @@ impl Locked<'_> {
             .state
             .attempts()
             .is_some_and(|it| it.is_due(has_calls))
+            && self.endpoint.runtime.adoptions.allows_next()
         {
             on_large_stack(|| self.try_adoption());
         }
@@ -72,8 +73,14 @@ impl Locked<'_> {
         if on_kernel.attempts.begin() && is_sole_holder && endpoint.has_unseen_bytes(shadow) {
             return self.set_kernel_reason(Reason::UnseenCalls);
         }
+        let start = clock::now();
         match endpoint.adopt(shadow, on_kernel, config) {
             Ok(state) => {
+                if matches!(state, State::Stream(_))
+                    && endpoint.runtime.options().prefers_faster_path()
+                {
+                    endpoint.runtime.adoptions.count(start, clock::now());
+                }
                 self.read_blocking();
                 self.enter(state);
             }

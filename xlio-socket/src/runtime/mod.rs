@@ -4,6 +4,7 @@
 //! [`housekeeping`] thread does what is left over, and tells endpoints of changes through their
 //! [`Owner`] side. With [`workers`], threads of ours drive the engines instead.
 
+mod adoption_rate;
 mod groups;
 mod housekeeping;
 mod placement;
@@ -26,6 +27,7 @@ use xlio_host::sync::lock;
 use xlio_host::{LinuxHost, clock};
 use xlio_netstack::Instant;
 
+use adoption_rate::AdoptionRate;
 pub use process::Suspension;
 use statistics::Statistics;
 use threads::Threads;
@@ -54,6 +56,7 @@ pub struct Runtime {
     /// Which worker is next in turn for a connection.
     next_worker: AtomicUsize,
     pub(crate) same_host: SameHost,
+    pub(crate) adoptions: AdoptionRate,
     statistics: Statistics,
     threads: Threads,
     /// While this is not zero, nothing is adopted.
@@ -103,6 +106,7 @@ impl Runtime {
             workers,
             next_worker: AtomicUsize::new(0),
             same_host: SameHost::default(),
+            adoptions: AdoptionRate::default(),
             statistics: Statistics::default(),
             threads: Threads::default(),
             suspensions: AtomicU32::new(0),
