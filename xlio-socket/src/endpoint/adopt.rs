@@ -124,6 +124,9 @@ impl Endpoint {
         config: &SocketConfig,
     ) -> Result<State, Reason> {
         let (runtime, owner): (_, Arc<dyn Owner>) = (self.runtime, self.clone());
+        if on_kernel.reason == Reason::RingOpening {
+            runtime.continue_opening()?;
+        }
         let nonblocking = check_plain(shadow, self.transport)?;
         runtime
             .context

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use xlio_host::sync::lock;
-use xlio_host::{Link, clock};
+use xlio_host::{Host, Link, clock};
 use xlio_ring::{AnyRing, Backend};
 
 use super::Interface;
@@ -29,42 +29,48 @@ impl Interface {
         if !self.could_open_in_background(link) || !link.running {
             return Ok(());
         }
-        let mut slot = self.lock();
+        let slot = self.lock();
         if slot.is_some() || lock(&self.backoff).check(clock::now()).is_err() {
             return Ok(());
         }
-        let (host, options) = (&self.context.host, self.ring_options(link.index));
-        if self.opening.load(Relaxed) != link.index {
-            self.cancel_opening();
-            if host.agent().begin_ring(self.number, &options).is_err() {
-                return Ok(());
-            }
-            self.opening.store(link.index, Relaxed);
-            self.siblings.rings.fetch_add(1, Relaxed);
-            return Err(Reason::RingOpening);
+        if self.opening.load(Relaxed) == link.index {
+            drop(slot);
+            return self.continue_opening();
         }
-        let taken = (host.agent()).take_ring(self.number, &options);
-        let Ok(ring) = taken else {
+        self.cancel_opening();
+        let options = self.ring_options(link.index);
+        if (self.context.host.agent().begin_ring(self.number, &options)).is_err() {
             return Ok(());
-        };
-        match ring {
-            Some(ring) => {
-                self.end_opening();
-                self.install(&mut slot, self.make_engine(ring, link, true));
-            }
-            // That leaves less for the call that adopts.
-            None => _ = host.agent().open_checkpoints(),
         }
-        // A call that has mapped the ring has done its share.
+        self.opening.store(link.index, Relaxed);
+        self.siblings.rings.fetch_add(1, Relaxed);
         Err(Reason::RingOpening)
     }
 
     /// The same, if the keeper has begun.
-    pub(crate) fn continue_opening(&self, link: &Link) -> Result<(), Reason> {
-        match self.opening.load(Relaxed) {
-            0 => Ok(()),
-            _ => self.open_in_background(link),
+    pub(crate) fn continue_opening(&self) -> Result<(), Reason> {
+        if self.opening.load(Relaxed) == 0 {
+            return Ok(());
         }
+        let (mut slot, host) = (self.lock(), &self.context.host);
+        let index @ 1.. = self.opening.load(Relaxed) else {
+            return Ok(());
+        };
+        let taken = (host.agent()).take_ring(self.number, &self.ring_options(index));
+        match taken {
+            Err(_) => return Ok(()),
+            // That leaves less for the call that adopts.
+            Ok(None) => _ = host.agent().open_checkpoints(),
+            Ok(Some(ring)) => match host.link(&self.name.name) {
+                Ok(link) if link.index == index => {
+                    self.end_opening();
+                    self.install(&mut slot, self.make_engine(ring, &link, true));
+                }
+                _ => self.cancel_opening(),
+            },
+        }
+        // A call that has mapped the ring has done its share.
+        Err(Reason::RingOpening)
     }
 
     /// Call with the engine's lock.

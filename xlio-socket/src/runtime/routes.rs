@@ -39,12 +39,20 @@ impl Runtime {
     pub(crate) fn expect_socket(&self, interface: &Interface, link: &Link) -> Result<(), Reason> {
         self.context.check_keeper()?;
         self.check_capabilities()?;
-        interface.continue_opening(link)?;
+        interface.continue_opening()?;
         interface.check_room(link)?;
         match self.options().prefers_faster_path() && interface.could_open_in_background(link) {
             true => self.context.want_keeper(|| self.need_housekeeping(true)),
             false => Ok(()),
         }
+    }
+
+    /// For a socket that was last refused because a ring was being opened. It costs less than a whole try.
+    pub(crate) fn continue_opening(&self) -> Result<(), Reason> {
+        self.context.check_keeper()?;
+        self.interfaces
+            .iter()
+            .try_for_each(Interface::continue_opening)
     }
 
     /// The named interface that the kernel would send this through.
