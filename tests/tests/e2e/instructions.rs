@@ -43,9 +43,9 @@ fn a_message_stays_within_its_instructions_and_allocates_nothing() -> Result<()>
         anyhow::Ok(total.unwrap_or_default().parse::<f64>()? / MESSAGES)
     };
     let (one, many_open, all_in_use) = (count(1, 1)?, count(10_000, 1)?, count(10_000, 10_000)?);
-    // The goal is 1,000 on x86-64. The rest is room for other compilers and C libraries.
+    // It is 950 on x86-64. The rest is room for other compilers and C libraries.
     let limit = if cfg!(target_arch = "x86_64") {
-        1040.0
+        1010.0
     } else {
         1300.0
     };

@@ -22,23 +22,24 @@ impl Pair {
         options.nodelay = true;
         let rings = <[_; 2]>::from(MemoryRing::pair(ring));
         let mut stacks = rings.map(|ring| NetStack::new(ring, StackOptions::new([7; 16]), now));
-        let ids = (0..connections).map(|index| {
-            let client = SocketAddr::from((
-                Ipv4Addr::from_bits(0xc612_0002 + index / 50_000),
-                (index % 50_000) as u16 + 1024,
-            ));
-            let ends = [client, ([198, 18, 0, 1], 80).into()];
-            [0, 1].map(|side| {
+        // One stack after the other, so that their connections lie apart as two programs' would.
+        let [clients, servers] = [0, 1].map(|side| {
+            Vec::from_iter((0..connections).map(|index| {
+                let client = SocketAddr::from((
+                    Ipv4Addr::from_bits(0xc612_0002 + index / 50_000),
+                    (index % 50_000) as u16 + 1024,
+                ));
+                let ends = [client, ([198, 18, 0, 1], 80).into()];
                 let mut snapshot = TcpSnapshot::new(ends[side], ends[1 - side], 0, 0);
                 (snapshot.sack, snapshot.timestamp, snapshot.window_scale) =
                     (true, Some(1), Some((7, 7)));
                 stacks[side]
                     .tcp_import(now, &snapshot, PATH, &options, index.into())
                     .expect("a new flow")
-            })
+            }))
         });
         Self {
-            ids: ids.collect(),
+            ids: clients.into_iter().zip(servers).map(Into::into).collect(),
             stacks,
             now,
         }
