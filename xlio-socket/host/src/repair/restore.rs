@@ -236,6 +236,14 @@ fn leave_repair_mode(
             .min(65_535) as u16,
         ..Segment::default()
     };
+    // The peer discards our probe as an old segment, and with it the window that it opens. One that has
+    // used its window up would wait for its persist timer, so a probe in its name draws a true ACK.
+    let used = received_end(snapshot).wrapping_sub(snapshot.rcv_wup);
+    let is_peer_stopped = snapshot.rcv_wnd.saturating_sub(used) < 2 * u32::from(snapshot.mss);
+    if is_peer_stopped && !snapshot.fin_received && snapshot.state != Closed {
+        let seq = snapshot.rcv_wup.wrapping_sub(1);
+        let _ = inject::segment(ends.remote, ends.local, &Segment { seq, ..segment });
+    }
     if snapshot.fin_received || fin_acked {
         let _ = inject::segment(ends.remote, ends.local, &segment);
     }
