@@ -10,6 +10,7 @@ use xlio_host::{Host, RouteKey, Severity, Shadow};
 use xlio_netstack::{Readiness, Stack, TcpSnapshot, TcpStack, TcpState};
 
 use crate::entry::{self, Connection, Entry, OnKernel, State};
+use crate::kernel::policy_cause;
 use crate::{Admitted, Errno, Error, Group, Reason, SocketId};
 
 impl Group {
@@ -93,9 +94,10 @@ impl Group {
     /// Takes a socket that the policy refuses off its ring.
     fn withdraw(&mut self, socket: SocketId, refusal: &Refusal) {
         let entry = &self.sockets[socket.index as usize];
+        let reason = refusal.clone().into();
         let result = match entry.state {
-            State::Listening(_) => self.listen_on_kernel(socket, refusal),
-            State::Connected(_) if entry.told.established => self.hand_back(socket, refusal),
+            State::Listening(_) => self.listen_on_kernel(socket, &reason),
+            State::Connected(_) if entry.told.established => self.hand_back(socket, &reason),
             State::Connected(_) | State::Resolving { .. } => Err(Errno::PERM.into()),
             _ => Ok(()),
         };
@@ -122,8 +124,8 @@ impl Group {
     }
 
     /// Moves a connection from its ring to a kernel socket.
-    fn hand_back(&mut self, socket: SocketId, refusal: &Refusal) -> Result<(), Error> {
-        let index = socket.index as usize;
+    pub(crate) fn hand_back(&mut self, socket: SocketId, reason: &Reason) -> Result<(), Error> {
+        let (index, cause) = (socket.index as usize, policy_cause(reason));
         let State::Connected(Connection {
             port,
             id,
@@ -143,12 +145,12 @@ impl Group {
             return Ok(());
         }
         match self.sockets[index].park(&key, engine.link().index) {
-            Err(_) if refusal.cause == Cause::Route => return self.await_route(socket),
+            Err(_) if cause == Some(Cause::Route) => return self.await_route(socket),
             parked => parked?,
         }
         if let Some(listener) = listener {
             // The listener's rule would go on taking its frames.
-            self.listen_on_kernel(listener, refusal)?;
+            self.listen_on_kernel(listener, reason)?;
         }
         let (entry, mut unsent, mut is_shut_down) = (&mut self.sockets[index], Vec::new(), true);
         if !matches!(entry.state, State::Connected(_)) {
@@ -165,9 +167,14 @@ impl Group {
             .hand_back(id, entry.shadow()?, keep_unsent)
         {
             Ok(()) => {}
-            Err(error)
-                if error.severity != Severity::Lost && refusal.cause != Cause::Unreadable =>
-            {
+            // The policy has nothing against its staying, if it still can.
+            Err(error) if cause.is_none() => {
+                if error.severity == Severity::Lost {
+                    self.fail(socket, Errno::CONNABORTED);
+                }
+                return Err(Error::because(Errno::BUSY, error.to_string()));
+            }
+            Err(error) if error.severity != Severity::Lost && cause != Some(Cause::Unreadable) => {
                 return self.await_route(socket);
             }
             Err(_) => return Err(Errno::CONNABORTED.into()),
@@ -180,7 +187,7 @@ impl Group {
             .collect();
         let mut on_kernel = OnKernel::new(port, key, self.now);
         on_kernel.is_shut_down = is_shut_down;
-        self.run_on_kernel(socket, on_kernel, refusal.clone().into())
+        self.run_on_kernel(socket, on_kernel, reason.clone())
     }
 
     /// Moves an established connection from its kernel socket to its ring.
@@ -212,7 +219,10 @@ impl Group {
             .map_err(Reason::into_transient)?;
         self.kernel.remove(socket, shadow);
         let (outbox, id) = (&mut entry.outbox, adopted.id);
-        outbox.acked = outbox.taken - (outbox.backlog.len() + adopted.unacknowledged) as u64;
+        let under_way = (outbox.backlog.len() + adopted.unacknowledged) as u64;
+        // While it was released, the caller wrote to the socket itself.
+        outbox.taken = outbox.taken.max(under_way);
+        outbox.acked = outbox.taken - under_way;
         outbox.restart_count();
         port.report_acknowledgments(self.now, id);
         port.engine.stack_mut().flush(self.now);

@@ -151,7 +151,7 @@ impl Drop for Group {
         }
         for port in &mut self.ports {
             port.engine.stack_mut().flush(now);
-            port.updater.take().map(JoinHandle::join);
+            port.helper.take().map(JoinHandle::join);
             // Buffers that are still on loan keep their memory.
             lock(&self.home.pools).push(port.engine.ring().pool().hold_memory());
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::event::epoll;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, SocketFlags};
-use xlio_host::policy::{Cause, Refusal};
+use xlio_host::policy::Cause;
 use xlio_host::{RouteKey, Shadow, canonical, clock, filter};
 use xlio_netstack::Instant;
 use xlio_ring::{Pool, Ring, Transport};
@@ -153,11 +153,11 @@ impl Group {
     pub(crate) fn listen_on_kernel(
         &mut self,
         listener: SocketId,
-        why: &Refusal,
+        why: &Reason,
     ) -> Result<(), Error> {
         // A connection that waits for a route would be lost. Meanwhile the engine looks up the route to
         // each new peer, and each review tries again.
-        if why.cause == Cause::RejectRoute && !self.park_children(listener) {
+        if policy_cause(why) == Some(Cause::RejectRoute) && !self.park_children(listener) {
             return Ok(());
         }
         let index = listener.index as usize;
@@ -186,9 +186,7 @@ impl Group {
         );
         rustix::net::listen(shadow, libc::SOMAXCONN)?;
         filter::detach(shadow);
-        self.kernel
-            .listeners
-            .insert(listener.index, why.clone().into());
+        self.kernel.listeners.insert(listener.index, why.clone());
         Ok(self.kernel.watch(listener, shadow)?)
     }
 
@@ -471,6 +469,14 @@ impl Outbox {
     fn has_kernel_room(&self, len: usize, limit: usize) -> bool {
         let queued = (self.taken - self.acked) as usize;
         queued == 0 || queued + len <= limit
+    }
+}
+
+/// What in the host's policy is behind a reason, if anything.
+pub(crate) fn policy_cause(reason: &Reason) -> Option<Cause> {
+    match reason {
+        Reason::Policy(refusal) => Some(refusal.cause),
+        _ => None,
     }
 }
 

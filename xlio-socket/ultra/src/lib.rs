@@ -41,6 +41,7 @@ mod poll;
 mod port;
 mod process;
 mod records;
+mod release;
 mod send;
 mod settings;
 mod sleep;
@@ -67,6 +68,7 @@ use home::Home;
 pub use moves::Detached;
 use port::Port;
 pub use process::Process;
+pub use release::Released;
 
 type Engine = xlio_engine::Engine<AnyRing, LinuxHost>;
 type Admitted = xlio_engine::Admitted<LinuxHost>;
@@ -92,6 +94,9 @@ pub struct GroupOptions {
     pub mtu: Option<u32>,
     /// Congestion control, unless `TCP_CONGESTION` is set.
     pub congestion: Congestion,
+    /// The caller may [release](Group::release) connections that it has accepted on a ring that
+    /// [copies](Group::ring_copies). The kernel then makes their handshakes, which takes longer.
+    pub releases_connections: bool,
     /// Lends it a keeper and a thread for steering rules, and publishes its counters.
     pub process: Option<&'static dyn Process>,
 }
@@ -108,6 +113,7 @@ impl GroupOptions {
             mlx5: Mlx5Options::default(),
             mtu: None,
             congestion: Congestion::Cubic,
+            releases_connections: false,
             process: None,
         }
     }

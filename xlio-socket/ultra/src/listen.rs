@@ -9,7 +9,7 @@ use xlio_ring::Transport;
 
 use crate::connect::not_silenced;
 use crate::entry::{self, Binding, Connection, Entry, State};
-use crate::{Admitted, Errno, Error, Group, SocketId};
+use crate::{Admitted, Errno, Error, Group, Reason, SocketId};
 
 impl Group {
     /// [`socket`](Self::socket), `SO_REUSEADDR`, [`bind`](Self::bind) and [`listen`](Self::listen).
@@ -107,6 +107,11 @@ impl Group {
                 self.ports[index].engine.resume(&mut known.listener)?;
                 continue;
             }
+            // A connection cannot leave a ring whose listener's rule goes on taking its frames.
+            if self.options.releases_connections && self.ports[index].copies() {
+                let why = Reason::permanent("its connections may be released to the kernel");
+                return self.listen_on_kernel(socket, &why);
+            }
             let mut key = RouteKey::new(Transport::Tcp, local, anywhere(local));
             entry.settings.describe(&mut key);
             let (shadow, request) = self.request(socket, index, key, false)?;
@@ -121,7 +126,7 @@ impl Group {
                         });
                     }
                 }
-                Err(refusal) => self.listen_on_kernel(socket, &refusal)?,
+                Err(refusal) => self.listen_on_kernel(socket, &refusal.into())?,
             }
         }
         Ok(())

@@ -8,8 +8,8 @@ use crate::entry::{self, State};
 use crate::{Errno, Error, Group, SocketId};
 
 impl Group {
-    fn ring_of(&mut self, socket: SocketId) -> Result<&mut AnyRing, Error> {
-        let port = match &entry::find(&mut self.sockets, socket)?.state {
+    fn port_of(&mut self, socket: SocketId) -> Result<usize, Error> {
+        Ok(match &entry::find(&mut self.sockets, socket)?.state {
             State::Connected(connection) => connection.port,
             State::OnKernel(on_kernel) => on_kernel.port,
             State::Resolving { admitted, .. } => {
@@ -17,8 +17,18 @@ impl Group {
                 self.route(&key)?.0
             }
             _ => return Err(Errno::NOTCONN.into()),
-        };
+        })
+    }
+
+    fn ring_of(&mut self, socket: SocketId) -> Result<&mut AnyRing, Error> {
+        let port = self.port_of(socket)?;
         Ok(self.ports[port].engine.ring_mut())
+    }
+
+    /// Whether the ring of a socket that is connecting or connected copies its data, as all but `mlx5` do.
+    pub fn ring_copies(&mut self, socket: SocketId) -> Result<bool, Error> {
+        let port = self.port_of(socket)?;
+        Ok(self.ports[port].copies())
     }
 
     /// The back end that carries a socket that is connecting or connected.

@@ -22,12 +22,15 @@ pub(crate) struct Port {
     pub(crate) interface: InterfaceName,
     /// Its ring no longer works. It stays for the sake of the buffers on loan.
     pub(crate) failed: bool,
+    /// A connection has been released from it, and it may be slowing that one down.
+    pub(crate) has_released: bool,
     /// How many of the pool's regions the caller has heard of.
     pub(crate) announced: usize,
     /// Whether the group's descriptor watches the ring's.
     pub(crate) watched: bool,
-    /// Without a [`Process`], the thread that makes steering rules. It ends when none is due.
-    pub(crate) updater: Option<JoinHandle<()>>,
+    /// Without a [`Process`], the thread that makes steering rules, which ends when none is due, or the
+    /// one that closes the ring that this one replaced.
+    pub(crate) helper: Option<JoinHandle<()>>,
     /// The last poll that saw to the steering updates.
     prodded: Instant,
     /// By address, which the weak reference keeps from being used again.
@@ -41,6 +44,11 @@ impl Port {
             .engine
             .stack_mut()
             .tcp_send_span(now, id, Span::default(), false);
+    }
+
+    /// Whether its ring sends and receives through the kernel.
+    pub(crate) fn copies(&self) -> bool {
+        !self.engine.ring().capabilities().flushes_in_user_space
     }
 
     pub(crate) fn is_exclusive(&self) -> bool {
@@ -62,7 +70,7 @@ impl Port {
             true => std::thread::yield_now(),
             false => std::thread::sleep(Duration::from_micros(50)),
         }
-        let is_idle = self.updater.as_ref().is_none_or(JoinHandle::is_finished);
+        let is_idle = self.helper.as_ref().is_none_or(JoinHandle::is_finished);
         let Some(updates) = is_idle.then(|| self.engine.steering_updates()).flatten() else {
             return;
         };
@@ -71,8 +79,8 @@ impl Port {
             return process.run_steering_updates(updates);
         }
         let thread = std::thread::Builder::new().name("xlio-rules".into());
-        self.updater = without_signals(|| thread.spawn(|| updates.run())).ok();
-        if self.updater.is_none() {
+        self.helper = without_signals(|| thread.spawn(|| updates.run())).ok();
+        if self.helper.is_none() {
             self.engine
                 .steering_updates()
                 .into_iter()
@@ -146,9 +154,10 @@ impl Group {
             engine: Engine::new(ring, self.host.clone(), link, options),
             interface: name.clone(),
             failed: false,
+            has_released: false,
             announced: 0,
             watched: false,
-            updater: None,
+            helper: None,
             prodded: Instant::default(),
             registered: Vec::new(),
         });

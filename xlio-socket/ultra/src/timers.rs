@@ -20,7 +20,7 @@ const BATCH: usize = 16;
 pub(crate) struct Timers {
     /// The earliest of the others.
     pub(crate) due: Instant,
-    tick: Instant,
+    pub(crate) tick: Instant,
     /// When flows are next held against the host's policy.
     review: Instant,
     refresh: Instant,
@@ -136,6 +136,7 @@ impl Group {
                 self.abandon_port(index);
             }
         }
+        self.replace_generic_xdp();
         self.retry_adoptions();
         self.publish();
         let sockets = &mut self.sockets;
