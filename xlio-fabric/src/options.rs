@@ -59,6 +59,8 @@ pub struct Options {
     pub same_host_shm: bool,
     /// The interfaces on which `tcp` uses the user-space stack, as in `XLIO_INTERFACES`.
     pub interfaces: String,
+    /// Keep bulk data on a ring that copies, although the kernel is faster. `XLIO_ALWAYS_ADOPT`.
+    pub always_adopt: bool,
 }
 
 impl Default for Options {
@@ -77,6 +79,7 @@ impl Default for Options {
             traffic_class: None,
             same_host_shm: false,
             interfaces: String::new(),
+            always_adopt: false,
         }
     }
 }
@@ -93,11 +96,11 @@ impl Options {
     }
 
     fn with(mut self, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let read = |name: String| {
+            let value = variable(&name)?.trim().to_ascii_lowercase();
+            (!value.is_empty()).then_some((name, value))
+        };
         let text = |name: &str| {
-            let read = |variable_name: String| {
-                let value = variable(&variable_name)?.trim().to_ascii_lowercase();
-                (!value.is_empty()).then_some((variable_name, value))
-            };
             let from_lpp = || {
                 LPP_NAMES
                     .contains(&name)
@@ -108,15 +111,16 @@ impl Options {
         let wrong = |name: &str, value: &str, wanted: &str| {
             invalid(format!("{name} is {value:?}, but must be {wanted}"))
         };
-        for (name, flag) in [
-            ("DISABLE_OSBYPASS", &mut self.disable_osbypass),
-            ("CQ_OVERCOMMIT", &mut self.cq_overcommit),
-            ("DOMAIN_CLEANUP", &mut self.domain_cleanup),
-            ("SYSTEM_MEMCPY", &mut self.system_memcpy),
-            ("SAME_HOST_SHM", &mut self.same_host_shm),
-            ("PROGRESS_THREAD", &mut self.progress_thread),
+        for (setting, flag) in [
+            (text("DISABLE_OSBYPASS"), &mut self.disable_osbypass),
+            (text("CQ_OVERCOMMIT"), &mut self.cq_overcommit),
+            (text("DOMAIN_CLEANUP"), &mut self.domain_cleanup),
+            (text("SYSTEM_MEMCPY"), &mut self.system_memcpy),
+            (text("SAME_HOST_SHM"), &mut self.same_host_shm),
+            (text("PROGRESS_THREAD"), &mut self.progress_thread),
+            (read("XLIO_ALWAYS_ADOPT".into()), &mut self.always_adopt),
         ] {
-            let Some((name, value)) = text(name) else {
+            let Some((name, value)) = setting else {
                 continue;
             };
             *flag = match value.as_str() {

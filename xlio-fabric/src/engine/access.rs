@@ -333,6 +333,7 @@ impl Connection {
         context.shared.count(counter, source.is_ok());
         match source {
             Ok(buffer) => {
+                self.count_data(buffer.len());
                 let reply = Header {
                     len: header.len,
                     ..Header::new(Frame::Reply, id)

@@ -17,11 +17,13 @@ use crate::address::{Address, Peer};
 use crate::buffer::Buffer;
 use crate::error::Fault;
 use crate::options::Options;
-use crate::provider::{Link, Watch, ZeroCopy};
+use crate::provider::{Link, Traffic, Watch, ZeroCopy};
 use crate::wire::{ADVANCES, Frame, Header, MAGIC, MAX_EAGER, VERSION};
 
 /// How often silence is measured.
 pub const TICK: Duration = Duration::from_millis(100);
+/// A frame with this much data is worth a look at the link's path before the next tick.
+const LARGE_FRAME: usize = 32 << 10;
 
 /// What a connection works on besides itself.
 pub struct Context<'a> {
@@ -80,6 +82,7 @@ pub struct Connection {
     /// The peer has said goodbye.
     pub peer_is_closing: bool,
     pub readable: bool,
+    pub traffic: Traffic,
 
     pub operations: Slab<Operation>,
     /// Operations that wait for credit, a grant or their turn.
@@ -152,6 +155,7 @@ impl Connection {
             releasing: VecDeque::new(),
             peer_is_closing: false,
             readable: true,
+            traffic: Traffic::default(),
             operations: Slab::new(),
             backlog: VecDeque::new(),
             outgoing: [Outgoing::new(
@@ -203,6 +207,25 @@ impl Connection {
     #[inline(never)]
     pub fn queue(&mut self, header: Header) {
         self.outgoing.push_back(Outgoing::new(header, Body::None));
+    }
+
+    /// Counts a frame's data before it is sent or received, so that it can take a better path.
+    #[inline]
+    pub fn count_data(&mut self, len: usize) {
+        self.traffic.count(len);
+        if len >= LARGE_FRAME {
+            self.follow_traffic();
+        }
+    }
+
+    /// Says whether the link has changed its path.
+    #[inline(never)]
+    pub fn follow_traffic(&mut self) -> bool {
+        let has_moved = self.link.follow_traffic(self.traffic);
+        if has_moved {
+            (self.zero_copy, self.readable) = (self.link.zero_copy(), true);
+        }
+        has_moved
     }
 
     /// Says whether anything moved.

@@ -108,6 +108,7 @@ impl Connection {
     /// `body` is readable.
     #[inline(always)]
     unsafe fn add_to_batch(&mut self, header: HeaderWords, body: *const [u8]) {
+        self.traffic.count(body.len());
         self.batch.reserve(HEADER + body.len());
         // SAFETY: there is room for both, and they fill it; the rest is the caller's promise.
         unsafe {

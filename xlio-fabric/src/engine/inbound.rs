@@ -90,6 +90,9 @@ impl Connection {
         if self.reader.sink.is_none() && self.reader.filled == HEADER {
             self.reader.filled = 0;
             self.on_header(&header, context)?;
+            if self.reader.sink.is_some() {
+                self.count_data(header.len.get() as usize);
+            }
         }
         if self.reader.filled as u64 == header.len.get()
             && let Some(sink) = self.reader.sink.take()

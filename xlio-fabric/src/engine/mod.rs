@@ -62,6 +62,7 @@ pub struct Engine {
     /// Rounds in a row that moved something, and so did not read the clock.
     busy_rounds: u8,
     serial: u64,
+    /// How many links are sockets. One that has changed its path counts from the next tick.
     sockets: usize,
     watch: Watch,
     /// When descriptors were last looked at; `None` if that is due.
@@ -157,8 +158,11 @@ impl Engine {
             let elapsed = (now - std::mem::replace(&mut self.ticked, now)).min(TICK * 5);
             let mut context = context!(self, shared);
             for (_, connection) in &mut self.connections {
+                moved |= connection.follow_traffic();
                 connection.tick(elapsed, &mut context);
             }
+            let links = self.connections.iter().map(|(_, it)| &it.link);
+            self.sockets = links.filter(|link| link.is_socket()).count();
             moved |= self.drop_failed(shared);
         }
         moved
@@ -282,7 +286,7 @@ impl Engine {
         {
             let connection = self.connections.remove(index);
             shared.counters.links -= 1;
-            self.sockets -= usize::from(connection.link.is_socket());
+            self.sockets = (self.sockets).saturating_sub(connection.link.is_socket().into());
             self.routes
                 .iter_mut()
                 .for_each(|route| _ = route.take_if(|route| *route == index));

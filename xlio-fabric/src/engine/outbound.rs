@@ -42,6 +42,7 @@ impl Connection {
             return None;
         }
         self.credit.spend(buffer.len() as u64)?;
+        self.count_data(buffer.len());
         let header = message_header(0, buffer.len(), how);
         let sent = self
             .link
@@ -198,6 +199,7 @@ impl Connection {
     }
 
     pub fn queue_part(&mut self, header: Header, id: usize, offset: usize, len: usize) {
+        self.count_data(len);
         self.operations[id].frames += 1;
         self.outgoing
             .push_back(Outgoing::new(header, Body::Operation { id, offset, len }));

@@ -97,6 +97,12 @@ pub trait Link: Send {
     /// Gives the bytes that are there now, perhaps none. The end of the stream is an error.
     fn receive(&mut self, into: SpanMut<'_>) -> io::Result<usize>;
 
+    /// Lets it choose its path by its totals so far. True if that has changed its
+    /// [terms](Self::zero_copy) or its descriptor, which may also appear in the next send.
+    fn follow_traffic(&mut self, _total: Traffic) -> bool {
+        false
+    }
+
     /// What carries it, for the log.
     fn path(&self) -> &'static str {
         "libfabric"
@@ -170,6 +176,28 @@ pub trait Link: Send {
     /// The way to the peer's memory.
     fn direct(&mut self) -> Option<&mut dyn Direct> {
         None
+    }
+}
+
+/// The frames with data that a link has begun to send or receive, and the bytes of that data.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub frames: u64,
+    pub bytes: u64,
+}
+
+impl Traffic {
+    #[inline(always)]
+    pub fn count(&mut self, len: usize) {
+        self.frames += 1;
+        self.bytes = self.bytes.wrapping_add(len as u64);
+    }
+
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            frames: self.frames - earlier.frames,
+            bytes: self.bytes.wrapping_sub(earlier.bytes),
+        }
     }
 }
 

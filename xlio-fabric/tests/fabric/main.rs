@@ -2,6 +2,7 @@
 //! each provider.
 
 mod atomics;
+mod bulk;
 mod failures;
 mod growth;
 mod memory;

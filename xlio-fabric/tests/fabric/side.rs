@@ -109,6 +109,7 @@ fn play(
     if is_accelerated {
         options.interfaces = format!("{}:packet", Host::interface(0));
     }
+    options.always_adopt = true;
     options.traffic_class = Some(104);
     let open = |leads, options: &Options| {
         Side::open(&interface, options.clone(), leads, line.try_clone()?)

@@ -42,6 +42,7 @@ impl Tap {
 fn node(address: impl ToString, interfaces: &str) -> Result<Node> {
     let mut options = Options::default();
     (options.traffic_class, options.interfaces) = (Some(CLASS), interfaces.into());
+    options.always_adopt = true;
     Node::open(
         &Query::new()
             .provider(Provider::Tcp)

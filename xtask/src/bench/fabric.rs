@@ -6,19 +6,27 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use xlio_tests::{Family, Network};
 
+use super::report::{median, spread};
 use crate::machine::Cpus;
 use crate::table;
 
 pub const PINGPONG: &str = "fabric";
 
 /// A row's name, its provider, whether it is between two hosts, and the accelerated interfaces.
-const CASES: [(&str, &str, bool, &str); 7] = [
+type Case = (&'static str, &'static str, bool, &'static str);
+
+/// What the other rows between two hosts are compared with.
+const BASELINE: &str = "xlio, kernel sockets";
+const ALWAYS_ADOPTING: &str = "xlio, packet, XLIO_ALWAYS_ADOPT=1";
+
+const CASES: [Case; 8] = [
     ("libfabric shm", "shm", false, ""),
     ("xlio, one host", "xlio", false, ""),
     ("libfabric tcp", "tcp", true, ""),
     ("libfabric net", "net", true, ""),
-    ("xlio, kernel sockets", "xlio", true, ""),
+    (BASELINE, "xlio", true, ""),
     ("xlio, packet", "xlio", true, "veth0:packet"),
+    (ALWAYS_ADOPTING, "xlio", true, "veth0:packet"),
     ("xlio, xdp", "xlio", true, "veth0:xdp"),
 ];
 
@@ -26,10 +34,10 @@ const CASES: [(&str, &str, bool, &str); 7] = [
 fn pingpong_once(
     built: &Path,
     cpus: Cpus,
-    (_, provider, is_remote, interfaces): (&str, &str, bool, &str),
+    (name, provider, is_remote, interfaces): Case,
     size: usize,
 ) -> Result<f64> {
-    let net = Network::new()?;
+    let (net, always_adopts) = (Network::new()?, name == ALWAYS_ADOPTING);
     let client = if is_remote { &net.client } else { &net.server };
     let iterations = match (size, is_remote) {
         (64, false) => 500_000,
@@ -43,6 +51,7 @@ fn pingpong_once(
                 .words(&arguments)
                 .env("FI_PROVIDER_PATH", built)
                 .env("XLIO_INTERFACES", interfaces)
+                .env("XLIO_ALWAYS_ADOPT", always_adopts.to_string())
                 .cpu(cpu)
         });
     let mut server = server.spawn()?;
@@ -52,8 +61,9 @@ fn pingpong_once(
         .run()?;
     server.wait()?.success()?;
     let is_on_kernel = client.counters()?.by_kernel() > iterations / 2;
+    let leaves_ring = size > 64 && !always_adopts;
     ensure!(
-        is_on_kernel == (is_remote && interfaces.is_empty()),
+        is_on_kernel == (is_remote && (interfaces.is_empty() || leaves_ring)),
         "the traffic took another path"
     );
     // Its own time column has two decimals; the rate has more digits.
@@ -81,21 +91,26 @@ pub fn pingpong(built: &Path, cpus: Cpus, rounds: u32) -> Result<Value> {
             }
         }
     }
-    let mut rows = vec![["", "64 B, µs", "1 MiB, µs"].map(String::from).to_vec()];
-    let mut figures = json!({});
-    for ((name, ..), samples) in CASES.iter().zip(&mut samples) {
-        let cells = samples.each_mut().map(|samples| {
-            samples.sort_by(f64::total_cmp);
-            match samples[..] {
-                [] => "-".into(),
-                [least, .., most] => {
-                    format!("{:.2} ({least:.2}-{most:.2})", samples[samples.len() / 2])
-                }
-                [only] => format!("{only:.2}"),
-            }
+    let heading = ["", "64 B, µs", "vs kernel", "1 MiB, µs", "vs kernel"];
+    let (mut rows, mut figures) = (vec![heading.map(String::from).to_vec()], json!({}));
+    let baseline = CASES.iter().position(|case| case.0 == BASELINE);
+    let baseline = &samples[baseline.context("no baseline")?];
+    for ((name, _, is_remote, _), samples) in CASES.into_iter().zip(&samples) {
+        let (mut row, mut gains) = (vec![name.to_string()], Vec::new());
+        for (samples, baseline) in samples.iter().zip(baseline) {
+            let values = || samples.iter().copied();
+            let time = (median(values()).zip(spread(values())))
+                .map(|(median, (least, most))| format!("{median:.2} ({least:.2}-{most:.2})"));
+            let gain = (median(baseline.iter().copied()).zip(median(values())))
+                .and_then(|(kernel, ours)| is_remote.then_some(kernel / ours));
+            let cells = [time, gain.map(|gain| format!("{gain:.2}x"))];
+            row.extend(cells.map(|cell| cell.unwrap_or_else(|| "-".into())));
+            gains.push(gain);
+        }
+        rows.push(row);
+        figures[name] = json!({
+            "us_64": samples[0], "us_1m": samples[1], "vs_kernel_64": gains[0], "vs_kernel_1m": gains[1],
         });
-        rows.push([name.to_string()].into_iter().chain(cells).collect());
-        figures[name] = json!({ "us_64": samples[0], "us_1m": samples[1] });
     }
     println!("\nfi_pingpong, half a round trip");
     table::print(&rows);

@@ -66,7 +66,7 @@ fn run_once(variant: &Variant, program: &Path, built: &Path, cpus: Cpus) -> Resu
     let output = mpi::mpirun(&net.client, (variant.hosts == 2).then_some(&net.server), 2)?
         .env("FI_PROVIDER_PATH", built)
         .words(format!(
-            "{options} --mca mpi_yield_when_idle 0 -x XLIO_INTERFACES={interfaces}"
+            "{options} --mca mpi_yield_when_idle 0 -x XLIO_INTERFACES={interfaces} -x FI_XLIO_LOG_LEVEL=info"
         ))
         .arg(program)
         .words(format!(
@@ -76,9 +76,10 @@ fn run_once(variant: &Variant, program: &Path, built: &Path, cpus: Cpus) -> Resu
         .args(SIZES.map(|size| size.to_string()))
         .run()?;
     let counters = net.client.counters()?;
+    // The large sizes leave the ring, and the kernel counts their every segment.
+    let has_used_ring = output.stderr.contains("through the user-space stack");
     ensure!(
-        (counters.frames > 1000) == (variant.hosts == 2)
-            && counters.bypassed() != interfaces.is_empty(),
+        (counters.frames > 1000) == (variant.hosts == 2) && has_used_ring != interfaces.is_empty(),
         "the traffic took another path: {counters:?}"
     );
     let numbers: Vec<f64> = output

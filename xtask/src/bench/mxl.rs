@@ -109,7 +109,9 @@ enum End {
 /// A name, the initiator and the target, the provider, and `XLIO_INTERFACES`.
 type Variant = (&'static str, [End; 2], &'static str, &'static str);
 
-const VARIANTS: [Variant; 9] = [
+const ALWAYS_ADOPTING: &str = "tcp: ours on packet, XLIO_ALWAYS_ADOPT=1";
+
+const VARIANTS: [Variant; 10] = [
     ("shm: the SDK", [End::Sdk; 2], "shm", ""),
     ("shm: ours", [End::Ours; 2], "shm", ""),
     (
@@ -129,11 +131,14 @@ const VARIANTS: [Variant; 9] = [
     ("tcp: ours to the SDK", [End::Ours, End::Sdk], "tcp", ""),
     ("tcp: the SDK to ours", [End::Sdk, End::Ours], "tcp", ""),
     ("tcp: ours on packet", [End::Ours; 2], "tcp", "veth0:packet"),
+    (ALWAYS_ADOPTING, [End::Ours; 2], "tcp", "veth0:packet"),
 ];
 
 /// What [`watch`] gives, and the CPU time of each side for a grain.
 fn carry(built: &Path, sdk: &Path, variant: Variant, duration: Duration) -> Result<Vec<f64>> {
-    let ((_, [sender, receiver], provider, interfaces), flow) = (variant, &built.join("mxl-flow"));
+    let ((name, [sender, receiver], provider, interfaces), flow) =
+        (variant, &built.join("mxl-flow"));
+    let always_adopts = name == ALWAYS_ADOPTING;
     let (net, directory) = (Network::new()?, tempfile::tempdir_in("/dev/shm")?);
     let (near, far) = (
         &net.client,
@@ -162,6 +167,7 @@ fn carry(built: &Path, sdk: &Path, variant: Variant, duration: Duration) -> Resu
         };
         let command = command.words(arguments).env("XLIO_INTERFACES", interfaces);
         command
+            .env("XLIO_ALWAYS_ADOPT", always_adopts.to_string())
             .env("XDG_STATE_HOME", host.dir())
             .limit(limit)
             .spawn()
@@ -210,9 +216,10 @@ fn carry(built: &Path, sdk: &Path, variant: Variant, duration: Duration) -> Resu
         (cpu(&target)? - before[1]) / grains,
     ]);
     let sent = near.counters()?;
-    let is_on_its_path = match (provider, interfaces) {
+    let is_on_its_path = match (provider, always_adopts) {
         ("shm", _) => sent.by_kernel() < 100,
-        (_, "") => sent.by_kernel() > 1000 && !sent.bypassed(),
+        // Video leaves a ring that copies.
+        (_, false) => sent.by_kernel() > 1000 && !sent.kernel_had_under(2),
         _ => sent.bypassed() && far.counters()?.bypassed(),
     };
     ensure!(is_on_its_path, "the traffic took another path: {sent:?}");

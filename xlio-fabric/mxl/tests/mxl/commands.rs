@@ -65,6 +65,8 @@ pub struct Studio<'a> {
     /// The sender's host and the receivers', unless this is the guest.
     hosts: Option<[&'a Host; 2]>,
     interfaces: &'a str,
+    always_adopts: bool,
+    log_level: &'a str,
     peer_timeout_ms: &'a str,
     started: std::cell::Cell<usize>,
 }
@@ -75,6 +77,8 @@ impl<'a> Studio<'a> {
             directory: tempfile::tempdir_in("/dev/shm")?,
             hosts,
             interfaces,
+            always_adopts: true,
+            log_level: "warn",
             peer_timeout_ms: "30000",
             started: 0.into(),
         };
@@ -116,6 +120,8 @@ impl<'a> Studio<'a> {
             .env("LD_LIBRARY_PATH", self.path("lib"))
             .env("XDG_STATE_HOME", self.path("state"))
             .env("XLIO_INTERFACES", self.interfaces)
+            .env("XLIO_ALWAYS_ADOPT", self.always_adopts.to_string())
+            .env("MXL_LOG_LEVEL", self.log_level)
             .env("FI_XLIO_PEER_TIMEOUT_MS", self.peer_timeout_ms);
         Ok(Running(
             self.hosts
@@ -307,6 +313,25 @@ fn the_flow_resumes_after_any_process_is_killed() -> Result<()> {
         target.wait_for("Connected to", 3)?;
         studio.verify(1)?;
     }
+    Ok(())
+}
+
+#[test]
+fn video_leaves_a_ring_that_copies_and_says_so() -> Result<()> {
+    let net = Network::new()?;
+    let hosts = Some([&net.client, &net.server]);
+    let mut studio = Studio::new(hosts, "veth0:packet", "video --size 3840x30")?;
+    (studio.always_adopts, studio.log_level) = (false, "info");
+    let _generator = studio.generator()?;
+    let mut target = studio.target(0, &format!("-n {}", net.server.ip(Family::V4)))?;
+    let mut initiator = studio.initiator("-t @0.json")?;
+    for end in [&mut initiator, &mut target] {
+        end.wait_for("path=kernel reason=it carries bulk data", 1)?;
+    }
+    studio.verify(1)?;
+    let sent = net.client.counters()?;
+    assert!(!sent.kernel_had_under(10), "{sent:?}");
+    assert_eq!(initiator.stop()?.matches("ultra tcp").count(), 1);
     Ok(())
 }
 

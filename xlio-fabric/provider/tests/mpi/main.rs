@@ -64,10 +64,9 @@ impl Job {
         cases: &str,
     ) -> Result<Command<'a>> {
         let mut variables = variables.to_vec();
-        variables.extend(
-            self.is_accelerated
-                .then_some("XLIO_INTERFACES=veth0:packet"),
-        );
+        if self.is_accelerated {
+            variables.extend(["XLIO_INTERFACES=veth0:packet", "XLIO_ALWAYS_ADOPT=1"]);
+        }
         let second = (self.hosts == 2).then_some(&net.server);
         Ok(mpi::mpirun(&net.client, second, RANKS)?
             .words(options)

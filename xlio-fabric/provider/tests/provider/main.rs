@@ -102,7 +102,10 @@ fn fi_pingpong_uses_the_stack_on_an_accelerated_interface() -> Result<()> {
         &net.server,
         &net.client,
         "msg",
-        &[("XLIO_INTERFACES", "veth0:packet")],
+        &[
+            ("XLIO_INTERFACES", "veth0:packet"),
+            ("XLIO_ALWAYS_ADOPT", "1"),
+        ],
     )?;
     assert!(
         net.client.counters()?.by_kernel() < 100,

@@ -1,4 +1,4 @@
-//! Links on the user-space stack, with handshakes in user space and no thread of its own.
+//! Links on the user-space stack, which has no thread of its own.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice};
@@ -9,10 +9,12 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 use xlio_ultra::{
-    self as ultra, Errno, EventKind, Group, GroupOptions, InterfaceName, RecvBuf, SendBuf, SocketId,
+    self as ultra, Errno, EventKind, Group, GroupOptions, InterfaceName, Reason, RecvBuf, Refused,
+    Released, SendBuf, SocketId,
 };
 
 use crate::address::Address;
+use crate::options::Options;
 use crate::provider::{Link, MAX_PARTS, Port, Watch, ZeroCopy};
 use crate::span::{Span, SpanMut};
 
@@ -165,9 +167,9 @@ impl Drop for Stack {
 }
 
 #[derive(Clone)]
-struct Shared(Arc<Mutex<Stack>>);
+pub struct StackPort(Arc<Mutex<Stack>>);
 
-impl Shared {
+impl StackPort {
     fn lock(&self) -> MutexGuard<'_, Stack> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -176,16 +178,18 @@ impl Shared {
 pub fn listen(
     at: SocketAddr,
     interface: InterfaceName,
-    traffic_class: Option<u8>,
-) -> io::Result<(SocketAddr, Box<dyn Port>)> {
+    options: &Options,
+) -> io::Result<(SocketAddr, StackPort)> {
+    let mut group = GroupOptions::new([interface]);
+    group.releases_connections = !options.always_adopt;
     let mut stack = Stack {
         streams: Slab::new(),
         accepted: VecDeque::new(),
         closing: Vec::new(),
         spare: Vec::new(),
         source: at.ip(),
-        traffic_class,
-        group: Group::new(GroupOptions::new([interface]))?,
+        traffic_class: options.traffic_class,
+        group: Group::new(group)?,
     };
     let listener = stack.group.socket(at.is_ipv6())?;
     stack.set_traffic_class(listener)?;
@@ -200,11 +204,11 @@ pub fn listen(
     group.listen(listener)?;
     group.set_token(listener, NO_LINK)?;
     let bound = group.local_addr(listener)?;
-    Ok((bound, Box::new(Shared(Arc::new(Mutex::new(stack))))))
+    Ok((bound, StackPort(Arc::new(Mutex::new(stack)))))
 }
 
-impl Port for Shared {
-    fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>> {
+impl StackPort {
+    pub fn open_link(&self, to: &Address) -> io::Result<StackLink> {
         let to = to.socket_address().ok_or(ErrorKind::InvalidInput)?;
         let stack = &mut *self.lock();
         let socket = stack.group.socket(to.is_ipv6())?;
@@ -216,18 +220,28 @@ impl Port for Shared {
             let _ = stack.group.close(socket);
             return Err(error.into());
         }
-        Ok(Box::new(StackLink {
+        Ok(StackLink {
             stack: self.clone(),
             index: stack.add(socket, false),
-        }))
+        })
+    }
+
+    pub fn accept_link(&self) -> Option<StackLink> {
+        let index = self.lock().accepted.pop_front()?;
+        Some(StackLink {
+            stack: self.clone(),
+            index,
+        })
+    }
+}
+
+impl Port for StackPort {
+    fn connect(&mut self, to: &Address) -> io::Result<Box<dyn Link>> {
+        Ok(Box::new(self.open_link(to)?))
     }
 
     fn accept(&mut self) -> Option<Box<dyn Link>> {
-        let index = self.lock().accepted.pop_front()?;
-        Some(Box::new(StackLink {
-            stack: self.clone(),
-            index,
-        }))
+        Some(Box::new(self.accept_link()?))
     }
 
     fn carries_links(&self) -> bool {
@@ -250,9 +264,42 @@ impl Port for Shared {
     }
 }
 
-struct StackLink {
-    stack: Shared,
+pub struct StackLink {
+    stack: StackPort,
     index: usize,
+}
+
+impl StackLink {
+    pub fn ring_copies(&self) -> bool {
+        let stack = &mut *self.stack.lock();
+        stack.group.ring_copies(stack.streams[self.index].socket) == Ok(true)
+    }
+
+    /// Whether `receive` has bytes to give.
+    pub fn has_received(&self) -> bool {
+        !self.stack.lock().streams[self.index].inbox.is_empty()
+    }
+
+    /// Gives up the connection for its bulk data, with the peer's address. What it has received stays here.
+    pub fn release(&mut self) -> Result<(Released, IpAddr), ultra::Error> {
+        let Stack { group, streams, .. } = &mut *self.stack.lock();
+        let stream = &mut streams[self.index];
+        if !stream.is_open && stream.ended.is_none() {
+            return Err(Errno::AGAIN.into());
+        }
+        let peer = group.peer_addr(stream.socket)?.ip().to_canonical();
+        let released = group.release(stream.socket, &Reason::Bulk)?;
+        (stream.copies, stream.zero_copy_sends_ended) = (0, stream.zero_copy_sends);
+        Ok((released, peer))
+    }
+
+    pub fn readopt(&mut self, released: Released) -> Result<(), Refused<Released>> {
+        let stack = &mut *self.stack.lock();
+        let socket = stack.group.readopt(released)?;
+        let _ = stack.group.set_token(socket, self.index as u64);
+        stack.streams[self.index].socket = socket;
+        Ok(())
+    }
 }
 
 impl Link for StackLink {

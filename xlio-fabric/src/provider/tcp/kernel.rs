@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -21,11 +21,29 @@ use crate::span::{Span, SpanMut, total};
 const STAGE: usize = 16 << 10;
 /// The kernel takes up to this much faster in one piece than as a list.
 const FLATTEN: usize = 4096;
+pub const ZERO_COPY: ZeroCopy = ZeroCopy::MappedPages { from: 256 << 10 };
 
 #[derive(Clone, Copy)]
-struct Settings {
+pub struct Settings {
     timeout: Duration,
     traffic_class: Option<u8>,
+}
+
+impl Settings {
+    pub fn new(options: &Options) -> Self {
+        Self {
+            timeout: options.peer_timeout,
+            traffic_class: options.traffic_class,
+        }
+    }
+
+    fn keep_alive(self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        let probe = (self.timeout / 5).clamp(Duration::from_secs(1), Duration::from_secs(32767));
+        sockopt::set_socket_keepalive(socket, true)?;
+        sockopt::set_tcp_keepidle(socket, probe)?;
+        sockopt::set_tcp_keepintvl(socket, probe)?;
+        Ok(sockopt::set_tcp_keepcnt(socket, 4)?)
+    }
 }
 
 fn socket(ip: IpAddr, settings: Settings) -> io::Result<OwnedFd> {
@@ -37,11 +55,7 @@ fn socket(ip: IpAddr, settings: Settings) -> io::Result<OwnedFd> {
     let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
     // Accepted sockets inherit all of this.
     sockopt::set_tcp_nodelay(&socket, true)?;
-    let probe = (settings.timeout / 5).clamp(Duration::from_secs(1), Duration::from_secs(32767));
-    sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, probe)?;
-    sockopt::set_tcp_keepintvl(&socket, probe)?;
-    sockopt::set_tcp_keepcnt(&socket, 4)?;
+    settings.keep_alive(socket.as_fd())?;
     match settings.traffic_class {
         Some(class) if ip.is_ipv4() => sockopt::set_ip_tos(&socket, class)?,
         Some(class) => sockopt::set_ipv6_tclass(&socket, class.into())?,
@@ -60,15 +74,11 @@ pub struct KernelPort {
 
 impl KernelPort {
     pub fn new(source: IpAddr, scope: u32, options: &Options) -> Self {
-        let settings = Settings {
-            timeout: options.peer_timeout,
-            traffic_class: options.traffic_class,
-        };
         Self {
             listener: Listener::default(),
             source,
             scope,
-            settings,
+            settings: Settings::new(options),
         }
     }
 
@@ -92,18 +102,17 @@ impl Port for KernelPort {
             net::bind(&socket, &scoped((self.source, 0), self.scope))?;
         }
         match net::connect(&socket, &scoped(to, self.scope)) {
-            Ok(()) | Err(Errno::INPROGRESS) => Ok(Stream::boxed(socket, to.ip(), self.settings)),
+            Ok(()) | Err(Errno::INPROGRESS) => {
+                Ok(Box::new(KernelLink::new(socket, to.ip(), self.settings)))
+            }
             Err(error) => Err(error.into()),
         }
     }
 
     fn accept(&mut self) -> Option<Box<dyn Link>> {
         let (socket, from) = self.listener.accept()?;
-        Some(Stream::boxed(
-            socket,
-            SocketAddr::try_from(from?).ok()?.ip().to_canonical(),
-            self.settings,
-        ))
+        let peer = SocketAddr::try_from(from?).ok()?.ip().to_canonical();
+        Some(Box::new(KernelLink::new(socket, peer, self.settings)))
     }
 
     fn descriptor(&self) -> Option<RawFd> {
@@ -119,8 +128,8 @@ impl Port for KernelPort {
     }
 }
 
-struct Stream {
-    socket: OwnedFd,
+pub struct KernelLink<S> {
+    socket: S,
     peer: IpAddr,
     timeout: Duration,
     opened: Instant,
@@ -133,24 +142,38 @@ struct Stream {
     splicer: Option<Splicer>,
 }
 
-impl Stream {
-    fn boxed(socket: OwnedFd, peer: IpAddr, settings: Settings) -> Box<dyn Link> {
-        let stage = vec![0; STAGE].into();
-        Box::new(Self {
+impl<S: AsFd> KernelLink<S> {
+    pub fn new(socket: S, peer: IpAddr, settings: Settings) -> Self {
+        Self {
             socket,
             peer,
             timeout: settings.timeout,
             opened: Instant::now(),
             flat: vec![0; FLATTEN].into(),
-            stage,
+            stage: vec![0; STAGE].into(),
             staged: 0..0,
             drained: false,
             splicer: None,
-        })
+        }
+    }
+
+    /// For a socket that was not made here.
+    pub fn keep_alive(&self, settings: Settings) -> io::Result<()> {
+        settings.keep_alive(self.socket.as_fd())
+    }
+
+    /// Whether the socket itself has all the bytes that are under way.
+    pub fn holds_nothing(&self) -> bool {
+        self.staged.is_empty() && self.splicer.as_ref().is_none_or(Splicer::is_empty)
+    }
+
+    /// Its socket and its peer.
+    pub fn into_parts(self) -> (S, IpAddr) {
+        (self.socket, self.peer)
     }
 }
 
-impl Link for Stream {
+impl<S: AsFd + Send> Link for KernelLink<S> {
     fn path(&self) -> &'static str {
         "a kernel socket"
     }
@@ -185,7 +208,7 @@ impl Link for Stream {
     }
 
     fn zero_copy(&self) -> Option<ZeroCopy> {
-        Some(ZeroCopy::MappedPages { from: 256 << 10 })
+        Some(ZERO_COPY)
     }
 
     unsafe fn send_zero_copy(&mut self, bytes: Span<'_>) -> Option<io::Result<(usize, u64)>> {
@@ -231,7 +254,7 @@ impl Link for Stream {
     }
 
     fn descriptor(&self) -> Option<RawFd> {
-        Some(self.socket.as_raw_fd())
+        Some(self.socket.as_fd().as_raw_fd())
     }
 
     fn on_readable(&mut self) {
@@ -244,7 +267,7 @@ impl Link for Stream {
 
     fn arm(&mut self, sending: bool, watch: &mut Watch) {
         if sending {
-            watch.write(self.socket.as_raw_fd());
+            watch.write(self.socket.as_fd().as_raw_fd());
         }
     }
 
@@ -252,7 +275,13 @@ impl Link for Stream {
         // Closing with unread bytes resets the connection, and drops what has not left.
         let mut unsent: libc::c_int = 0;
         // SAFETY: this request stores one integer.
-        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &mut unsent) };
+        unsafe {
+            libc::ioctl(
+                self.socket.as_fd().as_raw_fd(),
+                libc::SIOCOUTQNSD as _,
+                &mut unsent,
+            )
+        };
         unsent == 0
     }
 
@@ -263,7 +292,7 @@ impl Link for Stream {
             let mut info: libc::tcp_info = std::mem::zeroed();
             let mut len = size_of_val(&info) as libc::socklen_t;
             libc::getsockopt(
-                self.socket.as_raw_fd(),
+                self.socket.as_fd().as_raw_fd(),
                 libc::IPPROTO_TCP,
                 libc::TCP_INFO,
                 (&raw mut info).cast(),

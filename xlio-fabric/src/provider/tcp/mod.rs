@@ -1,7 +1,9 @@
 //! The `tcp` provider. Both kinds of socket carry the same bytes, so either talks to the other.
 
 mod accelerated;
+mod bulk;
 mod kernel;
+mod moving;
 mod splice;
 
 use std::net::{IpAddr, SocketAddr};
@@ -9,7 +11,7 @@ use std::net::{IpAddr, SocketAddr};
 use xlio_ultra::InterfaceName;
 
 use super::shm::Shm;
-use super::{Listening, Transport, port_number};
+use super::{Listening, Port, Transport, port_number};
 use crate::address::Address;
 use crate::error::{Doing, Result, invalid};
 use crate::interface::{Interface, local_addresses};
@@ -67,13 +69,20 @@ impl Transport for Tcp {
         }
         let accelerated = self.accelerated.clone().and_then(|interface| {
             let complain = |error: &_| tracing::warn!(%error, %wanted, "not accelerated; using kernel sockets");
-            accelerated::listen(wanted, interface, self.options.traffic_class).inspect_err(complain).ok()
+            accelerated::listen(wanted, interface, &self.options).inspect_err(complain).ok()
         });
         // The stack does not hear this host's own sockets.
         let needs_shm = accelerated.is_some();
         let kernel_port = kernel::KernelPort::new(public, self.scope, &self.options);
         let (bound, mut ports) = match accelerated {
-            Some((bound, port)) => (bound, vec![port, Box::new(kernel_port)]),
+            Some((bound, stack)) => {
+                let settings = kernel::Settings::new(&self.options);
+                let port: Box<dyn Port> = match self.options.always_adopt {
+                    true => Box::new(stack),
+                    false => Box::new(moving::MovingPort { stack, settings }),
+                };
+                (bound, vec![port, Box::new(kernel_port)])
+            }
             None => {
                 let (bound, port) = kernel_port
                     .listen(wanted)

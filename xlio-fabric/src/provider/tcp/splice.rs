@@ -53,6 +53,10 @@ impl Splicer {
         })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.queued == 0
+    }
+
     /// Sends as much as fits now. The next call must go on where that ends.
     pub fn send(&mut self, socket: BorrowedFd<'_>, bytes: Span<'_>) -> io::Result<usize> {
         let flags = SpliceFlags::NONBLOCK;
