@@ -18,8 +18,8 @@ use crate::{Errno, Error, Group, Reason, Refused, SocketId};
 pub struct Released {
     socket: OwnedFd,
     ipv6: bool,
-    settings: Settings,
-    key: RouteKey,
+    settings: Box<Settings>,
+    key: Box<RouteKey>,
     interface: u32,
 }
 
@@ -80,8 +80,8 @@ impl Group {
         Ok(Released {
             socket: entry.shadow.ok_or(Errno::NOTCONN)?,
             ipv6: entry.ipv6,
-            settings: entry.settings,
-            key,
+            settings: Box::new(entry.settings),
+            key: Box::new(key),
             interface: self.ports[port].engine.link().index,
         })
     }
@@ -129,20 +129,20 @@ impl Group {
     pub fn readopt(&mut self, released: Released) -> Result<SocketId, Refused<Released>> {
         self.read_clock();
         let socket = entry::next_id(&self.sockets);
-        let mut entry = Entry::new(socket, released.ipv6, released.settings);
+        let mut entry = Entry::new(socket, released.ipv6, *released.settings);
         // The caller's stays open for a refusal to give back.
         let adopted = (released.socket.try_clone().map_err(Error::from)).and_then(|shadow| {
             let port = self.port(released.interface)?;
             (entry.shadow, entry.told.established) = (Some(shadow), true);
             self.sockets.insert(entry);
-            self.adopt(socket, port, released.key).map_err(|reason| {
+            self.adopt(socket, port, *released.key).map_err(|reason| {
                 self.sockets.remove(socket.index as usize);
                 Error::because(Errno::BUSY, reason.to_string())
             })
         });
         match adopted {
             Ok(()) => {
-                let RouteKey { local, remote, .. } = released.key;
+                let RouteKey { local, remote, .. } = *released.key;
                 if let Ok(path) = self.backend(socket) {
                     tracing::info!("ultra tcp local={local} remote={remote} path={path}");
                 }
