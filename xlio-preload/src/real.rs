@@ -182,6 +182,7 @@ real! {
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int;
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int;
     fn fcntl(fd: c_int, command: c_int; argument: usize) -> c_int;
+    fn lockf(fd: c_int, command: c_int, len: off_t) -> c_int;
     fn ioctl(fd: c_int, request: c_ulong; argument: usize) -> c_int;
 
     fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize;

@@ -116,3 +116,29 @@ CASE(inherited_by_a_program_that_ends, RETURNS | LATE | ALONE) {
         close(fd);
     }
 }
+
+static void show_lock(int fd, int command, struct flock lock) {
+    SHOW(fcntl(fd, command, &lock));
+    say("type %d from %ld for %ld", lock.l_type, lock.l_start, lock.l_len);
+}
+
+CASE(record_locks_on_a_passed_socket, RETURNS | ALONE) {
+    int ends[2];
+    OK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+    int fd = stream();
+    SELF {
+        struct flock all = {F_WRLCK}, none = {F_UNLCK}, rest = {F_WRLCK, .l_start = 7, .l_len = INT64_MAX - 7};
+        pass(ends[0], fd);
+        show_lock(fd, F_GETLK, all), show_lock(fd, F_OFD_GETLK, all);
+        show_lock(fd, F_OFD_SETLKW, all), show_lock(fd, F_GETLK, rest), show_lock(fd, F_OFD_SETLK, none);
+        SHOW(syscall(SYS_fcntl, fd, F_SETLK, &rest)), SHOW(lockf(fd, F_TEST, 0)), SHOW(lockf(fd, F_LOCK, 0));
+        pid_t child = OK(fork());
+        if (child == 0) {
+            dup2(fd, 0), show_lock(0, F_GETLK, rest), show_lock(0, F_SETLK, all);
+            SHOW(lockf(0, F_TEST, 0)), SHOW(lockf(0, F_TLOCK, 0)), SHOW(lockf(0, 99, 0)), _exit(0);
+        }
+        reap(child), SHOW(lockf(fd, F_ULOCK, 0));
+    }
+    /* The program's unlocking has left the library its own. */
+    show_on_kernel(fd);
+}

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use libc::socklen_t;
 use xlio_socket::{Queue, Reason};
 
-use super::{array, array_mut, descriptors, hand_back_permanently};
+use super::{array, array_mut, descriptors, hand_back_permanently, locks};
 use crate::real::{self, check, fail, finish};
 use crate::table::with_socket;
 use crate::table::{self, Tag};
@@ -67,23 +67,25 @@ unsafe extern "C" fn getsockopt(
 /// The third argument is variadic in C, and on our two architectures passed like any other.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
-    fcntl_with(fd, command, || real::fcntl(fd, command, argument))
+    fcntl_with(fd, command, argument, |argument| {
+        real::fcntl(fd, command, argument)
+    })
 }
 
 #[inline]
 pub(super) unsafe fn fcntl_with(
     fd: c_int,
     command: c_int,
-    call: impl Fn() -> c_int + Copy,
+    argument: usize,
+    call_with: impl Fn(usize) -> c_int + Copy,
 ) -> c_int {
+    let call = || call_with(argument);
     match (table::tag(fd), command) {
         (_, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC) => descriptors::duplicate(fd, call),
         (Tag::Private, _) if !crate::signals::are_deferred() => fail(libc::EBADF),
         (Tag::Socket, libc::F_SETFL) => change_flags(fd, call),
-        // The program's record lock would conflict with an offer's, or wait for it for ever.
-        (Tag::Socket, libc::F_GETLK | libc::F_SETLK | libc::F_SETLKW) => {
-            with_socket(fd, |inside, endpoint| endpoint.lock(inside).suspend_offer());
-            call()
+        _ if locks::is_lock(command) && locks::may_meet_ours(fd) => {
+            locks::apart_from_ours(command, argument as *mut libc::flock, call_with)
         }
         _ => call(),
     }

@@ -69,7 +69,9 @@ unsafe extern "C" fn by_number(
         SYS_close_range => descriptors::close_range(a as _, b as _, c as _),
         SYS_dup => descriptors::duplicate(fd, int),
         SYS_dup3 => descriptors::dup3_with(fd, b as _, c as _, int),
-        SYS_fcntl => control::fcntl_with(fd, b as _, int),
+        SYS_fcntl => control::fcntl_with(fd, b as _, c, |c| {
+            real::syscall(number, a, b, c, d, e, f) as c_int
+        }),
         SYS_ioctl => control::ioctl_with(fd, b as _, c, int),
         SYS_sendmsg => {
             return transmit::sendmsg_with(fd, b as _, c as _, || call() as isize) as c_long;

@@ -25,9 +25,11 @@ const PROCESS: Range<u32> = 20..NAMESPACE.start;
 const DETAIL: Range<u32> = 5..PROCESS.start;
 const INDICES: u64 = 1 << (DETAIL.start - 1);
 const MAX_LISTED: usize = 256;
-const EVERYTHING: Range<u64> = 0..i64::MAX as u64;
+const EVERYTHING: Range<u64> = OWN_BYTE..i64::MAX as u64;
 /// Takes a lock of the process's own, which Linux removes at `close` and hides from that process.
-const OWN_BYTE: u64 = 0;
+const OWN_BYTE: u64 = (1 << KIND_SHIFT) - 2;
+/// The program's own locks are cut off before this offset, so that they touch none of ours.
+pub(crate) const END_OF_PROGRAMS_LOCKS: i64 = OWN_BYTE as i64 - 1;
 
 /// What a mark says.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -168,7 +170,7 @@ impl Marks<'_> {
     pub(crate) fn all(self) -> Vec<Mark> {
         let (mut marks, mut ranges) = (Vec::new(), vec![EVERYTHING]);
         while let Some(range) = ranges.pop().filter(|_| marks.len() < MAX_LISTED) {
-            // A lock of the program's own may begin before the range.
+            // The lock of a program without the library may begin before the range.
             if let Some(mark) = self.any(range.clone()).filter(|it| range.contains(&it.0)) {
                 marks.push(mark);
                 let rest = [range.start..mark.0, mark.0 + 1..range.end];

@@ -20,7 +20,7 @@ use xlio_host::PrivateFd;
 use xlio_shm::{Mapping, Shareable};
 use xlio_socket::{Holders, Locked, Reason};
 
-pub(crate) use marks::{Kind, Mark, Marks};
+pub(crate) use marks::{END_OF_PROGRAMS_LOCKS, Kind, Mark, Marks};
 pub(crate) use search::{forget as forget_search, numbers_in};
 
 use crate::process;
