@@ -9,11 +9,12 @@ use std::time::Instant;
 
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
-use xlio_host::clock;
 use xlio_host::sync::lock;
+use xlio_host::{clock, seccomp};
 use xlio_socket::Reason;
 
 use super::marks::{Kind, Mark, pid_namespace};
+use crate::real;
 use crate::table::{self, Tag};
 
 /// A search takes some microseconds for each descriptor, in one of the program's calls.
@@ -28,6 +29,8 @@ const HIDDEN: &str = "a program without the library may have it, in a process th
 const TOO_MANY: &str = "a program without the library may have it, and the host has too many descriptors to \
     look for it among them; preload every program that gets it";
 const IN_FLIGHT: &str = "a copy of it may be among the descriptors that wait in a Unix socket";
+const REGISTERED: &str =
+    "a copy of it may be among the sockets that another process has registered with an io_uring";
 const FOREIGN: &str = "it has been in another PID namespace, whose processes may still hold it";
 
 static LAST: Mutex<Option<Search>> = Mutex::new(None);
@@ -38,7 +41,7 @@ struct Search {
     failures: u32,
     /// By the socket's inode.
     sockets: Result<BTreeMap<u64, Found>, &'static str>,
-    /// Whether descriptors wait in a Unix socket of systemd or of another network namespace. Some always
+    /// Whether descriptors wait in a [distant](is_distant) Unix socket. Some always
     /// do, so they count only against a socket that is known to have been sent.
     has_distant_queue: bool,
 }
@@ -151,37 +154,102 @@ fn look(
     has_distant_queue: &mut bool,
 ) -> Result<(), &'static str> {
     let (us, mut count) = (std::process::id(), 0);
-    let network = link("/proc/self/ns/net");
     sockets.values_mut().for_each(|found| found.own = 0);
+    let can_compare = seccomp::permits_kcmp();
     for process in numbers_in("/proc").map_err(|_| HIDDEN)? {
-        let descriptors = unless_gone(numbers_in(&format!("/proc/{process}/fd")))?;
-        count += descriptors.len();
-        if count > MAX_DESCRIPTORS {
-            return Err(TOO_MANY);
-        }
-        // systemd keeps namespaces in Unix sockets for as long as it runs.
-        let is_systemd =
-            process == 1 && std::fs::read("/proc/1/comm").is_ok_and(|it| it == b"systemd\n");
-        let is_distant = is_systemd || link(&format!("/proc/{process}/ns/net")) != network;
-        for fd in descriptors.into_iter().map(|fd| fd as RawFd) {
-            let is_private = process == us && table::tag(fd) == Tag::Private;
-            let Some(inode) = unless_gone(socket_at(process, fd))?.filter(|_| !is_private) else {
-                continue;
-            };
-            if has_descriptors_waiting(process, fd) {
-                if !is_distant {
-                    return Err(IN_FLIGHT);
-                }
-                *has_distant_queue = true;
+        // A thread may have a table of its own, or outlive the first. Ours would have called `unshare`.
+        let mut threads = unless_gone(numbers_in(&format!("/proc/{process}/task")))?;
+        threads.retain(|&it| {
+            it == process || !(process == us || can_compare && share_table(process, it))
+        });
+        for thread in threads {
+            let descriptors = unless_gone(numbers_in(&format!("/proc/{thread}/fd")))?;
+            count += descriptors.len();
+            if count > MAX_DESCRIPTORS {
+                return Err(TOO_MANY);
             }
-            let found = sockets.entry(inode).or_default();
-            match process == us {
-                true => found.own += 1,
-                false => found.other = Some((process, fd)),
+            for fd in descriptors.into_iter().map(|fd| fd as RawFd) {
+                if process == us && table::tag(fd) == Tag::Private {
+                    continue;
+                }
+                let target = unless_gone(link(&format!("/proc/{thread}/fd/{fd}")))?;
+                if target == "anon_inode:[io_uring]" {
+                    for inode in registered_sockets(&info(thread, fd))? {
+                        sockets.entry(inode).or_default().other = Some((thread, fd));
+                    }
+                }
+                let Some(inode) = socket_inode(&target) else {
+                    continue;
+                };
+                if has_descriptors_waiting(&info(thread, fd)) {
+                    if !is_distant(thread, inode) {
+                        return Err(IN_FLIGHT);
+                    }
+                    *has_distant_queue = true;
+                }
+                let found = sockets.entry(inode).or_default();
+                match process == us {
+                    true => found.own += 1,
+                    false => found.other = Some((thread, fd)),
+                }
             }
         }
     }
     Ok(())
+}
+
+fn share_table(process: u32, thread: u32) -> bool {
+    const KCMP_FILES: usize = 2;
+    // SAFETY: this comparison takes no pointer.
+    unsafe {
+        real::syscall(
+            libc::SYS_kcmp,
+            process as _,
+            thread as _,
+            KCMP_FILES,
+            0,
+            0,
+            0,
+        ) == 0
+    }
+}
+
+/// The sockets among an io_uring's registered files. Older kernels give only their protocol.
+fn registered_sockets(info: &str) -> Result<Vec<u64>, &'static str> {
+    let lines = info.lines().skip_while(|it| !it.starts_with("UserFiles:"));
+    let files = lines.skip(1).take_while(|it| !it.starts_with("UserBufs:"));
+    let names = files.filter_map(|it| Some(it.split_once(": ")?.1));
+    match (names.clone()).any(|it| matches!(it, "TCP" | "TCPv6" | "UDP" | "UDPv6")) {
+        true => Err(REGISTERED),
+        false => Ok(names.filter_map(socket_inode).collect()),
+    }
+}
+
+/// Whether a Unix socket of this process is out of reach of programs in our network namespace: it has no
+/// path, and belongs to another namespace or to systemd, which keeps namespaces in such for as long as it runs.
+fn is_distant(process: u32, inode: u64) -> bool {
+    let is_systemd =
+        process == 1 && std::fs::read("/proc/1/comm").is_ok_and(|it| it == b"systemd\n");
+    if !is_systemd && link(&format!("/proc/{process}/ns/net")) == link("/proc/self/ns/net") {
+        return false;
+    }
+    // A connection is listed in the namespace of the end that made it.
+    let (theirs, ours) = (unix_name(&process.to_string(), inode), || {
+        unix_name("self", inode)
+    });
+    match theirs {
+        Some(name) => name.is_empty() || (name.starts_with('@') && !is_systemd),
+        None => ours().is_none(),
+    }
+}
+
+/// The name of a Unix socket, if it belongs to this process's network namespace.
+fn unix_name(process: &str, inode: u64) -> Option<String> {
+    let table = std::fs::read(format!("/proc/{process}/net/unix")).ok()?;
+    String::from_utf8_lossy(&table).lines().find_map(|line| {
+        let mut fields = line.split_ascii_whitespace();
+        (fields.nth(6)?.parse() == Ok(inode)).then(|| fields.collect())
+    })
 }
 
 /// A process or a descriptor that has gone meanwhile holds nothing.
@@ -194,15 +262,22 @@ fn unless_gone<T: Default>(result: Result<T, Errno>) -> Result<T, &'static str> 
 
 /// The inode of the socket, if the descriptor is one.
 fn socket_at(process: u32, fd: RawFd) -> Result<Option<u64>, Errno> {
-    let target = link(&format!("/proc/{process}/fd/{fd}"))?;
-    let inode = target
-        .strip_prefix("socket:[")
-        .and_then(|it| it.strip_suffix(']'));
-    Ok(inode.and_then(|inode| inode.parse().ok()))
+    link(&format!("/proc/{process}/fd/{fd}")).map(|target| socket_inode(&target))
 }
 
-fn has_descriptors_waiting(process: u32, fd: RawFd) -> bool {
-    let info = std::fs::read_to_string(format!("/proc/{process}/fdinfo/{fd}")).unwrap_or_default();
+fn socket_inode(name: &str) -> Option<u64> {
+    name.strip_prefix("socket:[")?
+        .strip_suffix(']')?
+        .parse()
+        .ok()
+}
+
+fn info(process: u32, fd: RawFd) -> String {
+    let bytes = std::fs::read(format!("/proc/{process}/fdinfo/{fd}")).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+fn has_descriptors_waiting(info: &str) -> bool {
     (info
         .lines()
         .filter_map(|line| line.strip_prefix("scm_fds:")))

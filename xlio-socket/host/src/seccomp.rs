@@ -102,6 +102,13 @@ pub(crate) fn permits_open_tree() -> bool {
     unsafe { libc::syscall(libc::SYS_prctl, libc::PR_GET_SECCOMP, 0, 0, 0, 0) == 0 || *IS_HARMLESS }
 }
 
+/// Whether kcmp(2) is known not to be fatal. It forks once under a filter.
+pub fn permits_kcmp() -> bool {
+    static IS_HARMLESS: LazyLock<bool> =
+        LazyLock::new(|| try_in_child(calls! { SYS_kcmp }) == Some(0));
+    !has_filter() || *IS_HARMLESS
+}
+
 /// Whether the thread may have a filter. It reads /proc, since the filter may punish prctl(2).
 pub fn has_filter() -> bool {
     let status = std::fs::read("/proc/thread-self/status").unwrap_or_default();

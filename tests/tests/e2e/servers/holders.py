@@ -122,6 +122,68 @@ def returned_by_a_helper_that_keeps_it():
     leaves_kernel(connection)
 
 
+def hider(fd, way):
+    """Lacks the library. It makes a connection, hides a copy, and passes it to the preloaded parent."""
+    import ctypes
+    import threading
+
+    channel, connection, libc = socket.socket(fileno=int(fd)), connect(), ctypes.CDLL(None)
+    if way == "io_uring":
+        setup, register, register_files = 425, 427, 2
+        ring = libc.syscall(setup, 1, ctypes.create_string_buffer(120))
+        assert libc.syscall(register, ring, register_files, ctypes.byref(ctypes.c_int(connection.fileno())), 1) == 0
+    elif way == "thread":
+        clone_files, done = 0x400, threading.Event()
+        threading.Thread(target=lambda: (libc.unshare(clone_files), done.set(), time.sleep(99)), daemon=True).start()
+        done.wait()
+    else:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.connect(way)
+            send(sender, connection)
+    send(channel, connection)
+    connection.close()
+    channel.send(b"x")
+    channel.recv(1)
+
+
+def from_hider(way):
+    ours, theirs = socket.socketpair()
+    fd = theirs.fileno()
+    subprocess.Popen([*PYTHON, "hider", str(fd), way], pass_fds=[fd], env={})
+    connection = receive(ours)
+    ours.recv(1)
+    stays_on_kernel(connection)
+    return connection, ours
+
+
+def kept_only_by_an_io_uring(way="io_uring"):
+    connection, channel = from_hider(way)
+    channel.close()
+    leaves_kernel(connection)
+
+
+def kept_only_by_a_thread():
+    kept_only_by_an_io_uring("thread")
+
+
+def sent_on_to_systemd_by_a_helper():
+    with open("/proc/self/comm", "w") as name:
+        name.write("systemd")
+    store = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    store.bind("store")
+    join(fork(lambda: (store.close(), from_hider("store"))))
+
+
+def sent_on_to_another_network_by_a_helper():
+    program = "import socket; s = socket.socket(1, 2); s.bind('store'); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    store = subprocess.Popen(["unshare", "-n", sys.executable, "-c", program], env={"PATH": os.defpath}, **pipes)
+    store.stdout.readline()
+    connection, _channel = from_hider("store")
+    store.kill()
+    leaves_kernel(connection)
+
+
 def pass_without_privileges(sending_end, receiving_end):
     """Neither process can search, so only their count lets the connection leave the kernel."""
 
@@ -150,7 +212,7 @@ def passed_before_the_channel_is_accepted():
     pass_without_privileges(lambda: client.connect("\0holders") or client, lambda: listener.accept()[0])
 
 
-if sys.argv[1] not in ("echo", "inner", "helper"):
+if sys.argv[1] not in ("echo", "inner", "helper", "hider"):
     # Some of the processes could not read it later.
     import array, encodings.idna  # noqa: E401, F401
 
