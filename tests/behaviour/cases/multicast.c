@@ -206,3 +206,43 @@ CASE(unread_datagrams_reach_a_child, RETURNS | VETH | ALONE) {
         PEER SHOW(events(member));
     }
 }
+
+CASE(unread_datagrams_reach_only_their_own_subscriber, RETURNS | VETH | ALONE) {
+    enum { WARM_UP = 40, UNREAD = 20, MEMBERS = 3 };
+    /* Members that come late are bound to the group, though the first is not. */
+    const struct {
+        int family, option;
+        bool names_group, others_come_late;
+    } rounds[] = {{AF_INET, SO_REUSEADDR},       {AF_INET, SO_REUSEPORT},  {AF_INET, SO_REUSEADDR, true},
+                  {AF_INET, SO_REUSEADDR, 0, 1}, {AF_INET6, SO_REUSEADDR, true}, {AF_INET6, SO_REUSEADDR, 0, 1}};
+    for (int r = 0; r < COUNT(rounds); r++) {
+        int f = rounds[r].family, fd = sending(datagrams(f, false), f, false), members[MEMBERS];
+        bool is_late = rounds[r].others_come_late;
+        address to = group(f, 11 + r, fresh_port());
+        for (int i = 0, count = 0; i < WARM_UP + UNREAD; i++) {
+            int joined = count;
+            for (; subject && count < (is_late && i < WARM_UP ? 1 : MEMBERS); count++) {
+                address local = rounds[r].names_group || (is_late && count) ? to : wildcard(f, port_of(&to));
+                members[count] = socket(f, SOCK_DGRAM, 0);
+                set(members[count], SOL_SOCKET, rounds[r].option, 1);
+                OK(bind(members[count], NAME(local)));
+            }
+            while (joined < count) OK(membership(members[joined++], MCAST_JOIN_GROUP, to, NULL));
+            meet();
+            PEER sprintf(buffer, "%d", i), send_to(fd, buffer, to);
+            for (int m = 0; i < WARM_UP && m < count; m++) CHECK(read(members[m], buffer, 64) > 0);
+        }
+        exchange(fd, 2);
+        SELF {
+            pid_t child = fork();
+            if (child == 0) {
+                for (int m = 0; m < MEMBERS; m++)
+                    for (int i = 0; i < UNREAD; i++) READ(read(members[m], buffer, 64));
+                for (int m = 0; m < MEMBERS; m++)
+                    SHOW(events(members[m])), say("cpu %d", get(members[m], SOL_SOCKET, SO_INCOMING_CPU));
+                _exit(0);
+            }
+            reap(child);
+        }
+    }
+}

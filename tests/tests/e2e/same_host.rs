@@ -269,18 +269,19 @@ fn a_program_meets_neither_the_option_nor_the_lock_of_its_offer() -> Result<()> 
     const PROGRAM: &str = "
 import fcntl, os
 from socket import *
-IP_RECVERR_RFC4884 = 26
+IP_MULTICAST_ALL, IP_RECVERR_RFC4884 = 49, 26
 listener = create_server(('127.0.0.1', 0))
 def offered():
     a, b = create_connection(listener.getsockname()), listener.accept()[0]
     for _ in range(40): a.send(b'x')
     assert 'OFDLCK' in open('/proc/self/fdinfo/%d' % a.fileno()).read()
     return a, b
-a, b = offered()
-a.setsockopt(IPPROTO_IP, IP_RECVERR_RFC4884, 1)
-assert a.getsockopt(IPPROTO_IP, IP_RECVERR_RFC4884) == 1
-a, b = offered()
-assert a.getsockopt(IPPROTO_IP, IP_RECVERR_RFC4884) == 0
+for name, default in (IP_MULTICAST_LOOP, 1), (IP_MULTICAST_ALL, 1), (IP_RECVERR_RFC4884, 0):
+    a, b = offered()
+    a.setsockopt(IPPROTO_IP, name, 1 - default)
+    assert a.getsockopt(IPPROTO_IP, name) == 1 - default
+    a, b = offered()
+    assert a.getsockopt(IPPROTO_IP, name) == default
 a, b = offered()
 fcntl.lockf(a, fcntl.LOCK_EX | fcntl.LOCK_NB)
 for _ in range(4000): a.send(b'x'), b.recv(64), b.send(b'x'), a.recv(64)
@@ -360,6 +361,69 @@ assert os.wait()[1] == 0
         log.contains("path=local") && log.contains("in transit"),
         "{log}"
     );
+    Ok(())
+}
+
+/// The mock listens as the library does, and never reads. Linux counts descriptors in transit for each user.
+#[test]
+fn a_peer_that_hoards_invitations_gets_few_and_costs_others_nothing() -> Result<()> {
+    if !require_root("changing users") {
+        return Ok(());
+    }
+    const SERVER: &str = "
+import os, resource, signal, sys
+from socket import *
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 4096))
+os.setuid(int(sys.argv[1]))
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+listener = socket(); listener.bind((b'', 5201)); listener.listen()
+while True:
+    with listener.accept()[0] as s:
+        if os.fork() == 0:
+            while data := s.recv(64): s.send(data)
+            os._exit(0)
+";
+    const MOCK: &str = "
+import os, signal, sys
+from socket import *
+os.setuid(1001)
+hoard = []
+for _ in range(80):
+    with socket() as s:
+        s.connect((b'127.0.0.1', 5201)); s.send(b'x'); s.recv(1)
+        ends = ['0100007F:%04X' % port for port in (5201, s.getsockname()[1])]
+        peer = next(line.split()[9] for line in open('/proc/net/tcp') if line.split()[1:3] == ends)
+        hoard.append(socket(AF_UNIX, SOCK_SEQPACKET))
+        hoard[-1].bind(chr(0) + 'xlio-local-2-%x-%x' % (os.fstat(s.fileno()).st_ino, int(peer)))
+        hoard[-1].listen()
+        for option, value in (34, 0), (49, 0), (26, 1): s.setsockopt(IPPROTO_IP, option, value)
+        for _ in range(30): s.send(b'x'), s.recv(1)
+for place in list(hoard):
+    place.setblocking(False)
+    try: hoard.append(place.accept()[0])
+    except BlockingIOError: pass
+print('invitations', len(hoard) - 80, flush=True); signal.pause()
+";
+    let host = Host::alone()?;
+    let python = |program| host.command("/usr/bin/python3").args(["-Sc", program]);
+    let user = 60_000 + std::process::id() % 5000;
+    let mut server = preloaded(python(SERVER).arg(user.to_string())).spawn()?;
+    server.wait_for_port(PORT)?;
+    let mut mock = python(MOCK).spawn()?;
+    mock.wait_for("it has counted", |it| it.stdout().ends_with('\n'))?;
+    assert_eq!(mock.stdout(), "invitations 32\n");
+    // The hoarder's own user has to do the inviting now, and another need not.
+    for user in ["1001", "1002"] {
+        const CLIENT: &str = "
+import os, socket, sys
+os.setuid(int(sys.argv[1]))
+s = socket.socket(); s.connect((b'127.0.0.1', 5201))
+for _ in range(2000): s.send(b'x'), s.recv(1)
+";
+        let before = host.counters()?;
+        preloaded(python(CLIENT).arg(user)).run()?;
+        assert!((host.counters()? - before).tcp_out_segs < 2000);
+    }
     Ok(())
 }
 
@@ -446,7 +510,16 @@ exchange(earlier := connection())
 a, b = connection()
 for _ in range(40): a.send(b'x')
 print('xlio-local-2-%x-%x' % tuple(os.fstat(s.fileno()).st_ino for s in (a, b)), flush=True)
-for _ in sys.stdin:
+def segments():
+    return int([line for line in open('/proc/net/snmp') if line.startswith('Tcp')][1].split()[11])
+for line in sys.stdin:
+    if line == 'leave\\n' and sys.argv[1] == 'no threads': os.execv(sys.executable, ['python3', '-uc', 'print(True)'])
+    if line == 'leave\\n' and os.fork() == 0:
+        exchange(ends := connection())
+        before = segments()
+        exchange(ends)
+        print(segments() - before < 200 or '', flush=True); os._exit(0)
+    if line == 'leave\\n': os.wait(); continue
     for _ in range(2100): a.send(b'x')
     exchange(earlier)
     print(flush=True)
@@ -466,6 +539,9 @@ try:
         print(file=victim.stdin, flush=True)
         assert victim.stdout.readline()
     else: sys.exit('it takes them without limit')
+    # A child pairs again, and a file that was left open does not hold `exec` up.
+    print('leave', file=victim.stdin, flush=True)
+    assert victim.stdout.readline().strip() == 'True'
     assert os.waitpid(server, os.WNOHANG) == (0, 0)
 finally: os.kill(server, signal.SIGKILL)
 victim.stdin.close()

@@ -11,8 +11,8 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use libc::{SOL_SOCKET, msghdr};
-use rustix::fs::FileType;
 use rustix::net::SocketAddrUnix;
+use rustix::net::sockopt::socket_type;
 use xlio_host::Shadow;
 use xlio_socket::{Endpoint, Reason, Transport};
 
@@ -131,8 +131,10 @@ pub(crate) fn take_inherited() {
     // With the standard streams and the directory alone, there is nothing to look at.
     for fd in all.iter().map(|&fd| fd as RawFd).filter(|_| all.len() > 4) {
         // SAFETY: a number that is no longer open only makes the call fail.
-        if let Ok(stat) = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(fd) })
-            && FileType::from_raw_mode(stat.st_mode) == FileType::Socket
+        let file = unsafe { BorrowedFd::borrow_raw(fd) };
+        // On another kind of file, fstat(2) would wait for a file system that hangs.
+        if socket_type(file).is_ok()
+            && let Ok(stat) = rustix::fs::fstat(file)
         {
             sockets.entry(stat.st_ino).or_default().push(fd);
         }

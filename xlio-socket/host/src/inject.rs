@@ -79,18 +79,32 @@ pub(crate) fn datagram(
 ) -> io::Result<()> {
     // Multicast with no hops left does not leave the host (RFC 1112 section 6.1).
     let hop_limit = if to.ip().is_multicast() { 0 } else { HOP_LIMIT };
-    let (builder, mut packet) = (
-        ip(from, to, hop_limit)?.udp(from.port(), to.port()),
-        Vec::new(),
-    );
-    builder
-        .write(&mut packet, payload)
-        .map_err(io::Error::other)?;
+    let packet = udp(from, to, hop_limit, payload)?;
     let socket = raw_socket(to)?;
     if to.ip().is_multicast() {
         join(Shadow(socket.as_fd()), from, to, interface)?;
     }
     send(socket, to, &packet)
+}
+
+/// Routes it to the local address `via`, whatever its header says.
+pub(crate) fn datagram_via(
+    from: SocketAddr,
+    to: SocketAddr,
+    via: IpAddr,
+    payload: &[u8],
+) -> io::Result<()> {
+    let (via, packet) = (SocketAddr::new(via, 0), udp(from, to, HOP_LIMIT, payload)?);
+    send(raw_socket(via)?, via, &packet)
+}
+
+fn udp(from: SocketAddr, to: SocketAddr, hop_limit: u8, payload: &[u8]) -> io::Result<Vec<u8>> {
+    let (builder, mut packet) = (
+        ip(from, to, hop_limit)?.udp(from.port(), to.port()),
+        Vec::new(),
+    );
+    (builder.write(&mut packet, payload)).map_err(io::Error::other)?;
+    Ok(packet)
 }
 
 fn ip(from: SocketAddr, to: SocketAddr, hop_limit: u8) -> io::Result<PacketBuilderStep<IpHeaders>> {

@@ -29,6 +29,7 @@ mod route_probe;
 pub mod seccomp;
 mod sequence;
 mod shadow;
+mod shared_port;
 mod socket_file;
 pub mod sync;
 mod tcp_info;
@@ -46,6 +47,7 @@ pub use netlink::{
 pub use private::{PrivateFd, Reservations};
 pub use sequence::{InitialSequences, SequenceReader};
 pub use shadow::{Shadow, canonical};
+pub use shared_port::{Preference, SharedPort};
 pub use socket_file::SocketFile;
 pub use tcp_info::KernelTcpInfo;
 

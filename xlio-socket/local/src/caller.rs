@@ -20,7 +20,7 @@ impl<T> StreamSet<T> {
     ///
     /// Without netlink it is slow to find that out, which is tried only if `is_last_resort`.
     pub(crate) fn prepare_call(
-        &self,
+        &mut self,
         shadow: Shadow<'_>,
         ends: &Ends,
         is_last_resort: bool,
@@ -28,8 +28,8 @@ impl<T> StreamSet<T> {
         if !ends.knows_user {
             return Err(Obstacle::UnmappedUser);
         }
-        let listens = match ends.peer.has_recverr_rfc4884 {
-            Some(is_raised) => is_raised,
+        let listens = match ends.peer.options {
+            Some(options) => flag::is_raised(options),
             None => {
                 is_last_resort
                     && !self.lock_table_budget.available().is_zero()
@@ -40,6 +40,7 @@ impl<T> StreamSet<T> {
         if !listens {
             return Err(Obstacle::PeerAbsent);
         }
+        self.unread.check_room(ends.tenant())?;
         shadow.handle().map_err(|error| match error.into() {
             Obstacle::Descriptors => Obstacle::Descriptors,
             _ => Obstacle::NoProof,
@@ -70,12 +71,13 @@ impl<T> StreamSet<T> {
             unix::send(&socket, link, &[]).map_err(|_| Obstacle::PeerAbsent)?;
             Ok(socket)
         };
-        self.invite(control, doorbell, listener.process, Some(handle.as_fd()))
+        let peer = (listener.process, ends.tenant());
+        self.invite(control, doorbell, peer, Some(handle.as_fd()))
     }
 
     fn is_still_listening(&self, shadow: Shadow<'_>, ends: &Ends) -> Result<bool, Obstacle> {
-        match ends.peer.has_recverr_rfc4884 {
-            Some(_) => Ok(ends.refreshed(shadow)?.peer.has_recverr_rfc4884 == Some(true)),
+        match ends.peer.options {
+            Some(_) => Ok((ends.refreshed(shadow)?.peer.options).is_some_and(flag::is_raised)),
             None => self.is_in_lock_table(shadow, ends),
         }
     }

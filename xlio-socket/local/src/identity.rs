@@ -10,6 +10,7 @@ use xlio_shm::PassedFile;
 use xlio_shm::unix::{self, Credentials};
 
 use crate::Obstacle;
+use crate::unread::Tenant;
 
 /// What a user with no id in our user namespace shows as.
 const OVERFLOW_UID: u32 = 65_534;
@@ -40,6 +41,12 @@ impl Ends {
         let peer = shadow.local_peer()?.filter(is_same);
         let peer = peer.ok_or(Obstacle::PeerAbsent)?;
         Ok(Self { peer, ..*self })
+    }
+
+    /// Whom an invitation to the peer is charged to.
+    pub(crate) fn tenant(&self) -> Tenant {
+        let is_other = |&uid: &u32| uid != rustix::process::getuid().as_raw();
+        self.peer.uid.filter(is_other)
     }
 
     /// Where we listen, if we come first.

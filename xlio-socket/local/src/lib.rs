@@ -26,6 +26,7 @@ mod stream_set;
 mod tests;
 #[cfg(test)]
 mod trust_tests;
+mod unread;
 
 pub use channel::{Activity, CallError, Channel};
 pub use link::POLL_SETS;

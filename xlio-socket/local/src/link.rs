@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::Relaxed};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -69,7 +70,7 @@ pub(crate) struct Link {
     /// Wakes threads that sleep for data. Sockets, because a send to one can be told not to block.
     pub(crate) doorbell: PeerSocket<PrivateFd>,
     /// Carries the slots that the peer's housekeeping should look at. It ends when the peer does.
-    pub(crate) control: PeerSocket<PrivateFd>,
+    pub(crate) control: Arc<PeerSocket<PrivateFd>>,
     /// Whether the kernel lets no further descriptor into the doorbell.
     refuses_files: bool,
     /// Whether the doorbell has also been found empty since.
@@ -99,7 +100,7 @@ impl Link {
             side,
             memory,
             doorbell,
-            control,
+            control: Arc::new(control),
             refuses_files,
             has_no_files: AtomicBool::new(false),
             broken: AtomicBool::new(false),
@@ -123,7 +124,7 @@ impl Link {
     fn end(&self) {
         if !self.broken.swap(true, Relaxed) {
             // That also wakes our own housekeeping.
-            for socket in [&self.control, &self.doorbell] {
+            for socket in [&*self.control, &self.doorbell] {
                 let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
             }
         }

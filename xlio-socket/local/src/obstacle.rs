@@ -26,6 +26,8 @@ pub enum Obstacle {
     UnclosedFiles,
     /// The process's user has nearly as many descriptors in transit as Linux allows.
     FilesInTransit,
+    /// The peer's user or container, or all peers together, have left too many invitations unread.
+    UnreadInvitations,
     /// The process has no descriptors to spare.
     Descriptors,
     /// The process has as many peer processes as it can.
@@ -82,6 +84,10 @@ impl fmt::Display for Obstacle {
             ),
             Self::FilesInTransit => f.write_str(
                 "its user has nearly as many descriptors in transit as `ulimit -n` allows, as when many peers are idle: raise that limit",
+            ),
+            Self::UnreadInvitations => write!(
+                f,
+                "peers that are idle or stopped have left its offers of shared memory unread, so this one has to make the offer: {LOOK_AT_PEER}"
             ),
             Self::Descriptors => f.write_str(
                 "the process has no descriptors to spare for another same-host peer: raise `ulimit -n`",

@@ -4,8 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use xlio_host::sync::lock;
 
-use crate::daemon::Ticket;
-use crate::link::Sockets;
+use crate::daemon::{Introduction, Ticket};
 use crate::listener::Listener;
 use crate::{Channel, Obstacle};
 
@@ -22,9 +21,11 @@ pub(crate) struct Progress {
 }
 
 impl Offer {
-    /// The level and name of the socket option that is on while an offer stands. The socket also has a
-    /// record lock then. [Suspend](Self::suspend) the offer before the program could meet either.
-    pub const OPTION: (i32, i32) = (libc::IPPROTO_IP, crate::flag::IP_RECVERR_RFC4884);
+    /// Whether this socket option is changed while an offer stands. [Suspend](Self::suspend) the offer
+    /// before the program reads it, and drop the offer before the program sets it.
+    pub fn uses_option(level: i32, name: i32) -> bool {
+        level == libc::IPPROTO_IP && crate::flag::OPTIONS.contains(&name)
+    }
 
     /// Keeps a channel that cannot be attached just now for the next [`StreamSet::pair`](crate::StreamSet::pair).
     pub fn keep(&mut self, channel: Box<Channel>) {
@@ -53,7 +54,7 @@ impl Offer {
 pub(crate) enum OfferState {
     Open(Listener),
     /// The daemon has joined it to this process, whose message is still to come.
-    Introduced(Sockets, u64),
+    Introduced(Introduction),
     Answered(Box<Channel>),
     /// The peer has come, in vain.
     Failed(Obstacle),

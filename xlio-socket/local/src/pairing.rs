@@ -16,9 +16,9 @@ use std::sync::{Arc, Mutex};
 
 use xlio_host::sync::lock;
 use xlio_host::{LocalPeer, Shadow};
-use xlio_shm::PassedFile;
+use xlio_shm::{PassedFile, unix};
 
-use crate::daemon::{Daemon, Verdict};
+use crate::daemon::{Daemon, Introduction, Verdict};
 use crate::identity::{Ends, Identity};
 use crate::invitation::{self, Invitation};
 use crate::link::Sockets;
@@ -125,24 +125,34 @@ impl<T> StreamSet<T> {
                 return Err(Obstacle::Asking);
             }
             Verdict::Admitted => return Err(Obstacle::Unmatched),
-            Verdict::Introduced {
-                sockets: Sockets { control, doorbell },
-                process,
-                invites: true,
-            } => {
-                let doorbell = |_| doorbell.ok_or(Obstacle::PeerAbsent);
-                self.invite(control, doorbell, Some(process), None)
+            Verdict::Introduced(peer)
+                if peer.invites && self.unread.check_room(Some(peer.tenant)).is_ok() =>
+            {
+                self.invite_introduced(peer)
             }
-            Verdict::Introduced {
-                sockets, process, ..
-            } => {
-                let state = OfferState::Introduced(sockets, process);
+            Verdict::Introduced(peer) => {
+                if peer.invites {
+                    // A message without descriptors leaves the invitation to the peer.
+                    let _ = unix::send(&peer.sockets.control, 0, &[]);
+                }
+                let state = OfferState::Introduced(peer);
                 progress.state = Some(Arc::new(Mutex::new(state)));
                 return self.step(shadow, progress);
             }
             Verdict::Declined(obstacle) | Verdict::Revoked(obstacle) => Err(obstacle),
         };
         outcome.inspect_err(|_| progress.ticket = None)
+    }
+
+    fn invite_introduced(&mut self, peer: Introduction) -> Result<Box<Channel>, Obstacle> {
+        let Sockets { control, doorbell } = peer.sockets;
+        let doorbell = |_| doorbell.ok_or(Obstacle::PeerAbsent);
+        self.invite(
+            control,
+            doorbell,
+            (Some(peer.process), Some(peer.tenant)),
+            None,
+        )
     }
 
     /// A daemon that is there judges the connection first. One that is slow does so afterwards.
@@ -250,12 +260,18 @@ impl<T> StreamSet<T> {
     /// Takes the peer's invitation, if it has come.
     fn answer(&mut self, state: &mut OfferState) {
         let answered = match std::mem::replace(state, OfferState::Evicted) {
-            OfferState::Introduced(sockets, process) => {
-                match invitation::receive(sockets.control.as_fd()) {
-                    Ok(None) => return *state = OfferState::Introduced(sockets, process),
+            OfferState::Introduced(peer) => {
+                match invitation::receive(peer.sockets.control.as_fd()) {
+                    Ok(None) => return *state = OfferState::Introduced(peer),
+                    Ok(Some((_, files))) if files.is_empty() => {
+                        (self.unread.check_room(Some(peer.tenant)))
+                            .and_then(|()| self.invite_introduced(peer))
+                    }
                     Ok(Some((link, files))) => Invitation::new(link, files)
                         .ok_or(Obstacle::PeerAbsent)
-                        .and_then(|invitation| self.accept(sockets, Some(process), &invitation)),
+                        .and_then(|invitation| {
+                            self.accept(peer.sockets, Some(peer.process), &invitation)
+                        }),
                     Err(_) if !PassedFile::has_room() => Err(Obstacle::UnclosedFiles),
                     Err(_) => Err(Obstacle::PeerAbsent),
                 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use xlio_host::PrivateFd;
 use xlio_shm::{PeerSocket, Shared, unix};
@@ -9,26 +10,24 @@ use xlio_shm::{PeerSocket, Shared, unix};
 use crate::invitation::Invitation;
 use crate::link::{Link, Sockets};
 use crate::ring::Rings;
+use crate::unread::{Tenant, Unread};
 use crate::{Channel, Obstacle, StreamSet};
 
 const FILE_NAME: &std::ffi::CStr = c"xlio-local";
 
 impl<T> StreamSet<T> {
     /// Sends an invitation to `process`, which is known to be the other end. If that takes a new link,
-    /// `doorbell` is given its id.
+    /// `doorbell` is given its id. [`Unread::check_room`](crate::unread::Unread::check_room) comes first.
     pub(crate) fn invite(
         &mut self,
         control: PeerSocket<PrivateFd>,
         doorbell: impl FnOnce(u64) -> Result<PeerSocket<PrivateFd>, Obstacle>,
-        process: Option<u64>,
+        (process, tenant): (Option<u64>, Tenant),
         handle: Option<BorrowedFd<'_>>,
     ) -> Result<Box<Channel>, Obstacle> {
         let (memory, file) = Shared::<Rings>::create(FILE_NAME)?;
-        // An idle peer leaves its invitation unread, and the program may have descriptors of its own to send.
-        if !unix::has_room_in_transit(file.as_fd()) {
-            return Err(Obstacle::FilesInTransit);
-        }
-        let send = |socket: &PeerSocket<PrivateFd>, id, files: &[BorrowedFd<'_>]| {
+        let send = |unread: &mut Unread, socket: &Arc<_>, id, files: &[BorrowedFd<'_>]| {
+            unread.add(tenant, socket)?;
             let files = [&[file.as_fd()], files, handle.as_slice()].concat();
             unix::send(socket, id, &files).map_err(|error| match error.kind() {
                 io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Obstacle::PeerAbsent,
@@ -40,7 +39,9 @@ impl<T> StreamSet<T> {
             is_theirs && !link.is_broken() && link.is_joined()
         });
         let link = match known.cloned() {
-            Some(link) => send(&control, link.id, &[]).map(|()| link)?,
+            Some(link) => {
+                send(&mut self.unread, &Arc::new(control), link.id, &[]).map(|()| link)?
+            }
             None => {
                 let mut id = [0; 8];
                 rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
@@ -48,7 +49,7 @@ impl<T> StreamSet<T> {
                 let (inboxes, inbox_file) = Shared::create(FILE_NAME)?;
                 let link = Link::new(id, process, 0, inboxes, doorbell(id)?, control)?;
                 let link = self.add_link(link)?;
-                send(&link.control, id, &[inbox_file.as_fd()])?;
+                send(&mut self.unread, &link.control, id, &[inbox_file.as_fd()])?;
                 link
             }
         };
@@ -80,7 +81,7 @@ impl<T> StreamSet<T> {
         Ok(self.channel(Shared::open(&invitation.rings)?, link))
     }
 
-    fn channel(&self, memory: Shared<Rings>, link: std::sync::Arc<Link>) -> Box<Channel> {
+    fn channel(&self, memory: Shared<Rings>, link: Arc<Link>) -> Box<Channel> {
         Box::new(Channel::new(memory.into(), link, self.wait_budget.clone()))
     }
 }

@@ -16,6 +16,7 @@ use crate::channel::WaitBudget;
 use crate::daemon::Daemon;
 use crate::link::{Inboxes, Link, SLOTS};
 use crate::offer::OfferState;
+use crate::unread::Unread;
 use crate::{Channel, Obstacle};
 
 /// Processes that one process shares memory with. Each costs two descriptors, and a load in each poll.
@@ -27,6 +28,7 @@ const LINK: u64 = 1 << 63;
 pub struct StreamSet<T> {
     pub(crate) links: Vec<Arc<Link>>,
     pub(crate) offers: VecDeque<Weak<Mutex<OfferState>>>,
+    pub(crate) unread: Unread,
     pub(crate) daemon: Option<Daemon>,
     pub(crate) wait_budget: Arc<WaitBudget>,
     /// For reading `/proc/locks`.
@@ -51,6 +53,7 @@ impl<T> Default for StreamSet<T> {
         Self {
             links: Vec::new(),
             offers: VecDeque::new(),
+            unread: Unread::default(),
             daemon: None,
             wait_budget: Arc::default(),
             lock_table_budget: WaitBudget::default(),
@@ -108,6 +111,7 @@ impl<T> StreamSet<T> {
 
     /// Drops the links that carry no stream.
     pub fn prune(&mut self) {
+        self.unread.forget_read();
         self.links.retain(|link| Arc::strong_count(link) > 1);
     }
 
@@ -141,6 +145,8 @@ impl<T> StreamSet<T> {
 
     /// Forgets an attached channel.
     pub fn detach(&mut self, channel: &Channel, shadow: Option<Shadow<'_>>) {
+        // The process may be about to end.
+        self.unread.forget_read();
         self.streams.try_remove(channel.slot);
         if let (Some(sets), Some(shadow)) = (&self.sets, shadow) {
             let _ = epoll::delete(&sets.housekeeping, shadow);

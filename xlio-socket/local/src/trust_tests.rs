@@ -3,16 +3,21 @@
 use std::io::{ErrorKind, Write};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustix::net::{self, SocketAddrUnix, sockopt};
 use xlio_host::Shadow;
 use xlio_shm::{Shared, unix};
 
+use crate::daemon::Introduction;
 use crate::identity::Ends;
-use crate::link::Inboxes;
+use crate::link::{Inboxes, Sockets};
+use crate::listener::private;
+use crate::offer::OfferState;
 use crate::ring::Rings;
 use crate::tests::connection;
+use crate::unread::MOST_FOR_ONE;
 use crate::{Obstacle, Offer, Pairing, StreamSet};
 
 /// One end of a connection, with a set of its own. The offer is dropped before the socket.
@@ -123,7 +128,7 @@ fn nor_does_one_who_takes_it_between_the_callers_look_and_its_call() {
         let [mut first, mut second] = End::two();
         assert!(first.pair().is_err());
         let (shadow, mut ends) = (Shadow(second.stream.as_fd()), second.ends());
-        ends.peer.has_recverr_rfc4884.take_if(|_| !has_netlink);
+        ends.peer.options.take_if(|_| !has_netlink);
         // A reading of /proc/locks can miss a line while other processes' locks come and go.
         let look = |_| {
             second.set.lock_table_budget = Default::default();
@@ -154,6 +159,31 @@ fn only_the_handle_of_the_peers_socket_opens_an_offer() {
     }
     let _sockets = invite(&listener.name(), peer.shadow().handle().unwrap().as_fd());
     assert_eq!(listener.pair(), Ok(()));
+}
+
+#[test]
+fn an_introduced_end_invites_if_its_peer_may_not_but_only_so_often() {
+    let [mut end, _] = End::two();
+    let mut hoard = Vec::new();
+    let mut is_invited = |hoard: &mut Vec<_>, tenant| {
+        let [(control, theirs), (doorbell, _)] = [(); 2].map(|()| unix::pair().unwrap());
+        unix::send(&theirs, 0, &[]).unwrap();
+        hoard.push(theirs);
+        let (control, doorbell) = (private(control).unwrap(), private(doorbell).ok());
+        let state = OfferState::Introduced(Introduction {
+            sockets: Sockets { control, doorbell },
+            process: 1,
+            tenant,
+            invites: false,
+        });
+        end.offer.0.get_or_insert_default().state = Some(Arc::new(Mutex::new(state)));
+        end.pair()
+    };
+    assert!((0..MOST_FOR_ONE).all(|_| is_invited(&mut hoard, 7).is_ok()));
+    assert_eq!(is_invited(&mut hoard, 7), Err(Obstacle::UnreadInvitations));
+    assert_eq!(is_invited(&mut hoard, 8), Ok(()));
+    unix::receive(&hoard[0]).unwrap();
+    assert_eq!(is_invited(&mut hoard, 7), Ok(()));
 }
 
 /// The two ends, the one with the lower inode first.

@@ -5,9 +5,11 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
-use std::os::fd::{IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
+
+use rustix::io::{FdFlags, fcntl_setfd};
 
 /// Descriptors that may be hanging or left open before no more are taken.
 const MAX_UNCLOSED: usize = 16;
@@ -21,7 +23,7 @@ const YIELDS: usize = 100;
 #[repr(C, align(16))]
 struct Thread {
     stack: UnsafeCell<[u8; STACK]>,
-    /// The kernel sets this to 0 when the thread has ended.
+    /// The id of its process. The kernel sets this to 0 when the thread has ended.
     is_running: AtomicI32,
     /// Until the thread takes it.
     file: AtomicI32,
@@ -39,18 +41,27 @@ static ALL: [Thread; THREADS] = [const {
 }; THREADS];
 static LEFT_OPEN: AtomicUsize = AtomicUsize::new(0);
 
+/// What `is_running` holds for a thread of this process. A child of `fork` has none of its parent's.
+fn running() -> i32 {
+    std::process::id() as i32
+}
+
 pub(crate) fn has_room() -> bool {
-    let running = ALL.iter().filter(|it| it.is_running.load(SeqCst) != 0);
+    let ours = running();
+    let running = ALL.iter().filter(|it| it.is_running.load(SeqCst) == ours);
     running.count() + LEFT_OPEN.load(SeqCst) < MAX_UNCLOSED
 }
 
 /// If no thread can be started, as under an `RLIMIT_NPROC` of 0, the descriptor stays open for good.
 pub(crate) fn close(file: OwnedFd) {
-    let file = file.into_raw_fd();
-    let claim = |it: &&Thread| it.is_running.compare_exchange(0, 1, SeqCst, SeqCst).is_ok();
-    if !ALL.iter().find(claim).is_some_and(|it| it.start(file)) {
+    let ours = running();
+    let claim = |it: &&Thread| it.is_running.swap(ours, SeqCst) != ours;
+    if !(ALL.iter().find(claim)).is_some_and(|it| it.start(file.as_raw_fd())) {
+        // Otherwise `exec` would close it, and wait.
+        let _ = fcntl_setfd(&file, FdFlags::empty());
         LEFT_OPEN.fetch_add(1, SeqCst);
     }
+    std::mem::forget(file);
 }
 
 impl Thread {

@@ -7,6 +7,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -86,19 +87,19 @@ pub fn send_bytes(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd<'_>]) -> 
     Ok(())
 }
 
-/// Whether a descriptor could still be sent if some more were in transit. `file` is any that is no socket.
+/// Whether a descriptor could still be sent if some more were in transit.
 ///
 /// Linux refuses once a user has more in transit than the sender's `RLIMIT_NOFILE`, and they count for as
 /// long as their receivers leave them unread. Only trying shows how many those are.
-pub fn has_room_in_transit(file: BorrowedFd<'_>) -> bool {
+pub fn has_room_in_transit() -> bool {
     const MOST_SPARE: usize = 64;
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let spare = (limit / 8).min(MOST_SPARE as u64) as usize;
-    let Ok((sender, _receiver)) = pair() else {
+    let (Ok((sender, _receiver)), Ok(file)) = (pair(), eventfd(0, EventfdFlags::CLOEXEC)) else {
         return true;
     };
     [spare, 1].into_iter().all(|count| {
-        let files = [file; MOST_SPARE];
+        let files = [file.as_fd(); MOST_SPARE];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_SPARE))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files[..count]));

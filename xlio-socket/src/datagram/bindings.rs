@@ -1,11 +1,12 @@
 //! Which of a socket's datagrams the engines take.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::io::IoSliceMut;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use xlio_host::{Link, Shadow, address, filter};
+use xlio_host::{Link, Preference, Shadow, SharedPort, address, filter};
 use xlio_netstack::{Datagram, RecvMode, UdpStack};
 use xlio_ring::{Flow, Transport};
 
@@ -19,7 +20,23 @@ use crate::{Reason, Role};
 /// Further addresses on one interface are left to the kernel.
 const MAX_ADDRESSES: usize = 16;
 
+pub(super) const CONTESTED: &str = "another socket on its port hears the same multicast, and Linux could not \
+    give unread datagrams to this one alone; use IPv4 sockets that are all bound alike";
+
 impl Datagrams {
+    /// Whether a socket has come to its port that keeps one of its groups from the rings. If so, the caller
+    /// must [follow](Self::follow).
+    pub(crate) fn has_contested_group(&self, shadow: Shadow<'_>) -> bool {
+        let flows = self.attachments.iter().flat_map(|it| &it.flows);
+        let mut groups = flows
+            .map(|it| it.local.ip())
+            .filter(IpAddr::is_multicast)
+            .peekable();
+        groups.peek().is_some()
+            && SharedPort::needs_watching(shadow)
+            && SharedPort::of(shadow).is_ok_and(|port| groups.any(|it| port.is_in_the_way(it)))
+    }
+
     /// The interfaces that the socket may use, and what it hears on each.
     pub(super) fn plan(
         &mut self,
@@ -56,6 +73,21 @@ impl Datagrams {
         if links.is_empty() {
             return Err(Reason::InterfaceNotNamed.into_transient());
         }
+        let port = (!config.groups.is_empty()).then(|| SharedPort::of(shadow));
+        // A hand-back could not give these to this socket alone.
+        let port = port.transpose()?;
+        let is_contested = |group| port.as_ref().is_some_and(|it| it.is_in_the_way(group));
+        let contested = config
+            .groups
+            .iter()
+            .find(|&&group| settings.hears(group) && is_contested(group));
+        if let Some(group) = contested.filter(|&&group| self.contested != Some(group)) {
+            tracing::info!(
+                "udp local={} group={group} path=kernel reason={CONTESTED}",
+                settings.local
+            );
+        }
+        self.contested = contested.copied();
         let share = |(interface, link): (&'static Interface, Link)| {
             let own = || {
                 addresses
@@ -75,7 +107,7 @@ impl Datagrams {
             let groups = config
                 .groups
                 .iter()
-                .filter(|&&group| settings.hears(group) && !link.loopback);
+                .filter(|&&group| settings.hears(group) && !link.loopback && !is_contested(group));
             let mut filters: Vec<_> = groups
                 .filter_map(|&group| SourceFilter::read(shadow, link.index, group))
                 .collect();
@@ -271,19 +303,22 @@ impl Datagrams {
 
     /// Leaves the engines, and moves unread datagrams to the shadow.
     pub(crate) fn hand_back(&mut self, shadow: Shadow<'_>) {
-        let mut unread = self.detach(true);
+        let unread = self.detach(true);
         filter::detach(shadow);
-        // Linux has no way to give multicast to one socket only, and the others have had theirs.
-        let is_multicast = |datagram: &Datagram| datagram.destination.ip().is_multicast();
-        if unread.iter().any(|(datagram, ..)| is_multicast(datagram)) && shadow.shares_udp_port() {
-            unread.retain(|(datagram, ..)| !is_multicast(datagram));
-        }
+        let port = LazyCell::new(|| SharedPort::of(shadow));
+        let is_shared = |datagram: &Datagram| {
+            let ip = datagram.destination.ip();
+            ip.is_multicast() && (port.as_ref()).map_or(true, |it| it.is_heard_by_others(ip))
+        };
+        let is_any_shared = unread.iter().any(|(datagram, ..)| is_shared(datagram));
+        let _preference = is_any_shared.then(|| Preference::new(shadow));
         for (datagram, index, payload) in unread {
             self.runtime.host().agent().redeliver(
                 shadow,
                 datagram.source,
                 address::scoped(datagram.destination, index),
                 index,
+                is_shared(&datagram),
                 payload,
             );
         }

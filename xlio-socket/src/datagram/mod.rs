@@ -14,6 +14,7 @@ mod senders;
 mod transmit;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -60,6 +61,8 @@ pub(crate) struct Datagrams {
     senders: Senders,
     /// The last reason that the host's policy gave for keeping one of its flows on the kernel.
     refusal: Option<Refusal>,
+    /// A group that it hears through the kernel because of another socket on its port.
+    contested: Option<IpAddr>,
     /// Datagrams to take from the engines before the shadow has a turn. At 0 it is read dry.
     shadow_turn: u32,
     /// Whether the shadow may still hold datagrams from before the adoption.
@@ -93,6 +96,7 @@ impl Datagrams {
             destinations: BTreeMap::new(),
             senders: Senders::default(),
             refusal: None,
+            contested: None,
             shadow_turn: 0,
             backlog: true,
             awaits_rule: false,
@@ -172,8 +176,9 @@ impl Datagrams {
     }
 
     pub(crate) fn record(&self, mut record: Record) -> Record {
-        if let Some(refusal) = &self.refusal {
-            record = record.text("reason", refusal);
+        let refusal = self.refusal.as_ref().map(Refusal::to_string);
+        if let Some(reason) = refusal.or(self.contested.map(|_| bindings::CONTESTED.into())) {
+            record = record.text("reason", reason);
             if self.attachments.iter().all(|it| it.flows.is_empty())
                 && self.destinations.values().all(|it| it.admitted.is_none())
             {

@@ -125,7 +125,9 @@ impl Locked<'_> {
             self.begin_hand_back(Reason::OptionRequested(option));
         }
         // The end of an offer would undo the program's value.
-        if let (Offer::OPTION, State::Kernel(on_kernel)) = ((level, name), &mut self.inner.state) {
+        if Offer::uses_option(level, name)
+            && let State::Kernel(on_kernel) = &mut self.inner.state
+        {
             on_kernel.offer = Offer::default();
         }
         let translated = extensions::for_kernel(level, name, value);
@@ -196,7 +198,7 @@ impl Locked<'_> {
         if (level, name) == (SOL_SOCKET, libc::SO_GET_FILTER) && self.reason().is_none() {
             return Some(Ok(0));
         }
-        if (level, name) == Offer::OPTION {
+        if Offer::uses_option(level, name) {
             self.suspend_offer();
         }
         // Only these differ on a parked shadow, and a child may ask for the rest at no cost.
@@ -216,8 +218,8 @@ impl Locked<'_> {
         }
     }
 
-    /// Takes off the option and the record lock that tell a same-host peer of our offer, until the next try.
-    pub fn suspend_offer(&mut self) {
+    /// Takes off the options and the record lock that tell a same-host peer of our offer, until the next try.
+    pub(super) fn suspend_offer(&mut self) {
         if let State::Kernel(on_kernel) = &mut self.inner.state {
             on_kernel.offer.suspend();
         }

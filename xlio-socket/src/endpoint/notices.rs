@@ -77,10 +77,12 @@ impl Locked<'_> {
         let checked = match self.inner.split() {
             Some((shadow, State::Stream(stream), _)) => stream.check(shadow),
             Some((shadow, State::Local(stream), _)) => stream.check(shadow),
-            Some((_, State::Datagrams(datagrams), _)) => match datagrams.release_idle() {
-                true => return self.follow_network(),
-                false => Ok(()),
-            },
+            Some((shadow, State::Datagrams(datagrams), _)) => {
+                match datagrams.release_idle() || datagrams.has_contested_group(shadow) {
+                    true => return self.follow_network(),
+                    false => Ok(()),
+                }
+            }
             _ => Ok(()),
         };
         if let Err(reason) = checked {

@@ -69,8 +69,9 @@ fn enter(daemon: &'static Daemon, socket: OwnedFd) -> Result<()> {
         daemon,
         namespace: daemon.namespaces.join(daemon, identity.inode)?,
         process: Arc::new(Process {
-            socket,
+            socket: Foreign::new(socket),
             name: u64::from_ne_bytes(name),
+            tenant,
             namespace: identity,
         }),
         account: &account,
@@ -78,11 +79,12 @@ fn enter(daemon: &'static Daemon, socket: OwnedFd) -> Result<()> {
         queue: VecDeque::new(),
         readings: Vec::new(),
     };
-    client.process.tell(&Reply::Hello, None);
+    client.process.tell(&Reply::Hello, &[]);
     while client.work().is_ok() {}
     Vec::from_iter(client.tickets.keys().copied())
         .into_iter()
         .for_each(|ticket| client.release(ticket));
+    lock(&daemon.flows).forget_read();
     Ok(())
 }
 
@@ -161,7 +163,7 @@ impl<'a> Client<'a> {
                 key.interface = interface;
                 if let Err(error) = self.admit(ticket, &key, &handle, needs_peer) {
                     self.release(ticket);
-                    self.process.tell(&declined(ticket, &error), None);
+                    self.process.tell(&declined(ticket, &error), &[]);
                 }
             }
             _ => bail!("the request is out of place"),

@@ -2,27 +2,34 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use xlio_host::policy::{Refusal, Ticket as FlowId};
-use xlio_host::{InitialSequences, RouteKey};
-use xlio_local::daemon::{Message, Reply, introduction};
+use xlio_host::{InitialSequences, RouteKey, Shadow};
+use xlio_local::daemon::{Message, Reply};
+use xlio_shm::{Foreign, unix};
 
 use super::namespace::Identity;
+use super::tenant::Tenant;
+
+/// Introductions that one tenant may leave unread. Their descriptors count against the daemon's user.
+const MAX_UNREAD: usize = 128;
 
 /// A client process, as any thread may write to it.
 pub struct Process {
-    pub socket: OwnedFd,
+    pub socket: Foreign<OwnedFd>,
     /// What its peers know it by.
     pub name: u64,
+    pub tenant: Tenant,
     pub namespace: Identity,
 }
 
 impl Process {
     /// One that has stopped reading is cut off. It comes back, and then asks about everything anew.
-    pub fn tell(&self, reply: &Reply, file: Option<BorrowedFd<'_>>) {
-        if reply.send(&self.socket, file).is_err() {
+    pub fn tell(&self, reply: &Reply, files: &[BorrowedFd<'_>]) {
+        if reply.send_with(&self.socket, files).is_err() {
             let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
         }
     }
@@ -59,6 +66,10 @@ pub struct Flows {
     /// By the [maker](Identity::maker) of their namespace too: no user's forged segments may match
     /// anyone else's connection.
     waiting: HashMap<(Option<u32>, InitialSequences), FlowId>,
+    /// The receiver of each introduction that may be unread, even if that process has left.
+    unread: Vec<Arc<Process>>,
+    /// Hides a tenant's identity from its peers.
+    hasher: RandomState,
     next: FlowId,
     verbose: bool,
 }
@@ -68,6 +79,8 @@ impl Flows {
         Self {
             flows: HashMap::new(),
             waiting: HashMap::new(),
+            unread: Vec::new(),
+            hasher: RandomState::new(),
             next: 0,
             verbose,
         }
@@ -88,7 +101,7 @@ impl Flows {
     /// Says that the policy allows it, unless it has been recalled meanwhile.
     pub fn admit(&self, id: FlowId) {
         if let Some(flow) = self.flows.get(&id) {
-            flow.process.tell(&Reply::Admitted(flow.ticket), None);
+            flow.process.tell(&Reply::Admitted(flow.ticket), &[]);
         }
     }
 
@@ -104,28 +117,48 @@ impl Flows {
             self.waiting.insert((maker, sequences), id);
             return;
         };
+        self.forget_read();
         let [Some(first), Some(second)] = self.flows.get_disjoint_mut([&id, &other]) else {
             return;
         };
         (first.stage, second.stage) = (Stage::Paired(other), Stage::Paired(id));
-        let Ok(sockets) = introduction() else {
+        let has_room = |end: &Flow| {
+            let is_theirs = |it: &&Arc<Process>| it.tenant == end.process.tenant;
+            self.unread.iter().filter(is_theirs).count() < MAX_UNREAD
+        };
+        let pair = || unix::pair().map(|it| <[_; 2]>::from(it).map(Foreign::new));
+        let (true, Ok(controls), Ok(doorbells)) =
+            (has_room(first) && has_room(second), pair(), pair())
+        else {
             return self.remove(id, Some(&Reply::Recalled));
         };
         // Two processes share one link for all their streams if the same one always invites.
         let invites = first.process.name <= second.process.name;
-        for (end, peer, socket, invites) in [
-            (&*first, &*second, &sockets[0], invites),
-            (&*second, &*first, &sockets[1], !invites),
+        for (end, peer, side, invites) in [
+            (&*first, &*second, 0, invites),
+            (&*second, &*first, 1, !invites),
         ] {
             let reply = Reply::Introduced {
                 ticket: end.ticket,
                 process: peer.process.name,
+                tenant: self.hasher.hash_one(peer.process.tenant) as u32,
                 invites,
             };
-            end.process.tell(&reply, Some(socket.as_fd()));
+            end.process
+                .tell(&reply, &[controls[side].as_fd(), doorbells[side].as_fd()]);
+            self.unread.push(end.process.clone());
         }
         let (first, second) = (&self.flows[&id], &self.flows[&other]);
         self.log(format_args!("paired {first} with {second}"));
+    }
+
+    /// Stops counting the introductions of processes that have read everything, or closed their socket.
+    pub fn forget_read(&mut self) {
+        (self.unread).retain(|it| {
+            Shadow(it.socket.as_fd())
+                .unacknowledged()
+                .is_ok_and(|len| len > 0)
+        });
     }
 
     pub fn refuse(&mut self, id: FlowId, refusal: Refusal) {
@@ -158,7 +191,7 @@ impl Flows {
             return;
         };
         if let Some(reply) = reply {
-            flow.process.tell(&reply(flow.ticket), None);
+            flow.process.tell(&reply(flow.ticket), &[]);
         }
         match flow.stage {
             Stage::Paired(other) => self.remove(other, Some(&Reply::Recalled)),

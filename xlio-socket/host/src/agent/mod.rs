@@ -373,14 +373,15 @@ impl Agent {
         }
     }
 
-    /// Puts a datagram that we received for `shadow` in its kernel queue. Multicast also reaches the
-    /// host's other sockets on that port.
+    /// Puts a datagram that we received for `shadow` in its kernel queue. Multicast that `is_shared` with
+    /// other sockets on that port goes to this one alone, which should have the [preference](crate::Preference).
     pub fn redeliver(
         &mut self,
         shadow: Shadow<'_>,
         from: SocketAddr,
         to: SocketAddr,
         interface: u32,
+        is_shared: bool,
         payload: Vec<u8>,
     ) {
         let flow = Flow {
@@ -391,10 +392,15 @@ impl Agent {
         let request = || Request::Redeliver {
             flow,
             interface,
+            is_shared,
             payload: payload.clone(),
         };
         let _ = self.either(request, Some(shadow), || {
-            inject::datagram(from, to, interface, &payload).step("injecting a datagram")
+            match is_shared {
+                true => crate::shared_port::redeliver(shadow, from, to, interface, &payload),
+                false => inject::datagram(from, to, interface, &payload),
+            }
+            .step("injecting a datagram")
         });
     }
 }

@@ -115,6 +115,7 @@ pub(crate) enum Request {
     Redeliver {
         flow: Flow,
         interface: u32,
+        is_shared: bool,
         #[serde(with = "serde_bytes")]
         payload: Vec<u8>,
     },

@@ -262,9 +262,12 @@ impl Session<'_> {
             Request::Redeliver {
                 flow,
                 interface,
+                is_shared,
                 payload,
             } => {
-                owns(Shadow(socket?.as_fd()), &flow)?;
+                let socket = socket?;
+                let shadow = Shadow(socket.as_fd());
+                owns(shadow, &flow)?;
                 let local = Routes::open()
                     .and_then(|routes| routes.addresses())
                     .step("listing addresses")?;
@@ -273,12 +276,13 @@ impl Session<'_> {
                 } else if !local.iter().any(|&(_, address)| address == flow.local.ip()) {
                     return Err(refusal("a datagram for another host"));
                 }
-                inject::datagram(
-                    flow.remote.unwrap_or(flow.local),
-                    flow.local,
-                    interface,
-                    &payload,
-                )
+                let from = flow.remote.unwrap_or(flow.local);
+                match is_shared {
+                    true => {
+                        crate::shared_port::redeliver(shadow, from, flow.local, interface, &payload)
+                    }
+                    false => inject::datagram(from, flow.local, interface, &payload),
+                }
                 .step("injecting a datagram")?;
             }
         }

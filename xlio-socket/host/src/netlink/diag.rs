@@ -24,8 +24,6 @@ const INET_DIAG_MARK: u16 = 15;
 const INET_DIAG_CLASS_ID: u16 = 17;
 const INET_DIAG_CGROUP_ID: u16 = 21;
 const INET_DIAG_SOCKOPT: u16 = 22;
-/// In the second byte of `struct inet_diag_sockopt`.
-const RECVERR_RFC4884: u8 = 1 << 1;
 
 /// `struct inet_diag_sockid`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -126,27 +124,45 @@ pub struct LocalPeer {
     pub receive_buffer: u32,
     /// Its `SO_SNDBUF`.
     pub send_buffer: u32,
-    /// Its `IP_RECVERR_RFC4884`, or `None` for a process that may not use netlink.
-    pub has_recverr_rfc4884: Option<bool>,
+    /// The bits of its `struct inet_diag_sockopt`, or `None` for a process that may not use netlink.
+    pub options: Option<u16>,
+}
+
+/// Where a UDP socket is bound.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct UdpBinding {
+    /// In the socket's own family.
+    pub(crate) local: SocketAddr,
+    pub(crate) is_connected: bool,
+}
+
+/// The cookie of the socket that would get a unicast datagram from `key.remote`, on this processor.
+pub(crate) fn udp_receiver(key: &RouteKey) -> io::Result<Option<u64>> {
+    let (socket, mut cookie) = (open(Some(netlink::SOCK_DIAG))?, None);
+    Question::new(key).ask(socket, 0, |answer, _| cookie = Some(answer.cookie()))?;
+    Ok(cookie)
 }
 
 impl Shadow<'_> {
-    /// Whether another UDP socket may be bound to its port.
-    pub fn shares_udp_port(self) -> bool {
-        let has_others = || {
-            let (local, cookie, mut is_found) = (self.local()?, self.cookie()?, false);
-            let mut question = Question::new(&RouteKey::new(Transport::Udp, local, local));
-            question.id.ports[1] = 0;
-            let socket = open(Some(netlink::SOCK_DIAG))?;
-            for family in [libc::AF_INET as u8, libc::AF_INET6 as u8] {
-                Question { family, ..question }.ask(&socket, NLM_F_DUMP, |answer, _| {
-                    is_found |= answer.cookie() != cookie;
-                })?;
-            }
-            io::Result::Ok(is_found)
-        };
-        let allows = |name| self.flag(libc::SOL_SOCKET, name);
-        (allows(libc::SO_REUSEADDR) || allows(libc::SO_REUSEPORT)) && has_others().unwrap_or(true)
+    /// The other UDP sockets that are bound to its port.
+    pub(crate) fn others_on_udp_port(self) -> io::Result<Vec<UdpBinding>> {
+        let (local, cookie, mut others) = (self.local()?, self.cookie()?, Vec::new());
+        let mut question = Question::new(&RouteKey::new(Transport::Udp, local, local));
+        question.id.ports[1] = 0;
+        let socket = open(Some(netlink::SOCK_DIAG))?;
+        for family in [libc::AF_INET as u8, libc::AF_INET6 as u8] {
+            Question { family, ..question }.ask(&socket, NLM_F_DUMP, |answer, _| {
+                let ip = match answer.id.addresses[0] {
+                    [a, b, c, d, ..] if family == libc::AF_INET as u8 => [a, b, c, d].into(),
+                    octets => octets.into(),
+                };
+                others.extend((answer.cookie() != cookie).then_some(UdpBinding {
+                    local: SocketAddr::new(ip, local.port()),
+                    is_connected: answer.id.ports[1] != 0,
+                }));
+            })?;
+        }
+        Ok(others)
     }
 
     /// [`local_peer`](Self::local_peer) through netlink.
@@ -168,8 +184,8 @@ impl Shadow<'_> {
                 established: answer.state == ESTABLISHED,
                 receive_buffer: size(libc::SK_MEMINFO_RCVBUF),
                 send_buffer: size(libc::SK_MEMINFO_SNDBUF),
-                has_recverr_rfc4884: (find(attributes, INET_DIAG_SOCKOPT).and_then(read))
-                    .map(|[_, options]: [u8; 2]| options & RECVERR_RFC4884 != 0),
+                options: (find(attributes, INET_DIAG_SOCKOPT).and_then(read))
+                    .map(u16::from_le_bytes),
             });
         })?;
         Ok(peer)

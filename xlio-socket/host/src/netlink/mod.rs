@@ -25,6 +25,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use device::Device;
 pub use diag::{ListedSocket, LocalPeer, Sockets};
+pub(crate) use diag::{UdpBinding, udp_receiver};
 pub use monitor::{Change, Monitor};
 pub use neighbour::Neighbour;
 pub(crate) use optional::OptionalSocket;

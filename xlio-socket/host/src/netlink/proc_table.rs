@@ -149,7 +149,7 @@ fn local_peer(shadow: Shadow<'_>) -> io::Result<Option<LocalPeer>> {
         established: peer.is_some_and(|it| it.state == ESTABLISHED),
         receive_buffer: size(libc::SO_RCVBUF),
         send_buffer: size(libc::SO_SNDBUF),
-        has_recverr_rfc4884: None,
+        options: None,
     }))
 }
 

@@ -286,12 +286,15 @@ impl Policy {
             Err(refusal) if is_translated && refusal.cause == Cause::Firewall => false,
             judged => judged?,
         };
-        if request.may_be_redelivered() {
-            // Multicast is looped back from the interface on which it came.
-            let index = match request.key.local.ip().is_multicast() {
-                true => request.interface,
-                false => LOOPBACK_INDEX,
-            };
+        // Multicast is looped back from the interface on which it came, unless it is for one socket of several.
+        let group = Some(request.key.local.ip()).filter(|ip| ip.is_multicast());
+        let ways = [
+            group.map(|_| request.interface),
+            group
+                .is_none_or(|ip| ip.is_ipv4())
+                .then_some(LOOPBACK_INDEX),
+        ];
+        for index in (ways.into_iter().flatten()).filter(|_| request.may_be_redelivered()) {
             let loopback = self::interface(&mut self.interfaces, &self.routes, index)?;
             is_volatile |= firewall.judge_redelivery(Subject {
                 request,

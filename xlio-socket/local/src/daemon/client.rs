@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use rustix::fs::FileType;
 use rustix::process::{Pid, getpid};
 use xlio_host::sync::lock;
-use xlio_host::{Shadow, canonical};
+use xlio_host::{PrivateFd, Shadow, canonical};
+use xlio_shm::PeerSocket;
 
-use super::introduction;
 use super::session::Session;
 use super::{Reply, Request, SOCKET_NAME};
 use crate::Obstacle;
@@ -31,15 +31,19 @@ pub(crate) enum Verdict {
     /// Nothing yet.
     Pending,
     Admitted,
-    Introduced {
-        sockets: Sockets,
-        process: u64,
-        invites: bool,
-    },
+    Introduced(Introduction),
     /// The daemon does not watch it.
     Declined(Obstacle),
     /// It may not be on shared memory.
     Revoked(Obstacle),
+}
+
+/// The other end, as in [`Reply::Introduced`].
+pub(crate) struct Introduction {
+    pub(crate) sockets: Sockets,
+    pub(crate) process: u64,
+    pub(crate) tenant: u32,
+    pub(crate) invites: bool,
 }
 
 #[derive(Clone)]
@@ -125,7 +129,7 @@ impl Client {
         }
         while let Some(session) = &mut self.session {
             match session.receive() {
-                Ok(Some((reply, file))) => self.note(reply, file),
+                Ok(Some((reply, files))) => self.note(reply, files),
                 Ok(None) => return self.send_releases(),
                 Err(cause) => {
                     (self.session, self.absence) = (None, self.unusable(cause));
@@ -175,7 +179,7 @@ impl Client {
         }
     }
 
-    fn note(&mut self, reply: Reply, file: Option<OwnedFd>) {
+    fn note(&mut self, reply: Reply, files: Vec<OwnedFd>) {
         let (ticket, verdict) = match reply {
             Reply::Hello => {
                 (self.first_of_session, self.has_news) = (self.next_ticket, true);
@@ -187,15 +191,17 @@ impl Client {
             Reply::Introduced {
                 ticket,
                 process,
+                tenant,
                 invites,
-            } => match file.map(introduction::unpack) {
-                Some(Ok(sockets)) => (
+            } => match keep_sockets(files) {
+                Some(sockets) => (
                     ticket,
-                    Verdict::Introduced {
+                    Verdict::Introduced(Introduction {
                         sockets,
                         process,
+                        tenant,
                         invites,
-                    },
+                    }),
                 ),
                 _ => (ticket, Verdict::Declined(Obstacle::Descriptors)),
             },
@@ -249,6 +255,15 @@ impl Client {
     fn knows(&self, ticket: u64) -> bool {
         self.session.as_ref().is_some_and(Session::is_proven) && ticket >= self.first_of_session
     }
+}
+
+fn keep_sockets(files: Vec<OwnedFd>) -> Option<Sockets> {
+    let keep = |it: PeerSocket<_>| it.renumber(|it| PrivateFd::one_of_many(it)).ok();
+    let [control, doorbell] = <[_; 2]>::try_from(files).ok()?.map(PeerSocket::new);
+    Some(Sockets {
+        control: keep(control)?,
+        doorbell: Some(keep(doorbell)?),
+    })
 }
 
 fn silence_since(asked: Instant) -> Obstacle {

@@ -46,12 +46,14 @@ pub enum Reply {
     Unavailable(String),
     /// The policy of the connection's namespace allows it.
     Admitted(u64),
-    /// It comes with one socket of an [`introduction`](super::introduction()).
+    /// It comes with two sockets to the other end, which has never held them.
     Introduced {
         /// The connection.
         ticket: u64,
         /// Names the process at the other end.
         process: u64,
+        /// Names that process's user or container.
+        tenant: u32,
         /// Whether this end makes the memory.
         invites: bool,
     },
@@ -67,27 +69,32 @@ pub enum Reply {
 pub trait Message: Serialize + DeserializeOwned {
     /// Sends it, with at most one descriptor.
     fn send(&self, socket: impl AsFd, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        self.send_with(socket, file.as_slice())
+    }
+
+    /// The same with several.
+    fn send_with(&self, socket: impl AsFd, files: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut bytes = [0; MAX_LEN];
         let bytes = postcard::to_slice(self, &mut bytes).map_err(io::Error::other)?;
-        unix::send_bytes(socket, bytes, file.as_slice())
+        unix::send_bytes(socket, bytes, files)
     }
 
     /// Takes one, if there is one. Closing its descriptor may block for as long as the sender likes.
     fn receive(socket: impl AsFd) -> io::Result<Option<(Self, Option<OwnedFd>)>> {
-        Self::receive_with(socket, 1)
+        Ok(Self::receive_with(socket, 1)?.map(|(message, mut files)| (message, files.pop())))
     }
 
     /// The same, where more than `max_files` descriptors are an error. With 0, none is ever opened.
     fn receive_with(
         socket: impl AsFd,
         max_files: usize,
-    ) -> io::Result<Option<(Self, Option<OwnedFd>)>> {
+    ) -> io::Result<Option<(Self, Vec<OwnedFd>)>> {
         let mut bytes = [0; MAX_LEN];
-        let Some((len, mut files)) = unix::receive_bytes(socket, &mut bytes, max_files)? else {
+        let Some((len, files)) = unix::receive_bytes(socket, &mut bytes, max_files)? else {
             return Ok(None);
         };
         let message = postcard::from_bytes(&bytes[..len]).map_err(io::Error::other)?;
-        Ok(Some((message, files.pop())))
+        Ok(Some((message, files)))
     }
 }
 

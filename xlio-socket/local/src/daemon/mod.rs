@@ -2,13 +2,11 @@
 //! connections against the parts of the host's policy that their processes may not read.
 //!
 //! The daemon never has a program's socket or its data. It gets a [handle](xlio_host::Shadow::handle),
-//! and gives each end a Unix socket to the other, on which they go on as in one namespace.
+//! and gives each end two Unix sockets to the other, on which they go on as in one namespace.
 
 mod client;
-mod introduction;
 mod messages;
 mod session;
 
-pub(crate) use client::{Daemon, Ticket, Verdict};
-pub use introduction::introduction;
+pub(crate) use client::{Daemon, Introduction, Ticket, Verdict};
 pub use messages::{Message, Reply, Request, SOCKET_NAME, challenge};

@@ -5,10 +5,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::net::{self, SocketAddrUnix};
+use rustix::process::geteuid;
 use xlio_host::{PrivateFd, Shadow};
 use xlio_shm::{Foreign, PeerSocket, unix};
 
 use super::{Message, Reply, Request, challenge};
+use crate::identity::is_mapped;
 
 pub(super) struct Session {
     socket: PeerSocket<PrivateFd>,
@@ -24,6 +26,13 @@ impl Session {
         let mark = challenge(&net::getsockname(&socket)?.try_into()?);
         let mark = mark.ok_or(io::ErrorKind::AddrNotAvailable)?;
         net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+        // An impostor could leave the probe unread, and it would count against our user for good.
+        let uid = unix::credentials(&socket)?.uid;
+        if uid != 0 && uid != geteuid().as_raw() && is_mapped(uid) {
+            return Err(io::Error::other(format!(
+                "user {uid} listens there; remove its socket, and start the daemon as root"
+            )));
+        }
         let probe = Foreign::new(PrivateFd::copy_of(unix::socket()?)?);
         // If the daemon has already turned us away, its cause is still there to read.
         let _ = Request::Hello.send(&socket, Some(probe.as_fd()));
@@ -47,8 +56,8 @@ impl Session {
     }
 
     /// The next reply of a proven daemon. An error ends the session, and says what to change.
-    pub(super) fn receive(&mut self) -> Result<Option<(Reply, Option<OwnedFd>)>, String> {
-        let received = Reply::receive_with(&self.socket, self.is_proven().into());
+    pub(super) fn receive(&mut self) -> Result<Option<(Reply, Vec<OwnedFd>)>, String> {
+        let received = Reply::receive_with(&self.socket, if self.is_proven() { 2 } else { 0 });
         let received = received.map_err(|error| match error.raw_os_error() {
             Some(libc::ETOOMANYREFS) => {
                 "the process has no descriptor for its answer; raise `ulimit -n`"

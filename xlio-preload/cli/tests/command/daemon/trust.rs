@@ -1,5 +1,6 @@
 //! Mocks that pose as the daemon, lie to it, and abuse a peer's memory.
 
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -111,6 +112,53 @@ fn a_client_that_lies_gets_nothing_and_harms_nobody() -> Result<()> {
     );
     unix::send_bytes(&socket, &[0xff; 3000], &[])?;
     while next::<Reply>(&socket)?.is_some() {}
+    Talk::across(&node)?.wait_until_shared()
+}
+
+/// Two mocks ask to be introduced for one connection after another, and one of them reads nothing.
+#[test]
+fn a_client_that_reads_nothing_gets_few_descriptors() -> Result<()> {
+    let node = Node::new()?;
+    let _daemon = node.start_daemon(XLIO)?;
+    let listener = node.server.enter(|| TcpListener::bind("198.18.0.2:0"))?;
+    let session =
+        |host: &Host| anyhow::Ok(greet(&node, host, host.enter(unix::socket)?.as_fd())?.0);
+    let sessions = [session(&node.client)?, session(&node.server)?];
+    let mut introductions = 0;
+    for ticket in 0..1000 {
+        let client = (node.client).enter(|| TcpStream::connect(listener.local_addr()?))?;
+        let ends = [client, listener.accept()?.0];
+        for (end, session) in ends.iter().zip(&sessions) {
+            let request = Request::Admit {
+                ticket,
+                local: end.local_addr()?,
+                remote: end.peer_addr()?,
+                interface: 0,
+                needs_peer: true,
+            };
+            request.send(session, Some(Shadow(end.as_fd()).handle()?.as_fd()))?;
+        }
+        let mut reply = None;
+        wait_until("the daemon decides", || {
+            for _ in 0..5 {
+                for (mut from, mut to) in [(&ends[0], &ends[1]), (&ends[1], &ends[0])] {
+                    from.write_all(b"x")?;
+                    to.read_exact(&mut [0])?;
+                }
+                std::thread::sleep(std::time::Duration::from_micros(200));
+            }
+            reply = Reply::receive_with(&sessions[1], 2)?.map(|(reply, _)| reply);
+            Ok(!matches!(reply, None | Some(Reply::Admitted(_))))
+        })?;
+        let is_introduced = matches!(reply, Some(Reply::Introduced { .. }));
+        introductions += usize::from(is_introduced);
+        // On a busy machine, a connection may also be given up.
+        if introductions >= 128 && reply == Some(Reply::Recalled(ticket)) {
+            break;
+        }
+    }
+    assert_eq!(introductions, 128);
+    drop(sessions);
     Talk::across(&node)?.wait_until_shared()
 }
 

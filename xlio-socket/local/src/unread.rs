@@ -1,0 +1,106 @@
+//! Invitations that their receivers have not read.
+//!
+//! Linux counts descriptors in transit against their sender's user, who cannot take them back. Past
+//! `RLIMIT_NOFILE`, none of that user's `SCM_RIGHTS` works. So each peer may leave only a few unread. After
+//! that it has to do the inviting, at its own user's cost.
+//!
+//! Processes that are related by `fork` keep one count, since a server may start one for each connection.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock};
+
+use rustix::time::{ClockId, clock_gettime};
+use xlio_host::{PrivateFd, Shadow};
+use xlio_shm::{Mapping, PeerSocket, unix};
+
+use crate::Obstacle;
+
+pub(crate) const MOST_FOR_ONE: usize = 32;
+const MOST_FOR_ALL: usize = 128;
+/// Seconds for which an invitation counts after its sender has ended, since nobody can then see it read.
+const AFTER_EXIT: u64 = 3600;
+
+/// A word for each invitation: its tenant in the high half, and until when it counts in the low half.
+static TABLE: LazyLock<Option<Mapping>> =
+    LazyLock::new(|| Mapping::shared_anonymous(MOST_FOR_ALL * size_of::<u64>()).ok());
+
+/// Whom an invitation is charged to: a user id, or the daemon's number for a user or container. `None`
+/// is for our own user, who could use up the count without our help.
+pub(crate) type Tenant = Option<u32>;
+
+/// This process's unread invitations.
+pub(crate) struct Unread(Vec<(&'static AtomicU64, Arc<PeerSocket<PrivateFd>>)>);
+
+impl Default for Unread {
+    fn default() -> Self {
+        // It has to be there before the first `fork`.
+        LazyLock::force(&TABLE);
+        Self(Vec::new())
+    }
+}
+
+impl Unread {
+    /// Whether `tenant` may be sent one more, with room left for the program's own descriptors.
+    pub(crate) fn check_room(&mut self, tenant: Tenant) -> Result<(), Obstacle> {
+        self.forget_read();
+        if let Some(tenant) = tenant {
+            let now = now();
+            let counted = || (words().map(|it| it.load(SeqCst))).filter(|&it| counts(it, now));
+            let theirs = counted().filter(|word| word >> 32 == tenant.into());
+            if theirs.count() >= MOST_FOR_ONE || counted().count() == words().count() {
+                return Err(Obstacle::UnreadInvitations);
+            }
+        }
+        unix::has_room_in_transit()
+            .then_some(())
+            .ok_or(Obstacle::FilesInTransit)
+    }
+
+    /// Counts the invitation that is about to be sent on `socket`.
+    pub(crate) fn add(
+        &mut self,
+        tenant: Tenant,
+        socket: &Arc<PeerSocket<PrivateFd>>,
+    ) -> Result<(), Obstacle> {
+        let Some(tenant) = tenant else { return Ok(()) };
+        let now = now();
+        let claim = |word| (!counts(word, now)).then_some(renewed(u64::from(tenant) << 32, now));
+        let word = words().find(|it| it.fetch_update(SeqCst, SeqCst, claim).is_ok());
+        let word = word.ok_or(Obstacle::UnreadInvitations)?;
+        self.0.push((word, socket.clone()));
+        Ok(())
+    }
+
+    /// Stops counting those that have been read, or whose receiver has closed its socket.
+    pub(crate) fn forget_read(&mut self) {
+        self.0.retain(|(word, socket)| {
+            let is_read = is_read(socket);
+            let next = |word| Some(if is_read { 0 } else { renewed(word, now()) });
+            let _ = word.fetch_update(SeqCst, SeqCst, next);
+            !is_read
+        });
+    }
+}
+
+/// Whether nothing that was sent on a Unix socket still waits at its other end.
+pub(crate) fn is_read(socket: impl AsFd) -> bool {
+    matches!(Shadow(socket.as_fd()).unacknowledged(), Ok(0))
+}
+
+fn words() -> impl Iterator<Item = &'static AtomicU64> {
+    let word = |index| Some(TABLE.as_ref()?.field(index * size_of::<u64>()));
+    (0..MOST_FOR_ALL).map_while(word)
+}
+
+fn now() -> u64 {
+    clock_gettime(ClockId::Monotonic).tv_sec as u64
+}
+
+fn counts(word: u64, now: u64) -> bool {
+    word & u64::from(u32::MAX) > now
+}
+
+fn renewed(word: u64, now: u64) -> u64 {
+    word >> 32 << 32 | (now + AFTER_EXIT)
+}
