@@ -246,3 +246,25 @@ CASE(unread_datagrams_reach_only_their_own_subscriber, RETURNS | VETH | ALONE) {
         }
     }
 }
+
+CASE(none_is_lost_while_the_path_changes, RETURNS | VETH | ALONE) {
+    enum { ROUNDS = 20, BURST = 100 };
+    int fd = sending(datagrams(AF_INET, false), AF_INET, false);
+    address to = group(AF_INET, 20, fresh_port());
+    int member = subject ? subscriber(AF_INET, port_of(&to), to) : -1;
+    for (int round = 0; round < ROUNDS; round++) {
+        meet();
+        bool has_come[BURST] = {};
+        for (int i = 0, count = 0; subject ? count < BURST : i < BURST; i++) {
+            if (!subject) {
+                sprintf(buffer, "%d %d", round, i), send_to(fd, buffer, to);
+                continue;
+            }
+            if (i == 20) hand_back(member);
+            int its_round, number;
+            buffer[OK(read(member, buffer, 64))] = 0;
+            CHECK(sscanf(buffer, "%d %d", &its_round, &number) == 2);
+            if (its_round == round && !has_come[number]) has_come[number] = true, count++;
+        }
+    }
+}

@@ -2,7 +2,6 @@
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
-use std::io::IoSliceMut;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -12,6 +11,7 @@ use xlio_ring::{Flow, Transport};
 
 use super::Datagrams;
 use super::attachment::{Attachment, Martians, Share, SourceFilter, is_copied};
+use super::overlap::{self, Overlap};
 use crate::config::{SocketConfig, route_key};
 use crate::interface::{Interface, SocketEngine};
 use crate::owner::Owner;
@@ -22,6 +22,9 @@ const MAX_ADDRESSES: usize = 16;
 
 pub(super) const CONTESTED: &str = "another socket on its port hears the same multicast, and Linux could not \
     give unread datagrams to this one alone; use IPv4 sockets that are all bound alike";
+
+/// A datagram, its interface and its payload.
+type Unread = (Datagram, u32, Vec<u8>);
 
 impl Datagrams {
     /// Whether a socket has come to its port that keeps one of its groups from the rings. If so, the caller
@@ -279,7 +282,9 @@ impl Datagrams {
             })
         };
         let mut bound = bind(&mut engine, once);
-        dropped.iter().for_each(|&flow| engine.unsteer(flow));
+        // The shadow has its own copy of whatever has come so far.
+        engine.drain();
+        bound &= bind(&mut engine, twice.clone());
         copied.extend(attachment.copied(&engine));
         let filtered = if copied.is_empty() {
             filter::detach(shadow);
@@ -287,7 +292,7 @@ impl Datagrams {
         } else {
             filter::drop_copies(shadow, &copied)
         };
-        // The shadow has had its own copy of whatever came before the filter.
+        dropped.iter().for_each(|&flow| engine.unsteer(flow));
         engine.drain();
         dropped.iter().for_each(|flow| {
             engine
@@ -295,7 +300,17 @@ impl Datagrams {
                 .udp(attachment.id)
                 .unbind(flow.local, flow.remote)
         });
-        bound &= bind(&mut engine, twice);
+        let mut overlap = Overlap::new(shadow);
+        while !twice.is_empty() {
+            attachment.skip_refused(&mut engine);
+            let next = overlap::next(&mut engine, attachment.id, RecvMode::Peek);
+            if !next
+                .is_some_and(|(it, payload)| is_of(&twice, &it) && overlap.is_copy(&it, &payload))
+            {
+                break;
+            }
+            (engine.stack_mut()).udp_recv(attachment.id, &mut [], RecvMode::Discard);
+        }
         self.backlog = true;
         filtered?;
         bound.then_some(()).ok_or(Reason::AddressInUse)
@@ -303,8 +318,18 @@ impl Datagrams {
 
     /// Leaves the engines, and moves unread datagrams to the shadow.
     pub(crate) fn hand_back(&mut self, shadow: Shadow<'_>) {
-        let unread = self.detach(true);
+        let copied = Vec::from_iter(self.copied(None).into_iter().map(|(_, flow)| flow));
+        let mut unread = Vec::new();
+        for attachment in &self.attachments {
+            if let Some(mut engine) = attachment.interface.engine() {
+                self.take_unread(attachment, &mut engine, &mut unread);
+            }
+        }
         filter::detach(shadow);
+        let mut overlap = Overlap::new(shadow);
+        let is_new =
+            |(it, _, payload): &Unread| !(is_of(&copied, it) && overlap.is_copy(it, payload));
+        unread.extend(self.detach(true).into_iter().filter(is_new));
         let port = LazyCell::new(|| SharedPort::of(shadow));
         let is_shared = |datagram: &Datagram| {
             let ip = datagram.destination.ip();
@@ -325,9 +350,9 @@ impl Datagrams {
     }
 
     /// Leaves the engines. With `keep`, returns the unread datagrams and their interfaces.
-    pub(crate) fn detach(&mut self, keep: bool) -> Vec<(Datagram, u32, Vec<u8>)> {
+    pub(crate) fn detach(&mut self, keep: bool) -> Vec<Unread> {
         let mut unread = Vec::new();
-        for attachment in self.attachments.drain(..) {
+        for attachment in std::mem::take(&mut self.attachments) {
             let Some(mut engine) = attachment.interface.engine() else {
                 continue;
             };
@@ -335,19 +360,11 @@ impl Datagrams {
                 .flows
                 .iter()
                 .for_each(|&flow| engine.unsteer(flow));
-            match keep && self.refusal.is_none() {
-                true => engine.drain_even_if_paused(),
-                false => engine.drain(),
-            }
-            engine.dispatch_events();
-            while let (true, Some(len)) = (keep, engine.stack().udp_pending(attachment.id)) {
-                let mut payload = vec![0; len];
-                let datagram = engine.stack_mut().udp_recv(
-                    attachment.id,
-                    &mut [IoSliceMut::new(&mut payload)],
-                    RecvMode::Consume,
-                );
-                unread.extend(datagram.map(|datagram| (datagram, attachment.index, payload)));
+            if keep {
+                self.take_unread(&attachment, &mut engine, &mut unread);
+            } else {
+                engine.drain();
+                engine.dispatch_events();
             }
             engine.stack_mut().udp(attachment.id).remove();
             engine.owners.try_remove(attachment.token);
@@ -356,4 +373,26 @@ impl Datagrams {
         self.senders.clear();
         unread
     }
+
+    fn take_unread(
+        &self,
+        attachment: &Attachment,
+        engine: &mut SocketEngine,
+        unread: &mut Vec<Unread>,
+    ) {
+        match self.refusal {
+            None => engine.drain_even_if_paused(),
+            Some(_) => engine.drain(),
+        }
+        engine.dispatch_events();
+        while let Some((datagram, payload)) =
+            overlap::next(engine, attachment.id, RecvMode::Consume)
+        {
+            unread.push((datagram, attachment.index, payload));
+        }
+    }
+}
+
+fn is_of(flows: &[Flow], datagram: &Datagram) -> bool {
+    flows.iter().any(|flow| flow.local == datagram.destination)
 }

@@ -9,6 +9,7 @@ mod ancillary;
 mod attachment;
 mod bindings;
 mod options;
+mod overlap;
 mod receive;
 mod senders;
 mod transmit;
