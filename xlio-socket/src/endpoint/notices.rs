@@ -118,7 +118,7 @@ impl Locked<'_> {
                 self.log_path();
             }
             // Its thread's next adoption puts it on that thread's engine.
-            _ => _ = self.try_hand_back(Reason::ThreadChanged, IfRefused::Stay),
+            _ => self.try_hand_back(Reason::ThreadChanged, IfRefused::Stay),
         }
     }
 
