@@ -48,3 +48,31 @@ pub fn cost_of<T>(task: impl FnOnce() -> T) -> (T, Duration) {
     let result = task();
     (result, between(before, read(libc::CLOCK_THREAD_CPUTIME_ID)))
 }
+
+/// How a thread has been off its processor. Only differences mean anything.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct OffProcessor {
+    /// For how long, whatever the cause.
+    pub time: Duration,
+    /// How often by its own choice.
+    pub sleeps: u64,
+}
+
+/// The calling thread's, for two system calls.
+pub fn off_processor() -> OffProcessor {
+    // SAFETY: all zeros is valid for both structures, and each call only writes its own.
+    let (used, usage) = unsafe {
+        let (mut used, mut usage): (libc::timespec, libc::rusage) = std::mem::zeroed();
+        libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut used);
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        (
+            Duration::new(used.tv_sec as u64, used.tv_nsec as u32),
+            usage,
+        )
+    };
+    OffProcessor {
+        time: Duration::from_nanos(now().as_nanos()).saturating_sub(used),
+        sleeps: usage.ru_nvcsw as u64,
+    }
+}

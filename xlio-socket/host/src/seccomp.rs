@@ -28,7 +28,7 @@ macro_rules! calls {
 
 /// What the library may call although the program does not. Only rings need the last.
 const CALLS: &[Call] = calls! {
-    SYS_accept4 SYS_bind SYS_capget SYS_chdir SYS_clone3
+    SYS_accept4 SYS_bind SYS_capget SYS_chdir SYS_clock_gettime SYS_clone3
     SYS_close_range SYS_connect SYS_dup3 SYS_epoll_create1 SYS_epoll_ctl
     SYS_eventfd2 SYS_execve SYS_fallocate SYS_fcntl SYS_fstatfs SYS_ftruncate
     SYS_futex SYS_getdents64 SYS_geteuid SYS_getpeername SYS_getppid SYS_getrandom SYS_getsockname

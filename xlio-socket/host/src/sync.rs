@@ -50,16 +50,6 @@ pub fn sleep(time: Duration) {
     let _ = rustix::thread::nanosleep(&time.try_into().unwrap_or_default());
 }
 
-/// How often the scheduler has taken the processor from the calling thread. It wraps.
-pub fn preemptions() -> u32 {
-    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
-    // SAFETY: the call writes only that structure, which is valid as zeros.
-    unsafe {
-        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
-        usage.assume_init().ru_nivcsw as u32
-    }
-}
-
 /// For starting a thread, which inherits the mask: the program's signals go to the program's threads.
 pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());

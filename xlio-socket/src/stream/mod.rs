@@ -105,8 +105,7 @@ impl DataPath for Stream {
         }
         let now = clock::now();
         let gathers = self.runtime.options().autocork && self.proxy.is_none();
-        let holds =
-            gathers && self.autocork.holds(now, len, xlio_host::sync::preemptions) && !ends_record;
+        let holds = gathers && self.autocork.holds(now, len, clock::off_processor) && !ends_record;
         let mut engine = self.engine()?;
         let mut result = self.queue(&mut engine, now, message.data, len, more)?;
         if holds && result == Ok(len) {
