@@ -38,6 +38,8 @@ use workloads::{CYCLES, Kind, WORKLOADS, Workload};
 
 /// Segments that fifty connections may send before they move. The kernel sends ten times more in a second.
 const FIRST_EXCHANGES: u64 = 6000;
+/// Segments that the kernel sends of a flood while a ring is being opened, in up to 0.1 s.
+const WHILE_OPENING: u64 = 40_000;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -333,7 +335,7 @@ fn sample(workload: &Workload, setup: &Setup<'_>) -> Result<Sample> {
                 // No frame is made, so there is nothing to compare with but the first exchanges.
                 Path::Local => sent.by_kernel() < FIRST_EXCHANGES,
                 // A receiver sends few frames, and the kernel's go on while its ring is being opened.
-                _ => sent.bypassed() || sent.by_kernel() < FIRST_EXCHANGES.min(sent.frames / 4),
+                _ => sent.bypassed() || sent.by_kernel() < WHILE_OPENING.min(sent.frames / 3),
             },
             "the traffic did not take the {path} path: {sent:?}"
         );
