@@ -1,5 +1,5 @@
 """Talks to an echo server with the default settings, and watches its own log for the paths taken."""
-import os, signal, socket, sys
+import os, signal, socket, sys, time
 
 address, path = (sys.argv[2], int(sys.argv[3])), sys.argv[4]
 
@@ -48,6 +48,18 @@ def fork():
             talk_until_adopted(s)
 
 
+def idle():
+    def has_ring():
+        with open("/proc/net/packet") as table:
+            return len(table.readlines()) > 1
+
+    with first_adoption(socket.SOCK_STREAM):
+        assert has_ring()
+    while has_ring():
+        time.sleep(0.1)
+    first_adoption(socket.SOCK_STREAM)
+
+
 def is_our_keeper(pid):
     try:
         is_here = os.readlink(f"/proc/{pid}/ns/net") == os.readlink("/proc/self/ns/net")
@@ -70,5 +82,6 @@ def lose_keeper():
     "tcp": lambda: first_adoption(socket.SOCK_STREAM),
     "udp": lambda: first_adoption(socket.SOCK_DGRAM),
     "fork": fork,
+    "idle": idle,
     "keeper": lose_keeper,
 }[sys.argv[1]]()

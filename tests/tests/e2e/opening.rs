@@ -43,6 +43,11 @@ fn generic_xdp_opens_in_the_background_too() -> Result<()> {
 }
 
 #[test]
+fn a_ring_without_sockets_is_closed_and_opens_again() -> Result<()> {
+    run("idle")
+}
+
+#[test]
 fn a_child_gets_a_ring_of_its_own() -> Result<()> {
     run("fork")
 }

@@ -4,13 +4,18 @@
 //! counts on getting the lowest free descriptor.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use xlio_host::sync::lock;
 use xlio_host::{Host, Link, clock};
+use xlio_netstack::Instant;
 use xlio_ring::{AnyRing, Backend};
 
 use super::Interface;
 use crate::Reason;
+
+/// How long a ring is kept without a socket.
+const IDLE: Duration = Duration::from_secs(5);
 
 impl Interface {
     /// Whether it lacks a ring, and the keeper can open the best one. The queues of `mlx5` and of
@@ -71,6 +76,24 @@ impl Interface {
         }
         // A call that has mapped the ring has done its share.
         Err(Reason::RingOpening)
+    }
+
+    /// Closes a `packet` ring that has long had no socket, if the keeper can open the next. Its filters
+    /// run on each of the host's frames, and it takes a place that another process may want.
+    pub(crate) fn close_if_idle(&self, now: Instant) {
+        let is_idle = self.engine().is_some_and(|mut engine| {
+            if !engine.owners.is_empty() {
+                engine.last_used = now;
+            }
+            clock::between(engine.last_used, now) >= IDLE
+                && engine.keeper_ring().is_some()
+                && engine.ring().backend() == Backend::Packet
+        });
+        let reopens_in_background =
+            self.context.options.prefers_faster_path() && self.name.backend != Some(Backend::Xdp);
+        if is_idle && reopens_in_background && self.worker.is_none() && !self.is_on_adapter() {
+            self.close_if_unused();
+        }
     }
 
     /// Call with the engine's lock.

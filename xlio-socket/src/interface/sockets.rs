@@ -40,6 +40,8 @@ pub(crate) struct SocketEngine {
     /// When housekeeping or its worker will next look by itself.
     pub(crate) next_visit: Instant,
     pub(crate) sleepers: Sleepers,
+    /// When housekeeping last found a socket on it, or it was opened.
+    pub(super) last_used: Instant,
 }
 
 impl Deref for SocketEngine {
@@ -74,6 +76,7 @@ impl SocketEngine {
             was_polled: true,
             flush: FlushTimer::Off,
             next_visit: Instant::default(),
+            last_used: clock::now(),
             sleepers: Sleepers::default(),
         }
     }

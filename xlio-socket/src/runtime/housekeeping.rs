@@ -328,6 +328,7 @@ impl Rounds {
                 engine.ring_mut().pool_mut().trim();
             }
         }
+        (runtime.interfaces.iter()).for_each(|interface| interface.close_if_idle(now));
         let owners = runtime.on_engines();
         // With very many sockets, keep the sweeps to a small share of one core.
         let pause = SWEEP_PER_SOCKET * owners.len() as u32;
