@@ -10,7 +10,7 @@ use xlio_host::sync::lock;
 use xlio_socket::{Caller, Frontend, Reason, Role, Runtime};
 
 use crate::signals::{self, SignalGuard};
-use crate::{epoll, fork, log, process, rules, unseen};
+use crate::{fork, log, process, rules, unseen};
 
 /// How often housekeeping looks whether the program has a thread left.
 const THREAD_CHECK: Duration = Duration::from_millis(500);
@@ -23,9 +23,6 @@ impl Frontend for Preload {
     }
 
     fn check_adoption(&self, waits_unseen: bool) -> Result<(), Reason> {
-        if epoll::is_in_direct_wait() {
-            return Err(Reason::WaitingInKernel);
-        }
         unseen::check(waits_unseen)
     }
 

@@ -180,6 +180,20 @@ CASE(long_jump_out_of_waits, STAYS) {
     PEER SHOW(read(fd, buffer, 1));
 }
 
+/* The process has one thread and no socket yet. */
+CASE(long_jump_out_of_a_first_epoll_wait, STAYS | ALONE) {
+    handle(SIGUSR1, jump, 0);
+    mask(SIG_BLOCK, SIGUSR1);
+    raise(SIGUSR1);
+    if (!sigsetjmp(escape, 1))
+        SHOW(epoll_pwait(OK(epoll_create1(0)), &(struct epoll_event){0}, 1, -1, &(sigset_t){0}));
+    int fd = stream(), set = watch(fd, EPOLLIN);
+    prove(fd);
+    SELF SHOW(harvest(set, 0));
+    deliver(fd, "x");
+    SELF SHOW(harvest(set, -1));
+}
+
 static void cleanup(void *unused) { handled++; }
 static long with_cleanup(int fd) {
     long result;

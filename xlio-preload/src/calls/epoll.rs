@@ -44,7 +44,6 @@ unsafe fn wait(
     if table::tag(fd) != Tag::Epoll || count <= 0 || events.is_null() {
         return kernel();
     }
-    let events = array_mut(events, count as usize);
     if let Some(result) = epoll::wait_directly(events, kernel) {
         return result;
     }
@@ -53,6 +52,7 @@ unsafe fn wait(
     else {
         return kernel();
     };
+    let events = array_mut(events, count as usize);
     epoll::wait(
         inside,
         set,

@@ -26,8 +26,8 @@ pub(super) fn end_direct_waits() {
     SINGLE_THREADED.store(std::ptr::null_mut(), SeqCst);
 }
 
-/// Whether the caller is a signal handler that has interrupted such a wait, and so must adopt nothing.
-pub(crate) fn is_in_direct_wait() -> bool {
+/// Whether a signal handler has interrupted such a wait, or jumped out of it. It may be about to block.
+pub(super) fn is_in_direct_wait() -> bool {
     IS_WAITING.load(SeqCst)
 }
 
@@ -38,21 +38,30 @@ fn is_allowed() -> bool {
 }
 
 /// Makes the program's own call, if that is all that the wait needs.
+///
+/// # Safety
+/// `kernel` writes as many `events` as it returns.
 #[inline]
-pub(crate) fn wait_directly(
-    events: &mut [epoll_event],
+pub(crate) unsafe fn wait_directly(
+    events: *mut epoll_event,
     kernel: impl FnOnce() -> c_int,
 ) -> Option<c_int> {
     if !is_allowed() {
+        // A handler may have jumped out of the last direct wait.
+        if is_in_direct_wait() {
+            IS_WAITING.store(false, SeqCst);
+        }
         return None;
     }
     IS_WAITING.store(true, SeqCst);
     let result = is_allowed().then(kernel);
     IS_WAITING.store(false, SeqCst);
     let count @ 1.. = result? else { return result };
-    // Another process that shares the set may have put events of the library's there.
+    // SAFETY: the caller's promise.
+    let events = unsafe { std::slice::from_raw_parts_mut(events, count as usize) };
+    // A handler, or another process that shares the set, may have put events of the library's there.
     let mut kept = 0;
-    for index in 0..count as usize {
+    for index in 0..events.len() {
         events[kept] = events[index];
         kept += usize::from(!is_own(&events[index]));
     }

@@ -15,6 +15,7 @@ use xlio_host::sync::lock;
 use xlio_socket::{Caller, Place, Readiness};
 
 use super::Set;
+use super::direct::is_in_direct_wait;
 use crate::real::{self, check};
 
 /// The high bits of such an entry's data: random, and no pointer. The low bits are the socket's descriptor.
@@ -56,7 +57,7 @@ impl Set {
     /// Wakes one of the threads that wait in the kernel alone, if there are any. Whoever gets the event
     /// wakes the next.
     pub(super) fn wake_kernel_waiter(&self) {
-        if self.kernel_waiters.load(SeqCst) == 0 {
+        if self.kernel_waiters.load(SeqCst) == 0 && !is_in_direct_wait() {
             return self.wake_ups.store(0, Relaxed);
         }
         if self.wake_ups.load(Relaxed) >= MAX_WAKE_UPS || self.exposed.load(SeqCst) {
