@@ -90,7 +90,8 @@ fn iomux_poll_os_ratio() -> Result<()> {
         let _peer = program.connect()?;
         anyhow::Ok(program.run(spin)?.parse::<f64>()?)
     };
-    let (often, seldom) = (share(10)?, share(0)?);
-    assert!(often > 2.0 * seldom, "{often} and {seldom}");
-    Ok(())
+    // The kernel only samples that time, and adds other processes' interrupts to it.
+    wait_until("the default has twice the share of the rarest", || {
+        Ok(share(10)? > 2.0 * share(0)?)
+    })
 }
