@@ -96,7 +96,7 @@ pub struct Options {
     pub neighbour_interval: Duration,
     /// The processors that housekeeping may run on, or none to leave it unpinned.
     pub housekeeping_cpus: Vec<usize>,
-    /// The most engines that busy threads get on one interface, up to 64. 0 allows one for each processor
+    /// The most engines that busy threads get on one interface, up to 48. 0 allows one for each processor
     /// that the runtime's maker may use.
     pub max_engines: usize,
     /// Calls in a row from one thread before a connection may follow it to its engine. `None` never moves one.

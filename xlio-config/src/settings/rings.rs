@@ -6,7 +6,7 @@ use crate::spec::var;
 sections! {
     /// Rings.
     Rings {
-        /// Most rings that busy threads get on one interface, up to 64. 0 allows one for each CPU that the
+        /// Most rings that busy threads get on one interface, up to 48. 0 allows one for each CPU that the
         /// process may use when it starts.
         max_per_interface: i32 = 0, var("XLIO_RING_LIMIT_PER_INTERFACE");
         => tx: TxRing, rx: RxRing

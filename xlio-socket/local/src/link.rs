@@ -167,7 +167,8 @@ impl Link {
         Some(number as usize)
     }
 
-    /// There is at most one message for each time that we went to sleep, and a wake-up can be missed.
+    /// Each poll set gets at most one message for each sleep. Some may be left over: any further one is
+    /// a new edge, and one that finds the socket full comes while an edge is pending.
     pub(crate) fn drain_doorbell(&self) {
         if self.has_no_files.load(Relaxed) {
             return unix::discard(&self.doorbell);
