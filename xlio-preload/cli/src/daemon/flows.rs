@@ -6,6 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use anyhow::{Result, ensure};
 use xlio_host::policy::{Refusal, Ticket as FlowId};
 use xlio_host::{InitialSequences, RouteKey, Shadow};
 use xlio_local::daemon::{Message, Reply};
@@ -117,21 +118,19 @@ impl Flows {
             self.waiting.insert((maker, sequences), id);
             return;
         };
-        self.forget_read();
+        let [controls, doorbells] = match self.sockets_for([id, other]) {
+            Ok(sockets) => sockets,
+            Err(error) => {
+                let clause = format!("`xlio daemon` could not introduce its peer, since {error:#}");
+                let declined = |ticket| Reply::Declined(ticket, clause.clone());
+                self.remove(id, Some(&declined));
+                return self.remove(other, Some(&declined));
+            }
+        };
         let [Some(first), Some(second)] = self.flows.get_disjoint_mut([&id, &other]) else {
             return;
         };
         (first.stage, second.stage) = (Stage::Paired(other), Stage::Paired(id));
-        let has_room = |end: &Flow| {
-            let is_theirs = |it: &&Arc<Process>| it.tenant == end.process.tenant;
-            self.unread.iter().filter(is_theirs).count() < MAX_UNREAD
-        };
-        let pair = || unix::pair().map(|it| <[_; 2]>::from(it).map(Foreign::new));
-        let (true, Ok(controls), Ok(doorbells)) =
-            (has_room(first) && has_room(second), pair(), pair())
-        else {
-            return self.remove(id, Some(&Reply::Recalled));
-        };
         // Two processes share one link for all their streams if the same one always invites.
         let invites = first.process.name <= second.process.name;
         for (end, peer, side, invites) in [
@@ -150,6 +149,21 @@ impl Flows {
         }
         let (first, second) = (&self.flows[&id], &self.flows[&other]);
         self.log(format_args!("paired {first} with {second}"));
+    }
+
+    /// Two pairs of sockets, if both ends may be sent theirs.
+    fn sockets_for(&mut self, ends: [FlowId; 2]) -> Result<[[Foreign<OwnedFd>; 2]; 2]> {
+        self.forget_read();
+        for end in ends.iter().filter_map(|id| self.flows.get(id)) {
+            let is_theirs = |it: &&Arc<Process>| it.tenant == end.process.tenant;
+            ensure!(
+                self.unread.iter().filter(is_theirs).count() < MAX_UNREAD,
+                "idle or stopped processes of one end's user or container have left {MAX_UNREAD} \
+                 introductions unread: end some of those"
+            );
+        }
+        let pair = || unix::pair().map(|it| <[_; 2]>::from(it).map(Foreign::new));
+        Ok([pair()?, pair()?])
     }
 
     /// Stops counting the introductions of processes that have read everything, or closed their socket.

@@ -153,7 +153,7 @@ fn a_client_that_reads_nothing_gets_few_descriptors() -> Result<()> {
         let is_introduced = matches!(reply, Some(Reply::Introduced { .. }));
         introductions += usize::from(is_introduced);
         // On a busy machine, a connection may also be given up.
-        if introductions >= 128 && reply == Some(Reply::Recalled(ticket)) {
+        if matches!(reply, Some(Reply::Declined(_, why)) if why.contains("introductions unread")) {
             break;
         }
     }
