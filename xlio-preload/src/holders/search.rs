@@ -29,8 +29,8 @@ const HIDDEN: &str = "a program without the library may have it, in a process th
 const TOO_MANY: &str = "a program without the library may have it, and the host has too many descriptors to \
     look for it among them; preload every program that gets it";
 const IN_FLIGHT: &str = "a copy of it may be among the descriptors that wait in a Unix socket";
-const REGISTERED: &str =
-    "a copy of it may be among the sockets that another process has registered with an io_uring";
+const REGISTERED: &str = "a program without the library may have it among the sockets of an io_uring, \
+    which this kernel does not name; preload every program that gets it";
 const FOREIGN: &str = "it has been in another PID namespace, whose processes may still hold it";
 
 static LAST: Mutex<Option<Search>> = Mutex::new(None);
