@@ -387,22 +387,27 @@ while True:
 import os, signal, sys
 from socket import *
 os.setuid(1001)
-hoard = []
-for _ in range(80):
-    with socket() as s:
-        s.connect((b'127.0.0.1', 5201)); s.send(b'x'); s.recv(1)
-        ends = ['0100007F:%04X' % port for port in (5201, s.getsockname()[1])]
-        peer = next(line.split()[9] for line in open('/proc/net/tcp') if line.split()[1:3] == ends)
-        hoard.append(socket(AF_UNIX, SOCK_SEQPACKET))
-        hoard[-1].bind(chr(0) + 'xlio-local-2-%x-%x' % (os.fstat(s.fileno()).st_ino, int(peer)))
-        hoard[-1].listen()
-        for option, value in (34, 0), (49, 0), (26, 1): s.setsockopt(IPPROTO_IP, option, value)
-        for _ in range(30): s.send(b'x'), s.recv(1)
-for place in list(hoard):
-    place.setblocking(False)
-    try: hoard.append(place.accept()[0])
-    except BlockingIOError: pass
-print('invitations', len(hoard) - 80, flush=True); signal.pause()
+def collect():
+    hoard = []
+    for _ in range(60):
+        with socket() as s:
+            s.connect((b'127.0.0.1', 5201)); s.send(b'x'); s.recv(1)
+            ends = ['0100007F:%04X' % port for port in (5201, s.getsockname()[1])]
+            peer = next(line.split()[9] for line in open('/proc/net/tcp') if line.split()[1:3] == ends)
+            hoard.append(socket(AF_UNIX, SOCK_SEQPACKET))
+            hoard[-1].bind(chr(0) + 'xlio-local-2-%x-%x' % (os.fstat(s.fileno()).st_ino, int(peer)))
+            hoard[-1].listen()
+            for option, value in (34, 0), (49, 0), (26, 1): s.setsockopt(IPPROTO_IP, option, value)
+            for _ in range(30): s.send(b'x'), s.recv(1)
+    for place in list(hoard):
+        place.setblocking(False)
+        try: hoard.append(place.accept()[0])
+        except BlockingIOError: pass
+    return hoard
+# It lets the first ones go, which their senders do not live to see.
+first = len(collect())
+hoard = collect()
+print('invitations', first - 60, len(hoard) - 60, flush=True); signal.pause()
 ";
     let host = Host::alone()?;
     let python = |program| host.command("/usr/bin/python3").args(["-Sc", program]);
@@ -411,7 +416,7 @@ print('invitations', len(hoard) - 80, flush=True); signal.pause()
     server.wait_for_port(PORT)?;
     let mut mock = python(MOCK).spawn()?;
     mock.wait_for("it has counted", |it| it.stdout().ends_with('\n'))?;
-    assert_eq!(mock.stdout(), "invitations 32\n");
+    assert_eq!(mock.stdout(), "invitations 32 32\n");
     // The hoarder's own user has to do the inviting now, and another need not.
     for user in ["1001", "1002"] {
         const CLIENT: &str = "

@@ -85,9 +85,8 @@ impl fmt::Display for Obstacle {
             Self::FilesInTransit => f.write_str(
                 "its user has nearly as many descriptors in transit as `ulimit -n` allows, as when many peers are idle: raise that limit",
             ),
-            Self::UnreadInvitations => write!(
-                f,
-                "peers that are idle or stopped have left its offers of shared memory unread, so this one has to make the offer: {LOOK_AT_PEER}"
+            Self::UnreadInvitations => f.write_str(
+                "its peer has to send the shared memory, since too many of this program's invitations went unread: end peers that are idle or stopped, or see the peer's own reason",
             ),
             Self::Descriptors => f.write_str(
                 "the process has no descriptors to spare for another same-host peer: raise `ulimit -n`",

@@ -5,6 +5,8 @@
 //! that it has to do the inviting, at its own user's cost.
 //!
 //! Processes that are related by `fork` keep one count, since a server may start one for each connection.
+//! Nobody sees an invitation read after its sender has ended. So a count that is used up starts again
+//! if the user turns out to have few descriptors in transit.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -12,13 +14,13 @@ use std::sync::{Arc, LazyLock};
 
 use rustix::time::{ClockId, clock_gettime};
 use xlio_host::{PrivateFd, Shadow};
-use xlio_shm::{Mapping, PeerSocket, unix};
+use xlio_shm::{Mapping, PeerSocket, in_transit};
 
 use crate::Obstacle;
 
 pub(crate) const MOST_FOR_ONE: usize = 32;
 const MOST_FOR_ALL: usize = 128;
-/// Seconds for which an invitation counts after its sender has ended, since nobody can then see it read.
+/// Seconds for which an invitation counts after its sender has ended.
 const AFTER_EXIT: u64 = 3600;
 
 /// A word for each invitation: its tenant in the high half, and until when it counts in the low half.
@@ -30,7 +32,14 @@ static TABLE: LazyLock<Option<Mapping>> =
 pub(crate) type Tenant = Option<u32>;
 
 /// This process's unread invitations.
-pub(crate) struct Unread(Vec<(&'static AtomicU64, Arc<PeerSocket<PrivateFd>>)>);
+pub(crate) struct Unread(Vec<Sent>);
+
+struct Sent {
+    socket: Arc<PeerSocket<PrivateFd>>,
+    word: &'static AtomicU64,
+    /// What we last wrote there. If it holds anything else, the word is no longer ours.
+    value: u64,
+}
 
 impl Default for Unread {
     fn default() -> Self {
@@ -44,15 +53,13 @@ impl Unread {
     /// Whether `tenant` may be sent one more, with room left for the program's own descriptors.
     pub(crate) fn check_room(&mut self, tenant: Tenant) -> Result<(), Obstacle> {
         self.forget_read();
-        if let Some(tenant) = tenant {
-            let now = now();
-            let counted = || (words().map(|it| it.load(SeqCst))).filter(|&it| counts(it, now));
-            let theirs = counted().filter(|word| word >> 32 == tenant.into());
-            if theirs.count() >= MOST_FOR_ONE || counted().count() == words().count() {
+        if tenant.is_some_and(is_used_up) {
+            if !in_transit::are_at_most(MOST_FOR_ONE as u64 - 1) {
                 return Err(Obstacle::UnreadInvitations);
             }
+            words().for_each(|word| word.store(0, SeqCst));
         }
-        unix::has_room_in_transit()
+        in_transit::has_room()
             .then_some(())
             .ok_or(Obstacle::FilesInTransit)
     }
@@ -65,26 +72,39 @@ impl Unread {
     ) -> Result<(), Obstacle> {
         let Some(tenant) = tenant else { return Ok(()) };
         let now = now();
-        let claim = |word| (!counts(word, now)).then_some(renewed(u64::from(tenant) << 32, now));
+        let value = renewed(u64::from(tenant) << 32, now);
+        let claim = |word| (!counts(word, now)).then_some(value);
         let word = words().find(|it| it.fetch_update(SeqCst, SeqCst, claim).is_ok());
-        let word = word.ok_or(Obstacle::UnreadInvitations)?;
-        self.0.push((word, socket.clone()));
+        self.0.push(Sent {
+            socket: socket.clone(),
+            word: word.ok_or(Obstacle::UnreadInvitations)?,
+            value,
+        });
         Ok(())
     }
 
     /// Stops counting those that have been read, or whose receiver has closed its socket.
     pub(crate) fn forget_read(&mut self) {
-        self.0.retain(|(word, socket)| {
-            let is_read = is_read(socket);
-            let next = |word| Some(if is_read { 0 } else { renewed(word, now()) });
-            let _ = word.fetch_update(SeqCst, SeqCst, next);
-            !is_read
+        self.0.retain_mut(|sent| {
+            let next = match is_read(&sent.socket) {
+                true => 0,
+                false => renewed(sent.value, now()),
+            };
+            let last = std::mem::replace(&mut sent.value, next);
+            (sent.word.compare_exchange(last, next, SeqCst, SeqCst)).is_ok() && next != 0
         });
     }
 }
 
+fn is_used_up(tenant: u32) -> bool {
+    let now = now();
+    let counted = || (words().map(|it| it.load(SeqCst))).filter(|&it| counts(it, now));
+    let theirs = counted().filter(|word| word >> 32 == tenant.into());
+    theirs.count() >= MOST_FOR_ONE || counted().count() == words().count()
+}
+
 /// Whether nothing that was sent on a Unix socket still waits at its other end.
-pub(crate) fn is_read(socket: impl AsFd) -> bool {
+fn is_read(socket: impl AsFd) -> bool {
     matches!(Shadow(socket.as_fd()).unacknowledged(), Ok(0))
 }
 

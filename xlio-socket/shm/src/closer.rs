@@ -102,7 +102,7 @@ extern "C" fn run(file: *mut c_void) -> c_int {
 }
 
 /// Sets the calling thread's mask of all signals, glibc's own too, and gives the former one.
-fn set_signal_mask(mask: u64) -> u64 {
+pub(crate) fn set_signal_mask(mask: u64) -> u64 {
     let mut before = 0u64;
     let (how, len) = (libc::SIG_SETMASK, size_of::<u64>());
     let (new, old) = (&raw const mask, &raw mut before);

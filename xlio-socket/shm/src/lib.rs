@@ -22,6 +22,7 @@
 
 mod closer;
 mod foreign;
+pub mod in_transit;
 mod mapping;
 mod shareable;
 mod shared;

@@ -7,13 +7,11 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
-use rustix::process::{Resource, getrlimit};
 
 /// Descriptors in one message. One that comes with more is refused.
 pub const MAX_FILES: usize = 4;
@@ -85,27 +83,6 @@ pub fn send_bytes(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd<'_>]) -> 
     }
     net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, flags)?;
     Ok(())
-}
-
-/// Whether a descriptor could still be sent if some more were in transit.
-///
-/// Linux refuses once a user has more in transit than the sender's `RLIMIT_NOFILE`, and they count for as
-/// long as their receivers leave them unread. Only trying shows how many those are.
-pub fn has_room_in_transit() -> bool {
-    const MOST_SPARE: usize = 64;
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let spare = (limit / 8).min(MOST_SPARE as u64) as usize;
-    let (Ok((sender, _receiver)), Ok(file)) = (pair(), eventfd(0, EventfdFlags::CLOEXEC)) else {
-        return true;
-    };
-    [spare, 1].into_iter().all(|count| {
-        let files = [file.as_fd(); MOST_SPARE];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_SPARE))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&files[..count]));
-        let bytes = [IoSlice::new(&[0])];
-        net::sendmsg(&sender, &bytes, &mut control, SendFlags::empty()) != Err(Errno::TOOMANYREFS)
-    })
 }
 
 /// What the peer has sent.

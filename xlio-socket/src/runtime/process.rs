@@ -38,6 +38,8 @@ impl Runtime {
             self.adopted(),
             &Notice::HandBack(reason.clone(), IfRefused::Reset),
         );
+        // Otherwise invitations that have been read would go on counting against our relatives.
+        self.same_host.lock().streams.prune();
         Suspension(self)
     }
 
