@@ -112,6 +112,18 @@ impl Cgroups {
         changed
     }
 
+    /// Opens the process's own cgroup, which most of its sockets have. That can take a millisecond.
+    pub fn read_ahead(&mut self) {
+        if self.is_in_use
+            && let Some(directory) = open(Cgroup::OfProcess, self.own_path.as_deref())
+            && let Ok(status) = rustix::fs::fstat(&directory)
+        {
+            let found = query(Some(&directory));
+            let directory = Some(directory);
+            (self.watched.entry(Cgroup::Id(status.st_ino))).or_insert(Watched { directory, found });
+        }
+    }
+
     /// Refuses a flow that a program acts on. Says whether the programs could be read at all.
     pub fn judge(&mut self, cgroup: Cgroup, request: &Request) -> Result<bool, Refusal> {
         if !self.is_in_use {

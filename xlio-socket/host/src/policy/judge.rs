@@ -149,7 +149,9 @@ impl Policy {
             programs, firewall, ..
         }) = &mut self.protected
         {
-            programs.get_or_insert_with(|| open_programs(firewall, self.process));
+            let (_, cgroups) =
+                programs.get_or_insert_with(|| open_programs(firewall, self.process));
+            cgroups.read_ahead();
         }
     }
 
