@@ -233,6 +233,10 @@ impl Watcher for Interest {
         }
         self.settle(place);
         self.count(place != Place::Kernel);
+        if (before, place) == (User, User) {
+            // Even if it was queued already, each waiter has another poll set to drive.
+            self.set.waiters.notify(Readiness::READABLE);
+        }
     }
 
     fn engines(&self) -> Option<&WatchedEngines> {
