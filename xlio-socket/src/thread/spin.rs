@@ -8,8 +8,11 @@ use xlio_netstack::Instant;
 
 use super::{Caller, Thread};
 
-/// Futile spins that are put down to chance.
-const TOLERATED_FUTILE_SPINS: u32 = 3;
+/// A futile spin takes the processor from others for many times what a useful one gains. So it counts
+/// as this many, and a thread spins less once a third of its spins are futile.
+const FUTILE_WEIGHT: u32 = 2;
+/// The count that is put down to chance.
+const TOLERATED_FUTILE_SPINS: u32 = 3 * FUTILE_WEIGHT;
 /// At worst one wait in two to this power spins.
 const MAX_BACKOFF_SHIFT: u32 = 9;
 /// After a yield this long, the processor went to something else. A sleeper would have got it back.
@@ -38,9 +41,9 @@ impl Thread {
     pub(crate) fn record_spin(&self, paid: bool) {
         let futile = self.futile_spins.load(Relaxed);
         let futile = if paid {
-            futile / 2
+            futile.saturating_sub(1)
         } else {
-            (futile + 1).min(TOLERATED_FUTILE_SPINS + MAX_BACKOFF_SHIFT)
+            (futile + FUTILE_WEIGHT).min(TOLERATED_FUTILE_SPINS + MAX_BACKOFF_SHIFT)
         };
         self.futile_spins.store(futile, Relaxed);
         if !paid && futile > TOLERATED_FUTILE_SPINS {
