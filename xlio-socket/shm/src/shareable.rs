@@ -17,6 +17,39 @@ use crate::wake::WakeFlag;
 /// `from` is readable and `to` is writable for `len` bytes.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match len > VECTOR_COPY && is_slow_for_rep_movsb(from, to, len) {
+            true => copy_in_pieces(from, to, len),
+            false => memmove(from, to, len),
+        }
+    }
+}
+
+/// glibc copies this much with vector registers, and more with `rep movsb`.
+const VECTOR_COPY: usize = 2048;
+
+/// On AMD's Zen 3 that instruction is twenty times slower if the target lies just after the source
+/// within a page. A large buffer from `malloc` starts 16 bytes into its page, and a ring at 0.
+#[inline(always)]
+fn is_slow_for_rep_movsb(from: *const u8, to: *mut u8, len: usize) -> bool {
+    let distance = to.addr().wrapping_sub(from.addr());
+    cfg!(target_arch = "x86_64") && (1..32).contains(&(distance % 4096)) && distance >= len
+}
+
+/// # Safety
+/// As for [`copy`], and `to` does not start within the source.
+unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize) {
+    for start in (0..len).step_by(VECTOR_COPY) {
+        // SAFETY: the piece lies within both ranges.
+        unsafe { memmove(from.add(start), to.add(start), VECTOR_COPY.min(len - start)) };
+    }
+}
+
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+unsafe fn memmove(from: *const u8, to: *mut u8, len: usize) {
     type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
     static MEMMOVE: Memmove = libc::memmove;
     // SAFETY: the static is always readable, and the rest is the caller's promise.
@@ -113,5 +146,25 @@ impl<const N: usize> Bytes<N> {
             // SAFETY: it is inside the cell.
             unsafe { AtomicU8::from_ptr(byte) }.store(0, Relaxed);
         }
+    }
+}
+
+#[test]
+fn a_copy_is_right_at_any_distance() {
+    for (from, to) in [
+        (0, 8208),
+        (8192, 16),
+        (0, 16),
+        (4080, 0),
+        (0, 4112),
+        (0, 8192),
+    ] {
+        let mut bytes = Vec::from_iter((0..16_000u32).map(|index| (index % 251) as u8));
+        let mut expected = bytes.clone();
+        expected.copy_within(from..from + 5000, to);
+        let start = bytes.as_mut_ptr();
+        // SAFETY: both ranges lie within the vector.
+        unsafe { copy(start.add(from), start.add(to), 5000) };
+        assert!(bytes == expected, "from {from} to {to}");
     }
 }
