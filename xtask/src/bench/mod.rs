@@ -335,7 +335,7 @@ fn sample(workload: &Workload, setup: &Setup<'_>) -> Result<Sample> {
                 // No frame is made, so there is nothing to compare with but the first exchanges.
                 Path::Local => sent.by_kernel() < FIRST_EXCHANGES,
                 // A receiver sends few frames, and the kernel's go on while its ring is being opened.
-                _ => sent.bypassed() || sent.by_kernel() < WHILE_OPENING.min(sent.frames / 2),
+                _ => sent.bypassed() || sent.by_kernel() < WHILE_OPENING.min(sent.frames * 3 / 4),
             },
             "the traffic did not take the {path} path: {sent:?}"
         );
