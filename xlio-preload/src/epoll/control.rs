@@ -10,7 +10,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use xlio_host::sync::lock;
 use xlio_socket::{Caller, Endpoint, Locked, Place, Reason, Watcher};
 
-use super::own_events::own_event;
+use super::own_data::own_event;
 use super::{EXPOSED, Interest, Set};
 
 const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;

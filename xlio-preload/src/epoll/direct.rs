@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, Ordering::SeqCst};
 
 use libc::epoll_event;
 
-use super::own_events::is_own;
+use super::own_data::is_own;
 
 /// glibc's `__libc_single_threaded`, or null once waits may no longer go straight to the kernel.
 static SINGLE_THREADED: AtomicPtr<AtomicU8> = AtomicPtr::new(std::ptr::null_mut());

@@ -11,7 +11,7 @@ use xlio_host::sync::lock;
 use xlio_socket::{Endpoint, Place, Readiness, Transport, WatchedEngines, Watcher};
 
 use super::Set;
-use super::own_events::own_event;
+use super::own_data::own_event;
 use crate::arguments::poll_bits;
 
 const ONESHOT: u32 = EPOLLONESHOT as u32;

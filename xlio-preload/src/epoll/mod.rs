@@ -8,6 +8,7 @@ mod direct;
 mod fired;
 mod interest;
 mod kernel_backoff;
+mod own_data;
 mod own_events;
 mod wait;
 
@@ -26,7 +27,7 @@ pub(crate) use control::{Change, change_in_place};
 pub(crate) use direct::{allow_direct_waits, wait_directly};
 use interest::Interest;
 pub(crate) use kernel_backoff::reset_kernel_backoffs;
-pub(crate) use own_events::DESCRIPTOR as MAX_DESCRIPTOR;
+pub(crate) use own_data::DESCRIPTOR as MAX_DESCRIPTOR;
 pub(crate) use wait::{WaitRequest, wait};
 
 const EXPOSED: Reason = Reason::permanent("its epoll set is itself polled or passed on");

@@ -16,11 +16,9 @@ use xlio_socket::{Caller, Place, Readiness};
 
 use super::Set;
 use super::direct::is_in_direct_wait;
+use super::own_data::{DESCRIPTOR, is_own, own_event};
 use crate::real::{self, check};
 
-/// The high bits of such an entry's data: random, and no pointer. The low bits are the socket's descriptor.
-const PREFIX: u64 = 0xa5c3_96e1_5ac0_0000;
-pub(crate) const DESCRIPTOR: u64 = (1 << 22) - 1;
 /// Stands for the wake-up, since no socket with this number is followed.
 const WAKE_UP: RawFd = 0;
 /// A thread that was cancelled in its wait counts as a waiter for good, and cannot be woken.
@@ -28,16 +26,6 @@ const MAX_WAKE_UPS: u32 = 10_000;
 
 /// An eventfd that is always writable.
 static ALWAYS_READY: Mutex<Option<PrivateFd>> = Mutex::new(None);
-
-pub(super) fn own_event(events: u32, fd: RawFd) -> epoll_event {
-    let u64 = PREFIX | fd as u64;
-    epoll_event { events, u64 }
-}
-
-#[inline]
-pub(super) fn is_own(event: &epoll_event) -> bool {
-    event.u64 & !DESCRIPTOR == PREFIX
-}
 
 impl Set {
     /// `epoll_ctl` on the kernel's set.

@@ -12,7 +12,7 @@ use xlio_host::sync::lock;
 use xlio_socket::{Caller, Place, Readiness, Wait, Woken};
 
 use super::Set;
-use super::own_events::is_own;
+use super::own_data::is_own;
 use crate::inside::{Inside, conclude, outside};
 use crate::real::{self, check};
 
