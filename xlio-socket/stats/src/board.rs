@@ -150,8 +150,13 @@ impl<F: AsFd> Board<F> {
     }
 }
 
+/// A reader finds every board of a process, so the tests make theirs in turn.
+#[cfg(test)]
+pub(crate) static ONE_BOARD: Mutex<()> = Mutex::new(());
+
 #[test]
 fn only_the_notes_of_closed_descriptors_are_freed() -> io::Result<()> {
+    let _turn = ONE_BOARD.lock();
     let mut board = Board::create(Ok)?;
     let copies = (0..600).map(|_| board.file.try_clone());
     let copies = copies.collect::<io::Result<Vec<_>>>()?;

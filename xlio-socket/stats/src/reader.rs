@@ -147,6 +147,7 @@ mod tests {
 
     #[test]
     fn a_reader_gets_notes_and_fresh_answers_only() -> io::Result<()> {
+        let _turn = crate::board::ONE_BOARD.lock();
         let mut board = Board::create(Ok)?;
         let mut reader = Reader::open(std::process::id())?;
         let file = File::open("/proc/self/status")?;
