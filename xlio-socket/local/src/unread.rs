@@ -12,8 +12,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
 
-use rustix::time::{ClockId, clock_gettime};
-use xlio_host::{PrivateFd, Shadow};
+use xlio_host::{PrivateFd, Shadow, clock};
 use xlio_shm::{Mapping, PeerSocket, in_transit};
 
 use crate::Obstacle;
@@ -114,7 +113,7 @@ fn words() -> impl Iterator<Item = &'static AtomicU64> {
 }
 
 fn now() -> u64 {
-    clock_gettime(ClockId::Monotonic).tv_sec as u64
+    clock::now().as_nanos() / 1_000_000_000
 }
 
 fn counts(word: u64, now: u64) -> bool {
