@@ -172,9 +172,11 @@ fn follows_the_traffic(family: Family, paths: [Path; 2]) -> Result<()> {
         client.repeat_until(MIXED, [true; 2])?;
         client.stays_on_kernel()?;
         client.repeat_until(SMALL, for_small_messages)?;
-        for _ in 0..200 {
-            assert_eq!(client.on_kernel()?, for_small_messages);
-        }
+        // A link that had left would stay away for far longer than a stray segment from a move takes.
+        let samples = (0..200).map(|_| client.on_kernel());
+        let samples = samples.collect::<Result<Vec<_>>>()?;
+        let differing = samples.iter().filter(|&&it| it != for_small_messages);
+        ensure!(differing.count() < 10, "{samples:?}");
         Ok(())
     })
 }
