@@ -75,7 +75,7 @@ unsafe fn accepted(listener: RawFd, fd: RawFd) -> RawFd {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn bind(fd: c_int, name: *const sockaddr, len: socklen_t) -> c_int {
-    addressed(fd, real::bind(fd, name, len))
+    addressed(fd, take_port(fd, || real::bind(fd, name, len)))
 }
 
 #[unsafe(no_mangle)]
@@ -92,6 +92,17 @@ unsafe extern "C" fn connect(fd: c_int, name: *const sockaddr, len: socklen_t) -
         });
     }
     addressed(fd, real::connect(fd, name, len))
+}
+
+/// Makes a call that needs a port, and once more if the hand-back of a closed connection may have been in its way.
+fn take_port(fd: RawFd, call: impl Fn() -> c_int) -> c_int {
+    let result = real::check(call());
+    let again = (result == Err(libc::EADDRINUSE)).then(|| {
+        with_socket(fd, |inside, _| {
+            inside.runtime.between_moves(inside, || real::check(call()))
+        })
+    });
+    real::finish(again.flatten().unwrap_or(result))
 }
 
 fn addressed(fd: RawFd, result: c_int) -> c_int {
@@ -113,7 +124,7 @@ unsafe extern "C" fn getpeername(fd: c_int, name: *mut sockaddr, len: *mut sockl
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn listen(fd: c_int, backlog: c_int) -> c_int {
-    let result = real::listen(fd, backlog);
+    let result = take_port(fd, || real::listen(fd, backlog));
     if result == 0 {
         hand_back_permanently(fd, LISTENS);
     }

@@ -98,6 +98,13 @@ impl Runtime {
         self.forget_threads();
     }
 
+    /// Runs `task` while no connection is in the middle of a move. For some microseconds of one, its
+    /// port cannot be bound even with `SO_REUSEADDR`: leaving repair mode clears that option.
+    pub fn between_moves<T>(&self, _caller: &Caller, task: impl FnOnce() -> T) -> T {
+        let _agent = self.host().agent();
+        task()
+    }
+
     /// Call before the process changes its root directory.
     pub fn before_chroot(&self, _caller: &Caller) {
         on_large_stack(|| self.context.start_keeper());
