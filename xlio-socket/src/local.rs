@@ -134,10 +134,9 @@ impl LocalStream {
     /// Counts it towards its thread's load, once in each round, and says whether it belongs in another poll set.
     pub(crate) fn is_misplaced(&mut self, watchers: &Watchers, moves: u32) -> bool {
         let least_streak = self.runtime.options().migration_calls;
-        (watchers.judge_usage(&mut self.usage, least_streak)).is_some_and(|least_streak| {
-            let mut placement = lock(&self.runtime.same_host.placement);
-            placement.observe(&mut self.usage, self.poll_set, moves, least_streak)
-        })
+        let waiters = watchers.waiters(self.usage.thread());
+        let mut placement = lock(&self.runtime.same_host.placement);
+        placement.observe(&mut self.usage, waiters, self.poll_set, moves, least_streak)
     }
 
     /// A signal that is on its way to the old set is lost, so its watchers must then look at it.

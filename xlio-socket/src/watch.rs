@@ -5,10 +5,11 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
-use xlio_engine::Usage;
+use xlio_engine::Waiters;
 use xlio_host::sync::lock;
 use xlio_netstack::Readiness;
 
+use crate::thread::numbers_in;
 use crate::{Thread, WatchedEngines};
 
 /// Where a socket's readiness is to be found.
@@ -53,13 +54,6 @@ pub trait Watcher: Any + Send + Sync {
     }
 }
 
-/// The threads that wait for a socket, by [`Thread::id`].
-enum Waiters {
-    None,
-    One(usize),
-    Several,
-}
-
 /// Those who wait for one thing.
 #[derive(Default)]
 pub struct Watchers(Mutex<Lists>);
@@ -68,13 +62,13 @@ pub struct Watchers(Mutex<Lists>);
 struct Lists {
     threads: SmallVec<[(&'static Thread, Readiness); 1]>,
     lasting: SmallVec<[Arc<dyn Watcher>; 1]>,
-    /// The number of the engine that the socket is on.
-    engine: Option<u8>,
+    /// The engines that the socket is on, as a bit for each number.
+    engines: u64,
 }
 
-fn count(watcher: &dyn Watcher, engine: Option<u8>, change: i32) {
-    if let (Some(engines), Some(engine)) = (watcher.engines(), engine) {
-        engines.count(engine.into(), change);
+fn count(watcher: &dyn Watcher, engines: u64, change: i32) {
+    if let Some(watched) = watcher.engines() {
+        numbers_in(engines).for_each(|engine| watched.count(engine, change));
     }
 }
 
@@ -122,7 +116,7 @@ impl Watchers {
 
     pub(crate) fn add(&self, watcher: Arc<dyn Watcher>) {
         let mut lists = lock(&self.0);
-        count(&*watcher, lists.engine, 1);
+        count(&*watcher, lists.engines, 1);
         lists.lasting.push(watcher);
     }
 
@@ -134,12 +128,12 @@ impl Watchers {
 
     pub(crate) fn remove(&self, test: impl Fn(&dyn Watcher) -> bool) {
         let Lists {
-            lasting, engine, ..
+            lasting, engines, ..
         } = &mut *lock(&self.0);
         lasting.retain(|watcher| {
             let leaves = test(&**watcher);
             if leaves {
-                count(&**watcher, *engine, -1);
+                count(&**watcher, *engines, -1);
                 watcher.dropped();
             }
             !leaves
@@ -147,34 +141,20 @@ impl Watchers {
     }
 
     /// Comes before [`moved`](Self::moved), which wakes those who now have another engine to drive.
-    pub(crate) fn set_engine(&self, number: Option<usize>) {
+    pub(crate) fn set_engines(&self, new: u64) {
         let Lists {
-            lasting, engine, ..
+            lasting, engines, ..
         } = &mut *lock(&self.0);
-        let before = std::mem::replace(engine, number.map(|number| number as u8));
+        let before = std::mem::replace(engines, new);
         for watcher in lasting {
             count(&**watcher, before, -1);
-            count(&**watcher, *engine, 1);
-        }
-    }
-
-    /// Adds its waiter to a connection's `usage`, and says how many calls in a row it needs before it may
-    /// follow its thread, if `usual` is the setting. `None` if it is no one thread's load.
-    pub(crate) fn judge_usage(&self, usage: &mut Usage, usual: Option<u32>) -> Option<Option<u32>> {
-        match self.waiters(usage.thread()) {
-            Waiters::None => Some(usual),
-            // Even an idle one has that thread poll the engine that it is on.
-            Waiters::One(thread) => {
-                usage.note_waiter(thread);
-                Some(usual.map(|_| 0))
-            }
-            Waiters::Several => None,
+            count(&**watcher, *engines, 1);
         }
     }
 
     /// Who waits for it through lasting watchers. A thread other than its `user` that is blocked on it
     /// counts as several.
-    fn waiters(&self, user: usize) -> Waiters {
+    pub(crate) fn waiters(&self, user: usize) -> Waiters {
         let lists = lock(&self.0);
         if lists.threads.iter().any(|(thread, _)| thread.id() != user) {
             return Waiters::Several;

@@ -207,18 +207,25 @@ CASE(unread_datagrams_reach_a_child, RETURNS | VETH | ALONE) {
     }
 }
 
+static bool leaves_groups_to_kernel(void) {
+    const char *named = getenv("XLIO_INTERFACES");
+    return late || (named && strstr(named, "xdp"));
+}
+
 CASE(unread_datagrams_reach_only_their_own_subscriber, RETURNS | VETH | ALONE) {
     enum { WARM_UP = 40, UNREAD = 20, MEMBERS = 3 };
-    /* Members that come late are bound to the group, though the first is not. */
+    /* Members that come late are bound to the group. */
     const struct {
         int family, option;
         bool names_group, others_come_late;
     } rounds[] = {{AF_INET, SO_REUSEADDR},       {AF_INET, SO_REUSEPORT},  {AF_INET, SO_REUSEADDR, true},
-                  {AF_INET, SO_REUSEADDR, 0, 1}, {AF_INET6, SO_REUSEADDR, true}, {AF_INET6, SO_REUSEADDR, 0, 1}};
+                  {AF_INET, SO_REUSEADDR, 0, 1}, {AF_INET6, SO_REUSEADDR, true}, {AF_INET6, SO_REUSEADDR, 0, 1},
+                  {AF_INET6, SO_REUSEPORT}, {AF_INET6, SO_REUSEADDR, true, 1}};
     for (int r = 0; r < COUNT(rounds); r++) {
         int f = rounds[r].family, fd = sending(datagrams(f, false), f, false), members[MEMBERS];
         bool is_late = rounds[r].others_come_late;
         address to = group(f, 11 + r, fresh_port());
+        long before = kernel_count(f == AF_INET ? "Udp" : "Udp6", "InDatagrams");
         for (int i = 0, count = 0; i < WARM_UP + UNREAD; i++) {
             int joined = count;
             for (; subject && count < (is_late && i < WARM_UP ? 1 : MEMBERS); count++) {
@@ -234,6 +241,9 @@ CASE(unread_datagrams_reach_only_their_own_subscriber, RETURNS | VETH | ALONE) {
         }
         exchange(fd, 2);
         SELF {
+            if (!leaves_groups_to_kernel() && !is_late)
+                note("udp-bypass %ld %d", kernel_count(f == AF_INET ? "Udp" : "Udp6", "InDatagrams") - before,
+                     MEMBERS * WARM_UP);
             pid_t child = fork();
             if (child == 0) {
                 for (int m = 0; m < MEMBERS; m++)
@@ -247,24 +257,47 @@ CASE(unread_datagrams_reach_only_their_own_subscriber, RETURNS | VETH | ALONE) {
     }
 }
 
+CASE(unread_datagrams_outlive_a_connected_rival, RETURNS | VETH | ALONE) {
+    enum { WARM_UP = 40, UNREAD = 20 };
+    int fd = sending(datagrams(AF_INET, false), AF_INET, false), members[2];
+    address to = group(AF_INET, 19, fresh_port());
+    for (int m = 0; subject && m < 2; m++) set(members[m] = socket(AF_INET, SOCK_DGRAM, 0), SOL_SOCKET, SO_REUSEADDR, 1);
+    SELF OK(bind(members[0], NAME(to))), OK(membership(members[0], MCAST_JOIN_GROUP, to, NULL));
+    for (int i = 0; i < WARM_UP + UNREAD; i++) {
+        meet();
+        PEER sprintf(buffer, "%d", i), send_to(fd, buffer, to);
+        if (subject && i < WARM_UP) CHECK(read(members[0], buffer, 64) > 0);
+    }
+    exchange(fd, 2);
+    SELF {
+        OK(bind(members[1], NAME(to))), OK(connect(members[1], NAME(other)));
+        hand_back(members[0]);
+        for (int i = 0; i < UNREAD; i++) READ(read(members[0], buffer, 64));
+    }
+}
+
+/* Of every four rounds, two have unicast and two repeat one payload. */
 CASE(none_is_lost_while_the_path_changes, RETURNS | VETH | ALONE) {
-    enum { ROUNDS = 20, BURST = 100 };
+    enum { ROUNDS = 40, BURST = 100 };
     int fd = sending(datagrams(AF_INET, false), AF_INET, false);
-    address to = group(AF_INET, 20, fresh_port());
-    int member = subject ? subscriber(AF_INET, port_of(&to), to) : -1;
+    address joined = group(AF_INET, 20, fresh_port()), own = of_side(true, AF_INET, fresh_port());
+    int subscribed = subject ? subscriber(AF_INET, port_of(&joined), joined) : -1;
+    int single = subject ? bound(SOCK_DGRAM, own) : -1;
     for (int round = 0; round < ROUNDS; round++) {
         meet();
-        bool has_come[BURST] = {};
+        bool has_come[BURST] = {}, repeats = round & 1;
+        address to = round & 2 ? own : joined;
+        int member = round & 2 ? single : subscribed;
         for (int i = 0, count = 0; subject ? count < BURST : i < BURST; i++) {
             if (!subject) {
-                sprintf(buffer, "%d %d", round, i), send_to(fd, buffer, to);
+                sprintf(buffer, "%d %d", round, repeats ? 0 : i), send_to(fd, buffer, to);
                 continue;
             }
             if (i == 20) hand_back(member);
             int its_round, number;
             buffer[OK(read(member, buffer, 64))] = 0;
             CHECK(sscanf(buffer, "%d %d", &its_round, &number) == 2);
-            if (its_round == round && !has_come[number]) has_come[number] = true, count++;
+            if (its_round == round && (repeats || !has_come[number])) has_come[number] = true, count++;
         }
     }
 }

@@ -4,7 +4,8 @@ Threads `a` and `b` start with a connection each. Two others use a third in turn
 """
 import os, select, socket, sys, threading, time
 
-uses_epoll, address = sys.argv[1] == "epoll", (sys.argv[2], int(sys.argv[3]))
+uses_epoll, uses_udp = ("epoll" in sys.argv[1]), ("udp" in sys.argv[1])
+address = (sys.argv[2], int(sys.argv[3]))
 exchanges = {}
 
 
@@ -41,7 +42,10 @@ def in_turn(mine, theirs):
 
 
 def connect(port):
-    return socket.create_connection(address, source_address=("", port))
+    s = socket.socket(type=socket.SOCK_DGRAM if uses_udp else socket.SOCK_STREAM)
+    s.bind(("", port))
+    s.connect(address)
+    return s
 
 
 def start(target, *arguments):

@@ -43,7 +43,12 @@ impl Program {
         preload: impl for<'a> FnOnce(&Network, Command<'a>) -> Result<Command<'a>>,
     ) -> Result<Self> {
         let address = net.client.address(Family::V4, PORT);
-        let echo = start_echo(probe(&net.client, format!("threads echo {address}")))?;
+        let server = if waits.contains("udp") {
+            "echo"
+        } else {
+            "threads echo"
+        };
+        let echo = start_echo(probe(&net.client, format!("{server} {address}")))?;
         Self::with_peer(net, echo, address, waits, preload)
     }
 
@@ -186,6 +191,22 @@ fn connections_follow_an_epoll_set_and_a_child_can_have_them() -> Result<()> {
 
     program.run("of_a.clear()|of_b.clear()|a.join()|b.join()")?;
     program.run("if os.fork() == 0: exchange(first); exchange(second); os._exit(0)|assert os.wait()[1] == 0")
+}
+
+#[test]
+fn udp_sockets_follow_their_threads_and_lose_nothing() -> Result<()> {
+    let programs = ["udp", "udp with epoll"].map(|waits| Program::start(waits, ""));
+    for program in programs {
+        let mut program = program?;
+        program.wait_for_two_rings()?;
+        let frames = program.frames()?;
+        assert!(
+            frames.iter().filter(|&&count| count >= 50).count() >= 2,
+            "{frames:?}"
+        );
+        assert_eq!(program.moves(POOLED), 0);
+    }
+    Ok(())
 }
 
 #[test]

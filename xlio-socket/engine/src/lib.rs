@@ -34,7 +34,7 @@ pub use engine::{
 };
 pub use interface::{InterfaceName, open_ring};
 pub use path::{PathOptions, flow_of, route_on_link};
-pub use placement::{Placement, Usage};
+pub use placement::{Placement, Usage, Waiters};
 pub use reason::Reason;
 pub use socket_option::SocketOption;
 pub use stack_ring::{Capture, FrameDirection, StackRing, TxBatch};

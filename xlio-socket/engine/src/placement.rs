@@ -19,6 +19,17 @@ const MAX_MOVES: u32 = 128;
 const SETTLED_ROUNDS: u32 = 2;
 const MAX_PENALISED_MOVES: u32 = 5;
 
+/// The threads that wait for a socket through an epoll set or the like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Waiters {
+    /// Only calls on the socket itself wait for it.
+    None,
+    /// Always this one.
+    One(usize),
+    /// It is no one thread's load, and stays where it is.
+    Several,
+}
+
 /// Which thread uses one connection.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
@@ -58,9 +69,9 @@ impl Usage {
         self.thread
     }
 
-    /// Before a round, names the only thread that waits for it. An idle connection becomes that thread's.
+    /// Names the only thread that waits for it. An idle connection becomes that thread's.
     /// One that another thread uses is shared.
-    pub fn note_waiter(&mut self, thread: usize) {
+    fn note_waiter(&mut self, thread: usize) {
         match (self.thread == thread, self.streak == self.seen) {
             (true, _) => {}
             (false, true) => *self = Self::new(thread),
@@ -113,10 +124,20 @@ impl Placement {
     pub fn observe(
         &mut self,
         usage: &mut Usage,
+        waiters: Waiters,
         engine: usize,
         moves: u32,
-        least_streak: Option<u32>,
+        mut least_streak: Option<u32>,
     ) -> bool {
+        match waiters {
+            Waiters::None => {}
+            // Even an idle one has that thread poll the engine that it is on.
+            Waiters::One(thread) => {
+                usage.note_waiter(thread);
+                least_streak = least_streak.map(|_| 0);
+            }
+            Waiters::Several => return false,
+        }
         let Some(calls) = usage.end_round() else {
             return false;
         };
@@ -214,7 +235,13 @@ mod tests {
             for _ in 0..rounds {
                 for (index, it) in self.connections.iter_mut().enumerate() {
                     (0..calls).for_each(|call| it.usage.count(user(index, call)));
-                    if (self.placement).observe(&mut it.usage, it.engine, it.moves, Some(100)) {
+                    if (self.placement).observe(
+                        &mut it.usage,
+                        Waiters::None,
+                        it.engine,
+                        it.moves,
+                        Some(100),
+                    ) {
                         let thread = it.usage.thread();
                         it.engine = self.placement.engine_of(thread).unwrap();
                         (it.usage, it.moves) = (Usage::new(thread), it.moves + 1);

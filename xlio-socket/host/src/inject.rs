@@ -79,12 +79,29 @@ pub(crate) fn datagram(
 ) -> io::Result<()> {
     // Multicast with no hops left does not leave the host (RFC 1112 section 6.1).
     let hop_limit = if to.ip().is_multicast() { 0 } else { HOP_LIMIT };
-    let packet = udp(from, to, hop_limit, payload)?;
+    send_udp(from, to, interface, &udp(from, to, hop_limit, payload)?)
+}
+
+/// Loops IPv6 multicast back to those members that have `UDP_NO_CHECK6_RX` (RFC 6935 section 5).
+pub(crate) fn datagram_without_checksum(
+    from: SocketAddr,
+    to: SocketAddr,
+    interface: u32,
+    payload: &[u8],
+) -> io::Result<()> {
+    let mut packet = udp(from, to, 0, payload)?;
+    // The checksum ends the UDP header.
+    let header_end = packet.len() - payload.len();
+    packet[header_end - 2..header_end].fill(0);
+    send_udp(from, to, interface, &packet)
+}
+
+fn send_udp(from: SocketAddr, to: SocketAddr, interface: u32, packet: &[u8]) -> io::Result<()> {
     let socket = raw_socket(to)?;
     if to.ip().is_multicast() {
         join(Shadow(socket.as_fd()), from, to, interface)?;
     }
-    send(socket, to, &packet)
+    send(socket, to, packet)
 }
 
 /// Routes it to the local address `via`, whatever its header says.

@@ -2,15 +2,15 @@
 //!
 //! Linux gives multicast to all of them, but IPv4 tells multicast by a packet's route, not by its header. A
 //! packet for the group that is routed to a local address goes to the one socket that suits it best, and
-//! `SO_INCOMING_CPU` breaks a tie. IPv6 goes by the header, so there the packet has to become unicast.
+//! `SO_INCOMING_CPU` breaks a tie. IPv6 gives a datagram with no checksum only to sockets that have `UDP_NO_CHECK6_RX`.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use libc::{SO_INCOMING_CPU, SO_REUSEPORT, SOL_SOCKET, c_int};
+use libc::{SO_INCOMING_CPU, SO_REUSEPORT, SOL_SOCKET, SOL_UDP, UDP_NO_CHECK6_RX, c_int};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use xlio_ring::Transport;
@@ -46,7 +46,7 @@ impl SharedPort {
 
     /// Whether a socket that comes later, and is made in the ordinary way, may be [in the way](Self::is_in_the_way).
     pub fn needs_watching(shadow: Shadow<'_>) -> bool {
-        shadow.local().is_ok_and(|it| it.is_ipv6()) || is_choice_by_hash(shadow)
+        is_choice_by_hash(shadow)
     }
 
     fn hearers(&self, group: IpAddr) -> impl Iterator<Item = &UdpBinding> {
@@ -71,11 +71,11 @@ impl SharedPort {
                 local.is_ipv4(),
             )
         };
-        self.hearers(group).any(|other| {
-            group.is_ipv6()
-                || self.is_choice_by_hash
-                || rank(other.local, other.is_connected) > rank(self.local, self.is_connected)
-        })
+        group.is_ipv4()
+            && self.hearers(group).any(|other| {
+                self.is_choice_by_hash
+                    || rank(other.local, other.is_connected) > rank(self.local, self.is_connected)
+            })
     }
 }
 
@@ -89,7 +89,7 @@ fn is_choice_by_hash(shadow: Shadow<'_>) -> bool {
     }
 }
 
-/// Has a socket win ties for its port, until this is dropped.
+/// Has a socket win ties for its port, and take IPv6 with no checksum, until this is dropped.
 #[derive(Debug)]
 pub struct Preference<'a> {
     shadow: Shadow<'a>,
@@ -110,6 +110,7 @@ impl<'a> Preference<'a> {
         }
         let before = shadow.int(SOL_SOCKET, SO_INCOMING_CPU)?;
         shadow.set(SOL_SOCKET, SO_INCOMING_CPU, &(sched_getcpu() as c_int))?;
+        shadow.set(SOL_UDP, UDP_NO_CHECK6_RX, &1)?;
         Ok(Self {
             shadow,
             before,
@@ -121,6 +122,8 @@ impl<'a> Preference<'a> {
 impl Drop for Preference<'_> {
     fn drop(&mut self) {
         let _ = self.shadow.set(SOL_SOCKET, SO_INCOMING_CPU, &self.before);
+        // A socket on which the program set it is never adopted.
+        let _ = self.shadow.set(SOL_UDP, UDP_NO_CHECK6_RX, &0);
     }
 }
 
@@ -153,15 +156,15 @@ pub(crate) fn redeliver(
     payload: &[u8],
 ) -> io::Result<()> {
     let (from, group) = (canonical(from), canonical(to));
-    let loopback = match group {
-        SocketAddr::V4(_) => IpAddr::from(Ipv4Addr::LOCALHOST),
-        SocketAddr::V6(_) => IpAddr::from(Ipv6Addr::LOCALHOST),
-    };
+    if group.is_ipv6() {
+        return inject::datagram_without_checksum(from, to, interface, payload);
+    }
+    let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
     // It seems to arrive on the interface that has the address to which it is routed.
     let mut addresses = Routes::open()?.addresses()?.into_iter();
-    let own = addresses.find(|(index, ip)| *index == interface && ip.is_ipv4() && group.is_ipv4());
+    let own = addresses.find(|(index, ip)| *index == interface && ip.is_ipv4());
     let routes = || own.into_iter().chain([(LOOPBACK_INDEX, loopback)]);
-    let as_multicast = routes().filter(|_| group.is_ipv4()).map(|it| (it, group));
+    let as_multicast = routes().map(|it| (it, group));
     let as_unicast = routes().map(|it| (it, SocketAddr::new(it.1, group.port())));
     let (cookie, _pinned) = (shadow.cookie()?, Pinned::for_socket(shadow));
     for ((interface, via), to) in as_multicast.chain(as_unicast) {
@@ -173,5 +176,6 @@ pub(crate) fn redeliver(
             return inject::datagram_via(from, to, via, payload);
         }
     }
-    Err(io::ErrorKind::AddrInUse.into())
+    // UDP may repeat a datagram, so the others had better get it twice than this one not at all.
+    inject::datagram(from, to, interface, payload)
 }

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use xlio_engine::Usage;
 use xlio_host::address::{self, field};
 use xlio_host::{Link, RouteKey, Routes, Shadow};
 use xlio_netstack::{RecvMode, UdpId, UdpStack};
@@ -25,9 +26,15 @@ pub(super) struct Attachment {
     /// What `IP_PKTINFO` gives as the local address of a multicast datagram.
     pub(super) primary: Option<IpAddr>,
     pub(super) martians: Martians,
+    /// Which thread sends and receives through it.
+    pub(super) usage: Usage,
 }
 
 impl Attachment {
+    pub(super) fn is_for(&self, share: &Share) -> bool {
+        self.interface.name_index() == share.interface.name_index()
+    }
+
     /// Drops what the source filters refuse from the front of the queue.
     #[inline]
     pub(super) fn skip_refused(&self, engine: &mut SocketEngine) {
@@ -141,6 +148,7 @@ pub(super) fn is_copied(engine: &SocketEngine, flow: &Flow) -> bool {
 
 /// What one engine should take.
 pub(super) struct Share {
+    /// The interface's first engine, which need not be the one that takes it.
     pub(super) interface: &'static Interface,
     pub(super) link: Link,
     pub(super) flows: Vec<Flow>,

@@ -5,23 +5,24 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use xlio_engine::Usage;
 use xlio_host::{Link, Preference, Shadow, SharedPort, address, filter};
 use xlio_netstack::{Datagram, RecvMode, UdpStack};
 use xlio_ring::{Flow, Transport};
 
 use super::Datagrams;
 use super::attachment::{Attachment, Martians, Share, SourceFilter, is_copied};
-use super::overlap::{self, Overlap};
+use super::overlap::{self, Arrivals, Peeked};
 use crate::config::{SocketConfig, route_key};
 use crate::interface::{Interface, SocketEngine};
 use crate::owner::Owner;
-use crate::{Reason, Role};
+use crate::{Reason, Role, Thread};
 
 /// Further addresses on one interface are left to the kernel.
 const MAX_ADDRESSES: usize = 16;
 
 pub(super) const CONTESTED: &str = "another socket on its port hears the same multicast, and Linux could not \
-    give unread datagrams to this one alone; use IPv4 sockets that are all bound alike";
+    give unread datagrams to this one alone; bind and connect them all alike, and before Linux 6.2 use SO_REUSEADDR";
 
 /// A datagram, its interface and its payload.
 type Unread = (Datagram, u32, Vec<u8>);
@@ -172,38 +173,41 @@ impl Datagrams {
         mut plan: Vec<Share>,
     ) -> Result<(), Reason> {
         self.admit_plan(shadow, &mut plan)?;
-        if self.attachments.is_empty() && self.runtime.options().prefers_faster_path() {
+        let thread = Thread::existing().map_or(0, Thread::id);
+        let mut interfaces = Vec::from_iter(plan.iter().map(|share| share.interface));
+        if self.attachments.is_empty() {
             // Every ring is begun before the first refusal ends this try.
-            let begun = plan
-                .iter()
-                .map(|it| it.interface.open_in_background(&it.link));
+            let begun = (interfaces.iter_mut().zip(&plan)).map(|(interface, share)| {
+                let own = self.runtime.own_engine(interface, &share.link, thread)?;
+                *interface = own.unwrap_or(interface);
+                match self.runtime.options().prefers_faster_path() {
+                    true => interface.open_in_background(&share.link),
+                    false => Ok(()),
+                }
+            });
             begun.fold(Ok(()), Result::and)?;
         }
         let mut refusal = Reason::InterfaceNotNamed;
-        for share in &plan {
-            if self
-                .attachments
-                .iter()
-                .any(|attachment| std::ptr::eq(attachment.interface, share.interface))
-            {
+        for (interface, share) in interfaces.into_iter().zip(&plan) {
+            if self.attachments.iter().any(|it| it.is_for(share)) {
                 continue;
             }
-            match share.interface.open(&share.link) {
+            match interface.open(&share.link) {
                 Ok(mut engine) => {
                     let token = engine.owners.insert(owner.clone());
                     let id = engine
                         .stack_mut()
                         .udp_open(self.settings.buffer, token as u64);
-                    let (interface, index) = (share.interface, share.link.index);
                     self.attachments.push(Attachment {
                         interface,
-                        index,
+                        index: share.link.index,
                         id,
                         token,
                         flows: Vec::new(),
                         filters: Vec::new(),
                         primary: None,
                         martians: share.martians,
+                        usage: Usage::new(thread),
                     });
                 }
                 Err(reason) => refusal = reason,
@@ -214,9 +218,7 @@ impl Datagrams {
         }
         for position in 0..self.attachments.len() {
             let attachment = &mut self.attachments[position];
-            let share = plan
-                .iter()
-                .position(|share| std::ptr::eq(share.interface, attachment.interface));
+            let share = plan.iter().position(|share| attachment.is_for(share));
             attachment.martians = share.map_or(attachment.martians, |index| plan[index].martians);
             let (flows, filters, primary) = share
                 .map(|index| plan.swap_remove(index))
@@ -283,7 +285,12 @@ impl Datagrams {
         };
         let mut bound = bind(&mut engine, once);
         // The shadow has its own copy of whatever has come so far.
-        engine.drain();
+        let arrivals = (!twice.is_empty()).then(|| Arrivals::from_now(shadow));
+        let arrivals = arrivals.flatten();
+        match &arrivals {
+            Some(arrivals) => drop(arrivals.level_with_ring(|| engine.drain())),
+            None => engine.drain(),
+        }
         bound &= bind(&mut engine, twice.clone());
         copied.extend(attachment.copied(&engine));
         let filtered = if copied.is_empty() {
@@ -300,8 +307,8 @@ impl Datagrams {
                 .udp(attachment.id)
                 .unbind(flow.local, flow.remote)
         });
-        let mut overlap = Overlap::new(shadow);
-        while !twice.is_empty() {
+        let mut overlap = arrivals.map(|arrivals| arrivals.peek());
+        while let Some(overlap) = &mut overlap {
             attachment.skip_refused(&mut engine);
             let next = overlap::next(&mut engine, attachment.id, RecvMode::Peek);
             if !next
@@ -320,16 +327,20 @@ impl Datagrams {
     pub(crate) fn hand_back(&mut self, shadow: Shadow<'_>) {
         let copied = Vec::from_iter(self.copied(None).into_iter().map(|(_, flow)| flow));
         let mut unread = Vec::new();
-        for attachment in &self.attachments {
-            if let Some(mut engine) = attachment.interface.engine() {
-                self.take_unread(attachment, &mut engine, &mut unread);
-            }
-        }
+        self.take_all_unread(&mut unread);
+        let arrivals = (!copied.is_empty()).then(|| Arrivals::from_now(shadow));
+        let arrivals = arrivals.flatten();
         filter::detach(shadow);
-        let mut overlap = Overlap::new(shadow);
-        let is_new =
-            |(it, _, payload): &Unread| !(is_of(&copied, it) && overlap.is_copy(it, payload));
-        unread.extend(self.detach(true).into_iter().filter(is_new));
+        let mut keep_new = |mut taken: Vec<Unread>, overlap: Option<Peeked>| {
+            let mut overlap = overlap.unwrap_or_default();
+            taken.retain(|(it, _, payload)| !(is_of(&copied, it) && overlap.is_copy(it, payload)));
+            unread.append(&mut taken);
+        };
+        let mut taken = Vec::new();
+        let overlap =
+            (arrivals.as_ref()).map(|it| it.level_with_ring(|| self.take_all_unread(&mut taken)));
+        keep_new(taken, overlap);
+        keep_new(self.detach(true), arrivals.map(|it| it.peek()));
         let port = LazyCell::new(|| SharedPort::of(shadow));
         let is_shared = |datagram: &Datagram| {
             let ip = datagram.destination.ip();
@@ -372,6 +383,14 @@ impl Datagrams {
         self.destinations.clear();
         self.senders.clear();
         unread
+    }
+
+    fn take_all_unread(&self, unread: &mut Vec<Unread>) {
+        for attachment in &self.attachments {
+            if let Some(mut engine) = attachment.interface.engine() {
+                self.take_unread(attachment, &mut engine, unread);
+            }
+        }
     }
 
     fn take_unread(

@@ -35,7 +35,7 @@ use transmit::{Addressing, Destination};
 use crate::config::SocketConfig;
 use crate::data_path::{DataPath, Stop};
 use crate::owner::Owner;
-use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime};
+use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime, Thread, Watchers};
 
 type Admitted = xlio_engine::Admitted<LinuxHost>;
 
@@ -172,6 +172,25 @@ impl Datagrams {
         self.senders.remove_idle(now)
     }
 
+    /// The engines that it is on, as a bit for each number.
+    #[inline]
+    pub(crate) fn engines(&self) -> u64 {
+        (self.attachments.iter()).fold(0, |engines, it| engines | 1 << it.interface.engine_number)
+    }
+
+    /// Has the calling thread drive them, and gives its [id](Thread::id).
+    #[inline]
+    fn use_engines(&self) -> usize {
+        Thread::use_engines(self.engines())
+    }
+
+    /// Counts it towards its thread's load, once in each round, and says whether it belongs on another engine.
+    pub(crate) fn is_misplaced(&mut self, watchers: &Watchers, moves: u32) -> bool {
+        self.attachments.iter_mut().fold(false, |is_misplaced, it| {
+            is_misplaced | (self.runtime).is_misplaced(it.interface, &mut it.usage, watchers, moves)
+        })
+    }
+
     pub(crate) fn has_received(&self) -> bool {
         self.traffic.rx_packets > 0
     }
@@ -241,6 +260,7 @@ impl DataPath for Datagrams {
     }
 
     fn readiness(&mut self, _: Shadow<'_>) -> Readiness {
+        self.use_engines();
         if self.pending().is_some() {
             Readiness::READABLE
         } else {

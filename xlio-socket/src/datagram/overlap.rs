@@ -2,6 +2,9 @@
 //!
 //! A ring and the shadow's filter cannot be changed at one instant. So that no datagram falls between
 //! them, both take a flow for a moment, and the ring's copies of what the shadow has are then dropped.
+//!
+//! Senders repeat themselves, so equal bytes alone prove nothing. Only those of the shadow's datagrams
+//! count that came while the ring was listening too. Where that is in doubt, both are kept.
 
 use std::io::IoSliceMut;
 use std::net::SocketAddr;
@@ -14,63 +17,91 @@ use xlio_netstack::{Datagram, RecvMode, UdpId, UdpStack};
 
 use crate::interface::SocketEngine;
 
-/// How many of the shadow's latest datagrams are compared. Each peek walks the queue from its start.
-const MAX_PEEKED: usize = 1024;
+/// How many datagrams one look at the shadow takes. Each peek walks the queue from its start.
+const MAX_PEEKED: usize = 256;
+/// Tries at emptying the ring between two arrivals.
+const MAX_TRIES: usize = 8;
+const PEEK: RecvFlags = RecvFlags::PEEK.union(RecvFlags::DONTWAIT);
 
-/// The senders and payloads that wait in a shadow. It is asked only when there is something to compare.
-pub(super) struct Overlap<'a> {
-    shadow: Shadow<'a>,
-    queued: Option<Vec<(SocketAddr, Vec<u8>)>>,
-}
+/// Senders and payloads that wait in a shadow.
+#[derive(Default)]
+pub(super) struct Peeked(Vec<(SocketAddr, Vec<u8>)>);
 
-impl<'a> Overlap<'a> {
-    pub(super) fn new(shadow: Shadow<'a>) -> Self {
-        let queued = None;
-        Self { shadow, queued }
-    }
-
+impl Peeked {
     /// Whether the shadow has this datagram too. Each of the shadow's answers for one.
     pub(super) fn is_copy(&mut self, datagram: &Datagram, payload: &[u8]) -> bool {
-        let queued = self
-            .queued
-            .get_or_insert_with(|| peek_latest(self.shadow, payload.len()));
         let is_sender =
             |it: SocketAddr| (it.ip(), it.port()) == (datagram.source.ip(), datagram.source.port());
         let index =
-            (queued.iter()).position(|(source, bytes)| is_sender(*source) && bytes == payload);
-        index.map(|index| queued.swap_remove(index)).is_some()
+            (self.0.iter()).position(|(source, bytes)| is_sender(*source) && bytes == payload);
+        index.map(|index| self.0.swap_remove(index)).is_some()
     }
 }
 
-/// `len` is a guess at their usual length.
-fn peek_latest(shadow: Shadow<'_>, len: usize) -> Vec<(SocketAddr, Vec<u8>)> {
-    // A peek would take a pending error from the program.
-    let mut set = [PollFd::new(&shadow, PollFlags::IN)];
-    let _ = poll(&mut set, Some(&Timespec::default()));
-    if set[0].revents() != PollFlags::IN {
-        return Vec::new();
+/// Peeks at each datagram that comes to a shadow from now on, once.
+pub(super) struct Arrivals<'a>(Shadow<'a>);
+
+impl<'a> Arrivals<'a> {
+    /// `None` if the shadow has an error, which a peek would take from the program.
+    pub(super) fn from_now(shadow: Shadow<'a>) -> Option<Self> {
+        let arrivals = Self(shadow);
+        if !arrivals.has_datagrams()? {
+            return arrivals.seek(0).then_some(arrivals);
+        }
+        // Linux does not say how many bytes there are, so a binary search finds the last.
+        let last = (0..30).rev().fold(0, |known, bit| {
+            let offset = known | 1 << bit;
+            let is_there = arrivals.seek(offset) && recvfrom(shadow, &mut [0; 1], PEEK).is_ok();
+            if is_there { offset } else { known }
+        });
+        arrivals.seek(last);
+        (arrivals.peek().0.len() < MAX_PEEKED).then_some(arrivals)
     }
-    let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
-    let seek = |offset: usize| {
-        shadow
-            .set(SOL_SOCKET, SO_PEEK_OFF, &(offset as i32))
-            .is_ok()
-    };
-    // Linux does not say how many bytes there are, so a binary search finds the last.
-    let last = (0..30).rev().fold(0, |known, bit| {
-        let offset = known | 1 << bit;
-        let is_there = seek(offset) && recvfrom(shadow, &mut [0; 1], flags).is_ok();
-        if is_there { offset } else { known }
-    });
-    seek(last.saturating_sub(len * MAX_PEEKED / 2));
-    let mut buffer = vec![0; 1 << 16];
-    let peek = || {
-        let (len, _, source) = recvfrom(shadow, &mut buffer[..], flags).ok()?;
-        Some((canonical(source?.try_into().ok()?), buffer[..len].to_vec()))
-    };
-    let queued = std::iter::from_fn(peek).take(MAX_PEEKED).collect();
-    let _ = shadow.set(SOL_SOCKET, SO_PEEK_OFF, &-1);
-    queued
+
+    fn has_datagrams(&self) -> Option<bool> {
+        let mut set = [PollFd::new(&self.0, PollFlags::IN)];
+        poll(&mut set, Some(&Timespec::default())).ok()?;
+        let events = set[0].revents();
+        (!events.contains(PollFlags::ERR)).then(|| events.contains(PollFlags::IN))
+    }
+
+    fn seek(&self, offset: i32) -> bool {
+        self.0.set(SOL_SOCKET, SO_PEEK_OFF, &offset).is_ok()
+    }
+
+    /// Those that have come since the last call.
+    pub(super) fn peek(&self) -> Peeked {
+        if self.has_datagrams() != Some(true) {
+            return Peeked::default();
+        }
+        let mut buffer = vec![0; 1 << 16];
+        let peek = || {
+            let (len, _, source) = recvfrom(self.0, &mut buffer[..], PEEK).ok()?;
+            Some((canonical(source?.try_into().ok()?), buffer[..len].to_vec()))
+        };
+        Peeked(std::iter::from_fn(peek).take(MAX_PEEKED).collect())
+    }
+
+    /// Runs `empty_ring` until nothing comes to the shadow meanwhile, and gives what came before its
+    /// last run. The ring has then given up exactly those, of all that both have had.
+    pub(super) fn level_with_ring(&self, mut empty_ring: impl FnMut()) -> Peeked {
+        let (mut before, mut during) = (Peeked::default(), self.peek());
+        for _ in 0..MAX_TRIES {
+            before.0.append(&mut during.0);
+            empty_ring();
+            during = self.peek();
+            if during.0.is_empty() {
+                break;
+            }
+        }
+        before
+    }
+}
+
+impl Drop for Arrivals<'_> {
+    fn drop(&mut self) {
+        self.seek(-1);
+    }
 }
 
 /// The next datagram of an engine's queue, with its payload.

@@ -28,6 +28,11 @@ impl Datagrams {
         })
     }
 
+    fn poll_engines(&self) {
+        let engines = (self.attachments.iter()).filter_map(|it| it.interface.engine());
+        engines.for_each(|mut engine| _ = engine.poll(clock::now()));
+    }
+
     fn lacks_rule(&self) -> bool {
         self.attachments.iter().any(|attachment| {
             attachment.interface.engine().is_some_and(|mut engine| {
@@ -38,7 +43,7 @@ impl Datagrams {
 
     /// `FIONREAD`, or `None` if the shadow has the answer. The next receive takes that datagram.
     pub(super) fn next_len(&mut self, shadow: Shadow<'_>) -> Option<usize> {
-        self.runtime.drive_at(clock::now());
+        self.poll_engines();
         let ours = self.pending();
         if ours.is_none() || self.backlog || self.awaits_rule || self.shadow_turn == 0 {
             self.backlog = kernel::readiness(shadow).contains(Readiness::READABLE);
@@ -54,11 +59,12 @@ impl Datagrams {
         message: &mut Incoming<'_, '_>,
     ) -> Result<Received, Errno> {
         let spares = std::mem::take(&mut self.spares_shadow);
+        let thread = self.use_engines();
         if message.flags & libc::MSG_ERRQUEUE != 0 {
             return kernel::recv(shadow, message);
         }
         if self.awaits_rule {
-            self.runtime.drive_at(clock::now());
+            self.poll_engines();
             if self.pending().is_none() {
                 return self.receive_from_shadow(shadow, message);
             }
@@ -68,7 +74,7 @@ impl Datagrams {
         let consumes = message.flags & libc::MSG_PEEK == 0;
         if !self.backlog
             && (self.shadow_turn > 0 || attention == 0)
-            && let Some(received) = self.take(message)
+            && let Some(received) = self.take(thread, message)
         {
             self.shadow_turn = self.shadow_turn.saturating_sub(consumes.into());
             // The next call must find what this one saw.
@@ -91,7 +97,7 @@ impl Datagrams {
         }
         self.backlog = false;
         first
-            .then(|| self.take(message))
+            .then(|| self.take(thread, message))
             .flatten()
             .ok_or(Errno::AGAIN)
     }
@@ -109,45 +115,47 @@ impl Datagrams {
     }
 
     #[inline]
-    fn take(&mut self, message: &mut Incoming<'_, '_>) -> Option<Received> {
+    fn take(&mut self, thread: usize, message: &mut Incoming<'_, '_>) -> Option<Received> {
         let mode = if message.flags & libc::MSG_PEEK == 0 {
             RecvMode::Consume
         } else {
             RecvMode::Peek
         };
-        let (attachment, datagram, backend) = self.attachments.iter().find_map(|attachment| {
-            let mut engine = attachment.interface.engine()?;
-            // While there is a queue the ring is the better buffer.
-            if engine.stack().udp_pending(attachment.id).is_none() {
-                engine.poll(clock::now());
-            }
-            let coalesces = self
-                .settings
-                .wanted
-                .allows_coalescing(message.control.len());
-            loop {
-                attachment.skip_refused(&mut engine);
-                let datagram = match coalesces {
-                    true => {
+        let (attachment, datagram, backend) =
+            self.attachments.iter_mut().find_map(|attachment| {
+                let mut engine = attachment.interface.engine()?;
+                // While there is a queue the ring is the better buffer.
+                if engine.stack().udp_pending(attachment.id).is_none() {
+                    engine.poll(clock::now());
+                }
+                let coalesces = self
+                    .settings
+                    .wanted
+                    .allows_coalescing(message.control.len());
+                loop {
+                    attachment.skip_refused(&mut engine);
+                    let datagram = match coalesces {
+                        true => {
+                            engine
+                                .stack_mut()
+                                .udp_recv_coalesced(attachment.id, message.data, mode)
+                        }
+                        false => engine
+                            .stack_mut()
+                            .udp_recv(attachment.id, message.data, mode),
+                    }?;
+                    if (self.senders).accepts(attachment.index, attachment.martians, &datagram) {
+                        return Some((attachment, datagram, engine.ring().backend()));
+                    }
+                    if mode == RecvMode::Peek {
                         engine
                             .stack_mut()
-                            .udp_recv_coalesced(attachment.id, message.data, mode)
+                            .udp_recv(attachment.id, &mut [], RecvMode::Discard);
                     }
-                    false => engine
-                        .stack_mut()
-                        .udp_recv(attachment.id, message.data, mode),
-                }?;
-                if (self.senders).accepts(attachment.index, attachment.martians, &datagram) {
-                    return Some((attachment, datagram, engine.ring().backend()));
                 }
-                if mode == RecvMode::Peek {
-                    engine
-                        .stack_mut()
-                        .udp_recv(attachment.id, &mut [], RecvMode::Discard);
-                }
-            }
-        })?;
+            })?;
 
+        attachment.usage.count(thread);
         if mode == RecvMode::Consume {
             self.streak = self.streak.saturating_add(1);
             self.traffic.rx_packets += 1;

@@ -15,7 +15,6 @@ use super::ancillary::Asked;
 use super::{Admitted, Datagrams, IDLE};
 use crate::call_stack::on_large_stack;
 use crate::config::{path_options, route_key};
-use crate::interface::Interface;
 use crate::{Outgoing, Role, kernel};
 
 /// Destinations remembered for one socket.
@@ -51,7 +50,6 @@ pub(super) struct Addressing {
 /// How datagrams reach a destination.
 #[derive(Clone, Copy)]
 struct Way {
-    interface: &'static Interface,
     index: u32,
     header: UdpHeader,
 }
@@ -193,13 +191,13 @@ impl Datagrams {
             way = destination.way;
             self.destinations.insert(*addressing, destination);
         }
-        let Way {
-            interface,
-            index,
-            mut header,
-        } = way.filter(|way| asked.interface == 0 || asked.interface == way.index)?;
+        let Way { index, mut header } =
+            way.filter(|way| asked.interface == 0 || asked.interface == way.index)?;
         header.segment_size = asked.segment_size.unwrap_or(self.settings.segment_size);
-        let mut engine = interface
+        let thread = self.use_engines();
+        let attachment = self.attachments.iter_mut().find(|it| it.index == index)?;
+        attachment.usage.count(thread);
+        let mut engine = (attachment.interface)
             .engine()
             .filter(|engine| engine.link().index == index && engine.retirement().is_none())?;
         if engine.is_paused(now) {
@@ -313,11 +311,12 @@ impl Datagrams {
         };
         key.tos = addressing.traffic_class.unwrap_or(key.tos);
         let mut hop = runtime.hop(&key).ok()?;
-        self.attachments
+        let attachment = self
+            .attachments
             .iter()
             .find(|attachment| attachment.index == hop.link.index)?;
         // An adapter loops multicast back. The kernel drops that as its own only for IPv4.
-        let mut engine = hop.interface.engine()?;
+        let mut engine = attachment.interface.engine()?;
         if remote.ip().is_multicast() {
             if remote.is_ipv6() && engine.ring().capabilities().loops_multicast {
                 return None;
@@ -359,13 +358,6 @@ impl Datagrams {
         key.local = header.source;
         let (index, carrier) = (hop.link.index, hop.interface.name.carrier());
         let request = Request::new(shadow, key, index, Direction::Outbound, carrier);
-        Some((
-            Way {
-                interface: hop.interface,
-                index,
-                header,
-            },
-            request,
-        ))
+        Some((Way { index, header }, request))
     }
 }

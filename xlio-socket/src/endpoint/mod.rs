@@ -293,7 +293,7 @@ impl Locked<'_> {
         let is_adopted = self.inner.state.is_adopted();
         self.endpoint
             .watchers
-            .set_engine(self.inner.state.engine_number());
+            .set_engines(self.inner.state.engines());
         self.endpoint.watchers.moved(self.place());
         self.publish_state();
         if let Some(holders) = self

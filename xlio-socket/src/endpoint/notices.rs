@@ -90,17 +90,16 @@ impl Locked<'_> {
         }
     }
 
-    /// Counts a connection towards its thread's load, and moves it if that thread has another engine.
+    /// Counts a socket towards its thread's load, and moves it if that thread has another engine.
     fn follow_thread(&mut self) {
         let (watchers, inner) = (&self.endpoint.watchers, &mut *self.inner);
         let moves = inner.config.moves;
+        // A socket that another process holds too could not be adopted again.
+        let is_alone = !inner.holders.as_ref().is_some_and(|it| it.is_shared());
         let is_misplaced = match &mut inner.state {
             _ if self.endpoint.is_closed() => false,
-            State::Stream(stream) => {
-                stream.is_misplaced(watchers, moves)
-                    // A socket that another process holds too could not be adopted again.
-                    && !inner.holders.as_ref().is_some_and(|it| it.is_shared())
-            }
+            State::Stream(stream) => stream.is_misplaced(watchers, moves) && is_alone,
+            State::Datagrams(datagrams) => datagrams.is_misplaced(watchers, moves) && is_alone,
             State::Local(stream) => stream.is_misplaced(watchers, moves),
             _ => false,
         };
@@ -113,7 +112,7 @@ impl Locked<'_> {
         match &mut inner.state {
             State::Local(stream) => {
                 stream.join_poll_set_of_thread(self.endpoint.clone());
-                watchers.set_engine(Some(stream.engine_number()));
+                watchers.set_engines(1 << stream.engine_number());
                 watchers.moved(Place::User);
                 self.log_path();
             }

@@ -19,7 +19,7 @@ use crate::datagram::Datagrams;
 use crate::kernel::Kernel;
 use crate::local::LocalStream;
 use crate::stream::Stream;
-use crate::{Incoming, Outgoing, Place, Queue, Reason, Received, Thread};
+use crate::{Incoming, Outgoing, Place, Queue, Reason, Received};
 
 pub(super) enum State {
     Kernel(OnKernel),
@@ -59,13 +59,13 @@ impl State {
         }
     }
 
-    /// Which of its interface's engines it is on, or the number of its poll set among those.
-    pub(super) fn engine_number(&self) -> Option<usize> {
+    /// The engines or the poll set that it is on, as a bit for each number.
+    pub(super) fn engines(&self) -> u64 {
         match self {
-            Self::Stream(stream) => Some(stream.interface().engine_number),
-            Self::Datagrams(_) => Some(0),
-            Self::Local(stream) => Some(stream.engine_number()),
-            _ => None,
+            Self::Stream(stream) => 1 << stream.interface().engine_number,
+            Self::Datagrams(datagrams) => datagrams.engines(),
+            Self::Local(stream) => 1 << stream.engine_number(),
+            _ => 0,
         }
     }
 
@@ -89,10 +89,7 @@ macro_rules! dispatch {
     ($state:expr, $($call:tt)+) => {
         match $state {
             State::Stream(path) => path.$($call)+,
-            State::Datagrams(path) => {
-                Thread::use_engine(0);
-                path.$($call)+
-            }
+            State::Datagrams(path) => path.$($call)+,
             State::Local(path) => path.$($call)+,
             State::Kernel(_) | State::Parent(_) => Kernel.$($call)+,
         }

@@ -133,6 +133,7 @@ impl Runtime {
     }
 
     /// The same for every engine.
+    #[cfg(feature = "tokio")]
     #[inline]
     pub(crate) fn drive_at(&self, now: Instant) {
         self.drive_engines(self.opened_engines(), now);

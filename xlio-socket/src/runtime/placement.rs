@@ -1,14 +1,14 @@
 //! An engine for each busy thread, where there are no workers.
 //!
 //! Every socket starts on its interface's first engine. Housekeeping sees which threads are busy and
-//! hands back their connections, and a thread's next adoption opens its own engine. Same-host
+//! hands back their sockets, and a thread's next adoption opens its own engine. Same-host
 //! streams are spread over poll sets by the same rules, and need no hand-back to move.
 
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use xlio_engine::Placement;
+use xlio_engine::{Placement, Usage};
 use xlio_host::Link;
 use xlio_host::sync::lock;
 use xlio_netstack::Instant;
@@ -18,7 +18,7 @@ use crate::interface::Interface;
 use crate::owner::Notice;
 use crate::same_host::SameHost;
 use crate::thread::{MAX_ENGINES, numbers_in};
-use crate::{Reason, Thread};
+use crate::{Reason, Thread, Watchers};
 
 /// Where every socket starts.
 const FIRST_ENGINES: u64 = 1 | 1 << SameHost::engine_number(0);
@@ -46,9 +46,30 @@ impl Runtime {
     }
 
     /// Which thread has which of an interface's engines, if it may have several.
-    pub(crate) fn placement(&self, interface: &Interface) -> Option<MutexGuard<'_, Placement>> {
+    fn placement(&self, interface: &Interface) -> Option<MutexGuard<'_, Placement>> {
         let placement = self.placements.get(interface.name_index())?;
         interface.may_have_siblings().then(|| lock(placement))
+    }
+
+    /// Counts a socket on `interface` towards its thread's load, once in each round, and says whether it
+    /// belongs on another engine. It has made `moves` so far.
+    pub(crate) fn is_misplaced(
+        &self,
+        interface: &Interface,
+        usage: &mut Usage,
+        watchers: &Watchers,
+        moves: u32,
+    ) -> bool {
+        let (waiters, engine) = (watchers.waiters(usage.thread()), interface.engine_number);
+        self.placement(interface).is_some_and(|mut placement| {
+            placement.observe(
+                usage,
+                waiters,
+                engine,
+                moves,
+                self.options().migration_calls,
+            )
+        })
     }
 
     /// The thread's counterpart of the `first` engine, now open, if it has one.

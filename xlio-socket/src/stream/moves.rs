@@ -252,17 +252,10 @@ impl Stream {
 
     /// Counts it towards its thread's load, once in each sweep, and says whether it belongs on another engine.
     pub(crate) fn is_misplaced(&mut self, watchers: &Watchers, moves: u32) -> bool {
-        let least_streak = self.runtime.options().migration_calls;
-        let Some(least_streak) = watchers.judge_usage(&mut self.usage, least_streak) else {
-            return false;
-        };
-        let interface = self.interface;
-        (self.runtime.placement(interface)).is_some_and(|mut placement| {
-            let engine = interface.engine_number;
-            placement.observe(&mut self.usage, engine, moves, least_streak)
-        }) && self
-            .info()
-            .is_some_and(|it| it.state == TcpState::Established)
+        (self.runtime).is_misplaced(self.interface, &mut self.usage, watchers, moves)
+            && self
+                .info()
+                .is_some_and(|it| it.state == TcpState::Established)
     }
 
     /// Looks for signs that it is better off on the kernel.

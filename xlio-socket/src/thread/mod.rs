@@ -92,8 +92,14 @@ impl Thread {
     /// Notes that the calling thread uses a socket on the engine with this number, and gives its [`id`](Self::id).
     #[inline]
     pub(crate) fn use_engine(number: usize) -> usize {
+        Self::use_engines(1 << number)
+    }
+
+    /// The same for a set of engines.
+    #[inline]
+    pub(crate) fn use_engines(engines: u64) -> usize {
         Self::existing().map_or(0, |thread| {
-            thread.used_engines.add(1 << number);
+            thread.used_engines.add(engines);
             thread.id()
         })
     }
