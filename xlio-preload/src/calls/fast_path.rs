@@ -10,8 +10,10 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, iovec};
-use xlio_socket::{Caller, Endpoint, Errno, Incoming, KernelCall, Outcome, Outgoing, Watcher};
+use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, iovec, msghdr};
+use xlio_socket::{
+    Caller, Endpoint, Errno, Incoming, KernelCall, Outcome, Outgoing, Received, Watcher,
+};
 
 use super::{array, array_mut};
 use crate::inside::Inside;
@@ -115,7 +117,7 @@ pub(super) fn on_kernel(call: KernelCall, kernel: impl FnOnce() -> isize) -> isi
 
 /// One try at sending a message of one iovec.
 #[inline(always)]
-pub(super) unsafe fn send(fd: RawFd, iov: Option<&iovec>, flags: c_int) -> Attempt {
+pub(super) unsafe fn send(fd: RawFd, iov: Option<&iovec>, name: &[u8], flags: c_int) -> Attempt {
     let is_plain = flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) == 0;
     let Some(iov) = iov.filter(|_| is_plain && is_open()) else {
         return Attempt::Unfinished(SlowPath::default());
@@ -124,7 +126,7 @@ pub(super) unsafe fn send(fd: RawFd, iov: Option<&iovec>, flags: c_int) -> Attem
     let (message, mut begun) = (
         Outgoing {
             data,
-            name: &[],
+            name,
             control: &[],
             flags,
         },
@@ -134,6 +136,13 @@ pub(super) unsafe fn send(fd: RawFd, iov: Option<&iovec>, flags: c_int) -> Attem
     let mut call = None;
     let (result, guard) = with_signals_deferred(|caller, guard| {
         recent::with_socket(caller, guard, fd, |endpoint, mut socket| {
+            if socket.has_datagram_path() {
+                // UDP raises no `SIGPIPE`, which the full path knows.
+                let result = socket
+                    .try_send_datagram(&message)
+                    .filter(|&it| it != Err(Errno::PIPE))?;
+                return split(Outcome::Done(result), &mut call);
+            }
             match socket.try_send(&message)? {
                 Outcome::Done(Ok(sent)) if sent < iov.iov_len && socket.blocks(flags) => {
                     begun = Some((sent, endpoint.clone()));
@@ -147,9 +156,16 @@ pub(super) unsafe fn send(fd: RawFd, iov: Option<&iovec>, flags: c_int) -> Attem
     Attempt::new(result, call, SlowPath { guard, begun })
 }
 
-/// One try at receiving, and a second if a peer on this host answers within microseconds.
+/// One try at receiving, and a second if a peer on this host answers within microseconds. A datagram's
+/// sender and control messages go where `header` says, and their lengths to `received`.
 #[inline(always)]
-pub(super) unsafe fn receive(fd: RawFd, iov: Option<&iovec>, flags: c_int) -> Attempt {
+pub(super) unsafe fn receive(
+    fd: RawFd,
+    iov: Option<&iovec>,
+    header: &msghdr,
+    flags: c_int,
+    received: &mut Received,
+) -> Attempt {
     let is_plain = |iov: &&iovec| flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) == 0 && iov.iov_len > 0;
     let Some(iov) = iov.filter(|iov| is_plain(iov) && is_open()) else {
         return Attempt::Unfinished(SlowPath::default());
@@ -157,14 +173,19 @@ pub(super) unsafe fn receive(fd: RawFd, iov: Option<&iovec>, flags: c_int) -> At
     let data = &mut [IoSliceMut::new(array_mut(iov.iov_base.cast(), iov.iov_len))];
     let mut message = Incoming {
         data,
-        name: &mut [],
-        control: &mut [],
+        name: array_mut(header.msg_name.cast(), header.msg_namelen as usize),
+        control: array_mut(header.msg_control.cast(), header.msg_controllen),
         flags,
     };
     real::pthread_testcancel();
     let mut call = None;
     let (result, guard) = with_signals_deferred(|caller, guard| {
         recent::with_socket(caller, guard, fd, |endpoint, mut socket| {
+            if socket.has_datagram_path() {
+                let result = socket.try_recv_datagram(&mut message)?;
+                let len = result.inspect(|&it| *received = it).map(|it| it.len);
+                return split(Outcome::Done(len), &mut call);
+            }
             let mut has_spun = false;
             loop {
                 match socket.try_recv(&mut message)? {

@@ -122,7 +122,8 @@ pub(super) unsafe fn send(
     kernel: impl FnOnce() -> isize,
 ) -> isize {
     let iov = only_iovec(message).filter(|_| message.msg_controllen == 0);
-    match fast_path::send(fd, iov, flags) {
+    let name = array(message.msg_name.cast(), message.msg_namelen as usize);
+    match fast_path::send(fd, iov, name, flags) {
         Attempt::Done(sent @ 0..) => sent,
         Attempt::Done(negated) => {
             let errno = -negated as c_int;
@@ -202,9 +203,10 @@ pub(super) unsafe fn receive(
     flags: c_int,
     kernel: impl FnOnce() -> isize,
 ) -> (isize, bool) {
-    match fast_path::receive(fd, only_iovec(message), flags) {
+    let mut received = Received::default();
+    match fast_path::receive(fd, only_iovec(message), message, flags, &mut received) {
         Attempt::Done(len @ 0..) => {
-            fill_in(message, &Received::default());
+            fill_in(message, &received);
             (len, true)
         }
         Attempt::Kernel(call) => (fast_path::on_kernel(call, kernel), false),

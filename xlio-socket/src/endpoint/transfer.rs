@@ -111,7 +111,7 @@ impl Locked<'_> {
     }
 
     /// One try at a TCP send, which neither waits nor moves the socket. `None` if it would have to move,
-    /// or is UDP: [`Endpoint::send`] then has the answer.
+    /// or is adopted UDP: [`Endpoint::send`] then has the answer.
     #[inline(always)]
     pub fn try_send(&mut self, message: &Outgoing<'_, '_>) -> Option<Outcome<usize>> {
         match self.inner.split()? {
@@ -134,6 +134,48 @@ impl Locked<'_> {
                 Outcome::of(stream.recv(shadow, message).map(len))
             }
             _ => self.count_kernel_call(),
+        }
+    }
+
+    /// Whether it is a UDP socket on the engines.
+    #[inline]
+    pub fn has_datagram_path(&self) -> bool {
+        matches!(self.inner.state, State::Datagrams(_))
+    }
+
+    /// One try at a send on [such a socket](Self::has_datagram_path). `None` if it has to wait or move.
+    pub fn try_send_datagram(
+        &mut self,
+        message: &Outgoing<'_, '_>,
+    ) -> Option<Result<usize, Errno>> {
+        let blocks = self.blocks(message.flags);
+        let (shadow, State::Datagrams(datagrams), _) = self.inner.split()? else {
+            return None;
+        };
+        match datagrams.send(shadow, message) {
+            Ok(len) => Some(Ok(len)),
+            Err(Stop::Failed(errno)) if errno != Errno::AGAIN || !blocks => Some(Err(errno)),
+            Err(_) => None,
+        }
+    }
+
+    /// The same for a receive.
+    pub fn try_recv_datagram(
+        &mut self,
+        message: &mut Incoming<'_, '_>,
+    ) -> Option<Result<Received, Errno>> {
+        let blocks = self.blocks(message.flags);
+        let (shadow, State::Datagrams(datagrams), _) = self.inner.split()? else {
+            return None;
+        };
+        // A first look at the shadow would cost a system call, which the wait can often save.
+        if blocks && !datagrams.skip_kernel_poll() {
+            return None;
+        }
+        match datagrams.recv(shadow, message) {
+            Ok(received) => Some(Ok(received)),
+            Err(Stop::Failed(errno)) if errno != Errno::AGAIN || !blocks => Some(Err(errno)),
+            Err(_) => None,
         }
     }
 
