@@ -4,7 +4,9 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicPtr, Ordering::AcqRel};
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 
@@ -13,8 +15,9 @@ const LEN: usize = 512 << 10;
 /// The lowest bytes, which fault. As large as any architecture's page.
 const GUARD: usize = 64 << 10;
 
-/// The last stack that was used, since mapping one costs more than a hand-back.
-static SPARE: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+/// Stacks that have been used, since mapping one costs more than a hand-back. A thread often adopts
+/// one connection while housekeeping closes another.
+static SPARES: [AtomicPtr<c_void>; 2] = [const { AtomicPtr::new(null_mut()) }; _];
 
 thread_local! {
     static IS_SWITCHED: Cell<bool> = const { Cell::new(false) };
@@ -25,8 +28,8 @@ struct CallStack(*mut c_void);
 
 impl CallStack {
     fn take() -> Option<Self> {
-        let spare = SPARE.swap(std::ptr::null_mut(), AcqRel);
-        if !spare.is_null() {
+        let mut spares = SPARES.iter().map(|spare| spare.swap(null_mut(), AcqRel));
+        if let Some(spare) = spares.find(|spare| !spare.is_null()) {
             return Some(Self(spare));
         }
         let (access, flags) = (
@@ -35,7 +38,7 @@ impl CallStack {
         );
         // SAFETY: a new mapping replaces nothing, and the guard is part of it.
         unsafe {
-            let start = mmap_anonymous(std::ptr::null_mut(), LEN, access, flags).ok()?;
+            let start = mmap_anonymous(null_mut(), LEN, access, flags).ok()?;
             let _ = mprotect(start, GUARD, MprotectFlags::empty());
             Some(Self(start))
         }
@@ -44,10 +47,14 @@ impl CallStack {
 
 impl Drop for CallStack {
     fn drop(&mut self) {
-        let displaced = SPARE.swap(self.0, AcqRel);
-        if !displaced.is_null() {
-            // SAFETY: the swap made that stack ours, and nothing runs on it.
-            let _ = unsafe { munmap(displaced, LEN) };
+        let keeps = |spare: &AtomicPtr<_>| {
+            spare
+                .compare_exchange(null_mut(), self.0, AcqRel, Relaxed)
+                .is_ok()
+        };
+        if !SPARES.iter().any(keeps) {
+            // SAFETY: the stack is ours, and nothing runs on it.
+            let _ = unsafe { munmap(self.0, LEN) };
         }
     }
 }

@@ -39,6 +39,8 @@ pub(crate) struct SocketConfig {
     pub(crate) awaited_worker: RefCell<Option<Claim>>,
     /// How often it has followed its thread to another engine.
     pub(crate) moves: u32,
+    /// Its sends and receives before it came to its present path.
+    pub(crate) earlier_calls: u32,
     /// Whether to accelerate it when no rule says, instead of the runtime's default.
     pub(crate) default: Option<bool>,
     /// `IP_MULTICAST_IF` by index.

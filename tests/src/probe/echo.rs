@@ -126,15 +126,22 @@ pub fn ping_udp(time: Duration, addresses: &[SocketAddr]) -> Result<()> {
     })
 }
 
-fn cycle(endpoint: &Endpoint, request: &Message, reply: &mut Message) -> io::Result<()> {
+fn cycle(
+    endpoint: &Endpoint,
+    exchanges: u32,
+    request: &Message,
+    reply: &mut Message,
+) -> io::Result<()> {
     let stream = endpoint.connect()?;
     // A reset leaves no TIME-WAIT, so the search for a free port is not what gets measured.
     rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
-    exchange(&stream, request, reply)
+    (0..exchanges).try_for_each(|_| exchange(&stream, request, reply))
 }
 
-pub fn churn(time: Duration, endpoint: &Endpoint) -> Result<()> {
-    measure(time, |request, reply| cycle(endpoint, request, reply))
+pub fn churn(exchanges: u32, time: Duration, endpoint: &Endpoint) -> Result<()> {
+    measure(time, |request, reply| {
+        cycle(endpoint, exchanges, request, reply)
+    })
 }
 
 /// Connections made for `exchange` stay open.
@@ -144,7 +151,7 @@ pub fn obey(address: SocketAddr) -> Result<()> {
     for order in io::stdin().lines() {
         match order?.split_once(' ') {
             Some(("cycle", count)) => (0..count.parse::<u32>()?)
-                .try_for_each(|_| cycle(&Endpoint::Ip(address), &request, &mut reply))?,
+                .try_for_each(|_| cycle(&Endpoint::Ip(address), 1, &request, &mut reply))?,
             Some(("exchange", count)) => {
                 let stream = TcpStream::connect(address)?;
                 (0..count.parse::<u32>()?)

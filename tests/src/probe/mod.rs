@@ -6,7 +6,7 @@
 //! | `repeat GROUP` | Prints `ready`, then sends each datagram to an IPv4 group on to its next port |
 //! | `ping tcp\|udp SECONDS ADDRESS...` | Times 64-byte round trips to each address in turn |
 //! | `longest SECONDS ADDRESS` | Times the longest call in a new connection's first exchanges |
-//! | `churn SECONDS ADDRESS` | Counts cycles of connect, one exchange and close |
+//! | `churn EXCHANGES SECONDS ADDRESS` | Counts cycles of connect, so many exchanges and close |
 //! | `obey ADDRESS` | For each input line, `cycle N` or `exchange N`, does that and prints `done` |
 //! | `crowd listen\|connect COUNT ADDRESS` | Uses many connections briefly, prints `idle`, and keeps them |
 //! | `burst listen\|connect COUNT ADDRESS` | The same, but sends 8 kB on each and closes them all first |
@@ -53,7 +53,9 @@ pub fn run(arguments: &[String]) -> Result<()> {
         ["ping", "tcp", time, ref rest @ ..] => echo::ping_tcp(seconds(time)?, &addresses(rest)?),
         ["ping", "udp", time, ref rest @ ..] => echo::ping_udp(seconds(time)?, &addresses(rest)?),
         ["longest", time, address] => echo::longest_call(seconds(time)?, address.parse()?),
-        ["churn", time, address] => echo::churn(seconds(time)?, &address.parse()?),
+        ["churn", exchanges, time, address] => {
+            echo::churn(exchanges.parse()?, seconds(time)?, &address.parse()?)
+        }
         ["obey", address] => echo::obey(address.parse()?),
         ["crowd", side, count, address] => {
             crowd::hold(side == "listen", count.parse()?, address.parse()?)

@@ -60,6 +60,24 @@ def idle():
     first_adoption(socket.SOCK_STREAM)
 
 
+def short_connections():
+    def is_adopted():
+        start = os.path.getsize("log")
+        with socket.create_connection(address) as s, open("log") as log:
+            for _ in range(30):
+                exchange(s)
+            log.seek(start)
+            return any(f":{s.getsockname()[1]} " in line and f"path={path}" in line for line in log)
+
+    first_adoption(socket.SOCK_STREAM).close()
+    while "ending too soon to repay" not in open("log").read():
+        is_adopted()
+    assert not any(is_adopted() for _ in range(10))
+    while not is_adopted():
+        with socket.create_connection(address) as s:
+            talk_until_adopted(s)
+
+
 def is_our_keeper(pid):
     try:
         is_here = os.readlink(f"/proc/{pid}/ns/net") == os.readlink("/proc/self/ns/net")
@@ -83,5 +101,6 @@ def lose_keeper():
     "udp": lambda: first_adoption(socket.SOCK_DGRAM),
     "fork": fork,
     "idle": idle,
+    "short": short_connections,
     "keeper": lose_keeper,
 }[sys.argv[1]]()

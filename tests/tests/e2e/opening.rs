@@ -43,6 +43,11 @@ fn generic_xdp_opens_in_the_background_too() -> Result<()> {
 }
 
 #[test]
+fn connections_stay_on_the_kernel_while_they_keep_ending_too_soon() -> Result<()> {
+    run("short")
+}
+
+#[test]
 fn a_ring_without_sockets_is_closed_and_opens_again() -> Result<()> {
     run("idle")
 }

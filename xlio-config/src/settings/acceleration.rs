@@ -15,9 +15,9 @@ sections! {
         /// Data calls on a socket before it leaves the kernel. 0 adopts a connection before `connect`
         /// or `accept` reports it.
         adopt_after: u32 = 32, var("XLIO_ADOPT_AFTER").own();
-        /// Adopt sockets even where the kernel is faster: for bulk data on `packet` and `xdp`, and on an
-        /// interface that many processes have rings on. A call also waits for the first ring to open.
-        /// An `adopt_after` of 0 implies it.
+        /// Adopt sockets even where the kernel is faster: for bulk data on `packet` and `xdp`, in a process whose
+        /// connections are short, and on an interface that many processes have rings on. A call also waits for the
+        /// first ring to open. An `adopt_after` of 0 implies it.
         always_adopt: bool = false, var("XLIO_ALWAYS_ADOPT").own();
         /// Move TCP connections between preloaded programs on this host to shared memory.
         local: bool = true, var("XLIO_LOCAL").own();

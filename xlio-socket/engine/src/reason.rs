@@ -127,6 +127,8 @@ reasons! {
         MtuGrew: "its interface's MTU grew",
         Bulk: "it carries bulk data, which the kernel copies less often than this ring"
             => "it is accelerated once its calls are smaller or slower, or with XLIO_ALWAYS_ADOPT=1",
+        ShortConnections: "the process's connections have been ending too soon to repay their adoption"
+            => "it is accelerated after some hundred more calls, or with XLIO_ALWAYS_ADOPT=1",
         TooManyRings: "its interface has so many rings that another would slow every frame"
             => "use fewer processes, as with a connection pooler, or set XLIO_ALWAYS_ADOPT=1",
         RingOpening: "its ring is being opened"

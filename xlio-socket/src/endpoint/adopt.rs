@@ -7,6 +7,7 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use xlio_host::{Shadow, canonical, clock, filter};
 use xlio_ring::Transport;
 
+use super::attempts::Attempts;
 use super::state::{OnKernel, State};
 use super::{Endpoint, Locked};
 use crate::call_stack::on_large_stack;
@@ -14,7 +15,8 @@ use crate::config::SocketConfig;
 use crate::datagram::{self, Datagrams};
 use crate::local::{LocalStream, unless_pairing};
 use crate::owner::Owner;
-use crate::stream::Stream;
+use crate::runtime::lifetimes;
+use crate::stream::{Forecast, Stream};
 use crate::{Place, Reason, Role};
 
 /// Tries that wait for an accepted connection's data to be acknowledged.
@@ -96,6 +98,7 @@ impl Locked<'_> {
                 let reason = unless_pairing(reason, &on_kernel.offer);
                 match reason {
                     Reason::RingOpening => on_kernel.attempts.back_off_for_ring(),
+                    Reason::ShortConnections => on_kernel.attempts.back_off_for(lifetimes::LONG),
                     Reason::TooManyRings => on_kernel.attempts.back_off_fully(),
                     _ => on_kernel.attempts.back_off(),
                 }
@@ -160,16 +163,29 @@ impl Endpoint {
                 return Err(Reason::Unacknowledged);
             }
             Transport::Tcp => {
-                let is_bulk =
-                    runtime.options().prefers_faster_path() && on_kernel.attempts.is_bulk(shadow);
+                let forecast = self.forecast(shadow, &mut on_kernel.attempts, config);
                 State::Stream(Box::new(Stream::adopt(
-                    runtime, owner, shadow, config, is_bulk, commit,
+                    runtime, owner, shadow, config, forecast, commit,
                 )?))
             }
             Transport::Udp => State::Datagrams(Box::new(Datagrams::adopt(
                 runtime, &owner, shadow, config, commit,
             )?)),
         })
+    }
+
+    fn forecast(
+        &self,
+        shadow: Shadow<'_>,
+        attempts: &mut Attempts,
+        config: &SocketConfig,
+    ) -> Forecast {
+        let calls = self.calls_since_due(config, attempts.calls);
+        match self.runtime.options().prefers_faster_path() {
+            true if attempts.is_bulk(shadow) => Forecast::Bulk,
+            true if self.runtime.lifetimes.is_likely_to_end(calls) => Forecast::EarlyEnd,
+            _ => Forecast::Gain,
+        }
     }
 
     /// Refuses a connection that the user's acceleration rules leave to the kernel.

@@ -23,7 +23,7 @@ pub(super) struct Attempts {
     /// Whether the socket is new, and has had no try.
     is_first: bool,
     /// All calls since it came to the kernel.
-    calls: u32,
+    pub(super) calls: u32,
     bulk: BulkMeter,
 }
 
@@ -104,6 +104,10 @@ impl Attempts {
     /// For a cause that is costly to find, and seldom ends soon.
     pub(super) fn back_off_fully(&mut self) {
         (self.backoff, self.countdown) = (MAX_BACKOFF, MAX_BACKOFF);
+    }
+
+    pub(super) fn back_off_for(&mut self, calls: u32) {
+        self.countdown = calls;
     }
 
     /// After a try that found its ring being opened.

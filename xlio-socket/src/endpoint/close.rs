@@ -72,6 +72,13 @@ impl Locked<'_> {
     }
 
     fn last_close(&mut self) {
+        let (endpoint, inner) = (self.endpoint, &*self.inner);
+        if matches!(inner.state, State::Stream(_))
+            || self.reason() == Some(&Reason::ShortConnections)
+        {
+            let calls = endpoint.calls_since_due(&inner.config, inner.state.calls());
+            endpoint.runtime.lifetimes.count(calls);
+        }
         if self.is_shared() {
             self.try_hand_back(Reason::SharedWithProcess, IfRefused::Reset);
         }

@@ -277,6 +277,12 @@ impl Endpoint {
         self.kernel_only.load(Acquire)
     }
 
+    /// Its calls since it was first due for adoption, of which the present path has had `present`.
+    fn calls_since_due(&self, config: &SocketConfig, present: u32) -> u32 {
+        let calls = config.earlier_calls.saturating_add(present);
+        calls.saturating_sub(self.runtime.options().adopt_after)
+    }
+
     fn has_calls_in_kernel(&self) -> bool {
         self.in_kernel.load(SeqCst) != 0
     }
@@ -289,6 +295,10 @@ impl Endpoint {
 impl Locked<'_> {
     /// Completes a move: tells the other processes, those who wait, and the log.
     fn enter(&mut self, state: State) {
+        let Inner {
+            config, state: old, ..
+        } = &mut *self.inner;
+        config.earlier_calls = config.earlier_calls.saturating_add(old.calls());
         let was_adopted = std::mem::replace(&mut self.inner.state, state).is_adopted();
         let is_adopted = self.inner.state.is_adopted();
         self.endpoint

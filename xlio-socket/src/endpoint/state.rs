@@ -69,6 +69,15 @@ impl State {
         }
     }
 
+    /// A connection's sends and receives since it came to the kernel or a ring.
+    pub(super) fn calls(&self) -> u32 {
+        match self {
+            Self::Kernel(on_kernel) => on_kernel.attempts.calls,
+            Self::Stream(stream) => stream.calls,
+            _ => 0,
+        }
+    }
+
     /// Whether this process carries it.
     pub(super) fn is_adopted(&self) -> bool {
         !matches!(self, Self::Kernel(_) | Self::Parent(_))

@@ -7,6 +7,7 @@
 mod adoption_rate;
 mod groups;
 mod housekeeping;
+pub(crate) mod lifetimes;
 mod placement;
 mod process;
 mod records;
@@ -28,6 +29,7 @@ use xlio_host::{LinuxHost, clock};
 use xlio_netstack::Instant;
 
 use adoption_rate::AdoptionRate;
+use lifetimes::Lifetimes;
 pub use process::Suspension;
 use statistics::Statistics;
 use threads::Threads;
@@ -57,6 +59,7 @@ pub struct Runtime {
     next_worker: AtomicUsize,
     pub(crate) same_host: SameHost,
     pub(crate) adoptions: AdoptionRate,
+    pub(crate) lifetimes: Lifetimes,
     statistics: Statistics,
     threads: Threads,
     /// While this is not zero, nothing is adopted.
@@ -107,6 +110,7 @@ impl Runtime {
             next_worker: AtomicUsize::new(0),
             same_host: SameHost::default(),
             adoptions: AdoptionRate::default(),
+            lifetimes: Lifetimes::default(),
             statistics: Statistics::default(),
             threads: Threads::default(),
             suspensions: AtomicU32::new(0),

@@ -19,6 +19,7 @@ use xlio_host::{Checkpoint, KernelTcpInfo, RouteKey, Shadow, clock};
 use xlio_netstack::{Instant, Readiness, RecvMode, TcpError, TcpId, TcpStack};
 
 pub(crate) use info::answers;
+pub(crate) use moves::Forecast;
 use options::Settings;
 pub(crate) use options::{check_options, supports};
 
@@ -43,7 +44,7 @@ pub(crate) struct Stream {
     before: KernelTcpInfo,
     autocork: autocork::Autocork,
     /// Its sends and receives so far.
-    calls: u32,
+    pub(crate) calls: u32,
     bulk: xlio_engine::BulkMeter,
     usage: xlio_engine::Usage,
     /// Present if a worker drives its engine.

@@ -38,6 +38,19 @@ impl Usage {
     }
 }
 
+/// The memory of a host's processes, in which a page that they share counts once. `packet` rings belong
+/// to the kernel, and count as mapped.
+pub fn proportional_mib(host: &Host) -> Result<f64> {
+    let kib = |id| {
+        let memory = fs::read_to_string(format!("/proc/{id}/smaps_rollup")).ok()?;
+        first_number(memory.split_once("Pss:")?.1).ok()
+    };
+    // A process may end meanwhile.
+    let total: u64 = host.processes().into_iter().filter_map(kib).sum();
+    ensure!(total > 0, "no process shows its memory");
+    Ok(total as f64 / 1024.0)
+}
+
 /// How long a process's threads have run.
 pub fn cpu_time(id: u32) -> Result<Duration> {
     let mut nanos = 0;

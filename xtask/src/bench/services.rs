@@ -3,12 +3,14 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use xlio_tests::{Command, Node, Output, Path, Signal, build_release, library, wait_until};
 
-use super::Variant;
 use super::setup::{Figures, PORT, Setup, redis_figures};
+use super::{Variant, footprint};
 
 pub const REDIS_USERS: &str = "users-redis";
 pub const REDIS_CONTAINERS: &str = "containers-redis";
@@ -17,6 +19,14 @@ pub const POSTGRES: &str = "local-postgres";
 /// Debian's ids of `www-data`, and a typical one of `redis`.
 const CLIENT_UID: u32 = 33;
 const SERVER_UID: u32 = 999;
+
+/// What a run of pgbench measures.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Quantity {
+    Rate,
+    /// The server's, for each connection, just before the run ends.
+    Memory,
+}
 
 /// Redis's server and client, with a Unix socket in `directory`.
 fn redis_commands(setup: &Setup<'_>, host: impl std::fmt::Display, directory: &str) -> [String; 2] {
@@ -85,13 +95,13 @@ fn postgres_programs() -> Result<PathBuf> {
 pub fn postgres(setup: &Setup<'_>) -> Result<(Figures, String)> {
     let (host, path) = (&setup.net.server, setup.variant.paths()[0]);
     let server = |words: &str| host.command_as("postgres", path, words);
-    pgbench(setup, 4, server, |words| {
+    pgbench(setup, 4, Quantity::Rate, server, |words| {
         host.command_as("www-data", path, words)
     })
 }
 
 /// The server has its capabilities as a unit's `AmbientCapabilities=` gives them.
-pub fn postgres_on_a_wire(setup: &Setup<'_>) -> Result<(Figures, String)> {
+pub fn postgres_on_a_wire(setup: &Setup<'_>, quantity: Quantity) -> Result<(Figures, String)> {
     const GRANT: &str = "+net_raw,+net_admin,+bpf";
     let (net, path) = (&setup.net, setup.variant.paths()[1]);
     // That user may be unable to reach the build's directory.
@@ -110,7 +120,7 @@ pub fn postgres_on_a_wire(setup: &Setup<'_>) -> Result<(Figures, String)> {
             "--inh-caps {GRANT} --ambient-caps {GRANT} env {preload} {words}"
         )))
     };
-    pgbench(setup, 100, server, |words| {
+    pgbench(setup, 100, quantity, server, |words| {
         Ok(setup.client(net.client.command("env").words(words)))
     })
 }
@@ -119,6 +129,7 @@ pub fn postgres_on_a_wire(setup: &Setup<'_>) -> Result<(Figures, String)> {
 fn pgbench<'a>(
     setup: &Setup<'_>,
     connections: u32,
+    quantity: Quantity,
     server: impl Fn(&str) -> Result<Command<'a>>,
     client: impl Fn(&str) -> Result<Command<'a>>,
 ) -> Result<(Figures, String)> {
@@ -152,12 +163,18 @@ fn pgbench<'a>(
         setup.seconds
     )))?;
     let client = client.env("XLIO_INLINE_CONFIG", setup.settings);
-    let output = client.cpu(setup.cpus.client).run()?;
+    let client = client.cpu(setup.cpus.client).spawn()?;
+    let memory = (quantity == Quantity::Memory).then(|| {
+        sleep(Duration::from_secs(setup.seconds.into()).mul_f64(0.75));
+        footprint::proportional_mib(&setup.net.server)
+    });
+    let output = client.wait()?.success()?;
     // Killing it would leave its shared memory behind.
     server.signal(Signal::INT)?;
     let Output { stderr, .. } = server.wait()?;
     let ours = stderr.lines().filter(|line| line.starts_with("xlio"));
-    let value = output.number_after("tps =")? / 1e3;
+    let rate = output.number_after("tps =")? / 1e3;
+    let value = (memory.transpose()?).map_or(rate, |total| total / f64::from(connections));
     Ok((
         Figures { value, tail: None },
         String::from_iter(ours) + &output.stderr,

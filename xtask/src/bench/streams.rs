@@ -59,11 +59,11 @@ pub fn bulk(setup: &Setup<'_>) -> Result<(Figures, String)> {
     flood(setup, SIZE, (8 * SIZE) as f64 / 1e9)
 }
 
-pub fn short_connections(setup: &Setup<'_>) -> Result<(Figures, String)> {
+pub fn connections(setup: &Setup<'_>, exchanges: u32) -> Result<(Figures, String)> {
     measure(
         setup,
         "echo",
-        &format!("churn {}", setup.seconds),
+        &format!("churn {exchanges} {}", setup.seconds),
         |output| {
             Ok(Figures {
                 value: output.number_after("per_second=")? / 1e3,

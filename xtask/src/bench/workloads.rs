@@ -68,6 +68,21 @@ const LOSS: Workload = Workload {
     run: |setup| iperf3(setup, "", 1e6),
 };
 
+const SHORT: Workload = Workload {
+    name: "short",
+    title: "Short connections (connect, one exchange, close), which stay on the kernel",
+    unit: "k/s",
+    kind: Kind::Rate,
+    programs: &[],
+    can_spin: false,
+    has_unix: false,
+    impairment: None,
+    same_host: false,
+    one_core: false,
+    stays_on_kernel: true,
+    run: |setup| streams::connections(setup, 1),
+};
+
 const IDLE_CPU: Workload = Workload {
     name: "idle-cpu",
     title: "CPU of a server and its keeper, with one idle connection",
@@ -209,7 +224,7 @@ pub const WORKLOADS: &[Workload] = &[
         programs: &["/usr/share/doc/postgresql/copyright"],
         // Most backends find that the interface has enough rings.
         stays_on_kernel: true,
-        run: services::postgres_on_a_wire,
+        run: |setup| services::postgres_on_a_wire(setup, services::Quantity::Rate),
         ..MEMCACHED
     },
     Workload {
@@ -260,19 +275,21 @@ pub const WORKLOADS: &[Workload] = &[
         run: |setup| iperf3(setup, "--reverse", 1e6),
         ..LOSS
     },
+    SHORT,
     Workload {
-        name: "short",
-        title: "Short connections (connect, one exchange, close), which stay on the kernel",
-        unit: "k/s",
-        kind: Kind::Rate,
-        programs: &[],
-        can_spin: false,
-        has_unix: false,
-        impairment: None,
-        same_host: false,
-        one_core: false,
+        name: "short-20",
+        title: "Connections with 20 exchanges, which end soon after they are due for adoption",
+        run: |setup| streams::connections(setup, 20),
+        ..SHORT
+    },
+    Workload {
+        name: "postgres-memory",
+        title: "PostgreSQL's memory for each of 100 busy backends, keepers included",
+        unit: "MiB",
+        programs: &["/usr/share/doc/postgresql/copyright"],
         stays_on_kernel: true,
-        run: streams::short_connections,
+        run: |setup| services::postgres_on_a_wire(setup, services::Quantity::Memory),
+        ..IDLE_CPU
     },
     IDLE_CPU,
     Workload {
@@ -457,7 +474,7 @@ pub const WORKLOADS: &[Workload] = &[
         title: "Same host: short connections, which stay on the kernel",
         programs: &[],
         stays_on_kernel: true,
-        run: streams::short_connections,
+        run: |setup| streams::connections(setup, 1),
         ..LOCAL_RATE
     },
     Workload {
