@@ -7,7 +7,6 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use xlio_host::{Shadow, canonical, clock, filter};
 use xlio_ring::Transport;
 
-use super::attempts::Attempts;
 use super::state::{OnKernel, State};
 use super::{Endpoint, Locked};
 use crate::call_stack::on_large_stack;
@@ -16,7 +15,7 @@ use crate::datagram::{self, Datagrams};
 use crate::local::{LocalStream, unless_pairing};
 use crate::owner::Owner;
 use crate::runtime::lifetimes;
-use crate::stream::{Forecast, Stream};
+use crate::stream::Stream;
 use crate::{Place, Reason, Role};
 
 /// Tries that wait for an accepted connection's data to be acknowledged.
@@ -71,6 +70,11 @@ impl Locked<'_> {
             return;
         }
         endpoint.runtime.open_board();
+        let calls = endpoint.calls_since_due(config, on_kernel.attempts.calls);
+        if endpoint.is_likely_to_end(shadow, calls) {
+            on_kernel.attempts.back_off_for(lifetimes::LONG - calls);
+            return self.set_kernel_reason(Reason::ShortConnections);
+        }
         // Our count of bytes is complete only until the first try, and only in a sole holder.
         if on_kernel.attempts.begin() && is_sole_holder && endpoint.has_unseen_bytes(shadow) {
             return self.set_kernel_reason(Reason::UnseenCalls);
@@ -98,7 +102,6 @@ impl Locked<'_> {
                 let reason = unless_pairing(reason, &on_kernel.offer);
                 match reason {
                     Reason::RingOpening => on_kernel.attempts.back_off_for_ring(),
-                    Reason::ShortConnections => on_kernel.attempts.back_off_for(lifetimes::LONG),
                     Reason::TooManyRings => on_kernel.attempts.back_off_fully(),
                     _ => on_kernel.attempts.back_off(),
                 }
@@ -163,9 +166,10 @@ impl Endpoint {
                 return Err(Reason::Unacknowledged);
             }
             Transport::Tcp => {
-                let forecast = self.forecast(shadow, &mut on_kernel.attempts, config);
+                let is_bulk =
+                    runtime.options().prefers_faster_path() && on_kernel.attempts.is_bulk(shadow);
                 State::Stream(Box::new(Stream::adopt(
-                    runtime, owner, shadow, config, forecast, commit,
+                    runtime, owner, shadow, config, is_bulk, commit,
                 )?))
             }
             Transport::Udp => State::Datagrams(Box::new(Datagrams::adopt(
@@ -174,18 +178,19 @@ impl Endpoint {
         })
     }
 
-    fn forecast(
-        &self,
-        shadow: Shadow<'_>,
-        attempts: &mut Attempts,
-        config: &SocketConfig,
-    ) -> Forecast {
-        let calls = self.calls_since_due(config, attempts.calls);
-        match self.runtime.options().prefers_faster_path() {
-            true if attempts.is_bulk(shadow) => Forecast::Bulk,
-            true if self.runtime.lifetimes.is_likely_to_end(calls) => Forecast::EarlyEnd,
-            _ => Forecast::Gain,
-        }
+    /// Whether it would probably close before it had repaid the move to a ring. Even a try that is
+    /// refused costs as much as a few exchanges, so this asks the kernel only for the two addresses.
+    fn is_likely_to_end(&self, shadow: Shadow<'_>, calls_since_due: u32) -> bool {
+        let is_on_this_host = || match (shadow.local(), shadow.remote()) {
+            (Ok(local), Ok(remote)) => {
+                local.ip() == remote.ip() || canonical(remote).ip().is_loopback()
+            }
+            _ => false,
+        };
+        self.transport == Transport::Tcp
+            && self.runtime.options().prefers_faster_path()
+            && self.runtime.lifetimes.is_likely_to_end(calls_since_due)
+            && !is_on_this_host()
     }
 
     /// Refuses a connection that the user's acceleration rules leave to the kernel.

@@ -19,7 +19,6 @@ use xlio_host::{Checkpoint, KernelTcpInfo, RouteKey, Shadow, clock};
 use xlio_netstack::{Instant, Readiness, RecvMode, TcpError, TcpId, TcpStack};
 
 pub(crate) use info::answers;
-pub(crate) use moves::Forecast;
 use options::Settings;
 pub(crate) use options::{check_options, supports};
 

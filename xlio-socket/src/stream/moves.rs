@@ -16,15 +16,6 @@ use crate::interface::SocketEngine;
 use crate::owner::Owner;
 use crate::{Reason, Runtime, Thread, Watchers};
 
-/// What a connection's use so far, and that of the process's others, says of adopting it.
-pub(crate) enum Forecast {
-    Gain,
-    /// It gains only on a ring that does not copy.
-    Bulk,
-    /// It will close before it has repaid the move.
-    EarlyEnd,
-}
-
 impl Stream {
     /// Takes an established connection from the kernel. `commit` has the last word before that.
     pub(crate) fn adopt(
@@ -32,19 +23,14 @@ impl Stream {
         owner: Arc<dyn Owner>,
         shadow: Shadow<'_>,
         config: &SocketConfig,
-        forecast: Forecast,
+        is_bulk: bool,
         commit: impl FnOnce() -> Result<(), Reason>,
     ) -> Result<Self, Reason> {
         let remote = shadow.remote().map_err(|_| Reason::NotConnected)?;
         let key = route_key(shadow, Transport::Tcp, shadow.local()?, remote);
         let hop = runtime.hop(&key)?;
-        let loss = match forecast {
-            Forecast::Bulk if hop.interface.copies() => Some(Reason::Bulk),
-            Forecast::EarlyEnd => Some(Reason::ShortConnections),
-            _ => None,
-        };
-        if let Some(reason) = loss {
-            return runtime.check_capabilities().and(Err(reason));
+        if is_bulk && hop.interface.copies() {
+            return runtime.check_capabilities().and(Err(Reason::Bulk));
         }
         runtime.expect_socket(hop.interface, &hop.link)?;
         runtime.context.start_keeper_for_rings();
