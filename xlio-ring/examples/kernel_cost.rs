@@ -98,7 +98,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     for _ in 0..ROUNDS {
         cases.iter_mut().try_for_each(Case::measure)?;
     }
-    println!("Nanoseconds to send and receive one frame: the median of {ROUNDS} alternating rounds");
+    println!(
+        "Nanoseconds to send and receive one frame: the median of {ROUNDS} alternating rounds"
+    );
     println!("{:12}{:>12}{:>12}", "Rings", "64 B UDP", "64 kB TCP");
     for case in cases {
         let [small, large] = case.times.map(|mut times| {

@@ -94,13 +94,9 @@ impl Context {
         }
     }
 
-    /// Has housekeeping get the keeper ready, unless it has done so. `start` sees to that thread.
-    pub(crate) fn want_keeper(
-        &self,
-        start: impl FnOnce() -> std::io::Result<()>,
-    ) -> Result<(), Reason> {
+    /// Has housekeeping get the keeper ready, and refuses an adoption until it has.
+    pub(crate) fn want_keeper(&self) -> Result<(), Reason> {
         if self.keeper_stage.load(Relaxed) == KEEPER_UNWANTED && self.options.keeper.is_some() {
-            start()?;
             let mut agent = self.host.agent();
             if self.keeper_stage.load(Relaxed) == KEEPER_UNWANTED {
                 if !agent.has_keeper() {

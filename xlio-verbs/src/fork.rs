@@ -7,11 +7,18 @@
 //! is given out until it is over, and objects that are dropped meanwhile are destroyed after it.
 //! Other callers need none of this.
 
+use std::cell::Cell;
+use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static PERMITS: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    /// How many of the permits are this thread's.
+    static HELD: Cell<u32> = const { Cell::new(0) };
+}
 
 type Deferred = Vec<Box<dyn FnOnce() + Send>>;
 
@@ -58,18 +65,20 @@ pub fn guard() {
 
 /// The right to make objects. No fork proceeds while it lasts.
 #[derive(Debug)]
-pub struct Permit(());
+pub struct Permit(PhantomData<*const ()>);
 
 impl Permit {
-    /// `None` while another thread forks.
+    /// `None` while another thread forks, unless that fork is waiting for this thread's permit.
     pub fn take() -> Option<Self> {
         PERMITS.fetch_add(1, SeqCst);
-        Some(Self(())).filter(|_| FORKS.load(SeqCst) == 0)
+        let is_nested = HELD.replace(HELD.get() + 1) > 0;
+        Some(Self(PhantomData)).filter(|_| is_nested || FORKS.load(SeqCst) == 0)
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
+        HELD.set(HELD.get() - 1);
         PERMITS.fetch_sub(1, SeqCst);
     }
 }

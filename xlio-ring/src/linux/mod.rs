@@ -253,7 +253,19 @@ impl AnyRing {
         dispatch!(&self.0, ring => ring.descriptors())
     }
 
-    /// Whether `xdp` is always generic on this interface, so that [`Self::open_split`] loses nothing.
+    /// How many numbers from `min_fd` on [`Self::open`] may need at once, on a bond of up to four adapters.
+    pub fn descriptors_to_open(options: &RingOptions) -> usize {
+        match options.backend {
+            Some(Backend::Packet) => 8,
+            #[cfg(feature = "xdp")]
+            Some(Backend::Xdp) => {
+                12 + Interface::find(options.ifindex).map_or(0, |it| xdp::setup::max_queues(&it))
+            }
+            _ => 16,
+        }
+    }
+
+    /// Whether `xdp` is always generic on this interface, so that closing it never resets the link.
     #[cfg_attr(not(feature = "xdp"), expect(unused_variables))]
     pub fn has_only_generic_xdp(ifindex: u32) -> bool {
         #[cfg(feature = "xdp")]
@@ -277,6 +289,14 @@ impl AnyRing {
     pub fn guard_forks() {
         #[cfg(feature = "mlx5")]
         xlio_verbs::fork::guard();
+    }
+
+    /// Runs `task` unless such a [guarded](Self::guard_forks) fork is under way, and holds off any new
+    /// one. A ring that `task` opens or drops is then opened or closed wholly by the calling thread.
+    pub fn between_forks<T>(task: impl FnOnce() -> T) -> Option<T> {
+        #[cfg(feature = "mlx5")]
+        let _permit = xlio_verbs::fork::Permit::take()?;
+        Some(task())
     }
 }
 

@@ -27,6 +27,7 @@ mod private;
 pub mod repair;
 mod route_probe;
 pub mod seccomp;
+mod separate_table;
 mod sequence;
 mod shadow;
 mod shared_port;
@@ -45,6 +46,7 @@ pub use netlink::{
     RouteKey, Routes, Sockets, netlink_denial,
 };
 pub use private::{PrivateFd, Reservations};
+pub use separate_table::{ReservedNumbers, SeparateTable};
 pub use sequence::{InitialSequences, SequenceReader};
 pub use shadow::{Shadow, canonical};
 pub use shared_port::{Preference, SharedPort};

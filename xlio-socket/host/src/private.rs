@@ -77,7 +77,7 @@ fn movable() -> MutexGuard<'static, Vec<Arc<AtomicI32>>> {
     MOVABLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn raise(fd: BorrowedFd<'_>) -> rustix::io::Result<OwnedFd> {
+pub(crate) fn raise(fd: BorrowedFd<'_>) -> rustix::io::Result<OwnedFd> {
     // When all numbers from the floor up are taken, ours grow downward, away from the program's.
     let mut floor = Reservations::floor();
     loop {

@@ -1,112 +1,186 @@
-//! Having the keeper open a ring while the program goes on.
+//! Opening a ring while the program goes on, which takes Linux some tens of milliseconds.
 //!
-//! Linux takes some tens of milliseconds over it. A thread of ours could not do it, since the program
-//! counts on getting the lowest free descriptor.
+//! A thread of the process opens it, or the keeper if the process has given up its privileges.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use xlio_host::sync::lock;
-use xlio_host::{Host, Link, clock};
+use xlio_host::{Host, Link, Reservations, clock};
 use xlio_netstack::Instant;
-use xlio_ring::{AnyRing, Backend};
+use xlio_ring::{Backend, RingOptions};
 
 use super::Interface;
+use super::opener::{Opener, OpeningJob, Outcome};
 use crate::Reason;
 
 /// How long a ring is kept without a socket.
 const IDLE: Duration = Duration::from_secs(5);
 
+/// A ring that is on its way.
+pub(super) struct Opening {
+    by: By,
+    index: u32,
+    since: Instant,
+}
+
+enum By {
+    Thread(Opener),
+    Keeper(Box<RingOptions>),
+    /// Neither could, so it is left to the next call that [needs it](Interface::open).
+    Caller,
+}
+
+impl Opening {
+    /// In a new process.
+    pub(super) fn disown(self) {
+        if let By::Thread(opener) = self.by {
+            opener.disown();
+        }
+    }
+}
+
 impl Interface {
-    /// Whether it lacks a ring, and the keeper can open the best one. The queues of `mlx5` and of
-    /// zero-copy `xdp` lie in the memory of the process that opens them.
-    pub(crate) fn could_open_in_background(&self, link: &Link) -> bool {
-        self.index() == 0
-            && match self.name.backend {
-                Some(Backend::Xdp) => AnyRing::has_only_generic_xdp(link.index),
-                _ => !self.is_on_adapter(),
-            }
+    /// Refuses while a thread or the keeper is opening its ring.
+    pub(crate) fn check_opening(&self) -> Result<(), Reason> {
+        match self.is_opening.load(Relaxed) {
+            true => Err(Reason::RingOpening),
+            false => Ok(()),
+        }
     }
 
-    /// Takes the next step towards a ring without waiting, and refuses until there is one. Where the
-    /// keeper cannot help, it leaves the work to [`open`](Self::open).
+    /// Takes the next step towards a ring without waiting, and refuses until there is one. Where that
+    /// cannot be done, it leaves the work to [`open`](Self::open).
     pub(crate) fn open_in_background(&self, link: &Link) -> Result<(), Reason> {
-        if !self.could_open_in_background(link) || !link.running {
+        self.continue_opening()?;
+        if self.index() != 0 || !link.running {
             return Ok(());
         }
         let slot = self.lock();
-        if slot.is_some() || lock(&self.backoff).check(clock::now()).is_err() {
-            return Ok(());
+        let is_due = slot.is_none()
+            && lock(&self.opening).is_none()
+            && lock(&self.backoff).check(clock::now()).is_ok();
+        if is_due && let Some(by) = self.begin_opening(link.index) {
+            let (index, since) = (link.index, clock::now());
+            *lock(&self.opening) = Some(Opening { by, index, since });
+            self.is_opening.store(true, Relaxed);
+            self.siblings.rings.fetch_add(1, Relaxed);
+            self.context.housekeeper.wake();
         }
-        if self.opening.load(Relaxed) == link.index {
-            drop(slot);
-            return self.continue_opening();
-        }
-        self.cancel_opening();
-        let options = self.ring_options(link.index);
-        if (self.context.host.agent().begin_ring(self.number, &options)).is_err() {
-            return Ok(());
-        }
-        self.opening.store(link.index, Relaxed);
-        self.siblings.rings.fetch_add(1, Relaxed);
-        Err(Reason::RingOpening)
+        self.check_opening()
     }
 
-    /// The same, if the keeper has begun.
+    fn begin_opening(&self, index: u32) -> Option<By> {
+        if !self.needs_keeper() {
+            return Opener::new(self.own_options(index)).ok().map(By::Thread);
+        }
+        if self.has_spare_ring() {
+            return None;
+        }
+        let options = self.begin_with_keeper(self.ring_options(index)).ok()?;
+        Some(By::Keeper(Box::new(options)))
+    }
+
+    /// What a new thread is to do for it, if anything.
+    pub(crate) fn opening_job(&self) -> Option<Arc<OpeningJob>> {
+        self.check_opening().err()?;
+        match &mut lock(&self.opening).as_mut()?.by {
+            By::Thread(opener) => opener.start(),
+            _ => None,
+        }
+    }
+
+    /// Takes a ring that has opened meanwhile. It refuses then too, since that call has done its share.
     pub(crate) fn continue_opening(&self) -> Result<(), Reason> {
-        if self.opening.load(Relaxed) == 0 {
+        if self.check_opening().is_ok() {
             return Ok(());
         }
-        let (mut slot, host) = (self.lock(), &self.context.host);
-        let index @ 1.. = self.opening.load(Relaxed) else {
+        let mut slot = self.lock();
+        let mut opening = lock(&self.opening);
+        let Some(Opening { by, index, .. }) = &mut *opening else {
             return Ok(());
         };
-        let taken = (host.agent()).take_ring(self.number, &self.ring_options(index));
-        match taken {
-            Err(_) => return Ok(()),
-            // That leaves less for the call that adopts.
-            Ok(None) => _ = host.agent().open_checkpoints(),
-            Ok(Some(ring)) => match host.link(&self.name.name) {
-                Ok(link) if link.index == index => {
-                    self.end_opening();
-                    self.install(&mut slot, self.make_engine(ring, &link, true));
-                }
-                _ => self.cancel_opening(),
+        let (index, is_from_keeper) = (*index, matches!(by, By::Keeper(_)));
+        let outcome = match by {
+            By::Thread(opener) => opener.take(),
+            By::Keeper(options) => match self.take_from_keeper(options, false) {
+                Ok(ring) => ring.map(|ring| Outcome::Opened(Box::new(ring))),
+                Err(_) => Some(Outcome::Unavailable),
             },
+            By::Caller => return Ok(()),
+        };
+        let Some(outcome) = outcome else {
+            // That leaves less for the call that adopts.
+            let _ = self.context.host.agent().open_checkpoints();
+            return Err(Reason::RingOpening);
+        };
+        *by = By::Caller;
+        drop(opening);
+        self.note_end_of_opening();
+        match outcome {
+            Outcome::Unavailable => return Ok(()),
+            // The process has given up its privileges meanwhile, so the next try asks the keeper.
+            Outcome::Failed(_) if self.needs_keeper() => {}
+            Outcome::Failed(error) => _ = self.note_failure(error.into()),
+            Outcome::Opened(ring) => {
+                if !is_from_keeper {
+                    self.note_own_ring(&ring);
+                }
+                match self.context.host.link(&self.name.name) {
+                    Ok(link) if link.index == index => {
+                        self.install(&mut slot, self.make_engine(*ring, link, is_from_keeper))
+                    }
+                    _ => {
+                        self.context.host.agent().close_ring(self.number);
+                        (ring.descriptors().into_iter())
+                            .for_each(|fd| Reservations::report(fd, false));
+                    }
+                }
+            }
         }
-        // A call that has mapped the ring has done its share.
+        *lock(&self.opening) = None;
         Err(Reason::RingOpening)
     }
 
-    /// Closes a `packet` ring that has long had no socket, if the keeper can open the next. Its filters
-    /// run on each of the host's frames, and it takes a place that another process may want.
+    /// Closes a `packet` ring that has long had no socket, and any but an `xdp` ring that none has come
+    /// for. A ring's filters run on each of the host's frames, and it takes a place that another process
+    /// may want. Closing `xdp` may reset the link.
     pub(crate) fn close_if_idle(&self, now: Instant) {
-        let is_idle = self.engine().is_some_and(|mut engine| {
-            if !engine.owners.is_empty() {
-                engine.last_used = now;
+        let is_old = |since| clock::between(since, now) >= IDLE;
+        let is_idle = match self.engine() {
+            Some(mut engine) => {
+                if !engine.owners.is_empty() {
+                    engine.last_used = now;
+                }
+                is_old(engine.last_used) && engine.ring().backend() == Backend::Packet
             }
-            clock::between(engine.last_used, now) >= IDLE
-                && engine.keeper_ring().is_some()
-                && engine.ring().backend() == Backend::Packet
-        });
+            None => (lock(&self.opening).as_ref()).is_some_and(|it| is_old(it.since)),
+        };
         let reopens_in_background =
             self.context.options.prefers_faster_path() && self.name.backend != Some(Backend::Xdp);
-        if is_idle && reopens_in_background && self.worker.is_none() && !self.is_on_adapter() {
+        if is_idle && reopens_in_background && self.worker.is_none() {
             self.close_if_unused();
         }
     }
 
-    /// Call with the engine's lock.
+    /// Gives up a ring that is on its way.
+    pub(crate) fn abandon_opening(&self) {
+        let _slot = self.lock();
+        self.cancel_opening();
+    }
+
+    /// The same, with the engine's lock held.
     pub(super) fn cancel_opening(&self) {
-        if self.end_opening() {
+        self.note_end_of_opening();
+        let opening = lock(&self.opening).take();
+        if opening.is_some_and(|it| matches!(it.by, By::Keeper(_))) {
             self.context.host.agent().close_ring(self.number);
         }
     }
 
-    /// Says whether a ring was on its way.
-    fn end_opening(&self) -> bool {
-        let was_opening = self.opening.swap(0, Relaxed) != 0;
+    fn note_end_of_opening(&self) {
+        let was_opening = self.is_opening.swap(false, Relaxed);
         self.siblings.rings.fetch_sub(was_opening.into(), Relaxed);
-        was_opening
     }
 }

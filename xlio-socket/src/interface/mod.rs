@@ -2,6 +2,8 @@
 
 mod background;
 mod backoff;
+mod deferred_log;
+mod opener;
 mod opening;
 mod siblings;
 mod sockets;
@@ -21,10 +23,12 @@ use crate::context::Context;
 use crate::owner::Owner;
 use crate::workers::Worker;
 use crate::{InterfaceName, Reason, Thread};
+use background::Opening;
 use backoff::Backoff;
 use opening::{OpenFailure, Spare};
 use siblings::Siblings;
 
+pub(crate) use opener::OpeningJob;
 pub(crate) use sockets::{FlushTimer, SocketEngine};
 
 /// Sleeping threads that a frame wakes.
@@ -51,8 +55,9 @@ pub(crate) struct Interface {
     index: AtomicU32,
     siblings: Arc<Siblings>,
     engine: Mutex<Option<SocketEngine>>,
-    /// The index of the link on which the keeper is opening a ring, or 0. It changes under the engine's lock.
-    opening: AtomicU32,
+    /// These two change under the engine's lock.
+    opening: Mutex<Option<Opening>>,
+    is_opening: AtomicBool,
     backoff: Mutex<Backoff>,
     spare: Mutex<Option<Spare>>,
     warned: AtomicBool,
@@ -122,7 +127,8 @@ impl Interface {
             lock_waits: AtomicU64::new(0),
             index: AtomicU32::new(0),
             engine: Mutex::new(None),
-            opening: AtomicU32::new(0),
+            opening: Mutex::new(None),
+            is_opening: AtomicBool::new(false),
             backoff: Mutex::default(),
             spare: Mutex::new(None),
             warned: AtomicBool::new(false),
@@ -229,16 +235,9 @@ impl Interface {
         }
         if slot.is_none() {
             lock(&self.backoff).check(clock::now())?;
+            self.check_opening()?;
             self.cancel_opening();
-            let engine = self.start(link).map_err(|failure| match failure {
-                OpenFailure::Momentary(reason) => reason,
-                OpenFailure::Retry(reason) => self.back_off(reason),
-                OpenFailure::Permanent(reason) => {
-                    self.warn(format_args!("{reason}; its traffic stays on the kernel"));
-                    lock(&self.backoff).give_up(reason.clone());
-                    reason
-                }
-            })?;
+            let engine = (self.start(link)).map_err(|failure| self.note_failure(failure))?;
             self.install(&mut slot, engine);
         }
         let engine = EngineGuard(slot);
@@ -257,6 +256,19 @@ impl Interface {
         self.index.store(slot.insert(engine).link().index, Relaxed);
         self.worker.inspect(|worker| worker.service.wake());
         self.context.housekeeper.wake();
+    }
+
+    /// Gives the reason that sockets get until the next try.
+    fn note_failure(&self, failure: OpenFailure) -> Reason {
+        match failure {
+            OpenFailure::Momentary(reason) => reason,
+            OpenFailure::Retry(reason) => self.back_off(reason),
+            OpenFailure::Permanent(reason) => {
+                self.warn(format_args!("{reason}; its traffic stays on the kernel"));
+                lock(&self.backoff).give_up(reason.clone());
+                reason
+            }
+        }
     }
 
     /// Notes that a ring failed or did not open, and gives the reason that sockets get meanwhile.
@@ -309,7 +321,8 @@ impl Interface {
     pub(crate) fn disown(&self) {
         self.index.store(0, Relaxed);
         self.siblings.rings.store(0, Relaxed);
-        self.opening.store(0, Relaxed);
+        self.is_opening.store(false, Relaxed);
+        (lock(&self.opening).take().into_iter()).for_each(Opening::disown);
         self.lock_waits.store(0, Relaxed);
         if let Some(engine) = lock(&self.engine).take() {
             engine.disown();

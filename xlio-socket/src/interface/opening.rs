@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use xlio_engine::open_ring;
 use xlio_host::sync::lock;
-use xlio_host::{Agent, Host, Link, LinuxHost, Reservations};
+use xlio_host::{Agent, Error, Host, Link, LinuxHost, Reservations};
 use xlio_ring::{
     AnyRing, Backend, FlowRules, OpenError, Ring, RingOptions, RuleDelegate, RuleRequest,
     XdpAttachment,
@@ -100,6 +100,10 @@ impl Interface {
         Some(spare)
     }
 
+    pub(super) fn has_spare_ring(&self) -> bool {
+        matches!(*lock(&self.spare), Some(Spare::Mlx5(_)))
+    }
+
     /// Closes what was kept for the next engine.
     pub(crate) fn close_spare(&self) {
         drop(self.take_spare());
@@ -116,22 +120,41 @@ impl Interface {
         options
     }
 
+    /// The same for a ring that this process opens. The spare stays until that has succeeded.
+    pub(super) fn own_options(&self, index: u32) -> RingOptions {
+        let mut options = self.ring_options(index);
+        if let Some(Spare::Xdp(attachment)) = &*lock(&self.spare) {
+            options.xdp_attachment = Some(attachment.clone()).filter(|it| it.ifindex() == index);
+        }
+        options
+    }
+
+    pub(super) fn needs_keeper(&self) -> bool {
+        !Agent::is_privileged() && self.context.host.agent().has_keeper()
+    }
+
+    /// Opens the ring within the caller's call.
     pub(super) fn start(&self, link: &Link) -> Result<SocketEngine, OpenFailure> {
-        let context = self.context;
-        context.start_keeper_for_rings();
-        let options = self.ring_options(link.index);
-        let needs_keeper = context.host.agent().has_keeper() && !Agent::is_privileged();
+        self.context.start_keeper_for_rings();
+        let needs_keeper = self.needs_keeper();
         let ring = match needs_keeper {
-            true => self.open_with_keeper(options)?,
-            false => self.open_here(options)?,
+            true => (self.open_with_keeper(link.index))
+                .map_err(|error| OpenFailure::Retry(Reason::RingNotOpened(error.message)))?,
+            false => {
+                open_ring(self.own_options(link.index)).inspect(|it| self.note_own_ring(it))?
+            }
         };
+        // Attaching an XDP program may have reset the link. Housekeeping hears when it is back.
+        let mut link = link.clone();
+        link.running = (self.context.host.link(&self.name.name)).is_ok_and(|now| now.running);
         Ok(self.make_engine(ring, link, needs_keeper))
     }
 
+    /// `link` has been read since the ring was opened.
     pub(super) fn make_engine(
         &self,
         ring: AnyRing,
-        link: &Link,
+        link: Link,
         is_from_keeper: bool,
     ) -> SocketEngine {
         let (context, name) = (self.context, &self.name.name);
@@ -139,9 +162,6 @@ impl Interface {
         self.note_backend(ring.backend());
         let mode = (ring.xdp_mode()).map_or_else(String::new, |mode| format!(" ({mode})"));
         tracing::debug!("{name}: opened a {} ring{mode}", ring.backend());
-        // Attaching an XDP program may have reset the link. Housekeeping hears when it is back.
-        let mut link = link.clone();
-        link.running = context.host.link(name).is_ok_and(|now| now.running);
         let mut options = context.engine_options();
         options.nodelay_threshold = context.options.nodelay_threshold;
         options.waker = context.housekeeper.clone().into();
@@ -158,63 +178,76 @@ impl Interface {
         }
     }
 
-    fn open_here(&self, mut options: RingOptions) -> Result<AnyRing, OpenError> {
+    pub(super) fn note_own_ring(&self, ring: &AnyRing) {
         // A spare `mlx5` ring is left over from a change of user that kept the privileges.
-        if let Some(Spare::Xdp(attachment)) = self.take_spare() {
-            options.xdp_attachment = Some(attachment);
-        }
-        let attachment = options.xdp_attachment.clone();
-        let ring = open_ring(options).inspect_err(|_| {
-            (attachment.into_iter()).for_each(|it| self.keep_spare(Spare::Xdp(it)))
-        })?;
+        self.close_spare();
         if self
             .name
             .backend
             .is_some_and(|named| named != ring.backend())
-            && !self.has_open_sibling()
+            && !self.has_sibling_ring()
         {
             let name = &self.name.name;
             self.warn(format_args!("another process holds its xdp queues, so this one uses packet; name it {name}:packet to choose that"));
         }
-        Ok(ring)
     }
 
-    /// Whatever stands in the way of `mlx5` or `xdp`, it is `packet`.
-    fn open_with_keeper(&self, mut options: RingOptions) -> Result<AnyRing, OpenFailure> {
-        let mut xdp_link = None;
-        match self.take_spare() {
-            Some(Spare::Mlx5(mut ring)) => {
-                if ring.failure().is_none()
-                    && let Some(rules) = ring.flow_rules()
-                    && self.delegate_rules(rules, options.ifindex).is_ok()
-                {
-                    return Ok(*ring);
-                }
-            }
-            Some(Spare::Xdp(attachment)) if attachment.ifindex() == options.ifindex => {
-                xdp_link = attachment.into_link()
-            }
-            _ => {}
+    fn open_with_keeper(&self, index: u32) -> Result<AnyRing, Error> {
+        if self.has_spare_ring()
+            && let Some(Spare::Mlx5(mut ring)) = self.take_spare()
+            && ring.failure().is_none()
+            && let Some(rules) = ring.flow_rules()
+            && self.delegate_rules(rules, index).is_ok()
+        {
+            return Ok(*ring);
         }
+        let mut options = self.begin_with_keeper(self.ring_options(index))?;
+        loop {
+            if let Some(ring) = self.take_from_keeper(&mut options, true)? {
+                return Ok(ring);
+            }
+        }
+    }
+
+    /// Gives the options to [take](Self::take_from_keeper) the ring with. The keeper has no `mlx5`.
+    pub(super) fn begin_with_keeper(&self, mut options: RingOptions) -> Result<RingOptions, Error> {
+        let xdp_link = match self.take_spare() {
+            Some(Spare::Xdp(it)) if it.ifindex() == options.ifindex => it.into_link(),
+            _ => None,
+        };
         if self.is_on_adapter() {
             self.warn("the process has no privileges for opening an mlx5 ring, so it uses packet; for mlx5, start it as its own user with ambient CAP_NET_RAW and CAP_NET_ADMIN");
         }
-        let mut agent = self.context.host.agent();
-        if options.backend == Some(Backend::Xdp) {
-            match agent.open_ring(self.number, &options, xdp_link) {
-                Ok(ring) => return Ok(ring),
-                Err(_) if self.has_open_sibling() => {}
-                Err(error) => self.warn(format_args!("this process uses packet ({error})")),
-            }
-        }
-        options.backend = Some(Backend::Packet);
-        (agent.open_ring(self.number, &options, None))
-            .map_err(|error| OpenFailure::Retry(Reason::RingNotOpened(error.message)))
+        let begun = (self.context.host.agent()).begin_ring(self.number, &options, xdp_link);
+        begun.or_else(|error| self.begin_packet_instead(&mut options, error))?;
+        Ok(options)
     }
 
-    /// Whether another worker has a ring here, and so may hold the `xdp` queues.
-    fn has_open_sibling(&self) -> bool {
-        self.siblings.rings.load(Relaxed) > 0
+    /// `None` while a ring is still opening.
+    pub(super) fn take_from_keeper(
+        &self,
+        options: &mut RingOptions,
+        waits: bool,
+    ) -> Result<Option<AnyRing>, Error> {
+        let taken = (self.context.host.agent()).take_ring(self.number, options, waits);
+        taken.or_else(|error| self.begin_packet_instead(options, error).map(|()| None))
+    }
+
+    /// Whatever stands in the way of `xdp`, it is `packet`.
+    fn begin_packet_instead(&self, options: &mut RingOptions, error: Error) -> Result<(), Error> {
+        if options.backend != Some(Backend::Xdp) {
+            return Err(error);
+        }
+        if !self.has_sibling_ring() {
+            self.warn(format_args!("this process uses packet ({error})"));
+        }
+        options.backend = Some(Backend::Packet);
+        (self.context.host.agent()).begin_ring(self.number, options, None)
+    }
+
+    /// Whether another engine has a ring here, and so may hold the `xdp` queues.
+    fn has_sibling_ring(&self) -> bool {
+        self.siblings.rings.load(Relaxed) > self.has_ring().into()
     }
 
     /// Whether its ring, open or not, passes frames through the kernel's memory.
@@ -225,7 +258,7 @@ impl Interface {
 
     /// Refuses a process's first ring on an interface that has many. Each runs its filter on every frame.
     pub(crate) fn check_room(&self, link: &Link) -> Result<(), Reason> {
-        match self.has_open_sibling() || self.context.has_announced_ring() {
+        match self.siblings.rings.load(Relaxed) > 0 || self.context.has_announced_ring() {
             true => Ok(()),
             false => self.check_crowding(link),
         }
@@ -263,6 +296,9 @@ impl Interface {
     /// Before the process drops its privileges, when it has a keeper. Only the process itself can
     /// make an adapter's queues, since they lie in its memory, so it has to do that now.
     pub(crate) fn prepare_to_drop_privileges(&self) {
+        // A thread that had begun to open the ring has finished.
+        let _ = self.continue_opening();
+        self.abandon_opening();
         if let Err(cause) = self.secure_adapter() {
             self.warn(format_args!(
                 "{cause}; without its privileges the process will use packet"

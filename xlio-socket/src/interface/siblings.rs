@@ -15,18 +15,19 @@ use crate::Reason;
 pub(super) struct Siblings {
     /// Those that are open or on their way.
     pub(super) rings: AtomicU32,
-    /// The back end of the first, if it is the best for the interface and allows further rings.
+    /// That of the further ones, if the first has the best back end for the interface.
     backend: Mutex<Option<Backend>>,
 }
 
 impl Interface {
-    /// An interface's queues take one AF_XDP socket each, and the device chooses a flow's queue. So all
-    /// threads share the one `xdp` ring.
-    pub(super) fn note_backend(&self, backend: Backend) {
+    /// Each of an interface's queues takes AF_XDP sockets of one fill ring only, which threads would have
+    /// to share. So the first engine alone has `xdp`, and the others get `packet`.
+    pub(super) fn note_backend(&self, first: Backend) {
         if self.engine_number == 0 {
-            let is_repeatable = self.name.backend != Some(Backend::Xdp)
-                && (backend == Backend::Mlx5 || !self.is_on_adapter());
-            *lock(&self.siblings.backend) = is_repeatable.then_some(backend);
+            *lock(&self.siblings.backend) = match first {
+                Backend::Mlx5 => Some(Backend::Mlx5),
+                _ => (!self.is_on_adapter()).then_some(Backend::Packet),
+            };
         }
     }
 
@@ -43,7 +44,7 @@ impl Interface {
 
     /// Whether its ring is open or on its way.
     pub(crate) fn has_ring(&self) -> bool {
-        self.index() != 0 || self.opening.load(Relaxed) != 0
+        self.index() != 0 || self.is_opening.load(Relaxed)
     }
 
     /// Opens a further engine, or takes the next step towards that.

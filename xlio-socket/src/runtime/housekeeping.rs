@@ -11,6 +11,7 @@ use xlio_host::{Agent, Change, Host};
 use xlio_netstack::Instant;
 use xlio_ring::{Ring, SteeringUpdates};
 
+use super::openers::Openers;
 use super::{Runtime, tell};
 use crate::Caller;
 use crate::interface::{FlushTimer, Interface};
@@ -79,10 +80,13 @@ impl Runtime {
             watched: now,
         };
         self.set_answering(true);
+        let mut openers = Openers::default();
         while !self.is_stopping() {
+            openers.tend(self, &rounds.caller);
             rounds.work();
             rounds.sleep();
         }
+        openers.stop(self, &rounds.caller);
         self.set_answering(false);
         drop(lock(&self.threads.steering_updates).take());
         rounds.caller.thread().return_alarm();

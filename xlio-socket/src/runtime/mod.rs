@@ -8,6 +8,7 @@ mod adoption_rate;
 mod groups;
 mod housekeeping;
 pub(crate) mod lifetimes;
+mod openers;
 mod placement;
 mod process;
 mod records;

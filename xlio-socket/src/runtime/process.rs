@@ -75,6 +75,9 @@ impl Runtime {
         // The keeper will have what the process has now.
         self.limits();
         let kept = self.host().agent().has_keeper();
+        if self.interfaces.iter().any(|it| it.check_opening().is_err()) {
+            caller.await_others();
+        }
         for interface in self.interfaces.iter().filter(|_| kept) {
             on_large_stack(|| interface.prepare_to_drop_privileges());
         }

@@ -38,13 +38,14 @@ impl Runtime {
     /// or would have to wait for the keeper or a ring.
     pub(crate) fn expect_socket(&self, interface: &Interface, link: &Link) -> Result<(), Reason> {
         self.context.check_keeper()?;
+        interface.check_opening()?;
         self.check_capabilities()?;
-        interface.continue_opening()?;
-        interface.check_room(link)?;
-        match self.options().prefers_faster_path() && interface.could_open_in_background(link) {
-            true => self.context.want_keeper(|| self.need_housekeeping(true)),
-            false => Ok(()),
+        if interface.has_ring() || !self.options().prefers_faster_path() {
+            return Ok(());
         }
+        interface.check_room(link)?;
+        self.need_housekeeping(true)?;
+        self.context.want_keeper()
     }
 
     /// For a socket that was last refused because a ring was being opened. It costs less than a whole try.

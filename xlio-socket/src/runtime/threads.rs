@@ -23,6 +23,8 @@ pub(super) struct Threads {
     stopping: AtomicBool,
     /// How many of them have taken a job.
     numbered: AtomicUsize,
+    /// The threads that are opening a ring, or hold one that has yet to be taken.
+    pub(super) openers: AtomicUsize,
     handles: Mutex<Option<Vec<libc::pthread_t>>>,
     /// The host's notices of change, which housekeeping reads.
     pub(super) monitor: Mutex<Option<Monitor>>,
@@ -39,6 +41,7 @@ impl Runtime {
     /// How many threads it has running.
     pub fn thread_count(&self) -> usize {
         usize::from(self.has_housekeeping()) * (1 + self.workers.len())
+            + self.threads.openers.load(SeqCst)
     }
 
     /// Call with no lock held before making an Ultra group, so that it need not wait for an
@@ -137,6 +140,7 @@ impl Runtime {
         let threads = &self.threads;
         *lock(&threads.handles) = None;
         threads.numbered.store(0, SeqCst);
+        threads.openers.store(0, SeqCst);
         *lock(&threads.monitor) = None;
         lock(&self.context.deferred).clear();
         self.context.forget_keeper_stage();

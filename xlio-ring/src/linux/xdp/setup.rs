@@ -330,6 +330,14 @@ impl XdpRing {
     }
 }
 
+/// The most sockets that a ring has there. virtio_net may add a queue for each processor.
+pub(in crate::linux) fn max_queues(interface: &Interface) -> usize {
+    // SAFETY: it only returns a number.
+    let processors = || unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as usize;
+    let added = if interface.virtio { processors() } else { 0 };
+    interface.queues.unwrap_or(MAX_PROBED_QUEUES) as usize + added
+}
+
 /// Whether the program should run in the driver, if the driver can do that.
 pub(in crate::linux) fn suits_native_mode(interface: &Interface) -> bool {
     // The buffers that virtio_net has posted before it gets a program have no headroom. It copies

@@ -135,47 +135,35 @@ impl Agent {
                 .is_err_and(|error| error.severity == Severity::Denied)
     }
 
-    /// Has the keeper open a ring, in place of any earlier one with this small number.
+    /// Has the keeper start to open a ring, in place of any earlier one with this small number. It is
+    /// `packet` unless `options` name `xdp`, and its flows are steered with [`steer`](Self::steer).
     ///
-    /// Its flows are steered with [`steer`](Self::steer). With `xdp_link`, it takes over the XDP program
-    /// that this process attached while it had the privileges.
-    pub fn open_ring(
+    /// With `xdp_link`, it takes over the XDP program that this process attached while it had the privileges.
+    pub fn begin_ring(
         &mut self,
         ring: u32,
         options: &RingOptions,
         xdp_link: Option<OwnedFd>,
-    ) -> Result<AnyRing, Error> {
-        let (description, descriptors) = self.keeper()?.ask(
-            &Request::OpenRing {
-                ring,
-                interface: options.ifindex,
-                backend: options.backend,
-                rx_buffers: options.rx_buffers,
-            },
-            xdp_link.as_ref().map(AsFd::as_fd),
-        )?;
-        assemble(description, descriptors, options)
-    }
-
-    /// Like [`open_ring`](Self::open_ring), but it does not wait: [take](Self::take_ring) the ring later.
-    pub fn begin_ring(&mut self, ring: u32, options: &RingOptions) -> Result<(), Error> {
+    ) -> Result<(), Error> {
         let request = Request::BeginRing {
             ring,
             interface: options.ifindex,
             backend: options.backend,
             rx_buffers: options.rx_buffers,
         };
-        self.ask(&request, None)
+        self.ask(&request, xdp_link.as_ref().map(|it| Shadow(it.as_fd())))
     }
 
-    /// The ring that was [begun](Self::begin_ring), or `None` while it is still opening.
+    /// The ring that was [begun](Self::begin_ring). Unless it `waits`, that is `None` while it is still opening.
     pub fn take_ring(
         &mut self,
         ring: u32,
         options: &RingOptions,
+        waits: bool,
     ) -> Result<Option<AnyRing>, Error> {
-        let (description, descriptors): (Option<_>, _) =
-            self.keeper()?.ask(&Request::TakeRing { ring }, None)?;
+        let (description, descriptors): (Option<_>, _) = self
+            .keeper()?
+            .ask(&Request::TakeRing { ring, waits }, None)?;
         (description.map(|description| assemble(description, descriptors, options))).transpose()
     }
 

@@ -15,31 +15,25 @@ use crate::{Error, Severity};
 
 /// The library's file may be replaced between a program's start and its keeper's. The number after
 /// the package's version counts changes to the messages.
-pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/5").as_bytes();
+pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/6").as_bytes();
 
 /// A request. Those about one socket carry its descriptor. The reply is a `Result<T, Error>`,
 /// where `T` is `()` unless the request says otherwise.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Answered with the ring's description and its descriptors.
-    OpenRing {
-        ring: u32,
-        interface: u32,
-        backend: Option<Backend>,
-        rx_buffers: u32,
-    },
     /// Does ahead what would hold up a first [`Admit`](Self::Admit) and [`Park`](Self::Park).
     Prepare,
-    /// Starts to open a ring, and is answered at once.
+    /// Starts to open a ring, and is answered at once. It may carry an XDP link to take over.
     BeginRing {
         ring: u32,
         interface: u32,
         backend: Option<Backend>,
         rx_buffers: u32,
     },
-    /// Answered like [`OpenRing`](Self::OpenRing), but with `None` while the ring is still opening.
+    /// Answered with the ring's description and its descriptors, or with `None` while it is still opening.
     TakeRing {
         ring: u32,
+        waits: bool,
     },
     CloseRing {
         ring: u32,

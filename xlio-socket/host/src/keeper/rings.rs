@@ -5,9 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::thread::{JoinHandle, sleep};
 use std::time::{Duration, Instant};
 
-use xlio_ring::{
-    AnyRing, Backend, Flow, OpenError, RingOptions, RingParts, Steering, XdpAttachment,
-};
+use xlio_ring::{AnyRing, Flow, OpenError, RingOptions, RingParts, Steering, XdpAttachment};
 
 use super::adapter_rules::AdapterRules;
 use super::protocol::refusal;
@@ -19,7 +17,11 @@ const RELEASE: Duration = Duration::from_millis(200);
 
 enum Ring {
     /// A thread is opening it, so that the process's other requests need not wait.
-    Opening(JoinHandle<Result<(RingParts, Steering), OpenError>>),
+    Opening {
+        thread: JoinHandle<Result<(RingParts, Steering), OpenError>>,
+        /// The last ring's XDP program, which stays if this one does not open.
+        left: Option<XdpAttachment>,
+    },
     /// The keeper has opened it, and keeps the choice of its flows.
     Split(Steering),
     /// An `mlx5` ring that the process opened while it could.
@@ -39,41 +41,21 @@ fn failed(error: OpenError) -> Error {
 }
 
 impl Rings {
-    /// The number is free, or its ring is closed.
-    pub(super) fn open(
-        &mut self,
-        number: u32,
-        interface: u32,
-        backend: Backend,
-        rx_buffers: u32,
-        xdp_link: Option<OwnedFd>,
-    ) -> Result<RingParts, Error> {
-        let mut options = RingOptions::new(interface);
-        (options.backend, options.rx_buffers) = (Some(backend), rx_buffers);
-        let left = match self.0.get(&number) {
-            Some(Ring::Closed(attachment)) => Some(attachment),
-            _ => None,
-        };
-        options.xdp_attachment = left.cloned();
-        if let Some(link) = xdp_link {
-            options.xdp_attachment =
-                Some(XdpAttachment::from_link(link, interface).map_err(failed)?);
-        }
-        let (parts, steering) = AnyRing::open_split(&options).map_err(failed)?;
-        self.0.insert(number, Ring::Split(steering));
-        Ok(parts)
-    }
-
-    /// Starts to open a ring under a free number.
+    /// Starts to open a ring. The number is free, or its ring is closed.
     pub(super) fn begin(
         &mut self,
         number: u32,
-        interface: u32,
-        backend: Backend,
-        rx_buffers: u32,
+        mut options: RingOptions,
+        xdp_link: Option<OwnedFd>,
     ) -> Result<(), Error> {
-        let mut options = RingOptions::new(interface);
-        (options.backend, options.rx_buffers) = (Some(backend), rx_buffers);
+        let left = match (xdp_link, self.0.get(&number)) {
+            (Some(link), _) => {
+                Some(XdpAttachment::from_link(link, options.ifindex).map_err(failed)?)
+            }
+            (None, Some(Ring::Closed(attachment))) => Some(attachment.clone()),
+            (None, _) => None,
+        };
+        options.xdp_attachment = left.clone();
         let open = move || {
             let start = Instant::now();
             loop {
@@ -85,21 +67,22 @@ impl Rings {
         };
         let thread = std::thread::Builder::new().stack_size(256 << 10);
         let thread = thread.spawn(open).step("starting a thread")?;
-        self.0.insert(number, Ring::Opening(thread));
+        self.0.insert(number, Ring::Opening { thread, left });
         Ok(())
     }
 
     /// The ring that was [begun](Self::begin), once it is open.
-    pub(super) fn take(&mut self, number: u32) -> Result<Option<RingParts>, Error> {
+    pub(super) fn take(&mut self, number: u32, waits: bool) -> Result<Option<RingParts>, Error> {
         let unknown = || refusal("a ring that it is not opening");
         match self.0.get(&number) {
-            Some(Ring::Opening(thread)) if thread.is_finished() => {}
-            Some(Ring::Opening(_)) => return Ok(None),
+            Some(Ring::Opening { thread, .. }) if waits || thread.is_finished() => {}
+            Some(Ring::Opening { .. }) => return Ok(None),
             _ => return Err(unknown()),
         }
-        let Some(Ring::Opening(thread)) = self.0.remove(&number) else {
+        let Some(Ring::Opening { thread, left }) = self.0.remove(&number) else {
             return Err(unknown());
         };
+        self.0.extend(left.map(|it| (number, Ring::Closed(it))));
         let (parts, steering) = thread.join().map_err(|_| unknown())?.map_err(failed)?;
         self.0.insert(number, Ring::Split(steering));
         Ok(Some(parts))
@@ -130,6 +113,7 @@ impl Rings {
         let attachment = match self.0.remove(&number) {
             Some(Ring::Split(steering)) => steering.xdp_attachment(),
             Some(Ring::Closed(attachment)) => Some(attachment),
+            Some(Ring::Opening { left, .. }) => left,
             _ => None,
         };
         self.0

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use xlio_ring::{Backend, Flow, Transport};
+use xlio_ring::{Backend, Flow, RingOptions, Transport};
 
 use super::connections::Connections;
 use super::framing;
@@ -150,20 +150,6 @@ impl Session<'_> {
         let socket =
             socket.ok_or_else(|| Error::new(Severity::Later, "the keeper got no descriptor"));
         match request {
-            Request::OpenRing {
-                ring,
-                interface,
-                backend,
-                rx_buffers,
-            } => {
-                let backend = self.allow_ring(interface, backend)?;
-                self.reuse_number(ring)?;
-                let parts = self
-                    .rings
-                    .open(ring, interface, backend, rx_buffers, socket.ok())?;
-                *attached = parts.descriptors;
-                return Ok(answer(parts.description));
-            }
             Request::Prepare => self.prepare()?,
             Request::BeginRing {
                 ring,
@@ -171,12 +157,14 @@ impl Session<'_> {
                 backend,
                 rx_buffers,
             } => {
-                let backend = self.allow_ring(interface, backend)?;
+                let mut options = RingOptions::new(interface);
+                options.backend = Some(self.allow_ring(interface, backend)?);
+                options.rx_buffers = rx_buffers;
                 self.reuse_number(ring)?;
-                self.rings.begin(ring, interface, backend, rx_buffers)?;
+                self.rings.begin(ring, options, socket.ok())?;
             }
-            Request::TakeRing { ring } => {
-                return Ok(answer(self.rings.take(ring)?.map(|parts| {
+            Request::TakeRing { ring, waits } => {
+                return Ok(answer(self.rings.take(ring, waits)?.map(|parts| {
                     *attached = parts.descriptors;
                     parts.description
                 })));
