@@ -9,7 +9,6 @@ mod foreign;
 mod instructions;
 mod interfaces;
 mod mlx5;
-mod mlx5_dropped_root;
 mod native;
 mod opening;
 mod policy;

@@ -48,6 +48,13 @@ def fork():
             talk_until_adopted(s)
 
 
+def dropped():
+    os.chmod(".", 0o755)
+    os.chmod("log", 0o666)
+    os.setuid(65534)
+    first_adoption(socket.SOCK_STREAM)
+
+
 def idle():
     def has_ring():
         with open("/proc/net/packet") as table:
@@ -100,6 +107,7 @@ def lose_keeper():
     "tcp": lambda: first_adoption(socket.SOCK_STREAM),
     "udp": lambda: first_adoption(socket.SOCK_DGRAM),
     "fork": fork,
+    "dropped": dropped,
     "idle": idle,
     "short": short_connections,
     "keeper": lose_keeper,

@@ -1,7 +1,7 @@
-//! With the default settings, the keeper opens a ring while its sockets go on through the kernel.
+//! With the default settings, a thread or the keeper opens a ring while its sockets go on through the kernel.
 
 use anyhow::{Context, Result};
-use xlio_tests::{Family, Network, Path};
+use xlio_tests::{Family, Network, Path, require_root};
 
 use crate::{PORT, echo, start_echo};
 
@@ -48,6 +48,15 @@ fn connections_stay_on_the_kernel_while_they_keep_ending_too_soon() -> Result<()
 }
 
 #[test]
+fn the_keeper_opens_it_for_a_process_without_privileges() -> Result<()> {
+    if require_root("setuid") {
+        run("dropped")?;
+        run_on(Path::Xdp, "dropped")?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_ring_without_sockets_is_closed_and_opens_again() -> Result<()> {
     run("idle")
 }
@@ -58,6 +67,6 @@ fn a_child_gets_a_ring_of_its_own() -> Result<()> {
 }
 
 #[test]
-fn a_privileged_process_outlives_the_keeper_that_opened_its_ring() -> Result<()> {
+fn a_privileged_process_outlives_its_keeper() -> Result<()> {
     run("keeper")
 }

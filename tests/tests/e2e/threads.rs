@@ -265,6 +265,26 @@ fn each_thread_gets_its_own_queues_on_an_adapter() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn further_threads_get_packet_rings_beside_the_xdp_one() -> Result<()> {
+    if !Path::Xdp.is_testable() {
+        return Ok(());
+    }
+    let mut program = Program::on(Network::new()?, "epoll", |_, python| {
+        let python = python.path(Path::Xdp).always_adopting(false);
+        Ok(python.env("XLIO_RING_LIMIT_PER_INTERFACE", "4"))
+    })?;
+    program.wait_for_two_rings()?;
+    let log = program.process.stderr();
+    assert!(
+        log.contains("path=xdp interface=veth0\n")
+            && log.contains("path=packet interface=veth0 ring=")
+            && !log.contains("warning"),
+        "{log}"
+    );
+    Ok(())
+}
+
 /// A program with the default settings shows how long a move takes.
 #[test]
 fn settings_keep_threads_on_one_ring() -> Result<()> {

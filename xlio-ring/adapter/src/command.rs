@@ -81,6 +81,7 @@ impl Context {
                 let pinned: u64 = regions
                     .map(|region| region.bytes.end - region.bytes.start)
                     .sum();
+                let lockable = lockable.min(state.faults.max_pinned.unwrap_or(u64::MAX));
                 require(pinned + len <= lockable, libc::ENOMEM)?;
                 require(len > 0 && iova == start, EINVAL)?;
                 require(

@@ -162,7 +162,7 @@ impl Device {
             .ports
             .iter()
             .flat_map(|port| [&port.host.socket, &port.wire.socket]))
-        .chain([&self.listener])
+        .chain((!self.state.faults.defers_opening).then_some(&self.listener))
         .chain(self.contexts.values().map(|context| &context.socket))
         .map(AsRawFd::as_raw_fd)
     }
@@ -173,7 +173,7 @@ impl Device {
 
     /// Does what there is to do, and says whether there was anything.
     pub fn step(&mut self) -> bool {
-        let mut worked = self.accept().is_ok();
+        let mut worked = !self.state.faults.defers_opening && self.accept().is_ok();
         let (ticks, is_fatal) = (self.ticks(), std::mem::take(&mut self.state.faults.fatal));
         let (state, ports, mut looped) = (&mut self.state, &self.ports, Vec::new());
         self.contexts.retain(|_, context| {

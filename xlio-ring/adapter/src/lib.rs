@@ -60,6 +60,10 @@ pub struct Wiring<'a> {
 pub struct Faults {
     /// This command fails, with this error number.
     pub refuse: Option<(Operation, i32)>,
+    /// A process that opens it meanwhile has to wait for its first answer.
+    pub defers_opening: bool,
+    /// A process can register no more bytes than this, whatever its capabilities.
+    pub max_pinned: Option<u64>,
     /// So many of the next WQEs that it sends end in an error.
     pub failing_sends: u32,
     /// The same for the frames that it receives.

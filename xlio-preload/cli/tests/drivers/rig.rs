@@ -33,6 +33,8 @@ pub struct Rig {
     pub interface: &'static str,
     /// What the server should get. The best that the driver has, unless a scenario knows better.
     pub xdp: Xdp,
+    /// Whether the server opens its ring in the background, as it does by default.
+    pub opens_in_background: bool,
     /// The server's carrier losses that are accounted for.
     losses: u32,
 }
@@ -58,6 +60,7 @@ impl Rig {
                 (Path::Xdp, _) => Xdp::ZeroCopy,
                 _ => Xdp::Detached,
             },
+            opens_in_background: false,
             losses: 0,
         };
         rig.new_carrier_losses()?;
@@ -82,8 +85,8 @@ impl Rig {
     pub fn run(&self) -> Result<Command<'_>> {
         let suffix = if self.path == Path::Xdp { ":xdp" } else { "" };
         let options = format!(
-            "--set log.level=debug --set always_adopt=true,max_per_interface=1 -i {}{suffix} --",
-            self.interface
+            "--set log.level=debug --set always_adopt={},max_per_interface=1 -i {}{suffix} --",
+            !self.opens_in_background, self.interface
         );
         Ok(self.xlio("run --library").arg(library()?).words(options))
     }

@@ -223,7 +223,9 @@ fn several_queues(case: Case) -> Result<()> {
 
 fn queues_change(case: Case) -> Result<()> {
     let mut rig = Rig::new(case, usual())?;
+    rig.opens_in_background = true;
     let (server, mut connections) = connect(&rig, 6)?;
+    ensure!(server.stderr().contains("its ring is being opened"));
     let change = |words: &str| rig.net.server.command("ethtool").words(words).output();
     let (changed, own_resets) = match rig.driver {
         Driver::Igb => (change("-L eth0 combined 4")?, 1),

@@ -7,7 +7,7 @@ use std::net::TcpStream;
 use anyhow::{Context, Result};
 use xlio_tests::{Command, Family, Network, Process, Signal, require_root, wait_until};
 
-use crate::mlx5::{Caller, network};
+use super::{Caller, network};
 use crate::{PORT, counted, ping};
 
 /// The keeper has an empty environment. So in the program's own mount namespace the adapter's shim
@@ -23,7 +23,7 @@ ulimit -l 8192
 LD_PRELOAD=$PRELOAD exec "$@"
 "#;
 
-fn server<'a>(net: &'a Network, program: &str) -> Result<Command<'a>> {
+pub(super) fn server<'a>(net: &'a Network, program: &str) -> Result<Command<'a>> {
     let program = xlio_tests::programs::find(program).unwrap_or_default();
     let shell = net
         .server
