@@ -42,6 +42,8 @@ pub trait Ring {
     fn steer(&mut self, flow: &Flow) -> io::Result<()>;
 
     /// Gives a flow back to the kernel. One that is not steered gives `NotFound`.
+    ///
+    /// The frames that the ring has taken until then are still to be received.
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()>;
 
     /// Steering that does not wait, if a device's firmware has to make a rule for each flow.

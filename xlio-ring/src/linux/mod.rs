@@ -256,10 +256,10 @@ impl AnyRing {
     /// How many numbers from `min_fd` on [`Self::open`] may need at once, on a bond of up to four adapters.
     pub fn descriptors_to_open(options: &RingOptions) -> usize {
         match options.backend {
-            Some(Backend::Packet) => 8,
+            Some(Backend::Packet) => 10,
             #[cfg(feature = "xdp")]
             Some(Backend::Xdp) => {
-                12 + Interface::find(options.ifindex).map_or(0, |it| xdp::setup::max_queues(&it))
+                14 + Interface::find(options.ifindex).map_or(0, |it| xdp::setup::max_queues(&it))
             }
             _ => 16,
         }

@@ -293,12 +293,17 @@ fn main() {
         for (name, case) in pair_cases() {
             add(name, Box::new(move |rig| case((rig.far(), rig.near()))));
         }
-        let special = match kind {
+        let mut special = match kind {
             Kind::Mlx5 => [&mlx5_receiving[..], &mlx5_only].concat(),
             Kind::Mlx5Plain => mlx5_receiving.to_vec(),
             Kind::Xdp | Kind::XdpQueues => [&through_the_kernel[..], &xdp_only].concat(),
             _ => [&through_the_kernel[..], &packet_only].concat(),
         };
+        if matches!(kind, Kind::Packet | Kind::Xdp) {
+            special.extend(named![
+                steering::a_change_of_steering_neither_loses_nor_repeats
+            ]);
+        }
         for (name, case) in anywhere.into_iter().chain(special) {
             add(name, Box::new(case));
         }

@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use etherparse::{Icmpv4Type, Icmpv6Type, icmpv4};
 use socket2::SockRef;
@@ -51,6 +52,53 @@ pub fn only_steered_flows_arrive(rig: Rig) {
             ErrorKind::InvalidInput
         );
     }
+}
+
+/// As a socket that is handed back, it ignores what reaches the ring after the last look.
+pub fn a_change_of_steering_neither_loses_nor_repeats(rig: Rig) {
+    const COUNT: u32 = 20_000;
+    /// So many fit the kernel's socket buffer.
+    const WINDOW: u32 = 64;
+    let mut ring = rig.near();
+    let flow = udp_flow(at(NEAR, false, 7), None);
+    let own = kernel_socket(flow.local);
+    own.set_nonblocking(true).unwrap();
+    let peer = rig.link.far(|| kernel_socket(at(FAR, false, 8)));
+    let (mut arrivals, mut bytes) = (vec![0; COUNT as usize], [0; 4]);
+    let highest = AtomicU32::new(0);
+    let mut note = |bytes: &[u8]| {
+        let number = u32::from_ne_bytes(bytes.try_into().unwrap());
+        arrivals[number as usize] += 1;
+        highest.fetch_max(number, SeqCst);
+    };
+    std::thread::scope(|scope| {
+        let sender = scope.spawn(|| {
+            for number in 0..COUNT {
+                until(|| number <= highest.load(SeqCst) + WINDOW);
+                peer.send_to(&number.to_ne_bytes(), flow.local).unwrap();
+            }
+        });
+        let mut is_last_round = false;
+        while !is_last_round {
+            is_last_round = sender.is_finished();
+            ring.steer(&flow).unwrap();
+            ring.unsteer(&flow).unwrap();
+            std::iter::repeat_with(|| poll(&mut ring))
+                .take_while(|frames| !frames.is_empty())
+                .flatten()
+                .for_each(|frame| note(frame.payload()));
+            while own.recv(&mut bytes).is_ok() {
+                note(&bytes);
+            }
+            std::thread::yield_now();
+            assert!(poll(&mut ring).is_empty(), "a frame came after `unsteer`");
+        }
+    });
+    let wrong = Vec::from_iter(arrivals.iter().enumerate().filter(|it| *it.1 != 1));
+    assert!(
+        wrong.is_empty(),
+        "numbers, and how often they came: {wrong:?}"
+    );
 }
 
 pub fn other_hosts_and_vlans_are_left_alone(rig: Rig) {

@@ -20,7 +20,7 @@ use super::firmware::{Installed, Installer};
 use super::keys::permit;
 use super::target::Target;
 use crate::linux::steering::key::Key;
-use crate::linux::steering::{MAX_FLOWS, is_shared};
+use crate::linux::steering::{flow_map::MAX_FLOWS, is_shared};
 use crate::{Flow, SteeringUpdates, Transport};
 
 /// How long a prepared flow waits to be steered, and a refused rule to be asked for again.

@@ -15,6 +15,7 @@ pub const R4: Register = Register(4);
 pub const R6: Register = Register(6);
 pub const R7: Register = Register(7);
 pub const R8: Register = Register(8);
+pub const R9: Register = Register(9);
 /// The top of the stack.
 pub const FRAME: Register = Register(10);
 
@@ -102,6 +103,23 @@ impl Assembler {
         self.emit(0x67, to, R0, 0, bits);
     }
 
+    pub fn shift_right(&mut self, to: Register, bits: i32) {
+        self.emit(0x77, to, R0, 0, bits);
+    }
+
+    pub fn shift_right_by_register(&mut self, to: Register, bits: Register) {
+        self.emit(0x7f, to, bits, 0, 0);
+    }
+
+    pub fn xor_register(&mut self, to: Register, from: Register) {
+        self.emit(0xaf, to, from, 0, 0);
+    }
+
+    /// Swaps a register with the word at `address`, which is also a full memory barrier.
+    pub fn exchange(&mut self, address: Register, with: Register) {
+        self.emit(0xc3, address, with, 0, 0xe1);
+    }
+
     pub fn load(&mut self, size: Size, to: Register, base: Register, offset: i16) {
         self.emit(0x61 | size as u8, to, base, offset, 0);
     }
@@ -129,6 +147,14 @@ impl Assembler {
         const PSEUDO_MAP_FD: Register = Register(1);
         self.emit(0x18, to, PSEUDO_MAP_FD, 0, map.raw());
         self.emit(0, R0, R0, 0, 0);
+    }
+
+    /// Leaves in R0 the address of the value for the key on the stack, or 0.
+    pub fn look_up(&mut self, map: &Fd, key: i16) {
+        const MAP_LOOKUP_ELEM: i32 = 1;
+        self.map(R1, map);
+        self.stack_address(R2, key);
+        self.call(MAP_LOOKUP_ELEM);
     }
 
     pub fn jump(&mut self, target: Label) {

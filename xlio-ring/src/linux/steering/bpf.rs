@@ -4,10 +4,10 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::{io, ptr};
 
 use super::assembler::Instruction;
-use super::program::{self, Hook};
 use crate::linux::sys::{Fd, syscall};
 
 const MAP_CREATE: u32 = 0;
+const MAP_LOOKUP_ELEM: u32 = 1;
 const MAP_UPDATE_ELEM: u32 = 2;
 const MAP_DELETE_ELEM: u32 = 3;
 const PROG_LOAD: u32 = 5;
@@ -52,6 +52,12 @@ impl<K> Map<K> {
         Self::new(HASH, capacity, NO_PREALLOC, min_fd)
     }
 
+    /// An array of zeros.
+    pub fn array(len: u32, min_fd: i32) -> io::Result<Self> {
+        const ARRAY: u32 = 2;
+        Self::new(ARRAY, len, 0, min_fd)
+    }
+
     /// AF_XDP sockets by queue.
     #[cfg(feature = "xdp")]
     pub fn sockets(queues: u32, min_fd: i32) -> io::Result<Self> {
@@ -77,6 +83,41 @@ impl<K> Map<K> {
     }
 }
 
+/// A map with the one key 0, whose `u32` each CPU has for itself.
+pub struct PerCpuWord(pub Fd);
+
+impl PerCpuWord {
+    pub fn new(min_fd: i32) -> io::Result<Self> {
+        const PERCPU_ARRAY: u32 = 6;
+        Ok(Self(Map::<u32>::new(PERCPU_ARRAY, 1, 0, min_fd)?.0))
+    }
+
+    /// The CPUs on which it is not zero.
+    pub fn cpus_where_set(&self) -> io::Result<Vec<usize>> {
+        let values = self.transfer(MAP_LOOKUP_ELEM)?;
+        Ok((0..values.len()).filter(|&cpu| values[cpu] != 0).collect())
+    }
+
+    /// Makes it zero on every CPU.
+    pub fn clear(&self) -> io::Result<()> {
+        self.transfer(MAP_UPDATE_ELEM).map(drop)
+    }
+
+    /// Runs a command on zeros, of which it reads or writes 8 bytes for each possible CPU.
+    fn transfer(&self, command: u32) -> io::Result<Vec<u64>> {
+        // Linux supports up to 8,192 CPUs, and answers with the size of a mask of the possible ones.
+        let mut mask = [0u64; 8192 / 64];
+        let (mask_len, mask) = (size_of_val(&mask), mask.as_mut_ptr());
+        // SAFETY: the kernel writes at most `mask_len` bytes.
+        let mask_len = unsafe { syscall!(SYS_sched_getaffinity, 0, mask_len, mask)? };
+        let mut values = vec![0u64; 8 * mask_len];
+        let element = Element::new(self.0.as_fd(), &0u32, values.as_mut_ptr().cast());
+        // SAFETY: the key has the map's size, and there is a value for each possible CPU.
+        unsafe { bpf(command, &element)? };
+        Ok(values)
+    }
+}
+
 /// Removes a key from any map, if it is there.
 pub fn delete<K>(map: BorrowedFd<'_>, key: &K) -> io::Result<()> {
     // SAFETY: the kernel only reads at the key, and fails if it cannot.
@@ -93,17 +134,15 @@ pub fn ring_buffer(len: u32) -> io::Result<Fd> {
     unsafe { Ok(Fd::new(bpf(MAP_CREATE, &[RINGBUF, 0, 0, len])?)) }
 }
 
-/// Loads the steering program for a hook.
-pub fn load(hook: Hook<'_>, flows: &Fd) -> io::Result<Fd> {
-    load_code(hook, &program::assemble(hook, flows))
+/// `enum bpf_prog_type`.
+#[derive(Clone, Copy)]
+pub enum ProgramType {
+    SocketFilter = 1,
+    Tcx = 3,
+    Xdp = 6,
 }
 
-/// Loads any program for `SO_ATTACH_BPF`.
-pub fn load_socket_filter(code: &[Instruction]) -> io::Result<Fd> {
-    load_code(Hook::Socket, code)
-}
-
-fn load_code(hook: Hook<'_>, code: &[Instruction]) -> io::Result<Fd> {
+pub fn load(kind: ProgramType, code: &[Instruction]) -> io::Result<Fd> {
     #[repr(C)]
     struct Load {
         kind: u32,
@@ -116,18 +155,14 @@ fn load_code(hook: Hook<'_>, code: &[Instruction]) -> io::Result<Fd> {
         ifindex: u32,
         attach_type: u32,
     }
-    const SOCKET_FILTER: u32 = 1;
-    const SCHED_CLS: u32 = 3;
-    const XDP: u32 = 6;
     const XDP_HAS_FRAGS: u32 = 1 << 5;
 
-    let (kind, flags, attach_type) = match hook {
-        Hook::Socket => (SOCKET_FILTER, 0, 0),
-        Hook::Ingress => (SCHED_CLS, 0, 0),
-        Hook::Xdp { .. } => (XDP, XDP_HAS_FRAGS, ATTACH_XDP),
+    let (flags, attach_type) = match kind {
+        ProgramType::Xdp => (XDP_HAS_FRAGS, ATTACH_XDP),
+        _ => (0, 0),
     };
     let attributes = Load {
-        kind,
+        kind: kind as u32,
         count: code.len() as u32,
         code: code.as_ptr() as u64,
         license: c"MIT OR Apache-2.0".as_ptr() as u64,

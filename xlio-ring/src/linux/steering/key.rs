@@ -63,6 +63,11 @@ impl Key {
         }
     }
 
+    /// Its two ports in 16 bits. Without a remote port, that is the local one.
+    pub fn port_hash(&self) -> u16 {
+        u16::from_ne_bytes(self.local_port) ^ u16::from_ne_bytes(self.remote_port)
+    }
+
     pub fn has_remote(&self) -> bool {
         self.remote != [0; 16]
     }

@@ -1,7 +1,7 @@
 //! Which frames a `packet` or `xdp` ring takes from the kernel.
 //!
 //! [`Steering`] counts the steered flows, and mirrors them in a BPF hash map. One eBPF program looks
-//! each frame up there. It is assembled for whichever hook needs it: a socket filter, tcx or XDP.
+//! each frame up there. It is assembled as a socket filter or for XDP.
 //! Without CAP_BPF, a classic socket filter is rebuilt at each change instead.
 
 mod assembler;
@@ -9,6 +9,8 @@ mod assembler;
 pub(super) mod attachment;
 pub(super) mod bpf;
 mod classic;
+pub(super) mod flow_map;
+mod ingress;
 pub(super) mod key;
 pub(super) mod program;
 pub(super) mod strays;
@@ -26,26 +28,11 @@ use super::sys::Fd;
 use crate::{Flow, Transport};
 #[cfg(feature = "xdp")]
 use attachment::XdpAttachment;
-use bpf::Map;
 use classic::Classic;
+use flow_map::{Claim, FlowMap, MAX_FLOWS};
+use ingress::Ingress;
 use key::Key;
 use program::Hook;
-
-/// The kernel allocates 16 bytes for each at once.
-pub(super) const MAX_FLOWS: u32 = 1 << 17;
-
-/// What becomes of a flow's frames. It is the value in the map that the programs read.
-#[derive(Clone, Copy, PartialEq)]
-enum Claim {
-    /// The AF_PACKET socket and the kernel both get them.
-    Copy,
-    /// The AF_PACKET socket gets them, and the tcx program drops the kernel's copy.
-    Take,
-    /// The XDP program redirects them to an AF_XDP socket.
-    Redirect,
-    /// They are the kernel's, although a wider flow is ours.
-    Exclude,
-}
 
 enum Filter {
     Programs(Programs),
@@ -55,11 +42,10 @@ enum Filter {
 /// The eBPF programs that are attached to the interface, and the map that they share with any socket
 /// filter.
 struct Programs {
-    /// The BPF link of the tcx program.
-    tcx: Option<Fd>,
+    tcx: Option<Ingress>,
     #[cfg(feature = "xdp")]
     xdp: Option<XdpAttachment>,
-    flows: Map<Key>,
+    flows: FlowMap,
 }
 
 struct Entry {
@@ -78,14 +64,18 @@ pub struct Steering {
 impl Steering {
     /// Filters an AF_PACKET socket with the best means that the kernel allows us.
     pub(super) fn for_packet(socket: &Fd, ifindex: u32, min_fd: RawFd) -> Result<Self, OpenError> {
-        let flows = Self::flow_map(min_fd);
-        let filter = match flows.and_then(|flows| filter_socket(socket, &flows).map(|()| flows)) {
-            Ok(flows) => Filter::Programs(Programs {
-                tcx: attach_tcx(ifindex, &flows, min_fd).ok(),
+        let programs = FlowMap::new(min_fd).and_then(|flows| {
+            let tcx = Ingress::attach(ifindex, min_fd).ok();
+            filter_socket(socket, &flows, tcx.as_ref())?;
+            Ok(Programs {
+                tcx,
                 #[cfg(feature = "xdp")]
                 xdp: None,
                 flows,
-            }),
+            })
+        });
+        let filter = match programs {
+            Ok(programs) => Filter::Programs(programs),
             Err(_) => {
                 let copy = socket.copy_above(min_fd);
                 Filter::Classic(copy.and_then(Classic::new).to("attach a filter")?)
@@ -102,22 +92,18 @@ impl Steering {
         }
     }
 
-    pub(super) fn flow_map(min_fd: RawFd) -> io::Result<Map<Key>> {
-        Map::hash(MAX_FLOWS, min_fd)
-    }
-
     /// Steering by the XDP program that reads `flows`. With `datagrams`, an AF_PACKET socket, UDP
     /// flows go to that instead.
     #[cfg(feature = "xdp")]
     pub(super) fn for_xdp(
-        flows: Map<Key>,
+        flows: FlowMap,
         attachment: XdpAttachment,
         datagrams: Option<&Fd>,
         min_fd: RawFd,
     ) -> Result<Self, OpenError> {
         let tcx = datagrams.map(|socket| {
-            filter_socket(socket, &flows)?;
-            attach_tcx(attachment.ifindex(), &flows, min_fd)
+            let tcx = Ingress::attach(attachment.ifindex(), min_fd)?;
+            filter_socket(socket, &flows, Some(&tcx)).map(|()| tcx)
         });
         Ok(Self::new(Filter::Programs(Programs {
             tcx: tcx.transpose().to("steer UDP to an AF_PACKET socket")?,
@@ -164,7 +150,8 @@ impl Steering {
     pub fn descriptors(&self) -> Vec<RawFd> {
         match &self.filter {
             Filter::Programs(programs) => {
-                let all = programs.tcx.iter().chain([&programs.flows.0]).map(Fd::raw);
+                let maps = [programs.flows.claims.0.raw(), programs.flows.ports.0.raw()];
+                let all = (programs.tcx.iter().flat_map(Ingress::descriptors)).chain(maps);
                 #[cfg(feature = "xdp")]
                 let all = all.chain(programs.xdp.iter().flat_map(XdpAttachment::descriptors));
                 all.collect()
@@ -175,7 +162,7 @@ impl Steering {
 
     pub(super) fn map(&self) -> Option<BorrowedFd<'_>> {
         match &self.filter {
-            Filter::Programs(programs) => Some(programs.flows.0.as_fd()),
+            Filter::Programs(programs) => Some(programs.flows.claims.0.as_fd()),
             Filter::Classic(_) => None,
         }
     }
@@ -239,10 +226,9 @@ impl Steering {
             true => self.excluded.insert(key),
             false => self.excluded.remove(&key),
         };
-        match (changed && !self.table.contains_key(&key), is_excluded) {
-            (false, _) => Ok(()),
-            (true, true) => flows.insert(&key, Claim::Exclude as u32),
-            (true, false) => flows.remove(&key),
+        match changed && !self.table.contains_key(&key) {
+            true => flows.exclude(&key, is_excluded),
+            false => Ok(()),
         }
     }
 
@@ -265,7 +251,7 @@ impl Steering {
             },
         );
         let result = match &mut self.filter {
-            Filter::Programs(Programs { flows, .. }) => flows.insert(&key, claim as u32),
+            Filter::Programs(Programs { flows, .. }) => flows.insert(&key, claim),
             Filter::Classic(classic) => classic.update(&key, true, self.table.keys()),
         };
         result.inspect_err(|_| drop(self.release(&key)))
@@ -278,10 +264,12 @@ impl Steering {
         }
         self.table.remove(key);
         match &mut self.filter {
-            Filter::Programs(Programs { flows, .. }) if self.excluded.contains(key) => {
-                flows.insert(key, Claim::Exclude as u32)
+            Filter::Programs(Programs { flows, tcx, .. }) => {
+                flows.remove(key, self.excluded.contains(key))?;
+                // TCP sends a segment again that reaches the ring too late.
+                let tcx = tcx.as_ref().filter(|_| key.protocol == key::UDP);
+                tcx.map_or(Ok(()), Ingress::wait_for_taken_frames)
             }
-            Filter::Programs(Programs { flows, .. }) => flows.remove(key),
             Filter::Classic(classic) => classic.update(key, false, self.table.keys()),
         }
     }
@@ -291,9 +279,10 @@ impl Drop for Steering {
     /// The socket may live on in another process, and must then receive nothing more.
     fn drop(&mut self) {
         match &mut self.filter {
-            Filter::Programs(Programs { flows, .. }) => {
-                self.table.keys().for_each(|key| drop(flows.remove(key)))
-            }
+            Filter::Programs(Programs { flows, .. }) => self
+                .table
+                .keys()
+                .for_each(|key| drop(flows.claims.remove(key))),
             Filter::Classic(classic) => drop(classic.refuse_all()),
         }
     }
@@ -308,16 +297,11 @@ impl fmt::Debug for Steering {
 }
 
 /// Lets only the map's flows into an AF_PACKET socket. Whoever is passed the socket cannot undo that.
-fn filter_socket(socket: &Fd, flows: &Map<Key>) -> io::Result<()> {
-    let program = bpf::load(Hook::Socket, &flows.0)?;
+fn filter_socket(socket: &Fd, flows: &FlowMap, tcx: Option<&Ingress>) -> io::Result<()> {
+    let taken = tcx.map(|tcx| &tcx.taken);
+    let program = program::load(Hook::Socket { taken }, flows)?;
     socket.set(libc::SOL_SOCKET, libc::SO_ATTACH_BPF, &program.raw())?;
     socket.set(libc::SOL_SOCKET, libc::SO_LOCK_FILTER, &1)
-}
-
-/// Drops the kernel's copy of the flows that a socket takes. Needs Linux 6.6 and CAP_NET_ADMIN.
-fn attach_tcx(ifindex: u32, flows: &Map<Key>, min_fd: RawFd) -> io::Result<Fd> {
-    let program = bpf::load(Hook::Ingress, &flows.0)?;
-    Ok(bpf::link(&program, ifindex, bpf::ATTACH_TCX_INGRESS, 0)?.raised(min_fd))
 }
 
 /// Whether other sockets may want datagrams to `address` too.

@@ -1,28 +1,27 @@
-//! The eBPF program that looks a frame's flow up, for each of the hooks that run it.
+//! The eBPF program that looks a frame's flow up, as a socket filter or for XDP.
 
+use std::io;
 use std::mem::offset_of;
 
-use super::Claim;
 use super::assembler::Size::{Byte, Half, Word};
 use super::assembler::Test::{Above, AnyBit, Equal, NotEqual};
 use super::assembler::*;
+use super::bpf::{self, PerCpuWord, ProgramType};
+use super::flow_map::{Claim, FlowMap};
 use super::key::{FRAGMENT, Key, TCP, UDP};
 use crate::linux::sys::Fd;
 
 /// Where a program runs, and what it does with a steered frame.
 #[derive(Clone, Copy)]
 pub enum Hook<'a> {
-    /// Lets it into an AF_PACKET socket.
-    Socket,
-    /// Drops the kernel's copy, after the sockets have theirs.
-    Ingress,
+    /// Lets it into an AF_PACKET socket, and tells the [tcx program](super::ingress), if there is one.
+    Socket { taken: Option<&'a PerCpuWord> },
     /// Redirects it to the AF_XDP socket of its queue.
     #[cfg_attr(not(feature = "xdp"), expect(dead_code))]
     Xdp { sockets: &'a Fd, address: [u8; 6] },
 }
 
 // Helpers.
-const MAP_LOOKUP_ELEM: i32 = 1;
 const SKB_LOAD_BYTES: i32 = 26;
 const REDIRECT_MAP: i32 = 51;
 const XDP_LOAD_BYTES: i32 = 189;
@@ -34,8 +33,6 @@ const VLAN_TCI: i16 = 24;
 const RX_QUEUE_INDEX: i16 = 16;
 
 // Verdicts.
-const TCX_NEXT: i32 = -1;
-const TCX_DROP: i32 = 2;
 const XDP_PASS: i32 = 2;
 
 // The stack.
@@ -55,6 +52,8 @@ const CONTEXT: Register = R6;
 const CURSOR: Register = R7;
 /// What that header is.
 const PROTOCOL: Register = R8;
+/// The address of this CPU's flag for the tcx program.
+const TAKEN: Register = R9;
 
 /// The 16-bit field `value`, as a load from the frame gives it.
 fn wire(value: u16) -> i32 {
@@ -73,8 +72,8 @@ struct Program<'a> {
     miss: Label,
 }
 
-/// The program for `hook`. `flows` maps a [`Key`] to a [`Claim`].
-pub fn assemble(hook: Hook<'_>, flows: &Fd) -> Vec<Instruction> {
+/// Loads the program for `hook`.
+pub fn load(hook: Hook<'_>, flows: &FlowMap) -> io::Result<Fd> {
     let mut code = Assembler::default();
     let [transport, quoted, fragment, miss, ipv6] = [(); 5].map(|()| code.label());
     let mut program = Program {
@@ -85,16 +84,45 @@ pub fn assemble(hook: Hook<'_>, flows: &Fd) -> Vec<Instruction> {
         fragment,
         miss,
     };
+    program.start();
     program.link(ipv6);
     program.ipv4();
     program.code.place(ipv6);
     program.ipv6();
     program.look_up(flows);
     program.verdicts();
-    program.code.finish()
+    let kind = match hook {
+        Hook::Socket { .. } => ProgramType::SocketFilter,
+        Hook::Xdp { .. } => ProgramType::Xdp,
+    };
+    bpf::load(kind, &program.code.finish())
 }
 
 impl Program<'_> {
+    fn start(&mut self) {
+        let code = &mut self.code;
+        code.copy(CONTEXT, R1);
+        if let Hook::Socket { taken: Some(taken) } = self.hook {
+            let found = code.label();
+            code.store_value(Word, SCRATCH, 0);
+            code.look_up(&taken.0, SCRATCH);
+            code.jump_if(R0, NotEqual, 0, found);
+            code.exit();
+            code.place(found);
+            code.copy(TAKEN, R0);
+        }
+    }
+
+    fn set_taken(&mut self, is_taken: bool) {
+        if let Hook::Socket { taken: Some(_) } = self.hook {
+            self.code.set(R1, is_taken.into());
+            match is_taken {
+                true => self.code.exchange(TAKEN, R1),
+                false => self.code.store_at(Word, TAKEN, 0, R1),
+            }
+        }
+    }
+
     /// Copies bytes at the cursor to the stack. A frame that is too short is a miss.
     fn read(&mut self, to: i16, len: i32) {
         let code = &mut self.code;
@@ -125,14 +153,9 @@ impl Program<'_> {
     /// Refuses other hosts' and VLANs' frames. Goes on for IPv4, whose header is then on the stack.
     fn link(&mut self, ipv6: Label) {
         let (code, miss) = (&mut self.code, self.miss);
-        code.copy(CONTEXT, R1);
-        if !matches!(self.hook, Hook::Xdp { .. }) {
-            let last = match self.hook {
-                Hook::Socket => libc::PACKET_MULTICAST,
-                _ => libc::PACKET_HOST,
-            };
+        if let Hook::Socket { .. } = self.hook {
             code.load(Word, R1, CONTEXT, PKT_TYPE);
-            code.jump_if(R1, Above, last.into(), miss);
+            code.jump_if(R1, Above, libc::PACKET_MULTICAST.into(), miss);
             let untagged = code.label();
             code.load(Word, R1, CONTEXT, VLAN_PRESENT);
             code.jump_if(R1, Equal, 0, untagged);
@@ -245,15 +268,27 @@ impl Program<'_> {
         self.read(IP, len);
     }
 
+    /// Jumps to `target` if a flow has the port hash that is in the cursor's register.
+    fn test_port_hash(&mut self, flows: &FlowMap, target: Label) {
+        let (code, hash) = (&mut self.code, CURSOR);
+        code.copy(R1, hash);
+        code.shift_right(R1, 5);
+        code.store(Word, SCRATCH, R1);
+        code.look_up(&flows.ports.0, SCRATCH);
+        code.jump_if(R0, Equal, 0, self.miss);
+        code.load(Word, R1, R0, 0);
+        code.and(hash, 31);
+        code.shift_right_by_register(R1, hash);
+        code.jump_if(R1, AnyBit, 1, target);
+    }
+
     /// Goes on with the flow's claim in R1, unless it is excluded.
-    fn look_up(&mut self, flows: &Fd) {
+    fn look_up(&mut self, flows: &FlowMap) {
         let [ports, exact, any_remote, hit] = [(); 4].map(|()| self.code.label());
         let miss = self.miss;
         let find = |code: &mut Assembler| {
             code.store(Half, KEY_PROTOCOL, PROTOCOL);
-            code.map(R1, flows);
-            code.stack_address(R2, KEY);
-            code.call(MAP_LOOKUP_ELEM);
+            code.look_up(&flows.claims.0, KEY);
         };
 
         self.code.place(self.fragment);
@@ -276,8 +311,16 @@ impl Program<'_> {
         self.code.jump_if(PROTOCOL, NotEqual, UDP.into(), miss);
         self.code.place(ports);
         self.read(REMOTE_PORT, 4);
+        self.code.load(Half, CURSOR, FRAME, LOCAL_PORT);
+        self.code.load(Half, R1, FRAME, REMOTE_PORT);
+        self.code.xor_register(CURSOR, R1);
+        self.test_port_hash(flows, exact);
+        self.code.load(Half, CURSOR, FRAME, LOCAL_PORT);
+        self.test_port_hash(flows, exact);
+        self.code.jump(miss);
 
         self.code.place(exact);
+        self.set_taken(true);
         find(&mut self.code);
         self.code.jump_if(R0, NotEqual, 0, hit);
         self.code.place(any_remote);
@@ -291,18 +334,17 @@ impl Program<'_> {
     }
 
     fn verdicts(&mut self) {
-        let code = &mut self.code;
         let not_ours = match self.hook {
-            Hook::Socket => {
-                code.set(R0, i32::MAX);
+            Hook::Socket { .. } => {
+                let accept = self.code.label();
+                self.code.jump_if(R1, NotEqual, Claim::Copy as i32, accept);
+                self.set_taken(false);
+                self.code.place(accept);
+                self.code.set(R0, i32::MAX);
                 0
             }
-            Hook::Ingress => {
-                code.jump_if(R1, Equal, Claim::Copy as i32, self.miss);
-                code.set(R0, TCX_DROP);
-                TCX_NEXT
-            }
             Hook::Xdp { sockets, .. } => {
+                let code = &mut self.code;
                 code.jump_if(R1, NotEqual, Claim::Redirect as i32, self.miss);
                 code.map(R1, sockets);
                 code.load(Word, R2, CONTEXT, RX_QUEUE_INDEX);
@@ -311,9 +353,10 @@ impl Program<'_> {
                 XDP_PASS
             }
         };
-        code.exit();
-        code.place(self.miss);
-        code.set(R0, not_ours);
-        code.exit();
+        self.code.exit();
+        self.code.place(self.miss);
+        self.set_taken(false);
+        self.code.set(R0, not_ours);
+        self.code.exit();
     }
 }

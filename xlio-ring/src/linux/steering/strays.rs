@@ -13,7 +13,7 @@ use xlio_shm::Mapping;
 use super::assembler::Size::{Double, Word};
 use super::assembler::Test::{Above, Equal};
 use super::assembler::*;
-use super::bpf;
+use super::bpf::{self, ProgramType};
 use crate::linux::sys::Fd;
 
 /// A multiple of every architecture's page size.
@@ -66,7 +66,7 @@ impl StrayFilter {
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let buffer = bpf::ring_buffer(BUFFER_LEN as u32)?;
         Ok(Self {
-            program: bpf::load_socket_filter(&assemble(ifindex, &buffer))?,
+            program: bpf::load(ProgramType::SocketFilter, &assemble(ifindex, &buffer))?,
             consumer: Mapping::at(&buffer, 0, page)?,
             producer: Mapping::read_only_at(&buffer, page as u64, page + 2 * BUFFER_LEN)?,
             buffer,

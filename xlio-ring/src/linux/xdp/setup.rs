@@ -18,9 +18,9 @@ use crate::linux::interface::Interface;
 use crate::linux::packet::receiver::Receiver as PacketReceiver;
 use crate::linux::packet::sender::{self, Sender};
 use crate::linux::steering::attachment::{self, XdpAttachment, or_busy, retry_while_busy};
-use crate::linux::steering::bpf::{self, Map};
-use crate::linux::steering::key::Key;
-use crate::linux::steering::program::Hook;
+use crate::linux::steering::bpf::Map;
+use crate::linux::steering::flow_map::FlowMap;
+use crate::linux::steering::program::{self, Hook};
 use crate::linux::sys::{Fd, errno};
 use crate::pool::mapping::{self, Mapping};
 use crate::{Capabilities, OwnedPool, RingOptions, RingStats, Steering};
@@ -55,7 +55,7 @@ pub(super) struct Bound {
 /// The steering program, and the maps that it reads.
 struct Program {
     fd: Fd,
-    flows: Map<Key>,
+    flows: FlowMap,
     /// The socket of each queue. The program keeps this map.
     xsks: Map<u32>,
 }
@@ -63,13 +63,13 @@ struct Program {
 impl Program {
     fn load(interface: &Interface, min_fd: RawFd) -> Result<Self, OpenError> {
         let queues = interface.queues.unwrap_or(MAX_PROBED_QUEUES);
-        let flows = Steering::flow_map(min_fd).needing("CAP_BPF", "create a BPF map")?;
+        let flows = FlowMap::new(min_fd).needing("CAP_BPF", "create a BPF map")?;
         let xsks = Map::sockets(queues, min_fd).needing("CAP_NET_ADMIN", "create a BPF map")?;
         let hook = Hook::Xdp {
             sockets: &xsks.0,
             address: interface.address,
         };
-        let fd = bpf::load(hook, &flows.0).needing("CAP_NET_ADMIN", "load the XDP program")?;
+        let fd = program::load(hook, &flows).needing("CAP_NET_ADMIN", "load the XDP program")?;
         Ok(Self { fd, flows, xsks })
     }
 }
