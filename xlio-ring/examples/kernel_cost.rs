@@ -11,9 +11,9 @@ mod link;
 use std::error::Error;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::time::Instant;
 
 use link::{FAR, IFINDEX, Link, NEAR, address};
+use rustix::time::{ClockId, clock_gettime};
 use xlio_ring::{AnyRing, Backend, Flow, Ring, RingOptions, Transport};
 
 const ROUNDS: usize = 101;
@@ -84,14 +84,20 @@ impl Case {
 }
 
 fn time(mut frame: impl FnMut() -> io::Result<()>) -> io::Result<f64> {
-    let start = Instant::now();
+    let start = cpu_nanoseconds();
     (0..FRAMES).try_for_each(|_| frame())?;
-    Ok((start.elapsed() / FRAMES).as_nanos() as f64)
+    Ok(((cpu_nanoseconds() - start) / i64::from(FRAMES)) as f64)
+}
+
+/// This thread's, so that the machine's other work does not count.
+fn cpu_nanoseconds() -> i64 {
+    let now = clock_gettime(ClockId::ThreadCPUTime);
+    now.tv_sec * 1_000_000_000 + now.tv_nsec
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
     link::become_root()?;
-    let packet = [0, 1, 8, 60].map(|rings| (Backend::Packet, rings));
+    let packet = [0, 1, 2, 8, 60].map(|rings| (Backend::Packet, rings));
     let cases = packet.into_iter().chain([(Backend::Xdp, 1)]);
     let cases = cases.map(|(backend, rings)| Case::new(backend, rings));
     let mut cases = cases.collect::<Result<Vec<_>, _>>()?;

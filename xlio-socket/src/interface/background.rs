@@ -50,10 +50,10 @@ impl Interface {
         }
     }
 
-    /// Takes the next step towards a ring without waiting, and refuses until there is one. Where that
-    /// cannot be done, it leaves the work to [`open`](Self::open).
+    /// Begins to open a ring, and refuses until [that is over](Self::continue_opening). Where it cannot,
+    /// it leaves the work to [`open`](Self::open).
     pub(crate) fn open_in_background(&self, link: &Link) -> Result<(), Reason> {
-        self.continue_opening()?;
+        self.check_opening()?;
         if self.index() != 0 || !link.running {
             return Ok(());
         }

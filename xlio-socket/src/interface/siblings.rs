@@ -47,7 +47,7 @@ impl Interface {
         self.index() != 0 || self.is_opening.load(Relaxed)
     }
 
-    /// Opens a further engine, or takes the next step towards that.
+    /// Opens a further engine, or begins to.
     pub(crate) fn open_sibling(&self, link: &Link) -> Result<(), Reason> {
         if !self.has_ring() {
             self.check_crowding(link)?;

@@ -42,7 +42,8 @@ action = sys.argv[1]
 if action == "fork":
     if os.fork() == 0:
         # Nothing of the parent's ring is left, whose descriptors are the highest.
-        assert not any("pipe" in os.readlink(fd) for fd in glob.glob("/proc/self/fd/???"))
+        left = {fd: os.readlink(fd) for fd in glob.glob("/proc/self/fd/???")}
+        assert not any("pipe" in it for it in left.values()), left
         os._exit(0)
     assert os.wait()[1] == 0
 elif action == "exec":
