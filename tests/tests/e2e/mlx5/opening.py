@@ -23,12 +23,17 @@ def openers_files():
             pass
 
 
+def high_pipes():
+    return {fd for fd in glob.glob("/proc/self/fd/???") if "pipe" in os.readlink(fd)}
+
+
 def talk_until_told():
     os.set_blocking(0, False)
     while sys.stdin.buffer.read() is None:
         exchange(8)
 
 
+inherited = high_pipes()
 s = socket.create_connection((sys.argv[2], int(sys.argv[3])))
 lowest = os.dup(0)
 os.close(lowest)
@@ -41,9 +46,8 @@ print("opening", flush=True)
 action = sys.argv[1]
 if action == "fork":
     if os.fork() == 0:
-        # Nothing of the parent's ring is left, whose descriptors are the highest.
-        left = {fd: os.readlink(fd) for fd in glob.glob("/proc/self/fd/???")}
-        assert not any("pipe" in it for it in left.values()), left
+        # Nothing of the parent's ring is left, of which the software adapter's channels are pipes.
+        assert high_pipes() == inherited, high_pipes()
         os._exit(0)
     assert os.wait()[1] == 0
 elif action == "exec":
