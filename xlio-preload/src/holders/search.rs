@@ -31,6 +31,8 @@ const TOO_MANY: &str = "a program without the library may have it, and the host 
 const IN_FLIGHT: &str = "a copy of it may be among the descriptors that wait in a Unix socket";
 const REGISTERED: &str = "a program without the library may have it among the sockets of an io_uring, \
     which this kernel does not name; preload every program that gets it";
+const PENDING: &str = "a program without the library may have it in a pending io_uring request, whose file \
+    Linux does not name; preload every program that gets it";
 const FOREIGN: &str = "it has been in another PID namespace, whose processes may still hold it";
 
 static LAST: Mutex<Option<Search>> = Mutex::new(None);
@@ -174,7 +176,11 @@ fn look(
                 }
                 let target = unless_gone(link(&format!("/proc/{thread}/fd/{fd}")))?;
                 if target == "anon_inode:[io_uring]" {
-                    for inode in registered_sockets(&info(thread, fd))? {
+                    let info = info(thread, fd);
+                    if may_wait_on_connection(&info) && shares_network(thread) {
+                        return Err(PENDING);
+                    }
+                    for inode in registered_sockets(&info)? {
                         sockets.entry(inode).or_default().other = Some((thread, fd));
                     }
                 }
@@ -225,12 +231,26 @@ fn registered_sockets(info: &str) -> Result<Vec<u64>, &'static str> {
     }
 }
 
+/// Whether an io_uring has a request that waits for its file, which it keeps open without any descriptor.
+fn may_wait_on_connection(info: &str) -> bool {
+    const IORING_OP_ACCEPT: &str = "op=13,";
+    // Linux leaves the list out while the ring is locked.
+    info.split_once("\nPollList:\n").is_none_or(|(_, list)| {
+        let mut requests = (list.lines().map(str::trim)).take_while(|it| it.starts_with("op="));
+        requests.any(|it| !it.starts_with(IORING_OP_ACCEPT))
+    })
+}
+
+fn shares_network(process: u32) -> bool {
+    link(&format!("/proc/{process}/ns/net")) == link("/proc/self/ns/net")
+}
+
 /// Whether a Unix socket of this process is out of reach of programs in our network namespace: it has no
 /// path, and belongs to another namespace or to systemd, which keeps namespaces in such for as long as it runs.
 fn is_distant(process: u32, inode: u64) -> bool {
     let is_systemd =
         process == 1 && std::fs::read("/proc/1/comm").is_ok_and(|it| it == b"systemd\n");
-    if !is_systemd && link(&format!("/proc/{process}/ns/net")) == link("/proc/self/ns/net") {
+    if !is_systemd && shares_network(process) {
         return false;
     }
     // A connection is listed in the namespace of the end that made it.

@@ -1,6 +1,7 @@
 """Passes a connection around, and checks its path. It runs preloaded, as process 1 of a PID namespace."""
 
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -125,6 +126,8 @@ def returned_by_a_helper_that_keeps_it():
 def hider(fd, way):
     """Lacks the library. It makes a connection, hides a copy, and passes it to the preloaded parent."""
     import ctypes
+    import mmap
+    import struct
     import threading
 
     channel, connection, libc = socket.socket(fileno=int(fd)), connect(), ctypes.CDLL(None)
@@ -132,6 +135,16 @@ def hider(fd, way):
         setup, register, register_files = 425, 427, 2
         ring = libc.syscall(setup, 1, ctypes.create_string_buffer(120))
         assert libc.syscall(register, ring, register_files, ctypes.byref(ctypes.c_int(connection.fileno())), 1) == 0
+    elif way == "request":
+        setup, enter, poll_add, entries_offset = 425, 426, 6, 0x10000000
+        parameters = ctypes.create_string_buffer(120)
+        ring = libc.syscall(setup, 1, parameters)
+        # A poll for the connection's end, as the first entry. The queue's array names that one already.
+        entry = struct.pack("BxxxiQQII", poll_add, connection.fileno(), 0, 0, 0, select.POLLRDHUP)
+        with mmap.mmap(ring, 64, offset=entries_offset) as entries, mmap.mmap(ring, 64) as queue:
+            entries.write(entry)
+            struct.pack_into("I", queue, struct.unpack_from("I", parameters, 44)[0], 1)
+        assert libc.syscall(enter, ring, 1, 0, 0, None, 0) == 1
     elif way == "thread":
         clone_files, done = 0x400, threading.Event()
         threading.Thread(target=lambda: (libc.unshare(clone_files), done.set(), time.sleep(99)), daemon=True).start()
@@ -160,6 +173,10 @@ def kept_only_by_an_io_uring(way="io_uring"):
     connection, channel = from_hider(way)
     channel.close()
     leaves_kernel(connection)
+
+
+def kept_only_by_a_pending_request():
+    kept_only_by_an_io_uring("request")
 
 
 def kept_only_by_a_thread():

@@ -29,6 +29,7 @@ scenarios! {
     under_way_to_systemd
     returned_by_a_helper_that_keeps_it
     kept_only_by_an_io_uring
+    kept_only_by_a_pending_request
     kept_only_by_a_thread
     sent_on_to_systemd_by_a_helper
     sent_on_to_another_network_by_a_helper
