@@ -1,4 +1,4 @@
-//! Proving to another process that we hold a socket, without giving it the socket.
+//! Naming a socket to another process, without giving it the socket.
 //!
 //! An `O_PATH` descriptor names the socket's inode and allows no I/O. It does not keep the socket
 //! open, and only a process that could trace a holder can make one.
@@ -16,7 +16,7 @@ use crate::{Shadow, seccomp};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SocketFile {
-    /// Its number. These wrap at 32 bits, so compare the owner as well.
+    /// Its number. These wrap at 32 bits, so an equal one proves nothing.
     pub inode: u64,
     /// The user who made or accepted the socket.
     pub uid: u32,

@@ -1,100 +1,88 @@
-//! The end that comes second: it makes sure that the peer is who listens at the peer's name, and only
-//! then sends the memory, and the handle that proves who it is itself.
+//! The end that comes second. It connects to the peer's name, where anyone may be listening, and tells that
+//! listener nothing until the peer's [flag](crate::flag) has gone from lowered to [`Step::Accepted`].
 //!
-//! Whoever has a handle can show it again. So it goes to nobody but the other end, for whom it opens
-//! only that end's own door.
-
-use std::os::fd::{AsFd, OwnedFd};
-use std::time::Instant;
+//! The peer takes that step only while it has the name, and only if it had it before our flag was raised. So
+//! it had the name when we connected.
 
 use rustix::net;
-use xlio_host::{PrivateFd, Shadow};
+use xlio_host::Shadow;
 use xlio_shm::{PeerSocket, unix};
 
-use crate::identity::{Ends, Identity};
-use crate::listener::private;
-use crate::{Channel, Obstacle, StreamSet, flag};
+use crate::Obstacle;
+use crate::flag::{Flag, Form, Step};
+use crate::identity::Ends;
+use crate::link::{Sockets, private};
+use crate::watch::Watch;
 
-impl<T> StreamSet<T> {
-    /// The handle to call with, if the peer is listening. `ends` must be fresh.
-    ///
-    /// Without netlink it is slow to find that out, which is tried only if `is_last_resort`.
-    pub(crate) fn prepare_call(
-        &mut self,
-        shadow: Shadow<'_>,
-        ends: &Ends,
-        is_last_resort: bool,
-    ) -> Result<OwnedFd, Obstacle> {
-        if !ends.knows_user {
-            return Err(Obstacle::UnmappedUser);
-        }
-        let listens = match ends.peer.options {
-            Some(options) => flag::is_raised(options),
-            None => {
-                is_last_resort
-                    && !self.lock_table_budget.available().is_zero()
-                    && connect(ends).is_ok()
-                    && self.is_in_lock_table(shadow, ends)?
-            }
-        };
-        if !listens {
-            return Err(Obstacle::PeerAbsent);
-        }
-        self.unread.check_room(ends.tenant())?;
-        shadow.handle().map_err(|error| match error.into() {
-            Obstacle::Descriptors => Obstacle::Descriptors,
-            _ => Obstacle::NoProof,
-        })
-    }
-
-    /// Follows [`prepare_call`](Self::prepare_call).
-    pub(crate) fn call(
-        &mut self,
-        shadow: Shadow<'_>,
-        ends: &Ends,
-        handle: &OwnedFd,
-    ) -> Result<Box<Channel>, Obstacle> {
-        let control = connect(ends)?;
-        let listener = Identity::of(control.as_fd())?;
-        if ends.peer.uid != Some(listener.uid) {
-            return Err(Obstacle::NameTaken);
-        }
-        // The name may have changed hands since we saw the flag. But a connection that is still to be
-        // accepted waits at the listener that has the name now.
-        if !self.is_still_listening(shadow, ends)?
-            || Shadow(control.as_fd()).unix_peer_inode().is_some()
-        {
-            return Err(Obstacle::PeerAbsent);
-        }
-        let doorbell = |link| {
-            let socket = connect(ends)?;
-            unix::send(&socket, link, &[]).map_err(|_| Obstacle::PeerAbsent)?;
-            Ok(socket)
-        };
-        let peer = (listener.process, ends.tenant());
-        self.invite(control, doorbell, peer, Some(handle.as_fd()))
-    }
-
-    fn is_still_listening(&self, shadow: Shadow<'_>, ends: &Ends) -> Result<bool, Obstacle> {
-        match ends.peer.options {
-            Some(_) => Ok((ends.refreshed(shadow)?.peer.options).is_some_and(flag::is_raised)),
-            None => self.is_in_lock_table(shadow, ends),
-        }
-    }
-
-    fn is_in_lock_table(&self, shadow: Shadow<'_>, ends: &Ends) -> Result<bool, Obstacle> {
-        let start = Instant::now();
-        let found = flag::is_in_lock_table(shadow, ends.peer.inode);
-        self.lock_table_budget.spend(start.elapsed());
-        found.map_err(|error| match error.into() {
-            Obstacle::Descriptors => Obstacle::Descriptors,
-            _ => Obstacle::FlagHidden,
-        })
-    }
+pub(crate) struct Call {
+    flag: Flag,
+    sockets: Sockets,
+    /// Which of the peer's two names was called.
+    form: Form,
+    watch: Watch,
 }
 
-fn connect(ends: &Ends) -> Result<PeerSocket<PrivateFd>, Obstacle> {
-    let socket = private(unix::socket()?)?;
-    net::connect(&socket, &ends.peers_name()?).map_err(|_| Obstacle::PeerAbsent)?;
-    Ok(socket)
+/// The name of the peer's that this end is to call, if somebody listens there. That leaves an empty connection with it.
+///
+/// An end without netlink needs its peer's flag as a timer, which only its name can tell. So it is always called
+/// by an end that has netlink. Among equals, this end calls if it `goes_first`.
+pub(crate) fn find_listener(ends: &Ends, goes_first: bool) -> Result<Option<Form>, Obstacle> {
+    let socket = unix::socket()?;
+    for form in [Form::Options, Form::Timer] {
+        let is_ours_to_call = match form == ends.form {
+            true => goes_first,
+            false => form == Form::Timer,
+        };
+        if is_ours_to_call && net::connect(&socket, &ends.peers_name(form)?).is_ok() {
+            // The listener may have sent descriptors already.
+            drop(PeerSocket::new(socket));
+            return Ok(Some(form));
+        }
+    }
+    Ok(None)
+}
+
+impl Call {
+    pub(crate) fn begin(shadow: Shadow<'_>, ends: Ends, form: Form) -> Result<Self, Obstacle> {
+        let flag = Flag::raised(shadow, Step::Busy, form)?;
+        let connect = || {
+            let socket = private(unix::socket()?)?;
+            net::connect(&socket, &ends.peers_name(form)?).map_err(|_| Obstacle::PeerAbsent)?;
+            // The listener counts only connections that have a message.
+            unix::send(&socket, 0, &[]).map_err(|_| Obstacle::PeerAbsent)?;
+            Ok::<_, Obstacle>(socket)
+        };
+        let (control, doorbell) = (connect()?, connect()?);
+        Ok(Self {
+            flag,
+            sockets: Sockets { control, doorbell },
+            form,
+            watch: Watch::new(ends),
+        })
+    }
+
+    /// Whether the listener has proved to be the peer. An error ends the call.
+    pub(crate) fn advance(&mut self, shadow: Shadow<'_>) -> Result<bool, Obstacle> {
+        if !self.watch.has_seen_lowered() && self.watch.sees_lowered(shadow) {
+            self.flag.show(shadow, Step::Called(self.form))?;
+            return Ok(false);
+        }
+        // The listener speaks once its flag is raised, and a look may cost milliseconds.
+        let has_spoken = unix::is_readable(&self.sockets.control);
+        if has_spoken && self.watch.sees(shadow, Step::Accepted(self.form)) {
+            return Ok(true);
+        }
+        // A timer does not show at every look.
+        let is_in_vain = has_spoken
+            && (self.watch.ends.form == Form::Options || unix::has_ended(&self.sockets.control));
+        match is_in_vain || self.watch.has_expired() {
+            true => Err(Obstacle::PeerAbsent),
+            false => Ok(false),
+        }
+    }
+
+    /// Lowers the flag.
+    pub(crate) fn into_sockets(self) -> Sockets {
+        self.sockets
+    }
 }

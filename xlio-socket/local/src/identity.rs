@@ -1,103 +1,112 @@
 //! Who a connection's two ends are, and who is on a Unix socket.
 
 use std::io;
-use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::fs::{fstat, fstatfs, stat};
 use rustix::net::SocketAddrUnix;
-use xlio_host::{LocalPeer, Shadow, SocketFile};
-use xlio_shm::PassedFile;
+use rustix::process::{getpid, getuid};
+use xlio_host::{LocalPeer, Shadow};
 use xlio_shm::unix::{self, Credentials};
 
-use crate::Obstacle;
+use crate::flag::Form;
 use crate::unread::Tenant;
 
 /// What a user with no id in our user namespace shows as.
 const OVERFLOW_UID: u32 = 65_534;
 const SO_PEERPIDFD: libc::c_int = 77;
 const PIDFS_MAGIC: u64 = 0x5049_4446;
+const PIDFD_GET_PID_NAMESPACE: libc::c_int = 0xff05;
 
-/// The two sockets of a connection within one network namespace.
+/// The two sockets of a connection within one network namespace. Their inodes only make the names, and prove nothing.
 #[derive(Clone, Copy)]
 pub(crate) struct Ends {
-    pub(crate) own: SocketFile,
-    pub(crate) peer: LocalPeer,
-    /// Whether the owner of the peer's socket has an id in our user namespace.
-    pub(crate) knows_user: bool,
+    own: u64,
+    peer: u64,
+    /// The form in which this end can see its peer's flag.
+    pub(crate) form: Form,
 }
 
 impl Ends {
-    pub(crate) fn new(shadow: Shadow<'_>, peer: LocalPeer) -> io::Result<Self> {
+    pub(crate) fn new(shadow: Shadow<'_>, peer: &LocalPeer) -> io::Result<Self> {
         Ok(Self {
-            own: SocketFile::of(shadow)?,
-            peer,
-            knows_user: peer.uid.is_some_and(is_mapped),
+            own: fstat(shadow)?.st_ino,
+            peer: peer.inode,
+            form: peer.options.map_or(Form::Timer, |_| Form::Options),
         })
     }
 
-    /// With what the kernel says of the peer now.
-    pub(crate) fn refreshed(&self, shadow: Shadow<'_>) -> Result<Self, Obstacle> {
-        let is_same = |it: &LocalPeer| it.inode == self.peer.inode && it.established;
-        let peer = shadow.local_peer()?.filter(is_same);
-        let peer = peer.ok_or(Obstacle::PeerAbsent)?;
-        Ok(Self { peer, ..*self })
-    }
-
-    /// Whom an invitation to the peer is charged to.
-    pub(crate) fn tenant(&self) -> Tenant {
-        let is_other = |&uid: &u32| uid != rustix::process::getuid().as_raw();
-        self.peer.uid.filter(is_other)
+    /// Whether this end is the one to call if both listen.
+    pub(crate) fn is_lower(&self) -> bool {
+        self.own <= self.peer
     }
 
     /// Where we listen, if we come first.
     pub(crate) fn own_name(&self) -> io::Result<SocketAddrUnix> {
-        name(self.own.inode, self.peer.inode)
+        name(self.own, self.peer, self.form)
     }
 
-    pub(crate) fn peers_name(&self) -> io::Result<SocketAddrUnix> {
-        name(self.peer.inode, self.own.inode)
+    /// Where the peer listens, if it needs this form.
+    pub(crate) fn peers_name(&self, form: Form) -> io::Result<SocketAddrUnix> {
+        name(self.peer, self.own, form)
     }
 }
 
-fn name(listener: u64, caller: u64) -> io::Result<SocketAddrUnix> {
-    // The 2 is the version of everything in this crate that the two ends share.
-    let name = format!("xlio-local-2-{listener:x}-{caller:x}");
+fn name(listener: u64, caller: u64, form: Form) -> io::Result<SocketAddrUnix> {
+    // The 3 is the version of the steps up to the first message, which has the version of all the rest.
+    let suffix = if form == Form::Timer { "-timer" } else { "" };
+    let name = format!("xlio-local-3-{listener:x}-{caller:x}{suffix}");
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
 }
 
-/// The process at the other end of a Unix socket.
-pub(crate) struct Identity {
-    pub(crate) uid: u32,
-    /// A name for it, where the kernel can give us one.
+/// The process at the other end of a connection.
+#[derive(Clone, Copy)]
+pub(crate) struct Peer {
+    /// A name for it, where the kernel or the daemon can give us one.
     pub(crate) process: Option<u64>,
+    /// Whom an invitation to it is charged to.
+    pub(crate) tenant: Tenant,
 }
 
-impl Identity {
-    pub(crate) fn of(socket: BorrowedFd<'_>) -> io::Result<Self> {
+impl Peer {
+    pub(crate) fn at(socket: BorrowedFd<'_>) -> io::Result<Self> {
         let Credentials { uid, pid } = unix::credentials(socket)?;
         // A process in another PID namespace has no number here, but since Linux 6.9 it has an inode.
         let inode = || {
-            // SAFETY: the option makes a new descriptor.
-            let pidfd = unsafe {
-                OwnedFd::from_raw_fd(Shadow(socket).int(libc::SOL_SOCKET, SO_PEERPIDFD).ok()?)
-            };
-            (rustix::fs::fstatfs(&pidfd).ok()?.f_type as u64 == PIDFS_MAGIC)
-                .then_some(rustix::fs::fstat(&pidfd).ok()?.st_ino | 1 << 63)
+            let pidfd = peers_pidfd(socket)?;
+            (fstatfs(&pidfd).ok()?.f_type as u64 == PIDFS_MAGIC)
+                .then_some(fstat(&pidfd).ok()?.st_ino | 1 << 63)
         };
-        let process = pid.map(|pid| pid as u64).or_else(inode);
-        Ok(Self { uid, process })
+        Ok(Self {
+            process: pid.map(|pid| pid as u64).or_else(inode),
+            tenant: (uid != getuid().as_raw()).then_some(uid),
+        })
     }
 }
 
-/// Whether a caller's descriptor is a handle of the peer's socket.
-pub(crate) fn is_handle_of(peer: &LocalPeer, file: PassedFile) -> bool {
-    let is_peers = |it: SocketFile| it.inode == peer.inode && Some(it.uid) == peer.uid;
-    let is_handle = fcntl_getfl(&file).is_ok_and(|flags| flags.contains(OFlags::PATH))
-        && SocketFile::of(&file).is_ok_and(is_peers);
-    if is_handle {
-        file.close_now();
-    }
-    is_handle
+fn peers_pidfd(socket: BorrowedFd<'_>) -> Option<OwnedFd> {
+    let pidfd = Shadow(socket).int(libc::SOL_SOCKET, SO_PEERPIDFD).ok()?;
+    // SAFETY: the option makes a new descriptor.
+    Some(unsafe { OwnedFd::from_raw_fd(pidfd) })
+}
+
+/// Whether the process at the other end of a Unix socket is this one, or is known to have our user and PID namespace.
+/// It could then stop us with a signal, and gains nothing by making us wait. Before Linux 6.11 that is not known.
+pub(crate) fn can_signal_us(socket: BorrowedFd<'_>) -> bool {
+    let shares_namespace = || {
+        let pidfd = peers_pidfd(socket)?;
+        // SAFETY: the request takes no pointer, and makes a new descriptor.
+        let theirs = unsafe {
+            let (pidfd, request) = (pidfd.as_raw_fd(), PIDFD_GET_PID_NAMESPACE);
+            let namespace = libc::syscall(libc::SYS_ioctl, pidfd, request, 0usize);
+            (namespace >= 0).then(|| OwnedFd::from_raw_fd(namespace as _))?
+        };
+        Some(fstat(theirs).ok()?.st_ino == stat(c"/proc/self/ns/pid").ok()?.st_ino)
+    };
+    unix::credentials(socket).is_ok_and(|Credentials { uid, pid }| {
+        pid == Some(getpid().as_raw_pid())
+            || uid == getuid().as_raw() && is_mapped(uid) && shares_namespace() == Some(true)
+    })
 }
 
 /// Whether an id stands for one user.

@@ -10,23 +10,24 @@ mod caller;
 mod channel;
 pub mod daemon;
 mod flag;
+mod handshake;
 mod identity;
-mod invitation;
 mod link;
 mod listener;
+mod message;
 mod obstacle;
 mod offer;
 mod pairing;
 mod poll_set;
 mod protocol;
 mod ring;
-mod setup;
 mod stream_set;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
 mod trust_tests;
 mod unread;
+mod watch;
 
 pub use channel::{Activity, CallError, Channel};
 pub use link::POLL_SETS;

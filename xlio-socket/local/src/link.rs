@@ -57,7 +57,12 @@ impl Signal {
 /// it could keep them locked, or change their options.
 pub(crate) struct Sockets {
     pub(crate) control: PeerSocket<PrivateFd>,
-    pub(crate) doorbell: Option<PeerSocket<PrivateFd>>,
+    pub(crate) doorbell: PeerSocket<PrivateFd>,
+}
+
+/// Moves a new socket to a peer out of the program's range of numbers.
+pub(crate) fn private(socket: OwnedFd) -> io::Result<PeerSocket<PrivateFd>> {
+    PeerSocket::new(socket).renumber(|it| PrivateFd::one_of_many(it))
 }
 
 pub(crate) struct Link {
@@ -86,15 +91,12 @@ impl Link {
         process: Option<u64>,
         side: usize,
         memory: Shared<Inboxes>,
-        doorbell: PeerSocket<PrivateFd>,
-        control: PeerSocket<PrivateFd>,
-    ) -> io::Result<Self> {
-        let doorbell = doorbell.renumber(|it| PrivateFd::one_of_many(it))?;
-        let control = control.renumber(|it| PrivateFd::one_of_many(it))?;
+        Sockets { control, doorbell }: Sockets,
+    ) -> Self {
         let refuses_files = unix::allow_files(&doorbell, false);
         unix::allow_files(&control, false);
         memory.joined.fetch_or(side as u32, Relaxed);
-        Ok(Self {
+        Self {
             id,
             process,
             side,
@@ -105,7 +107,7 @@ impl Link {
             has_no_files: AtomicBool::new(false),
             broken: AtomicBool::new(false),
             credit: AtomicI64::new(0),
-        })
+        }
     }
 
     pub(crate) fn expect_stream(&self) {
@@ -162,7 +164,7 @@ impl Link {
     /// Takes one message from one of its sockets. A message with descriptors ends the link, as the
     /// socket's end does.
     pub(crate) fn receive(&self, socket: &PeerSocket<PrivateFd>) -> Option<usize> {
-        let message = unix::receive_number::<OwnedFd>(socket, 0);
+        let message = unix::receive_number(socket, 0);
         let (number, _) = message.inspect_err(|_| self.end()).ok()??;
         Some(number as usize)
     }

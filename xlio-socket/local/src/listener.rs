@@ -1,8 +1,11 @@
-//! The end that comes first: it listens at its name, and takes the invitation of the caller who shows
-//! the handle of the peer's socket. Any process of the network namespace can call.
+//! The end that comes first. It listens at its name, to which anyone can connect.
+//!
+//! It waits for the peer's [flag](crate::flag) to go from lowered to [`Step::Called`] while it has the name. The
+//! peer's two connections are then in its queue. So if there are no others, it knows which they are.
 
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net;
@@ -10,105 +13,94 @@ use xlio_host::{PrivateFd, Shadow};
 use xlio_shm::{PeerSocket, unix};
 
 use crate::Obstacle;
-use crate::flag::Flag;
-use crate::identity::{Ends, is_handle_of};
-use crate::invitation::{self, Invitation};
+use crate::flag::{Flag, Step};
+use crate::identity::Ends;
 use crate::link::Sockets;
+use crate::watch::Watch;
 
+/// Linux queues one more.
 const BACKLOG: usize = 8;
-/// Callers that are kept between two tries. The peer makes two connections, and newer ones replace older.
-const MAX_WAITING: usize = 2;
+/// How long a connection may wait without the peer's flag, before we start again with an empty queue.
+const FLAG_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Listener {
-    /// Declared first, so that it is lowered before the name is free.
-    pub(crate) flag: Flag,
     socket: PeerSocket<PrivateFd>,
-    callers: Vec<Caller>,
-    pub(crate) ends: Ends,
-    /// Tries at which the peer had not come.
-    pub(crate) tries: u32,
-    /// Tries at which the peer was listening too, and the call was left to it.
-    pub(crate) deferrals: u32,
-}
-
-struct Caller {
-    socket: PeerSocket<PrivateFd>,
-    /// The link whose doorbell it says that it is.
-    doorbell_of: Option<u64>,
+    pub(crate) watch: Watch,
+    first_caller: Option<Instant>,
 }
 
 impl Listener {
-    pub(crate) fn open(shadow: Shadow<'_>, ends: Ends) -> Result<Self, Obstacle> {
+    pub(crate) fn open(ends: Ends) -> Result<Self, Obstacle> {
         let socket = PrivateFd::copy_of(unix::socket()?)?;
         net::bind(&socket, &ends.own_name()?).map_err(|errno| match errno {
             Errno::ADDRINUSE => Obstacle::NameTaken,
             _ => errno.into(),
         })?;
-        net::listen(&socket, BACKLOG as i32)?;
-        let socket = PeerSocket::new(socket);
         Ok(Self {
-            flag: Flag::raised(shadow, &ends.own)?,
-            socket,
-            callers: Vec::new(),
-            ends,
-            tries: 0,
-            deferrals: 0,
+            socket: PeerSocket::new(socket),
+            watch: Watch::new(ends),
+            first_caller: None,
         })
     }
 
-    /// The peer's invitation, if it has come. Anyone else's is dropped.
-    pub(crate) fn take_invitation(&mut self) -> Option<(Invitation, Sockets)> {
-        let found = self.hear_callers().map(|(invitation, control)| {
-            let mut doorbell = None;
-            if invitation.has_new_link() {
-                // The peer connected that before it sent the invitation, but maybe after we last looked.
-                self.hear_callers();
-                let is_named = |it: &Caller| it.doorbell_of == Some(invitation.link);
-                let index = self.callers.iter().position(is_named);
-                doorbell = index.map(|index| self.callers.remove(index).socket);
-            }
-            (invitation, Sockets { control, doorbell })
-        });
-        let excess = self.callers.len().saturating_sub(MAX_WAITING);
-        self.callers.drain(..excess);
-        found
+    /// It takes no call until it has seen the peer's flag lowered.
+    pub(crate) fn is_listening(&self) -> bool {
+        self.watch.has_seen_lowered()
     }
 
-    /// Accepts those who wait, and reads each one's first message.
-    fn hear_callers(&mut self) -> Option<(Invitation, PeerSocket<PrivateFd>)> {
-        let accepted = std::iter::from_fn(|| unix::accept(&self.socket).and_then(private).ok());
-        let new = accepted.take(BACKLOG + 1).map(|socket| Caller {
-            socket,
-            doorbell_of: None,
-        });
-        self.callers.extend(new);
-        let mut found = None;
-        for mut caller in std::mem::take(&mut self.callers) {
-            let message = match caller.doorbell_of {
-                Some(_) => Ok(None),
-                None => invitation::receive(caller.socket.as_fd()),
+    pub(crate) fn has_caller(&self) -> bool {
+        self.is_listening() && unix::is_readable(&self.socket)
+    }
+
+    /// The peer's connections, once it has called, and our flag that tells it so. After an error, close the listener.
+    pub(crate) fn advance(
+        &mut self,
+        shadow: Shadow<'_>,
+    ) -> Result<Option<(Sockets, Flag)>, Obstacle> {
+        let form = self.watch.ends.form;
+        if self.watch.has_expired() {
+            return Err(Obstacle::PeerAbsent);
+        }
+        if !self.is_listening() {
+            if self.watch.sees_lowered(shadow) {
+                net::listen(&self.socket, BACKLOG as i32)?;
+            }
+            return Ok(None);
+        }
+        if !self.has_caller() {
+            return Ok(None);
+        }
+        if !self.watch.sees(shadow, Step::Called(form)) {
+            let waited = self.first_caller.get_or_insert_with(Instant::now).elapsed();
+            return (waited < FLAG_TIMEOUT)
+                .then_some(None)
+                .ok_or(Obstacle::Handshake);
+        }
+        let Ok([control, doorbell]) = <[_; 2]>::try_from(self.accept_callers()?) else {
+            return Err(Obstacle::Handshake);
+        };
+        let keep = |it: PeerSocket<OwnedFd>| it.renumber(|it| PrivateFd::one_of_many(it));
+        let (control, doorbell) = (keep(control)?, keep(doorbell)?);
+        let flag = Flag::raised(shadow, Step::Accepted(form), form)?;
+        Ok(Some((Sockets { control, doorbell }, flag)))
+    }
+
+    /// All that were in the queue with a message such as the peer sends. None of their descriptors is opened.
+    fn accept_callers(&self) -> io::Result<Vec<PeerSocket<OwnedFd>>> {
+        let mut callers = Vec::new();
+        for _ in 0..=BACKLOG {
+            let caller = match unix::accept(&self.socket) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                accepted => PeerSocket::new(accepted?),
             };
-            match message {
-                Ok(None) => self.callers.push(caller),
-                Ok(Some((link, mut files))) => match files.pop() {
-                    None => {
-                        caller.doorbell_of = Some(link);
-                        self.callers.push(caller);
-                    }
-                    Some(handle) => {
-                        if is_handle_of(&self.ends.peer, handle) {
-                            found = Invitation::new(link, files).zip(Some(caller.socket));
-                        }
-                    }
-                },
-                Err(_) => {}
+            match unix::receive_number(&caller, 0) {
+                Ok(Some(_)) => callers.push(caller),
+                Ok(None) => {}
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => {}
+                Err(error) if error.raw_os_error() == Some(libc::ETOOMANYREFS) => {}
+                Err(error) => return Err(error),
             }
         }
-        found
+        Ok(callers)
     }
-}
-
-/// Moves a new socket out of the program's range of numbers.
-pub(crate) fn private(socket: OwnedFd) -> io::Result<PeerSocket<PrivateFd>> {
-    PeerSocket::new(socket).renumber(|it| PrivateFd::copy_of(it))
 }

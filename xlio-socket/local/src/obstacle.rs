@@ -12,18 +12,18 @@ use xlio_host::policy::Refusal;
 pub enum Obstacle {
     /// The peer is in this network namespace, and has not come.
     PeerAbsent,
-    /// The same, for a process that cannot listen for it, since the socket is this other user's.
-    NotOwner(u32),
-    /// The peer is listening, but the process cannot prove that it holds its socket.
-    NoProof,
-    /// Somebody is listening, but the process cannot see whether that is the peer.
-    FlagHidden,
-    /// The peer has not come, and its user has no id in this user namespace.
-    UnmappedUser,
+    /// Somebody has come, and the two ends are taking their turns.
+    Handshake,
+    /// The peer's library lays out the shared memory in another way.
+    OtherVersion,
+    /// The socket already has the options by which it would prove that the process holds it.
+    OptionsInUse,
     /// Another process has the name at which one end waits for the other.
     NameTaken,
-    /// The process takes no more descriptors, since too many that it was sent hang in close(2).
-    UnclosedFiles,
+    /// No child process can be started to inspect the peer's descriptors, and the peer cannot take ours.
+    NoInspection,
+    /// The peer has sent something else in place of memory.
+    NotMemory,
     /// The process's user has nearly as many descriptors in transit as Linux allows.
     FilesInTransit,
     /// The peer's user or container, or all peers together, have left too many invitations unread.
@@ -44,8 +44,6 @@ pub enum Obstacle {
     DaemonSilent,
     /// The daemon has no other end for it.
     Unmatched,
-    /// The daemon has found the other end, which has yet to send the memory.
-    Introduced,
     /// The daemon will not take it on, as this clause says.
     Declined(String),
     /// The daemon has found that the host's policy refuses it.
@@ -56,31 +54,30 @@ pub enum Obstacle {
 
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const LOOK_AT_PEER: &str = "preload that program too, or see its own reason";
+        const LOOK_AT_PEER: &str =
+            "preload that program with the same library, or see its own reason";
         match self {
             Self::PeerAbsent => write!(
                 f,
                 "its peer on this host has not offered shared memory: {LOOK_AT_PEER}"
             ),
-            Self::NotOwner(uid) => write!(
-                f,
-                "its peer on this host has not offered shared memory: {LOOK_AT_PEER}; one end must run \
-                 as the owner of its socket, and this one's is user {uid}"
+            Self::Handshake => f.write_str(
+                "it is being paired with its peer on this host, which takes a few calls at each end: if that lasts, see the peer's own reason, and whether `ss -xp` shows a third process at @xlio-local",
             ),
-            Self::NoProof => f.write_str(
-                "the process cannot prove to its peer that it holds the socket: mount /proc, or let its seccomp filter allow open_tree",
+            Self::OtherVersion => f.write_str(
+                "its peer on this host has another version of the library: restart both with the same one",
             ),
-            Self::FlagHidden => f.write_str(
-                "the process cannot check who offers it shared memory: allow it AF_NETLINK, or let it read /proc/locks",
-            ),
-            Self::UnmappedUser => f.write_str(
-                "its peer, whose user has no id in this user namespace, has not offered shared memory: preload that program, and if both have PrivateUsers=, set it to no for one",
+            Self::OptionsInUse => f.write_str(
+                "its socket has IP_MULTICAST_LOOP and IP_MULTICAST_ALL off, which the library needs for proving itself to a peer on this host: leave one of them on, unless a holder that was killed has left them so",
             ),
             Self::NameTaken => f.write_str(
-                "another process has taken the name at which its two ends meet: `ss -xlp` shows it as @xlio-local",
+                "another process has taken the name at which it would wait for its peer: `ss -xlp` shows it as @xlio-local",
             ),
-            Self::UnclosedFiles => f.write_str(
-                "other processes have sent this one descriptors that it could not close, so it takes no more: end any FUSE server that hangs, or restart the process",
+            Self::NoInspection => f.write_str(
+                "one of its ends has to start a short-lived process, which inspects the shared memory that the other sends: raise its RLIMIT_NPROC, or end the FUSE server that holds up an earlier one",
+            ),
+            Self::NotMemory => f.write_str(
+                "its peer on this host has sent descriptors that are not sealed memory: see what that program is",
             ),
             Self::FilesInTransit => f.write_str(
                 "its user has nearly as many descriptors in transit as `ulimit -n` allows, as when many peers are idle: raise that limit",
@@ -112,7 +109,6 @@ impl fmt::Display for Obstacle {
                 f,
                 "its peer has not come to `xlio daemon`: if it is on this host, give it the daemon's directory, {LOOK_AT_PEER}"
             ),
-            Self::Introduced => f.write_str("`xlio daemon` has found its peer, which joins it within its next calls"),
             Self::Policy(refusal) => refusal.fmt(f),
             Self::Recalled => f.write_str(
                 "the kernel has to carry it again for a moment, so that the host's policy and NAT see it",

@@ -1,37 +1,27 @@
 //! How a connection's two ends find and recognise each other, with no byte on the connection.
 //!
 //! In one network namespace each end has an abstract socket name, made of the two sockets' inodes. The
-//! first to come [listens](crate::listener) at its own, and raises a [flag](crate::flag) on its TCP socket to
-//! prove that. The second [calls](crate::caller) there, with the memory and the handle of its TCP socket.
-//!
-//! The caller also checks that the listener runs as the owner of the peer's socket, so that no other user
-//! gains from a flag that was left raised. So an end that is not its socket's owner, as after `accept` and
-//! `setuid`, never listens, and one whose user namespace has no id for the peer's user never calls.
+//! first to come [listens](crate::listener) at its own, and the second [calls](crate::caller) there. Each proves that
+//! it holds its TCP socket by changing that socket's [flag](crate::flag). A [handshake](crate::handshake) follows.
 //!
 //! Where the kernel lists no peer, the [daemon](crate::daemon) looks for one.
 
-use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
 
 use xlio_host::sync::lock;
 use xlio_host::{LocalPeer, Shadow};
-use xlio_shm::{PassedFile, unix};
 
-use crate::daemon::{Daemon, Introduction, Verdict};
-use crate::identity::{Ends, Identity};
-use crate::invitation::{self, Invitation};
-use crate::link::Sockets;
+use crate::caller::{Call, find_listener};
+use crate::daemon::{Daemon, Verdict};
+use crate::flag::check_lowered;
+use crate::handshake::{Handshake, Turn};
+use crate::identity::Ends;
 use crate::listener::Listener;
 use crate::offer::{Offer, OfferState, Progress};
 use crate::{Channel, Obstacle, StreamSet};
 
-/// Tries for which an end without netlink only listens, since a peer with it can call at less cost.
-const PATIENT_TRIES: u32 = 6;
-/// Tries for which one of two listening ends leaves the call to the other, which may be unable to make it.
-const DEFERRALS: u32 = 2;
-/// Open offers in one process. Each holds a descriptor, and most peers never come.
-const MAX_OFFERS: usize = 32;
+/// Tries that follow each other at once while the two ends take turns, before there is a pause again.
+const QUICK_TRIES: u8 = 6;
 
 /// How far two ends have come.
 #[non_exhaustive]
@@ -51,11 +41,16 @@ impl<T> StreamSet<T> {
         self.daemon.get_or_insert_with(|| Daemon::new(directory));
     }
 
-    /// Takes the next step towards sharing memory with the peer of a connected socket. Never blocks.
+    /// Takes the next step towards sharing memory with the peer of a connected socket. Never waits for that peer.
     pub fn pair(&mut self, shadow: Shadow<'_>, offer: &mut Offer) -> Pairing {
         let progress = offer.0.get_or_insert_default();
         progress.beyond_namespace = None;
-        match self.step(shadow, progress) {
+        let quick_tries = std::mem::take(&mut progress.quick_tries);
+        let outcome = self.step(shadow, progress);
+        if progress.quick_tries > 0 && quick_tries > 0 {
+            progress.quick_tries = quick_tries - 1;
+        }
+        match outcome {
             Ok(mut channel) => {
                 channel.ticket = channel.ticket.take().or(progress.ticket.take());
                 offer.0 = None;
@@ -72,87 +67,142 @@ impl<T> StreamSet<T> {
         shadow: Shadow<'_>,
         progress: &mut Progress,
     ) -> Result<Box<Channel>, Obstacle> {
-        if let Some(shared) = progress.state.take() {
-            let mut state = lock(&shared);
-            self.answer(&mut state);
-            let obstacle = match &mut *state {
-                OfferState::Open(_) => match self.call_if_both_listen(shadow, &mut state) {
-                    Ok(channel) => return Ok(channel),
-                    Err(obstacle) => obstacle,
-                },
-                _ => Obstacle::Introduced,
-            };
-            match std::mem::replace(&mut *state, OfferState::Evicted) {
-                OfferState::Answered(channel) => return Ok(channel),
-                OfferState::Failed(obstacle) => {
-                    progress.ticket = None;
-                    return Err(obstacle);
+        if progress.has_other_version {
+            return Err(Obstacle::OtherVersion);
+        }
+        let shared = match progress.state.take().filter(|it| lock(it).is_some()) {
+            Some(shared) => shared,
+            None => {
+                let state = self.begin(shadow, progress)?;
+                self.offers.add(state)
+            }
+        };
+        let state = lock(&shared).take().ok_or(Obstacle::PeerAbsent)?;
+        let state = self.advance(shadow, state).inspect_err(|obstacle| {
+            progress.ticket = None;
+            progress.has_other_version = *obstacle == Obstacle::OtherVersion;
+        })?;
+        let (obstacle, is_under_way) = match &state {
+            OfferState::Listening(it) if it.has_caller() => (Obstacle::Handshake, true),
+            OfferState::Listening(it) => (Obstacle::PeerAbsent, !it.is_listening()),
+            _ => (Obstacle::Handshake, true),
+        };
+        if let OfferState::Answered(channel) = state {
+            return Ok(channel);
+        }
+        *lock(&shared) = Some(state);
+        progress.state = Some(shared);
+        progress.quick_tries = if is_under_way { QUICK_TRIES } else { 0 };
+        Err(obstacle)
+    }
+
+    /// Goes as far as it can without the peer.
+    fn advance(&mut self, shadow: Shadow<'_>, state: OfferState) -> Result<OfferState, Obstacle> {
+        Ok(match state {
+            OfferState::Listening(mut listener) => {
+                let was_listening = listener.is_listening();
+                if let Some((sockets, flag)) = listener.advance(shadow)? {
+                    return self
+                        .greet(Handshake::direct(sockets, Some(flag))?)
+                        .map(OfferState::Handshaking);
                 }
-                OfferState::Evicted => {}
-                waiting => {
-                    *state = waiting;
-                    progress.state = Some(shared.clone());
-                    return Err(obstacle);
+                if !was_listening {
+                    return Ok(OfferState::Listening(listener));
+                }
+                // The peer listens too if the two came at once.
+                let ends = listener.watch.ends;
+                match find_listener(&ends, ends.is_lower())? {
+                    Some(form) => {
+                        drop(listener);
+                        let call = Call::begin(shadow, ends, form)?;
+                        self.advance(shadow, OfferState::Calling(call))?
+                    }
+                    None => OfferState::Listening(listener),
                 }
             }
-        }
+            OfferState::Calling(mut call) => match call.advance(shadow)? {
+                true => {
+                    let handshake = Handshake::direct(call.into_sockets(), None)?;
+                    self.advance(shadow, OfferState::Handshaking(handshake))?
+                }
+                false => OfferState::Calling(call),
+            },
+            OfferState::Handshaking(handshake) => match self.take_turn(handshake)? {
+                Turn::Waiting(handshake) => OfferState::Handshaking(handshake),
+                Turn::Done(channel) => OfferState::Answered(channel),
+            },
+            answered @ OfferState::Answered(_) => answered,
+        })
+    }
+
+    fn begin(
+        &mut self,
+        shadow: Shadow<'_>,
+        progress: &mut Progress,
+    ) -> Result<OfferState, Obstacle> {
         let is_with_daemon = progress.ticket.as_ref().is_some_and(|it| it.needs_peer);
         let peer = match is_with_daemon {
             true => Ok(None),
             false => shadow.local_peer(),
         };
         let outcome = match peer {
-            Ok(Some(peer)) => return self.meet(shadow, peer, progress),
+            Ok(Some(peer)) => return self.begin_directly(shadow, &peer, progress),
             Ok(None) => self.ask_for_peer(shadow, progress),
             Err(error) => Err(error.into()),
         };
-        outcome.inspect_err(|obstacle| {
-            progress.beyond_namespace = progress.state.is_none().then(|| obstacle.clone());
-        })
+        outcome.inspect_err(|obstacle| progress.beyond_namespace = Some(obstacle.clone()))
+    }
+
+    fn begin_directly(
+        &mut self,
+        shadow: Shadow<'_>,
+        peer: &LocalPeer,
+        progress: &mut Progress,
+    ) -> Result<OfferState, Obstacle> {
+        if peer.uid.is_none() || !peer.established {
+            return Err(Obstacle::PeerAbsent);
+        }
+        self.ask_for_admission(shadow, progress)?;
+        let ends = Ends::new(shadow, peer)?;
+        match find_listener(&ends, true)? {
+            Some(form) => Call::begin(shadow, ends, form).map(OfferState::Calling),
+            None => check_lowered(shadow)
+                .and_then(|()| Listener::open(ends))
+                .map(OfferState::Listening),
+        }
     }
 
     fn ask_for_peer(
         &mut self,
         shadow: Shadow<'_>,
         progress: &mut Progress,
-    ) -> Result<Box<Channel>, Obstacle> {
+    ) -> Result<OfferState, Obstacle> {
         let daemon = self.daemon.as_ref().ok_or(Obstacle::NoDirectory)?;
         progress.ticket.take_if(|ticket| !ticket.needs_peer);
         let ticket = (progress.ticket).get_or_insert_with(|| daemon.ask(shadow, true));
-        let outcome = match ticket.poll() {
+        let verdict = match ticket.poll() {
+            Verdict::Matched => ticket.collect(shadow),
+            verdict => verdict,
+        };
+        let outcome = match verdict {
             Verdict::Pending => return Err(ticket.silence()),
+            Verdict::Matched => return Err(Obstacle::Handshake),
             Verdict::Admitted if ticket.silence() == Obstacle::Asking => {
                 return Err(Obstacle::Asking);
             }
             Verdict::Admitted => return Err(Obstacle::Unmatched),
-            Verdict::Introduced(peer)
-                if peer.invites && self.unread.check_room(Some(peer.tenant)).is_ok() =>
-            {
-                self.invite_introduced(peer)
-            }
-            Verdict::Introduced(peer) => {
-                if peer.invites {
-                    // A message without descriptors leaves the invitation to the peer.
-                    let _ = unix::send(&peer.sockets.control, 0, &[]);
-                }
-                let state = OfferState::Introduced(peer);
-                progress.state = Some(Arc::new(Mutex::new(state)));
-                return self.step(shadow, progress);
-            }
+            Verdict::Introduced {
+                handshake,
+                invites: true,
+            } => Ok(*handshake),
+            Verdict::Introduced { handshake, .. } => self.greet(*handshake),
+            // Its handshake was given up.
+            Verdict::Collected => Err(Obstacle::Handshake),
             Verdict::Declined(obstacle) | Verdict::Revoked(obstacle) => Err(obstacle),
         };
-        outcome.inspect_err(|_| progress.ticket = None)
-    }
-
-    fn invite_introduced(&mut self, peer: Introduction) -> Result<Box<Channel>, Obstacle> {
-        let Sockets { control, doorbell } = peer.sockets;
-        let doorbell = |_| doorbell.ok_or(Obstacle::PeerAbsent);
-        self.invite(
-            control,
-            doorbell,
-            (Some(peer.process), Some(peer.tenant)),
-            None,
-        )
+        outcome
+            .map(OfferState::Handshaking)
+            .inspect_err(|_| progress.ticket = None)
     }
 
     /// A daemon that is there judges the connection first. One that is slow does so afterwards.
@@ -173,117 +223,5 @@ impl<T> StreamSet<T> {
             }
             _ => Ok(()),
         }
-    }
-
-    fn meet(
-        &mut self,
-        shadow: Shadow<'_>,
-        peer: LocalPeer,
-        progress: &mut Progress,
-    ) -> Result<Box<Channel>, Obstacle> {
-        if peer.uid.is_none() || !peer.established {
-            return Err(Obstacle::PeerAbsent);
-        }
-        self.ask_for_admission(shadow, progress)?;
-        let ends = Ends::new(shadow, peer)?;
-        let is_owner = ends.own.uid == rustix::process::geteuid().as_raw();
-        let can_listen = is_owner && PassedFile::has_room();
-        let obstacle = match self.prepare_call(shadow, &ends, !can_listen) {
-            Ok(handle) => return self.call(shadow, &ends, &handle),
-            Err(obstacle) => obstacle,
-        };
-        if !can_listen {
-            return Err(match obstacle {
-                Obstacle::PeerAbsent if !is_owner => Obstacle::NotOwner(ends.own.uid),
-                Obstacle::PeerAbsent => Obstacle::UnclosedFiles,
-                _ => obstacle,
-            });
-        }
-        let state = Arc::new(Mutex::new(OfferState::Open(Listener::open(shadow, ends)?)));
-        self.remember(&state);
-        progress.state = Some(state);
-        Err(obstacle)
-    }
-
-    /// For an open offer without an answer. Its peer listens too if the two came at once, or if it cannot call.
-    fn call_if_both_listen(
-        &mut self,
-        shadow: Shadow<'_>,
-        state: &mut OfferState,
-    ) -> Result<Box<Channel>, Obstacle> {
-        let OfferState::Open(listener) = state else {
-            return Err(Obstacle::PeerAbsent);
-        };
-        if !PassedFile::has_room() {
-            *state = OfferState::Evicted;
-            return Err(Obstacle::UnclosedFiles);
-        }
-        listener.flag.raise_again(shadow)?;
-        listener.tries = listener.tries.saturating_add(1);
-        let ends = listener.ends.refreshed(shadow)?;
-        let handle = self.prepare_call(shadow, &ends, listener.tries > PATIENT_TRIES)?;
-        // Two ends in step would both stop listening at every try, so the lower inode goes first.
-        if ends.own.inode > ends.peer.inode && listener.deferrals < DEFERRALS {
-            listener.deferrals += 1;
-            return Err(Obstacle::PeerAbsent);
-        }
-        // Otherwise each might call the other, and neither answer.
-        self.evict(state);
-        match state {
-            OfferState::Evicted => self.call(shadow, &ends, &handle),
-            _ => Err(Obstacle::PeerAbsent),
-        }
-    }
-
-    fn remember(&mut self, state: &Arc<Mutex<OfferState>>) {
-        self.offers.retain(|offer| offer.strong_count() > 0);
-        self.offers.push_back(Arc::downgrade(state));
-        if let Some(oldest) = (self.offers.len() > MAX_OFFERS)
-            .then(|| self.offers.pop_front()?.upgrade())
-            .flatten()
-        {
-            self.evict(&mut lock(&oldest));
-        }
-    }
-
-    /// Stops listening, but takes an invitation that has come.
-    fn evict(&mut self, state: &mut OfferState) {
-        if let OfferState::Open(listener) = state {
-            listener.flag.lower();
-        }
-        self.answer(state);
-        if matches!(state, OfferState::Open(_)) {
-            *state = OfferState::Evicted;
-        }
-    }
-
-    /// Takes the peer's invitation, if it has come.
-    fn answer(&mut self, state: &mut OfferState) {
-        let answered = match std::mem::replace(state, OfferState::Evicted) {
-            OfferState::Introduced(peer) => {
-                match invitation::receive(peer.sockets.control.as_fd()) {
-                    Ok(None) => return *state = OfferState::Introduced(peer),
-                    Ok(Some((_, files))) if files.is_empty() => {
-                        (self.unread.check_room(Some(peer.tenant)))
-                            .and_then(|()| self.invite_introduced(peer))
-                    }
-                    Ok(Some((link, files))) => Invitation::new(link, files)
-                        .ok_or(Obstacle::PeerAbsent)
-                        .and_then(|invitation| {
-                            self.accept(peer.sockets, Some(peer.process), &invitation)
-                        }),
-                    Err(_) if !PassedFile::has_room() => Err(Obstacle::UnclosedFiles),
-                    Err(_) => Err(Obstacle::PeerAbsent),
-                }
-            }
-            OfferState::Open(mut listener) => match listener.take_invitation() {
-                None => return *state = OfferState::Open(listener),
-                Some((invitation, sockets)) => Identity::of(sockets.control.as_fd())
-                    .map_err(Obstacle::from)
-                    .and_then(|caller| self.accept(sockets, caller.process, &invitation)),
-            },
-            settled => return *state = settled,
-        };
-        *state = answered.map_or_else(OfferState::Failed, OfferState::Answered);
     }
 }

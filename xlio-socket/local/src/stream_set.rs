@@ -1,21 +1,21 @@
 //! One process's streams and links, and what they hear through the kernel.
 
-use std::collections::VecDeque;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 use xlio_host::{PrivateFd, Shadow};
+use xlio_shm::Inspector;
 
 use crate::channel::WaitBudget;
 use crate::daemon::Daemon;
 use crate::link::{Inboxes, Link, SLOTS};
-use crate::offer::OfferState;
+use crate::offer::Offers;
 use crate::unread::Unread;
 use crate::{Channel, Obstacle};
 
@@ -27,12 +27,11 @@ const LINK: u64 = 1 << 63;
 /// The streams of one process, each with an owner of type `T`.
 pub struct StreamSet<T> {
     pub(crate) links: Vec<Arc<Link>>,
-    pub(crate) offers: VecDeque<Weak<Mutex<OfferState>>>,
+    pub(crate) offers: Offers,
     pub(crate) unread: Unread,
     pub(crate) daemon: Option<Daemon>,
     pub(crate) wait_budget: Arc<WaitBudget>,
-    /// For reading `/proc/locks`.
-    pub(crate) lock_table_budget: WaitBudget,
+    pub(crate) inspector: Inspector,
     streams: Slab<Entry<T>>,
     sets: Option<Sets>,
 }
@@ -52,11 +51,11 @@ impl<T> Default for StreamSet<T> {
     fn default() -> Self {
         Self {
             links: Vec::new(),
-            offers: VecDeque::new(),
+            offers: Offers::default(),
             unread: Unread::default(),
             daemon: None,
             wait_budget: Arc::default(),
-            lock_table_budget: WaitBudget::default(),
+            inspector: Inspector::default(),
             streams: Slab::new(),
             sets: None,
         }

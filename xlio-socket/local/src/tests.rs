@@ -54,23 +54,25 @@ fn share(
     (client, server): (TcpStream, TcpStream),
     owner: u32,
 ) -> [End; 2] {
-    let mut offer = Offer::default();
-    assert!(matches!(
-        sets[0].pair(Shadow(client.as_fd()), &mut offer),
-        Pairing::Waiting(_)
-    ));
-    let mut join = |side: usize, stream: TcpStream, offer: &mut Offer| {
-        let Pairing::Ready(mut channel) = sets[side].pair(Shadow(stream.as_fd()), offer) else {
-            panic!("no pairing")
-        };
-        channel.link.expect_stream();
-        sets[side]
-            .attach(&mut channel, Shadow(stream.as_fd()), side == 1, owner)
-            .unwrap();
-        End { stream, channel }
-    };
-    let server = join(1, server, &mut Offer::default());
-    [join(0, client, &mut offer), server]
+    let (streams, mut offers) = ([client, server], <[Offer; 2]>::default());
+    let mut channels = [None, None];
+    for side in [0, 1].repeat(4) {
+        let shadow = Shadow(streams[side].as_fd());
+        if channels[side].is_none()
+            && let Pairing::Ready(mut channel) = sets[side].pair(shadow, &mut offers[side])
+        {
+            channel.link.expect_stream();
+            sets[side]
+                .attach(&mut channel, shadow, side == 1, owner)
+                .unwrap();
+            channels[side] = Some(channel);
+        }
+    }
+    let mut channels = channels.into_iter().flatten();
+    streams.map(|stream| End {
+        stream,
+        channel: channels.next().expect("no pairing"),
+    })
 }
 
 #[test]

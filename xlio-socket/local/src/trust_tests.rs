@@ -1,24 +1,22 @@
 //! Mocks that are not the other end, though they run as its user, and peers that send what is slow to close.
 
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::net::TcpStream;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::net::{self, SocketAddrUnix, sockopt};
 use xlio_host::Shadow;
-use xlio_shm::{Shared, unix};
+use xlio_shm::unix;
 
-use crate::daemon::Introduction;
+use crate::flag::{Flag, Form, Step};
 use crate::identity::Ends;
-use crate::link::{Inboxes, Sockets};
-use crate::listener::private;
-use crate::offer::OfferState;
-use crate::ring::Rings;
+use crate::message::{LAYOUT, Message};
 use crate::tests::connection;
-use crate::unread::MOST_FOR_ONE;
+use crate::watch::Watch;
 use crate::{Obstacle, Offer, Pairing, StreamSet};
+
+const GREETING: Message = Message::Greeting { can_receive: true };
 
 /// One end of a connection, with a set of its own. The offer is dropped before the socket.
 struct End {
@@ -41,7 +39,7 @@ impl End {
     }
 
     fn ends(&self) -> Ends {
-        Ends::new(self.shadow(), self.shadow().local_peer().unwrap().unwrap()).unwrap()
+        Ends::new(self.shadow(), &self.shadow().local_peer().unwrap().unwrap()).unwrap()
     }
 
     fn name(&self) -> SocketAddrUnix {
@@ -64,19 +62,52 @@ fn squat(name: &SocketAddrUnix) -> OwnedFd {
     socket
 }
 
-fn has_got_nothing(squatter: &OwnedFd) -> bool {
-    let mut callers = std::iter::from_fn(|| unix::accept(squatter).ok());
-    callers.all(|it| unix::receive(it).is_err_and(|it| it.kind() == ErrorKind::UnexpectedEof))
+/// Whether the library has sent it no message of the handshake.
+fn has_got_nothing(socket: &OwnedFd) -> bool {
+    let mut messages = std::iter::from_fn(|| unix::receive(socket).ok()?);
+    messages.all(|it| it.number == 0 && it.files.is_empty())
 }
 
-/// Sends a well-formed invitation with this proof, and gives the control socket and the doorbell.
-fn invite(name: &SocketAddrUnix, proof: BorrowedFd<'_>) -> [OwnedFd; 2] {
-    let sockets = [(); 2].map(|()| connect(name));
-    let (_, rings) = Shared::<Rings>::create(c"mock").unwrap();
-    let (_, inboxes) = Shared::<Inboxes>::create(c"mock").unwrap();
-    unix::send(&sockets[1], 7, &[]).unwrap();
-    unix::send(&sockets[0], 7, &[rings.as_fd(), inboxes.as_fd(), proof]).unwrap();
+/// Takes all calls, and greets each as the peer would.
+fn greet_callers(squatter: &OwnedFd) -> Vec<OwnedFd> {
+    let callers = std::iter::from_fn(|| unix::accept(squatter).ok());
+    Vec::from_iter(callers.inspect(|it| _ = GREETING.send(it, &[])))
+}
+
+/// Connects as the peer would: the control socket, and then the doorbell.
+fn call(name: &SocketAddrUnix) -> [OwnedFd; 2] {
+    [(); 2].map(|()| {
+        let socket = connect(name);
+        unix::send(&socket, 0, &[]).unwrap();
+        socket
+    })
+}
+
+/// Has a mock that does hold the peer's socket call, and be greeted.
+fn call_as_peer(listener: &mut End, peer: &End) -> [OwnedFd; 2] {
+    assert_eq!(listener.pair(), Err(Obstacle::PeerAbsent));
+    let sockets = call(&listener.name());
+    let _flag = Flag::raised(peer.shadow(), Step::Called(Form::Options), Form::Options);
+    assert_eq!(listener.pair(), Err(Obstacle::Handshake));
+    assert_eq!(
+        Message::receive(&sockets[0], 0).unwrap().unwrap().0,
+        GREETING
+    );
     sockets
+}
+
+/// Lets the two take turns, and says whether both come to have the memory.
+fn can_pair(ends: [&mut End; 2]) -> bool {
+    let mut is_ready = [false; 2];
+    for side in [0, 1].repeat(10) {
+        is_ready[side] = is_ready[side] || ends[side].pair().is_ok();
+    }
+    is_ready == [true; 2]
+}
+
+/// As a process that is killed, after its socket was passed on where the library could not see it.
+fn leave_flag_raised(end: &End, step: Step) {
+    std::mem::forget(Flag::raised(end.shadow(), step, Form::Options).unwrap());
 }
 
 fn connect(name: &SocketAddrUnix) -> OwnedFd {
@@ -86,132 +117,115 @@ fn connect(name: &SocketAddrUnix) -> OwnedFd {
 }
 
 #[test]
-fn a_squatter_on_one_name_gets_nothing_and_the_ends_meet_at_the_other() {
+fn a_squatter_gets_nothing_and_the_ends_pair_once_it_has_gone() {
     let [mut first, mut second] = End::two();
     let squatter = squat(&first.name());
     assert_eq!(first.pair(), Err(Obstacle::NameTaken));
+    assert_eq!(second.pair(), Err(Obstacle::Handshake));
+    let callers = greet_callers(&squatter);
     assert_eq!(second.pair(), Err(Obstacle::PeerAbsent));
-    assert_eq!(second.pair(), Err(Obstacle::PeerAbsent));
-    assert_eq!((first.pair(), second.pair()), (Ok(()), Ok(())));
-    assert!(has_got_nothing(&squatter));
+    assert!(callers.len() >= 2 && callers.iter().all(has_got_nothing));
+    drop(squatter);
+    assert!(can_pair([&mut first, &mut second]));
 }
 
 #[test]
-fn nor_does_one_who_takes_the_name_after_an_offer_has_ended() {
-    let withdraw = |end: &mut End| end.offer = Offer::default();
-    let evict = |end: &mut End| {
-        let mut others: Vec<_> = (0..40).map(|_| End::two()).collect();
-        for [other, _] in &mut others {
-            end.set.pair(Shadow(other.stream.as_fd()), &mut other.offer);
-        }
-    };
-    // The process dies after it has passed the socket on, so nothing runs that could lower the flag.
-    let pass_on_and_die = |end: &mut End| {
-        end.offer.suspend();
-        let copy = end.stream.try_clone().unwrap();
-        drop(std::mem::replace(&mut end.stream, copy));
-        end.offer = Offer::default();
-    };
-    for end_offer in [withdraw, evict, pass_on_and_die] {
-        let [mut first, mut second] = End::two();
-        assert!(first.pair().is_err());
-        end_offer(&mut first);
-        let squatter = squat(&first.name());
-        assert_eq!(second.pair(), Err(Obstacle::PeerAbsent));
-        assert!(has_got_nothing(&squatter));
+fn a_flag_that_a_killed_listener_left_raised_gives_a_squatter_nothing() {
+    let [mut first, mut second] = End::two();
+    leave_flag_raised(&first, Step::Accepted(Form::Options));
+    let (squatter, mut callers) = (squat(&first.name()), Vec::new());
+    for _ in 0..10 {
+        assert!(second.pair().is_err());
+        callers.extend(greet_callers(&squatter));
     }
+    assert!(callers.len() >= 2 && callers.iter().all(has_got_nothing));
+    drop((squatter, callers));
+    assert!(!can_pair([&mut first, &mut second]));
+    assert_eq!(first.pair(), Err(Obstacle::OptionsInUse));
 }
 
 #[test]
-fn nor_does_one_who_takes_it_between_the_callers_look_and_its_call() {
-    for has_netlink in [true, false] {
-        let [mut first, mut second] = End::two();
-        assert!(first.pair().is_err());
-        let (shadow, mut ends) = (Shadow(second.stream.as_fd()), second.ends());
-        ends.peer.options.take_if(|_| !has_netlink);
-        // A reading of /proc/locks can miss a line while other processes' locks come and go.
-        let look = |_| {
-            second.set.lock_table_budget = Default::default();
-            assert!(first.pair().is_err());
-            second.set.prepare_call(shadow, &ends, true).ok()
-        };
-        let handle = (0..100).find_map(look).unwrap();
-        first.offer = Offer::default();
-        let squatter = squat(&first.name());
-        assert!(second.set.call(shadow, &ends, &handle).is_err());
-        assert!(has_netlink || second.set.prepare_call(shadow, &ends, true).is_err());
-        assert!(has_got_nothing(&squatter));
-    }
+fn nor_does_a_killed_callers_let_another_in() {
+    let [mut listener, peer] = End::two();
+    leave_flag_raised(&peer, Step::Called(Form::Options));
+    assert!((0..4).all(|_| listener.pair().is_err()));
+    let socket = unix::socket().unwrap();
+    assert_eq!(
+        net::bind(&socket, &listener.name()),
+        Err(rustix::io::Errno::ADDRINUSE)
+    );
+    assert_eq!(
+        net::connect(&socket, &listener.name()),
+        Err(rustix::io::Errno::CONNREFUSED)
+    );
 }
 
 #[test]
-fn only_the_handle_of_the_peers_socket_opens_an_offer() {
-    let ([mut listener, peer], [other, _]) = (End::two(), End::two());
+fn a_third_process_that_calls_gets_nothing_even_beside_the_peer() {
+    let [mut listener, mut peer] = End::two();
     assert!(listener.pair().is_err());
-    for proof in [
-        other.shadow().handle().unwrap(),
-        listener.shadow().handle().unwrap(),
-        std::fs::File::open("/").unwrap().into(),
-        xlio_shm::sealed_file(c"mock", 1).unwrap(),
-    ] {
-        let _sockets = invite(&listener.name(), proof.as_fd());
-        assert_eq!(listener.pair(), Err(Obstacle::PeerAbsent));
+    let intruder = call(&listener.name());
+    GREETING.send(&intruder[0], &[]).unwrap();
+    assert!((0..4).all(|_| listener.pair().is_err()));
+    assert!(can_pair([&mut peer, &mut listener]));
+    assert!(intruder.iter().all(has_got_nothing));
+}
+
+#[test]
+fn nor_does_one_that_has_the_listeners_other_name_and_calls_in_the_peers_place() {
+    let [mut listener, mut peer] = End::two();
+    assert!(listener.pair().is_err());
+    let squatter = squat(&peer.ends().peers_name(Form::Timer).unwrap());
+    let intruder = call(&listener.name());
+    // A full queue hides the true name from the peer.
+    while net::connect(unix::socket().unwrap(), &listener.name()).is_ok() {}
+    assert_eq!(peer.pair(), Err(Obstacle::Handshake));
+    assert!(listener.pair().is_err());
+    let callers = greet_callers(&squatter);
+    assert!(peer.pair().is_err());
+    assert!(callers.len() >= 2 && callers.iter().chain(&intruder).all(has_got_nothing));
+}
+
+#[test]
+fn a_keepalive_timer_is_not_believed_once_it_could_have_started_again() {
+    let [end, peer] = End::two();
+    sockopt::set_tcp_keepidle(&peer.stream, Duration::from_secs(1)).unwrap();
+    sockopt::set_tcp_keepintvl(&peer.stream, Duration::from_secs(1)).unwrap();
+    sockopt::set_socket_keepalive(&peer.stream, true).unwrap();
+    let mut ends = end.ends();
+    ends.form = Form::Timer;
+    let mut watch = Watch::new(ends);
+    while !watch.sees_lowered(end.shadow()) {
+        std::thread::sleep(Duration::from_millis(1));
     }
-    let _sockets = invite(&listener.name(), peer.shadow().handle().unwrap().as_fd());
-    assert_eq!(listener.pair(), Ok(()));
+    std::thread::sleep(Duration::from_millis(1100));
+    assert!(watch.has_expired());
 }
 
 #[test]
-fn an_introduced_end_invites_if_its_peer_may_not_but_only_so_often() {
-    let [mut end, _] = End::two();
-    let mut hoard = Vec::new();
-    let mut is_invited = |hoard: &mut Vec<_>, tenant| {
-        let [(control, theirs), (doorbell, _)] = [(); 2].map(|()| unix::pair().unwrap());
-        unix::send(&theirs, 0, &[]).unwrap();
-        hoard.push(theirs);
-        let (control, doorbell) = (private(control).unwrap(), private(doorbell).ok());
-        let state = OfferState::Introduced(Introduction {
-            sockets: Sockets { control, doorbell },
-            process: 1,
-            tenant,
-            invites: false,
-        });
-        end.offer.0.get_or_insert_default().state = Some(Arc::new(Mutex::new(state)));
-        end.pair()
-    };
-    assert!((0..MOST_FOR_ONE).all(|_| is_invited(&mut hoard, 7).is_ok()));
-    assert_eq!(is_invited(&mut hoard, 7), Err(Obstacle::UnreadInvitations));
-    assert_eq!(is_invited(&mut hoard, 8), Ok(()));
-    unix::receive(&hoard[0]).unwrap();
-    assert_eq!(is_invited(&mut hoard, 7), Ok(()));
-}
-
-/// The two ends, the one with the lower inode first.
-fn by_inode() -> [End; 2] {
-    let mut ends = End::two();
-    ends.sort_by_key(|end| end.ends().own.inode);
-    ends
-}
-
-fn make_both_listen(first: &mut End, second: &mut End) {
-    assert!(first.pair().is_err());
-    first.offer.suspend();
-    assert!(second.pair().is_err());
+fn a_peer_with_another_layout_is_given_no_memory() {
+    let [mut listener, peer] = End::two();
+    let [control, _doorbell] = call_as_peer(&mut listener, &peer);
+    let greeting = [!LAYOUT, 1, 0].map(u64::to_ne_bytes);
+    unix::send_bytes(&control, greeting.as_flattened(), &[]).unwrap();
+    assert!((0..3).all(|_| listener.pair() == Err(Obstacle::OtherVersion)));
+    assert!(has_got_nothing(&control));
 }
 
 #[test]
-fn of_two_ends_that_listen_the_lower_calls_at_once() {
-    let [mut lower, mut higher] = by_inode();
-    make_both_listen(&mut lower, &mut higher);
-    assert_eq!((lower.pair(), higher.pair()), (Ok(()), Ok(())));
-}
-
-#[test]
-fn the_higher_end_calls_only_after_it_has_left_that_to_the_lower() {
-    let [mut lower, mut higher] = by_inode();
-    make_both_listen(&mut higher, &mut lower);
-    let tries = [(); 3].map(|()| higher.pair().is_ok());
-    assert_eq!((tries, lower.pair()), ([false, false, true], Ok(())));
+fn of_two_ends_that_listen_one_calls() {
+    for order in [[0, 1], [1, 0]] {
+        let mut ends = End::two();
+        for end in &mut ends {
+            let listener = crate::listener::Listener::open(end.ends()).unwrap();
+            let state = end
+                .set
+                .offers
+                .add(crate::offer::OfferState::Listening(listener));
+            end.offer.0.get_or_insert_default().state = Some(state);
+        }
+        assert!(can_pair(ends.get_disjoint_mut(order).unwrap()));
+    }
 }
 
 /// Queues on `socket` the last reference to a connection whose close waits for a minute, or until the
@@ -229,28 +243,28 @@ fn send_lingering(socket: &OwnedFd, copies: usize) -> TcpStream {
 #[test]
 fn a_lingering_socket_holds_nobody_up_wherever_it_is_queued() {
     let start = Instant::now();
-    // From a stranger: never accepted, as a proof, with too many others, and behind another message.
+    // From a third process: never accepted, alone, with too many others, and behind another message.
     for (copies, is_heard, is_second) in [
         (1, false, false),
         (1, true, false),
         (4, true, false),
         (1, true, true),
     ] {
-        let [mut listener, _peer] = End::two();
+        let [mut listener, mut peer] = End::two();
         assert!(listener.pair().is_err());
-        let stranger = connect(&listener.name());
+        let intruder = connect(&listener.name());
         if is_second {
-            unix::send(&stranger, 7, &[]).unwrap();
+            unix::send(&intruder, 7, &[]).unwrap();
         }
-        let _other_end = send_lingering(&stranger, copies);
-        assert!(!is_heard || listener.pair().is_err());
+        let _other_end = send_lingering(&intruder, copies);
+        assert!(!is_heard || can_pair([&mut peer, &mut listener]));
         drop(listener);
     }
-    // From the true peer, behind its invitation.
+    // From the true peer, behind its greeting.
     for (socket, is_read) in [(0, false), (0, true), (1, false), (1, true)] {
         let [mut listener, peer] = End::two();
-        assert!(listener.pair().is_err());
-        let sockets = invite(&listener.name(), peer.shadow().handle().unwrap().as_fd());
+        let sockets = call_as_peer(&mut listener, &peer);
+        GREETING.send(&sockets[0], &[]).unwrap();
         let _other_end = send_lingering(&sockets[socket], 1);
         assert_eq!(listener.pair(), Ok(()));
         if is_read {

@@ -8,12 +8,11 @@
 //! Nobody sees an invitation read after its sender has ended. So a count that is used up starts again
 //! if the user turns out to have few descriptors in transit.
 
-use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
 
-use xlio_host::{PrivateFd, Shadow, clock};
-use xlio_shm::{Mapping, PeerSocket, in_transit};
+use xlio_host::{PrivateFd, clock};
+use xlio_shm::{Mapping, PeerSocket, in_transit, unix};
 
 use crate::Obstacle;
 
@@ -26,8 +25,8 @@ const AFTER_EXIT: u64 = 3600;
 static TABLE: LazyLock<Option<Mapping>> =
     LazyLock::new(|| Mapping::shared_anonymous(MOST_FOR_ALL * size_of::<u64>()).ok());
 
-/// Whom an invitation is charged to: a user id, or the daemon's number for a user or container. `None`
-/// is for our own user, who could use up the count without our help.
+/// Whom an invitation is charged to: a user id. `None` is for
+/// our own user, who could use up the count without our help.
 pub(crate) type Tenant = Option<u32>;
 
 /// This process's unread invitations.
@@ -85,7 +84,7 @@ impl Unread {
     /// Stops counting those that have been read, or whose receiver has closed its socket.
     pub(crate) fn forget_read(&mut self) {
         self.0.retain_mut(|sent| {
-            let next = match is_read(&sent.socket) {
+            let next = match unix::is_read(&sent.socket) {
                 true => 0,
                 false => renewed(sent.value, now()),
             };
@@ -100,11 +99,6 @@ fn is_used_up(tenant: u32) -> bool {
     let counted = || (words().map(|it| it.load(SeqCst))).filter(|&it| counts(it, now));
     let theirs = counted().filter(|word| word >> 32 == tenant.into());
     theirs.count() >= MOST_FOR_ONE || counted().count() == words().count()
-}
-
-/// Whether nothing that was sent on a Unix socket still waits at its other end.
-fn is_read(socket: impl AsFd) -> bool {
-    matches!(Shadow(socket.as_fd()).unacknowledged(), Ok(0))
 }
 
 fn words() -> impl Iterator<Item = &'static AtomicU64> {

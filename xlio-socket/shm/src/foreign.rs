@@ -1,21 +1,15 @@
-//! Closing descriptors that an untrusted process has had a hand in, without waiting for that process.
+//! Closing sockets that an untrusted process has had a hand in, without waiting for that process.
 //!
-//! close(2) can block in two ways. The *last* close of a file releases it: a socket then waits out its
-//! `SO_LINGER`, and that of any socket that is queued in it. And *every* close flushes the file, which on
-//! FUSE waits for the file system's server. The kernel's collector of Unix sockets can make the last
-//! close for us. A flush takes a [thread](crate::closer).
+//! The last close of a Unix socket releases the descriptors that are queued in it, and a socket among those
+//! waits out its `SO_LINGER`. The kernel's collector of Unix sockets can make that last close for us.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, PoisonError};
 
-use rustix::fs::{OFlags, SealFlags, fcntl_get_seals, fcntl_getfl, fstat};
 use rustix::net::{self, Shutdown, sockopt};
 
-use crate::{closer, unix};
-
-/// Bytes of a memory file whose last close holds nobody up: one transparent huge page.
-const QUICK_TO_FREE: u64 = 2 << 20;
+use crate::unix;
 
 /// Sockets that could not be left to the collector yet, since that takes two free descriptors.
 static POSTPONED: Mutex<Vec<Box<dyn AsFd + Send>>> = Mutex::new(Vec::new());
@@ -138,67 +132,6 @@ impl<T: AsFd + Send + 'static> Drop for PeerSocket<T> {
     }
 }
 
-/// A descriptor that an untrusted process has sent. It may be anything, so even fstat(2) may block on it.
-/// Dropping it does not.
-#[derive(Debug)]
-pub struct PassedFile(Option<OwnedFd>);
-
-impl PassedFile {
-    /// Whether there is room for more of them. Each that hangs in close(2) takes a thread until it is
-    /// done, and stays open if no thread can be started. There may be 16 such.
-    pub fn has_room() -> bool {
-        closer::has_room()
-    }
-
-    /// The descriptor, if it is a memory file that can never have more than `most` bytes to free.
-    pub fn into_memory(mut self, most: u64) -> Option<OwnedFd> {
-        self.0.take_if(|file| is_memory(file, most))
-    }
-
-    /// Closes it plainly, for a caller who has found that harmless.
-    pub fn close_now(mut self) {
-        self.0 = None;
-    }
-}
-
-fn is_memory(file: &OwnedFd, most: u64) -> bool {
-    // Only memory files have seals. Pages may also lie beyond the end.
-    fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::GROW))
-        && fstat(file)
-            .is_ok_and(|stat| (stat.st_size as u64).max(stat.st_blocks as u64 * 512) <= most)
-}
-
-impl From<OwnedFd> for PassedFile {
-    fn from(file: OwnedFd) -> Self {
-        Self(Some(file))
-    }
-}
-
-impl AsFd for PassedFile {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_ref().expect("open until it is dropped").as_fd()
-    }
-}
-
-impl Drop for PassedFile {
-    fn drop(&mut self) {
-        // An honest peer's memory ends here when descriptors run out, and the collector would need two.
-        let is_slow = |file: &OwnedFd| !is_memory(file, QUICK_TO_FREE);
-        let Some(file) = self.0.take().filter(is_slow) else {
-            return;
-        };
-        // None of these questions reaches a file system.
-        let has_no_flush = sockopt::socket_type(&file).is_ok()
-            || fcntl_get_seals(&file).is_ok()
-            || fcntl_getfl(&file).is_ok_and(|flags| flags.contains(OFlags::PATH));
-        let left = match has_no_flush {
-            true => leave_to_collector(file).err(),
-            false => Some(file),
-        };
-        left.into_iter().for_each(closer::close);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::io::Read;
@@ -226,20 +159,6 @@ mod tests {
     }
 
     #[test]
-    fn so_is_a_passed_file_of_any_kind() -> io::Result<()> {
-        // More than may hang at once.
-        for _ in 0..40 {
-            let (ours, theirs) = UnixStream::pair()?;
-            drop(PassedFile::from(OwnedFd::from(theirs)));
-            assert!(is_closed(ours)?);
-            let (mut reader, writer) = io::pipe()?;
-            drop(PassedFile::from(OwnedFd::from(writer)));
-            assert_eq!(reader.read(&mut [0])?, 0);
-        }
-        Ok(())
-    }
-
-    #[test]
     fn a_socket_counts_as_empty_only_without_any_message() -> io::Result<()> {
         for has_empty_message in [false, true] {
             let (ours, theirs) = unix::pair()?;
@@ -248,17 +167,6 @@ mod tests {
             }
             assert_eq!(PeerSocket::new(ours).shut_down(), !has_empty_message);
         }
-        Ok(())
-    }
-
-    #[test]
-    fn only_small_sealed_memory_passes_as_memory() -> io::Result<()> {
-        let passes = |file: OwnedFd| PassedFile::from(file).into_memory(8192).is_some();
-        assert!(passes(crate::sealed_file(c"test", 8192)?));
-        assert!(!passes(crate::sealed_file(c"test", 8193)?));
-        let flags = rustix::fs::MemfdFlags::ALLOW_SEALING;
-        assert!(!passes(rustix::fs::memfd_create("test", flags)?));
-        assert!(!passes(unix::socket()?));
         Ok(())
     }
 }

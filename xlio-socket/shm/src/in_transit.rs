@@ -10,14 +10,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::null_mut;
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{closer, unix};
+use crate::{child, unix};
 
 const MOST_SPARE: usize = 64;
-const STACK: usize = 32 << 10;
 
 /// Sends copies of a file to itself. They are in transit until it is dropped.
 struct Probe {
@@ -56,24 +55,14 @@ pub fn has_room() -> bool {
 ///
 /// It takes a lower limit, which the other threads must not meet. So a child tries, as after vfork(2).
 pub fn are_at_most(most: u64) -> bool {
-    const FLAGS: c_int = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_VFORK;
     let Some(probe) = Probe::new() else {
         return false;
     };
-    let mut job = (probe, most);
-    let mut stack = vec![0u128; STACK / size_of::<u128>()];
-    let top = stack.as_mut_ptr_range().end.cast();
-    let (argument, none) = ((&raw mut job).cast(), null_mut::<c_void>());
-    let mask = closer::set_signal_mask(u64::MAX);
-    // SAFETY: this thread stands still until the child has ended, so the stack and the job outlive it.
-    // No signal handler can run there.
-    let child = unsafe { libc::clone(try_with_limit, top, FLAGS, argument, none, none, none) };
-    closer::set_signal_mask(mask);
-    // It sends no SIGCHLD, so the program never learns of it.
-    let any_kind = WaitOptions::from_bits_retain(libc::__WALL as u32);
-    Pid::from_raw(child.max(0))
-        .and_then(|child| retry_on_intr(|| waitpid(Some(child), any_kind)).ok()?)
-        .is_some_and(|(_, status)| status.exit_status() == Some(0))
+    let (job, stack) = ((probe, most), child::Stack::new());
+    // SAFETY: this thread stands still until the child has ended.
+    let child =
+        unsafe { child::start(try_with_limit, &job, &stack, libc::CLONE_VFORK, null_mut()) };
+    child.ok().and_then(child::wait) == Some(0)
 }
 
 extern "C" fn try_with_limit(job: *mut c_void) -> c_int {

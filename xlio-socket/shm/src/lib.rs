@@ -20,16 +20,18 @@
 //! # std::io::Result::Ok(())
 //! ```
 
-mod closer;
+mod child;
 mod foreign;
 pub mod in_transit;
+mod inspector;
 mod mapping;
 mod shareable;
 mod shared;
 pub mod unix;
 mod wake;
 
-pub use foreign::{Foreign, PassedFile, PeerSocket};
+pub use foreign::{Foreign, PeerSocket};
+pub use inspector::Inspector;
 pub use mapping::{Mapping, Protection};
 pub use shareable::{Bytes, CacheAligned, Shareable, copy};
 pub use shared::{Shared, cannot_shrink, sealed_file};

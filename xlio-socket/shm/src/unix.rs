@@ -7,6 +7,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -15,7 +16,7 @@ use rustix::net::{
 
 /// Descriptors in one message. One that comes with more is refused.
 pub const MAX_FILES: usize = 4;
-const CONTROL: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
+pub(crate) const CONTROL: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// A new `SOCK_SEQPACKET` socket.
@@ -104,26 +105,26 @@ pub fn receive(socket: impl AsFd) -> io::Result<Option<Message>> {
     Ok(received.map(|(number, files)| Message { number, files }))
 }
 
-/// The same with [`receive_bytes`]'s choice of descriptors.
-pub fn receive_number<F: From<OwnedFd>>(
+/// The same with [`receive_bytes`]'s limit on descriptors.
+pub fn receive_number(
     socket: impl AsFd,
     max_files: usize,
-) -> io::Result<Option<(u64, Vec<F>)>> {
+) -> io::Result<Option<(u64, Vec<OwnedFd>)>> {
     let mut number = [0; 8];
     let received = receive_bytes(socket, &mut number, max_files)?;
     Ok(received.map(|(_, files)| (u64::from_ne_bytes(number), files)))
 }
 
 /// The same for [`send_bytes`]: how much of `into` was filled, and the descriptors. For an untrusted peer,
-/// make `F` a [`PassedFile`](crate::PassedFile), and the socket a [`PeerSocket`](crate::PeerSocket).
+/// allow none until an [`Inspector`](crate::Inspector) has seen them, and make the socket a [`PeerSocket`](crate::PeerSocket).
 ///
 /// A message with more than `max_files`, or more than the process can open, is an error and stays in the
 /// socket. If it were taken, the kernel would close the rest within our call.
-pub fn receive_bytes<F: From<OwnedFd>>(
+pub fn receive_bytes(
     socket: impl AsFd,
     into: &mut [u8],
     max_files: usize,
-) -> io::Result<Option<(usize, Vec<F>)>> {
+) -> io::Result<Option<(usize, Vec<OwnedFd>)>> {
     let mut space = [MaybeUninit::uninit(); CONTROL];
     let room = if max_files == 0 { 0 } else { CONTROL };
     let mut control = RecvAncillaryBuffer::new(&mut space[..room]);
@@ -134,7 +135,7 @@ pub fn receive_bytes<F: From<OwnedFd>>(
         RecvAncillaryMessage::ScmRights(files) => Some(files),
         _ => None,
     });
-    let files: Vec<F> = files.flatten().map(F::from).collect();
+    let files: Vec<_> = files.flatten().collect();
     if peeked.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
@@ -145,7 +146,7 @@ pub fn receive_bytes<F: From<OwnedFd>>(
     Ok(Some((peeked.bytes, files)))
 }
 
-fn recvmsg(
+pub(crate) fn recvmsg(
     socket: impl AsFd,
     into: &mut [u8],
     control: &mut RecvAncillaryBuffer<'_>,
@@ -173,6 +174,33 @@ pub(crate) fn has_message(socket: impl AsFd) -> bool {
         Ok(peeked) => peeked.is_some_and(|it| it.flags.contains(ReturnFlags::CTRUNC)),
         Err(error) => error.kind() != io::ErrorKind::NotConnected,
     }
+}
+
+/// Whether a message, a connection to a listener, or the peer's end has come.
+pub fn is_readable(socket: impl AsFd) -> bool {
+    polls(socket, PollFlags::IN)
+}
+
+/// Whether the peer has gone, even if its messages are still to be read.
+pub fn has_ended(socket: impl AsFd) -> bool {
+    polls(socket, PollFlags::RDHUP)
+}
+
+fn polls(socket: impl AsFd, events: PollFlags) -> bool {
+    poll(
+        &mut [PollFd::new(&socket, events)],
+        Some(&Timespec::default()),
+    ) == Ok(1)
+}
+
+/// Whether nothing that was sent on it still waits at its other end.
+pub fn is_read(socket: impl AsFd) -> bool {
+    // SAFETY: the request writes one `int`.
+    let queued = unsafe {
+        let request = rustix::ioctl::Getter::<{ libc::TIOCOUTQ as _ }, libc::c_int>::new();
+        rustix::ioctl::ioctl(socket, request)
+    };
+    queued == Ok(0)
 }
 
 /// Drops up to eight messages in one call. It would close their descriptors, so there must be none.

@@ -101,6 +101,7 @@ impl Locked<'_> {
             Err(reason) => {
                 let reason = unless_pairing(reason, &on_kernel.offer);
                 match reason {
+                    _ if on_kernel.offer.is_under_way() => on_kernel.attempts.make_due(),
                     Reason::RingOpening => on_kernel.attempts.back_off_for_ring(),
                     Reason::TooManyRings => on_kernel.attempts.back_off_fully(),
                     _ => on_kernel.attempts.back_off(),

@@ -218,7 +218,7 @@ impl Locked<'_> {
         }
     }
 
-    /// Takes off the options and the record lock that tell a same-host peer of our offer, until the next try.
+    /// Takes off the options that tell a same-host peer of our offer, until the next try.
     pub(super) fn suspend_offer(&mut self) {
         if let State::Kernel(on_kernel) = &mut self.inner.state {
             on_kernel.offer.suspend();

@@ -18,6 +18,8 @@ pub struct Account {
     pub connections: Quota,
     /// Each costs the namespace's other connections a filter for every segment.
     pub sequence_readers: Quota,
+    /// Introductions that have been sent and not read. Their descriptors count against the daemon's user.
+    pub unread: Quota,
     /// When the requests so far have been paid for.
     paid: Mutex<Instant>,
 }
@@ -47,6 +49,7 @@ impl Accounts {
                 processes: Quota::new(2048),
                 connections: Quota::new(65_536),
                 sequence_readers: Quota::new(32),
+                unread: Quota::new(64),
                 paid: Mutex::new(Instant::now()),
             });
             accounts.insert(tenant, Arc::downgrade(&account));

@@ -14,7 +14,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use xlio_host::policy::{self, Cause, Refusal, Release, Ticket as FlowId};
 use xlio_host::sync::{lock, poll, readable};
 use xlio_host::{LOOPBACK_INDEX, ListedSocket, RouteKey, SequenceReader, Shadow, SocketFile};
-use xlio_local::daemon::{Message, Reply, Request, challenge};
+use xlio_local::daemon::{Message, Reply, Request, challenge, is_collecting, is_flag_lowered};
 use xlio_ring::Transport;
 use xlio_shm::{Foreign, unix};
 
@@ -30,6 +30,8 @@ const READING_TIME: Duration = Duration::from_secs(2);
 const READING_LOOKS: u32 = 2000;
 /// How often to try again for one of the tenant's readers.
 const QUEUE_PAUSE: Duration = Duration::from_millis(10);
+/// How often to look whether a process that was cut off has read its introductions, or closed its socket.
+const UNREAD_PAUSE: Duration = Duration::from_millis(100);
 /// Room for a word about each of some thousand connections.
 const SEND_BUFFER: libc::c_int = 2 << 20;
 
@@ -78,13 +80,18 @@ fn enter(daemon: &'static Daemon, socket: OwnedFd) -> Result<()> {
         tickets: HashMap::new(),
         queue: VecDeque::new(),
         readings: Vec::new(),
+        unread: Vec::new(),
     };
     client.process.tell(&Reply::Hello, &[]);
     while client.work().is_ok() {}
+    // The process must find its tickets gone before another can get one for the same socket.
+    let _ = rustix::net::shutdown(&client.process.socket, rustix::net::Shutdown::Both);
     Vec::from_iter(client.tickets.keys().copied())
         .into_iter()
         .for_each(|ticket| client.release(ticket));
-    lock(&daemon.flows).forget_read();
+    while client.has_unread() {
+        std::thread::sleep(UNREAD_PAUSE);
+    }
     Ok(())
 }
 
@@ -110,10 +117,20 @@ struct Client<'a> {
     namespace: Arc<Namespace>,
     process: Arc<Process>,
     account: &'a Account,
-    tickets: HashMap<u64, (FlowId, Share<'a>)>,
+    tickets: HashMap<u64, Ticket<'a>>,
     /// Connections that wait for a reader.
     queue: VecDeque<(FlowId, ListedSocket)>,
     readings: Vec<Reading<'a>>,
+    /// One for each introduction that the process may not have read.
+    unread: Vec<Share<'a>>,
+}
+
+struct Ticket<'a> {
+    id: FlowId,
+    /// Its entry in [`Flows::claimed`](super::flows::Flows::claimed). That lasts until the process releases the
+    /// ticket, since it may raise the socket's flag until then.
+    claim: Option<(u64, u64)>,
+    _share: Share<'a>,
 }
 
 struct Reading<'a> {
@@ -127,10 +144,11 @@ struct Reading<'a> {
 impl<'a> Client<'a> {
     /// One round. It fails when the process has gone, or has broken the protocol.
     fn work(&mut self) -> Result<()> {
+        let has_unread = self.has_unread();
         let readers = self.readings.iter().map(|it| it.reader.as_fd());
         let descriptors = [self.process.socket.as_fd()].into_iter().chain(readers);
         let mut set = Vec::from_iter(descriptors.map(|fd| readable(fd.as_raw_fd())));
-        let is_idle = self.readings.is_empty() && self.queue.is_empty();
+        let is_idle = self.readings.is_empty() && self.queue.is_empty() && !has_unread;
         let _ = poll(&mut set, (!is_idle).then_some(QUEUE_PAUSE));
         for (reading, entry) in std::mem::take(&mut self.readings)
             .into_iter()
@@ -146,9 +164,22 @@ impl<'a> Client<'a> {
         Ok(())
     }
 
+    fn has_unread(&mut self) -> bool {
+        if !self.unread.is_empty() && unix::is_read(&self.process.socket) {
+            self.unread.clear();
+        }
+        !self.unread.is_empty()
+    }
+
     fn answer(&mut self, request: Request, file: Option<OwnedFd>) -> Result<()> {
         match (request, file) {
             (Request::Release(ticket), None) => self.release(ticket),
+            (Request::Collect(ticket), None) => {
+                let id = self.tickets.get(&ticket).map(|it| it.id);
+                if let Some((id, Err(error))) = id.map(|id| (id, self.introduce(ticket, id))) {
+                    self.give_up(id, error);
+                }
+            }
             (
                 Request::Admit {
                     ticket,
@@ -182,10 +213,14 @@ impl<'a> Client<'a> {
         let share = (self.account.connections.take())
             .with_context(|| format!("it has {limit} connections of this user or container"))?;
         let file = SocketFile::of(handle)?;
-        let listed = lock(&self.namespace.sockets).established(key)?;
-        let socket = listed
+        let socket = (self.listed(key)?)
             .filter(|socket| socket.inode == file.inode && socket.key.uid == Some(file.uid))
             .context("the process holds no established connection with those addresses")?;
+        let claim = needs_peer.then_some((self.process.namespace.inode, socket.cookie));
+        ensure!(
+            claim.is_none_or(|it| lock(&self.daemon.flows).claimed.insert(it)),
+            "another process has asked about the same socket"
+        );
         // It is in the table before it is judged, so that no change can come in between.
         let id = lock(&self.daemon.flows).add(Flow {
             process: self.process.clone(),
@@ -197,7 +232,19 @@ impl<'a> Client<'a> {
                 Stage::Direct
             },
         });
-        self.tickets.insert(ticket, (id, share));
+        self.tickets.insert(
+            ticket,
+            Ticket {
+                id,
+                claim,
+                _share: share,
+            },
+        );
+        let is_lowered = |it: ListedSocket| it.cookie == socket.cookie && is_flag_lowered(&it);
+        ensure!(
+            !needs_peer || self.listed(key)?.is_some_and(is_lowered),
+            "its socket has IP_MULTICAST_LOOP and IP_MULTICAST_ALL off: leave one of them on"
+        );
         match self.judge(id, &socket, file.gid) {
             Err(refusal) if refusal.cause == Cause::Unreadable => bail!(refusal),
             Err(refusal) => lock(&self.daemon.flows).refuse(id, refusal),
@@ -207,6 +254,27 @@ impl<'a> Client<'a> {
             }
         }
         Ok(())
+    }
+
+    fn listed(&self, key: &RouteKey) -> io::Result<Option<ListedSocket>> {
+        lock(&self.namespace.sockets).established(key)
+    }
+
+    fn introduce(&mut self, ticket: u64, id: FlowId) -> Result<()> {
+        let Some(key) = lock(&self.daemon.flows).matched(id) else {
+            return Ok(());
+        };
+        let cookie = self.tickets[&ticket].claim.map(|(_, cookie)| cookie);
+        ensure!(
+            (self.listed(&key)?).is_some_and(|it| Some(it.cookie) == cookie && is_collecting(&it)),
+            "the process did not prove in time that it holds the socket"
+        );
+        self.has_unread();
+        let limit = self.account.unread.limit;
+        self.unread.push(self.account.unread.take().with_context(|| {
+            format!("stopped processes of this user or container have left {limit} introductions unread: end those")
+        })?);
+        Ok(lock(&self.daemon.flows).introduce(id)?)
     }
 
     fn judge(&self, id: FlowId, socket: &ListedSocket, gid: u32) -> Result<(), Refusal> {
@@ -223,8 +291,9 @@ impl<'a> Client<'a> {
     }
 
     fn release(&mut self, ticket: u64) {
-        if let Some((id, _)) = self.tickets.remove(&ticket) {
+        if let Some(Ticket { id, claim, .. }) = self.tickets.remove(&ticket) {
             lock(&self.daemon.flows).remove(id, None);
+            claim.inspect(|it| _ = lock(&self.daemon.flows).claimed.remove(it));
             lock(&self.namespace.admission).release(id, Release::Returned);
             self.queue.retain(|&(queued, _)| queued != id);
             self.readings.retain(|reading| reading.id != id);
@@ -249,7 +318,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn give_up(&self, id: FlowId, error: io::Error) {
+    fn give_up(&self, id: FlowId, error: impl Into<anyhow::Error>) {
         let error = error.into();
         lock(&self.daemon.flows).remove(id, Some(&|ticket| declined(ticket, &error)));
     }

@@ -1,22 +1,20 @@
 //! Every client's admitted connections, and which of them are each other's ends.
 
-use std::collections::HashMap;
-use std::fmt;
-use std::hash::{BuildHasher, RandomState};
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::{fmt, io};
 
-use anyhow::{Result, ensure};
 use xlio_host::policy::{Refusal, Ticket as FlowId};
-use xlio_host::{InitialSequences, RouteKey, Shadow};
-use xlio_local::daemon::{Message, Reply};
+use xlio_host::{InitialSequences, RouteKey};
+use xlio_local::daemon::{Message, Reply, memory_files};
 use xlio_shm::{Foreign, unix};
 
 use super::namespace::Identity;
 use super::tenant::Tenant;
 
-/// Introductions that one tenant may leave unread. Their descriptors count against the daemon's user.
-const MAX_UNREAD: usize = 128;
+/// Introductions that the daemon keeps for one tenant's processes, after the other end has collected its own.
+const MAX_KEPT: usize = 128;
 
 /// A client process, as any thread may write to it.
 pub struct Process {
@@ -43,6 +41,8 @@ pub enum Stage {
     /// Its sequence numbers are being read.
     Reading,
     Waiting(InitialSequences),
+    /// It has yet to collect its introduction to this other end.
+    Matched(FlowId),
     Paired(FlowId),
 }
 
@@ -62,15 +62,34 @@ impl fmt::Display for Flow {
     }
 }
 
+/// One end's descriptors for [`Reply::Introduced`].
+struct Introduction {
+    sockets: [Foreign<OwnedFd>; 2],
+    memory: Arc<[OwnedFd; 2]>,
+}
+
+impl Introduction {
+    fn for_both_ends() -> io::Result<[Self; 2]> {
+        let (controls, doorbells) = (unix::pair()?, unix::pair()?);
+        let memory = Arc::new(memory_files()?);
+        Ok(
+            [[controls.0, doorbells.0], [controls.1, doorbells.1]].map(|sockets| Self {
+                sockets: sockets.map(Foreign::new),
+                memory: memory.clone(),
+            }),
+        )
+    }
+}
+
 pub struct Flows {
     flows: HashMap<FlowId, Flow>,
     /// By the [maker](Identity::maker) of their namespace too: no user's forged segments may match
     /// anyone else's connection.
     waiting: HashMap<(Option<u32>, InitialSequences), FlowId>,
-    /// The receiver of each introduction that may be unread, even if that process has left.
-    unread: Vec<Arc<Process>>,
-    /// Hides a tenant's identity from its peers.
-    hasher: RandomState,
+    /// Introductions that wait to be collected, the oldest first.
+    kept: Vec<(FlowId, Introduction)>,
+    /// The sockets for which a process has a ticket to find the other end, by namespace and cookie.
+    pub claimed: HashSet<(u64, u64)>,
     next: FlowId,
     verbose: bool,
 }
@@ -80,8 +99,8 @@ impl Flows {
         Self {
             flows: HashMap::new(),
             waiting: HashMap::new(),
-            unread: Vec::new(),
-            hasher: RandomState::new(),
+            kept: Vec::new(),
+            claimed: HashSet::new(),
             next: 0,
             verbose,
         }
@@ -118,61 +137,65 @@ impl Flows {
             self.waiting.insert((maker, sequences), id);
             return;
         };
-        let [controls, doorbells] = match self.sockets_for([id, other]) {
-            Ok(sockets) => sockets,
-            Err(error) => {
-                let clause = format!("`xlio daemon` could not introduce its peer, since {error:#}");
-                let declined = |ticket| Reply::Declined(ticket, clause.clone());
-                self.remove(id, Some(&declined));
-                return self.remove(other, Some(&declined));
+        for (end, peer) in [(id, other), (other, id)] {
+            if let Some(flow) = self.flows.get_mut(&end) {
+                flow.stage = Stage::Matched(peer);
+                flow.process.tell(&Reply::Matched(flow.ticket), &[]);
+            }
+        }
+        if let (Some(first), Some(second)) = (self.flows.get(&id), self.flows.get(&other)) {
+            self.log(format_args!("paired {first} with {second}"));
+        }
+    }
+
+    /// Its addresses, if it is still to be introduced.
+    pub fn matched(&self, id: FlowId) -> Option<RouteKey> {
+        let flow = self.flows.get(&id)?;
+        matches!(flow.stage, Stage::Matched(_)).then_some(flow.key)
+    }
+
+    /// Sends a matched connection its introduction. The other end's is kept until that end asks.
+    pub fn introduce(&mut self, id: FlowId) -> io::Result<()> {
+        let Some(&Flow {
+            stage: Stage::Matched(other),
+            ..
+        }) = self.flows.get(&id)
+        else {
+            return Ok(());
+        };
+        let Introduction { sockets, memory } = match self.kept.iter().position(|it| it.0 == id) {
+            Some(index) => self.kept.remove(index).1,
+            None => {
+                let [ours, theirs] = Introduction::for_both_ends()?;
+                self.keep(other, theirs);
+                ours
             }
         };
-        let [Some(first), Some(second)] = self.flows.get_disjoint_mut([&id, &other]) else {
-            return;
-        };
-        (first.stage, second.stage) = (Stage::Paired(other), Stage::Paired(id));
-        // Two processes share one link for all their streams if the same one always invites.
-        let invites = first.process.name <= second.process.name;
-        for (end, peer, side, invites) in [
-            (&*first, &*second, 0, invites),
-            (&*second, &*first, 1, !invites),
-        ] {
+        if let [Some(end), Some(peer)] = self.flows.get_disjoint_mut([&id, &other]) {
+            end.stage = Stage::Paired(other);
             let reply = Reply::Introduced {
                 ticket: end.ticket,
                 process: peer.process.name,
-                tenant: self.hasher.hash_one(peer.process.tenant) as u32,
-                invites,
+                // Two processes share one link for all their streams if the same one always invites.
+                invites: (end.process.name, id) < (peer.process.name, other),
             };
-            end.process
-                .tell(&reply, &[controls[side].as_fd(), doorbells[side].as_fd()]);
-            self.unread.push(end.process.clone());
+            let files = [
+                sockets.each_ref().map(AsFd::as_fd),
+                memory.each_ref().map(AsFd::as_fd),
+            ];
+            end.process.tell(&reply, files.as_flattened());
         }
-        let (first, second) = (&self.flows[&id], &self.flows[&other]);
-        self.log(format_args!("paired {first} with {second}"));
+        Ok(())
     }
 
-    /// Two pairs of sockets, if both ends may be sent theirs.
-    fn sockets_for(&mut self, ends: [FlowId; 2]) -> Result<[[Foreign<OwnedFd>; 2]; 2]> {
-        self.forget_read();
-        for end in ends.iter().filter_map(|id| self.flows.get(id)) {
-            let is_theirs = |it: &&Arc<Process>| it.tenant == end.process.tenant;
-            ensure!(
-                self.unread.iter().filter(is_theirs).count() < MAX_UNREAD,
-                "idle or stopped processes of one end's user or container have left {MAX_UNREAD} \
-                 introductions unread: end some of those"
-            );
+    /// The tenant's oldest makes room, and is matched again when its processes wake up.
+    fn keep(&mut self, id: FlowId, introduction: Introduction) {
+        let tenant = |id| self.flows.get(&id).map(|it| it.process.tenant);
+        let mut theirs = (self.kept.iter().map(|it| it.0)).filter(|&it| tenant(it) == tenant(id));
+        if let Some(oldest) = theirs.next().filter(|_| 1 + theirs.count() >= MAX_KEPT) {
+            self.remove(oldest, Some(&Reply::Recalled));
         }
-        let pair = || unix::pair().map(|it| <[_; 2]>::from(it).map(Foreign::new));
-        Ok([pair()?, pair()?])
-    }
-
-    /// Stops counting the introductions of processes that have read everything, or closed their socket.
-    pub fn forget_read(&mut self) {
-        (self.unread).retain(|it| {
-            Shadow(it.socket.as_fd())
-                .unacknowledged()
-                .is_ok_and(|len| len > 0)
-        });
+        self.kept.push((id, introduction));
     }
 
     pub fn refuse(&mut self, id: FlowId, refusal: Refusal) {
@@ -207,8 +230,11 @@ impl Flows {
         if let Some(reply) = reply {
             flow.process.tell(&reply(flow.ticket), &[]);
         }
+        self.kept.retain(|&(kept, _)| kept != id);
         match flow.stage {
-            Stage::Paired(other) => self.remove(other, Some(&Reply::Recalled)),
+            Stage::Matched(other) | Stage::Paired(other) => {
+                self.remove(other, Some(&Reply::Recalled))
+            }
             Stage::Waiting(sequences) => {
                 let key = (flow.process.namespace.maker, sequences);
                 if self.waiting.get(&key) == Some(&id) {

@@ -108,6 +108,10 @@ impl Answer {
     }
 }
 
+fn options(attributes: &[u8]) -> Option<u16> {
+    (find(attributes, INET_DIAG_SOCKOPT).and_then(read)).map(u16::from_le_bytes)
+}
+
 /// A TCP socket in this network namespace that is connected to one of ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -126,6 +130,8 @@ pub struct LocalPeer {
     pub send_buffer: u32,
     /// The bits of its `struct inet_diag_sockopt`, or `None` for a process that may not use netlink.
     pub options: Option<u16>,
+    /// For such a process instead: its [`ProcSocket::keepalive`](super::ProcSocket::keepalive).
+    pub keepalive: Option<std::time::Duration>,
 }
 
 /// Where a UDP socket is bound.
@@ -184,8 +190,8 @@ impl Shadow<'_> {
                 established: answer.state == ESTABLISHED,
                 receive_buffer: size(libc::SK_MEMINFO_RCVBUF),
                 send_buffer: size(libc::SK_MEMINFO_SNDBUF),
-                options: (find(attributes, INET_DIAG_SOCKOPT).and_then(read))
-                    .map(u16::from_le_bytes),
+                options: options(attributes),
+                keepalive: None,
             });
         })?;
         Ok(peer)
@@ -204,6 +210,8 @@ pub struct ListedSocket {
     pub inode: u64,
     /// Its `SO_PRIORITY`.
     pub priority: u32,
+    /// The bits of its `struct inet_diag_sockopt`.
+    pub options: Option<u16>,
     /// Its `TCP_INFO`.
     pub info: KernelTcpInfo,
 }
@@ -243,6 +251,7 @@ impl Sockets {
                 cookie: answer.cookie(),
                 inode: answer.inode.into(),
                 priority: number(INET_DIAG_CLASS_ID),
+                options: options(attributes),
                 info,
             });
         })?;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::LocalPeer;
 use crate::route_probe::RouteProbe;
@@ -15,8 +15,12 @@ use crate::sync::lock;
 use crate::tcp_info::ESTABLISHED;
 use crate::{Shadow, canonical, clock};
 
-/// The next reading waits this many times as long as the last one took.
+/// A reading is made up for by a pause this many times as long as it took.
 const PAUSE_FACTOR: u32 = 10;
+/// Readings that may follow each other at once. Pairing one connection takes three.
+const BURST: u32 = 4;
+/// From `USER_HZ`.
+const TICK: Duration = Duration::from_millis(10);
 
 static LAST: Mutex<Option<Reading>> = Mutex::new(None);
 
@@ -34,6 +38,9 @@ pub struct ProcSocket {
     pub uid: u32,
     /// The number of its inode, or 0 if no process has it.
     pub inode: u64,
+    /// What is left of its keepalive timer, which is zero only without one. `None` while it waits for an acknowledgement
+    /// or a window, since that timer then shows instead.
+    pub keepalive: Option<Duration>,
 }
 
 impl ProcSocket {
@@ -44,7 +51,12 @@ impl ProcSocket {
             local: address(fields.nth(1)?)?,
             remote: address(fields.next()?)?,
             state: u8::from_str_radix(fields.next()?, 16).ok()?,
-            uid: fields.nth(3)?.parse().ok()?,
+            keepalive: match fields.nth(1)?.split_once(':')? {
+                ("00", _) => Some(Duration::ZERO),
+                ("02", ticks) => Some(TICK * u32::from_str_radix(ticks, 16).ok()?.max(1)),
+                _ => None,
+            },
+            uid: fields.nth(1)?.parse().ok()?,
             inode: fields.nth(1)?.parse().ok()?,
         })
     }
@@ -69,18 +81,45 @@ fn address(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
 }
 
+/// Names a socket. Its addresses may have been another's when the table was read, and inode numbers repeat.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    local: SocketAddr,
+    remote: SocketAddr,
+    inode: u64,
+}
+
+impl Key {
+    fn of(shadow: Shadow<'_>) -> io::Result<Self> {
+        // The table shows neither scopes nor flow labels.
+        let bare = |it: SocketAddr| canonical(SocketAddr::new(it.ip(), it.port()));
+        Ok(Self {
+            local: bare(shadow.local()?),
+            remote: bare(shadow.remote()?),
+            inode: rustix::fs::fstat(shadow)?.st_ino,
+        })
+    }
+}
+
 struct Reading {
-    /// By the inode of each socket, its other end.
-    peers: BTreeMap<u64, Option<ProcSocket>>,
+    /// Each socket's other end.
+    peers: BTreeMap<Key, Option<ProcSocket>>,
+    began: Instant,
+    /// When this and all earlier readings will have been made up for.
+    repaid: Instant,
     next: Instant,
 }
 
 impl Reading {
-    fn take() -> io::Result<Self> {
+    fn take(last: Option<&Self>) -> io::Result<Self> {
+        let began = Instant::now();
         let read = |name| std::fs::read_to_string(format!("/proc/thread-self/net/{name}"));
         let ([ipv4, ipv6], cost) = clock::cost_of(|| ["tcp", "tcp6"].map(read));
         // A kernel without IPv6 lacks the second.
-        let tables = [ipv4?, ipv6.unwrap_or_default()];
+        let ipv4 = ipv4.map_err(|_| {
+            io::Error::other("the process can neither open netlink sockets nor read /proc/net/tcp")
+        })?;
+        let tables = [ipv4, ipv6.unwrap_or_default()];
         let sockets = tables
             .iter()
             .flat_map(|it| it.lines())
@@ -89,12 +128,32 @@ impl Reading {
             .map(|it| ([it.local, it.remote].map(canonical), it))
             .collect();
         let peer = |(&[local, remote], it): (&[SocketAddr; 2], &ProcSocket)| {
-            (it.inode, by_ends.get(&[remote, local]).copied())
+            (
+                Key {
+                    local,
+                    remote,
+                    inode: it.inode,
+                },
+                by_ends.get(&[remote, local]).copied(),
+            )
         };
+        let pause = cost * PAUSE_FACTOR;
+        let repaid = last.map_or(began, |it| it.repaid.max(began)) + pause;
         Ok(Self {
             peers: by_ends.iter().map(peer).collect(),
-            next: Instant::now() + cost * PAUSE_FACTOR,
+            began,
+            repaid,
+            next: repaid.checked_sub(pause * BURST).unwrap_or(began),
         })
+    }
+
+    /// The table changes while it is read, so a socket that is missing may be there at the next try.
+    fn peer_of(&self, key: Key) -> Option<ProcSocket> {
+        (*self.peers.get(&key)?).filter(|it| it.inode != 0)
+    }
+
+    fn is_due(last: Option<&Self>) -> bool {
+        last.is_none_or(|it| it.next <= Instant::now())
     }
 }
 
@@ -106,6 +165,30 @@ impl Shadow<'_> {
             listed => listed,
         }
     }
+
+    /// The peer, if `/proc/net/tcp` as read after `since` shows that it passes `test`. `None` until a reading is due.
+    pub fn peer_in_proc(
+        self,
+        since: Instant,
+        test: impl Fn(&LocalPeer) -> bool,
+    ) -> io::Result<Option<LocalPeer>> {
+        let (key, mut last) = (Key::of(self)?, lock(&LAST));
+        let find = |it: &Reading| {
+            let peer = it.peer_of(key).filter(|_| it.began > since)?;
+            Some(describe(self, Some(peer))).filter(&test)
+        };
+        if let Some(peer) = last.as_ref().and_then(find) {
+            return Ok(Some(peer));
+        }
+        // The peer's keepalive timer shows only when we have acknowledged its bytes, which Linux does on
+        // request once they are read.
+        if !Reading::is_due(last.as_ref()) || rustix::io::ioctl_fionread(self)? > 0 {
+            return Ok(None);
+        }
+        self.set(libc::IPPROTO_TCP, libc::TCP_QUICKACK, &1)?;
+        let reading = Reading::take(last.as_ref())?;
+        Ok(find(last.insert(reading)))
+    }
 }
 
 /// Until the next reading is due, the peer seems not to be accepted yet.
@@ -113,36 +196,28 @@ fn local_peer(shadow: Shadow<'_>) -> io::Result<Option<LocalPeer>> {
     if !RouteProbe::default().is_local(shadow.remote()?) {
         return Ok(None);
     }
-    let inode = rustix::fs::fstat(shadow)?.st_ino;
+    let key = Key::of(shadow)?;
     let mut last = lock(&LAST);
-    // The table changes while it is read, so a socket that is missing may be there at the next try.
-    let find = |reading: &Reading| {
-        reading
-            .peers
-            .get(&inode)
-            .copied()
-            .flatten()
-            .filter(|it| it.inode != 0)
-    };
-    let is_due = |reading: &Reading| find(reading).is_none() && reading.next <= Instant::now();
-    if last.as_ref().is_none_or(is_due) {
-        let reading = Reading::take().map_err(|_| {
-            io::Error::other("the process can neither open netlink sockets nor read /proc/net/tcp")
-        });
-        *last = Some(reading?);
+    let find = |reading: &Reading| reading.peer_of(key);
+    if last.as_ref().and_then(find).is_none() && Reading::is_due(last.as_ref()) {
+        *last = Some(Reading::take(last.as_ref())?);
     }
     let peer = last.as_ref().and_then(find);
     let is_missing = last
         .as_ref()
-        .is_some_and(|it| it.peers.get(&inode) == Some(&None));
+        .is_some_and(|it| it.peers.get(&key) == Some(&None));
     if is_missing && let Some(reading) = last.as_mut() {
         // Its address is this host's, but was translated.
-        reading.peers.remove(&inode);
+        reading.peers.remove(&key);
         return Ok(None);
     }
+    Ok(Some(describe(shadow, peer)))
+}
+
+fn describe(shadow: Shadow<'_>, peer: Option<ProcSocket>) -> LocalPeer {
     // The table has no buffer sizes. Most ends have the same.
     let size = |name| shadow.get(libc::SOL_SOCKET, name).unwrap_or(0);
-    Ok(Some(LocalPeer {
+    LocalPeer {
         cookie: 0,
         uid: peer.map(|it| it.uid),
         inode: peer.map_or(0, |it| it.inode),
@@ -150,7 +225,8 @@ fn local_peer(shadow: Shadow<'_>) -> io::Result<Option<LocalPeer>> {
         receive_buffer: size(libc::SO_RCVBUF),
         send_buffer: size(libc::SO_SNDBUF),
         options: None,
-    }))
+        keepalive: peer.and_then(|it| it.keepalive),
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, geteuid, pidfd_getfd, pidfd_open};
-use xlio_host::{Shadow, SocketFile, seccomp};
+use xlio_host::{Shadow, seccomp};
 use xlio_shm::unix::{self, Credentials};
 
 use super::{Channel, kernel};
@@ -37,7 +37,7 @@ impl Channel {
         let number = self.memory.descriptors[1 - self.link.side].load(SeqCst);
         let socket =
             pidfd_getfd(process, number.try_into().ok()?, PidfdGetfdFlags::empty()).ok()?;
-        let is_peer = SocketFile::of(&socket).ok()?.inode == shadow.local_peer().ok()??.inode;
+        let is_peer = Shadow(socket.as_fd()).cookie().ok()? == shadow.local_peer().ok()??.cookie;
         is_peer.then_some(socket)
     }
 

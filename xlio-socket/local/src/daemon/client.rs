@@ -1,4 +1,4 @@
-//! A process's tickets with the daemon, across the daemon's absences and restarts. No call blocks.
+//! A process's tickets with the daemon, across the daemon's absences and restarts. Only collecting an introduction waits.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,40 +10,47 @@ use std::time::{Duration, Instant};
 use rustix::fs::FileType;
 use rustix::process::{Pid, getpid};
 use xlio_host::sync::lock;
-use xlio_host::{PrivateFd, Shadow, canonical};
-use xlio_shm::PeerSocket;
+use xlio_host::{Shadow, canonical};
+use xlio_shm::Shared;
 
 use super::session::Session;
 use super::{Reply, Request, SOCKET_NAME};
 use crate::Obstacle;
-use crate::link::Sockets;
+use crate::channel::WaitBudget;
+use crate::flag::{Flag, Form, Step};
+use crate::handshake::{DaemonsMemory, Handshake};
+use crate::identity::Peer;
+use crate::link::{Sockets, private};
 
 /// How long a connection that has another way out of the kernel waits for the daemon.
-const PATIENCE: Duration = Duration::from_millis(200);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(200);
 /// How soon a socket that has failed is tried again, unless it is replaced.
 const RETRY: Duration = Duration::from_secs(5);
 /// How often introduced connections return to the kernel. NAT on the way forgets a silent one:
 /// IPVS does after 15 minutes.
 const LEASE: Duration = Duration::from_secs(300);
 
+/// The least time that is worth asking for an introduction with.
+const LEAST_WAIT: Duration = Duration::from_millis(10);
+
 /// What the daemon has said of a connection.
 pub(crate) enum Verdict {
     /// Nothing yet.
     Pending,
     Admitted,
-    Introduced(Introduction),
+    /// Its introduction can be [collected](Ticket::collect).
+    Matched,
+    /// As in [`Reply::Introduced`].
+    Introduced {
+        handshake: Box<Handshake>,
+        invites: bool,
+    },
+    /// That has been given out.
+    Collected,
     /// The daemon does not watch it.
     Declined(Obstacle),
     /// It may not be on shared memory.
     Revoked(Obstacle),
-}
-
-/// The other end, as in [`Reply::Introduced`].
-pub(crate) struct Introduction {
-    pub(crate) sockets: Sockets,
-    pub(crate) process: u64,
-    pub(crate) tenant: u32,
-    pub(crate) invites: bool,
 }
 
 #[derive(Clone)]
@@ -71,6 +78,8 @@ struct Client {
     released: Vec<u64>,
     /// Whether a ticket may have been revoked since housekeeping last asked.
     has_news: bool,
+    /// For collecting introductions.
+    wait_budget: WaitBudget,
 }
 
 impl Daemon {
@@ -88,6 +97,7 @@ impl Daemon {
             verdicts: BTreeMap::new(),
             released: Vec::new(),
             has_news: false,
+            wait_budget: WaitBudget::default(),
         })))
     }
 
@@ -145,7 +155,8 @@ impl Client {
 
     /// It opens no descriptor unless there is something new to try.
     fn connect(&mut self) {
-        const NOT_RUNNING: &str = "none is running there; start it";
+        const NOT_RUNNING: &str =
+            "none is running there; start it, from the same release as the library";
         let path = self.directory.join(SOCKET_NAME);
         let file = match rustix::fs::lstat(&path) {
             // A link might lead to some other service.
@@ -188,22 +199,14 @@ impl Client {
             }
             Reply::Unavailable(_) => return,
             Reply::Admitted(ticket) => (ticket, Verdict::Admitted),
+            Reply::Matched(ticket) => (ticket, Verdict::Matched),
             Reply::Introduced {
                 ticket,
                 process,
-                tenant,
                 invites,
-            } => match keep_sockets(files) {
-                Some(sockets) => (
-                    ticket,
-                    Verdict::Introduced(Introduction {
-                        sockets,
-                        process,
-                        tenant,
-                        invites,
-                    }),
-                ),
-                _ => (ticket, Verdict::Declined(Obstacle::Descriptors)),
+            } => match handshake(process, files) {
+                Ok(handshake) => (ticket, Verdict::Introduced { handshake, invites }),
+                Err(error) => (ticket, Verdict::Declined(error.into())),
             },
             Reply::Declined(ticket, why) => (ticket, Verdict::Declined(Obstacle::Declined(why))),
             Reply::Refused(ticket, why) => (ticket, Verdict::Revoked(Obstacle::Policy(why))),
@@ -257,17 +260,28 @@ impl Client {
     }
 }
 
-fn keep_sockets(files: Vec<OwnedFd>) -> Option<Sockets> {
-    let keep = |it: PeerSocket<_>| it.renumber(|it| PrivateFd::one_of_many(it)).ok();
-    let [control, doorbell] = <[_; 2]>::try_from(files).ok()?.map(PeerSocket::new);
-    Some(Sockets {
-        control: keep(control)?,
-        doorbell: Some(keep(doorbell)?),
-    })
+fn handshake(process: u64, files: Vec<OwnedFd>) -> io::Result<Box<Handshake>> {
+    let files = <[_; 4]>::try_from(files).map_err(|_| io::ErrorKind::InvalidData)?;
+    let [control, doorbell, rings, inboxes] = files;
+    let (control, doorbell) = (private(control), private(doorbell));
+    let sockets = Sockets {
+        control: control?,
+        doorbell: doorbell?,
+    };
+    // No descriptor is sent to it.
+    let peer = Peer {
+        process: Some(process),
+        tenant: None,
+    };
+    let memory = DaemonsMemory {
+        rings: Shared::open(rings)?,
+        inboxes: Shared::open(inboxes)?,
+    };
+    Ok(Box::new(Handshake::new(sockets, peer, Some(memory))))
 }
 
 fn silence_since(asked: Instant) -> Obstacle {
-    match asked.elapsed() < PATIENCE {
+    match asked.elapsed() < ANSWER_TIMEOUT {
         true => Obstacle::Asking,
         false => Obstacle::DaemonSilent,
     }
@@ -297,8 +311,37 @@ impl Ticket {
             None | Some(Verdict::Pending) => Verdict::Pending,
             Some(Verdict::Declined(why)) => Verdict::Declined(why.clone()),
             Some(Verdict::Revoked(why)) => Verdict::Revoked(why.clone()),
-            Some(verdict) => std::mem::replace(verdict, Verdict::Admitted),
+            Some(Verdict::Admitted) => Verdict::Admitted,
+            Some(Verdict::Matched) => Verdict::Matched,
+            Some(verdict) => std::mem::replace(verdict, Verdict::Collected),
         }
+    }
+
+    /// Asks for the introduction of a matched connection, and waits a moment for it. So its descriptors, which
+    /// count against the daemon's user while they are in transit, are never left with a process that goes to sleep.
+    pub(crate) fn collect(&self, shadow: Shadow<'_>) -> Verdict {
+        let most = lock(&self.daemon.0).wait_budget.available();
+        if most < LEAST_WAIT {
+            return Verdict::Matched;
+        }
+        let mut flag = match Flag::raised(shadow, Step::Busy, Form::Options) {
+            Ok(flag) => flag,
+            Err(obstacle) => return Verdict::Declined(obstacle),
+        };
+        // If the ticket is still ours now, no later one for this socket can begin with the flag lowered.
+        let mut verdict = self.poll();
+        if !matches!(verdict, Verdict::Matched) || flag.show(shadow, Step::Collecting).is_err() {
+            return verdict;
+        }
+        let (start, request) = (Instant::now(), Request::Collect(self.number));
+        let session = |job: &dyn Fn(&Session)| lock(&self.daemon.0).session.iter().for_each(job);
+        session(&|it| _ = it.send(&request, None));
+        while matches!(verdict, Verdict::Matched) && start.elapsed() < most {
+            session(&|it| it.wait(most.saturating_sub(start.elapsed())));
+            verdict = self.poll();
+        }
+        lock(&self.daemon.0).wait_budget.spend(start.elapsed());
+        verdict
     }
 
     /// What to say while the verdict is pending.

@@ -7,11 +7,17 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::net::SocketAddrUnix;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use xlio_host::ListedSocket;
 use xlio_host::policy::Refusal;
-use xlio_shm::unix;
+use xlio_shm::{sealed_file, unix};
 
-/// In the daemon's directory. The 1 is the version of these messages.
-pub const SOCKET_NAME: &str = "daemon-1.sock";
+use crate::flag::Step;
+use crate::handshake::FILE_NAME;
+use crate::link::Inboxes;
+use crate::ring::Rings;
+
+/// In the daemon's directory. The 2 is the version of these messages.
+pub const SOCKET_NAME: &str = "daemon-2.sock";
 /// The longest message. A refusal may name a table and a chain, of 256 bytes each.
 const MAX_LEN: usize = 2048;
 
@@ -33,6 +39,9 @@ pub enum Request {
         /// Whether to find its other end too.
         needs_peer: bool,
     },
+    /// Asks for the introduction of a [matched](Reply::Matched) connection. The process waits for the answer,
+    /// and meanwhile its socket [shows](is_collecting) that it asks.
+    Collect(u64),
     /// The connection is back on the kernel, or closed.
     Release(u64),
 }
@@ -46,15 +55,15 @@ pub enum Reply {
     Unavailable(String),
     /// The policy of the connection's namespace allows it.
     Admitted(u64),
-    /// It comes with two sockets to the other end, which has never held them.
+    /// Its other end has been found.
+    Matched(u64),
+    /// It comes with two sockets to the other end, which has never held them, and the two [`memory_files`].
     Introduced {
         /// The connection.
         ticket: u64,
         /// Names the process at the other end.
         process: u64,
-        /// Names that process's user or container.
-        tenant: u32,
-        /// Whether this end makes the memory.
+        /// Whether this end names the link.
         invites: bool,
     },
     /// The daemon cannot take it on, as this clause says.
@@ -100,6 +109,26 @@ pub trait Message: Serialize + DeserializeOwned {
 
 impl Message for Request {}
 impl Message for Reply {}
+
+/// A connection's rings and its link's inboxes. The daemon makes them, so that neither end has to receive
+/// descriptors from the other. They have room for the layouts of other versions.
+pub fn memory_files() -> io::Result<[OwnedFd; 2]> {
+    const LEN: usize = 1 << 20;
+    const { assert!(size_of::<Rings>() <= LEN && size_of::<Inboxes>() <= LEN) };
+    Ok([sealed_file(FILE_NAME, LEN)?, sealed_file(FILE_NAME, LEN)?])
+}
+
+/// Whether a socket's holder has taken no step towards an introduction. A handle shows only an inode's number,
+/// and those repeat. So the daemon sees to this at [`Request::Admit`], gives out one ticket for a socket at a
+/// time, and believes that ticket's [`Request::Collect`] only if the socket then [`is_collecting`].
+pub fn is_flag_lowered(socket: &ListedSocket) -> bool {
+    socket.options.map(Step::of_options) == Some(Step::Lowered)
+}
+
+/// Whether a socket's holder is waiting for the answer to a [`Request::Collect`].
+pub fn is_collecting(socket: &ListedSocket) -> bool {
+    socket.options.map(Step::of_options) == Some(Step::Collecting)
+}
 
 /// The `SO_MARK` that the daemon must give the socket of [`Request::Hello`], for a process whose
 /// connection is from `name`. `None` unless the kernel chose that name (unix(7), "Autobind").

@@ -1,11 +1,13 @@
 //! One connection to the daemon, which counts only once the daemon has answered its challenge.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::net::{self, SocketAddrUnix};
 use rustix::process::geteuid;
+use xlio_host::sync::{poll, readable};
 use xlio_host::{PrivateFd, Shadow};
 use xlio_shm::{Foreign, PeerSocket, unix};
 
@@ -55,9 +57,17 @@ impl Session {
         request.send(&self.socket, file)
     }
 
+    /// Waits for a reply, for at most that long.
+    pub(super) fn wait(&self, most: Duration) {
+        let _ = poll(&mut [readable(self.socket.as_fd().as_raw_fd())], Some(most));
+    }
+
     /// The next reply of a proven daemon. An error ends the session, and says what to change.
     pub(super) fn receive(&mut self) -> Result<Option<(Reply, Vec<OwnedFd>)>, String> {
-        let received = Reply::receive_with(&self.socket, if self.is_proven() { 2 } else { 0 });
+        let received = Reply::receive_with(
+            &self.socket,
+            if self.is_proven() { unix::MAX_FILES } else { 0 },
+        );
         let received = received.map_err(|error| match error.raw_os_error() {
             Some(libc::ETOOMANYREFS) => {
                 "the process has no descriptor for its answer; raise `ulimit -n`"

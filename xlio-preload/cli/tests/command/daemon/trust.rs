@@ -115,50 +115,153 @@ fn a_client_that_lies_gets_nothing_and_harms_nobody() -> Result<()> {
     Talk::across(&node)?.wait_until_shared()
 }
 
-/// Two mocks ask to be introduced for one connection after another, and one of them reads nothing.
+/// Two mocks that hold both ends of one connection after another, and ask the daemon about them.
+struct Mocks<'a> {
+    node: &'a Node,
+    listener: TcpListener,
+    sessions: [OwnedFd; 2],
+    next_ticket: u64,
+}
+
+/// One of their connections.
+struct Matched {
+    ticket: u64,
+    ends: [TcpStream; 2],
+}
+
+impl<'a> Mocks<'a> {
+    fn new(node: &'a Node) -> Result<Self> {
+        let session =
+            |host: &Host| anyhow::Ok(greet(node, host, host.enter(unix::socket)?.as_fd())?.0);
+        Ok(Self {
+            node,
+            listener: node.server.enter(|| TcpListener::bind("198.18.0.2:0"))?,
+            sessions: [session(&node.client)?, session(&node.server)?],
+            next_ticket: 0,
+        })
+    }
+
+    /// Only the server's mock reads what the daemon says.
+    fn connect(&mut self) -> Result<Matched> {
+        // On a busy machine, a connection may be given up.
+        for _ in 0..10 {
+            self.next_ticket += 1;
+            let ticket = self.next_ticket;
+            let client =
+                (self.node.client).enter(|| TcpStream::connect(self.listener.local_addr()?))?;
+            let ends = [client, self.listener.accept()?.0];
+            for (end, session) in ends.iter().zip(&self.sessions) {
+                admit(session, ticket, end)?;
+            }
+            let mut reply = None;
+            wait_until("the daemon decides", || {
+                for _ in 0..5 {
+                    for (mut from, mut to) in [(&ends[0], &ends[1]), (&ends[1], &ends[0])] {
+                        from.write_all(b"x")?;
+                        to.read_exact(&mut [0])?;
+                    }
+                    std::thread::sleep(std::time::Duration::from_micros(200));
+                }
+                let replies = std::iter::from_fn(|| Reply::receive(&self.sessions[1]).ok()?);
+                reply = (replies.map(|(reply, _)| reply))
+                    .find(|it| matches!(it, Reply::Matched(_) | Reply::Declined(..)));
+                Ok(reply.is_some())
+            })?;
+            if reply == Some(Reply::Matched(ticket)) {
+                return Ok(Matched { ticket, ends });
+            }
+        }
+        anyhow::bail!("the daemon matches nothing")
+    }
+
+    /// Asks for one end's introduction, with the flag that only its holder can raise.
+    fn collect(&self, matched: &Matched, side: usize) -> Result<()> {
+        const IP_RECVERR_RFC4884: libc::c_int = 26;
+        for (name, value) in [
+            (libc::IP_MULTICAST_LOOP, 0),
+            (libc::IP_MULTICAST_ALL, 0),
+            (libc::IP_FREEBIND, 1),
+            (IP_RECVERR_RFC4884, 1),
+        ] {
+            Shadow(matched.ends[side].as_fd()).set(libc::IPPROTO_IP, name, &value)?;
+        }
+        Ok(Request::Collect(matched.ticket).send(&self.sessions[side], None)?)
+    }
+}
+
+fn admit(session: &OwnedFd, ticket: u64, end: &TcpStream) -> Result<()> {
+    let request = Request::Admit {
+        ticket,
+        local: end.local_addr()?,
+        remote: end.peer_addr()?,
+        interface: 0,
+        needs_peer: true,
+    };
+    Ok(request.send(session, Some(Shadow(end.as_fd()).handle()?.as_fd()))?)
+}
+
+fn is_declined(session: &OwnedFd, cause: &str) -> Result<bool> {
+    Ok(matches!(next(session)?, Some((Reply::Declined(_, why), None)) if why.contains(cause)))
+}
+
+/// A true handle stands for one that was forged, from a socket with the same inode number.
 #[test]
-fn a_client_that_reads_nothing_gets_few_descriptors() -> Result<()> {
+fn a_handle_alone_gets_no_introduction() -> Result<()> {
     let node = Node::new()?;
     let _daemon = node.start_daemon(XLIO)?;
-    let listener = node.server.enter(|| TcpListener::bind("198.18.0.2:0"))?;
-    let session =
-        |host: &Host| anyhow::Ok(greet(&node, host, host.enter(unix::socket)?.as_fd())?.0);
-    let sessions = [session(&node.client)?, session(&node.server)?];
-    let mut introductions = 0;
-    for ticket in 0..1000 {
-        let client = (node.client).enter(|| TcpStream::connect(listener.local_addr()?))?;
-        let ends = [client, listener.accept()?.0];
-        for (end, session) in ends.iter().zip(&sessions) {
-            let request = Request::Admit {
-                ticket,
-                local: end.local_addr()?,
-                remote: end.peer_addr()?,
-                interface: 0,
-                needs_peer: true,
-            };
-            request.send(session, Some(Shadow(end.as_fd()).handle()?.as_fd()))?;
-        }
-        let mut reply = None;
-        wait_until("the daemon decides", || {
-            for _ in 0..5 {
-                for (mut from, mut to) in [(&ends[0], &ends[1]), (&ends[1], &ends[0])] {
-                    from.write_all(b"x")?;
-                    to.read_exact(&mut [0])?;
-                }
-                std::thread::sleep(std::time::Duration::from_micros(200));
-            }
-            reply = Reply::receive_with(&sessions[1], 2)?.map(|(reply, _)| reply);
-            Ok(!matches!(reply, None | Some(Reply::Admitted(_))))
+    let mut mocks = Mocks::new(&node)?;
+    let matched = mocks.connect()?;
+    let (other, _) = greet(
+        &node,
+        &node.server,
+        node.server.enter(unix::socket)?.as_fd(),
+    )?;
+    admit(&other, 1, &matched.ends[1])?;
+    assert!(is_declined(&other, "another process has asked")?);
+    Request::Collect(matched.ticket).send(&mocks.sessions[1], None)?;
+    assert!(is_declined(&mocks.sessions[1], "did not prove")?);
+
+    // Nor does it with a flag that a killed holder has left raised.
+    mocks.collect(&matched, 1)?;
+    Request::Release(matched.ticket).send(&mocks.sessions[1], None)?;
+    admit(&mocks.sessions[1], 1000, &matched.ends[1])?;
+    assert!(is_declined(&mocks.sessions[1], "IP_MULTICAST_LOOP")?);
+    Ok(())
+}
+
+/// The server's mock collects each introduction. The client's is idle, in the place of many idle processes.
+#[test]
+fn idle_ends_do_not_keep_their_containers_new_connections_on_the_kernel() -> Result<()> {
+    let node = Node::new()?;
+    let _daemon = node.start_daemon(XLIO)?;
+    let (mut mocks, mut idle) = (Mocks::new(&node)?, Vec::new());
+    for _ in 0..140 {
+        let matched = mocks.connect()?;
+        mocks.collect(&matched, 1)?;
+        wait_until("it is introduced", || {
+            let reply = Reply::receive_with(&mocks.sessions[1], unix::MAX_FILES)?;
+            Ok(matches!(reply, Some((Reply::Introduced { .. }, _))))
         })?;
-        let is_introduced = matches!(reply, Some(Reply::Introduced { .. }));
-        introductions += usize::from(is_introduced);
-        // On a busy machine, a connection may also be given up.
-        if matches!(reply, Some(Reply::Declined(_, why)) if why.contains("introductions unread")) {
-            break;
-        }
+        idle.push(matched);
     }
-    assert_eq!(introductions, 128);
-    drop(sessions);
+    Talk::across(&node)?.wait_until_shared()
+}
+
+#[test]
+fn a_client_that_collects_and_reads_nothing_gets_few_descriptors() -> Result<()> {
+    let node = Node::new()?;
+    let _daemon = node.start_daemon(XLIO)?;
+    let (mut mocks, mut held) = (Mocks::new(&node)?, Vec::new());
+    for _ in 0..70 {
+        let matched = mocks.connect()?;
+        mocks.collect(&matched, 0)?;
+        held.push(matched);
+    }
+    // The daemon answers in order, so this comes after the last of those.
+    mocks.connect()?;
+    let replies =
+        std::iter::from_fn(|| Reply::receive_with(&mocks.sessions[0], unix::MAX_FILES).ok()?);
+    assert_eq!(replies.filter(|(_, files)| !files.is_empty()).count(), 64);
     Talk::across(&node)?.wait_until_shared()
 }
 

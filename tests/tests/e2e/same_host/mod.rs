@@ -1,5 +1,7 @@
 //! Connections within one host, which need no privilege and no setting.
 
+mod trust;
+
 use std::fs;
 use std::net::SocketAddr;
 
@@ -140,12 +142,7 @@ assert is_server or os.wait()[1] == 0
             .env("XLIO_TRACELEVEL", "details")
             .run()?
             .stderr;
-        let shares = host.counters()?.tcp_out_segs < 2000;
-        assert_eq!(shares, (server, client) != ("after", "after"), "{log}");
-        assert!(
-            shares || log.contains("one end must run as the owner of its socket"),
-            "{log}"
-        );
+        assert!(host.counters()?.tcp_out_segs < 2000, "{log}");
     }
     Ok(())
 }
@@ -239,6 +236,45 @@ fn redis_with_fifty_clients() -> Result<()> {
     Ok(())
 }
 
+/// As a proxy in front of Redis, both under Debian's units. Each has keepalive settings of its own.
+#[test]
+fn ends_that_both_lack_netlink() -> Result<()> {
+    const LAUNCHER: &str = "
+import ctypes, os, struct, sys
+SOCKET, AF_NETLINK, EAFNOSUPPORT = {'x86_64': 41, 'aarch64': 198}[os.uname().machine], 16, 97
+LOAD, JUMP_IF, RETURN, ERRNO, ALLOW = 0x20, 0x15, 6, 0x50000, 0x7fff0000
+rules = [(LOAD, 0, 0, 0), (JUMP_IF, 0, 3, SOCKET), (LOAD, 0, 0, 16), (JUMP_IF, 0, 1, AF_NETLINK),
+         (RETURN, 0, 0, ERRNO | EAFNOSUPPORT), (RETURN, 0, 0, ALLOW)]
+code = ctypes.create_string_buffer(b''.join(struct.pack('HBBI', *rule) for rule in rules))
+prctl, NO_NEW_PRIVS, SECCOMP = ctypes.CDLL(None).prctl, 38, 22
+assert prctl(NO_NEW_PRIVS, 1, 0, 0, 0) == 0 == prctl(SECCOMP, 2, struct.pack('HP', len(rules), ctypes.addressof(code)))
+os.execve(sys.executable, ['python3', '-c', sys.argv[1]], {'LD_PRELOAD': sys.argv[2]})
+";
+    const PROGRAM: &str = "
+import os, time
+from socket import *
+listener = create_server(('127.0.0.1', 0))
+is_server = os.fork() == 0
+s = listener.accept()[0] if is_server else create_connection(listener.getsockname())
+s.setsockopt(SOL_SOCKET, SO_KEEPALIVE, is_server), s.setsockopt(IPPROTO_TCP, TCP_KEEPIDLE, 300)
+def segments():
+    return int([line for line in open('/proc/net/snmp') if line.startswith('Tcp')][1].split()[11])
+while is_server and (data := s.recv(1)) == b'x': s.send(data)
+deadline, before = time.monotonic() + 30, None
+while not is_server and before != (before := segments()):
+    assert time.monotonic() < deadline
+    for _ in range(200): s.send(b'x'), s.recv(1)
+assert (s.getsockopt(SOL_SOCKET, SO_KEEPALIVE), s.getsockopt(IPPROTO_TCP, TCP_KEEPIDLE)) == (is_server, 300)
+s.close()
+assert is_server or os.wait()[1] == 0
+";
+    let host = Host::alone()?;
+    let python = host
+        .command("/usr/bin/python3")
+        .args(["-c", LAUNCHER, PROGRAM]);
+    python.arg(xlio_tests::library()?).run().map(drop)
+}
+
 /// As two of HAProxy's workers would be.
 #[test]
 fn ends_that_both_lack_proc() -> Result<()> {
@@ -265,25 +301,27 @@ assert is_server or os.wait()[1] == 0
 }
 
 #[test]
-fn a_program_meets_neither_the_option_nor_the_lock_of_its_offer() -> Result<()> {
+fn a_program_never_sees_the_options_of_its_flag() -> Result<()> {
     const PROGRAM: &str = "
-import fcntl, os
+import subprocess
 from socket import *
-IP_MULTICAST_ALL, IP_RECVERR_RFC4884 = 49, 26
+IP_FREEBIND, IP_BIND_ADDRESS_NO_PORT, IP_RECVERR_RFC4884, IP_MULTICAST_ALL = 15, 24, 26, 49
 listener = create_server(('127.0.0.1', 0))
-def offered():
+def is_raised(s):
+    port = 'sport = %d and dport = %d' % (s.getsockname()[1], s.getpeername()[1])
+    return 'mc_loop' not in subprocess.check_output(['/bin/ss', '-tn', '--inet-sockopt', port], env={}, text=True)
+def calling():
     a, b = create_connection(listener.getsockname()), listener.accept()[0]
-    for _ in range(40): a.send(b'x')
-    assert 'OFDLCK' in open('/proc/self/fdinfo/%d' % a.fileno()).read()
+    for s in [b] * 40 + [a] * 40: s.send(b'x')
+    assert is_raised(a)
     return a, b
-for name, default in (IP_MULTICAST_LOOP, 1), (IP_MULTICAST_ALL, 1), (IP_RECVERR_RFC4884, 0):
-    a, b = offered()
+for name, default in [(IP_MULTICAST_LOOP, 1), (IP_MULTICAST_ALL, 1), (IP_RECVERR_RFC4884, 0),
+                      (IP_FREEBIND, 0), (IP_BIND_ADDRESS_NO_PORT, 0)]:
+    a, b = calling()
     a.setsockopt(IPPROTO_IP, name, 1 - default)
     assert a.getsockopt(IPPROTO_IP, name) == 1 - default
-    a, b = offered()
-    assert a.getsockopt(IPPROTO_IP, name) == default
-a, b = offered()
-fcntl.lockf(a, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    a, b = calling()
+    assert a.getsockopt(IPPROTO_IP, name) == default and not is_raised(a)
 for _ in range(4000): a.send(b'x'), b.recv(64), b.send(b'x'), a.recv(64)
 ";
     let host = Host::alone()?;
@@ -321,249 +359,6 @@ for number in range(1024):
 ";
     let host = Host::alone()?;
     preloaded(host.command("/usr/bin/python3").args(["-c", PROGRAM])).run()?;
-    Ok(())
-}
-
-#[test]
-fn invitations_that_idle_peers_leave_unread_let_the_program_pass_descriptors() -> Result<()> {
-    if !require_root("changing users") {
-        return Ok(());
-    }
-    // Linux counts descriptors in transit for each user, across namespaces.
-    const PROGRAM: &str = "
-import array, os, resource, sys
-from socket import *
-listener = create_server(('127.0.0.1', 0), backlog=32)
-here, there = socketpair()
-if os.fork() == 0:
-    here.close()
-    clients = [socket() for _ in range(32)]
-    for s in clients: s.connect(listener.getsockname())
-    there.recv(1)
-    for s in clients * 40: s.send(b'x')
-    there.send(b'x'); there.recv(1); os._exit(0)
-resource.setrlimit(resource.RLIMIT_NOFILE, (80, 4096))
-os.setuid(int(sys.argv[1]))
-servers = [listener.accept()[0] for _ in range(32)]
-here.send(b'x'); here.recv(1)
-for s in servers * 40: s.recv(1)
-send_fds(here, [b'x'], [0])
-assert os.wait()[1] == 0
-";
-    let host = Host::alone()?;
-    let user = (20_000 + std::process::id() % 40_000).to_string();
-    let python = preloaded(
-        host.command("/usr/bin/python3")
-            .args(["-c", PROGRAM, &user]),
-    );
-    let log = python.env("XLIO_TRACELEVEL", "details").run()?.stderr;
-    assert!(
-        log.contains("path=local") && log.contains("in transit"),
-        "{log}"
-    );
-    Ok(())
-}
-
-/// The mock listens as the library does, and never reads. Linux counts descriptors in transit for each user.
-#[test]
-fn a_peer_that_hoards_invitations_gets_few_and_costs_others_nothing() -> Result<()> {
-    if !require_root("changing users") {
-        return Ok(());
-    }
-    const SERVER: &str = "
-import os, resource, signal, sys
-from socket import *
-resource.setrlimit(resource.RLIMIT_NOFILE, (256, 4096))
-os.setuid(int(sys.argv[1]))
-signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-listener = socket(); listener.bind((b'', 5201)); listener.listen()
-while True:
-    with listener.accept()[0] as s:
-        if os.fork() == 0:
-            while data := s.recv(64): s.send(data)
-            os._exit(0)
-";
-    const MOCK: &str = "
-import os, signal, sys
-from socket import *
-os.setuid(1001)
-def collect():
-    hoard = []
-    for _ in range(60):
-        with socket() as s:
-            s.connect((b'127.0.0.1', 5201)); s.send(b'x'); s.recv(1)
-            ends = ['0100007F:%04X' % port for port in (5201, s.getsockname()[1])]
-            peer = next(line.split()[9] for line in open('/proc/net/tcp') if line.split()[1:3] == ends)
-            hoard.append(socket(AF_UNIX, SOCK_SEQPACKET))
-            hoard[-1].bind(chr(0) + 'xlio-local-2-%x-%x' % (os.fstat(s.fileno()).st_ino, int(peer)))
-            hoard[-1].listen()
-            for option, value in (34, 0), (49, 0), (26, 1): s.setsockopt(IPPROTO_IP, option, value)
-            for _ in range(30): s.send(b'x'), s.recv(1)
-    for place in list(hoard):
-        place.setblocking(False)
-        try: hoard.append(place.accept()[0])
-        except BlockingIOError: pass
-    return hoard
-# It lets the first ones go, which their senders do not live to see.
-first = len(collect())
-hoard = collect()
-print('invitations', first - 60, len(hoard) - 60, flush=True); signal.pause()
-";
-    let host = Host::alone()?;
-    let python = |program| host.command("/usr/bin/python3").args(["-Sc", program]);
-    let user = 60_000 + std::process::id() % 5000;
-    let mut server = preloaded(python(SERVER).arg(user.to_string())).spawn()?;
-    server.wait_for_port(PORT)?;
-    let mut mock = python(MOCK).spawn()?;
-    mock.wait_for("it has counted", |it| it.stdout().ends_with('\n'))?;
-    assert_eq!(mock.stdout(), "invitations 32 32\n");
-    // The hoarder's own user has to do the inviting now, and another need not.
-    for user in ["1001", "1002"] {
-        const CLIENT: &str = "
-import os, socket, sys
-os.setuid(int(sys.argv[1]))
-s = socket.socket(); s.connect((b'127.0.0.1', 5201))
-for _ in range(2000): s.send(b'x'), s.recv(1)
-";
-        let before = host.counters()?;
-        preloaded(python(CLIENT).arg(user)).run()?;
-        assert!((host.counters()? - before).tcp_out_segs < 2000);
-    }
-    Ok(())
-}
-
-/// A process of the ends' own user, or of another, takes both names first or calls before the peer does.
-#[test]
-fn a_third_party_gets_nothing_at_the_meeting_place() -> Result<()> {
-    if !require_root("changing users") {
-        return Ok(());
-    }
-    const PROGRAM: &str = "
-import os, subprocess, sys
-from socket import *
-INTRUDER = '''
-import fcntl, os, sys
-from socket import *
-names = [chr(0) + name for name in sys.argv[2:]]
-places = [socket(AF_UNIX, SOCK_SEQPACKET) for _ in names]
-if sys.argv[1] == 'first':
-    for place, name in zip(places, names): place.bind(name); place.listen(64); place.setblocking(False)
-else:
-    memory = os.memfd_create('rings', os.MFD_ALLOW_SEALING)
-    os.ftruncate(memory, 1 << 20)
-    fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-    own = socket()
-    handle = os.open('/proc/self/fd/%d' % own.fileno(), os.O_PATH)
-    for place in places: place.connect(names[0])
-    places[1].send(bytes(8)); send_fds(places[0], [bytes(8)], [memory, memory, handle])
-print(flush=True); sys.stdin.read()
-if sys.argv[1] == 'second': sys.exit(any(os.pread(memory, 1 << 20, 0)))
-for place in places:
-    try:
-        while True: assert recv_fds(place.accept()[0], 999, 9)[:2] == (b'', [])
-    except BlockingIOError: pass
-'''
-listener = create_server(('127.0.0.1', 0))
-a = socket(); a.connect(listener.getsockname()); b = listener.accept()[0]
-inodes = tuple(os.fstat(s.fileno()).st_ino for s in (a, b))
-names = ['xlio-local-2-%x-%x' % order for order in (inodes, inodes[::-1])]
-if sys.argv[1] == 'second':
-    for _ in range(40): a.send(b'x')
-intruder = subprocess.Popen([sys.executable, '-c', INTRUDER, sys.argv[1], *names],
-                            user=int(sys.argv[2]), env={}, cwd='/', stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-assert intruder.stdout.readline()
-if sys.argv[1] == 'second':
-    b.recv(40, MSG_WAITALL)
-for i in range(2000):
-    a.sendall(b'%64d' % i)
-    assert b.recv(64, MSG_WAITALL) == b'%64d' % i
-intruder.stdin.close()
-sys.exit(intruder.wait())
-";
-    for turn in ["first", "second"] {
-        for user in ["0", "1001"] {
-            let host = Host::alone()?;
-            let python = host
-                .command("/usr/bin/python3")
-                .args(["-c", PROGRAM, turn, user]);
-            let python = python.path(Path::Local).env("XLIO_TRACELEVEL", "details");
-            let log = python.run()?.stderr;
-            // That shows that the intruder had the right names.
-            assert_eq!(turn == "first", log.contains("has taken the name"), "{log}");
-        }
-    }
-    Ok(())
-}
-
-/// The victim's connection has an offer open, at which a mock leaves the file of a FUSE server that hangs.
-#[test]
-fn a_file_whose_close_hangs_holds_up_no_call() -> Result<()> {
-    if !require_root("mounting FUSE") {
-        return Ok(());
-    }
-    const VICTIM: &str = "
-import encodings.idna, os, resource, sys
-from socket import *
-listener = create_server(('127.0.0.1', 0))
-def connection(): return create_connection(listener.getsockname()), listener.accept()[0]
-def exchange(ends):
-    for _ in range(200):
-        for a, b in ends, ends[::-1]: a.send(b'x'), b.recv(1)
-os.setuid(1000)
-if sys.argv[1] == 'no threads': resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
-exchange(earlier := connection())
-a, b = connection()
-for _ in range(40): a.send(b'x')
-print('xlio-local-2-%x-%x' % tuple(os.fstat(s.fileno()).st_ino for s in (a, b)), flush=True)
-def segments():
-    return int([line for line in open('/proc/net/snmp') if line.startswith('Tcp')][1].split()[11])
-for line in sys.stdin:
-    if line == 'leave\\n' and sys.argv[1] == 'no threads': os.execv(sys.executable, ['python3', '-uc', 'print(True)'])
-    if line == 'leave\\n' and os.fork() == 0:
-        exchange(ends := connection())
-        before = segments()
-        exchange(ends)
-        print(segments() - before < 200 or '', flush=True); os._exit(0)
-    if line == 'leave\\n': os.wait(); continue
-    for _ in range(2100): a.send(b'x')
-    exchange(earlier)
-    print(flush=True)
-";
-    const MOCK: &str = "
-import socket, subprocess, sys
-victim = subprocess.Popen([sys.executable, '-c', sys.argv[1], sys.argv[2]], text=True,
-    env={'LD_PRELOAD': sys.argv[3], 'XLIO_TRACELEVEL': 'details'}, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-name = victim.stdout.readline().strip()
-file, server = hanging_file()
-path = os.open('/proc/self/fd/%d' % file, os.O_PATH)
-try:
-    for files in [[file], [path], [file, path, file], [file] * 200] + [[file] * 3] * 6:
-        caller = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        if caller.connect_ex(chr(0) + name): break
-        socket.send_fds(caller, [bytes(8)], files)
-        print(file=victim.stdin, flush=True)
-        assert victim.stdout.readline()
-    else: sys.exit('it takes them without limit')
-    # A child pairs again, and a file that was left open does not hold `exec` up.
-    print('leave', file=victim.stdin, flush=True)
-    assert victim.stdout.readline().strip() == 'True'
-    assert os.waitpid(server, os.WNOHANG) == (0, 0)
-finally: os.kill(server, signal.SIGKILL)
-victim.stdin.close()
-sys.exit(victim.wait())
-";
-    for threads in ["threads", "no threads"] {
-        let host = Host::alone()?;
-        let mock = [include_str!("hanging_file.py"), MOCK].concat();
-        let python = host
-            .command("/usr/bin/python3")
-            .args(["-c", &mock, VICTIM, threads]);
-        let log = python.arg(xlio_tests::library()?).run()?.stderr;
-        assert!(
-            log.contains("path=local") && log.contains("that it could not close"),
-            "{log}"
-        );
-    }
     Ok(())
 }
 
