@@ -48,7 +48,7 @@ impl ReservedNumbers {
     /// The caller owns the descriptors from then on, and they are still reported as private.
     pub fn receive(mut self, numbers: &[RawFd]) -> io::Result<()> {
         for numbers in numbers.chunks(unix::MAX_FILES) {
-            let message = unix::receive_number::<OwnedFd>(&self.receiver, numbers.len())?;
+            let message = unix::receive_number(&self.receiver, numbers.len())?;
             let (_, files) = message.ok_or(io::ErrorKind::UnexpectedEof)?;
             for (file, &number) in files.iter().zip(numbers) {
                 let mut placeholders = self.placeholders.iter_mut();
