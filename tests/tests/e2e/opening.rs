@@ -58,7 +58,8 @@ fn the_keeper_opens_it_for_a_process_without_privileges() -> Result<()> {
 
 #[test]
 fn a_ring_without_sockets_is_closed_and_opens_again() -> Result<()> {
-    run("idle")
+    run("idle")?;
+    run_on(Path::Xdp, "idle")
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::time::Duration;
 use xlio_host::sync::lock;
 use xlio_host::{Host, Link, Reservations, clock};
 use xlio_netstack::Instant;
-use xlio_ring::{Backend, RingOptions};
+use xlio_ring::{Backend, RingOptions, XdpMode};
 
 use super::Interface;
 use super::opener::{Opener, OpeningJob, Outcome};
@@ -17,6 +17,8 @@ use crate::Reason;
 
 /// How long a ring is kept without a socket.
 const IDLE: Duration = Duration::from_secs(5);
+/// The same in generic mode, where Linux copies each of the host's large frames for the program.
+const GENERIC_XDP_IDLE: Duration = Duration::from_secs(1);
 
 /// A ring that is on its way.
 pub(super) struct Opening {
@@ -143,23 +145,28 @@ impl Interface {
         Err(Reason::RingOpening)
     }
 
-    /// Closes a `packet` ring that has long had no socket, and any but an `xdp` ring that none has come
-    /// for. A ring's filters run on each of the host's frames, and it takes a place that another process
-    /// may want. Closing `xdp` may reset the link.
+    /// Closes a ring that has long had no socket, or that none has come for. Its programs run on each of
+    /// the host's frames, and it takes a place that another process may want. An XDP program that may
+    /// be in the driver stays, since detaching it may reset the link.
     pub(crate) fn close_if_idle(&self, now: Instant) {
-        let is_old = |since| clock::between(since, now) >= IDLE;
         let is_idle = match self.engine() {
             Some(mut engine) => {
                 if !engine.owners.is_empty() {
                     engine.last_used = now;
                 }
-                is_old(engine.last_used) && engine.ring().backend() == Backend::Packet
+                let idle = clock::between(engine.last_used, now);
+                match engine.ring().xdp_mode() {
+                    Some(mode) => mode == XdpMode::Generic && idle >= GENERIC_XDP_IDLE,
+                    None => engine.ring().backend() == Backend::Packet && idle >= IDLE,
+                }
             }
-            None => (lock(&self.opening).as_ref()).is_some_and(|it| is_old(it.since)),
+            None => {
+                let is_old = |it: &Opening| clock::between(it.since, now) >= IDLE;
+                self.name.backend != Some(Backend::Xdp)
+                    && lock(&self.opening).as_ref().is_some_and(is_old)
+            }
         };
-        let reopens_in_background =
-            self.context.options.prefers_faster_path() && self.name.backend != Some(Backend::Xdp);
-        if is_idle && reopens_in_background && self.worker.is_none() {
+        if is_idle && self.context.options.prefers_faster_path() && self.worker.is_none() {
             self.close_if_unused();
         }
     }

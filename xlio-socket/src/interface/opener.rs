@@ -11,7 +11,7 @@ use std::time::Duration;
 use xlio_engine::open_ring;
 use xlio_host::sync::{lock, sleep};
 use xlio_host::{ReservedNumbers, SeparateTable};
-use xlio_ring::{AnyRing, OpenError, RingOptions};
+use xlio_ring::{AnyRing, OpenError, Ring, RingOptions};
 
 use super::deferred_log::DeferredLog;
 use crate::Caller;
@@ -111,6 +111,16 @@ impl Drop for Opener {
     }
 }
 
+/// Maps the pool's first blocks, which would otherwise hold up the call that adopts.
+fn fill_pool(mut ring: AnyRing) -> AnyRing {
+    let pool = ring.pool_mut();
+    if let Some(mut buf) = pool.alloc(1) {
+        pool.append(&mut buf, &[0]);
+        pool.release(buf);
+    }
+    ring
+}
+
 impl OpeningJob {
     /// For a job that gets no thread.
     pub(crate) fn give_up(&self) {
@@ -131,7 +141,7 @@ impl OpeningJob {
             return self.give_up();
         };
         options.min_fd = table.floor();
-        let opened = self.between_forks(caller, || open_ring(options.clone()));
+        let opened = self.between_forks(caller, || open_ring(options.clone()).map(fill_pool));
         drop(options);
         let (outcome, stranded) = match opened {
             Ok(ring) if self.send(&table, &ring) => (Outcome::Opened(Box::new(ring)), None),
