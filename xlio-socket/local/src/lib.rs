@@ -21,12 +21,14 @@ mod pairing;
 mod poll_set;
 mod protocol;
 mod ring;
+mod setup;
 mod stream_set;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
 mod trust_tests;
 mod unread;
+mod wait_budget;
 mod watch;
 
 pub use channel::{Activity, CallError, Channel};

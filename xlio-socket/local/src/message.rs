@@ -17,12 +17,12 @@ pub(crate) const LAYOUT: u64 = {
         include_bytes!("channel/mod.rs"),
         include_bytes!("channel/retire.rs"),
         include_bytes!("channel/stand_in.rs"),
-        include_bytes!("handshake.rs"),
         include_bytes!("link.rs"),
         include_bytes!("message.rs"),
         include_bytes!("poll_set.rs"),
         include_bytes!("protocol.rs"),
         include_bytes!("ring.rs"),
+        include_bytes!("setup.rs"),
     ];
     let (mut hash, mut index) = (0xcbf2_9ce4_8422_2325_u64, 0);
     while index < sources.len() {

@@ -62,7 +62,7 @@ impl Offer {
         if let Some(state) = self.0.as_ref().and_then(|it| it.state.as_ref()) {
             lock(state).take_if(|state| match state {
                 OfferState::Calling(_) => true,
-                OfferState::Handshaking(handshake) => handshake.has_flag(),
+                OfferState::Handshaking(handshake) => handshake.flag.is_some(),
                 OfferState::Listening(_) | OfferState::Answered(_) => false,
             });
         }

@@ -14,10 +14,11 @@ use xlio_host::{LocalPeer, Shadow};
 use crate::caller::{Call, find_listener};
 use crate::daemon::{Daemon, Verdict};
 use crate::flag::check_lowered;
-use crate::handshake::{Handshake, Turn};
+use crate::handshake::Handshake;
 use crate::identity::Ends;
 use crate::listener::Listener;
 use crate::offer::{Offer, OfferState, Progress};
+use crate::setup::Turn;
 use crate::{Channel, Obstacle, StreamSet};
 
 /// Tries that follow each other at once while the two ends take turns, before there is a pause again.
@@ -191,11 +192,8 @@ impl<T> StreamSet<T> {
                 return Err(Obstacle::Asking);
             }
             Verdict::Admitted => return Err(Obstacle::Unmatched),
-            Verdict::Introduced {
-                handshake,
-                invites: true,
-            } => Ok(*handshake),
-            Verdict::Introduced { handshake, .. } => self.greet(*handshake),
+            Verdict::Introduced(it) if it.invites => Ok(Handshake::introduced(*it)),
+            Verdict::Introduced(it) => self.greet(Handshake::introduced(*it)),
             // Its handshake was given up.
             Verdict::Collected => Err(Obstacle::Handshake),
             Verdict::Declined(obstacle) | Verdict::Revoked(obstacle) => Err(obstacle),

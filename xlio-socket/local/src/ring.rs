@@ -8,6 +8,8 @@ use xlio_shm::{Bytes, Shareable, Shared};
 
 use crate::protocol::{Cursors, Published};
 
+/// Shows in `/proc/PID/maps`.
+pub(crate) const FILE_NAME: &std::ffi::CStr = c"xlio-local";
 /// What is left in a ring must fit the kernel's send buffer, whose default ceiling is 416 kB.
 pub(crate) const CAPACITY: usize = 256 << 10;
 /// A writer is told of room only once there is this much, as with the kernel.

@@ -12,11 +12,11 @@ use slab::Slab;
 use xlio_host::{PrivateFd, Shadow};
 use xlio_shm::Inspector;
 
-use crate::channel::WaitBudget;
 use crate::daemon::Daemon;
 use crate::link::{Inboxes, Link, SLOTS};
 use crate::offer::Offers;
 use crate::unread::Unread;
+use crate::wait_budget::WaitBudget;
 use crate::{Channel, Obstacle};
 
 /// Processes that one process shares memory with. Each costs two descriptors, and a load in each poll.

@@ -5,7 +5,6 @@ mod kernel;
 mod pace;
 mod retire;
 mod stand_in;
-mod wait_budget;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
@@ -17,13 +16,13 @@ use xlio_host::Shadow;
 use xlio_netstack::{Readiness, RecvMode};
 
 pub use retire::Activity;
-pub(crate) use wait_budget::WaitBudget;
 
 use crate::Obstacle;
 use crate::daemon::Ticket;
 use crate::link::{Link, Signal};
 use crate::protocol::Published;
 use crate::ring::{CAPACITY, Corrupt, Memory, ROOM, Reader, RingPoller, Writer};
+use crate::wait_budget::WaitBudget;
 
 /// A long write is published in pieces, so that the reader copies while the writer does.
 const PIECE: usize = 64 << 10;

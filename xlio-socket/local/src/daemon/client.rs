@@ -16,11 +16,10 @@ use xlio_shm::Shared;
 use super::session::Session;
 use super::{Reply, Request, SOCKET_NAME};
 use crate::Obstacle;
-use crate::channel::WaitBudget;
 use crate::flag::{Flag, Form, Step};
-use crate::handshake::{DaemonsMemory, Handshake};
-use crate::identity::Peer;
-use crate::link::{Sockets, private};
+use crate::link::{Inboxes, Sockets, private};
+use crate::ring::Rings;
+use crate::wait_budget::WaitBudget;
 
 /// How long a connection that has another way out of the kernel waits for the daemon.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(200);
@@ -33,6 +32,20 @@ const LEASE: Duration = Duration::from_secs(300);
 /// The least time that is worth asking for an introduction with.
 const LEAST_WAIT: Duration = Duration::from_millis(10);
 
+/// What comes with [`Reply::Introduced`].
+pub(crate) struct Introduction {
+    pub(crate) sockets: Sockets,
+    pub(crate) memory: DaemonsMemory,
+    pub(crate) process: u64,
+    pub(crate) invites: bool,
+}
+
+/// The memory of two ends that the daemon has introduced.
+pub(crate) struct DaemonsMemory {
+    pub(crate) rings: Shared<Rings>,
+    pub(crate) inboxes: Shared<Inboxes>,
+}
+
 /// What the daemon has said of a connection.
 pub(crate) enum Verdict {
     /// Nothing yet.
@@ -40,11 +53,7 @@ pub(crate) enum Verdict {
     Admitted,
     /// Its introduction can be [collected](Ticket::collect).
     Matched,
-    /// As in [`Reply::Introduced`].
-    Introduced {
-        handshake: Box<Handshake>,
-        invites: bool,
-    },
+    Introduced(Box<Introduction>),
     /// That has been given out.
     Collected,
     /// The daemon does not watch it.
@@ -204,8 +213,16 @@ impl Client {
                 ticket,
                 process,
                 invites,
-            } => match handshake(process, files) {
-                Ok(handshake) => (ticket, Verdict::Introduced { handshake, invites }),
+            } => match open(files) {
+                Ok((sockets, memory)) => {
+                    let introduction = Introduction {
+                        sockets,
+                        memory,
+                        process,
+                        invites,
+                    };
+                    (ticket, Verdict::Introduced(Box::new(introduction)))
+                }
                 Err(error) => (ticket, Verdict::Declined(error.into())),
             },
             Reply::Declined(ticket, why) => (ticket, Verdict::Declined(Obstacle::Declined(why))),
@@ -260,7 +277,8 @@ impl Client {
     }
 }
 
-fn handshake(process: u64, files: Vec<OwnedFd>) -> io::Result<Box<Handshake>> {
+/// Takes the descriptors of an introduction.
+fn open(files: Vec<OwnedFd>) -> io::Result<(Sockets, DaemonsMemory)> {
     let files = <[_; 4]>::try_from(files).map_err(|_| io::ErrorKind::InvalidData)?;
     let [control, doorbell, rings, inboxes] = files;
     let (control, doorbell) = (private(control), private(doorbell));
@@ -268,16 +286,11 @@ fn handshake(process: u64, files: Vec<OwnedFd>) -> io::Result<Box<Handshake>> {
         control: control?,
         doorbell: doorbell?,
     };
-    // No descriptor is sent to it.
-    let peer = Peer {
-        process: Some(process),
-        tenant: None,
-    };
     let memory = DaemonsMemory {
         rings: Shared::open(rings)?,
         inboxes: Shared::open(inboxes)?,
     };
-    Ok(Box::new(Handshake::new(sockets, peer, Some(memory))))
+    Ok((sockets, memory))
 }
 
 fn silence_since(asked: Instant) -> Obstacle {

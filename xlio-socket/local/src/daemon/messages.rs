@@ -12,9 +12,8 @@ use xlio_host::policy::Refusal;
 use xlio_shm::{sealed_file, unix};
 
 use crate::flag::Step;
-use crate::handshake::FILE_NAME;
 use crate::link::Inboxes;
-use crate::ring::Rings;
+use crate::ring::{FILE_NAME, Rings};
 
 /// In the daemon's directory. The 2 is the version of these messages.
 pub const SOCKET_NAME: &str = "daemon-2.sock";

@@ -8,7 +8,7 @@ mod client;
 mod messages;
 mod session;
 
-pub(crate) use client::{Daemon, Ticket, Verdict};
+pub(crate) use client::{Daemon, DaemonsMemory, Introduction, Ticket, Verdict};
 pub use messages::{
     Message, Reply, Request, SOCKET_NAME, challenge, is_collecting, is_flag_lowered, memory_files,
 };
