@@ -1,5 +1,5 @@
 """Talks to an echo server with the default settings, and watches its own log for the paths taken."""
-import os, signal, socket, sys, time
+import fcntl, os, signal, socket, sys, time
 
 address, path = (sys.argv[2], int(sys.argv[3])), sys.argv[4]
 
@@ -85,6 +85,26 @@ def short_connections():
             talk_until_adopted(s)
 
 
+def small_share():
+    captures = [socket.socket(socket.AF_PACKET, socket.SOCK_RAW) for _ in range(4)]
+    for capture in captures:
+        capture.bind(("veth0", 3))
+    # This keeps a socket on the kernel, so its traffic is like another process's.
+    other = socket.socket(type=socket.SOCK_DGRAM)
+    fcntl.fcntl(other, fcntl.F_SETFL, os.O_ASYNC)
+    other.connect(address)
+    s = socket.create_connection(address)
+    for _ in range(100):
+        exchange(s)
+        for _ in range(50):
+            exchange(other)
+    log = open("log").read()
+    assert "too few calls to repay another" in log and "being opened" not in log
+    talk_until_adopted(s)
+    for _ in range(500):
+        exchange(s)
+
+
 def is_our_keeper(pid):
     try:
         is_here = os.readlink(f"/proc/{pid}/ns/net") == os.readlink("/proc/self/ns/net")
@@ -109,6 +129,7 @@ def lose_keeper():
     "fork": fork,
     "dropped": dropped,
     "idle": idle,
+    "share": small_share,
     "short": short_connections,
     "keeper": lose_keeper,
 }[sys.argv[1]]()

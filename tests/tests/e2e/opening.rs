@@ -57,6 +57,11 @@ fn the_keeper_opens_it_for_a_process_without_privileges() -> Result<()> {
 }
 
 #[test]
+fn a_fifth_ring_needs_a_share_of_the_interfaces_traffic() -> Result<()> {
+    run("share")
+}
+
+#[test]
 fn a_ring_without_sockets_is_closed_and_opens_again() -> Result<()> {
     run("idle")?;
     run_on(Path::Xdp, "idle")

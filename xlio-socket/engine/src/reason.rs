@@ -131,6 +131,8 @@ reasons! {
             => "it is accelerated after some hundred more calls, or with XLIO_ALWAYS_ADOPT=1",
         TooManyRings: "its interface has so many rings that another would slow every frame"
             => "use fewer processes, as with a connection pooler, or set XLIO_ALWAYS_ADOPT=1",
+        SmallShare: "its interface has several rings, and its process has made too few calls to repay another"
+            => "it is accelerated at one call for 16 of the interface's frames, or with XLIO_ALWAYS_ADOPT=1",
         RingOpening: "its ring is being opened"
             => "XLIO_ALWAYS_ADOPT=1 makes a call wait for that",
         ThreadChanged: "it is moving to the ring of the thread that uses it",

@@ -39,7 +39,7 @@ pub use agent::Agent;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Severity};
 pub use host::{Host, Parked, Takeover};
-pub use link::Link;
+pub use link::{Link, received_frames};
 pub use linux::LinuxHost;
 pub use netlink::{
     Change, Device, LOOPBACK_INDEX, ListedSocket, LocalPeer, Monitor, Neighbour, ProcSocket, Route,

@@ -39,6 +39,14 @@ impl Link {
     }
 }
 
+/// How many frames the interface of that name has received, if that can be read.
+pub fn received_frames(name: &str) -> Option<u64> {
+    let table = std::fs::read_to_string("/proc/thread-self/net/dev").ok()?;
+    let mut rows = table.lines().filter_map(|line| line.split_once(':'));
+    let (_, counts) = rows.find(|(interface, _)| interface.trim_start() == name)?;
+    counts.split_whitespace().nth(1)?.parse().ok()
+}
+
 /// The sockets that receive all protocols from an interface, or that are yet to be bound.
 pub(crate) fn packet_sockets(index: u32) -> usize {
     let table = std::fs::read_to_string("/proc/thread-self/net/packet").unwrap_or_default();

@@ -79,6 +79,8 @@ impl Locked<'_> {
         if on_kernel.attempts.begin() && is_sole_holder && endpoint.has_unseen_bytes(shadow) {
             return self.set_kernel_reason(Reason::UnseenCalls);
         }
+        let new_calls = on_kernel.attempts.take_new_calls();
+        (endpoint.runtime.interfaces.iter()).for_each(|it| it.count_kernel_calls(new_calls));
         let start = clock::now();
         match endpoint.adopt(shadow, on_kernel, config) {
             Ok(state) => {
@@ -103,6 +105,7 @@ impl Locked<'_> {
                 match reason {
                     _ if on_kernel.offer.is_under_way() => on_kernel.attempts.make_due(),
                     Reason::RingOpening => on_kernel.attempts.back_off_for_ring(),
+                    Reason::SmallShare => on_kernel.attempts.back_off_for(on_kernel.attempts.calls),
                     Reason::TooManyRings => on_kernel.attempts.back_off_fully(),
                     _ => on_kernel.attempts.back_off(),
                 }

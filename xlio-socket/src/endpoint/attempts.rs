@@ -24,6 +24,8 @@ pub(super) struct Attempts {
     is_first: bool,
     /// All calls since it came to the kernel.
     pub(super) calls: u32,
+    /// Those that came before the last try.
+    tried_calls: u32,
     bulk: BulkMeter,
 }
 
@@ -86,6 +88,11 @@ impl Attempts {
         std::mem::take(&mut self.is_first)
     }
 
+    /// The calls since this was last asked.
+    pub(super) fn take_new_calls(&mut self) -> u32 {
+        (self.calls).wrapping_sub(std::mem::replace(&mut self.tried_calls, self.calls))
+    }
+
     /// About how many tries have failed.
     pub(super) fn failures(&self) -> u32 {
         self.backoff
@@ -107,7 +114,7 @@ impl Attempts {
     }
 
     pub(super) fn back_off_for(&mut self, calls: u32) {
-        self.countdown = calls;
+        self.countdown = calls.min(MAX_BACKOFF);
     }
 
     /// After a try that found its ring being opened.

@@ -2,6 +2,7 @@
 
 mod background;
 mod backoff;
+mod crowding;
 mod deferred_log;
 mod opener;
 mod opening;
@@ -25,6 +26,7 @@ use crate::workers::Worker;
 use crate::{InterfaceName, Reason, Thread};
 use background::Opening;
 use backoff::Backoff;
+use crowding::TrafficShare;
 use opening::{OpenFailure, Spare};
 use siblings::Siblings;
 
@@ -54,6 +56,7 @@ pub(crate) struct Interface {
     /// The engine's interface index, or 0 without an engine.
     index: AtomicU32,
     siblings: Arc<Siblings>,
+    traffic_share: Mutex<TrafficShare>,
     engine: Mutex<Option<SocketEngine>>,
     /// These two change under the engine's lock.
     opening: Mutex<Option<Opening>>,
@@ -119,6 +122,7 @@ impl Interface {
         Self {
             context,
             siblings: Arc::default(),
+            traffic_share: Mutex::default(),
             name,
             number: number as u32,
             engine_number: worker.map_or(number / context.options.interfaces.len(), |_| 0),

@@ -17,9 +17,6 @@ use super::Interface;
 use super::sockets::{Engine, SocketEngine};
 use crate::Reason;
 
-/// How many rings any interface has room for.
-const MIN_RINGS: usize = 8;
-
 /// What an interface keeps for its next engine.
 pub(super) enum Spare {
     /// Detaching the program and attaching it again would reset the link twice.
@@ -254,28 +251,6 @@ impl Interface {
     pub(crate) fn copies(&self) -> bool {
         let open = (self.engine()).map(|engine| engine.ring().capabilities().flushes_in_user_space);
         !open.unwrap_or_else(|| self.is_on_adapter())
-    }
-
-    /// Refuses a process's first ring on an interface that has many. Each runs its filter on every frame.
-    pub(crate) fn check_room(&self, link: &Link) -> Result<(), Reason> {
-        match self.siblings.rings.load(Relaxed) > 0 || self.context.has_announced_ring() {
-            true => Ok(()),
-            false => self.check_crowding(link),
-        }
-    }
-
-    /// The same for any ring.
-    pub(super) fn check_crowding(&self, link: &Link) -> Result<(), Reason> {
-        if !self.context.options.prefers_faster_path() {
-            return Ok(());
-        }
-        // SAFETY: it only returns a number.
-        let processors = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
-        // A server with a process for each processor has two sets during a reload.
-        match link.packet_sockets() >= MIN_RINGS.max(2 * processors) && self.copies() {
-            true => Err(Reason::TooManyRings),
-            false => Ok(()),
-        }
     }
 
     /// Whether its ring should be `mlx5`.

@@ -50,7 +50,7 @@ impl Interface {
     /// Opens a further engine, or begins to.
     pub(crate) fn open_sibling(&self, link: &Link) -> Result<(), Reason> {
         if !self.has_ring() {
-            self.check_crowding(link)?;
+            self.check_limit(link)?;
         }
         if self.context.options.prefers_faster_path() {
             self.open_in_background(link)?;
