@@ -195,6 +195,9 @@ impl<'a> Command<'a> {
         if self.preload {
             self.inner.env("LD_PRELOAD", library()?);
         }
+        if self.preloads_own_executable() {
+            self.inner.env("XLIO_CHECK_INLINE_CALLS", "0");
+        }
         let description = self.describe();
         let child = self.host.enter(|| {
             // Some containers refuse this; the program then sees the machine's /sys.
@@ -227,6 +230,21 @@ impl<'a> Command<'a> {
     /// Runs the program to its end, and fails with its output unless it succeeds.
     pub fn run(self) -> Result<Output> {
         self.output()?.success()
+    }
+
+    /// Whether it may run the probe, a test, an example or xtask with the library. Those have inline system
+    /// calls, from rustix, in parts that do not run preloaded.
+    fn preloads_own_executable(&self) -> bool {
+        let exe = std::env::current_exe().unwrap_or_default();
+        let profile = exe.ancestors().skip(1).find(|dir| !dir.ends_with("deps"));
+        let Some(target) = profile.and_then(std::path::Path::parent) else {
+            return false;
+        };
+        let words = std::iter::once(self.inner.get_program()).chain(self.inner.get_args());
+        (words.map(std::path::Path::new)).any(|word| {
+            word.ends_with("probe")
+                || (self.preload && word.starts_with(target) && word.extension().is_none())
+        })
     }
 
     fn describe(&self) -> String {

@@ -39,8 +39,8 @@ macro_rules! with_argument_array {
     }};
 }
 
-/// A naked function's body that calls `$hook(first)`, and then jumps to the address that it
-/// returns with every argument as it was.
+/// A naked function's body that calls `$hook` with its first arguments, and then jumps to the address
+/// that it returns with every argument as it was.
 macro_rules! after_hook {
     ($hook:path) => {{
         #[cfg(target_arch = "x86_64")]

@@ -60,6 +60,7 @@ impl Fork {
     /// With `parent_stays` false the child replaces the parent as the sockets' holder, as in `daemon`.
     pub(crate) fn prepare(inside: Inside, parent_stays: bool) -> Self {
         let stopped = inside.close_gate();
+        crate::inline_calls::share_with_children();
         let mut endpoints: Vec<_> = table::sockets().map(|(_, endpoint)| endpoint).collect();
         endpoints.retain(|endpoint| !endpoint.is_kernel_only());
         endpoints.sort_unstable_by_key(Arc::as_ptr);

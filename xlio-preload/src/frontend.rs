@@ -10,7 +10,7 @@ use xlio_host::sync::lock;
 use xlio_socket::{Caller, Frontend, Reason, Role, Runtime};
 
 use crate::signals::{self, SignalGuard};
-use crate::{fork, log, process, rules, unseen};
+use crate::{fork, inline_calls, log, process, rules, unseen};
 
 /// How often housekeeping looks whether the program has a thread left.
 const THREAD_CHECK: Duration = Duration::from_millis(500);
@@ -23,6 +23,7 @@ impl Frontend for Preload {
     }
 
     fn check_adoption(&self, waits_unseen: bool) -> Result<(), Reason> {
+        inline_calls::check()?;
         unseen::check(waits_unseen)
     }
 

@@ -18,6 +18,7 @@ mod epoll;
 mod fork;
 mod frontend;
 mod holders;
+mod inline_calls;
 mod inside;
 mod keeper;
 mod libuv;

@@ -271,7 +271,7 @@ real! {
         mkstemp mkstemp64 mkstemps mkstemps64 mkostemp mkostemp64 mkostemps mkostemps64
         eventfd signalfd timerfd_create inotify_init inotify_init1 fanotify_init
         posix_openpt getpt openpty pipe __pipe pipe2 socketpair
-        setrlimit setrlimit64 prlimit prlimit64
+        dlopen dlmopen setrlimit setrlimit64 prlimit prlimit64
     }
 }
 

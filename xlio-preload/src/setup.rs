@@ -6,7 +6,9 @@ use xlio_socket::{Options, Runtime};
 use xlio_stats::Obstacle;
 
 use crate::frontend::Preload;
-use crate::{calls, elf, epoll, keeper, log, process, real, rules, sanitizers, table};
+use crate::{
+    calls, elf, epoll, inline_calls, keeper, log, process, real, rules, sanitizers, table,
+};
 
 pub(crate) extern "C" fn load() {
     let errno = real::errno();
@@ -59,6 +61,9 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
     options.keeper = (settings.acceleration_control.keeper && !options.interfaces.is_empty())
         .then(|| keeper::launch(&options.interfaces))
         .flatten();
+    if !settings.acceleration_control.check_inline_calls {
+        inline_calls::disable();
+    }
     Reservations::observe(table::reserve);
     process::claim_process();
     calls::fork::install_handlers();

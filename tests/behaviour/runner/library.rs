@@ -31,7 +31,12 @@ fn exports_only_the_names_that_it_replaces_and_its_own() {
         .find(|word| word.ends_with("/libc.so.6"))
         .unwrap();
     let (ours, libc) = (exports(library().unwrap()), exports(libc.as_ref()));
-    let others = ["xlio_", "io_uring_", "__asan_default_options"];
+    let others = [
+        "xlio_",
+        "io_uring_",
+        "__asan_default_options",
+        "__gmon_start__",
+    ];
     let foreign: Vec<_> = ours
         .difference(&libc)
         .filter(|name| !others.iter().any(|prefix| name.starts_with(prefix)))

@@ -19,6 +19,9 @@ sections! {
         /// connections are short, and on an interface that many processes have rings on. A call also waits for the
         /// first ring to open. An `adopt_after` of 0 implies it.
         always_adopt: bool = false, var("XLIO_ALWAYS_ADOPT").own();
+        /// Keep a process on the kernel if its code has system calls that bypass the C library and could
+        /// touch a socket. Turn it off only if none does, or that socket's stream is corrupted or reset.
+        check_inline_calls: bool = true, var("XLIO_CHECK_INLINE_CALLS").own();
         /// Move TCP connections between preloaded programs on this host to shared memory.
         local: bool = true, var("XLIO_LOCAL").own();
         /// Run the keeper, a small process that adopts connections for programs that have dropped

@@ -81,6 +81,7 @@ fn every_key_loads_from_every_source() {
         "interfaces",
         "adopt_after",
         "always_adopt",
+        "check_inline_calls",
         "local",
         "keeper",
     ]

@@ -45,7 +45,7 @@ fn upstreams_variables_and_settings_without_effect_never_stop_a_program() {
     strict.sort();
     assert_eq!(
         strict.join(" ").replace("XLIO_", ""),
-        "ADOPT_AFTER ALWAYS_ADOPT CAPTURE FIND_ADAPTERS INTERFACES KEEPER LOCAL TCP_AUTOCORK WORKER_CPUS WORKER_POLICY"
+        "ADOPT_AFTER ALWAYS_ADOPT CAPTURE CHECK_INLINE_CALLS FIND_ADAPTERS INTERFACES KEEPER LOCAL TCP_AUTOCORK WORKER_CPUS WORKER_POLICY"
     );
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use super::{liburing, privileges};
 use crate::arch::after_hook;
-use crate::elf;
+use crate::{elf, inline_calls};
 
 /// The handles of this library and of the C library.
 static HANDLES: OnceLock<[usize; 2]> = OnceLock::new();
@@ -33,6 +33,7 @@ unsafe extern "C" fn dlsym() {
 
 /// The two pseudo-handles depend on who calls, so for them we jump on and leave no frame of ours.
 extern "C" fn choose(handle: *mut c_void) -> *mut c_void {
+    inline_calls::check_new_objects();
     if [libc::RTLD_NEXT, libc::RTLD_DEFAULT].contains(&handle) || HANDLES.get().is_none() {
         real_dlsym()
     } else {

@@ -19,6 +19,7 @@ mod fast_path;
 mod files;
 pub(crate) mod fork;
 mod liburing;
+mod loading;
 mod locks;
 pub(crate) mod lookup;
 mod open;

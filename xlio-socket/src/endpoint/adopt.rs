@@ -106,6 +106,8 @@ impl Locked<'_> {
                     _ if on_kernel.offer.is_under_way() => on_kernel.attempts.make_due(),
                     Reason::RingOpening => on_kernel.attempts.back_off_for_ring(),
                     Reason::SmallShare => on_kernel.attempts.back_off_for(on_kernel.attempts.calls),
+                    // Each try takes the search further.
+                    Reason::SearchingCode => {}
                     Reason::TooManyRings => on_kernel.attempts.back_off_fully(),
                     _ => on_kernel.attempts.back_off(),
                 }

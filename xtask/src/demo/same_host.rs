@@ -26,6 +26,8 @@ fn probe(preloaded: bool, arguments: &str, address: SocketAddr) -> Result<Comman
     if preloaded {
         command
             .env("LD_PRELOAD", library()?)
+            // The probe makes no inline system call on its sockets, but the rest of this program has some.
+            .env("XLIO_CHECK_INLINE_CALLS", "0")
             .env("XLIO_TRACELEVEL", "details");
     }
     Ok(command)

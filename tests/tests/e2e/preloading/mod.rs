@@ -1,5 +1,7 @@
 //! Preloading kills no program, whatever else is in its process, and misses none of glibc's names.
 
+mod inline_calls;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};

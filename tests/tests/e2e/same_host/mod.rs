@@ -32,6 +32,8 @@ fn ping(
 fn preloaded(command: Command<'_>) -> Command<'_> {
     command
         .path(Path::Local)
+        // Some tests count on an offer at the 32nd call, which the search of the code would put off.
+        .env("XLIO_CHECK_INLINE_CALLS", "0")
         .without(CapabilitySet::NET_RAW | CapabilitySet::NET_ADMIN | CapabilitySet::BPF)
 }
 

@@ -1,7 +1,7 @@
 //! Mocks that are not the other end, and peers that hoard descriptors or send harmful ones.
 
 use anyhow::Result;
-use xlio_tests::{Host, Path, require_root};
+use xlio_tests::{Host, require_root};
 
 use super::preloaded;
 use crate::PORT;
@@ -165,7 +165,7 @@ sys.exit(intruder.wait())
             let python = host
                 .command("/usr/bin/python3")
                 .args(["-c", PROGRAM, turn, user]);
-            let python = python.path(Path::Local).env("XLIO_TRACELEVEL", "details");
+            let python = preloaded(python).env("XLIO_TRACELEVEL", "details");
             let log = python.run()?.stderr;
             // The first shows that the intruder had the right names.
             let outcome = if turn == "first" {

@@ -85,7 +85,7 @@ impl Rig {
     pub fn run(&self) -> Result<Command<'_>> {
         let suffix = if self.path == Path::Xdp { ":xdp" } else { "" };
         let options = format!(
-            "--set log.level=debug --set always_adopt={},max_per_interface=1 -i {}{suffix} --",
+            "--set log.level=debug --set always_adopt={},max_per_interface=1,check_inline_calls=false -i {}{suffix} --",
             !self.opens_in_background, self.interface
         );
         Ok(self.xlio("run --library").arg(library()?).words(options))
