@@ -4,6 +4,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use rustix::ioctl::{Getter, Opcode, ioctl};
 use xlio_host::Shadow;
 use xlio_netstack::Readiness;
 
@@ -96,6 +97,14 @@ pub(crate) fn readiness(shadow: Shadow<'_>) -> Readiness {
     }];
     let _ = xlio_host::sync::poll(&mut set, Some(Duration::ZERO));
     Readiness::from_bits_truncate(set[0].revents as u32)
+}
+
+pub(crate) fn is_at_urgent_mark(shadow: Shadow<'_>) -> bool {
+    /// From linux/sockios.h.
+    const SIOCATMARK: Opcode = 0x8905;
+    // SAFETY: this request writes one `int`.
+    let answer = unsafe { ioctl(shadow, Getter::<SIOCATMARK, libc::c_int>::new()) };
+    answer == Ok(1)
 }
 
 fn length(result: libc::c_long) -> Result<usize, Errno> {

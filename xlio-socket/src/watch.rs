@@ -109,6 +109,10 @@ impl Watchers {
         }
     }
 
+    pub(crate) fn wake_threads(&self) {
+        (lock(&self.0).threads.iter()).for_each(|(thread, _)| thread.wake());
+    }
+
     /// In a new process, where no thread is waiting.
     pub fn forget_threads(&self) {
         lock(&self.0).threads.clear();

@@ -2,6 +2,8 @@
 #include "case.h"
 #include <linux/errqueue.h>
 #include <linux/io_uring.h>
+#include <linux/net_tstamp.h>
+#include <sys/sendfile.h>
 
 /* A connection with something unread, which has to survive the move. */
 static int in_use(void) {
@@ -108,9 +110,9 @@ CASE(a_reset_outlasts_a_waitall_that_changed_path, RETURNS) {
 }
 
 static long write_more_than_fits(int fd) {
-    static char much[1 << 25];
-    long sent = send(fd, much, sizeof much, MSG_NOSIGNAL);
-    return sent > 0 && sent < (long)sizeof much;
+    static char more[1 << 25];
+    long sent = send(fd, more, sizeof more, MSG_NOSIGNAL);
+    return sent > 0 && sent < (long)sizeof more;
 }
 
 CASE(a_reset_outlasts_a_write_that_changed_path, RETURNS) {
@@ -135,6 +137,54 @@ CASE(a_write_that_changed_path_keeps_to_its_socket, RETURNS) {
 
 CASE(a_waitall_that_changed_path_keeps_to_its_socket, RETURNS) {
     leaves_the_next_owner_alone((struct call){"recv", read_all_of_60});
+}
+
+enum { MUCH = 12 << 20 };
+static char much[MUCH];
+
+static long write_much(int fd) { return pattern(much, 0, MUCH), write(fd, much, MUCH); }
+
+static long send_large_file(int fd) {
+    int file = OK(memfd_create("large", 0));
+    CHECK(write_much(file) == MUCH);
+    return sendfile(fd, file, &(off_t){0}, MUCH);
+}
+
+/* Another file gets the number of a socket that has nothing unread. */
+static void close_under_call(int fd) {
+    SELF OK(dup2(OK(open("/dev/null", O_PATH)), fd)), usleep(20000);
+}
+
+static void write_outlives_close(struct call call, bool moves, bool has_error_queue) {
+    int fd = stream();
+    SELF {
+        start(&blocked, call, fd);
+        if (moves) set(fd, SOL_SOCKET, SO_ZEROCOPY, 1), usleep(20000);
+        /* A timestamp for each acknowledgment. */
+        int stamps = SOF_TIMESTAMPING_TX_ACK | SOF_TIMESTAMPING_SOFTWARE;
+        if (has_error_queue) set(fd, SOL_SOCKET, SO_TIMESTAMPING, stamps);
+    }
+    close_under_call(fd);
+    PEER SHOW(get_pattern(fd, 0, MUCH + 1));
+    SELF SHOW(finish(&blocked));
+}
+
+CASE(a_write_that_changed_path_outlives_a_close, RETURNS) {
+    write_outlives_close((struct call){"write", write_much}, true, false);
+    write_outlives_close((struct call){"write", write_much}, true, true);
+}
+
+CASE(sendfile_outlives_a_close, RETURNS) {
+    write_outlives_close((struct call){"sendfile", send_large_file}, false, false);
+    write_outlives_close((struct call){"sendfile", send_large_file}, true, false);
+}
+
+CASE(a_waitall_that_changed_path_outlives_a_close, RETURNS) {
+    int fd = stream_moved_in((struct call){"recv", read_all_of_60});
+    close_under_call(fd);
+    PEER put_pattern(fd, 0, 58);
+    SELF SHOW(finish(&blocked));
+    PEER READ(read(fd, buffer, 1));
 }
 
 static long read_all_of_50_and_10(int fd) {

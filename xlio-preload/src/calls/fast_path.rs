@@ -74,7 +74,8 @@ fn split(outcome: Outcome<usize>, kernel_call: &mut Option<KernelCall>) -> Optio
 #[derive(Default)]
 pub(super) struct SlowPath {
     pub(super) guard: Option<SignalGuard>,
-    /// The bytes that were sent, and the socket that they went to, whatever has its number now.
+    /// The bytes that were sent, and the socket that they went to, whatever has its number now. The full
+    /// path [ends](xlio_socket::Locked::end_call) that call.
     pub(super) begun: Option<(usize, Arc<Endpoint>)>,
 }
 
@@ -145,6 +146,7 @@ pub(super) unsafe fn send(fd: RawFd, iov: Option<&iovec>, name: &[u8], flags: c_
             }
             match socket.try_send(&message)? {
                 Outcome::Done(Ok(sent)) if sent < iov.iov_len && socket.blocks(flags) => {
+                    socket.begin_call();
                     begun = Some((sent, endpoint.clone()));
                     None
                 }

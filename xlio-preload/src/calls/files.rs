@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use libc::off_t;
-use xlio_socket::{Endpoint, Errno, Outcome, Outgoing, Place, Reason, Transport};
+use xlio_socket::{Endpoint, Errno, Outcome, Outgoing, Reason, Transport};
 
 use super::{hand_back_permanently, transfer};
 use crate::inside::Inside;
@@ -57,15 +57,21 @@ unsafe fn copy_file(
         .unwrap_or_else(|| libc::lseek(file, 0, libc::SEEK_CUR));
     let mut chunk = Vec::<u8>::with_capacity(count.min(CHUNK));
     let mut done = 0;
+    let mut locked = endpoint.lock(inside);
+    locked.begin_data_call();
+    if let Some(call) = locked.kernel_call() {
+        return Outcome::Kernel { done, call };
+    }
+    locked.begin_call();
+    drop(locked);
     let outcome = loop {
-        let mut locked = endpoint.lock(inside);
-        if done == 0 {
-            locked.begin_data_call();
-        }
-        if let Some(call) = locked.kernel_call() {
+        let locked = endpoint.lock(inside);
+        // Its number may name another file by now.
+        let is_closed = locked.is_closed_under_call();
+        if !is_closed && let Some(call) = locked.kernel_call() {
             break Outcome::Kernel { done, call };
         }
-        let is_stream = locked.place() == Place::User && endpoint.transport() == Transport::Tcp;
+        let is_stream = endpoint.transport() == Transport::Tcp;
         drop(locked);
         let wanted = (count - done).min(CHUNK);
         let len = match check(libc::pread(
@@ -75,6 +81,8 @@ unsafe fn copy_file(
             start + done as off_t,
         )) {
             Ok(len) if is_stream => len as usize,
+            _ if is_closed && done > 0 => break Outcome::Done(Ok(done)),
+            _ if is_closed => break Outcome::Done(Err(Errno::BADF)),
             // The kernel has the right answer for a pipe, a bad descriptor or a datagram socket.
             _ => {
                 endpoint.lock(inside).hand_back(SPLICED);
@@ -103,6 +111,7 @@ unsafe fn copy_file(
             failure => break failure,
         }
     };
+    endpoint.lock(inside).end_call();
     if matches!(outcome, Outcome::Done(Err(Errno::PIPE))) {
         libc::raise(libc::SIGPIPE);
     }

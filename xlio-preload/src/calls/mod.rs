@@ -28,7 +28,6 @@ mod poll;
 mod privileges;
 pub(crate) mod process;
 mod receive;
-mod remainder;
 mod select;
 mod signal;
 mod stdio;

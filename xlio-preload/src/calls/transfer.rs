@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use xlio_socket::{Endpoint, Errno, Incoming, Outcome, Outgoing, Received, Transport};
 
 use super::fast_path::{self, Attempt, SlowPath};
-use super::{array, array_mut, remainder};
+use super::{array, array_mut};
 use crate::inside::{Inside, outside};
 use crate::real::{self, fail};
 use crate::table;
@@ -82,6 +82,7 @@ fn resume(
         real::pthread_testcancel();
     }
     loop {
+        let has_begun = begun.is_some();
         let find = |inside| {
             let known = begun.take().map(|(_, endpoint)| endpoint);
             Some((known.or_else(|| table::socket(fd))?, inside))
@@ -94,6 +95,9 @@ fn resume(
             return kernel(0);
         };
         let outcome = attempt(&inside, &endpoint);
+        if has_begun {
+            endpoint.lock(&inside).end_call();
+        }
         drop(endpoint);
         match outcome {
             Outcome::Done(Ok(len)) => return len as isize,
@@ -187,10 +191,7 @@ unsafe fn send_slow_path(
         }
         outcome
     };
-    resume(fd, slow_path, attempt, |done| match done {
-        0 => kernel(),
-        _ => remainder::send(fd, iovecs, done, flags),
-    })
+    resume(fd, slow_path, attempt, |_| kernel())
 }
 
 /// `recvmsg` on a socket in the table. `kernel` makes the program's own call.
@@ -268,23 +269,9 @@ unsafe fn receive_slow_path(
                 received.len
             })),
             Outcome::Interrupted { restartable } => Outcome::Interrupted { restartable },
-            Outcome::Kernel { done, call } => {
-                if done > 0 {
-                    (
-                        message.msg_namelen,
-                        message.msg_controllen,
-                        message.msg_flags,
-                        filled,
-                    ) = (0, 0, 0, true);
-                }
-                Outcome::Kernel { done, call }
-            }
+            Outcome::Kernel { done, call } => Outcome::Kernel { done, call },
         }
     };
-    let result = resume(fd, slow_path, attempt, |done| match done {
-        0 => kernel(),
-        _ if flags & libc::MSG_WAITALL != 0 => remainder::receive(fd, iovecs, done, flags),
-        _ => done as isize,
-    });
+    let result = resume(fd, slow_path, attempt, |_| kernel());
     (result, filled)
 }

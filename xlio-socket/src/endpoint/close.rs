@@ -50,6 +50,33 @@ impl Locked<'_> {
             watchers.remove(|_| true);
         }
         self.inner.descriptors.retain(|other| *other != fd);
+        // They may be sleeping on this number.
+        if self.inner.blocked_calls > 0 {
+            watchers.wake_threads();
+        }
+    }
+
+    /// Keeps the socket open until [`end_call`](Self::end_call), for a call that takes several steps. As in
+    /// Linux, that call outlives a `close` by another thread.
+    #[inline]
+    pub fn begin_call(&mut self) {
+        self.inner.blocked_calls += 1;
+    }
+
+    /// Undoes one [`begin_call`](Self::begin_call).
+    #[inline]
+    pub fn end_call(&mut self) {
+        // A `fork` has reset the count.
+        self.inner.blocked_calls = self.inner.blocked_calls.saturating_sub(1);
+        if self.inner.blocked_calls == 0 && self.inner.descriptors.is_empty() {
+            self.begin_close();
+        }
+    }
+
+    /// Whether only such calls keep it open.
+    #[inline]
+    pub fn is_closed_under_call(&self) -> bool {
+        self.inner.descriptors.is_empty() && self.inner.blocked_calls > 0
     }
 
     /// The process is about to let go by `exit`, `exec` or `close`, so the other holders need not wait for

@@ -56,7 +56,7 @@ struct Inner {
     descriptors: SmallVec<[RawFd; 2]>,
     /// Our own, once the program has closed its last.
     orphan: Option<PrivateFd>,
-    /// Calls that are blocked in user space. As in Linux, they outlive `close`.
+    /// Calls that are blocked in user space, or between two steps. As in Linux, they outlive `close`.
     blocked_calls: u32,
     holders: Option<Box<dyn Holders>>,
     /// The other holders have been [told](Locked::leave) not to count on this process.

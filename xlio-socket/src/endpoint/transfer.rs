@@ -5,10 +5,12 @@ use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use libc::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_WAITALL, MSG_ZEROCOPY, c_int, pollfd};
 use rustix::io::Errno;
 use xlio_host::Shadow;
+use xlio_host::sync::sleep;
 use xlio_local::RingPoller;
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
@@ -19,7 +21,10 @@ use super::state::State;
 use super::{Endpoint, Locked};
 use crate::data_path::{DataPath, Stop};
 use crate::datagram::ControlWriter;
-use crate::{Caller, Incoming, Outgoing, Place, Queue, Reason, Received, Wait, Woken};
+use crate::{Caller, Incoming, Outgoing, Place, Queue, Reason, Received, Wait, Woken, kernel};
+
+/// How often a call looks at a shadow that `poll` cannot wait for.
+const ERROR_QUEUE_PAUSE: Duration = Duration::from_millis(1);
 
 /// How a send or a receive ended.
 pub enum Outcome<T> {
@@ -32,7 +37,8 @@ pub enum Outcome<T> {
     },
     /// The socket is on the kernel: make the call there for what is left of the message.
     Kernel {
-        /// Bytes transferred before it moved.
+        /// Bytes transferred before it moved. [`Endpoint`]'s own calls finish what they have begun, so
+        /// they give 0.
         done: usize,
         /// To be held until that call returns.
         call: KernelCall,
@@ -221,17 +227,26 @@ impl Locked<'_> {
         is_on.then_some(Reason::Unsupported("MSG_ZEROCOPY"))
     }
 
+    /// Whether a call must not be left to the program's own system call. After it has `begun` to move
+    /// bytes, a second call would take the error that the next is owed, and pass the urgent mark. After a
+    /// close, the number may name another file.
+    #[inline]
+    fn finishes_here(&self, begun: bool) -> bool {
+        begun || self.is_closed_under_call()
+    }
+
     /// One try, or the call to make instead.
     #[inline]
     fn attempt<T>(
         &mut self,
         yields: bool,
+        begun: bool,
         attempt: &mut impl FnMut(&mut State, Shadow<'_>, &Blocking) -> Result<T, Stop>,
     ) -> Outcome<T> {
         loop {
-            if let Some(call) = (!yields || self.endpoint.is_kernel_only())
-                .then(|| self.kernel_call())
-                .flatten()
+            if (!yields || self.endpoint.is_kernel_only())
+                && !self.finishes_here(begun)
+                && let Some(call) = self.kernel_call()
             {
                 return Outcome::Kernel { done: 0, call };
             }
@@ -266,6 +281,7 @@ impl Endpoint {
     }
 
     /// The same for a message of which the first `done` bytes are sent. They count in the outcome.
+    /// [`Locked::begin_call`] keeps the socket open since then.
     #[inline]
     pub fn send_rest(
         self: &Arc<Self>,
@@ -285,11 +301,7 @@ impl Endpoint {
             &begun,
             |path, shadow, _| {
                 // The error is for the next call, as in Linux.
-                if done > 0
-                    && path
-                        .readiness(shadow)
-                        .intersects(Readiness::ERROR | Readiness::HANG_UP)
-                {
+                if done > 0 && has_failed(path, shadow) {
                     return Ok(done);
                 }
                 let sent = path.send(shadow, message)?;
@@ -315,16 +327,14 @@ impl Endpoint {
         let flags = message.flags;
         let total = message.room();
         let (mut done, mut peeked, mut unread) = (0, 0, None);
+        let begun = Cell::new(false);
         let outcome = self.transfer(
             caller,
             Readiness::READABLE,
             flags,
-            &Cell::new(false),
+            &begun,
             |path, shadow, blocking| {
-                if done > 0
-                    && path.queued(shadow, Queue::Unread).unwrap_or(0) == 0
-                    && path.readiness(shadow).contains(Readiness::ERROR)
-                {
+                if done > 0 && ends_receive(path, shadow)? {
                     return Ok(Received::bytes(done));
                 }
                 let received = path.recv(shadow, message)?;
@@ -347,6 +357,7 @@ impl Endpoint {
                 }
                 if flags & MSG_PEEK == 0 {
                     done += received.len;
+                    begun.set(true);
                     IoSliceMut::advance_slices(&mut message.data, received.len);
                 } else {
                     peeked = received.len;
@@ -384,10 +395,6 @@ impl Endpoint {
         mut attempt: impl FnMut(&mut State, Shadow<'_>, &Blocking) -> Result<T, Stop>,
     ) -> Outcome<T> {
         let mut locked = self.lock(caller);
-        // The number may name another file by now.
-        if begun.get() && locked.inner.descriptors.is_empty() {
-            return Outcome::Done(Err(Errno::BADF));
-        }
         if flags & (MSG_OOB | MSG_ZEROCOPY) != 0
             && let Some(reason) = locked.needs_kernel(flags)
         {
@@ -397,7 +404,9 @@ impl Endpoint {
                 return Outcome::Kernel { done: 0, call };
             }
         }
-        locked.begin_data_call();
+        if !locked.is_closed_under_call() {
+            locked.begin_data_call();
+        }
         let yields = locked
             .inner
             .state
@@ -410,12 +419,12 @@ impl Endpoint {
         let blocking = locked.inner.blocking;
         let blocks = locked.blocks(flags);
         let is_shadow_idle = blocks && wanted == Readiness::READABLE && locked.skip_kernel_poll();
-        let outcome = locked.attempt(yields, &mut attempt);
+        let outcome = locked.attempt(yields, begun.get(), &mut attempt);
         if !(blocks && matches!(outcome, Outcome::Done(Err(Errno::AGAIN)))) {
             return outcome;
         }
 
-        locked.inner.blocked_calls += 1;
+        locked.begin_call();
         self.watchers.subscribe(caller.thread(), wanted);
         drop(locked);
         let timeout = if wanted == Readiness::READABLE {
@@ -440,14 +449,17 @@ impl Endpoint {
             if is_shadow_idle && woken == Woken::Retry && saw_nothing {
                 locked.skip_kernel_poll();
             }
-            // A second call to the kernel would take the error that the program's next call is owed.
-            match (locked.attempt(yields || begun.get(), &mut attempt), woken) {
+            let mut pauses = false;
+            match (locked.attempt(yields, begun.get(), &mut attempt), woken) {
                 // An entry in the error queue would end every sleep at once. The kernel waits past it.
                 (Outcome::Done(Err(Errno::AGAIN)), Woken::Retry)
                     if kernel.is_some_and(|entry: pollfd| entry.revents & libc::POLLERR != 0) =>
                 {
                     locked.hand_back(Reason::ErrorQueue);
-                    break (locked.attempt(false, &mut attempt), locked);
+                    pauses = locked.finishes_here(begun.get());
+                    if !pauses {
+                        break (locked.attempt(false, false, &mut attempt), locked);
+                    }
                 }
                 (Outcome::Done(Err(Errno::AGAIN)), Woken::Retry) => {}
                 (Outcome::Done(Err(Errno::AGAIN)) | Outcome::Kernel { .. }, Woken::Interrupted) => {
@@ -463,24 +475,50 @@ impl Endpoint {
             let shadow = (locked.place() != Place::User)
                 .then(|| locked.inner.shadow())
                 .flatten();
+            let ends_at_mark = begun.get() && wanted == Readiness::READABLE;
             kernel = shadow.map(|shadow| pollfd {
                 fd: shadow.0.as_raw_fd(),
-                events: wanted.bits() as i16,
+                events: wanted.bits() as i16 | if ends_at_mark { libc::POLLPRI } else { 0 },
                 revents: 0,
             });
+            drop(locked);
+            if pauses {
+                caller.outside(|| sleep(ERROR_QUEUE_PAUSE));
+            }
         };
         self.watchers.unsubscribe(caller.thread());
-        locked.inner.blocked_calls = locked.inner.blocked_calls.saturating_sub(1);
-        if locked.inner.descriptors.is_empty() {
-            if locked.inner.blocked_calls == 0 {
-                locked.begin_close();
-            }
+        let is_closed = locked.inner.descriptors.is_empty();
+        locked.end_call();
+        match outcome {
             // The number may name another file by now.
-            if matches!(outcome, Outcome::Kernel { .. }) {
-                return Outcome::Done(Err(Errno::BADF));
-            }
+            Outcome::Kernel { .. } if is_closed => Outcome::Done(Err(Errno::BADF)),
+            outcome => outcome,
         }
-        outcome
+    }
+}
+
+/// Whether a connection has an error. The kernel also reports a mere entry in the error queue as one.
+fn has_failed(path: &mut State, shadow: Shadow<'_>) -> bool {
+    let readiness = path.readiness(shadow);
+    readiness.contains(Readiness::HANG_UP)
+        || (path.is_adopted() && readiness.contains(Readiness::ERROR))
+}
+
+/// Whether a receive that has taken bytes must stop: at the urgent mark, or at an error, which is for the
+/// next call.
+fn ends_receive(path: &mut State, shadow: Shadow<'_>) -> Result<bool, Errno> {
+    if path.is_adopted() {
+        return Ok(path.queued(shadow, Queue::Unread).unwrap_or(0) == 0
+            && path.readiness(shadow).contains(Readiness::ERROR));
+    }
+    // In this order, whatever arrives meanwhile lies behind the bytes that were counted.
+    let has_ended =
+        (path.readiness(shadow)).intersects(Readiness::HANG_UP | Readiness::READ_HANG_UP);
+    match rustix::io::ioctl_fionread(shadow)? {
+        _ if kernel::is_at_urgent_mark(shadow) => Ok(true),
+        0 if has_ended => Ok(true),
+        0 => Err(Errno::AGAIN),
+        _ => Ok(false),
     }
 }
 
