@@ -90,6 +90,16 @@ pub(crate) fn is_before_c_library() -> bool {
     }
 }
 
+/// Whether the first definition after ours is the C library's own.
+pub(crate) fn is_next_in_c_library(name: &CStr) -> bool {
+    // SAFETY: the objects before the C library, and that itself, are never unloaded.
+    unsafe {
+        let mut all = std::iter::successors(_r_debug.first.as_ref(), |object| object.next.as_ref());
+        let c_library = all.find(|object| object.find(c"gnu_get_libc_version").is_some());
+        c_library.and_then(|it| it.find(name)) == next_definition(name)
+    }
+}
+
 impl Object {
     unsafe fn table<T>(&self, tag: i64) -> Option<*const T> {
         // SAFETY: a dynamic section ends with a tag of 0.

@@ -15,6 +15,7 @@ mod calls;
 mod elf;
 mod environment;
 mod epoll;
+mod faults;
 mod fork;
 mod frontend;
 mod holders;

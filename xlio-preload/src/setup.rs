@@ -7,7 +7,7 @@ use xlio_stats::Obstacle;
 
 use crate::frontend::Preload;
 use crate::{
-    calls, elf, epoll, inline_calls, keeper, log, process, real, rules, sanitizers, table,
+    calls, elf, epoll, inline_calls, keeper, log, process, real, rules, sanitizers, signals, table,
 };
 
 pub(crate) extern "C" fn load() {
@@ -68,6 +68,7 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
     process::claim_process();
     calls::fork::install_handlers();
     calls::lookup::start();
+    signals::catch_faults();
     epoll::allow_direct_waits();
     Some(Runtime::install(options, &Preload))
 }

@@ -1,20 +1,22 @@
 //! Holding signal handlers and cancellation back while a thread is inside the library.
 //!
 //! The kernel calls our trampoline in place of each handler. Inside, it blocks the signal and
-//! sends it again, and the kernel delivers it afresh when the thread leaves.
+//! sends it again, and the kernel delivers it afresh when the thread leaves. It also stands
+//! in front of the handlers and the default action of [`faults`], which are never held back.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize, compiler_fence};
 
 use libc::{
-    SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, sighandler_t, siginfo_t, sigset_t,
+    SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, sighandler_t, siginfo_t,
+    sigset_t,
 };
 use xlio_socket::Thread;
 
-use crate::{process, real};
+use crate::{faults, process, real};
 
 /// The causes for which we [interrupt](Thread::interrupt) a wait.
 const SIGNAL: u32 = 1;
@@ -25,9 +27,9 @@ const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
 type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
-/// The program's handlers, and whether it asked for `SA_SIGINFO`.
-static HANDLERS: [(AtomicUsize, AtomicBool); SIGNALS] =
-    [const { (AtomicUsize::new(SIG_DFL), AtomicBool::new(false)) }; SIGNALS];
+/// The program's handlers, and their flags.
+static HANDLERS: [(AtomicUsize, AtomicI32); SIGNALS] =
+    [const { (AtomicUsize::new(SIG_DFL), AtomicI32::new(0)) }; SIGNALS];
 
 struct Local {
     deferring: Cell<bool>,
@@ -195,6 +197,23 @@ fn is_function(handler: sighandler_t) -> bool {
     ![SIG_DFL, SIG_IGN, trampoline as Handler as sighandler_t].contains(&handler)
 }
 
+/// Whether the trampoline may stand in for a signal's handler.
+fn is_followed(signal: c_int) -> bool {
+    (is_deferrable(signal) || faults::is_caught(signal)) && !process::is_inert()
+}
+
+/// Whether it stands in for this one.
+fn is_replaced(signal: c_int, handler: sighandler_t) -> bool {
+    is_function(handler) || (handler == SIG_DFL && faults::is_caught(signal))
+}
+
+/// At start-up.
+pub(crate) fn catch_faults() {
+    if faults::enable() {
+        faults::SIGNALS.into_iter().for_each(wrap);
+    }
+}
+
 /// Whether a handler that was installed past us, as after `dlopen`, could have ended a call.
 fn breaks_calls_unseen(signal: c_int) -> bool {
     let action = installed(signal);
@@ -202,6 +221,10 @@ fn breaks_calls_unseen(signal: c_int) -> bool {
 }
 
 unsafe extern "C" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    if faults::is_caught(signal) {
+        // SAFETY: the kernel made both.
+        return unsafe { on_fault(signal, info, context) };
+    }
     // Signals that are deferred but not yet let in belong to the interrupted code's mask.
     if LOCAL.with(|local| local.deferring.get() || local.deferred.load(Relaxed) != 0)
         && !context.is_null()
@@ -219,6 +242,32 @@ unsafe extern "C" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *m
     }
 }
 
+unsafe fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    // SAFETY: `info` and `context` are the kernel's, or null from a handler that passes the signal on.
+    // The program installed its handler, and zeros are the default action.
+    unsafe {
+        let details = info
+            .as_ref()
+            .zip(context.cast::<libc::ucontext_t>().as_mut());
+        if details.is_some_and(|(info, context)| faults::recover(info, context)) {
+            return;
+        }
+        let (handler, flags) = &HANDLERS[signal as usize];
+        let handler = match flags.load(SeqCst) & SA_RESETHAND {
+            0 => handler.load(SeqCst),
+            _ => handler.swap(SIG_DFL, SeqCst),
+        };
+        if is_function(handler) {
+            return std::mem::transmute::<sighandler_t, Handler>(handler)(signal, info, context);
+        }
+        real::sigaction(signal, &std::mem::zeroed(), null_mut());
+        // Either way the process dies at the interrupted instruction, with the signal's own details.
+        if !info.as_ref().is_some_and(faults::recurs) {
+            requeue(signal, info);
+        }
+    }
+}
+
 unsafe fn defer(signal: c_int, info: *mut siginfo_t, context: *mut libc::ucontext_t) {
     let errno = real::errno();
     let bit = 1 << (signal - 1);
@@ -226,7 +275,7 @@ unsafe fn defer(signal: c_int, info: *mut siginfo_t, context: *mut libc::ucontex
     let mut action = installed(signal);
     // SAFETY: `info` and `context` are the kernel's, for this delivery.
     unsafe {
-        if action.sa_flags & libc::SA_RESETHAND != 0 && action.sa_sigaction == SIG_DFL {
+        if action.sa_flags & SA_RESETHAND != 0 && action.sa_sigaction == SIG_DFL {
             action.sa_sigaction = trampoline as Handler as sighandler_t;
             real::sigaction(signal, &raw const action, null_mut());
         }
@@ -295,20 +344,27 @@ pub(crate) unsafe fn exchange(
         // Another preloaded library may pass our own call back to us, under the other name.
         let is_ours =
             |action: &sigaction| action.sa_sigaction == trampoline as Handler as sighandler_t;
-        if !is_deferrable(signal) || process::is_inert() || action.as_ref().is_some_and(is_ours) {
+        if !is_followed(signal) || action.as_ref().is_some_and(is_ours) {
             return next(signal, action, before);
         }
-        let (handler, wants_info) = &HANDLERS[signal as usize];
-        let old = (handler.load(SeqCst), wants_info.load(SeqCst));
+        let (handler, flags) = &HANDLERS[signal as usize];
+        let old = (handler.load(SeqCst), flags.load(SeqCst));
+        // A fault of ours must not use up a handler that is for one signal only.
+        let changed = SA_SIGINFO
+            | if faults::is_caught(signal) {
+                SA_RESETHAND
+            } else {
+                0
+            };
         let mut action = action.as_ref().copied();
         if let Some(action) = action
             .as_mut()
-            .filter(|action| is_function(action.sa_sigaction) && !process::is_vfork_child())
+            .filter(|action| is_replaced(signal, action.sa_sigaction) && !process::is_vfork_child())
         {
             handler.store(action.sa_sigaction, SeqCst);
-            wants_info.store(action.sa_flags & SA_SIGINFO != 0, SeqCst);
+            flags.store(action.sa_flags, SeqCst);
             action.sa_sigaction = trampoline as Handler as sighandler_t;
-            action.sa_flags |= SA_SIGINFO;
+            action.sa_flags = action.sa_flags & !changed | SA_SIGINFO;
         }
         let result = next(
             signal,
@@ -320,7 +376,7 @@ pub(crate) unsafe fn exchange(
             .filter(|before| result == 0 && is_ours(before))
         {
             before.sa_sigaction = old.0;
-            before.sa_flags &= if old.1 { !0 } else { !SA_SIGINFO };
+            before.sa_flags = before.sa_flags & !changed | old.1 & changed;
         }
         result
     }
@@ -328,20 +384,25 @@ pub(crate) unsafe fn exchange(
 
 /// Runs `signal` or one of its kin, which choose the flags, and then puts the trampoline in.
 pub(crate) fn rewrap(signal: c_int, install: impl FnOnce() -> sighandler_t) -> sighandler_t {
-    if !is_deferrable(signal) || process::is_inert() {
+    if !is_followed(signal) {
         return install();
     }
     let old = HANDLERS[signal as usize].0.load(SeqCst);
     let before = install();
-    let action = installed(signal);
-    if is_function(action.sa_sigaction) {
-        // SAFETY: the action is valid.
-        unsafe { exchange(signal, &raw const action, null_mut(), real::sigaction) };
-    }
+    wrap(signal);
     if before == trampoline as Handler as sighandler_t {
         old
     } else {
         before
+    }
+}
+
+/// Puts the trampoline in place of what is installed.
+fn wrap(signal: c_int) {
+    let action = installed(signal);
+    if is_replaced(signal, action.sa_sigaction) {
+        // SAFETY: the action is valid.
+        unsafe { exchange(signal, &raw const action, null_mut(), real::sigaction) };
     }
 }
 

@@ -38,6 +38,7 @@ topics!(
     multicast,
     options,
     passing,
+    pointers,
     privileges,
     processes,
     runtimes,

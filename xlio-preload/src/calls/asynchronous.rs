@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_long, c_void};
 use libc::aiocb;
 use xlio_socket::Reason;
 
-use super::{array, hand_back_permanently};
+use super::{array, can_read, hand_back_permanently};
 use crate::real::{self, cells};
 
 const ASYNCHRONOUS: Reason =
@@ -49,8 +49,10 @@ unsafe extern "C" fn lio_listio64(
 
 /// Call before `io_submit`.
 pub(super) unsafe fn submitting(list: *const *const libc::iocb, count: c_long) {
-    array(list, count.max(0) as usize)
-        .iter()
-        .filter_map(|request| request.as_ref())
+    // The kernel stops at the first that it cannot read.
+    (0..count.max(0) as usize)
+        .map(|index| list.wrapping_add(index))
+        .take_while(|&entry| !list.is_null() && can_read(entry, 1) && can_read(*entry, 1))
+        .filter_map(|entry| (*entry).as_ref())
         .for_each(|request| hand_back_permanently(request.aio_fildes as c_int, ASYNCHRONOUS));
 }

@@ -6,7 +6,10 @@ use std::time::SystemTime;
 use libc::socklen_t;
 use xlio_socket::{Queue, Reason};
 
-use super::{array, array_mut, descriptors, hand_back_permanently, locks};
+use super::{
+    array, array_mut, can_read, can_write, check_pointers, descriptors, hand_back_permanently,
+    locks,
+};
 use crate::real::{self, check, fail, finish};
 use crate::table::with_socket;
 use crate::table::{self, Tag};
@@ -14,6 +17,9 @@ use crate::table::{self, Tag};
 // From linux/sockios.h.
 const SIOCGSTAMP: c_ulong = 0x8906;
 const SIOCGSTAMPNS: c_ulong = 0x8907;
+
+/// We look at no more of an option's value than this.
+const MAX_OPTION: usize = 1024;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn setsockopt(
@@ -23,7 +29,12 @@ unsafe extern "C" fn setsockopt(
     value: *const c_void,
     len: socklen_t,
 ) -> c_int {
-    let plausible = !value.is_null() && len <= c_int::MAX as socklen_t;
+    let plausible = !value.is_null()
+        && len <= c_int::MAX as socklen_t
+        && check_pointers(
+            fd,
+            can_read(value.cast::<u8>(), MAX_OPTION.min(len as usize)),
+        );
     let ours = plausible.then(|| {
         with_socket(fd, |inside, endpoint| {
             endpoint
@@ -49,9 +60,14 @@ unsafe extern "C" fn getsockopt(
         return 0;
     }
     if table::tag(fd) == Tag::Socket
+        && can_write(len, 1)
         && let Some(len) = len
             .as_mut()
             .filter(|len| !value.is_null() && **len <= c_int::MAX as socklen_t)
+        && check_pointers(
+            fd,
+            can_write(value.cast::<u8>(), MAX_OPTION.min(*len as usize)),
+        )
         && let Some(Some(answer)) = with_socket(fd, |inside, endpoint| {
             endpoint
                 .lock(inside)
@@ -122,7 +138,7 @@ pub(super) unsafe fn ioctl_with(
         _ => return call(),
     };
     match with_socket(fd, |inside, endpoint| endpoint.lock(inside).queued(queue)).flatten() {
-        Some(len) if argument != 0 => {
+        Some(len) if argument != 0 && can_write(argument as *mut c_int, 1) => {
             (argument as *mut c_int).write_unaligned(len as c_int);
             0
         }
@@ -150,6 +166,9 @@ unsafe fn last_timestamp(
     if result == 0 || real::errno() != libc::ENOENT || argument == 0 || has_received() != Some(true)
     {
         return result;
+    }
+    if !can_write(argument as *mut [u64; 2], 1) {
+        return fail(libc::EFAULT);
     }
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let fraction = if request == SIOCGSTAMP {

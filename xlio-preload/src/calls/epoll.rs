@@ -7,7 +7,10 @@ use std::time::Duration;
 use libc::{epoll_event, sigset_t, timespec};
 use xlio_socket::Reason;
 
-use super::{array_mut, descriptors, fast_path, hand_back_permanently, milliseconds, time_limit};
+use super::{
+    array_mut, can_read, can_read_mask, descriptors, fast_path, hand_back_permanently,
+    milliseconds, time_limit,
+};
 use crate::epoll::{self, Change, Set, WaitRequest, change_in_place, reset_kernel_backoffs};
 use crate::inside::Inside;
 use crate::real::{self, check, finish};
@@ -41,7 +44,7 @@ unsafe fn wait(
     mask: *const sigset_t,
     kernel: impl FnOnce() -> c_int + Copy,
 ) -> c_int {
-    if table::tag(fd) != Tag::Epoll || count <= 0 || events.is_null() {
+    if table::tag(fd) != Tag::Epoll || count <= 0 || events.is_null() || !can_read_mask(mask) {
         return kernel();
     }
     if let Some(result) = epoll::wait_directly(events, kernel) {
@@ -92,6 +95,9 @@ pub(super) unsafe fn epoll_ctl_with(
         result
     };
     let deletes = operation == libc::EPOLL_CTL_DEL;
+    if !deletes && !can_read(event, 1) {
+        return call();
+    }
     if matches!(table::tag(fd), Tag::Socket | Tag::KernelOnly) && (deletes || !event.is_null()) {
         let event = if deletes {
             epoll_event { events: 0, u64: 0 }

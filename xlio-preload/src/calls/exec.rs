@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use libc::{FILE, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 use xlio_socket::Reason;
 
-use super::{hand_back_permanently, passing};
+use super::{can_read, hand_back_permanently, passing};
 use crate::arch::with_argument_array;
 use crate::environment::{self, warn_of_lost_preload};
 use crate::holders::{Kind, Mark};
@@ -60,6 +60,9 @@ pub(super) unsafe fn replacing<T>(
     environment: Strings,
     call: impl FnOnce() -> T,
 ) -> T {
+    if crate::process::runtime().is_some() && !(can_read(path, 1) && can_read(environment, 1)) {
+        return call();
+    }
     warn_of_lost_preload(path, environment);
     let mark = give_inheritable(Kind::Executed, path);
     let _suspension = Inside::enter_as_owner().map(|inside| {

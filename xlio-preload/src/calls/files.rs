@@ -8,7 +8,7 @@ use std::sync::Arc;
 use libc::off_t;
 use xlio_socket::{Endpoint, Errno, Outcome, Outgoing, Reason, Transport};
 
-use super::{hand_back_permanently, transfer};
+use super::{can_write, check_pointers, hand_back_permanently, transfer};
 use crate::inside::Inside;
 use crate::real::{self, check};
 use crate::table::{self, Tag};
@@ -24,7 +24,11 @@ const SPLICED: Reason = Reason::permanent(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sendfile(to: c_int, from: c_int, offset: *mut off_t, count: usize) -> isize {
     hand_back_permanently(from, SPLICED);
-    if table::tag(to) != Tag::Socket || count == 0 || count > isize::MAX as usize {
+    if table::tag(to) != Tag::Socket
+        || count == 0
+        || count > isize::MAX as usize
+        || !check_pointers(to, can_write(offset, 1))
+    {
         return real::sendfile(to, from, offset, count);
     }
     let count = count.min(MAX_COUNT);

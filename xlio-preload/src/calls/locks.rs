@@ -8,6 +8,7 @@ use std::os::fd::BorrowedFd;
 
 use libc::{flock, off_t};
 
+use super::{can_read, can_write};
 use crate::holders::END_OF_PROGRAMS_LOCKS as END;
 use crate::real::{self, fail};
 use crate::{process, signals};
@@ -36,8 +37,9 @@ pub(super) unsafe fn apart_from_ours(
     lock: *mut flock,
     call: impl Fn(usize) -> c_int,
 ) -> c_int {
-    if lock.is_null() {
-        return call(0);
+    let is_query = matches!(command, libc::F_GETLK | libc::F_OFD_GETLK);
+    if lock.is_null() || !can_read(lock, 1) || (is_query && !can_write(lock, 1)) {
+        return call(lock as usize);
     }
     let asked = lock.read_unaligned();
     let mut cut = asked;
@@ -46,7 +48,7 @@ pub(super) unsafe fn apart_from_ours(
         cut.l_len = END - asked.l_start;
     }
     let result = call(&raw mut cut as usize);
-    if result == 0 && matches!(command, libc::F_GETLK | libc::F_OFD_GETLK) {
+    if result == 0 && is_query {
         if c_int::from(cut.l_type) == libc::F_UNLCK {
             cut.l_len = asked.l_len;
         } else if cut.l_start + cut.l_len == END {

@@ -40,7 +40,7 @@ use std::time::Duration;
 
 use xlio_socket::Reason;
 
-use crate::arguments::{array, array_mut};
+use crate::arguments::{array, array_mut, can_read, can_read_mask, can_write};
 use crate::inside::Inside;
 use crate::table::{self, Entry, Tag};
 
@@ -66,6 +66,17 @@ fn hand_back_permanently(fd: RawFd, reason: Reason) {
         (Some(Entry::Epoll(set)), false) => set.expose(&inside),
         _ => {}
     }
+}
+
+/// Passes on whether a call's pointers `are_good`. If not, it leaves the socket to the kernel, whose
+/// errors and their order are then Linux's own.
+#[inline]
+fn check_pointers(fd: RawFd, are_good: bool) -> bool {
+    if !are_good {
+        std::hint::cold_path();
+        hand_back_permanently(fd, Reason::BadPointer);
+    }
+    are_good
 }
 
 /// Defines functions that leave the socket in their first argument to the kernel, and then go on in
@@ -95,6 +106,7 @@ fn milliseconds(timeout: i32) -> Option<Duration> {
 
 /// The outer `None` is a value that the kernel refuses.
 unsafe fn time_limit(timeout: *const libc::timespec) -> Option<Option<Duration>> {
+    can_read(timeout, 1).then_some(())?;
     let Some(time) = timeout.as_ref() else {
         return Some(None);
     };

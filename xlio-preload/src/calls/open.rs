@@ -8,7 +8,7 @@ use libc::{AF_INET, AF_INET6, sockaddr, socklen_t};
 use xlio_socket::{Endpoint, Reason, Transport};
 
 use super::descriptors::{new_descriptor, track};
-use super::hand_back_permanently;
+use super::{can_read, hand_back_permanently};
 use crate::fork::LISTENS;
 use crate::real::{self, finish};
 use crate::table::with_socket;
@@ -83,6 +83,7 @@ unsafe extern "C" fn connect(fd: c_int, name: *const sockaddr, len: socklen_t) -
     if table::tag(fd) == Tag::Socket
         && len >= 2
         && !name.is_null()
+        && can_read(name.cast::<u16>(), 1)
         && c_int::from(name.cast::<u16>().read_unaligned()) == libc::AF_UNSPEC
     {
         with_socket(fd, |inside, endpoint| {

@@ -1,6 +1,7 @@
 //! `poll` over sockets in both places, which `select` also uses.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use libc::{POLLERR, POLLHUP, nfds_t, pollfd, sigset_t, timespec};
 use smallvec::SmallVec;
 use xlio_socket::{Endpoint, KernelCall, Place, Readiness, Wait, Woken};
 
-use super::{array_mut, milliseconds, time_limit};
+use super::{array_mut, can_read, can_read_mask, can_write, milliseconds, time_limit};
 use crate::arguments::poll_bits;
 use crate::inside::{Inside, conclude, outside};
 use crate::real;
@@ -162,13 +163,20 @@ unsafe fn wait(
     kernel: impl FnOnce() -> c_int,
 ) -> c_int {
     // The kernel refuses more entries than a process may have descriptors.
-    let set = if table::covers(count.try_into().unwrap_or(-1)) {
+    let set = if table::covers(count.try_into().unwrap_or(-1)) && can_read(set, count as usize) {
         array_mut(set, count as usize)
     } else {
         &mut []
     };
-    if !set.iter().any(|entry| concerns_us(entry.fd)) {
+    if !set.iter().any(|entry| concerns_us(entry.fd)) || !can_read_mask(mask) {
         return kernel();
+    }
+    let results = offset_of!(pollfd, revents);
+    if !can_write(
+        set.as_mut_ptr().cast::<u8>().add(results),
+        size_of_val(set) - results,
+    ) {
+        return real::fail(libc::EFAULT);
     }
     real::pthread_testcancel();
     let Some(mut inside) = Inside::enter() else {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use libc::uid_t;
 use xlio_socket::Reason;
 
+use super::can_read;
 use crate::inside::Inside;
 use crate::real::{self, cells, check, finish};
 use crate::{process, table};
@@ -91,6 +92,7 @@ pub(super) unsafe fn limiting(
 ) -> c_int {
     if resource == libc::RLIMIT_NPROC
         && (target == 0 || target as u32 == process::owner())
+        && can_read(limit, 1)
         && limit.as_ref().is_some_and(|limit| limit.rlim_cur <= 1)
         && table::tagged(0).next().is_some()
         && let Some(inside) = Inside::enter_as_owner()

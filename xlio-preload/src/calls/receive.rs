@@ -5,8 +5,10 @@ use std::time::Instant;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
-use super::transfer::{iovec_of, iovecs, plain, receive};
-use super::{array_mut, time_limit};
+use super::transfer::{
+    can_read_vector, can_receive, iovec_of, iovecs, plain, receive, used_name_len,
+};
+use super::{array_mut, can_write, check_pointers, time_limit};
 use crate::real;
 use crate::table::{self, Tag};
 
@@ -67,6 +69,7 @@ unsafe fn read_vector(
 ) -> isize {
     let mut message = plain(vector, count as usize);
     if table::tag(fd) != Tag::Socket
+        || !can_read_vector(vector, count as usize)
         || iovecs(&message).is_none_or(|iovecs| iovecs.iter().all(|iov| iov.iov_len == 0))
     {
         return call();
@@ -106,6 +109,11 @@ unsafe extern "C" fn recvfrom(
     let mut message = plain(&iov, 1);
     let named = !name.is_null() && !name_len.is_null();
     if named {
+        let are_good =
+            can_write(name_len, 1) && can_write(name.cast::<u8>(), used_name_len(*name_len));
+        if !check_pointers(fd, are_good) {
+            return call();
+        }
         (message.msg_name, message.msg_namelen) = (name.cast(), *name_len);
     }
     let (result, filled) = receive(fd, &mut message, flags, call);
@@ -134,6 +142,9 @@ unsafe fn receive_into(
     flags: c_int,
     call: impl FnOnce() -> isize,
 ) -> isize {
+    if !check_pointers(fd, can_receive(message)) {
+        return call();
+    }
     let mut copy = *message;
     let (result, filled) = receive(fd, &mut copy, flags, call);
     if filled {
@@ -164,9 +175,11 @@ pub(super) unsafe fn recvmmsg_with(
     timeout: *mut timespec,
     call: impl Fn(*mut mmsghdr, c_uint, c_int) -> c_int,
 ) -> c_int {
-    let limit = (table::tag(fd) == Tag::Socket && !messages.is_null())
-        .then(|| time_limit(timeout))
-        .flatten();
+    let limit = (table::tag(fd) == Tag::Socket
+        && !messages.is_null()
+        && check_pointers(fd, can_write(timeout, 1)))
+    .then(|| time_limit(timeout))
+    .flatten();
     let Some(limit) = limit else {
         return call(messages, count, flags);
     };
@@ -178,11 +191,14 @@ pub(super) unsafe fn recvmmsg_with(
         .enumerate()
     {
         let (header, mut batch) = (&raw mut (*message).msg_hdr, None);
-        let rest = || {
+        let mut rest = || {
             let received = call(message, count - done as c_uint, flags);
             super::transfer::bytes_in(message, *batch.insert(received))
         };
-        let len = receive_into(fd, header, flags & !libc::MSG_WAITFORONE, rest);
+        let len = match check_pointers(fd, can_write(message, 1)) {
+            true => receive_into(fd, header, flags & !libc::MSG_WAITFORONE, rest),
+            false => rest(),
+        };
         if len < 0 && done > 0 {
             real::set_errno(errno);
             return done as c_int;

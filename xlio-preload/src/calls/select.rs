@@ -10,7 +10,7 @@ use libc::{
 use smallvec::SmallVec;
 
 use super::poll::{Members, concerns_us};
-use super::time_limit;
+use super::{can_read, can_read_mask, can_write, time_limit};
 use crate::inside::{Inside, conclude, outside};
 use crate::real;
 
@@ -97,8 +97,15 @@ unsafe fn wait(
     kernel: impl FnOnce() -> c_int,
 ) -> c_int {
     let sets = Sets(sets, bits_in_use(count.max(0) as usize));
-    if !sets.entries().any(|entry| concerns_us(entry.fd)) {
+    let (all, words) = (sets.0.map(|set| set.cast::<u64>()), sets.1.div_ceil(BITS));
+    if !all.iter().all(|&set| can_read(set, words))
+        || !sets.entries().any(|entry| concerns_us(entry.fd))
+        || !can_read_mask(mask)
+    {
         return kernel();
+    }
+    if !all.iter().all(|&set| can_write(set, words)) {
+        return real::fail(libc::EFAULT);
     }
     real::pthread_testcancel();
     let Some(mut inside) = Inside::enter() else {
@@ -145,6 +152,9 @@ pub(super) unsafe fn select_with(
     timeout: *mut timeval,
     call: impl Fn() -> c_int + Copy,
 ) -> c_int {
+    if !can_write(timeout, 1) {
+        return call();
+    }
     let limit = match timeout
         .as_ref()
         .map(|time| (u64::try_from(time.tv_sec), u64::try_from(time.tv_usec)))

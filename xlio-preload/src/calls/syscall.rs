@@ -10,8 +10,8 @@ use std::ffi::c_long;
 use xlio_socket::Reason;
 
 use super::{
-    asynchronous, control, creating, descriptors, epoll, exec, fork, hand_back_permanently, poll,
-    privileges, process, receive, select, transmit,
+    asynchronous, can_read, control, creating, descriptors, epoll, exec, fork,
+    hand_back_permanently, poll, privileges, process, receive, select, transmit,
 };
 use crate::{libuv, real, signals};
 
@@ -81,7 +81,7 @@ unsafe extern "C" fn by_number(
         }),
         SYS_recvmmsg => receive::recvmmsg_with(fd, b as _, c as _, d as _, e as _, batch),
         SYS_ppoll => poll::ppoll_with(a as _, b as _, c as _, d as _, int),
-        SYS_pselect6 => {
+        SYS_pselect6 if can_read(f as *const usize, 1) => {
             // Its last argument holds the mask's address and size.
             let mask = (f as *const *const sigset_t)
                 .as_ref()
@@ -109,7 +109,7 @@ unsafe extern "C" fn by_number(
         #[cfg(target_arch = "x86_64")]
         SYS_fork => return fork::bare_fork(0, call),
         SYS_clone => return fork::bare_fork(fd, call),
-        SYS_clone3 if a != 0 => {
+        SYS_clone3 if a != 0 && can_read(a as *const u64, 1) => {
             return fork::bare_fork((a as *const u64).read_unaligned() as c_int, call);
         }
         SYS_execve => return exec::replacing(a as _, c as _, call),

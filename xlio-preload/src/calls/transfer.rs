@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use xlio_socket::{Endpoint, Errno, Incoming, Outcome, Outgoing, Received, Transport};
 
 use super::fast_path::{self, Attempt, SlowPath};
-use super::{array, array_mut};
+use super::{array, array_mut, can_read, can_write};
 use crate::inside::{Inside, outside};
 use crate::real::{self, fail};
 use crate::table;
@@ -36,6 +36,42 @@ pub(super) fn iovec_of(start: *const c_void, len: usize) -> iovec {
         iov_base: start.cast_mut(),
         iov_len: len,
     }
+}
+
+/// Whether an array of iovecs can be read. One that is too long is never looked at.
+#[inline]
+pub(super) fn can_read_vector(vector: *const iovec, count: usize) -> bool {
+    count > libc::UIO_MAXIOV as usize || can_read(vector, count)
+}
+
+/// The part of an address's buffer that is used.
+#[inline]
+pub(super) fn used_name_len(len: libc::socklen_t) -> usize {
+    (len as usize).min(size_of::<libc::sockaddr_storage>())
+}
+
+/// Whether all of a message but its payload can be read. The data paths look at that.
+#[inline]
+pub(super) unsafe fn can_send(message: *const msghdr) -> bool {
+    can_read(message, 1)
+        && message.as_ref().is_none_or(|it| {
+            can_read_vector(it.msg_iov, it.msg_iovlen)
+                && can_read(it.msg_name.cast::<u8>(), used_name_len(it.msg_namelen))
+                && can_read(it.msg_control.cast::<u8>(), it.msg_controllen)
+        })
+}
+
+/// The same for a message that is to be filled in.
+#[inline]
+pub(super) unsafe fn can_receive(message: *mut msghdr) -> bool {
+    /// More than all the control messages that we write.
+    const CONTROL: usize = 1024;
+    can_write(message, 1)
+        && message.as_ref().is_none_or(|it| {
+            can_read_vector(it.msg_iov, it.msg_iovlen)
+                && can_write(it.msg_name.cast::<u8>(), used_name_len(it.msg_namelen))
+                && can_write(it.msg_control.cast::<u8>(), it.msg_controllen.min(CONTROL))
+        })
 }
 
 /// The message's iovecs, or `None` if the kernel would refuse them without looking at the socket.

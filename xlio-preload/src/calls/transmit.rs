@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 
-use super::transfer::{self, iovec_of, iovecs, plain};
-use super::{array_mut, passing};
+use super::transfer::{self, can_read_vector, can_send, iovec_of, iovecs, plain};
+use super::{can_read, can_write, check_pointers, passing};
 use crate::real;
 use crate::table::{self, Tag};
 
@@ -66,6 +66,7 @@ unsafe fn write_vector(
     let message = plain(vector, count as usize);
     // An empty vector returns before the kernel looks at the socket.
     if table::tag(fd) != Tag::Socket
+        || !can_read_vector(vector, count as usize)
         || iovecs(&message).is_none_or(|iovecs| iovecs.iter().all(|iov| iov.iov_len == 0))
     {
         return call();
@@ -99,6 +100,7 @@ unsafe extern "C" fn sendto(
     let call = || real::sendto(fd, buffer, len, flags, name, name_len);
     if table::tag(fd) != Tag::Socket
         || (!name.is_null() && name_len as usize > size_of::<libc::sockaddr_storage>())
+        || !can_read(name.cast::<u8>(), name_len as usize)
     {
         return call();
     }
@@ -128,6 +130,10 @@ pub(super) unsafe fn sendmsg_with(
     flags: c_int,
     call: impl FnOnce() -> isize,
 ) -> isize {
+    // The kernel refuses it before it looks at the socket.
+    if !can_send(message) {
+        return call();
+    }
     match message.as_ref() {
         Some(message) if table::tag(fd) == Tag::Socket => transfer::send(fd, message, flags, call),
         Some(message) => passing::sending(fd, message, call),
@@ -155,13 +161,21 @@ pub(super) unsafe fn sendmmsg_with(
     flags: c_int,
     call: impl Fn(*mut mmsghdr, c_uint) -> c_int,
 ) -> c_int {
-    let all = array_mut(messages, (count as usize).min(libc::UIO_MAXIOV as usize));
-    if table::tag(fd) != Tag::Socket || all.is_empty() {
-        all.iter()
-            .for_each(|message| passing::give_rights(fd, &message.msg_hdr));
+    let most = (count as usize).min(libc::UIO_MAXIOV as usize);
+    let headers = (0..most).map(|index| messages.wrapping_add(index).cast::<msghdr>());
+    // The kernel stops at the first that it cannot read.
+    let readable = headers.take_while(|&header| !messages.is_null() && can_send(header));
+    if table::tag(fd) != Tag::Socket {
+        readable.for_each(|header| passing::give_rights(fd, &*header));
         return call(messages, count);
     }
-    let (count, errno) = (all.len(), real::errno());
+    if most == 0
+        || messages.is_null()
+        || !check_pointers(fd, readable.count() == most && can_write(messages, most))
+    {
+        return call(messages, count);
+    }
+    let (count, errno) = (most, real::errno());
     for done in 0..count {
         let (message, mut batch) = (messages.add(done), None);
         let header = (*message).msg_hdr;

@@ -13,6 +13,7 @@ use xlio_socket::{Caller, Place, Readiness, Wait, Woken};
 
 use super::Set;
 use super::own_data::is_own;
+use crate::arguments::can_write;
 use crate::inside::{Inside, conclude, outside};
 use crate::real::{self, check};
 
@@ -158,11 +159,15 @@ impl Set {
         let (ours, theirs) = if self.kernel_first.load(Relaxed) {
             let theirs = from_kernel(events)?;
             (
-                theirs..theirs + self.harvest(inside, &mut events[theirs..], &mut in_both),
+                theirs
+                    ..theirs
+                        + self
+                            .harvest(inside, &mut events[theirs..], &mut in_both)
+                            .or_else(|errno| if theirs > 0 { Ok(0) } else { Err(errno) })?,
                 0..theirs,
             )
         } else {
-            let ours = self.harvest(inside, events, &mut in_both);
+            let ours = self.harvest(inside, events, &mut in_both)?;
             let theirs = from_kernel(&mut events[ours..])
                 .or_else(|errno| if ours > 0 { Ok(0) } else { Err(errno) })?;
             (0..ours, ours..ours + theirs)
@@ -203,12 +208,15 @@ impl Set {
         caller: &Caller,
         events: &mut [epoll_event],
         in_both: &mut SmallVec<[usize; 8]>,
-    ) -> usize {
-        let mut count = 0;
+    ) -> Result<usize, c_int> {
+        let (mut count, mut has_faulted) = (0, false);
         let queued = lock(&self.ready).len();
         let mut again = SmallVec::<[_; 16]>::new();
         for _ in 0..queued {
-            let Some(interest) = (count < events.len())
+            // SAFETY: the array is this call's.
+            has_faulted =
+                (events.get_mut(count)).is_some_and(|slot| !unsafe { can_write(slot, 1) });
+            let Some(interest) = (count < events.len() && !has_faulted)
                 .then(|| lock(&self.ready).pop_front())
                 .flatten()
             else {
@@ -241,6 +249,9 @@ impl Set {
             lock(&self.ready).extend(again);
             self.waiters.notify(Readiness::READABLE);
         }
-        count
+        match count {
+            0 if has_faulted => Err(libc::EFAULT),
+            count => Ok(count),
+        }
     }
 }

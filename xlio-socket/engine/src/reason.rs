@@ -166,6 +166,7 @@ reasons! {
         ShutdownRx: "it was given SO_XLIO_SHUTDOWN_RX",
         UnseenCalls: "the program also uses it without the C library"
             => "only calls through the C library can be accelerated",
+        BadPointer: "a call on it was given a bad pointer",
         UrgentData: "it carries urgent data (MSG_OOB)",
         PeerSentUrgentData: "its peer sent urgent data",
         LowWaterMark: "it has a receive low-water mark, which same-host streams lack"

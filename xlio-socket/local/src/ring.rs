@@ -4,7 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use xlio_shm::{Bytes, Shareable, Shared};
+use xlio_shm::{Bytes, Shareable, Shared, access};
 
 use crate::protocol::{Cursors, Published};
 
@@ -176,7 +176,7 @@ impl Writer {
         let is_simple = offset != 0
             && offset % STRETCH + len < STRETCH
             && (self.written - self.taken) as usize + len <= CAPACITY;
-        if !is_simple {
+        if !is_simple || !access::is_readable(bytes.as_ptr(), len) {
             return None;
         }
         self.memory

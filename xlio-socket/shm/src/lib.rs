@@ -20,6 +20,7 @@
 //! # std::io::Result::Ok(())
 //! ```
 
+pub mod access;
 mod child;
 mod foreign;
 pub mod in_transit;

@@ -6,10 +6,14 @@ use rustix::io::Errno;
 use xlio_host::{Shadow, address, clock};
 use xlio_netstack::{Readiness, RecvMode, UdpStack};
 use xlio_ring::Backend;
+use xlio_shm::access;
 
 use super::Datagrams;
 use super::ancillary::Arrival;
 use crate::{Incoming, Received, kernel};
+
+/// No receive gives more, even with `UDP_GRO`.
+const MAX_RECEIVED: usize = 64 << 10;
 
 impl Datagrams {
     /// Before a receive that will wait if it finds nothing. Says whether it leaves the shadow to
@@ -79,7 +83,7 @@ impl Datagrams {
             self.shadow_turn = self.shadow_turn.saturating_sub(consumes.into());
             // The next call must find what this one saw.
             self.attachments.rotate_left(consumes.into());
-            return Ok(received);
+            return received;
         }
         let first = self.backlog || self.shadow_turn == 0;
         if spares && !first {
@@ -99,7 +103,7 @@ impl Datagrams {
         first
             .then(|| self.take(thread, message))
             .flatten()
-            .ok_or(Errno::AGAIN)
+            .unwrap_or(Err(Errno::AGAIN))
     }
 
     #[inline]
@@ -115,12 +119,17 @@ impl Datagrams {
     }
 
     #[inline]
-    fn take(&mut self, thread: usize, message: &mut Incoming<'_, '_>) -> Option<Received> {
+    fn take(
+        &mut self,
+        thread: usize,
+        message: &mut Incoming<'_, '_>,
+    ) -> Option<Result<Received, Errno>> {
         let mode = if message.flags & libc::MSG_PEEK == 0 {
             RecvMode::Consume
         } else {
             RecvMode::Peek
         };
+        let mut is_copied = false;
         let (attachment, datagram, backend) =
             self.attachments.iter_mut().find_map(|attachment| {
                 let mut engine = attachment.interface.engine()?;
@@ -134,15 +143,15 @@ impl Datagrams {
                     .allows_coalescing(message.control.len());
                 loop {
                     attachment.skip_refused(&mut engine);
-                    let datagram = match coalesces {
-                        true => {
-                            engine
-                                .stack_mut()
-                                .udp_recv_coalesced(attachment.id, message.data, mode)
-                        }
-                        false => engine
-                            .stack_mut()
-                            .udp_recv(attachment.id, message.data, mode),
+                    let (stack, into) = (engine.stack_mut(), &mut *message.data);
+                    is_copied = access::can_scatter(into, 0, stack.udp_pending(attachment.id)?);
+                    let datagram = if !is_copied {
+                        // Linux too drops a datagram that it could not copy.
+                        stack.udp_recv(attachment.id, &mut [], mode)
+                    } else if coalesces && access::can_scatter(into, 0, MAX_RECEIVED) {
+                        stack.udp_recv_coalesced(attachment.id, into, mode)
+                    } else {
+                        stack.udp_recv(attachment.id, into, mode)
                     }?;
                     if (self.senders).accepts(attachment.index, attachment.martians, &datagram) {
                         return Some((attachment, datagram, engine.ring().backend()));
@@ -155,6 +164,9 @@ impl Datagrams {
                 }
             })?;
 
+        if !is_copied {
+            return Some(Err(Errno::FAULT));
+        }
         attachment.usage.count(thread);
         if mode == RecvMode::Consume {
             self.streak = self.streak.saturating_add(1);
@@ -175,7 +187,7 @@ impl Datagrams {
         };
         let (control_len, cut) = (self.settings.wanted).write(&datagram, arrival, message.control);
         let room = message.room();
-        Some(Received {
+        Some(Ok(Received {
             len: if message.flags & libc::MSG_TRUNC == 0 {
                 datagram.len.min(room)
             } else {
@@ -188,6 +200,6 @@ impl Datagrams {
             } else {
                 0
             } | cut,
-        })
+        }))
     }
 }

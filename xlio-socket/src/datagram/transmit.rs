@@ -10,6 +10,7 @@ use xlio_host::policy::{Direction, Request};
 use xlio_host::{Shadow, address, canonical, clock};
 use xlio_netstack::{Instant, Readiness, UdpHeader, UdpStack};
 use xlio_ring::{Ring, Transport};
+use xlio_shm::access;
 
 use super::ancillary::Asked;
 use super::{Admitted, Datagrams, IDLE};
@@ -173,8 +174,11 @@ impl Datagrams {
         if self.destinations.len() >= MAX_DESTINATIONS {
             self.destinations.clear();
         }
-        let destination = self.destinations.entry(*addressing).or_default();
         let len = message.len();
+        if !access::can_gather(message.data, 0, len) {
+            return None;
+        }
+        let destination = self.destinations.entry(*addressing).or_default();
         if len > destination.largest.max(ALWAYS_FITS) && destination.way.is_some() {
             // A router may refuse it, and those that follow are lost until we learn the new MTU.
             (destination.largest, destination.lookups) = (len.next_multiple_of(8), 0);

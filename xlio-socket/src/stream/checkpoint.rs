@@ -4,6 +4,7 @@ use std::io::IoSlice;
 
 use xlio_host::{Checkpoint, clock};
 use xlio_netstack::{Instant, TcpError, TcpStack};
+use xlio_shm::access;
 
 use super::{Stream, drain_worker_queue};
 use crate::Reason;
@@ -26,11 +27,18 @@ impl Stream {
         len: usize,
         more: bool,
     ) -> Result<Result<usize, TcpError>, Stop> {
+        let most = match len {
+            0..=SMALL => len,
+            _ => self.most_taken(engine, now, len),
+        };
+        if !access::can_gather(data, 0, most) {
+            return Err(Stop::HandBack(Reason::BadPointer));
+        }
         let Some(checkpoint) = &self.checkpoint else {
             return Ok(engine.stack_mut().tcp_send(now, self.id, data, more));
         };
         if len > SMALL || !checkpoint.has_room(len) {
-            self.make_room(checkpoint, engine, len)?;
+            self.make_room(checkpoint, engine, most)?;
         }
         // Nothing leaves before the next flush.
         let result = engine.stack_mut().tcp_send(now, self.id, data, more);
@@ -48,6 +56,7 @@ impl Stream {
         more: bool,
     ) -> Option<usize> {
         self.proxy.as_ref().filter(|proxy| proxy.would_take(len))?;
+        access::can_gather(data, 0, len).then_some(())?;
         if let Some(checkpoint) = &self.checkpoint {
             if !checkpoint.has_room(len) {
                 self.note_acknowledgments(checkpoint, &*self.interface.engine()?);
@@ -66,7 +75,16 @@ impl Stream {
         sent
     }
 
-    /// Makes room for the most that the stack could take of `len` bytes.
+    /// The most that the stack could take of `len` bytes.
+    #[inline(never)]
+    fn most_taken(&self, engine: &SocketEngine, now: Instant, len: usize) -> usize {
+        let options = &self.settings.options;
+        let queued = (engine.stack().tcp_info(now, self.id)).map_or(0, |it| it.unacked);
+        let most = (options.send_buffer.saturating_sub(queued) as usize)
+            .min(options.notsent_lowat as usize + MAX_FRAME);
+        len.min(most.max(SMALL))
+    }
+
     #[inline(never)]
     fn make_room(
         &self,
@@ -75,11 +93,8 @@ impl Stream {
         len: usize,
     ) -> Result<(), Stop> {
         self.note_acknowledgments(checkpoint, engine);
-        let options = &self.settings.options;
-        let most = (options.send_buffer as usize)
-            .saturating_sub(checkpoint.queued())
-            .min(options.notsent_lowat as usize + MAX_FRAME);
-        (checkpoint.reserve(len.min(most.max(SMALL))))
+        checkpoint
+            .reserve(len)
             .map_err(|_| Stop::HandBack(Reason::NoCheckpointMemory))
     }
 

@@ -17,6 +17,7 @@ use rustix::io::Errno;
 use xlio_engine::extensions::errno;
 use xlio_host::{Checkpoint, KernelTcpInfo, RouteKey, Shadow, clock};
 use xlio_netstack::{Instant, Readiness, RecvMode, TcpError, TcpId, TcpStack};
+use xlio_shm::access;
 
 pub(crate) use info::answers;
 use options::Settings;
@@ -25,7 +26,7 @@ pub(crate) use options::{check_options, supports};
 use crate::data_path::{DataPath, Stop};
 use crate::interface::{Interface, SocketEngine};
 use crate::workers::{Limit, Proxy};
-use crate::{Incoming, Outgoing, Queue, Received, Runtime, Thread};
+use crate::{Incoming, Outgoing, Queue, Reason, Received, Runtime, Thread};
 
 /// A longer write pays for its own system call, and joins no batch.
 const MAX_BATCHED: usize = 4096;
@@ -68,9 +69,10 @@ impl Stream {
         (self.usage).count(Thread::use_engine(self.interface.engine_number));
     }
 
-    fn has_unread(&self, engine: &SocketEngine, now: Instant) -> bool {
+    #[inline]
+    fn unread(&self, engine: &SocketEngine, now: Instant) -> usize {
         let info = engine.stack().tcp_info(now, self.id);
-        info.is_some_and(|info| info.unread > 0)
+        info.map_or(0, |info| info.unread as usize)
     }
 
     #[inline]
@@ -145,8 +147,13 @@ impl DataPath for Stream {
         let (mut engine, now) = (self.engine()?, clock::now());
         let waits = engine.stack().ring().batch.is_open(now);
         let result = engine.with_xmit_more(waits, |engine| {
-            if self.runtime.options().polls_before_read || !self.has_unread(engine, now) {
+            if self.runtime.options().polls_before_read || self.unread(engine, now) == 0 {
                 engine.poll(now);
+            }
+            if mode != RecvMode::Discard
+                && !access::can_scatter(message.data, 0, self.unread(engine, now))
+            {
+                return Err(Stop::HandBack(Reason::BadPointer));
             }
             let result = engine
                 .stack_mut()
@@ -154,9 +161,9 @@ impl DataPath for Stream {
             // The program may be waiting for the answer to a frame that is held.
             engine.stack_mut().ring_mut().batch.xmit_more &= result.is_ok();
             engine.flush(now);
-            result
+            Ok(result.map_err(errno)?)
         });
-        Ok(self.received(result.map_err(errno)?, mode))
+        Ok(self.received(result?, mode))
     }
 
     #[inline]

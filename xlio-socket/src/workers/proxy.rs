@@ -12,6 +12,7 @@ use std::sync::atomic::{
 use smallvec::SmallVec;
 use xlio_netstack::Readiness;
 use xlio_ring::{Buf, Pool};
+use xlio_shm::access;
 
 use super::bounded::Queue;
 use crate::thread::Service;
@@ -199,6 +200,7 @@ impl Proxy {
             return None;
         }
         let total = room.min(available);
+        access::can_scatter(into, 0, total).then_some(())?;
         let mut left = total;
         for buffer in into {
             let len = left.min(buffer.len());

@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::io::Errno;
 use xlio_host::Shadow;
 use xlio_netstack::{Readiness, RecvMode};
+use xlio_shm::access;
 
 pub use retire::Activity;
 
@@ -283,11 +284,11 @@ impl Channel {
                 Err(Corrupt) if sent == 0 => return Err(CallError::Over),
                 Err(Corrupt) => 0,
             };
-            if len == 0 {
-                return if sent > 0 {
-                    Ok(sent)
-                } else {
-                    Err(CallError::Failed(Errno::AGAIN))
+            if len == 0 || !access::can_gather(data, sent, len) {
+                return match (sent, len) {
+                    (0, 0) => Err(CallError::Failed(Errno::AGAIN)),
+                    (0, _) => Err(CallError::Failed(Errno::FAULT)),
+                    _ => Ok(sent),
                 };
             }
             let published = self.writer.write(data, sent, len);
@@ -347,8 +348,15 @@ impl Channel {
         if available == 0 {
             return Err(CallError::Failed(Errno::AGAIN));
         }
-        let len = available.min(into.iter().map(|slice| slice.len()).sum::<usize>() - skip);
+        let mut len = available.min(into.iter().map(|slice| slice.len()).sum::<usize>() - skip);
         if mode != RecvMode::Discard {
+            // As Linux does with its packets, this gives the whole pieces that lie before a bad page.
+            while !access::can_scatter(into, skip, len) {
+                len = (len - 1) / PIECE * PIECE;
+                if len == 0 {
+                    return Err(CallError::Failed(Errno::FAULT));
+                }
+            }
             self.reader.copy(into, skip, len);
         }
         if mode != RecvMode::Peek {

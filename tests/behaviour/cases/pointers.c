@@ -1,0 +1,147 @@
+/* A bad pointer gives EFAULT and loses nothing, and the program's own faults stay its own. */
+#include "case.h"
+#include <setjmp.h>
+#include <sys/sendfile.h>
+#include <sys/uio.h>
+
+enum { PAGE = 1 << 16 };
+
+/* The start of a page with this protection, which follows an ordinary one. */
+static void *page(int protection) {
+    char *start = mmap(NULL, 2 * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    OK(mprotect(start + PAGE, PAGE, protection));
+    return start + PAGE;
+}
+
+/* A page beyond the end of its file, which raises SIGBUS. */
+static void *truncated(void) {
+    return mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, OK(memfd_create("empty", 0)), 0);
+}
+
+/* Runs each of its statements on a connection of its own, with "unread" waiting and `bad` at hand. */
+#define EACH(...)                                                                                  \
+    char *bad = page(PROT_NONE);                                                                   \
+    for (int turn = 0, last = 1; turn < last; turn++) {                                            \
+        int fd = stream(), index = 0;                                                              \
+        deliver(fd, "unread");                                                                     \
+        SELF { __VA_ARGS__; READ(read(fd, buffer, 60)); }                                          \
+        last = swap(index) + index;                                                                \
+        exchange(fd, 3), close(fd);                                                                \
+    }
+#define TRY(call) (index++ == turn ? SHOW(call) : 0)
+#define VECTOR(...) ((struct iovec[]){__VA_ARGS__})
+#define MESSAGE(...) (&(struct msghdr){__VA_ARGS__})
+
+CASE(bad_buffers_in_sends, STARTS) {
+    EACH(TRY(write(fd, bad, 10)), TRY(write(fd, bad - 5, 10)), TRY(write(fd, bad, 1 << 20)),
+         TRY(send(fd, truncated(), 10, 0)), TRY(write(fd, (void *)(1ul << 63), 10)),
+         TRY(writev(fd, VECTOR({"ab", 2}, {bad, 2}), 2)), TRY(writev(fd, (void *)bad, 1)),
+         TRY(sendmsg(fd, (void *)bad, 0)), TRY(sendmmsg(fd, (void *)bad, 1, 0)),
+         TRY(sendmsg(fd, MESSAGE(.msg_iov = (void *)bad, .msg_iovlen = 1), 0)),
+         TRY(sendmsg(fd, MESSAGE(.msg_control = bad, .msg_controllen = 32), 0)),
+         TRY(sendto(fd, "a", 1, 0, (void *)bad, 16)),
+         TRY(sendfile(fd, OK(open("/proc/self/exe", O_RDONLY)), (void *)bad, 10)))
+}
+
+CASE(bad_buffers_in_receives, STARTS) {
+    EACH(TRY(read(fd, bad, 10)), TRY(read(fd, bad - 3, 10)), TRY(read(fd, page(PROT_READ), 10)),
+         TRY(recv(fd, truncated(), 10, MSG_PEEK)), TRY(recv(fd, bad, 2, MSG_TRUNC)),
+         TRY(readv(fd, VECTOR({buffer, 2}, {bad, 2}), 2)), TRY(readv(fd, (void *)bad, 1)),
+         TRY(recvmsg(fd, (void *)bad, 0)), TRY(recvmmsg(fd, (void *)bad, 1, 0, NULL)),
+         TRY(recvfrom(fd, buffer, 2, 0, (void *)buffer, (void *)bad)))
+}
+
+CASE(bad_pointers_in_other_calls, STARTS) {
+    socklen_t len = 4;
+    EACH(TRY(ioctl(fd, FIONREAD, bad)), TRY(connect(fd, (void *)bad, 16)),
+         TRY(setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, bad, 4)),
+         TRY(getsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, bad, &len)),
+         TRY(getsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, buffer, (void *)bad)),
+         TRY(fcntl(fd, F_GETLK, bad)), TRY(execve(bad, (char *[]){"", NULL}, environ)))
+}
+
+CASE(bad_pointers_in_waits, STAYS) {
+    char *bad = page(PROT_NONE);
+    int fd = stream();
+    deliver(fd, "unread");
+    SELF {
+        int set = watch(fd, EPOLLIN | EPOLLET);
+        struct pollfd entry = {fd, POLLIN, 0};
+        struct epoll_event event;
+        SHOW(poll((void *)bad, 1, 0)), SHOW(ppoll(&entry, 1, NULL, (void *)bad));
+        SHOW(select(fd + 1, (void *)bad, NULL, NULL, NULL));
+        SHOW(epoll_ctl(set, EPOLL_CTL_MOD, fd, (void *)bad));
+        SHOW(epoll_pwait(set, &event, 1, 0, (void *)bad));
+        SHOW(epoll_wait(set, (void *)bad, 1, 1000)), SHOW(harvest(set, 0));
+        SHOW(sendmsg(LINE, (void *)bad, 0));
+    }
+    SELF READ(read(fd, buffer, 60));
+    prove(fd);
+}
+
+/* Linux looks only at the bytes that it copies. */
+CASE(a_buffer_may_end_after_the_data, STAYS) {
+    char *end = page(PROT_NONE);
+    int fd = stream();
+    SELF SHOW(recv(fd, end, 10, MSG_DONTWAIT));
+    deliver(fd, "unread");
+    SELF SHOW(read(fd, end - 6, 1 << 20)), SHOW(memcmp(end - 6, "unread", 6));
+    prove(fd);
+}
+
+CASE(bad_buffers_for_datagrams, STARTS | UDP) {
+    char *bad = page(PROT_NONE);
+    int fd = datagrams(family, true);
+    PEER put(fd, "lost"), put(fd, "second"), put(fd, "third");
+    SELF {
+        await(fd, POLLIN);
+        SHOW(recv(fd, bad, 10, MSG_PEEK)), SHOW(recv(fd, bad, 10, 0)), SHOW(recv(fd, bad - 6, 99, 0));
+        SHOW(send(fd, bad - 3, 10, 0)), SHOW(send(fd, "good", 4, 0));
+    }
+    PEER READ(recv(fd, buffer, 60, 0));
+    SELF SHOW(recvfrom(fd, buffer, 60, 0, (void *)bad, &(socklen_t){16}));
+}
+
+static sigjmp_buf after_fault;
+static void *volatile fault_address;
+
+static void on_fault(int number, siginfo_t *info, void *context) {
+    fault_address = info->si_addr;
+    siglongjmp(after_fault, number);
+}
+
+static void show_action(int number) {
+    struct sigaction action;
+    OK(sigaction(number, NULL, &action));
+    SHOW(action.sa_handler == SIG_DFL), SHOW(action.sa_sigaction == on_fault);
+    SHOW(action.sa_flags & (SA_SIGINFO | SA_RESETHAND | SA_NODEFER | SA_ONSTACK));
+}
+
+CASE(the_programs_fault_handler_gets_only_its_own_faults, STARTS | ALONE) {
+    char *bad = page(PROT_NONE);
+    int fd = stream();
+    deliver(fd, "unread");
+    SELF {
+        show_action(SIGSEGV);
+        struct sigaction action = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_RESETHAND};
+        OK(sigaction(SIGSEGV, &action, NULL)), show_action(SIGSEGV);
+        SHOW(read(fd, bad, 6)), SHOW(fault_address), READ(read(fd, buffer, 60));
+        if (!sigsetjmp(after_fault, 1)) *(volatile char *)bad = 1;
+        SHOW(fault_address == bad);
+        SHOW(signal(SIGSEGV, SIG_DFL) == SIG_DFL), SHOW(poll((void *)bad, 1, 0));
+    }
+    exchange(fd, 3);
+}
+
+CASE(a_fault_without_a_handler_is_fatal, STAYS) {
+    for (int way = 0; subject && way < 4; way++) {
+        pid_t child = fork();
+        if (child == 0) {
+            OK(setrlimit(RLIMIT_CORE, &(struct rlimit){0}));
+            if (way < 2) *(volatile char *)(way ? truncated() : page(PROT_READ)) = 1;
+            _exit(kill(getpid(), way == 2 ? SIGSEGV : SIGBUS));
+        }
+        SHOW(WTERMSIG(reap(child)));
+    }
+    prove(stream());
+}
