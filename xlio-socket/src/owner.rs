@@ -14,6 +14,9 @@ pub(crate) trait Owner: Send + Sync {
     /// needs a [`Notice::Event`].
     fn notify(&self, what: Readiness) -> bool;
 
+    /// Has those who wait stop watching its shadow, which hangs up for a moment if parking reconnects it.
+    fn before_parking(&self);
+
     /// Acts on a notice. The caller holds no lock.
     fn handle(self: Arc<Self>, notice: &Notice<'_>);
 

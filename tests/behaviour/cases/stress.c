@@ -110,3 +110,32 @@ CASE(moves_in_step, RETURNS | ALONE) {
     close_flow(&flow);
     note("returns %d", moves / 4);
 }
+
+static _Atomic bool has_moved;
+static int other_fd;
+
+/* Counts events that cannot be. The other socket keeps these waits in the library. */
+static long count_hang_ups(int fd) {
+    int set_fd = watch(fd, 0);
+    change(set_fd, EPOLL_CTL_ADD, other_fd, 0);
+    long count = 0;
+    while (!has_moved) {
+        count += harvest(set_fd, 1) != 0;
+        count += OK(poll((struct pollfd[]){{fd}, {other_fd}}, 2, 1));
+    }
+    return count;
+}
+
+/* With this much unread, each adoption disconnects the kernel's socket for a moment. */
+CASE(other_threads_see_no_hang_up_in_a_move, RETURNS) {
+    int fd = stream();
+    other_fd = stream();
+    PEER put_pattern(fd, 0, 20000);
+    SELF {
+        struct task task;
+        UNTIL(queued(fd, FIONREAD) == 20000);
+        has_moved = false, start(&task, (struct call){"hang-ups", count_hang_ups}, fd);
+        for (int move = 0; move < 200; move++) hand_back(fd), usleep(100), recv(fd, buffer, 1, 0);
+        has_moved = true, finish(&task), SHOW(get_pattern(fd, 200, 19800));
+    }
+}

@@ -146,8 +146,25 @@ impl Members {
                 }
             })?;
             set.iter_mut()
-                .zip(kernel)
+                .zip(&*kernel)
                 .for_each(|(entry, answer)| entry.revents |= answer.revents);
+            // A shadow hangs up for a moment while another thread adopts its connection.
+            for (index, endpoint) in &self.0 {
+                if kernel[*index].revents & POLLHUP != 0 {
+                    let (entry, mut locked) = (&mut set[*index], endpoint.lock(inside));
+                    kernel[*index].revents = 0;
+                    if locked.place() == Place::User {
+                        kernel[*index].fd = -1;
+                    } else {
+                        let _ = xlio_host::sync::poll(
+                            &mut kernel[*index..=*index],
+                            Some(Duration::ZERO),
+                        );
+                    }
+                    entry.revents = kernel[*index].revents
+                        | poll_bits(locked.readiness()) & (entry.events | POLLERR | POLLHUP);
+                }
+            }
         } else if ask_kernel {
             kernel.iter_mut().for_each(|entry| entry.revents = 0);
         }

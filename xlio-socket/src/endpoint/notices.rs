@@ -18,6 +18,10 @@ impl Owner for Endpoint {
         what.intersects(Readiness::URGENT | Readiness::FINISHED | Readiness::ICMP)
     }
 
+    fn before_parking(&self) {
+        self.watchers.moved(crate::Place::User);
+    }
+
     fn handle(self: Arc<Self>, notice: &Notice<'_>) {
         let mut locked = self.hold();
         match notice {

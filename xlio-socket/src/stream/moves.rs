@@ -79,6 +79,7 @@ impl Stream {
             tcp: settings.options,
             token: token as u64,
         };
+        owner.before_parking();
         let adopted = engine.adopt(shadow, opening, adoption).inspect_err(|_| {
             settings.put_back(shadow);
             engine.dispatch_events();
