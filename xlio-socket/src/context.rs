@@ -20,8 +20,9 @@ pub(crate) type Deferred = (Arc<dyn Owner>, Notice<'static>);
 
 /// How far housekeeping has come with getting the keeper ready for this process.
 const KEEPER_UNWANTED: u8 = 0;
-const KEEPER_WANTED: u8 = 1;
-const KEEPER_SETTLED: u8 = 2;
+const KEEPER_DUE: u8 = 1;
+const KEEPER_WANTED: u8 = 2;
+const KEEPER_SETTLED: u8 = 3;
 
 /// How long a process that has yet to begin its first ring counts as having one.
 const ANNOUNCED_FOR: Duration = Duration::from_secs(2);
@@ -94,11 +95,20 @@ impl Context {
         }
     }
 
+    /// Refuses the process's first try for a ring. Its checks have run for the first time, which is slow,
+    /// so the next call is the one to start housekeeping and the keeper.
+    pub(crate) fn end_first_try(&self) -> Result<(), Reason> {
+        match (self.keeper_stage).compare_exchange(KEEPER_UNWANTED, KEEPER_DUE, Relaxed, Relaxed) {
+            Ok(_) => Err(Reason::RingOpening),
+            Err(_) => Ok(()),
+        }
+    }
+
     /// Has housekeeping get the keeper ready, and refuses an adoption until it has.
     pub(crate) fn want_keeper(&self) -> Result<(), Reason> {
-        if self.keeper_stage.load(Relaxed) == KEEPER_UNWANTED && self.options.keeper.is_some() {
+        if self.keeper_stage.load(Relaxed) == KEEPER_DUE && self.options.keeper.is_some() {
             let mut agent = self.host.agent();
-            if self.keeper_stage.load(Relaxed) == KEEPER_UNWANTED {
+            if self.keeper_stage.load(Relaxed) == KEEPER_DUE {
                 if !agent.has_keeper() {
                     let until = clock::after(clock::now(), ANNOUNCED_FOR);
                     *lock(&self.announcement) = Link::announce_ring().ok().zip(Some(until));

@@ -112,9 +112,9 @@ impl Interface {
             },
             By::Caller => return Ok(()),
         };
+        // That leaves less for the call that adopts.
+        let _ = self.context.host.agent().open_checkpoints();
         let Some(outcome) = outcome else {
-            // That leaves less for the call that adopts.
-            let _ = self.context.host.agent().open_checkpoints();
             return Err(Reason::RingOpening);
         };
         *by = By::Caller;

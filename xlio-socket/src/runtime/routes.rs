@@ -44,6 +44,7 @@ impl Runtime {
             return Ok(());
         }
         interface.check_room(link)?;
+        self.context.end_first_try()?;
         self.need_housekeeping(true)?;
         self.context.want_keeper()
     }

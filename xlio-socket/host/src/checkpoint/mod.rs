@@ -147,14 +147,18 @@ impl Checkpoints {
     pub fn open(share: impl FnOnce(BorrowedFd<'_>)) -> io::Result<Self> {
         let arena = Arena::new()?;
         share(arena.file.as_fd());
-        Ok(Self(Arc::new(Mutex::new(Store {
+        let mut store = Store {
             arena,
             last: None,
             free: Vec::new(),
             newest: None,
             count: 0,
             peak: 0,
-        }))))
+        };
+        // This maps the file's start, which would otherwise hold up the first adoption.
+        let first = store.take_record();
+        store.free.extend(first);
+        Ok(Self(Arc::new(Mutex::new(store))))
     }
 
     fn lock(&self) -> MutexGuard<'_, Store> {
