@@ -17,6 +17,17 @@ pub(crate) fn huge(len: usize) -> io::Result<Mapping> {
     unsafe { Mapping::anonymous_huge(len)?.dont_fork() }
 }
 
+/// Faults in new memory that is about to be pinned. Linux would do that with the process's `mmap_lock`
+/// held, so that other threads' `mmap` and `brk` waited for milliseconds.
+#[cfg(any(feature = "mlx5", feature = "xdp"))]
+pub(crate) fn faulted_in(mapping: Mapping) -> Mapping {
+    const SMALLEST_PAGE: usize = 4096;
+    for offset in (0..mapping.len()).step_by(SMALLEST_PAGE) {
+        mapping.write(offset, &[0]);
+    }
+    mapping
+}
+
 /// Memory that a socket shares with the kernel, or a file's.
 pub(crate) fn shared(descriptor: impl AsFd, offset: u64, len: usize) -> io::Result<Mapping> {
     // SAFETY: as above.

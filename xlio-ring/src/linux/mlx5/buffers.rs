@@ -84,8 +84,9 @@ impl Buffers {
         } else {
             mapping::anonymous
         };
+        let memory = map((count as usize) << shape.buffer_shift())?;
         Ok(Self {
-            memory: Arc::new(map((count as usize) << shape.buffer_shift())?),
+            memory: Arc::new(mapping::faulted_in(memory)),
             shape,
             users: vec![1; count as usize],
             spare: (0..count).rev().collect(),

@@ -325,7 +325,8 @@ impl Sockets {
 
 impl XdpRing {
     pub fn open(interface: &Interface, options: &RingOptions) -> Result<Self, OpenError> {
-        let (bound, steering) = Bound::open(interface, options, true, &mut mapping::anonymous)?;
+        let mut memory = |len| mapping::anonymous(len).map(mapping::faulted_in);
+        let (bound, steering) = Bound::open(interface, options, true, &mut memory)?;
         bound.start(Some(steering), options)
     }
 }
