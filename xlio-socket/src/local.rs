@@ -260,6 +260,21 @@ fn reason_for(obstacle: Obstacle) -> Reason {
     }
 }
 
+/// Takes this end's next turn with its peer. The checks for adoption have passed once, and need be
+/// made again only after the last turn.
+pub(crate) fn continue_pairing(
+    runtime: &Runtime,
+    shadow: Shadow<'_>,
+    offer: &mut Offer,
+) -> Result<(), Reason> {
+    match runtime.same_host.pair(runtime.options(), shadow, offer) {
+        Pairing::Ready(channel) => offer.keep(channel),
+        Pairing::Waiting(obstacle) => return Err(reason_for(obstacle)),
+        _ => {}
+    }
+    Ok(())
+}
+
 /// A connection that no ring will carry may still find its peer through the daemon.
 pub(crate) fn unless_pairing(reason: Reason, offer: &Offer) -> Reason {
     match (reason, offer.obstacle()) {

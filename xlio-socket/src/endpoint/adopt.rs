@@ -12,7 +12,7 @@ use super::{Endpoint, Locked};
 use crate::call_stack::on_large_stack;
 use crate::config::SocketConfig;
 use crate::datagram::{self, Datagrams};
-use crate::local::{LocalStream, unless_pairing};
+use crate::local::{LocalStream, continue_pairing, unless_pairing};
 use crate::owner::Owner;
 use crate::runtime::lifetimes;
 use crate::stream::Stream;
@@ -138,6 +138,9 @@ impl Endpoint {
         let (runtime, owner): (_, Arc<dyn Owner>) = (self.runtime, self.clone());
         if on_kernel.reason == Reason::RingOpening {
             runtime.continue_opening()?;
+        }
+        if on_kernel.offer.is_under_way() {
+            continue_pairing(runtime, shadow, &mut on_kernel.offer)?;
         }
         let nonblocking = check_plain(shadow, self.transport)?;
         runtime
