@@ -56,7 +56,7 @@ fn locate(position: u64, origin: u64, len: usize) -> (usize, usize) {
     (offset, len.min(CAPACITY - offset))
 }
 
-#[inline]
+#[inline(always)]
 fn read(memory: &Memory, side: usize, position: u64, origin: u64, bytes: &mut [u8]) {
     let (offset, first) = locate(position, origin, bytes.len());
     let (head, tail) = bytes.split_at_mut(first);
@@ -288,7 +288,7 @@ impl Reader {
     }
 
     /// Copies `len` available bytes to `into` from `skip` on, and leaves them in the ring.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy(&self, into: &mut [IoSliceMut<'_>], mut skip: usize, mut len: usize) {
         let (mut position, origin) = (self.taken, self.cursors().origin());
         for slice in into {

@@ -305,8 +305,25 @@ impl Channel {
     }
 
     /// Takes what has arrived. 0 is the end of the stream, unless `into` is empty.
-    #[inline]
+    #[inline(always)]
     pub fn recv(
+        &mut self,
+        shadow: Shadow<'_>,
+        into: &mut [IoSliceMut<'_>],
+        mode: RecvMode,
+    ) -> Result<usize, CallError> {
+        // The commonest read gets a copy of `take` without its loops and choices.
+        if let ([_], RecvMode::Consume, Sending::Ring, None) =
+            (&*into, mode, self.sending, self.kernel_read)
+            && !self.is_over()
+        {
+            return self.take(into, 0, RecvMode::Consume);
+        }
+        self.recv_any(shadow, into, mode)
+    }
+
+    #[inline(never)]
+    fn recv_any(
         &mut self,
         shadow: Shadow<'_>,
         into: &mut [IoSliceMut<'_>],
@@ -336,7 +353,7 @@ impl Channel {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(
         &mut self,
         into: &mut [IoSliceMut<'_>],

@@ -26,27 +26,35 @@ impl Pace {
         self.reads = 0;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn before_read(&mut self) {
-        if let Some(next) = self.next.take() {
-            while Instant::now() < next {
-                std::hint::spin_loop();
-            }
+        if self.next.is_some() {
+            self.pause();
+        }
+    }
+
+    #[inline(never)]
+    fn pause(&mut self) {
+        let next = self.next.take();
+        while Some(Instant::now()) < next {
+            std::hint::spin_loop();
         }
     }
 
     /// After a read of `len` bytes that emptied the ring.
-    #[inline]
+    #[inline(always)]
     pub(super) fn emptied(&mut self, len: usize) {
         self.reads = self.reads.saturating_add(1);
         if self.reads > ONE_WAY && len < BATCH {
-            let now = Instant::now();
-            // A stream that is any slower is never delayed.
-            let flood = self
-                .last
-                .replace(now)
-                .is_some_and(|last| now - last < 2 * PAUSE);
-            self.next = flood.then(|| now + PAUSE);
+            self.look_for_flood();
         }
+    }
+
+    #[inline(never)]
+    fn look_for_flood(&mut self) {
+        let now = Instant::now();
+        // A stream that is any slower is never delayed.
+        let flood = (self.last.replace(now)).is_some_and(|last| now - last < 2 * PAUSE);
+        self.next = flood.then(|| now + PAUSE);
     }
 }
