@@ -48,6 +48,24 @@ CASE(stopped, STARTS | ALONE) {
     exchange(idle, 2), exchange(writing, 2), prove(idle);
 }
 
+/* The kernel enters a TIME-WAIT that neither a reset nor a new connection may end. */
+CASE(stopped_half_closed_without_timestamps, STARTS | ALONE | TWO_LINKS) {
+    SELF shell("cd /proc/sys/net/ipv4; echo 0 >tcp_timestamps; echo 1 >tcp_rfc1337");
+    int waker = subject ? start_waker() : -1, fd = stream();
+    deliver(fd, "before ");
+    SELF put(fd, "question"), OK(shutdown(fd, SHUT_WR));
+    if (subject) {
+        put(waker, "x"), raise(SIGSTOP), wait(NULL);
+    } else {
+        READ(read(fd, buffer, 64)), SHOW(read(fd, buffer, 1)), usleep(1000000);
+        put(fd, "answer"), OK(shutdown(fd, SHUT_WR));
+        UNTIL(tcp_state(fd) == TCP_CLOSE);
+        put(LINE, "x");
+        UNTIL(queued(LINE, SIOCOUTQ) == 0);
+    }
+    SELF READ(recv(fd, buffer, 64, MSG_WAITALL)), SHOW(read(fd, buffer, 1));
+}
+
 /* A debugger that steps over a call lets the process run for only a moment. */
 CASE(stopped_again_after_a_write, STARTS | ALONE) {
     address end = of_side(false, family, fresh_port());

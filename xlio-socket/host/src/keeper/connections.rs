@@ -183,10 +183,9 @@ impl Connections {
         for (&cookie, connection) in self.by_cookie.iter_mut().filter(|(_, it)| it.may_stand_in) {
             let (shadow, flow) = (Shadow(connection.socket.as_fd()), connection.flow());
             let checkpoint = || {
-                let snapshot = reader
+                reader
                     .as_ref()?
-                    .snapshot_of_stopped(cookie, connection.ends);
-                snapshot.filter(repair::can_rejoin)
+                    .snapshot_of_stopped(cookie, connection.ends)
             };
             match &connection.stage {
                 Stage::Parked => {

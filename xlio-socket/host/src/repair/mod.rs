@@ -18,7 +18,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use park::park;
 pub(crate) use park::park_behind;
-pub(crate) use progress::can_rejoin;
 pub(crate) use restore::{extend, rejoin};
 pub use restore::{rebuild, restore, resume};
 pub use room::{Limits, Room};

@@ -9,9 +9,9 @@ use libc::{IPPROTO_TCP, SOL_SOCKET};
 use rustix::net::RecvFlags;
 use xlio_netstack::{TcpError, TcpSnapshot, TcpState};
 
-use super::{Ends, NO_QUEUE, RECV_QUEUE, RepairWindow, SEND_QUEUE, select};
+use super::{NO_QUEUE, RECV_QUEUE, RepairWindow, SEND_QUEUE, select};
 use crate::Shadow;
-use crate::inject::{self, RST, Segment};
+use crate::inject::{SYN, Segment};
 
 /// A kernel socket that was restored with an empty receive queue, and that nobody has read since.
 pub(crate) struct Progress {
@@ -75,16 +75,15 @@ impl Progress {
         Ok(progress)
     }
 
-    /// Ends the TIME-WAIT that the kernel may have entered, in which it would refuse to connect again.
-    pub(crate) fn end_time_wait(&self, ends: Ends) {
-        if self.is_closed && self.fin_received {
-            let reset = Segment {
-                seq: self.recv_seq.wrapping_add(self.received.len() as u32 + 1),
-                flags: RST,
-                ..Segment::default()
-            };
-            let _ = inject::segment(ends.remote, ends.local, &reset);
-        }
+    /// A SYN that ends the TIME-WAIT which the kernel may have entered, and in which it would refuse to
+    /// connect again (RFC 1122 section 4.2.2.13). It needs a listener. A reset would be ignored under
+    /// `tcp_rfc1337`.
+    pub(crate) fn end_of_time_wait(&self) -> Option<Segment<'static>> {
+        (self.is_closed && self.fin_received).then(|| Segment {
+            seq: self.recv_seq.wrapping_add(self.received.len() as u32 + 2),
+            flags: SYN,
+            ..Segment::default()
+        })
     }
 
     /// Adds it to the stack's own state. `None` if the two contradict each other.
@@ -148,13 +147,6 @@ impl Progress {
         }
         Some(acked > len || snapshot.state == TcpState::FinWait2)
     }
-}
-
-/// False if the kernel could enter a TIME-WAIT that neither a reset nor a new connection may end.
-pub(crate) fn can_rejoin(snapshot: &TcpSnapshot) -> bool {
-    let ignores_resets =
-        || std::fs::read("/proc/sys/net/ipv4/tcp_rfc1337").is_ok_and(|it| it != b"0\n");
-    !(snapshot.fin_sent && snapshot.timestamp.is_none() && ignores_resets())
 }
 
 /// How far `to` lies beyond `from`, or 0.

@@ -54,10 +54,15 @@ pub(crate) fn rejoin(
     let progress = (silence(shadow).and_then(|()| Progress::read(shadow)))
         .step("reading what the kernel did for the stopped process")
         .map_err(|error| lose(shadow, error))?;
-    progress.end_time_wait(ends);
+    let syn = progress.end_of_time_wait();
     let contradiction = || Error::new(Severity::Lost, "the kernel's state contradicts the stack's");
     let joint = (progress.join(snapshot)).ok_or_else(|| lose(shadow, contradiction()))?;
-    let reconnect = || guard.during(true, || reconnect(shadow, ends, &joint));
+    let reconnect = || {
+        guard.during(true, || {
+            syn.map(|syn| inject::segment(ends.remote, ends.local, &syn));
+            reconnect(shadow, ends, &joint)
+        })
+    };
     replace_state(shadow, &joint, reuse, reconnect)?;
     Ok(joint)
 }
