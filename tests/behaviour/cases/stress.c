@@ -134,8 +134,10 @@ CASE(other_threads_see_no_hang_up_in_a_move, RETURNS) {
     SELF {
         struct task task;
         UNTIL(queued(fd, FIONREAD) == 20000);
-        has_moved = false, start(&task, (struct call){"hang-ups", count_hang_ups}, fd);
+        has_moved = false;
+        start(&task, (struct call){"hang-ups", count_hang_ups}, fd);
         for (int move = 0; move < 200; move++) hand_back(fd), usleep(100), recv(fd, buffer, 1, 0);
-        has_moved = true, finish(&task), SHOW(get_pattern(fd, 200, 19800));
+        has_moved = true;
+        finish(&task), SHOW(get_pattern(fd, 200, 19800));
     }
 }

@@ -84,6 +84,12 @@ impl Stream {
             settings.put_back(shadow);
             engine.dispatch_events();
         })?;
+        // Without CAP_BPF only a check finds replies that come on another interface, so the first is early.
+        if !engine.rule_state(&flow_of(&key)).is_exclusive
+            && runtime.same_host.examine_soon(Arc::downgrade(&owner))
+        {
+            runtime.wake_housekeeping();
+        }
         engine.owners.insert(owner);
         // Segments may have come since. Parking clears the counters if it has to reconnect.
         let since = shadow
