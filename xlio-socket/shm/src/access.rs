@@ -132,6 +132,9 @@ fn each_slice<S: std::ops::Deref<Target = [u8]>>(
     mut len: usize,
     test: impl Fn(*const u8, usize) -> bool,
 ) -> bool {
+    if let ([slice], 0) = (slices, skip) {
+        return test(slice.as_ptr(), len.min(slice.len()));
+    }
     slices.iter().all(|slice| {
         let start = skip.min(slice.len());
         let count = (slice.len() - start).min(len);
