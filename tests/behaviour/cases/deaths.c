@@ -42,6 +42,39 @@ CASE(killed_with_unread_data, STAYS | ALONE) {
     SHOW(read(fd, buffer, 1) < 0 && (errno == ECONNRESET || same_host));
 }
 
+static bool can_listen(address end) {
+    int fd = OK(socket(family, SOCK_STREAM, 0));
+    set(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    bool listens = bind(fd, NAME(end)) == 0 && listen(fd, 1) == 0;
+    return close(fd), listens;
+}
+
+CASE(a_killed_server_can_start_again_at_once, STARTS | ALONE | VETH) {
+    enum { CONNECTIONS = 200 };
+    int fds[CONNECTIONS], failures = 0;
+    address end = of_side(true, family, fresh_port());
+    pid_t server = 0;
+    SELF {
+        int listener = OK(socket(family, SOCK_STREAM, 0));
+        set(listener, SOL_SOCKET, SO_REUSEADDR, 1);
+        OK(bind(listener, NAME(end))), OK(listen(listener, CONNECTIONS));
+        if ((server = fork()) == 0) {
+            for (int i = 0; i < CONNECTIONS; i++) exchange(OK(accept(listener, NULL, NULL)), 2);
+            close(listener), raise(SIGKILL);
+        }
+        close(listener);
+    }
+    for (int i = 0; !subject && i < CONNECTIONS; i++)
+        OK(connect(fds[i] = OK(socket(family, SOCK_STREAM, 0)), NAME(end))), exchange(fds[i], 2);
+    if (subject) {
+        /* The peer comes to the line once each of its connections has ended. */
+        for (reap(server); !(events(LINE) & POLLIN); usleep(500)) failures += !can_listen(end);
+        SHOW(failures);
+    }
+    for (int i = 0; !subject && i < CONNECTIONS; i++) CHECK(read(fds[i], buffer, 1) == 0);
+    meet();
+}
+
 CASE(killed_while_a_child_lives, STAYS | ALONE) {
     int fd = stream();
     part();

@@ -3,13 +3,17 @@
 use std::ffi::c_int;
 use std::net::Shutdown;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use libc::{AF_INET, AF_INET6, sockaddr, socklen_t};
+use xlio_host::TakeoverNotice;
+use xlio_host::sync::sleep;
 use xlio_socket::{Endpoint, Reason, Transport};
 
 use super::descriptors::{new_descriptor, track};
 use super::{can_read, hand_back_permanently};
 use crate::fork::LISTENS;
+use crate::inside::Inside;
 use crate::real::{self, finish};
 use crate::table::with_socket;
 use crate::table::{self, Entry, Tag};
@@ -95,14 +99,24 @@ unsafe extern "C" fn connect(fd: c_int, name: *const sockaddr, len: socklen_t) -
     addressed(fd, real::connect(fd, name, len))
 }
 
-/// Makes a call that needs a port, and once more if the hand-back of a closed connection may have been in its way.
+/// Makes a call that needs a port, and again if a hand-back may have been in its way: one of this process's,
+/// or the keeper's for a process that has died.
 fn take_port(fd: RawFd, call: impl Fn() -> c_int) -> c_int {
+    /// While a keeper is at work, about every second try fails.
+    const TRIES: u32 = 100;
+    const PAUSE: Duration = Duration::from_millis(1);
     let result = real::check(call());
-    let again = (result == Err(libc::EADDRINUSE)).then(|| {
-        with_socket(fd, |inside, _| {
-            inside.runtime.between_moves(inside, || real::check(call()))
-        })
-    });
+    let again = |inside: &Inside, _: &_| {
+        for _ in 1..TRIES {
+            let is_in_takeover = TakeoverNotice::is_posted();
+            match inside.runtime.between_moves(inside, || real::check(call())) {
+                Err(libc::EADDRINUSE) if is_in_takeover => inside.outside(|| sleep(PAUSE)),
+                result => return result,
+            }
+        }
+        real::check(call())
+    };
+    let again = (result == Err(libc::EADDRINUSE)).then(|| with_socket(fd, again));
     real::finish(again.flatten().unwrap_or(result))
 }
 

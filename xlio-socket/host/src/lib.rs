@@ -33,6 +33,7 @@ mod shadow;
 mod shared_port;
 mod socket_file;
 pub mod sync;
+mod takeover_notice;
 mod tcp_info;
 
 pub use agent::Agent;
@@ -51,6 +52,7 @@ pub use sequence::{InitialSequences, SequenceReader};
 pub use shadow::{Shadow, canonical};
 pub use shared_port::{Preference, SharedPort};
 pub use socket_file::SocketFile;
+pub use takeover_notice::TakeoverNotice;
 pub use tcp_info::KernelTcpInfo;
 
 #[cfg(doctest)]

@@ -12,7 +12,7 @@ use xlio_netstack::TcpSnapshot;
 
 use crate::inject::{self, SYN, Segment};
 use crate::repair::{self, Ends};
-use crate::{Routes, Shadow};
+use crate::{Routes, Shadow, TakeoverNotice};
 
 /// The process's rings must be gone before the kernel can see the peers' answers.
 const RING_CLOSING: Duration = Duration::from_millis(50);
@@ -41,7 +41,10 @@ pub(super) struct Remains {
 pub(super) fn run(remains: impl Iterator<Item = Remains>, interfaces: &[String]) {
     std::thread::sleep(RING_CLOSING);
     let (mut orphans, mut lost) = (Vec::new(), Vec::new());
+    let mut notice = TakeoverNotice::default();
+    notice.post();
     for connection in remains {
+        notice.post();
         let Remains { socket, ends, .. } = connection;
         let shadow = Shadow(socket.as_fd());
         match connection.snapshot.and_then(|it| rebuild(shadow, &it)) {
@@ -69,6 +72,7 @@ pub(super) fn run(remains: impl Iterator<Item = Remains>, interfaces: &[String])
             } else {
                 POLL_PAUSE
             });
+            notice.post();
             for orphan in orphans.extract_if(.., |orphan| orphan.has_heard()) {
                 lost.extend(orphan.close().inspect(provoke_reset));
             }
