@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, getrlimit};
 use xlio_host::sync::lock;
 
 use crate::caller::Call;
@@ -13,7 +14,11 @@ use crate::listener::Listener;
 use crate::{Channel, Obstacle};
 
 /// Offers in one process whose peer has not come. Each holds a descriptor, and most peers never do.
-const MAX_OFFERS: usize = 32;
+fn max_offers() -> usize {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (descriptors / 16).clamp(32, 1024) as usize
+}
+
 /// How much longer an offer is kept if its peer has come.
 const GRACE: Duration = Duration::from_secs(1);
 
@@ -29,6 +34,8 @@ pub(crate) struct Progress {
     pub(crate) beyond_namespace: Option<Obstacle>,
     /// Tries that are left to follow each other without a pause.
     pub(crate) quick_tries: u8,
+    /// Since when the two ends have been taking turns.
+    pub(crate) turns_began: Option<Instant>,
     pub(crate) has_other_version: bool,
 }
 
@@ -73,6 +80,13 @@ impl Offer {
         self.0.as_ref().is_some_and(|it| it.quick_tries > 0)
     }
 
+    /// Whether the peer's turn is likely to come soon, so that the pause before the next try should not grow.
+    pub fn expects_peer(&self) -> bool {
+        const LONGEST: Duration = Duration::from_secs(2);
+        let began = self.0.as_ref().and_then(|it| it.turns_began);
+        began.is_some_and(|it| it.elapsed() < LONGEST)
+    }
+
     /// After [`Pairing::Remote`](crate::Pairing::Remote): what stands in the way if the peer is on this host after all.
     pub fn obstacle(&self) -> Option<&Obstacle> {
         self.0.as_ref()?.beyond_namespace.as_ref()
@@ -92,7 +106,7 @@ impl Offers {
         let state = Arc::new(Mutex::new(Some(state)));
         self.newest.retain(|offer| offer.strong_count() > 0);
         self.newest.push_back(Arc::downgrade(&state));
-        if self.newest.len() > MAX_OFFERS
+        if self.newest.len() > max_offers()
             && let Some(oldest) = self.newest.pop_front().and_then(|it| it.upgrade())
         {
             let is_alone = |it: &mut _| matches!(it, OfferState::Listening(it) if !it.has_caller());

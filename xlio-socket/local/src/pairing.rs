@@ -7,6 +7,7 @@
 //! Where the kernel lists no peer, the [daemon](crate::daemon) looks for one.
 
 use std::path::Path;
+use std::time::Instant;
 
 use xlio_host::sync::lock;
 use xlio_host::{LocalPeer, Shadow};
@@ -94,6 +95,8 @@ impl<T> StreamSet<T> {
         *lock(&shared) = Some(state);
         progress.state = Some(shared);
         progress.quick_tries = if is_under_way { QUICK_TRIES } else { 0 };
+        progress.turns_began =
+            is_under_way.then(|| progress.turns_began.unwrap_or_else(Instant::now));
         Err(obstacle)
     }
 

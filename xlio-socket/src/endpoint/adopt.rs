@@ -104,6 +104,7 @@ impl Locked<'_> {
                 let reason = unless_pairing(reason, &on_kernel.offer);
                 match reason {
                     _ if on_kernel.offer.is_under_way() => on_kernel.attempts.make_due(),
+                    _ if on_kernel.offer.expects_peer() => on_kernel.attempts.wait_for_peer(),
                     Reason::RingOpening => on_kernel.attempts.back_off_for_ring(),
                     Reason::SmallShare => on_kernel.attempts.back_off_for(on_kernel.attempts.calls),
                     // Each try takes the search further.

@@ -7,6 +7,8 @@ use xlio_host::{Shadow, clock};
 const MAX_BACKOFF: u32 = 2048;
 /// The same while its ring is being opened.
 const MAX_RING_WAIT: u32 = 256;
+/// Calls between two looks at a same-host peer that has begun to pair.
+const PEER_WAIT: u32 = 32;
 /// Calls that wait in user space after a try that found another thread waiting in the kernel.
 const YIELDING_CALLS: u32 = 64;
 
@@ -106,6 +108,11 @@ impl Attempts {
     pub(super) fn back_off(&mut self) {
         self.backoff = (self.backoff * 2).clamp(1, MAX_BACKOFF);
         self.countdown = self.backoff / 2;
+    }
+
+    /// While a peer on this host has the next turn in pairing, which is no failure.
+    pub(super) fn wait_for_peer(&mut self) {
+        self.countdown = PEER_WAIT;
     }
 
     /// For a cause that is costly to find, and seldom ends soon.

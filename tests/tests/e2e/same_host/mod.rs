@@ -238,9 +238,8 @@ fn redis_with_fifty_clients() -> Result<()> {
     Ok(())
 }
 
-/// As a proxy in front of Redis, both under Debian's units. Each has keepalive settings of its own.
-#[test]
-fn ends_that_both_lack_netlink() -> Result<()> {
+/// Runs a preloaded Python program under a filter like that of Debian's Redis unit.
+fn run_without_netlink(program: &str) -> Result<()> {
     const LAUNCHER: &str = "
 import ctypes, os, struct, sys
 SOCKET, AF_NETLINK, EAFNOSUPPORT = {'x86_64': 41, 'aarch64': 198}[os.uname().machine], 16, 97
@@ -252,6 +251,45 @@ prctl, NO_NEW_PRIVS, SECCOMP = ctypes.CDLL(None).prctl, 38, 22
 assert prctl(NO_NEW_PRIVS, 1, 0, 0, 0) == 0 == prctl(SECCOMP, 2, struct.pack('HP', len(rules), ctypes.addressof(code)))
 os.execve(sys.executable, ['python3', '-c', sys.argv[1]], {'LD_PRELOAD': sys.argv[2]})
 ";
+    let host = Host::alone()?;
+    let python = host
+        .command("/usr/bin/python3")
+        .args(["-c", LAUNCHER, program]);
+    python.arg(xlio_tests::library()?).run().map(drop)
+}
+
+/// The server takes turns among them, so that a reading of the kernel's table meets most in mid-exchange.
+#[test]
+fn many_busy_connections_without_netlink() -> Result<()> {
+    run_without_netlink(
+        "
+import os, resource, time
+from socket import *
+resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
+listener = create_server(('127.0.0.1', 0))
+if os.fork() == 0:
+    ends = [listener.accept()[0] for _ in range(100)]
+    while all([s.recv(1) for s in ends]):
+        for s in ends: s.send(b'x')
+    os._exit(0)
+ends = [create_connection(listener.getsockname()) for _ in range(100)]
+def segments():
+    return int([line for line in open('/proc/net/snmp') if line.startswith('Tcp')][1].split()[11])
+deadline, before = time.monotonic() + 40, None
+while before != (before := segments()):
+    assert time.monotonic() < deadline
+    for _ in range(20):
+        for s in ends: s.send(b'x')
+        for s in ends: s.recv(1)
+for s in ends: s.close()
+assert os.wait()[1] == 0
+",
+    )
+}
+
+/// As a proxy in front of Redis, both under Debian's units. Each has keepalive settings of its own.
+#[test]
+fn ends_that_both_lack_netlink() -> Result<()> {
     const PROGRAM: &str = "
 import os, time
 from socket import *
@@ -270,11 +308,7 @@ assert (s.getsockopt(SOL_SOCKET, SO_KEEPALIVE), s.getsockopt(IPPROTO_TCP, TCP_KE
 s.close()
 assert is_server or os.wait()[1] == 0
 ";
-    let host = Host::alone()?;
-    let python = host
-        .command("/usr/bin/python3")
-        .args(["-c", LAUNCHER, PROGRAM]);
-    python.arg(xlio_tests::library()?).run().map(drop)
+    run_without_netlink(PROGRAM)
 }
 
 /// As two of HAProxy's workers would be.

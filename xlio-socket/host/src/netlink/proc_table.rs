@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -101,17 +102,40 @@ impl Key {
     }
 }
 
+/// Lasts until its socket has seen what it waits for, or is closed.
+struct TimerWatch {
+    /// Only a hint, since the program may have closed it.
+    number: RawFd,
+    /// The peer as of the last reading in which its timer showed, and when that began.
+    seen: Option<(ProcSocket, Instant)>,
+}
+
+impl TimerWatch {
+    /// The peer's timer shows only when we have acknowledged its bytes, which Linux does on request once they
+    /// are read. False if the socket has gone.
+    fn acknowledge(&self, key: Key) -> bool {
+        // SAFETY: a number that is no longer this socket's fails the check.
+        let shadow = Shadow(unsafe { BorrowedFd::borrow_raw(self.number) });
+        Key::of(shadow).is_ok_and(|found| found == key)
+            && (shadow.set(libc::IPPROTO_TCP, libc::TCP_QUICKACK, &1)).is_ok()
+    }
+}
+
 struct Reading {
     /// Each socket's other end.
     peers: BTreeMap<Key, Option<ProcSocket>>,
-    began: Instant,
+    /// The sockets that wait to see their peer's keepalive timer.
+    watches: BTreeMap<Key, TimerWatch>,
     /// When this and all earlier readings will have been made up for.
     repaid: Instant,
     next: Instant,
 }
 
 impl Reading {
-    fn take(last: Option<&Self>) -> io::Result<Self> {
+    fn take(mut last: Option<&mut Self>) -> io::Result<Self> {
+        let watches = last.as_mut().map(|it| std::mem::take(&mut it.watches));
+        let mut watches = watches.unwrap_or_default();
+        watches.retain(|&key, watch| watch.acknowledge(key));
         let began = Instant::now();
         let read = |name| std::fs::read_to_string(format!("/proc/thread-self/net/{name}"));
         let ([ipv4, ipv6], cost) = clock::cost_of(|| ["tcp", "tcp6"].map(read));
@@ -139,9 +163,14 @@ impl Reading {
         };
         let pause = cost * PAUSE_FACTOR;
         let repaid = last.map_or(began, |it| it.repaid.max(began)) + pause;
+        let peers: BTreeMap<_, _> = by_ends.iter().map(peer).collect();
+        for (key, watch) in &mut watches {
+            let shown = (peers.get(key).copied().flatten()).filter(|it| it.keepalive.is_some());
+            watch.seen = shown.map(|it| (it, began)).or(watch.seen);
+        }
         Ok(Self {
-            peers: by_ends.iter().map(peer).collect(),
-            began,
+            peers,
+            watches,
             repaid,
             next: repaid.checked_sub(pause * BURST).unwrap_or(began),
         })
@@ -166,28 +195,35 @@ impl Shadow<'_> {
         }
     }
 
-    /// The peer, if `/proc/net/tcp` as read after `since` shows that it passes `test`. `None` until a reading is due.
+    /// The peer, if `/proc/net/tcp` as read after `since` shows its keepalive timer and that it passes `test`.
+    /// Otherwise the next readings look for it too, whichever socket they are taken for.
     pub fn peer_in_proc(
         self,
         since: Instant,
         test: impl Fn(&LocalPeer) -> bool,
     ) -> io::Result<Option<LocalPeer>> {
         let (key, mut last) = (Key::of(self)?, lock(&LAST));
-        let find = |it: &Reading| {
-            let peer = it.peer_of(key).filter(|_| it.began > since)?;
-            Some(describe(self, Some(peer))).filter(&test)
+        let reading = match &mut *last {
+            Some(reading) => reading,
+            none => none.insert(Reading::take(None)?),
         };
-        if let Some(peer) = last.as_ref().and_then(find) {
-            return Ok(Some(peer));
+        let find = |reading: &mut Reading| {
+            let number = self.0.as_raw_fd();
+            let watch = (reading.watches.entry(key)).or_insert(TimerWatch { number, seen: None });
+            watch.number = number;
+            let (peer, _) = watch.seen.filter(|&(_, began)| began > since)?;
+            let peer = Some(describe(self, Some(peer))).filter(&test)?;
+            reading.watches.remove(&key).map(|_| peer)
+        };
+        let found = find(reading);
+        if found.is_some()
+            || !Reading::is_due(Some(reading))
+            || rustix::io::ioctl_fionread(self)? > 0
+        {
+            return Ok(found);
         }
-        // The peer's keepalive timer shows only when we have acknowledged its bytes, which Linux does on
-        // request once they are read.
-        if !Reading::is_due(last.as_ref()) || rustix::io::ioctl_fionread(self)? > 0 {
-            return Ok(None);
-        }
-        self.set(libc::IPPROTO_TCP, libc::TCP_QUICKACK, &1)?;
-        let reading = Reading::take(last.as_ref())?;
-        Ok(find(last.insert(reading)))
+        *reading = Reading::take(Some(reading))?;
+        Ok(find(reading))
     }
 }
 
@@ -200,7 +236,7 @@ fn local_peer(shadow: Shadow<'_>) -> io::Result<Option<LocalPeer>> {
     let mut last = lock(&LAST);
     let find = |reading: &Reading| reading.peer_of(key);
     if last.as_ref().and_then(find).is_none() && Reading::is_due(last.as_ref()) {
-        *last = Some(Reading::take(last.as_ref())?);
+        *last = Some(Reading::take(last.as_mut())?);
     }
     let peer = last.as_ref().and_then(find);
     let is_missing = last
