@@ -5,7 +5,7 @@
 //! the reader sleeps.
 //!
 //! Another process may change shared bytes at any moment, so they are never lent as a slice. They
-//! are atomics, or are copied in and out.
+//! are atomics, or are copied in and out. [`access`] tests a program's own buffer before such a copy.
 //!
 //! ```
 //! use xlio_shm::{Mapping, Protection, sealed_file};
