@@ -46,6 +46,10 @@ pub trait Ring {
     /// The frames that the ring has taken until then are still to be received.
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()>;
 
+    /// Call after another process, which steers this ring, has unsteered `flow`. It waits for the
+    /// datagrams that are still on their way to the ring, as [`unsteer`](Self::unsteer) does.
+    fn finish_unsteering(&mut self, _flow: &Flow) {}
+
     /// Steering that does not wait, if a device's firmware has to make a rule for each flow.
     fn flow_rules(&mut self) -> Option<&mut dyn FlowRules> {
         None

@@ -259,7 +259,7 @@ impl AnyRing {
             Some(Backend::Packet) => 10,
             #[cfg(feature = "xdp")]
             Some(Backend::Xdp) => {
-                14 + Interface::find(options.ifindex).map_or(0, |it| xdp::setup::max_queues(&it))
+                15 + Interface::find(options.ifindex).map_or(0, |it| xdp::setup::max_queues(&it))
             }
             _ => 16,
         }
@@ -343,6 +343,10 @@ impl Ring for AnyRing {
 
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
         dispatch!(&mut self.0, ring => ring.unsteer(flow))
+    }
+
+    fn finish_unsteering(&mut self, flow: &Flow) {
+        dispatch!(&mut self.0, ring => ring.finish_unsteering(flow))
     }
 
     fn flow_rules(&mut self) -> Option<&mut dyn FlowRules> {

@@ -263,7 +263,9 @@ fn main() {
     let xdp_only = named![
         lifecycle::xdp_has_one_holder,
         lifecycle::xdp_repeats_a_missed_wake_up,
-        lifecycle::only_an_xdp_link_is_taken_over
+        lifecycle::only_an_xdp_link_is_taken_over,
+        steering::nor_does_one_in_native_mode,
+        steering::nor_does_one_by_a_native_rings_opener,
     ];
     for kind in [
         Kind::Packet,

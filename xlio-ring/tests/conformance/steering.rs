@@ -2,12 +2,12 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use etherparse::{Icmpv4Type, Icmpv6Type, icmpv4};
 use socket2::SockRef;
-use xlio_ring::{AnyRing, Backend, Ring};
+use xlio_ring::{AnyRing, Backend, Flow, Ring, RingOptions, XdpAttachment, XdpMode};
 
 use crate::kernel_peer::{is_readable, set_option};
 use crate::link::{FAR, GHOST, IFINDEX, NEAR, ip, settle};
@@ -54,12 +54,86 @@ pub fn only_steered_flows_arrive(rig: Rig) {
     }
 }
 
-/// As a socket that is handed back, it ignores what reaches the ring after the last look.
 pub fn a_change_of_steering_neither_loses_nor_repeats(rig: Rig) {
+    change_steering_under_load(&rig, rig.near(), set_steered);
+}
+
+pub fn nor_does_one_in_native_mode(rig: Rig) {
+    let ring = rig.open(&native_options(&rig));
+    assert_eq!(ring.xdp_mode(), Some(XdpMode::Native));
+    change_steering_under_load(&rig, ring, set_steered);
+}
+
+pub fn nor_does_one_by_a_native_rings_opener(rig: Rig) {
+    let (parts, mut steering) = AnyRing::open_split(&native_options(&rig)).unwrap();
+    // SAFETY: the parts have no other user.
+    let assemble = || unsafe { AnyRing::from_parts(parts, &rig.options(IFINDEX[0])) };
+    let ring = without(&[BPF, NET_ADMIN, SYS_ADMIN], assemble).unwrap();
+    assert_eq!(ring.xdp_mode(), Some(XdpMode::Native));
+    change_steering_under_load(&rig, ring, |ring, flow, is_steered| match is_steered {
+        true => steering.steer(flow).unwrap(),
+        false => {
+            steering.unsteer(flow).unwrap();
+            ring.finish_unsteering(flow);
+        }
+    });
+}
+
+fn set_steered(ring: &mut AnyRing, flow: &Flow, is_steered: bool) {
+    match is_steered {
+        true => ring.steer(flow).unwrap(),
+        false => ring.unsteer(flow).unwrap(),
+    }
+}
+
+/// A ring never chooses native mode on veth, but it takes over a program that is attached in that mode.
+fn native_options(rig: &Rig) -> RingOptions {
+    const PROG_LOAD: u32 = 5;
+    const LINK_CREATE: u32 = 28;
+    const PROG_TYPE_XDP: u64 = 6;
+    const ATTACH_XDP: u64 = 37;
+    const DRV_MODE: u64 = 1 << 2;
+    let pair = |low: u64, high: u64| low | high << 32;
+    let bpf = |command: u32, attributes: &[u64]| {
+        // SAFETY: the attributes' pointers outlive the call, and the result is a new descriptor.
+        unsafe {
+            let fd = libc::syscall(
+                libc::SYS_bpf,
+                command,
+                attributes.as_ptr(),
+                size_of_val(attributes),
+            );
+            assert!(fd >= 0, "{}", std::io::Error::last_os_error());
+            OwnedFd::from_raw_fd(fd as i32)
+        }
+    };
+    // r0 = XDP_PASS; exit
+    let code = [pair(0xb7, 2), 0x95];
+    // `union bpf_attr`, up to the expected attach type.
+    let mut load = [0; 9];
+    load[..3].copy_from_slice(&[
+        pair(PROG_TYPE_XDP, 2),
+        code.as_ptr() as u64,
+        c"".as_ptr() as u64,
+    ]);
+    load[8] = pair(0, ATTACH_XDP);
+    let program = bpf(PROG_LOAD, &load);
+    let target = pair(program.as_raw_fd() as u64, IFINDEX[0].into());
+    let link = bpf(LINK_CREATE, &[target, pair(ATTACH_XDP, DRV_MODE)]);
+    let mut options = rig.options(IFINDEX[0]);
+    options.xdp_attachment = Some(XdpAttachment::from_link(link, IFINDEX[0]).unwrap());
+    options
+}
+
+/// As a socket that is handed back, it ignores what reaches the ring after the last look.
+fn change_steering_under_load(
+    rig: &Rig,
+    mut ring: AnyRing,
+    mut set_steered: impl FnMut(&mut AnyRing, &Flow, bool),
+) {
     const COUNT: u32 = 20_000;
     /// So many fit the kernel's socket buffer.
     const WINDOW: u32 = 64;
-    let mut ring = rig.near();
     let flow = udp_flow(at(NEAR, false, 7), None);
     let own = kernel_socket(flow.local);
     own.set_nonblocking(true).unwrap();
@@ -71,6 +145,7 @@ pub fn a_change_of_steering_neither_loses_nor_repeats(rig: Rig) {
         arrivals[number as usize] += 1;
         highest.fetch_max(number, SeqCst);
     };
+    set_steered(&mut ring, &flow, true);
     std::thread::scope(|scope| {
         let sender = scope.spawn(|| {
             for number in 0..COUNT {
@@ -78,20 +153,22 @@ pub fn a_change_of_steering_neither_loses_nor_repeats(rig: Rig) {
                 peer.send_to(&number.to_ne_bytes(), flow.local).unwrap();
             }
         });
+        until(|| ring.arm().is_none());
         let mut is_last_round = false;
         while !is_last_round {
             is_last_round = sender.is_finished();
-            ring.steer(&flow).unwrap();
-            ring.unsteer(&flow).unwrap();
+            set_steered(&mut ring, &flow, false);
             std::iter::repeat_with(|| poll(&mut ring))
                 .take_while(|frames| !frames.is_empty())
                 .flatten()
-                .for_each(|frame| note(frame.payload()));
+                // `payload` would refuse the checksum, which veth leaves unfinished.
+                .for_each(|frame| note(&frame.bytes[frame.bytes.len() - 4..]));
             while own.recv(&mut bytes).is_ok() {
                 note(&bytes);
             }
             std::thread::yield_now();
             assert!(poll(&mut ring).is_empty(), "a frame came after `unsteer`");
+            set_steered(&mut ring, &flow, true);
         }
     });
     let wrong = Vec::from_iter(arrivals.iter().enumerate().filter(|it| *it.1 != 1));

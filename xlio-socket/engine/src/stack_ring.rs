@@ -185,6 +185,10 @@ impl<R: Ring> Ring for StackRing<R> {
         self.ring.unsteer(flow)
     }
 
+    fn finish_unsteering(&mut self, flow: &Flow) {
+        self.ring.finish_unsteering(flow)
+    }
+
     fn flow_rules(&mut self) -> Option<&mut dyn FlowRules> {
         self.ring.flow_rules()
     }

@@ -15,6 +15,9 @@ const LINK_CREATE: u32 = 28;
 #[cfg(feature = "xdp")]
 const LINK_UPDATE: u32 = 29;
 
+/// `BPF_MAP_TYPE_ARRAY`.
+const ARRAY: u32 = 2;
+
 /// # Safety
 /// The pointers in `attributes` must be what `command` expects.
 unsafe fn bpf<T>(command: u32, attributes: &T) -> io::Result<usize> {
@@ -54,8 +57,14 @@ impl<K> Map<K> {
 
     /// An array of zeros.
     pub fn array(len: u32, min_fd: i32) -> io::Result<Self> {
-        const ARRAY: u32 = 2;
         Self::new(ARRAY, len, 0, min_fd)
+    }
+
+    /// The same, which any holder can map into its memory.
+    #[cfg(feature = "xdp")]
+    pub fn mappable_array(len: u32, min_fd: i32) -> io::Result<Self> {
+        const MMAPABLE: u32 = 1 << 10;
+        Self::new(ARRAY, len, MMAPABLE, min_fd)
     }
 
     /// AF_XDP sockets by queue.

@@ -16,10 +16,18 @@ use crate::linux::sys::Fd;
 pub enum Hook<'a> {
     /// Lets it into an AF_PACKET socket, and tells the [tcx program](super::ingress), if there is one.
     Socket { taken: Option<&'a PerCpuWord> },
-    /// Redirects it to the AF_XDP socket of its queue.
+    /// Redirects it to the AF_XDP socket of its queue, and counts it in `redirects`. That needs native
+    /// mode, where a queue's frames come one at a time.
     #[cfg_attr(not(feature = "xdp"), expect(dead_code))]
-    Xdp { sockets: &'a Fd, address: [u8; 6] },
+    Xdp {
+        sockets: &'a Fd,
+        address: [u8; 6],
+        redirects: Option<&'a Fd>,
+    },
 }
+
+/// A queue's number shifted by this is the key of its count of redirects. So no two share a cache line.
+pub const COUNT_KEY_SHIFT: i32 = 4;
 
 // Helpers.
 const SKB_LOAD_BYTES: i32 = 26;
@@ -46,13 +54,15 @@ const VERSION: i16 = KEY + offset_of!(Key, version) as i16;
 const IP: i16 = KEY - 40;
 const LINK: i16 = IP - 14;
 const SCRATCH: i16 = IP - 24;
+/// The queue's count of redirects before this frame.
+const EARLIER: i16 = SCRATCH - 4;
 
 const CONTEXT: Register = R6;
 /// Where in the frame the next header starts.
 const CURSOR: Register = R7;
 /// What that header is.
 const PROTOCOL: Register = R8;
-/// The address of this CPU's flag for the tcx program.
+/// The address of this CPU's flag for the tcx program, or of this queue's count of redirects.
 const TAKEN: Register = R9;
 
 /// The 16-bit field `value`, as a load from the frame gives it.
@@ -102,25 +112,61 @@ impl Program<'_> {
     fn start(&mut self) {
         let code = &mut self.code;
         code.copy(CONTEXT, R1);
-        if let Hook::Socket { taken: Some(taken) } = self.hook {
-            let found = code.label();
-            code.store_value(Word, SCRATCH, 0);
-            code.look_up(&taken.0, SCRATCH);
-            code.jump_if(R0, NotEqual, 0, found);
-            code.exit();
-            code.place(found);
-            code.copy(TAKEN, R0);
+        match self.hook {
+            Hook::Socket { taken: Some(taken) } => {
+                code.store_value(Word, SCRATCH, 0);
+                self.find_taken(&taken.0);
+            }
+            Hook::Xdp {
+                redirects: Some(redirects),
+                ..
+            } => {
+                code.load(Word, R1, CONTEXT, RX_QUEUE_INDEX);
+                code.shift_left(R1, COUNT_KEY_SHIFT);
+                code.store(Word, SCRATCH, R1);
+                self.find_taken(redirects);
+                self.code.load(Word, R1, TAKEN, 0);
+                self.code.store(Word, EARLIER, R1);
+            }
+            _ => {}
         }
     }
 
+    /// Points `TAKEN` at the map's value for the key in `SCRATCH`. Without one, the frame is not ours.
+    fn find_taken(&mut self, map: &Fd) {
+        let found = self.code.label();
+        self.code.look_up(map, SCRATCH);
+        self.code.jump_if(R0, NotEqual, 0, found);
+        self.leave_to_kernel();
+        self.code.place(found);
+        self.code.copy(TAKEN, R0);
+    }
+
+    /// A frame counts as taken from before its flow is looked up, so that `unsteer` cannot overlook it.
     fn set_taken(&mut self, is_taken: bool) {
-        if let Hook::Socket { taken: Some(_) } = self.hook {
-            self.code.set(R1, is_taken.into());
-            match is_taken {
-                true => self.code.exchange(TAKEN, R1),
-                false => self.code.store_at(Word, TAKEN, 0, R1),
+        match self.hook {
+            Hook::Socket { taken: Some(_) } => self.code.set(R1, is_taken.into()),
+            Hook::Xdp {
+                redirects: Some(_), ..
+            } => {
+                self.code.load(Word, R1, FRAME, EARLIER);
+                self.code.add(R1, is_taken.into());
             }
+            _ => return,
         }
+        match is_taken {
+            true => self.code.exchange(TAKEN, R1),
+            false => self.code.store_at(Word, TAKEN, 0, R1),
+        }
+    }
+
+    fn leave_to_kernel(&mut self) {
+        let verdict = match self.hook {
+            Hook::Socket { .. } => 0,
+            Hook::Xdp { .. } => XDP_PASS,
+        };
+        self.code.set(R0, verdict);
+        self.code.exit();
     }
 
     /// Copies bytes at the cursor to the stack. A frame that is too short is a miss.
@@ -334,14 +380,13 @@ impl Program<'_> {
     }
 
     fn verdicts(&mut self) {
-        let not_ours = match self.hook {
+        match self.hook {
             Hook::Socket { .. } => {
                 let accept = self.code.label();
                 self.code.jump_if(R1, NotEqual, Claim::Copy as i32, accept);
                 self.set_taken(false);
                 self.code.place(accept);
                 self.code.set(R0, i32::MAX);
-                0
             }
             Hook::Xdp { sockets, .. } => {
                 let code = &mut self.code;
@@ -350,13 +395,11 @@ impl Program<'_> {
                 code.load(Word, R2, CONTEXT, RX_QUEUE_INDEX);
                 code.set(R3, XDP_PASS);
                 code.call(REDIRECT_MAP);
-                XDP_PASS
             }
-        };
+        }
         self.code.exit();
         self.code.place(self.miss);
         self.set_taken(false);
-        self.code.set(R0, not_ours);
-        self.code.exit();
+        self.leave_to_kernel();
     }
 }

@@ -8,6 +8,7 @@
 pub(super) mod parts;
 mod queue;
 mod receiver;
+mod redirects;
 pub(super) mod setup;
 mod transmitter;
 mod umem;
@@ -22,8 +23,9 @@ use super::packet::sender::Sender;
 use super::sys::Fd;
 use super::{RingStats, Steering, XdpAttachment};
 use crate::pool::mapping::Mapping;
-use crate::{Capabilities, Flow, OwnedPool, Pool, Ring, RxPiece, TxError, TxFrame};
+use crate::{Capabilities, Flow, OwnedPool, Pool, Ring, RxPiece, Transport, TxError, TxFrame};
 use receiver::Receiver;
+use redirects::Redirects;
 use transmitter::Transmitter;
 
 const CHUNK: usize = 4096;
@@ -61,6 +63,8 @@ pub struct XdpRing {
     /// In generic mode, UDP arrives here instead. The kernel has then not yet cut a `UDP_SEGMENT` or
     /// GRO batch into its datagrams, and only AF_PACKET says where they end.
     datagrams: Option<PacketReceiver>,
+    /// Except in generic mode, where a frame is in its RX ring as soon as it is redirected.
+    redirects: Option<Redirects>,
     /// The receiver to read first, or one past the last for `datagrams`. It rotates, so that none starves.
     first: usize,
     /// Chunks for each receiver.
@@ -253,7 +257,18 @@ impl Ring for XdpRing {
     }
 
     fn unsteer(&mut self, flow: &Flow) -> io::Result<()> {
-        Steering::own(&mut self.steering)?.unsteer(flow)
+        Steering::own(&mut self.steering)?.unsteer(flow)?;
+        self.finish_unsteering(flow);
+        Ok(())
+    }
+
+    fn finish_unsteering(&mut self, flow: &Flow) {
+        // TCP sends a segment again that reaches the ring too late.
+        if let Some(redirects) = &mut self.redirects
+            && flow.transport == Transport::Udp
+        {
+            redirects.wait(&self.receivers);
+        }
     }
 
     fn exclude(&mut self, flow: &Flow, is_excluded: bool) -> io::Result<()> {

@@ -17,7 +17,7 @@ use crate::pool::mapping;
 use crate::{RingOptions, RingParts, Steering};
 
 /// Starts a description. The digit changes with the layout of the description or of the ring.
-pub const FORMAT: &[u8] = b"xdp2";
+pub const FORMAT: &[u8] = b"xdp3";
 
 /// The rest of a description.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -56,6 +56,7 @@ impl XdpRing {
             .chain(file)
             .chain([bound.lock])
             .chain(bound.datagrams)
+            .chain(bound.redirects)
             .chain(sender);
         let parts = RingParts {
             descriptors: descriptors.map(Fd::into_owned).collect(),
@@ -75,7 +76,7 @@ impl XdpRing {
         let interface = Interface::find(description.ifindex)?;
         // The sizes follow from the number of queues.
         if sockets == 0
-            || parts.descriptors.len() != sockets + 3 + usize::from(is_generic)
+            || parts.descriptors.len() != sockets + 4
             || interface.queues.unwrap_or(0) != description.queues
         {
             return Err(OpenError::InvalidParts);
@@ -89,6 +90,7 @@ impl XdpRing {
         let receivers = descriptors.into_iter().map(|fd| Receiver::map(fd, &layout));
         let bound = Bound {
             datagrams: is_generic.then(|| others.next()).flatten(),
+            redirects: (!is_generic).then(|| others.next()).flatten(),
             sockets: Sockets {
                 receivers: (receivers.collect::<io::Result<_>>()).to("map AF_XDP queues")?,
                 tx: tx.to("map AF_XDP queues")?,

@@ -22,6 +22,8 @@ pub struct Receiver {
     fill: Queue<u64>,
     /// How many more chunks may be lent before frames are copied instead.
     lendable: usize,
+    /// The frames that have been taken from `rx`. It wraps.
+    consumed_frames: u32,
     socket: Fd,
 }
 
@@ -31,6 +33,7 @@ impl Receiver {
             rx: Queue::map(&socket, Kind::Rx, layout.rx_entries)?,
             fill: Queue::map(&socket, Kind::Fill, layout.fill_entries)?,
             lendable: 0,
+            consumed_frames: 0,
             socket,
         })
     }
@@ -72,6 +75,13 @@ impl Receiver {
         })
     }
 
+    /// The frames that the kernel has ever published in the RX ring. It wraps.
+    pub fn published_frames(&self) -> u32 {
+        let ends_frame = |&i: &usize| self.rx.peek(i).options & libc::XDP_PKT_CONTD == 0;
+        let waiting = (0..self.rx.available()).filter(ends_frame).count() as u32;
+        self.consumed_frames.wrapping_add(waiting)
+    }
+
     #[inline]
     pub fn is_ready(&self) -> bool {
         self.rx.available() > 0
@@ -96,6 +106,7 @@ impl Receiver {
                 break;
             }
             taken = pieces.end;
+            self.consumed_frames = self.consumed_frames.wrapping_add(1);
             let len: usize = pieces.clone().map(|i| self.rx.peek(i).len as usize).sum();
             let checksum_ok = generic && is_unfinished(bytes(umem, self.rx.peek(pieces.start)));
             let piece = |buf: Buf, more| RxPiece {

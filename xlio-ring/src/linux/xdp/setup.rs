@@ -10,6 +10,7 @@ use rustix::net::{self, AddressFamily, SocketType};
 
 use super::queue::Kind;
 use super::receiver::Receiver;
+use super::redirects::Redirects;
 use super::transmitter::{TX_CHUNKS, Transmitter};
 use super::umem::{self, Layout};
 use super::{CHUNK, MAX_PIECES, XdpMode, XdpRing};
@@ -47,6 +48,8 @@ pub(super) struct Bound {
     pub(super) sockets: Sockets,
     /// The socket for [`XdpRing::datagrams`].
     pub(super) datagrams: Option<Fd>,
+    /// The map for [`XdpRing::redirects`].
+    pub(super) redirects: Option<Fd>,
     pub(super) lock: Fd,
     pub(super) mode: XdpMode,
     pub(super) interface: Interface,
@@ -58,19 +61,28 @@ struct Program {
     flows: FlowMap,
     /// The socket of each queue. The program keeps this map.
     xsks: Map<u32>,
+    redirects: Option<Fd>,
 }
 
 impl Program {
-    fn load(interface: &Interface, min_fd: RawFd) -> Result<Self, OpenError> {
+    fn load(interface: &Interface, may_be_native: bool, min_fd: RawFd) -> Result<Self, OpenError> {
         let queues = interface.queues.unwrap_or(MAX_PROBED_QUEUES);
         let flows = FlowMap::new(min_fd).needing("CAP_BPF", "create a BPF map")?;
         let xsks = Map::sockets(queues, min_fd).needing("CAP_NET_ADMIN", "create a BPF map")?;
+        let redirects = may_be_native.then(|| Redirects::create(queues, min_fd));
+        let redirects = redirects.transpose().to("create a BPF map")?;
         let hook = Hook::Xdp {
+            redirects: redirects.as_ref(),
             sockets: &xsks.0,
             address: interface.address,
         };
         let fd = program::load(hook, &flows).needing("CAP_NET_ADMIN", "load the XDP program")?;
-        Ok(Self { fd, flows, xsks })
+        Ok(Self {
+            fd,
+            flows,
+            xsks,
+            redirects,
+        })
     }
 }
 
@@ -97,7 +109,7 @@ impl Bound {
         // device has them, and may receive on those. So there the program comes before the sockets.
         if interface.virtio && suits_native_mode(&interface) {
             let lock = attachment::lock(interface.index)?;
-            let program = Program::load(&interface, options.min_fd)?.fd;
+            let program = Program::load(&interface, false, options.min_fd)?.fd;
             earlier = match XdpAttachment::new(&program, &interface, true, &lock, options.min_fd) {
                 Err(OpenError::System { .. }) => None,
                 result => Some(result?),
@@ -121,11 +133,14 @@ impl Bound {
         may_share_memory: bool,
         memory: MapMemory<'_>,
     ) -> Result<(Self, Steering), OpenError> {
+        let native = suits_native_mode(interface);
+        let may_be_native = earlier.map_or(native, XdpAttachment::is_native);
         let Program {
+            redirects,
             fd: program,
             flows,
             xsks,
-        } = Program::load(interface, min_fd)?;
+        } = Program::load(interface, may_be_native, min_fd)?;
         let lock = match earlier {
             Some(earlier) => (earlier.lock().copy_above(min_fd)).to("lock the interface")?,
             None => attachment::lock(interface.index)?.raised(min_fd),
@@ -135,7 +150,6 @@ impl Bound {
             None => XdpAttachment::new(&program, interface, native, &lock, min_fd),
         };
 
-        let native = suits_native_mode(interface);
         let zero_copy = (native && may_share_memory).then(|| {
             // virtio_net cannot unbind zero-copy from a queue that has gone with the program, and
             // goes on using freed memory (Linux 7.3). A process that dies cannot choose the order.
@@ -170,6 +184,7 @@ impl Bound {
         let bound = Self {
             sockets,
             datagrams,
+            redirects: redirects.filter(|_| mode != XdpMode::Generic),
             lock,
             mode,
             interface: *interface,
@@ -207,6 +222,7 @@ impl Bound {
         let datagrams = self
             .datagrams
             .map(|socket| PacketReceiver::new(socket, PacketReceiver::slots_for(0), false));
+        let redirects = self.redirects.map(|map| Redirects::map(&map, queues));
         Ok(XdpRing {
             steering,
             mode: self.mode,
@@ -215,6 +231,7 @@ impl Bound {
                 .map(|fd| fd.raised(options.min_fd)),
             receivers,
             datagrams: datagrams.transpose()?,
+            redirects: redirects.transpose().to("map a BPF map")?,
             first: 0,
             share: layout.rx_chunks / queues,
             tx,

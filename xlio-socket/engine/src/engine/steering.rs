@@ -112,6 +112,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
         }
         if let Some(ring) = self.keeper_ring {
             self.host.unsteer(ring, flow);
+            self.ring_mut().finish_unsteering(&flow);
         }
     }
 }
