@@ -1,13 +1,14 @@
 """Talks to an echo server with the default settings, and watches its own log for the paths taken."""
-import fcntl, os, signal, socket, sys, time
+import contextlib, fcntl, glob, os, signal, socket, sys, time
 
 address, path = (sys.argv[2], int(sys.argv[3])), sys.argv[4]
 
 
-def talk_until_adopted(s, lowest=None):
+def talk_until_adopted(s, lowest=None, pause=0):
     """Returns the socket's lines of the log."""
     start, lines = os.path.getsize("log"), []
     while not any(f"path={path}" in line for line in lines):
+        time.sleep(pause)
         exchange(s)
         with open("log") as log:
             assert lowest in (None, log.fileno())
@@ -55,11 +56,42 @@ def dropped():
     first_adoption(socket.SOCK_STREAM)
 
 
-def idle():
-    def has_ring():
-        with open("/proc/net/packet") as table:
-            return len(table.readlines()) > 1
+def has_ring():
+    with open("/proc/net/packet") as table:
+        return len(table.readlines()) > 1
 
+
+def begin_opening():
+    s = socket.create_connection(address)
+    while "being opened" not in open("log").read():
+        exchange(s)
+    return s
+
+
+def sparse():
+    s = begin_opening()
+    talk_until_adopted(s, pause=0.3)
+    for _ in range(500):
+        exchange(s)
+
+
+def untaken():
+    def has_opener():
+        with contextlib.suppress(OSError):
+            return any(open(it).read() == "xlio-opener\n" for it in glob.glob("/proc/self/task/*/comm"))
+
+    with begin_opening() as s:
+        while not has_opener() and f"path={path}" not in open("log").read():
+            exchange(s)
+            time.sleep(0.01)
+    while not has_ring():
+        time.sleep(0.01)
+    while has_ring():
+        time.sleep(0.1)
+    first_adoption(socket.SOCK_STREAM)
+
+
+def idle():
     with first_adoption(socket.SOCK_STREAM):
         assert has_ring()
     while has_ring():
@@ -129,6 +161,8 @@ def lose_keeper():
     "fork": fork,
     "dropped": dropped,
     "idle": idle,
+    "sparse": sparse,
+    "untaken": untaken,
     "share": small_share,
     "short": short_connections,
     "keeper": lose_keeper,

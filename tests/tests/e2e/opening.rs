@@ -68,6 +68,16 @@ fn a_ring_without_sockets_is_closed_and_opens_again() -> Result<()> {
 }
 
 #[test]
+fn a_ring_waits_for_a_socket_that_makes_few_calls() -> Result<()> {
+    run_on(Path::Xdp, "sparse")
+}
+
+#[test]
+fn a_generic_xdp_ring_that_no_socket_comes_for_is_closed() -> Result<()> {
+    run_on(Path::Xdp, "untaken")
+}
+
+#[test]
 fn a_child_gets_a_ring_of_its_own() -> Result<()> {
     run("fork")
 }

@@ -135,6 +135,7 @@ reasons! {
             => "it is accelerated at one call for 16 of the interface's frames, or with XLIO_ALWAYS_ADOPT=1",
         RingOpening: "its ring is being opened"
             => "XLIO_ALWAYS_ADOPT=1 makes a call wait for that",
+        RingClosing: "its last ring is being closed, and the next has to wait for that",
         SearchingCode: "the program's code is being searched for inline system calls",
         ThreadChanged: "it is moving to the ring of the thread that uses it",
         RulePending: "its steering rule is being made",

@@ -105,7 +105,9 @@ impl Locked<'_> {
                 match reason {
                     _ if on_kernel.offer.is_under_way() => on_kernel.attempts.make_due(),
                     _ if on_kernel.offer.expects_peer() => on_kernel.attempts.wait_for_peer(),
-                    Reason::RingOpening => on_kernel.attempts.back_off_for_ring(),
+                    Reason::RingOpening | Reason::RingClosing => {
+                        on_kernel.attempts.back_off_for_ring(start)
+                    }
                     Reason::SmallShare => on_kernel.attempts.back_off_for(on_kernel.attempts.calls),
                     // Each try takes the search further.
                     Reason::SearchingCode => {}

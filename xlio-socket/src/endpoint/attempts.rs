@@ -1,7 +1,10 @@
 //! When a socket that is on the kernel is next tried for adoption, counted in its sends and receives.
 
+use std::time::Duration;
+
 use xlio_engine::BulkMeter;
 use xlio_host::{Shadow, clock};
+use xlio_netstack::Instant;
 
 /// Most calls between two tries.
 const MAX_BACKOFF: u32 = 2048;
@@ -9,6 +12,8 @@ const MAX_BACKOFF: u32 = 2048;
 const MAX_RING_WAIT: u32 = 256;
 /// Calls between two looks at a same-host peer that has begun to pair.
 const PEER_WAIT: u32 = 32;
+/// Tries for a ring that are this far apart need no backoff, and an open ring waits only so long for them.
+const SLOW_RING_TRIES: Duration = Duration::from_millis(20);
 /// Calls that wait in user space after a try that found another thread waiting in the kernel.
 const YIELDING_CALLS: u32 = 64;
 
@@ -20,6 +25,7 @@ pub(super) struct Attempts {
     backoff: u32,
     /// Grows with each try that finds its ring being opened, which is no failure.
     ring_wait: u32,
+    last_ring_try: Instant,
     /// Calls left that wait in user space rather than in the kernel, to open a gap for adoption.
     yielding: u32,
     /// Whether the socket is new, and has had no try.
@@ -125,7 +131,10 @@ impl Attempts {
     }
 
     /// After a try that found its ring being opened.
-    pub(super) fn back_off_for_ring(&mut self) {
+    pub(super) fn back_off_for_ring(&mut self, now: Instant) {
+        if clock::between(std::mem::replace(&mut self.last_ring_try, now), now) >= SLOW_RING_TRIES {
+            self.ring_wait = 0;
+        }
         self.ring_wait = (self.ring_wait * 2).clamp(2, MAX_RING_WAIT);
         self.countdown = self.ring_wait;
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use xlio_host::sync::lock;
 use xlio_host::{Host, Link, Reservations, clock};
 use xlio_netstack::Instant;
-use xlio_ring::{Backend, RingOptions, XdpMode};
+use xlio_ring::{AnyRing, Backend, RingOptions, XdpMode};
 
 use super::Interface;
 use super::opener::{Opener, OpeningJob, Outcome};
@@ -20,11 +20,17 @@ const IDLE: Duration = Duration::from_secs(5);
 /// The same in generic mode, where Linux copies each of the host's large frames for the program.
 const GENERIC_XDP_IDLE: Duration = Duration::from_secs(1);
 
+/// How often [`IDLE`] doubles for rings that no socket comes for. One that makes few calls is slow to
+/// come back, and would otherwise have rings opened and closed for ever.
+const MAX_DOUBLINGS: u32 = 4;
+
 /// A ring that is on its way.
 pub(super) struct Opening {
     by: By,
     index: u32,
     since: Instant,
+    /// Whether closing it may detach an XDP program from the driver.
+    may_reset_link: bool,
 }
 
 enum By {
@@ -52,20 +58,39 @@ impl Interface {
         }
     }
 
+    /// Refuses while its last ring is closing, which holds the engine's lock for some tens of milliseconds.
+    pub(crate) fn check_closing(&self) -> Result<(), Reason> {
+        match self.is_closing.load(Relaxed) {
+            true => Err(Reason::RingClosing),
+            false => Ok(()),
+        }
+    }
+
     /// Begins to open a ring, and refuses until [that is over](Self::continue_opening). Where it cannot,
     /// it leaves the work to [`open`](Self::open).
     pub(crate) fn open_in_background(&self, link: &Link) -> Result<(), Reason> {
         self.check_opening()?;
-        if self.index() != 0 || !link.running {
+        self.check_closing()?;
+        let mut slot = self.lock();
+        if let Some(engine) = &mut *slot {
+            // If it closed now, the caller would have to open the next.
+            engine.last_used = clock::now();
             return Ok(());
         }
-        let slot = self.lock();
-        let is_due = slot.is_none()
+        let is_due = link.running
             && lock(&self.opening).is_none()
             && lock(&self.backoff).check(clock::now()).is_ok();
         if is_due && let Some(by) = self.begin_opening(link.index) {
             let (index, since) = (link.index, clock::now());
-            *lock(&self.opening) = Some(Opening { by, index, since });
+            let may_reset_link = self.sibling_backend().or(self.name.backend) == Some(Backend::Xdp)
+                && !AnyRing::has_only_generic_xdp(index);
+            *lock(&self.opening) = Some(Opening {
+                by,
+                index,
+                since,
+                may_reset_link,
+            });
+            self.unused_rings.fetch_add(1, Relaxed);
             self.is_opening.store(true, Relaxed);
             self.siblings.rings.fetch_add(1, Relaxed);
             self.context.housekeeper.wake();
@@ -149,25 +174,30 @@ impl Interface {
     /// the host's frames, and it takes a place that another process may want. An XDP program that may
     /// be in the driver stays, since detaching it may reset the link.
     pub(crate) fn close_if_idle(&self, now: Instant) {
-        let is_idle = match self.engine() {
-            Some(mut engine) => {
-                if !engine.owners.is_empty() {
-                    engine.last_used = now;
-                }
-                let idle = clock::between(engine.last_used, now);
-                match engine.ring().xdp_mode() {
-                    Some(mode) => mode == XdpMode::Generic && idle >= GENERIC_XDP_IDLE,
-                    None => engine.ring().backend() == Backend::Packet && idle >= IDLE,
-                }
-            }
-            None => {
-                let is_old = |it: &Opening| clock::between(it.since, now) >= IDLE;
-                self.name.backend != Some(Backend::Xdp)
-                    && lock(&self.opening).as_ref().is_some_and(is_old)
-            }
+        if !self.context.options.prefers_faster_path() || self.worker.is_some() {
+            return;
+        }
+        let mut slot = self.lock();
+        let doublings = self.unused_rings.load(Relaxed).checked_sub(1);
+        let has_passed = |since, idle| {
+            let limit = doublings.map_or(idle, |it| IDLE * (1 << it.min(MAX_DOUBLINGS)));
+            clock::between(since, now) >= limit
         };
-        if is_idle && self.context.options.prefers_faster_path() && self.worker.is_none() {
-            self.close_if_unused();
+        let is_idle = match &mut *slot {
+            Some(engine) if !engine.owners.is_empty() => {
+                engine.last_used = now;
+                false
+            }
+            Some(engine) => match (engine.ring().backend(), engine.ring().xdp_mode()) {
+                (Backend::Packet, _) => has_passed(engine.last_used, IDLE),
+                (_, Some(XdpMode::Generic)) => has_passed(engine.last_used, GENERIC_XDP_IDLE),
+                _ => false,
+            },
+            None => (lock(&self.opening).as_ref())
+                .is_some_and(|it| !it.may_reset_link && has_passed(it.since, IDLE)),
+        };
+        if is_idle {
+            self.close_unused(&mut slot);
         }
     }
 

@@ -58,9 +58,12 @@ pub(crate) struct Interface {
     siblings: Arc<Siblings>,
     traffic_share: Mutex<TrafficShare>,
     engine: Mutex<Option<SocketEngine>>,
-    /// These two change under the engine's lock.
+    /// These four change under the engine's lock.
     opening: Mutex<Option<Opening>>,
     is_opening: AtomicBool,
+    is_closing: AtomicBool,
+    /// The rings that have been begun since a socket last came for one.
+    unused_rings: AtomicU32,
     backoff: Mutex<Backoff>,
     spare: Mutex<Option<Spare>>,
     warned: AtomicBool,
@@ -133,6 +136,8 @@ impl Interface {
             engine: Mutex::new(None),
             opening: Mutex::new(None),
             is_opening: AtomicBool::new(false),
+            is_closing: AtomicBool::new(false),
+            unused_rings: AtomicU32::new(0),
             backoff: Mutex::default(),
             spare: Mutex::new(None),
             warned: AtomicBool::new(false),
@@ -244,6 +249,7 @@ impl Interface {
             let engine = (self.start(link)).map_err(|failure| self.note_failure(failure))?;
             self.install(&mut slot, engine);
         }
+        self.unused_rings.store(0, Relaxed);
         let engine = EngineGuard(slot);
         match engine.retirement() {
             Some(reason) => Err(reason.clone().into_transient()),
@@ -305,9 +311,13 @@ impl Interface {
 
     /// Closes the engine if it has no sockets. After a failure, the next one has to wait.
     pub(crate) fn close_if_unused(&self) {
-        let mut slot = self.lock();
+        self.close_unused(&mut self.lock());
+    }
+
+    fn close_unused(&self, slot: &mut Option<SocketEngine>) {
         self.cancel_opening();
         if let Some(engine) = slot.take_if(|engine| engine.owners.is_empty()) {
+            self.is_closing.store(true, Relaxed);
             self.index.store(0, Relaxed);
             self.siblings.rings.fetch_sub(1, Relaxed);
             if let Some(reason) = engine.retirement().cloned().filter(Reason::is_permanent) {
@@ -318,6 +328,7 @@ impl Interface {
             attachment
                 .into_iter()
                 .for_each(|it| self.keep_spare(Spare::Xdp(it)));
+            self.is_closing.store(false, Relaxed);
         }
     }
 
@@ -326,6 +337,7 @@ impl Interface {
         self.index.store(0, Relaxed);
         self.siblings.rings.store(0, Relaxed);
         self.is_opening.store(false, Relaxed);
+        self.unused_rings.store(0, Relaxed);
         (lock(&self.opening).take().into_iter()).for_each(Opening::disown);
         self.lock_waits.store(0, Relaxed);
         if let Some(engine) = lock(&self.engine).take() {

@@ -40,7 +40,7 @@ pub(crate) struct SocketEngine {
     /// When housekeeping or its worker will next look by itself.
     pub(crate) next_visit: Instant,
     pub(crate) sleepers: Sleepers,
-    /// When housekeeping last found a socket on it, or it was opened.
+    /// When it was opened, or a socket last came for it or was found on it.
     pub(super) last_used: Instant,
 }
 

@@ -86,7 +86,7 @@ impl Runtime {
         let own = &self.interfaces_of(number)[first.name_index()];
         match own.open_sibling(link) {
             Ok(()) => Ok(Some(own)),
-            Err(Reason::RingOpening) => Err(Reason::RingOpening),
+            Err(reason @ (Reason::RingOpening | Reason::RingClosing)) => Err(reason),
             Err(reason) => {
                 tracing::info!("{}: threads share a ring: {reason}", first.name.name);
                 lock(&self.placements[first.name_index()]).refuse(number);

@@ -39,6 +39,9 @@ impl Runtime {
     pub(crate) fn expect_socket(&self, interface: &Interface, link: &Link) -> Result<(), Reason> {
         self.context.check_keeper()?;
         interface.check_opening()?;
+        if self.options().prefers_faster_path() {
+            interface.check_closing()?;
+        }
         self.check_capabilities()?;
         if interface.has_ring() || !self.options().prefers_faster_path() {
             return Ok(());
