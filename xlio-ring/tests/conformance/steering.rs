@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use etherparse::{Icmpv4Type, Icmpv6Type, icmpv4};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use socket2::SockRef;
 use xlio_ring::{AnyRing, Backend, Flow, Ring, RingOptions, XdpAttachment, XdpMode};
 
@@ -79,6 +80,18 @@ pub fn nor_does_one_by_a_native_rings_opener(rig: Rig) {
     });
 }
 
+/// Pins the thread to the `nth` of its CPUs, if it has so many.
+fn stay_on_cpu(nth: usize) {
+    let (allowed, mut one) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+    if let Some(cpu) = (0..CpuSet::MAX_CPU)
+        .filter(|&it| allowed.is_set(it))
+        .nth(nth)
+    {
+        one.set(cpu);
+        sched_setaffinity(None, &one).unwrap();
+    }
+}
+
 fn set_steered(ring: &mut AnyRing, flow: &Flow, is_steered: bool) {
     match is_steered {
         true => ring.steer(flow).unwrap(),
@@ -138,6 +151,12 @@ fn change_steering_under_load(
     let own = kernel_socket(flow.local);
     own.set_nonblocking(true).unwrap();
     let peer = rig.link.far(|| kernel_socket(at(FAR, false, 8)));
+    // In native mode, veth cuts a batch up and receives it in one long poll.
+    let batch = match ring.xdp_mode() {
+        Some(XdpMode::Native) => 32,
+        _ => 1,
+    };
+    assert!(set_option(&peer, libc::SOL_UDP, libc::UDP_SEGMENT, &4));
     let (mut arrivals, mut bytes) = (vec![0; COUNT as usize], [0; 4]);
     let highest = AtomicU32::new(0);
     let mut note = |bytes: &[u8]| {
@@ -148,12 +167,16 @@ fn change_steering_under_load(
     set_steered(&mut ring, &flow, true);
     std::thread::scope(|scope| {
         let sender = scope.spawn(|| {
-            for number in 0..COUNT {
-                until(|| number <= highest.load(SeqCst) + WINDOW);
-                peer.send_to(&number.to_ne_bytes(), flow.local).unwrap();
+            // Frames are received on their sender's CPU, and only another's can meet a change.
+            stay_on_cpu(1);
+            for first in (0..COUNT).step_by(batch as usize) {
+                until(|| first <= highest.load(SeqCst) + WINDOW);
+                let numbers = Vec::from_iter((first..first + batch).flat_map(u32::to_ne_bytes));
+                peer.send_to(&numbers, flow.local).unwrap();
             }
         });
         until(|| ring.arm().is_none());
+        stay_on_cpu(0);
         let mut is_last_round = false;
         while !is_last_round {
             is_last_round = sender.is_finished();
