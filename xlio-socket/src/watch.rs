@@ -145,7 +145,8 @@ impl Watchers {
     }
 
     /// Comes before [`moved`](Self::moved), which wakes those who now have another engine to drive.
-    pub(crate) fn set_engines(&self, new: u64) {
+    /// Says whether the set has changed.
+    pub(crate) fn set_engines(&self, new: u64) -> bool {
         let Lists {
             lasting, engines, ..
         } = &mut *lock(&self.0);
@@ -154,6 +155,7 @@ impl Watchers {
             count(&**watcher, before, -1);
             count(&**watcher, *engines, 1);
         }
+        before != new
     }
 
     /// Who waits for it through lasting watchers. A thread other than its `user` that is blocked on it

@@ -91,6 +91,7 @@ impl Locked<'_> {
             }),
             _ => return,
         };
+        self.follow_attachments();
         if option.is_some_and(|it| it.0 == SOL_SOCKET || it == (IPPROTO_TCP, libc::TCP_INQ)) {
             self.read_blocking();
         }

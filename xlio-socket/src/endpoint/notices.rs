@@ -134,8 +134,18 @@ impl Locked<'_> {
             }
             _ => Ok(()),
         };
+        self.follow_attachments();
         if let Err(reason) = followed {
             self.try_hand_back(reason, IfRefused::Stay);
+        }
+    }
+
+    /// A UDP socket that has come to a further interface may have brought its waiters another engine to drive.
+    pub(super) fn follow_attachments(&self) {
+        if let State::Datagrams(datagrams) = &self.inner.state
+            && self.endpoint.watchers.set_engines(datagrams.engines())
+        {
+            self.endpoint.watchers.moved(Place::User);
         }
     }
 
