@@ -49,11 +49,11 @@ def fork():
             talk_until_adopted(s)
 
 
-def dropped():
+def dropped(then=lambda: first_adoption(socket.SOCK_STREAM)):
     os.chmod(".", 0o755)
     os.chmod("log", 0o666)
     os.setuid(65534)
-    first_adoption(socket.SOCK_STREAM)
+    then()
 
 
 def has_ring():
@@ -161,6 +161,7 @@ def lose_keeper():
     "fork": fork,
     "dropped": dropped,
     "idle": idle,
+    "dropped-idle": lambda: dropped(then=idle),
     "sparse": sparse,
     "untaken": untaken,
     "share": small_share,

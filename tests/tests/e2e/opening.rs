@@ -68,6 +68,14 @@ fn a_ring_without_sockets_is_closed_and_opens_again() -> Result<()> {
 }
 
 #[test]
+fn the_keepers_ring_is_closed_and_opens_again_too() -> Result<()> {
+    if require_root("setuid") {
+        run("dropped-idle")?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_ring_waits_for_a_socket_that_makes_few_calls() -> Result<()> {
     run_on(Path::Xdp, "sparse")
 }

@@ -264,8 +264,8 @@ fn main() {
         lifecycle::xdp_has_one_holder,
         lifecycle::xdp_repeats_a_missed_wake_up,
         lifecycle::only_an_xdp_link_is_taken_over,
-        steering::nor_does_one_in_native_mode,
-        steering::nor_does_one_by_a_native_rings_opener,
+        steering::a_change_of_native_steering_neither_loses_nor_repeats,
+        steering::a_change_of_split_native_steering_neither_loses_nor_repeats,
     ];
     for kind in [
         Kind::Packet,

@@ -59,13 +59,13 @@ pub fn a_change_of_steering_neither_loses_nor_repeats(rig: Rig) {
     change_steering_under_load(&rig, rig.near(), set_steered);
 }
 
-pub fn nor_does_one_in_native_mode(rig: Rig) {
+pub fn a_change_of_native_steering_neither_loses_nor_repeats(rig: Rig) {
     let ring = rig.open(&native_options(&rig));
     assert_eq!(ring.xdp_mode(), Some(XdpMode::Native));
     change_steering_under_load(&rig, ring, set_steered);
 }
 
-pub fn nor_does_one_by_a_native_rings_opener(rig: Rig) {
+pub fn a_change_of_split_native_steering_neither_loses_nor_repeats(rig: Rig) {
     let (parts, mut steering) = AnyRing::open_split(&native_options(&rig)).unwrap();
     // SAFETY: the parts have no other user.
     let assemble = || unsafe { AnyRing::from_parts(parts, &rig.options(IFINDEX[0])) };

@@ -127,7 +127,8 @@ impl Steering {
         matches!(self.filter, Filter::Programs(Programs { tcx: Some(_), .. }))
     }
 
-    fn has_xdp(&self) -> bool {
+    /// Whether it steers to an `xdp` ring, and so keeps the next one from opening until it is dropped.
+    pub fn has_xdp(&self) -> bool {
         match self.filter {
             #[cfg(feature = "xdp")]
             Filter::Programs(Programs { xdp: Some(_), .. }) => true,

@@ -40,6 +40,10 @@ fn failed(error: OpenError) -> Error {
     Error::new(Severity::Never, error.to_string())
 }
 
+fn thread() -> std::thread::Builder {
+    std::thread::Builder::new().stack_size(256 << 10)
+}
+
 impl Rings {
     /// Starts to open a ring. The number is free, or its ring is closed.
     pub(super) fn begin(
@@ -65,8 +69,7 @@ impl Rings {
                 }
             }
         };
-        let thread = std::thread::Builder::new().stack_size(256 << 10);
-        let thread = thread.spawn(open).step("starting a thread")?;
+        let thread = thread().spawn(open).step("starting a thread")?;
         self.0.insert(number, Ring::Opening { thread, left });
         Ok(())
     }
@@ -109,8 +112,14 @@ impl Rings {
 
     /// Gives its flows back to the kernel. A program in the driver stays, since detaching it may
     /// reset the link.
-    pub(super) fn close(&mut self, number: u32) {
+    pub(super) fn close(&mut self, number: u32, has_flows: bool) {
         let attachment = match self.0.remove(&number) {
+            // Detaching its tcx program takes an RCU grace period, for which the calls on the
+            // process's other rings need not wait.
+            Some(Ring::Split(steering)) if !has_flows && !steering.has_xdp() => {
+                let _ = thread().spawn(move || drop(steering));
+                None
+            }
             Some(Ring::Split(steering)) => steering.xdp_attachment(),
             Some(Ring::Closed(attachment)) => Some(attachment),
             Some(Ring::Opening { left, .. }) => left,

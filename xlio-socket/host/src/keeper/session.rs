@@ -328,7 +328,8 @@ impl Session<'_> {
     }
 
     fn close_ring(&mut self, ring: u32) {
-        self.rings.close(ring);
+        let has_flows = self.steered.keys().any(|&(of, _)| of == ring);
+        self.rings.close(ring, has_flows);
         self.steered.retain(|&(of, _), _| of != ring);
     }
 
