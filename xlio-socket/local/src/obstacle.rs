@@ -14,6 +14,8 @@ pub enum Obstacle {
     PeerAbsent,
     /// Somebody has come, and the two ends are taking their turns.
     Handshake,
+    /// The process has no netlink, and `/proc/net/tcp` has not shown its peer's keepalive timer yet.
+    NoNetlink,
     /// The peer's library lays out the shared memory in another way.
     OtherVersion,
     /// The socket already has the options by which it would prove that the process holds it.
@@ -42,6 +44,8 @@ pub enum Obstacle {
     Asking,
     /// The daemon has not answered.
     DaemonSilent,
+    /// The daemon has found the other end, but its introduction has not come in the time that a call may wait.
+    NotIntroduced,
     /// The daemon has no other end for it.
     Unmatched,
     /// The daemon will not take it on, as this clause says.
@@ -64,6 +68,9 @@ impl fmt::Display for Obstacle {
             Self::Handshake => f.write_str(
                 "it is being paired with its peer on this host, which takes a few calls at each end: if that lasts, see the peer's own reason, and whether `ss -xp` shows a third process at @xlio-local",
             ),
+            Self::NoNetlink => f.write_str(
+                "the process may not open netlink sockets, so it can pair only at a moment when it has read all that its peer has sent: if that lasts, allow them, as with RestrictAddressFamilies=AF_NETLINK",
+            ),
             Self::OtherVersion => f.write_str(
                 "its peer on this host has another version of the library: restart both with the same one",
             ),
@@ -74,7 +81,7 @@ impl fmt::Display for Obstacle {
                 "another process has taken the name at which it would wait for its peer: `ss -xlp` shows it as @xlio-local",
             ),
             Self::NoInspection => f.write_str(
-                "one of its ends has to start a short-lived process, which inspects the shared memory that the other sends: raise its RLIMIT_NPROC, or end the FUSE server that holds up an earlier one",
+                "one of its ends has to start a short-lived process, which inspects the shared memory that the other sends: raise its RLIMIT_NPROC or TasksMax, run it without valgrind, or end the FUSE server that holds up an earlier one",
             ),
             Self::NotMemory => f.write_str(
                 "its peer on this host has sent descriptors that are not sealed memory: see what that program is",
@@ -105,6 +112,9 @@ impl fmt::Display for Obstacle {
             Self::DaemonSilent => {
                 f.write_str("`xlio daemon` does not answer: see whether it is stopped")
             }
+            Self::NotIntroduced => f.write_str(
+                "`xlio daemon` has found its peer, and has yet to introduce them: if that lasts, see whether the daemon is stopped",
+            ),
             Self::Unmatched => write!(
                 f,
                 "its peer has not come to `xlio daemon`: if it is on this host, give it the daemon's directory, {LOOK_AT_PEER}"

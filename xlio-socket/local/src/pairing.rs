@@ -14,7 +14,7 @@ use xlio_host::{LocalPeer, Shadow};
 
 use crate::caller::{Call, find_listener};
 use crate::daemon::{Daemon, Verdict};
-use crate::flag::check_lowered;
+use crate::flag::{Form, check_lowered};
 use crate::handshake::Handshake;
 use crate::identity::Ends;
 use crate::listener::Listener;
@@ -86,6 +86,11 @@ impl<T> StreamSet<T> {
         })?;
         let (obstacle, is_under_way) = match &state {
             OfferState::Listening(it) if it.has_caller() => (Obstacle::Handshake, true),
+            OfferState::Listening(it)
+                if !it.is_listening() && it.watch.ends.form == Form::Timer =>
+            {
+                (Obstacle::NoNetlink, true)
+            }
             OfferState::Listening(it) => (Obstacle::PeerAbsent, !it.is_listening()),
             _ => (Obstacle::Handshake, true),
         };
@@ -190,7 +195,7 @@ impl<T> StreamSet<T> {
         };
         let outcome = match verdict {
             Verdict::Pending => return Err(ticket.silence()),
-            Verdict::Matched => return Err(Obstacle::Handshake),
+            Verdict::Matched => return Err(Obstacle::NotIntroduced),
             Verdict::Admitted if ticket.silence() == Obstacle::Asking => {
                 return Err(Obstacle::Asking);
             }

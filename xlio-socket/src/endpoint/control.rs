@@ -129,6 +129,8 @@ impl Locked<'_> {
         if Offer::uses_option(level, name)
             && let State::Kernel(on_kernel) = &mut self.inner.state
         {
+            // Unlike the drop, this waits for another thread that is lowering the flag.
+            on_kernel.offer.suspend();
             on_kernel.offer = Offer::default();
         }
         let translated = extensions::for_kernel(level, name, value);

@@ -56,7 +56,7 @@ impl Rings {
             (Some(link), _) => {
                 Some(XdpAttachment::from_link(link, options.ifindex).map_err(failed)?)
             }
-            (None, Some(Ring::Closed(attachment))) => Some(attachment.clone()),
+            (None, Some(Ring::Closed(attachment))) => Some(attachment).cloned(),
             (None, _) => None,
         };
         options.xdp_attachment = left.clone();

@@ -4,7 +4,8 @@
 //! millisecond or more. So one reading serves every connection that it shows, and readings are rationed.
 
 use std::collections::BTreeMap;
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Mutex;
@@ -20,6 +21,8 @@ use crate::{Shadow, canonical, clock};
 const PAUSE_FACTOR: u32 = 10;
 /// Readings that may follow each other at once. Pairing one connection takes three.
 const BURST: u32 = 4;
+/// Quick readings may go on for this long. Many busy connections take more, since each hides some of their timers.
+const BURST_TIME: Duration = Duration::from_millis(60);
 /// From `USER_HZ`.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -82,6 +85,53 @@ fn address(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
 }
 
+/// The sockets of one table, by their own and their peers' addresses.
+type Sockets = BTreeMap<[SocketAddr; 2], ProcSocket>;
+
+fn read_table(name: &str) -> io::Result<Sockets> {
+    const PAGE: usize = 4096;
+    /// Linux gives as many lines as fit into a page, so a read that is shorter than this is the last.
+    const FULL_READ: usize = PAGE - 256;
+    let mut file = File::open(format!("/proc/thread-self/net/{name}"))?;
+    let (mut text, mut page) = (Vec::new(), vec![0; PAGE]);
+    // A read at the end of the file would walk the kernel's whole hash table once more.
+    loop {
+        let len = file.read(&mut page)?;
+        text.extend_from_slice(&page[..len]);
+        if len < FULL_READ {
+            break;
+        }
+    }
+    let text = String::from_utf8_lossy(&text);
+    let sockets = text.lines().filter_map(ProcSocket::parse);
+    Ok((sockets.map(|it| ([it.local, it.remote].map(canonical), it))).collect())
+}
+
+/// Each socket's other end, from as few tables as show both ends of all `wanted` connections.
+fn read_peers(wanted: &[Key]) -> io::Result<BTreeMap<Key, Option<ProcSocket>>> {
+    let has_both_ends = |sockets: &Sockets, it: &Key| {
+        sockets.contains_key(&[it.local, it.remote]) && sockets.contains_key(&[it.remote, it.local])
+    };
+    let mut sockets = read_table("tcp").map_err(|_| {
+        io::Error::other("the process can neither open netlink sockets nor read /proc/net/tcp")
+    })?;
+    let reads_all = !wanted.iter().all(|it| has_both_ends(&sockets, it));
+    if reads_all {
+        // A kernel without IPv6 lacks it.
+        sockets.append(&mut read_table("tcp6").unwrap_or_default());
+    }
+    let peers = sockets.iter().map(|(&[local, remote], it)| {
+        let key = Key {
+            local,
+            remote,
+            inode: it.inode,
+        };
+        (key, sockets.get(&[remote, local]).copied())
+    });
+    // The other end of an IPv4 connection may be an IPv6 socket.
+    Ok((peers.filter(|(_, peer)| reads_all || peer.is_some())).collect())
+}
+
 /// Names a socket. Its addresses may have been another's when the table was read, and inode numbers repeat.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
@@ -132,38 +182,16 @@ struct Reading {
 }
 
 impl Reading {
-    fn take(mut last: Option<&mut Self>) -> io::Result<Self> {
+    fn take(mut last: Option<&mut Self>, asking: Key) -> io::Result<Self> {
         let watches = last.as_mut().map(|it| std::mem::take(&mut it.watches));
         let mut watches = watches.unwrap_or_default();
         watches.retain(|&key, watch| watch.acknowledge(key));
         let began = Instant::now();
-        let read = |name| std::fs::read_to_string(format!("/proc/thread-self/net/{name}"));
-        let ([ipv4, ipv6], cost) = clock::cost_of(|| ["tcp", "tcp6"].map(read));
-        // A kernel without IPv6 lacks the second.
-        let ipv4 = ipv4.map_err(|_| {
-            io::Error::other("the process can neither open netlink sockets nor read /proc/net/tcp")
-        })?;
-        let tables = [ipv4, ipv6.unwrap_or_default()];
-        let sockets = tables
-            .iter()
-            .flat_map(|it| it.lines())
-            .filter_map(ProcSocket::parse);
-        let by_ends: BTreeMap<_, _> = sockets
-            .map(|it| ([it.local, it.remote].map(canonical), it))
-            .collect();
-        let peer = |(&[local, remote], it): (&[SocketAddr; 2], &ProcSocket)| {
-            (
-                Key {
-                    local,
-                    remote,
-                    inode: it.inode,
-                },
-                by_ends.get(&[remote, local]).copied(),
-            )
-        };
-        let pause = cost * PAUSE_FACTOR;
-        let repaid = last.map_or(began, |it| it.repaid.max(began)) + pause;
-        let peers: BTreeMap<_, _> = by_ends.iter().map(peer).collect();
+        let wanted: Vec<_> = watches.keys().copied().chain([asking]).collect();
+        let (peers, cost) = clock::cost_of(|| read_peers(&wanted));
+        let peers = peers?;
+        let repaid = last.map_or(began, |it| it.repaid.max(began)) + cost * PAUSE_FACTOR;
+        let credit = (cost * BURST).max(BURST_TIME) * PAUSE_FACTOR;
         for (key, watch) in &mut watches {
             let shown = (peers.get(key).copied().flatten()).filter(|it| it.keepalive.is_some());
             watch.seen = shown.map(|it| (it, began)).or(watch.seen);
@@ -172,7 +200,7 @@ impl Reading {
             peers,
             watches,
             repaid,
-            next: repaid.checked_sub(pause * BURST).unwrap_or(began),
+            next: repaid.checked_sub(credit).unwrap_or(began),
         })
     }
 
@@ -196,7 +224,8 @@ impl Shadow<'_> {
     }
 
     /// The peer, if `/proc/net/tcp` as read after `since` shows its keepalive timer and that it passes `test`.
-    /// Otherwise the next readings look for it too, whichever socket they are taken for.
+    /// Otherwise the next readings look for it too, whichever socket they are taken for. The first call takes
+    /// none, so that connections which come together share one.
     pub fn peer_in_proc(
         self,
         since: Instant,
@@ -205,7 +234,7 @@ impl Shadow<'_> {
         let (key, mut last) = (Key::of(self)?, lock(&LAST));
         let reading = match &mut *last {
             Some(reading) => reading,
-            none => none.insert(Reading::take(None)?),
+            none => none.insert(Reading::take(None, key)?),
         };
         let find = |reading: &mut Reading| {
             let number = self.0.as_raw_fd();
@@ -215,14 +244,16 @@ impl Shadow<'_> {
             let peer = Some(describe(self, Some(peer))).filter(&test)?;
             reading.watches.remove(&key).map(|_| peer)
         };
+        let is_first_call = !reading.watches.contains_key(&key);
         let found = find(reading);
         if found.is_some()
+            || is_first_call
             || !Reading::is_due(Some(reading))
             || rustix::io::ioctl_fionread(self)? > 0
         {
             return Ok(found);
         }
-        *reading = Reading::take(Some(reading))?;
+        *reading = Reading::take(Some(reading), key)?;
         Ok(find(reading))
     }
 }
@@ -236,7 +267,7 @@ fn local_peer(shadow: Shadow<'_>) -> io::Result<Option<LocalPeer>> {
     let mut last = lock(&LAST);
     let find = |reading: &Reading| reading.peer_of(key);
     if last.as_ref().and_then(find).is_none() && Reading::is_due(last.as_ref()) {
-        *last = Some(Reading::take(last.as_mut())?);
+        *last = Some(Reading::take(last.as_mut(), key)?);
     }
     let peer = last.as_ref().and_then(find);
     let is_missing = last
@@ -282,6 +313,20 @@ fn it_finds_the_peer_that_netlink_finds() -> io::Result<()> {
         });
         let identity = |it: LocalPeer| (it.uid, it.inode);
         assert_eq!(found.map(identity), shadow.local_peer()?.map(identity));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_table_of_several_pages_is_read_whole() -> io::Result<()> {
+    use std::net::{TcpListener, TcpStream};
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let server = listener.local_addr()?;
+    let clients: Vec<_> = (0..60).map(|_| TcpStream::connect(server)).collect();
+    for client in &clients {
+        let ends = [client.as_ref().unwrap().local_addr()?, server];
+        // A line may be skipped while other sockets come and go.
+        assert!((0..5).any(|_| read_table("tcp").unwrap().contains_key(&ends)));
     }
     Ok(())
 }
