@@ -15,7 +15,7 @@ use crate::link::{Sockets, private};
 use crate::watch::Watch;
 
 pub(crate) struct Call {
-    flag: Flag,
+    pub(crate) flag: Flag,
     sockets: Sockets,
     /// Which of the peer's two names was called.
     form: Form,

@@ -27,6 +27,8 @@ const OPTIONS: [(c_int, u32); 5] = [
     (libc::IP_FREEBIND, 2),
     (IP_RECVERR_RFC4884, 9),
 ];
+const KEEPALIVE_OPTIONS: [(c_int, c_int); 2] =
+    [(SOL_SOCKET, SO_KEEPALIVE), (IPPROTO_TCP, TCP_KEEPIDLE)];
 type Values = [bool; OPTIONS.len()];
 
 /// How long the timer's form of a step lasts, and so how long a pairing that uses it may take. In that time a
@@ -120,15 +122,11 @@ pub(crate) fn check_lowered(shadow: Shadow<'_>) -> Result<(), Obstacle> {
     is_lowered.then_some(()).ok_or(Obstacle::OptionsInUse)
 }
 
-/// Whether a flag changes this socket option.
+/// Whether a flag may change this socket option.
 pub(crate) fn uses_option(level: c_int, name: c_int) -> bool {
     level == IPPROTO_IP && OPTIONS.iter().any(|&(option, _)| option == name)
-        || matches!(
-            (level, name),
-            (SOL_SOCKET, SO_KEEPALIVE)
-                | (IPPROTO_TCP, TCP_KEEPIDLE)
-                | (libc::IPPROTO_IPV6, libc::IPV6_FREEBIND)
-        )
+        || (level, name) == (libc::IPPROTO_IPV6, libc::IPV6_FREEBIND)
+        || KEEPALIVE_OPTIONS.contains(&(level, name))
 }
 
 /// One socket's flag. Dropping it lowers it, and gives the program its own values back.
@@ -165,6 +163,13 @@ impl Flag {
             programs_keepalive: (form == Form::Timer).then(keepalive).transpose()?,
         };
         flag.show(shadow, step).map(|()| flag)
+    }
+
+    pub(crate) fn changes(&self, level: c_int, name: c_int) -> bool {
+        match KEEPALIVE_OPTIONS.contains(&(level, name)) {
+            true => self.programs_keepalive.is_some(),
+            false => uses_option(level, name),
+        }
     }
 
     /// It never looks lowered in between.

@@ -9,6 +9,7 @@ use xlio_host::sync::lock;
 
 use crate::caller::Call;
 use crate::daemon::Ticket;
+use crate::flag::Flag;
 use crate::handshake::Handshake;
 use crate::listener::Listener;
 use crate::{Channel, Obstacle};
@@ -50,8 +51,8 @@ pub(crate) enum OfferState {
 }
 
 impl Offer {
-    /// Whether this socket option may be changed while an offer stands. [Suspend](Self::suspend) the offer
-    /// before the program reads it, and drop the offer before the program sets it.
+    /// Whether this socket option may be changed while an offer stands. [Suspend](Self::suspend_for_option) the offer
+    /// before the program reads or sets it.
     pub fn uses_option(level: i32, name: i32) -> bool {
         crate::flag::uses_option(level, name)
     }
@@ -66,10 +67,19 @@ impl Offer {
     ///
     /// Call it too before closing one of several descriptors of the socket, or letting another process have it.
     pub fn suspend(&mut self) {
+        self.suspend_if(|_| true);
+    }
+
+    /// The same, only if this option has another value than the program's. Some programs set keepalive for each request.
+    pub fn suspend_for_option(&mut self, level: i32, name: i32) {
+        self.suspend_if(|flag| flag.changes(level, name));
+    }
+
+    fn suspend_if(&mut self, is_in_the_way: impl Fn(&Flag) -> bool) {
         if let Some(state) = self.0.as_ref().and_then(|it| it.state.as_ref()) {
             lock(state).take_if(|state| match state {
-                OfferState::Calling(_) => true,
-                OfferState::Handshaking(handshake) => handshake.flag.is_some(),
+                OfferState::Calling(call) => is_in_the_way(&call.flag),
+                OfferState::Handshaking(it) => it.flag.as_ref().is_some_and(is_in_the_way),
                 OfferState::Listening(_) | OfferState::Answered(_) => false,
             });
         }

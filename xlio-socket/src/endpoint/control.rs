@@ -129,9 +129,7 @@ impl Locked<'_> {
         if Offer::uses_option(level, name)
             && let State::Kernel(on_kernel) = &mut self.inner.state
         {
-            // Unlike the drop, this waits for another thread that is lowering the flag.
-            on_kernel.offer.suspend();
-            on_kernel.offer = Offer::default();
+            on_kernel.offer.suspend_for_option(level, name);
         }
         let translated = extensions::for_kernel(level, name, value);
         let result = (self.inner.shadow().ok_or(Errno::BADF)?).set(
@@ -201,14 +199,21 @@ impl Locked<'_> {
         if (level, name) == (SOL_SOCKET, libc::SO_GET_FILTER) && self.reason().is_none() {
             return Some(Ok(0));
         }
-        if Offer::uses_option(level, name) {
-            self.suspend_offer();
-        }
         // Only these differ on a parked shadow, and a child may ask for the rest at no cost.
-        if self.endpoint.transport != Transport::Tcp || !stream::answers(level, name) {
+        let may_differ = self.endpoint.transport == Transport::Tcp && stream::answers(level, name);
+        if may_differ {
+            self.move_if_due();
+        }
+        // It is read under our lock, since any call may take the next step in pairing.
+        if Offer::uses_option(level, name)
+            && let Some((shadow, State::Kernel(on_kernel), _)) = self.inner.split()
+        {
+            on_kernel.offer.suspend_for_option(level, name);
+            return shadow.get_bytes(level, name, value).ok().map(Ok);
+        }
+        if !may_differ {
             return None;
         }
-        self.move_if_due();
         if (level, name) == (IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE) {
             self.hand_back(Reason::UnsupportedOption(SocketOption(level, name)));
         }

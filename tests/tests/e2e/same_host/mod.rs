@@ -311,6 +311,43 @@ assert is_server or os.wait()[1] == 0
     run_without_netlink(PROGRAM)
 }
 
+/// Each connection asks at another call, so one meets each step of the pairing.
+#[test]
+fn the_program_never_sees_our_keepalive_timer() -> Result<()> {
+    run_without_netlink(
+        "
+from socket import *
+listener = create_server(('127.0.0.1', 0))
+for moment in range(14, 30):
+    for asker in range(2):
+        ends = [create_connection(listener.getsockname()), listener.accept()[0]]
+        for _ in range(moment):
+            for s, peer in ends, ends[::-1]: s.send(b'x'), peer.recv(1)
+        assert ends[asker].getsockopt(SOL_SOCKET, SO_KEEPALIVE) == 0
+        for s in ends: s.close()
+",
+    )
+}
+
+/// As an HTTP client may, whenever it puts a connection back into its pool.
+#[test]
+fn a_program_that_sets_keepalive_for_each_request_is_paired() -> Result<()> {
+    const PROGRAM: &str = "
+from socket import *
+listener = create_server(('127.0.0.1', 0))
+ends = [create_connection(listener.getsockname()), listener.accept()[0]]
+for _ in range(2000):
+    for s, peer in ends, ends[::-1]:
+        s.setsockopt(SOL_SOCKET, SO_KEEPALIVE, 1), s.setsockopt(IPPROTO_TCP, TCP_KEEPIDLE, 60)
+        s.send(b'x'), peer.recv(1)
+";
+    let host = Host::alone()?;
+    let before = host.counters()?;
+    preloaded(host.command("/usr/bin/python3").args(["-c", PROGRAM])).run()?;
+    assert!((host.counters()? - before).tcp_out_segs < FEW_SEGMENTS);
+    Ok(())
+}
+
 /// As two of HAProxy's workers would be.
 #[test]
 fn ends_that_both_lack_proc() -> Result<()> {

@@ -303,6 +303,7 @@ fn it_finds_the_peer_that_netlink_finds() -> io::Result<()> {
     for (listens, connects) in [
         ("127.0.0.1", "127.0.0.1"),
         ("127.0.0.2", "::ffff:127.0.0.2"),
+        ("::ffff:127.0.0.3", "127.0.0.3"),
     ] {
         let listener = TcpListener::bind((listens, 0))?;
         let client = TcpStream::connect((connects, listener.local_addr()?.port()))?;
