@@ -1,9 +1,9 @@
 //! Finds a function in the loaded objects' own symbol tables (elf(5)).
 //!
-//! We replace `dlsym`, so we cannot ask it for itself. Nor can we ask `dlvsym`, which another
-//! preloaded library may replace and implement with `dlsym`.
+//! We replace `dlsym` and `dlvsym`, so we cannot ask them for themselves.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use libc::Elf64_Sym;
 
@@ -32,12 +32,38 @@ struct Object {
 struct Debug {
     version: i32,
     first: *const Object,
+    breakpoint: usize,
+    state: i32,
 }
 
 unsafe extern "C" {
     static _r_debug: Debug;
     /// This library's own dynamic section.
     static _DYNAMIC: Dynamic;
+}
+
+/// The [`next_definition`] of one of the dynamic linker's functions, which is looked up once.
+pub(crate) struct NextDefinition {
+    name: &'static CStr,
+    address: AtomicPtr<c_void>,
+}
+
+impl NextDefinition {
+    pub(crate) const fn new(name: &'static CStr) -> Self {
+        Self {
+            name,
+            address: AtomicPtr::new(std::ptr::null_mut()),
+        }
+    }
+
+    pub(crate) fn address(&self) -> *mut c_void {
+        if self.address.load(Relaxed).is_null() {
+            // SAFETY: the C library and what precedes it are never unloaded.
+            let address = unsafe { next_definition(self.name) };
+            self.address.store(address.unwrap_or_default(), Relaxed);
+        }
+        self.address.load(Relaxed)
+    }
 }
 
 /// The first definition after ours. If this library was loaded by `dlopen`, that may come before it.
@@ -82,11 +108,29 @@ pub(crate) fn next_definition_in_any_scope(name: &CStr) -> Option<*mut c_void> {
 
 /// Whether the program's own calls come to this library, as they do not under `dlopen`.
 pub(crate) fn is_before_c_library() -> bool {
+    preloaded_object().is_some()
+}
+
+/// Whether the program's own calls of this name come to this library.
+pub(crate) fn is_replaced(name: &CStr) -> bool {
+    // SAFETY: this library is never unloaded.
+    preloaded_object().is_some_and(|ours| unsafe { ours.find(name) }.is_some())
+}
+
+/// Whether a thread is loading or unloading an object.
+pub(crate) fn is_list_changing() -> bool {
+    const RT_CONSISTENT: i32 = 0;
+    // SAFETY: the dynamic linker keeps it for debuggers, which read it at any time.
+    unsafe { (&raw const _r_debug.state).read_volatile() != RT_CONSISTENT }
+}
+
+/// This library, if it comes before the C library.
+fn preloaded_object() -> Option<&'static Object> {
     // SAFETY: the objects before the C library, and that itself, are never unloaded.
     unsafe {
         let all = std::iter::successors(_r_debug.first.as_ref(), |object| object.next.as_ref());
         let mut earlier = all.take_while(|object| object.find(c"gnu_get_libc_version").is_none());
-        earlier.any(|object| object.dynamic == &raw const _DYNAMIC)
+        earlier.find(|object| object.dynamic == &raw const _DYNAMIC)
     }
 }
 

@@ -119,6 +119,7 @@ impl Fork {
         self.inside.runtime.after_fork(&self.stopped);
         (self.endpoints.iter()).for_each(|endpoint| endpoint.after_fork(&self.stopped));
         holders::forget_search();
+        crate::inline_calls::after_fork();
         self.repeat_reasons();
     }
 

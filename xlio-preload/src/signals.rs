@@ -260,7 +260,12 @@ unsafe fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
         if is_function(handler) {
             return std::mem::transmute::<sighandler_t, Handler>(handler)(signal, info, context);
         }
-        real::sigaction(signal, &std::mem::zeroed(), null_mut());
+        // If a seccomp filter refuses this, the fault would come here for ever. A blocked one is fatal too.
+        if real::sigaction(signal, &std::mem::zeroed(), null_mut()) != 0
+            && let Some(context) = context.cast::<libc::ucontext_t>().as_mut()
+        {
+            libc::sigaddset(&raw mut context.uc_sigmask, signal);
+        }
         // Either way the process dies at the interrupted instruction, with the signal's own details.
         if !info.as_ref().is_some_and(faults::recurs) {
             requeue(signal, info);

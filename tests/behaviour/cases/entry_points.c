@@ -129,10 +129,10 @@ CASE(dup2_under_a_stream, RETURNS) {
 
 /* A system call that no preloaded library can see. */
 static long unseen(long number, long a, long b, long c) {
-    /* An inline one would keep every case on the kernel. */
+    /* An inline one would keep every case on the kernel, so the C library's own dlsym finds this. */
     void *library = dlopen("libc.so.6", RTLD_NOW);
-    void *found = dlvsym(library, "syscall", "GLIBC_2.2.5") ?: dlvsym(library, "syscall", "GLIBC_2.17");
-    return ((typeof(&syscall))found)(number, a, b, c);
+    typeof(&dlsym) find = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5") ?: dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.17");
+    return ((typeof(&syscall))find(library, "syscall"))(number, a, b, c);
 }
 
 static int pair[2], spare_file;

@@ -1,6 +1,9 @@
 /* A bad pointer gives EFAULT and loses nothing, and the program's own faults stay its own. */
 #include "case.h"
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <setjmp.h>
+#include <sys/prctl.h>
 #include <sys/sendfile.h>
 #include <sys/uio.h>
 
@@ -74,6 +77,11 @@ CASE(bad_pointers_in_waits, STAYS) {
         SHOW(epoll_pwait(set, &event, 1, 0, (void *)bad));
         SHOW(epoll_wait(set, (void *)bad, 1, 1000)), SHOW(harvest(set, 0));
         SHOW(sendmsg(LINE, (void *)bad, 0));
+#ifdef SYS_select
+        fd_set readable = {0};
+        FD_SET(fd, &readable);
+        SHOW(syscall(SYS_select, fd + 1, &readable, NULL, NULL, page(PROT_READ)));
+#endif
     }
     SELF READ(read(fd, buffer, 60));
     prove(fd);
@@ -143,5 +151,22 @@ CASE(a_fault_without_a_handler_is_fatal, STAYS) {
         }
         SHOW(WTERMSIG(reap(child)));
     }
+    prove(stream());
+}
+
+CASE(a_fault_is_fatal_where_sigaction_is_refused, STAYS) {
+    struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_rt_sigaction, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    pid_t child = subject ? fork() : -1;
+    if (child == 0) {
+        OK(setrlimit(RLIMIT_CORE, &(struct rlimit){0})), OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+        OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(code), code}));
+        _exit(*(volatile char *)page(PROT_NONE));
+    }
+    if (subject) SHOW(WTERMSIG(reap(child)));
     prove(stream());
 }

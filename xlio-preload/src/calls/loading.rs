@@ -1,7 +1,7 @@
 //! Objects that are loaded while the program runs, which may use its sockets without us.
 //!
 //! `dlopen` searches its caller's paths, so no frame of ours may be under it, and we cannot see it return.
-//! But a new object runs only through its constructors or by way of `dlsym`, and we come before both.
+//! But a new object runs only through its constructors or by way of `dlsym` or `dlvsym`, and we come before each.
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -9,6 +9,7 @@ use xlio_socket::Reason;
 
 use super::privileges;
 use crate::arch::after_hook;
+use crate::elf::NextDefinition;
 use crate::inline_calls;
 use crate::real::cells;
 
@@ -21,6 +22,16 @@ const PAST_US: Reason = Reason::permanent(
 #[unsafe(no_mangle)]
 extern "C" fn __gmon_start__() {
     inline_calls::check_new_objects();
+}
+
+/// It holds a lock that the search needs too, and that `fork` does not release in the child.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dl_iterate_phdr(visit: *const c_void, data: *mut c_void) -> c_int {
+    type Function = unsafe extern "C" fn(*const c_void, *mut c_void) -> c_int;
+    // A sanitizer calls this before `dlsym` works.
+    static NEXT: NextDefinition = NextDefinition::new(c"dl_iterate_phdr");
+    let next = std::mem::transmute::<*mut c_void, Function>(NEXT.address());
+    inline_calls::count_list_reader(|| next(visit, data))
 }
 
 #[unsafe(naked)]

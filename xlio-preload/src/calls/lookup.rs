@@ -1,15 +1,25 @@
 //! `dlsym` on the C library's own handle, as .NET, Julia and Python's ctypes use it.
 //!
 //! That would give the C library's functions, which know nothing of an adopted socket. We answer
-//! with ours.
+//! with ours. A process that asks `dlvsym` for one of them stays on the kernel.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use xlio_socket::Reason;
 
 use super::{liburing, privileges};
 use crate::arch::after_hook;
-use crate::{elf, inline_calls};
+use crate::elf::{self, NextDefinition};
+use crate::inline_calls;
+
+static DLSYM: NextDefinition = NextDefinition::new(c"dlsym");
+static DLVSYM: NextDefinition = NextDefinition::new(c"dlvsym");
+
+const BY_VERSION: Reason = Reason::permanent(
+    "the process finds one of the C library's calls with dlvsym, and could use a socket unseen; \
+     if it does not, set XLIO_CHECK_INLINE_CALLS=0",
+);
 
 /// The handles of this library and of the C library.
 static HANDLES: OnceLock<[usize; 2]> = OnceLock::new();
@@ -35,25 +45,15 @@ unsafe extern "C" fn dlsym() {
 extern "C" fn choose(handle: *mut c_void) -> *mut c_void {
     inline_calls::check_new_objects();
     if [libc::RTLD_NEXT, libc::RTLD_DEFAULT].contains(&handle) || HANDLES.get().is_none() {
-        real_dlsym()
+        DLSYM.address()
     } else {
         in_library as *mut c_void
     }
 }
 
-fn real_dlsym() -> *mut c_void {
-    static ADDRESS: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-    if ADDRESS.load(Relaxed).is_null() {
-        // SAFETY: the C library and what precedes it are never unloaded.
-        let address = unsafe { elf::next_definition(c"dlsym") };
-        ADDRESS.store(address.unwrap_or_default(), Relaxed);
-    }
-    ADDRESS.load(Relaxed)
-}
-
 unsafe extern "C" fn in_library(handle: *mut c_void, name: *const c_char) -> *mut c_void {
     type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
-    let find = |handle| std::mem::transmute::<*mut c_void, Dlsym>(real_dlsym())(handle, name);
+    let find = |handle| std::mem::transmute::<*mut c_void, Dlsym>(DLSYM.address())(handle, name);
     let found = find(handle);
     let (false, Some(&[own, c_library])) = (found.is_null(), HANDLES.get()) else {
         return found;
@@ -70,9 +70,29 @@ unsafe extern "C" fn in_library(handle: *mut c_void, name: *const c_char) -> *mu
     }
     if is_replaced {
         // The caller may be the library between us and the C library, which must not get us again.
-        privileges::give_up(xlio_socket::Reason::permanent(
+        privileges::give_up(Reason::permanent(
             "the process looks up the C library's calls past a second preloaded library; preload only one",
         ));
     }
     found
+}
+
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dlvsym() {
+    after_hook!(before_dlvsym)
+}
+
+/// Our names have no version, so `dlvsym` passes them by in every handle.
+unsafe extern "C" fn before_dlvsym(_handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    inline_calls::check_new_objects();
+    let name = CStr::from_ptr(name);
+    // Graphics drivers and tracers that replace `dlsym` find the C library's in this way.
+    if !name.to_bytes().starts_with(b"dl")
+        && elf::is_replaced(name)
+        && let Some(reason) = inline_calls::refuse(BY_VERSION)
+    {
+        privileges::give_up(reason);
+    }
+    DLVSYM.address()
 }

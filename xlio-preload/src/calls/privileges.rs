@@ -9,7 +9,7 @@ use xlio_socket::Reason;
 use super::can_read;
 use crate::inside::Inside;
 use crate::real::{self, cells, check, finish};
-use crate::{process, table};
+use crate::{inline_calls, process, table};
 
 /// Runs a change of the effective user, which costs root its capabilities.
 fn becoming(effective: uid_t, call: impl FnOnce() -> c_int) -> c_int {
@@ -42,6 +42,8 @@ pub(super) fn give_up(reason: Reason) {
     process::publish_obstacle(&reason);
     inside.runtime.stand_down(&inside, &reason).keep();
     table::sockets().for_each(|(_, endpoint)| endpoint.lock(&inside).hand_back(reason.clone()));
+    // A search of the code is of no use now, and a seccomp filter may forbid its system calls.
+    inline_calls::refuse(reason);
 }
 
 pub(super) const SECCOMP: Reason = Reason::permanent(

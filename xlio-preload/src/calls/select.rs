@@ -152,7 +152,7 @@ pub(super) unsafe fn select_with(
     timeout: *mut timeval,
     call: impl Fn() -> c_int + Copy,
 ) -> c_int {
-    if !can_write(timeout, 1) {
+    if !can_read(timeout, 1) {
         return call();
     }
     let limit = match timeout
@@ -177,8 +177,10 @@ pub(super) unsafe fn select_with(
             call()
         },
     );
-    // Linux leaves the time that was not slept.
-    if let (true, Some((start, limit))) = (ours, start) {
+    // Linux leaves the time that was not slept, unless the limit is in read-only memory.
+    if let (true, Some((start, limit))) = (ours, start)
+        && can_write(timeout, 1)
+    {
         let left = limit.saturating_sub(start.elapsed());
         *timeout = timeval {
             tv_sec: left.as_secs() as _,

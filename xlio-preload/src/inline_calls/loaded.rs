@@ -12,7 +12,7 @@ use rustix::fs::{Advice, Mode, OFlags};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use xlio_syscalls::Image;
 
-use crate::arguments::array;
+use crate::arguments::{array, can_read};
 
 /// This much of an object's start has its headers and its build id.
 const HEAD: usize = 1024;
@@ -82,16 +82,19 @@ impl Loaded<'_> {
         (self.segments()).any(|it| ours.wrapping_sub(self.start_of(it)) < it.p_memsz)
     }
 
-    /// Up to `len` of a segment's bytes, from `offset`. None if it cannot be read.
+    /// Up to `len` of a segment's bytes, from `offset`. Empty if they cannot be read.
     fn memory(&self, segment: &Elf64_Phdr, offset: u64, len: usize) -> &[u8] {
         let left = segment.p_filesz.saturating_sub(offset) as usize;
-        let len = if segment.p_flags & PF_R == 0 {
-            0
-        } else {
-            len.min(left)
-        };
-        // SAFETY: they lie in a readable segment. The search asks only for code and constants.
-        unsafe { array((self.start_of(segment) + offset) as *const u8, len) }
+        let (start, len) = (
+            (self.start_of(segment) + offset) as *const u8,
+            len.min(left),
+        );
+        // The program may have protected or unmapped a part, or the file may have been cut short.
+        if segment.p_flags & PF_R == 0 || !can_read(start, len) {
+            return &[];
+        }
+        // SAFETY: they are readable. The search asks only for code and constants.
+        unsafe { array(start, len) }
     }
 
     fn head(&self) -> &[u8] {
@@ -108,8 +111,10 @@ impl Loaded<'_> {
     /// Unless it `waits`, a read that needs the disk starts that and fails with `WouldBlock`.
     pub(super) fn image(&self, waits: bool) -> Contents<'_> {
         let path = match self.path() {
-            path if path.is_empty() => c"/proc/self/exe",
-            path => path,
+            path if path.is_empty() => Some(c"/proc/self/exe"),
+            // That number may name another file by now, whose record locks our `close` would release.
+            path if names_descriptor(path) => None,
+            path => Some(path),
         };
         let flags = OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
         // The file may have been replaced since, or the root or the working directory changed.
@@ -121,12 +126,17 @@ impl Loaded<'_> {
         };
         Contents {
             object: self,
-            file: rustix::fs::open(path, flags, Mode::empty())
-                .ok()
+            file: path
+                .and_then(|path| rustix::fs::open(path, flags, Mode::empty()).ok())
                 .filter(is_same),
             waits,
         }
     }
+}
+
+/// Whether it is like `/proc/self/fd/3`, by which programs load a library from memory.
+fn names_descriptor(path: &CStr) -> bool {
+    path.to_bytes().rsplit(|&byte| byte == b'/').nth(1) == Some(b"fd")
 }
 
 /// An object's bytes. They come from its file if possible, since reading its memory would make all of

@@ -20,8 +20,8 @@ use xlio_syscalls::{Object, Progress, Site};
 pub(crate) use shared::share_with_children;
 
 use crate::inside::Inside;
-use crate::process;
 use crate::table::{self, Tag};
+use crate::{elf, process};
 use loaded::Loaded;
 
 /// How long one attempt at adoption searches. It is also about what a hand-back takes.
@@ -55,6 +55,9 @@ static IS_ENABLED: AtomicBool = AtomicBool::new(true);
 static IS_CLEARED: AtomicBool = AtomicBool::new(false);
 /// Threads that are checking new objects, and may not yet have handed the sockets back.
 static CHECKING: AtomicU32 = AtomicU32::new(0);
+/// Threads that are in `dl_iterate_phdr`.
+static LIST_READERS: AtomicU32 = AtomicU32::new(0);
+/// Once this is set, nothing more is searched.
 static REFUSAL: OnceLock<Reason> = OnceLock::new();
 
 /// Only a thread that has locked the dynamic linker's list takes this.
@@ -144,11 +147,28 @@ pub(crate) fn refuse(reason: Reason) -> Option<Reason> {
     (IS_ENABLED.load(SeqCst) && REFUSAL.set(reason.clone()).is_ok()).then_some(reason)
 }
 
+/// Runs a call that locks the dynamic linker's list.
+pub(crate) fn count_list_reader<T>(call: impl FnOnce() -> T) -> T {
+    LIST_READERS.fetch_add(1, SeqCst);
+    let result = call();
+    LIST_READERS.fetch_sub(1, SeqCst);
+    result
+}
+
+/// In the child. If another thread had the dynamic linker's list locked, a search would wait for ever.
+pub(crate) fn after_fork() {
+    if LIST_READERS.load(SeqCst) > 0 || elf::is_list_changing() {
+        refuse(Reason::permanent(
+            "the process was forked while another thread was in the dynamic linker, so its code cannot be searched",
+        ));
+    }
+}
+
 fn search(limit: Limit) {
+    if REFUSAL.get().is_some() {
+        return;
+    }
     loaded::with_list_locked(|unloaded| {
-        if REFUSAL.get().is_some() {
-            return;
-        }
         let mut position = lock(&POSITION);
         if position.unloaded != unloaded {
             *position = Position { clear: 0, unloaded };

@@ -39,6 +39,10 @@ enum { SOCKET = 50 };
 asm(".pushsection .text.unlikely, \"ax\"; .fill 32 << 20, 1, 0; .popsection");
 #endif
 
+#ifdef SPARE_PAGES
+asm(".pushsection .text; .globl spare_pages; spare_pages: .fill 2 << 16, 1, 0; .popsection");
+#endif
+
 #if defined HARMLESS
 void finish(void) { assert(INLINE(SYS_getpid, 0, 0, 0) > 0 && INLINE(SYS_write, 2, "", 0) == 0); }
 #elif !defined LOADER

@@ -134,3 +134,24 @@ fn forks_search_their_code_once_and_leave_it_on_disk() -> Result<()> {
     assert!(numbers[1] < 16 << 10, "{numbers:?}");
     Ok(())
 }
+
+#[test]
+fn the_search_harms_no_program_that_uses_the_dynamic_linker() -> Result<()> {
+    let rig = Rig::new()?;
+    rig.build(
+        "plugin.so",
+        "-DPLUGIN -DHARMLESS -DSPARE_PAGES -shared -fPIC",
+    )?;
+    let source = "tests/tests/e2e/preloading/linker.c";
+    let program = c_program(&rig.net.client, source, "-pthread -Wno-unused-parameter")?;
+    for (case, is_accelerated, reason) in [
+        ("dlvsym", true, "with dlvsym"),
+        ("fork", false, "was in the dynamic linker"),
+        ("seccomp", true, "seccomp filter"),
+        ("protected", false, "plugin.so cannot be read"),
+        ("descriptor", true, ""),
+    ] {
+        rig.check((&program, case), is_accelerated, reason)?;
+    }
+    Ok(())
+}

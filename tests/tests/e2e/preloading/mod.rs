@@ -194,7 +194,11 @@ fn sockets_that_may_be_used_past_the_c_library_stay_on_the_kernel() -> Result<()
             "without the C library",
         ),
     ] {
-        let settings = ["XLIO_TRACELEVEL=details", "XLIO_ADOPT_AFTER="];
+        let settings = [
+            "XLIO_TRACELEVEL=details",
+            "XLIO_ADOPT_AFTER=",
+            "XLIO_CHECK_INLINE_CALLS=0",
+        ];
         let (log, bypassed) = client(&Network::new()?, &settings, &[UNSEEN, &prelude].concat())?;
         assert!(!bypassed && log.contains(reason), "{log}");
     }

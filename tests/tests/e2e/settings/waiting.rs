@@ -165,13 +165,14 @@ fn cpu_affinity() -> Result<()> {
 #[test]
 fn yield_on_poll() -> Result<()> {
     // A seccomp filter that ends the process at `sched_yield`. Had the library seen it being
-    // installed, it would have left everything to the kernel, so `prctl` is found by version.
+    // installed, it would have left everything to the kernel, so the C library's own `dlsym` finds `prctl`.
     let trap = format!(
         "import ctypes, resource, struct|resource.setrlimit(resource.RLIMIT_CORE, (0, 0))|\
          code = ctypes.create_string_buffer(struct.pack('HBBI' * 4, 32, 0, 0, 0, 21, 0, 1, {}, 6, 0, 0, 1 << 31, 6, 0, 0, 0x7fff0000))|\
          libc = ctypes.CDLL('libc.so.6')|libc.dlvsym.restype = ctypes.c_void_p|\
-         found = [libc.dlvsym(ctypes.c_void_p(libc._handle), b'prctl', it) for it in (b'GLIBC_2.2.5', b'GLIBC_2.17')]|\
-         prctl = ctypes.CFUNCTYPE(*[ctypes.c_int] * 3, ctypes.c_char_p)(found[0] or found[1])|\
+         found = [libc.dlvsym(None, b'dlsym', it) for it in (b'GLIBC_2.2.5', b'GLIBC_2.17')]|\
+         dlsym = ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 2, ctypes.c_char_p)(found[0] or found[1])|\
+         prctl = ctypes.CFUNCTYPE(*[ctypes.c_int] * 3, ctypes.c_char_p)(dlsym(libc._handle, b'prctl'))|\
          result = prctl(22, 2, struct.pack('HP', 4, ctypes.addressof(code)))",
         libc::SYS_sched_yield
     );
