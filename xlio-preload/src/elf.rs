@@ -66,6 +66,21 @@ impl NextDefinition {
     }
 }
 
+/// The callback of `dl_iterate_phdr`.
+pub(crate) type Visit = unsafe extern "C" fn(*mut libc::dl_phdr_info, usize, *mut c_void) -> c_int;
+
+/// The C library's `dl_iterate_phdr`.
+///
+/// # Safety
+/// `visit` may be called with `data`.
+pub(crate) unsafe fn iterate(visit: Visit, data: *mut c_void) -> c_int {
+    type Function = unsafe extern "C" fn(Visit, *mut c_void) -> c_int;
+    // A sanitizer calls it while it starts, when `dlsym` could not yet allocate.
+    static NEXT: NextDefinition = NextDefinition::new(c"dl_iterate_phdr");
+    // SAFETY: that is its signature, and every glibc has it.
+    unsafe { std::mem::transmute::<*mut c_void, Function>(NEXT.address())(visit, data) }
+}
+
 /// The first definition after ours. If this library was loaded by `dlopen`, that may come before it.
 ///
 /// # Safety

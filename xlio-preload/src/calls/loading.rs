@@ -9,9 +9,8 @@ use xlio_socket::Reason;
 
 use super::privileges;
 use crate::arch::after_hook;
-use crate::elf::NextDefinition;
-use crate::inline_calls;
 use crate::real::cells;
+use crate::{elf, inline_calls};
 
 const PAST_US: Reason = Reason::permanent(
     "the process loads a library with RTLD_DEEPBIND or dlmopen, whose calls go straight to the C library; \
@@ -24,14 +23,10 @@ extern "C" fn __gmon_start__() {
     inline_calls::check_new_objects();
 }
 
-/// It holds a lock that the search needs too, and that `fork` does not release in the child.
+/// It holds a lock that the search needs too, while the program's callback runs.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn dl_iterate_phdr(visit: *const c_void, data: *mut c_void) -> c_int {
-    type Function = unsafe extern "C" fn(*const c_void, *mut c_void) -> c_int;
-    // A sanitizer calls this before `dlsym` works.
-    static NEXT: NextDefinition = NextDefinition::new(c"dl_iterate_phdr");
-    let next = std::mem::transmute::<*mut c_void, Function>(NEXT.address());
-    inline_calls::count_list_reader(|| next(visit, data))
+unsafe extern "C" fn dl_iterate_phdr(visit: elf::Visit, data: *mut c_void) -> c_int {
+    inline_calls::count_list_reader(|| elf::iterate(visit, data))
 }
 
 #[unsafe(naked)]

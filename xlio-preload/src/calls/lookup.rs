@@ -41,9 +41,16 @@ unsafe extern "C" fn dlsym() {
     after_hook!(choose)
 }
 
+/// This is for an object without `_init`, since any other was checked as it was loaded.
+fn check_new_objects() {
+    if !inline_calls::is_list_being_read() {
+        inline_calls::check_new_objects();
+    }
+}
+
 /// The two pseudo-handles depend on who calls, so for them we jump on and leave no frame of ours.
 extern "C" fn choose(handle: *mut c_void) -> *mut c_void {
-    inline_calls::check_new_objects();
+    check_new_objects();
     if [libc::RTLD_NEXT, libc::RTLD_DEFAULT].contains(&handle) || HANDLES.get().is_none() {
         DLSYM.address()
     } else {
@@ -85,7 +92,7 @@ unsafe extern "C" fn dlvsym() {
 
 /// Our names have no version, so `dlvsym` passes them by in every handle.
 unsafe extern "C" fn before_dlvsym(_handle: *mut c_void, name: *const c_char) -> *mut c_void {
-    inline_calls::check_new_objects();
+    check_new_objects();
     let name = CStr::from_ptr(name);
     // Graphics drivers and tracers that replace `dlsym` find the C library's in this way.
     if !name.to_bytes().starts_with(b"dl")

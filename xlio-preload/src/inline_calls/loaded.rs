@@ -13,6 +13,7 @@ use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use xlio_syscalls::Image;
 
 use crate::arguments::{array, can_read};
+use crate::elf;
 
 /// This much of an object's start has its headers and its build id.
 const HEAD: usize = 1024;
@@ -39,7 +40,7 @@ pub(super) fn try_for_each<T>(
         result.is_some()
     };
     // SAFETY: the closure outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut ends).cast()) };
+    unsafe { elf::iterate(call, (&raw mut ends).cast()) };
     result
 }
 

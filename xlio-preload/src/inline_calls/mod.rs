@@ -55,7 +55,7 @@ static IS_ENABLED: AtomicBool = AtomicBool::new(true);
 static IS_CLEARED: AtomicBool = AtomicBool::new(false);
 /// Threads that are checking new objects, and may not yet have handed the sockets back.
 static CHECKING: AtomicU32 = AtomicU32::new(0);
-/// Threads that are in `dl_iterate_phdr`.
+/// Threads that are in `dl_iterate_phdr`, other than for the search.
 static LIST_READERS: AtomicU32 = AtomicU32::new(0);
 /// Once this is set, nothing more is searched.
 static REFUSAL: OnceLock<Reason> = OnceLock::new();
@@ -103,7 +103,7 @@ pub(crate) fn check() -> Result<(), Reason> {
     if !IS_ENABLED.load(SeqCst) {
         return Ok(());
     }
-    if verdict() == Err(Reason::SearchingCode) {
+    if verdict() == Err(Reason::SearchingCode) && !is_list_being_read() {
         let limit = Limit::new(1, false);
         search(limit);
         // The adoption takes time too, so it is left to the next call.
@@ -155,9 +155,15 @@ pub(crate) fn count_list_reader<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Whether a search would have to wait for a callback of the program's. That may in turn wait for a lock
+/// which this thread holds, such as Python's interpreter lock or a socket's.
+pub(crate) fn is_list_being_read() -> bool {
+    LIST_READERS.load(SeqCst) > 0
+}
+
 /// In the child. If another thread had the dynamic linker's list locked, a search would wait for ever.
 pub(crate) fn after_fork() {
-    if LIST_READERS.load(SeqCst) > 0 || elf::is_list_changing() {
+    if is_list_being_read() || elf::is_list_changing() {
         refuse(Reason::permanent(
             "the process was forked while another thread was in the dynamic linker, so its code cannot be searched",
         ));

@@ -146,6 +146,8 @@ fn the_search_harms_no_program_that_uses_the_dynamic_linker() -> Result<()> {
     let program = c_program(&rig.net.client, source, "-pthread -Wno-unused-parameter")?;
     for (case, is_accelerated, reason) in [
         ("dlvsym", true, "with dlvsym"),
+        ("work", false, "is being searched"),
+        ("dlsym", true, ""),
         ("fork", false, "was in the dynamic linker"),
         ("seccomp", true, "seccomp filter"),
         ("protected", false, "plugin.so cannot be read"),

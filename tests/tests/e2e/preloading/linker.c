@@ -45,11 +45,25 @@ static int stay(struct dl_phdr_info *object, size_t size, void *unused) {
 
 static void *enter_linker(void *unused) { return (void *)(long)dl_iterate_phdr(stay, NULL); }
 
-static void fork_beside_a_thread_in_the_linker(void) {
-    int status;
+static void leave_a_thread_in_the_linker(void) {
     pthread_t thread;
+    alarm(20);
     assert(!sem_init(&is_in_linker, 0, 0) && !pthread_create(&thread, NULL, enter_linker, NULL));
     assert(!sem_wait(&is_in_linker));
+}
+
+static void work_beside_that_thread(void) {
+    leave_a_thread_in_the_linker(), exchange(), _exit(0);
+}
+
+static void look_up_beside_that_thread(void) {
+    exchange(), leave_a_thread_in_the_linker();
+    _exit(!dlsym(RTLD_DEFAULT, "getpid"));
+}
+
+static void fork_beside_that_thread(void) {
+    int status;
+    leave_a_thread_in_the_linker();
     if (fork() == 0) alarm(20), exchange(), _exit(0);
     assert(wait(&status) > 0 && status == 0);
     _exit(0);
@@ -91,7 +105,9 @@ int main(int argc, char **argv) {
     assert(argc == 3);
     server.sin_port = htons(5201), server.sin_addr.s_addr = inet_addr(argv[1]);
     if (!strcmp(argv[2], "dlvsym")) by_version();
-    if (!strcmp(argv[2], "fork")) fork_beside_a_thread_in_the_linker();
+    if (!strcmp(argv[2], "work")) work_beside_that_thread();
+    if (!strcmp(argv[2], "dlsym")) look_up_beside_that_thread();
+    if (!strcmp(argv[2], "fork")) fork_beside_that_thread();
     if (!strcmp(argv[2], "seccomp")) load_under_seccomp();
     if (!strcmp(argv[2], "protected")) protect_code();
     if (!strcmp(argv[2], "descriptor")) lock_a_file_with_a_librarys_number();
