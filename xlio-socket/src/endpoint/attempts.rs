@@ -9,7 +9,7 @@ use xlio_netstack::Instant;
 /// Most calls between two tries.
 const MAX_BACKOFF: u32 = 2048;
 /// The same while its ring is being opened.
-const MAX_RING_WAIT: u32 = 256;
+const MAX_RING_WAIT: u32 = 32;
 /// Calls between two looks at a same-host peer that has begun to pair.
 const PEER_WAIT: u32 = 32;
 /// Tries for a ring that are this far apart need no backoff, and an open ring waits only so long for them.
