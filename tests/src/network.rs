@@ -208,8 +208,7 @@ impl Network {
     pub fn on_adapters<'a>(&self, command: Command<'a>, preload: bool) -> Result<Command<'a>> {
         let variables =
             Adapters::environment(self.adapters()?.dir(), preload.then(library).transpose()?)?;
-        // No connection is to move to its thread's ring by chance.
-        let command = command.env("XLIO_RING_LIMIT_PER_INTERFACE", "1");
+        let command = command.always_adopting(true);
         Ok(variables
             .into_iter()
             .fold(command, |command, (name, value)| command.env(name, value)))

@@ -234,6 +234,8 @@ before = segments()
 for flags in 0, MSG_EOR, MSG_EOR, 0:
     s.send(b'ab', flags)
 s.setsockopt(IPPROTO_TCP, TCP_CORK, 0)
+while unsent(s):
+    time.sleep(0.001)
 assert segments() - before >= 3, segments() - before
 ";
     for path in PATHS {

@@ -8,7 +8,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use xlio_tests::{Family, Host, Network, cargo, require_root};
 
-use crate::{PORT, ping};
+use crate::PORT;
+use crate::mlx5::Caller;
 
 /// `cargo xtask test` has built them already.
 pub fn rust_example(package: &str, name: &str) -> Result<PathBuf> {
@@ -72,8 +73,8 @@ fn a_frontend_of_its_own_has_a_connection_adopted() -> Result<()> {
     let server = net.server.command(rust_example("xlio-socket", "adopt")?);
     let mut server = server.words(format!("{interface} {address}")).spawn()?;
     server.wait_for_port(PORT)?;
-    ping(&net, "tcp").run()?;
+    // The kernel carries the connection until the ring is open.
+    Caller::new(&net.client, address)?.exchange_until_bypassed(&net.server)?;
     assert_eq!(server.wait()?.success()?.stdout, "accelerated\n");
-    assert!(net.server.counters()?.bypassed());
     Ok(())
 }

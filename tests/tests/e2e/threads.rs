@@ -254,7 +254,8 @@ fn the_policy_and_the_keeper_reach_every_ring() -> Result<()> {
 #[test]
 fn each_thread_gets_its_own_queues_on_an_adapter() -> Result<()> {
     let mut program = Program::on(crate::mlx5::network()?, "epoll", |net, python| {
-        Ok((net.on_adapters(python, true)?).env("XLIO_RING_LIMIT_PER_INTERFACE", "4"))
+        let python = net.on_adapters(python, true)?.always_adopting(false);
+        Ok(python.env("XLIO_RING_LIMIT_PER_INTERFACE", "4"))
     })?;
     program.wait_for_two_rings()?;
     let log = program.process.stderr();

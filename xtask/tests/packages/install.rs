@@ -164,6 +164,8 @@ fn installs_in_a_clean_root(package: &str, root: &Path) -> Result<()> {
             "mount --rbind /proc proc && exec chroot . /usr/bin/xlio run -- /xtask probe {words}"
         );
         let shell = host.command("unshare").words("--mount --wd").arg(root);
+        // The probe has rustix's inline system calls, and uses none on its sockets.
+        let shell = shell.env("XLIO_CHECK_INLINE_CALLS", "0");
         shell.env("PATH", SYSTEM_PATH).args(["sh", "-c", &script])
     };
     let mut server = probe("echo 127.0.0.1:5201").spawn()?;

@@ -13,7 +13,8 @@ fn run(action: &str, python: impl FnOnce(&Network) -> Result<Command<'_>>) -> Re
     let _peer = start_echo(probe(&net.client, format!("echo {address}")))?;
     adapters.inject(0, |faults| faults.defers_opening = true);
     let (input, end_of_input) = std::io::pipe()?;
-    let python = python(&net)?.args(["-I", "-S", "-c", include_str!("opening.py"), action]);
+    let python = python(&net)?.always_adopting(false);
+    let python = python.args(["-I", "-S", "-c", include_str!("opening.py"), action]);
     let python = python.words(format!("{} {PORT}", address.ip()));
     let mut python = python.stdin(input).spawn()?;
     python.wait_for_stdout("opening")?;
@@ -48,7 +49,8 @@ fn a_process_that_drops_root_meanwhile_keeps_the_ring() -> Result<()> {
 fn a_queue_that_is_too_deep_to_pin_gives_way_to_the_usual_one() -> Result<()> {
     let net = network()?;
     (net.adapters()?).inject(0, |faults| faults.max_pinned = Some(16 << 20));
-    let server = logged(&net, echo(&net))?.env("XLIO_TRACELEVEL", "debug");
+    let server = logged(&net, echo(&net))?.always_adopting(false);
+    let server = server.env("XLIO_TRACELEVEL", "debug");
     let server = start_echo(server.env("XLIO_RX_WRE", "99999"))?;
     Caller::new(&net.client, net.server.address(Family::V4, PORT))?
         .exchange_until_bypassed(&net.server)?;
