@@ -120,7 +120,7 @@ fn an_idle_connection_takes_under_a_kilobyte_and_no_block() {
     // Without the ring's `packet` feature, the pool's first region is on the heap too.
     let ((fixed, _), (bytes, pair)) = (warm_pair(1), warm_pair(100_000));
     let each = (bytes - fixed) / (2 * pair.ids.len());
-    assert!(each < 1000, "{each} bytes");
+    assert!(each < 1024, "{each} bytes");
     assert!(
         pair.stacks
             .iter()

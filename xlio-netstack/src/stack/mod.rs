@@ -38,6 +38,8 @@ pub struct StackOptions {
     pub batch: usize,
     /// Nagle's algorithm applies to segments shorter than this, even with [`TcpOptions::nodelay`](crate::TcpOptions::nodelay).
     pub nodelay_threshold: u32,
+    /// A one-way flood of small segments gets one acknowledgment in 32 µs, and the last waits up to 130 µs.
+    pub coalesces_acks: bool,
 }
 
 impl StackOptions {
@@ -48,6 +50,7 @@ impl StackOptions {
             holds_icmp: false,
             batch: 64,
             nodelay_threshold: 0,
+            coalesces_acks: false,
         }
     }
 }
@@ -75,6 +78,7 @@ impl<R: Ring> NetStack<R> {
         Self {
             env: Env {
                 nodelay_threshold: options.nodelay_threshold,
+                coalesces_acks: options.coalesces_acks,
                 ..Env::new(ring, &options.secret, now)
             },
             connections: Table::default(),

@@ -7,6 +7,7 @@
 use xlio_ring::Ring;
 
 use super::Connection;
+use super::ack_coalescing::MAX_HELD_SEGMENTS;
 use super::timers::Timer;
 use crate::env::Env;
 use crate::time::MILLISECOND;
@@ -70,15 +71,17 @@ impl Connection {
             .saturating_add(segments.min(255) as u8);
         let opening = self.acks.opening > 0;
         self.acks.opening -= u8::from(opening);
-        if self.rcv.nxt - self.window.acked > self.snd.mss
-            || self.acks.unacked_segments >= MAX_UNACKED_SEGMENTS
-            || self.acks.hurried > 0
+        if self.acks.hurried > 0
             || (opening && !self.acks.dialogue)
             || self.options.quickack
             || self.open_window() < self.snd.mss
         {
             self.acks.hurried = self.acks.hurried.saturating_sub(1);
             self.ack_soon(env);
+        } else if self.rcv.nxt - self.window.acked > self.snd.mss
+            || self.acks.unacked_segments >= MAX_UNACKED_SEGMENTS
+        {
+            self.ack_unless_flooded(env);
         } else if !self.timers.is_set(Timer::Ack) {
             self.delay_ack(env);
         }
@@ -96,6 +99,16 @@ impl Connection {
         self.schedule(env);
     }
 
+    fn ack_unless_flooded(&mut self, env: &mut Env<impl Ring>) {
+        let may_hold = env.coalesces_acks
+            && !(self.acks.dialogue || self.acks.due)
+            && self.rcv.nxt - self.window.acked < MAX_HELD_SEGMENTS * self.snd.mss;
+        match may_hold.then(|| self.coalescing.hold(env.now)).flatten() {
+            Some(deadline) => self.arm(env, Timer::Ack, deadline),
+            None => self.ack_soon(env),
+        }
+    }
+
     /// Acknowledges this very segment, because the peer counts such acknowledgments.
     pub(super) fn ack_at_once(&mut self, env: &mut Env<impl Ring>) {
         if self.send_ack(env).is_err() {
@@ -106,12 +119,13 @@ impl Connection {
     #[inline(always)]
     pub(super) fn ack_after_read(&mut self, env: &mut Env<impl Ring>) {
         if !self.acks.dialogue && self.rcv.queue.is_empty() && self.timers.is_set(Timer::Ack) {
-            self.ack_soon(env);
+            self.ack_unless_flooded(env);
         }
     }
 
     pub(super) fn on_ack_timeout(&mut self, env: &mut Env<impl Ring>) {
         self.acks.dialogue = false;
+        self.coalescing.on_timeout();
         self.ack_soon(env);
     }
 

@@ -11,6 +11,7 @@
 //! `prediction` is the fast path of the first three, for small requests and replies.
 
 mod ack;
+mod ack_coalescing;
 mod calls;
 mod chrono;
 mod close;
@@ -56,6 +57,7 @@ use crate::sack::scoreboard::Scoreboard;
 use crate::store::{ByteQueue, Key, Keyed, List};
 use crate::wire::{FlowKey, Seq, TCP, Template};
 use crate::{Path, Readiness, TcpError, TcpOptions, TcpState};
+use ack_coalescing::AckCoalescing;
 use chrono::{Chrono, Limit};
 use congestion::{Controller, Growth};
 use delayed_ack::DelayedAck;
@@ -233,6 +235,7 @@ pub(crate) struct Connection {
     timers: Timers,
 
     options: Settings,
+    coalescing: AckCoalescing,
     rack: Rack,
     growth: Growth,
     /// Pacing allows nothing before this.
@@ -308,6 +311,7 @@ impl Connection {
             },
             window: Window::new(now),
             acks: DelayedAck::default(),
+            coalescing: AckCoalescing::default(),
             replies: ReplyLimit::default(),
             reassembly: Reassembly::default(),
             timestamps: Timestamps::default(),

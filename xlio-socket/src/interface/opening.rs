@@ -161,6 +161,7 @@ impl Interface {
         tracing::debug!("{name}: opened a {} ring{mode}", ring.backend());
         let mut options = context.engine_options();
         options.nodelay_threshold = context.options.nodelay_threshold;
+        options.coalesces_acks = !ring.capabilities().flushes_in_user_space;
         options.waker = context.housekeeper.clone().into();
         let mut engine = Engine::new(ring, context.host.clone(), link, options);
         if is_from_keeper {

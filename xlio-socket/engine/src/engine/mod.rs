@@ -46,6 +46,8 @@ pub struct EngineOptions {
     pub poll_batch: usize,
     /// Nagle's algorithm applies to shorter segments, even with `TCP_NODELAY`.
     pub nodelay_threshold: u32,
+    /// As [`StackOptions::coalesces_acks`].
+    pub coalesces_acks: bool,
     /// Gets a copy of every frame.
     pub capture: Option<Arc<dyn Capture>>,
     /// Woken when [steering updates](Engine::steering_updates) are due, or the engine [retires](Engine::retirement).
@@ -61,6 +63,7 @@ impl Default for EngineOptions {
             max_tso: usize::MAX,
             poll_batch: 64,
             nodelay_threshold: 0,
+            coalesces_acks: false,
             capture: None,
             waker: Waker::noop().clone(),
         }
@@ -107,6 +110,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
         stack_options.holds_icmp = true;
         stack_options.batch = options.poll_batch;
         stack_options.nodelay_threshold = options.nodelay_threshold;
+        stack_options.coalesces_acks = options.coalesces_acks;
         Self {
             stack: NetStack::new(ring, stack_options, host.now()),
             host,
