@@ -277,27 +277,31 @@ CASE(unread_datagrams_outlive_a_connected_rival, RETURNS | VETH | ALONE) {
 }
 
 /* Of every four rounds, two have unicast and two repeat one payload. */
-CASE(none_is_lost_while_the_path_changes, RETURNS | VETH | ALONE) {
-    enum { ROUNDS = 40, BURST = 100 };
-    int fd = sending(datagrams(AF_INET, false), AF_INET, false);
-    address joined = group(AF_INET, 20, fresh_port()), own = of_side(true, AF_INET, fresh_port());
-    int subscribed = subject ? subscriber(AF_INET, port_of(&joined), joined) : -1;
-    int single = subject ? bound(SOCK_DGRAM, own) : -1;
-    for (int round = 0; round < ROUNDS; round++) {
-        meet();
-        bool has_come[BURST] = {}, repeats = round & 1;
-        address to = round & 2 ? own : joined;
-        int member = round & 2 ? single : subscribed;
-        for (int i = 0, count = 0; subject ? count < BURST : i < BURST; i++) {
+CASE(each_is_read_once_while_the_path_changes, RETURNS | VETH | ALONE) {
+    enum { BURST = 100 };
+    int rounds = getenv("BEHAVIOUR_MOVES") ? atoi(getenv("BEHAVIOUR_MOVES")) : 40;
+    int fd = sending(datagrams(AF_INET, false), AF_INET, false), wrong = 0;
+    for (int round = 0; round < rounds; round++) {
+        bool repeats = round & 1;
+        address to = round & 2 ? of_side(true, AF_INET, fresh_port()) : group(AF_INET, 20, fresh_port());
+        int member = !subject ? -1 : round & 2 ? bound(SOCK_DGRAM, to) : subscriber(AF_INET, port_of(&to), to);
+        renew_timeout(), meet();
+        int times[BURST] = {};
+        for (int i = 0; i < BURST; i++) {
             if (!subject) {
-                sprintf(buffer, "%d %d", round, repeats ? 0 : i), send_to(fd, buffer, to);
+                sprintf(buffer, "%d", repeats ? 0 : i), send_to(fd, buffer, to);
                 continue;
             }
-            if (i == 20) hand_back(member);
-            int its_round, number;
-            buffer[OK(read(member, buffer, 64))] = 0;
-            CHECK(sscanf(buffer, "%d %d", &its_round, &number) == 2);
-            if (its_round == round && (repeats || !has_come[number])) has_come[number] = true, count++;
+            if (i % 20 == 10) hand_back(member);
+            if (poll(&(struct pollfd){member, POLLIN, 0}, 1, 5000) != 1) break;
+            buffer[OK(read(member, buffer, 64))] = 0, times[atoi(buffer)]++;
         }
+        meet();
+        if (!subject) continue;
+        for (long len; (len = recv(member, buffer, 64, MSG_DONTWAIT)) > 0;) buffer[len] = 0, times[atoi(buffer)]++;
+        for (int i = 0; i < (repeats ? 1 : BURST); i++)
+            if (times[i] != (repeats ? BURST : 1)) wrong++, say("round %d: %d came %d times", round, i, times[i]);
+        close(member);
     }
+    SHOW(wrong);
 }

@@ -41,6 +41,10 @@ pub trait UdpStack: Sealed {
         mode: RecvMode,
     ) -> Option<Datagram>;
 
+    /// Puts a datagram that [`udp_recv`](Self::udp_recv) gave whole at the end of the queue again.
+    /// That raises no event.
+    fn udp_requeue(&mut self, id: UdpId, datagram: &Datagram, payload: &[u8]);
+
     /// The length of the oldest datagram, if there is one.
     fn udp_pending(&self, id: UdpId) -> Option<usize>;
 }

@@ -45,6 +45,11 @@ impl<R: Ring> UdpStack for NetStack<R> {
             .recv_coalesced(&mut self.env, id.0, into, mode)
     }
 
+    fn udp_requeue(&mut self, id: UdpId, datagram: &Datagram, payload: &[u8]) {
+        self.receivers
+            .requeue(&mut self.env, id.0, datagram, payload);
+    }
+
     fn udp_pending(&self, id: UdpId) -> Option<usize> {
         self.receivers.pending(id.0)
     }

@@ -30,6 +30,18 @@ pub(crate) struct Arrival {
     pub timestamp: u64,
 }
 
+impl Arrival {
+    /// By the ring's clock if it has one.
+    #[inline]
+    fn time(&self, now: u64) -> u64 {
+        if self.timestamp == 0 {
+            now
+        } else {
+            self.timestamp
+        }
+    }
+}
+
 #[derive(Default)]
 struct Queued {
     arrival: Arrival,
@@ -229,11 +241,7 @@ impl Receivers {
                     arrival: *arrival,
                     bytes,
                     drops: queue.drops,
-                    at: if arrival.timestamp == 0 {
-                        env.now
-                    } else {
-                        arrival.timestamp
-                    },
+                    at: arrival.time(env.now),
                 },
             );
             queue.raise(env, Readiness::READABLE);
@@ -274,6 +282,40 @@ impl Receivers {
             self.datagrams.pop(&mut queue.datagrams);
         }
         Some(datagram)
+    }
+
+    pub fn requeue(
+        &mut self,
+        env: &mut Env<impl Ring>,
+        key: Key,
+        datagram: &Datagram,
+        payload: &[u8],
+    ) {
+        let flow = FlowKey::new(datagram.destination, datagram.source);
+        let Some((queue, flow)) = self.queues.get_mut(key).zip(flow) else {
+            return;
+        };
+        let (mut bytes, len) = (ByteQueue::default(), payload.len());
+        if bytes.write(&mut env.memory(), payload, len, Need::Essential) < len {
+            bytes.clear(&mut env.memory());
+            queue.drops = queue.drops.wrapping_add(1);
+            env.counters.no_memory += 1;
+            return;
+        }
+        queue.charged += len as u32 + OVERHEAD;
+        let arrival = Arrival {
+            flow,
+            hop_limit: datagram.hop_limit,
+            traffic_class: datagram.traffic_class,
+            timestamp: datagram.timestamp,
+        };
+        let queued = Queued {
+            arrival,
+            bytes,
+            drops: datagram.drops,
+            at: arrival.time(env.now),
+        };
+        self.datagrams.push(&mut queue.datagrams, queued);
     }
 
     /// Coalescing waits for the read, when the room is known, so it never causes truncation.

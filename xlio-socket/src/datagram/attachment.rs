@@ -1,12 +1,13 @@
 //! A UDP socket's receive queue on one engine, and the filters that the kernel would apply there.
 
+use std::io::IoSliceMut;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use xlio_engine::Usage;
 use xlio_host::address::{self, field};
 use xlio_host::{Link, RouteKey, Routes, Shadow};
-use xlio_netstack::{RecvMode, UdpId, UdpStack};
-use xlio_ring::{Flow, Ring, Transport};
+use xlio_netstack::{Datagram, RecvMode, UdpId, UdpStack};
+use xlio_ring::{Flow, Transport};
 
 use super::options::GROUP_OFFSET;
 use crate::interface::{Interface, SocketEngine};
@@ -28,6 +29,17 @@ pub(super) struct Attachment {
     pub(super) martians: Martians,
     /// Which thread sends and receives through it.
     pub(super) usage: Usage,
+    /// Whether its ring keeps unicast from the kernel.
+    pub(super) is_exclusive: bool,
+}
+
+/// A datagram that has been taken out of an attachment's queue.
+pub(super) struct Unread {
+    pub(super) datagram: Datagram,
+    pub(super) payload: Vec<u8>,
+    pub(super) interface: u32,
+    /// Whether the kernel got it too.
+    pub(super) is_copied: bool,
 }
 
 impl Attachment {
@@ -53,17 +65,45 @@ impl Attachment {
         }
     }
 
-    pub(super) fn would_copy(&self, flow: &Flow) -> bool {
-        (self.interface.engine()).is_some_and(|engine| is_copied(&engine, flow))
+    /// Empties its queue.
+    pub(super) fn take_queued(&self, engine: &mut SocketEngine, unread: &mut Vec<Unread>) {
+        let next = || {
+            self.skip_refused(engine);
+            let mut payload = vec![0; engine.stack().udp_pending(self.id)?];
+            let into = &mut [IoSliceMut::new(&mut payload)];
+            let datagram = (engine.stack_mut()).udp_recv(self.id, into, RecvMode::Consume)?;
+            Some(Unread {
+                datagram,
+                payload,
+                interface: self.index,
+                is_copied: self.is_copied(datagram.destination),
+            })
+        };
+        unread.extend(std::iter::from_fn(next));
     }
 
-    /// The flows whose datagrams reach both the ring and the kernel.
-    pub(super) fn copied(&self, engine: &SocketEngine) -> Vec<(u32, Flow)> {
-        self.flows
-            .iter()
-            .filter(|flow| is_copied(engine, flow))
-            .map(|&flow| (self.index, flow))
-            .collect()
+    /// Puts those of `unread` that are its own back at the front of its queue.
+    pub(super) fn put_back(&self, unread: &[Unread]) {
+        let Some(mut engine) = self.interface.engine() else {
+            return;
+        };
+        let mut later = Vec::new();
+        self.take_queued(&mut engine, &mut later);
+        for it in (unread.iter().chain(&later)).filter(|it| it.interface == self.index) {
+            (engine.stack_mut()).udp_requeue(self.id, &it.datagram, &it.payload);
+        }
+    }
+
+    /// Whether datagrams to this address reach both the ring and the kernel.
+    #[inline]
+    pub(super) fn is_copied(&self, local: SocketAddr) -> bool {
+        !self.is_exclusive || local.ip().is_multicast()
+    }
+
+    /// Its flows of that kind.
+    pub(super) fn copied(&self) -> impl Iterator<Item = (u32, Flow)> {
+        let flows = self.flows.iter().filter(|flow| self.is_copied(flow.local));
+        flows.map(|&flow| (self.index, flow))
     }
 
     /// The multicast groups that it hears.
@@ -140,10 +180,6 @@ impl Martians {
             loopback: refuses(Some(Ipv4Addr::LOCALHOST.into())),
         }
     }
-}
-
-pub(super) fn is_copied(engine: &SocketEngine, flow: &Flow) -> bool {
-    flow.local.ip().is_multicast() || !engine.stack().ring().capabilities().exclusive
 }
 
 /// What one engine should take.

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use xlio_engine::Usage;
 use xlio_host::{Link, Preference, Shadow, SharedPort, address, filter};
-use xlio_netstack::{Datagram, RecvMode, UdpStack};
-use xlio_ring::{Flow, Transport};
+use xlio_netstack::{Datagram, UdpStack};
+use xlio_ring::{Flow, Ring, Transport};
 
 use super::Datagrams;
-use super::attachment::{Attachment, Martians, Share, SourceFilter, is_copied};
-use super::overlap::{self, Arrivals, Peeked};
+use super::attachment::{Attachment, Martians, Share, SourceFilter, Unread};
+use super::overlap::Overlap;
 use crate::config::{SocketConfig, route_key};
 use crate::interface::{Interface, SocketEngine};
 use crate::owner::Owner;
@@ -23,9 +23,6 @@ const MAX_ADDRESSES: usize = 16;
 
 pub(super) const CONTESTED: &str = "another socket on its port hears the same multicast, and Linux could not \
     give unread datagrams to this one alone; bind and connect them all alike, and before Linux 6.2 use SO_REUSEADDR";
-
-/// A datagram, its interface and its payload.
-type Unread = (Datagram, u32, Vec<u8>);
 
 impl Datagrams {
     /// Whether a socket has come to its port that keeps one of its groups from the rings. If so, the caller
@@ -208,6 +205,7 @@ impl Datagrams {
                         primary: None,
                         martians: share.martians,
                         usage: Usage::new(thread),
+                        is_exclusive: engine.ring().capabilities().exclusive,
                     });
                 }
                 Err(reason) => refusal = reason,
@@ -231,34 +229,50 @@ impl Datagrams {
         Ok(())
     }
 
-    /// The flows that reach both a ring and the kernel, but for those of one attachment.
-    pub(super) fn copied(&self, except: Option<usize>) -> Vec<(u32, Flow)> {
-        let others = (self.attachments.iter().enumerate()).filter(|&(it, _)| Some(it) != except);
-        others
-            .filter_map(|(_, other)| Some(other.copied(&*other.interface.engine()?)))
-            .flatten()
+    /// The flows that reach both a ring and the kernel, and their interfaces.
+    pub(super) fn copied(&self) -> Vec<(u32, Flow)> {
+        self.attachments
+            .iter()
+            .flat_map(Attachment::copied)
             .collect()
     }
 
+    /// Has one attachment take these flows, and no others.
     pub(super) fn rebind(
         &mut self,
         shadow: Shadow<'_>,
         position: usize,
         wanted: &[Flow],
     ) -> Result<(), Reason> {
-        let mut copied = self.copied(Some(position));
+        let attachment = &self.attachments[position];
+        let [old, wanted] = [&attachment.flows, wanted].map(|it| BTreeSet::from_iter(it.to_vec()));
+        if !(old.symmetric_difference(&wanted)).any(|flow| attachment.is_copied(flow.local)) {
+            return self.change_flows(shadow, position, wanted);
+        }
+        let overlap = Overlap::begin(shadow, self.expected_drops, |it| {
+            self.take_unread(it, false)
+        });
+        let result = self.change_flows(shadow, position, wanted);
+        let unread;
+        (unread, self.expected_drops) = overlap.end(true, |it| self.take_unread(it, false));
+        self.attachments.iter().for_each(|it| it.put_back(&unread));
+        result
+    }
+
+    fn change_flows(
+        &mut self,
+        shadow: Shadow<'_>,
+        position: usize,
+        mut wanted: BTreeSet<Flow>,
+    ) -> Result<(), Reason> {
         let attachment = &mut self.attachments[position];
-        let Some(mut engine) = attachment.interface.engine() else {
+        let (id, Some(mut engine)) = (attachment.id, attachment.interface.engine()) else {
             return Ok(());
         };
-        engine
-            .stack_mut()
-            .udp(attachment.id)
-            .set_buffer(self.settings.buffer);
-        let mut added: BTreeSet<_> = wanted.iter().copied().collect();
+        engine.stack_mut().udp(id).set_buffer(self.settings.buffer);
         let (kept, dropped): (Vec<_>, Vec<_>) =
-            (attachment.flows.iter()).partition(|flow| added.remove(flow));
-        let mut added = Vec::from_iter(added);
+            (attachment.flows.iter()).partition(|flow| wanted.remove(flow));
+        let mut added = Vec::from_iter(wanted);
         // Housekeeping comes back for the flows whose rules are not ready.
         added.retain(|flow| engine.prepare(flow));
         if !added.is_empty() {
@@ -271,28 +285,10 @@ impl Datagrams {
             return Ok(());
         }
         self.awaits_rule |= engine.has_flow_rules();
-        attachment.flows = [kept, added.clone()].concat();
-        let (twice, once): (Vec<_>, Vec<_>) =
-            added.into_iter().partition(|flow| is_copied(&engine, flow));
-        let bind = |engine: &mut SocketEngine, flows: Vec<Flow>| {
-            flows.into_iter().all(|flow| {
-                engine
-                    .stack_mut()
-                    .udp(attachment.id)
-                    .bind(flow.local, flow.remote)
-                    .is_ok()
-            })
-        };
-        let mut bound = bind(&mut engine, once);
-        // The shadow has its own copy of whatever has come so far.
-        let arrivals = (!twice.is_empty()).then(|| Arrivals::from_now(shadow));
-        let arrivals = arrivals.flatten();
-        match &arrivals {
-            Some(arrivals) => drop(arrivals.level_with_ring(|| engine.drain())),
-            None => engine.drain(),
-        }
-        bound &= bind(&mut engine, twice.clone());
-        copied.extend(attachment.copied(&engine));
+        let bound = (added.iter())
+            .all(|flow| (engine.stack_mut().udp(id).bind(flow.local, flow.remote)).is_ok());
+        attachment.flows = [kept, added].concat();
+        let copied = self.copied();
         let filtered = if copied.is_empty() {
             filter::detach(shadow);
             Ok(())
@@ -301,22 +297,8 @@ impl Datagrams {
         };
         dropped.iter().for_each(|&flow| engine.unsteer(flow));
         engine.drain();
-        dropped.iter().for_each(|flow| {
-            engine
-                .stack_mut()
-                .udp(attachment.id)
-                .unbind(flow.local, flow.remote)
-        });
-        let mut overlap = arrivals.map(|arrivals| arrivals.peek());
-        while let Some(overlap) = &mut overlap {
-            attachment.skip_refused(&mut engine);
-            let next = overlap::next(&mut engine, attachment.id, RecvMode::Peek);
-            if !next
-                .is_some_and(|(it, payload)| is_of(&twice, &it) && overlap.is_copy(&it, &payload))
-            {
-                break;
-            }
-            (engine.stack_mut()).udp_recv(attachment.id, &mut [], RecvMode::Discard);
+        for flow in dropped {
+            engine.stack_mut().udp(id).unbind(flow.local, flow.remote);
         }
         self.backlog = true;
         filtered?;
@@ -325,43 +307,39 @@ impl Datagrams {
 
     /// Leaves the engines, and moves unread datagrams to the shadow.
     pub(crate) fn hand_back(&mut self, shadow: Shadow<'_>) {
-        let copied = Vec::from_iter(self.copied(None).into_iter().map(|(_, flow)| flow));
-        let mut unread = Vec::new();
-        self.take_all_unread(&mut unread);
-        let arrivals = (!copied.is_empty()).then(|| Arrivals::from_now(shadow));
-        let arrivals = arrivals.flatten();
+        let overlap = (!self.copied().is_empty())
+            .then(|| Overlap::begin(shadow, self.expected_drops, |it| self.take_unread(it, true)));
         filter::detach(shadow);
-        let mut keep_new = |mut taken: Vec<Unread>, overlap: Option<Peeked>| {
-            let mut overlap = overlap.unwrap_or_default();
-            taken.retain(|(it, _, payload)| !(is_of(&copied, it) && overlap.is_copy(it, payload)));
-            unread.append(&mut taken);
-        };
-        let mut taken = Vec::new();
-        let overlap =
-            (arrivals.as_ref()).map(|it| it.level_with_ring(|| self.take_all_unread(&mut taken)));
-        keep_new(taken, overlap);
-        keep_new(self.detach(true), arrivals.map(|it| it.peek()));
+        let mut unread = self.detach(true);
+        if let Some(overlap) = overlap {
+            unread = overlap.end(false, |it| it.append(&mut unread)).0;
+        }
         let port = LazyCell::new(|| SharedPort::of(shadow));
         let is_shared = |datagram: &Datagram| {
             let ip = datagram.destination.ip();
             ip.is_multicast() && (port.as_ref()).map_or(true, |it| it.is_heard_by_others(ip))
         };
-        let is_any_shared = unread.iter().any(|(datagram, ..)| is_shared(datagram));
+        let is_any_shared = unread.iter().any(|it| is_shared(&it.datagram));
         let _preference = is_any_shared.then(|| Preference::new(shadow));
-        for (datagram, index, payload) in unread {
+        for it in unread {
             self.runtime.host().agent().redeliver(
                 shadow,
-                datagram.source,
-                address::scoped(datagram.destination, index),
-                index,
-                is_shared(&datagram),
-                payload,
+                it.datagram.source,
+                address::scoped(it.datagram.destination, it.interface),
+                it.interface,
+                is_shared(&it.datagram),
+                it.payload,
             );
         }
     }
 
-    /// Leaves the engines. With `keep`, returns the unread datagrams and their interfaces.
-    pub(crate) fn detach(&mut self, keep: bool) -> Vec<Unread> {
+    /// Leaves the engines, and drops the unread datagrams.
+    pub(crate) fn close(&mut self) {
+        self.detach(false);
+    }
+
+    /// Leaves the engines. With `keep`, returns the unread datagrams.
+    fn detach(&mut self, keep: bool) -> Vec<Unread> {
         let mut unread = Vec::new();
         for attachment in std::mem::take(&mut self.attachments) {
             let Some(mut engine) = attachment.interface.engine() else {
@@ -371,11 +349,9 @@ impl Datagrams {
                 .flows
                 .iter()
                 .for_each(|&flow| engine.unsteer(flow));
+            self.drain(&mut engine, keep);
             if keep {
-                self.take_unread(&attachment, &mut engine, &mut unread);
-            } else {
-                engine.drain();
-                engine.dispatch_events();
+                attachment.take_queued(&mut engine, &mut unread);
             }
             engine.stack_mut().udp(attachment.id).remove();
             engine.owners.try_remove(attachment.token);
@@ -385,33 +361,21 @@ impl Datagrams {
         unread
     }
 
-    fn take_all_unread(&self, unread: &mut Vec<Unread>) {
+    fn take_unread(&self, unread: &mut Vec<Unread>, is_leaving: bool) {
         for attachment in &self.attachments {
             if let Some(mut engine) = attachment.interface.engine() {
-                self.take_unread(attachment, &mut engine, unread);
+                self.drain(&mut engine, is_leaving);
+                attachment.take_queued(&mut engine, unread);
             }
         }
     }
 
-    fn take_unread(
-        &self,
-        attachment: &Attachment,
-        engine: &mut SocketEngine,
-        unread: &mut Vec<Unread>,
-    ) {
-        match self.refusal {
-            None => engine.drain_even_if_paused(),
-            Some(_) => engine.drain(),
+    /// A socket that `is_leaving` cannot come back for what waits in a paused engine's ring.
+    fn drain(&self, engine: &mut SocketEngine, is_leaving: bool) {
+        match is_leaving && self.refusal.is_none() {
+            true => engine.drain_even_if_paused(),
+            false => engine.drain(),
         }
         engine.dispatch_events();
-        while let Some((datagram, payload)) =
-            overlap::next(engine, attachment.id, RecvMode::Consume)
-        {
-            unread.push((datagram, attachment.index, payload));
-        }
     }
-}
-
-fn is_of(flows: &[Flow], datagram: &Datagram) -> bool {
-    flows.iter().any(|flow| flow.local == datagram.destination)
 }

@@ -70,6 +70,8 @@ pub(crate) struct Datagrams {
     backlog: bool,
     /// A flow's rule is being made, so the shadow is read first until an engine has a datagram.
     awaits_rule: bool,
+    /// The shadow's count of drops, once its filter has seen the copies of all that the program has read.
+    expected_drops: u32,
     /// Datagrams in a row that came from the engines.
     streak: u32,
     /// The next receive need not ask the shadow, since a wait that watches it follows.
@@ -101,6 +103,7 @@ impl Datagrams {
             shadow_turn: 0,
             backlog: true,
             awaits_rule: false,
+            expected_drops: shadow.drops(),
             streak: 0,
             spares_shadow: false,
             error_check: Instant::default(),

@@ -129,7 +129,7 @@ impl Datagrams {
         } else {
             RecvMode::Peek
         };
-        let mut is_copied = false;
+        let mut is_writable = false;
         let (attachment, datagram, backend) =
             self.attachments.iter_mut().find_map(|attachment| {
                 let mut engine = attachment.interface.engine()?;
@@ -144,8 +144,8 @@ impl Datagrams {
                 loop {
                     attachment.skip_refused(&mut engine);
                     let (stack, into) = (engine.stack_mut(), &mut *message.data);
-                    is_copied = access::can_scatter(into, 0, stack.udp_pending(attachment.id)?);
-                    let datagram = if !is_copied {
+                    is_writable = access::can_scatter(into, 0, stack.udp_pending(attachment.id)?);
+                    let datagram = if !is_writable {
                         // Linux too drops a datagram that it could not copy.
                         stack.udp_recv(attachment.id, &mut [], mode)
                     } else if coalesces && access::can_scatter(into, 0, MAX_RECEIVED) {
@@ -164,7 +164,10 @@ impl Datagrams {
                 }
             })?;
 
-        if !is_copied {
+        if mode == RecvMode::Consume && attachment.is_copied(datagram.destination) {
+            self.expected_drops = self.expected_drops.wrapping_add(1);
+        }
+        if !is_writable {
             return Some(Err(Errno::FAULT));
         }
         attachment.usage.count(thread);

@@ -217,11 +217,11 @@ impl Datagrams {
         let (attachment, senders) = (&self.attachments[position], &self.senders);
         let (interface, arrival) = (attachment.interface, (attachment.index, flow));
         let is_full = senders.admitted.len() >= MAX_FLOWS
-            || attachment.would_copy(&flow) && self.copied(None).len() >= MAX_COPIED_FLOWS;
+            || attachment.is_copied(flow.local) && self.copied().len() >= MAX_COPIED_FLOWS;
         // An adapter steers a datagram's first fragment, which the ring passes on to the kernel through a
         // raw socket. For IPv6, connection tracking would hold it there and never join it to the others.
         let would_lose_fragments = flow.local.is_ipv6()
-            && !attachment.would_copy(&flow)
+            && !attachment.is_copied(flow.local)
             && (interface.engine())
                 .is_some_and(|engine| engine.ring().capabilities().splits_fragments);
         if is_full

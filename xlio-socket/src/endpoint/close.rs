@@ -163,7 +163,7 @@ impl Locked<'_> {
         }
         match &mut self.inner.state {
             State::Stream(stream) => stream.finish(),
-            State::Datagrams(datagrams) => drop(datagrams.detach(false)),
+            State::Datagrams(datagrams) => datagrams.close(),
             _ => {}
         }
         self.inner.state = State::kernel(Reason::Closed, Attempts::default());
