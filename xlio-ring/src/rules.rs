@@ -38,6 +38,10 @@ pub trait FlowRules {
     /// steering waits for the firmware, and the kernel keeps the flow, or for TCP its copy, until the
     /// ring has received a frame. Multicast is not ready before that.
     fn delegate(&mut self, delegate: Arc<dyn RuleDelegate>);
+
+    /// From now on another process makes the rules that take TCP connections from the kernel, so that
+    /// it can remove them while this one is stopped. The ring makes any that it refuses.
+    fn delegate_connections(&mut self, delegate: Arc<dyn RuleDelegate>);
 }
 
 /// How far the rules of one flow have come.

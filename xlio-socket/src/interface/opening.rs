@@ -9,8 +9,7 @@ use xlio_engine::open_ring;
 use xlio_host::sync::lock;
 use xlio_host::{Agent, Error, Host, Link, LinuxHost, Reservations};
 use xlio_ring::{
-    AnyRing, Backend, FlowRules, OpenError, Ring, RingOptions, RuleDelegate, RuleRequest,
-    XdpAttachment,
+    AnyRing, Backend, OpenError, Ring, RingOptions, RuleDelegate, RuleRequest, XdpAttachment,
 };
 
 use super::Interface;
@@ -163,9 +162,15 @@ impl Interface {
         options.nodelay_threshold = context.options.nodelay_threshold;
         options.coalesces_acks = !ring.capabilities().flushes_in_user_space;
         options.waker = context.housekeeper.clone().into();
+        let index = link.index;
         let mut engine = Engine::new(ring, context.host.clone(), link, options);
         if is_from_keeper {
             engine.steer_through_keeper(self.number);
+        } else if let Some(rules) = engine.ring_mut().flow_rules()
+            && let Ok(keeper) = self.register_with_keeper(index)
+        {
+            rules.delegate_connections(keeper);
+            engine.steer_connections_through_keeper(self.number);
         }
         SocketEngine::new(context, engine, self.worker)
     }
@@ -195,8 +200,9 @@ impl Interface {
             && let Some(Spare::Mlx5(mut ring)) = self.take_spare()
             && ring.failure().is_none()
             && let Some(rules) = ring.flow_rules()
-            && self.delegate_rules(rules, index).is_ok()
+            && let Ok(keeper) = self.register_with_keeper(index)
         {
+            rules.delegate(keeper);
             return Ok(*ring);
         }
         let mut options = self.begin_with_keeper(self.ring_options(index))?;
@@ -262,11 +268,15 @@ impl Interface {
         }
     }
 
-    fn delegate_rules(&self, rules: &mut dyn FlowRules, index: u32) -> Result<(), Reason> {
+    /// Lets the keeper make rules for an `mlx5` ring. It removes any that it has under this number.
+    fn register_with_keeper(&self, index: u32) -> Result<Arc<KeeperRules>, Reason> {
+        (self.context.host.agent()).delegate_rules(self.number, index)?;
+        Ok(self.keeper_rules())
+    }
+
+    fn keeper_rules(&self) -> Arc<KeeperRules> {
         let (host, ring) = (self.context.host.clone(), self.number);
-        host.agent().delegate_rules(ring, index)?;
-        rules.delegate(Arc::new(KeeperRules { host, ring }));
-        Ok(())
+        Arc::new(KeeperRules { host, ring })
     }
 
     /// Before the process drops its privileges, when it has a keeper. Only the process itself can
@@ -287,9 +297,13 @@ impl Interface {
             // The keeper may be newer than the ring.
             self.share_flow_map(engine.ring());
             let (index, is_delegated) = (engine.link().index, engine.keeper_ring().is_some());
+            let is_registered = engine.has_keeper_rules();
             if let Some(rules) = engine.ring_mut().flow_rules().filter(|_| !is_delegated) {
                 rules.prepare_to_drop_privileges()?;
-                self.delegate_rules(rules, index)?;
+                rules.delegate(match is_registered {
+                    true => self.keeper_rules(),
+                    false => self.register_with_keeper(index)?,
+                });
                 engine.steer_through_keeper(self.number);
             }
             return Ok(());

@@ -1,8 +1,10 @@
-//! Servers that give up root keep `mlx5`, with the keeper making their steering rules.
+//! The steering rules that the keeper makes: all of them once a server has given up root, and otherwise
+//! those of its connections.
 
 use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use xlio_tests::{Command, Family, Network, Process, Signal, require_root, wait_until};
@@ -197,5 +199,38 @@ fn a_child_of_a_process_without_privileges_gets_packet_and_is_told() -> Result<(
     let mut caller = Caller::new(&net.client, net.server.address(Family::V4, PORT))?;
     caller.exchange_until(&server, "path=packet interface=veth0", 1)?;
     assert_eq!(server.stderr().matches("ambient CAP_NET_RAW").count(), 1);
+    Ok(())
+}
+
+#[test]
+fn the_kernel_answers_for_a_stopped_process_whether_it_is_root_or_not() -> Result<()> {
+    if !require_root("setuid") {
+        return Ok(());
+    }
+    for user in [0, 65534] {
+        let net = network()?;
+        let lines = format!("s.listen()\nos.setuid({user})\nready()\necho(s.accept()[0])");
+        let mut server = python(&net, "STREAM", &lines)?;
+        let mut caller = Caller::new(&net.client, net.server.address(Family::V4, PORT))?;
+        for _ in 0..2 {
+            wait_until("the adapter takes the flow", || {
+                caller.exchange_until_bypassed(&net.server)?;
+                Ok(net.adapters()?.record(0).taking_rules == 1)
+            })?;
+            server.signal(Signal::STOP)?;
+            no_rule_is_left(&net)?;
+            caller.0.write_all(b"while stopped")?;
+            wait_until("the kernel acknowledges it", || {
+                Ok(xlio_host::Shadow(caller.0.as_fd()).unacknowledged()? == 0)
+            })?;
+            server.signal(Signal::CONT)?;
+            let mut reply = [0; 13];
+            caller.0.read_exact(&mut reply)?;
+            assert_eq!(&reply, b"while stopped");
+        }
+        assert_on_adapter(&server);
+        drop(caller);
+        no_rule_is_left(&net)?;
+    }
     Ok(())
 }

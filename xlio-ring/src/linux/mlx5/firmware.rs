@@ -31,6 +31,8 @@ pub struct Installer {
     ports: Vec<RuleDestinations>,
     link: LinkHeader,
     delegate: OnceLock<Arc<dyn RuleDelegate>>,
+    /// Makes only the rules that take a TCP connection.
+    connections_delegate: OnceLock<Arc<dyn RuleDelegate>>,
 }
 
 impl Installer {
@@ -40,6 +42,7 @@ impl Installer {
             ports,
             link,
             delegate: OnceLock::new(),
+            connections_delegate: OnceLock::new(),
         }
     }
 
@@ -75,6 +78,10 @@ impl Installer {
         let _ = self.delegate.set(delegate);
     }
 
+    pub fn delegate_connections_to(&self, delegate: Arc<dyn RuleDelegate>) {
+        let _ = self.connections_delegate.set(delegate);
+    }
+
     pub fn is_delegated(&self) -> bool {
         self.delegate.get().is_some()
     }
@@ -87,6 +94,8 @@ impl Installer {
         permit: &Permit,
     ) -> io::Result<Vec<Installed>> {
         let rule = target.rule(self.link, tag);
+        let takes_connection =
+            matches!(target.packets, Packets::Tcp(_)) && target.remote.is_some() && tag.is_some();
         let on_port = |RuleDestinations { receivers, port }: &RuleDestinations| {
             let family = 2 * usize::from(target.local.is_ipv6());
             let hashing = match target.packets {
@@ -95,11 +104,18 @@ impl Installer {
                 _ => None,
             };
             let receiver = hashing.unwrap_or(&receivers[0]);
-            if let Some(delegate) = self.delegate.get() {
+            let ask = |delegate| {
                 let request = RuleRequest::new(target, tag, receiver.handle());
-                return DelegatedRule::new(delegate, receiver, request).map(Installed::Delegated);
+                DelegatedRule::new(delegate, receiver, request).map(Installed::Delegated)
+            };
+            if let Some(delegate) = self.delegate.get() {
+                return ask(delegate);
             }
             self.keep_table(rule.priority, permit);
+            let delegate = self.connections_delegate.get().filter(|_| takes_connection);
+            if let Some(Ok(rule)) = delegate.map(ask) {
+                return Ok(rule);
+            }
             Ok(Installed::Own(FlowRule::new(receiver, *port, &rule)?))
         };
         self.ports.iter().map(on_port).collect()

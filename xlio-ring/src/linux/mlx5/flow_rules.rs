@@ -44,4 +44,8 @@ impl FlowRules for Mlx5Ring {
         self.rules.installer().delegate_to(delegate);
         self.rules.forget_prepared();
     }
+
+    fn delegate_connections(&mut self, delegate: Arc<dyn RuleDelegate>) {
+        self.rules.installer().delegate_connections_to(delegate);
+    }
 }

@@ -91,6 +91,8 @@ pub struct Engine<R: Ring, H: Host> {
     neighbours: BTreeMap<IpAddr, [u8; 6]>,
     /// The number by which the keeper knows the ring, if it steers for it.
     keeper_ring: Option<u32>,
+    /// The same number, if the keeper makes the rules of the ring's TCP connections.
+    keeper_connections: Option<u32>,
     /// Whether a peer has acknowledged data that went through the ring.
     is_proven: bool,
     /// Whether UDP flows wait for the ring's first frame.
@@ -119,6 +121,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
             connections: HashMap::default(),
             neighbours: BTreeMap::new(),
             keeper_ring: None,
+            keeper_connections: None,
             is_proven: false,
             awaits_first_frame: false,
             drain_polls,

@@ -58,7 +58,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
         let takeover = match adoption.takeover {
             false => Takeover::Never,
             // Only the maker of a device's rule can remove it.
-            true if self.has_flow_rules() && self.keeper_ring.is_none() => Takeover::WhenDead,
+            true if self.has_flow_rules() && !self.has_keeper_rules() => Takeover::WhenDead,
             true => Takeover::WhenDeadOrStopped,
         };
         let imported = (self.host.park(socket, self.link.index, takeover))

@@ -19,6 +19,22 @@ impl<R: Ring, H: Host> Engine<R, H> {
         self.keeper_ring
     }
 
+    /// From now on the keeper makes the rules of TCP connections, on a ring that this process steers.
+    pub fn steer_connections_through_keeper(&mut self, ring: u32) {
+        self.keeper_connections = Some(ring);
+    }
+
+    /// Whether the keeper makes at least those rules.
+    pub fn has_keeper_rules(&self) -> bool {
+        self.keeper_ring.or(self.keeper_connections).is_some()
+    }
+
+    /// The ring's number, if the keeper has to know that this flow is steered.
+    fn keeper_of(&self, flow: &Flow) -> Option<u32> {
+        let is_connection = flow.transport == Transport::Tcp;
+        (self.keeper_ring).or(self.keeper_connections.filter(|_| is_connection))
+    }
+
     /// Whether a device has to make a rule for each flow.
     pub fn has_flow_rules(&mut self) -> bool {
         self.ring_mut().flow_rules().is_some()
@@ -77,6 +93,9 @@ impl<R: Ring, H: Host> Engine<R, H> {
             if !self.has_flow_rules() {
                 return Ok(());
             }
+        } else if let Some(ring) = self.keeper_of(&flow) {
+            // If the keeper is gone, the ring makes the rule itself.
+            let _ = self.host.steer(socket, ring, flow);
         }
         // Only a caller that waits can be told that it has lost the right to make rules.
         let may_defer = || self.keeper_ring.is_none() && self.host.is_privileged();
@@ -88,7 +107,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
             self.waker.wake_by_ref();
         }
         steered.map_err(|error| {
-            if let Some(ring) = self.keeper_ring {
+            if let Some(ring) = self.keeper_of(&flow) {
                 self.host.unsteer(ring, flow);
             }
             // Each rule in a device needs CAP_NET_RAW. The keeper opens the next ring.
@@ -110,7 +129,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
             // The kernel would never hear this flow again.
             self.retire(Reason::RingFailed(error.to_string()));
         }
-        if let Some(ring) = self.keeper_ring {
+        if let Some(ring) = self.keeper_of(&flow) {
             self.host.unsteer(ring, flow);
             self.ring_mut().finish_unsteering(&flow);
         }

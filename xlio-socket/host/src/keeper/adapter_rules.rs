@@ -1,5 +1,6 @@
-//! The steering rules that the keeper makes on an NVIDIA adapter, for one ring of a process that
-//! has dropped its privileges. A rule lasts only as long as the keeper holds a socket that owns it.
+//! The steering rules that the keeper makes on an NVIDIA adapter, for one ring: those that take its
+//! TCP connections, or all if the process has dropped its privileges.
+//! A rule lasts only as long as the keeper holds a socket that owns it.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;

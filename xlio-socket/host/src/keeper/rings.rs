@@ -24,7 +24,7 @@ enum Ring {
     },
     /// The keeper has opened it, and keeps the choice of its flows.
     Split(Steering),
-    /// An `mlx5` ring that the process opened while it could.
+    /// An `mlx5` ring that the process opened itself.
     Adapter(AdapterRules),
     /// The process steers it, by this BPF map.
     Own(OwnedFd),
