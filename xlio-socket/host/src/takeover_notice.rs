@@ -1,41 +1,38 @@
 //! How a server that starts again learns that a keeper is taking over the connections of its last run.
 //!
 //! Each of those holds the port against `bind` for some microseconds, even with `SO_REUSEADDR`. The notice is
-//! an abstract socket name, which like a port belongs to the network namespace. Anyone may take that name,
-//! which only has a failing `bind` tried for a little longer.
+//! a raw socket of an unused protocol. Like a port it belongs to the network namespace, and Linux lists it to
+//! everyone there. Only a process with CAP_NET_RAW can make one.
 
-use std::os::fd::OwnedFd;
+use std::num::NonZeroU32;
+use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType};
+
+use crate::{Shadow, filter};
+
+/// One of the two for experiments (RFC 3692 section 2.1).
+const PROTOCOL: NonZeroU32 = NonZeroU32::new(254).unwrap();
 
 /// It stands until it is dropped.
-#[derive(Default)]
-pub struct TakeoverNotice(Option<OwnedFd>);
-
-fn socket_and_name() -> Option<(OwnedFd, SocketAddrUnix)> {
-    let (family, kind) = (AddressFamily::UNIX, SocketType::DGRAM);
-    let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None).ok()?;
-    Some((
-        socket,
-        SocketAddrUnix::new_abstract_name(b"xlio-takeover").ok()?,
-    ))
+pub struct TakeoverNotice {
+    _socket: OwnedFd,
 }
 
 impl TakeoverNotice {
-    /// Call before each step, since another keeper's notice may have stood in for ours until now.
-    pub(crate) fn post(&mut self) {
-        if self.0.is_none()
-            && let Some((socket, name)) = socket_and_name()
-            && rustix::net::bind(&socket, &name).is_ok()
-        {
-            // Nobody can then park descriptors in it.
-            let _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Read);
-            self.0 = Some(socket);
-        }
+    pub(crate) fn post() -> Option<Self> {
+        let (family, protocol) = (AddressFamily::INET, Some(Protocol::from_raw(PROTOCOL)));
+        let socket =
+            rustix::net::socket_with(family, SocketType::RAW, SocketFlags::CLOEXEC, protocol);
+        let socket = socket.ok()?;
+        let _ = filter::drop_all(Shadow(socket.as_fd()));
+        Some(Self { _socket: socket })
     }
 
     /// Whether any keeper in this network namespace has posted one.
     pub fn is_posted() -> bool {
-        socket_and_name().is_some_and(|(socket, name)| rustix::net::connect(socket, &name).is_ok())
+        // The protocol stands where other sockets have their port.
+        let local = format!(": 00000000:{PROTOCOL:04X} ");
+        std::fs::read_to_string("/proc/thread-self/net/raw").is_ok_and(|it| it.contains(&local))
     }
 }

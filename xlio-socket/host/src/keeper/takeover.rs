@@ -41,10 +41,8 @@ pub(super) struct Remains {
 pub(super) fn run(remains: impl Iterator<Item = Remains>, interfaces: &[String]) {
     std::thread::sleep(RING_CLOSING);
     let (mut orphans, mut lost) = (Vec::new(), Vec::new());
-    let mut notice = TakeoverNotice::default();
-    notice.post();
+    let _notice = TakeoverNotice::post();
     for connection in remains {
-        notice.post();
         let Remains { socket, ends, .. } = connection;
         let shadow = Shadow(socket.as_fd());
         match connection.snapshot.and_then(|it| rebuild(shadow, &it)) {
@@ -72,7 +70,6 @@ pub(super) fn run(remains: impl Iterator<Item = Remains>, interfaces: &[String])
             } else {
                 POLL_PAUSE
             });
-            notice.post();
             for orphan in orphans.extract_if(.., |orphan| orphan.has_heard()) {
                 lost.extend(orphan.close().inspect(provoke_reset));
             }
