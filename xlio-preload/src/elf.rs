@@ -20,7 +20,7 @@ struct Dynamic {
 
 /// The public part of `struct link_map`.
 #[repr(C)]
-struct Object {
+pub(crate) struct Object {
     base: usize,
     name: *const c_char,
     dynamic: *const Dynamic,
@@ -104,21 +104,62 @@ pub(crate) unsafe fn next_definition(name: &CStr) -> Option<*mut c_void> {
     }
 }
 
-/// The same among all objects, those too that `dlopen` has loaded and may unload.
-pub(crate) fn next_definition_in_any_scope(name: &CStr) -> Option<*mut c_void> {
-    type Search<'a> = (&'a CStr, Option<*mut c_void>);
-    unsafe extern "C" fn run(_: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
-        // SAFETY: it is the search below, and the dynamic linker unloads nothing during a callback.
-        unsafe {
-            let (name, found) = &mut *search.cast::<Search<'_>>();
-            *found = next_definition(name);
-        }
+/// Runs `task` while the dynamic linker loads and unloads nothing.
+fn with_list_locked(mut task: &mut dyn FnMut()) {
+    unsafe extern "C" fn run(_: *mut libc::dl_phdr_info, _: usize, task: *mut c_void) -> c_int {
+        // SAFETY: it is the task below.
+        unsafe { (*task.cast::<&mut dyn FnMut()>())() };
         1
     }
-    let mut search: Search<'_> = (name, None);
-    // SAFETY: `search` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(run), (&raw mut search).cast()) };
-    search.1
+    // SAFETY: `task` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(run), (&raw mut task).cast()) };
+}
+
+/// [`next_definition`] among all objects, those too that `dlopen` has loaded and may unload.
+pub(crate) fn next_definition_in_any_scope(name: &CStr) -> Option<*mut c_void> {
+    let mut found = None;
+    // SAFETY: nothing is being unloaded.
+    with_list_locked(&mut || found = unsafe { next_definition(name) });
+    found
+}
+
+/// How many of the objects after this library define a name, in any scope.
+pub(crate) fn count_later_definitions(name: &CStr) -> usize {
+    let mut count = 0;
+    // SAFETY: nothing is being unloaded.
+    with_list_locked(&mut || unsafe {
+        let later = std::iter::successors(preloaded_object(), |it| it.next.as_ref()).skip(1);
+        count = later.filter_map(|object| object.find(name)).count();
+    });
+    count
+}
+
+/// Where some code stands in the order in which the dynamic linker looks for a name.
+pub(crate) enum Place {
+    /// In this library or before it.
+    Earlier,
+    /// Between this library and the C library.
+    Between(&'static Object),
+    Later,
+}
+
+pub(crate) fn place_of(address: usize) -> Place {
+    let mut has_passed_ours = false;
+    // SAFETY: the objects before the C library, and that itself, are never unloaded.
+    unsafe {
+        let all = std::iter::successors(_r_debug.first.as_ref(), |object| object.next.as_ref());
+        for object in all.take_while(|object| object.find(c"gnu_get_libc_version").is_none()) {
+            // Linkers put an object's code before its dynamic section.
+            if (object.base..object.dynamic.addr()).contains(&address) {
+                return match has_passed_ours {
+                    true => Place::Between(object),
+                    false => Place::Earlier,
+                };
+            }
+            has_passed_ours |= object.dynamic == &raw const _DYNAMIC;
+        }
+    }
+    Place::Later
 }
 
 /// Whether the program's own calls come to this library, as they do not under `dlopen`.
@@ -126,10 +167,10 @@ pub(crate) fn is_before_c_library() -> bool {
     preloaded_object().is_some()
 }
 
-/// Whether the program's own calls of this name come to this library.
-pub(crate) fn is_replaced(name: &CStr) -> bool {
+/// Our definition of a name, if the program's own calls come to it.
+pub(crate) fn own_definition(name: &CStr) -> Option<*mut c_void> {
     // SAFETY: this library is never unloaded.
-    preloaded_object().is_some_and(|ours| unsafe { ours.find(name) }.is_some())
+    unsafe { preloaded_object()?.find(name) }
 }
 
 /// Whether a thread is loading or unloading an object.
@@ -160,6 +201,12 @@ pub(crate) fn is_next_in_c_library(name: &CStr) -> bool {
 }
 
 impl Object {
+    /// Whether it defines a name. `None` if it has only the older kind of hash table.
+    pub(crate) fn defines(&'static self, name: &CStr) -> Option<bool> {
+        // SAFETY: it is never unloaded.
+        unsafe { (self.table::<u32>(DT_GNU_HASH)).map(|_| self.find(name).is_some()) }
+    }
+
     unsafe fn table<T>(&self, tag: i64) -> Option<*const T> {
         // SAFETY: a dynamic section ends with a tag of 0.
         let entries = (0..).map(|index| unsafe { &*self.dynamic.add(index) });

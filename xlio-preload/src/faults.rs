@@ -45,3 +45,8 @@ pub(crate) fn recurs(info: &siginfo_t) -> bool {
     // From asm-generic/siginfo.h: SEGV_MAPERR and SEGV_ACCERR, or BUS_ADRALN and BUS_ADRERR.
     matches!(info.si_code, 1 | 2)
 }
+
+/// Whether the signal has nothing to do with the interrupted instruction, and so can be blocked or ignored.
+pub(crate) fn was_sent(info: &siginfo_t) -> bool {
+    info.si_code <= 0 || (info.si_signo, info.si_code) == (SIGBUS, libc::BUS_MCEERR_AO)
+}

@@ -24,6 +24,7 @@ mod inside;
 mod keeper;
 mod libuv;
 mod log;
+mod masks;
 mod process;
 mod real;
 mod recent;

@@ -143,6 +143,12 @@ macro_rules! real {
             $(pub(crate) static $untyped: Next = Next::new(concat!(stringify!($untyped), "\0"));)*
         }
 
+        /// The names of the functions that we call on the program's behalf.
+        pub(crate) fn names() -> impl Iterator<Item = &'static CStr> {
+            static ALL: &[&Next] = &[$(&cells::$name,)* $(&cells::$untyped,)*];
+            ALL.iter().filter_map(|next| CStr::from_bytes_with_nul(next.name.as_bytes()).ok())
+        }
+
         /// Looking a name up later might happen in a signal handler or a `vfork` child.
         pub(crate) fn resolve_all() {
             for next in [$(&cells::$name,)* $(&cells::$untyped,)*] {
@@ -258,6 +264,9 @@ real! {
     fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn __sigaction(signal: c_int, action: *const libc::sigaction, before: *mut libc::sigaction) -> c_int;
+    fn sigprocmask(how: c_int, set: *const sigset_t, before: *mut sigset_t) -> c_int;
+    fn pthread_sigmask(how: c_int, set: *const sigset_t, before: *mut sigset_t) -> c_int;
+    fn pthread_create(thread: *mut libc::pthread_t, attributes: *const c_void, routine: usize, argument: usize) -> c_int;
     fn pthread_cancel(thread: libc::pthread_t) -> c_int;
 
     untyped {

@@ -16,20 +16,33 @@ use libc::{
 };
 use xlio_socket::Thread;
 
-use crate::{faults, process, real};
+use crate::{faults, masks, process, real};
 
 /// The causes for which we [interrupt](Thread::interrupt) a wait.
 const SIGNAL: u32 = 1;
 pub(crate) const CANCELLATION: u32 = 2;
 
 const SIGNALS: usize = 65;
+/// From asm/signal.h. glibc adds it to every action that it sets on x86-64.
+const SA_RESTORER: c_int = 0x0400_0000;
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
 type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
-/// The program's handlers, and their flags.
-static HANDLERS: [(AtomicUsize, AtomicI32); SIGNALS] =
-    [const { (AtomicUsize::new(SIG_DFL), AtomicI32::new(0)) }; SIGNALS];
+/// What the program has set for a signal, where the kernel has the trampoline.
+struct Action {
+    handler: AtomicUsize,
+    flags: AtomicI32,
+    mask: AtomicU64,
+}
+
+static ACTIONS: [Action; SIGNALS] = [const {
+    Action {
+        handler: AtomicUsize::new(SIG_DFL),
+        flags: AtomicI32::new(0),
+        mask: AtomicU64::new(0),
+    }
+}; SIGNALS];
 
 struct Local {
     deferring: Cell<bool>,
@@ -98,13 +111,13 @@ impl SignalGuard {
     /// `mask` is null or readable.
     pub(crate) unsafe fn wait_with(&mut self, mask: *const sigset_t) {
         if !mask.is_null() {
-            let before = change_mask(libc::SIG_SETMASK, u64::MAX);
+            let before = masks::change(libc::SIG_SETMASK, u64::MAX);
             let deferred = LOCAL.with(|local| local.deferred.load(Relaxed));
             self.mask = Some(before & !deferred);
             // SAFETY: the kernel's mask is the start of the C library's.
-            change_mask(
+            masks::change(
                 libc::SIG_SETMASK,
-                unsafe { mask.cast::<u64>().read() } | deferred,
+                unsafe { mask.cast::<u64>().read() } & !masks::caught() | deferred,
             );
         }
     }
@@ -126,9 +139,9 @@ impl SignalGuard {
             local.deferred.swap(0, SeqCst)
         });
         if self.mask.is_none() || self.interrupted {
-            change_mask(libc::SIG_UNBLOCK, deferred);
+            masks::change(libc::SIG_UNBLOCK, deferred);
         }
-        self.mask.map(|mask| change_mask(libc::SIG_SETMASK, mask));
+        self.mask.map(|mask| masks::change(libc::SIG_SETMASK, mask));
     }
 }
 
@@ -142,7 +155,7 @@ impl Drop for SignalGuard {
         }
         // A call that succeeds leaves pending what only its own mask let in.
         if self.mask.is_some() && !self.interrupted {
-            change_mask(libc::SIG_SETMASK, u64::MAX);
+            masks::change(libc::SIG_SETMASK, u64::MAX);
         }
         let pending = LOCAL.with(|local| {
             compiler_fence(SeqCst);
@@ -154,24 +167,6 @@ impl Drop for SignalGuard {
             self.let_signals_in();
         }
     }
-}
-
-/// Returns the mask before.
-fn change_mask(how: c_int, mask: u64) -> u64 {
-    let mut before = 0u64;
-    // SAFETY: both masks are valid, and of the kernel's size.
-    unsafe {
-        real::syscall(
-            libc::SYS_rt_sigprocmask,
-            how as usize,
-            &raw const mask as usize,
-            &raw mut before as usize,
-            8,
-            0,
-            0,
-        )
-    };
-    before
 }
 
 fn installed(signal: c_int) -> sigaction {
@@ -204,14 +199,49 @@ fn is_followed(signal: c_int) -> bool {
 
 /// Whether it stands in for this one.
 fn is_replaced(signal: c_int, handler: sighandler_t) -> bool {
-    is_function(handler) || (handler == SIG_DFL && faults::is_caught(signal))
+    is_function(handler) || ([SIG_DFL, SIG_IGN].contains(&handler) && faults::is_caught(signal))
 }
 
 /// At start-up.
 pub(crate) fn catch_faults() {
     if faults::enable() {
-        faults::SIGNALS.into_iter().for_each(wrap);
+        for signal in faults::SIGNALS {
+            let untouched = installed(signal).sa_flags;
+            wrap(signal);
+            ACTIONS[signal as usize].flags.store(untouched, SeqCst);
+        }
+        masks::unblock_inherited();
     }
+}
+
+/// Runs a call that starts a program. That inherits which signals are blocked, and which are ignored.
+pub(crate) fn passing_on<T>(call: impl FnOnce() -> T) -> T {
+    let ours = faults::SIGNALS.map(|signal| {
+        let is_ignored = ACTIONS[signal as usize].handler.load(SeqCst) == SIG_IGN;
+        let action = is_ignored.then(|| installed(signal));
+        action.filter(is_ours).map(|action| (signal, action))
+    });
+    let install = |handler| {
+        for &(signal, mut action) in ours.iter().flatten() {
+            action.sa_sigaction = handler;
+            // SAFETY: the action is valid.
+            unsafe { real::sigaction(signal, &raw const action, null_mut()) };
+        }
+    };
+    install(SIG_IGN);
+    let result = masks::as_set(call);
+    install(trampoline as Handler as sighandler_t);
+    result
+}
+
+fn is_ours(action: &sigaction) -> bool {
+    action.sa_sigaction == trampoline as Handler as sighandler_t
+}
+
+/// The kernel's part of one of the C library's sets.
+fn kernel_mask(set: &mut sigset_t) -> &mut u64 {
+    // SAFETY: it is the set's first word.
+    unsafe { &mut *std::ptr::from_mut(set).cast() }
 }
 
 /// Whether a handler that was installed past us, as after `dlopen`, could have ended a call.
@@ -232,13 +262,15 @@ unsafe extern "C" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *m
         // SAFETY: the kernel made both.
         return unsafe { defer(signal, info, context.cast()) };
     }
-    if let Some(handler) = HANDLERS
-        .get(signal as usize)
-        .map(|(handler, _)| handler.load(SeqCst))
-        .filter(|&handler| is_function(handler))
-    {
+    let Some(action) = ACTIONS.get(signal as usize) else {
+        return;
+    };
+    let handler = action.handler.load(SeqCst);
+    if is_function(handler) {
         // SAFETY: the program installed it. One that takes a single argument ignores the others.
-        unsafe { std::mem::transmute::<sighandler_t, Handler>(handler)(signal, info, context) };
+        masks::during_handler(signal, action.mask.load(SeqCst), || unsafe {
+            std::mem::transmute::<sighandler_t, Handler>(handler)(signal, info, context)
+        });
     }
 }
 
@@ -246,13 +278,24 @@ unsafe fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     // SAFETY: `info` and `context` are the kernel's, or null from a handler that passes the signal on.
     // The program installed its handler, and zeros are the default action.
     unsafe {
+        let Action { handler, flags, .. } = &ACTIONS[signal as usize];
         let details = info
             .as_ref()
             .zip(context.cast::<libc::ucontext_t>().as_mut());
-        if details.is_some_and(|(info, context)| faults::recover(info, context)) {
-            return;
+        if let Some((info, context)) = details {
+            if faults::recover(info, context) {
+                return;
+            }
+            let mask = kernel_mask(&mut context.uc_sigmask);
+            let is_blocked = masks::seemingly_blocked(*mask) & masks::bit(signal) != 0;
+            if faults::was_sent(info) && is_blocked {
+                *mask |= masks::bit(signal);
+                return leave_pending(signal, info);
+            }
+            if faults::was_sent(info) && handler.load(SeqCst) == SIG_IGN {
+                return;
+            }
         }
-        let (handler, flags) = &HANDLERS[signal as usize];
         let handler = match flags.load(SeqCst) & SA_RESETHAND {
             0 => handler.load(SeqCst),
             _ => handler.swap(SIG_DFL, SeqCst),
@@ -273,10 +316,36 @@ unsafe fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     }
 }
 
+/// Sends a signal that the program has blocked again, to this thread or to the process as before.
+fn leave_pending(signal: c_int, info: &siginfo_t) {
+    let (errno, code) = (real::errno(), info.si_code);
+    let info = std::ptr::from_ref(info).cast_mut();
+    masks::block(signal);
+    // SAFETY: `info` is valid, and only read.
+    unsafe {
+        if code == libc::SI_TKILL {
+            requeue(signal, info);
+        } else {
+            // Linux keeps the details only for a thread that names itself, which stands for its process.
+            let (thread, number) = (libc::gettid() as usize, signal as usize);
+            real::syscall(
+                libc::SYS_rt_sigqueueinfo,
+                thread,
+                number,
+                info as usize,
+                0,
+                0,
+                0,
+            );
+        }
+    }
+    real::set_errno(errno);
+}
+
 unsafe fn defer(signal: c_int, info: *mut siginfo_t, context: *mut libc::ucontext_t) {
     let errno = real::errno();
-    let bit = 1 << (signal - 1);
-    change_mask(libc::SIG_BLOCK, bit);
+    let bit = masks::bit(signal);
+    masks::change(libc::SIG_BLOCK, bit);
     let mut action = installed(signal);
     // SAFETY: `info` and `context` are the kernel's, for this delivery.
     unsafe {
@@ -347,27 +416,29 @@ pub(crate) unsafe fn exchange(
     // SAFETY: the pointers are the caller's, and may be the same.
     unsafe {
         // Another preloaded library may pass our own call back to us, under the other name.
-        let is_ours =
-            |action: &sigaction| action.sa_sigaction == trampoline as Handler as sighandler_t;
         if !is_followed(signal) || action.as_ref().is_some_and(is_ours) {
             return next(signal, action, before);
         }
-        let (handler, flags) = &HANDLERS[signal as usize];
-        let old = (handler.load(SeqCst), flags.load(SeqCst));
+        let Action {
+            handler,
+            flags,
+            mask,
+        } = &ACTIONS[signal as usize];
+        let old = (handler.load(SeqCst), flags.load(SeqCst), mask.load(SeqCst));
         // A fault of ours must not use up a handler that is for one signal only.
-        let changed = SA_SIGINFO
-            | if faults::is_caught(signal) {
-                SA_RESETHAND
-            } else {
-                0
-            };
+        let (changed, unblocked) = match faults::is_caught(signal) {
+            true => (SA_SIGINFO | SA_RESETHAND, 0),
+            false => (SA_SIGINFO, masks::caught()),
+        };
         let mut action = action.as_ref().copied();
         if let Some(action) = action
             .as_mut()
             .filter(|action| is_replaced(signal, action.sa_sigaction) && !process::is_vfork_child())
         {
             handler.store(action.sa_sigaction, SeqCst);
-            flags.store(action.sa_flags, SeqCst);
+            flags.store(action.sa_flags | SA_RESTORER, SeqCst);
+            mask.store(*kernel_mask(&mut action.sa_mask), SeqCst);
+            *kernel_mask(&mut action.sa_mask) &= !unblocked;
             action.sa_sigaction = trampoline as Handler as sighandler_t;
             action.sa_flags = action.sa_flags & !changed | SA_SIGINFO;
         }
@@ -382,6 +453,10 @@ pub(crate) unsafe fn exchange(
         {
             before.sa_sigaction = old.0;
             before.sa_flags = before.sa_flags & !changed | old.1 & changed;
+            *kernel_mask(&mut before.sa_mask) |= old.2 & unblocked;
+            if old.1 & SA_RESTORER == 0 {
+                (before.sa_flags, before.sa_restorer) = (old.1, None);
+            }
         }
         result
     }
@@ -392,7 +467,7 @@ pub(crate) fn rewrap(signal: c_int, install: impl FnOnce() -> sighandler_t) -> s
     if !is_followed(signal) {
         return install();
     }
-    let old = HANDLERS[signal as usize].0.load(SeqCst);
+    let old = ACTIONS[signal as usize].handler.load(SeqCst);
     let before = install();
     wrap(signal);
     if before == trampoline as Handler as sighandler_t {

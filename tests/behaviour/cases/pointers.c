@@ -3,6 +3,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <setjmp.h>
+#include <spawn.h>
 #include <sys/prctl.h>
 #include <sys/sendfile.h>
 #include <sys/uio.h>
@@ -122,7 +123,8 @@ static void show_action(int number) {
     struct sigaction action;
     OK(sigaction(number, NULL, &action));
     SHOW(action.sa_handler == SIG_DFL), SHOW(action.sa_sigaction == on_fault);
-    SHOW(action.sa_flags & (SA_SIGINFO | SA_RESETHAND | SA_NODEFER | SA_ONSTACK));
+    SHOW(action.sa_handler == SIG_IGN), SHOW(action.sa_flags), SHOW(action.sa_restorer != NULL);
+    SHOW(sigismember(&action.sa_mask, SIGSEGV));
 }
 
 CASE(the_programs_fault_handler_gets_only_its_own_faults, STARTS | ALONE) {
@@ -139,6 +141,80 @@ CASE(the_programs_fault_handler_gets_only_its_own_faults, STARTS | ALONE) {
         SHOW(signal(SIGSEGV, SIG_DFL) == SIG_DFL), SHOW(poll((void *)bad, 1, 0));
     }
     exchange(fd, 3);
+}
+
+static int tested;
+
+/* Shows that bad pointers do no harm in this thread, and what it takes its mask to be. */
+static void *try_bad_pointers(void *unused) {
+    sigset_t mask;
+    struct pollfd entry = {tested, POLLIN, 0};
+    SHOW(recv(tested, page(PROT_NONE), 6, MSG_PEEK)), SHOW(recv(tested, truncated(), 6, MSG_PEEK));
+    SHOW(poll(page(PROT_NONE), 1, 0)), SHOW(poll(&entry, 1, 0));
+    CHECK(pthread_sigmask(SIG_BLOCK, NULL, &mask) == 0);
+    SHOW(sigismember(&mask, SIGSEGV)), SHOW(sigismember(&mask, SIGBUS)), SHOW(sigismember(&mask, SIGINT));
+    return NULL;
+}
+
+static void try_in_a_thread(pthread_attr_t *attributes) {
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, attributes, try_bad_pointers, NULL) && !pthread_join(thread, NULL));
+}
+
+static void try_in_a_handler(int number) { try_bad_pointers(NULL); }
+
+/* Shows whether a program without the library inherits SIGSEGV as blocked or ignored. */
+static void show_inherited(const char *field) {
+    char pattern[64];
+    pid_t child;
+    sprintf(pattern, "^%s:.*[4567cdef]..$", field);
+    char *words[] = {"grep", "-q", pattern, "/proc/self/status", NULL};
+    CHECK(posix_spawnp(&child, "grep", NULL, NULL, words, (char *[]){"XLIO_TRACELEVEL=none", NULL}) == 0);
+    SHOW(reap(child));
+}
+
+CASE(bad_pointers_with_faults_blocked, STARTS | ALONE) {
+    sigset_t all, before, pending;
+    sigfillset(&all), tested = stream();
+    deliver(tested, "unread");
+    SELF {
+        struct epoll_event *events = page(PROT_NONE);
+        SHOW(epoll_pwait(watch(tested, EPOLLIN), events, 1, 1000, &all));
+        OK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = try_in_a_handler, .sa_mask = all}, NULL));
+        raise(SIGUSR1), show_action(SIGUSR1), try_bad_pointers(NULL);
+
+        pthread_attr_t attributes;
+        pthread_attr_init(&attributes), pthread_attr_setsigmask_np(&attributes, &all);
+        try_in_a_thread(&attributes);
+        OK(sigprocmask(SIG_BLOCK, &all, &before));
+        try_bad_pointers(NULL), try_in_a_thread(NULL), show_inherited("SigBlk"), try_bad_pointers(NULL);
+
+        /* One that is sent waits, as it would for a thread that collects every signal. */
+        siginfo_t info;
+        OK(kill(getpid(), SIGSEGV)), raise(SIGBUS), OK(sigpending(&pending));
+        SHOW(sigismember(&pending, SIGSEGV)), SHOW(sigismember(&pending, SIGBUS));
+        sigemptyset(&pending), sigaddset(&pending, SIGSEGV), sigaddset(&pending, SIGBUS);
+        for (int i = 0; i < 2; i++) SHOW(sigwaitinfo(&pending, &info)), SHOW(info.si_pid == getpid());
+        OK(sigprocmask(SIG_SETMASK, &before, NULL));
+        try_bad_pointers(NULL), show_inherited("SigBlk");
+
+        if (!sigsetjmp(after_fault, 1)) OK(sigprocmask(SIG_BLOCK, &all, NULL)), siglongjmp(after_fault, 1);
+        try_bad_pointers(NULL), READ(read(tested, buffer, 60));
+    }
+    exchange(tested, 3);
+}
+
+CASE(bad_pointers_with_faults_ignored, STARTS | ALONE) {
+    tested = stream();
+    deliver(tested, "unread");
+    SELF {
+        signal(SIGSEGV, SIG_IGN), signal(SIGBUS, SIG_IGN), show_action(SIGSEGV), raise(SIGSEGV);
+        show_inherited("SigIgn"), try_bad_pointers(NULL), READ(read(tested, buffer, 60));
+        pid_t child = fork();
+        if (child == 0) OK(setrlimit(RLIMIT_CORE, &(struct rlimit){0})), _exit(*(volatile char *)page(PROT_NONE));
+        SHOW(WTERMSIG(reap(child)));
+    }
+    exchange(tested, 3);
 }
 
 CASE(a_fault_without_a_handler_is_fatal, STAYS) {

@@ -11,6 +11,7 @@ use crate::environment::{self, warn_of_lost_preload};
 use crate::holders::{Kind, Mark};
 use crate::inside::Inside;
 use crate::real::{self, Strings};
+use crate::signals::passing_on;
 use crate::table::{self, Tag};
 
 /// What is not close-on-exec in the calling process, which may be a `vfork` child.
@@ -47,7 +48,7 @@ unsafe fn spawning(
 ) -> c_int {
     warn_of_lost_preload(path, environment);
     let mark = give_inheritable(Kind::Spawned, path);
-    let error = call();
+    let error = passing_on(call);
     if error != 0 {
         take_back_inheritable(mark);
     }
@@ -73,7 +74,7 @@ pub(super) unsafe fn replacing<T>(
         table::sockets().for_each(|(_, endpoint)| endpoint.lock(&inside).leave());
         suspension
     });
-    let result = call();
+    let result = passing_on(call);
     if let Some(inside) = Inside::enter_as_owner() {
         table::sockets().for_each(|(_, endpoint)| endpoint.lock(&inside).stay());
     }
@@ -206,13 +207,13 @@ unsafe extern "C" fn posix_spawn_file_actions_adddup2(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn system(command: *const c_char) -> c_int {
     before_shell();
-    real::system(command)
+    passing_on(|| real::system(command))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
     before_shell();
-    super::stdio::new_stream(real::popen(command, mode))
+    super::stdio::new_stream(passing_on(|| real::popen(command, mode)))
 }
 
 /// It runs a shell for a command substitution.

@@ -1,13 +1,13 @@
-//! Installing signal handlers, and cancelling threads.
+//! Installing signal handlers, blocking signals, and starting and cancelling threads.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
-use libc::sighandler_t;
+use libc::{sighandler_t, sigset_t};
 use xlio_socket::Thread;
 
 use crate::inside::Inside;
-use crate::real;
-use crate::signals::{CANCELLATION, exchange, rewrap};
+use crate::signals::{CANCELLATION, are_deferred, exchange, rewrap};
+use crate::{masks, real};
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(
@@ -56,6 +56,65 @@ unsafe extern "C" fn __sysv_signal(number: c_int, handler: sighandler_t) -> sigh
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigset(number: c_int, handler: sighandler_t) -> sighandler_t {
     rewrap(number, || real::sigset(number, handler))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sigprocmask(how: c_int, set: *const sigset_t, before: *mut sigset_t) -> c_int {
+    masks::exchange(how, set, before, real::sigprocmask)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pthread_sigmask(
+    how: c_int,
+    set: *const sigset_t,
+    before: *mut sigset_t,
+) -> c_int {
+    // The library's own calls mean what they say.
+    match are_deferred() {
+        true => real::pthread_sigmask(how, set, before),
+        false => masks::exchange(how, set, before, real::pthread_sigmask),
+    }
+}
+
+/// A thread's start routine and its argument.
+#[repr(C)]
+struct Start(usize, usize);
+
+/// The thread's mask comes from its creator or from the attributes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pthread_create(
+    thread: *mut libc::pthread_t,
+    attributes: *const c_void,
+    routine: usize,
+    argument: usize,
+) -> c_int {
+    if masks::caught() == 0 || are_deferred() || (attributes.is_null() && !masks::has_note()) {
+        return real::pthread_create(thread, attributes, routine, argument);
+    }
+    // Our own allocator is only for threads that are inside the library.
+    let start = libc::malloc(size_of::<Start>()).cast::<Start>();
+    if start.is_null() {
+        return libc::EAGAIN;
+    }
+    start.write(Start(routine, argument));
+    let routine = start_thread as *const () as usize;
+    let error = masks::as_set(|| real::pthread_create(thread, attributes, routine, start as usize));
+    if error != 0 {
+        libc::free(start.cast());
+    }
+    error
+}
+
+#[unsafe(naked)]
+unsafe extern "C" fn start_thread() {
+    crate::arch::call_returned!(before_thread)
+}
+
+unsafe extern "C" fn before_thread(allocated: *mut Start) -> Start {
+    masks::unblock_inherited();
+    let start = allocated.read();
+    libc::free(allocated.cast());
+    start
 }
 
 /// A thread that waits in user space has cancellation off, and must be told to come out.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use xlio_tests::{Family, Network, Path, Process};
+use xlio_tests::{Family, Network, Path, Process, library};
 
 use crate::ultra::c_program;
 use crate::{PORT, counted, probe, start_echo};
@@ -79,6 +79,51 @@ fn a_library_that_brings_them_later_finds_the_socket_handed_back() -> Result<()>
     }
     let loader = rig.build("loader", "-DLOADER=RTLD_DEEPBIND")?;
     rig.check((&loader, "./plugin.so finish"), true, "RTLD_DEEPBIND")
+}
+
+#[test]
+fn functions_that_a_later_library_finds_with_rtld_next_lose_nothing() -> Result<()> {
+    let rig = Rig::new()?;
+    let loader = rig.build("loader", "-DLOADER=0")?;
+    // The flags of the library, whether it is preloaded, and whether the socket stays accelerated.
+    for (flags, is_preloaded, is_accelerated) in [
+        ("", false, true),
+        ("", true, true),
+        ("-DWRAPS=connect", false, true),
+        ("-DWRAPS=connect", true, false),
+        ("-DWRAPS=send -Wl,--hash-style=sysv", true, false),
+    ] {
+        let source = "tests/tests/e2e/preloading/next.c";
+        let next = c_program(&rig.net.client, source, &format!("-shared -fPIC {flags}"))?;
+        let second = is_preloaded.then(|| next.display().to_string());
+        for preload in ["".into(), library()?.display().to_string()] {
+            let client = (rig.net.client.command("env"))
+                .arg(format!(
+                    "LD_PRELOAD={preload} {}",
+                    second.as_deref().unwrap_or("")
+                ))
+                .arg(&loader)
+                .words(format!(
+                    "{} {} finish",
+                    rig.net.server.ip(Family::V4),
+                    next.display()
+                ))
+                .env("XLIO_TRACELEVEL", "details");
+            let (output, sent) = counted(&rig.net.client, client.path(Path::Packet))?;
+            let (log, is_ours) = (output.stderr, !preload.is_empty());
+            assert_eq!(
+                sent.tcp_out_segs < 3000,
+                is_ours && is_accelerated,
+                "{flags}: {log}"
+            );
+            assert_eq!(
+                log.contains("with RTLD_NEXT"),
+                is_ours && !is_accelerated,
+                "{flags}: {log}"
+            );
+        }
+    }
+    Ok(())
 }
 
 #[test]
