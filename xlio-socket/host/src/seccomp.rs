@@ -35,7 +35,7 @@ const CALLS: &[Call] = calls! {
     SYS_getrusage SYS_getsockopt SYS_gettid SYS_ioctl SYS_listen SYS_madvise
     SYS_memfd_create SYS_nanosleep SYS_ppoll SYS_prctl SYS_pread64 SYS_preadv2 SYS_prlimit64
     SYS_readlinkat SYS_recvfrom SYS_recvmmsg SYS_recvmsg SYS_rt_sigprocmask
-    SYS_rt_sigtimedwait SYS_rt_tgsigqueueinfo SYS_sched_yield SYS_sendmmsg
+    SYS_rt_sigqueueinfo SYS_rt_sigtimedwait SYS_rt_tgsigqueueinfo SYS_sched_yield SYS_sendmmsg
     SYS_sendmsg SYS_sendto SYS_setsid SYS_setsockopt SYS_shutdown
     SYS_socket SYS_socketpair SYS_statfs SYS_statx SYS_timerfd_create
     SYS_timerfd_settime SYS_wait4 SYS_bpf
