@@ -20,6 +20,8 @@ static FLOW_LABELS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 #[derive(Clone, Default)]
 pub(crate) struct SocketConfig {
     pub(crate) accepted: bool,
+    /// It is from before the `fork` that made this process.
+    pub(crate) is_from_parent: bool,
     /// Another process may have given it options.
     pub(crate) is_of_unknown_origin: bool,
     /// An option that it was given, and that only the kernel implements.

@@ -121,17 +121,31 @@ def small_share():
     captures = [socket.socket(socket.AF_PACKET, socket.SOCK_RAW) for _ in range(4)]
     for capture in captures:
         capture.bind(("veth0", 3))
+    needs_share(socket.create_connection(address))
+
+
+def forked_for_a_connection():
+    """The interface has no ring at all. The peer connects to us, and echoes."""
+    with socket.create_server(("", address[1])) as listener:
+        s, _ = listener.accept()
+    if os.fork():
+        s.close()
+        assert os.wait()[1] == 0
+    else:
+        needs_share(s)
+
+
+def needs_share(s):
     # This keeps a socket on the kernel, so its traffic is like another process's.
     other = socket.socket(type=socket.SOCK_DGRAM)
     fcntl.fcntl(other, fcntl.F_SETFL, os.O_ASYNC)
     other.connect(address)
-    s = socket.create_connection(address)
     for _ in range(100):
         exchange(s)
         for _ in range(50):
             exchange(other)
     log = open("log").read()
-    assert "too few calls to repay another" in log and "being opened" not in log
+    assert "too few calls to repay a ring" in log and "being opened" not in log
     talk_until_adopted(s)
     for _ in range(500):
         exchange(s)
@@ -165,6 +179,7 @@ def lose_keeper():
     "sparse": sparse,
     "untaken": untaken,
     "share": small_share,
+    "forked-share": forked_for_a_connection,
     "short": short_connections,
     "keeper": lose_keeper,
 }[sys.argv[1]]()

@@ -10,8 +10,11 @@ fn run(scenario: &str) -> Result<()> {
 }
 
 fn run_on(path: Path, scenario: &str) -> Result<()> {
-    let net = Network::new()?;
-    let _server = start_echo(echo(&net))?;
+    run_in(&Network::new()?, path, scenario)
+}
+
+fn run_in(net: &Network, path: Path, scenario: &str) -> Result<()> {
+    let _server = start_echo(echo(net))?;
     let log = net.client.dir().join("log");
     std::fs::write(&log, "")?;
     let python = (net.client.command("python3"))
@@ -59,6 +62,15 @@ fn the_keeper_opens_it_for_a_process_without_privileges() -> Result<()> {
 #[test]
 fn a_fifth_ring_needs_a_share_of_the_interfaces_traffic() -> Result<()> {
     run("share")
+}
+
+#[test]
+fn a_process_that_was_forked_for_a_connection_needs_that_share_for_the_first() -> Result<()> {
+    let net = Network::new()?;
+    let ip = net.client.ip(Family::V4);
+    let connect = format!("TCP:{ip}:{PORT},retry=600,interval=0.05 PIPE");
+    let _peer = net.server.command("socat").words(connect).spawn()?;
+    run_in(&net, Path::Packet, "forked-share")
 }
 
 #[test]

@@ -131,7 +131,7 @@ reasons! {
             => "it is accelerated after some hundred more calls, or with XLIO_ALWAYS_ADOPT=1",
         TooManyRings: "its interface has so many rings that another would slow every frame"
             => "use fewer processes, as with a connection pooler, or set XLIO_ALWAYS_ADOPT=1",
-        SmallShare: "its interface has several rings, and its process has made too few calls to repay another"
+        SmallShare: "its process has made too few calls to repay a ring, which would slow the interface's other traffic"
             => "it is accelerated at one call for 16 of the interface's frames, or with XLIO_ALWAYS_ADOPT=1",
         RingOpening: "its ring is being opened"
             => "XLIO_ALWAYS_ADOPT=1 makes a call wait for that",

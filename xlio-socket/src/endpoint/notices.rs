@@ -177,6 +177,7 @@ impl Locked<'_> {
         self.endpoint.in_kernel.store(0, SeqCst);
         self.endpoint.watchers.forget_threads();
         (self.inner.blocked_calls, self.inner.orphan) = (0, None);
+        self.inner.config.is_from_parent = true;
         match &mut self.inner.state {
             State::Kernel(on_kernel) => on_kernel.offer = Default::default(),
             state => {

@@ -47,15 +47,25 @@ impl Interface {
 
     /// Refuses a process's first ring on an interface that has many.
     pub(crate) fn check_room(&self, link: &Link) -> Result<(), Reason> {
-        if self.siblings.rings.load(Relaxed) > 0 || self.context.has_announced_ring() {
+        if self.has_first_ring() || self.check_limit(link)? < UNCONDITIONAL_RINGS {
             return Ok(());
         }
-        let rings = self.check_limit(link)?;
+        self.check_share()
+    }
+
+    /// Refuses a process's first ring if that would cost the other traffic more than it saves.
+    pub(crate) fn check_share(&self) -> Result<(), Reason> {
         let repays = |frames| lock(&self.traffic_share).repays_ring(frames);
-        match rings < UNCONDITIONAL_RINGS || received_frames(&self.name.name).is_none_or(repays) {
-            true => Ok(()),
-            false => Err(Reason::SmallShare),
-        }
+        let is_allowed = !self.context.options.prefers_faster_path()
+            || self.has_first_ring()
+            || received_frames(&self.name.name).is_none_or(repays)
+            || !self.copies();
+        is_allowed.then_some(()).ok_or(Reason::SmallShare)
+    }
+
+    /// Whether it is open or on its way.
+    fn has_first_ring(&self) -> bool {
+        self.siblings.rings.load(Relaxed) > 0 || self.context.has_announced_ring()
     }
 
     /// Refuses any ring beyond the limit. Otherwise gives the number that count towards it.

@@ -32,6 +32,10 @@ impl Stream {
         if is_bulk && hop.interface.copies() {
             return runtime.check_capabilities().and(Err(Reason::Bulk));
         }
+        // A server that forks for each connection would otherwise give rings to a few, at the others' cost.
+        if config.accepted && config.is_from_parent {
+            hop.interface.check_share()?;
+        }
         runtime.expect_socket(hop.interface, &hop.link)?;
         runtime.context.start_keeper_for_rings();
         let carrier = hop.interface.name.carrier();
