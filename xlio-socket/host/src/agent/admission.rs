@@ -20,6 +20,10 @@ pub(super) struct Flows {
     own: Option<Admission>,
     without_netlink: Option<WithoutNetlink>,
     in_keeper: BTreeSet<Ticket>,
+    /// Whether the keeper has conntrack entries to end. Otherwise a release only frees its memory, and
+    /// waits in `released` for the next admission or review.
+    is_tracked: bool,
+    released: Vec<(Ticket, Release)>,
     review_requests: Option<PrivateFd>,
 }
 
@@ -28,8 +32,15 @@ impl Agent {
     pub fn admit(&mut self, shadow: Shadow<'_>, request: &Request) -> Result<Ticket, Refusal> {
         self.flows.next_ticket += 1;
         let (ticket, request) = (self.flows.next_ticket, *request);
-        match self.ask(&keeper::Request::Admit { ticket, request }, Some(shadow)) {
-            Ok::<Result<(), Refusal>, _>(verdict) => {
+        let released = std::mem::take(&mut self.flows.released);
+        let admit = keeper::Request::Admit {
+            released,
+            ticket,
+            request,
+        };
+        match self.ask::<(Result<(), Refusal>, bool)>(&admit, Some(shadow)) {
+            Ok((verdict, is_tracked)) => {
+                self.flows.is_tracked = is_tracked;
                 verdict?;
                 self.flows.in_keeper.insert(ticket);
             }
@@ -75,7 +86,10 @@ impl Agent {
     /// [`Admission::release`].
     pub fn release_flow(&mut self, ticket: Ticket, how: Release) {
         if self.flows.in_keeper.remove(&ticket) {
-            let _ = self.ask::<()>(&keeper::Request::ReleaseFlow { ticket, how }, None);
+            match self.flows.is_tracked {
+                true => _ = self.ask::<()>(&keeper::Request::ReleaseFlow { ticket, how }, None),
+                false => self.flows.released.push((ticket, how)),
+            }
         } else if let Some(own) = &mut self.flows.own {
             own.release(ticket, how);
         } else if let Some(own) = &mut self.flows.without_netlink {
@@ -95,11 +109,13 @@ impl Agent {
         if let Some(own) = &mut self.flows.without_netlink {
             review.refused.append(&mut own.review());
         }
-        if self.flows.in_keeper.is_empty() {
+        let released = std::mem::take(&mut self.flows.released);
+        if self.flows.in_keeper.is_empty() && released.is_empty() {
             return review;
         }
-        match self.ask::<Review>(&keeper::Request::Review, None) {
-            Ok(mut theirs) => {
+        match self.ask::<(Review, bool)>(&keeper::Request::Review { released }, None) {
+            Ok((mut theirs, is_tracked)) => {
+                self.flows.is_tracked = is_tracked;
                 review.refused.append(&mut theirs.refused);
                 review.is_unfinished |= theirs.is_unfinished;
             }

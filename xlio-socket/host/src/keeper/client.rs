@@ -1,13 +1,14 @@
 //! A process's side of the keeper.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use serde::de::DeserializeOwned;
 
 use super::protocol::{Request, VERSION, decode, encode};
 use super::{Launch, framing};
 use crate::error::Step;
+use crate::sync::{poll, readable};
 use crate::{Error, PrivateFd, Severity};
 
 #[derive(Debug)]
@@ -76,7 +77,7 @@ impl Keeper {
         request: &Request,
         socket: Option<BorrowedFd<'_>>,
     ) -> Result<(T, Vec<OwnedFd>), Error> {
-        let exchanged = self.exchange(&encode(request), socket);
+        let exchanged = self.exchange(request, socket);
         self.has_failed = exchanged.is_err();
         let (reply, descriptors) = exchanged
             .step("asking the keeper")
@@ -88,11 +89,21 @@ impl Keeper {
 
     fn exchange(
         &mut self,
-        request: &[u8],
+        request: &Request,
         socket: Option<BorrowedFd<'_>>,
     ) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
         let connection = self.connect()?;
-        framing::send(connection.as_fd(), request, socket.as_slice(), || ())?;
+        framing::send(
+            connection.as_fd(),
+            &encode(request),
+            socket.as_slice(),
+            || (),
+        )?;
+        if !request.is_answered() {
+            return Ok((encode(&Ok::<(), Error>(())), Vec::new()));
+        }
+        // A thread that sleeps in `recvmsg` is also woken when the keeper reads the request.
+        let _ = poll(&mut [readable(connection.as_fd().as_raw_fd())], None);
         framing::receive(connection.as_fd(), || ())
     }
 }

@@ -105,7 +105,8 @@ impl Connections {
         }
         let (cookie, ends) = (shadow.cookie().step("SO_COOKIE")?, Ends::of(shadow)?);
         let filter = self.strays.filter(interface);
-        let snapshot = repair::park_behind(shadow, filter.map(|it| it.program().as_raw_fd()))?;
+        let snapshot =
+            repair::park_behind(shadow, ends, filter.map(|it| it.program().as_raw_fd()))?;
         let connection = Connection {
             socket,
             ends,

@@ -15,10 +15,11 @@ use crate::{Error, Severity};
 
 /// The library's file may be replaced between a program's start and its keeper's. The number after
 /// the package's version counts changes to the messages.
-pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/6").as_bytes();
+pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/7").as_bytes();
 
 /// A request. Those about one socket carry its descriptor. The reply is a `Result<T, Error>`,
-/// where `T` is `()` unless the request says otherwise.
+/// where `T` is `()` unless the request says otherwise. Those that share a descriptor
+/// [get none](Self::is_answered).
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Does ahead what would hold up a first [`Admit`](Self::Admit) and [`Park`](Self::Park).
@@ -60,13 +61,17 @@ pub(crate) enum Request {
         ring: u32,
         flow: Flow,
     },
-    /// Answered with a `Result<(), Refusal>`.
+    /// Answered with a `Result<(), Refusal>`, and whether any flow has had a conntrack entry. It first
+    /// does what [`ReleaseFlow`](Self::ReleaseFlow) would for each of `released`.
     Admit {
+        released: Vec<(Ticket, Release)>,
         ticket: Ticket,
         request: policy::Request,
     },
-    /// Answered with a [`policy::Review`].
-    Review,
+    /// The same, with a [`policy::Review`] for the result.
+    Review {
+        released: Vec<(Ticket, Release)>,
+    },
     /// Answered with a `bool`.
     JudgeIcmp {
         ticket: Ticket,
@@ -120,6 +125,17 @@ pub(crate) enum Request {
     ShareFlowMap {
         ring: u32,
     },
+}
+
+impl Request {
+    /// Waiting for a reply costs two wake-ups. The keeper takes requests in order, and all of them
+    /// before it sees that the process has died, so these need none.
+    pub(super) fn is_answered(&self) -> bool {
+        !matches!(
+            self,
+            Self::ShareCheckpoints | Self::ShareEventFd | Self::ShareFlowMap { .. }
+        )
+    }
 }
 
 /// The error for a request that the keeper will not carry out.

@@ -14,7 +14,7 @@ use super::framing;
 use super::protocol::{Request, decode, encode, refusal};
 use super::rings::Rings;
 use crate::error::Step;
-use crate::policy::{self, Admission, Ticket};
+use crate::policy::{self, Admission, Release, Ticket};
 use crate::sync::{poll, readable};
 use crate::{Error, Routes, Severity, Shadow, canonical, inject, repair};
 
@@ -51,9 +51,13 @@ pub(super) fn run(connection: &OwnedFd, interfaces: &[String]) {
     }
     while let Ok((request, mut descriptors)) = session.receive(connection) {
         let mut attached = Vec::new();
-        let reply = decode(&request).ok_or_else(|| refusal("a malformed request"));
+        let request = decode(&request).ok_or_else(|| refusal("a malformed request"));
+        let is_answered = request.as_ref().map_or(true, Request::is_answered);
         let reply =
-            reply.and_then(|request| session.serve(request, descriptors.pop(), &mut attached));
+            request.and_then(|request| session.serve(request, descriptors.pop(), &mut attached));
+        if !is_answered {
+            continue;
+        }
         let attached: Vec<_> = attached.iter().map(AsFd::as_fd).collect();
         let reply = reply.unwrap_or_else(|error| encode(&Err::<(), _>(error)));
         if framing::send(connection.as_fd(), &reply, &attached, || {
@@ -196,20 +200,26 @@ impl Session<'_> {
                     }
                 }
             }
-            Request::Admit { ticket, request } => {
+            Request::Admit {
+                released,
+                ticket,
+                request,
+            } => {
+                self.release(&released);
                 let verdict = self.admit(Shadow(socket?.as_fd()), ticket, &request)?;
-                return Ok(answer(verdict));
+                return Ok(answer((verdict, self.is_tracked())));
             }
-            Request::Review => return Ok(answer(self.review())),
+            Request::Review { released } => {
+                self.release(&released);
+                return Ok(answer((self.review(), self.is_tracked())));
+            }
             Request::JudgeIcmp { ticket, header } => {
                 let admission = self.admission.as_mut();
                 return Ok(answer(
                     admission.is_some_and(|it| it.accepts_icmp(ticket, header)),
                 ));
             }
-            Request::ReleaseFlow { ticket, how } => {
-                (self.admission.iter_mut()).for_each(|admission| admission.release(ticket, how));
-            }
+            Request::ReleaseFlow { ticket, how } => self.release(&[(ticket, how)]),
             Request::Solicit { interface, address } => {
                 self.allow(interface)?;
                 Routes::open()
@@ -308,6 +318,16 @@ impl Session<'_> {
             return Ok(Err(policy::Refusal::strays()));
         }
         Ok(self.admission()?.admit(ticket, request))
+    }
+
+    fn release(&mut self, flows: &[(Ticket, Release)]) {
+        if let Some(admission) = &mut self.admission {
+            (flows.iter()).for_each(|&(ticket, how)| admission.release(ticket, how));
+        }
+    }
+
+    fn is_tracked(&self) -> bool {
+        self.admission.as_ref().is_some_and(Admission::is_tracked)
     }
 
     fn admission(&mut self) -> Result<&mut Admission, Error> {

@@ -69,6 +69,7 @@ pub struct Admission {
     /// Whether conntrack entries get a short lease. Only the keeper can renew one while the program
     /// is stopped, or does not poll.
     leases: bool,
+    is_tracked: bool,
 }
 
 impl std::fmt::Debug for Admission {
@@ -100,6 +101,7 @@ impl Admission {
             resume_at: 0,
             timeouts: None,
             leases: true,
+            is_tracked: false,
         })
     }
 
@@ -138,6 +140,7 @@ impl Admission {
                 }
                 refreshed => refreshed.map_err(Refusal::from),
             }?;
+            self.is_tracked |= !request.is_same_host();
             wait.get_or_insert((timeout / 3).min(REFRESH_INTERVAL));
         }
         Ok(Flow {
@@ -178,6 +181,11 @@ impl Admission {
             };
             (ticket, flow)
         })
+    }
+
+    /// Whether any flow has had a conntrack entry that its [release](Self::release) would change.
+    pub(crate) fn is_tracked(&self) -> bool {
+        self.is_tracked
     }
 
     /// Whether no flow is admitted.

@@ -34,15 +34,17 @@ impl Guard {
         } else {
             ends
         };
+        let options = [
+            (SOL_SOCKET, SO_BINDTOIFINDEX),
+            (SOL_SOCKET, libc::SO_MARK),
+            (IPPROTO_IP, libc::IP_TRANSPARENT),
+            (IPPROTO_IP, libc::IP_FREEBIND),
+        ]
+        .map(|(level, name)| (level, name, shadow.get::<u32>(level, name).unwrap_or(0)));
         let like_shadow = |kind| {
             let socket = socket_for(local, kind, None)?;
-            for (level, name) in [
-                (SOL_SOCKET, SO_BINDTOIFINDEX),
-                (SOL_SOCKET, libc::SO_MARK),
-                (IPPROTO_IP, libc::IP_TRANSPARENT),
-                (IPPROTO_IP, libc::IP_FREEBIND),
-            ] {
-                if let Ok(value @ 1..) = shadow.get::<u32>(level, name) {
+            for (level, name, value) in options {
+                if value != 0 {
                     Shadow(socket.as_fd()).set(level, name, &value)?;
                 }
             }

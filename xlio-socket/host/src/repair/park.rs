@@ -34,15 +34,15 @@ const MAX_LEFT_UNREAD: usize = 16 << 10;
 ///
 /// The caller turns `SO_KEEPALIVE` off first. Repair mode overwrites `SO_REUSEADDR`.
 pub fn park(shadow: Shadow<'_>) -> Result<TcpSnapshot, Error> {
-    park_behind(shadow, None)
+    park_behind(shadow, Ends::of(shadow)?, None)
 }
 
 /// The same with an eBPF `program` that drops everything, which saves the kernel compiling a filter.
 pub(crate) fn park_behind(
     shadow: Shadow<'_>,
+    ends: Ends,
     program: Option<RawFd>,
 ) -> Result<TcpSnapshot, Error> {
-    let ends = Ends::of(shadow)?;
     if program.is_none_or(|it| shadow.set(SOL_SOCKET, libc::SO_ATTACH_BPF, &it).is_err()) {
         filter::drop_all(shadow).step("attaching a filter")?;
     }
