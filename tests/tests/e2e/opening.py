@@ -34,6 +34,15 @@ def first_adoption(kind):
     return s
 
 
+def reconnect():
+    s = first_adoption(socket.SOCK_DGRAM)
+    s.connect((sys.argv[5], address[1]))
+    assert "its ring is being opened" in open("log").readlines()[-1]
+    assert "interface=veth1" in talk_until_adopted(s)[-1]
+    for _ in range(500):
+        exchange(s)
+
+
 def fork():
     # The first child comes while its parent's ring is on its way, and the second once that is open.
     with socket.socket(type=socket.SOCK_DGRAM) as s:
@@ -172,6 +181,7 @@ def lose_keeper():
 {
     "tcp": lambda: first_adoption(socket.SOCK_STREAM),
     "udp": lambda: first_adoption(socket.SOCK_DGRAM),
+    "reconnect": reconnect,
     "fork": fork,
     "dropped": dropped,
     "idle": idle,

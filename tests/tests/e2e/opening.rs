@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use xlio_tests::{Family, Network, Path, require_root};
 
-use crate::{PORT, echo, start_echo};
+use crate::{PORT, echo, probe, start_echo};
 
 fn run(scenario: &str) -> Result<()> {
     run_on(Path::Packet, scenario)
@@ -37,6 +37,29 @@ fn tcp_stays_on_the_kernel_until_its_ring_is_open() -> Result<()> {
 #[test]
 fn udp_stays_on_the_kernel_until_its_ring_is_open() -> Result<()> {
     run("udp")
+}
+
+#[test]
+fn udp_that_reconnects_through_another_interface_does_not_wait_for_its_ring() -> Result<()> {
+    let net = Network::builder().links(2).build()?;
+    let [first, second] = [0, 1].map(|link| net.server.ip_on(link, Family::V4));
+    let _server = start_echo(probe(
+        &net.server,
+        format!("echo {first}:{PORT} {second}:{PORT}"),
+    ))?;
+    std::fs::write(net.client.dir().join("log"), "")?;
+    (net.client.command("python3"))
+        .args(["-I", "-S", "-c", include_str!("opening.py"), "reconnect"])
+        .words(format!("{first} {PORT} packet {second}"))
+        .preload()
+        .always_adopting(false)
+        .env("XLIO_INTERFACES", "veth0:packet,veth1:packet")
+        .env("XLIO_TRACELEVEL", "details")
+        .env("XLIO_LOG_FILE", "log")
+        .run()?;
+    let sent = net.client.counters_on(1)?;
+    assert!(sent.frames > 500, "{sent:?}");
+    Ok(())
 }
 
 #[test]

@@ -156,10 +156,13 @@ impl Datagrams {
         {
             return Err(Reason::AccelerationRule.into_transient());
         }
-        if self.attachments.is_empty() {
-            (plan.iter()).try_for_each(|it| runtime.expect_socket(it.interface, &it.link))?;
-        }
+        (plan.iter().filter(|share| self.is_new(share)))
+            .try_for_each(|it| runtime.expect_socket(it.interface, &it.link))?;
         Ok(plan)
+    }
+
+    fn is_new(&self, share: &Share) -> bool {
+        !self.attachments.iter().any(|it| it.is_for(share))
     }
 
     /// Makes the engines match a plan. Queues that it no longer names keep what they hold.
@@ -172,21 +175,21 @@ impl Datagrams {
         self.admit_plan(shadow, &mut plan)?;
         let thread = Thread::existing().map_or(0, Thread::id);
         let mut interfaces = Vec::from_iter(plan.iter().map(|share| share.interface));
-        if self.attachments.is_empty() {
-            // Every ring is begun before the first refusal ends this try.
-            let begun = (interfaces.iter_mut().zip(&plan)).map(|(interface, share)| {
+        // Every ring is begun before the first refusal ends this try, or hands an adopted socket back.
+        let begun = (interfaces.iter_mut().zip(&plan)).map(|(interface, share)| {
+            if self.attachments.is_empty() {
                 let own = self.runtime.own_engine(interface, &share.link, thread)?;
                 *interface = own.unwrap_or(interface);
-                match self.runtime.options().prefers_faster_path() {
-                    true => interface.open_in_background(&share.link),
-                    false => Ok(()),
-                }
-            });
-            begun.fold(Ok(()), Result::and)?;
-        }
+            }
+            match self.is_new(share) && self.runtime.options().prefers_faster_path() {
+                true => interface.open_in_background(&share.link),
+                false => Ok(()),
+            }
+        });
+        begun.fold(Ok(()), Result::and)?;
         let mut refusal = Reason::InterfaceNotNamed;
         for (interface, share) in interfaces.into_iter().zip(&plan) {
-            if self.attachments.iter().any(|it| it.is_for(share)) {
+            if !self.is_new(share) {
                 continue;
             }
             match interface.open(&share.link) {
