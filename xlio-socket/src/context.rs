@@ -1,5 +1,6 @@
 //! What all of a process's engines and sockets share.
 
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -7,10 +8,12 @@ use std::time::Duration;
 use xlio_engine::EngineOptions;
 use xlio_host::keeper::Launch;
 use xlio_host::sync::lock;
-use xlio_host::{Agent, Link, LinuxHost, PrivateFd, clock};
+use xlio_host::{Agent, Link, LinuxHost, PrivateFd, Shadow, clock};
 use xlio_netstack::Instant;
+use xlio_ring::AnyRing;
 
 use crate::capture::PcapFile;
+use crate::first_adoption::FirstAdoption;
 use crate::owner::{Notice, Owner};
 use crate::thread::Service;
 use crate::{Frontend, Options, Reason};
@@ -20,9 +23,8 @@ pub(crate) type Deferred = (Arc<dyn Owner>, Notice<'static>);
 
 /// How far housekeeping has come with getting the keeper ready for this process.
 const KEEPER_UNWANTED: u8 = 0;
-const KEEPER_DUE: u8 = 1;
-const KEEPER_WANTED: u8 = 2;
-const KEEPER_SETTLED: u8 = 3;
+const KEEPER_WANTED: u8 = 1;
+const KEEPER_SETTLED: u8 = 2;
 
 /// How long a process that has yet to begin its first ring counts as having one.
 const ANNOUNCED_FOR: Duration = Duration::from_secs(2);
@@ -35,9 +37,10 @@ pub(crate) struct Context {
     pub(crate) deferred: Mutex<Vec<Deferred>>,
     pub(crate) keeper_tried: AtomicBool,
     keeper_stage: AtomicU8,
+    pub(crate) first_adoption: FirstAdoption,
     /// Counts as our ring while the keeper starts, and until when. Otherwise a server's processes that
     /// get busy together would each start one, though few can have a ring.
-    announcement: Mutex<Option<(PrivateFd, Instant)>>,
+    announcement: Mutex<Option<(Arc<PrivateFd>, Instant)>>,
     /// A bit for the number of each engine that has ever been opened, unless there are workers.
     pub(crate) opened_engines: AtomicU64,
     capture: OnceLock<Option<Arc<PcapFile>>>,
@@ -46,6 +49,7 @@ pub(crate) struct Context {
 impl Context {
     pub(crate) fn new(options: Options, frontend: &'static dyn Frontend) -> Self {
         Self {
+            first_adoption: FirstAdoption::new(&options),
             options,
             frontend,
             host: LinuxHost::default(),
@@ -95,23 +99,15 @@ impl Context {
         }
     }
 
-    /// Refuses the process's first try for a ring. Its checks have run for the first time, which is slow,
-    /// so the next call is the one to start housekeeping and the keeper.
-    pub(crate) fn end_first_try(&self) -> Result<(), Reason> {
-        match (self.keeper_stage).compare_exchange(KEEPER_UNWANTED, KEEPER_DUE, Relaxed, Relaxed) {
-            Ok(_) => Err(Reason::RingOpening),
-            Err(_) => Ok(()),
-        }
-    }
-
     /// Has housekeeping get the keeper ready, and refuses an adoption until it has.
     pub(crate) fn want_keeper(&self) -> Result<(), Reason> {
-        if self.keeper_stage.load(Relaxed) == KEEPER_DUE && self.options.keeper.is_some() {
+        if self.keeper_stage.load(Relaxed) == KEEPER_UNWANTED && self.options.keeper.is_some() {
             let mut agent = self.host.agent();
-            if self.keeper_stage.load(Relaxed) == KEEPER_DUE {
-                if !agent.has_keeper() {
+            if self.keeper_stage.load(Relaxed) == KEEPER_UNWANTED {
+                if Agent::is_privileged() {
                     let until = clock::after(clock::now(), ANNOUNCED_FOR);
-                    *lock(&self.announcement) = Link::announce_ring().ok().zip(Some(until));
+                    let socket = Link::announce_ring().ok().map(Arc::new);
+                    *lock(&self.announcement) = socket.zip(Some(until));
                 }
                 agent.open_keeper_descriptors()?;
                 self.keeper_stage.store(KEEPER_WANTED, Relaxed);
@@ -121,13 +117,31 @@ impl Context {
         self.check_keeper()
     }
 
-    /// Housekeeping's part in that.
+    /// Housekeeping's part in that, once [`check_keeper`](Self::check_keeper) refuses.
     pub(crate) fn settle_keeper(&self) {
-        if self.keeper_stage.load(Relaxed) == KEEPER_WANTED {
-            self.start_keeper_for_rings();
-            self.host.agent().prepare_keeper();
-            self.keeper_stage.store(KEEPER_SETTLED, Relaxed);
+        self.start_keeper_for_rings();
+        self.host.agent().prepare_keeper();
+        self.keeper_stage.store(KEEPER_SETTLED, Relaxed);
+    }
+
+    /// Gives the announcing socket its memory, which takes Linux longer than all else before a first
+    /// adoption. It runs on a thread of its own, beside the keeper's start and the rest of the opening.
+    pub(crate) fn prepare_announced_socket(&self) {
+        let socket = lock(&self.announcement).as_ref().map(|it| it.0.clone());
+        if let Some(socket) = socket {
+            AnyRing::prepare_receive_socket(socket.as_fd(), self.options.rx_buffers);
         }
+    }
+
+    /// The announcing socket, for the first ring to receive on.
+    pub(crate) fn take_announced_socket(&self) -> Option<Arc<PrivateFd>> {
+        // The thread that made it may have been in another network namespace.
+        let ours = self
+            .host
+            .with_routes(|routes| Ok(routes.namespace()))
+            .ok()?;
+        let taken = lock(&self.announcement).take_if(|it| Shadow(it.0.as_fd()).namespace() == ours);
+        Some(taken?.0)
     }
 
     /// Whether other processes have left room for our first ring.
@@ -145,6 +159,7 @@ impl Context {
     pub(crate) fn forget_keeper_stage(&self) {
         self.keeper_stage.store(KEEPER_UNWANTED, Relaxed);
         *lock(&self.announcement) = None;
+        self.first_adoption.start_again();
     }
 
     /// Starts the keeper once, while the process still has something to give it.

@@ -9,7 +9,7 @@
 //!
 //! Each module uses only those before it in this list:
 //! - `thread`, `watch`, `owner`: who calls in, who waits, and how the layers below reach an endpoint;
-//! - `context`, `workers`, `interface`, `same_host`, `runtime`: the engines, and who drives them;
+//! - `first_adoption`, `context`, `workers`, `interface`, `same_host`, `runtime`: the engines, and who drives them;
 //! - `data_path`: the trait that `kernel`, `stream`, `datagram` and `local` implement;
 //! - `endpoint`: the state machine, and blocking calls;
 //! - `net`, `tokio`: the Rust frontend.
@@ -24,6 +24,7 @@ mod data_path;
 mod datagram;
 mod endpoint;
 mod files;
+mod first_adoption;
 mod frontend;
 mod interface;
 mod kernel;

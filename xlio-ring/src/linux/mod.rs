@@ -16,6 +16,7 @@ mod xdp;
 use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::{Capabilities, Flow, FlowRules, Pool, Ring, RingStats, RxPiece, TxError, TxFrame};
@@ -80,6 +81,9 @@ pub struct RingOptions {
     pub mlx5: Mlx5Options,
     /// An earlier `xdp` ring's, which the new one takes over without resetting the link.
     pub xdp_attachment: Option<XdpAttachment>,
+    /// A new, non-blocking AF_PACKET socket for `packet` or generic `xdp` to receive on, which serves
+    /// one ring only. Another thread may have begun to [prepare](AnyRing::prepare_receive_socket) it.
+    pub receive_socket: Option<Arc<OwnedFd>>,
 }
 
 impl RingOptions {
@@ -94,6 +98,7 @@ impl RingOptions {
             min_fd: 0,
             mlx5: Mlx5Options::default(),
             xdp_attachment: None,
+            receive_socket: None,
         }
     }
 }
@@ -172,6 +177,15 @@ impl AnyRing {
         }
         let (sockets, steering) = Sockets::open(&interface, options)?;
         PacketRing::new(sockets, Some(steering), options).map(|ring| Self(Inner::Packet(ring)))
+    }
+
+    /// Takes the slowest step of opening, in which Linux waits for an RCU grace period, for a
+    /// [`RingOptions::receive_socket`] with these `rx_buffers`. It opens no descriptor and attaches
+    /// nothing to an interface. [`open`](Self::open) may run meanwhile, and repeats it after a failure.
+    pub fn prepare_receive_socket(socket: BorrowedFd<'_>, rx_buffers: u32) {
+        let slots = packet::receiver::Receiver::slots_for(rx_buffers);
+        let _ =
+            sys::Fd::with_borrowed(socket, |it| packet::receiver::Receiver::allocate(it, slots));
     }
 
     /// Opens a ring for a process without privileges, and keeps the choice of flows here.

@@ -83,6 +83,14 @@ impl Fd {
         unsafe { OwnedFd::from_raw_fd(fd as RawFd) }.into()
     }
 
+    /// Lends `task` a descriptor that something else owns.
+    pub fn with_borrowed<T>(fd: BorrowedFd<'_>, task: impl FnOnce(&Self) -> T) -> T {
+        // SAFETY: it is open for the call, and is not closed here.
+        task(&ManuallyDrop::new(unsafe {
+            Self::new(fd.as_raw_fd() as usize)
+        }))
+    }
+
     pub fn socket(
         family: AddressFamily,
         kind: SocketType,

@@ -137,6 +137,7 @@ reasons! {
             => "XLIO_ALWAYS_ADOPT=1 makes a call wait for that",
         RingClosing: "its last ring is being closed, and the next has to wait for that",
         SearchingCode: "the program's code is being searched for inline system calls",
+        FirstAdoption: "its process's first adoption is spread over several calls",
         ThreadChanged: "it is moving to the ring of the thread that uses it",
         RulePending: "its steering rule is being made",
         PrivilegesDropped: "the process has dropped its privileges",

@@ -27,9 +27,9 @@ impl Link {
     }
 
     /// A socket that gets no frames, yet [counts](Self::packet_sockets) as a ring on every link. Closing it
-    /// takes milliseconds.
+    /// takes milliseconds. It can become the ring's [own](xlio_ring::RingOptions::receive_socket).
     pub fn announce_ring() -> std::io::Result<PrivateFd> {
-        let flags = SocketFlags::CLOEXEC;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         PrivateFd::copy_of(socket_with(
             AddressFamily::PACKET,
             SocketType::RAW,

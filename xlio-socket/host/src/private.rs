@@ -159,6 +159,8 @@ impl Drop for PrivateFd {
         if let Some(index) = movable.iter().rposition(|cell| Arc::ptr_eq(cell, &self.0)) {
             movable.swap_remove(index);
         }
+        // Closing a packet socket takes milliseconds.
+        drop(movable);
         // SAFETY: ours, and no longer in the record.
         unsafe { Reservations::close(self.0.load(Relaxed)) };
     }

@@ -21,6 +21,7 @@ pub struct ReservedNumbers {
     receiver: PrivateFd,
     /// Each is a copy of the receiver's peer.
     placeholders: Vec<OwnedFd>,
+    lent: Option<OwnedFd>,
 }
 
 impl ReservedNumbers {
@@ -30,6 +31,7 @@ impl ReservedNumbers {
         let mut reserved = Self {
             receiver: PrivateFd::copy_of(receiver)?,
             placeholders: Vec::with_capacity(count),
+            lent: None,
         };
         for _ in 0..count {
             let placeholder = raise(sender.as_fd())?;
@@ -37,6 +39,13 @@ impl ReservedNumbers {
             reserved.placeholders.push(placeholder);
         }
         Ok(reserved)
+    }
+
+    /// Holds a copy of `fd` at one more number, which does not move, for the separate table to keep.
+    pub fn lend(&mut self, fd: BorrowedFd<'_>) -> io::Result<RawFd> {
+        let number = self.lent.insert(raise(fd)?).as_raw_fd();
+        Reservations::report(number, true);
+        Ok(number)
     }
 
     /// The numbers.
@@ -66,7 +75,8 @@ impl ReservedNumbers {
 
 impl Drop for ReservedNumbers {
     fn drop(&mut self) {
-        (self.placeholders.iter()).for_each(|it| Reservations::report(it.as_raw_fd(), false));
+        (self.placeholders.iter().chain(&self.lent))
+            .for_each(|it| Reservations::report(it.as_raw_fd(), false));
     }
 }
 

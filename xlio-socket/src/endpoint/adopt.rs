@@ -12,6 +12,7 @@ use super::{Endpoint, Locked};
 use crate::call_stack::on_large_stack;
 use crate::config::SocketConfig;
 use crate::datagram::{self, Datagrams};
+use crate::first_adoption::Step;
 use crate::local::{LocalStream, continue_pairing, unless_pairing};
 use crate::owner::Owner;
 use crate::runtime::lifetimes;
@@ -93,6 +94,11 @@ impl Locked<'_> {
                 self.enter(state);
             }
             Err(Reason::Unacknowledged) => on_kernel.attempts.retry_at_once(),
+            Err(Reason::FirstAdoption) => {
+                // The very next call would come with this one's data unacknowledged, which costs more.
+                on_kernel.attempts.back_off_for(2);
+                endpoint.watchers.moved(Place::Kernel);
+            }
             // Watchers that were asked to prepare stay prepared for the next try.
             Err(reason @ Reason::WaitingInKernel) => {
                 on_kernel
@@ -150,6 +156,7 @@ impl Endpoint {
             .context
             .frontend
             .check_adoption(nonblocking && !config.polled)?;
+        (runtime.context.first_adoption).pause_after(Step::FrontendChecks)?;
         if self.transport == Transport::Tcp {
             self.check_rules(shadow, config)?;
             let (offer, commit) = (&mut on_kernel.offer, || self.commit(false));

@@ -100,7 +100,9 @@ impl Interface {
 
     fn begin_opening(&self, index: u32) -> Option<By> {
         if !self.needs_keeper() {
-            return Opener::new(self.own_options(index)).ok().map(By::Thread);
+            let socket = self.context.take_announced_socket();
+            let opener = Opener::new(self.own_options(index), socket.as_deref());
+            return opener.ok().map(By::Thread);
         }
         if self.has_spare_ring() {
             return None;

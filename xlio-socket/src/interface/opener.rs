@@ -4,13 +4,13 @@
 //! begun or complete. It then sleeps until the ring has been taken. If the ring is no longer wanted, the
 //! thread closes it, since only there are its descriptors valid.
 
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use xlio_engine::open_ring;
 use xlio_host::sync::{lock, sleep};
-use xlio_host::{ReservedNumbers, SeparateTable};
+use xlio_host::{PrivateFd, ReservedNumbers, SeparateTable};
 use xlio_ring::{AnyRing, OpenError, Ring, RingOptions};
 
 use super::deferred_log::DeferredLog;
@@ -39,8 +39,10 @@ pub(super) struct Opener {
 pub(crate) struct OpeningJob {
     state: Mutex<State>,
     released: Condvar,
-    /// The descriptors of the XDP attachment that the ring is to take over. Both tables have them.
+    /// The descriptors that both tables have: those of the XDP attachment that the ring is to take over,
+    /// and `receive_socket`.
     kept: Vec<RawFd>,
+    receive_socket: Option<RawFd>,
     log: Arc<DeferredLog>,
 }
 
@@ -52,15 +54,17 @@ struct State {
 }
 
 impl Opener {
-    /// Call on one of the program's threads.
-    pub(super) fn new(options: RingOptions) -> std::io::Result<Self> {
-        let reserved = ReservedNumbers::new(AnyRing::descriptors_to_open(&options))?;
+    /// Call on one of the program's threads. `socket` is for [`RingOptions::receive_socket`].
+    pub(super) fn new(options: RingOptions, socket: Option<&PrivateFd>) -> std::io::Result<Self> {
+        let mut reserved = ReservedNumbers::new(AnyRing::descriptors_to_open(&options))?;
+        let receive_socket = socket.map(|it| reserved.lend(it.as_fd())).transpose()?;
         let kept = options
             .xdp_attachment
             .iter()
             .flat_map(|it| it.descriptors());
         let job = OpeningJob {
-            kept: kept.collect(),
+            kept: kept.chain(receive_socket).collect(),
+            receive_socket,
             state: Mutex::new(State {
                 request: Some((options, reserved.numbers())),
                 outcome: None,
@@ -107,6 +111,8 @@ impl Drop for Opener {
     fn drop(&mut self) {
         let mut state = lock(&self.job.state);
         (state.request, state.is_released) = (None, true);
+        // The last to close a packet socket waits for milliseconds, and that is to be the thread.
+        self.reserved = None;
         self.job.released.notify_one();
     }
 }
@@ -141,6 +147,9 @@ impl OpeningJob {
             return self.give_up();
         };
         options.min_fd = table.floor();
+        // SAFETY: it is this table's copy, which nothing else owns.
+        let socket = (self.receive_socket).map(|fd| Arc::new(unsafe { OwnedFd::from_raw_fd(fd) }));
+        options.receive_socket.clone_from(&socket);
         let opened = self.between_forks(caller, || open_ring(options.clone()).map(fill_pool));
         drop(options);
         let (outcome, stranded) = match opened {

@@ -82,6 +82,10 @@ impl Runtime {
         self.set_answering(true);
         let mut openers = Openers::default();
         while !self.is_stopping() {
+            if self.context.check_keeper().is_err() {
+                openers.prepare_socket(self, &rounds.caller);
+                self.context.settle_keeper();
+            }
             openers.tend(self, &rounds.caller);
             rounds.work();
             rounds.sleep();
@@ -96,7 +100,6 @@ impl Runtime {
 impl Rounds {
     fn work(&mut self) {
         let runtime = self.runtime;
-        runtime.context.settle_keeper();
         for mut engine in runtime.interfaces.iter().filter_map(Interface::engine) {
             if engine.is_paused(clock::now()) {
                 self.review = Instant::default();
@@ -339,6 +342,7 @@ impl Rounds {
         self.sweep = clock::after(now, pause.clamp(SWEEP, SWEEP * 20));
         tell(owners, &Notice::Check);
         (runtime.context).end_announcement(runtime.interfaces.iter().any(Interface::has_ring), now);
+        runtime.context.first_adoption.release_admission();
         runtime.place_threads(clock::between(
             std::mem::replace(&mut self.last_sweep, now),
             now,

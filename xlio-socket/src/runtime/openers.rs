@@ -1,6 +1,6 @@
 //! The threads that open rings. Housekeeping starts and joins them, since it can do so with no lock held.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -9,7 +9,27 @@ use super::Runtime;
 use crate::Caller;
 use crate::interface::{Interface, OpeningJob};
 
-type Argument = (&'static Runtime, Arc<OpeningJob>);
+type Argument = (&'static Runtime, Job);
+
+enum Job {
+    Open(Arc<OpeningJob>),
+    PrepareSocket,
+}
+
+impl Job {
+    fn name(&self) -> &'static CStr {
+        match self {
+            Self::Open(_) => c"xlio-opener",
+            Self::PrepareSocket => c"xlio-rx-ring",
+        }
+    }
+
+    fn give_up(&self) {
+        if let Self::Open(job) = self {
+            job.give_up();
+        }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Openers(Vec<libc::pthread_t>);
@@ -22,16 +42,27 @@ impl Openers {
         // Joining and creating call the program's allocator, whose fork handlers may hold its locks.
         (self.0).retain(|&thread| caller.outside(|| is_running(thread)));
         for job in runtime.interfaces.iter().filter_map(Interface::opening_job) {
-            let argument: *mut Argument = Box::into_raw(Box::new((runtime, job)));
-            let mut thread = 0;
-            // SAFETY: `main` gets what it expects. It inherits our mask, which blocks all signals.
-            let create =
-                || unsafe { libc::pthread_create(&raw mut thread, null(), main, argument.cast()) };
-            match caller.outside(create) {
-                0 => self.0.push(thread),
-                // SAFETY: no thread has got it.
-                _ => unsafe { Box::from_raw(argument) }.1.give_up(),
-            }
+            self.start(runtime, caller, Job::Open(job));
+        }
+    }
+
+    /// Starts a thread for the slowest step of the first ring, which need not wait for an admission.
+    pub(super) fn prepare_socket(&mut self, runtime: &'static Runtime, caller: &Caller) {
+        if runtime.context.has_announced_ring() {
+            self.start(runtime, caller, Job::PrepareSocket);
+        }
+    }
+
+    fn start(&mut self, runtime: &'static Runtime, caller: &Caller, job: Job) {
+        let argument: *mut Argument = Box::into_raw(Box::new((runtime, job)));
+        let mut thread = 0;
+        // SAFETY: `main` gets what it expects. It inherits our mask, which blocks all signals.
+        let create =
+            || unsafe { libc::pthread_create(&raw mut thread, null(), main, argument.cast()) };
+        match caller.outside(create) {
+            0 => self.0.push(thread),
+            // SAFETY: no thread has got it.
+            _ => unsafe { Box::from_raw(argument) }.1.give_up(),
         }
     }
 
@@ -50,15 +81,16 @@ extern "C" fn main(argument: *mut c_void) -> *mut c_void {
     // SAFETY: `tend` has given this thread the box.
     let runtime = unsafe { (*argument).0 };
     runtime.context.frontend.thread_started();
-    let _ = rustix::thread::set_name(c"xlio-opener");
     let caller = Caller::enter();
     runtime.threads.openers.fetch_add(1, SeqCst);
     // SAFETY: as above. It is freed inside the gate.
     let (_, job) = *unsafe { Box::from_raw(argument) };
-    match runtime.is_suspended() {
-        true => job.give_up(),
+    let _ = rustix::thread::set_name(job.name());
+    match job {
+        _ if runtime.is_suspended() => job.give_up(),
         // SAFETY: the thread ends here.
-        false => unsafe { job.run(&caller) },
+        Job::Open(job) => unsafe { job.run(&caller) },
+        Job::PrepareSocket => runtime.context.prepare_announced_socket(),
     }
     runtime.threads.openers.fetch_sub(1, SeqCst);
     null_mut()

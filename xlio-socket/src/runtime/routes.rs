@@ -5,6 +5,7 @@ use xlio_host::{Host, Link, Route, RouteKey, Shadow};
 
 use super::Runtime;
 use crate::Reason;
+use crate::first_adoption::Step;
 use crate::interface::Interface;
 
 /// The way to one destination.
@@ -47,8 +48,11 @@ impl Runtime {
             return Ok(());
         }
         interface.check_room(link)?;
-        self.context.end_first_try()?;
+        self.context.first_adoption.pause_after(Step::Route)?;
         self.need_housekeeping(true)?;
+        self.context
+            .first_adoption
+            .pause_after(Step::Housekeeping)?;
         self.context.want_keeper()
     }
 

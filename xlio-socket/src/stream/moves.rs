@@ -12,6 +12,7 @@ use xlio_ring::{SteeringUpdates, Transport};
 use super::Stream;
 use super::options::Settings;
 use crate::config::{SocketConfig, path_options, route_key};
+use crate::first_adoption::Step;
 use crate::interface::SocketEngine;
 use crate::owner::Owner;
 use crate::{Reason, Runtime, Thread, Watchers};
@@ -40,8 +41,14 @@ impl Stream {
         runtime.context.start_keeper_for_rings();
         let carrier = hop.interface.name.carrier();
         let request = Request::new(shadow, key, hop.link.index, Direction::Both, carrier);
-        let admitted = Admitted::new(runtime.host(), shadow, request)?;
+        let first = &runtime.context.first_adoption;
         let settings = Settings::read(runtime, shadow, config)?;
+        first.pause_after(Step::Options)?;
+        let admitted = match first.take_admission(&request) {
+            Some(admitted) => admitted,
+            None => Admitted::new(runtime.host(), shadow, request)?,
+        };
+        let admitted = first.pause_with(Step::Admission, admitted)?;
         commit()?;
 
         let awaited = config.awaited_worker.take().map(|claim| claim.worker);
@@ -65,6 +72,8 @@ impl Stream {
             takeover: true,
             max_mss: runtime.options().mss,
         };
+        let admitted =
+            (first.pause_with(Step::NextHop, admitted)).inspect_err(|_| _ = await_worker())?;
         if !engine.prepare(&flow_of(&key)) {
             if runtime.options().adopt_after != 0 {
                 await_worker();
@@ -208,6 +217,8 @@ impl Stream {
         engine.flush(now);
         // The program may not call again for long, and the peer's port is taken until its FIN is acknowledged.
         if !is_finished && std::mem::take(&mut engine.was_polled) {
+            // It may preempt this thread, and needs the engine first.
+            drop(engine);
             self.runtime.wake_housekeeping();
         }
         is_finished

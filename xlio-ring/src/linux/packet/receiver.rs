@@ -5,6 +5,7 @@
 //! `recvmmsg` then writes it straight into a block.
 
 use std::cell::Cell;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{ptr, slice};
 
@@ -16,7 +17,7 @@ use crate::linux::error::{Context, OpenError};
 use crate::linux::queue_depth::receive_buffers;
 use crate::linux::sys::{self, Fd, errno, syscall};
 use crate::pool::mapping::{self, Mapping};
-use crate::{Pool, RingStats, RxPiece};
+use crate::{Pool, RingOptions, RingStats, RxPiece};
 
 /// Holds a frame of the usual MTU.
 const SLOT: usize = 2048;
@@ -60,30 +61,41 @@ impl Receiver {
         receive_buffers(wanted, SLOT)
     }
 
-    /// A socket for [`Self::new`], still to be filtered and bound.
-    pub fn open(count: usize) -> Result<Fd, OpenError> {
-        let socket = sender::socket()?;
+    /// A socket for [`Self::new`] with `count` slots, still to be filtered, [allocated](Self::allocate)
+    /// and bound.
+    pub fn open(options: &RingOptions, count: usize) -> Result<Fd, OpenError> {
+        match &options.receive_socket {
+            Some(socket) if Self::slots_for(options.rx_buffers) == count => {
+                Fd::with_borrowed(socket.as_fd(), |it| it.copy_above(options.min_fd))
+                    .to("copy the receive socket")
+            }
+            _ => Ok(sender::socket()?.raised(options.min_fd)),
+        }
+    }
+
+    /// Gives a socket its slots, unless it has them. If another thread is doing that, this waits for it.
+    pub fn allocate(socket: &Fd, count: usize) -> Result<(), OpenError> {
         // For the frames that do not fit a slot.
         let queued = (2 * SLOT * count) as _;
-        let set = |name, value: i32| socket.set(libc::SOL_PACKET, name, &value);
-        set(
-            libc::PACKET_VERSION,
-            libc::tpacket_versions::TPACKET_V2 as i32,
-        )
-        .and_then(|()| set(libc::PACKET_COPY_THRESH, 1))
-        .and_then(|()| socket.set_buffer(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF, queued))
-        .to("configure the receive ring")?;
-        // Saves a clone of each outgoing frame since Linux 4.20. The filters refuse them anyway.
-        let _ = set(libc::PACKET_IGNORE_OUTGOING, 1);
         let request = libc::tpacket_req {
             tp_block_size: BLOCK as u32,
             tp_block_nr: (SLOT * count / BLOCK) as u32,
             tp_frame_size: SLOT as u32,
             tp_frame_nr: count as u32,
         };
-        (socket.set(libc::SOL_PACKET, libc::PACKET_RX_RING, &request))
-            .to("allocate the receive ring")?;
-        Ok(socket)
+        let set = |name, value: i32| socket.set(libc::SOL_PACKET, name, &value);
+        // Saves a clone of each outgoing frame since Linux 4.20. The filters refuse them anyway.
+        let _ = set(libc::PACKET_IGNORE_OUTGOING, 1);
+        let version = libc::tpacket_versions::TPACKET_V2 as i32;
+        let allocated = set(libc::PACKET_VNET_HDR, 1)
+            .and_then(|()| set(libc::PACKET_VERSION, version))
+            .and_then(|()| set(libc::PACKET_COPY_THRESH, 1))
+            .and_then(|()| socket.set_buffer(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF, queued))
+            .and_then(|()| socket.set(libc::SOL_PACKET, libc::PACKET_RX_RING, &request));
+        match allocated {
+            Err(error) if errno(&error) == libc::EBUSY => Ok(()),
+            result => result.to("allocate the receive ring"),
+        }
     }
 
     pub fn new(socket: Fd, count: usize, loopback: bool) -> Result<Self, OpenError> {

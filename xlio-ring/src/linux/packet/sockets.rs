@@ -32,13 +32,14 @@ impl Sockets {
     ) -> Result<(Self, Steering), OpenError> {
         let (ifindex, loopback) = (interface.index, interface.loopback);
         let (slots, min_fd) = (Receiver::slots_for(options.rx_buffers), options.min_fd);
-        let rx = Receiver::open(slots)?.raised(min_fd);
+        let rx = Receiver::open(options, slots)?;
         let tx = match loopback {
             true => Loopback::open(ifindex)?,
             false => vec![Sender::open(ifindex)?],
         };
         let tx = tx.into_iter().map(|fd| fd.raised(min_fd)).collect();
         let steering = Steering::for_packet(&rx, ifindex, min_fd)?;
+        Receiver::allocate(&rx, slots)?;
         // Only a socket for all protocols sees frames before the ingress hook drops them.
         sender::bind(&rx, ifindex, libc::ETH_P_ALL as u16)?;
         let exclusive = steering.is_exclusive();

@@ -118,7 +118,7 @@ impl Bound {
         }
         Self::bind_and_attach(
             &interface,
-            options.min_fd,
+            options,
             earlier.as_ref(),
             may_share_memory,
             memory,
@@ -128,12 +128,12 @@ impl Bound {
     /// Whatever else can fail comes before attaching, which may reset the link.
     fn bind_and_attach(
         interface: &Interface,
-        min_fd: RawFd,
+        options: &RingOptions,
         earlier: Option<&XdpAttachment>,
         may_share_memory: bool,
         memory: MapMemory<'_>,
     ) -> Result<(Self, Steering), OpenError> {
-        let native = suits_native_mode(interface);
+        let (native, min_fd) = (suits_native_mode(interface), options.min_fd);
         let may_be_native = earlier.map_or(native, XdpAttachment::is_native);
         let Program {
             redirects,
@@ -173,12 +173,13 @@ impl Bound {
                 (sockets, attachment, mode)
             }
         };
+        let slots = PacketReceiver::slots_for(0);
         let datagrams = (mode == XdpMode::Generic)
-            .then(|| PacketReceiver::open(PacketReceiver::slots_for(0)))
+            .then(|| PacketReceiver::open(options, slots))
             .transpose()?;
-        let datagrams = datagrams.map(|socket| socket.raised(min_fd));
         let steering = Steering::for_xdp(flows, attachment, datagrams.as_ref(), min_fd)?;
         if let Some(socket) = &datagrams {
+            PacketReceiver::allocate(socket, slots)?;
             sender::bind(socket, interface.index, libc::ETH_P_ALL as u16)?;
         }
         let bound = Self {
