@@ -3,13 +3,14 @@
 //! Linux kills a thread that faults with the signal blocked, and worker threads often block every signal.
 //! So where the program blocks those two, we unblock them again and make a note. The note holds only while
 //! the signals that were blocked with them still are, since `siglongjmp` and others change the mask unseen.
+//! Where no signal was blocked with them, nothing would show such a change, so they stay truly blocked.
 
 use std::cell::Cell;
 use std::ffi::c_int;
 
 use libc::{SIG_BLOCK, SIG_UNBLOCK, sigset_t};
 
-use crate::{faults, real};
+use crate::{faults, process, real};
 
 /// A signal in one of the kernel's masks, which is the start of the C library's.
 pub(crate) const fn bit(signal: c_int) -> u64 {
@@ -37,9 +38,12 @@ pub(crate) fn caught() -> u64 {
     (signals.filter(|&it| faults::is_caught(it)).map(bit)).sum()
 }
 
-fn note(faults: u64, mask: u64) {
+/// Notes `faults` as blocked together with `mask`, if that has other signals. Returns what it has noted.
+fn note(faults: u64, mask: u64) -> u64 {
     let others = mask & !(caught() | UNBLOCKABLE);
+    let faults = if others == 0 { 0 } else { faults };
     NOTE.set(Note { faults, others });
+    faults
 }
 
 /// What the program takes to be blocked besides the thread's true `mask`.
@@ -93,9 +97,20 @@ pub(crate) unsafe fn exchange(
         };
         // One that was truly blocked, as it is in its own handler, stays so.
         let faults = apply(seemed) & caught() & !old;
-        note(faults, apply(old));
-        if apply(old) & faults != 0 {
-            change(SIG_UNBLOCK, faults);
+        let new = apply(old);
+        let blocked_with = match seemed == old {
+            true => new & !old,
+            false => new & NOTE.get().others,
+        };
+        // A `vfork` child would overwrite its parent's note.
+        let noted = match process::is_vfork_child() {
+            true => 0,
+            false => note(faults, blocked_with),
+        };
+        if new & noted != 0 {
+            change(SIG_UNBLOCK, noted);
+        } else if faults & !noted & !new != 0 {
+            change(SIG_BLOCK, faults);
         }
         0
     }
@@ -104,8 +119,7 @@ pub(crate) unsafe fn exchange(
 /// As a thread or a program starts, with the mask that it has inherited.
 pub(crate) fn unblock_inherited() {
     let mask = change(SIG_BLOCK, 0);
-    if mask & caught() != 0 {
-        note(mask & caught(), mask);
+    if note(mask & caught(), mask) != 0 {
         change(SIG_UNBLOCK, caught());
     }
 }

@@ -276,7 +276,19 @@ CASE(unread_datagrams_outlive_a_connected_rival, RETURNS | VETH | ALONE) {
     }
 }
 
-/* Of every four rounds, two have unicast and two repeat one payload. */
+/* Has `member` drop datagrams for want of room, and leaves it empty. */
+static void overflow(int member, int sender, address to) {
+    SELF set(member, SOL_SOCKET, SO_RCVBUF, 4096), recv(member, buffer, 64, MSG_DONTWAIT);
+    PEER
+        for (int i = 0; i < 100; i++) send_to(sender, "too many", to);
+    exchange(sender, 2);
+    SELF {
+        while (poll(&(struct pollfd){member, POLLIN, 0}, 1, 20) == 1) OK(read(member, buffer, 64));
+        set(member, SOL_SOCKET, SO_RCVBUF, 200000);
+    }
+}
+
+/* Of every four rounds, two have unicast and two repeat one payload. Every fifth begins with an overflow. */
 CASE(each_is_read_once_while_the_path_changes, RETURNS | VETH | ALONE) {
     enum { BURST = 100 };
     int rounds = getenv("BEHAVIOUR_MOVES") ? atoi(getenv("BEHAVIOUR_MOVES")) : 40;
@@ -286,6 +298,7 @@ CASE(each_is_read_once_while_the_path_changes, RETURNS | VETH | ALONE) {
         address to = round & 2 ? of_side(true, AF_INET, fresh_port()) : group(AF_INET, 20, fresh_port());
         int member = !subject ? -1 : round & 2 ? bound(SOCK_DGRAM, to) : subscriber(AF_INET, port_of(&to), to);
         renew_timeout(), meet();
+        if (round % 5 == 4) overflow(member, fd, to);
         int times[BURST] = {};
         for (int i = 0; i < BURST; i++) {
             if (!subject) {
@@ -302,6 +315,34 @@ CASE(each_is_read_once_while_the_path_changes, RETURNS | VETH | ALONE) {
         for (int i = 0; i < (repeats ? 1 : BURST); i++)
             if (times[i] != (repeats ? BURST : 1)) wrong++, say("round %d: %d came %d times", round, i, times[i]);
         close(member);
+    }
+    SHOW(wrong);
+}
+
+/* Drops for want of room count like those of the shadow's filter. */
+CASE(none_is_read_twice_while_the_buffer_overflows, RETURNS | VETH | ALONE) {
+    enum { BURST = 2000 };
+    int rounds = getenv("BEHAVIOUR_MOVES") ? atoi(getenv("BEHAVIOUR_MOVES")) / 10 : 4;
+    int fd = sending(datagrams(AF_INET, false), AF_INET, false), wrong = 0;
+    for (int round = 0; round < rounds; round++) {
+        address to = group(AF_INET, 21, fresh_port());
+        int member = subject ? subscriber(AF_INET, port_of(&to), to) : -1;
+        renew_timeout();
+        SELF set(member, SOL_SOCKET, SO_RCVBUF, 4096);
+        bool is_read[BURST] = {};
+        for (int i = 0; i < BURST; i++) {
+            if (!subject) {
+                sprintf(buffer, "%d", i), send_to(fd, buffer, to);
+                continue;
+            }
+            if (i % 10 == 5) hand_back(member);
+            if (poll(&(struct pollfd){member, POLLIN, 0}, 1, 20) != 1) break;
+            buffer[OK(read(member, buffer, 64))] = 0;
+            if (is_read[atoi(buffer)]) wrong++, say("round %d: %s came twice", round, buffer);
+            is_read[atoi(buffer)] = true;
+        }
+        meet();
+        if (subject) close(member);
     }
     SHOW(wrong);
 }

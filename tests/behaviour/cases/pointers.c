@@ -204,6 +204,71 @@ CASE(bad_pointers_with_faults_blocked, STARTS | ALONE) {
     exchange(tested, 3);
 }
 
+static void block(int number) {
+    sigset_t set;
+    sigemptyset(&set), sigaddset(&set, number), sigprocmask(SIG_BLOCK, &set, NULL);
+}
+
+static void show_blocked(void) {
+    sigset_t mask;
+    OK(sigprocmask(SIG_BLOCK, NULL, &mask));
+    SHOW(sigismember(&mask, SIGSEGV)), SHOW(sigismember(&mask, SIGBUS));
+}
+
+CASE(a_blocked_fault_ends_with_the_mask_that_it_was_in, STAYS | ALONE) {
+    SELF {
+        sigset_t all, before;
+        block(SIGUSR2);
+        if (!sigsetjmp(after_fault, 1)) block(SIGSEGV), show_blocked(), siglongjmp(after_fault, 1);
+        show_blocked();
+
+        sigfillset(&all), OK(sigprocmask(SIG_BLOCK, &all, &before));
+        pid_t child = vfork();
+        if (child == 0) sigprocmask(SIG_SETMASK, &before, NULL), _exit(0);
+        reap(child), show_blocked();
+        OK(sigprocmask(SIG_SETMASK, &before, NULL));
+        child = vfork();
+        if (child == 0) block(SIGSEGV), _exit(0);
+        reap(child), show_blocked();
+    }
+    prove(stream());
+}
+
+static pthread_barrier_t started;
+
+static void *wait_twice(void *unused) {
+    pthread_barrier_wait(&started), pthread_barrier_wait(&started);
+    pthread_exit(NULL);
+}
+
+static long mapped_mib(void) {
+    long pages;
+    FILE *file = fopen("/proc/self/statm", "r");
+    CHECK(fscanf(file, "%ld", &pages) == 1), fclose(file);
+    return pages * getpagesize() >> 20;
+}
+
+/* glibc reserves 64 MiB for a thread that calls malloc or free, which `ulimit -v` counts. */
+CASE(starting_a_thread_reserves_no_arena, STAYS | ALONE) {
+    enum { THREADS = 8 };
+    SELF {
+        sigset_t all, before;
+        pthread_t threads[THREADS];
+        pthread_attr_t attributes;
+        pthread_attr_init(&attributes), pthread_attr_setstacksize(&attributes, 1 << 18);
+        pthread_barrier_init(&started, NULL, THREADS + 1);
+        sigfillset(&all), OK(sigprocmask(SIG_BLOCK, &all, &before));
+        long mapped = mapped_mib();
+        for (int i = 0; i < THREADS; i++) CHECK(!pthread_create(&threads[i], &attributes, wait_twice, NULL));
+        pthread_barrier_wait(&started);
+        SHOW(mapped_mib() - mapped < 256);
+        pthread_barrier_wait(&started);
+        for (int i = 0; i < THREADS; i++) CHECK(!pthread_join(threads[i], NULL));
+        OK(sigprocmask(SIG_SETMASK, &before, NULL));
+    }
+    prove(stream());
+}
+
 CASE(bad_pointers_with_faults_ignored, STARTS | ALONE) {
     tested = stream();
     deliver(tested, "unread");

@@ -1,8 +1,10 @@
 //! Installing signal handlers, blocking signals, and starting and cancelling threads.
 
 use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
 
 use libc::{sighandler_t, sigset_t};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use xlio_socket::Thread;
 
 use crate::inside::Inside;
@@ -88,21 +90,29 @@ unsafe extern "C" fn pthread_create(
     routine: usize,
     argument: usize,
 ) -> c_int {
-    if masks::caught() == 0 || are_deferred() || (attributes.is_null() && !masks::has_note()) {
+    let may_block_faults =
+        masks::caught() != 0 && !are_deferred() && (masks::has_note() || has_own_mask(attributes));
+    if !may_block_faults {
         return real::pthread_create(thread, attributes, routine, argument);
     }
-    // Our own allocator is only for threads that are inside the library.
-    let start = libc::malloc(size_of::<Start>()).cast::<Start>();
-    if start.is_null() {
+    // Not `malloc`: glibc reserves an arena of 64 MiB for a thread at its first `free`.
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let Ok(start) = mmap_anonymous(null_mut(), size_of::<Start>(), access, MapFlags::PRIVATE)
+    else {
         return libc::EAGAIN;
-    }
-    start.write(Start(routine, argument));
+    };
+    start.cast::<Start>().write(Start(routine, argument));
     let routine = start_thread as *const () as usize;
     let error = masks::as_set(|| real::pthread_create(thread, attributes, routine, start as usize));
     if error != 0 {
-        libc::free(start.cast());
+        let _ = munmap(start, size_of::<Start>());
     }
     error
+}
+
+unsafe fn has_own_mask(attributes: *const c_void) -> bool {
+    !attributes.is_null()
+        && real::pthread_attr_getsigmask_np(attributes, &mut std::mem::zeroed()) == 0
 }
 
 #[unsafe(naked)]
@@ -110,10 +120,10 @@ unsafe extern "C" fn start_thread() {
     crate::arch::call_returned!(before_thread)
 }
 
-unsafe extern "C" fn before_thread(allocated: *mut Start) -> Start {
+unsafe extern "C" fn before_thread(mapped: *mut Start) -> Start {
     masks::unblock_inherited();
-    let start = allocated.read();
-    libc::free(allocated.cast());
+    let start = mapped.read();
+    let _ = munmap(mapped.cast(), size_of::<Start>());
     start
 }
 
