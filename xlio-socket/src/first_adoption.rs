@@ -27,9 +27,9 @@ pub(crate) enum Step {
     Route,
     Housekeeping,
     Options,
-    /// The one that comes before the ring is opened.
+    /// The policy's verdict, which is needed before the ring is opened.
     Admission,
-    /// And the admission before that, once the ring is open.
+    /// Finding the next hop, once the ring is open. That try asks for the verdict again.
     NextHop,
 }
 
@@ -72,13 +72,13 @@ impl FirstAdoption {
         Err(reason)
     }
 
-    /// What a try has just left for this very request.
+    /// The admission that the last try kept, if it is fresh and for the same request.
     pub(crate) fn take_admission(&self, request: &Request) -> Option<Admitted<LinuxHost>> {
         let (admitted, since) = lock(&self.admission).take_if(|it| it.0.request() == request)?;
         (clock::between(since, clock::now()) < ADMISSION_LIFETIME).then_some(admitted)
     }
 
-    /// For housekeeping, since the socket may make no further call.
+    /// Releases a kept admission, since the socket may make no further call.
     pub(crate) fn release_admission(&self) {
         let admission = lock(&self.admission).take();
         drop(admission);

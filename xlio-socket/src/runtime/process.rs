@@ -38,6 +38,9 @@ impl Runtime {
             self.adopted(),
             &Notice::HandBack(reason.clone(), IfRefused::Reset),
         );
+        // When the process ends, the keeper takes each flow that is still admitted for closed.
+        self.context.first_adoption.release_admission();
+        self.host().agent().send_releases();
         // Otherwise invitations that have been read would go on counting against our relatives.
         self.same_host.lock().streams.prune();
         Suspension(self)

@@ -1,4 +1,5 @@
 """Evaluates each line that arrives on standard input, a socket, and answers there with the result."""
+import contextlib
 import errno
 import os
 import socket

@@ -8,6 +8,8 @@ use xlio_tests::Signal;
 use super::*;
 
 const STRICT: &str = "ct state invalid drop; ct state established accept";
+/// The seconds by which the keeper extends an entry.
+const LEASE: u32 = 300;
 
 /// A connection from the subject's `s` that is accelerated, and the kernel's end of it.
 fn connect(rig: &Rig, subject: &mut Subject<'_>) -> Result<std::net::TcpStream> {
@@ -131,19 +133,39 @@ fn tracking_that_begins_later_picks_a_connection_up() -> Result<()> {
     })
 }
 
+/// The seconds until the only established entry expires.
+fn seconds_left(rig: &Rig) -> Result<u32> {
+    let listed = rig.sh("conntrack -L -p tcp --state ESTABLISHED")?;
+    let seconds = listed.split_whitespace().nth(2).context("no entry")?;
+    Ok(seconds.parse()?)
+}
+
+/// A first adoption keeps its admission from one call to the next, while the kernel has the connection.
+#[test]
+fn an_exec_during_a_first_adoption_leaves_the_entry_established() -> Result<()> {
+    on(&[Way::Packet], Family::V4, |rig| {
+        rig.filter(STRICT, STRICT)?;
+        let mut subject = rig.subject_with(|it| it.always_adopting(false))?;
+        subject.run("s = tcp(); s.set_inheritable(True); exchange(s, 15); s.setblocking(False)")?;
+        let has_whole_timeout = || Ok(seconds_left(rig)? > LEASE);
+        wait_until("the last reply is acknowledged", has_whole_timeout)?;
+        wait_until("it is leased", || {
+            // This sends no packet, which would restart the entry's timer.
+            subject.run("with contextlib.suppress(BlockingIOError): s.recv(1)")?;
+            Ok(seconds_left(rig)? <= LEASE)
+        })?;
+        subject.start("os.execvp('sleep', ['sleep', '60'])")?;
+        wait_until("it has the whole timeout", has_whole_timeout)
+    })
+}
+
 /// So it does not stay for days if the keeper is killed too.
 #[test]
 fn an_entry_has_a_short_lease_while_its_connection_is_accelerated() -> Result<()> {
-    const LEASE: u32 = 300;
     on(&[Way::Packet], Family::V4, |rig| {
-        let seconds_left = || -> Result<u32> {
+        let seconds_left = || {
             std::thread::sleep(Duration::from_millis(100));
-            let listed = rig.sh("conntrack -L -p tcp --state ESTABLISHED")?;
-            Ok(listed
-                .split_whitespace()
-                .nth(2)
-                .context("no entry")?
-                .parse()?)
+            seconds_left(rig)
         };
         rig.filter(STRICT, STRICT)?;
         let mut subject = rig.subject()?;

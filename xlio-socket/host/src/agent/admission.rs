@@ -86,14 +86,22 @@ impl Agent {
     /// [`Admission::release`].
     pub fn release_flow(&mut self, ticket: Ticket, how: Release) {
         if self.flows.in_keeper.remove(&ticket) {
-            match self.flows.is_tracked {
-                true => _ = self.ask::<()>(&keeper::Request::ReleaseFlow { ticket, how }, None),
-                false => self.flows.released.push((ticket, how)),
+            self.flows.released.push((ticket, how));
+            if self.flows.is_tracked {
+                self.send_releases();
             }
         } else if let Some(own) = &mut self.flows.own {
             own.release(ticket, how);
         } else if let Some(own) = &mut self.flows.without_netlink {
             own.release(ticket);
+        }
+    }
+
+    /// Tells the keeper now of the releases that were waiting for the next admission or review.
+    pub fn send_releases(&mut self) {
+        let released = std::mem::take(&mut self.flows.released);
+        if !released.is_empty() {
+            let _ = self.ask::<()>(&keeper::Request::ReleaseFlows { released }, None);
         }
     }
 

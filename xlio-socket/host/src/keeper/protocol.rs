@@ -15,7 +15,7 @@ use crate::{Error, Severity};
 
 /// The library's file may be replaced between a program's start and its keeper's. The number after
 /// the package's version counts changes to the messages.
-pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/7").as_bytes();
+pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/8").as_bytes();
 
 /// A request. Those about one socket carry its descriptor. The reply is a `Result<T, Error>`,
 /// where `T` is `()` unless the request says otherwise. Those that share a descriptor
@@ -62,7 +62,7 @@ pub(crate) enum Request {
         flow: Flow,
     },
     /// Answered with a `Result<(), Refusal>`, and whether any flow has had a conntrack entry. It first
-    /// does what [`ReleaseFlow`](Self::ReleaseFlow) would for each of `released`.
+    /// does what [`ReleaseFlows`](Self::ReleaseFlows) would.
     Admit {
         released: Vec<(Ticket, Release)>,
         ticket: Ticket,
@@ -77,9 +77,8 @@ pub(crate) enum Request {
         ticket: Ticket,
         header: IcmpHeader,
     },
-    ReleaseFlow {
-        ticket: Ticket,
-        how: Release,
+    ReleaseFlows {
+        released: Vec<(Ticket, Release)>,
     },
     Solicit {
         interface: u32,

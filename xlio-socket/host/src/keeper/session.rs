@@ -219,7 +219,7 @@ impl Session<'_> {
                     admission.is_some_and(|it| it.accepts_icmp(ticket, header)),
                 ));
             }
-            Request::ReleaseFlow { ticket, how } => self.release(&[(ticket, how)]),
+            Request::ReleaseFlows { released } => self.release(&released),
             Request::Solicit { interface, address } => {
                 self.allow(interface)?;
                 Routes::open()
