@@ -133,7 +133,7 @@ def small_share():
     needs_share(socket.create_connection(address))
 
 
-def forked_for_a_connection():
+def forked_for_a_connection(serve):
     """The interface has no ring at all. The peer connects to us, and echoes."""
     with socket.create_server(("", address[1])) as listener:
         s, _ = listener.accept()
@@ -141,7 +141,27 @@ def forked_for_a_connection():
         s.close()
         assert os.wait()[1] == 0
     else:
-        needs_share(s)
+        serve(s)
+
+
+def forked_before_accepting():
+    listener = socket.socket()
+    listener.bind(("", address[1]))
+    if os.fork():
+        assert os.wait()[1] == 0
+        return
+    listener.listen()
+    s, _ = listener.accept()
+    talk_until_adopted(s)
+    assert "repay a ring" not in open("log").read()
+    for _ in range(500):
+        exchange(s)
+
+
+def lacks_capabilities(s):
+    while "reason=the process lacks CAP_NET_RAW" not in open("log").read():
+        exchange(s)
+    assert "repay a ring" not in open("log").read()
 
 
 def needs_share(s):
@@ -189,7 +209,9 @@ def lose_keeper():
     "sparse": sparse,
     "untaken": untaken,
     "share": small_share,
-    "forked-share": forked_for_a_connection,
+    "forked-share": lambda: forked_for_a_connection(needs_share),
+    "forked-incapable": lambda: forked_for_a_connection(lacks_capabilities),
+    "preforked": forked_before_accepting,
     "short": short_connections,
     "keeper": lose_keeper,
 }[sys.argv[1]]()

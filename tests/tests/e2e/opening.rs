@@ -1,7 +1,7 @@
 //! With the default settings, a thread or the keeper opens a ring while its sockets go on through the kernel.
 
 use anyhow::{Context, Result};
-use xlio_tests::{Family, Network, Path, require_root};
+use xlio_tests::{CapabilitySet, Command, Family, Network, Path, Process, require_root};
 
 use crate::{PORT, echo, probe, start_echo};
 
@@ -13,16 +13,27 @@ fn run_on(path: Path, scenario: &str) -> Result<()> {
     run_in(&Network::new()?, path, scenario)
 }
 
-fn run_in(net: &Network, path: Path, scenario: &str) -> Result<()> {
-    let _server = start_echo(echo(net))?;
-    let log = net.client.dir().join("log");
-    std::fs::write(&log, "")?;
+fn python<'a>(net: &'a Network, path: Path, scenario: &str) -> Result<Command<'a>> {
+    std::fs::write(net.client.dir().join("log"), "")?;
     let python = (net.client.command("python3"))
         .args(["-I", "-S", "-c", include_str!("opening.py"), scenario])
         .words(format!("{} {PORT} {path}", net.server.ip(Family::V4)));
     let python = python.path(path).always_adopting(false);
     let python = python.env("XLIO_TRACELEVEL", "details");
-    (python.env("XLIO_LOG_FILE", "log").run())
+    Ok(python.env("XLIO_LOG_FILE", "log"))
+}
+
+/// A peer that connects to the scenario's listener, and echoes.
+fn start_caller(net: &Network) -> Result<Process> {
+    let ip = net.client.ip(Family::V4);
+    let connect = format!("TCP:{ip}:{PORT},retry=600,interval=0.05 PIPE");
+    net.server.command("socat").words(connect).spawn()
+}
+
+fn run_in(net: &Network, path: Path, scenario: &str) -> Result<()> {
+    let _server = start_echo(echo(net))?;
+    let log = net.client.dir().join("log");
+    (python(net, path, scenario)?.run())
         .with_context(|| std::fs::read_to_string(log).unwrap_or_default())?;
     let sent = net.client.counters()?;
     assert!(sent.frames > sent.by_kernel() + 400, "{sent:?}");
@@ -90,10 +101,23 @@ fn a_fifth_ring_needs_a_share_of_the_interfaces_traffic() -> Result<()> {
 #[test]
 fn a_process_that_was_forked_for_a_connection_needs_that_share_for_the_first() -> Result<()> {
     let net = Network::new()?;
-    let ip = net.client.ip(Family::V4);
-    let connect = format!("TCP:{ip}:{PORT},retry=600,interval=0.05 PIPE");
-    let _peer = net.server.command("socat").words(connect).spawn()?;
+    let _peer = start_caller(&net)?;
     run_in(&net, Path::Packet, "forked-share")
+}
+
+#[test]
+fn a_worker_that_accepts_on_its_parents_listener_needs_no_share() -> Result<()> {
+    let net = Network::new()?;
+    let _peer = start_caller(&net)?;
+    run_in(&net, Path::Packet, "preforked")
+}
+
+#[test]
+fn a_missing_capability_is_reported_before_a_small_share() -> Result<()> {
+    let net = Network::new()?;
+    let _peer = start_caller(&net)?;
+    let python = python(&net, Path::Packet, "forked-incapable")?;
+    python.without(CapabilitySet::NET_RAW).run().map(drop)
 }
 
 #[test]

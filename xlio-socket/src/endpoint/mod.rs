@@ -158,6 +158,7 @@ impl Endpoint {
             Transport::Tcp,
             SocketConfig {
                 accepted: true,
+                is_from_parent: false,
                 polled: false,
                 ..inherited.unwrap_or_default()
             },

@@ -338,6 +338,7 @@ impl Interface {
         self.siblings.rings.store(0, Relaxed);
         self.is_opening.store(false, Relaxed);
         self.unused_rings.store(0, Relaxed);
+        *lock(&self.traffic_share) = TrafficShare::default();
         (lock(&self.opening).take().into_iter()).for_each(Opening::disown);
         self.lock_waits.store(0, Relaxed);
         if let Some(engine) = lock(&self.engine).take() {

@@ -35,6 +35,7 @@ impl Stream {
         }
         // A server that forks for each connection would otherwise give rings to a few, at the others' cost.
         if config.accepted && config.is_from_parent {
+            runtime.check_capabilities()?;
             hop.interface.check_share()?;
         }
         runtime.expect_socket(hop.interface, &hop.link)?;
