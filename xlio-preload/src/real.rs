@@ -267,6 +267,7 @@ real! {
     fn sigprocmask(how: c_int, set: *const sigset_t, before: *mut sigset_t) -> c_int;
     fn pthread_sigmask(how: c_int, set: *const sigset_t, before: *mut sigset_t) -> c_int;
     fn pthread_create(thread: *mut libc::pthread_t, attributes: *const c_void, routine: usize, argument: usize) -> c_int;
+    fn thrd_create(thread: *mut libc::pthread_t, routine: usize, argument: usize) -> c_int;
     fn pthread_attr_getsigmask_np(attributes: *const c_void, mask: *mut sigset_t) -> c_int;
     fn pthread_cancel(thread: libc::pthread_t) -> c_int;
 

@@ -7,6 +7,7 @@
 #include <sys/prctl.h>
 #include <sys/sendfile.h>
 #include <sys/uio.h>
+#include <threads.h>
 
 enum { PAGE = 1 << 16 };
 
@@ -161,6 +162,14 @@ static void try_in_a_thread(pthread_attr_t *attributes) {
     CHECK(!pthread_create(&thread, attributes, try_bad_pointers, NULL) && !pthread_join(thread, NULL));
 }
 
+static int try_and_return(void *result) { return try_bad_pointers(NULL), *(int *)result; }
+
+static void try_in_a_c11_thread(void) {
+    thrd_t thread;
+    int result = 0;
+    SHOW(thrd_create(&thread, try_and_return, &(int){42})), SHOW(thrd_join(thread, &result)), SHOW(result);
+}
+
 static void try_in_a_handler(int number) { try_bad_pointers(NULL); }
 
 /* Shows whether a program without the library inherits SIGSEGV as blocked or ignored. */
@@ -187,6 +196,7 @@ CASE(bad_pointers_with_faults_blocked, STARTS | ALONE) {
         pthread_attr_init(&attributes), pthread_attr_setsigmask_np(&attributes, &all);
         try_in_a_thread(&attributes);
         OK(sigprocmask(SIG_BLOCK, &all, &before));
+        try_in_a_c11_thread();
         try_bad_pointers(NULL), try_in_a_thread(NULL), show_inherited("SigBlk"), try_bad_pointers(NULL);
 
         /* One that is sent waits, as it would for a thread that collects every signal. */

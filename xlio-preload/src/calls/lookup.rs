@@ -31,7 +31,13 @@ const PAST_WRAPPER: Reason = Reason::permanent(
 fn matters(name: &CStr) -> bool {
     // Graphics drivers and tracers look for the dynamic linker's functions, and allocators for these.
     !name.to_bytes().starts_with(b"dl")
-        && ![c"pthread_create", c"pthread_sigmask", c"sigprocmask"].contains(&name)
+        && ![
+            c"pthread_create",
+            c"thrd_create",
+            c"pthread_sigmask",
+            c"sigprocmask",
+        ]
+        .contains(&name)
         && elf::own_definition(name).is_some()
 }
 

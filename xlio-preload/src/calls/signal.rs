@@ -1,7 +1,7 @@
 //! Installing signal handlers, blocking signals, and starting and cancelling threads.
 
 use std::ffi::{c_int, c_void};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 use libc::{sighandler_t, sigset_t};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
@@ -90,24 +90,42 @@ unsafe extern "C" fn pthread_create(
     routine: usize,
     argument: usize,
 ) -> c_int {
+    let create = |routine, argument| real::pthread_create(thread, attributes, routine, argument);
+    create_thread(Start(routine, argument), attributes, create).unwrap_or(libc::EAGAIN)
+}
+
+/// glibc's does not go through `pthread_create`'s public name.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn thrd_create(
+    thread: *mut libc::pthread_t,
+    routine: usize,
+    argument: usize,
+) -> c_int {
+    const THRD_NOMEM: c_int = 3;
+    let create = |routine, argument| real::thrd_create(thread, routine, argument);
+    create_thread(Start(routine, argument), null(), create).unwrap_or(THRD_NOMEM)
+}
+
+/// Gives what `create` returns, which is 0 if the thread has started. `None` if there is no memory.
+unsafe fn create_thread(
+    start: Start,
+    attributes: *const c_void,
+    create: impl FnOnce(usize, usize) -> c_int,
+) -> Option<c_int> {
     let may_block_faults =
         masks::caught() != 0 && !are_deferred() && (masks::has_note() || has_own_mask(attributes));
     if !may_block_faults {
-        return real::pthread_create(thread, attributes, routine, argument);
+        return Some(create(start.0, start.1));
     }
     // Not `malloc`: glibc reserves an arena of 64 MiB for a thread at its first `free`.
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    let Ok(start) = mmap_anonymous(null_mut(), size_of::<Start>(), access, MapFlags::PRIVATE)
-    else {
-        return libc::EAGAIN;
-    };
-    start.cast::<Start>().write(Start(routine, argument));
-    let routine = start_thread as *const () as usize;
-    let error = masks::as_set(|| real::pthread_create(thread, attributes, routine, start as usize));
+    let mapped = mmap_anonymous(null_mut(), size_of::<Start>(), access, MapFlags::PRIVATE).ok()?;
+    mapped.cast::<Start>().write(start);
+    let error = masks::as_set(|| create(start_thread as *const () as usize, mapped as usize));
     if error != 0 {
-        let _ = munmap(start, size_of::<Start>());
+        let _ = munmap(mapped, size_of::<Start>());
     }
-    error
+    Some(error)
 }
 
 unsafe fn has_own_mask(attributes: *const c_void) -> bool {
