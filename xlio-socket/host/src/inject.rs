@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 
 use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep, TcpHeader};
 use rustix::net::{SendFlags, SocketType, ipproto};
@@ -10,6 +10,7 @@ use xlio_ring::Stray;
 use xlio_ring::checksum::Checksum;
 
 use crate::shadow::socket_for;
+use crate::spare::BriefSocket;
 use crate::{Shadow, address, canonical};
 
 pub(crate) const FIN: u8 = 0x01;
@@ -170,11 +171,11 @@ fn target(to: SocketAddr) -> SocketAddr {
     target
 }
 
-fn raw_socket(to: SocketAddr) -> io::Result<OwnedFd> {
-    socket_for(target(to), SocketType::RAW, Some(ipproto::RAW))
+fn raw_socket(to: SocketAddr) -> io::Result<BriefSocket> {
+    BriefSocket::open(|| socket_for(target(to), SocketType::RAW, Some(ipproto::RAW)))
 }
 
-fn send(socket: OwnedFd, to: SocketAddr, packet: &[u8]) -> io::Result<()> {
+fn send(socket: BriefSocket, to: SocketAddr, packet: &[u8]) -> io::Result<()> {
     rustix::net::sendto(socket, packet, SendFlags::DONTWAIT, &target(to))?;
     Ok(())
 }

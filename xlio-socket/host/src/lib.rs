@@ -32,6 +32,7 @@ mod sequence;
 mod shadow;
 mod shared_port;
 mod socket_file;
+mod spare;
 pub mod sync;
 mod takeover_notice;
 mod tcp_info;

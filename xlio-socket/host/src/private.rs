@@ -137,7 +137,8 @@ impl PrivateFd {
         }
     }
 
-    fn keep(fd: OwnedFd) -> Self {
+    /// Makes `fd` private at the number that it has.
+    pub(crate) fn keep(fd: OwnedFd) -> Self {
         let fd = fd.into_raw_fd();
         Reservations::report(fd, true);
         let cell = Arc::new(AtomicI32::new(fd));

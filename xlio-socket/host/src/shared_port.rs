@@ -6,7 +6,6 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::OwnedFd;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -16,6 +15,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity}
 use xlio_ring::Transport;
 
 use crate::netlink::{UdpBinding, udp_receiver};
+use crate::spare::BriefSocket;
 use crate::{LOOPBACK_INDEX, RouteKey, Routes, Shadow, canonical, inject, seccomp};
 
 /// How long to wait for another socket's [`Preference`], in milliseconds. Anyone can pretend to have one.
@@ -95,7 +95,7 @@ pub struct Preference<'a> {
     shadow: Shadow<'a>,
     before: c_int,
     /// Two sockets that had one at once might tie again, so they take turns at an abstract name.
-    _turn: OwnedFd,
+    _turn: BriefSocket,
 }
 
 impl<'a> Preference<'a> {
@@ -104,7 +104,14 @@ impl<'a> Preference<'a> {
         let name = format!("xlio-udp-port-{}", shadow.local()?.port());
         let name = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
         let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
-        let turn = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+        let turn = BriefSocket::open(|| {
+            Ok(rustix::net::socket_with(
+                family,
+                kind,
+                SocketFlags::CLOEXEC,
+                None,
+            )?)
+        })?;
         for _ in (0..MOST_WAIT).take_while(|_| rustix::net::bind(&turn, &name).is_err()) {
             let _ = rustix::event::poll(&mut [], Duration::from_millis(1).try_into().ok().as_ref());
         }

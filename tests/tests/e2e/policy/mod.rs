@@ -4,6 +4,7 @@
 //! *subject* is a Python program on the server's host, whose policy the scenario changes; the
 //! client's host has none, and runs an echo server.
 
+mod descriptors;
 mod firewall;
 mod icmp;
 mod interfaces;
@@ -163,6 +164,14 @@ impl Rig {
             process: change(self.preloaded(python)?).spawn()?,
             line: BufReader::new(ours),
         })
+    }
+
+    /// The process ID of the subject's keeper.
+    fn keeper(&self) -> Result<u32> {
+        let is_keeper = |id: &u32| {
+            std::fs::read(format!("/proc/{id}/comm")).is_ok_and(|it| it.starts_with(b"xlio-keeper"))
+        };
+        (self.host().processes().into_iter().find(is_keeper)).context("there is no keeper")
     }
 
     /// A kernel socket on the peer's host that sends to the subject's port `PORT`.

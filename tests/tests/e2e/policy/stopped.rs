@@ -60,16 +60,7 @@ fn what_the_kernel_received_outlives_the_keeper() -> Result<()> {
         xlio_tests::wait_until("the kernel has the answer", || {
             Ok(rig.sh("ss -Htn")?.split_whitespace().nth(1) == Some("8"))
         })?;
-        let others = rig
-            .host()
-            .processes()
-            .into_iter()
-            .filter(|&id| id != subject.process.id());
-        let is_keeper = |id: &u32| {
-            std::fs::read(format!("/proc/{id}/comm")).is_ok_and(|it| it.starts_with(b"xlio-keeper"))
-        };
-        let keeper = Vec::from_iter(others.filter(is_keeper))[0];
-        rig.sh(format!("kill -9 {keeper}"))?;
+        rig.sh(format!("kill -9 {}", rig.keeper()?))?;
         subject.process.signal(Signal::CONT)?;
         subject.run("hear(s); exchange(s)").map(drop)
     })

@@ -2,6 +2,7 @@
 import contextlib
 import errno
 import os
+import resource
 import socket
 import struct
 import sys
@@ -81,6 +82,19 @@ def failures(send, count):
             name = errno.errorcode[error.errno]
             found[name] = found.get(name, 0) + 1
     return found
+
+
+def hand_back_with_full_table(s, limit=1024, first=lambda: None):
+    """Sets an unknown option, which moves the socket to the kernel."""
+    limits, copies = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
+    while not failures(lambda: copies.append(os.dup(1)), 1):
+        pass
+    first()
+    assert failures(lambda: s.setsockopt(socket.SOL_SOCKET, 9999, 1), 1) == {"ENOPROTOOPT": 1}
+    for copy in copies:
+        os.close(copy)
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def in_child(work):

@@ -30,6 +30,10 @@ pub(super) struct Flows {
 impl Agent {
     /// [`Admission::admit`] for a flow of `shadow`, or of a connection that it has accepted.
     pub fn admit(&mut self, shadow: Shadow<'_>, request: &Request) -> Result<Ticket, Refusal> {
+        if self.acts_itself() {
+            // Even with a keeper, this process injects unread datagrams itself, and the keeper may die.
+            let _ = crate::spare::reserve();
+        }
         self.flows.next_ticket += 1;
         let (ticket, request) = (self.flows.next_ticket, *request);
         let released = std::mem::take(&mut self.flows.released);

@@ -54,7 +54,7 @@ impl Agent {
         !self.has_keeper() || (!IN_BACKGROUND.get() && Self::is_privileged())
     }
 
-    /// Runs a step here or in the keeper, and in the other place if the first may not.
+    /// Runs a step here or in the keeper, and in the other place if the first cannot.
     fn either(
         &mut self,
         request: impl Fn() -> Request,
@@ -70,6 +70,13 @@ impl Agent {
         match self.may_retry(&first) {
             true if itself => self.ask(&request(), shadow),
             true => own(),
+            // The keeper has descriptors free when this process has none.
+            false if itself && (first.as_ref()).is_err_and(|it| it.severity == Severity::Later) => {
+                match self.ask(&request(), shadow) {
+                    Err(error) if error.severity != Severity::Lost => first,
+                    second => second,
+                }
+            }
             false => first,
         }
     }
@@ -383,13 +390,17 @@ impl Agent {
             is_shared,
             payload: payload.clone(),
         };
-        let _ = self.either(request, Some(shadow), || {
+        let sent = self.either(request, Some(shadow), || {
             match is_shared {
                 true => crate::shared_port::redeliver(shadow, from, to, interface, &payload),
                 false => inject::datagram(from, to, interface, &payload),
             }
             .step("injecting a datagram")
         });
+        if is_shared && sent.is_err() {
+            // This way needs no netlink socket. The others had better get it twice than this one not at all.
+            let _ = inject::datagram(from, to, interface, &payload);
+        }
     }
 }
 

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
+use rustix::process::{Resource, getrlimit};
 use xlio_netstack::TcpSnapshot;
 use xlio_ring::{Flow, Stray, Transport};
 
@@ -22,6 +23,9 @@ use crate::{Error, Severity, Shadow, canonical, filter, inject};
 
 /// The most that are kept for one connection. Its peer sends the others again.
 const MAX_STRAYS: usize = 16;
+
+/// So many descriptors stay free, or an eighth of the limit if that is less. Each session needs a few for a hand-back.
+const FREE_DESCRIPTORS: u64 = 64;
 
 enum Stage {
     Parked,
@@ -102,6 +106,12 @@ impl Connections {
             || filter::is_attached(shadow)
         {
             return Err(refusal("anything but a plain TCP socket"));
+        }
+        // The socket has arrived at the lowest free number.
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        if socket.as_raw_fd() as u64 >= limit - FREE_DESCRIPTORS.min(limit / 8) {
+            let message = "the keeper is short of descriptors; raise the hard limit of ulimit -n (LimitNOFILE=)";
+            return Err(Error::new(Severity::Later, message));
         }
         let (cookie, ends) = (shadow.cookie().step("SO_COOKIE")?, Ends::of(shadow)?);
         let filter = self.strays.filter(interface);

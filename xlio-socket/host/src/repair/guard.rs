@@ -4,7 +4,7 @@
 //! exists for only microseconds, and only where it is needed.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use libc::{IPPROTO_IP, SO_BINDTOIFINDEX, SOL_SOCKET};
@@ -13,6 +13,7 @@ use rustix::net::SocketType;
 use super::{Ends, REPAIR_ON};
 use crate::error::Step;
 use crate::shadow::socket_for;
+use crate::spare::{BriefSocket, is_table_full};
 use crate::{Error, Shadow, canonical, filter};
 
 /// How long it outlasts the task. The kernel looks for a connection and then for a listener, and an
@@ -20,7 +21,7 @@ use crate::{Error, Shadow, canonical, filter};
 const GRACE: Duration = Duration::from_micros(50);
 
 /// Bound, and not yet listening.
-pub(super) struct Guard(Option<OwnedFd>);
+pub(super) struct Guard(Option<BriefSocket>);
 
 impl Guard {
     /// Binds and routes as the shadow will have to, so a failure here leaves the shadow as it was.
@@ -42,7 +43,7 @@ impl Guard {
         ]
         .map(|(level, name)| (level, name, shadow.get::<u32>(level, name).unwrap_or(0)));
         let like_shadow = |kind| {
-            let socket = socket_for(local, kind, None)?;
+            let socket = BriefSocket::open(|| socket_for(local, kind, None))?;
             for (level, name, value) in options {
                 if value != 0 {
                     Shadow(socket.as_fd()).set(level, name, &value)?;
@@ -51,8 +52,8 @@ impl Guard {
             io::Result::Ok(socket)
         };
         let probe = match like_shadow(SocketType::DGRAM) {
-            // The small risk of a reset is better than losing the connection for certain.
-            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Ok(Self(None)),
+            // Even the spares are gone. The small risk of a reset is better than losing the connection for certain.
+            Err(error) if is_table_full(&error) => return Ok(Self(None)),
             probe => probe.step("socket")?,
         };
         let mut any_port = local;
@@ -60,7 +61,10 @@ impl Guard {
         rustix::net::bind(&probe, &any_port).step("binding its address")?;
         rustix::net::connect(probe, &remote).step("routing to its peer")?;
 
-        let socket = like_shadow(SocketType::STREAM).step("socket")?;
+        let socket = match like_shadow(SocketType::STREAM) {
+            Err(error) if is_table_full(&error) => return Ok(Self(None)),
+            socket => socket.step("socket")?,
+        };
         let guard = Shadow(socket.as_fd());
         guard
             .set(libc::IPPROTO_TCP, libc::TCP_REPAIR, &REPAIR_ON)
@@ -72,7 +76,7 @@ impl Guard {
     /// Swallows segments while `task` runs, if any could reach the kernel.
     pub(super) fn during<T>(self, exposed: bool, task: impl FnOnce() -> T) -> T {
         // The kernel compiles each filter, so one is attached only where it is needed.
-        let is_filtered = |socket: &OwnedFd| filter::drop_all(Shadow(socket.as_fd())).is_ok();
+        let is_filtered = |socket: &BriefSocket| filter::drop_all(Shadow(socket.as_fd())).is_ok();
         let Some(socket) = self.0.filter(|socket| exposed && is_filtered(socket)) else {
             return task();
         };

@@ -15,7 +15,7 @@ use super::{
     reconnect, select,
 };
 use crate::error::Step;
-use crate::{Error, Severity, Shadow, canonical, filter};
+use crate::{Error, Severity, Shadow, canonical, filter, spare};
 
 // `tcpi_options`, from linux/tcp.h.
 const TIMESTAMPS: u8 = 1;
@@ -43,6 +43,7 @@ pub(crate) fn park_behind(
     ends: Ends,
     program: Option<RawFd>,
 ) -> Result<TcpSnapshot, Error> {
+    spare::reserve().step("reserving descriptors for its hand-back")?;
     if program.is_none_or(|it| shadow.set(SOL_SOCKET, libc::SO_ATTACH_BPF, &it).is_err()) {
         filter::drop_all(shadow).step("attaching a filter")?;
     }
