@@ -19,7 +19,7 @@ def openers_files():
                 if name.read() == "xlio-opener\n" and os.readlink(f"{task}/fd/1") == "anon_inode:[eventpoll]":
                     files = {os.readlink(fd) for fd in glob.glob(f"{task}/fd/*")}
                     return files if sum("socket" in it for it in files) > 2 else None
-        except FileNotFoundError:
+        except (FileNotFoundError, ProcessLookupError):
             pass
 
 
