@@ -10,6 +10,8 @@ use xlio_tests::{LIBRARY_VARIABLE, cargo, library};
 use crate::{api, crates, docs, execute, modules, packages};
 
 const TEST: [&str; 4] = ["test", "--workspace", "--all-features", "--no-fail-fast"];
+/// It spends minutes in the compiler, so it runs beside the others.
+const INSTALL_TEST: &str = "install::cargo_install_";
 
 pub fn run(arguments: &[String]) -> Result<()> {
     docs::run(true)?;
@@ -26,24 +28,28 @@ pub fn run(arguments: &[String]) -> Result<()> {
                 .unwrap_or_else(|panic| resume_unwind(panic))?,
         ))
     })?;
-    std::thread::scope(|scope| {
-        // The tests leave half of the machine idle. On Linux a thread has a priority of its own.
-        let crates = arguments.is_empty().then(|| {
-            scope.spawn(|| {
-                rustix::process::nice(19)?;
-                crates::run()
-            })
-        });
+    let test = |arguments: &[&str]| {
         execute(
             cargo()
                 .args(TEST)
                 .args(arguments)
                 .envs(guest.map(|guest| (guest::VARIABLE, guest.dir())))
                 .env(LIBRARY_VARIABLE, library),
-        )?;
-        crates.map_or(Ok(()), |it| {
-            it.join().unwrap_or_else(|panic| resume_unwind(panic))
-        })
+        )
+    };
+    if !arguments.is_empty() {
+        return test(&Vec::from_iter(arguments.iter().map(String::as_str)));
+    }
+    std::thread::scope(|scope| {
+        // The tests leave half of the machine idle. On Linux a thread has a priority of its own.
+        let builds = scope.spawn(|| {
+            rustix::process::nice(10)?;
+            let installed = test(&["--test", "packages", INSTALL_TEST]);
+            rustix::process::nice(9)?;
+            installed.and(crates::run())
+        });
+        let others = test(&["--", "--skip", INSTALL_TEST]);
+        others.and(builds.join().unwrap_or_else(|panic| resume_unwind(panic)))
     })
 }
 

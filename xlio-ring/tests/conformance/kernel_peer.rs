@@ -1,5 +1,6 @@
 //! A ring talking to ordinary sockets, on a veth whose offloads are on.
 
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::AsRawFd;
@@ -76,11 +77,16 @@ pub fn tcp_with_offloads_both_ways(rig: Rig) {
         let copy = response.clone();
         let writer = std::thread::spawn(move || stream.write_all(&copy).map(|()| stream));
         let (mut arrived, mut largest) = (Vec::<u8>::new(), 0);
+        // Two processors send, so segments may pass each other. Without SACK, Linux is slow to repeat them.
+        let mut early = BTreeMap::new();
         until(|| {
             for frame in poll(&mut ring) {
                 let payload = frame.payload();
-                if frame.tcp().sequence_number == first.wrapping_add(arrived.len() as u32) {
-                    arrived.extend(payload);
+                let offset = frame.tcp().sequence_number.wrapping_sub(first) as usize;
+                early.insert(offset, payload.to_vec());
+                while let Some(next) = early.first_entry().filter(|it| *it.key() <= arrived.len()) {
+                    let (offset, bytes) = next.remove_entry();
+                    arrived.extend(bytes.get(arrived.len() - offset..).unwrap_or_default());
                 }
                 largest = largest.max(payload.len());
                 assert!(rig.is_xdp() || payload.len() <= 1400 || frame.segment_size == 1400);
