@@ -69,6 +69,13 @@ impl Stack {
                 &format!("{lines}link set top up\naddress add 198.18.9.{number}/24 dev top\n"),
             )?;
         }
+        if mode == Some("active-backup") {
+            // Each bond takes the member that it first sees up, and drops what comes on the other.
+            let choose = format!("link set dev {lower} type bond active_slave veth0\n");
+            for host in [&net.client, &net.server] {
+                wait_until("the first member is up", || Ok(ip(host, &choose).is_ok()))?;
+            }
+        }
 
         let address = SocketAddr::from(([198, 18, 9, 2], PORT));
         let command = probe(&net.server, format!("echo {address}"));
