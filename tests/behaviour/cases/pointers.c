@@ -167,7 +167,8 @@ static int try_and_return(void *result) { return try_bad_pointers(NULL), *(int *
 static void try_in_a_c11_thread(void) {
     thrd_t thread;
     int result = 0;
-    SHOW(thrd_create(&thread, try_and_return, &(int){42})), SHOW(thrd_join(thread, &result)), SHOW(result);
+    CHECK(thrd_create(&thread, try_and_return, &(int){42}) == thrd_success);
+    SHOW(thrd_join(thread, &result)), SHOW(result);
 }
 
 static void try_in_a_handler(int number) { try_bad_pointers(NULL); }
