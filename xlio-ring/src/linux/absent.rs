@@ -52,9 +52,6 @@ pub mod xdp {
     #[derive(Clone, Debug)]
     pub enum XdpAttachment {}
 
-    /// Needs the feature `xdp`.
-    pub type XdpMode = std::convert::Infallible;
-
     #[expect(missing_docs, reason = "the real one has them")]
     impl XdpAttachment {
         pub fn from_link(_link: OwnedFd, _ifindex: u32) -> Result<Self, OpenError> {

@@ -12,6 +12,7 @@ mod steering;
 mod sys;
 #[cfg(feature = "xdp")]
 mod xdp;
+mod xdp_mode;
 
 use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
@@ -23,7 +24,7 @@ use crate::{Capabilities, Flow, FlowRules, Pool, Ring, RingStats, RxPiece, TxErr
 #[cfg(not(feature = "mlx5"))]
 pub use absent::mlx5::{ForeignRule, RuleMaker};
 #[cfg(not(feature = "xdp"))]
-pub use absent::xdp::{XdpAttachment, XdpMode};
+pub use absent::xdp::XdpAttachment;
 pub use error::OpenError;
 use interface::Interface;
 #[cfg(feature = "mlx5")]
@@ -31,9 +32,10 @@ pub use mlx5::{ForeignRule, RuleMaker};
 pub use mlx5_options::{Mlx5Options, Moderation, Strides, Timestamps};
 use packet::{PacketRing, Sockets};
 pub use steering::Steering;
-pub use steering::strays::{Stray, StrayFilter};
 #[cfg(feature = "xdp")]
-pub use {steering::attachment::XdpAttachment, xdp::XdpMode};
+pub use steering::attachment::XdpAttachment;
+pub use steering::strays::{Stray, StrayFilter};
+pub use xdp_mode::XdpMode;
 
 /// A way to reach an interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

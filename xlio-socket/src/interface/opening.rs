@@ -119,9 +119,11 @@ impl Interface {
     /// The same for a ring that this process opens. The spare stays until that has succeeded.
     pub(super) fn own_options(&self, index: u32) -> RingOptions {
         let mut options = self.ring_options(index);
-        if let Some(Spare::Xdp(attachment)) = &*lock(&self.spare) {
-            options.xdp_attachment = Some(attachment.clone()).filter(|it| it.ifindex() == index);
+        options.xdp_attachment = match &*lock(&self.spare) {
+            Some(Spare::Xdp(attachment)) if attachment.ifindex() == index => Some(attachment),
+            _ => None,
         }
+        .cloned();
         options
     }
 

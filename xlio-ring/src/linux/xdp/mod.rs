@@ -13,15 +13,15 @@ pub(super) mod setup;
 mod transmitter;
 mod umem;
 
+use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::{fmt, io};
 
 use super::interface::{self, Interface};
 use super::packet::receiver::Receiver as PacketReceiver;
 use super::packet::sender::Sender;
 use super::sys::Fd;
-use super::{RingStats, Steering, XdpAttachment};
+use super::{RingStats, Steering, XdpAttachment, XdpMode};
 use crate::pool::mapping::Mapping;
 use crate::{Capabilities, Flow, OwnedPool, Pool, Ring, RxPiece, Transport, TxError, TxFrame};
 use receiver::Receiver;
@@ -31,28 +31,6 @@ use transmitter::Transmitter;
 const CHUNK: usize = 4096;
 /// Chunks in a 64 kB frame.
 const MAX_PIECES: usize = 18;
-
-/// How frames reach an `xdp` ring.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum XdpMode {
-    /// The program runs in the driver, and the device reads and writes the ring's memory.
-    ZeroCopy,
-    /// The program runs in the driver, and the kernel copies the frames.
-    Native,
-    /// The program runs on the kernel's socket buffers, and the kernel copies the frames.
-    Generic,
-}
-
-impl fmt::Display for XdpMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::ZeroCopy => "native, zero-copy",
-            Self::Native => "native, copying",
-            Self::Generic => "generic, copying",
-        })
-    }
-}
 
 pub struct XdpRing {
     /// `None` when another process steers. Dropped first, so that flows return to the kernel.
