@@ -20,6 +20,7 @@ mod services;
 mod setup;
 mod streams;
 mod threads;
+mod tools;
 mod workloads;
 
 use std::path::PathBuf;
