@@ -91,11 +91,16 @@ impl Context {
         }
     }
 
-    /// Refuses an adoption while housekeeping is getting the keeper ready.
+    /// Whether housekeeping has yet to get the keeper ready.
+    pub(crate) fn is_keeper_wanted(&self) -> bool {
+        self.keeper_stage.load(Relaxed) == KEEPER_WANTED
+    }
+
+    /// Refuses an adoption until then.
     pub(crate) fn check_keeper(&self) -> Result<(), Reason> {
-        match self.keeper_stage.load(Relaxed) {
-            KEEPER_WANTED => Err(Reason::RingOpening),
-            _ => Ok(()),
+        match self.is_keeper_wanted() {
+            true => Err(Reason::RingOpening),
+            false => Ok(()),
         }
     }
 
@@ -117,7 +122,7 @@ impl Context {
         self.check_keeper()
     }
 
-    /// Housekeeping's part in that, once [`check_keeper`](Self::check_keeper) refuses.
+    /// Housekeeping's part in that, once the keeper [is wanted](Self::is_keeper_wanted).
     pub(crate) fn settle_keeper(&self) {
         self.start_keeper_for_rings();
         self.host.agent().prepare_keeper();

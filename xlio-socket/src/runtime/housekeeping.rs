@@ -82,7 +82,7 @@ impl Runtime {
         self.set_answering(true);
         let mut openers = Openers::default();
         while !self.is_stopping() {
-            if self.context.check_keeper().is_err() {
+            if self.context.is_keeper_wanted() {
                 openers.prepare_socket(self, &rounds.caller);
                 self.context.settle_keeper();
             }

@@ -82,7 +82,7 @@ impl Agent {
 
     pub(super) fn open_review_requests(&mut self) -> io::Result<()> {
         let fd = PrivateFd::copy_of(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?;
-        let _ = self.ask::<()>(&keeper::Request::ShareEventFd, Some(Shadow(fd.as_fd())));
+        self.share(&keeper::Request::ShareEventFd, fd.as_fd());
         self.flows.review_requests = Some(fd);
         Ok(())
     }

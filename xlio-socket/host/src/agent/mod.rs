@@ -134,6 +134,12 @@ impl Agent {
         Ok(self.keeper()?.ask(request, shadow.map(|it| it.0))?.0)
     }
 
+    fn share(&mut self, request: &Request, descriptor: BorrowedFd<'_>) {
+        if let Ok(keeper) = self.keeper() {
+            keeper.share(request, descriptor);
+        }
+    }
+
     /// Whether a step has failed for lack of a capability, which the other side may have.
     fn may_retry<T>(&self, own: &Result<T, Error>) -> bool {
         self.has_keeper()
@@ -223,7 +229,7 @@ impl Agent {
 
     /// Lets the keeper take flows from a ring that this process steers itself, while the process is stopped.
     pub fn share_flow_map(&mut self, ring: u32, map: BorrowedFd<'_>) {
-        let _ = self.ask::<()>(&Request::ShareFlowMap { ring }, Some(Shadow(map)));
+        self.share(&Request::ShareFlowMap { ring }, map);
     }
 
     /// [`repair::park`]. For a takeover, the keeper does it, and holds the socket until it is restored or released.
@@ -296,9 +302,7 @@ impl Agent {
         if self.checkpoints.is_none() && self.has_keeper() {
             self.open_review_requests().step("eventfd")?;
             // A keeper that has died takes nothing over, which is no reason to stay on the kernel.
-            let share = |file: BorrowedFd<'_>| {
-                _ = self.ask::<()>(&Request::ShareCheckpoints, Some(Shadow(file)))
-            };
+            let share = |file: BorrowedFd<'_>| self.share(&Request::ShareCheckpoints, file);
             self.checkpoints =
                 Some(Checkpoints::open(share).step("making a file for checkpoints")?);
         }

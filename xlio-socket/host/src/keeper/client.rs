@@ -87,23 +87,29 @@ impl Keeper {
         Ok((reply?, descriptors))
     }
 
+    /// Sends a request that [gets no reply](Request::is_answered). A keeper that is gone needs none of them.
+    pub(crate) fn share(&mut self, request: &Request, descriptor: BorrowedFd<'_>) {
+        self.has_failed = self.send(request, Some(descriptor)).is_err();
+    }
+
+    fn send(
+        &mut self,
+        request: &Request,
+        socket: Option<BorrowedFd<'_>>,
+    ) -> io::Result<BorrowedFd<'_>> {
+        let connection = self.connect()?.as_fd();
+        framing::send(connection, &encode(request), socket.as_slice(), || ())?;
+        Ok(connection)
+    }
+
     fn exchange(
         &mut self,
         request: &Request,
         socket: Option<BorrowedFd<'_>>,
     ) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-        let connection = self.connect()?;
-        framing::send(
-            connection.as_fd(),
-            &encode(request),
-            socket.as_slice(),
-            || (),
-        )?;
-        if !request.is_answered() {
-            return Ok((encode(&Ok::<(), Error>(())), Vec::new()));
-        }
+        let connection = self.send(request, socket)?;
         // A thread that sleeps in `recvmsg` is also woken when the keeper reads the request.
-        let _ = poll(&mut [readable(connection.as_fd().as_raw_fd())], None);
-        framing::receive(connection.as_fd(), || ())
+        let _ = poll(&mut [readable(connection.as_raw_fd())], None);
+        framing::receive(connection, || ())
     }
 }
