@@ -162,12 +162,21 @@ fn run(
     Ok(())
 }
 
+/// Generic `xdp` has a packet socket too.
+fn has_ring(host: &Host) -> bool {
+    let table = host.enter(|| std::fs::read_to_string("/proc/thread-self/net/packet"));
+    table.unwrap().lines().count() > 1
+}
+
 /// Leaves with its first frame, returns, leaves in the middle of a transfer, and returns.
 fn follows_the_traffic(family: Family, paths: [Path; 2]) -> Result<()> {
     let for_small_messages = paths.map(|path| path == Path::Kernel);
     run(family, paths, false, |client| {
         client.exchange(LARGE)?;
         client.stays_on_kernel()?;
+        wait_until("no ring is left", || {
+            Ok([&client.net.client, &client.net.server].map(has_ring) == [false; 2])
+        })?;
         client.repeat_until(SMALL, for_small_messages)?;
         client.repeat_until(MIXED, [true; 2])?;
         client.stays_on_kernel()?;
@@ -239,5 +248,38 @@ fn a_peer_that_the_window_has_stopped_goes_on_after_the_move() -> Result<()> {
         ensure!(before > 0, "the window took all {written} bytes");
         let _released = group.release(socket, &Reason::Bulk)?;
         wait_until("the peer has sent more", || Ok(queued()? < before))
+    })
+}
+
+#[test]
+fn a_group_that_has_closed_its_ring_opens_another_to_connect() -> Result<()> {
+    let net = Network::new()?;
+    let address = net.server.address(Family::V4, 7000);
+    let _listener = net.server.enter(|| TcpListener::bind(address))?;
+    net.client.enter(|| {
+        let mut group = Group::new(GroupOptions::new(["veth0:packet".parse().unwrap()]))?;
+        let connect =
+            |group: &mut Group| {
+                let socket = group.connect_to(address)?;
+                wait_until("it is connected", || {
+                    group.poll();
+                    Ok((group.next_event())
+                        .is_some_and(|it| matches!(it.kind, EventKind::Established)))
+                })?;
+                assert_eq!(group.kernel_reason(socket)?, None);
+                anyhow::Ok(socket)
+            };
+        let first = connect(&mut group)?;
+        let released = group.release(first, &Reason::Bulk)?;
+        wait_until("its ring has closed", || {
+            group.poll();
+            Ok(!has_ring(&net.client))
+        })?;
+        let refused = group.readopt(released).unwrap_err();
+        assert_eq!(refused.error.errno(), xlio_ultra::Errno::AGAIN);
+        connect(&mut group)?;
+        let readopted = group.readopt(refused.value).map_err(|it| it.error)?;
+        assert_eq!(group.kernel_reason(readopted)?, None);
+        Ok(())
     })
 }

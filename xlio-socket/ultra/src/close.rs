@@ -119,6 +119,8 @@ impl Group {
             // Its memory is not even mapped here.
             std::mem::forget(port);
         }
+        // Its threads do not exist here.
+        std::mem::forget(self.closed_ring.take());
         // Their admissions are the parent's.
         for (_, entry) in &mut self.sockets {
             std::mem::forget(std::mem::replace(&mut entry.state, State::Over));

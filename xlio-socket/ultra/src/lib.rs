@@ -46,6 +46,7 @@ mod send;
 mod settings;
 mod sleep;
 mod timers;
+mod unused_ring;
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
@@ -135,6 +136,11 @@ pub struct Group {
     host: LinuxHost,
     /// Declared before the sockets, so that a device is done with their buffers first.
     ports: Vec<Port>,
+    closed_ring: Option<unused_ring::ClosedRing>,
+    /// Until then no ring is closed for being unused.
+    keeps_ring_until: Instant,
+    /// Each [`Released`] has a reference to it.
+    released: Arc<()>,
     sockets: Slab<Entry>,
     /// Sockets that may have an event.
     ready: VecDeque<SocketId>,
@@ -184,6 +190,9 @@ impl Group {
             options,
             timers: timers::Timers::new()?,
             ports: Vec::new(),
+            closed_ring: None,
+            keeps_ring_until: Instant::default(),
+            released: Arc::default(),
             sockets: Slab::new(),
             ready: VecDeque::new(),
             waiting: Vec::new(),

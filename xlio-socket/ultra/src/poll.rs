@@ -59,6 +59,9 @@ impl Group {
                     let size = pool.footprint(&buf);
                     pool.release(buf);
                     self.held -= size;
+                    if self.held == 0 && self.has_only_released() {
+                        self.tick_at_next_poll();
+                    }
                     if let Ok(entry) = entry::find(&mut self.sockets, socket) {
                         entry.held -= size;
                     }

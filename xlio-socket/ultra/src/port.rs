@@ -9,7 +9,7 @@ use xlio_engine::{EngineOptions, open_ring};
 use xlio_host::sync::without_signals;
 use xlio_host::{Host, Link, Reservations, Route, RouteKey, address};
 use xlio_netstack::{Instant, TcpId, TcpStack};
-use xlio_ring::{Ring, RingOptions, Span, SteeringUpdates};
+use xlio_ring::{Backend, Ring, RingOptions, Span, SteeringUpdates};
 
 use crate::buffers::Region;
 use crate::{Engine, Errno, Error, Group, InterfaceName, Process};
@@ -22,14 +22,11 @@ pub(crate) struct Port {
     pub(crate) interface: InterfaceName,
     /// Its ring no longer works. It stays for the sake of the buffers on loan.
     pub(crate) failed: bool,
-    /// A connection has been released from it, and it may be slowing that one down.
-    pub(crate) has_released: bool,
     /// How many of the pool's regions the caller has heard of.
     pub(crate) announced: usize,
     /// Whether the group's descriptor watches the ring's.
     pub(crate) watched: bool,
-    /// Without a [`Process`], the thread that makes steering rules, which ends when none is due, or the
-    /// one that closes the ring that this one replaced.
+    /// Without a [`Process`], the thread that makes steering rules, which ends when none is due.
     pub(crate) helper: Option<JoinHandle<()>>,
     /// The last poll that saw to the steering updates.
     prodded: Instant,
@@ -123,6 +120,18 @@ impl Group {
         (self.options.interfaces.iter()).filter_map(move |name| Some((name, link(name)?)))
     }
 
+    pub(crate) fn ring_options(&self, interface: u32, backend: Option<Backend>) -> RingOptions {
+        let mut options = RingOptions::new(interface);
+        options.backend = backend;
+        options.pool_limit = self.options.memory_limit;
+        options.rx_buffers = self.options.rx_buffers;
+        options.huge_pages = self.options.huge_pages;
+        options.min_fd = Reservations::floor();
+        options.mlx5 = self.options.mlx5.clone();
+        options.mlx5.shares_domain = true;
+        options
+    }
+
     /// The port on an interface, opened if need be.
     pub(crate) fn port(&mut self, interface: u32) -> Result<usize, Error> {
         let is_it = |port: &Port| port.engine.link().index == interface && !port.failed;
@@ -134,15 +143,9 @@ impl Group {
             Errno::NODEV,
             "its interface is not one of those named for acceleration",
         ))?;
-        let mut options = RingOptions::new(interface);
-        options.backend = name.backend;
-        options.pool_limit = self.options.memory_limit;
-        options.rx_buffers = self.options.rx_buffers;
-        options.huge_pages = self.options.huge_pages;
-        options.min_fd = Reservations::floor();
-        options.mlx5 = self.options.mlx5.clone();
-        options.mlx5.shares_domain = true;
-        let mut ring = open_ring(options)
+        let name = name.clone();
+        let mut ring = (self.take_reopened_ring(interface))
+            .unwrap_or_else(|| open_ring(self.ring_options(interface, name.backend)))
             .map_err(|error| Error::because(Errno::NODEV, format!("{}: {error}", name.name)))?;
         if let Some(supply) = &self.options.supply {
             ring.pool_mut().set_supply(supply.clone());
@@ -152,9 +155,8 @@ impl Group {
             (self.options.process).map_or_else(EngineOptions::default, Process::engine_options);
         self.ports.push(Port {
             engine: Engine::new(ring, self.host.clone(), link, options),
-            interface: name.clone(),
+            interface: name,
             failed: false,
-            has_released: false,
             announced: 0,
             watched: false,
             helper: None,

@@ -6,9 +6,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use xlio_host::sync::without_signals;
 use xlio_host::{RouteKey, clock};
-use xlio_ring::{AnyRing, Backend};
 
 use crate::entry::{self, Entry, State};
 use crate::settings::Settings;
@@ -21,6 +19,8 @@ pub struct Released {
     settings: Box<Settings>,
     key: Box<RouteKey>,
     interface: u32,
+    /// Lets the group count its released connections.
+    _counted: Arc<()>,
 }
 
 impl AsFd for Released {
@@ -74,64 +74,28 @@ impl Group {
         }
         self.kernel.remove(socket, entry.shadow()?);
         let entry = self.sockets.remove(socket.index as usize);
-        if !std::mem::replace(&mut self.ports[port].has_released, true) {
-            (self.timers.tick, self.timers.due) = (self.now, self.now);
-        }
+        self.tick_at_next_poll();
         Ok(Released {
             socket: entry.shadow.ok_or(Errno::NOTCONN)?,
             ipv6: entry.ipv6,
             settings: Box::new(entry.settings),
             key: Box::new(key),
             interface: self.ports[port].engine.link().index,
+            _counted: self.released.clone(),
         })
-    }
-
-    /// For a generic XDP program the kernel copies each large frame of the interface, which nearly halves
-    /// the rate of a released connection. So a group that no longer uses its ring changes to `packet`.
-    pub(crate) fn replace_generic_xdp(&mut self) {
-        let [port] = &self.ports[..] else { return };
-        if !port.has_released || port.engine.ring().backend() != Backend::Xdp {
-            return;
-        }
-        let (interface, name) = (port.engine.link().index, port.interface.name.clone());
-        // Buffers on loan and detached connections share `home`, and know their port by its index.
-        let is_unused = Arc::strong_count(&self.home) == 1
-            && self.held == 0
-            && port.engine.stack().connections() == 0
-            && (self.sockets.iter()).all(|(_, it)| matches!(it.state, State::KernelListening(_)));
-        if !(is_unused && AnyRing::has_only_generic_xdp(interface)) {
-            return;
-        }
-        self.read_notes();
-        let (ports, named) = (
-            std::mem::take(&mut self.ports),
-            self.options.interfaces.clone(),
-        );
-        for it in (self.options.interfaces.iter_mut()).filter(|it| it.name == name) {
-            it.backend = Some(Backend::Packet);
-        }
-        let Ok(index) = self.port(interface) else {
-            (self.ports, self.options.interfaces) = (ports, named);
-            self.ports[0].has_released = false;
-            return;
-        };
-        tracing::info!("{name}: a group changes to packet, since generic xdp slows the kernel");
-        // Closing takes the kernel up to 0.1 s. A thread that a process's runtime does not know of could hang its forks.
-        if self.options.process.is_none() {
-            let thread = std::thread::Builder::new().name("xlio-close".into());
-            self.ports[index].helper = without_signals(|| thread.spawn(|| drop(ports))).ok();
-        }
     }
 
     /// Puts a released connection on a ring again, under a new id and with the options that it had here.
     ///
-    /// If it is refused it stays on the kernel, but may have those options again.
+    /// If it is refused it stays on the kernel, but may have those options again. `EAGAIN` means that the
+    /// group had closed its ring, and a thread is opening the next: try again in some tens of milliseconds.
     pub fn readopt(&mut self, released: Released) -> Result<SocketId, Refused<Released>> {
         self.read_clock();
         let socket = entry::next_id(&self.sockets);
         let mut entry = Entry::new(socket, released.ipv6, *released.settings);
         // The caller's stays open for a refusal to give back.
         let adopted = (released.socket.try_clone().map_err(Error::from)).and_then(|shadow| {
+            self.reopen_ring(released.interface)?;
             let port = self.port(released.interface)?;
             (entry.shadow, entry.told.established) = (Some(shadow), true);
             self.sockets.insert(entry);

@@ -80,6 +80,10 @@ impl Group {
         self.timers.due = self.timers.due.min(self.timers.review);
     }
 
+    pub(crate) fn tick_at_next_poll(&mut self) {
+        (self.timers.tick, self.timers.due) = (self.now, self.now);
+    }
+
     #[cold]
     pub(crate) fn run_timers(&mut self) {
         if self.now >= self.timers.tick {
@@ -136,7 +140,7 @@ impl Group {
                 self.abandon_port(index);
             }
         }
-        self.replace_generic_xdp();
+        self.tend_unused_ring();
         self.retry_adoptions();
         self.publish();
         let sockets = &mut self.sockets;

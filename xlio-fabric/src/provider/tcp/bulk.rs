@@ -78,6 +78,12 @@ impl BulkPolicy {
         self.next_look = now;
     }
 
+    /// Its ring is being opened, so the last try does not count.
+    pub fn on_delay(&mut self, now: Instant) {
+        self.pause = (self.pause / 2).max(PAUSES[0]);
+        self.next_look = clock::after(now, WINDOW);
+    }
+
     fn on_try(&mut self, now: Instant, total: Traffic) {
         (self.meter, self.base) = (BulkMeter::starting(now), total);
         self.next_look = clock::after(now, self.pause);

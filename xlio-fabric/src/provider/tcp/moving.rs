@@ -105,6 +105,9 @@ impl MovingLink {
             Ok(()) => self.policy.on_return(clock::now()),
             Err(refused) => {
                 tracing::debug!("a link stays on the kernel: {}", refused.error);
+                if refused.error.errno() == Errno::AGAIN {
+                    self.policy.on_delay(clock::now());
+                }
                 self.kernel = Some(KernelLink::new(refused.value, peer, self.settings));
                 self.keep_alive();
             }
