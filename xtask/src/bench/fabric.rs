@@ -42,7 +42,8 @@ fn pingpong_once(
     let iterations = match (size, is_remote) {
         (64, false) => 500_000,
         (64, true) => 50_000,
-        _ => 1000,
+        // About a second, like the other workloads.
+        _ => 3000,
     };
     let arguments = format!("-p {provider} -e rdm -S {size} -I {iterations}");
     let [server, client_command] =
