@@ -2,7 +2,7 @@
 
 use std::panic::resume_unwind;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use xlio_tests::guest::{self, Guest};
 use xlio_tests::programs::PACKAGES;
 use xlio_tests::{LIBRARY_VARIABLE, cargo, library};
@@ -46,11 +46,22 @@ pub fn run(arguments: &[String]) -> Result<()> {
             rustix::process::nice(10)?;
             let installed = test(&["--test", "packages", INSTALL_TEST]);
             rustix::process::nice(9)?;
-            installed.and(crates::run())
+            both(installed, crates::run())
         });
         let others = test(&["--", "--skip", INSTALL_TEST]);
-        others.and(builds.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        both(
+            others,
+            builds.join().unwrap_or_else(|panic| resume_unwind(panic)),
+        )
     })
+}
+
+/// One failure must not hide another, since a run takes long.
+fn both(first: Result<()>, second: Result<()>) -> Result<()> {
+    match (first, second) {
+        (Err(first), Err(second)) => bail!("{first:#}\n{second:#}"),
+        (first, second) => first.and(second),
+    }
 }
 
 /// If the guest cannot boot, the tests that need it say why.

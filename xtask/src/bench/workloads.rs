@@ -5,7 +5,7 @@ use xlio_tests::Impairment;
 
 use super::setup::{Figures, Setup};
 use super::tools::{first_adoption, iperf3, message_rate, multicast, redis, round_trip, sockperf};
-use super::{Variant, footprint, gunicorn, memcached, nginx, policy, services, streams};
+use super::{footprint, gunicorn, memcached, nginx, policy, services, streams};
 
 pub struct Workload {
     pub name: &'static str,
