@@ -15,7 +15,9 @@ use xlio_ring::Flow;
 use xlio_ring::memory::{MemoryOptions, MemoryRing};
 
 use crate::policy::{Carrier, Cause, Direction, Refusal, Release, Request, Review, Ticket};
-use crate::{Error, Host, Link, Neighbour, Parked, Route, RouteKey, Severity};
+use crate::{
+    Error, Host, IfNoRoute, Link, Neighbour, Parked, Rebuilding, Route, RouteKey, Severity,
+};
 
 /// The index of the one interface.
 const INTERFACE: u32 = 2;
@@ -35,7 +37,7 @@ pub struct State {
     pub neighbours: BTreeMap<IpAddr, [u8; 6]>,
     /// The next hops that were solicited.
     pub solicited: BTreeSet<IpAddr>,
-    /// Destinations without a route. Their flows are refused, and cannot be rebuilt.
+    /// Destinations without a route. Their flows are refused, and only a forced rebuild works.
     pub unreachable: BTreeSet<IpAddr>,
     /// The local ports whose flows the firewall must see.
     pub filtered_ports: BTreeSet<u16>,
@@ -201,11 +203,13 @@ impl Host for FakeHost {
         &self,
         _socket: usize,
         snapshot: &TcpSnapshot,
-        _is_exposed: bool,
+        how: Rebuilding,
     ) -> Result<(), Error> {
         let mut state = self.state();
         state.check_move()?;
-        match state.unreachable.contains(&snapshot.remote.ip()) {
+        match how.if_no_route == IfNoRoute::Refuse
+            && state.unreachable.contains(&snapshot.remote.ip())
+        {
             true => Err(Error::new(Severity::Later, "there is no route")),
             false => Ok(()),
         }

@@ -3,11 +3,39 @@
 use std::io;
 use std::net::IpAddr;
 
+use serde::{Deserialize, Serialize};
 use xlio_netstack::{IcmpHeader, Instant, TcpSnapshot};
 use xlio_ring::Flow;
 
 use crate::policy::{Refusal, Release, Request, Review, Ticket};
 use crate::{Checkpoint, Error, Link, Neighbour, Route, RouteKey};
+
+/// What to do with a connection whose peer has no route, or whose own address is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum IfNoRoute {
+    /// Fail, and change nothing.
+    Refuse,
+    /// Have the kernel wait for a route. That can fail and lose it, so it is for one that cannot stay.
+    Proceed,
+}
+
+/// How a socket is [rebuilt](Host::rebuild).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rebuilding {
+    /// The socket is disconnected for a moment, when a segment would draw a reset. This says that
+    /// segments may reach the kernel, which then has to be guarded, at the risk of a SYN for the same port.
+    pub is_exposed: bool,
+    /// Whether it needs a route.
+    pub if_no_route: IfNoRoute,
+}
+
+impl Rebuilding {
+    /// For a connection that has nowhere else to go.
+    pub const FORCED: Self = Self {
+        is_exposed: true,
+        if_no_route: IfNoRoute::Proceed,
+    };
+}
 
 /// What an engine asks of the host: the time, routes and neighbours, admission, and moving TCP
 /// connections out of the kernel and back.
@@ -61,14 +89,11 @@ pub trait Host: Clone {
 
     /// Gives a parked socket the state in `snapshot`. Unless the error is [`Lost`](crate::Severity::Lost),
     /// a failure changes nothing.
-    ///
-    /// The socket is disconnected for a moment, when a segment would draw a reset. `is_exposed` says that
-    /// segments may reach the kernel, which then has to be guarded, at the risk of a SYN for the same port.
     fn rebuild(
         &self,
         socket: Self::Socket<'_>,
         snapshot: &TcpSnapshot,
-        is_exposed: bool,
+        how: Rebuilding,
     ) -> Result<(), Error>;
 
     /// Makes a socket that was just [rebuilt](Self::rebuild) the live connection.

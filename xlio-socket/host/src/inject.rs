@@ -32,6 +32,16 @@ pub(crate) struct Segment<'a> {
 }
 
 pub(crate) fn segment(from: SocketAddr, to: SocketAddr, segment: &Segment<'_>) -> io::Result<()> {
+    segment_via(from, to, to, segment)
+}
+
+/// Routes it to `via`, whatever its header says.
+pub(crate) fn segment_via(
+    from: SocketAddr,
+    to: SocketAddr,
+    via: SocketAddr,
+    segment: &Segment<'_>,
+) -> io::Result<()> {
     let has = |flag| segment.flags & flag != 0;
     let header = TcpHeader {
         acknowledgment_number: segment.ack,
@@ -43,7 +53,7 @@ pub(crate) fn segment(from: SocketAddr, to: SocketAddr, segment: &Segment<'_>) -
         urgent_pointer: segment.urgent_pointer,
         ..TcpHeader::new(from.port(), to.port(), segment.seq, segment.window)
     };
-    send_tcp(from, to, header, segment.payload)
+    send_tcp(from, to, via, header, segment.payload)
 }
 
 /// Delivers a segment that a parked socket's filter dropped, or as much of it as was copied.
@@ -60,15 +70,21 @@ pub(crate) fn stray(from: SocketAddr, to: SocketAddr, stray: &Stray) -> io::Resu
         return Err(io::ErrorKind::InvalidData.into());
     }
     header.fin &= is_whole;
-    send_tcp(from, to, header, payload)
+    send_tcp(from, to, to, header, payload)
 }
 
-fn send_tcp(from: SocketAddr, to: SocketAddr, header: TcpHeader, payload: &[u8]) -> io::Result<()> {
+fn send_tcp(
+    from: SocketAddr,
+    to: SocketAddr,
+    via: SocketAddr,
+    header: TcpHeader,
+    payload: &[u8],
+) -> io::Result<()> {
     let (builder, mut packet) = (ip(from, to, HOP_LIMIT)?.tcp_header(header), Vec::new());
     builder
         .write(&mut packet, payload)
         .map_err(io::Error::other)?;
-    send(raw_socket(to)?, to, &packet)
+    send(raw_socket(via)?, via, &packet)
 }
 
 /// Multicast is looped back from `interface`, to all of this host's members of the group.

@@ -40,7 +40,7 @@ mod tcp_info;
 pub use agent::Agent;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Severity};
-pub use host::{Host, Parked, Takeover};
+pub use host::{Host, IfNoRoute, Parked, Rebuilding, Takeover};
 pub use link::{Link, received_frames};
 pub use linux::LinuxHost;
 pub use netlink::{

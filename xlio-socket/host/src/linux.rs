@@ -13,8 +13,8 @@ use crate::policy::{Refusal, Release, Request, Review, Ticket};
 use crate::shadow::socket_for;
 use crate::sync::lock;
 use crate::{
-    Agent, Error, Host, Link, Neighbour, Parked, Route, RouteKey, Routes, Shadow, Takeover,
-    address, clock,
+    Agent, Error, Host, Link, Neighbour, Parked, Rebuilding, Route, RouteKey, Routes, Shadow,
+    Takeover, address, clock,
 };
 
 /// Linux, in one network namespace: that of the thread which first looks at its tables.
@@ -143,7 +143,7 @@ impl Host for LinuxHost {
                 drops: shadow.drops(),
                 checkpoint,
             }),
-            Err(error) => (agent.rebuild(shadow, &snapshot, true))
+            Err(error) => (agent.rebuild(shadow, &snapshot, Rebuilding::FORCED))
                 .and_then(|()| agent.resume(shadow, &snapshot))
                 .and(Err(error)),
         }
@@ -153,9 +153,9 @@ impl Host for LinuxHost {
         &self,
         shadow: Shadow<'_>,
         snapshot: &TcpSnapshot,
-        is_exposed: bool,
+        how: Rebuilding,
     ) -> Result<(), Error> {
-        self.agent().rebuild(shadow, snapshot, is_exposed)
+        self.agent().rebuild(shadow, snapshot, how)
     }
 
     fn resume(&self, shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use xlio_host::{Severity, filter, repair};
+use xlio_host::{IfNoRoute, Severity, filter, repair};
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 
@@ -66,7 +66,11 @@ impl Locked<'_> {
         let record = self.final_record();
         match self.inner.split() {
             Some((shadow, State::Stream(stream), _)) => {
-                if let Err(error) = stream.hand_back(shadow) {
+                let if_no_route = match if_refused {
+                    IfRefused::Stay => IfNoRoute::Refuse,
+                    IfRefused::Reset => IfNoRoute::Proceed,
+                };
+                if let Err(error) = stream.hand_back(shadow, if_no_route) {
                     // With no keeper left, a connection that hears nothing would wait for ever.
                     let is_hopeless = error.severity == Severity::Lost
                         || (reason == Reason::NotReceiving && error.severity == Severity::Denied);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use libc::SOL_SOCKET;
 use xlio_engine::{Admitted, Adoption, BulkMeter, Opening, PathOptions, Usage, flow_of};
 use xlio_host::policy::{Direction, Refusal, Request, Review};
-use xlio_host::{Checkpoint, Error, RouteKey, Severity, Shadow, clock, repair};
+use xlio_host::{Checkpoint, Error, IfNoRoute, RouteKey, Severity, Shadow, clock, repair};
 use xlio_netstack::{Readiness, TcpStack, TcpState};
 use xlio_ring::{SteeringUpdates, Transport};
 
@@ -172,13 +172,17 @@ impl Stream {
     }
 
     /// After a failure the stream is still on its engine.
-    pub(crate) fn hand_back(&mut self, shadow: Shadow<'_>) -> Result<(), Error> {
+    pub(crate) fn hand_back(
+        &mut self,
+        shadow: Shadow<'_>,
+        if_no_route: IfNoRoute,
+    ) -> Result<(), Error> {
         // TIME-WAIT may begin within the hand-back, and copies this option.
         if self.settings.reuse_address {
             let _ = shadow.set(SOL_SOCKET, libc::SO_REUSEADDR, &1);
         }
         let id = self.id;
-        self.leave(|engine| engine.hand_back(id, shadow, |_| ()))?;
+        self.leave(|engine| engine.hand_back(id, shadow, if_no_route, |_| ()))?;
         self.settings.put_back(shadow);
         Ok(())
     }

@@ -6,7 +6,7 @@
 
 use xlio_engine::{Adoption, route_on_link};
 use xlio_host::policy::{Cause, Direction, Refusal, Release, Request, Review};
-use xlio_host::{Host, RouteKey, Severity, Shadow};
+use xlio_host::{Host, IfNoRoute, RouteKey, Severity, Shadow};
 use xlio_netstack::{Readiness, Stack, TcpSnapshot, TcpStack, TcpState};
 
 use crate::entry::{self, Connection, Entry, OnKernel, State};
@@ -164,7 +164,7 @@ impl Group {
         };
         match self.ports[port]
             .engine
-            .hand_back(id, entry.shadow()?, keep_unsent)
+            .hand_back(id, entry.shadow()?, IfNoRoute::Refuse, keep_unsent)
         {
             Ok(()) => {}
             // The policy has nothing against its staying, if it still can.

@@ -8,6 +8,7 @@ mod descriptors;
 mod firewall;
 mod icmp;
 mod interfaces;
+mod no_route;
 mod programs;
 mod routes;
 mod rulesets;

@@ -128,8 +128,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
 
     /// Ends a connection's admission, and stops all of its packets.
     ///
-    /// Repair mode cannot connect a socket that has no route, so such a connection waits in the stack,
-    /// as it would in the kernel.
+    /// A connection that has no route waits in the stack, as it would in the kernel.
     pub fn block(&mut self, id: TcpId) {
         self.replace_admission(id, None);
     }

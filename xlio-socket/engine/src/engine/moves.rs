@@ -1,7 +1,9 @@
 //! Moving a connection between the kernel and the engine, and from one engine to another.
 
 use xlio_host::policy::Release;
-use xlio_host::{Checkpoint, Error, Host, Parked, RouteKey, Severity, Takeover};
+use xlio_host::{
+    Checkpoint, Error, Host, IfNoRoute, Parked, Rebuilding, RouteKey, Severity, Takeover,
+};
 use xlio_netstack::{Path, Readiness, Stack, TcpId, TcpOptions, TcpSnapshot, TcpStack, TcpState};
 use xlio_ring::Ring;
 
@@ -88,7 +90,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
         {
             Ok(id) => id,
             Err(error) => {
-                let restored = (self.host.rebuild(socket, &snapshot, true))
+                let restored = (self.host.rebuild(socket, &snapshot, Rebuilding::FORCED))
                     .and_then(|()| self.host.resume(socket, &snapshot));
                 parked.checkpoint.into_iter().for_each(Checkpoint::remove);
                 let cause = format!("the stack did not take it: {error:?}");
@@ -119,6 +121,7 @@ impl<R: Ring, H: Host> Engine<R, H> {
         &mut self,
         id: TcpId,
         socket: H::Socket<'_>,
+        if_no_route: IfNoRoute,
         edit: impl FnOnce(&mut TcpSnapshot),
     ) -> Result<(), Error> {
         let gone = || Error::new(Severity::Lost, "the stack no longer has it");
@@ -144,7 +147,14 @@ impl<R: Ring, H: Host> Engine<R, H> {
         // The flow stays steered while its socket is disconnected, even where that is not proven to help.
         // A peer whose FIN has come after ours sends nothing more.
         let is_exposed = !is_diverted && snapshot.state != TcpState::TimeWait;
-        self.host.rebuild(socket, &snapshot, is_exposed)?;
+        self.host.rebuild(
+            socket,
+            &snapshot,
+            Rebuilding {
+                is_exposed,
+                if_no_route,
+            },
+        )?;
         self.unsteer_connection(id);
         (self.host.resume(socket, &snapshot))
             .map_err(|error| Error::new(Severity::Lost, error.message))?;

@@ -158,8 +158,11 @@ impl World {
 
     /// Says whether the kernel has the connection now.
     pub fn hand_back(&mut self) -> bool {
-        self.adopted
-            .take_if(|id| self.engine.hand_back(*id, SOCKET, |_| ()).is_ok());
+        self.adopted.take_if(|id| {
+            self.engine
+                .hand_back(*id, SOCKET, xlio_host::IfNoRoute::Refuse, |_| ())
+                .is_ok()
+        });
         self.adopted.is_none()
     }
 

@@ -16,7 +16,7 @@ use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::error::Step;
 use crate::keeper::{Keeper, Launch, Request, Unstarted};
 use crate::netlink::Routes;
-use crate::{Error, Severity, Shadow, Takeover, inject, repair};
+use crate::{Error, Rebuilding, Severity, Shadow, Takeover, inject, repair};
 
 thread_local! {
     static IN_BACKGROUND: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
@@ -314,34 +314,34 @@ impl Agent {
         &mut self,
         shadow: Shadow<'_>,
         snapshot: &TcpSnapshot,
-        is_exposed: bool,
+        mut how: Rebuilding,
     ) -> Result<(), Error> {
         let held = |cookie| Request::RebuildHeld {
             cookie,
             snapshot: snapshot.clone(),
-            is_exposed,
+            how,
         };
         if let Some(result) = self.ask_if_held(shadow, held) {
             return result;
         }
         // A keeper that has died has taken with it the steering of the rings that it opened.
-        let is_exposed = is_exposed || self.keeper.as_ref().is_some_and(Keeper::has_failed);
+        how.is_exposed |= self.keeper.as_ref().is_some_and(Keeper::has_failed);
         // The keeper has died while the kernel stood in.
         if !repair::is_parked(shadow) && Self::is_privileged() {
             let ends = repair::Ends::of(shadow).map_err(|error| error.graded(Severity::Lost))?;
             let (cookie, joint) = (
                 shadow.cookie().step("SO_COOKIE")?,
-                repair::rejoin(shadow, ends, snapshot.clone())?,
+                repair::rejoin(shadow, ends, snapshot.clone(), how.if_no_route)?,
             );
             self.rejoined.insert(cookie, joint);
             return Ok(());
         }
         let request = || Request::Rebuild {
             snapshot: snapshot.clone(),
-            is_exposed,
+            how,
         };
         self.either(request, Some(shadow), || {
-            repair::rebuild(shadow, snapshot, is_exposed)
+            repair::rebuild(shadow, snapshot, how)
         })
     }
 

@@ -19,7 +19,7 @@ use crate::checkpoint::Reader;
 use crate::error::Step;
 use crate::policy::Refusal;
 use crate::repair::{self, Ends};
-use crate::{Error, Severity, Shadow, canonical, filter, inject};
+use crate::{Error, IfNoRoute, Rebuilding, Severity, Shadow, canonical, filter, inject};
 
 /// The most that are kept for one connection. Its peer sends the others again.
 const MAX_STRAYS: usize = 16;
@@ -137,13 +137,13 @@ impl Connections {
         &mut self,
         cookie: u64,
         snapshot: TcpSnapshot,
-        is_exposed: bool,
+        how: Rebuilding,
     ) -> Result<(), Error> {
         let connection = self.by_cookie.get_mut(&cookie).ok_or_else(unknown)?;
         let (shadow, ends) = (Shadow(connection.socket.as_fd()), connection.ends);
         let snapshot = match connection.stage {
-            Stage::Parked => repair::rebuild(shadow, &snapshot, is_exposed).map(|()| snapshot)?,
-            Stage::StandingIn => repair::rejoin(shadow, ends, snapshot)?,
+            Stage::Parked => repair::rebuild(shadow, &snapshot, how).map(|()| snapshot)?,
+            Stage::StandingIn => repair::rejoin(shadow, ends, snapshot, how.if_no_route)?,
             Stage::Rebuilt(_) | Stage::Resumed => return Err(unknown()),
         };
         connection.stage = Stage::Rebuilt(Box::new(snapshot));
@@ -212,7 +212,11 @@ impl Connections {
                     };
                     // If the process is killed now, a server that is started again must get its port.
                     let _ = shadow.set(SOL_SOCKET, libc::SO_REUSEADDR, &1);
-                    if repair::rebuild(shadow, &snapshot, true).is_ok() {
+                    let how = Rebuilding {
+                        is_exposed: true,
+                        if_no_route: IfNoRoute::Refuse,
+                    };
+                    if repair::rebuild(shadow, &snapshot, how).is_ok() {
                         unsteer(flow);
                         let _ = repair::resume(shadow, &snapshot);
                         // Reading its queue would stop at the urgent mark, so such segments wait with the peer.

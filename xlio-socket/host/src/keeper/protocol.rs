@@ -11,7 +11,7 @@ use xlio_netstack::{IcmpHeader, TcpSnapshot};
 use xlio_ring::{Backend, Flow, RuleRequest};
 
 use crate::policy::{self, Release, Ticket};
-use crate::{Error, Severity};
+use crate::{Error, Rebuilding, Severity};
 
 /// The library's file may be replaced between a program's start and its keeper's. The number after
 /// the package's version counts changes to the messages.
@@ -93,7 +93,7 @@ pub(crate) enum Request {
     RebuildHeld {
         cookie: u64,
         snapshot: TcpSnapshot,
-        is_exposed: bool,
+        how: Rebuilding,
     },
     ResumeHeld {
         cookie: u64,
@@ -101,7 +101,7 @@ pub(crate) enum Request {
     /// The same for one that comes with the request.
     Rebuild {
         snapshot: TcpSnapshot,
-        is_exposed: bool,
+        how: Rebuilding,
     },
     Resume {
         snapshot: TcpSnapshot,

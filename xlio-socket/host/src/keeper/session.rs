@@ -248,13 +248,12 @@ impl Session<'_> {
             Request::RebuildHeld {
                 cookie,
                 snapshot,
-                is_exposed,
-            } => self.connections.rebuild(cookie, snapshot, is_exposed)?,
+                how,
+            } => self.connections.rebuild(cookie, snapshot, how)?,
             Request::ResumeHeld { cookie } => self.connections.resume(cookie)?,
-            Request::Rebuild {
-                snapshot,
-                is_exposed,
-            } => repair::rebuild(parked(&socket?)?, &snapshot, is_exposed)?,
+            Request::Rebuild { snapshot, how } => {
+                repair::rebuild(parked(&socket?)?, &snapshot, how)?
+            }
             Request::Resume { snapshot } => repair::resume(parked(&socket?)?, &snapshot)?,
             Request::Release { cookie, reset } => self.connections.release(cookie, reset),
             Request::Redeliver {

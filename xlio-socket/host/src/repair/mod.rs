@@ -8,6 +8,7 @@ mod park;
 mod progress;
 mod restore;
 mod room;
+mod source_route;
 
 use std::io;
 use std::net::SocketAddr;
@@ -64,7 +65,12 @@ fn select(shadow: Shadow<'_>, queue: c_int) -> io::Result<()> {
 }
 
 /// Empties a parked socket and connects it again, silently, at these sequence numbers.
-fn reconnect(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> Result<(), Error> {
+fn reconnect(
+    shadow: Shadow<'_>,
+    ends: Ends,
+    snapshot: &TcpSnapshot,
+    has_route: bool,
+) -> Result<(), Error> {
     /// The largest `TCP_MAXSEG` that the kernel accepts.
     const MAX_USER_MSS: i32 = 32_767;
     rustix::net::connect_unspec(shadow).step("disconnect")?;
@@ -82,18 +88,25 @@ fn reconnect(shadow: Shadow<'_>, ends: Ends, snapshot: &TcpSnapshot) -> Result<(
             .step("TCP_QUEUE_SEQ")?;
     }
     select(shadow, NO_QUEUE).step("TCP_REPAIR_QUEUE")?;
-    match rustix::net::bind(shadow, &ends.local) {
-        // A port that the program chose itself stays bound.
-        Ok(()) | Err(rustix::io::Errno::INVAL) => {}
-        Err(error) => return Err(error).step("bind"),
-    }
     // The kernel sizes its segments when it connects, before it hears of the peer's option.
     // Disconnecting clears this, so it cannot be set earlier.
     let mss = i32::from(snapshot.mss).min(MAX_USER_MSS);
     let _ = shadow.set(IPPROTO_TCP, libc::TCP_MAXSEG, &mss);
-    let connected = rustix::net::connect(shadow, &ends.remote).step("connect");
+    let connected = match has_route {
+        true => (bind(shadow, ends.local).step("bind"))
+            .and_then(|()| rustix::net::connect(shadow, &ends.remote).step("connect")),
+        false => source_route::connect(shadow, ends).step("connecting without a route"),
+    };
     let _ = shadow.set(IPPROTO_TCP, libc::TCP_MAXSEG, &0);
     connected
+}
+
+fn bind(shadow: Shadow<'_>, local: SocketAddr) -> io::Result<()> {
+    match rustix::net::bind(shadow, &local) {
+        // A port that the program chose itself stays bound.
+        Err(rustix::io::Errno::INVAL) => Ok(()),
+        result => Ok(result?),
+    }
 }
 
 pub(crate) fn is_parked(shadow: Shadow<'_>) -> bool {

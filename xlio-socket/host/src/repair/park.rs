@@ -15,7 +15,7 @@ use super::{
     reconnect, select,
 };
 use crate::error::Step;
-use crate::{Error, Severity, Shadow, canonical, filter, spare};
+use crate::{Error, IfNoRoute, Severity, Shadow, canonical, filter, spare};
 
 // `tcpi_options`, from linux/tcp.h.
 const TIMESTAMPS: u8 = 1;
@@ -77,12 +77,12 @@ fn refuse_urgent(shadow: Shadow<'_>) -> Result<(), Error> {
 
 fn take_state(shadow: Shadow<'_>, ends: Ends) -> Result<TcpSnapshot, Error> {
     // Preparing the guard also shows that the way back is open.
-    let guard = Guard::prepare(shadow, ends)?;
+    let guard = Guard::prepare(shadow, ends, IfNoRoute::Refuse)?;
     let snapshot = describe(shadow, ends)?;
     // Unacknowledged data would be sent again until the kernel timed out.
     if !snapshot.send_queue.is_empty() || snapshot.recv_queue.len() > MAX_LEFT_UNREAD {
         guard
-            .during(true, || reconnect(shadow, ends, &snapshot))
+            .during(true, || reconnect(shadow, ends, &snapshot, true))
             .map_err(|error| error.graded(Severity::Lost))?;
     }
     select(shadow, NO_QUEUE).step("TCP_REPAIR_QUEUE")?;

@@ -11,11 +11,11 @@ use super::progress::Progress;
 use super::room::Room;
 use super::{
     Ends, NO_QUEUE, RECV_QUEUE, REPAIR_OFF, REPAIR_OFF_WITHOUT_PROBE, REPAIR_ON, RepairWindow,
-    SEND_QUEUE, abandon, in_repair_mode, reconnect, select, silence,
+    SEND_QUEUE, abandon, in_repair_mode, reconnect, select, silence, source_route,
 };
 use crate::error::Step;
 use crate::inject::{self, ACK, FIN, RST, Segment};
-use crate::{Error, Severity, Shadow, filter};
+use crate::{Error, IfNoRoute, Rebuilding, Severity, Shadow, filter};
 
 // TCP option kinds (RFC 9293 section 3.2, RFC 7323, RFC 2018).
 const MSS: u32 = 2;
@@ -25,7 +25,7 @@ const TIMESTAMPS: u32 = 8;
 
 /// Makes a parked socket the live connection that `snapshot` describes: [`rebuild`] and [`resume`].
 pub fn restore(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> {
-    rebuild(shadow, snapshot, true)?;
+    rebuild(shadow, snapshot, Rebuilding::FORCED)?;
     resume(shadow, snapshot)
 }
 
@@ -33,13 +33,16 @@ pub fn restore(shadow: Shadow<'_>, snapshot: &TcpSnapshot) -> Result<(), Error> 
 ///
 /// The addresses are the socket's own, whatever the snapshot says. Unless the error is
 /// [`Severity::Lost`], a failure changes nothing. `SO_REUSEADDR` is kept if it was set after parking.
-///
-/// `is_exposed` says that the peer's segments may reach the kernel meanwhile. Guarding against that
-/// can cost other clients of the same port a SYN.
-pub fn rebuild(shadow: Shadow<'_>, snapshot: &TcpSnapshot, is_exposed: bool) -> Result<(), Error> {
+pub fn rebuild(shadow: Shadow<'_>, snapshot: &TcpSnapshot, how: Rebuilding) -> Result<(), Error> {
     let ends = Ends::of(shadow).map_err(|error| error.graded(Severity::Lost))?;
-    let (reuse, guard) = (has_reuse_address(shadow), Guard::prepare(shadow, ends)?);
-    let reconnect = || guard.during(is_exposed, || reconnect(shadow, ends, snapshot));
+    let reuse = has_reuse_address(shadow);
+    let guard = Guard::prepare(shadow, ends, how.if_no_route)?;
+    let has_route = guard.has_route;
+    let reconnect = || {
+        guard.during(how.is_exposed, || {
+            reconnect(shadow, ends, snapshot, has_route)
+        })
+    };
     replace_state(shadow, snapshot, reuse, reconnect)
 }
 
@@ -49,8 +52,11 @@ pub(crate) fn rejoin(
     shadow: Shadow<'_>,
     ends: Ends,
     snapshot: TcpSnapshot,
+    if_no_route: IfNoRoute,
 ) -> Result<TcpSnapshot, Error> {
-    let (reuse, guard) = (has_reuse_address(shadow), Guard::prepare(shadow, ends)?);
+    let reuse = has_reuse_address(shadow);
+    let guard = Guard::prepare(shadow, ends, if_no_route)?;
+    let has_route = guard.has_route;
     let progress = (silence(shadow).and_then(|()| Progress::read(shadow)))
         .step("reading what the kernel did for the stopped process")
         .map_err(|error| lose(shadow, error))?;
@@ -59,8 +65,9 @@ pub(crate) fn rejoin(
     let joint = (progress.join(snapshot)).ok_or_else(|| lose(shadow, contradiction()))?;
     let reconnect = || {
         guard.during(true, || {
-            syn.map(|syn| inject::segment(ends.remote, ends.local, &syn));
-            reconnect(shadow, ends, &joint)
+            let via = source_route::destination(ends, has_route);
+            syn.map(|syn| inject::segment_via(ends.remote, ends.local, via, &syn));
+            reconnect(shadow, ends, &joint, has_route)
         })
     };
     replace_state(shadow, &joint, reuse, reconnect)?;
@@ -203,6 +210,9 @@ fn leave_repair_mode(
 ) -> io::Result<()> {
     use TcpState::{CloseWait, Closed, Closing, FinWait1, FinWait2, LastAck, TimeWait};
     let (_, unsent) = outgoing(snapshot);
+    let via = source_route::destination(ends, source_route::has_route(shadow, ends));
+    let play =
+        |segment: &Segment<'_>| _ = inject::segment_via(ends.remote, ends.local, via, segment);
     filter::detach(shadow);
     // A probe carries any ACK that we owe, and prompts the peer to repeat any that was lost in the move.
     let at_rest = snapshot.state == TcpState::Established
@@ -247,10 +257,10 @@ fn leave_repair_mode(
     let is_peer_stopped = snapshot.rcv_wnd.saturating_sub(used) < 2 * u32::from(snapshot.mss);
     if is_peer_stopped && !snapshot.fin_received && snapshot.state != Closed {
         let seq = snapshot.rcv_wup.wrapping_sub(1);
-        let _ = inject::segment(ends.remote, ends.local, &Segment { seq, ..segment });
+        play(&Segment { seq, ..segment });
     }
     if snapshot.fin_received || fin_acked {
-        let _ = inject::segment(ends.remote, ends.local, &segment);
+        play(&segment);
     }
     if let Some((pointer, text)) = &snapshot.urgent {
         let urgent = Segment {
@@ -258,25 +268,21 @@ fn leave_repair_mode(
             payload: text,
             ..segment
         };
-        let _ = inject::segment(ends.remote, ends.local, &urgent);
+        play(&urgent);
         if snapshot.state == Closed {
             // The kernel believes this reset if it took the text, and the next if it did not.
             let (seq, flags) = (segment.seq.wrapping_add(text.len() as u32), RST);
-            let _ = inject::segment(
-                ends.remote,
-                ends.local,
-                &Segment {
-                    seq,
-                    flags,
-                    ..segment
-                },
-            );
+            play(&Segment {
+                seq,
+                flags,
+                ..segment
+            });
         }
     }
     if snapshot.state == Closed {
         segment.seq = segment.seq.wrapping_add(snapshot.fin_received.into());
         segment.flags = RST;
-        let _ = inject::segment(ends.remote, ends.local, &segment);
+        play(&segment);
     }
 
     // With loopback down or firewalled, nothing arrived.
