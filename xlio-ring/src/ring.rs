@@ -50,6 +50,10 @@ pub trait Ring {
     /// datagrams that are still on their way to the ring, as [`unsteer`](Self::unsteer) does.
     fn finish_unsteering(&mut self, _flow: &Flow) {}
 
+    /// Waits until [`receive`](Self::receive) can get at every frame that is in the ring. One processor
+    /// may still be writing a frame that comes before another's.
+    fn wait_for_frames(&mut self) {}
+
     /// Steering that does not wait, if a device's firmware has to make a rule for each flow.
     fn flow_rules(&mut self) -> Option<&mut dyn FlowRules> {
         None

@@ -14,6 +14,7 @@ use xlio_ring::AnyRing;
 
 use crate::capture::PcapFile;
 use crate::first_adoption::FirstAdoption;
+use crate::grace_period::GracePeriods;
 use crate::owner::{Notice, Owner};
 use crate::thread::Service;
 use crate::{Frontend, Options, Reason};
@@ -35,6 +36,7 @@ pub(crate) struct Context {
     pub(crate) host: LinuxHost,
     pub(crate) housekeeper: Arc<Service>,
     pub(crate) deferred: Mutex<Vec<Deferred>>,
+    pub(crate) grace_periods: GracePeriods,
     pub(crate) keeper_tried: AtomicBool,
     keeper_stage: AtomicU8,
     pub(crate) first_adoption: FirstAdoption,
@@ -55,6 +57,7 @@ impl Context {
             host: LinuxHost::default(),
             housekeeper: Arc::default(),
             deferred: Mutex::default(),
+            grace_periods: GracePeriods::default(),
             keeper_tried: AtomicBool::new(false),
             keeper_stage: AtomicU8::new(KEEPER_UNWANTED),
             opened_engines: AtomicU64::new(0),

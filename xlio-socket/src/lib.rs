@@ -9,7 +9,7 @@
 //!
 //! Each module uses only those before it in this list:
 //! - `thread`, `watch`, `owner`: who calls in, who waits, and how the layers below reach an endpoint;
-//! - `first_adoption`, `context`, `workers`, `interface`, `same_host`, `runtime`: the engines, and who drives them;
+//! - `first_adoption`, `grace_period`, `context`, `workers`, `interface`, `same_host`, `runtime`: the engines, and who drives them;
 //! - `data_path`: the trait that `kernel`, `stream`, `datagram` and `local` implement;
 //! - `endpoint`: the state machine, and blocking calls;
 //! - `net`, `tokio`: the Rust frontend.
@@ -26,6 +26,7 @@ mod endpoint;
 mod files;
 mod first_adoption;
 mod frontend;
+mod grace_period;
 mod interface;
 mod kernel;
 mod local;

@@ -34,6 +34,8 @@ pub(crate) enum Notice<'a> {
     Check,
     /// Time to count it towards its thread's load, and to see whether it should follow that thread.
     Round,
+    /// A [grace period](crate::grace_period) that it asked for has ended.
+    GracePeriodEnded,
     /// Routes, addresses, links or neighbours have changed.
     NetworkChanged,
     /// The host's policy refuses some flows.

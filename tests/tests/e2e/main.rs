@@ -9,6 +9,7 @@ mod foreign;
 mod instructions;
 mod interfaces;
 mod mlx5;
+mod multicast;
 mod native;
 mod opening;
 mod policy;

@@ -43,6 +43,28 @@ def reconnect():
         exchange(s)
 
 
+def retried():
+    s = socket.socket(type=socket.SOCK_DGRAM)
+    s.bind(("", address[1]))
+
+    def exchange_until(text):
+        while text not in open("log").read():
+            # Each change of an option has it look at the interfaces again.
+            s.setsockopt(socket.IPPROTO_IP, socket.IP_TTL, 64)
+            for _ in range(50):
+                s.sendto(b"ping", address)
+                assert s.recv(9) == b"ping"
+            time.sleep(0.01)
+
+    exchange_until(f"path={path}")
+    exchange_until("the next try is in 16s" if "in 4s" in open("log").read() else "the next try is in 4s")
+    since_adoption = open("log").read().split(f"path={path}", 1)[1]
+    assert "path=kernel" not in since_adoption, since_adoption
+    for _ in range(500):
+        s.sendto(b"ping", address)
+        assert s.recv(9) == b"ping"
+
+
 def fork():
     # The first child comes while its parent's ring is on its way, and the second once that is open.
     with socket.socket(type=socket.SOCK_DGRAM) as s:
@@ -202,6 +224,7 @@ def lose_keeper():
     "tcp": lambda: first_adoption(socket.SOCK_STREAM),
     "udp": lambda: first_adoption(socket.SOCK_DGRAM),
     "reconnect": reconnect,
+    "retried": retried,
     "fork": fork,
     "dropped": dropped,
     "idle": idle,

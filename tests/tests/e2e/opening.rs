@@ -74,6 +74,20 @@ fn udp_that_reconnects_through_another_interface_does_not_wait_for_its_ring() ->
 }
 
 #[test]
+fn udp_stays_adopted_while_another_interfaces_ring_is_tried_again() -> Result<()> {
+    let net = Network::builder().links(2).build()?;
+    let _server = start_echo(echo(&net))?;
+    // A veth is no adapter, so that ring never opens.
+    (python(&net, Path::Packet, "retried")?)
+        .env("XLIO_INTERFACES", "veth0:packet,veth1:mlx5")
+        .env("XLIO_TRACELEVEL", "debug")
+        .run()?;
+    let sent = net.client.counters()?;
+    assert!(sent.frames > sent.by_kernel() + 400, "{sent:?}");
+    Ok(())
+}
+
+#[test]
 fn generic_xdp_opens_in_the_background_too() -> Result<()> {
     run_on(Path::Xdp, "tcp")?;
     run_on(Path::Xdp, "udp")

@@ -365,6 +365,10 @@ impl Ring for AnyRing {
         dispatch!(&mut self.0, ring => ring.finish_unsteering(flow))
     }
 
+    fn wait_for_frames(&mut self) {
+        dispatch!(&mut self.0, ring => ring.wait_for_frames())
+    }
+
     fn flow_rules(&mut self) -> Option<&mut dyn FlowRules> {
         dispatch!(&mut self.0, ring => ring.flow_rules())
     }

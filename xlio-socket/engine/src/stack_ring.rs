@@ -189,6 +189,10 @@ impl<R: Ring> Ring for StackRing<R> {
         self.ring.finish_unsteering(flow)
     }
 
+    fn wait_for_frames(&mut self) {
+        self.ring.wait_for_frames()
+    }
+
     fn flow_rules(&mut self) -> Option<&mut dyn FlowRules> {
         self.ring.flow_rules()
     }

@@ -33,7 +33,7 @@ const CALLS: &[Call] = calls! {
     SYS_eventfd2 SYS_execve SYS_fadvise64 SYS_fallocate SYS_fcntl SYS_fstatfs SYS_ftruncate
     SYS_futex SYS_getdents64 SYS_geteuid SYS_getpeername SYS_getppid SYS_getrandom SYS_getsockname
     SYS_getrusage SYS_getsockopt SYS_gettid SYS_ioctl SYS_listen SYS_madvise
-    SYS_memfd_create SYS_nanosleep SYS_ppoll SYS_prctl SYS_pread64 SYS_preadv2 SYS_prlimit64
+    SYS_membarrier SYS_memfd_create SYS_nanosleep SYS_ppoll SYS_prctl SYS_pread64 SYS_preadv2 SYS_prlimit64
     SYS_readlinkat SYS_recvfrom SYS_recvmmsg SYS_recvmsg SYS_rt_sigprocmask
     SYS_rt_sigqueueinfo SYS_rt_sigtimedwait SYS_rt_tgsigqueueinfo SYS_sched_yield SYS_sendmmsg
     SYS_sendmsg SYS_sendto SYS_setsid SYS_setsockopt SYS_shutdown

@@ -79,6 +79,10 @@ impl Wanted {
         }
     }
 
+    pub(super) fn has_gro(self) -> bool {
+        self.kinds[GRO]
+    }
+
     /// Whether a read with this much room for messages would learn where coalesced datagrams end.
     #[inline]
     pub(super) fn allows_coalescing(self, room: usize) -> bool {

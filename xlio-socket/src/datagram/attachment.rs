@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use xlio_engine::Usage;
 use xlio_host::address::{self, field};
 use xlio_host::{Link, RouteKey, Routes, Shadow};
-use xlio_netstack::{Datagram, RecvMode, UdpId, UdpStack};
+use xlio_netstack::{Datagram, Readiness, RecvMode, UdpId, UdpStack};
 use xlio_ring::{Flow, Transport};
 
 use super::options::GROUP_OFFSET;
@@ -23,6 +23,9 @@ pub(super) struct Attachment {
     pub(super) id: UdpId,
     pub(super) token: usize,
     pub(super) flows: Vec<Flow>,
+    /// Further flows, which the program still gets from the shadow, and the queue for the ring's copies of them.
+    pub(super) listening: Vec<Flow>,
+    pub(super) held: Option<UdpId>,
     pub(super) filters: Vec<SourceFilter>,
     /// What `IP_PKTINFO` gives as the local address of a multicast datagram.
     pub(super) primary: Option<IpAddr>,
@@ -50,28 +53,44 @@ impl Attachment {
     /// Drops what the source filters refuse from the front of the queue.
     #[inline]
     pub(super) fn skip_refused(&self, engine: &mut SocketEngine) {
+        self.skip_refused_in(engine, self.id);
+    }
+
+    #[inline]
+    fn skip_refused_in(&self, engine: &mut SocketEngine, id: UdpId) {
         while !self.filters.is_empty()
-            && let Some(next) = engine
-                .stack_mut()
-                .udp_recv(self.id, &mut [], RecvMode::Peek)
+            && let Some(next) = engine.stack_mut().udp_recv(id, &mut [], RecvMode::Peek)
             && self
                 .filters
                 .iter()
                 .any(|filter| filter.refuses(next.destination.ip(), next.source.ip()))
         {
-            engine
-                .stack_mut()
-                .udp_recv(self.id, &mut [], RecvMode::Discard);
+            engine.stack_mut().udp_recv(id, &mut [], RecvMode::Discard);
         }
     }
 
     /// Empties its queue.
     pub(super) fn take_queued(&self, engine: &mut SocketEngine, unread: &mut Vec<Unread>) {
+        self.take_from(engine, self.id, unread);
+    }
+
+    /// The ring's copies so far of the flows that it listens to.
+    pub(super) fn take_held(&self, engine: &mut SocketEngine) -> Vec<Unread> {
+        let mut copies = Vec::new();
+        if let Some(id) = self.held {
+            engine.wait_for_frames();
+            engine.drain();
+            self.take_from(engine, id, &mut copies);
+        }
+        copies
+    }
+
+    fn take_from(&self, engine: &mut SocketEngine, id: UdpId, unread: &mut Vec<Unread>) {
         let next = || {
-            self.skip_refused(engine);
-            let mut payload = vec![0; engine.stack().udp_pending(self.id)?];
+            self.skip_refused_in(engine, id);
+            let mut payload = vec![0; engine.stack().udp_pending(id)?];
             let into = &mut [IoSliceMut::new(&mut payload)];
-            let datagram = (engine.stack_mut()).udp_recv(self.id, into, RecvMode::Consume)?;
+            let datagram = (engine.stack_mut()).udp_recv(id, into, RecvMode::Consume)?;
             Some(Unread {
                 datagram,
                 payload,
@@ -94,6 +113,20 @@ impl Attachment {
         }
     }
 
+    /// Wakes those who wait for a datagram, since putting one back does not.
+    pub(super) fn notify(&self) {
+        if let Some(engine) = self.interface.engine()
+            && let Some(owner) = engine.owners.get(self.token)
+        {
+            owner.notify(Readiness::READABLE);
+        }
+    }
+
+    /// All the flows that its ring gets.
+    pub(super) fn steered(&self) -> impl Iterator<Item = Flow> {
+        self.flows.iter().chain(&self.listening).copied()
+    }
+
     /// Whether datagrams to this address reach both the ring and the kernel.
     #[inline]
     pub(super) fn is_copied(&self, local: SocketAddr) -> bool {
@@ -108,7 +141,7 @@ impl Attachment {
 
     /// The multicast groups that it hears.
     pub(super) fn groups(&self) -> impl Iterator<Item = String> {
-        let addresses = self.flows.iter().map(|flow| flow.local.ip());
+        let addresses = self.steered().map(|flow| flow.local.ip());
         addresses
             .filter(IpAddr::is_multicast)
             .map(|ip| ip.to_string())

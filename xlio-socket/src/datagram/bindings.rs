@@ -144,7 +144,7 @@ impl Datagrams {
                 link,
             }
         };
-        let plan: Vec<_> = links.into_iter().map(share).collect();
+        let mut plan: Vec<_> = links.into_iter().map(share).collect();
         // With nothing to hear, it is worth an engine only if it may send.
         let anywhere = settings.remote.unwrap_or(SocketAddr::new(local, 0));
         if plan.iter().all(|share| share.flows.is_empty())
@@ -156,9 +156,35 @@ impl Datagrams {
         {
             return Err(Reason::AccelerationRule.into_transient());
         }
+        self.awaits_ring = false;
+        if !self.attachments.is_empty() {
+            // A ring that has failed will probably fail again, which is not worth a hand-back.
+            plan.retain(|share| {
+                !self.is_new(share) || !share.interface.has_failed() || self.retry_ring(share)
+            });
+        }
         (plan.iter().filter(|share| self.is_new(share)))
             .try_for_each(|it| runtime.expect_socket(it.interface, &it.link))?;
         Ok(plan)
+    }
+
+    /// Takes the next try for an interface's ring further, and says whether that is over.
+    fn retry_ring(&mut self, share: &Share) -> bool {
+        let Share {
+            interface, link, ..
+        } = share;
+        let _ = interface.continue_opening();
+        let mut tried = self.runtime.expect_socket(interface, link);
+        if self.runtime.options().prefers_faster_path() {
+            tried = tried.and_then(|()| interface.open_in_background(link));
+        }
+        self.awaits_ring |= tried == Err(Reason::RingOpening);
+        tried.is_ok()
+    }
+
+    /// Whether such a try is under way. If so, the caller must [follow](Self::follow).
+    pub(crate) fn awaits_ring(&self) -> bool {
+        self.awaits_ring
     }
 
     fn is_new(&self, share: &Share) -> bool {
@@ -204,6 +230,8 @@ impl Datagrams {
                         id,
                         token,
                         flows: Vec::new(),
+                        listening: Vec::new(),
+                        held: None,
                         filters: Vec::new(),
                         primary: None,
                         martians: share.martians,
@@ -229,6 +257,8 @@ impl Datagrams {
             (attachment.filters, attachment.primary) = (filters, primary);
             self.rebind(shadow, position, &flows)?;
         }
+        self.await_grace_period(shadow);
+        self.continue_switchover(shadow);
         Ok(())
     }
 
@@ -240,7 +270,7 @@ impl Datagrams {
             .collect()
     }
 
-    /// Has one attachment take these flows, and no others.
+    /// Has one attachment take these flows, and no others. Call [`await_grace_period`](Self::await_grace_period) afterwards.
     pub(super) fn rebind(
         &mut self,
         shadow: Shadow<'_>,
@@ -248,10 +278,27 @@ impl Datagrams {
         wanted: &[Flow],
     ) -> Result<(), Reason> {
         let attachment = &self.attachments[position];
-        let [old, wanted] = [&attachment.flows, wanted].map(|it| BTreeSet::from_iter(it.to_vec()));
-        if !(old.symmetric_difference(&wanted)).any(|flow| attachment.is_copied(flow.local)) {
-            return self.change_flows(shadow, position, wanted);
+        let [old, mut wanted] =
+            [&attachment.flows, wanted].map(|it| BTreeSet::from_iter(it.to_vec()));
+        let is_copied = |flow: &Flow| attachment.is_copied(flow.local);
+        let listening = Vec::from_iter(wanted.difference(&old).copied().filter(is_copied));
+        listening.iter().for_each(|flow| _ = wanted.remove(flow));
+        match old.difference(&wanted).any(is_copied) {
+            true => self.change_copied_flows(shadow, position, wanted)?,
+            false => self.change_flows(shadow, position, wanted)?,
         }
+        self.listen(shadow, position, &listening);
+        Ok(())
+    }
+
+    /// For a change that gives the shadow flows of which it has had copies.
+    fn change_copied_flows(
+        &mut self,
+        shadow: Shadow<'_>,
+        position: usize,
+        wanted: BTreeSet<Flow>,
+    ) -> Result<(), Reason> {
+        self.finish_switchover(shadow);
         let overlap = Overlap::begin(shadow, self.expected_drops, |it| {
             self.take_unread(it, false)
         });
@@ -282,7 +329,7 @@ impl Datagrams {
             // What the ring has of them so far, the kernel has too.
             engine.drain();
         }
-        // A flow that the ring refuses, such as multicast on xdp, is heard through the shadow.
+        // A flow that the ring refuses is heard through the shadow.
         added.retain(|&flow| engine.steer(shadow, flow).is_ok());
         if added.is_empty() && dropped.is_empty() {
             return Ok(());
@@ -299,6 +346,7 @@ impl Datagrams {
             filter::drop_copies(shadow, &copied)
         };
         dropped.iter().for_each(|&flow| engine.unsteer(flow));
+        engine.wait_for_frames();
         engine.drain();
         for flow in dropped {
             engine.stack_mut().udp(id).unbind(flow.local, flow.remote);
@@ -310,6 +358,7 @@ impl Datagrams {
 
     /// Leaves the engines, and moves unread datagrams to the shadow.
     pub(crate) fn hand_back(&mut self, shadow: Shadow<'_>) {
+        self.finish_switchover(shadow);
         let overlap = (!self.copied().is_empty())
             .then(|| Overlap::begin(shadow, self.expected_drops, |it| self.take_unread(it, true)));
         filter::detach(shadow);
@@ -348,23 +397,23 @@ impl Datagrams {
             let Some(mut engine) = attachment.interface.engine() else {
                 continue;
             };
-            attachment
-                .flows
-                .iter()
-                .for_each(|&flow| engine.unsteer(flow));
+            attachment.steered().for_each(|flow| engine.unsteer(flow));
             self.drain(&mut engine, keep);
             if keep {
                 attachment.take_queued(&mut engine, &mut unread);
             }
-            engine.stack_mut().udp(attachment.id).remove();
+            for id in attachment.held.into_iter().chain([attachment.id]) {
+                engine.stack_mut().udp(id).remove();
+            }
             engine.owners.try_remove(attachment.token);
         }
+        (self.listening, self.filtered) = (None, None);
         self.destinations.clear();
         self.senders.clear();
         unread
     }
 
-    fn take_unread(&self, unread: &mut Vec<Unread>, is_leaving: bool) {
+    pub(super) fn take_unread(&self, unread: &mut Vec<Unread>, is_leaving: bool) {
         for attachment in &self.attachments {
             if let Some(mut engine) = attachment.interface.engine() {
                 self.drain(&mut engine, is_leaving);
@@ -375,6 +424,7 @@ impl Datagrams {
 
     /// A socket that `is_leaving` cannot come back for what waits in a paused engine's ring.
     fn drain(&self, engine: &mut SocketEngine, is_leaving: bool) {
+        engine.wait_for_frames();
         match is_leaving && self.refusal.is_none() {
             true => engine.drain_even_if_paused(),
             false => engine.drain(),

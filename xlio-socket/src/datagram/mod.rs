@@ -3,15 +3,18 @@
 //!
 //! It has a receive queue, an [`attachment`], on each interface that it hears. [`bindings`] decides which
 //! of its addresses those take, and [`senders`] from whom. [`transmit`] sends through an engine once the
-//! kernel has shown the way to a destination.
+//! kernel has shown the way to a destination. Where a ring gets only copies of a flow, [`switchover`] moves it
+//! there and [`overlap`] moves it back.
 
 mod ancillary;
 mod attachment;
 mod bindings;
+mod copies;
 mod options;
 mod overlap;
 mod receive;
 mod senders;
+mod switchover;
 mod transmit;
 
 use std::collections::BTreeMap;
@@ -29,6 +32,7 @@ use attachment::Attachment;
 use options::Settings;
 pub(crate) use options::{check_options, note_choice, supports};
 use senders::Senders;
+use switchover::Switchover;
 pub use transmit::note_reported_error;
 use transmit::{Addressing, Destination};
 
@@ -70,8 +74,13 @@ pub(crate) struct Datagrams {
     backlog: bool,
     /// A flow's rule is being made, so the shadow is read first until an engine has a datagram.
     awaits_rule: bool,
+    /// A ring that had failed is being opened, on an interface that it hears through the shadow meanwhile.
+    awaits_ring: bool,
     /// The shadow's count of drops, once its filter has seen the copies of all that the program has read.
     expected_drops: u32,
+    /// The move of the flows that the rings listen to, and of those that the shadow's filter has begun to drop.
+    listening: Option<Box<Switchover>>,
+    filtered: Option<Box<Switchover>>,
     /// Datagrams in a row that came from the engines.
     streak: u32,
     /// The next receive need not ask the shadow, since a wait that watches it follows.
@@ -103,7 +112,10 @@ impl Datagrams {
             shadow_turn: 0,
             backlog: true,
             awaits_rule: false,
+            awaits_ring: false,
             expected_drops: shadow.drops(),
+            listening: None,
+            filtered: None,
             streak: 0,
             spares_shadow: false,
             error_check: Instant::default(),
@@ -202,7 +214,10 @@ impl Datagrams {
         let refusal = self.refusal.as_ref().map(Refusal::to_string);
         if let Some(reason) = refusal.or(self.contested.map(|_| bindings::CONTESTED.into())) {
             record = record.text("reason", reason);
-            if self.attachments.iter().all(|it| it.flows.is_empty())
+            if self
+                .attachments
+                .iter()
+                .all(|it| it.steered().next().is_none())
                 && self.destinations.values().all(|it| it.admitted.is_none())
             {
                 return record.text("path", "kernel");

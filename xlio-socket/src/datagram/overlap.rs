@@ -1,4 +1,4 @@
-//! Datagrams that reach both a ring and the shadow.
+//! Giving the shadow back a flow of which a ring gets copies.
 //!
 //! A ring and the shadow's filter cannot be changed at one instant. So that no datagram falls between
 //! them, both take a flow for a moment, and the ring's copies of what the shadow has are then dropped.
@@ -24,6 +24,8 @@ const MAX_WAIT: Duration = Duration::from_millis(10);
 const MAX_LATER: usize = 32;
 /// Looks that leave a processor time to take a datagram from the ring to the shadow, unless it stalls.
 const MIN_LOOKS: u32 = 8;
+/// Datagrams in one look. Each peek walks the queue from its start.
+const MAX_PEEKED: usize = 1024;
 const PEEK: RecvFlags = RecvFlags::PEEK.union(RecvFlags::DONTWAIT);
 
 /// One change of the flows that a shadow's filter drops.
@@ -93,11 +95,12 @@ impl<'a> Overlap<'a> {
         // Whatever comes later meets the new filter.
         let doubtful = self.settled..self.unread.len();
         arrivals.peek();
+        fewest = fewest.min(self.undropped(&mut empty_engines));
         let limit = Limit::new(self.unread.len() + arrivals.count);
         let mut looks = 0;
         let mut copies = loop {
             let copies = arrivals.find_in(&self.unread[doubtful.clone()]);
-            // A datagram on its way may look like one that came before the ring listened.
+            // A datagram on its way may look like one that came after the ring stopped listening.
             let is_certain = !is_listening || (looks >= MIN_LOOKS && !arrivals.has_repeats());
             if fewest <= 0
                 || (is_certain && copies.len() >= fewest as usize)
@@ -105,8 +108,9 @@ impl<'a> Overlap<'a> {
             {
                 break copies;
             }
-            fewest = fewest.min(self.undropped(&mut empty_engines));
+            // In this order, a drop is counted before a later datagram can be taken for the dropped one.
             arrivals.peek();
+            fewest = fewest.min(self.undropped(&mut empty_engines));
             looks += 1;
         };
         copies.truncate(fewest.max(0) as usize);
@@ -143,6 +147,17 @@ fn content(sender: SocketAddr, payload: &[u8]) -> Content {
     (sender.ip(), sender.port(), payload.to_vec())
 }
 
+/// Shows each datagram in the shadow's queue, with its sender, unless the shadow has an error.
+pub(super) fn peek_all(shadow: Shadow<'_>, mut show: impl FnMut(SocketAddr, &[u8])) {
+    let mut arrivals = Arrivals::new(shadow);
+    if arrivals.seek(0) {
+        while arrivals.peek() == MAX_PEEKED {}
+    }
+    for ((ip, port, payload), &times) in &arrivals.contents {
+        (0..times).for_each(|_| show((*ip, *port).into(), payload));
+    }
+}
+
 /// The datagrams that have come to a shadow since some moment, which stay there.
 struct Arrivals<'a> {
     shadow: Shadow<'a>,
@@ -152,13 +167,17 @@ struct Arrivals<'a> {
 }
 
 impl<'a> Arrivals<'a> {
-    /// `None` if the shadow has an error, which a peek would take from the program.
-    fn from_now(shadow: Shadow<'a>) -> Option<Self> {
-        let mut arrivals = Self {
+    fn new(shadow: Shadow<'a>) -> Self {
+        Self {
             shadow,
             contents: BTreeMap::new(),
             count: 0,
-        };
+        }
+    }
+
+    /// `None` if the shadow has an error, which a peek would take from the program.
+    fn from_now(shadow: Shadow<'a>) -> Option<Self> {
+        let mut arrivals = Self::new(shadow);
         if !arrivals.has_datagrams()? {
             return arrivals.seek(0).then_some(arrivals);
         }
@@ -186,13 +205,12 @@ impl<'a> Arrivals<'a> {
         self.shadow.set(SOL_SOCKET, SO_PEEK_OFF, &offset).is_ok()
     }
 
-    /// Adds those that have come since the last call.
-    fn peek(&mut self) {
-        /// Each peek walks the queue from its start.
-        const MAX_PEEKED: usize = 1024;
+    /// Adds those that have come since the last call, and says how many.
+    fn peek(&mut self) -> usize {
         if self.has_datagrams() != Some(true) {
-            return;
+            return 0;
         }
+        let before = self.count;
         let mut buffer = vec![0; 1 << 16];
         let peek = || {
             let (len, _, sender) = recvfrom(self.shadow, &mut buffer[..], PEEK).ok()?;
@@ -202,6 +220,7 @@ impl<'a> Arrivals<'a> {
             *self.contents.entry(content).or_default() += 1;
             self.count += 1;
         }
+        self.count - before
     }
 
     fn has_repeats(&self) -> bool {

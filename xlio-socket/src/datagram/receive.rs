@@ -115,7 +115,11 @@ impl Datagrams {
         if self.senders.wants_sample() {
             self.sample(shadow)?;
         }
-        kernel::recv(shadow, message).inspect(|_| self.senders.count())
+        let result = match self.is_switching() {
+            true => self.receive_and_match(shadow, message),
+            false => kernel::recv(shadow, message),
+        };
+        result.inspect(|_| self.senders.count())
     }
 
     #[inline]

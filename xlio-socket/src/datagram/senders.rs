@@ -118,7 +118,7 @@ impl Senders {
     }
 }
 
-fn flow(local: SocketAddr, remote: SocketAddr) -> Flow {
+pub(super) fn flow(local: SocketAddr, remote: SocketAddr) -> Flow {
     Flow {
         transport: Transport::Udp,
         local,
@@ -127,7 +127,7 @@ fn flow(local: SocketAddr, remote: SocketAddr) -> Flow {
 }
 
 /// Whether `flow` is one of those that a socket hears at `binding`.
-fn covers(binding: &Flow, flow: &Flow) -> bool {
+pub(super) fn covers(binding: &Flow, flow: &Flow) -> bool {
     binding.local == flow.local && (binding.remote.is_none() || binding.remote == flow.remote)
 }
 
@@ -216,8 +216,10 @@ impl Datagrams {
     fn take_flow(&mut self, shadow: Shadow<'_>, position: usize, flow: Flow) {
         let (attachment, senders) = (&self.attachments[position], &self.senders);
         let (interface, arrival) = (attachment.interface, (attachment.index, flow));
+        let listening: usize = self.attachments.iter().map(|it| it.listening.len()).sum();
         let is_full = senders.admitted.len() >= MAX_FLOWS
-            || attachment.is_copied(flow.local) && self.copied().len() >= MAX_COPIED_FLOWS;
+            || attachment.is_copied(flow.local)
+                && self.copied().len() + listening >= MAX_COPIED_FLOWS;
         // An adapter steers a datagram's first fragment, which the ring passes on to the kernel through a
         // raw socket. For IPv6, connection tracking would hold it there and never join it to the others.
         let would_lose_fragments = flow.local.is_ipv6()
@@ -231,7 +233,7 @@ impl Datagrams {
         {
             return;
         }
-        let wanted = [&attachment.flows[..], &[flow]].concat();
+        let wanted = Vec::from_iter(attachment.steered().chain([flow]));
         let Ok(heard) = self.admit_arrival(shadow, interface, arrival, true) else {
             return;
         };
@@ -242,6 +244,7 @@ impl Datagrams {
             // The flows so far did fit.
             let _ = self.rebind(shadow, position, &wanted[..wanted.len() - 1]);
         }
+        self.await_grace_period(shadow);
     }
 }
 

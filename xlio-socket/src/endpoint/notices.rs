@@ -29,6 +29,7 @@ impl Owner for Endpoint {
             Notice::PeerNews => locked.on_peer_news(),
             Notice::Check => locked.check(),
             Notice::Round => locked.follow_thread(),
+            Notice::GracePeriodEnded => locked.after_grace_period(),
             Notice::NetworkChanged => locked.follow_network(),
             Notice::Review(review) => locked.follow_policy(review),
             Notice::HandBack(reason, if_refused) => {
@@ -77,12 +78,19 @@ impl Locked<'_> {
         }
     }
 
+    fn after_grace_period(&mut self) {
+        if let Some((shadow, State::Datagrams(datagrams), _)) = self.inner.split() {
+            datagrams.continue_switchover(shadow);
+        }
+    }
+
     fn check(&mut self) {
         let checked = match self.inner.split() {
             Some((shadow, State::Stream(stream), _)) => stream.check(shadow),
             Some((shadow, State::Local(stream), _)) => stream.check(shadow),
             Some((shadow, State::Datagrams(datagrams), _)) => {
-                match datagrams.release_idle() || datagrams.has_contested_group(shadow) {
+                let has_changed = datagrams.release_idle() || datagrams.has_contested_group(shadow);
+                match has_changed || datagrams.awaits_ring() {
                     true => return self.follow_network(),
                     false => Ok(()),
                 }

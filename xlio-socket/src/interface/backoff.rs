@@ -28,6 +28,10 @@ impl Backoff {
         }
     }
 
+    pub(super) fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
     /// Notes a failure, and says how long the next try has to wait.
     pub(super) fn fail(&mut self, reason: Reason, now: Instant) -> Duration {
         // A failure that long after the last is a new matter.

@@ -268,6 +268,11 @@ impl Interface {
         self.context.housekeeper.wake();
     }
 
+    /// Whether a ring has ever failed here, or has not opened.
+    pub(crate) fn has_failed(&self) -> bool {
+        lock(&self.backoff).has_failed()
+    }
+
     /// Gives the reason that sockets get until the next try.
     fn note_failure(&self, failure: OpenFailure) -> Reason {
         match failure {

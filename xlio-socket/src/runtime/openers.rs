@@ -1,4 +1,5 @@
-//! The threads that open rings. Housekeeping starts and joins them, since it can do so with no lock held.
+//! The threads that open rings or wait for a grace period. Housekeeping starts and joins them, since it can
+//! do so with no lock held.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::{null, null_mut};
@@ -8,12 +9,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::Runtime;
 use crate::Caller;
 use crate::interface::{Interface, OpeningJob};
+use crate::owner::Notice;
 
 type Argument = (&'static Runtime, Job);
 
 enum Job {
     Open(Arc<OpeningJob>),
     PrepareSocket,
+    AwaitGracePeriod,
 }
 
 impl Job {
@@ -21,21 +24,33 @@ impl Job {
         match self {
             Self::Open(_) => c"xlio-opener",
             Self::PrepareSocket => c"xlio-rx-ring",
+            Self::AwaitGracePeriod => c"xlio-rcu",
         }
     }
 
-    fn give_up(&self) {
-        if let Self::Open(job) = self {
-            job.give_up();
+    fn give_up(&self, runtime: &Runtime, caller: &Caller) {
+        match self {
+            Self::Open(job) => job.give_up(),
+            Self::PrepareSocket => {}
+            // Nobody else would, so this thread waits.
+            Self::AwaitGracePeriod => await_grace_period(runtime, caller),
         }
     }
+}
+
+fn await_grace_period(runtime: &Runtime, caller: &Caller) {
+    for owner in runtime.context.grace_periods.run(caller) {
+        runtime.context.defer(owner, Notice::GracePeriodEnded);
+    }
+    // The next may be due.
+    runtime.wake_housekeeping();
 }
 
 #[derive(Default)]
 pub(super) struct Openers(Vec<libc::pthread_t>);
 
 impl Openers {
-    /// Starts a thread for each ring that waits for one, and joins those that have ended.
+    /// Starts a thread for each ring or grace period that waits for one, and joins those that have ended.
     pub(super) fn tend(&mut self, runtime: &'static Runtime, caller: &Caller) {
         // SAFETY: each thread is ours, and is joined once.
         let is_running = |thread| unsafe { libc::pthread_tryjoin_np(thread, null_mut()) } != 0;
@@ -43,6 +58,9 @@ impl Openers {
         (self.0).retain(|&thread| caller.outside(|| is_running(thread)));
         for job in runtime.interfaces.iter().filter_map(Interface::opening_job) {
             self.start(runtime, caller, Job::Open(job));
+        }
+        if runtime.context.grace_periods.begin() {
+            self.start(runtime, caller, Job::AwaitGracePeriod);
         }
     }
 
@@ -62,7 +80,9 @@ impl Openers {
         match caller.outside(create) {
             0 => self.0.push(thread),
             // SAFETY: no thread has got it.
-            _ => unsafe { Box::from_raw(argument) }.1.give_up(),
+            _ => unsafe { Box::from_raw(argument) }
+                .1
+                .give_up(runtime, caller),
         }
     }
 
@@ -87,10 +107,11 @@ extern "C" fn main(argument: *mut c_void) -> *mut c_void {
     let (_, job) = *unsafe { Box::from_raw(argument) };
     let _ = rustix::thread::set_name(job.name());
     match job {
-        _ if runtime.is_suspended() => job.give_up(),
+        _ if runtime.is_suspended() => job.give_up(runtime, &caller),
         // SAFETY: the thread ends here.
         Job::Open(job) => unsafe { job.run(&caller) },
         Job::PrepareSocket => runtime.context.prepare_announced_socket(),
+        Job::AwaitGracePeriod => await_grace_period(runtime, &caller),
     }
     runtime.threads.openers.fetch_sub(1, SeqCst);
     null_mut()

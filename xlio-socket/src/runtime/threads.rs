@@ -23,7 +23,7 @@ pub(super) struct Threads {
     stopping: AtomicBool,
     /// How many of them have taken a job.
     numbered: AtomicUsize,
-    /// The threads that are opening a ring, or hold one that has yet to be taken.
+    /// The threads that are opening a ring, hold one that has yet to be taken, or wait for a grace period.
     pub(super) openers: AtomicUsize,
     handles: Mutex<Option<Vec<libc::pthread_t>>>,
     /// The host's notices of change, which housekeeping reads.
@@ -143,6 +143,7 @@ impl Runtime {
         threads.openers.store(0, SeqCst);
         *lock(&threads.monitor) = None;
         lock(&self.context.deferred).clear();
+        self.context.grace_periods.forget();
         self.context.forget_keeper_stage();
         // In a new process their queues are the parent's.
         std::mem::forget(lock(&threads.steering_updates).take());

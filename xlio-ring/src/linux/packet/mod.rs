@@ -152,6 +152,10 @@ impl Ring for PacketRing {
         Steering::own(&mut self.steering)?.unsteer(flow)
     }
 
+    fn wait_for_frames(&mut self) {
+        self.rx.wait_for_frames();
+    }
+
     fn exclude(&mut self, flow: &Flow, is_excluded: bool) -> io::Result<()> {
         Steering::own(&mut self.steering)?.exclude(flow, is_excluded)
     }

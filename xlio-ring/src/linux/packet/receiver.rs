@@ -7,6 +7,7 @@
 use std::cell::Cell;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
 use arrayvec::ArrayVec;
@@ -25,6 +26,10 @@ const SLOT: usize = 2048;
 const BLOCK: usize = 64 << 10;
 /// Large frames in one batch: few enough to be still in the cache when the caller reads them.
 const MAX_LARGE: usize = 4;
+/// Slots in a row that processors may be writing at once, one each.
+const MAX_WRITERS: usize = 64;
+/// Writing one takes microseconds, unless the processor stalls.
+const MAX_WAIT: Duration = Duration::from_secs(1);
 
 /// A large frame that waits on the socket.
 #[derive(Clone, Copy)]
@@ -151,6 +156,35 @@ impl Receiver {
     #[inline]
     pub fn is_ready(&self) -> bool {
         self.status().load(Ordering::Acquire) & libc::TP_STATUS_USER != 0
+    }
+
+    /// Whether the kernel has filled the slot that comes `offset` after the next.
+    fn is_filled(&self, offset: usize) -> bool {
+        let index = (self.next + offset) & (self.count - 1);
+        let slot = self.slots.start().wrapping_add(index * SLOT);
+        // SAFETY: as in `status`.
+        let status = unsafe { AtomicU32::from_ptr(slot.cast()) };
+        status.load(Ordering::Acquire) & libc::TP_STATUS_USER != 0
+    }
+
+    /// Waits for each slot that comes before a filled one. Linux hands them out in order, and
+    /// fills them without its lock.
+    pub fn wait_for_frames(&self) {
+        let (mut end, mut offset) = (0, 0);
+        while offset < self.count.min(end + MAX_WRITERS) {
+            offset += 1;
+            if self.is_filled(offset - 1) {
+                end = offset;
+            }
+        }
+        let mut since = None;
+        for offset in 0..end {
+            while !self.is_filled(offset)
+                && since.get_or_insert_with(Instant::now).elapsed() < MAX_WAIT
+            {
+                std::hint::spin_loop();
+            }
+        }
     }
 
     pub fn receive(&mut self, pool: &mut Pool, batch: &mut Vec<RxPiece>, stats: &mut RingStats) {

@@ -167,6 +167,11 @@ impl<R: Ring, H: Host> Engine<R, H> {
         }
     }
 
+    /// Lets the next [drain](Self::drain) reach every frame that is in the ring now.
+    pub fn wait_for_frames(&mut self) {
+        self.ring_mut().wait_for_frames();
+    }
+
     /// For a socket that is about to leave, and would otherwise lose what waits in the ring.
     pub fn drain_even_if_paused(&mut self) {
         let now = self.host.now();
