@@ -288,7 +288,9 @@ static void overflow(int member, int sender, address to) {
     }
 }
 
-/* Of every four rounds, two have unicast and two repeat one payload. Every fifth begins with an overflow. */
+/* Of every four rounds, two have unicast and two repeat one payload. Every fifth begins with an overflow.
+ * The call that adopts outwaits a burst here, so only a round's first hand-back meets arriving datagrams.
+ * Every third round has another, while what came during that call is unread. */
 CASE(each_is_read_once_while_the_path_changes, RETURNS | VETH | ALONE) {
     enum { BURST = 100 };
     int rounds = getenv("BEHAVIOUR_MOVES") ? atoi(getenv("BEHAVIOUR_MOVES")) : 40;
@@ -297,6 +299,7 @@ CASE(each_is_read_once_while_the_path_changes, RETURNS | VETH | ALONE) {
         bool repeats = round & 1;
         address to = round & 2 ? of_side(true, AF_INET, fresh_port()) : group(AF_INET, 20, fresh_port());
         int member = !subject ? -1 : round & 2 ? bound(SOCK_DGRAM, to) : subscriber(AF_INET, port_of(&to), to);
+        if (subject) recv(member, buffer, 64, MSG_DONTWAIT);
         renew_timeout(), meet();
         if (round % 5 == 4) overflow(member, fd, to);
         int times[BURST] = {};
@@ -305,7 +308,7 @@ CASE(each_is_read_once_while_the_path_changes, RETURNS | VETH | ALONE) {
                 sprintf(buffer, "%d", repeats ? 0 : i), send_to(fd, buffer, to);
                 continue;
             }
-            if (i % 20 == 10) hand_back(member);
+            if (i == round % 20 || (round % 3 == 0 && i == 50)) hand_back(member);
             if (poll(&(struct pollfd){member, POLLIN, 0}, 1, 5000) != 1) break;
             buffer[OK(read(member, buffer, 64))] = 0, times[atoi(buffer)]++;
         }
@@ -328,7 +331,7 @@ CASE(none_is_read_twice_while_the_buffer_overflows, RETURNS | VETH | ALONE) {
         address to = group(AF_INET, 21, fresh_port());
         int member = subject ? subscriber(AF_INET, port_of(&to), to) : -1;
         renew_timeout();
-        SELF set(member, SOL_SOCKET, SO_RCVBUF, 4096);
+        SELF set(member, SOL_SOCKET, SO_RCVBUF, 4096), recv(member, buffer, 64, MSG_DONTWAIT);
         bool is_read[BURST] = {};
         for (int i = 0; i < BURST; i++) {
             if (!subject) {

@@ -357,6 +357,18 @@ CASE(hand_back_keeps_datagrams, RETURNS | UDP | LATE) {
     }
 }
 
+CASE(hand_back_keeps_hop_limit_and_traffic_class, RETURNS | UDP) {
+    EACH_FAMILY (f) {
+        bool v4 = f == AF_INET;
+        int fd = datagrams(f, false), level = v4 ? IPPROTO_IP : IPPROTO_IPV6;
+        set(fd, level, v4 ? IP_TTL : IPV6_UNICAST_HOPS, 255), set(fd, level, v4 ? IP_TOS : IPV6_TCLASS, 0xb9);
+        set(fd, level, v4 ? IP_RECVTTL : IPV6_RECVHOPLIMIT, 1), set(fd, level, v4 ? IP_RECVTOS : IPV6_RECVTCLASS, 1);
+        exchange(fd, 4), meet();
+        PEER send_to(fd, "unread", other);
+        SELF await(fd, POLLIN), hand_back(fd), show_datagram(fd, 512);
+    }
+}
+
 CASE(corked_datagram, RETURNS | UDP) {
     int fd = datagrams(family, true);
     SELF SHOW(send(fd, "ab", 2, MSG_MORE)), SHOW(send(fd, "cd", 2, 0));

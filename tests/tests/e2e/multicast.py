@@ -96,7 +96,7 @@ def move(payload, room=999):
             if not due[got]:
                 del due[got]
 
-    for _ in range(int(os.environ.get("MOVES", 20))):
+    for _ in range(20):
         hand_back(s)
         end = time.monotonic() + chance.uniform(0, 0.05)
         while time.monotonic() < end:

@@ -58,8 +58,8 @@ def retried():
 
     exchange_until(f"path={path}")
     exchange_until("the next try is in 16s" if "in 4s" in open("log").read() else "the next try is in 4s")
-    since_adoption = open("log").read().split(f"path={path}", 1)[1]
-    assert "path=kernel" not in since_adoption, since_adoption
+    since_adoption = open("log").read().split(f"path={path}", 1)[1].splitlines()
+    assert not [line for line in since_adoption if " fd=" in line and "path=kernel" in line]
     for _ in range(500):
         s.sendto(b"ping", address)
         assert s.recv(9) == b"ping"

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 
 use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep, TcpHeader};
 use rustix::net::{SendFlags, SocketType, ipproto};
+use serde::{Deserialize, Serialize};
 use xlio_ring::Stray;
 use xlio_ring::checksum::Checksum;
 
@@ -18,6 +19,18 @@ pub(crate) const SYN: u8 = 0x02;
 pub(crate) const RST: u8 = 0x04;
 pub(crate) const ACK: u8 = 0x10;
 const HOP_LIMIT: u8 = 64;
+
+/// What a datagram's reader gets besides its addresses.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DatagramContents {
+    /// IPv4's TTL or IPv6's hop limit.
+    pub hop_limit: u8,
+    /// IPv4's TOS or IPv6's traffic class.
+    pub traffic_class: u8,
+    /// The bytes after the UDP header.
+    #[serde(with = "serde_bytes")]
+    pub payload: Vec<u8>,
+}
 
 /// A TCP segment with no options.
 #[derive(Clone, Copy, Default)]
@@ -92,11 +105,15 @@ pub(crate) fn datagram(
     from: SocketAddr,
     to: SocketAddr,
     interface: u32,
-    payload: &[u8],
+    contents: &DatagramContents,
 ) -> io::Result<()> {
     // Multicast with no hops left does not leave the host (RFC 1112 section 6.1).
-    let hop_limit = if to.ip().is_multicast() { 0 } else { HOP_LIMIT };
-    send_udp(from, to, interface, &udp(from, to, hop_limit, payload)?)
+    let hop_limit = if to.ip().is_multicast() {
+        0
+    } else {
+        contents.hop_limit
+    };
+    send_udp(from, to, interface, &udp(from, to, hop_limit, contents)?)
 }
 
 /// Loops IPv6 multicast back to those members that have `UDP_NO_CHECK6_RX` (RFC 6935 section 5).
@@ -104,11 +121,11 @@ pub(crate) fn datagram_without_checksum(
     from: SocketAddr,
     to: SocketAddr,
     interface: u32,
-    payload: &[u8],
+    contents: &DatagramContents,
 ) -> io::Result<()> {
-    let mut packet = udp(from, to, 0, payload)?;
+    let mut packet = udp(from, to, 0, contents)?;
     // The checksum ends the UDP header.
-    let header_end = packet.len() - payload.len();
+    let header_end = packet.len() - contents.payload.len();
     packet[header_end - 2..header_end].fill(0);
     send_udp(from, to, interface, &packet)
 }
@@ -126,18 +143,31 @@ pub(crate) fn datagram_via(
     from: SocketAddr,
     to: SocketAddr,
     via: IpAddr,
-    payload: &[u8],
+    contents: &DatagramContents,
 ) -> io::Result<()> {
-    let (via, packet) = (SocketAddr::new(via, 0), udp(from, to, HOP_LIMIT, payload)?);
+    let (via, packet) = (
+        SocketAddr::new(via, 0),
+        udp(from, to, contents.hop_limit, contents)?,
+    );
     send(raw_socket(via)?, via, &packet)
 }
 
-fn udp(from: SocketAddr, to: SocketAddr, hop_limit: u8, payload: &[u8]) -> io::Result<Vec<u8>> {
+fn udp(
+    from: SocketAddr,
+    to: SocketAddr,
+    hop_limit: u8,
+    contents: &DatagramContents,
+) -> io::Result<Vec<u8>> {
     let (builder, mut packet) = (
         ip(from, to, hop_limit)?.udp(from.port(), to.port()),
         Vec::new(),
     );
-    (builder.write(&mut packet, payload)).map_err(io::Error::other)?;
+    (builder.write(&mut packet, &contents.payload)).map_err(io::Error::other)?;
+    // Linux recomputes the checksum of IPv4's header (raw(7)). IPv6 has the field after its version's four bits.
+    match (canonical(to), contents.traffic_class) {
+        (SocketAddr::V4(_), tos) => packet[1] = tos,
+        (SocketAddr::V6(_), class) => (packet[0], packet[1]) = (0x60 | class >> 4, class << 4),
+    }
     Ok(packet)
 }
 

@@ -41,6 +41,7 @@ pub use agent::Agent;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Severity};
 pub use host::{Host, IfNoRoute, Parked, Rebuilding, Takeover};
+pub use inject::DatagramContents;
 pub use link::{Link, received_frames};
 pub use linux::LinuxHost;
 pub use netlink::{

@@ -16,7 +16,9 @@ use xlio_ring::Transport;
 
 use crate::netlink::{UdpBinding, udp_receiver};
 use crate::spare::BriefSocket;
-use crate::{LOOPBACK_INDEX, RouteKey, Routes, Shadow, canonical, inject, seccomp};
+use crate::{
+    DatagramContents, LOOPBACK_INDEX, RouteKey, Routes, Shadow, canonical, inject, seccomp,
+};
 
 /// How long to wait for another socket's [`Preference`], in milliseconds. Anyone can pretend to have one.
 const MOST_WAIT: u32 = 500;
@@ -160,11 +162,11 @@ pub(crate) fn redeliver(
     from: SocketAddr,
     to: SocketAddr,
     interface: u32,
-    payload: &[u8],
+    contents: &DatagramContents,
 ) -> io::Result<()> {
     let (from, group) = (canonical(from), canonical(to));
     if group.is_ipv6() {
-        return inject::datagram_without_checksum(from, to, interface, payload);
+        return inject::datagram_without_checksum(from, to, interface, contents);
     }
     let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
     // It seems to arrive on the interface that has the address to which it is routed.
@@ -180,9 +182,9 @@ pub(crate) fn redeliver(
             ..RouteKey::new(Transport::Udp, to, from)
         };
         if udp_receiver(&key)? == Some(cookie) {
-            return inject::datagram_via(from, to, via, payload);
+            return inject::datagram_via(from, to, via, contents);
         }
     }
     // UDP may repeat a datagram, so the others had better get it twice than this one not at all.
-    inject::datagram(from, to, interface, payload)
+    inject::datagram(from, to, interface, contents)
 }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use xlio_engine::Usage;
-use xlio_host::{Link, Preference, Shadow, SharedPort, address, filter};
+use xlio_host::{DatagramContents, Link, Preference, Shadow, SharedPort, address, filter};
 use xlio_netstack::{Datagram, UdpStack};
 use xlio_ring::{Flow, Ring, Transport};
 
@@ -380,7 +380,11 @@ impl Datagrams {
                 address::scoped(it.datagram.destination, it.interface),
                 it.interface,
                 is_shared(&it.datagram),
-                it.payload,
+                DatagramContents {
+                    hop_limit: it.datagram.hop_limit,
+                    traffic_class: it.datagram.traffic_class,
+                    payload: it.payload,
+                },
             );
         }
     }

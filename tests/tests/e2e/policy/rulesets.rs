@@ -357,7 +357,12 @@ fn compare(family: Family, tool: &str, flush: &str, ruleset: fn(&mut Rng) -> Str
         ensure!(pair.passes(inbound, time(passes))? == passes, "{case}");
         if let (Pair::Udp([ours, _]), true) = (&pair, inbound && passes) {
             host.enter(|| {
-                Agent::default().redeliver(pair.shadow(), key.remote, key.local, 0, false, vec![0])
+                let contents = xlio_host::DatagramContents {
+                    hop_limit: 64,
+                    traffic_class: 0,
+                    payload: vec![0],
+                };
+                Agent::default().redeliver(pair.shadow(), key.remote, key.local, 0, false, contents)
             });
             ours.set_read_timeout(Some(time(verdict.is_ok())))?;
             ensure!(ours.recv(&mut [0]).is_ok() == verdict.is_ok(), "{case}");

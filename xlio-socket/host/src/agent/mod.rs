@@ -16,7 +16,7 @@ use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::error::Step;
 use crate::keeper::{Keeper, Launch, Request, Unstarted};
 use crate::netlink::Routes;
-use crate::{Error, Rebuilding, Severity, Shadow, Takeover, inject, repair};
+use crate::{DatagramContents, Error, Rebuilding, Severity, Shadow, Takeover, inject, repair};
 
 thread_local! {
     static IN_BACKGROUND: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
@@ -381,7 +381,7 @@ impl Agent {
         to: SocketAddr,
         interface: u32,
         is_shared: bool,
-        payload: Vec<u8>,
+        contents: DatagramContents,
     ) {
         let flow = Flow {
             transport: Transport::Udp,
@@ -392,18 +392,18 @@ impl Agent {
             flow,
             interface,
             is_shared,
-            payload: payload.clone(),
+            contents: contents.clone(),
         };
         let sent = self.either(request, Some(shadow), || {
             match is_shared {
-                true => crate::shared_port::redeliver(shadow, from, to, interface, &payload),
-                false => inject::datagram(from, to, interface, &payload),
+                true => crate::shared_port::redeliver(shadow, from, to, interface, &contents),
+                false => inject::datagram(from, to, interface, &contents),
             }
             .step("injecting a datagram")
         });
         if is_shared && sent.is_err() {
             // This way needs no netlink socket. The others had better get it twice than this one not at all.
-            let _ = inject::datagram(from, to, interface, &payload);
+            let _ = inject::datagram(from, to, interface, &contents);
         }
     }
 }

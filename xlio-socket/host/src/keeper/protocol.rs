@@ -11,11 +11,11 @@ use xlio_netstack::{IcmpHeader, TcpSnapshot};
 use xlio_ring::{Backend, Flow, RuleRequest};
 
 use crate::policy::{self, Release, Ticket};
-use crate::{Error, Rebuilding, Severity};
+use crate::{DatagramContents, Error, Rebuilding, Severity};
 
 /// The library's file may be replaced between a program's start and its keeper's. The number after
 /// the package's version counts changes to the messages.
-pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/8").as_bytes();
+pub(super) const VERSION: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "/9").as_bytes();
 
 /// A request. Those about one socket carry its descriptor. The reply is a `Result<T, Error>`,
 /// where `T` is `()` unless the request says otherwise. Those that share a descriptor
@@ -114,8 +114,7 @@ pub(crate) enum Request {
         flow: Flow,
         interface: u32,
         is_shared: bool,
-        #[serde(with = "serde_bytes")]
-        payload: Vec<u8>,
+        contents: DatagramContents,
     },
     ShareCheckpoints,
     /// Carries an eventfd, by which the keeper asks for a [`Review`](Self::Review).

@@ -260,7 +260,7 @@ impl Session<'_> {
                 flow,
                 interface,
                 is_shared,
-                payload,
+                contents,
             } => {
                 let socket = socket?;
                 let shadow = Shadow(socket.as_fd());
@@ -275,10 +275,10 @@ impl Session<'_> {
                 }
                 let from = flow.remote.unwrap_or(flow.local);
                 match is_shared {
-                    true => {
-                        crate::shared_port::redeliver(shadow, from, flow.local, interface, &payload)
-                    }
-                    false => inject::datagram(from, flow.local, interface, &payload),
+                    true => crate::shared_port::redeliver(
+                        shadow, from, flow.local, interface, &contents,
+                    ),
+                    false => inject::datagram(from, flow.local, interface, &contents),
                 }
                 .step("injecting a datagram")?;
             }

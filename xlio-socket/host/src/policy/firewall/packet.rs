@@ -202,7 +202,7 @@ impl<'a> Packet<'a> {
         };
         // We choose the DSCP of what we send. The two ECN bits vary.
         let tos = self.request.key.tos;
-        let known = if self.is_inbound() { 0 } else { 0xfc };
+        let known = if self.is_from_peer() { 0 } else { 0xfc };
         let class = |bytes: [Byte; 2]| Value::new(bytes, Doubt::Depends("the traffic class"));
         let pieces = if self.is_ipv6() {
             [
