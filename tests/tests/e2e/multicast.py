@@ -2,7 +2,10 @@
 import collections, contextlib, ctypes, os, random, select, socket, struct, sys, time
 
 scenario, publisher = sys.argv[1], (sys.argv[2], int(sys.argv[3]))
-GROUP, BURST, STALLING = ("239.18.0.1", publisher[1]), 50, b"stalls".ljust(99)
+# It is the subscriber's own address where that has unicast.
+group = (sys.argv[4], publisher[1])
+BURST, STALLING = 50, b"stalls".ljust(99)
+UDP_SEGMENT, UDP_GRO, SEGMENT = 103, 104, 8
 VETH = struct.pack("8xi", socket.if_nametoindex("veth0"))
 processors = sorted(os.sched_getaffinity(0))
 
@@ -16,7 +19,8 @@ def publish():
         # The sender's processor also runs the other end's receive path.
         os.sched_setaffinity(0, processors[:1] if request == STALLING else processors)
         for payload in request.split(b","):
-            s.sendto(payload, GROUP)
+            s.setsockopt(socket.SOL_UDP, UDP_SEGMENT, SEGMENT * payload.startswith(b"+"))
+            s.sendto(payload, group)
 
 
 def ask_for(payloads):
@@ -26,8 +30,9 @@ def ask_for(payloads):
 
 def subscribe():
     s = socket.socket(type=socket.SOCK_DGRAM)
-    s.bind(GROUP)
-    s.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, socket.inet_aton(GROUP[0]) + VETH[4:])
+    s.bind(group)
+    if scenario != "unicast":
+        s.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, socket.inet_aton(group[0]) + VETH[4:])
     s.settimeout(10)
     return s
 
@@ -90,6 +95,8 @@ def move(payload, room=999):
 
     def read_down_to(left):
         while due.total() > left:
+            if chance.random() < 0.1:
+                s.recv(room, socket.MSG_PEEK)
             got = s.recv(room)
             assert due[got] > 0, f"{got} came twice"
             due.subtract([got])
@@ -108,10 +115,31 @@ def move(payload, room=999):
     read_until_accelerated(s)
 
 
+def joined():
+    """Each payload is a batch of three datagrams, which the kernel gives to one read."""
+    s = subscribe()
+    s.setsockopt(socket.SOL_UDP, UDP_GRO, 1)
+    read_until_accelerated(s)
+    for _ in range(5):
+        hand_back(s)
+        before, count = None, 0
+        while read_from_kernel() != before:
+            before = read_from_kernel()
+            batches = [[b"+%07d" % (count := count + 1) for _ in range(3)] for _ in range(BURST)]
+            ask_for(map(b"".join, batches))
+            due = {it for batch in batches for it in batch}
+            while due:
+                got = s.recv(999)
+                for start in range(0, len(got), SEGMENT):
+                    due.remove(got[start : start + SEGMENT])
+
+
 {
     "publish": publish,
     "stall": stall,
     "distinct": lambda: move(lambda number: b"%d" % number),
+    "unicast": lambda: move(lambda number: b"%d" % number),
+    "joined": joined,
     "alike": lambda: move(lambda _: b"alike"),
     "truncated": lambda: move(lambda number: b"%08d and more" % number, room=8),
 }[scenario]()

@@ -1,13 +1,21 @@
 //! With the default settings, a subscriber reads each datagram once while it changes path.
 
 use anyhow::Result;
-use xlio_tests::{Family, Network, Path};
+use xlio_tests::{CapabilitySet, Family, Network, Path};
 
 use crate::PORT;
 
 fn run(scenario: &str) -> Result<()> {
     let net = Network::new()?;
-    let arguments = format!("{} {PORT}", net.server.ip(Family::V4));
+    let (group, lacks) = match scenario {
+        // Without these, the ring gets only a copy of unicast too.
+        "unicast" => (
+            net.client.ip(Family::V4),
+            CapabilitySet::BPF | CapabilitySet::SYS_ADMIN,
+        ),
+        _ => ([239, 18, 0, 1].into(), CapabilitySet::empty()),
+    };
+    let arguments = format!("{} {PORT} {group}", net.server.ip(Family::V4));
     let [publisher, subscriber] = [(&net.server, "publish"), (&net.client, scenario)].map(|it| {
         (it.0.command("python3"))
             .args(["-I", "-S", "-c", include_str!("multicast.py"), it.1])
@@ -16,7 +24,7 @@ fn run(scenario: &str) -> Result<()> {
     let mut publisher = publisher.spawn()?;
     publisher.wait_for_stdout("ready")?;
     let subscriber = subscriber.path(Path::Packet).always_adopting(false);
-    subscriber.run().map(drop)
+    subscriber.without(lacks).run().map(drop)
 }
 
 #[test]
@@ -32,6 +40,16 @@ fn each_datagram_is_read_once_across_moves() -> Result<()> {
 #[test]
 fn so_is_each_of_many_that_are_alike() -> Result<()> {
     run("alike")
+}
+
+#[test]
+fn so_is_unicast_that_the_ring_only_copies() -> Result<()> {
+    run("unicast")
+}
+
+#[test]
+fn so_is_each_that_udp_gro_joins_during_an_adoption() -> Result<()> {
+    run("joined")
 }
 
 #[test]
