@@ -24,6 +24,8 @@ const MAX_WAIT: Duration = Duration::from_millis(10);
 const MAX_LATER: usize = 32;
 /// Looks that leave a processor time to take a datagram from the ring to the shadow, unless it stalls.
 const MIN_LOOKS: u32 = 8;
+/// No wait ends sooner, since this thread may be the one that stalled while the time or the datagrams passed.
+const LOOKS_BEFORE_LIMIT: u32 = 32;
 /// Datagrams in one look. Each peek walks the queue from its start.
 const MAX_PEEKED: usize = 1024;
 const PEEK: RecvFlags = RecvFlags::PEEK.union(RecvFlags::DONTWAIT);
@@ -58,7 +60,7 @@ impl<'a> Overlap<'a> {
         };
         let mut fewest = overlap.undropped(&mut empty_engines);
         overlap.settled = overlap.unread.len();
-        let limit = Limit::new(overlap.unread.len());
+        let mut limit = Limit::new(overlap.unread.len());
         while fewest > 0 && !limit.is_reached(overlap.unread.len()) {
             let undropped = overlap.undropped(&mut empty_engines);
             if undropped <= fewest {
@@ -96,12 +98,11 @@ impl<'a> Overlap<'a> {
         let doubtful = self.settled..self.unread.len();
         arrivals.peek();
         fewest = fewest.min(self.undropped(&mut empty_engines));
-        let limit = Limit::new(self.unread.len() + arrivals.count);
-        let mut looks = 0;
+        let mut limit = Limit::new(self.unread.len() + arrivals.count);
         let mut copies = loop {
             let copies = arrivals.find_in(&self.unread[doubtful.clone()]);
             // A datagram on its way may look like one that came after the ring stopped listening.
-            let is_certain = !is_listening || (looks >= MIN_LOOKS && !arrivals.has_repeats());
+            let is_certain = !is_listening || (limit.looks >= MIN_LOOKS && !arrivals.has_repeats());
             if fewest <= 0
                 || (is_certain && copies.len() >= fewest as usize)
                 || limit.is_reached(self.unread.len() + arrivals.count)
@@ -111,7 +112,6 @@ impl<'a> Overlap<'a> {
             // In this order, a drop is counted before a later datagram can be taken for the dropped one.
             arrivals.peek();
             fewest = fewest.min(self.undropped(&mut empty_engines));
-            looks += 1;
         };
         copies.truncate(fewest.max(0) as usize);
         for index in copies.into_iter().rev() {
@@ -125,6 +125,7 @@ impl<'a> Overlap<'a> {
 struct Limit {
     deadline: Instant,
     datagrams: usize,
+    looks: u32,
 }
 
 impl Limit {
@@ -132,11 +133,15 @@ impl Limit {
         Self {
             deadline: Instant::now() + MAX_WAIT,
             datagrams: datagrams + MAX_LATER,
+            looks: 0,
         }
     }
 
-    fn is_reached(&self, datagrams: usize) -> bool {
-        datagrams >= self.datagrams || Instant::now() >= self.deadline
+    /// Call once for each look.
+    fn is_reached(&mut self, datagrams: usize) -> bool {
+        self.looks += 1;
+        self.looks >= LOOKS_BEFORE_LIMIT
+            && (datagrams >= self.datagrams || Instant::now() >= self.deadline)
     }
 }
 
