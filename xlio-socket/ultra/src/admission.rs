@@ -116,7 +116,7 @@ impl Group {
         }
     }
 
-    /// Has a connection that the kernel cannot take back for want of a route wait for one.
+    /// Has a connection that has no route wait for one.
     fn await_route(&mut self, socket: SocketId) -> Result<(), Error> {
         self.block(socket);
         self.blocked.push(socket);

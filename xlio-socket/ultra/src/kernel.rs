@@ -197,7 +197,7 @@ impl Group {
             match rustix::net::accept_with(parent.shadow().ok()?, flags) {
                 Ok(accepted) => match self.add_accepted(listener, accepted) {
                     Ok(socket) => return Some(socket),
-                    Err(error) => tracing::debug!("a connection is turned away: {error}"),
+                    Err(error) => tracing::warn!("a connection is turned away: {error}"),
                 },
                 Err(Errno::AGAIN) => return None,
                 // No further edge would announce the connections that wait.

@@ -105,6 +105,14 @@ impl Group {
         Ok(self.home.await_note(&self.alarm.timer))
     }
 
+    /// Closing a ring would not take it out of the set while a forked child has its descriptor.
+    pub(crate) fn unwatch_rings(&self) {
+        for fd in (self.ports.iter()).flat_map(|port| port.engine.ring().descriptors()) {
+            // SAFETY: the ring owns it.
+            let _ = epoll::delete(&self.alarm.set, unsafe { BorrowedFd::borrow_raw(fd) });
+        }
+    }
+
     /// Sleeps until there is work, a signal comes or `timeout` has passed, and [polls](Self::poll).
     ///
     /// The work may be the group's own, so there need not be an event.

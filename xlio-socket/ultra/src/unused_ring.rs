@@ -9,8 +9,8 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use xlio_engine::open_ring;
-use xlio_host::clock;
 use xlio_host::sync::without_signals;
+use xlio_host::{Agent, clock};
 use xlio_ring::{AnyRing, Backend, OpenError};
 
 use crate::entry::State;
@@ -34,11 +34,12 @@ impl Drop for ClosedRing {
 }
 
 impl Group {
-    /// Whether some connection is released, and none is on the group's only ring.
+    /// Whether some connection is released, and the group has no other.
     #[inline]
     pub(crate) fn has_only_released(&self) -> bool {
         Arc::strong_count(&self.released) > 1
             && matches!(&self.ports[..], [port] if port.engine.stack().connections() == 0)
+            && (self.sockets.iter()).all(|(_, it)| matches!(it.state, State::KernelListening(_)))
     }
 
     /// Closes the ring if it is unused, and takes over one that a thread has opened.
@@ -54,7 +55,6 @@ impl Group {
             && self.now >= self.keeps_ring_until
             && Arc::strong_count(&self.home) == 1
             && self.held == 0
-            && (self.sockets.iter()).all(|(_, it)| matches!(it.state, State::KernelListening(_)))
         {
             self.close_ring();
         }
@@ -62,6 +62,10 @@ impl Group {
 
     fn close_ring(&mut self) {
         let [port] = &self.ports[..] else { return };
+        // Memory that the caller has heard of must stay mapped, and the next ring must be possible.
+        if port.announced != 0 || !Agent::is_privileged() {
+            return;
+        }
         let (interface, name) = (port.engine.link().index, port.interface.name.clone());
         match port.engine.ring().backend() {
             Backend::Packet => {}
@@ -75,7 +79,9 @@ impl Group {
             it.backend = Some(Backend::Packet);
         }
         self.read_notes();
+        self.unwatch_rings();
         let mut ports = std::mem::take(&mut self.ports);
+        // The ring closes as the task is dropped: by that thread, or here if there is none.
         let closer = self.spawn("xlio-close", move || {
             for port in &mut ports {
                 port.helper.take().map(JoinHandle::join);
@@ -90,22 +96,21 @@ impl Group {
 
     /// `EAGAIN` until a thread has opened the ring on `interface` again.
     pub(crate) fn reopen_ring(&mut self, interface: u32) -> Result<(), Error> {
-        let has_opener = match &self.closed_ring {
-            Some(closed) if closed.interface == interface => closed.opener.is_some(),
-            _ => return Ok(()),
+        let Some(mut closed) = self.closed_ring.take_if(|it| it.interface == interface) else {
+            return Ok(());
         };
-        if !has_opener {
-            let options = self.ring_options(interface, Some(Backend::Packet));
-            let opener = self.spawn("xlio-open", || open_ring(options));
-            if let Some(closed) = &mut self.closed_ring {
-                closed.opener = opener;
+        let is_opening = match &closed.opener {
+            Some(opener) => !opener.is_finished(),
+            None => {
+                let options = self.ring_options(interface, Some(Backend::Packet));
+                closed.opener = self.spawn("xlio-open", || open_ring(options));
+                closed.opener.is_some()
             }
-        }
-        match (self.closed_ring.as_ref()).and_then(|closed| closed.opener.as_ref()) {
-            Some(opener) if !opener.is_finished() => {
-                Err(Error::because(Errno::AGAIN, "its ring is being opened"))
-            }
-            _ => Ok(()),
+        };
+        self.closed_ring = Some(closed);
+        match is_opening {
+            true => Err(Error::because(Errno::AGAIN, "its ring is being opened")),
+            false => Ok(()),
         }
     }
 
@@ -119,7 +124,7 @@ impl Group {
         closed.opener.take()?.join().ok()
     }
 
-    /// Without a thread, it drops `task`. One that a process's runtime does not know of could hang its forks.
+    /// Fails in a group that has a process, since a thread that its runtime does not know of could hang its forks.
     fn spawn<T: Send + 'static>(
         &self,
         name: &str,

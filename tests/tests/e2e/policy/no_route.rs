@@ -54,21 +54,23 @@ fn connect(subject: &mut Subject<'_>) -> Result<TcpStream> {
 }
 
 /// The subject writes, loses its route and runs `code`. All of it must arrive once the route is back.
-fn loses_nothing(code: &str) -> Result<()> {
+fn loses_nothing(code: &str, has_peer_finished: bool) -> Result<()> {
     let scenario = |rig: &Rig, begin, end| {
         let mut subject = rig.subject()?;
         let mut peer = connect(&mut subject)?;
         subject.run(format!("s.sendall(bytes({WRITTEN}))"))?;
-        peer.shutdown(Shutdown::Write)?;
-        assert_eq!(subject.run("s.recv(1)")?, "b''");
+        if has_peer_finished {
+            peer.shutdown(Shutdown::Write)?;
+            assert_eq!(subject.run("s.recv(1)")?, "b''");
+        }
         rig.sh(begin)?;
         subject.start(code)?;
         wait_until("the kernel has the rest", || {
             let line = rig.sh(format!("ss -Htn dport = {PEER_PORT}"))?;
             let send_queue = line.split_whitespace().nth(2);
-            ensure!(send_queue.is_some(), "it is gone: {}", subject.log());
-            Ok(send_queue != Some("0"))
-        })?;
+            Ok(send_queue.is_some_and(|it| it != "0"))
+        })
+        .with_context(|| subject.log())?;
         rig.sh(end)?;
         let mut received = Vec::new();
         (peer.read_to_end(&mut received)).with_context(|| subject.log())?;
@@ -82,16 +84,19 @@ fn loses_nothing(code: &str) -> Result<()> {
 }
 
 #[test]
-fn a_writer_exits() -> Result<()> {
-    loses_nothing("os._exit(0)")
+fn a_writer_exits_after_its_peer_has_finished() -> Result<()> {
+    loses_nothing("os._exit(0)", true)
 }
 
 #[test]
 fn a_writer_is_killed() -> Result<()> {
-    loses_nothing("os.kill(os.getpid(), 9)")
+    loses_nothing("os.kill(os.getpid(), 9)", false)
 }
 
 #[test]
 fn a_writer_sets_an_option_that_only_the_kernel_has() -> Result<()> {
-    loses_nothing("failures(lambda: s.setsockopt(1, 9999, 1), 1), s.shutdown(socket.SHUT_WR)")
+    loses_nothing(
+        "failures(lambda: s.setsockopt(1, 9999, 1), 1), s.shutdown(socket.SHUT_WR)",
+        true,
+    )
 }

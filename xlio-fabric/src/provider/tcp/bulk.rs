@@ -24,6 +24,8 @@ pub struct BulkPolicy {
     next_look: Instant,
     /// It doubles with each try, so that a link whose traffic alternates settles on the kernel.
     pause: Duration,
+    /// A link on the kernel is to return once its ring is open.
+    awaits_ring: bool,
 }
 
 /// Whether these frames are large on average, whatever their rate.
@@ -38,6 +40,7 @@ impl BulkPolicy {
             base: Traffic::default(),
             next_look: now,
             pause: PAUSES[0],
+            awaits_ring: false,
         }
     }
 
@@ -62,6 +65,10 @@ impl BulkPolicy {
     /// a link that has merely paused or slowed down stays.
     pub fn leaves_kernel(&mut self, now: Instant, total: Traffic) -> bool {
         let Traffic { bytes, frames } = total.since(self.base);
+        if now >= self.next_look && std::mem::take(&mut self.awaits_ring) {
+            self.next_look = clock::after(now, self.pause);
+            return true;
+        }
         if now < self.next_look || frames < SAMPLE.into() {
             return false;
         }
@@ -78,9 +85,9 @@ impl BulkPolicy {
         self.next_look = now;
     }
 
-    /// Its ring is being opened, so the last try does not count.
+    /// Its ring is being opened, so it is to try again soon.
     pub fn on_delay(&mut self, now: Instant) {
-        self.pause = (self.pause / 2).max(PAUSES[0]);
+        self.awaits_ring = true;
         self.next_look = clock::after(now, WINDOW);
     }
 

@@ -153,15 +153,18 @@ impl Connections {
     /// Ends a hand-back, and lets go of the socket.
     pub(super) fn resume(&mut self, cookie: u64) -> Result<(), Error> {
         let connection = self.by_cookie.get(&cookie).ok_or_else(unknown)?;
+        let shadow = Shadow(connection.socket.as_fd());
+        // If its address is gone, its strays would be routed to another host.
+        let has_route = repair::has_cached_route(shadow, connection.ends);
         match &connection.stage {
-            Stage::Rebuilt(snapshot) => {
-                repair::resume(Shadow(connection.socket.as_fd()), snapshot)?
-            }
+            Stage::Rebuilt(snapshot) => repair::resume(shadow, snapshot)?,
             Stage::Resumed => {}
             Stage::Parked | Stage::StandingIn => return Err(unknown()),
         }
         self.take_strays();
-        if let Some(Connection { ends, strays, .. }) = self.remove(cookie) {
+        if let Some(Connection { ends, strays, .. }) = self.remove(cookie)
+            && has_route
+        {
             (strays.iter()).for_each(|stray| _ = inject::stray(ends.remote, ends.local, stray));
         }
         Ok(())

@@ -22,6 +22,7 @@ pub(crate) use park::park_behind;
 pub(crate) use restore::{extend, rejoin};
 pub use restore::{rebuild, restore, resume};
 pub use room::{Limits, Room};
+pub(crate) use source_route::has_cached_route;
 
 use crate::error::Step;
 use crate::{Error, Shadow, filter};
@@ -92,10 +93,13 @@ fn reconnect(
     // Disconnecting clears this, so it cannot be set earlier.
     let mss = i32::from(snapshot.mss).min(MAX_USER_MSS);
     let _ = shadow.set(IPPROTO_TCP, libc::TCP_MAXSEG, &mss);
-    let connected = match has_route {
-        true => (bind(shadow, ends.local).step("bind"))
-            .and_then(|()| rustix::net::connect(shadow, &ends.remote).step("connect")),
-        false => source_route::connect(shadow, ends).step("connecting without a route"),
+    // The route may also have gone since it was looked up.
+    let is_connected = has_route
+        && bind(shadow, ends.local).is_ok()
+        && rustix::net::connect(shadow, &ends.remote).is_ok();
+    let connected = match is_connected {
+        true => Ok(()),
+        false => source_route::connect(shadow, ends).step("connect"),
     };
     let _ = shadow.set(IPPROTO_TCP, libc::TCP_MAXSEG, &0);
     connected

@@ -210,7 +210,7 @@ fn leave_repair_mode(
 ) -> io::Result<()> {
     use TcpState::{CloseWait, Closed, Closing, FinWait1, FinWait2, LastAck, TimeWait};
     let (_, unsent) = outgoing(snapshot);
-    let via = source_route::destination(ends, source_route::has_route(shadow, ends));
+    let via = source_route::destination(ends, source_route::has_cached_route(shadow, ends));
     let play =
         |segment: &Segment<'_>| _ = inject::segment_via(ends.remote, ends.local, via, segment);
     filter::detach(shadow);

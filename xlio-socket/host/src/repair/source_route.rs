@@ -39,8 +39,8 @@ pub(super) fn connect(shadow: Shadow<'_>, ends: Ends) -> io::Result<()> {
     }
 }
 
-/// False for a socket that was connected here and has not sent since, as it has no route cached.
-pub(super) fn has_route(shadow: Shadow<'_>, ends: Ends) -> bool {
+/// False for a socket that was connected here and has not sent since.
+pub(crate) fn has_cached_route(shadow: Shadow<'_>, ends: Ends) -> bool {
     match canonical(ends.local) {
         SocketAddr::V4(_) => shadow.int(IPPROTO_IP, libc::IP_MTU).is_ok(),
         SocketAddr::V6(_) => shadow.int(IPPROTO_IPV6, libc::IPV6_MTU).is_ok(),
