@@ -3,39 +3,11 @@
 use std::io;
 use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize};
 use xlio_netstack::{IcmpHeader, Instant, TcpSnapshot};
 use xlio_ring::Flow;
 
 use crate::policy::{Refusal, Release, Request, Review, Ticket};
-use crate::{Checkpoint, Error, Link, Neighbour, Route, RouteKey};
-
-/// What to do with a connection whose peer has no route, or whose own address is gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum IfNoRoute {
-    /// Fail, and change nothing.
-    Refuse,
-    /// Have the kernel wait for a route. That can fail and lose it, so it is for one that cannot stay.
-    Proceed,
-}
-
-/// How a socket is [rebuilt](Host::rebuild).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rebuilding {
-    /// The socket is disconnected for a moment, when a segment would draw a reset. This says that
-    /// segments may reach the kernel, which then has to be guarded, at the risk of a SYN for the same port.
-    pub is_exposed: bool,
-    /// Whether it needs a route.
-    pub if_no_route: IfNoRoute,
-}
-
-impl Rebuilding {
-    /// For a connection that has nowhere else to go.
-    pub const FORCED: Self = Self {
-        is_exposed: true,
-        if_no_route: IfNoRoute::Proceed,
-    };
-}
+use crate::{Checkpoint, Error, Link, Neighbour, Rebuilding, Route, RouteKey};
 
 /// What an engine asks of the host: the time, routes and neighbours, admission, and moving TCP
 /// connections out of the kernel and back.

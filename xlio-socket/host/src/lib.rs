@@ -24,6 +24,7 @@ mod netlink;
 mod origin;
 pub mod policy;
 mod private;
+mod rebuilding;
 pub mod repair;
 mod route_probe;
 pub mod seccomp;
@@ -40,7 +41,7 @@ mod tcp_info;
 pub use agent::Agent;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Severity};
-pub use host::{Host, IfNoRoute, Parked, Rebuilding, Takeover};
+pub use host::{Host, Parked, Takeover};
 pub use inject::DatagramContents;
 pub use link::{Link, received_frames};
 pub use linux::LinuxHost;
@@ -49,6 +50,7 @@ pub use netlink::{
     RouteKey, Routes, Sockets, netlink_denial,
 };
 pub use private::{PrivateFd, Reservations};
+pub use rebuilding::{IfNoRoute, Rebuilding};
 pub use separate_table::{ReservedNumbers, SeparateTable};
 pub use sequence::{InitialSequences, SequenceReader};
 pub use shadow::{Shadow, canonical};
