@@ -27,6 +27,10 @@ impl Frontend for Preload {
         unseen::check(waits_unseen)
     }
 
+    fn makes_direct_calls(&self) -> bool {
+        process::has_one_thread()
+    }
+
     fn change_log(&self, level: Option<&str>, details: Option<u32>) {
         log::change(level, details);
     }

@@ -35,6 +35,17 @@ mod signals;
 mod table;
 mod unseen;
 
+// What a call needs on its way straight to the kernel is in these two sections. Each begins a page and fits in
+// it, since after a context switch every page costs a TLB miss.
+std::arch::global_asm!(
+    ".pushsection xlio_hot_text, \"ax\", %progbits",
+    ".balign 4096",
+    ".popsection",
+    ".pushsection xlio_hot_data, \"aw\", %progbits",
+    ".balign 4096",
+    ".popsection",
+);
+
 #[global_allocator]
 static ALLOCATOR: allocator::Allocator = allocator::Allocator::new();
 

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU8, Ordering};
 
 use xlio_socket::{Reason, Runtime};
 use xlio_stats::Obstacle;
@@ -13,6 +13,10 @@ pub(crate) static RUNTIME: OnceLock<Option<&'static Runtime>> = OnceLock::new();
 /// The process whose descriptors the table describes.
 static OWNER: AtomicI32 = AtomicI32::new(0);
 
+/// glibc's `__libc_single_threaded`, or null before 2.32.
+#[unsafe(link_section = "xlio_hot_data")]
+static SINGLE_THREADED: AtomicPtr<AtomicU8> = AtomicPtr::new(std::ptr::null_mut());
+
 thread_local! {
     /// A `vfork` child has run on this thread, and may still be doing so.
     static VFORKED: Cell<bool> = const { Cell::new(false) };
@@ -20,6 +24,21 @@ thread_local! {
 
 pub(crate) fn claim_process() {
     OWNER.store(std::process::id() as i32, Ordering::Relaxed);
+}
+
+/// At start-up.
+pub(crate) fn find_thread_flag() {
+    // SAFETY: the name is a C string.
+    let variable = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr()) };
+    SINGLE_THREADED.store(variable.cast(), Ordering::SeqCst);
+}
+
+/// Whether the process is known to have only ever had one thread.
+#[inline(always)]
+pub(crate) fn has_one_thread() -> bool {
+    // SAFETY: it is null or glibc's byte, which only a process's sole thread ever changes.
+    let flag = unsafe { SINGLE_THREADED.load(Ordering::SeqCst).as_ref() };
+    flag.is_some_and(|it| it.load(Ordering::SeqCst) != 0)
 }
 
 /// The id of the process whose descriptors the table describes.

@@ -90,7 +90,7 @@ impl Next {
     }
 
     /// Null if this C library lacks it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn address(&self) -> *mut c_void {
         let address = self.address.load(Relaxed);
         if address.is_null() {
@@ -130,16 +130,17 @@ impl Next {
     }
 }
 
-/// Arguments after a `;` are variadic in C. The names under `untyped` only get their [`Next`].
+/// Arguments after a `;` are variadic in C, and an attribute is for the function's [`Next`].
+/// The names under `untyped` only get their [`Next`].
 macro_rules! real {
     (
-        $(fn $name:ident($($argument:ident: $kind:ty),* $(; $($extra:ident: $extra_kind:ty),*)?) -> $result:ty;)*
+        $($(#[$cell:meta])* fn $name:ident($($argument:ident: $kind:ty),* $(; $($extra:ident: $extra_kind:ty),*)?) -> $result:ty;)*
         untyped { $($untyped:ident)* }
     ) => {
         #[allow(non_upper_case_globals)]
         pub(crate) mod cells {
             use super::Next;
-            $(pub(super) static $name: Next = Next::new(concat!(stringify!($name), "\0"));)*
+            $($(#[$cell])* pub(super) static $name: Next = Next::new(concat!(stringify!($name), "\0"));)*
             $(pub(crate) static $untyped: Next = Next::new(concat!(stringify!($untyped), "\0"));)*
         }
 
@@ -159,7 +160,7 @@ macro_rules! real {
         }
 
         $(
-            #[inline]
+            #[inline(always)]
             #[allow(clippy::too_many_arguments)]
             pub(crate) unsafe fn $name($($argument: $kind),* $($(, $extra: $extra_kind)*)?) -> $result {
                 let address = cells::$name.address();
@@ -191,16 +192,20 @@ real! {
     fn lockf(fd: c_int, command: c_int, len: off_t) -> c_int;
     fn ioctl(fd: c_int, request: c_ulong; argument: usize) -> c_int;
 
+    #[unsafe(link_section = "xlio_hot_data")]
     fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize;
     fn readv(fd: c_int, vector: *const iovec, count: c_int) -> isize;
     fn preadv2(fd: c_int, vector: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize;
+    #[unsafe(link_section = "xlio_hot_data")]
     fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
     fn recvfrom(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, name: *mut sockaddr, name_len: *mut socklen_t) -> isize;
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize;
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int;
+    #[unsafe(link_section = "xlio_hot_data")]
     fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize;
     fn writev(fd: c_int, vector: *const iovec, count: c_int) -> isize;
     fn pwritev2(fd: c_int, vector: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize;
+    #[unsafe(link_section = "xlio_hot_data")]
     fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize;
     fn sendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, name: *const sockaddr, name_len: socklen_t) -> isize;
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize;
@@ -218,6 +223,7 @@ real! {
     fn epoll_create(size: c_int) -> c_int;
     fn epoll_create1(flags: c_int) -> c_int;
     fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int;
+    #[unsafe(link_section = "xlio_hot_data")]
     fn epoll_wait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int) -> c_int;
     fn epoll_pwait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int, mask: *const sigset_t) -> c_int;
     fn epoll_pwait2(set: c_int, events: *mut epoll_event, count: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int;

@@ -7,7 +7,7 @@ use xlio_stats::Obstacle;
 
 use crate::frontend::Preload;
 use crate::{
-    calls, elf, epoll, inline_calls, keeper, log, process, real, rules, sanitizers, signals, table,
+    calls, elf, inline_calls, keeper, log, process, real, rules, sanitizers, signals, table,
 };
 
 pub(crate) extern "C" fn load() {
@@ -69,6 +69,6 @@ fn install(settings: &Settings) -> Option<&'static Runtime> {
     calls::fork::install_handlers();
     calls::lookup::start();
     signals::catch_faults();
-    epoll::allow_direct_waits();
+    process::find_thread_flag();
     Some(Runtime::install(options, &Preload))
 }

@@ -17,14 +17,19 @@ pub(crate) const CAPACITY: usize = PAGE * PAGES;
 const _: () = assert!(CAPACITY as u64 <= crate::epoll::MAX_DESCRIPTOR + 1);
 
 static TABLE: [OnceLock<Box<Page>>; PAGES] = [const { OnceLock::new() }; PAGES];
+/// The first page's tags, where a call finds them without following a pointer.
+#[unsafe(link_section = "xlio_hot_data")]
+static FIRST_TAGS: Tags = [const { AtomicU8::new(0) }; PAGE];
 static PAGES_USED: AtomicUsize = AtomicUsize::new(0);
 
 /// A bit for each descriptor that has a stdio stream. Only the pages in use take memory.
 static STREAMS: [AtomicU64; CAPACITY / 64] = [const { AtomicU64::new(0) }; _];
 
+type Tags = [AtomicU8; PAGE];
+
 /// Tags are apart from entries, so that an ordinary descriptor costs one byte's load.
 struct Page {
-    tags: [AtomicU8; PAGE],
+    tags: &'static Tags,
     entries: Box<[Mutex<Option<Entry>>]>,
 }
 
@@ -56,7 +61,10 @@ fn make(fd: RawFd) -> Option<(&'static Page, usize)> {
     TABLE.get(number)?.get_or_init(|| {
         PAGES_USED.fetch_max(number + 1, Ordering::Release);
         Box::new(Page {
-            tags: [const { AtomicU8::new(0) }; PAGE],
+            tags: match number {
+                0 => &FIRST_TAGS,
+                _ => Box::leak(Box::new([const { AtomicU8::new(0) }; PAGE])),
+            },
             entries: (0..PAGE).map(|_| Mutex::new(None)).collect(),
         })
     });
@@ -85,9 +93,11 @@ pub(crate) fn covers(fd: RawFd) -> bool {
     (fd as usize) < CAPACITY
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn tag(fd: RawFd) -> Tag {
-    match find(fd).map_or(0, |(page, index)| page.tags[index].load(Ordering::Acquire)) {
+    let later = || find(fd).map(|(page, index)| &page.tags[index]);
+    let tag = FIRST_TAGS.get(fd as usize).or_else(later);
+    match tag.map_or(0, |tag| tag.load(Ordering::Acquire)) {
         0 => Tag::Ordinary,
         1 => Tag::Socket,
         2 => Tag::KernelOnly,

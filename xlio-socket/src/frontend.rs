@@ -23,6 +23,12 @@ pub trait Frontend: Sync {
         Ok(())
     }
 
+    /// Whether a socket that stays on the kernel for now is to get [direct calls](crate::call_directly). They
+    /// all write to one cache line, which suits a process with one thread.
+    fn makes_direct_calls(&self) -> bool {
+        false
+    }
+
     /// `xlio stats` asks for another log level, or for other details on each line.
     fn change_log(&self, _level: Option<&str>, _details: Option<u32>) {}
 

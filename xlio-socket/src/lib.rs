@@ -47,7 +47,7 @@ mod workers;
 
 pub use data_path::{Incoming, Outgoing, Queue, Received};
 pub use datagram::note_reported_error;
-pub use endpoint::{Blocking, Endpoint, KernelCall, Locked, Outcome};
+pub use endpoint::{Blocking, Endpoint, KernelCall, Locked, Outcome, call_directly};
 pub use frontend::{Frontend, Holders, Role};
 pub use options::{Monitoring, Options, Report, WorkerPolicy};
 pub use runtime::{Runtime, Suspension, Wait, Woken};

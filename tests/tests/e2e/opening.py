@@ -155,10 +155,13 @@ def small_share():
     needs_share(socket.create_connection(address))
 
 
-def forked_for_a_connection(serve):
+def forked_for_a_connection(serve, earlier=0):
     """The interface has no ring at all. The peer connects to us, and echoes."""
     with socket.create_server(("", address[1])) as listener:
         s, _ = listener.accept()
+        for _ in range(earlier):
+            with socket.create_connection(("127.0.0.1", address[1])):
+                listener.accept()[0].close()
     if os.fork():
         s.close()
         assert os.wait()[1] == 0
@@ -202,6 +205,17 @@ def needs_share(s):
         exchange(s)
 
 
+def waits_for_2048_calls(s):
+    # The first try is due after 32 calls, and the call after those makes it.
+    for _ in range((32 + 2048) // 2):
+        exchange(s)
+    assert "its server forks for each connection" in open("log").readlines()[-1]
+    assert len(os.listdir("/proc/self/task")) == 1
+    talk_until_adopted(s)
+    for _ in range(500):
+        exchange(s)
+
+
 def is_our_keeper(pid):
     try:
         is_here = os.readlink(f"/proc/{pid}/ns/net") == os.readlink("/proc/self/ns/net")
@@ -234,6 +248,7 @@ def lose_keeper():
     "share": small_share,
     "forked-share": lambda: forked_for_a_connection(needs_share),
     "forked-incapable": lambda: forked_for_a_connection(lacks_capabilities),
+    "forked-often": lambda: forked_for_a_connection(waits_for_2048_calls, earlier=8),
     "preforked": forked_before_accepting,
     "short": short_connections,
     "keeper": lose_keeper,

@@ -120,6 +120,13 @@ fn a_process_that_was_forked_for_a_connection_needs_that_share_for_the_first() -
 }
 
 #[test]
+fn a_server_that_keeps_forking_tries_a_connection_only_after_2048_more_calls() -> Result<()> {
+    let net = Network::new()?;
+    let _peer = start_caller(&net)?;
+    run_in(&net, Path::Packet, "forked-often")
+}
+
+#[test]
 fn a_worker_that_accepts_on_its_parents_listener_needs_no_share() -> Result<()> {
     let net = Network::new()?;
     let _peer = start_caller(&net)?;

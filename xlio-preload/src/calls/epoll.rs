@@ -36,20 +36,33 @@ fn created(fd: c_int) -> c_int {
 }
 
 /// `kernel` makes the program's own call.
+#[inline(always)]
 unsafe fn wait(
     fd: c_int,
     events: *mut epoll_event,
     count: c_int,
     timeout: Option<Duration>,
     mask: *const sigset_t,
-    kernel: impl FnOnce() -> c_int + Copy,
+    kernel: impl Fn() -> c_int + Copy,
 ) -> c_int {
     if table::tag(fd) != Tag::Epoll || count <= 0 || events.is_null() || !can_read_mask(mask) {
         return kernel();
     }
-    if let Some(result) = epoll::wait_directly(events, kernel) {
-        return result;
+    match epoll::wait_directly(events, kernel) {
+        Some(result) => result,
+        None => wait_inside(fd, events, count, timeout, mask, kernel),
     }
+}
+
+#[inline(never)]
+unsafe fn wait_inside(
+    fd: c_int,
+    events: *mut epoll_event,
+    count: c_int,
+    timeout: Option<Duration>,
+    mask: *const sigset_t,
+    kernel: impl FnOnce() -> c_int,
+) -> c_int {
     real::pthread_testcancel();
     let Some((set, inside)) = Inside::enter().and_then(|inside| Some((table::epoll(fd)?, inside)))
     else {
@@ -129,18 +142,24 @@ pub(super) unsafe fn epoll_ctl_with(
 }
 
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "xlio_hot_text")]
 unsafe extern "C" fn epoll_wait(
     set: c_int,
     events: *mut epoll_event,
     count: c_int,
     timeout: c_int,
 ) -> c_int {
-    epoll_wait_with(set, events, count, timeout, || {
-        real::epoll_wait(set, events, count, timeout)
-    })
+    epoll_wait_with(
+        set,
+        events,
+        count,
+        timeout,
+        #[inline(always)]
+        move || real::epoll_wait(set, events, count, timeout),
+    )
 }
 
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn epoll_wait_with(
     set: c_int,
     events: *mut epoll_event,

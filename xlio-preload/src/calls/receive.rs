@@ -4,22 +4,24 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::time::Instant;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
+use xlio_socket::call_directly;
 
 use super::transfer::{
-    can_read_vector, can_receive, iovec_of, iovecs, plain, receive, used_name_len,
+    PLAIN_FLAGS, can_read_vector, can_receive, iovec_of, iovecs, plain, receive, used_name_len,
 };
 use super::{array_mut, can_write, check_pointers, time_limit};
 use crate::real;
 use crate::table::{self, Tag};
 
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "xlio_hot_text")]
 unsafe extern "C" fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
-    let call = || real::read(fd, buffer, len);
+    let call = move || real::read(fd, buffer, len);
     // Reading nothing returns before the kernel looks at the socket.
     if table::tag(fd) != Tag::Socket || len == 0 {
         return call();
     }
-    receive(fd, &mut plain(&iovec_of(buffer, len), 1), 0, call).0
+    call_directly(fd, call).unwrap_or_else(|| receive_buffer(fd, buffer, len, 0, call))
 }
 
 #[unsafe(no_mangle)]
@@ -78,18 +80,30 @@ unsafe fn read_vector(
 }
 
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "xlio_hot_text")]
 unsafe extern "C" fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize {
-    let call = || real::recv(fd, buffer, len, flags);
+    let call = move || real::recv(fd, buffer, len, flags);
     if table::tag(fd) != Tag::Socket {
         return call();
     }
-    receive(
-        fd,
-        &mut plain(&iovec_of(buffer, len.min(c_int::MAX as usize)), 1),
-        flags,
-        call,
-    )
-    .0
+    if flags & !PLAIN_FLAGS == 0
+        && let Some(result) = call_directly(fd, call)
+    {
+        return result;
+    }
+    receive_buffer(fd, buffer, len.min(c_int::MAX as usize), flags, call)
+}
+
+/// Not inlined, so that its callers stay small enough to share a page.
+#[inline(never)]
+unsafe fn receive_buffer(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    flags: c_int,
+    call: impl FnOnce() -> isize,
+) -> isize {
+    receive(fd, &mut plain(&iovec_of(buffer, len), 1), flags, call).0
 }
 
 #[unsafe(no_mangle)]

@@ -15,6 +15,9 @@ use crate::inside::{Inside, outside};
 use crate::real::{self, fail};
 use crate::table;
 
+/// The flags that a [direct call](xlio_socket::call_directly) may have.
+pub(super) const PLAIN_FLAGS: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+
 /// A message with no name and no control data.
 #[inline]
 pub(super) fn plain(vector: *const iovec, count: usize) -> msghdr {

@@ -3,19 +3,21 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
+use xlio_socket::call_directly;
 
-use super::transfer::{self, can_read_vector, can_send, iovec_of, iovecs, plain};
+use super::transfer::{self, PLAIN_FLAGS, can_read_vector, can_send, iovec_of, iovecs, plain};
 use super::{can_read, can_write, check_pointers, passing};
 use crate::real;
 use crate::table::{self, Tag};
 
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "xlio_hot_text")]
 unsafe extern "C" fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize {
-    let call = || real::write(fd, buffer, len);
+    let call = move || real::write(fd, buffer, len);
     if table::tag(fd) != Tag::Socket {
         return call();
     }
-    transfer::send(fd, &plain(&iovec_of(buffer, len), 1), 0, call)
+    call_directly(fd, call).unwrap_or_else(|| send_buffer(fd, buffer, len, 0, call))
 }
 
 #[unsafe(no_mangle)]
@@ -75,17 +77,30 @@ unsafe fn write_vector(
 }
 
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "xlio_hot_text")]
 unsafe extern "C" fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
-    let call = || real::send(fd, buffer, len, flags);
+    let call = move || real::send(fd, buffer, len, flags);
     if table::tag(fd) != Tag::Socket {
         return call();
     }
-    transfer::send(
-        fd,
-        &plain(&iovec_of(buffer, len.min(c_int::MAX as usize)), 1),
-        flags,
-        call,
-    )
+    if flags & !PLAIN_FLAGS == 0
+        && let Some(result) = call_directly(fd, call)
+    {
+        return result;
+    }
+    send_buffer(fd, buffer, len.min(c_int::MAX as usize), flags, call)
+}
+
+/// Not inlined, so that its callers stay small enough to share a page.
+#[inline(never)]
+unsafe fn send_buffer(
+    fd: c_int,
+    buffer: *const c_void,
+    len: usize,
+    flags: c_int,
+    call: impl FnOnce() -> isize,
+) -> isize {
+    transfer::send(fd, &plain(&iovec_of(buffer, len), 1), flags, call)
 }
 
 #[unsafe(no_mangle)]

@@ -4,26 +4,21 @@
 //! thread, only a signal handler could adopt a socket under the wait, so a flag replaces the locks.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use libc::epoll_event;
 
 use super::own_data::is_own;
+use crate::process;
 
-/// glibc's `__libc_single_threaded`, or null once waits may no longer go straight to the kernel.
-static SINGLE_THREADED: AtomicPtr<AtomicU8> = AtomicPtr::new(std::ptr::null_mut());
+/// An entry has left a kernel's set, so waits may no longer go straight there.
+#[unsafe(link_section = "xlio_hot_data")]
+static HAVE_ENDED: AtomicBool = AtomicBool::new(false);
+#[unsafe(link_section = "xlio_hot_data")]
 static IS_WAITING: AtomicBool = AtomicBool::new(false);
 
-/// At start-up. glibc has the variable from 2.32.
-pub(crate) fn allow_direct_waits() {
-    // SAFETY: the name is a C string.
-    let variable = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr()) };
-    SINGLE_THREADED.store(variable.cast(), SeqCst);
-}
-
-/// When an entry leaves the kernel's set.
 pub(super) fn end_direct_waits() {
-    SINGLE_THREADED.store(std::ptr::null_mut(), SeqCst);
+    HAVE_ENDED.store(true, SeqCst);
 }
 
 /// Whether a signal handler has interrupted such a wait, or jumped out of it. It may be about to block.
@@ -31,20 +26,19 @@ pub(super) fn is_in_direct_wait() -> bool {
     IS_WAITING.load(SeqCst)
 }
 
-#[inline]
+#[inline(always)]
 fn is_allowed() -> bool {
-    // SAFETY: it is null or glibc's byte, which only a process's sole thread ever changes.
-    unsafe { SINGLE_THREADED.load(SeqCst).as_ref() }.is_some_and(|it| it.load(SeqCst) != 0)
+    !HAVE_ENDED.load(SeqCst) && process::has_one_thread()
 }
 
 /// Makes the program's own call, if that is all that the wait needs.
 ///
 /// # Safety
 /// `kernel` writes as many `events` as it returns.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn wait_directly(
     events: *mut epoll_event,
-    kernel: impl FnOnce() -> c_int,
+    kernel: impl Fn() -> c_int,
 ) -> Option<c_int> {
     if !is_allowed() {
         // A handler may have jumped out of the last direct wait.
@@ -54,7 +48,7 @@ pub(crate) unsafe fn wait_directly(
         return None;
     }
     IS_WAITING.store(true, SeqCst);
-    let result = is_allowed().then(kernel);
+    let result = if is_allowed() { Some(kernel()) } else { None };
     IS_WAITING.store(false, SeqCst);
     let count @ 1.. = result? else { return result };
     // SAFETY: the caller's promise.

@@ -24,7 +24,7 @@ use xlio_host::sync::lock;
 use xlio_socket::{Caller, Readiness, Reason, WatchedEngines, Watcher, Watchers};
 
 pub(crate) use control::{Change, change_in_place};
-pub(crate) use direct::{allow_direct_waits, wait_directly};
+pub(crate) use direct::wait_directly;
 use interest::Interest;
 pub(crate) use kernel_backoff::reset_kernel_backoffs;
 pub(crate) use own_data::DESCRIPTOR as MAX_DESCRIPTOR;

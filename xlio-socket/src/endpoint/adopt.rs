@@ -51,6 +51,7 @@ impl Locked<'_> {
     }
 
     fn try_adoption(&mut self) {
+        self.end_direct_calls();
         let endpoint = self.endpoint;
         // These cost little to find, so they need no backoff.
         let descriptors = self.inner.descriptors.len();
@@ -70,8 +71,13 @@ impl Locked<'_> {
         if endpoint.runtime.is_suspended() || endpoint.is_kernel_only() || is_unconnected() {
             return;
         }
-        endpoint.runtime.open_board();
         let calls = endpoint.calls_since_due(config, on_kernel.attempts.calls);
+        // This comes before the board, which alone costs as much as some dozen calls.
+        if endpoint.is_one_of_many_forks(shadow, config, calls) {
+            (on_kernel.attempts).back_off_for(lifetimes::FORK_BREAK_EVEN - calls);
+            return self.set_kernel_reason(Reason::ProcessForEachConnection);
+        }
+        endpoint.runtime.open_board();
         if endpoint.is_likely_to_end(shadow, calls) {
             on_kernel.attempts.back_off_for(lifetimes::LONG - calls);
             return self.set_kernel_reason(Reason::ShortConnections);
@@ -200,16 +206,25 @@ impl Endpoint {
     /// Whether it would probably close before it had repaid the move to a ring. Even a try that is
     /// refused costs as much as a few exchanges, so this asks the kernel only for the two addresses.
     fn is_likely_to_end(&self, shadow: Shadow<'_>, calls_since_due: u32) -> bool {
-        let is_on_this_host = || match (shadow.local(), shadow.remote()) {
-            (Ok(local), Ok(remote)) => {
-                local.ip() == remote.ip() || canonical(remote).ip().is_loopback()
-            }
-            _ => false,
-        };
         self.transport == Transport::Tcp
             && self.runtime.options().prefers_faster_path()
             && self.runtime.lifetimes.is_likely_to_end(calls_since_due)
-            && !is_on_this_host()
+            && !is_on_this_host(shadow)
+    }
+
+    /// Whether it would need a ring for itself alone, and has not yet made the calls that would repay one.
+    fn is_one_of_many_forks(
+        &self,
+        shadow: Shadow<'_>,
+        config: &SocketConfig,
+        calls_since_due: u32,
+    ) -> bool {
+        config.accepted
+            && config.is_from_parent
+            && self.runtime.lifetimes.is_early_for_fork(calls_since_due)
+            && self.runtime.options().prefers_faster_path()
+            && !self.runtime.interfaces.is_empty()
+            && !is_on_this_host(shadow)
     }
 
     /// Refuses a connection that the user's acceleration rules leave to the kernel.
@@ -233,6 +248,15 @@ impl Endpoint {
             return Err(Reason::WaitingInKernel);
         }
         Ok(self.runtime.need_housekeeping(to_engine)?)
+    }
+}
+
+fn is_on_this_host(shadow: Shadow<'_>) -> bool {
+    match (shadow.local(), shadow.remote()) {
+        (Ok(local), Ok(remote)) => {
+            local.ip() == remote.ip() || canonical(remote).ip().is_loopback()
+        }
+        _ => false,
     }
 }
 

@@ -55,10 +55,15 @@ impl Attempts {
     }
 
     #[inline]
-    pub(super) fn count_call(&mut self) {
-        self.calls = self.calls.wrapping_add(1);
-        self.countdown = self.countdown.saturating_sub(1);
-        self.yielding = self.yielding.saturating_sub(1);
+    pub(super) fn count_calls(&mut self, calls: u32) {
+        self.calls = self.calls.wrapping_add(calls);
+        self.countdown = self.countdown.saturating_sub(calls);
+        self.yielding = self.yielding.saturating_sub(calls);
+    }
+
+    #[inline]
+    pub(super) fn calls_before_try(&self) -> u32 {
+        self.countdown
     }
 
     /// Whether the next call is simply the kernel's.

@@ -23,6 +23,7 @@ impl Locked<'_> {
 
     /// One of its descriptors turns out to have been closed unannounced.
     pub fn vanished(&mut self, fd: RawFd) {
+        self.end_direct_calls();
         self.inner.descriptors.retain(|other| *other != fd);
         self.endpoint
             .watchers
@@ -37,6 +38,7 @@ impl Locked<'_> {
 
     /// The program is about to close one of its descriptors.
     pub fn closing(&mut self, fd: RawFd) {
+        self.end_direct_calls();
         let watchers = &self.endpoint.watchers;
         if self.inner.descriptors.len() > 1 {
             self.suspend_offer();
@@ -82,6 +84,7 @@ impl Locked<'_> {
     /// The process is about to let go by `exit`, `exec` or `close`, so the other holders need not wait for
     /// it. Any later use undoes this.
     pub fn leave(&mut self) {
+        self.end_direct_calls();
         self.inner.has_left = true;
         if let State::Kernel(on_kernel) = &mut self.inner.state {
             on_kernel.offer = Default::default();
@@ -131,6 +134,7 @@ impl Locked<'_> {
 
     /// Nobody can use it any more.
     pub(super) fn begin_close(&mut self) {
+        self.abandon_direct_calls();
         let record = self.final_record();
         if self.endpoint.closed.swap(true, Relaxed) {
             return;

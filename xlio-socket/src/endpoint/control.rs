@@ -176,7 +176,7 @@ impl Locked<'_> {
             Extension::VlanTag(tag) => {
                 // Only our stack can tag its frames.
                 self.inner.config.vlan = tag;
-                self.inner.state.attempts().map(Attempts::make_due);
+                self.make_due();
                 self.follow(Some(option));
             }
         }
@@ -267,9 +267,14 @@ impl Locked<'_> {
     pub fn addresses_changed(&mut self) {
         self.follow(None);
         if self.endpoint.runtime.options().adopt_after == 0 {
-            self.inner.state.attempts().map(Attempts::make_due);
+            self.make_due();
         }
         self.move_if_due();
+    }
+
+    fn make_due(&mut self) {
+        self.end_direct_calls();
+        self.inner.state.attempts().map(Attempts::make_due);
     }
 
     /// `shutdown`, or `None` if the caller is to ask the kernel.

@@ -8,6 +8,7 @@ mod adopt;
 mod attempts;
 mod close;
 mod control;
+mod direct;
 mod hand_back;
 mod notices;
 mod record;
@@ -27,6 +28,7 @@ use xlio_ring::Transport;
 
 use attempts::Attempts;
 pub use control::Blocking;
+pub use direct::call_directly;
 use state::State;
 pub use transfer::{KernelCall, Outcome};
 
@@ -58,6 +60,8 @@ struct Inner {
     orphan: Option<PrivateFd>,
     /// Calls that are blocked in user space, or between two steps. As in Linux, they outlive `close`.
     blocked_calls: u32,
+    /// While it has the process's grant of [`direct`] calls, how many that was for.
+    direct_calls: Option<u32>,
     holders: Option<Box<dyn Holders>>,
     /// The other holders have been [told](Locked::leave) not to count on this process.
     has_left: bool,
@@ -151,6 +155,7 @@ impl Endpoint {
         fd: RawFd,
         listener: Option<&Arc<Self>>,
     ) -> Arc<Self> {
+        runtime.lifetimes.count_accepted();
         let inherited = listener.map(|listener| listener.hold().inner.config.clone());
         let endpoint = Self::with(
             runtime,
@@ -213,6 +218,7 @@ impl Endpoint {
             descriptors: smallvec![fd],
             orphan: None,
             blocked_calls: 0,
+            direct_calls: None,
             holders: None,
             has_left: false,
             blocking: Blocking::default(),
@@ -288,6 +294,11 @@ impl Endpoint {
         self.in_kernel.load(SeqCst) != 0
     }
 
+    fn end_kernel_call(&self) {
+        // A `fork` from a signal handler has reset the count.
+        let _ = (self.in_kernel).fetch_update(SeqCst, SeqCst, |calls| calls.checked_sub(1));
+    }
+
     fn is_closed(&self) -> bool {
         self.closed.load(Relaxed)
     }
@@ -320,6 +331,7 @@ impl Locked<'_> {
     /// Records another reason for a socket that is on the kernel.
     fn set_kernel_reason(&mut self, reason: Reason) {
         if reason.is_permanent() && !self.endpoint.is_kernel_only() {
+            self.abandon_direct_calls();
             (self.inner)
                 .with_holders(|holders, socket| socket.map(|it| holders.keep_on_kernel(it)));
         }

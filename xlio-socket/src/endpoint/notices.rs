@@ -182,6 +182,7 @@ impl Locked<'_> {
 
     /// Only the forking thread lives on, and the engines are the parent's.
     fn on_fork(&mut self) {
+        self.abandon_direct_calls();
         self.endpoint.in_kernel.store(0, SeqCst);
         self.endpoint.watchers.forget_threads();
         (self.inner.blocked_calls, self.inner.orphan) = (0, None);

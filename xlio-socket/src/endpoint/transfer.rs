@@ -15,7 +15,6 @@ use xlio_local::RingPoller;
 use xlio_netstack::Readiness;
 use xlio_ring::Transport;
 
-use super::attempts::Attempts;
 use super::control::Blocking;
 use super::state::State;
 use super::{Endpoint, Locked};
@@ -82,9 +81,7 @@ impl Drop for KernelCall {
         if self.is_uncounted.get() {
             self.endpoint.kernel_bytes.fetch_or(UNKNOWN_BYTES, SeqCst);
         }
-        // A `fork` from a signal handler has reset the count.
-        let _ =
-            (self.endpoint.in_kernel).fetch_update(SeqCst, SeqCst, |calls| calls.checked_sub(1));
+        self.endpoint.end_kernel_call();
     }
 }
 
@@ -92,8 +89,11 @@ impl Locked<'_> {
     /// [`move_if_due`](Self::move_if_due)s it for a call that counts towards adoption.
     #[inline]
     pub fn begin_data_call(&mut self) {
+        self.end_direct_calls();
         self.move_if_due();
-        self.inner.state.attempts().map(Attempts::count_call);
+        if let Some(attempts) = self.inner.state.attempts() {
+            attempts.count_calls(1);
+        }
     }
 
     /// Announces a call to the kernel, if that is where the socket is.
@@ -188,12 +188,14 @@ impl Locked<'_> {
     /// A call on a socket that is not yet due to leave the kernel.
     #[inline]
     fn count_kernel_call(&mut self) -> Option<Outcome<usize>> {
+        self.end_direct_calls();
         let inner = &mut *self.inner;
         let attempts = inner
             .state
             .attempts()
             .filter(|it| it.is_counting() && !inner.has_left)?;
-        attempts.count_call();
+        attempts.count_calls(1);
+        self.begin_direct_calls();
         let call = KernelCall::new(self.endpoint);
         Some(Outcome::Kernel { done: 0, call })
     }

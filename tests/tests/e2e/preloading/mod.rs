@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use xlio_tests::{Family, Network, Path, library};
 
 use crate::ultra::c_program;
-use crate::{PORT, counted, probe, start_echo};
+use crate::{PORT, counted, echo, probe, start_echo};
 
 /// Makes 1,000 exchanges with `sys.argv[1]`, waiting and sending in several ways. `sys.argv[2]` runs first.
 const CLIENT: &str = "
@@ -98,6 +98,28 @@ fn a_second_preloaded_library_costs_no_acceleration() -> Result<()> {
     )?;
     let both = format!("LD_PRELOAD={} {}", library()?.display(), second.display());
     assert_eq!(client(&net, &[&both], "")?, (String::new(), true));
+    Ok(())
+}
+
+#[test]
+fn direct_calls_count_towards_adoption_and_never_reach_an_adopted_socket() -> Result<()> {
+    let net = Network::new()?;
+    let _server = start_echo(echo(&net))?;
+    let source = "tests/tests/e2e/preloading/direct.c";
+    let program = c_program(&net.client, source, "-pthread")?;
+    let log = net.client.dir().join("log");
+    for scenario in ["count", "duplicate", "replace", "fork", "thread", "handler"] {
+        std::fs::write(&log, "")?;
+        let command = (net.client.command(&program))
+            .words(format!("{} {PORT} {scenario}", net.server.ip(Family::V4)))
+            .path(Path::Packet)
+            .env("XLIO_ADOPT_AFTER", "200")
+            .env("XLIO_TRACELEVEL", "details")
+            .env("XLIO_LOG_FILE", "log");
+        let (_, sent) = counted(&net.client, command)
+            .with_context(|| std::fs::read_to_string(&log).unwrap_or_default())?;
+        assert!(sent.frames > sent.by_kernel() + 400, "{scenario}: {sent:?}");
+    }
     Ok(())
 }
 

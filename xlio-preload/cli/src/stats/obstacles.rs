@@ -63,7 +63,8 @@ impl Obstacles {
             ("syn-sent", _) => "it is still connecting",
             ("" | "established" | "close-wait", _) => {
                 "the library has seen too few of its sends and receives in this process; \
-                 XLIO_ADOPT_AFTER sets how many, and only those through the C library count"
+                 XLIO_ADOPT_AFTER sets how many, and only those through the C library count; \
+                 a server that forks for each connection from another host needs about 2,000 more"
             }
             _ => "it is closing",
         }
