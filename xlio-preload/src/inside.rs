@@ -9,7 +9,7 @@ use std::ops::Deref;
 use xlio_socket::{Caller, Runtime};
 
 use crate::process::{self, is_vfork_child, may_be_vfork_child};
-use crate::real::{self, fail, finish};
+use crate::real::{self, SavedErrno, fail, finish};
 use crate::signals::{self, CANCELLATION, SignalGuard};
 
 /// Fields drop in this order: the gate, then signals and cancellation, then `errno`.
@@ -17,18 +17,7 @@ pub(crate) struct Inside {
     pub(crate) runtime: &'static Runtime,
     caller: Caller,
     pub(crate) guard: SignalGuard,
-    _restore: Restore,
-}
-
-struct Restore {
-    errno: c_int,
-}
-
-impl Drop for Restore {
-    #[inline]
-    fn drop(&mut self) {
-        real::set_errno(self.errno);
-    }
+    _errno: SavedErrno,
 }
 
 impl Inside {
@@ -57,7 +46,7 @@ impl Inside {
     #[inline]
     pub(crate) fn with_guard(guard: SignalGuard) -> Option<Self> {
         let runtime = process::runtime()?;
-        let errno = real::errno();
+        let errno = SavedErrno::new();
         let guard = guard.against_cancellation_too();
         let caller = Caller::enter();
         caller.thread().mask_interrupts(if guard.was_cancellable() {
@@ -69,7 +58,7 @@ impl Inside {
             runtime,
             guard,
             caller,
-            _restore: Restore { errno },
+            _errno: errno,
         })
     }
 

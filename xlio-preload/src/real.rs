@@ -26,6 +26,32 @@ pub(crate) fn set_errno(value: c_int) {
     unsafe { *libc::__errno_location() = value };
 }
 
+/// Puts the thread's `errno` back when it drops.
+pub(crate) struct SavedErrno {
+    location: *mut c_int,
+    value: c_int,
+}
+
+impl SavedErrno {
+    #[inline(always)]
+    pub(crate) fn new() -> Self {
+        // SAFETY: every thread has one.
+        unsafe {
+            let location = libc::__errno_location();
+            let value = *location;
+            Self { location, value }
+        }
+    }
+}
+
+impl Drop for SavedErrno {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the pointer keeps this value on the thread that it came from.
+        unsafe { *self.location = self.value };
+    }
+}
+
 /// What a C function returns when it fails.
 pub(crate) trait Failure: Copy + PartialEq {
     const FAILED: Self;

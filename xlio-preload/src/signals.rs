@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize, compiler_fence};
@@ -132,22 +133,35 @@ impl SignalGuard {
     }
 
     #[cold]
-    fn let_signals_in(&self) {
+    fn let_signals_in(mask: Option<u64>, interrupted: bool) {
         Thread::existing().map(Thread::take_interrupts);
         let deferred = LOCAL.with(|local| {
             local.breaks_calls.set(false);
             local.deferred.swap(0, SeqCst)
         });
-        if self.mask.is_none() || self.interrupted {
+        if mask.is_none() || interrupted {
             masks::change(libc::SIG_UNBLOCK, deferred);
         }
-        self.mask.map(|mask| masks::change(libc::SIG_SETMASK, mask));
+        mask.map(|mask| masks::change(libc::SIG_SETMASK, mask));
     }
 }
 
 impl Drop for SignalGuard {
     #[inline(always)]
     fn drop(&mut self) {
+        self.restore();
+    }
+}
+
+impl SignalGuard {
+    /// Drops it. Unlike the compiler's own call, this is inlined, which leaves little of it on the fast path.
+    #[inline(always)]
+    pub(crate) fn lower(self) {
+        ManuallyDrop::new(self).restore();
+    }
+
+    #[inline(always)]
+    fn restore(&self) {
         // Before any handler runs, since one may never return.
         if let Some(state) = self.cancel_state {
             // SAFETY: this is the state that the thread had.
@@ -164,7 +178,7 @@ impl Drop for SignalGuard {
             local.deferred.load(Relaxed) != 0
         });
         if pending || self.mask.is_some() {
-            self.let_signals_in();
+            Self::let_signals_in(self.mask, self.interrupted);
         }
     }
 }

@@ -17,6 +17,7 @@ use xlio_socket::{
 
 use super::{array, array_mut};
 use crate::inside::Inside;
+use crate::real::SavedErrno;
 use crate::signals::SignalGuard;
 use crate::{process, real, recent};
 
@@ -48,13 +49,20 @@ pub(super) enum Attempt {
 impl Attempt {
     #[inline(always)]
     fn new(result: Option<isize>, call: Option<KernelCall>, slow_path: SlowPath) -> Self {
-        match (call, result) {
+        let attempt = match (call, result) {
             (Some(call), _) => Self::Kernel(call),
             (None, Some(result)) => Self::Done(result),
-            (None, None) => Self::Unfinished(slow_path),
+            (None, None) => return Self::Unfinished(slow_path),
+        };
+        if let Some(guard) = slow_path.guard {
+            guard.lower();
         }
+        attempt
     }
 }
+
+/// `EAGAIN`, as [`split`] gives it.
+const AGAIN: isize = -libc::EAGAIN as isize;
 
 /// An outcome as one word. Passing a whole [`Outcome`] up through the closures costs 50 instructions.
 #[inline(always)]
@@ -93,9 +101,9 @@ fn with_signals_deferred<T>(
     let Some(mut guard) = SignalGuard::against_signals() else {
         return (None, None);
     };
-    let (errno, caller) = (real::errno(), Caller::enter());
+    let (errno, caller) = (SavedErrno::new(), Caller::enter());
     let result = (!CLOSED.load(Ordering::SeqCst)).then(|| task(&caller, &mut guard));
-    real::set_errno(errno);
+    drop(errno);
     (result.flatten(), Some(guard))
 }
 
@@ -144,14 +152,14 @@ pub(super) unsafe fn send(fd: RawFd, iov: Option<&iovec>, name: &[u8], flags: c_
                     .filter(|&it| it != Err(Errno::PIPE))?;
                 return split(Outcome::Done(result), &mut call);
             }
-            match socket.try_send(&message)? {
-                Outcome::Done(Ok(sent)) if sent < iov.iov_len && socket.blocks(flags) => {
+            match split(socket.try_send(&message)?, &mut call)? {
+                sent @ 0.. if (sent as usize) < iov.iov_len && socket.blocks(flags) => {
                     socket.begin_call();
-                    begun = Some((sent, endpoint.clone()));
+                    begun = Some((sent as usize, endpoint.clone()));
                     None
                 }
-                Outcome::Done(Err(Errno::AGAIN)) if socket.blocks(flags) => None,
-                outcome => split(outcome, &mut call),
+                AGAIN if socket.blocks(flags) => None,
+                result => Some(result),
             }
         })
     });
@@ -190,9 +198,9 @@ pub(super) unsafe fn receive(
             }
             let mut has_spun = false;
             loop {
-                match socket.try_recv(&mut message)? {
-                    Outcome::Done(Err(Errno::AGAIN)) if socket.blocks(flags) => {}
-                    outcome => return split(outcome, &mut call),
+                match split(socket.try_recv(&mut message)?, &mut call)? {
+                    AGAIN if socket.blocks(flags) => {}
+                    result => return Some(result),
                 }
                 let spins =
                     !std::mem::replace(&mut has_spun, true) && caller.thread().spinning_pays();

@@ -21,7 +21,14 @@ unsafe extern "C" fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
     if table::tag(fd) != Tag::Socket || len == 0 {
         return call();
     }
-    call_directly(fd, call).unwrap_or_else(|| receive_buffer(fd, buffer, len, 0, call))
+    call_directly(fd, call).unwrap_or_else(|| read_socket(fd, buffer, len))
+}
+
+/// Not inlined, so that the functions in `xlio_hot_text` fit in a page.
+#[inline(never)]
+unsafe fn read_socket(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
+    let call = || real::read(fd, buffer, len);
+    receive(fd, &mut plain(&iovec_of(buffer, len), 1), 0, call).0
 }
 
 #[unsafe(no_mangle)]
@@ -91,19 +98,14 @@ unsafe extern "C" fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_i
     {
         return result;
     }
-    receive_buffer(fd, buffer, len.min(c_int::MAX as usize), flags, call)
+    recv_socket(fd, buffer, len, flags)
 }
 
-/// Not inlined, so that its callers stay small enough to share a page.
 #[inline(never)]
-unsafe fn receive_buffer(
-    fd: c_int,
-    buffer: *mut c_void,
-    len: usize,
-    flags: c_int,
-    call: impl FnOnce() -> isize,
-) -> isize {
-    receive(fd, &mut plain(&iovec_of(buffer, len), 1), flags, call).0
+unsafe fn recv_socket(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize {
+    let call = || real::recv(fd, buffer, len, flags);
+    let iov = iovec_of(buffer, len.min(c_int::MAX as usize));
+    receive(fd, &mut plain(&iov, 1), flags, call).0
 }
 
 #[unsafe(no_mangle)]

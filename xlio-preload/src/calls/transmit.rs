@@ -17,7 +17,14 @@ unsafe extern "C" fn write(fd: c_int, buffer: *const c_void, len: usize) -> isiz
     if table::tag(fd) != Tag::Socket {
         return call();
     }
-    call_directly(fd, call).unwrap_or_else(|| send_buffer(fd, buffer, len, 0, call))
+    call_directly(fd, call).unwrap_or_else(|| write_socket(fd, buffer, len))
+}
+
+/// Not inlined, so that the functions in `xlio_hot_text` fit in a page.
+#[inline(never)]
+unsafe fn write_socket(fd: c_int, buffer: *const c_void, len: usize) -> isize {
+    let call = || real::write(fd, buffer, len);
+    transfer::send(fd, &plain(&iovec_of(buffer, len), 1), 0, call)
 }
 
 #[unsafe(no_mangle)]
@@ -88,19 +95,14 @@ unsafe extern "C" fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c
     {
         return result;
     }
-    send_buffer(fd, buffer, len.min(c_int::MAX as usize), flags, call)
+    send_socket(fd, buffer, len, flags)
 }
 
-/// Not inlined, so that its callers stay small enough to share a page.
 #[inline(never)]
-unsafe fn send_buffer(
-    fd: c_int,
-    buffer: *const c_void,
-    len: usize,
-    flags: c_int,
-    call: impl FnOnce() -> isize,
-) -> isize {
-    transfer::send(fd, &plain(&iovec_of(buffer, len), 1), flags, call)
+unsafe fn send_socket(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
+    let call = || real::send(fd, buffer, len, flags);
+    let iov = iovec_of(buffer, len.min(c_int::MAX as usize));
+    transfer::send(fd, &plain(&iov, 1), flags, call)
 }
 
 #[unsafe(no_mangle)]

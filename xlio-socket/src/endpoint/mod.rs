@@ -251,7 +251,9 @@ impl Endpoint {
         _caller: &Caller,
         fd: RawFd,
     ) -> Option<Locked<'a>> {
-        Some(self.hold()).filter(|locked| locked.inner.descriptors.contains(&fd))
+        // `contains` is made for long slices, and nearly every socket has one descriptor.
+        let has_it = |all: &[RawFd]| all == [fd] || all.contains(&fd);
+        Some(self.hold()).filter(|locked| has_it(&locked.inner.descriptors))
     }
 
     /// Locks it while the other threads are stopped, when none may be started.

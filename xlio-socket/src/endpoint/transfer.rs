@@ -123,7 +123,7 @@ impl Locked<'_> {
         match self.inner.split()? {
             (shadow, State::Local(stream), _) => Outcome::of(stream.send(shadow, message)),
             (shadow, State::Stream(stream), _) => Outcome::of(stream.send(shadow, message)),
-            _ => self.count_kernel_call(),
+            _ => self.count_kernel_call().map(Outcome::kernel),
         }
     }
 
@@ -139,7 +139,7 @@ impl Locked<'_> {
             (shadow, State::Stream(stream), _) => {
                 Outcome::of(stream.recv(shadow, message).map(len))
             }
-            _ => self.count_kernel_call(),
+            _ => self.count_kernel_call().map(Outcome::kernel),
         }
     }
 
@@ -187,7 +187,7 @@ impl Locked<'_> {
 
     /// A call on a socket that is not yet due to leave the kernel.
     #[inline]
-    fn count_kernel_call(&mut self) -> Option<Outcome<usize>> {
+    fn count_kernel_call(&mut self) -> Option<KernelCall> {
         self.end_direct_calls();
         let inner = &mut *self.inner;
         let attempts = inner
@@ -196,8 +196,7 @@ impl Locked<'_> {
             .filter(|it| it.is_counting() && !inner.has_left)?;
         attempts.count_calls(1);
         self.begin_direct_calls();
-        let call = KernelCall::new(self.endpoint);
-        Some(Outcome::Kernel { done: 0, call })
+        Some(KernelCall::new(self.endpoint))
     }
 
     /// A way to spin on a same-host peer's bytes without the lock, if blocked calls are to spin.
@@ -533,6 +532,11 @@ fn unread_hint(path: &mut State, shadow: Shadow<'_>) -> Option<c_int> {
 }
 
 impl<T> Outcome<T> {
+    #[inline(always)]
+    fn kernel(call: KernelCall) -> Self {
+        Self::Kernel { done: 0, call }
+    }
+
     #[inline(always)]
     fn of(result: Result<T, Stop>) -> Option<Self> {
         match result {
