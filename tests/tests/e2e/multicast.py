@@ -33,6 +33,8 @@ def subscribe():
     s.bind(group)
     if scenario != "unicast":
         s.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, socket.inet_aton(group[0]) + VETH[4:])
+    # Three bursts come close to filling the default.
+    s.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
     s.settimeout(10)
     return s
 
@@ -89,7 +91,7 @@ def stall():
 
 
 def move(payload, room=999):
-    """Hands back at any step of a move. Two bursts are under way, which the socket has room for."""
+    """Hands back at any step of a move. Up to three bursts are under way, which the socket has room for."""
     s, due, count, chance = subscribe(), collections.Counter(), 0, random.Random(1)
     read_until_accelerated(s)
 
@@ -115,23 +117,27 @@ def move(payload, room=999):
     read_until_accelerated(s)
 
 
-def joined():
-    """Each payload is a batch of three datagrams, which the kernel gives to one read."""
-    s = subscribe()
+def joined(is_batched):
+    """The kernel joins the three datagrams of a batch for one read. The stack also joins those that came apart."""
+    s, count = subscribe(), 0
     s.setsockopt(socket.SOL_UDP, UDP_GRO, 1)
     read_until_accelerated(s)
     for _ in range(5):
         hand_back(s)
-        before, count = None, 0
+        before = None
         while read_from_kernel() != before:
             before = read_from_kernel()
-            batches = [[b"+%07d" % (count := count + 1) for _ in range(3)] for _ in range(BURST)]
+            form, size = (b"+%07d", 3) if is_batched else (b"%08d", 1)
+            batches = [[form % (count := count + 1) for _ in range(size)] for _ in range(BURST)]
             ask_for(map(b"".join, batches))
             due = {it for batch in batches for it in batch}
             while due:
-                got = s.recv(999)
+                # The pause lets several wait together.
+                time.sleep(0.0001)
+                got = s.recvmsg(999, 99)[0]
                 for start in range(0, len(got), SEGMENT):
                     due.remove(got[start : start + SEGMENT])
+    read_until_accelerated(s)
 
 
 {
@@ -139,7 +145,8 @@ def joined():
     "stall": stall,
     "distinct": lambda: move(lambda number: b"%d" % number),
     "unicast": lambda: move(lambda number: b"%d" % number),
-    "joined": joined,
+    "batched": lambda: joined(is_batched=True),
+    "unbatched": lambda: joined(is_batched=False),
     "alike": lambda: move(lambda _: b"alike"),
     "truncated": lambda: move(lambda number: b"%08d and more" % number, room=8),
 }[scenario]()

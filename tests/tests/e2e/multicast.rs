@@ -49,7 +49,12 @@ fn so_is_unicast_that_the_ring_only_copies() -> Result<()> {
 
 #[test]
 fn so_is_each_that_udp_gro_joins_during_an_adoption() -> Result<()> {
-    run("joined")
+    run("batched")
+}
+
+#[test]
+fn so_is_each_that_only_the_stack_joins() -> Result<()> {
+    run("unbatched")
 }
 
 #[test]

@@ -169,7 +169,12 @@ impl Datagrams {
             })?;
 
         if mode == RecvMode::Consume && attachment.is_copied(datagram.destination) {
-            self.expected_drops = self.expected_drops.wrapping_add(1);
+            // The shadow has dropped each of the datagrams that this read has joined.
+            let count = match datagram.segment_size {
+                0 => 1,
+                size => datagram.len.div_ceil(size.into()),
+            };
+            self.expected_drops = self.expected_drops.wrapping_add(count as u32);
         }
         if !is_writable {
             return Some(Err(Errno::FAULT));
