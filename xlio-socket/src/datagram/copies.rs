@@ -82,7 +82,8 @@ pub(super) struct Copies {
 }
 
 impl Copies {
-    /// Adds the ring's next. More than the socket's `buffer` holds are mostly what the shadow has dropped.
+    /// Adds the ring's next copy. If those before it exceed the socket's `buffer`, they are forgotten: the
+    /// shadow has either queued their originals or overflowed.
     pub(super) fn add(&mut self, copy: Unread, buffer: u32) {
         if self.charged > buffer as usize {
             (self.unmatched, self.charged) = Default::default();

@@ -11,7 +11,9 @@
 //!    was released has been discarded.
 //!
 //! Senders repeat themselves, so a datagram from before step 1 may cancel the copy of one that the filter
-//! drops. The shadow then counts more drops than the ring has delivered, and step 3 makes up the difference.
+//! drops. The shadow then counts more drops than the ring has delivered, and step 3 delivers that many of the
+//! cancelled copies after all. It does not after an overflow: those drops look the same, and the program
+//! would read twice what no sender had repeated.
 
 use std::net::SocketAddr;
 
@@ -30,14 +32,14 @@ use crate::{Incoming, Received, grace_period, kernel};
 
 /// Names no owner, so that a copy which is held back wakes nobody.
 const NO_TOKEN: u64 = u64::MAX;
-/// Looks at the shadow's count of drops, so that one finds no datagram on its way there.
-const LOOKS: usize = 32;
+/// How often step 3 compares the counts. A datagram between the ring and the shadow spoils a comparison.
+const COMPARISONS: usize = 32;
 
 /// The flows that are at one step of the move.
 #[derive(Default)]
 pub(super) struct Switchover {
     copies: Copies,
-    /// The one that ends this step, once it has been asked for.
+    /// The number of the grace period that ends this step, once it has been asked for.
     grace_period: Option<u64>,
     /// Reads were not matched while an engine was paused, so step 1 has to start again.
     has_missed_reads: bool,
@@ -120,8 +122,8 @@ impl Datagrams {
         })
     }
 
-    /// Has step 2 follow for the flows that have begun to listen. Only a socket that is to be adopted at a
-    /// definite call waits for it.
+    /// Asks for the grace period that ends step 1. With `XLIO_ALWAYS_ADOPT=1` or `XLIO_ADOPT_AFTER=0` the
+    /// move must be made in this call, which therefore waits and takes step 2.
     pub(super) fn await_grace_period(&mut self, shadow: Shadow<'_>) {
         if (self.listening.as_ref()).is_none_or(|it| it.grace_period.is_some()) {
             return;
@@ -156,6 +158,7 @@ impl Datagrams {
             let is_over = self.is_over(step);
             let has_work = step.copies.has_unmatched() || is_over;
             let may_match = step.copies.has_unmatched() || step.copies.has_released();
+            // What the shadow still holds may be the original of a copy, so the program reads that first.
             let is_readable = || kernel::readiness(shadow).contains(Readiness::READABLE);
             if !has_work || may_match && is_readable() {
                 return;
@@ -246,7 +249,8 @@ impl Datagrams {
         }
     }
 
-    /// Step 3. Before a further change of the filter it comes early, and looks at what the program has yet to read.
+    /// Step 3. A hand-back or a further change of the filter cannot wait until the program has emptied the
+    /// shadow, so the copies are then matched with what it still holds.
     pub(super) fn finish_switchover(&mut self, shadow: Shadow<'_>) {
         let Some(mut step) = self.filtered.take() else {
             return;
@@ -258,17 +262,18 @@ impl Datagrams {
             self.deliver(step.copies.release());
         }
         if step.copies.has_matched() {
-            let missing = self.undropped(shadow, LOOKS).min(0).unsigned_abs();
+            let missing = self.undropped(shadow, COMPARISONS).min(0).unsigned_abs();
             if self.are_counts_exact(step.engine_drops) {
                 self.deliver(step.copies.into_last_matched(missing as usize));
             }
         }
     }
 
-    /// How many more datagrams the rings have delivered than the shadow has dropped, at the least.
-    fn undropped(&self, shadow: Shadow<'_>, looks: usize) -> i32 {
+    /// How many more datagrams the rings have delivered than the shadow has dropped: the least result of
+    /// some comparisons. Below 0, the shadow has dropped datagrams that the program will not get.
+    fn undropped(&self, shadow: Shadow<'_>, comparisons: usize) -> i32 {
         let (mut unread, mut copied) = (Vec::new(), self.expected_drops);
-        let look = |_| {
+        let compare = |_| {
             // In this order, every drop that is counted is of a datagram that is counted.
             let (drops, known) = (shadow.drops(), unread.len());
             self.take_unread(&mut unread, false);
@@ -276,12 +281,13 @@ impl Datagrams {
             copied = copied.wrapping_add(new as u32);
             copied.wrapping_sub(drops) as i32
         };
-        let fewest = (0..looks).map(look).min().unwrap_or(0);
+        let fewest = (0..comparisons).map(compare).min().unwrap_or(0);
         self.attachments.iter().for_each(|it| it.put_back(&unread));
         fewest
     }
 
-    /// They are not after an overflow, which takes a datagram from only one of the two.
+    /// Whether [`undropped`](Self::undropped) can be trusted. An overflow takes a datagram from only the
+    /// ring or only the shadow.
     fn are_counts_exact(&self, engine_drops: Option<u64>) -> bool {
         engine_drops.is_some() && engine_drops == self.engine_drops()
     }
@@ -326,7 +332,7 @@ impl Datagrams {
                 Ok(received) => received,
                 error => break error,
             };
-            if on_large_stack(|| self.is_news(shadow, &named, received)) {
+            if on_large_stack(|| self.match_original(shadow, &named, received)) {
                 let name = name.iter().take(received.name_len);
                 (message.name.iter_mut().zip(name)).for_each(|(to, from)| *to = *from);
                 break Ok(received);
@@ -336,8 +342,14 @@ impl Datagrams {
         result
     }
 
-    /// Matches what a receive has got. False if the program has been given its copy.
-    fn is_news(&mut self, shadow: Shadow<'_>, got: &Incoming<'_, '_>, received: Received) -> bool {
+    /// Cancels the copy of what a receive has got from the shadow. False if it is too late: the copy has
+    /// been released, so this original must be discarded.
+    fn match_original(
+        &mut self,
+        shadow: Shadow<'_>,
+        got: &Incoming<'_, '_>,
+        received: Received,
+    ) -> bool {
         let Some(source) = address::parse(got.name).map(canonical) else {
             return true;
         };
