@@ -162,10 +162,13 @@ def forked_for_a_connection(serve, earlier=0):
         for _ in range(earlier):
             with socket.create_connection(("127.0.0.1", address[1])):
                 listener.accept()[0].close()
+    reader, writer = os.pipe()
     if os.fork():
         s.close()
+        os.write(writer, b"closed")
         assert os.wait()[1] == 0
     else:
+        os.read(reader, 1)
         serve(s)
 
 

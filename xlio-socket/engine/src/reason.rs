@@ -129,8 +129,8 @@ reasons! {
             => "it is accelerated once its calls are smaller or slower, or with XLIO_ALWAYS_ADOPT=1",
         ShortConnections: "the process's connections have been ending too soon to repay their adoption"
             => "it is accelerated after some hundred more calls, or with XLIO_ALWAYS_ADOPT=1",
-        ProcessForEachConnection: "its server forks for each connection, and this one has made too few calls to repay a ring of its own"
-            => "it is tried after about 2,000 calls, or with XLIO_ALWAYS_ADOPT=1",
+        ProcessForEachConnection: "its server forks for each connection, and this one has made too few calls to repay the move"
+            => "it is accelerated after a few thousand calls, or with XLIO_ALWAYS_ADOPT=1",
         TooManyRings: "its interface has so many rings that another would slow every frame"
             => "use fewer processes, as with a connection pooler, or set XLIO_ALWAYS_ADOPT=1",
         SmallShare: "its process has made too few calls to repay a ring, which would slow the interface's other traffic"

@@ -58,6 +58,7 @@ impl Locked<'_> {
         let calls = inner.state.attempts().map_or(0, |it| it.calls_before_try());
         if calls > FEWEST_CALLS
             && GRANT.state.load(Relaxed) == 0
+            && !endpoint.is_kernel_only()
             && let [fd] = inner.descriptors[..]
             && endpoint.runtime.context.frontend.makes_direct_calls()
         {

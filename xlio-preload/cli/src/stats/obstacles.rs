@@ -64,7 +64,7 @@ impl Obstacles {
             ("" | "established" | "close-wait", _) => {
                 "the library has seen too few of its sends and receives in this process; \
                  XLIO_ADOPT_AFTER sets how many, and only those through the C library count; \
-                 a server that forks for each connection from another host needs about 2,000 more"
+                 a server that forks for each connection from another host or container needs a few thousand more"
             }
             _ => "it is closing",
         }

@@ -136,7 +136,7 @@ fn each_socket_has_its_path_or_its_reason_in_every_format() -> Result<()> {
             "it has SO_ZEROCOPY, which only the kernel implements; turn that off in the program",
             "the library has seen too few of its sends and receives in this process; \
              XLIO_ADOPT_AFTER sets how many, and only those through the C library count; \
-             a server that forks for each connection from another host needs about 2,000 more"
+             a server that forks for each connection from another host or container needs a few thousand more"
         ])
     );
     for (socket, answer) in [(0, 7), (2, 3)] {
