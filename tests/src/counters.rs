@@ -7,6 +7,8 @@ use anyhow::{Context, Result};
 pub struct Counters {
     /// Segments from the kernel's TCP, in both families (`TcpOutSegs`).
     pub tcp_out_segs: u64,
+    /// The resets among them (`TcpOutRsts`).
+    pub tcp_out_rsts: u64,
     /// Datagrams from the kernel's UDP (`UdpOutDatagrams` plus `Udp6OutDatagrams`).
     pub udp_out_datagrams: u64,
     /// Datagrams that programs read from the kernel's UDP. Receiving is accelerated separately.
@@ -29,6 +31,7 @@ impl Counters {
         };
         let mut counters = Self {
             tcp_out_segs: column(&snmp, "Tcp:", "OutSegs")?,
+            tcp_out_rsts: column(&snmp, "Tcp:", "OutRsts")?,
             udp_out_datagrams: udp("OutDatagrams")?,
             udp_in_datagrams: udp("InDatagrams")?,
             ..Self::default()
@@ -89,6 +92,7 @@ impl std::ops::Sub for Counters {
     fn sub(self, earlier: Self) -> Self {
         Self {
             tcp_out_segs: self.tcp_out_segs - earlier.tcp_out_segs,
+            tcp_out_rsts: self.tcp_out_rsts - earlier.tcp_out_rsts,
             udp_out_datagrams: self.udp_out_datagrams - earlier.udp_out_datagrams,
             udp_in_datagrams: self.udp_in_datagrams - earlier.udp_in_datagrams,
             // Some drivers start counting afresh when their queues change.

@@ -254,7 +254,9 @@ fn the_examples_run_on_mlx5_and_send_from_their_own_memory() -> Result<()> {
             "{record:?}"
         );
     }
-    assert_eq!(net.server.counters()?.by_kernel(), 0);
+    // Acknowledgments that were still under way when a program ended draw resets.
+    let sent = net.server.counters()?;
+    assert_eq!(sent.by_kernel(), sent.tcp_out_rsts);
     Ok(())
 }
 
