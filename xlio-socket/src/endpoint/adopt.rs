@@ -5,12 +5,13 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use xlio_host::{Shadow, canonical, clock, filter};
+use xlio_local::daemon;
 use xlio_ring::Transport;
 
 use super::state::{OnKernel, State};
 use super::{Endpoint, Locked};
 use crate::call_stack::on_large_stack;
-use crate::config::SocketConfig;
+use crate::config::{SocketConfig, route_key};
 use crate::datagram::{self, Datagrams};
 use crate::first_adoption::Step;
 use crate::local::{LocalStream, continue_pairing, unless_pairing};
@@ -157,6 +158,9 @@ impl Endpoint {
         if on_kernel.offer.is_under_way() {
             continue_pairing(runtime, shadow, &mut on_kernel.offer)?;
         }
+        if self.is_bulk_for_kernel(shadow, on_kernel) {
+            return runtime.check_capabilities().and(Err(Reason::Bulk));
+        }
         let nonblocking = check_plain(shadow, self.transport)?;
         runtime
             .context
@@ -201,6 +205,29 @@ impl Endpoint {
                 runtime, &owner, shadow, config, commit,
             )?)),
         })
+    }
+
+    /// Whether it is a bulk transfer that could only go to a ring that copies. This comes before the costly
+    /// checks: if they hold a reader up for milliseconds, Linux enlarges its buffer for good, which slows it.
+    fn is_bulk_for_kernel(&self, shadow: Shadow<'_>, on_kernel: &mut OnKernel) -> bool {
+        let (runtime, options) = (self.runtime, self.runtime.options());
+        // A daemon may find its peer in a container.
+        let has_daemon = || {
+            (options.daemon_directory.as_ref())
+                .is_some_and(|directory| directory.join(daemon::SOCKET_NAME).exists())
+        };
+        let ring_copies = || {
+            runtime.check_namespace(shadow)?;
+            let key = route_key(shadow, Transport::Tcp, shadow.local()?, shadow.remote()?);
+            Ok::<_, Reason>(runtime.hop(&key)?.interface.copies())
+        };
+        self.transport == Transport::Tcp
+            && options.prefers_faster_path()
+            && !runtime.interfaces.is_empty()
+            && on_kernel.attempts.is_bulk(shadow)
+            && !is_on_this_host(shadow)
+            && !has_daemon()
+            && ring_copies() == Ok(true)
     }
 
     /// Whether it would probably close before it had repaid the move to a ring. Even a try that is
